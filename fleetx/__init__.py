@@ -1,0 +1,24 @@
+"""GPT training on PaddlePaddle. The names in `__all__` are the whole public API."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `--help` and configuration errors answer before Paddle loads.
+_HOMES = {
+    "InputError": "fleetx.common.errors",
+    "Losses": "fleetx.engine.module",
+    "Module": "fleetx.engine.module",
+    "Samples": "fleetx.data.samples",
+    "load_config": "fleetx.config",
+    "train": "fleetx.api",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fleetx' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from fleetx.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Helpers that every package uses. None imports Paddle."""

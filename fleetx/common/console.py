@@ -1,0 +1,61 @@
+"""Logs and progress bars, both on standard error."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress, ProgressColumn
+
+console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+log = logging.getLogger("fleetx")
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints through `console`, which keeps lines above a live progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        style = "yellow" if record.levelno >= logging.WARNING else None
+        text = _labelled(record).encode(console.encoding, "replace").decode(console.encoding)
+        console.print(text, style=style, soft_wrap=True)
+
+
+class _FileFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"[{self.formatTime(record, '%Y-%m-%d %H:%M:%S')}] {_labelled(record)}"
+
+
+def _labelled(record: logging.LogRecord) -> str:
+    label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+    return label + record.getMessage()
+
+
+log.addHandler(_ConsoleHandler())
+log.setLevel(logging.INFO)
+log.propagate = False  # Paddle gives the root logger a handler of its own
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(_FileFormatter())
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        handler.close()
+
+
+def progress_bars(*columns: ProgressColumn | str) -> Progress:
+    """Bars that show on a terminal only, and leave nothing behind."""
+    shown = console.is_terminal and log.isEnabledFor(logging.INFO)
+    return Progress(
+        *columns,
+        console=console,
+        transient=True,
+        disable=not shown,
+        redirect_stdout=False,
+        refresh_per_second=4,
+    )

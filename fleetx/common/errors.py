@@ -1,0 +1,25 @@
+"""Errors that the user can mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """Bad input. The message names the thing, the cause and the way out."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Returns '; did you mean X?' for the nearest choice, or '' if none is near."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    near = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f"; did you mean {by_lower_case[near[0]]}?" if near else ""
+
+
+def either(choices: Iterable[object]) -> str:
+    """Returns 'a, b or c'."""
+    *first, last = map(str, choices)
+    return f"{', '.join(first)} or {last}" if first else last
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

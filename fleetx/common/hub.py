@@ -1,0 +1,49 @@
+"""Finds a model's files in a local folder or on the Hugging Face hub."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fleetx.common.errors import InputError, first_line
+from fleetx.common.text import read_blocks
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+class MissingFileError(InputError):
+    """The folder or hub repository does not have the file, or cannot be reached."""
+
+
+def find_file(location: str, name: str) -> Path:
+    """Returns the file `name` of a folder or hub repository, downloading it once if need be."""
+    folder = Path(location).expanduser()
+    if folder.exists():
+        if not (folder / name).is_file():
+            raise MissingFileError(f"{location} holds no {name}")
+        return folder / name
+    if not _HUB_NAME.fullmatch(location):
+        raise MissingFileError(f"{location} does not exist")
+
+    from huggingface_hub import hf_hub_download
+
+    with suppress(OSError, ValueError):
+        return Path(hf_hub_download(location, name, local_files_only=True))
+    try:
+        return Path(hf_hub_download(location, name))
+    except Exception as error:  # the type depends on the hub client's HTTP library
+        raise MissingFileError(
+            f"{location} is not a local path, and its {name} could not be fetched from the "
+            f"Hugging Face hub: {first_line(error)}"
+        ) from None
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads("".join(read_blocks(path)))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object")
+    return content

@@ -1,0 +1,83 @@
+"""Reads users' text files in any of the ways that editors and Windows save them."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from fleetx.common.errors import InputError
+
+_BLOCK_CHARACTERS = 1 << 16
+_GZIP_MAGIC = b"\x1f\x8b"
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it starts
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+# Decoders work ahead of the text they return, so an exception would not tell the line. A lone
+# surrogate, which no valid file decodes to, marks the place instead.
+_INVALID = "\udcff"
+codecs.register_error("fleetx.mark", lambda error: (_INVALID, error.end))  # type: ignore[attr-defined]
+
+
+def read_blocks(path: Path, on_bytes: Callable[[int], None] | None = None) -> Iterator[str]:
+    """Yields a file's text in blocks, unzipped, without a byte order mark and with \\n line ends.
+
+    `on_bytes` is told how many more bytes of the file have been read.
+    """
+    try:
+        with path.open("rb") as raw:
+            zipped = raw.peek(2).startswith(_GZIP_MAGIC)
+            binary = gzip.GzipFile(fileobj=raw) if zipped else raw
+            encoding = _detect_encoding(binary.peek(64)[:64])
+            line, position = 1, 0
+            with io.TextIOWrapper(binary, encoding, errors="fleetx.mark") as text:
+                while block := text.read(_BLOCK_CHARACTERS):
+                    if (invalid := block.find(_INVALID)) >= 0:
+                        line += block.count("\n", 0, invalid)
+                        name = encoding.removesuffix("-sig").upper()
+                        raise InputError(
+                            f"{path}:{line}: a byte is not valid {name}; save the file as UTF-8"
+                        )
+                    line += block.count("\n")
+                    if on_bytes and raw.seekable():
+                        on_bytes(raw.tell() - position)
+                        position = raw.tell()
+                    yield block
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path}: the gzip file is damaged or cut short ({error})") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def read_lines(
+    path: Path, on_bytes: Callable[[int], None] | None = None
+) -> Iterator[tuple[int, str]]:
+    """Yields each line's number, from 1, and its text without the line end."""
+    number = 0
+    pending: list[str] = []
+    for block in read_blocks(path, on_bytes):
+        *ended, rest = block.split("\n")
+        for part in ended:
+            number += 1
+            yield number, "".join([*pending, part])
+            pending = []
+        pending.append(rest)
+    if last := "".join(pending):
+        yield number + 1, last
+
+
+def _detect_encoding(start: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if start.startswith(mark):
+            return encoding
+    # UTF-16 without a mark shows as a zero in every other byte of its Latin letters.
+    even, odd = start[0::2].count(0), start[1::2].count(0)
+    if max(even, odd) > len(start) // 4 and min(even, odd) == 0:
+        return "utf-16-be" if even else "utf-16-le"
+    return "utf-8"

@@ -1,0 +1,82 @@
+"""Batch arithmetic: global = local x dp x sharding, and local = micro x accumulation."""
+
+from dataclasses import dataclass
+
+from fleetx.common.errors import either
+from fleetx.config.fields import ConfigError
+from fleetx.config.parallel import data_ranks, divisors
+from fleetx.config.schema import Config, Split
+
+_DEFAULT_GLOBAL_BATCH = 8
+
+
+@dataclass(frozen=True)
+class BatchSizes:
+    whole: int  # over the whole job
+    micro: int  # per forward pass
+
+
+def batch_sizes(config: Config, split: Split) -> BatchSizes:
+    """The sizes of one split in a resolved configuration."""
+    own = config.data.section(split).sampler.batch_size
+    if own and split != "train":
+        return BatchSizes(own, -(-own // data_ranks(config)))
+    assert config.global_.global_batch_size and config.global_.micro_batch_size
+    return BatchSizes(config.global_.global_batch_size, config.global_.micro_batch_size)
+
+
+def resolve_batches(config: Config) -> None:
+    sizes, accumulation = config.global_, config.engine.accumulate_steps
+    local = _local_batch(config)
+    for key, part in (
+        ("Global.micro_batch_size", sizes.micro_batch_size),
+        ("Engine.accumulate_steps", accumulation),
+    ):
+        if part and local % part:
+            raise ConfigError(
+                key,
+                f"is {part}, which does not divide the local batch of {local}; "
+                f"use {either(divisors(local))}",
+            )
+    micro = sizes.micro_batch_size or local // (accumulation or 1)
+    if accumulation and micro * accumulation != local:
+        raise ConfigError(
+            "Engine.accumulate_steps",
+            f"is {accumulation}, but the local batch of {local} makes {local // micro} "
+            f"micro-batches of {micro}; leave it blank",
+        )
+    sizes.global_batch_size = local * data_ranks(config)
+    sizes.local_batch_size, sizes.micro_batch_size = local, micro
+    config.engine.accumulate_steps = local // micro
+
+
+def _local_batch(config: Config) -> int:
+    sizes, ranks = config.global_, data_ranks(config)
+    whole, local = sizes.global_batch_size, sizes.local_batch_size
+    if alias := config.data.train.sampler.batch_size:
+        if local and alias != local:
+            raise ConfigError(
+                "Data.Train.sampler.batch_size",
+                f"is {alias}, but Global.local_batch_size is {local}; give only one",
+            )
+        local = alias
+    if whole and local and whole != local * ranks:
+        raise ConfigError(
+            "Global.global_batch_size",
+            f"is {whole}, but a local batch of {local} x {ranks} data-parallel ranks is "
+            f"{local * ranks}; leave one of the two blank",
+        )
+    if whole and whole % ranks:
+        raise ConfigError(
+            "Global.global_batch_size",
+            f"is {whole}, which {ranks} data-parallel ranks (dp x sharding) cannot share equally; "
+            f"use a multiple of {ranks}",
+        )
+    if whole:
+        return whole // ranks
+    if local:
+        return local
+    accumulation = config.engine.accumulate_steps or 1
+    return accumulation * (
+        sizes.micro_batch_size or max(1, _DEFAULT_GLOBAL_BATCH // (ranks * accumulation))
+    )

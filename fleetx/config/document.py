@@ -1,0 +1,204 @@
+"""YAML files and `-o` overrides, merged into one tree that remembers where each key came from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fleetx.common.errors import InputError, suggestion
+from fleetx.common.text import read_blocks
+
+MAX_CHARACTERS = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # after expanding aliases
+
+_TAG = "tag:yaml.org,2002:"
+_PLAIN_TAGS = {"map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value"}
+
+
+@dataclass
+class Node:
+    value: dict[str, Node] | list[Node] | str | None
+    where: str  # "file:line" or "-o Key=value"
+    distance: int = 0  # 0 for an override, 1 for the file, 2 for its base, ...
+
+    def plain(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: node.plain() for key, node in self.value.items() if key != "_inherited_"}
+        if isinstance(self.value, list):
+            return [node.plain() for node in self.value]
+        return self.value
+
+    def find(self, path: list[str]) -> Node | None:
+        node: Node | None = self
+        for part in path:
+            node = node.child(part) if node else None
+        return node
+
+    def child(self, part: str) -> Node | None:
+        if isinstance(self.value, dict):
+            return self.value.get(part)
+        if isinstance(self.value, list) and part.isdecimal() and int(part) < len(self.value):
+            return self.value[int(part)]
+        return None
+
+
+def shipped_configs() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def locate(name: str, folder: Path) -> Path:
+    """The file `name` relative to `folder`, or else the shipped configuration of that name."""
+    path = folder / Path(name).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    shipped = shipped_configs()
+    if found := shipped.get(name.removesuffix(".yaml")):
+        return found
+    hint = suggestion(path.stem, shipped) or f"; the shipped ones are {', '.join(shipped)}"
+    raise InputError(f"{path} is neither a file nor a shipped configuration{hint}")
+
+
+def read_with_bases(path: Path, children: tuple[Path, ...] = ()) -> Node:
+    text = ""
+    for block in read_blocks(path):
+        text += block
+        if len(text) > MAX_CHARACTERS:
+            raise InputError(f"{path} is too long for a configuration (over {MAX_CHARACTERS:,})")
+    root = _Parser(str(path), len(children) + 1).parse(text)
+    if root.value is None:
+        root.value = {}
+    if not isinstance(root.value, dict):
+        raise InputError(f"{root.where}: a configuration is a mapping of sections, such as Model:")
+
+    base = root.value.pop("_base_", None)
+    if base is None or base.value is None:
+        return root
+    if not isinstance(base.value, str):
+        raise InputError(f"{base.where}: _base_ names one file")
+    try:
+        base_path = locate(base.value, path.parent)
+    except InputError as error:
+        raise InputError(f"{base.where}: _base_: {error}") from None
+    chain = (*children, path)
+    if any(base_path.samefile(other) for other in chain):
+        cycle = " -> ".join(file.name for file in (*chain, base_path))
+        raise InputError(f"{base.where}: _base_ forms a cycle: {cycle}")
+    return _merge(read_with_bases(base_path, chain), root)
+
+
+def apply_override(root: Node, override: str) -> None:
+    where = f"-o {override}"
+    dotted, equals, text = override.partition("=")
+    *parents, last = parts = dotted.strip().split(".")
+    if not equals or not all(parts):
+        raise InputError(f"{where}: an override has the form Section.key=value")
+    text = text.strip()
+    # Only lists, mappings, quotes and blanks need YAML, which would misread `a: b` and `a #b`.
+    if text.startswith(tuple("[{'\"")) or text in ("", "~", "null", "None"):
+        value = _Parser(where, 0).parse(text)
+    else:
+        value = Node(text, where)
+
+    node = root
+    for part in parents:
+        node = node.child(part) or _put(node, part, Node(None, where))
+    _put(node, last, _merge(node.child(last), value))
+
+
+def _put(parent: Node, part: str, child: Node) -> Node:
+    if parent.value is None:
+        parent.value = {}
+    if isinstance(parent.value, dict):
+        parent.value[part] = child
+    elif isinstance(parent.value, str):
+        raise InputError(f"{child.where}: {part} is asked of the single value {parent.value!r}")
+    elif parent.child(part):
+        parent.value[int(part)] = child
+    else:
+        raise InputError(f"{child.where}: a list of {len(parent.value)} items has no item {part}")
+    return child
+
+
+def _merge(base: Node | None, node: Node) -> Node:
+    if not isinstance(node.value, dict):
+        return node
+    if not _inherits(node.value) or base is None or not isinstance(base.value, dict):
+        return node
+    merged = {key: _merge(base.value.get(key), child) for key, child in node.value.items()}
+    return Node(base.value | merged, node.where, node.distance)
+
+
+def _inherits(mapping: dict[str, Node]) -> bool:
+    flag = mapping.get("_inherited_")
+    if flag is None or flag.value is None:
+        return True
+    answer = yaml.SafeLoader.bool_values.get(str(flag.value).lower())
+    if answer is None:
+        raise InputError(f"{flag.where}: _inherited_ is true or false")
+    return answer
+
+
+class _Parser:
+    """Turns YAML into nodes. It constructs no Python object but text, lists and mappings."""
+
+    def __init__(self, source: str, distance: int) -> None:
+        self.source, self.distance, self.values = source, distance, 0
+
+    def parse(self, text: str) -> Node:
+        try:
+            tree = yaml.compose(text, yaml.SafeLoader)
+        except yaml.MarkedYAMLError as error:
+            where = self._where(error.problem_mark)
+            cause = ", ".join(filter(None, [error.context, error.problem]))
+            raise InputError(f"{where}: invalid YAML: {cause}") from None
+        except yaml.reader.ReaderError as error:
+            line = text.count("\n", 0, error.position) + 1
+            raise InputError(f"{self.source}:{line}: invalid YAML: {error.reason}") from None
+        except RecursionError:
+            raise InputError(f"{self.source}: nested over {MAX_DEPTH} levels deep") from None
+        if tree is None:
+            return Node(None, self.source, self.distance)
+        return self._convert(tree, self._where(tree.start_mark), 0)
+
+    def _where(self, mark: Any) -> str:
+        return f"{self.source}:{mark.line + 1}" if self.distance and mark else self.source
+
+    def _convert(self, tree: yaml.Node, where: str, depth: int) -> Node:
+        self.values += 1
+        if depth > MAX_DEPTH:
+            raise InputError(f"{where}: nested over {MAX_DEPTH} levels deep")
+        if self.values > MAX_VALUES:
+            raise InputError(f"{where}: the configuration expands to over {MAX_VALUES:,} values")
+        if tree.tag.removeprefix(_TAG) not in _PLAIN_TAGS:
+            raise InputError(f"{where}: the YAML tag {tree.tag} is not allowed")
+        if isinstance(tree, yaml.MappingNode):
+            return Node(self._convert_mapping(tree, depth), where, self.distance)
+        if isinstance(tree, yaml.SequenceNode):
+            items = [self._convert(i, self._where(i.start_mark), depth + 1) for i in tree.value]
+            return Node(items, where, self.distance)
+        assert isinstance(tree, yaml.ScalarNode)
+        blank = tree.tag == f"{_TAG}null" or (tree.value == "None" and not tree.style)
+        return Node(None if blank else tree.value, where, self.distance)
+
+    def _convert_mapping(self, tree: yaml.MappingNode, depth: int) -> dict[str, Node]:
+        own: dict[str, Node] = {}
+        for key, value in tree.value:
+            where = self._where(key.start_mark)
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError(f"{where}: a key must be a name")
+            if key.value in own:
+                first = own[key.value].where
+                raise InputError(f"{where}: {key.value} is given twice, first at {first}")
+            own[key.value] = self._convert(value, where, depth + 1)
+        if merged := own.pop("<<", None):
+            for other in merged.value if isinstance(merged.value, list) else [merged]:
+                if not isinstance(other.value, dict):
+                    raise InputError(f"{merged.where}: << merges only mappings")
+                own = other.value | own
+        return own

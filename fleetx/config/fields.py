@@ -1,0 +1,85 @@
+"""What the schema is built from.
+
+Values arrive from YAML as text, and a key's type decides how that text is read. So `2e-5` is a
+number where one is wanted, and `output_dir: 2024` stays a name.
+"""
+
+from contextlib import suppress
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from fleetx.common.errors import InputError
+
+NO_EFFECT = "No effect."
+
+
+class ConfigError(InputError):
+    """A fault in the value of `key`. The loader adds the file and line that set it."""
+
+    def __init__(self, key: str, complaint: str) -> None:
+        super().__init__(f"{key} {complaint}")
+        self.key = key
+
+
+def _read_whole_number(value: Any) -> Any:
+    if isinstance(value, str) and "e" in value.lower():
+        with suppress(ValueError):
+            return float(value)  # 1e5; pydantic refuses it if it has a fractional part
+    return value
+
+
+def _check_limit(value: int) -> int:
+    if value < -1:
+        raise ValueError("should be -1 or more")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_read_whole_number), Field(lt=2**63)]
+Count = Annotated[Whole, Field(gt=0)]
+Natural = Annotated[Whole, Field(ge=0)]
+Limit = Annotated[Whole, AfterValidator(_check_limit)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+
+
+def key(default: Any, description: str) -> Any:
+    """A key with its default and the text that docs/configuration.md shows for it."""
+    return Field(default=default, description=description)
+
+
+def options(annotation: Any) -> list[str]:
+    """The words that a key of this type may hold, if it is a choice."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [word for inner in get_args(annotation) for word in options(inner)]
+
+
+def section_type(annotation: Any) -> "type[Section] | None":
+    """The section that a key of this type holds, if any."""
+    if get_origin(annotation) is None and isinstance(annotation, type):
+        return annotation if issubclass(annotation, Section) else None
+    return next(filter(None, map(section_type, get_args(annotation))), None)
+
+
+class Section(BaseModel):
+    """A mapping in which unknown keys are errors, blanks are defaults and options ignore case."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, populate_by_name=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _normalise(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known = {field.alias or name: field for name, field in cls.model_fields.items()}
+        values = {}
+        for name, value in given.items():
+            if name in known and value in (None, ""):
+                continue
+            if name in known and isinstance(value, str):
+                words = {word.lower(): word for word in options(known[name].annotation)}
+                value = words.get(value.strip().lower(), value)
+            values[name] = value
+        return values

@@ -1,0 +1,106 @@
+"""From a file and overrides to a checked configuration, or to one clear error."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from fleetx.common.errors import InputError, suggestion
+from fleetx.common.machine import world_size
+from fleetx.config.document import Node, apply_override, locate, read_with_bases
+from fleetx.config.fields import ConfigError, Section, section_type
+from fleetx.config.resolve import SCHEDULE_KEYS, resolve
+from fleetx.config.schema import Config
+
+# PaddleFleetX keys that ask for something that fleetx does not do.
+UNSUPPORTED = {
+    "Compress": "compression",
+    "Generation": "generation",
+    "Inference": "static-graph inference",
+    "Offline_Eval": "offline evaluation",
+    "Model.num_classes": "classification",
+    "Model.loss": "classification",
+    "Model.metric": "classification",
+    "Model.lora": "LoRA",
+    "Model.moe_configs": "a mixture of experts",
+}
+
+
+def load_config(
+    path: str | os.PathLike[str], overrides: Iterable[str] = (), *, ranks: int | None = None
+) -> Config:
+    """Reads a YAML file, or a shipped configuration by name, and applies `Key.sub=value` overrides.
+
+    The batch arithmetic is done for `ranks` processes, by default those of this launch.
+    Raises InputError, naming the file and line.
+    """
+    root = read_with_bases(locate(os.fspath(path), Path()))
+    for override in overrides:
+        apply_override(root, override)
+    try:
+        config = Config.model_validate(root.plain())
+        resolve(config, world_size() if ranks is None else ranks)
+        _refuse_ignored_schedule_keys(root, config)
+    except ValidationError as error:
+        raise InputError(_explain(root, error.errors()[0])) from None
+    except ConfigError as error:
+        node = root.find(error.key.split("."))
+        raise InputError(f"{node.where}: {error}" if node else str(error)) from None
+    return config
+
+
+def _refuse_ignored_schedule_keys(root: Node, config: Config) -> None:
+    """Naming another schedule drops the old one's keys, but setting one after that is a mistake."""
+    section, name = root.find(["Optimizer", "lr"]), config.optimizer.lr.name
+    if section is None or name is None:
+        return
+    own = SCHEDULE_KEYS[name]
+    named = section.child("name")
+    for key in sorted({key for keys in SCHEDULE_KEYS.values() for key in keys} - set(own)):
+        node = section.child(key)
+        if node and node.value and not (named and named.value and named.distance <= node.distance):
+            raise ConfigError(
+                f"Optimizer.lr.{key}", f"is not a key of {name}, which has {', '.join(own)}"
+            )
+
+
+def _explain(root: Node, error: Any) -> str:
+    node, path = root, []
+    for part in map(str, error["loc"]):
+        if child := node.child(part):  # pydantic adds steps of its own
+            node = child
+            path.append(part)
+    key = ".".join(path)
+    if error["type"] == "extra_forbidden":
+        if key in UNSUPPORTED:
+            return f"{node.where}: {key} asks for {UNSUPPORTED[key]}, which is not supported"
+        return f"{node.where}: unknown key {key}{_hint(path)}"
+    if error["type"] == "missing":
+        return f"{node.where}: {key} needs the key {error['loc'][-1]}"
+    if error["type"] == "model_type":
+        return f"{node.where}: {key} is {node.plain()!r}, but should be a mapping of keys"
+    wish = error["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("List ")
+    wish = wish.partition(", unable to")[0].partition(" after validation")[0]
+    return f"{node.where}: {key} is {node.plain()!r}, but {wish}"
+
+
+def _hint(path: list[str]) -> str:
+    *parents, word = path
+    parent = ".".join(part for part in parents if not part.isdecimal())
+    keys = [key.rpartition(".") for key in _all_keys(Config)]
+    siblings = [name for section, _, name in keys if section == parent]
+    elsewhere = [f"{section}.{name}" for section, _, name in keys if name == word and section]
+    if elsewhere:
+        return f"; did you mean {elsewhere[0]}?"
+    return suggestion(word, siblings) or f"; the keys here are {', '.join(siblings)}"
+
+
+def _all_keys(section: type[Section]) -> list[str]:
+    keys = []
+    for name, field in section.model_fields.items():
+        keys.append(field.alias or name)
+        if inner := section_type(field.annotation):
+            keys += [f"{field.alias or name}.{key}" for key in _all_keys(inner)]
+    return keys

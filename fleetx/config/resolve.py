@@ -1,0 +1,113 @@
+"""Fills in the values that follow from others, and checks the keys against each other."""
+
+from fleetx.common.errors import either
+from fleetx.config.batches import resolve_batches
+from fleetx.config.fields import ConfigError
+from fleetx.config.parallel import check_model_layout, divisors, resolve_degrees
+from fleetx.config.schema import Config, DataConfig, EngineConfig, ScheduleConfig
+
+COSINE, LINEAR, CONSTANT = "CosineAnnealingWithWarmupDecay", "LinearDecayWithWarmup", "Constant"
+SCHEDULE_KEYS = {
+    COSINE: ("max_lr", "min_lr", "warmup_rate", "decay_steps"),
+    CONSTANT: ("learning_rate",),
+    LINEAR: ("learning_rate", "warmup"),
+}
+_DEFAULT_PEAK = 3e-4
+
+
+def resolve(config: Config, ranks: int) -> None:
+    _resolve_engine(config.engine)
+    _resolve_data(config.data)
+    endless = config.engine.run_mode == "step" and config.engine.max_steps == -1
+    _resolve_schedule(config.optimizer.lr, endless)
+    if config.optimizer.momentum and config.optimizer.name != "SGD":
+        raise ConfigError("Optimizer.momentum", f"is for SGD; {config.optimizer.name} has beta1")
+    start, stop = config.profiler.scheduler
+    if start >= stop:
+        raise ConfigError("Profiler.scheduler", f"is [{start}, {stop}], which holds no step")
+    if config.model.module == "GPTModule" and not config.model.pretrained:
+        check_gpt(config)
+    resolve_degrees(config, ranks)
+    resolve_batches(config)
+
+
+def check_gpt(config: Config) -> None:
+    """The checks that need the architecture, which `Model.pretrained` supplies only later."""
+    model = config.model
+    if model.hidden_size % model.num_attention_heads:
+        usual = [n for n in divisors(model.hidden_size) if n == 1 or model.hidden_size // n >= 8]
+        raise ConfigError(
+            "Model.num_attention_heads",
+            f"is {model.num_attention_heads}, which does not divide the hidden size "
+            f"{model.hidden_size}; use {either(usual)}",
+        )
+    if (layer := max(model.no_recompute_layers, default=0)) >= model.num_layers:
+        raise ConfigError(
+            "Model.no_recompute_layers", f"names {layer}, but layers are 0 to {model.num_layers - 1}"
+        )
+    for split in ("train", "eval", "test"):
+        length = config.data.section(split).dataset.max_seq_len or 0
+        if length > model.max_position_embeddings:
+            raise ConfigError(
+                f"Data.{split.title()}.dataset.max_seq_len",
+                f"is {length}, beyond the model's {model.max_position_embeddings} positions; "
+                "lower it or raise Model.max_position_embeddings",
+            )
+    check_model_layout(config)
+
+
+def _resolve_engine(engine: EngineConfig) -> None:
+    if engine.run_mode is None:
+        only_epochs = "num_train_epochs" in engine.model_fields_set and engine.max_steps is None
+        engine.run_mode = "epoch" if only_epochs else "step"
+    by_epoch = engine.run_mode == "epoch"
+    if engine.max_steps is None:
+        engine.max_steps = -1 if by_epoch else 1000
+    if engine.eval_freq is None:
+        engine.eval_freq = 1 if by_epoch else 500
+    if engine.save_load.keep_last == 0:
+        raise ConfigError("Engine.save_load.keep_last", "is 0; keep at least 1, or -1 for all")
+    precision = engine.mix_precision
+    precision.enable, precision.use_pure_fp16 = precision.enable or precision.use_pure_fp16, False
+
+
+def _resolve_data(data: DataConfig) -> None:
+    """Eval and Test take what they leave blank from Train."""
+    train = data.train.dataset
+    for name, section in (("Train", data.train), ("Eval", data.eval), ("Test", data.test)):
+        if section is None:
+            continue
+        dataset = section.dataset
+        dataset.max_seq_len = dataset.max_seq_len or train.max_seq_len
+        if dataset.input_dir in (None, train.input_dir):
+            for key in {"input_dir", "split", "text_field", "dtype"} - dataset.model_fields_set:
+                setattr(dataset, key, getattr(train, key))
+        if dataset.split is not None and not any(dataset.split):
+            raise ConfigError(f"Data.{name}.dataset.split", "has no weight above 0")
+
+
+def _resolve_schedule(lr: ScheduleConfig, endless: bool) -> None:
+    every_key = {key for keys in SCHEDULE_KEYS.values() for key in keys}
+    if lr.name is None:
+        given = every_key & lr.model_fields_set
+        fitting = (name for name, keys in SCHEDULE_KEYS.items() if given <= set(keys))
+        lr.name = next(fitting, COSINE)  # type: ignore[assignment]
+    assert lr.name is not None
+    peak = lr.max_lr if lr.name == COSINE else lr.learning_rate
+    if peak is None:  # a schedule that replaces another keeps its peak
+        peak = lr.max_lr or lr.learning_rate or _DEFAULT_PEAK
+    defaults = {"max_lr": peak, "min_lr": peak / 10, "warmup_rate": 0.01}
+    defaults |= {"learning_rate": peak, "warmup": 0.0}
+    for key in every_key:
+        if key not in SCHEDULE_KEYS[lr.name]:
+            setattr(lr, key, None)
+        elif getattr(lr, key) is None:
+            setattr(lr, key, defaults.get(key))
+    if lr.min_lr is not None and lr.min_lr > peak:
+        raise ConfigError("Optimizer.lr.min_lr", f"is {lr.min_lr:g}, above max_lr {peak:g}")
+    if endless and lr.name != CONSTANT and lr.decay_steps is None:
+        raise ConfigError(
+            "Engine.max_steps",
+            f"is -1, so {lr.name} has no last step to decay to; set a limit, the cosine's "
+            "decay_steps, or the Constant schedule",
+        )

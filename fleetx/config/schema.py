@@ -1,0 +1,279 @@
+"""Every configuration key. The names are PaddleFleetX's, so that its files load as they are."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from fleetx.config.fields import (
+    NO_EFFECT,
+    BelowOne,
+    Count,
+    Limit,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    key,
+)
+
+Split = Literal["train", "eval", "test"]
+
+
+class GlobalConfig(Section):
+    device: Literal["auto", "cpu", "gpu"] = key("auto", "`auto` takes a GPU if there is one.")
+    seed: Natural = key(1024, "Decides the initial weights, the sample order and dropout.")
+    global_batch_size: Count | None = key(
+        None, "Samples per update over the whole job. Blank follows from the other sizes, or is 8."
+    )
+    local_batch_size: Count | None = key(None, "Samples per update on one data-parallel rank.")
+    micro_batch_size: Count | None = key(
+        None, "Samples per forward pass. Lower it to save memory; the result stays the same."
+    )
+
+
+class MixedPrecisionConfig(Section):
+    enable: bool = key(False, "Compute in 16 bits on a GPU. A CPU always uses float32.")
+    dtype: Literal["float16", "bfloat16"] = key("float16", "Only float16 needs loss scaling.")
+    level: Literal["O1", "O2"] = key(
+        "O2", "`O1` casts inside ops. `O2` keeps 16-bit weights beside float32 masters."
+    )
+    scale_loss: Positive = key(32768.0, "The first loss scale.")
+    custom_black_list: list[str] = key([], "Paddle ops that always run in float32.")
+    custom_white_list: list[str] = key([], "Paddle ops that always run in 16 bits.")
+    use_pure_fp16: bool = key(False, "PaddleFleetX's older name for `enable`.")
+    use_fp16_guard: bool = key(False, NO_EFFECT)
+
+
+class SaveLoadConfig(Section):
+    output_dir: str = key("output", "Where the run writes, and what a rerun resumes from.")
+    ckpt_dir: str | None = key(None, "A checkpoint or output folder elsewhere to resume from.")
+    save_steps: Limit = key(1000, "Steps between checkpoints; -1 for never.")
+    save_epoch: Limit = key(1, "In epoch mode, epochs between checkpoints; -1 for never.")
+    keep_last: Limit = key(3, "Checkpoints to keep beside the best; -1 keeps all.")
+
+
+class EngineConfig(Section):
+    run_mode: Literal["step", "epoch"] | None = key(
+        None, "Blank is `epoch` if only `num_train_epochs` is given, or else `step`."
+    )
+    max_steps: Limit | None = key(
+        None, "Stop after this step; -1 for no limit. Blank is 1000, or no limit in epoch mode."
+    )
+    num_train_epochs: Positive = key(1.0, "In epoch mode, passes over the data; may be fractional.")
+    accumulate_steps: Count | None = key(None, "Micro-batches per update.")
+    logging_freq: Limit = key(10, "Steps between reports; -1 reports only the last.")
+    eval_freq: Limit | None = key(
+        None,
+        "Steps between validations (blank is 500), or epochs in epoch mode (blank is 1). The last "
+        "step is validated too. -1 for never.",
+    )
+    eval_iters: Limit = key(10, "Batches per validation; -1 for all.")
+    test_iters: Limit = key(100, "Batches in the test pass after the last step; -1 for all.")
+    mix_precision: MixedPrecisionConfig = MixedPrecisionConfig()
+    save_load: SaveLoadConfig = SaveLoadConfig()
+
+
+class ModelConfig(Section):
+    module: str = key("GPTModule", "`GPTModule`, or your own as `package.file.Class`.")
+    name: Literal["GPT"] = key("GPT", "The model family.")
+    pretrained: str | None = key(
+        None,
+        "A Hugging Face GPT-2 name or folder, or a fleetx output or checkpoint folder. Its weights, "
+        "architecture and tokenizer replace those named here, and training starts at step 0.",
+    )
+    tokenizer: str | None = key(
+        None, "A hub name, a folder, a `tokenizer.json`, or `bytes`. Blank is GPT-2's."
+    )
+    vocab_size: Count | None = key(None, "Blank is the tokenizer's size.")
+    vocab_size_divisible_unit: Count = key(
+        128, "The embedding is padded to a multiple of this x `mp_degree`. Results do not change."
+    )
+    hidden_size: Count = key(768, "Width of the residual stream.")
+    num_layers: Count = key(12, "Transformer blocks.")
+    num_attention_heads: Count = key(12, "Must divide `hidden_size`.")
+    ffn_hidden_size: Count | None = key(None, "Blank is 4 x `hidden_size`.")
+    max_position_embeddings: Count = key(1024, "The longest sequence.")
+    initializer_range: Positive = key(0.02, "Standard deviation of the initial weights.")
+    hidden_dropout_prob: BelowOne = key(0.1, "Dropout after the embeddings and each sublayer.")
+    attention_probs_dropout_prob: BelowOne = key(0.1, "Dropout of attention weights.")
+    fuse_attn_qkv: bool = key(True, "One projection for queries, keys and values, or three.")
+    use_flash_attn: bool = key(True, "On a GPU, use Paddle's fused attention.")
+    use_recompute: bool = key(False, "Save memory by computing activations again in backward.")
+    recompute_granularity: Literal["full", "full_attn", "core_attn"] = key(
+        "full", "The whole block, its attention with the projections, or the attention alone."
+    )
+    no_recompute_layers: list[Natural] = key([], "Blocks, from 0, that keep their activations.")
+    sequence_parallel: bool = key(
+        False, "Divide the tokens among tensor-parallel ranks outside attention and the MLP."
+    )
+    virtual_pp_degree: Count = key(1, "Above 1, interleave this many model chunks per stage.")
+    type_vocab_size: Natural | None = key(None, NO_EFFECT)
+    fused_linear: bool = key(False, NO_EFFECT)
+    fused_softmax_with_triangular: bool = key(False, NO_EFFECT)
+    scale_qk_by_layer_num: bool = key(False, NO_EFFECT)
+    use_memory_attn: bool = key(False, NO_EFFECT)
+
+    @property
+    def inner_size(self) -> int:
+        return self.ffn_hidden_size or 4 * self.hidden_size
+
+
+class SourceConfig(Section):
+    path: str = Field(description="A file or a folder.")
+    weight: Positive = key(1.0, "This source's share of the samples.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_bare_path(cls, given: Any) -> Any:
+        return {"path": given} if isinstance(given, str) else given
+
+
+def _as_list(given: Any) -> Any:
+    return given if isinstance(given, list) else [given]
+
+
+def _split_at_commas(given: Any) -> Any:
+    return given.split(",") if isinstance(given, str) else given
+
+
+Sources = Annotated[list[SourceConfig], BeforeValidator(_as_list), Field(min_length=1)]
+SplitWeights = Annotated[
+    list[NonNegative], BeforeValidator(_split_at_commas), Field(min_length=3, max_length=3)
+]
+
+
+class DatasetConfig(Section):
+    name: Literal["GPTDataset"] = key("GPTDataset", "The kind of data set.")
+    input_dir: Sources | None = key(
+        None, "A file, a folder, or a list of `{path, weight}`. Blank is the built-in corpus."
+    )
+    split: SplitWeights | None = key(
+        None, "Weights of the train, validation and test parts. Blank takes all of the input."
+    )
+    max_seq_len: Count | None = key(None, "Tokens per sample. Blank is the model's longest.")
+    shuffle: bool = key(True, "Take each epoch's samples in a new random order.")
+    text_field: str = key("text", "The field that holds the text in JSON Lines.")
+    dtype: Literal["uint16", "int32"] | None = key(
+        None, "The type of a `.bin` file without a header. Blank tells it from the content."
+    )
+
+
+class SamplerConfig(Section):
+    name: Literal["GPTBatchSampler", "DistributedBatchSampler"] = key("GPTBatchSampler", NO_EFFECT)
+    batch_size: Count | None = key(
+        None,
+        "In `Train`, another name for `local_batch_size`. Elsewhere the samples per batch over the "
+        "whole job; blank is the global batch, run in micro-batches.",
+    )
+    shuffle: bool = key(False, f"{NO_EFFECT} See `dataset.shuffle`.")
+    drop_last: bool = key(
+        False, "In epoch mode, skip each epoch's short last batch. Evaluation never skips one."
+    )
+
+
+class LoaderConfig(Section):
+    num_workers: Natural = key(1, "Threads that read batches ahead; 0 reads them when needed.")
+    return_list: bool = key(False, NO_EFFECT)
+    collate_fn: Literal["gpt_collate_fn"] | None = key(None, NO_EFFECT)
+
+
+class SplitConfig(Section):
+    dataset: DatasetConfig = DatasetConfig()
+    sampler: SamplerConfig = SamplerConfig()
+    loader: LoaderConfig = LoaderConfig()
+
+
+class DataConfig(Section):
+    train: SplitConfig = Field(SplitConfig(), alias="Train")
+    eval: SplitConfig | None = Field(None, alias="Eval")
+    test: SplitConfig | None = Field(None, alias="Test")
+
+    def section(self, split: Split) -> SplitConfig:
+        """The settings of one split. One that is left out has Train's data set."""
+        return getattr(self, split) or SplitConfig(dataset=self.train.dataset)
+
+
+class ScheduleConfig(Section):
+    name: Literal["CosineAnnealingWithWarmupDecay", "LinearDecayWithWarmup", "Constant"] | None = (
+        key(None, "Blank is the schedule whose keys are given, or else the cosine.")
+    )
+    max_lr: NonNegative | None = key(None, "Cosine: the peak. Blank is 3e-4.")
+    min_lr: NonNegative | None = key(None, "Cosine: the floor. Blank is a tenth of the peak.")
+    warmup_rate: Annotated[float, Field(ge=0, le=1)] | None = key(
+        None, "Cosine: the share of `decay_steps` spent warming up. Blank is 0.01."
+    )
+    decay_steps: Count | None = key(
+        None, "Cosine: the step that reaches the floor. Blank is the last step."
+    )
+    learning_rate: NonNegative | None = key(None, "Linear and constant: the peak. Blank is 3e-4.")
+    warmup: NonNegative | None = key(
+        None, "Linear: warm-up steps or, below 1, their share of the run. Blank is 0."
+    )
+    use_increments: bool = key(False, f"{NO_EFFECT} Schedules always count steps.")
+
+
+class ClipConfig(Section):
+    name: Literal["ClipGradByGlobalNorm"] = key("ClipGradByGlobalNorm", "The kind of clipping.")
+    clip_norm: NonNegative = key(
+        1.0, "The largest norm of all gradients together. 0, or no `grad_clip`, for no clipping."
+    )
+
+
+class OptimizerConfig(Section):
+    name: Literal["FusedAdamW", "AdamW", "Adam", "SGD"] = key(
+        "FusedAdamW", "The first two are the same. `Adam` adds the decay to the gradient."
+    )
+    weight_decay: NonNegative = key(0.01, "Applies to matrices and embeddings only.")
+    beta1: BelowOne = key(0.9, "Adam's decay of the mean gradient.")
+    beta2: BelowOne = key(0.95, "Adam's decay of the mean squared gradient.")
+    epsilon: Positive = key(1e-8, "Added to Adam's denominator.")
+    momentum: BelowOne = key(0.0, "For SGD, which holds no state while this is 0.")
+    multi_precision: bool = key(True, f"{NO_EFFECT} 16-bit weights always have float32 masters.")
+    tensor_fusion: bool = key(False, f"{NO_EFFECT} One call always updates all tensors.")
+    lr: ScheduleConfig = ScheduleConfig()
+    grad_clip: ClipConfig | None = None
+
+
+class ShardingConfig(Section):
+    sharding_degree: Count = key(1, "Data-parallel ranks that divide the training state.")
+    sharding_stage: Annotated[int, Field(ge=1, le=3)] = key(
+        1, "1 divides the optimizer state, 2 also the gradients, 3 also the weights."
+    )
+    sharding_offload: bool = key(False, "Must be false: state stays on the device.")
+    reduce_overlap: bool = key(False, NO_EFFECT)
+    broadcast_overlap: bool = key(False, NO_EFFECT)
+    comm_overlap: bool = key(False, NO_EFFECT)
+
+
+class DistributedConfig(Section):
+    dp_degree: Count | None = key(None, "Data parallelism. Blank takes the ranks that are left.")
+    mp_degree: Count = key(1, "Tensor parallelism.")
+    pp_degree: Count = key(1, "Pipeline parallelism.")
+    sep_degree: Count = key(1, "Segment parallelism.")
+    fuse_sequence_parallel_allreduce: bool = key(False, NO_EFFECT)
+    sharding: ShardingConfig = ShardingConfig()
+
+
+class ProfilerConfig(Section):
+    enable: bool = key(False, "Record a trace, and print a summary of it.")
+    scheduler: Annotated[list[Natural], Field(min_length=2, max_length=2)] = key(
+        [1, 5], "Record from this many steps after the start until that many."
+    )
+    profiler_log: str = key("profiler_log", "The folder for the trace.")
+    detailed: bool = key(False, "Also record shapes and memory, and print every table.")
+
+
+class Config(Section):
+    """A whole configuration. `load_config` returns one with its batch sizes filled in."""
+
+    global_: GlobalConfig = Field(GlobalConfig(), alias="Global")
+    engine: EngineConfig = Field(EngineConfig(), alias="Engine")
+    model: ModelConfig = Field(ModelConfig(), alias="Model")
+    data: DataConfig = Field(DataConfig(), alias="Data")
+    optimizer: OptimizerConfig = Field(OptimizerConfig(), alias="Optimizer")
+    distributed: DistributedConfig = Field(DistributedConfig(), alias="Distributed")
+    profiler: ProfilerConfig = Field(ProfilerConfig(), alias="Profiler")
+
+    def as_dict(self) -> dict[str, Any]:
+        """The YAML form, without blanks."""
+        return self.model_dump(by_alias=True, exclude_none=True)

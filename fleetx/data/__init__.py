@@ -1,0 +1,1 @@
+"""Tokenizers, token files and the order of samples. Imports no Paddle."""

@@ -1,0 +1,68 @@
+"""Steps and micro-batches, all derived from one number: the samples consumed by the whole job."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Which samples each step takes."""
+
+    epoch_size: int
+    batch_size: int
+    epochs: float | None = None  # None lets batches run on across the ends of epochs
+    drop_last: bool = False
+
+    def batch_at(self, position: int) -> range:
+        """The next batch after `position` samples were consumed."""
+        if self.epochs is None:
+            return range(position, position + self.batch_size)
+        left = self.epoch_size - position % self.epoch_size
+        if left < self.batch_size and self.drop_last:
+            position, left = position + left, self.epoch_size
+        return range(position, position + min(left, self.batch_size))
+
+    def after(self, batch: range) -> int:
+        """The position after a batch. Dropped samples count as consumed."""
+        return self.batch_at(batch.stop).start
+
+    def steps_left(self, position: int) -> int | None:
+        """Steps until the epochs are done; a fractional epoch is rounded up to a whole step."""
+        if self.epochs is None:
+            return None
+        position = self.batch_at(position).start
+        end = math.ceil(Fraction(str(self.epochs)) * self.epoch_size)
+        epoch_end = position + self.epoch_size - position % self.epoch_size
+        if end <= epoch_end:
+            return self._steps(max(0, end - position), epoch_end - position)
+        whole, rest = divmod(end - epoch_end, self.epoch_size)
+        return (
+            self._steps(epoch_end - position, epoch_end - position)
+            + whole * self._steps(self.epoch_size, self.epoch_size)
+            + self._steps(rest, self.epoch_size)
+        )
+
+    def _steps(self, wanted: int, available: int) -> int:
+        steps = -(-wanted // self.batch_size)
+        return min(steps, available // self.batch_size) if self.drop_last else steps
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's samples for one forward pass."""
+
+    samples: range
+    counts: bool = True  # false for a filler that only keeps the rank in step with the others
+
+
+def shares_of(batch: range, micro_size: int, rank: int, ranks: int) -> list[Share]:
+    """Divides a batch so that all ranks make the same number of passes, of the same sizes."""
+    shares, start = [], batch.start
+    while start < batch.stop:
+        size = max(1, min(micro_size, (batch.stop - start) // ranks))
+        own = start + rank * size
+        counts = own < batch.stop
+        shares.append(Share(range(own, own + size) if counts else batch[:1], counts))
+        start += ranks * size
+    return shares

@@ -1,0 +1,131 @@
+"""A path's tokens as one stream, whether it holds token files or text."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from fleetx.common.console import log
+from fleetx.common.errors import InputError
+from fleetx.common.files import cache_folder
+from fleetx.config.schema import DatasetConfig
+from fleetx.data import token_files
+from fleetx.data.builtin import builtin_documents
+from fleetx.data.documents import content_suffix, files_in, text_files
+from fleetx.data.preprocess import Counts, preprocess_documents, preprocess_files
+from fleetx.data.token_files import IDS_ENDING, INDEX_ENDING, TokenFile, open_token_file
+from fleetx.data.tokenizer import Tokenizer
+
+BUILTIN = "the built-in corpus"
+
+
+class Corpus:
+    """Token files, end to end."""
+
+    def __init__(self, name: str, files: list[TokenFile]) -> None:
+        self.name, self.files = name, files
+        self._starts = np.cumsum([0, *(len(file.ids) for file in files)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def read(self, start: int, stop: int) -> NDArray[np.int64]:
+        first, last = np.searchsorted(self._starts, [start, stop - 1], side="right") - 1
+        parts = [
+            self.files[i].ids[max(start - self._starts[i], 0) : stop - self._starts[i]]
+            for i in range(first, last + 1)
+        ]
+        return np.concatenate(parts, dtype=np.int64, casting="unsafe")
+
+    def fingerprint(self) -> str:
+        """Of the content, not the names, and from a sample so that large files cost no more."""
+        digest = hashlib.sha256()
+        for file in self.files:
+            digest.update(token_files.spread_sample(file.ids).astype("<i8").tobytes())
+        return digest.hexdigest()[:12]
+
+    def split(self, weights: Sequence[float]) -> list[range]:
+        """Divides the tokens at documents' ends, or anywhere if a part would get no document."""
+        exact = [Fraction(str(weight)) for weight in weights]
+        shares = [weight / sum(exact) for weight in exact]
+        lengths = [[len(f.ids)] if f.lengths is None else f.lengths for f in self.files]
+        ends = np.cumsum(np.concatenate([[0], *lengths]), dtype=np.int64)
+        documents = len(ends) - 1
+        # The shards of a format without documents are too coarse to stand in for them.
+        has_documents = all(file.lengths is not None for file in self.files)
+        if has_documents and documents * min(filter(None, shares)) >= 1:
+            bounds = [int(ends[int(share * documents)]) for share in accumulate(shares)]
+        else:
+            bounds = [int(share * len(self)) for share in accumulate(shares)]
+        return [range(start, stop) for start, stop in zip([0, *bounds], bounds, strict=False)]
+
+
+def open_corpus(
+    location: str | None, config: DatasetConfig, tokenizer: Callable[[], Tokenizer]
+) -> Corpus:
+    """`tokenizer` is called only for text. No location means the built-in corpus."""
+    if location is None:
+        return Corpus(BUILTIN, [_tokenize_builtin(tokenizer())])
+    path = Path(location).expanduser()
+    if found := _token_paths(path):
+        return Corpus(location, [open_token_file(file, config.dtype) for file in found])
+    files = text_files(path)
+    return Corpus(location, [_tokenize_files(location, files, config.text_field, tokenizer())])
+
+
+def _token_paths(path: Path) -> list[Path]:
+    if path.is_dir():  # token files win over text, which is most likely their source
+        return [file for file in files_in(path) if token_files.is_token_file(file)]
+    if path.exists() and token_files.is_token_file(path):
+        return [path]
+    if path.exists() and not path.name.endswith(INDEX_ENDING):
+        return []
+    ids = Path(str(path).removesuffix(INDEX_ENDING) + IDS_ENDING)  # a prefix, or the index
+    return [ids] if ids.exists() else []
+
+
+def _tokenize_builtin(tokenizer: Tokenizer) -> TokenFile:
+    documents = builtin_documents()
+    return _cached(
+        BUILTIN,
+        documents,
+        tokenizer,
+        lambda prefix: preprocess_documents(([d] for d in documents), tokenizer, prefix, BUILTIN),
+    )
+
+
+def _tokenize_files(name: str, files: list[Path], field: str, tokenizer: Tokenizer) -> TokenFile:
+    content = [field, *(content_suffix(file) + _content_hash(file) for file in files)]
+    return _cached(
+        name, content, tokenizer, lambda prefix: preprocess_files(files, field, tokenizer, prefix)
+    )
+
+
+def _cached(
+    name: str, content: list[str], tokenizer: Tokenizer, write: Callable[[Path], Counts]
+) -> TokenFile:
+    key = json.dumps([token_files.FORMAT_VERSION, tokenizer.files(), content])
+    prefix = cache_folder("tokens") / hashlib.sha256(key.encode()).hexdigest()[:24]
+    ids = Path(f"{prefix}{IDS_ENDING}")
+    with FileLock(f"{prefix}.lock"):
+        try:
+            return open_token_file(ids)
+        except InputError:  # not there yet, or damaged
+            log.info(f"tokenized {name}: {write(prefix)}")
+            return open_token_file(ids)
+
+
+def _content_hash(path: Path) -> str:
+    if not path.is_file():
+        raise InputError(f"{path} can be read only once; turn it into token files with preprocess")
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,29 @@
+"""What the engine needs of a data set."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+
+class Samples(ABC):
+    """An endless sequence of samples, in epochs of `len(self)`."""
+
+    tokens_per_sample: int = 1
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def batch(self, positions: range) -> Any:
+        """The samples at these places, for `Module.step`. It may run on another thread.
+
+        The result must depend on the places alone: that is what makes a run the same in every
+        layout and after a resume.
+        """
+
+    def identity(self) -> dict[str, Any]:
+        """JSON values that a resumed run must share with the stored one."""
+        return {"samples": len(self)}
+
+    def describe(self) -> str:
+        """A line for the table of settings."""
+        return f"{len(self):,} samples"

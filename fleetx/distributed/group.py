@@ -1,0 +1,63 @@
+"""A group of ranks and its collectives. In a group of one, each of them does nothing."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+    handle: Any = None  # Paddle's group
+
+    def sum_(self, x: Tensor) -> Tensor:
+        """Sums a contiguous tensor over the ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(x, group=self.handle)
+        return x
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Stacks every rank's tensor along a new first axis."""
+        if self.size == 1:
+            return x.unsqueeze(0)
+        stacked = paddle.empty([self.size, *x.shape], x.dtype)
+        dist.stream.all_gather(stacked, x.contiguous(), self.handle, use_calc_stream=True)
+        return stacked.reshape([self.size, *x.shape])
+
+    def sum_scatter(self, stacked: Tensor) -> Tensor:
+        """Sums `stacked[size, ...]` over the ranks, and returns this rank's entry of the sum."""
+        if self.size == 1:
+            return stacked[0]
+        part = paddle.empty(stacked.shape[1:], stacked.dtype)
+        dist.stream.reduce_scatter(
+            part, stacked.contiguous(), group=self.handle, use_calc_stream=True
+        )
+        return part
+
+    def exchange(self, stacked: Tensor) -> Tensor:
+        """Sends entry r of `stacked[size, ...]` to rank r, and stacks what the ranks sent here."""
+        if self.size == 1:
+            return stacked
+        received = paddle.empty_like(stacked)
+        dist.stream.alltoall_single(
+            received, stacked.contiguous(), group=self.handle, use_calc_stream=True
+        )
+        return received
+
+    def gather_json(self, value: Any) -> list[Any]:
+        """Every rank's value. It travels as JSON, since Paddle's own way would unpickle it."""
+        if self.size == 1:
+            return [value]
+        text = json.dumps(value).encode()
+        longest = int(self.gather(paddle.to_tensor([len(text)])).max())
+        padded = np.frombuffer(text.ljust(longest + -longest % 4), np.int32)
+        return [json.loads(row.tobytes()) for row in self.gather(paddle.to_tensor(padded)).numpy()]
+
+    def barrier(self) -> None:
+        self.sum_(paddle.zeros([1])).item()

@@ -1,0 +1,55 @@
+"""This rank's place in the job."""
+
+from dataclasses import dataclass
+
+from fleetx.distributed.group import Group
+
+_ALONE = Group()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The default is one process."""
+
+    world: Group = _ALONE
+    dp: Group = _ALONE
+    sharding: Group = _ALONE
+    mp: Group = _ALONE
+    pp: Group = _ALONE
+    sep: Group = _ALONE
+    replicas: Group = _ALONE  # dp x sep: ranks with the same weights and optimizer state
+    ends: Group = _ALONE  # a pipeline's first and last stage, which share tied weights
+    sharding_stage: int = 0  # 0 without sharding
+    sequence_parallel: bool = False
+    chunks_per_stage: int = 1
+
+    @property
+    def data_ranks(self) -> int:
+        return self.dp.size * self.sharding.size
+
+    @property
+    def data_rank(self) -> int:
+        return self.dp.rank * self.sharding.size + self.sharding.rank
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.pp.rank == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.pp.rank == self.pp.size - 1
+
+    @property
+    def chunk_count(self) -> int:
+        """The number of consecutive parts into which the pipeline cuts the model."""
+        return self.pp.size * self.chunks_per_stage
+
+    @property
+    def own_chunks(self) -> range:
+        return range(self.pp.rank, self.chunk_count, self.pp.size)
+
+    def layers_of(self, chunk: int, layer_count: int) -> range:
+        """Left-over layers go to the first chunks, since the last one also runs the head."""
+        each, extra = divmod(layer_count, self.chunk_count)
+        start = chunk * each + min(chunk, extra)
+        return range(start, start + each + (chunk < extra))

@@ -1,0 +1,77 @@
+"""Parameters that know what they are a piece of."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import paddle
+from paddle import Tensor
+
+from fleetx.distributed.flow import with_backward
+from fleetx.distributed.group import Group
+from fleetx.distributed.layout import Layout
+from fleetx.distributed.shard import Shard
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A parameter's `spec` attribute. One without it is taken as whole and already initialised."""
+
+    shard: Shard
+    std: float = 0.0  # initial values are N(0, std); 0 leaves the values it was created with
+    mp_split: bool = False  # else every tensor-parallel rank has the same values
+    tied: bool = False  # both ends of a pipeline have it
+    whole_rows: int | None = None  # set at sharding stage 3, where it holds a part of its rows
+
+
+def create_parameter(shape: Sequence[int], spec: Spec, layout: Layout) -> Tensor:
+    """Zeros of this rank's shape. The engine fills in initial or stored values."""
+    if layout.sharding_stage == 3 and len(shape) > 1:
+        rows = rows_per_rank(shape[0], layout.sharding)
+        shard = spec.shard.narrow(0, layout.sharding.rank * rows, rows)
+        shape, spec = [rows, *shape[1:]], replace(spec, shard=shard, whole_rows=shape[0])
+    zeros = paddle.nn.initializer.Constant(0.0)
+    parameter = paddle.create_parameter(list(shape), "float32", default_initializer=zeros)
+    parameter.spec = spec
+    return parameter
+
+
+@contextmanager
+def unsharded(parameter: Tensor, layout: Layout) -> Iterator[Tensor]:
+    """Yields the parameter with all its rows. At stage 3 these exist only while ops use them."""
+    rows, group = parameter.spec.whole_rows, layout.sharding
+    if rows is None:
+        yield parameter
+        return
+    whole = with_backward(
+        parameter, lambda part: gather_rows(part, rows, group), lambda g: sum_own_rows(g, group)
+    )
+    # What an op saves for backward is a note to gather again.
+    address, note = whole.data_ptr(), object()
+    with paddle.autograd.saved_tensors_hooks(
+        lambda saved: note if saved.data_ptr() == address else saved,
+        lambda saved: gather_rows(parameter.detach(), rows, group) if saved is note else saved,
+    ):
+        yield whole
+
+
+def rows_per_rank(rows: int, group: Group) -> int:
+    return -(-rows // group.size)
+
+
+def pad_rows(x: Tensor, rows: int) -> Tensor:
+    if x.shape[0] == rows:
+        return x
+    return paddle.concat([x, paddle.zeros([rows - x.shape[0], *x.shape[1:]], x.dtype)])
+
+
+def gather_rows(part: Tensor, rows: int, group: Group) -> Tensor:
+    whole = group.gather(pad_rows(part, rows_per_rank(rows, group))).flatten(0, 1)
+    return whole if whole.shape[0] == rows else whole[:rows]
+
+
+def sum_own_rows(whole: Tensor, group: Group) -> Tensor:
+    """This rank's rows of the sum over the group, padded with zeros to an equal share."""
+    rows = rows_per_rank(whole.shape[0], group)
+    padded = pad_rows(whole, rows * group.size)
+    return group.sum_scatter(padded.reshape([group.size, rows, *whole.shape[1:]]))

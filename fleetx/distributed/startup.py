@@ -1,0 +1,30 @@
+"""Chooses the device and joins the other ranks."""
+
+import paddle
+
+from fleetx.common.errors import InputError
+from fleetx.common.machine import keep_freed_memory, thread_count
+from fleetx.config import Config
+from fleetx.distributed.layout import Layout
+
+
+def start(config: Config) -> Layout:
+    _choose_device(config.global_.device)
+    return Layout()
+
+
+def on_gpu() -> bool:
+    return bool(paddle.device.get_device().startswith("gpu"))
+
+
+def _choose_device(wish: str) -> None:
+    has_gpu = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
+    if wish == "gpu" and not has_gpu:
+        cause = "no GPU is visible" if paddle.is_compiled_with_cuda() else "Paddle is a CPU build"
+        raise InputError(f"Global.device is gpu, but {cause}; pass -o Global.device=auto")
+    if has_gpu and wish != "cpu":
+        paddle.device.set_device("gpu")  # the one that the launcher gave this rank
+        return
+    paddle.device.set_device("cpu")
+    paddle.base.core.set_num_threads(thread_count())
+    keep_freed_memory()

@@ -1,0 +1,1 @@
+"""Model definitions. One definition serves every parallel layout."""

@@ -1,0 +1,52 @@
+"""A pre-norm transformer block."""
+
+import math
+
+from paddle import Tensor, nn
+
+from fleetx import ops
+from fleetx.config.schema import ModelConfig
+from fleetx.distributed.flow import enter_tensor_parallel, leave_tensor_parallel
+from fleetx.distributed.layout import Layout
+from fleetx.models.gpt.attention import Attention
+from fleetx.models.layers import LayerNorm, Residual, column_linear, recomputed, row_linear
+
+
+class Block(nn.Layer):
+    def __init__(self, index: int, config: ModelConfig, layout: Layout) -> None:
+        super().__init__()
+        name, width, inner = f"gpt.decoder.layers.{index}", config.hidden_size, config.inner_size
+        std, dropout = config.initializer_range, config.hidden_dropout_prob
+        residual_std = std / math.sqrt(2 * config.num_layers)
+        saves_memory = config.use_recompute and index not in config.no_recompute_layers
+        self.recompute = config.recompute_granularity if saves_memory else None
+        self.layout = layout
+
+        self.norm1 = LayerNorm(f"{name}.norm1", width)
+        self.attention = Attention(
+            f"{name}.self_attn", config, layout, recompute=self.recompute == "core_attn"
+        )
+        self.out_proj = row_linear(f"{name}.self_attn.out_proj", width, width, residual_std, layout)
+        self.residual1 = Residual(f"{name}.dropout1", dropout, layout)
+        self.norm2 = LayerNorm(f"{name}.norm2", width)
+        self.linear1 = column_linear(f"{name}.linear1", width, inner, std, layout)
+        self.linear2 = row_linear(f"{name}.linear2", inner, width, residual_std, layout)
+        self.residual2 = Residual(f"{name}.dropout2", dropout, layout)
+
+    def forward(self, x: Tensor) -> Tensor:  # [batch, length, width]
+        return recomputed(self._block, x) if self.recompute == "full" else self._block(x)
+
+    def _block(self, x: Tensor) -> Tensor:
+        y = self.norm1(x)
+        y = recomputed(self._attend, y) if self.recompute == "full_attn" else self._attend(y)
+        x = self.residual1(y, self.out_proj.bias, x)
+        return self.residual2(self._feed_forward(self.norm2(x)), self.linear2.bias, x)
+
+    def _attend(self, x: Tensor) -> Tensor:
+        x = self.attention(enter_tensor_parallel(x, self.layout))
+        return leave_tensor_parallel(self.out_proj(x), self.layout)
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        x = self.linear1(enter_tensor_parallel(x, self.layout))
+        x = self.linear2(ops.bias_gelu(x, self.linear1.bias))
+        return leave_tensor_parallel(x, self.layout)

@@ -1,0 +1,25 @@
+"""The model's operations. Each runs a CPU kernel where it can, and else its plain twin.
+
+A twin is a few lines of ordinary Paddle beside the op. It defines the op, tests it, and is the
+GPU path.
+"""
+
+from fleetx.ops.activation import bias_gelu
+from fleetx.ops.attention import causal_attention
+from fleetx.ops.dropout import DropoutMask, dropout_add
+from fleetx.ops.embedding import embedding
+from fleetx.ops.layer_norm import layer_norm
+from fleetx.ops.linear import linear
+from fleetx.ops.loss import VocabularyPart, head_loss
+
+__all__ = [
+    "DropoutMask",
+    "VocabularyPart",
+    "bias_gelu",
+    "causal_attention",
+    "dropout_add",
+    "embedding",
+    "head_loss",
+    "layer_norm",
+    "linear",
+]

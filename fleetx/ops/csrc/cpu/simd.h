@@ -1,0 +1,140 @@
+// One vector type, as wide as the target allows. GCC and Clang lower it to AVX-512, AVX2 or NEON.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+#include <utility>
+
+#define FLEETX_INLINE inline __attribute__((always_inline))
+#define FLEETX_KERNEL extern "C" __attribute__((visibility("default"))) void
+
+namespace fleetx {
+
+using Index = std::int64_t;
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+using Lanes = std::make_integer_sequence<int, kLanes>;
+
+constexpr Index ceil_div(Index n, Index unit) { return (n + unit - 1) / unit; }
+constexpr Index round_up(Index n, Index unit) { return ceil_div(n, unit) * unit; }
+
+FLEETX_INLINE Vec splat(float x) { return x - Vec{}; }
+
+// Lanes from `count` on read as zero, and are not written.
+FLEETX_INLINE Vec load(const float* from, int count = kLanes) {
+  Vec v{};
+  std::memcpy(&v, from, count * sizeof(float));
+  return v;
+}
+
+FLEETX_INLINE void store(float* to, Vec v, int count = kLanes) {
+  std::memcpy(to, &v, count * sizeof(float));
+}
+
+// Calls body(start, count) over [0, n). Only the last call can have count < kLanes.
+template <class Body>
+FLEETX_INLINE void for_each_vector(Index n, Body body) {
+  Index i = 0;
+  for (; i + kLanes <= n; i += kLanes) body(i, std::integral_constant<int, kLanes>{});
+  if (i < n) body(i, static_cast<int>(n - i));
+}
+
+template <int... Lane>
+FLEETX_INLINE Bits lane_numbers(std::integer_sequence<int, Lane...>) {
+  return Bits{Lane...};
+}
+
+FLEETX_INLINE Bits lane_numbers() { return lane_numbers(Lanes{}); }
+
+// Keeps the first `count` lanes of v and sets the others to `rest`.
+FLEETX_INLINE Vec first_lanes(Vec v, int count, float rest = 0.0f) {
+  if (count == kLanes) return v;
+  return lane_numbers() < static_cast<std::uint32_t>(count) ? v : splat(rest);
+}
+
+// Interleaves kLanes / 2 lanes of a and of b, from lane `First` on.
+template <int First, int... Lane>
+FLEETX_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Bits{(First + Lane / 2 + Lane % 2 * kLanes)...});
+#endif
+}
+
+FLEETX_INLINE Vec interleave_low(Vec a, Vec b) { return interleave<0>(a, b, Lanes{}); }
+FLEETX_INLINE Vec interleave_high(Vec a, Vec b) { return interleave<kLanes / 2>(a, b, Lanes{}); }
+
+FLEETX_INLINE void transpose(Vec (&rows)[kLanes]) {
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    Vec next[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = interleave_low(rows[i], rows[i + kLanes / 2]);
+      next[2 * i + 1] = interleave_high(rows[i], rows[i + kLanes / 2]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+  }
+}
+
+FLEETX_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+FLEETX_INLINE float sum_lanes(Vec v) {
+  for (int n = 1; n < kLanes; n *= 2) v = interleave_low(v, v) + interleave_high(v, v);
+  return v[0];
+}
+
+FLEETX_INLINE float max_lanes(Vec v) {
+  for (int n = 1; n < kLanes; n *= 2) v = larger(interleave_low(v, v), interleave_high(v, v));
+  return v[0];
+}
+
+// e^x within 3e-7 relative. It is 0 below -87, stops growing at 87, and keeps NaN.
+FLEETX_INLINE Vec exp(Vec x) {
+  constexpr float kLimit = 87.0f;
+  constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
+  const Vec clamped = x > kLimit ? splat(kLimit) : x;
+  const Vec shifted = clamped * 1.44269504f + kRounder;
+  const Vec n = shifted - kRounder;
+  const Vec r = clamped - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
+  Vec series = splat(1.0f / 720);
+  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+  const Vec two_to_n = (Vec)(((Bits)shifted + 127u) << 23);
+  return x < -kLimit ? Vec{} : series * two_to_n;
+}
+
+// The largest of x[0, n).
+inline float row_max(const float* x, Index n) {
+  Vec top = splat(-__builtin_inff());
+  for_each_vector(n, [&](Index i, auto count) {
+    top = larger(top, first_lanes(load(x + i, count), count, -__builtin_inff()));
+  });
+  return max_lanes(top);
+}
+
+// Replaces x[0, n) by exp(scale * (x - top)) and returns the sum.
+inline float exponentiate_row(float* x, Index n, float top, float scale = 1.0f) {
+  Vec total{};
+  for_each_vector(n, [&](Index i, auto count) {
+    const Vec e = first_lanes(exp((load(x + i, count) - top) * scale), count);
+    store(x + i, e, count);
+    total += e;
+  });
+  return sum_lanes(total);
+}
+
+}  // namespace fleetx

@@ -1,0 +1,107 @@
+"""Counted dropout, and its fusion with the bias before it and the residual after it."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from fleetx.common.hashing import key_of, mix
+from fleetx.ops import native
+from fleetx.ops.randomness import current_place, seed_paddle
+
+
+class DropoutMask:
+    """Which values one dropout layer drops in the running micro-batch.
+
+    `samples` (counted within the micro-batch) and `coordinates` (heads, positions) are arrays
+    that broadcast to one entry per row of the input. They are global, so a rank that holds a part
+    of the rows gets that part of the same mask.
+    """
+
+    def __init__(
+        self,
+        probability: float,
+        layer: str,
+        samples: NDArray[np.integer],
+        *coordinates: NDArray[np.integer],
+    ) -> None:
+        place = current_place()
+        self.probability = float(probability)
+        self._key = key_of(place.seed, "dropout", layer)
+        self._coordinates = (samples + place.first_sample, *coordinates)
+
+    @cached_property
+    def row_keys(self) -> NDArray[np.uint64]:
+        keys = np.array([self._key], np.uint64)
+        for coordinate in self._coordinates:
+            keys = mix(keys, coordinate)
+        return keys.reshape(-1)
+
+    def seed_stock_dropout(self) -> None:
+        """For GPUs: ranks with the same rows draw the same mask, and others a different one."""
+        seed_paddle(self._key, *(int(axis.flat[0]) for axis in self._coordinates))
+
+    def apply(self, x: Tensor) -> Tensor:
+        """The twin of csrc/cpu/dropout.h."""
+        if not x.place.is_cpu_place():
+            self.seed_stock_dropout()
+            return F.dropout(x, self.probability)
+        u32, keys = np.uint32, self.row_keys[:, None]
+        bits = np.arange(x.shape[-1], dtype=u32) * u32(0x9E3779B9) + keys.astype(u32)
+        bits = (bits ^ (bits >> 16)) * u32(0x85EBCA6B)
+        bits = (bits ^ (bits >> 13) ^ (keys >> np.uint64(32)).astype(u32)) * u32(0xC2B2AE35)
+        kept = (bits ^ (bits >> 16)) >= u32(self.probability * 2**32)
+        factors = kept * np.float32(1 / (1 - self.probability))
+        return x * paddle.to_tensor(factors.reshape(tuple(x.shape)), x.dtype)
+
+
+def kernel_arguments(mask: DropoutMask | None, rows: int) -> tuple[np.ndarray | None, float]:
+    if mask is None:
+        return None, 0.0
+    if mask.row_keys.size != rows:
+        raise ValueError(f"a dropout mask for {mask.row_keys.size} rows met {rows} rows")
+    return mask.row_keys, mask.probability
+
+
+def dropout_add(
+    x: Tensor, bias: Tensor | None, residual: Tensor | None, mask: DropoutMask | None
+) -> Tensor:
+    """residual + dropout(x + bias)."""
+    if native.serves(x):
+        return _DropoutAdd.run(x, bias, residual, mask)
+    return plain_dropout_add(x, bias, residual, mask)
+
+
+def plain_dropout_add(
+    x: Tensor, bias: Tensor | None, residual: Tensor | None, mask: DropoutMask | None
+) -> Tensor:
+    x = x if bias is None else x + bias.astype(x.dtype)
+    x = x if mask is None else mask.apply(x)
+    return x if residual is None else residual + x.astype(residual.dtype)
+
+
+class _DropoutAdd(native.KernelOp):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None, mask: DropoutMask | None
+    ) -> Tensor:
+        rows, width = native.rows_and_width(x)
+        native.require_shape(bias, width)
+        native.require_shape(residual, *x.shape)
+        native.keep(ctx, [x, bias, residual])
+        ctx.dropout = kernel_arguments(mask, rows)
+        y = native.empty(*x.shape)
+        native.call("dropout_add_forward", x, bias, residual, y, *ctx.dropout, rows, width)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, width), dy = native.rows_and_width(dy), dy.contiguous()
+        # dx is a copy even without dropout: autograd adds into the gradients it is handed.
+        dx, d_bias = native.empty(*dy.shape), native.empty(width)
+        native.call("dropout_add_backward", dy, dx, d_bias, *ctx.dropout, rows, width)
+        return native.hand_back(ctx, dx, d_bias, dy)

@@ -1,0 +1,37 @@
+"""Row look-ups. An id outside the table belongs to another rank, and reads as zeros."""
+
+from typing import Any
+
+import numpy as np
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from fleetx.ops import native
+
+
+def embedding(table: Tensor, ids: Tensor) -> Tensor:
+    if native.serves(table):
+        return _Embedding.run(table, np.ascontiguousarray(ids.numpy(), np.int64))
+    return plain_embedding(table, ids)
+
+
+def plain_embedding(table: Tensor, ids: Tensor) -> Tensor:
+    nearest = ids.clip(0, table.shape[0] - 1)
+    rows = F.embedding(nearest, table)
+    return rows * (nearest == ids).unsqueeze(-1).astype(rows.dtype)
+
+
+class _Embedding(native.KernelOp):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, ids: np.ndarray) -> Tensor:
+        ctx.ids, ctx.d_table = ids, native.WeightGradient(table)
+        y = native.empty(*ids.shape, table.shape[1])
+        native.call("embedding_forward", table, ids, y, ids.size, *table.shape)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tensor | None:
+        dy, sizes = dy.contiguous(), (ctx.ids.size, *ctx.d_table.shape)
+        return ctx.d_table.write(
+            lambda out, add: native.call("embedding_backward", dy, ctx.ids, out, add, *sizes)
+        )

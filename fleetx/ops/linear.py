@@ -1,0 +1,63 @@
+"""The linear layer's product, with weights stored as [in, out]."""
+
+from typing import Any
+
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from fleetx.ops import native
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _Linear.run(x, weight, bias) if native.serves(x) else plain_linear(x, weight, bias)
+
+
+def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    sizes: tuple[int, int, int],
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    bias: Tensor | None = None,
+    accumulate: bool = False,
+) -> Tensor:
+    """The bare kernel: out[rows, cols] = a[rows, depth] b[depth, cols] for sizes in that order."""
+    native.call("matmul", a, transpose_a, b, transpose_b, bias, out, accumulate, *sizes)
+    return out
+
+
+class _Linear(native.KernelOp):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        (rows, inputs), outputs = native.rows_and_width(x), weight.shape[1]
+        native.require_shape(weight, inputs, outputs)
+        native.require_shape(bias, outputs)
+        native.keep(ctx, [x, weight, bias], x, weight)
+        ctx.d_weight = native.WeightGradient(weight)
+        y = native.empty(*x.shape[:-1], outputs)
+        return matmul(x, weight, y, (rows, outputs, inputs), bias=bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), dy = ctx.saved_tensor(), dy.contiguous()
+        (rows, inputs), outputs = native.rows_and_width(x), weight.shape[1]
+        wants_x, wants_weight, wants_bias = ctx.wanted
+        dx = d_weight = d_bias = None
+        if wants_x:
+            dx = native.empty(*x.shape)
+            matmul(dy, weight, dx, (rows, inputs, outputs), transpose_b=True)
+        if wants_weight:
+            sizes = (inputs, outputs, rows)
+            d_weight = ctx.d_weight.write(
+                lambda out, add: matmul(x, dy, out, sizes, transpose_a=True, accumulate=add)
+            )
+        if wants_bias:
+            d_bias = native.empty(outputs)
+            native.call("dropout_add_backward", dy, None, d_bias, None, 0.0, rows, outputs)
+        return native.hand_back(ctx, dx, d_weight, d_bias)

@@ -1,0 +1,123 @@
+"""The output head fused with its cross entropy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from fleetx.ops import native
+from fleetx.ops.linear import matmul
+
+CHUNK_VALUES = 1 << 25  # the most logits that the kernel holds at once: 128 MiB
+
+
+def _alone(values: Tensor) -> Tensor:
+    return values.unsqueeze(0)
+
+
+@dataclass(frozen=True)
+class VocabularyPart:
+    """The first `size` rows of the table are the tokens from `first` on; the rest is padding."""
+
+    size: int
+    first: int = 0
+    # Stacks a tensor from each of the ranks that divide the vocabulary.
+    gather: Callable[[Tensor], Tensor] = _alone
+
+
+def head_loss(hidden: Tensor, table: Tensor, labels: Tensor, part: VocabularyPart) -> Tensor:
+    """The summed cross entropy of the logits `hidden table^T`. Negative labels do not count."""
+    if native.serves(hidden):
+        ids = labels.numpy().astype(np.int64).reshape(-1)
+        return _HeadLoss.run(hidden, table, ids, part, paddle.is_grad_enabled())
+    return plain_head_loss(hidden, table, labels, part)
+
+
+def plain_head_loss(hidden: Tensor, table: Tensor, labels: Tensor, part: VocabularyPart) -> Tensor:
+    logits = paddle.matmul(hidden, table, transpose_y=True).flatten(0, -2)
+    labels = labels.reshape([-1, 1])
+    with paddle.amp.auto_cast(enable=False):
+        logits = logits.astype(paddle.promote_types(logits.dtype, paddle.float32))
+        logits += (paddle.arange(table.shape[0]) >= part.size).astype(logits.dtype) * -1e30
+        column = (labels - part.first).clip(0, table.shape[0] - 1)
+        held = (column + part.first == labels).astype(logits.dtype)
+        target = logits.take_along_axis(column, 1, broadcast=False) * held
+        parts = part.gather(paddle.stack([logits.logsumexp(1, keepdim=True), target]))
+        losses = parts[:, 0].logsumexp(0) - parts[:, 1].sum(0)
+        return (losses * (labels >= 0).astype(losses.dtype)).sum()
+
+
+class _HeadLoss(native.KernelOp):
+    """Takes each chunk's gradients while its logits exist, so backward only scales them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        table: Tensor,
+        labels: np.ndarray,
+        part: VocabularyPart,
+        training: bool,
+    ) -> Tensor:
+        (rows, width), size = native.rows_and_width(hidden), part.size
+        native.require_shape(hidden.reshape([rows, width]), labels.size, table.shape[1])
+        native.require_shape(table, max(size, table.shape[0]), width)
+        # Sized by the padded table, which is the same on all ranks that gather together.
+        chunks = -(-rows * table.shape[0] // CHUNK_VALUES)
+        step = -(-rows // chunks)
+        logits = native.empty(step * size + 1)
+        d_hidden = native.empty(rows, width) if training and not hidden.stop_gradient else None
+        d_table = native.empty(*table.shape) if training and not table.stop_gradient else None
+        if d_table is not None and size < table.shape[0]:
+            d_table[size:].zero_()
+
+        total, flat = 0.0, hidden.detach().reshape([rows, width])
+        for start in range(0, rows, step):
+            count = min(step, rows - start)
+            chunk = flat[start : start + count]
+            matmul(chunk, table, logits, (count, size, width), transpose_b=True)
+            total += _loss_in_place(logits, labels[start : start + count], part, training)
+            if d_hidden is not None:
+                matmul(logits, table, d_hidden[start : start + count], (count, width, size))
+            if d_table is not None:
+                sizes = (size, width, count)
+                matmul(logits, chunk, d_table, sizes, transpose_a=True, accumulate=start > 0)
+
+        native.keep(ctx, [hidden, table])
+        ctx.d_table = native.WeightGradient(table)
+        ctx.gradients = None if d_hidden is None else d_hidden.reshape(hidden.shape), d_table
+        return paddle.full([], total, paddle.float32)
+
+    @staticmethod
+    def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
+        (d_hidden, d_table), scale = ctx.gradients, d_total.item()
+        del ctx.gradients
+        if d_hidden is not None:
+            _scale(d_hidden, scale, d_hidden, False)
+        if d_table is not None:
+            d_table = ctx.d_table.write(partial(_scale, d_table, scale), spare=d_table)
+        return native.hand_back(ctx, d_hidden, d_table)
+
+
+def _scale(x: Tensor, factor: float, out: Tensor, accumulate: bool) -> None:
+    native.call("scale", x, factor, out, accumulate, int(x.size))
+
+
+def _loss_in_place(logits: Tensor, labels: np.ndarray, part: VocabularyPart, grad: bool) -> float:
+    """Returns a chunk's summed loss and, if `grad`, leaves its gradient in `logits`."""
+    counted = labels >= 0
+    targets = np.where(counted, labels - part.first, -1)
+    own = native.empty(3, labels.size)
+    native.call("softmax_statistics", logits, targets, own, labels.size, part.size)
+    tops, sums, picked = part.gather(own).numpy().astype(np.float64).transpose(1, 0, 2)
+    with np.errstate(all="ignore"):  # a diverged model's NaN is the engine's to report
+        top = tops.max(0)
+        log_sum = top + np.log((sums * np.exp(tops - top)).sum(0))
+        if grad:
+            factors = (np.exp(own.numpy()[0] - log_sum) * counted).astype(np.float32)
+            native.call("softmax_gradient", logits, targets, factors, labels.size, part.size)
+        return float((log_sum - picked.sum(0))[counted].sum())

@@ -1,0 +1,144 @@
+"""One optimizer step over many tensors, as a Paddle custom op for CPUs and GPUs.
+
+Nothing here reads a value back from the device. csrc/optimizer/arithmetic.h defines the update.
+"""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from enum import IntEnum
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from fleetx.ops import native
+
+
+class Rule(IntEnum):
+    ADAMW = 0
+    ADAM = 1  # adds the decay to the gradient
+    SGD = 2
+    MOMENTUM = 3
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return {Rule.SGD: (), Rule.MOMENTUM: ("velocity",)}.get(self, ("moment1", "moment2"))
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    rule: Rule
+    learning_rate: float
+    beta1: float = 0.9  # SGD's momentum
+    beta2: float = 0.95
+    epsilon: float = 1e-8
+    weight_decay: float = 0.0
+    clip_norm: float = 0.0  # 0 for no clipping
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The tensors that one update changes in place."""
+
+    weight: Tensor  # float32
+    state: Sequence[Tensor]  # float32, one for each of the rule's state names
+    decays: bool = True
+    copy: Tensor | None = None  # receives the new weight in float16 or bfloat16
+
+
+@dataclass(frozen=True)
+class Scalars:
+    """Tensors of one value each."""
+
+    sum_squares: Tensor  # float64, of all gradients as stored; skips the step unless finite
+    divisor: Tensor  # float64; true gradient = stored gradient / divisor
+    updates: Tensor  # int64, applied so far; a step that is not skipped adds 1
+
+
+def sum_squares(gradients: Sequence[Tensor], replicas: int = 1) -> Tensor:
+    """A float64 tensor of one value. A gradient is the sum of its `replicas` leading slices."""
+    if native.available():
+        return _run("fleetx_sum_squares", list(gradients), replicas)[0]
+    return plain_sum_squares(gradients, replicas)
+
+
+def plain_sum_squares(gradients: Sequence[Tensor], replicas: int = 1) -> Tensor:
+    sums = [_summed(gradient, replicas).astype("float64").square().sum() for gradient in gradients]
+    return paddle.stack(sums).sum().reshape([1])
+
+
+@paddle.no_grad()
+def step(
+    slots: Sequence[Slot],
+    gradients: Sequence[Tensor],
+    h: Hyperparameters,
+    scalars: Scalars,
+    replicas: int = 1,
+) -> None:
+    """Unscales, clips and applies the gradients, in one pass."""
+    if not native.available():
+        plain_step(slots, gradients, h, scalars, replicas)
+        return
+    _run(
+        "fleetx_optimizer_step",
+        [slot.weight for slot in slots],
+        [state for slot in slots for state in slot.state] or None,
+        [slot.copy for slot in slots if slot.copy is not None] or None,
+        scalars.updates,
+        list(gradients),
+        scalars.sum_squares,
+        scalars.divisor,
+        [int(slot.decays) for slot in slots],
+        [int(slot.copy is not None) for slot in slots],
+        replicas,
+        int(h.rule),
+        *map(float, astuple(h)[1:]),
+    )
+
+
+@paddle.no_grad()
+def plain_step(
+    slots: Sequence[Slot],
+    gradients: Sequence[Tensor],
+    h: Hyperparameters,
+    scalars: Scalars,
+    replicas: int = 1,
+) -> None:
+    applied = scalars.sum_squares.isfinite()
+    factor = 1 / scalars.divisor
+    if h.clip_norm:
+        factor = factor.minimum(h.clip_norm / scalars.sum_squares.sqrt())
+    count = (scalars.updates + 1).astype("float64")
+    correction1, correction2 = (
+        (1 - paddle.full_like(count, beta) ** count).astype("float32") for beta in (h.beta1, h.beta2)
+    )
+    for slot, stored in zip(slots, gradients, strict=True):
+        weight, decay = slot.weight, h.weight_decay * slot.decays
+        direction = _summed(stored, replicas).reshape(weight.shape) * factor.astype("float32")
+        if h.rule == Rule.ADAM:
+            direction, decay = direction + decay * weight, 0.0
+        state = []
+        if h.rule == Rule.MOMENTUM:
+            direction = h.beta1 * slot.state[0] + direction
+            state = [direction]
+        elif h.rule != Rule.SGD:
+            mean = h.beta1 * slot.state[0] + (1 - h.beta1) * direction
+            variance = h.beta2 * slot.state[1] + (1 - h.beta2) * direction.square()
+            direction = mean / correction1 / ((variance / correction2).sqrt() + h.epsilon)
+            state = [mean, variance]
+        updated = weight - h.learning_rate * (decay * weight + direction)
+        for old, new in zip([weight, *slot.state], [updated, *state], strict=True):
+            paddle.assign(paddle.where(applied, new, old).reshape(old.shape), old)
+        if slot.copy is not None:
+            paddle.assign(weight.astype(slot.copy.dtype).reshape(slot.copy.shape), slot.copy)
+    scalars.updates.add_(applied.astype("int64"))
+
+
+def _summed(gradient: Tensor, replicas: int) -> Tensor:
+    gradient = gradient.astype("float32")
+    return gradient if replicas == 1 else gradient.reshape([replicas, -1]).sum(0)
+
+
+def _run(op: str, *arguments: Any) -> list[Tensor]:
+    # The call that Paddle's generated wrappers make, without its importing them from a file.
+    return paddle._C_ops._run_custom_op(op, *arguments)

@@ -1,0 +1,43 @@
+"""Randomness that is counted, not drawn: a hash of the seed and of a place in the run.
+
+No generator state exists, so recompute, resume and every parallel layout see the same values.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import paddle
+
+from fleetx.common.hashing import key_of
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where the running micro-batch lies."""
+
+    seed: int = 0
+    first_sample: int = 0  # counted over the whole run and job
+
+
+_current = Place()
+
+
+def current_place() -> Place:
+    return _current
+
+
+@contextmanager
+def at(place: Place) -> Iterator[None]:
+    """Runs a forward pass at `place`."""
+    global _current
+    previous, _current = _current, place
+    try:
+        yield
+    finally:
+        _current = previous
+
+
+def seed_paddle(*parts: object) -> None:
+    """Makes Paddle's own random ops, from here on, a function of `parts`."""
+    paddle.seed(key_of(*parts) >> 1)

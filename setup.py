@@ -1,0 +1,33 @@
+"""The parts of the package description that pyproject.toml cannot hold."""
+
+import os
+
+from setuptools import find_packages, setup
+
+PADDLE = {"cpu": "paddlepaddle", "gpu": "paddlepaddle-gpu"}
+
+device = os.environ.get("FLEETX_DEVICE", "cpu").lower()
+if device not in PADDLE:
+    raise SystemExit(f"FLEETX_DEVICE is {device!r}; use cpu or gpu")
+
+setup(
+    packages=[*find_packages(include=["fleetx", "fleetx.*"]), "fleetx.configs"],
+    package_dir={"fleetx.configs": "configs"},
+    package_data={"fleetx": ["py.typed"], "fleetx.configs": ["*.yaml"], "fleetx.ops": ["csrc/*/*"]},
+    include_package_data=False,
+    install_requires=[
+        f"{PADDLE[device]}>=3.2,<3.4",
+        "filelock>=3.12",
+        "huggingface_hub>=0.30",
+        "matplotlib>=3.7",
+        "ml_dtypes>=0.4",
+        "numpy>=1.26",
+        "pydantic>=2.7,<3",
+        "pyyaml>=6",
+        "rich>=13",
+        "safetensors>=0.6",
+        "setuptools",  # Paddle imports it without declaring it
+        "tokenizers>=0.21,<1",
+        "visualdl>=2.5.3",
+    ],
+)
