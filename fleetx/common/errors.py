@@ -23,3 +23,8 @@ def either(choices: Iterable[object]) -> str:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def explain_os_error(error: OSError) -> str:
+    cause = error.strerror or first_line(error)
+    return f"{error.filename}: {cause}" if error.filename else cause

@@ -21,6 +21,10 @@ def world_size() -> int:
     return int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
 
 
+def is_first_rank() -> bool:
+    return os.environ.get("PADDLE_TRAINER_ID", "0") == "0"
+
+
 def thread_count() -> int:
     """OMP_NUM_THREADS if the user set it, or else this rank's share of the usable cores."""
     if _requested_threads.isdecimal() and int(_requested_threads) > 0:

@@ -43,7 +43,8 @@ def check_gpt(config: Config) -> None:
         )
     if (layer := max(model.no_recompute_layers, default=0)) >= model.num_layers:
         raise ConfigError(
-            "Model.no_recompute_layers", f"names {layer}, but layers are 0 to {model.num_layers - 1}"
+            "Model.no_recompute_layers",
+            f"names {layer}, but layers are 0 to {model.num_layers - 1}",
         )
     for split in ("train", "eval", "test"):
         length = config.data.section(split).dataset.max_seq_len or 0

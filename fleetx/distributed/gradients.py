@@ -26,9 +26,10 @@ class GradientReducer:
             for index, weight in enumerate(weights):
                 if weight.has_whole_parameter:
                     weight.parameter.register_hook(partial(self._keep_own_rows, index))
+                    weight.parameter.has_gradient_hook = True
 
     def collect(self) -> list[Tensor]:
-        """Takes one step's gradients off the parameters, shaped like each weight's `values`."""
+        """One step's gradients, shaped like each weight's `values`. They last until `discard`."""
         layout = self._layout
         gradients = [self._take(index) for index in range(len(self._weights))]
         pairs = list(zip(self._weights, gradients, strict=True))
@@ -42,12 +43,12 @@ class GradientReducer:
     def discard(self) -> None:
         self._own_rows.clear()
         for weight in self._weights:
-            weight.parameter.clear_gradient(set_to_zero=False)
+            _free_gradient(weight.parameter)
 
     def drop_whole_gradient(self) -> None:
         """At stage 2, frees the last gradient that was scattered. Call it after each backward."""
         if self._spent is not None:
-            self._spent.clear_gradient(set_to_zero=False)
+            _free_gradient(self._spent)
             self._spent = None
 
     def _keep_own_rows(self, index: int, gradient: Tensor) -> None:
@@ -62,13 +63,16 @@ class GradientReducer:
         weight = self._weights[index]
         parameter, gradient = weight.parameter, self._own_rows.pop(index, None)
         if gradient is None:
-            unused = parameter.grad is None
-            gradient = paddle.zeros_like(parameter) if unused else parameter.grad.detach()
+            gradient = paddle.zeros_like(parameter) if parameter.grad is None else parameter.grad
             if weight.has_whole_parameter:
                 gradient = sum_own_rows(gradient, self._layout.sharding)
-        parameter.clear_gradient(set_to_zero=False)
+                _free_gradient(parameter)
         padded = weight.has_whole_parameter and gradient.shape != weight.values.shape
         return gradient[: weight.values.shape[0]] if padded else gradient.contiguous()
+
+
+def _free_gradient(parameter: Tensor) -> None:
+    parameter.clear_gradient(False)  # Paddle ignores this argument when it is given by name
 
 
 def _sum_all(tensors: list[Tensor], group: Group) -> None:
@@ -81,7 +85,7 @@ def _sum_all(tensors: list[Tensor], group: Group) -> None:
         summed = group.sum_(paddle.concat([tensor.reshape([-1]) for tensor in bucket]))
         parts = summed.split([int(tensor.size) for tensor in bucket])
         for tensor, part in zip(bucket, parts, strict=True):
-            tensor[...] = part.reshape(tensor.shape)
+            paddle.assign(part.reshape(tensor.shape), tensor)
 
 
 def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:

@@ -1,6 +1,7 @@
 """A group of ranks and its collectives. In a group of one, each of them does nothing."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
+
+from fleetx.common.errors import InputError, explain_os_error
 
 
 @dataclass(frozen=True)
@@ -59,5 +62,20 @@ class Group:
         padded = np.frombuffer(text.ljust(longest + -longest % 4), np.int32)
         return [json.loads(row.tobytes()) for row in self.gather(paddle.to_tensor(padded)).numpy()]
 
-    def barrier(self) -> None:
-        self.sum_(paddle.zeros([1])).item()
+    def on_each(self, work: Callable[[], Any]) -> list[Any]:
+        """Runs `work` everywhere and gathers its JSON results. One rank's InputError is everyone's."""
+        try:
+            outcome = {"result": work()}
+        except InputError as error:
+            outcome = {"error": str(error)}
+        except OSError as error:
+            outcome = {"error": explain_os_error(error)}
+        outcomes = self.gather_json(outcome)
+        for outcome in outcomes:
+            if "error" in outcome:
+                raise InputError(outcome["error"])
+        return [outcome["result"] for outcome in outcomes]
+
+    def on_first(self, work: Callable[[], Any]) -> Any:
+        """Runs `work` on rank 0 while the others wait for its result, or its InputError."""
+        return self.on_each(work if self.rank == 0 else lambda: None)[0]

@@ -1,5 +1,7 @@
 """Chooses the device and joins the other ranks."""
 
+import logging
+
 import paddle
 
 from fleetx.common.errors import InputError
@@ -9,6 +11,7 @@ from fleetx.distributed.layout import Layout
 
 
 def start(config: Config) -> Layout:
+    logging.getLogger().setLevel(logging.WARNING)  # Paddle's import lets every library talk
     _choose_device(config.global_.device)
     return Layout()
 

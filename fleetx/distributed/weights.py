@@ -92,7 +92,7 @@ def read_values(tensor: Tensor, shard: Shard) -> np.ndarray:
 
 def _overwrite(view: Tensor, source: Tensor) -> None:
     if view.size:
-        view[...] = source
+        paddle.assign(source, view)
 
 
 def _describe(name: str, tensor: Tensor, layout: Layout) -> Weight:

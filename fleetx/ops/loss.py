@@ -41,7 +41,7 @@ def plain_head_loss(hidden: Tensor, table: Tensor, labels: Tensor, part: Vocabul
     logits = paddle.matmul(hidden, table, transpose_y=True).flatten(0, -2)
     labels = labels.reshape([-1, 1])
     with paddle.amp.auto_cast(enable=False):
-        logits = logits.astype(paddle.promote_types(logits.dtype, paddle.float32))
+        logits = logits if logits.dtype == paddle.float64 else logits.astype("float32")
         logits += (paddle.arange(table.shape[0]) >= part.size).astype(logits.dtype) * -1e30
         column = (labels - part.first).clip(0, table.shape[0] - 1)
         held = (column + part.first == labels).astype(logits.dtype)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -78,8 +79,8 @@ def empty(*shape: int) -> Tensor:
 
 
 def rows_and_width(x: Tensor) -> tuple[int, int]:
-    width = x.shape[-1]
-    return int(x.size) // width, width
+    *leading, width = x.shape
+    return math.prod(leading), width
 
 
 def require_shape(tensor: Tensor | None, *shape: int) -> None:
@@ -96,7 +97,9 @@ class WeightGradient:
 
     def __init__(self, weight: Tensor) -> None:
         self.shape = tuple(weight.shape)
-        self._parameter = weight if weight.is_leaf else None  # a gathered copy must not stay alive
+        # A gathered copy must not stay alive, and a hook must see every gradient.
+        direct = weight.is_leaf and not getattr(weight, "has_gradient_hook", False)
+        self._parameter = weight if direct else None
 
     def write(self, kernel: Callable[[Tensor, bool], object], spare: Tensor | None = None) -> Any:
         """Calls kernel(buffer, accumulate), and returns what is left for autograd to add."""

@@ -110,7 +110,8 @@ def plain_step(
         factor = factor.minimum(h.clip_norm / scalars.sum_squares.sqrt())
     count = (scalars.updates + 1).astype("float64")
     correction1, correction2 = (
-        (1 - paddle.full_like(count, beta) ** count).astype("float32") for beta in (h.beta1, h.beta2)
+        (1 - paddle.full_like(count, beta) ** count).astype("float32")
+        for beta in (h.beta1, h.beta2)
     )
     for slot, stored in zip(slots, gradients, strict=True):
         weight, decay = slot.weight, h.weight_decay * slot.decays

@@ -30,4 +30,6 @@ def _cosine(peak: float, floor: float, warmup: float, step: int, horizon: int) -
         return peak * step / warmup
     if step >= horizon:
         return floor
-    return floor + (peak - floor) * (1 + math.cos(math.pi * (step - warmup) / (horizon - warmup))) / 2
+    return (
+        floor + (peak - floor) * (1 + math.cos(math.pi * (step - warmup) / (horizon - warmup))) / 2
+    )

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
 #include <new>
 
@@ -28,13 +29,18 @@ class FlushSubnormals {
 #endif
 };
 
+// Deals out tasks by hand: the OpenMP runtime that Paddle ships is older than the loop schedules
+// that compilers now emit, and with those every thread would run every task.
 template <class Body>
 void parallel_for(Index tasks, Body body) {
+  const Index grain = std::max<Index>(1, tasks / (16 * thread_count));
+  std::atomic<Index> next{0};
 #pragma omp parallel num_threads(thread_count) if (tasks > 1 && thread_count > 1)
   {
     [[maybe_unused]] FlushSubnormals flush;
-#pragma omp for schedule(guided) nowait
-    for (Index task = 0; task < tasks; ++task) body(task);
+    for (Index first; (first = next.fetch_add(grain, std::memory_order_relaxed)) < tasks;) {
+      for (Index task = first; task < std::min(tasks, first + grain); ++task) body(task);
+    }
   }
 }
 

@@ -1,0 +1,106 @@
+"""manifest.json: which file holds which box of which tensor, and the state of the run."""
+
+import json
+import math
+import zlib
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
+
+from fleetx.common.errors import InputError
+from fleetx.common.hub import read_json_object
+from fleetx.distributed.shard import Shard
+
+FILE_NAME = "manifest.json"
+FORMAT = "fleetx-checkpoint"
+VERSION = 1
+
+# No separator and no leading dot, so a manifest cannot point outside its folder.
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+Sizes = tuple[NonNegativeInt, ...]
+
+
+class DamagedError(InputError):
+    """A checkpoint is not as it was written. An older one may serve instead."""
+
+
+class FileEntry(BaseModel):
+    size: NonNegativeInt
+    crc32: NonNegativeInt
+
+
+class Piece(BaseModel):
+    file: FileName
+    key: str
+    offset: Sizes
+    shape: Sizes
+
+
+class TensorEntry(BaseModel):
+    shape: Sizes
+    pieces: list[Piece]
+
+    def shard_of(self, piece: Piece) -> Shard:
+        return Shard(piece.key, self.shape, piece.offset, piece.shape)
+
+
+class Manifest(BaseModel):
+    state: dict[str, Any]
+    config: dict[str, Any]
+    files: dict[FileName, FileEntry]
+    tensors: dict[str, TensorEntry]
+
+    def fault(self) -> str | None:
+        """What keeps the pieces from making up whole tensors, if anything."""
+        for name, tensor in self.tensors.items():
+            whole = Shard.whole(name, tensor.shape)
+            for piece in tensor.pieces:
+                same_rank = len(piece.offset) == len(piece.shape) == len(tensor.shape)
+                if not same_rank or tensor.shard_of(piece).overlap(whole).shape != piece.shape:
+                    return f"a piece of {name} lies outside it"
+                if piece.file not in self.files:
+                    return f"a piece of {name} is in {piece.file}, which is not listed"
+            if sum(math.prod(piece.shape) for piece in tensor.pieces) != whole.size:
+                return f"the pieces of {name} do not add up to it"
+        return None
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    body = {"format": FORMAT, "version": VERSION, **manifest.model_dump()}
+    (folder / FILE_NAME).write_text(json.dumps({**body, "crc32": _checksum(body)}, indent=1))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / FILE_NAME
+    try:
+        body = read_json_object(path)
+    except InputError as error:
+        raise DamagedError(str(error)) from None
+    version = body.get("version")
+    if body.get("format") != FORMAT or not isinstance(version, int):
+        raise DamagedError(f"{path} is not the manifest of a fleetx checkpoint")
+    if version > VERSION:
+        raise InputError(f"{folder} has format version {version}; upgrade fleetx to read it")
+    if body.pop("crc32", None) != _checksum(body):
+        raise DamagedError(f"{path} was altered: its checksum does not match")
+    try:
+        manifest = Manifest.model_validate(body)
+    except ValidationError as error:
+        place = ".".join(map(str, error.errors()[0]["loc"]))
+        raise DamagedError(f"{path}: {place} is not valid") from None
+    if fault := manifest.fault():
+        raise DamagedError(f"{path}: {fault}")
+    return manifest
+
+
+def describe_file(path: Path) -> FileEntry:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+        return FileEntry(size=file.tell(), crc32=checksum)
+
+
+def _checksum(body: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(body, sort_keys=True).encode())

@@ -1,0 +1,66 @@
+"""Stored tensors, whatever their format, and how a rank takes its share of them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+from paddle import Tensor
+from safetensors import SafetensorError, safe_open
+
+from fleetx.common.errors import InputError, first_line
+from fleetx.distributed.shard import Shard
+from fleetx.distributed.weights import write_values
+
+
+class TensorSource(Protocol):
+    @property
+    def location(self) -> str: ...
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """By our global names, in our layout."""
+
+    def read(self, shard: Shard) -> np.ndarray:
+        """Reads one box, and no more of the file than that takes."""
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    weights: TensorSource
+    architecture: dict[str, int]  # by the names of the `Model` keys
+    tokenizer: str | None  # what `load_tokenizer` takes, if the weights come with one
+
+
+def load_shards(source: TensorSource, targets: Iterable[tuple[Shard, Tensor]]) -> None:
+    shapes = source.shapes
+    for shard, tensor in targets:
+        if shard.name not in shapes:
+            raise InputError(f"{source.location} lacks the tensor {shard.name}")
+        if shapes[shard.name] != shard.global_shape:
+            raise InputError(
+                f"{source.location}: {shard.name} has the shape {list(shapes[shard.name])}, but "
+                f"the model needs {list(shard.global_shape)}"
+            )
+        if shard.size:
+            write_values(tensor, source.read(shard))
+
+
+@contextmanager
+def opened_safetensors(path: Path) -> Iterator[Any]:
+    """Open one for each read: the pages that a mapping has touched count as ours until it closes."""
+    try:
+        with safe_open(path, "numpy") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is damaged or not safetensors: {first_line(error)}") from None
+
+
+def read_box(path: Path, key: str, index: tuple[slice, ...]) -> np.ndarray:
+    with opened_safetensors(path) as file:
+        values = file.get_slice(key)[index] if index else file.get_tensor(key)
+    is_short_float = values.dtype.name in ("float16", "bfloat16")
+    return values.astype(np.float32) if is_short_float else values

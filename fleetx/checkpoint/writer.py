@@ -1,0 +1,120 @@
+"""Writes a checkpoint from all ranks. It appears under its name whole, or not at all."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from paddle import Tensor
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from fleetx.checkpoint import manifest as manifests
+from fleetx.checkpoint.reader import OPTIMIZER_FILES
+from fleetx.common.errors import InputError, first_line
+from fleetx.common.files import sync
+from fleetx.distributed.group import Group
+from fleetx.distributed.shard import Shard
+from fleetx.distributed.weights import read_values
+
+PARTIAL = ".partial"
+_FILE_VALUES = 1 << 27  # bounds the host memory that a GPU's tensors take on their way
+
+Stored = list[tuple[Shard, Tensor]]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """This rank's pieces, none of which another rank writes, and what rank 0 adds."""
+
+    weights: Stored
+    optimizer: Stored
+    state: dict[str, Any]
+    config: dict[str, Any]
+    assets: dict[str, str]  # names and texts of further files
+
+
+def write_checkpoint(folder: Path, contents: Contents, world: Group) -> None:
+    scratch = folder.with_name(f".{folder.name}{PARTIAL}")
+    try:
+        parts = world.on_each(lambda: _write_pieces(scratch, contents, world.rank))
+        world.on_first(lambda: _publish(scratch, folder, contents, parts))
+    except InputError as error:
+        raise InputError(
+            f"could not save {folder}: {error}; the earlier checkpoints are intact"
+        ) from None
+    finally:
+        if world.rank == 0:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _write_pieces(scratch: Path, contents: Contents, rank: int) -> dict[str, Any]:
+    scratch.mkdir(parents=True, exist_ok=True)
+    files, pieces = {}, []
+    for kind, stored in (("model", contents.weights), (OPTIMIZER_FILES, contents.optimizer)):
+        for number, group in enumerate(_file_groups(stored)):
+            path = scratch / f"{kind}-{rank:05}-{number:03}.safetensors"
+            arrays: dict[str, np.ndarray] = {}
+            for shard, tensor in group:
+                key = _key(shard)
+                arrays[key] = read_values(tensor, shard)
+                piece = {"file": path.name, "key": key, "offset": shard.offset}
+                pieces.append((shard.name, shard.global_shape, piece | {"shape": shard.shape}))
+            try:
+                save_file(arrays, path)
+            except SafetensorError as error:
+                raise InputError(first_line(error)) from None
+            path.chmod(scratch.stat().st_mode & 0o666)  # the library makes it private
+            files[path.name] = _seal(path)
+    return {"files": files, "pieces": pieces}
+
+
+def _key(shard: Shard) -> str:
+    if shard.shape == shard.global_shape:
+        return shard.name
+    return f"{shard.name}@{','.join(map(str, shard.offset))}"
+
+
+def _file_groups(stored: Stored) -> Iterator[Stored]:
+    group: Stored = []
+    size = 0
+    for shard, tensor in stored:
+        if group and size + shard.size > _FILE_VALUES:
+            yield group
+            group, size = [], 0
+        if shard.size:
+            group.append((shard, tensor))
+            size += shard.size
+    if group:
+        yield group
+
+
+def _seal(path: Path) -> dict[str, int]:
+    sync(path)
+    return manifests.describe_file(path).model_dump()
+
+
+def _publish(scratch: Path, folder: Path, contents: Contents, parts: list[Any]) -> None:
+    files: dict[str, Any] = {}
+    tensors: dict[str, Any] = {}
+    for part in parts:
+        files |= part["files"]
+        for name, shape, piece in part["pieces"]:
+            tensors.setdefault(name, {"shape": shape, "pieces": []})["pieces"].append(piece)
+    if unseen := [name for name in files if not (scratch / name).exists()]:
+        raise InputError(f"rank 0 cannot see {unseen[0]}; all hosts must share the output folder")
+    for name, text in contents.assets.items():
+        (scratch / name).write_text(text, "utf-8")
+        files[name] = _seal(scratch / name)
+    manifest = manifests.Manifest(
+        state=contents.state, config=contents.config, files=files, tensors=tensors
+    )
+    if fault := manifest.fault():
+        raise InputError(fault)
+    manifests.write_manifest(scratch, manifest)
+    sync(scratch / manifests.FILE_NAME)
+    sync(scratch)
+    scratch.rename(folder)
+    sync(folder.parent)

@@ -1,0 +1,31 @@
+"""The command line. Help and configuration errors come before Paddle loads."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+from fleetx import __version__
+from fleetx.cli import preprocess, train
+from fleetx.common.errors import InputError, explain_os_error
+
+COMMANDS = {"train": train, "preprocess": preprocess}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="fleetx", description="GPT training on PaddlePaddle.")
+    parser.add_argument("--version", action="version", version=f"fleetx {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        summary = command.__doc__ or ""
+        command.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    options = parser.parse_args(arguments)
+    try:
+        return int(COMMANDS[options.command].run(options))
+    except (InputError, OSError) as error:
+        message = explain_os_error(error) if isinstance(error, OSError) else error
+        print(f"error: {message}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT

@@ -1,0 +1,39 @@
+"""Train a model, or resume its training."""
+
+import argparse
+
+from fleetx import api
+from fleetx.common.machine import is_first_rank
+from fleetx.config import load_config
+from fleetx.config.document import shipped_configs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-c",
+        "--config",
+        required=True,
+        metavar="FILE",
+        help=f"a YAML file, or one of {', '.join(shipped_configs())}",
+    )
+    parser.add_argument(
+        "-o",
+        "--override",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change a key, as in -o Engine.max_steps=100; may be repeated",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    outcome = api.train(load_config(options.config, options.override))
+    if is_first_rank():
+        parts = [f"{'stopped' if outcome.stop_signal else 'finished'} at step {outcome.step}"]
+        parts += [f"{split} loss {loss:.4f}" for split, loss in outcome.losses.items()]
+        print(", ".join(parts))
+        print(f"checkpoint: {outcome.checkpoint}")
+        if outcome.best_checkpoint not in (None, outcome.checkpoint):
+            print(f"best by validation: {outcome.best_checkpoint}")
+    return 128 + outcome.stop_signal if outcome.stop_signal else 0

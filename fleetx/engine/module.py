@@ -1,0 +1,64 @@
+"""What the engine asks of the thing it trains."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from paddle import Tensor, nn
+
+from fleetx.checkpoint.source import TensorSource
+from fleetx.config.schema import Config, Split
+from fleetx.data.samples import Samples
+from fleetx.distributed.layout import Layout
+
+
+@dataclass(frozen=True)
+class Losses:
+    """A micro-batch's summed loss, and the number of targets in that sum.
+
+    The engine divides by the count over the whole job, so uneven micro-batches and ranks give
+    exactly the gradient of one large batch.
+    """
+
+    total: Tensor
+    count: int
+
+
+class Module(ABC):
+    """Subclass this and name the class in `Model.module`. Three methods are required."""
+
+    model: nn.Layer  # what `build_model` returned
+
+    def __init__(self, config: Config, layout: Layout) -> None:
+        self.config, self.layout = config, layout
+
+    @abstractmethod
+    def build_model(self) -> nn.Layer: ...
+
+    @abstractmethod
+    def build_data(self, split: Split) -> Samples | None:
+        """The samples of `train`, `eval` or `test`; None where there are none."""
+
+    @abstractmethod
+    def step(self, batch: Any) -> Losses:
+        """The forward pass, for training and for evaluation."""
+
+    def identity(self) -> dict[str, Any]:
+        """JSON values that a resumed run must share with the stored one."""
+        return {}
+
+    def describe(self) -> dict[str, str]:
+        """Rows for the table of settings."""
+        return {}
+
+    def flops_per_token(self) -> float | None:
+        """The cost of forward and backward, for TFLOP/s in the log."""
+        return None
+
+    def initial_weights(self) -> TensorSource | None:
+        """What a new run starts from, if not from random values."""
+        return None
+
+    def assets(self) -> dict[str, str]:
+        """Names and texts of files to put in each checkpoint."""
+        return {}

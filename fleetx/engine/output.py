@@ -1,0 +1,62 @@
+"""The output folder, which belongs to one job at a time."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import yaml
+from filelock import FileLock, Timeout
+
+from fleetx.common.console import log, logging_to
+from fleetx.common.errors import InputError, explain_os_error
+from fleetx.common.files import replacing
+from fleetx.config import Config
+from fleetx.distributed.group import Group
+
+
+def output_folder(config: Config) -> Path:
+    return Path(config.engine.save_load.output_dir).expanduser()
+
+
+@contextmanager
+def claimed(folder: Path, world: Group) -> Iterator[None]:
+    """Locks the folder and logs to its train.log."""
+    with ExitStack() as stack:
+
+        def claim() -> None:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(folder / ".lock").acquire(timeout=0))
+                stack.enter_context(logging_to(folder / "train.log"))
+            except Timeout:
+                raise InputError(
+                    f"another job is using {folder}; stop it, or choose another "
+                    "Engine.save_load.output_dir"
+                ) from None
+            except OSError as error:
+                raise InputError(
+                    f"cannot write to Engine.save_load.output_dir ({explain_os_error(error)})"
+                ) from None
+
+        world.on_first(claim)
+        yield
+
+
+def write_config(folder: Path, config: Config) -> None:
+    with replacing(folder / "config.yaml") as path:
+        path.write_text(
+            yaml.safe_dump(config.as_dict(), sort_keys=False, allow_unicode=True), "utf-8"
+        )
+
+
+def require_space(folder: Path, checkpoint_bytes: int, keep_last: int) -> None:
+    free = shutil.disk_usage(folder).free
+    sizes = f"{folder} has {free / 2**30:.1f} GiB free, and a checkpoint takes"
+    sizes += f" {checkpoint_bytes / 2**30:.1f} GiB"
+    if free < checkpoint_bytes:
+        raise InputError(f"{sizes}; make room, or choose another Engine.save_load.output_dir")
+    if (
+        free < (max(keep_last, 1) + 2) * checkpoint_bytes
+    ):  # with the best, and the one being written
+        log.warning(f"{sizes}, so the disk may fill up; lower Engine.save_load.keep_last")

@@ -1,0 +1,88 @@
+"""Forward and backward passes over one batch's micro-batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from fleetx.data.batching import Share, shares_of
+from fleetx.data.samples import Samples
+from fleetx.distributed.layout import Layout
+from fleetx.engine.module import Losses, Module
+from fleetx.engine.precision import Precision
+from fleetx.ops import randomness
+
+OnPass = Callable[[float], None]  # is told the part of this rank's work that is done
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    share: Share
+    data: Any
+
+
+def read_micro_batches(
+    samples: Samples, batch: range, micro_size: int, layout: Layout
+) -> list[MicroBatch]:
+    shares = shares_of(batch, micro_size, layout.data_rank, layout.data_ranks)
+    return [MicroBatch(share, samples.batch(share.samples)) for share in shares]
+
+
+class Tally:
+    """This rank's terms of the job's summed loss and count of targets."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._speaks = layout.mp.rank == 0  # the other tensor-parallel ranks have the same loss
+        self._totals: list[Tensor] = [paddle.zeros([])]
+        self._count = 0
+
+    def add(self, losses: Losses, share: Share) -> None:
+        if self._speaks and share.counts:
+            self._totals.append(losses.total.detach().astype("float32").reshape([]))
+            self._count += losses.count
+
+    def sums(self) -> Tensor:
+        total = paddle.stack(self._totals).astype("float64").sum(keepdim=True)
+        return paddle.concat([total, paddle.full([1], self._count, "float64")])
+
+
+class Passes:
+    """One micro-batch after the other, for every layout without a pipeline."""
+
+    def __init__(self, module: Module, precision: Precision) -> None:
+        self.module, self.precision = module, precision
+
+    def train(self, batches: Sequence[MicroBatch], scale: Tensor, on_pass: OnPass) -> Tensor:
+        """Adds the gradient of `scale` x the summed loss to the parameters. Returns the sums."""
+        tally = Tally(self.module.layout)
+        for done, batch in enumerate(batches):
+            with self.forward_of(batch):
+                losses = self.module.step(batch.data)
+            on_pass((done + 1 / 3) / len(batches))
+            scaled(losses, batch.share, scale).backward()
+            tally.add(losses, batch.share)
+            on_pass((done + 1) / len(batches))
+        return tally.sums()
+
+    def evaluate(self, batches: Sequence[MicroBatch]) -> Tensor:
+        tally = Tally(self.module.layout)
+        for batch in batches:
+            with self.forward_of(batch):
+                tally.add(self.module.step(batch.data), batch.share)
+        return tally.sums()
+
+    @contextmanager
+    def forward_of(self, batch: MicroBatch) -> Iterator[None]:
+        place = randomness.Place(self.module.config.global_.seed, batch.share.samples.start)
+        randomness.seed_paddle(place.seed, place.first_sample)  # for a module's stock dropout
+        with randomness.at(place), self.precision.autocast():
+            yield
+
+
+def scaled(losses: Losses, share: Share, scale: Tensor) -> Tensor:
+    """What backward starts from. A filler's gradient is zero."""
+    total = losses.total.astype("float32").reshape([]) * scale
+    return total if share.counts else total * 0

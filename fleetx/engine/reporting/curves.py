@@ -1,0 +1,51 @@
+"""curves.png: the losses, and below them the other measures of training."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from fleetx.common.files import replacing
+from fleetx.engine.reporting.records import Record
+
+_SMALL_PLOTS = {
+    "lr": "learning rate",
+    "grad_norm": "gradient norm",
+    "tokens_per_s": "tokens/s",
+    "tflops": "TFLOP/s per device",
+    "memory_gib": "peak memory, GiB",
+    "loss_scale": "loss scale",
+}
+_LOSS_STYLES = {"train": "-", "eval": "o-", "test": "*"}
+
+
+def draw_curves(records: Iterable[Record], path: Path) -> None:
+    from matplotlib.figure import Figure  # slow to import, and not needed to start a run
+    from matplotlib.ticker import MaxNLocator
+
+    series: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
+    for record in records:
+        for name in ("loss", *_SMALL_PLOTS):
+            if record.get(name) is not None:
+                series[record["split"], name].extend((record["step"], record[name]))
+    if not series:
+        return
+
+    figure = Figure(figsize=(10, 8), layout="constrained")
+    names = list(_SMALL_PLOTS)
+    plots = figure.subplot_mosaic([["loss"] * 3, names[:3], names[3:]], height_ratios=[2.5, 1, 1])  # type: ignore[arg-type]
+    for (split, name), points in series.items():
+        style = _LOSS_STYLES[split] if len(points) > 2 or split != "train" else "."
+        size = 12 if split == "test" else 4
+        plots[name].plot(points[0::2], points[1::2], style, label=split, markersize=size)
+    for name, plot in plots.items():
+        plot.set_title(_SMALL_PLOTS.get(name, name), fontsize=10, loc="left")
+        plot.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+        plot.grid(alpha=0.3)
+        if name != "loss":
+            plot.set_ylim(0, 1.05 * plot.get_ylim()[1])
+    if plots["loss"].lines:
+        plots["loss"].legend()
+    figure.supxlabel("step", fontsize=10)
+    with replacing(path) as partial:
+        figure.savefig(partial, format="png", dpi=100)

@@ -1,0 +1,62 @@
+"""The terminal's progress bars: one for the run, and one within a long step or an evaluation."""
+
+import time
+from datetime import timedelta
+
+from rich.progress import BarColumn, SpinnerColumn, TextColumn
+
+from fleetx.common.console import progress_bars
+
+_LONG_SECONDS = 1.0
+
+
+class ProgressDisplay:
+    def __init__(self, step: int, last_step: int | None) -> None:
+        self._bars = progress_bars(
+            SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), "{task.fields[note]}"
+        )
+        self._first, self._last, self._loss = step, last_step, ""
+        self._run = self._bars.add_task("", total=last_step, note="")
+        self._part = self._bars.add_task("", total=1, note="", visible=False)
+        self._started = self._step_started = time.monotonic()
+        self._steps_are_long = True  # until one has been timed
+        self.within_step(step, 0)
+
+    def __enter__(self) -> "ProgressDisplay":
+        self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bars.stop()
+
+    def within_step(self, steps_done: int, fraction: float) -> None:
+        now = time.monotonic()
+        if fraction == 0:
+            if steps_done > self._first:
+                self._steps_are_long = now - self._step_started > _LONG_SECONDS
+            self._step_started = now
+        done, elapsed = steps_done + fraction, now - self._started
+        note = f"{self._loss}{_clock(elapsed)} elapsed"
+        if self._last is not None and done > self._first:
+            note += f", {_clock(elapsed * (self._last - done) / (done - self._first))} left"
+        of = "" if self._last is None else f"/{self._last}"
+        self._bars.update(
+            self._run, description=f"step {steps_done}{of}", completed=done, note=note
+        )
+        self.within("this step", fraction, visible=self._steps_are_long)
+
+    def within(self, task: str, fraction: float, visible: bool = True) -> None:
+        self._bars.update(
+            self._part,
+            description=task,
+            completed=fraction,
+            note=f"{fraction:.0%}",
+            visible=visible,
+        )
+
+    def show_loss(self, loss: float) -> None:
+        self._loss = f"loss {loss:.4f}, "
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

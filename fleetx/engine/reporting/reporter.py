@@ -1,0 +1,76 @@
+"""Sends records to all their destinations."""
+
+import math
+import time
+from pathlib import Path
+
+from visualdl import LogWriter
+
+from fleetx.common.console import log
+from fleetx.common.files import sync
+from fleetx.engine.reporting.curves import draw_curves
+from fleetx.engine.reporting.records import MetricsFile, Record
+
+_SECONDS_BETWEEN_DRAWINGS = 60
+
+_TRAIN_FIELDS = {
+    "epoch": "epoch: {:.2f}",
+    "loss": "loss: {:.4f}",
+    "grad_norm": "grad_norm: {:.3f}",
+    "lr": "learning rate: {:.3e}",
+    "avg_batch_cost": "avg_batch_cost: {:.3f} s",
+    "speed": "speed: {:.3g} step/s",
+    "ips_total": "ips_total: {:.0f} tokens/s",
+    "ips": "ips: {:.0f} tokens/s",
+    "ips_per_device": "ips_per_device: {:.0f} tokens/s",
+    "tflops": "TFLOP/s: {:.3g}",
+    "loss_scale": "loss_scale: {:.10g}",
+    "found_inf": "found_inf: {}",
+    "memory_gib": "memory: {:.2f} GiB",
+}
+
+
+class Reporter:
+    """For rank 0. It first forgets what was reported after `step`, where the run resumes."""
+
+    def __init__(self, folder: Path, step: int, last_step: int | None) -> None:
+        self._folder, self._last_step = folder, last_step
+        self.metrics = MetricsFile(folder / "metrics.jsonl")
+        self.metrics.rewind(step)
+        for old in (folder / "visualdl").glob("vdlrecords.*"):
+            old.unlink()
+        self._dashboard = LogWriter(str(folder / "visualdl"), max_queue=1000, flush_secs=5)
+        self.latest: dict[str, Record] = {}
+        for record in self.metrics:
+            self._show(record)
+        self._drawn_at = time.monotonic()
+
+    def report(self, record: Record) -> None:
+        fields = [text.format(record[key]) for key, text in _TRAIN_FIELDS.items() if key in record]
+        of = "" if self._last_step is None else f"/{self._last_step}"
+        log.info(f"[{record['split']}] step {record['step']}{of}, {', '.join(fields)}")
+        self.metrics.append(record)
+        self._show(record)
+        if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS:
+            self._draw()
+
+    def sync(self) -> None:
+        """A checkpoint must not reach the disk before the reports of its steps."""
+        sync(self.metrics.path)
+
+    def close(self) -> None:
+        self._dashboard.close()
+        self._draw()
+
+    def _show(self, record: Record) -> None:
+        self.latest[record["split"]] = record
+        for name, value in record.items():
+            if name != "step" and isinstance(value, int | float) and math.isfinite(value):
+                self._dashboard.add_scalar(f"{record['split']}/{name}", value, record["step"])
+
+    def _draw(self) -> None:
+        try:
+            draw_curves(self.metrics, self._folder / "curves.png")
+        except OSError as error:  # a picture is not worth a run
+            log.warning(f"could not write curves.png: {error.strerror}")
+        self._drawn_at = time.monotonic()

@@ -1,0 +1,56 @@
+"""Measures the steps between two reports."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import paddle
+
+from fleetx.common.machine import peak_resident_bytes
+from fleetx.distributed.layout import Layout
+from fleetx.distributed.startup import on_gpu
+from fleetx.engine.learner import StepResult
+from fleetx.engine.reporting.records import Record
+
+
+class Window:
+    def __init__(self, sums: list[float], layout: Layout, flops_per_token: float | None) -> None:
+        self._layout, self._flops_per_token = layout, flops_per_token
+        self.sums = paddle.to_tensor(sums, "float64")
+        self._steps = self._tokens = 0
+        self._started = time.perf_counter()
+
+    def add(self, result: StepResult, tokens: int) -> None:
+        self.sums = self.sums + result.sums
+        self._steps += 1
+        self._tokens += tokens
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keeps evaluation and saving out of the speed."""
+        self.sums.tolist()  # waits for the steps that a GPU still has queued
+        start = time.perf_counter()
+        yield
+        self._started += time.perf_counter() - start
+
+    def take(self) -> Record:
+        loss, count, skipped = self.sums.tolist()
+        seconds, layout = time.perf_counter() - self._started, self._layout
+        rate = self._tokens / seconds
+        peak = paddle.device.cuda.max_memory_allocated() if on_gpu() else peak_resident_bytes()
+        record = {
+            "loss": loss / count if count else float("nan"),
+            "found_inf": int(skipped),
+            "tokens_per_s": rate,
+            "ips_total": rate,
+            "ips": rate / layout.data_ranks,
+            "ips_per_device": rate / layout.world.size,
+            "avg_batch_cost": seconds / self._steps,
+            "speed": self._steps / seconds,
+            "memory_gib": layout.world.gather(paddle.to_tensor([peak / 2**30])).max().item(),
+        }
+        if self._flops_per_token:
+            record["tflops"] = rate * self._flops_per_token / layout.world.size / 1e12
+        self.sums, self._steps, self._tokens = paddle.zeros([3], "float64"), 0, 0
+        self._started = time.perf_counter()
+        return record

@@ -1,0 +1,83 @@
+"""Where a run stands, and which checkpoint it continues from."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from fleetx.checkpoint.reader import Checkpoint
+from fleetx.checkpoint.series import Series, find_checkpoint
+from fleetx.common.errors import InputError
+from fleetx.config.schema import SaveLoadConfig
+from fleetx.distributed.group import Group
+
+
+class Best(BaseModel):
+    step: int
+    loss: float
+    data: dict[str, Any]  # what it was measured on
+
+
+class RunState(BaseModel):
+    """The `state` of a checkpoint's manifest. With the tensors, it is all that a resume needs."""
+
+    step: int = 0
+    samples: int = 0  # consumed by the whole job
+    updates: int = 0  # steps that were not skipped
+    loss_scaler: dict[str, float] | None = None
+    best: Best | None = None
+    unreported: list[float] = [0.0, 0.0, 0.0]  # StepResult.sums since the last report
+    identity: dict[str, Any] = {}
+
+
+def find_resume_point(
+    config: SaveLoadConfig, series: Series, identity: dict[str, Any], world: Group
+) -> Checkpoint | None:
+    """The output folder's newest whole checkpoint, or else the one that `ckpt_dir` names."""
+    checkpoint = series.newest(world)
+    if config.ckpt_dir:
+        named = Path(config.ckpt_dir).expanduser()
+        if checkpoint is None:
+            checkpoint = find_checkpoint(named, world)
+            if checkpoint is None:
+                raise InputError(f"Engine.save_load.ckpt_dir: {named} holds no checkpoint")
+        elif not _continues(checkpoint, named, config.ckpt_dir):
+            raise InputError(
+                f"Engine.save_load.ckpt_dir is {named}, but {config.output_dir} already holds "
+                f"{checkpoint.folder.name}; choose another output_dir, or leave ckpt_dir blank"
+            )
+    if checkpoint:
+        _require_same_run(checkpoint, identity)
+    return checkpoint
+
+
+def _continues(own: Checkpoint, named: Path, as_written: str) -> bool:
+    started_from = own.manifest.config["Engine"]["save_load"].get("ckpt_dir")
+    folder = own.folder.resolve()
+    return started_from == as_written or named.resolve() in (folder, *list(folder.parents)[:2])
+
+
+def _require_same_run(checkpoint: Checkpoint, identity: dict[str, Any]) -> None:
+    stored = checkpoint.manifest.state["identity"]
+    changes = [
+        f"  {key}: was {_shown(stored.get(key))}, is now {_shown(value)}"
+        for key, value in identity.items()
+        if stored.get(key) != value
+    ]
+    if changes:
+        raise InputError(
+            "\n".join(
+                [
+                    f"{checkpoint.folder} belongs to a different run:",
+                    *changes,
+                    "Restore those settings to resume it, or start a new run with "
+                    "-o Engine.save_load.output_dir=FOLDER (Model.pretrained can take its weights)",
+                ]
+            )
+        )
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(str, value)) or "none"
+    return "not set" if value is None else str(value)

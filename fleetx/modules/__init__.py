@@ -1,0 +1,32 @@
+"""The jobs that `Model.module` can name."""
+
+import importlib
+import sys
+from pathlib import Path
+
+from fleetx.common.errors import InputError, suggestion
+from fleetx.engine.module import Module
+from fleetx.modules.pretrain import GPTModule
+
+BUILT_IN: dict[str, type[Module]] = {"GPTModule": GPTModule}
+
+
+def module_class(name: str) -> type[Module]:
+    """A built-in module, or a class named by its import path from the working folder."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    home, _, attribute = name.replace(":", ".").rpartition(".")
+    if not home or not all(part.isidentifier() for part in home.split(".")):
+        raise InputError(
+            f"Model.module is {name}, but only {', '.join(BUILT_IN)} or an import path such as "
+            f"package.file.Class is supported{suggestion(name, BUILT_IN)}"
+        )
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        found = getattr(importlib.import_module(home), attribute, None)
+    except ModuleNotFoundError as error:
+        raise InputError(f"Model.module is {name}, but there is no module {error.name}") from None
+    if not (isinstance(found, type) and issubclass(found, Module)):
+        raise InputError(f"Model.module is {name}, which is not a subclass of fleetx.Module")
+    return found

@@ -1,0 +1,74 @@
+"""Settles a GPT's architecture and tokenizer from its keys and from `Model.pretrained`."""
+
+from fleetx.checkpoint.pretrained import open_pretrained
+from fleetx.checkpoint.source import Pretrained
+from fleetx.common.console import log
+from fleetx.common.errors import InputError
+from fleetx.config import Config
+from fleetx.config.resolve import check_gpt
+from fleetx.data.tokenizer import GPT2, Tokenizer, load_tokenizer
+from fleetx.distributed.group import Group
+from fleetx.models.gpt.sizes import padded_vocabulary
+
+
+class GPTSetup:
+    """Fills in `config.model`."""
+
+    def __init__(self, config: Config, world: Group) -> None:
+        self._config, model = config, config.model
+        self.loaded_tokenizer: Tokenizer | None = None
+        self.pretrained = open_pretrained(model.pretrained, world) if model.pretrained else None
+        if self.pretrained:
+            self._adopt(self.pretrained)
+        if model.vocab_size is None or model.tokenizer:
+            model.vocab_size = model.vocab_size or self.tokenizer().vocab_size
+            self.tokenizer()
+        model.ffn_hidden_size = model.inner_size
+        check_gpt(config)
+
+    def tokenizer(self) -> Tokenizer:
+        """Loaded on demand, since token files and a given `vocab_size` need no download."""
+        if self.loaded_tokenizer is None:
+            model = self._config.model
+            tokenizer = load_tokenizer(model.tokenizer or GPT2)
+            if model.vocab_size and model.vocab_size < tokenizer.vocab_size:
+                raise InputError(
+                    f"Model.vocab_size is {model.vocab_size}, too few for the "
+                    f"{tokenizer.vocab_size} tokens of the tokenizer {tokenizer.name}; leave it "
+                    "blank, or set Model.tokenizer"
+                )
+            self.loaded_tokenizer, model.tokenizer = tokenizer, tokenizer.name
+        return self.loaded_tokenizer
+
+    def describe(self) -> dict[str, str]:
+        model = self._config.model
+        assert model.vocab_size
+        padded = padded_vocabulary(model, self._config.distributed.mp_degree)
+        padding = f"padded to {padded:,}" if padded > model.vocab_size else "no padding"
+        recompute = f"recompute {model.recompute_granularity}"
+        return {
+            "model": f"GPT, {model.num_layers} layers, width {model.hidden_size}, "
+            f"{model.num_attention_heads} heads, MLP {model.inner_size}, "
+            f"{model.max_position_embeddings} positions",
+            **({"weights": model.pretrained} if model.pretrained else {}),
+            "vocabulary": f"{model.vocab_size:,} tokens, {padding}"
+            + (f", tokenizer {model.tokenizer}" if model.tokenizer else ""),
+            "options": f"dropout {model.hidden_dropout_prob:g}, attention dropout "
+            f"{model.attention_probs_dropout_prob:g}, {'' if model.fuse_attn_qkv else 'un'}fused "
+            f"QKV, {recompute if model.use_recompute else 'no recompute'}",
+        }
+
+    def _adopt(self, pretrained: Pretrained) -> None:
+        model = self._config.model
+        supplied: dict[str, object] = dict(pretrained.architecture)
+        if pretrained.tokenizer:
+            supplied["tokenizer"] = pretrained.tokenizer
+        replaced = [
+            f"{key} {getattr(model, key)} -> {value}"
+            for key, value in supplied.items()
+            if key in model.model_fields_set and getattr(model, key) != value
+        ]
+        if replaced:
+            log.info(f"Model.pretrained replaces {', '.join(replaced)}")
+        for key, value in supplied.items():
+            setattr(model, key, value)

@@ -1,0 +1,65 @@
+"""Turns the `Data` section into pretraining samples."""
+
+from fleetx.common.console import log
+from fleetx.common.errors import InputError
+from fleetx.config.schema import Config, DatasetConfig, Split
+from fleetx.data.corpus import Corpus, open_corpus
+from fleetx.data.windows import Source, TokenWindows
+from fleetx.modules.gpt_setup import GPTSetup
+
+_PART = {"train": 0, "eval": 1, "test": 2}
+
+
+class PretrainData:
+    def __init__(self, config: Config, setup: GPTSetup) -> None:
+        self._config, self._setup = config, setup
+        self._corpora: dict[tuple[str | None, ...], Corpus] = {}
+
+    def samples(self, split: Split) -> TokenWindows | None:
+        config, dataset = self._config, self._config.data.section(split).dataset
+        # A section that is left out still gets the part that Train's split sets aside for it.
+        is_implied = getattr(config.data, split) is None
+        has_part = dataset.split[_PART[split]] > 0 if dataset.split else not is_implied
+        if not has_part and split != "train":
+            return None
+
+        length = dataset.max_seq_len or config.model.max_position_embeddings
+        named = [(source.path, source.weight) for source in dataset.input_dir or []]
+        sources = []
+        for path, weight in named or [(None, 1.0)]:
+            corpus = self._corpus(path, dataset)
+            part = (
+                corpus.split(dataset.split)[_PART[split]] if dataset.split else range(len(corpus))
+            )
+            source = Source(corpus, part, weight)
+            if source.sample_count(length):
+                sources.append(source)
+                continue
+            shortage = (
+                f"the {split} split of {corpus.name} has {len(part):,} tokens, and a sample needs "
+                f"{length + 1:,}"
+            )
+            if not is_implied:
+                raise InputError(
+                    f"Data.{split.title()}: {shortage}; add text, or change dataset.split or "
+                    "dataset.max_seq_len"
+                )
+            log.warning(f"{shortage}, so it is left out")
+        if not sources:
+            return None
+        assert config.model.vocab_size
+        seed = config.global_.seed if dataset.shuffle else None
+        return TokenWindows(sources, length, config.model.vocab_size, seed)
+
+    def _corpus(self, path: str | None, dataset: DatasetConfig) -> Corpus:
+        key = (path, dataset.text_field, dataset.dtype)
+        if key not in self._corpora:
+            self._corpora[key] = open_corpus(path, dataset, self._setup.tokenizer)
+        tokenizer = self._setup.loaded_tokenizer
+        for file in self._corpora[key].files:
+            if tokenizer and file.tokenizer_fingerprint not in (None, tokenizer.fingerprint):
+                raise InputError(
+                    f"{file.path} was made with the tokenizer {file.tokenizer}, but the model has "
+                    f"{tokenizer.name}; set Model.tokenizer, or preprocess the text again"
+                )
+        return self._corpora[key]
