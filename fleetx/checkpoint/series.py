@@ -48,7 +48,7 @@ class Series:
         return None
 
     def clear_after(self, step: int) -> None:
-        """Sets aside the damaged checkpoints that a resume passed over, and drops unfinished ones."""
+        """Sets aside the damaged checkpoints that a resume passed over, and drops partial ones."""
         for leftover in self.folder.glob(f".*{PARTIAL}"):
             shutil.rmtree(leftover, ignore_errors=True)
         for later, path in self.paths().items():

@@ -51,7 +51,7 @@ def load_shards(source: TensorSource, targets: Iterable[tuple[Shard, Tensor]]) -
 
 @contextmanager
 def opened_safetensors(path: Path) -> Iterator[Any]:
-    """Open one for each read: the pages that a mapping has touched count as ours until it closes."""
+    """Open it for each read: the pages that a mapping touched count as ours until it closes."""
     try:
         with safe_open(path, "numpy") as file:
             yield file

@@ -22,7 +22,7 @@ _BYTE_ORDER_MARKS = {
 # Decoders work ahead of the text they return, so an exception would not tell the line. A lone
 # surrogate, which no valid file decodes to, marks the place instead.
 _INVALID = "\udcff"
-codecs.register_error("fleetx.mark", lambda error: (_INVALID, error.end))  # type: ignore[attr-defined]
+codecs.register_error("fleetx.mark", lambda error: (_INVALID, error.end))
 
 
 def read_blocks(path: Path, on_bytes: Callable[[int], None] | None = None) -> Iterator[str]:

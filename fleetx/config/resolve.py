@@ -4,10 +4,12 @@ from fleetx.common.errors import either
 from fleetx.config.batches import resolve_batches
 from fleetx.config.fields import ConfigError
 from fleetx.config.parallel import check_model_layout, divisors, resolve_degrees
-from fleetx.config.schema import Config, DataConfig, EngineConfig, ScheduleConfig
+from fleetx.config.schema import Config, DataConfig, EngineConfig, ScheduleConfig, ScheduleName
 
-COSINE, LINEAR, CONSTANT = "CosineAnnealingWithWarmupDecay", "LinearDecayWithWarmup", "Constant"
-SCHEDULE_KEYS = {
+COSINE: ScheduleName = "CosineAnnealingWithWarmupDecay"
+LINEAR: ScheduleName = "LinearDecayWithWarmup"
+CONSTANT: ScheduleName = "Constant"
+SCHEDULE_KEYS: dict[ScheduleName, tuple[str, ...]] = {
     COSINE: ("max_lr", "min_lr", "warmup_rate", "decay_steps"),
     CONSTANT: ("learning_rate",),
     LINEAR: ("learning_rate", "warmup"),
@@ -92,8 +94,7 @@ def _resolve_schedule(lr: ScheduleConfig, endless: bool) -> None:
     if lr.name is None:
         given = every_key & lr.model_fields_set
         fitting = (name for name, keys in SCHEDULE_KEYS.items() if given <= set(keys))
-        lr.name = next(fitting, COSINE)  # type: ignore[assignment]
-    assert lr.name is not None
+        lr.name = next(fitting, COSINE)
     peak = lr.max_lr if lr.name == COSINE else lr.learning_rate
     if peak is None:  # a schedule that replaces another keeps its peak
         peak = lr.max_lr or lr.learning_rate or _DEFAULT_PEAK

@@ -17,6 +17,7 @@ from fleetx.config.fields import (
 )
 
 Split = Literal["train", "eval", "test"]
+ScheduleName = Literal["CosineAnnealingWithWarmupDecay", "LinearDecayWithWarmup", "Constant"]
 
 
 class GlobalConfig(Section):
@@ -78,8 +79,9 @@ class ModelConfig(Section):
     name: Literal["GPT"] = key("GPT", "The model family.")
     pretrained: str | None = key(
         None,
-        "A Hugging Face GPT-2 name or folder, or a fleetx output or checkpoint folder. Its weights, "
-        "architecture and tokenizer replace those named here, and training starts at step 0.",
+        "A Hugging Face GPT-2 name or folder, or a fleetx output or checkpoint folder. Its "
+        "weights, architecture and tokenizer replace those named here, and training starts at "
+        "step 0.",
     )
     tokenizer: str | None = key(
         None, "A hub name, a folder, a `tokenizer.json`, or `bytes`. Blank is GPT-2's."
@@ -184,9 +186,9 @@ class SplitConfig(Section):
 
 
 class DataConfig(Section):
-    train: SplitConfig = Field(SplitConfig(), alias="Train")
-    eval: SplitConfig | None = Field(None, alias="Eval")
-    test: SplitConfig | None = Field(None, alias="Test")
+    train: SplitConfig = Field(default=SplitConfig(), alias="Train")
+    eval: SplitConfig | None = Field(default=None, alias="Eval")
+    test: SplitConfig | None = Field(default=None, alias="Test")
 
     def section(self, split: Split) -> SplitConfig:
         """The settings of one split. One that is left out has Train's data set."""
@@ -194,8 +196,8 @@ class DataConfig(Section):
 
 
 class ScheduleConfig(Section):
-    name: Literal["CosineAnnealingWithWarmupDecay", "LinearDecayWithWarmup", "Constant"] | None = (
-        key(None, "Blank is the schedule whose keys are given, or else the cosine.")
+    name: ScheduleName | None = key(
+        None, "Blank is the schedule whose keys are given, or else the cosine."
     )
     max_lr: NonNegative | None = key(None, "Cosine: the peak. Blank is 3e-4.")
     min_lr: NonNegative | None = key(None, "Cosine: the floor. Blank is a tenth of the peak.")

@@ -63,7 +63,7 @@ class Group:
         return [json.loads(row.tobytes()) for row in self.gather(paddle.to_tensor(padded)).numpy()]
 
     def on_each(self, work: Callable[[], Any]) -> list[Any]:
-        """Runs `work` everywhere and gathers its JSON results. One rank's InputError is everyone's."""
+        """Gathers the JSON results of `work`. If it raises InputError on one rank, all do."""
         try:
             outcome = {"result": work()}
         except InputError as error:

@@ -14,6 +14,7 @@ from fleetx.distributed.startup import on_gpu
 from fleetx.engine.module import Module
 from fleetx.engine.passes import MicroBatch, OnPass, Passes
 from fleetx.engine.precision import Precision
+from fleetx.engine.resume import RunState
 from fleetx.ops import randomness
 from fleetx.optim.loss_scaler import LossScaler
 from fleetx.optim.optimizer import Optimizer
@@ -42,6 +43,11 @@ class Learner:
         self._reducer = GradientReducer(self._trained, self.layout)
         self._passes = Passes(module, self.precision)
 
+        trained = sum(weight.shard.size for weight in self._trained if weight.is_primary)
+        stored = sum(shard.size for pieces in self.own_tensors() for shard, _ in pieces)
+        sizes = self.layout.world.gather_json([trained, 4 * stored])
+        self.trained_values, self.checkpoint_bytes = map(sum, zip(*sizes, strict=True))
+
     def initialise(self) -> None:
         if source := self.module.initial_weights():
             load_shards(source, [(weight.shard, weight.values) for weight in self.weights])
@@ -49,10 +55,15 @@ class Learner:
             weight_tools.initialise(self.weights, self.module.config.global_.seed)
         weight_tools.refresh_parameters(self.weights, self.layout)
 
-    def load(self, source: TensorSource) -> None:
+    def load(self, source: TensorSource, state: RunState) -> None:
+        self.optimizer.updates += state.updates
+        self.scaler.restore(state.loss_scaler)
         load_shards(source, [(weight.shard, weight.values) for weight in self.weights])
         load_shards(source, [(shard, tensor) for _, shard, tensor in self.optimizer.state()])
         weight_tools.refresh_parameters(self.weights, self.layout)
+
+    def record_in(self, state: RunState) -> None:
+        state.updates, state.loss_scaler = self.optimizer.updates.item(), self.scaler.state()
 
     def own_tensors(self) -> tuple[Stored, Stored]:
         """The pieces of the weights and of the optimizer's state that this rank saves."""

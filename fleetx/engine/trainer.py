@@ -5,31 +5,25 @@ import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from fleetx.checkpoint.series import Series
 from fleetx.checkpoint.writer import Contents, write_checkpoint
 from fleetx.common.console import log
-from fleetx.common.errors import InputError
-from fleetx.config.batches import batch_sizes
 from fleetx.config.schema import Split
-from fleetx.data.batching import Timeline
-from fleetx.data.prefetch import prefetched
-from fleetx.data.samples import Samples
 from fleetx.distributed.startup import on_gpu
 from fleetx.engine import output
+from fleetx.engine.course import Course
 from fleetx.engine.learner import Learner, StepResult
 from fleetx.engine.module import Module
-from fleetx.engine.passes import MicroBatch, read_micro_batches
+from fleetx.engine.passes import MicroBatch
 from fleetx.engine.profiling import profiling
-from fleetx.engine.reporting import Reporter, settings
+from fleetx.engine.reporting import Reporter
 from fleetx.engine.reporting.progress import ProgressDisplay
+from fleetx.engine.reporting.settings import log_settings
 from fleetx.engine.reporting.window import Window
-from fleetx.engine.resume import Best, RunState, find_resume_point
+from fleetx.engine.resume import Best
 from fleetx.engine.stopping import StepAbandonedError, catching_stop_signals
-from fleetx.optim.optimizer import rule_of
 from fleetx.optim.schedules import learning_rate
 
 
@@ -44,73 +38,54 @@ class Outcome:
 
 class Trainer:
     def __init__(self, module: Module) -> None:
-        """Does all that can refuse a run before it changes anything in the output folder."""
         self.module, self.config, self.world = module, module.config, module.layout.world
-        self.engine, self.folder = self.config.engine, output.output_folder(self.config)
-        self.series = Series.of_output(self.folder)
-        splits: list[Split] = ["train"]
-        splits += ["eval"] if self.engine.eval_freq and self.engine.eval_freq > 0 else []
-        splits += ["test"]
-        limits = {"train": -1, "eval": self.engine.eval_iters, "test": self.engine.test_iters}
-        built = {split: module.build_data(split) for split in splits if limits[split]}
-        self.data: dict[Split, Samples] = {split: x for split, x in built.items() if x}
-        self.timeline = self._timeline()
-
-        identity = self._identity()
-        stored = find_resume_point(self.engine.save_load, self.series, identity, self.world)
-        self.state = RunState(**stored.manifest.state) if stored else RunState(identity=identity)
-        self.resumed_from = stored.folder if stored else None
-        self.last_step = self._last_step()
+        self.course = course = Course(module)
+        self.state = course.start.model_copy()
+        self.reporter: Reporter | None = None  # only rank 0 has one
+        self.saved_step: int | None = None
         self.learner = Learner(module)
-        self._log_settings()
-        if stored:
-            self.learner.load(stored)
-            self.learner.optimizer.updates += self.state.updates
-            self.learner.scaler.restore(self.state.loss_scaler)
+        log_settings(course, self.learner)
+        if course.stored:
+            log.info(f"resuming from {course.stored.folder}")
+            self.learner.load(course.stored, self.state)
         else:
             self.learner.initialise()
-        best = self.state.best
-        if best and best.step not in self.series.paths():  # it lies in another run's folder
-            self.state.best = None
 
     def run(self) -> Outcome:
-        state = self.state
+        state, course = self.state, self.course
         with ExitStack() as stack:
-            self._open_outputs(stack)
+            if self.world.on_first(lambda: self._open_outputs(stack)):
+                self.saved_step = state.step
+            self.progress = stack.enter_context(ProgressDisplay(state.step, course.last_step))
             self.stop = stack.enter_context(catching_stop_signals())
-            self.window = Window(
-                state.unreported, self.module.layout, self.module.flops_per_token()
-            )
-            if self.last_step is None or state.step < self.last_step:
-                self._train_steps()
-            elif self.resumed_from:
-                log.info(f"step {state.step} is already done; raise Engine.max_steps to go on")
-            elif "eval" in self.data:
+            self.window = Window(state.unreported, self.module)
+            if not self._is_finished():
+                self._train()
+            elif course.stored:
+                log.info(f"step {state.step} is already done; allow more steps or epochs to go on")
+            elif "eval" in course.data:
                 self._validate()
             self._save()
-            finished = self.last_step is not None and state.step >= self.last_step
-            if finished and "test" in self.data and not self._is_tested():
-                self._evaluate("test", self.engine.test_iters)
-            latest = self.reporter.latest if self.reporter else {}
+            if self._is_finished() and "test" in course.data and not self._is_tested():
+                self._evaluate("test")
+        latest = self.reporter.latest if self.reporter else {}
         return Outcome(
             state.step,
-            {
-                split: math.nan if record["loss"] is None else record["loss"]
-                for split, record in latest.items()
-            },
-            self.series.path(state.step),
-            self.series.path(state.best.step) if state.best else None,
-            0 if finished else self.stop.signal or signal.SIGTERM,
+            {split: math.nan if r["loss"] is None else r["loss"] for split, r in latest.items()},
+            course.series.path(state.step),
+            course.series.path(state.best.step) if state.best else None,
+            0 if self._is_finished() else self.stop.signal or signal.SIGTERM,
         )
 
-    def _train_steps(self) -> None:
-        state, engine, size = self.state, self.engine, self.timeline.epoch_size
-        steps = None if self.last_step is None else self.last_step - state.step
-        batches = self._read("train", islice(self._train_batches(), steps))
-        with closing(batches), profiling(self.config.profiler, self.world.rank) as after_step:
+    def _train(self) -> None:
+        state, course = self.state, self.course
+        with (
+            closing(course.training_batches()) as batches,
+            profiling(self.config.profiler, self.world.rank) as after_step,
+        ):
             for batch, micro_batches in batches:
-                rate = learning_rate(self.config.optimizer.lr, state.step + 1, self.last_step)
-                tokens = len(batch) * self.data["train"].tokens_per_sample
+                rate = learning_rate(self.config.optimizer.lr, state.step + 1, course.last_step)
+                tokens = len(batch) * course.data["train"].tokens_per_sample
                 self.progress.within_step(state.step, 0)
                 try:
                     result = self.learner.update(
@@ -118,27 +93,14 @@ class Trainer:
                     )
                 except StepAbandonedError:
                     return
-                state.step, state.samples = state.step + 1, self.timeline.after(batch)
+                state.step, state.samples = state.step + 1, course.timeline.after(batch)
                 self.window.add(result, tokens)
                 after_step()
 
-                is_last = state.step == self.last_step
-                ends_epoch = engine.run_mode == "epoch" and state.samples % size == 0
-                epoch = state.samples // size if ends_epoch else None
-                reports = is_last or _due(state.step, engine.logging_freq)
+                reports = self._is_finished() or _due(state.step, self.config.engine.logging_freq)
                 if reports:
                     self._report_training(result, rate)
-                clock = epoch if engine.run_mode == "epoch" else state.step
-                improved = False
-                if "eval" in self.data and (is_last or _due(clock, engine.eval_freq)):
-                    improved = self._validate()
-                saving = engine.save_load
-                if (
-                    improved
-                    or _due(state.step, saving.save_steps)
-                    or _due(epoch, saving.save_epoch)
-                ):
-                    self._save()
+                self._validate_and_save_if_due()
                 # Asking a GPU makes the host wait, so it is asked only when it reports anyway.
                 if (reports or not on_gpu()) and result.stop_requests.item():
                     return
@@ -148,27 +110,30 @@ class Trainer:
         if self.stop.signal and self.world.size == 1:  # several ranks must agree on a step
             raise StepAbandonedError
 
-    def _train_batches(self) -> Iterator[range]:
-        batch = self.timeline.batch_at(self.state.samples)
-        while True:
-            yield batch
-            batch = self.timeline.batch_at(batch.stop)
+    def _validate_and_save_if_due(self) -> None:
+        engine, step = self.config.engine, self.state.step
+        epochs, into_epoch = divmod(self.state.samples, self.course.timeline.epoch_size)
+        by_epoch = engine.run_mode == "epoch"
+        ended_epoch = epochs if by_epoch and not into_epoch else None
+        validates = self._is_finished() or _due(ended_epoch if by_epoch else step, engine.eval_freq)
+        is_best = validates and "eval" in self.course.data and self._validate()
+        saving = engine.save_load
+        if is_best or _due(step, saving.save_steps) or _due(ended_epoch, saving.save_epoch):
+            self._save()
 
-    def _read(self, split: Split, batches: Iterator[range]) -> Any:
-        micro_size = batch_sizes(self.config, split).micro
+    def _is_finished(self) -> bool:
+        return self.course.last_step is not None and self.state.step >= self.course.last_step
 
-        def read(batch: range) -> tuple[range, list[MicroBatch]]:
-            layout = self.module.layout
-            return batch, read_micro_batches(self.data[split], batch, micro_size, layout)
-
-        return prefetched(read, batches, self.config.data.section(split).loader.num_workers)
+    def _is_tested(self) -> bool:
+        latest = self.reporter.latest if self.reporter else {}
+        return self.world.on_first(lambda: latest.get("test", {}).get("step") == self.state.step)
 
     def _report_training(self, result: StepResult, rate: float) -> None:
         record = self.window.take() | {
             "lr": rate,
             "grad_norm": result.grad_norm.item(),
             "loss_scale": self.learner.scaler.scale.item(),
-            "epoch": self.state.samples / self.timeline.epoch_size,
+            "epoch": self.state.samples / self.course.timeline.epoch_size,
         }
         self.progress.show_loss(record["loss"])
         self._report("train", record)
@@ -177,15 +142,10 @@ class Trainer:
         if self.reporter:
             self.reporter.report({"split": split, "step": self.state.step, **record})
 
-    def _evaluate(self, split: Split, iterations: int) -> float:
-        """Scores the same samples every time, each once."""
-        size, count = batch_sizes(self.config, split).whole, len(self.data[split])
-        count = count if iterations < 0 else min(count, iterations * size)
-        ranges = (range(start, min(start + size, count)) for start in range(0, count, size))
-
+    def _evaluate(self, split: Split) -> float:
         def with_progress() -> Iterator[list[MicroBatch]]:
-            for batch, micro_batches in self._read(split, ranges):
-                self.progress.within(split, batch.start / count)
+            for batch, micro_batches in self.course.evaluation_batches(split):
+                self.progress.within(split, batch.start / self.course.scored_samples(split))
                 yield micro_batches
 
         with self.window.paused():
@@ -194,114 +154,48 @@ class Trainer:
         return loss
 
     def _validate(self) -> bool:
-        """Returns whether this step is the best so far."""
-        loss, best = self._evaluate("eval", self.engine.eval_iters), self.state.best
-        scored = self.engine.eval_iters * batch_sizes(self.config, "eval").whole
-        data = self.data["eval"].identity() | {"limit": max(scored, -1)}
-        improved = loss < (best.loss if best and best.data == data else float("inf"))
-        if improved:
+        """Returns whether this step is the best so far on these samples."""
+        loss, best = self._evaluate("eval"), self.state.best
+        data = self.course.data["eval"].identity() | {"scored": self.course.scored_samples("eval")}
+        is_best = loss < (best.loss if best and best.data == data else math.inf)
+        if is_best:
             self.state.best = Best(step=self.state.step, loss=loss, data=data)
-        return improved
-
-    def _is_tested(self) -> bool:
-        def look() -> bool:
-            assert self.reporter
-            return self.reporter.latest.get("test", {}).get("step") == self.state.step
-
-        return self.world.on_first(look)
+        return is_best
 
     def _save(self) -> None:
-        state, path = self.state, self.series.path(self.state.step)
+        state, series = self.state, self.course.series
         if self.saved_step == state.step:
             return
         with self.window.paused():
-            state.updates = self.learner.optimizer.updates.item()
-            state.loss_scaler = self.learner.scaler.state()
+            self.learner.record_in(state)
             state.unreported = self.window.sums.tolist()
             if self.reporter:
                 self.reporter.sync()
-            contents = Contents(
-                *self.learner.own_tensors(),
-                state.model_dump(),
-                self.config.as_dict(),
-                self.module.assets(),
-            )
-            write_checkpoint(path, contents, self.world)
+            notes = state.model_dump(), self.config.as_dict(), self.module.assets()
+            contents = Contents(*self.learner.own_tensors(), *notes)
+            write_checkpoint(series.path(state.step), contents, self.world)
             self.saved_step = state.step
             if self.world.rank == 0:
-                self.series.prune(self.engine.save_load.keep_last, state.best and state.best.step)
-        log.info(f"saved {path}")
+                best = state.best.step if state.best else None
+                series.prune(self.config.engine.save_load.keep_last, best)
+        log.info(f"saved {series.path(state.step)}")
 
-    def _open_outputs(self, stack: ExitStack) -> None:
-        step = self.state.step
-        own = [shard.size for stored in self.learner.own_tensors() for shard, _ in stored]
-        checkpoint_bytes = 4 * sum(self.world.gather_json(sum(own)))
-        self.reporter: Reporter | None = None
-
-        def prepare() -> bool:
-            output.require_space(self.folder, checkpoint_bytes, self.engine.save_load.keep_last)
-            self.series.clear_after(step)
-            output.write_config(self.folder, self.config)
-            is_saved = step in self.series.paths()
-            reporter = Reporter(self.folder, step if is_saved else -1, self.last_step)
-            self.reporter = stack.enter_context(closing(reporter))
-            return is_saved
-
-        self.saved_step = step if self.world.on_first(prepare) else None
-        self.progress = stack.enter_context(ProgressDisplay(step, self.last_step))
-
-    def _timeline(self) -> Timeline:
-        if "train" not in self.data:
-            raise InputError(f"{self.config.model.module} has no training samples")
-        count, size = len(self.data["train"]), batch_sizes(self.config, "train").whole
-        if self.engine.run_mode == "step":
-            return Timeline(count, size)
-        drop_last = self.config.data.train.sampler.drop_last
-        if drop_last and count < size:
-            raise InputError(
-                f"Data.Train.sampler.drop_last leaves nothing of {count} samples in batches of {size}"
-            )
-        return Timeline(count, size, self.engine.num_train_epochs, drop_last)
-
-    def _last_step(self) -> int | None:
-        left, limit = self.timeline.steps_left(self.state.samples), self.engine.max_steps
-        ends = [] if left is None else [self.state.step + left]
-        return min(ends + ([] if limit is None or limit < 0 else [limit]), default=None)
-
-    def _identity(self) -> dict[str, Any]:
-        data = self.data["train"].identity()
-        return {
-            "Model.module": self.config.model.module,
-            **self.module.identity(),
-            **{f"training data, {key}": value for key, value in data.items()},
-            "Global.seed": self.config.global_.seed,
-            "optimizer state": list(rule_of(self.config.optimizer).state_names),
-        }
-
-    def _log_settings(self) -> None:
-        precision, samples = self.learner.precision, self.data["train"]
-        own = sum(w.shard.size for w in self.learner.weights if w.is_primary and w.is_trained)
-        count = sum(self.world.gather_json(own))
-        steps = "no limit" if self.last_step is None else f"{self.last_step:,}"
-        if self.timeline.epochs is not None:
-            limited = self.last_step == self.engine.max_steps
-            steps += " (Engine.max_steps)" if limited else f" ({self.timeline.epochs:g} epochs)"
-        rows = {
-            **self.module.describe(),
-            "parameters": f"{count:,} ({count / 1e6:,.1f}M)",
-            **{f"{split} data": data.describe() for split, data in self.data.items()},
-            "batch": settings.describe_batch(self.config, samples.tokens_per_sample),
-            "steps": steps,
-            **settings.describe_optimizer(self.config),
-            "device": settings.describe_device(str(precision)),
-            "seed": str(self.config.global_.seed),
-            "output": str(self.folder),
-        }
-        log.info(settings.table(rows))
-        if self.engine.mix_precision.enable and not precision.is_mixed:
-            log.info("mixed precision needs a GPU, so this run uses float32")
-        if self.resumed_from:
-            log.info(f"resuming from {self.resumed_from}")
+    def _open_outputs(self, stack: ExitStack) -> bool:
+        """Returns whether the folder has a checkpoint of the step that the run starts from."""
+        folder, step, series = (
+            output.output_folder(self.config),
+            self.state.step,
+            self.course.series,
+        )
+        is_saved = step in series.paths()
+        if not (is_saved and self._is_finished()):
+            keep_last = self.config.engine.save_load.keep_last
+            output.require_space(folder, self.learner.checkpoint_bytes, keep_last)
+        series.clear_after(step)
+        output.write_config(folder, self.config)
+        reporter = Reporter(folder, step if is_saved else -1, self.course.last_step)
+        self.reporter = stack.enter_context(closing(reporter))
+        return is_saved
 
 
 def _due(count: int | None, every: int | None) -> bool:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import paddle
 from paddle import Tensor, nn
-from paddle.distributed import fleet
+from paddle.distributed.fleet.utils import recompute
 
 from fleetx import ops
 from fleetx.distributed import flow
@@ -139,4 +139,4 @@ def recomputed(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         with randomness.at(place):
             return function(x)
 
-    return fleet.recompute(replay, x, preserve_rng_state=False)
+    return recompute(replay, x, preserve_rng_state=False)

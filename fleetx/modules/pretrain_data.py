@@ -24,7 +24,9 @@ class PretrainData:
             return None
 
         length = dataset.max_seq_len or config.model.max_position_embeddings
-        named = [(source.path, source.weight) for source in dataset.input_dir or []]
+        named: list[tuple[str | None, float]] = [
+            (s.path, s.weight) for s in dataset.input_dir or []
+        ]
         sources = []
         for path, weight in named or [(None, 1.0)]:
             corpus = self._corpus(path, dataset)

@@ -102,10 +102,8 @@ def _gpu_flag() -> str:
 def _link_flags(cuda: bool) -> list[str]:
     libraries = Path(paddle.sysconfig.get_lib())
     # Two OpenMP runtimes would spin against each other, so use Paddle's where it ships one.
-    if (libraries / "libiomp5.so").exists():
-        openmp = "-liomp5"
-    else:
-        openmp = "-lgomp" if cuda else "-fopenmp"
+    compilers_own = "-lgomp" if cuda else "-fopenmp"
+    openmp = "-liomp5" if (libraries / "libiomp5.so").exists() else compilers_own
     # Paddle has loaded these libraries before ours, so ours needs no path to them.
     core = libraries.parent / "base"
     return [f"-L{libraries}", f"-L{core}", openmp, "-lpaddle"]

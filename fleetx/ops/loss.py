@@ -42,11 +42,15 @@ def plain_head_loss(hidden: Tensor, table: Tensor, labels: Tensor, part: Vocabul
     labels = labels.reshape([-1, 1])
     with paddle.amp.auto_cast(enable=False):
         logits = logits if logits.dtype == paddle.float64 else logits.astype("float32")
-        logits += (paddle.arange(table.shape[0]) >= part.size).astype(logits.dtype) * -1e30
+        logits = logits.masked_fill(paddle.arange(table.shape[0]) >= part.size, -1e30)
         column = (labels - part.first).clip(0, table.shape[0] - 1)
         held = (column + part.first == labels).astype(logits.dtype)
         target = logits.take_along_axis(column, 1, broadcast=False) * held
-        parts = part.gather(paddle.stack([logits.logsumexp(1, keepdim=True), target]))
+        # A CPU sums one value after the other, which in float32 would put 1% into the gradient.
+        wide = "float64" if logits.place.is_cpu_place() else None
+        top = logits.detach().max(1, keepdim=True)
+        log_sum = top + (logits - top).exp().sum(1, wide, keepdim=True).log().astype(top.dtype)
+        parts = part.gather(paddle.stack([log_sum, target]))
         losses = parts[:, 0].logsumexp(0) - parts[:, 1].sum(0)
         return (losses * (labels >= 0).astype(losses.dtype)).sum()
 

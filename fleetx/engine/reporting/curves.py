@@ -4,6 +4,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from fleetx.common.files import replacing
 from fleetx.engine.reporting.records import Record
@@ -33,7 +34,8 @@ def draw_curves(records: Iterable[Record], path: Path) -> None:
 
     figure = Figure(figsize=(10, 8), layout="constrained")
     names = list(_SMALL_PLOTS)
-    plots = figure.subplot_mosaic([["loss"] * 3, names[:3], names[3:]], height_ratios=[2.5, 1, 1])  # type: ignore[arg-type]
+    grid: Any = [["loss"] * 3, names[:3], names[3:]]
+    plots = figure.subplot_mosaic(grid, height_ratios=[2.5, 1, 1])
     for (split, name), points in series.items():
         style = _LOSS_STYLES[split] if len(points) > 2 or split != "train" else "."
         size = 12 if split == "test" else 4

@@ -2,21 +2,40 @@
 
 import paddle
 
+from fleetx.common.console import log
 from fleetx.common.machine import thread_count
-from fleetx.config import Config
 from fleetx.config.resolve import SCHEDULE_KEYS
+from fleetx.config.schema import Config, OptimizerConfig, ScheduleConfig
 from fleetx.distributed.startup import on_gpu
+from fleetx.engine.course import Course
+from fleetx.engine.learner import Learner
+from fleetx.engine.output import output_folder
 from fleetx.ops import native
 
 
-def table(rows: dict[str, str]) -> str:
+def log_settings(course: Course, learner: Learner) -> None:
+    config, count = learner.module.config, learner.trained_values
+    rows = {
+        **learner.module.describe(),
+        "parameters": f"{count:,} ({count / 1e6:,.1f}M)",
+        **{f"{split} data": samples.describe() for split, samples in course.data.items()},
+        "batch": _batch(config, course.data["train"].tokens_per_sample),
+        "steps": _steps(config, course),
+        "optimizer": _optimizer(config.optimizer),
+        "schedule": _schedule(config.optimizer.lr),
+        "device": _device(str(learner.precision)),
+        "seed": str(config.global_.seed),
+        "output": str(output_folder(config)),
+    }
     width = max(map(len, rows))
     lines = [f"{name:<{width}}  {value}" for name, value in rows.items()]
-    rule = "-" * min(100, max(map(len, lines)))
-    return "\n".join([rule, *lines, rule])
+    rule = "-" * min(80, max(map(len, lines)))
+    log.info("\n".join([rule, *lines, rule]))
+    if config.engine.mix_precision.enable and not learner.precision.is_mixed:
+        log.info("mixed precision needs a GPU, so this run uses float32")
 
 
-def describe_batch(config: Config, tokens_per_sample: int) -> str:
+def _batch(config: Config, tokens_per_sample: int) -> str:
     whole, micro = config.global_.global_batch_size or 0, config.global_.micro_batch_size or 0
     passes = config.engine.accumulate_steps or 1
     return (
@@ -25,25 +44,32 @@ def describe_batch(config: Config, tokens_per_sample: int) -> str:
     )
 
 
-def describe_optimizer(config: Config) -> dict[str, str]:
-    optimizer, lr = config.optimizer, config.optimizer.lr
-    if optimizer.name == "SGD":
-        moments = f"momentum {optimizer.momentum:g}"
-    else:
-        moments = f"betas {optimizer.beta1:g} and {optimizer.beta2:g}"
-    limit = optimizer.grad_clip.clip_norm if optimizer.grad_clip else 0
+def _steps(config: Config, course: Course) -> str:
+    if course.last_step is None:
+        return "no limit"
+    if course.timeline.epochs is None:
+        return f"{course.last_step:,}"
+    if course.last_step == config.engine.max_steps:
+        return f"{course.last_step:,} (Engine.max_steps ends the epochs)"
+    return f"{course.last_step:,} (epochs: {course.timeline.epochs:g})"
+
+
+def _optimizer(config: OptimizerConfig) -> str:
+    betas = f"betas {config.beta1:g} and {config.beta2:g}"
+    moments = f"momentum {config.momentum:g}" if config.name == "SGD" else betas
+    limit = config.grad_clip.clip_norm if config.grad_clip else 0
     clip = f"clip norm {limit:g}" if limit else "no clipping"
-    values = {key: getattr(lr, key) for key in SCHEDULE_KEYS[lr.name or ""]}
-    settings = [f"{key} {value:g}" for key, value in values.items() if value is not None]
-    return {
-        "optimizer": f"{optimizer.name}, {moments}, weight decay {optimizer.weight_decay:g}, {clip}",
-        "schedule": ", ".join([lr.name or "", *settings]),
-    }
+    return f"{config.name}, {moments}, weight decay {config.weight_decay:g}, {clip}"
 
 
-def describe_device(precision: str) -> str:
+def _schedule(config: ScheduleConfig) -> str:
+    assert config.name
+    values = {key: getattr(config, key) for key in SCHEDULE_KEYS[config.name]}
+    return ", ".join([config.name, *(f"{k} {v:g}" for k, v in values.items() if v is not None)])
+
+
+def _device(precision: str) -> str:
     kernels = "fleetx kernels" if native.available() else "plain Paddle ops"
     if on_gpu():
         return f"{paddle.device.cuda.get_device_name()}, {precision}, {kernels}"
-    threads = f"{thread_count()} thread{'s' * (thread_count() > 1)}"
-    return f"CPU, {threads}, {precision}, {kernels}"
+    return f"CPU, {thread_count()} thread{'s' * (thread_count() > 1)}, {precision}, {kernels}"

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 import paddle
 
 from fleetx.common.machine import peak_resident_bytes
-from fleetx.distributed.layout import Layout
 from fleetx.distributed.startup import on_gpu
 from fleetx.engine.learner import StepResult
+from fleetx.engine.module import Module
 from fleetx.engine.reporting.records import Record
 
 
 class Window:
-    def __init__(self, sums: list[float], layout: Layout, flops_per_token: float | None) -> None:
-        self._layout, self._flops_per_token = layout, flops_per_token
+    def __init__(self, sums: list[float], module: Module) -> None:
+        self._layout, self._flops_per_token = module.layout, module.flops_per_token()
         self.sums = paddle.to_tensor(sums, "float64")
         self._steps = self._tokens = 0
         self._started = time.perf_counter()

@@ -1,0 +1,99 @@
+"""What a run is to do: its data, its steps and the point that it starts from."""
+
+from collections.abc import Generator, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from fleetx.checkpoint.series import Series
+from fleetx.common.errors import InputError
+from fleetx.config.batches import batch_sizes
+from fleetx.config.schema import Split
+from fleetx.data.batching import Timeline
+from fleetx.data.prefetch import prefetched
+from fleetx.data.samples import Samples
+from fleetx.engine.module import Module
+from fleetx.engine.output import output_folder
+from fleetx.engine.passes import MicroBatch, read_micro_batches
+from fleetx.engine.resume import RunState, find_resume_point
+from fleetx.optim.optimizer import rule_of
+
+Batches = Generator[tuple[range, list[MicroBatch]], None, None]
+
+
+class Course:
+    """Making one checks all that can be checked before the model is built, and writes nothing."""
+
+    def __init__(self, module: Module) -> None:
+        self._config, self._layout = module.config, module.layout
+        engine = module.config.engine
+        self._batch_limits: dict[Split, int] = {
+            "train": -1,
+            "eval": engine.eval_iters if engine.eval_freq and engine.eval_freq > 0 else 0,
+            "test": engine.test_iters,
+        }
+        built = {split: module.build_data(split) for split, n in self._batch_limits.items() if n}
+        self.data: dict[Split, Samples] = {split: data for split, data in built.items() if data}
+        self.timeline = self._make_timeline()
+
+        identity = self._identity(module)
+        self.series = Series.of_output(output_folder(module.config))
+        self.stored = find_resume_point(engine.save_load, self.series, identity, self._layout.world)
+        self.start = RunState(identity=identity)
+        if self.stored:
+            self.start = RunState(**self.stored.manifest.state)
+        if self.start.best and self.start.best.step not in self.series.paths():
+            self.start.best = None  # it lies in another run's folder
+        left, limit = self.timeline.steps_left(self.start.samples), engine.max_steps
+        ends = [] if left is None else [self.start.step + left]
+        self.last_step = min(ends + ([] if limit is None or limit < 0 else [limit]), default=None)
+
+    def training_batches(self) -> Batches:
+        def ranges() -> Iterator[range]:
+            batch = self.timeline.batch_at(self.start.samples)
+            while True:
+                yield batch
+                batch = self.timeline.batch_at(batch.stop)
+
+        steps = None if self.last_step is None else max(0, self.last_step - self.start.step)
+        return self._read("train", islice(ranges(), steps))
+
+    def scored_samples(self, split: Split) -> int:
+        """An evaluation scores the first so many samples, each once."""
+        count, limit = len(self.data[split]), self._batch_limits[split]
+        return count if limit < 0 else min(count, limit * batch_sizes(self._config, split).whole)
+
+    def evaluation_batches(self, split: Split) -> Batches:
+        size, count = batch_sizes(self._config, split).whole, self.scored_samples(split)
+        return self._read(split, (range(i, min(i + size, count)) for i in range(0, count, size)))
+
+    def _read(self, split: Split, batches: Iterable[range]) -> Batches:
+        samples, size = self.data[split], batch_sizes(self._config, split).micro
+        return prefetched(
+            lambda batch: (batch, read_micro_batches(samples, batch, size, self._layout)),
+            batches,
+            self._config.data.section(split).loader.num_workers,
+        )
+
+    def _make_timeline(self) -> Timeline:
+        config = self._config
+        if "train" not in self.data:
+            raise InputError(f"{config.model.module} has no training samples")
+        count, size = len(self.data["train"]), batch_sizes(config, "train").whole
+        if config.engine.run_mode == "step":
+            return Timeline(count, size)
+        drop_last = config.data.train.sampler.drop_last
+        if drop_last and count < size:
+            raise InputError(
+                f"Data.Train.sampler.drop_last leaves no batch of {size} among {count} samples"
+            )
+        return Timeline(count, size, config.engine.num_train_epochs, drop_last)
+
+    def _identity(self, module: Module) -> dict[str, Any]:
+        data = self.data["train"].identity()
+        return {
+            "Model.module": self._config.model.module,
+            **module.identity(),
+            **{f"training data, {key}": value for key, value in data.items()},
+            "Global.seed": self._config.global_.seed,
+            "optimizer state": list(rule_of(self._config.optimizer).state_names),
+        }

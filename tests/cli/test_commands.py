@@ -1,0 +1,47 @@
+import subprocess
+import sys
+
+import pytest
+
+import fleetx
+from tests.helpers import ROOT, SMALL, environment, run_command, small_config
+
+
+def test_results_go_to_standard_output_and_the_log_to_standard_error():
+    small_config()
+    script = [sys.executable, ROOT / "tools/train.py", "-c", SMALL]
+    done = subprocess.run(script, capture_output=True, text=True, check=True)
+    assert done.stdout.startswith("finished at step 6, train loss ")
+    assert done.stdout.endswith("checkpoint: output/checkpoints/step_00000006\n")
+    assert "[train] step 6/6" in done.stderr
+    assert "warn" not in done.stderr.lower()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "-c", "missing.yaml"], "missing.yaml is neither a file nor"),
+        (["train", "-c", SMALL], "text.txt does not exist"),
+        (["train", "-c", SMALL, "-o", "Global.device=gpu"], "Global.device is gpu, but"),
+        (["preprocess", ".", "--tokenizer=bytes", "--output=p"], "holds no text files"),
+        (["preprocess", SMALL, "--tokenizer=./none", "--output=p"], "./none does not exist"),
+    ],
+)
+def test_bad_input_exits_with_2_and_one_message(arguments, message):
+    done = run_command(*arguments, CUDA_VISIBLE_DEVICES="")
+    assert (done.returncode, done.stdout) == (2, "")
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("error: ")
+    assert message in line
+
+
+@pytest.mark.parametrize("arguments", ["--help", "train -h", "train -c gpt_tiny -o No.key=1"])
+def test_help_and_configuration_errors_come_before_paddle(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "fleetx", *arguments.split()]
+    imports = subprocess.run(command, env=environment(), capture_output=True, text=True).stderr
+    assert "fleetx.cli" in imports
+    assert "paddle" not in imports
+
+
+def test_the_public_names_exist():
+    assert all(getattr(fleetx, name) for name in fleetx.__all__)

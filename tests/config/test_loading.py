@@ -1,0 +1,181 @@
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fleetx import InputError, load_config
+from fleetx.config.document import shipped_configs
+
+
+def load(text="", *overrides, **files):
+    for name, content in {"my": text, **files}.items():
+        Path(f"{name}.yaml").write_text(content)
+    return load_config("my.yaml", overrides)
+
+
+def refusal(*arguments, **files):
+    with pytest.raises(InputError) as caught:
+        load(*arguments, **files)
+    return str(caught.value)
+
+
+def test_an_empty_file_is_a_whole_configuration():
+    config = load()
+    assert (config.global_.global_batch_size, config.engine.max_steps) == (8, 1000)
+
+
+def test_numbers_in_exponent_form():
+    config = load(
+        "Optimizer: {lr: {max_lr: 2e-5}}", "Engine.max_steps=1e5", "Optimizer.epsilon=2e-5"
+    )
+    assert (config.optimizer.lr.max_lr, config.optimizer.epsilon) == (2e-5, 2e-5)
+    assert config.engine.max_steps == 100_000
+
+
+@pytest.mark.parametrize("name", ["2024", "1e5", "no", "a #b: c", "résumé 007", "a=b"])
+def test_a_path_stays_as_it_was_typed(name):
+    assert load("", f"Engine.save_load.output_dir={name}").engine.save_load.output_dir == name
+
+
+def test_mappings_merge_lists_replace_and_blanks_reset():
+    Path("sub").mkdir()
+    base = "Model: {num_layers: 3, hidden_size: 48, no_recompute_layers: [0, 1]}\nGlobal: {seed: 5}"
+    child = "_base_: sub/middle.yaml\nModel: {no_recompute_layers: [2]}\nGlobal:\n  seed:"
+    config = load(child, **{"sub/middle": "_base_: base.yaml", "sub/base": base})
+    assert (config.model.num_layers, config.model.no_recompute_layers) == (3, [2])
+    assert config.global_.seed == 1024
+
+
+def test_inherited_false_drops_the_base():
+    child = "_base_: base.yaml\nModel: {_inherited_: False, hidden_size: 48}"
+    config = load(child, base="Model: {num_layers: 3}")
+    assert (config.model.num_layers, config.model.hidden_size) == (12, 48)
+
+
+def test_overrides_index_lists_and_take_yaml():
+    config = load(
+        "_base_: gpt_tiny",
+        "Data.Train.dataset.split.1=7",
+        "Data.Train.dataset.input_dir=[{path: a, weight: 3}, b]",
+        "Data.Train.dataset.input_dir.0.weight=2",
+        "Optimizer.grad_clip=",
+        "Optimizer.name=sgd",
+    )
+    dataset = config.data.train.dataset
+    assert dataset.split == [90, 7, 0]
+    assert [(source.path, source.weight) for source in dataset.input_dir] == [("a", 2), ("b", 1)]
+    assert (config.optimizer.grad_clip, config.optimizer.name) == (None, "SGD")
+
+
+def test_anchors_and_merge_keys():
+    text = "Data:\n Train: {dataset: &d {input_dir: a}}\n Eval: {dataset: {<<: *d, max_seq_len: 8}}"
+    assert load(text).data.eval.dataset.input_dir[0].path == "a"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_file_from_windows(encoding):
+    Path("my.yaml").write_bytes("# é\r\nGlobal:\r\n  seed: 3\r\n".encode(encoding))
+    assert load_config("my.yaml").global_.seed == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "Optimizer:\n  weigth_decay: 1",
+            "my.yaml:2: unknown key Optimizer.weigth_decay; did you mean weight_decay?",
+        ),
+        ("Engine:\n  seed: 1", "my.yaml:2: unknown key Engine.seed; did you mean Global.seed?"),
+        ("model: {}", "did you mean Model?"),
+        ("Global:\n  seed: 1\n  seed: 2", "my.yaml:3: seed is given twice, first at my.yaml:2"),
+        ("\n_base_: my.yaml", "my.yaml:2: _base_ forms a cycle: my.yaml -> my.yaml"),
+        ("_base_: gpt_tinny", "did you mean gpt_tiny?"),
+        ("Engine: {max_steps: true}", "my.yaml:1: Engine.max_steps is 'true', but should be a"),
+        ("Engine: {max_steps: 1.5}", "Engine.max_steps is '1.5', but should be a valid integer"),
+        ("Engine: {max_steps: -2}", "should be -1 or more"),
+        ("Model: {hidden_dropout_prob: 1}", "should be less than 1"),
+        ("Optimizer: {epsilon: nan}", "Optimizer.epsilon"),
+        ("Model: 3", "Model is '3', but should be a mapping"),
+        ("- a", "a configuration is a mapping"),
+        ("Model:\n\t x: 1", "my.yaml:2: invalid YAML"),
+        ("Model: !!python/object/apply:os.getcwd []", "is not allowed"),
+        ("Model: &a {name: *a}", "nested over 32"),
+        ("Model: {moe_configs: {a: 1}}", "Model.moe_configs asks for a mixture of experts"),
+        ("Model: {num_attention_heads: 5}", "does not divide the hidden size 768; use 1, 2, 3"),
+        ("Model: {no_recompute_layers: [12]}", "layers are 0 to 11"),
+        ("Data: {Eval: {dataset: {max_seq_len: 2000}}}", "beyond the model's 1024 positions"),
+        ("Data: {Train: {dataset: {split: [0, 0, 0]}}}", "has no weight above 0"),
+        ("Data: {Train: {dataset: {input_dir: [{weight: 1}]}}}", "needs the key path"),
+        ("Optimizer: {momentum: 0.9}", "is for SGD"),
+        ("Optimizer: {lr: {max_lr: 1e-5, min_lr: 1e-4}}", "above max_lr"),
+        ("Engine: {max_steps: -1}", "has no last step"),
+        ("Distributed: {sharding: {sharding_offload: true}}", "sharding_offload is not supported"),
+    ],
+)
+def test_errors_name_the_place_and_the_cause(text, message):
+    assert message in refusal(text)
+
+
+def test_an_error_in_a_base_or_an_override_names_that():
+    assert refusal("_base_: base.yaml", base="\nNo: 1").startswith("base.yaml:2: unknown key No")
+    assert refusal("", "Model.depth=1").startswith("-o Model.depth=1: unknown key")
+    assert "has the form" in refusal("", "Model.num_layers")
+    assert "has no item 3" in refusal("_base_: gpt_tiny", "Data.Train.dataset.split.3=1")
+
+
+def test_aliases_cannot_expand_without_bound():
+    lines = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)]
+    assert "expands to over" in refusal("\n".join(["a0: &a0 x", *lines]))
+
+
+def test_a_new_schedule_drops_the_old_keys_but_a_stray_key_is_refused():
+    lr = load("_base_: gpt_tiny", "Optimizer.lr.name=Constant").optimizer.lr
+    assert (lr.learning_rate, lr.max_lr) == (1e-3, None)
+    assert "is not a key of Cosine" in refusal("_base_: gpt_tiny", "Optimizer.lr.learning_rate=1")
+    assert load("Optimizer: {lr: {learning_rate: 1, warmup: 5}}").optimizer.lr.name.startswith(
+        "Lin"
+    )
+
+
+def test_eval_takes_blanks_from_train_but_not_the_split_of_another_input():
+    same = load("_base_: gpt_tiny", "Data.Eval.dataset.max_seq_len=8").data.eval.dataset
+    other = load("_base_: gpt_tiny", "Data.Eval.dataset.input_dir=val.txt").data.eval.dataset
+    assert (same.split, other.split) == ([90, 10, 0], None)
+
+
+def test_paddlefleetx_keys_load():
+    config = load("""
+Global: {device: gpu, global_batch_size: , local_batch_size: 8, micro_batch_size: 4}
+Engine: {num_train_epochs: 1, max_steps: 9, accumulate_steps: ,
+         mix_precision: {use_pure_fp16: True}}
+Model: {module: "GPTModule", name: "GPT", type_vocab_size: 16, scale_qk_by_layer_num: True,
+        fused_linear: False, recompute_granularity: , no_recompute_layers: , vocab_size: 50304}
+Data:
+  Train: {sampler: {name: GPTBatchSampler, shuffle: False, drop_last: True},
+          loader: {num_workers: 1, return_list: False, collate_fn: gpt_collate_fn}}
+Optimizer: {tensor_fusion: False, lr: {decay_steps: 360000, use_increments: True}}
+Distributed: {dp_degree: , sharding: {sharding_offload: False, reduce_overlap: False}}
+""")
+    assert (config.engine.run_mode, config.engine.accumulate_steps) == ("step", 2)
+    assert config.engine.mix_precision.enable
+
+
+@pytest.mark.parametrize("name", ["gpt_tiny", "gpt_124M", "gpt_345M"])
+def test_a_resolved_configuration_loads_as_itself(name):
+    config = load_config(shipped_configs()[name])
+    assert load(yaml.safe_dump(config.as_dict())).as_dict() == config.as_dict()
+
+
+WORDS = "Model Data Train dataset split input_dir lr Optimizer Engine max_steps _base_ << 0 -1 1e9"
+FRAGMENTS = st.sampled_from([*WORDS.split(), *": ,.=[]{}&*!'\"#\n\t\0-", ": ", "\n  ", "~"])
+
+
+@given(st.lists(FRAGMENTS, max_size=14).map("".join), st.lists(FRAGMENTS, max_size=8).map("".join))
+def test_any_text_loads_or_is_refused_clearly(text, override):
+    for arguments in ([text], ["_base_: gpt_tiny", override]):
+        try:
+            assert load(*arguments).global_.global_batch_size > 0
+        except InputError as error:
+            assert str(error)

@@ -1,0 +1,57 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from fleetx.common.machine import hush_paddle_import
+
+hush_paddle_import()
+import paddle  # noqa: E402, F401
+
+del os.environ["OMP_NUM_THREADS"]  # Paddle sets it, and the tests' own processes would inherit it
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """The kernels are built afresh, and the user's cache is left alone."""
+    os.environ["FLEETX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def kernels():
+    from fleetx.ops import native
+
+    assert native._library(), "these tests need a C++ compiler"
+
+
+@pytest.fixture(params=["kernels", "plain"])
+def both_paths(request, monkeypatch):
+    if request.param == "plain":
+        monkeypatch.setenv("FLEETX_KERNELS", "off")
+    else:
+        request.getfixturevalue("kernels")
+
+
+@pytest.fixture
+def logged(caplog):
+    logger = logging.getLogger("fleetx")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture(scope="session")
+def public_data(pytestconfig):
+    if not os.environ.get("FLEETX_DATA"):
+        pytest.skip("set FLEETX_DATA to the folder of public data sets (see docs/development.md)")
+    return Path(pytestconfig.invocation_params.dir, os.environ["FLEETX_DATA"])

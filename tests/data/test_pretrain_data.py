@@ -1,0 +1,143 @@
+"""From the Data section to batches."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fleetx import InputError
+from fleetx.cli import main
+from fleetx.distributed.layout import Layout
+from fleetx.modules import GPTModule
+from tests.helpers import TEXT, small_config
+
+DATASET = "Data.Train.dataset"
+
+
+def samples(*overrides, split="train", **keys):
+    overrides += tuple(f"{DATASET}.{key.rstrip('_')}={value}" for key, value in keys.items())
+    return GPTModule(small_config(*overrides), Layout()).build_data(split)
+
+
+def stream(data):
+    return data.batch(range(len(data))).tokens.ravel().tolist()
+
+
+def test_a_sample_is_a_window_that_overlaps_the_next_by_one():
+    data = samples(shuffle=False)
+    ids = [*TEXT.encode(), 256]
+    assert len(data) == (len(ids) - 1) // 16
+    batch = data.batch(range(2, 4))
+    assert batch.tokens.ravel().tolist() == ids[32:64]
+    assert batch.labels.ravel().tolist() == ids[33:65]
+
+
+def test_shuffling_follows_the_seed():
+    ordered, shuffled = stream(samples(shuffle=False)), stream(samples())
+    assert sorted(ordered) == sorted(shuffled)
+    assert ordered != shuffled != stream(samples("Global.seed=8"))
+
+
+def test_a_split_is_by_documents_where_there_are_enough():
+    lines = [json.dumps({"text": letter * (40 + 7 * i)}) for i, letter in enumerate("abcdefghij")]
+    Path("a.jsonl").write_text("\n".join(lines))
+    parts = [
+        "".join(
+            sorted(
+                map(chr, set(stream(samples(split=s, input_dir="a.jsonl", split_="7,2,1"))) - {256})
+            )
+        )
+        for s in ("train", "eval", "test")
+    ]
+    assert parts == ["abcdefg", "hi", "j"]
+
+
+def test_too_few_documents_are_split_by_tokens():
+    np.arange(200, dtype="<i4").tofile("a.bin")
+    keys = {"input_dir": "a.bin", "split_": "[8, 2, 0]", "shuffle": False}
+    assert stream(samples(**keys)) == list(range(144))
+    assert stream(samples(split="eval", **keys)) == list(range(160, 192))
+    assert samples(split="test", **keys) is None
+
+
+def test_an_empty_split_is_named(logged):
+    assert samples(split="test", split_="[969, 30, 1]") is None
+    assert "the test split of text.txt has 5 tokens" in logged.text
+    with pytest.raises(InputError, match=r"Data\.Test: the test split of text\.txt has 5 tokens"):
+        samples("Data.Test.dataset.name=GPTDataset", split="test", split_="[969, 30, 1]")
+
+
+def test_sources_are_blended_by_weight():
+    Path("a.txt").write_text("a" * 100)
+    np.full(5000, 200, "<i4").tofile("b.bin")
+    data = samples(input_dir="[{path: a.txt, weight: 3}, {path: b.bin}]")
+    firsts = data.batch(range(1000, 1400)).tokens[:, 0]
+    assert ((firsts == ord("a")).sum(), (firsts == 200).sum()) == (300, 100)
+
+
+def test_a_folder_of_token_files_is_one_stream():
+    Path("shards").mkdir()
+    for number, ids in enumerate(np.split(np.arange(100, dtype="<i4"), [10, 20, 21])):
+        ids.tofile(f"shards/{number}.bin")
+    Path("shards/input.txt").write_text("the source of the shards")
+    assert stream(samples(input_dir="shards", shuffle=False)) == list(range(96))
+
+
+@pytest.mark.parametrize("name", ["tokens", "tokens/p", "tokens/p_ids.npy", "tokens/p_idx.npz"])
+def test_preprocessed_text_is_the_same_data(name):
+    direct = samples()
+    assert main(["preprocess", "text.txt", "--tokenizer=bytes", "--output=tokens/p"]) == 0
+    assert samples(input_dir=name).identity() == direct.identity()
+    assert stream(samples(input_dir=name)) == stream(direct)
+
+
+def test_the_cache_is_used_until_the_text_changes(logged):
+    path = Path("text.txt")
+    path.write_text("q" * 99)
+    first, stamp = stream(samples()), path.stat()
+    assert stream(samples()) == first
+    assert logged.text.count("tokenized") == 1
+    path.write_text("r" * 99)
+    os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert set(stream(samples())) == {ord("r")}
+
+
+def write_tokenizer(number):
+    vocabulary = {"<|endoftext|>": 0, "word": number}
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "word"}
+    Path("t.json").write_text(json.dumps({"model": model, "pre_tokenizer": {"type": "Whitespace"}}))
+
+
+def test_the_cache_is_used_until_the_tokenizer_changes():
+    for number in (1, 2):
+        write_tokenizer(number)
+        assert set(stream(samples("Model.tokenizer=t.json"))) == {number}
+
+
+def test_token_files_from_another_tokenizer_are_refused():
+    write_tokenizer(1)
+    Path("a.txt").write_text(TEXT)
+    main(["preprocess", "a.txt", "--tokenizer=t.json", "--output=p"])
+    with pytest.raises(
+        InputError, match=r"made with the tokenizer t\.json, but the model has bytes"
+    ):
+        samples(input_dir="p")
+
+
+def test_an_id_beyond_the_vocabulary_is_an_error_wherever_it_lies():
+    ids = np.ones(1_000_000, "<i4")
+    ids[5000] = 257
+    ids.tofile("a.bin")
+    data = samples(input_dir="a.bin", shuffle=False)
+    with pytest.raises(InputError, match=r"a\.bin holds the token id 257"):
+        data.batch(range(310, 315))
+
+
+def test_the_builtin_corpus_has_prose_and_code_in_every_split():
+    for split in ("train", "eval"):
+        data = samples(split=split, input_dir="", split_="[9, 1, 0]", shuffle=False)
+        text = bytes(token for token in stream(data) if token < 256).decode(errors="replace")
+        assert "\ndef " in text
+        assert "\n*****" in text  # a heading of the language reference

@@ -1,0 +1,58 @@
+import math
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fleetx.distributed.group import Group
+from fleetx.distributed.initial import normal_values
+from fleetx.distributed.layout import Layout
+from fleetx.distributed.shard import Shard
+
+SHAPES = st.sampled_from([(600, 7), (3, 700), (300, 9, 3, 40)])
+
+
+@st.composite
+def boxes(draw, shape):
+    shard = Shard.whole("w", shape)
+    for axis, size in enumerate(shape):
+        shard = shard.narrow(axis, draw(st.integers(0, size)), draw(st.integers(1, size)))
+    return shard
+
+
+@given(st.data(), SHAPES)
+def test_an_overlap_holds_what_both_boxes_hold(data, shape):
+    first, second = data.draw(boxes(shape)), data.draw(boxes(shape))
+    numbers = np.arange(math.prod(shape)).reshape(shape)
+    shared = first.overlap(second)
+    expected = np.intersect1d(numbers[first.slices], numbers[second.slices])
+    assert shared.size == expected.size
+    if shared.size:
+        assert np.array_equal(numbers[first.slices][shared.within(first)].ravel(), expected)
+
+
+@given(st.data(), SHAPES)
+def test_any_box_starts_with_its_part_of_the_whole_tensor(data, shape):
+    box, whole = data.draw(boxes(shape)), normal_values(Shard.whole("w", shape), 3, 0.5)
+    assert np.array_equal(normal_values(box, 3, 0.5), whole[box.slices])
+
+
+def test_initial_values_differ_by_tile_name_and_seed():
+    values = normal_values(Shard.whole("w", (512, 512)), 1, 1.0)
+    others = [np.roll(values, 256, axis) for axis in (0, 1)]
+    others += [
+        normal_values(Shard.whole(*key[:2]), key[2], 1.0)
+        for key in [("v", (512, 512), 1), ("w", (512, 512), 2)]
+    ]
+    for other in others:
+        assert abs((values * other).mean()) < 0.01
+
+
+@given(st.integers(1, 6), st.integers(1, 3), st.integers(0, 20))
+def test_pipeline_chunks_hold_each_layer_once_and_evenly(stages, chunks, extra):
+    count = stages * chunks + extra
+    layouts = [Layout(pp=Group(rank, stages), chunks_per_stage=chunks) for rank in range(stages)]
+    by_chunk = sorted((c, x.layers_of(c, count)) for x in layouts for c in x.own_chunks)
+    assert [layer for _, layers in by_chunk for layer in layers] == list(range(count))
+    lengths = [len(layers) for _, layers in by_chunk]
+    assert max(lengths) - min(lengths) <= 1

@@ -1,0 +1,70 @@
+"""Master weights and loss scaling. A CPU has no AMP, so a 16-bit layer stands in for it."""
+
+import json
+from pathlib import Path
+
+import paddle
+import pytest
+
+from fleetx.config.schema import MixedPrecisionConfig
+from fleetx.engine import learner
+from fleetx.engine.precision import Precision
+from tests import toy_module
+from tests.helpers import assert_same_bits, column, tensors, train
+
+HALF = [
+    "Model.module=tests.engine.test_precision.Half",
+    "Engine={eval_freq: -1, mix_precision: {enable: true, scale_loss: 262144}}",
+    "Optimizer={name: SGD, weight_decay: 0, grad_clip: , lr: {learning_rate: 1e-4}}",
+]
+
+
+class Half(toy_module.Weighted):
+    def step(self, batch):
+        assert self.model.weight.dtype == paddle.float16
+        total = self.model.weight.astype("float32").sum() * len(batch)
+        return toy_module.fleetx.Losses(total, len(batch))
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch, both_paths):
+    monkeypatch.setattr(learner, "on_gpu", lambda: True)
+    monkeypatch.setattr(Precision, "cast_weights", lambda _, model: model.to(dtype="float16"))
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_overflows_lower_the_scale_and_masters_keep_small_updates():
+    train(*HALF, "Engine.max_steps=10")
+    assert column("found_inf") == [1, 1, 1] + [0] * 7  # float16 ends at 65504
+    assert column("loss_scale") == [131072, 65536] + [32768] * 8
+    assert column("grad_norm")[3:] == [1] * 7
+    assert tensors()["weight"].item() == pytest.approx(1 - 7e-4, abs=1e-6)
+    # One update is below float16's spacing, so the model moves only once they have added up.
+    assert set(column("loss")) == {1, 1 - 2**-11}
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_masters_and_the_scale_survive_a_resume():
+    train(*HALF, "Engine.max_steps=10", out="unbroken")
+    train(*HALF, "Engine.max_steps=5")
+    train(*HALF, "Engine.max_steps=10")
+    assert_same_bits(tensors(), tensors("unbroken"))
+    assert column("loss") == column("loss", "unbroken")
+    state = json.loads(Path("out/checkpoints/step_00000010/manifest.json").read_text())["state"]
+    assert (state["loss_scaler"], state["updates"]) == ({"scale": 32768, "good_steps": 7}, 7)
+
+
+def test_a_cpu_says_once_that_it_uses_float32(logged):
+    train("Engine.mix_precision.enable=true")
+    train(out="plain")
+    assert logged.text.count("this run uses float32") == 1
+    assert_same_bits(tensors(), tensors("plain"))
+
+
+def test_only_float16_is_scaled_and_only_o2_has_masters():
+    def chosen(**keys):
+        precision = Precision(MixedPrecisionConfig(enable=True, **keys), on_gpu=True)
+        return precision.initial_loss_scale, precision.has_masters
+
+    assert chosen(level="O1") == (32768, False)
+    assert chosen(dtype="bfloat16") == (None, True)

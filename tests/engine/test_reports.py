@@ -1,0 +1,78 @@
+import json
+import os
+import pty
+import subprocess
+from pathlib import Path
+
+import matplotlib.image
+import pytest
+from visualdl import LogReader
+
+import fleetx
+from tests.helpers import SMALL, column, command, environment, records, small_config, train
+
+SPLIT = "Data.Train.dataset.split=[8, 1, 1]"
+
+
+def dashboard(tag):
+    (file,) = Path("out/visualdl").iterdir()
+    return [
+        (point.id, point.value) for point in LogReader(file_path=str(file)).get_data("scalar", tag)
+    ]
+
+
+def test_the_log_the_file_the_dashboard_and_the_picture_agree():
+    train(SPLIT, "Engine.max_steps=3")
+    train(SPLIT)
+    log = Path("out/train.log").read_text()
+    for row in ("257 tokens, padded to 384", "parameters  34,208", "resuming from"):
+        assert row in log
+    line = next(line for line in log.splitlines() if "[train] step 6/6" in line)
+    names = "avg_batch_cost,speed,ips_total,ips,ips_per_device,loss_scale,learning rate,found_inf"
+    for name in [*names.split(","), "memory", "grad_norm", "TFLOP/s"]:
+        assert f" {name}: " in line
+    last = records()[-1]
+    assert f"loss: {last['loss']:.4f}" in line
+    assert last["tokens_per_s"] == pytest.approx(64 / last["avg_batch_cost"])
+
+    for name in last.keys() - {"split", "step"}:
+        steps, values = zip(*dashboard(f"train/{name}"), strict=True)
+        assert (list(steps), list(values)) == (column("step"), pytest.approx(column(name)))
+    assert [step for step, _ in dashboard("eval/loss")] == [3, 6]
+    picture = matplotlib.image.imread("out/curves.png")[..., :3]
+    assert (picture[..., 0] - picture[..., 2] > 0.8).any()  # the orange of validation
+
+
+def test_the_stored_configuration_runs_again():
+    train(SPLIT)
+    again = fleetx.load_config("out/config.yaml", ["Engine.save_load.output_dir=again"])
+    assert again.model.vocab_size == 257
+    fleetx.train(again)
+    assert column("loss", "again") == column("loss")
+
+
+def test_the_profiler_writes_a_trace_with_our_kernels(logged, kernels):
+    train("Profiler={enable: true, scheduler: [1, 3], profiler_log: trace}")
+    (trace,) = Path("trace").iterdir()
+    names = [event.get("name", "") for event in json.loads(trace.read_text())["traceEvents"]]
+    assert sum(name.startswith("fleetx::attention_forward") for name in names) == 2 * 2
+    assert "fleetx::matmul" in logged.text
+
+
+def test_a_terminal_gets_progress_bars():
+    small_config()
+    reader, terminal = pty.openpty()
+    arguments = command("train", "-c", SMALL, "-o", "Engine={max_steps: 400, logging_freq: 100}")
+    env = environment(TERM="xterm", COLUMNS="120")
+    with subprocess.Popen(
+        arguments, env=env, stdout=subprocess.DEVNULL, stderr=terminal
+    ) as process:
+        os.close(terminal)
+        shown = b""
+        with pytest.raises(OSError):  # how a terminal says that the other side has gone
+            while True:
+                shown += os.read(reader, 1 << 16)
+    os.close(reader)
+    assert process.returncode == 0
+    for text in ("━", "this step", " left", "[train] step 400/400"):
+        assert text in shown.decode()

@@ -1,0 +1,75 @@
+"""Small runs, and ways to look at what they wrote."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import fleetx
+from fleetx.checkpoint.series import find_checkpoint
+from fleetx.distributed.group import Group
+from fleetx.distributed.shard import Shard
+
+ROOT = Path(__file__).parents[1]
+SMALL = Path(__file__).with_name("small.yaml")
+TEXT = "".join(f"{n} green bottles, {n * n} on the wall.\n" for n in range(120))
+
+
+def small_config(*overrides, out="out", ranks=None):
+    """tests/small.yaml, on a text in the working folder."""
+    if not Path("text.txt").exists():
+        Path("text.txt").write_text(TEXT)
+    overrides = [f"Engine.save_load.output_dir={out}", *overrides]
+    return fleetx.load_config(SMALL, overrides, ranks=ranks)
+
+
+def train(*overrides, out="out"):
+    return fleetx.train(small_config(*overrides, out=out))
+
+
+def records(out="out", split="train"):
+    lines = Path(out, "metrics.jsonl").read_text().splitlines()
+    return [record for record in map(json.loads, lines) if record["split"] == split]
+
+
+def column(name, out="out", split="train"):
+    return [record[name] for record in records(out, split)]
+
+
+def saved_steps(out="out"):
+    return sorted(int(path.name[5:]) for path in Path(out).glob("checkpoints/step_*"))
+
+
+def tensors(path="out"):
+    """Every tensor of a checkpoint, or of a run's newest, whole."""
+    checkpoint = find_checkpoint(Path(path), Group())
+    return {name: checkpoint.read(Shard.whole(name, s)) for name, s in checkpoint.shapes.items()}
+
+
+def assert_same_bits(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        assert first[name].tobytes() == second[name].tobytes(), name
+
+
+def relative_error(found, expected):
+    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    assert found.shape == expected.shape
+    return np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-30)
+
+
+def environment(**more):
+    return os.environ | {"PYTHONPATH": str(ROOT)} | more
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "fleetx", *map(str, arguments)]
+
+
+def run_command(*arguments, **env):
+    return subprocess.run(
+        command(*arguments), env=environment(**env), capture_output=True, text=True, timeout=300
+    )

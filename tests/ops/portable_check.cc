@@ -1,0 +1,104 @@
+// Runs every CPU kernel on odd sizes and prints the results, so that builds for different
+// processors can be compared. Exact-size buffers let the sanitizers see any stray access.
+#include <cstdio>
+#include <vector>
+
+#include "optimizer/backends.h"
+
+using Index = std::int64_t;
+using Floats = std::vector<float>;
+using Keys = const std::uint64_t*;
+
+extern "C" {
+void fleetx_set_threads(Index);
+void fleetx_matmul(const float*, Index, const float*, Index, const float*, float*, Index, Index, Index, Index);
+void fleetx_attention_forward(const float*, float*, float*, Keys, double, Index, Index, Index, Index);
+void fleetx_attention_backward(const float*, const float*, const float*, const float*, float*, Keys, double,
+                               Index, Index, Index, Index);
+void fleetx_layer_norm_forward(const float*, const float*, const float*, float*, float*, double, Index, Index);
+void fleetx_layer_norm_backward(const float*, const float*, const float*, const float*, float*, float*, float*,
+                                Index, Index);
+void fleetx_bias_gelu_forward(const float*, const float*, float*, Index, Index);
+void fleetx_bias_gelu_backward(const float*, const float*, const float*, float*, float*, Index, Index);
+void fleetx_dropout_add_forward(const float*, const float*, const float*, float*, Keys, double, Index, Index);
+void fleetx_dropout_add_backward(const float*, float*, float*, Keys, double, Index, Index);
+void fleetx_embedding_forward(const float*, const Index*, float*, Index, Index, Index);
+void fleetx_embedding_backward(const float*, const Index*, float*, Index, Index, Index, Index);
+void fleetx_softmax_statistics(float*, const Index*, float*, Index, Index);
+void fleetx_softmax_gradient(float*, const Index*, const float*, Index, Index);
+void fleetx_scale(const float*, double, float*, Index, Index);
+}
+
+std::uint64_t next() {
+  static std::uint64_t state = 1;
+  return state = state * 6364136223846793005u + 1442695040888963407u;
+}
+
+Floats noise(Index count) {
+  Floats values(count);
+  for (float& value : values) value = (next() >> 40) / 8388608.0f - 1.0f;
+  return values;
+}
+
+void print(const char* name, const Floats& values) {
+  std::printf("%s", name);
+  for (float value : values) std::printf(" %.8g", value);
+  std::printf("\n");
+}
+
+int main() {
+  fleetx_set_threads(3);
+  const Index rows = 53, width = 77, depth = 401, heads = 2, dim = 21, size = rows * width;
+  std::vector<std::uint64_t> keys(heads * rows);
+  for (auto& key : keys) key = next();
+  std::vector<Index> ids(rows);
+  for (Index& id : ids) id = static_cast<Index>(next() >> 58) - 4;
+  const Floats a = noise(rows * depth), b = noise(depth * width), x = noise(size), dy = noise(size);
+  const Floats bias = noise(width), gain = noise(width);
+  Floats y(size), dx(size), d_bias(width), d_gain(width), two(2 * rows), three(3 * rows);
+
+  for (Index flags = 0; flags < 4; ++flags) {
+    fleetx_matmul(a.data(), flags & 1, b.data(), flags & 2, bias.data(), y.data(), flags > 0, rows, width, depth);
+    print("matmul", y);
+  }
+
+  const Floats qkv = noise(rows * heads * 3 * dim), d_out = noise(rows * heads * dim);
+  Floats out(d_out.size()), d_qkv(qkv.size());
+  fleetx_attention_forward(qkv.data(), out.data(), two.data(), keys.data(), 0.2, 1, rows, heads, dim);
+  fleetx_attention_backward(qkv.data(), out.data(), two.data(), d_out.data(), d_qkv.data(), keys.data(), 0.2, 1,
+                            rows, heads, dim);
+  print("attention", out), print("attention_gradient", d_qkv);
+
+  fleetx_layer_norm_forward(x.data(), gain.data(), bias.data(), y.data(), two.data(), 1e-5, rows, width);
+  fleetx_layer_norm_backward(x.data(), gain.data(), two.data(), dy.data(), dx.data(), d_gain.data(), d_bias.data(),
+                             rows, width);
+  print("norm", y), print("norm_gradient", dx), print("norm_gain", d_gain), print("norm_bias", d_bias);
+
+  fleetx_bias_gelu_forward(x.data(), bias.data(), y.data(), rows, width);
+  fleetx_bias_gelu_backward(x.data(), bias.data(), dy.data(), dx.data(), d_bias.data(), rows, width);
+  print("gelu", y), print("gelu_gradient", dx), print("gelu_bias", d_bias);
+
+  fleetx_dropout_add_forward(x.data(), bias.data(), dy.data(), y.data(), keys.data(), 0.3, rows, width);
+  fleetx_dropout_add_backward(dy.data(), dx.data(), d_bias.data(), keys.data(), 0.3, rows, width);
+  print("dropout", y), print("dropout_gradient", dx), print("dropout_bias", d_bias);
+
+  fleetx_embedding_forward(x.data(), ids.data(), y.data(), rows, rows, width);
+  fleetx_embedding_backward(dy.data(), ids.data(), dx.data(), 0, rows, rows, width);
+  print("embedding", y), print("embedding_gradient", dx);
+
+  fleetx_scale(x.data(), 9.0, y.data(), 1, size);
+  fleetx_softmax_statistics(y.data(), ids.data(), three.data(), rows, width);
+  fleetx_softmax_gradient(y.data(), ids.data(), gain.data(), rows, width);
+  print("softmax", three), print("softmax_gradient", y);
+
+  using namespace fleetx::optimizer;
+  Floats weight = x, mean(size), variance(size);
+  std::vector<std::uint16_t> copy(size);
+  const Gradient gradient{dy.data(), size, 1, Format::kFloat32};
+  double squares, divisor = 2.0;
+  std::int64_t updates = 0;
+  cpu::sum_squares({gradient}, &squares);
+  cpu::step({{gradient, weight.data(), {mean.data(), variance.data()}, copy.data(), Format::kFloat16, true}},
+            {Rule::kAdamW, 0.1, 0.9, 0.95, 1e-3, 0.1, 1.0}, {&squares, &divisor, &updates});
+  print("adamw", weight);
+}

@@ -1,0 +1,175 @@
+"""Each kernel against its plain twin in float64: the result and every gradient."""
+
+import numpy as np
+import paddle
+import pytest
+import torch
+
+from fleetx import ops
+from fleetx.ops import loss, native, randomness
+from fleetx.ops.attention import plain_attention, stock_attention
+from tests.helpers import relative_error
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+rng = np.random.default_rng(0)
+ROWS_AND_WIDTHS = [(1, 2), (3, 17), (33, 64), (70, 131)]
+
+
+def normal(*shape, scale=1.0):
+    return (rng.standard_normal(shape) * scale).astype(np.float32)
+
+
+def differentiate(op, arrays, dtype, passes=1):
+    inputs = [paddle.to_tensor(array, dtype, stop_gradient=False) for array in arrays]
+    for _ in range(passes):
+        out = op(*inputs)
+        upstream = np.random.default_rng(1).standard_normal(out.shape).astype(np.float32)
+        (out * paddle.to_tensor(upstream, dtype)).sum().backward()
+    return [out.numpy(), *(tensor.grad.numpy() for tensor in inputs)]
+
+
+def assert_matches_twin(op, *arrays):
+    """Float64 tensors take the twin. The second pass adds to the gradients of the first."""
+    found, expected = (differentiate(op, arrays, dtype, 2) for dtype in ("float32", "float64"))
+    for actual, wanted in zip(found, expected, strict=True):
+        assert relative_error(actual, wanted) < 3e-6 or np.abs(actual - wanted).max() < 1e-6
+
+
+def row_mask(rows, probability=0.3):
+    return ops.DropoutMask(probability, "layer", np.arange(rows))
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"),
+    [(1, 1, 1), (5, 3, 7), (6, 16, 64), (49, 385, 65), (130, 800, 531), (777, 33, 18)],
+)
+def test_linear(rows, inputs, outputs):
+    x, weight = normal(rows, inputs), normal(inputs, outputs)
+    assert_matches_twin(ops.linear, x, weight, normal(outputs))
+    assert_matches_twin(ops.linear, x[None], weight)
+
+
+def test_ops_take_views_and_frozen_inputs():
+    assert_matches_twin(lambda x, w: ops.linear(x.T[1:], w[:, ::2]), normal(9, 5), normal(9, 8))
+    x, frozen = paddle.to_tensor(normal(4, 4), stop_gradient=False), paddle.ones([4, 4])
+    ops.layer_norm(ops.linear(x, frozen, frozen[0]), frozen[1], frozen[2]).sum().backward()
+    assert x.grad is not None
+    assert frozen.grad is None
+
+
+def test_mismatched_shapes_never_reach_a_kernel():
+    with pytest.raises(ValueError, match="shape"):
+        ops.linear(paddle.ones([2, 3]), paddle.ones([4, 5]))
+    with pytest.raises(ValueError, match="mask for 5 rows"):
+        ops.dropout_add(paddle.ones([2, 3]), None, None, row_mask(5))
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 5), *ROWS_AND_WIDTHS[1:]])
+def test_layer_norm(rows, width):
+    assert_matches_twin(ops.layer_norm, normal(rows, width) + 3, normal(width), normal(width))
+
+
+@pytest.mark.parametrize(("rows", "width"), ROWS_AND_WIDTHS)
+@pytest.mark.parametrize("scale", [1, 30])
+def test_bias_gelu(rows, width, scale):
+    assert_matches_twin(ops.bias_gelu, normal(rows, width, scale=scale), normal(width))
+
+
+@pytest.mark.parametrize(("rows", "width"), ROWS_AND_WIDTHS)
+@pytest.mark.parametrize("dropout", [False, True])
+def test_dropout_add(rows, width, dropout):
+    mask, x = row_mask(rows) if dropout else None, normal(rows, width)
+    assert_matches_twin(lambda *a: ops.dropout_add(*a, mask), x, normal(width), normal(rows, width))
+    assert_matches_twin(lambda x: ops.dropout_add(x, None, None, mask), x)
+    assert_matches_twin(lambda x: ops.dropout_add(x, None, x, mask), x)
+
+
+def test_dropout_masks_are_fair_and_independent():
+    def kept(layer="a", seed=0, first_sample=0):
+        with randomness.at(randomness.Place(seed, first_sample)):
+            mask = ops.DropoutMask(0.25, layer, np.arange(400))
+        return ops.dropout_add(paddle.ones([400, 500]), None, None, mask).numpy()
+
+    base = kept()
+    assert set(np.unique(base)) == {0, np.float32(4 / 3)}
+    assert abs((base == 0).mean() - 0.25) < 0.004
+    others = [kept(layer="b"), kept(seed=1), np.roll(base, 1, 0), np.roll(base, 1, 1)]
+    for other in others:
+        assert abs(np.corrcoef(base.ravel(), other.ravel())[0, 1]) < 0.01
+    assert np.array_equal(kept(first_sample=100)[:300], base[100:])
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "heads", "dim"),
+    [(1, 1, 1, 1), (2, 7, 3, 5), (1, 48, 2, 16), (2, 49, 1, 64), (1, 201, 2, 80)],
+)
+@pytest.mark.parametrize("dropout", [False, True])
+def test_attention(batch, length, heads, dim, dropout):
+    mask = row_mask(batch * heads * length) if dropout else None
+    qkv = normal(batch, length, heads, 3, dim)
+    assert_matches_twin(lambda qkv: ops.causal_attention(qkv, mask), qkv)
+
+
+@pytest.mark.parametrize("attention", [plain_attention, stock_attention])
+def test_attention_twins_match_pytorch(attention):
+    qkv = normal(2, 9, 3, 3, 8)
+    parts = torch.tensor(qkv).permute(3, 0, 2, 1, 4)
+    expected = torch.nn.functional.scaled_dot_product_attention(*parts, is_causal=True)
+    found = attention(paddle.to_tensor(qkv), None).numpy()
+    assert relative_error(found, expected.transpose(1, 2).flatten(2)) < 1e-6
+
+
+def test_embedding():
+    ids = paddle.to_tensor([[0, 10, 3, 3], [-2, 11, 3, 99]])
+    assert_matches_twin(lambda table: ops.embedding(table, ids), normal(11, 19))
+    assert ops.embedding(paddle.ones([11, 2]), ids).numpy()[1, :, 0].tolist() == [0, 0, 1, 0]
+
+
+@pytest.mark.parametrize(("rows", "size", "padded"), [(1, 2, 2), (7, 37, 64), (50, 401, 512)])
+@pytest.mark.parametrize("chunk_values", [1000, loss.CHUNK_VALUES])
+def test_head_loss(rows, size, padded, chunk_values, monkeypatch):
+    monkeypatch.setattr(loss, "CHUNK_VALUES", chunk_values)
+    labels = rng.integers(size, size=rows)
+    labels[1::3] = -100
+
+    def op(hidden, table):
+        return ops.head_loss(hidden, table, paddle.to_tensor(labels), ops.VocabularyPart(size))
+
+    hidden, table = normal(rows, 24), normal(padded, 24, scale=0.3)
+    assert_matches_twin(op, hidden, table)
+    logits = torch.tensor(hidden @ table[:size].T)
+    expected = torch.nn.functional.cross_entropy(logits, torch.tensor(labels), reduction="sum")
+    with paddle.no_grad():
+        assert op(*map(paddle.to_tensor, (hidden, table))).item() == pytest.approx(
+            expected.item(), 1e-5
+        )
+
+
+@pytest.mark.usefixtures("both_paths")
+def test_padded_tokens_get_no_probability_and_no_gradient():
+    table = paddle.concat([paddle.zeros([5, 4]), paddle.full([3, 4], 50.0)])
+    table.stop_gradient = False
+    total = ops.head_loss(paddle.ones([1, 4]), table, paddle.to_tensor([2]), ops.VocabularyPart(5))
+    total.backward()
+    assert total.item() == pytest.approx(np.log(5))
+    assert not table.grad.numpy()[5:].any()
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    labels, part = paddle.to_tensor(rng.integers(90, size=200)), ops.VocabularyPart(90)
+
+    def op(x, weight, bias, table):
+        x = ops.bias_gelu(ops.linear(x, weight), bias)
+        x = ops.layer_norm(x, bias, bias).reshape([2, 100, 4, 3, 40])
+        return ops.head_loss(ops.causal_attention(x, row_mask(800)), table, labels, part)
+
+    arrays = normal(200, 500), normal(500, 480, scale=0.1), normal(480), normal(96, 160)
+    results = []
+    try:
+        for threads in (1, 2, 7):
+            native.call("set_threads", threads)
+            results.append([array.tobytes() for array in differentiate(op, arrays, "float32")])
+    finally:
+        native.call("set_threads", native.thread_count())
+    assert results[0] == results[1] == results[2]

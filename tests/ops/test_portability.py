@@ -1,0 +1,53 @@
+"""Builds for other processors give what this machine's build gives, which the twins vouch for."""
+
+import platform
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fleetx.ops import build
+from tests.helpers import relative_error
+
+FILES = [
+    Path(__file__).with_name("portable_check.cc"),
+    *build.SOURCES.glob("cpu/*.cc"),
+    build.SOURCES / "optimizer/cpu.cc",
+]
+SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+
+
+def results(folder, compiler, flags, emulator=()):
+    start = [compiler, *build.CXX_FLAGS, *flags, f"-I{build.SOURCES}"]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda f: subprocess.run([*start, "-c", f], cwd=folder, check=True), FILES))
+    subprocess.run([*start, *folder.glob("*.o"), "-ocheck"], cwd=folder, check=True)
+    lines = subprocess.check_output([*emulator, folder / "check"], text=True).splitlines()
+    return [(name, np.array(values, float)) for name, *values in map(str.split, lines)]
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    return results(tmp_path_factory.mktemp("native"), "g++", build._processor_flags())
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compares from an x86-64 machine")
+@pytest.mark.parametrize(
+    ("compiler", "flags", "emulator"),
+    [
+        pytest.param("g++", ["-march=haswell"], [], id="avx2"),
+        pytest.param("g++", ["-march=x86-64"], [], id="sse2"),
+        pytest.param("aarch64-linux-gnu-g++", ["-static"], ["qemu-aarch64"], id="arm"),
+        pytest.param("g++", ["-march=native", *SANITIZERS], [], id="sanitizers"),
+    ],
+)
+def test_another_build_agrees(compiler, flags, emulator, expected, tmp_path):
+    if not all(map(shutil.which, [compiler, *emulator])):
+        pytest.skip(f"needs {compiler} and {' '.join(emulator)}")
+    found = results(tmp_path, compiler, flags, emulator)
+    assert len(found) == 21
+    for (name, values), (_, wanted) in zip(found, expected, strict=True):
+        assert relative_error(values, wanted) < 2e-6, name
