@@ -1,0 +1,34 @@
+"""Files as the first release wrote them. They must open in every later one."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+
+import fleetx
+from fleetx.data.token_files import open_token_file
+from tests.helpers import assert_same_bits, column, tensors
+
+FILES = Path(__file__).with_name("v1")
+
+
+def test_token_files_open():
+    tokens = open_token_file(FILES / "tokens_ids.npy")
+    assert tokens.ids.tolist() == [*b"one fish two fish", 256, *b"red fish blue fish", 256]
+    assert (tokens.lengths.tolist(), tokens.tokenizer) == ([18, 19], "bytes")
+
+
+def test_a_checkpoint_opens_whole():
+    stored = {}
+    for path in FILES.glob("checkpoint/*.safetensors"):
+        stored |= load_file(path)
+    assert len(stored) == 3 * 16
+    assert_same_bits(tensors(FILES / "checkpoint"), stored)
+
+
+def test_a_checkpoint_resumes_as_its_own_run_went_on():
+    shutil.copytree(FILES, ".", dirs_exist_ok=True)
+    fleetx.train(fleetx.load_config("run.yaml", ["Engine.save_load.ckpt_dir=checkpoint"]))
+    assert column("step") == [3, 4]
+    assert column("loss") == pytest.approx([5.095814, 4.682219], abs=1e-5)
