@@ -22,6 +22,7 @@ setup(
         "matplotlib>=3.7",
         "ml_dtypes>=0.4",
         "numpy>=1.26",
+        "psutil>=5.9",
         "pydantic>=2.7,<3",
         "pyyaml>=6",
         "rich>=13",

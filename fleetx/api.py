@@ -18,7 +18,7 @@ def train(config: Config) -> "Outcome":
     from fleetx.modules import module_class
 
     config = config.model_copy(deep=True)  # the module fills in what it learns
-    build_module = module_class(config.model.module)
+    build_module = module_class(config)
     layout = start(config)
     with output.claimed(output.output_folder(config), layout.world):
         return Trainer(build_module(config, layout)).run()

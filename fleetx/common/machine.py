@@ -42,9 +42,10 @@ def _usable_cores() -> int:
 
 
 def hush_paddle_import() -> None:
-    """Call before Paddle is imported, which would warn of two things that do not apply to us."""
+    """Call before Paddle is imported, which would speak of things that do not concern users."""
     warnings.filterwarnings("ignore", message="No ccache found")
     if "paddle" not in sys.modules:
+        os.environ.setdefault("GLOG_minloglevel", "1")  # its notes on each connection
         os.environ.pop("OMP_NUM_THREADS", None)  # thread_count() remembers it
 
 

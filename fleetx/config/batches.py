@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fleetx.common.errors import either
 from fleetx.config.fields import ConfigError
-from fleetx.config.parallel import data_ranks, divisors
+from fleetx.config.parallel import Degrees, divisors
 from fleetx.config.schema import Config, Split
 
 _DEFAULT_GLOBAL_BATCH = 8
@@ -20,7 +20,7 @@ def batch_sizes(config: Config, split: Split) -> BatchSizes:
     """The sizes of one split in a resolved configuration."""
     own = config.data.section(split).sampler.batch_size
     if own and split != "train":
-        return BatchSizes(own, -(-own // data_ranks(config)))
+        return BatchSizes(own, -(-own // Degrees.of(config).data_ranks))
     assert config.global_.global_batch_size and config.global_.micro_batch_size
     return BatchSizes(config.global_.global_batch_size, config.global_.micro_batch_size)
 
@@ -38,20 +38,26 @@ def resolve_batches(config: Config) -> None:
                 f"is {part}, which does not divide the local batch of {local}; "
                 f"use {either(divisors(local))}",
             )
-    micro = sizes.micro_batch_size or local // (accumulation or 1)
+    micro = sizes.micro_batch_size or local // (accumulation or _default_passes(config, local))
     if accumulation and micro * accumulation != local:
         raise ConfigError(
             "Engine.accumulate_steps",
             f"is {accumulation}, but the local batch of {local} makes {local // micro} "
             f"micro-batches of {micro}; leave it blank",
         )
-    sizes.global_batch_size = local * data_ranks(config)
+    sizes.global_batch_size = local * Degrees.of(config).data_ranks
     sizes.local_batch_size, sizes.micro_batch_size = local, micro
     config.engine.accumulate_steps = local // micro
 
 
+def _default_passes(config: Config, local: int) -> int:
+    """One, or enough that a pipeline's stages idle for less than a fifth of a step."""
+    stages = config.distributed.pp_degree
+    return min((n for n in divisors(local) if stages == 1 or n >= 4 * stages), default=local)
+
+
 def _local_batch(config: Config) -> int:
-    sizes, ranks = config.global_, data_ranks(config)
+    sizes, ranks = config.global_, Degrees.of(config).data_ranks
     whole, local = sizes.global_batch_size, sizes.local_batch_size
     if alias := config.data.train.sampler.batch_size:
         if local and alias != local:

@@ -1,9 +1,59 @@
 """Degree arithmetic: ranks = dp x sharding x mp x pp x sep."""
 
+from __future__ import annotations
+
 import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 
 from fleetx.config.fields import ConfigError
 from fleetx.config.schema import Config
+
+KEYS = {
+    "dp": "Distributed.dp_degree",
+    "sharding": "Distributed.sharding.sharding_degree",
+    "mp": "Distributed.mp_degree",
+    "pp": "Distributed.pp_degree",
+    "sep": "Distributed.sep_degree",
+    "virtual": "Model.virtual_pp_degree",
+}
+
+
+@dataclass(frozen=True)
+class Degrees:
+    dp: int = 1
+    sharding: int = 1
+    mp: int = 1
+    pp: int = 1
+    sep: int = 1
+    virtual: int = 1  # chunks of the model per pipeline stage
+
+    @classmethod
+    def of(cls, config: Config) -> Degrees:
+        given = config.distributed
+        return cls(
+            given.dp_degree or 1,
+            given.sharding.sharding_degree,
+            given.mp_degree,
+            given.pp_degree,
+            given.sep_degree,
+            config.model.virtual_pp_degree if given.pp_degree > 1 else 1,
+        )
+
+    @property
+    def data_ranks(self) -> int:
+        """How many ranks divide a batch among them."""
+        return self.dp * self.sharding
+
+    @property
+    def ranks(self) -> int:
+        return self.data_ranks * self.mp * self.pp * self.sep
+
+    def above_one(self) -> dict[str, int]:
+        return {name: n for name, n in asdict(self).items() if n > 1 and name != "virtual"}
+
+    def __str__(self) -> str:
+        return " x ".join(f"{name} {n}" for name, n in self.above_one().items()) or "one process"
 
 
 def divisors(number: int) -> list[int]:
@@ -11,27 +61,24 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // n for n in small)})
 
 
-def data_ranks(config: Config) -> int:
-    """How many ranks divide a batch among them."""
-    return (config.distributed.dp_degree or 1) * config.distributed.sharding.sharding_degree
+def factorisations(number: int, factors: int) -> Iterator[tuple[int, ...]]:
+    if factors == 1:
+        yield (number,)
+        return
+    for first in divisors(number):
+        yield from ((first, *rest) for rest in factorisations(number // first, factors - 1))
 
 
 def resolve_degrees(config: Config, ranks: int) -> None:
+    """Gives a blank `dp_degree` the ranks that are left."""
     distributed = config.distributed
     if distributed.sharding.sharding_offload:
         raise ConfigError("Distributed.sharding.sharding_offload", "is not supported")
-    degrees = {
-        "Distributed.dp_degree": distributed.dp_degree or ranks,
-        "Distributed.sharding.sharding_degree": distributed.sharding.sharding_degree,
-        "Distributed.mp_degree": distributed.mp_degree,
-        "Distributed.pp_degree": distributed.pp_degree,
-        "Distributed.sep_degree": distributed.sep_degree,
-    }
-    for key, degree in degrees.items():
-        if degree > 1:
-            raise ConfigError(key, f"is {degree}, but only one device is supported")
-    distributed.dp_degree = 1
+    distributed.dp_degree = distributed.dp_degree or max(1, ranks // Degrees.of(config).ranks)
 
 
-def check_model_layout(config: Config) -> None:
-    pass
+def passes_to_run(passes: int, stages: int, virtual: int) -> int:
+    """The fewest passes, of at least `passes`, that fleet has a pipeline schedule for."""
+    if virtual == 1:
+        return passes
+    return stages if passes <= stages else max(passes, 2 * stages)

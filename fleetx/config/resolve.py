@@ -3,7 +3,8 @@
 from fleetx.common.errors import either
 from fleetx.config.batches import resolve_batches
 from fleetx.config.fields import ConfigError
-from fleetx.config.parallel import check_model_layout, divisors, resolve_degrees
+from fleetx.config.layouts import check_layout
+from fleetx.config.parallel import divisors, resolve_degrees
 from fleetx.config.schema import Config, DataConfig, EngineConfig, ScheduleConfig, ScheduleName
 
 COSINE: ScheduleName = "CosineAnnealingWithWarmupDecay"
@@ -27,13 +28,15 @@ def resolve(config: Config, ranks: int) -> None:
     start, stop = config.profiler.scheduler
     if start >= stop:
         raise ConfigError("Profiler.scheduler", f"is [{start}, {stop}], which holds no step")
-    if config.model.module == "GPTModule" and not config.model.pretrained:
-        check_gpt(config)
     resolve_degrees(config, ranks)
     resolve_batches(config)
+    if config.model.module == "GPTModule" and not config.model.pretrained:
+        check_gpt(config, ranks)
+    else:
+        check_layout(config, ranks, knows_model=False)
 
 
-def check_gpt(config: Config) -> None:
+def check_gpt(config: Config, ranks: int) -> None:
     """The checks that need the architecture, which `Model.pretrained` supplies only later."""
     model = config.model
     if model.hidden_size % model.num_attention_heads:
@@ -56,7 +59,7 @@ def check_gpt(config: Config) -> None:
                 f"is {length}, beyond the model's {model.max_position_embeddings} positions; "
                 "lower it or raise Model.max_position_embeddings",
             )
-    check_model_layout(config)
+    check_layout(config, ranks, knows_model=True)
 
 
 def _resolve_engine(engine: EngineConfig) -> None:

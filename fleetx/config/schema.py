@@ -28,7 +28,9 @@ class GlobalConfig(Section):
     )
     local_batch_size: Count | None = key(None, "Samples per update on one data-parallel rank.")
     micro_batch_size: Count | None = key(
-        None, "Samples per forward pass. Lower it to save memory; the result stays the same."
+        None,
+        "Samples per forward pass. Lower it to save memory; the result stays the same. Blank is "
+        "the local batch, or in a pipeline a size that makes four passes per stage.",
     )
 
 

@@ -76,7 +76,8 @@ def stack_ranks(x: Tensor, group: Group) -> Tensor:
 
 def own_segment(x: NDArray[Any], layout: Layout) -> NDArray[Any]:
     """This rank's stretch of x[batch, positions]."""
-    return np.split(x, layout.sep.size, axis=1)[layout.sep.rank]
+    stretch = x.shape[1] // layout.sep.size
+    return x[:, layout.sep.rank * stretch : (layout.sep.rank + 1) * stretch]
 
 
 def trade_heads_for_positions(qkv: Tensor, sep: Group) -> Tensor:

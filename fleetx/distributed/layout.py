@@ -1,6 +1,7 @@
 """This rank's place in the job."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from fleetx.distributed.group import Group
 
@@ -22,6 +23,7 @@ class Layout:
     sharding_stage: int = 0  # 0 without sharding
     sequence_parallel: bool = False
     chunks_per_stage: int = 1
+    hybrid_groups: Any = None  # fleet's HybridCommunicateGroup
 
     @property
     def data_ranks(self) -> int:

@@ -1,19 +1,39 @@
 """Chooses the device and joins the other ranks."""
 
 import logging
+from dataclasses import replace
 
 import paddle
 
+from fleetx.common.console import log
 from fleetx.common.errors import InputError
-from fleetx.common.machine import keep_freed_memory, thread_count
+from fleetx.common.machine import is_first_rank, keep_freed_memory, thread_count, world_size
 from fleetx.config import Config
+from fleetx.config.parallel import Degrees
+from fleetx.distributed import gloo, topology
 from fleetx.distributed.layout import Layout
 
 
 def start(config: Config) -> Layout:
     logging.getLogger().setLevel(logging.WARNING)  # Paddle's import lets every library talk
     _choose_device(config.global_.device)
-    return Layout()
+    degrees = Degrees.of(config)
+    if degrees.ranks != world_size():
+        raise InputError(
+            f"the configuration was read for {degrees.ranks} ranks, but this launch has "
+            f"{world_size()}"
+        )
+    if degrees.ranks == 1:
+        return Layout()
+    if not is_first_rank():
+        log.setLevel(logging.WARNING)
+    if not on_gpu():
+        gloo.install()
+    return replace(
+        topology.join(degrees),
+        sharding_stage=config.distributed.sharding.sharding_stage if degrees.sharding > 1 else 0,
+        sequence_parallel=config.model.sequence_parallel and degrees.mp > 1,
+    )
 
 
 def on_gpu() -> bool:

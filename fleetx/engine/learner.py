@@ -13,6 +13,7 @@ from fleetx.distributed.gradients import GradientReducer
 from fleetx.distributed.startup import on_gpu
 from fleetx.engine.module import Module
 from fleetx.engine.passes import MicroBatch, OnPass, Passes
+from fleetx.engine.pipeline_passes import PipelinePasses
 from fleetx.engine.precision import Precision
 from fleetx.engine.resume import RunState
 from fleetx.ops import randomness
@@ -41,7 +42,9 @@ class Learner:
         self.optimizer = Optimizer(config.optimizer, self._trained)
         self.scaler = LossScaler(self.precision.initial_loss_scale)
         self._reducer = GradientReducer(self._trained, self.layout)
-        self._passes = Passes(module, self.precision)
+        self._passes = (PipelinePasses if self.layout.pp.size > 1 else Passes)(
+            module, self.precision
+        )
 
         trained = sum(weight.shard.size for weight in self._trained if weight.is_primary)
         stored = sum(shard.size for pieces in self.own_tensors() for shard, _ in pieces)

@@ -28,6 +28,7 @@ class Module(ABC):
     """Subclass this and name the class in `Model.module`. Three methods are required."""
 
     model: nn.Layer  # what `build_model` returned
+    splits_model = False  # whether it runs under tensor, pipeline and segment parallelism
 
     def __init__(self, config: Config, layout: Layout) -> None:
         self.config, self.layout = config, layout
@@ -42,6 +43,10 @@ class Module(ABC):
     @abstractmethod
     def step(self, batch: Any) -> Losses:
         """The forward pass, for training and for evaluation."""
+
+    def step_chunk(self, batch: Any, chunk: int, hidden: Tensor | None) -> Tensor | Losses:
+        """In a pipeline, one chunk of `step`. The first gets None, and the last returns Losses."""
+        raise NotImplementedError(f"{type(self).__name__} cannot run in a pipeline")
 
     def identity(self) -> dict[str, Any]:
         """JSON values that a resumed run must share with the stored one."""

@@ -1,6 +1,7 @@
 """The output folder, which belongs to one job at a time."""
 
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -40,7 +41,21 @@ def claimed(folder: Path, world: Group) -> Iterator[None]:
                 ) from None
 
         world.on_first(claim)
+        if world.size > 1:
+            _require_shared(folder, world)
         yield
+
+
+def _require_shared(folder: Path, world: Group) -> None:
+    probe = folder / world.on_first(lambda: f".probe-{uuid.uuid4()}")
+    world.on_first(probe.touch)
+    sees = world.gather_json(probe.exists())
+    world.on_first(probe.unlink)
+    if not all(sees):
+        raise InputError(
+            f"rank {sees.index(False)} does not see the files that rank 0 writes to {folder}; put "
+            "Engine.save_load.output_dir on a file system that all hosts share"
+        )
 
 
 def write_config(folder: Path, config: Config) -> None:

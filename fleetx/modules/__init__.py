@@ -5,13 +5,26 @@ import sys
 from pathlib import Path
 
 from fleetx.common.errors import InputError, suggestion
+from fleetx.config import Config
+from fleetx.config.parallel import KEYS, Degrees
 from fleetx.engine.module import Module
 from fleetx.modules.pretrain import GPTModule
 
 BUILT_IN: dict[str, type[Module]] = {"GPTModule": GPTModule}
 
 
-def module_class(name: str) -> type[Module]:
+def module_class(config: Config) -> type[Module]:
+    found = _find(config.model.module)
+    splits = [name for name in Degrees.of(config).above_one() if name in ("mp", "pp", "sep")]
+    if splits and not found.splits_model:
+        raise InputError(
+            f"{KEYS[splits[0]]} is above 1, but {config.model.module} cannot divide its model; "
+            "give those ranks to dp_degree or sharding_degree"
+        )
+    return found
+
+
+def _find(name: str) -> type[Module]:
     """A built-in module, or a class named by its import path from the working folder."""
     if name in BUILT_IN:
         return BUILT_IN[name]

@@ -24,7 +24,7 @@ class GPTSetup:
             model.vocab_size = model.vocab_size or self.tokenizer().vocab_size
             self.tokenizer()
         model.ffn_hidden_size = model.inner_size
-        check_gpt(config)
+        check_gpt(config, world.size)
 
     def tokenizer(self) -> Tokenizer:
         """Loaded on demand, since token files and a given `vocab_size` need no download."""

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from paddle import Tensor
+
 from fleetx.checkpoint.source import TensorSource
 from fleetx.config.schema import Config, Split
 from fleetx.data.samples import Samples
 from fleetx.data.windows import TokenBatch
+from fleetx.distributed.flow import own_segment
 from fleetx.distributed.layout import Layout
 from fleetx.engine.module import Losses, Module
 from fleetx.models.gpt import GPT, sizes
@@ -14,6 +17,8 @@ from fleetx.modules.pretrain_data import PretrainData
 
 
 class GPTModule(Module):
+    splits_model = True
+
     def __init__(self, config: Config, layout: Layout) -> None:
         super().__init__(config, layout)
         self.setup = GPTSetup(config, layout.world)
@@ -26,8 +31,14 @@ class GPTModule(Module):
         return self._data.samples(split)
 
     def step(self, batch: TokenBatch) -> Losses:
-        hidden = self.model(self.model.embed(batch.tokens))  # [batch, length, width]
-        return Losses(self.model.loss_sum(hidden, batch.labels), int((batch.labels >= 0).sum()))
+        return self.step_chunk(batch, 0, None)  # without a pipeline there is one chunk
+
+    def step_chunk(self, batch: TokenBatch, chunk: int, hidden: Tensor | None) -> Tensor | Losses:
+        tokens, labels = (own_segment(ids, self.layout) for ids in batch)
+        hidden = self.model(self.model.embed(tokens) if chunk == 0 else hidden, chunk)
+        if chunk < self.layout.chunk_count - 1:
+            return hidden  # [batch, length, width]
+        return Losses(self.model.loss_sum(hidden, labels), int((labels >= 0).sum()))
 
     def identity(self) -> dict[str, Any]:
         keys = [*sizes.ARCHITECTURE, *(["pretrained"] if self.config.model.pretrained else [])]

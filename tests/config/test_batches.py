@@ -26,9 +26,8 @@ def resolved(*sizes, ranks=1):
     )
 
 
-@given(st.integers(1, 9), st.integers(1, 9), st.lists(st.booleans(), min_size=4, max_size=4))
-def test_any_subset_of_consistent_sizes_is_completed(micro, accumulation, is_given):
-    ranks = 1
+@given(*[st.integers(1, 9)] * 3, st.lists(st.booleans(), min_size=4, max_size=4))
+def test_any_subset_of_consistent_sizes_is_completed(ranks, micro, accumulation, is_given):
     sizes = [ranks * micro * accumulation, micro * accumulation, micro, accumulation]
     chosen = [size if keep else None for size, keep in zip(sizes, is_given, strict=True)]
     whole, local, part, passes = found = resolved(*chosen, ranks=ranks)

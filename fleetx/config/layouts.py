@@ -1,0 +1,122 @@
+"""Which parallel layouts can run a configuration, and the nearest one that can."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, astuple
+
+from fleetx.common.errors import either
+from fleetx.config.fields import ConfigError
+from fleetx.config.parallel import KEYS, Degrees, divisors, factorisations, passes_to_run
+from fleetx.config.schema import Config
+
+Fault = tuple[str, str]  # a key, and what is wrong with it
+
+
+def check_layout(config: Config, ranks: int, knows_model: bool) -> None:
+    """For resolved batch sizes. The architecture is checked only if `knows_model`."""
+    degrees = Degrees.of(config)
+    faults = [
+        *(model_faults(config, degrees) if knows_model else ()),
+        *schedule_faults(degrees, config.engine.accumulate_steps or 1),
+        *_launch_faults(degrees, ranks),
+    ]
+    if faults:
+        key, complaint = faults[0]
+        raise ConfigError(key, f"{complaint}. {_way_out(config, ranks, knows_model)}")
+
+
+def model_faults(config: Config, degrees: Degrees) -> Iterator[Fault]:
+    model, mp, sep = config.model, degrees.mp, degrees.sep
+    heads = model.num_attention_heads
+    usable = either(divisors(math.gcd(heads, model.inner_size)))
+    for size, what in ((heads, f"{heads} attention heads"), (model.inner_size, "MLP's width")):
+        if size % mp:
+            yield KEYS["mp"], f"is {mp}, which does not divide the {what}; use {usable}"
+    if heads // mp % sep:
+        yield KEYS["sep"], f"is {sep}, which does not divide a rank's {heads // mp} attention heads"
+    for split in ("train", "eval", "test"):
+        length = config.data.section(split).dataset.max_seq_len or model.max_position_embeddings
+        if length % sep:
+            yield KEYS["sep"], f"is {sep}, which does not divide the {split} length of {length}"
+        if model.sequence_parallel and length // sep % mp:
+            yield (
+                "Model.sequence_parallel",
+                f"needs mp_degree {mp} to divide a rank's {length // sep} {split} positions",
+            )
+    if model.num_layers < (chunks := degrees.pp * degrees.virtual):
+        yield (
+            KEYS["pp"],
+            f"is {degrees.pp}, which makes {chunks} parts of only {model.num_layers} layers",
+        )
+
+
+def schedule_faults(degrees: Degrees, passes: int) -> Iterator[Fault]:
+    stages, virtual = degrees.pp, degrees.virtual
+    if virtual > 1 and stages == 2:
+        yield KEYS["virtual"], f"is {virtual}, but fleet interleaves only three or more stages"
+    if passes_to_run(passes, stages, virtual) != passes:
+        yield (
+            KEYS["virtual"],
+            f"is {virtual}, but fleet interleaves {stages} stages only with {stages}, or at least "
+            f"{2 * stages}, micro-batches per step, and there are {passes}",
+        )
+
+
+def micro_sizes(config: Config, degrees: Degrees) -> list[int]:
+    """The micro-batch sizes with which these degrees keep the global batch."""
+    local, rest = divmod(config.global_.global_batch_size or 0, degrees.data_ranks)
+    sizes = [] if rest else divisors(local)
+    return [size for size in sizes if not any(schedule_faults(degrees, local // size))]
+
+
+def overrides_for(config: Config, degrees: Degrees, micro: int) -> list[str]:
+    """The `-o` arguments that turn a resolved configuration to this layout."""
+    sizes, given = config.global_, asdict(Degrees.of(config))
+    given["virtual"] = config.model.virtual_pp_degree
+    local = (sizes.global_batch_size or 0) // degrees.data_ranks
+    changes = [(KEYS[name], given[name], new) for name, new in asdict(degrees).items()]
+    changes += [
+        ("Global.local_batch_size", sizes.local_batch_size, local),
+        ("Data.Train.sampler.batch_size", config.data.train.sampler.batch_size or local, local),
+        ("Global.micro_batch_size", sizes.micro_batch_size, micro),
+        ("Engine.accumulate_steps", config.engine.accumulate_steps, local // micro),
+    ]
+    return [f"{key}={new}" for key, old, new in changes if old != new]
+
+
+def _launch_faults(degrees: Degrees, ranks: int) -> Iterator[Fault]:
+    if degrees.ranks != ranks:
+        yield (
+            KEYS[next(iter(degrees.above_one()), "dp")],
+            f"asks for {_ranks(degrees.ranks)} ({degrees}), but this launch has {ranks}; "
+            "python -m paddle.distributed.launch starts several",
+        )
+
+
+def _way_out(config: Config, ranks: int, knows_model: bool) -> str:
+    wanted, wanted_micro = Degrees.of(config), config.global_.micro_batch_size or 1
+    splits_model = knows_model or wanted.ranks > wanted.data_ranks
+    candidates = [
+        (degrees, micro)
+        for factors in factorisations(ranks, 5 if splits_model else 2)
+        for virtual in divisors(wanted.virtual)
+        if (degrees := Degrees(*factors, *[1] * (5 - len(factors)), virtual)).pp > 1 or virtual == 1
+        if not (knows_model and any(model_faults(config, degrees)))
+        for micro in micro_sizes(config, degrees)
+    ]
+    if not candidates:
+        return f"No layout of {_ranks(ranks)} fits this model and its global batch."
+
+    def distance(candidate: tuple[Degrees, int]) -> tuple[float, ...]:
+        degrees, micro = candidate
+        pairs = zip(astuple(degrees), astuple(wanted), strict=True)
+        change = round(sum(abs(math.log(new / old)) for new, old in pairs), 9)
+        # Among equals, take the cheapest communication, and a micro-batch that still fits.
+        return change, -degrees.dp, degrees.sep, micro > wanted_micro, abs(micro - wanted_micro)
+
+    overrides = " ".join(overrides_for(config, *min(candidates, key=distance)))
+    return f"The nearest layout for {_ranks(ranks)} is: -o {overrides}"
+
+
+def _ranks(count: int) -> str:
+    return f"{count} rank{'s' * (count > 1)}"

@@ -1,0 +1,142 @@
+"""Stands in for Paddle's ProcessGroupGloo, with the methods that NCCL's has and fleet calls."""
+
+import ctypes
+import math
+import socket
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from paddle import Tensor
+from paddle.base import core
+
+from fleetx.distributed.gloo.mesh import Mesh, Transfer
+
+_STORE_SECONDS = 120
+
+
+class _Done:
+    """Every call has finished when it returns."""
+
+    def wait(self) -> bool:
+        return True
+
+
+class ProcessGroup:
+    def __init__(
+        self, create: Callable[..., Any], address: str, store: Any, rank: int, size: int, gid: int
+    ) -> None:
+        self._create, self._address, self._store = create, address, store
+        self._rank, self._size, self._id = rank, size, gid
+        self._mesh = Mesh(store, f"fleetx/mesh/{gid}", address, rank, size)
+        self._batch: tuple[list[Transfer], list[Transfer]] | None = None
+
+    def name(self) -> str:
+        return "GLOO"
+
+    # Gloo's own collectives
+
+    def all_reduce(self, x: Tensor, op: Any, sync_op: bool = True) -> Any:
+        return self._together().all_reduce(x, op, True)
+
+    def broadcast(self, x: Tensor, source: int, sync_op: bool = True) -> Any:
+        return self._together().broadcast(x, source, True)
+
+    def all_gather_into_tensor_on_calc_stream(self, out: Tensor, x: Tensor) -> Any:
+        return self._together().all_gather_into_tensor(out, x, True)
+
+    def _together(self) -> Any:
+        self._mesh.barrier()  # Gloo itself gives up after 30 seconds of skew
+        return self._gloo
+
+    @cached_property
+    def _gloo(self) -> Any:
+        """Gloo's rendezvous keys do not name the group, so each group gets a store of its own."""
+        key, host = f"fleetx/store/{self._id}", self._address
+        if self._rank == 0:
+            with socket.create_server((host, 0)) as probe:
+                port = probe.getsockname()[1]
+            self._own_store = core.TCPStore(host, port, True, 1, _STORE_SECONDS)
+            self._store.set(key, f"{host}:{port}")
+        else:
+            host, _, port = self._store.get(key).decode().rpartition(":")
+            self._own_store = core.TCPStore(host, int(port), False, 1, _STORE_SECONDS)
+        return self._create(self._own_store, self._rank, self._size, self._id)
+
+    # Collectives that Gloo lacks
+
+    def barrier(self, *_: object) -> _Done:
+        self._mesh.barrier()
+        return _Done()
+
+    def reduce_scatter_tensor_on_calc_stream(self, out: Tensor, x: Tensor, op: Any) -> _Done:
+        assert op == core.ReduceOp.SUM
+        parts, dtype = _parts(x, self._size), x.dtype.name.lower()
+        total = np.frombuffer(_bytes(out), dtype)
+        for shift in range(1, self._size):
+            ahead, behind = (self._rank + shift) % self._size, (self._rank - shift) % self._size
+            received = total if shift == 1 else np.empty_like(total)
+            self._mesh.exchange([(ahead, parts[ahead])], [(behind, received.data.cast("B"))])
+            with np.errstate(all="ignore"):  # an overflow is the engine's to report
+                total += np.frombuffer(parts[self._rank], dtype) if shift == 1 else received
+        return _Done()
+
+    def all_to_all_single_on_calc_stream(
+        self, out: Tensor, x: Tensor, out_sizes: list[int], in_sizes: list[int]
+    ) -> _Done:
+        assert not out_sizes and not in_sizes, "the parts are equal"
+        return self._trade(_parts(x, self._size), _parts(out, self._size))
+
+    def all_gather_partial_on_calc_stream(self, out: Tensor, x: Tensor, n: int, i: int) -> _Done:
+        return self._trade([_parts(x, n)[i]] * n, _parts(out, n))
+
+    def _trade(self, outgoing: list[memoryview], incoming: list[memoryview]) -> _Done:
+        incoming[self._rank][:] = outgoing[self._rank]
+        peers = [peer for peer in range(self._size) if peer != self._rank]
+        self._mesh.exchange([(p, outgoing[p]) for p in peers], [(p, incoming[p]) for p in peers])
+        return _Done()
+
+    # Between two ranks. Gloo's own calls share one tag counter, which hangs a chain of three.
+
+    def send(self, x: Tensor, peer: int, sync_op: bool = True) -> _Done:
+        return self._transfer([(peer, _bytes(x))], [])
+
+    def recv(self, x: Tensor, peer: int, sync_op: bool = True) -> _Done:
+        return self._transfer([], [(peer, _bytes(x))])
+
+    send_on_calc_stream, recv_on_calc_stream = send, recv
+
+    def send_partial_on_calc_stream(self, x: Tensor, peer: int, n: int, i: int) -> _Done:
+        return self._transfer([(peer, _parts(x, n)[i])], [])
+
+    def recv_partial_on_calc_stream(self, x: Tensor, peer: int, n: int, i: int) -> _Done:
+        return self._transfer([], [(peer, _parts(x, n)[i])])
+
+    def _start_coalescing(self) -> None:
+        self._batch = [], []
+
+    def _end_coalescing(self, *_: object) -> None:
+        (sends, receives), self._batch = self._batch or ([], []), None
+        self._mesh.exchange(sends, receives)
+
+    def _transfer(self, sends: list[Transfer], receives: list[Transfer]) -> _Done:
+        if self._batch:
+            self._batch[0].extend(sends)
+            self._batch[1].extend(receives)
+        else:
+            self._mesh.exchange(sends, receives)
+        return _Done()
+
+
+def _bytes(x: Tensor) -> memoryview:
+    """The tensor's own memory. Like a collective, writing to it leaves no trace in autograd."""
+    assert x.is_contiguous()
+    size = math.prod(x.shape) * x.element_size()
+    return memoryview((ctypes.c_char * size).from_address(x.data_ptr())).cast("B")
+
+
+def _parts(x: Tensor, count: int) -> list[memoryview]:
+    whole = _bytes(x)
+    size = len(whole) // count
+    return [whole[i * size : (i + 1) * size] for i in range(count)]

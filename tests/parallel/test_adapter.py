@@ -1,0 +1,93 @@
+"""The CPU adapter's own promises."""
+
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from fleetx import InputError
+from fleetx.distributed import gloo
+from fleetx.distributed.gloo.mesh import Mesh, RankLostError
+from tests.helpers import ROOT, SMALL
+from tests.parallel.jobs import Case, assert_same_losses, launch, run_cases
+
+
+class Store:
+    def __init__(self):
+        self.values, self.changed = {}, threading.Condition()
+
+    def set(self, key, value):
+        with self.changed:
+            self.values[key] = value
+            self.changed.notify_all()
+
+    def get(self, key):
+        with self.changed:
+            assert self.changed.wait_for(lambda: key in self.values, timeout=30)
+            return self.values[key]
+
+
+def on_threads(work, count):
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(work, range(count)))
+
+
+def meshes(size, store=None):
+    store = store or Store()
+    return on_threads(lambda rank: Mesh(store, "mesh", "127.0.0.1", rank, size), size)
+
+
+def test_a_ring_of_sends_larger_than_any_buffer_does_not_block():
+    ring = meshes(3)
+    sent = np.random.default_rng(0).integers(256, size=(3, 1 << 24), dtype=np.uint8)
+    received = np.zeros_like(sent)
+
+    def pass_on(rank):
+        ring[rank].exchange(
+            [((rank + 1) % 3, sent[rank].data)], [((rank - 1) % 3, received[rank].data)]
+        )
+
+    on_threads(pass_on, 3)
+    assert np.array_equal(received, np.roll(sent, 1, axis=0))
+
+
+def test_a_rank_that_ends_is_named_at_once():
+    first, second = meshes(2)
+    second._sockets[0].close()
+    with pytest.raises(RankLostError, match="rank 1 has ended"):
+        first.barrier()
+
+
+def test_a_stray_connection_is_not_taken_for_a_rank():
+    class Visited(Store):
+        def set(self, key, value):
+            if key == "mesh/0":
+                with socket.create_connection(tuple(json.loads(value)["at"])) as stranger:
+                    stranger.sendall(b"hello")
+            super().set(key, value)
+
+    first, second = meshes(2, Visited())
+    received = bytearray(2)
+    second.exchange([(0, memoryview(b"ok"))], [])
+    first.exchange([], [(1, memoryview(received))])
+    assert received == b"ok"
+
+
+def test_a_paddle_whose_private_names_moved_is_refused(monkeypatch):
+    gloo.require_private_names()
+    monkeypatch.delattr("paddle.distributed.collective._new_process_group_impl")
+    with pytest.raises(InputError, match=r"has no .*_new_process_group_impl.*paddlepaddle==3.3.1"):
+        gloo.require_private_names()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("degree", ["dp_degree", "pp_degree"])
+def test_ranks_wait_minutes_for_each_other(degree):
+    run_cases(1, [Case("one")])
+    overrides = [f"Distributed.{degree}=2", "Model.module=tests.parallel.modules.Sleeps"]
+    done = launch(2, ROOT / "tools/train.py", "-c", SMALL, "-o", *overrides, SLEEP_SECONDS="130")
+    assert done.returncode == 0, done.stdout
+    assert_same_losses("output", "one")

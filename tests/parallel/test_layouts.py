@@ -1,0 +1,185 @@
+"""Every mode and each pair of modes against one process."""
+
+import json
+from functools import cache
+from itertools import combinations
+
+import pytest
+
+from tests.helpers import column, records, tensors
+from tests.parallel.jobs import Case, assert_same_losses, assert_same_run, run_cases
+
+# Dropout is on, clipping is active, counts are uneven, and no pipeline divides the layers evenly.
+RUN = [
+    "Model={module: tests.parallel.modules.Uneven, num_layers: 3, vocab_size_divisible_unit: 7}",
+    "Global={global_batch_size: 4, micro_batch_size: 1}",
+    "Engine={max_steps: 5, eval_freq: 5, eval_iters: 1, test_iters: 0}",
+    "Engine.save_load={save_steps: 1, keep_last: -1}",
+    "Data={Train: {dataset: {split: [9, 1, 0]}}, Eval: {sampler: {batch_size: 5}}}",
+]
+DEEP = [*RUN, "Model.num_layers=9", "Global.global_batch_size=8"]
+# 11 samples: an epoch's last batch has 3, which neither two ranks nor micro-batches of 2 share.
+EPOCHS = [
+    *RUN,
+    "Engine={run_mode: epoch, num_train_epochs: 1.5, max_steps: -1, eval_freq: 1}",
+    "Global={global_batch_size: 8, micro_batch_size: 2}",
+    "Data.Train.dataset.split=[45, 955, 0]",
+]
+DEEP_EPOCHS = [*EPOCHS, "Model.num_layers=9"]
+REFERENCES = {"one": RUN, "deep": DEEP, "epochs": EPOCHS, "deep epochs": DEEP_EPOCHS}
+REFERENCES["deep 9"] = [*DEEP, "Global.global_batch_size=9"]
+
+MODES = {
+    "dp": ["Distributed.dp_degree=2"],
+    "mp": ["Distributed.mp_degree=2"],
+    "mp-sequence": ["Distributed.mp_degree=2", "Model.sequence_parallel=true"],
+    "sep": ["Distributed.sep_degree=2"],
+    "pp": ["Distributed.pp_degree=2"],
+    **{
+        f"sharding-{stage}": [
+            f"Distributed.sharding={{sharding_degree: 2, sharding_stage: {stage}}}"
+        ]
+        for stage in (1, 2, 3)
+    },
+}
+INTERLEAVED = ["Distributed.pp_degree=4", "Model.virtual_pp_degree=2"]
+OPTIONS = [
+    [],
+    ["Model={use_recompute: true, recompute_granularity: full}"],
+    ["Model.fuse_attn_qkv=false", "Global.micro_batch_size=2"],
+    ["Model={use_recompute: true, recompute_granularity: full_attn}"],
+    ["Model={use_recompute: true, recompute_granularity: core_attn}"],
+]
+LAYOUTS = {}  # name: ranks, the reference's name, the case
+
+
+def add(name, ranks, *overrides, reference="one", trap=None):
+    flat = [override for group in (REFERENCES[reference], *overrides) for override in group]
+    LAYOUTS[name] = ranks, reference, Case(name, flat, trap=trap)
+
+
+for mode, overrides in MODES.items():
+    add(mode, 2, overrides)
+    add(f"{mode}, recomputed", 2, overrides, OPTIONS[1])
+    add(f"{mode}, plain ops", 2, overrides, OPTIONS[2], trap="no_kernels")
+    add(f"{mode}, short batches", 2, overrides, reference="epochs")
+PAIRS = [(a, b) for a, b in combinations(MODES, 2) if a.split("-")[0] != b.split("-")[0]]
+for number, (a, b) in enumerate(PAIRS):
+    options = OPTIONS[number % len(OPTIONS)]
+    micro = ["Global.micro_batch_size=1"] if a == "dp" and "sharding" in b else []
+    add(f"{a} x {b}", 4, MODES[a], MODES[b], options, micro)
+add(
+    "mp 4, one rank all padding", 4, ["Distributed.mp_degree=4", "Model.vocab_size_divisible_unit="]
+)
+add("sharding 4", 4, ["Distributed.sharding={sharding_degree: 4, sharding_stage: 3}"])
+add("pp 4", 4, ["Distributed.pp_degree=4"], reference="deep")
+add("interleaved", 4, INTERLEAVED, OPTIONS[1], reference="deep")
+add("interleaved, 9 passes", 4, INTERLEAVED, reference="deep 9")
+add("interleaved, short batches", 4, INTERLEAVED, reference="deep epochs")
+add("dp x mp-sequence x pp", 8, MODES["dp"], MODES["mp-sequence"], MODES["pp"])
+add("sharding-3 x sep x mp-sequence", 8, MODES["sharding-3"], MODES["sep"], MODES["mp-sequence"])
+for mode in (mode for mode in MODES if mode != "pp"):
+    add(f"interleaved x {mode}", 8, INTERLEAVED, MODES[mode], reference="deep")
+SOUND = list(LAYOUTS)
+
+add("trap 1", 2, MODES["pp"], trap="tied_weight_counts_twice")
+add("trap 2", 4, MODES["pp"], MODES["mp-sequence"], trap="partial_sends_of_split_sequences")
+add("trap 3", 2, MODES["mp-sequence"], trap="hooks_without_the_accumulation_count")
+add("replicas", 2, MODES["mp-sequence"], ["Model.module=tests.parallel.modules.ShowsReplicas"])
+OVERFLOWING = ["dp", "mp", "pp", "sharding-2"]
+for mode in OVERFLOWING:
+    module = ["Model.module=tests.parallel.modules.OverflowsOnOneRank"]
+    add(f"overflow, {mode}", 2, MODES[mode], module)
+
+
+def toy(name, module, *overrides):
+    settings = ["Engine.max_steps=1", "Optimizer={name: SGD, lr: {learning_rate: 0}}"]
+    LAYOUTS[name] = 2, "one", Case(name, [f"Model.module=tests.{module}", *settings, *overrides])
+
+
+toy("counts", "toy_module.Weighted", "Global.global_batch_size=2")
+toy("norms", "parallel.modules.KnownNorms", *MODES["mp"])
+for size in (1, 2, 3, 8):
+    settings = ["Engine.eval_iters=-1", f"Data.Eval.sampler.batch_size={size}"]
+    toy(f"five by {size}", "parallel.modules.ScoresFive", *settings)
+
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
+    """Returns a case's output folder and its reference's, after the launch that has the case."""
+    folder = tmp_path_factory.mktemp("layouts")
+    run_cases(1, [Case(name, overrides) for name, overrides in REFERENCES.items()], folder)
+
+    @cache
+    def fault_of_launch(ranks):
+        try:
+            run_cases(ranks, [case for n, _, case in LAYOUTS.values() if n == ranks], folder)
+        except AssertionError as error:
+            return str(error)
+
+    def outputs(name):
+        ranks, reference, _ = LAYOUTS[name]
+        assert not fault_of_launch(ranks)
+        return folder / name, folder / reference
+
+    return outputs
+
+
+def test_the_references_clip_and_have_short_batches(ran):
+    _, reference = ran("dp")
+    assert min(column("grad_norm", reference)) > 0.5
+    assert len(column("loss", reference)) == 5
+    _, reference = ran("dp, short batches")
+    assert column("epoch", reference) == pytest.approx([8 / 11, 1, 19 / 11])
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_layout_makes_the_run_of_one_process(ran, name):
+    assert_same_run(*ran(name))
+
+
+@pytest.mark.parametrize("name", ["trap 1", "trap 2", "trap 3"])
+def test_the_comparison_catches_a_known_trap(ran, name):
+    out, reference = ran(name)
+    with pytest.raises(AssertionError, match="/moment1"):
+        assert_same_run(out, reference)
+
+
+@pytest.mark.parametrize("name", ["dp x mp-sequence x pp", "sharding-3 x sep x mp-sequence"])
+def test_a_checkpoint_holds_each_value_once(ran, name):
+    folder = ran(name)[0] / "checkpoints/step_00000005"
+    files = list(folder.glob("*.safetensors"))
+    header_bytes = sum(8 + int.from_bytes(file.read_bytes()[:8], "little") for file in files)
+    stored_bytes = sum(file.stat().st_size for file in files) - header_bytes
+    assert stored_bytes == sum(values.nbytes for values in tensors(ran(name)[1]).values())
+
+
+def test_replicas_stay_identical_under_sequence_parallelism(ran):
+    out, reference = ran("replicas")
+    first, second = (json.loads((out / f"replicas-{rank}.json").read_text()) for rank in (0, 1))
+    assert any(first["gpt.decoder.norm.bias"])
+    assert first == second
+    assert_same_losses(out, reference)
+
+
+@pytest.mark.parametrize("mode", OVERFLOWING)
+def test_an_overflow_on_one_rank_skips_the_step_on_all(ran, mode):
+    out, _ = ran(f"overflow, {mode}")
+    assert column("found_inf", out) == [0, 1, 0, 0, 0]
+    first, second, third = (tensors(out / f"checkpoints/step_0000000{n}") for n in (1, 2, 3))
+    assert all((first[name] == second[name]).all() for name in first)
+    assert all((second[name] != third[name]).any() for name in first)
+
+
+def test_ranks_with_losses_4_and_0_0_0_have_the_mean_1(ran):
+    (record,) = records(ran("counts")[0])
+    assert (record["loss"], record["grad_norm"]) == (1, 1)
+
+
+def test_shards_of_3_and_4_and_a_replica_of_12_have_the_norm_13(ran):
+    assert column("grad_norm", ran("norms")[0]) == [13]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 8])
+def test_five_examples_on_two_ranks_are_each_scored_once(ran, size):
+    assert column("loss", ran(f"five by {size}")[0], "eval") == [pytest.approx(11111 / 5)]

@@ -1,0 +1,40 @@
+"""A checkpoint from any layout resumes in any other, and so do pretrained weights."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import column, relative_error, tensors
+from tests.parallel.jobs import Case, run_cases
+from tests.test_references import FINETUNE, assert_matches_pytorch, shakespeare
+
+HYBRID = "Distributed={mp_degree: 2, pp_degree: 2}"
+
+
+def until(step, *overrides, out="hops"):
+    return Case(out, [f"Engine.max_steps={step}", *overrides])
+
+
+def test_a_run_that_changes_its_layout_matches_an_unbroken_one():
+    run_cases(2, [until(2, "Distributed.dp_degree=2")])
+    run_cases(4, [until(4, HYBRID)])
+    sharded = "Distributed.sharding={sharding_degree: 2, sharding_stage: 2}"
+    run_cases(2, [until(6, sharded, "Model.fuse_attn_qkv=false")])
+    run_cases(1, [until(8), until(8, out="unbroken")])
+
+    log = Path("hops/train.log").read_text()
+    assert log.count("resuming from") == 3
+    assert "padded to 384" in log and "padded to 512" in log
+    assert column("step", "hops") == list(range(1, 9))
+    assert column("loss", "hops") == pytest.approx(column("loss", "unbroken"), abs=1e-4)
+    found, expected = tensors("hops"), tensors("unbroken")
+    assert found.keys() == expected.keys()
+    for name in expected:
+        # The keys' bias has no true gradient, so Adam steps it by the sign of rounding errors.
+        if not name.endswith("qkv_proj.bias"):
+            assert relative_error(found[name], expected[name]) < 1e-4, name
+
+
+def test_distilgpt2_trains_as_in_pytorch_at_mp2_by_pp2(public_data):
+    run_cases(4, [Case("out", [*shakespeare(public_data), HYBRID], str(FINETUNE))])
+    assert_matches_pytorch()

@@ -1,0 +1,49 @@
+"""Changes that a case makes to fleetx before it runs. Most put a known fault back."""
+
+from dataclasses import replace
+
+from paddle.distributed.fleet.utils import sequence_parallel_utils as fleet_hooks
+
+from fleetx.distributed.gradients import GradientReducer
+from fleetx.distributed.pipeline import Pipeline
+from fleetx.optim.optimizer import Optimizer
+
+
+def no_kernels(patch):
+    patch.setenv("FLEETX_KERNELS", "off")
+
+
+def tied_weight_counts_twice(patch):
+    count = Optimizer.own_sum_squares
+
+    def count_both_ends(optimizer, gradients):
+        pairs = zip(optimizer.weights, gradients, strict=True)
+        again = [g for weight, g in pairs if weight.spec.tied and not weight.is_primary]
+        return count(optimizer, gradients) + sum(g.square().sum().item() for g in again)
+
+    patch.setattr(Optimizer, "own_sum_squares", count_both_ends)
+
+
+def partial_sends_of_split_sequences(patch):
+    make = Pipeline.strategy
+
+    def with_partial_sends(pipeline, passes):
+        strategy = make(pipeline, passes)
+        strategy.pipeline_configs = {"enable_partial_send_recv": True}
+        return strategy
+
+    patch.setattr(Pipeline, "strategy", with_partial_sends)
+
+
+def hooks_without_the_accumulation_count(patch):
+    """fleet's hooks sum the norms' and biases' gradients, told that a step has one pass."""
+    build = GradientReducer.__init__
+
+    def with_fleets_hooks(reducer, weights, layout):
+        build(reducer, weights, replace(layout, sequence_parallel=False))
+        for weight in weights:
+            if not weight.spec.mp_split:
+                hook = fleet_hooks.create_non_fused_allreduce_gradient_hook(weight.parameter, 1)
+                weight.parameter._register_backward_hook(hook)
+
+    patch.setattr(GradientReducer, "__init__", with_fleets_hooks)

@@ -1,0 +1,22 @@
+"""What each rank of a shared launch runs."""
+
+import json
+import sys
+from pathlib import Path
+
+from fleetx.common.machine import hush_paddle_import
+
+hush_paddle_import()
+
+import pytest  # noqa: E402
+
+import fleetx  # noqa: E402
+from tests.parallel import traps  # noqa: E402
+from tests.parallel.jobs import Case  # noqa: E402
+
+for case in [Case(**fields) for fields in json.loads(Path(sys.argv[1]).read_text())]:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fleetx.engine.reporting.reporter.draw_curves", lambda *_: None)  # slow
+        if case.trap:
+            getattr(traps, case.trap)(patch)
+        fleetx.train(case.load())
