@@ -24,7 +24,8 @@ class _Moved(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, x: Tensor, forward: Move, backward: Move) -> Tensor:
         ctx.move_back = backward
-        return forward(x.detach()).detach()
+        # A new view, since Paddle takes a returned input for an op in place.
+        return forward(x.detach()).unsqueeze(0).squeeze(0)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:

@@ -57,7 +57,8 @@ def _build(scratch: Path, cuda: bool) -> Path:
     nvcc = _find_nvcc(cxx) if cuda else None
     log.info("building the kernels (once; this takes about ten seconds)")
     binding, tuned = SOURCES / "optimizer/paddle_op.cc", [*cxx, *CXX_FLAGS, *_processor_flags()]
-    commands = {binding: [*(nvcc or [*cxx, "-fPIC"]), "-std=c++17", "-O1", *paddle_flags(cuda)]}
+    compiler = [*nvcc, "-x", "cu"] if nvcc else [*cxx, "-fPIC"]  # Paddle's headers hold CUDA
+    commands = {binding: [*compiler, "-std=c++17", "-O1", *paddle_flags(cuda)]}
     for source in [*sorted(SOURCES.glob("cpu/*.cc")), SOURCES / "optimizer/cpu.cc"]:
         commands[source] = tuned
     if nvcc:

@@ -31,7 +31,7 @@ def test_the_kernels_pass_their_harness_on_cpu_threads():
 @needs_nvcc
 def test_the_harness_compiles_without_spills():
     targets = [f"-gencode=arch=compute_{n},code=sm_{n}" for n in (80, 90)]
-    report = run("nvcc", "-std=c++17", "-O3", *targets, "-Xptxas=-v", *HARNESS, "-oharness")
+    report = run("nvcc", "-std=c++17", "-O3", *targets, "-Xptxas=-v", *HARNESS, "-o", "harness")
     assert report.count(" 0 bytes spill stores") == report.count("spill stores") > 0
 
 
@@ -46,5 +46,5 @@ def test_the_gpu_library_compiles_and_links(monkeypatch, tmp_path):
 @needs_nvcc
 @pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")
 def test_the_kernels_pass_their_harness_on_the_gpu():
-    run("nvcc", "-std=c++17", "-O3", "-arch=native", *HARNESS, "-oharness")
+    run("nvcc", "-std=c++17", "-O3", "-arch=native", *HARNESS, "-o", "harness")
     assert run("./harness", "--check-only").count("ok ") == 6

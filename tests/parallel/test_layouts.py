@@ -23,7 +23,7 @@ EPOCHS = [
     *RUN,
     "Engine={run_mode: epoch, num_train_epochs: 1.5, max_steps: -1, eval_freq: 1}",
     "Global={global_batch_size: 8, micro_batch_size: 2}",
-    "Data.Train.dataset.split=[45, 955, 0]",
+    "Data.Train.dataset.split=[42, 958, 0]",
 ]
 DEEP_EPOCHS = [*EPOCHS, "Model.num_layers=9"]
 REFERENCES = {"one": RUN, "deep": DEEP, "epochs": EPOCHS, "deep epochs": DEEP_EPOCHS}
@@ -119,7 +119,8 @@ def ran(tmp_path_factory):
 
     def outputs(name):
         ranks, reference, _ = LAYOUTS[name]
-        assert not fault_of_launch(ranks)
+        if fault := fault_of_launch(ranks):
+            pytest.fail(fault, pytrace=False)
         return folder / name, folder / reference
 
     return outputs

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-from paddle.distributed.fleet.utils import sequence_parallel_utils as fleet_hooks
-
 from fleetx.distributed.gradients import GradientReducer
 from fleetx.distributed.pipeline import Pipeline
 from fleetx.optim.optimizer import Optimizer
@@ -36,14 +34,15 @@ def partial_sends_of_split_sequences(patch):
 
 
 def hooks_without_the_accumulation_count(patch):
-    """fleet's hooks sum the norms' and biases' gradients, told that a step has one pass."""
+    """Hooks sum the norms' and biases' gradients after every pass, not once per step."""
     build = GradientReducer.__init__
 
-    def with_fleets_hooks(reducer, weights, layout):
+    def with_hooks(reducer, weights, layout):
         build(reducer, weights, replace(layout, sequence_parallel=False))
         for weight in weights:
             if not weight.spec.mp_split:
-                hook = fleet_hooks.create_non_fused_allreduce_gradient_hook(weight.parameter, 1)
-                weight.parameter._register_backward_hook(hook)
+                weight.parameter._register_backward_hook(
+                    lambda parameter=weight.parameter: layout.mp.sum_(parameter.grad)
+                )
 
-    patch.setattr(GradientReducer, "__init__", with_fleets_hooks)
+    patch.setattr(GradientReducer, "__init__", with_hooks)
