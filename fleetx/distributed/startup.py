@@ -23,6 +23,9 @@ def start(config: Config) -> Layout:
             f"the configuration was read for {degrees.ranks} ranks, but this launch has "
             f"{world_size()}"
         )
+    stage = config.distributed.sharding.sharding_stage if degrees.sharding > 1 else 0
+    if not on_gpu():
+        keep_freed_memory(also_huge=stage < 2)  # these stages free whole tables in every pass
     if degrees.ranks == 1:
         return Layout()
     if not is_first_rank():
@@ -31,7 +34,7 @@ def start(config: Config) -> Layout:
         gloo.install()
     return replace(
         topology.join(degrees),
-        sharding_stage=config.distributed.sharding.sharding_stage if degrees.sharding > 1 else 0,
+        sharding_stage=stage,
         sequence_parallel=config.model.sequence_parallel and degrees.mp > 1,
     )
 
@@ -50,4 +53,3 @@ def _choose_device(wish: str) -> None:
         return
     paddle.device.set_device("cpu")
     paddle.base.core.set_num_threads(thread_count())
-    keep_freed_memory()
