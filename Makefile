@@ -3,18 +3,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint docs bench
+.PHONY: demo test test-slow test-paddlenlp lint docs bench
 
 demo: $(VENV)/.fleetx
 	rm -rf output/demo
 	$(BIN)/python tools/train.py -c configs/gpt_tiny.yaml -o Engine.save_load.output_dir=output/demo
-	@echo "The loss curves are in output/demo/curves.png."
+	@echo "The loss curves are in output/demo/curves.png. This is how the model writes:"
+	$(BIN)/python tools/generate.py -c configs/gpt_tiny.yaml -o Model.pretrained=output/demo \
+		--prompt "def " "The value of " "class "
 
 test: $(VENV)/.test
 	$(BIN)/pytest
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -m slow
+
+# PaddleNLP needs older versions of NumPy and more, so it gets an environment of its own.
+test-paddlenlp: $(VENV)/paddlenlp/.installed
+	$(VENV)/paddlenlp/bin/pytest -m paddlenlp tests/extras/test_paddlenlp.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -31,6 +37,11 @@ bench: $(VENV)/.test
 $(VENV)/.fleetx: setup.py pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/paddlenlp/.installed: setup.py pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable ".[paddlenlp]" hypothesis pytest
 	touch $@
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.fleetx

@@ -36,3 +36,7 @@ Optimizer:
     max_lr: 1e-3
     warmup_rate: 0.05
     decay_steps: 1000
+
+Generation:
+  temperature: 0.7
+  max_dec_len: 48

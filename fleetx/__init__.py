@@ -7,10 +7,14 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `--help` and configuration errors answer before Paddle loads.
 _HOMES = {
+    "Completion": "fleetx.generation.completions",
     "InputError": "fleetx.common.errors",
     "Losses": "fleetx.engine.module",
     "Module": "fleetx.engine.module",
     "Samples": "fleetx.data.samples",
+    "convert": "fleetx.api",
+    "evaluate": "fleetx.api",
+    "generate": "fleetx.api",
     "load_config": "fleetx.config",
     "train": "fleetx.api",
 }

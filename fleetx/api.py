@@ -1,16 +1,23 @@
-"""The commands as functions."""
+"""The commands as functions. Each raises InputError for bad input."""
 
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fleetx.common.files import json_line, replacing
 from fleetx.common.machine import hush_paddle_import
 from fleetx.config import Config
+from fleetx.config.resolve import for_inference, require_training
 
 if TYPE_CHECKING:
     from fleetx.engine.trainer import Outcome
+    from fleetx.generation.completions import Completion, OnText
 
 
 def train(config: Config) -> "Outcome":
-    """Runs or resumes the training that `config` describes. Raises InputError for bad input."""
+    """Runs or resumes the training that `config` describes."""
+    require_training(config)
     hush_paddle_import()
     from fleetx.distributed.startup import start
     from fleetx.engine import output
@@ -22,3 +29,57 @@ def train(config: Config) -> "Outcome":
     layout = start(config)
     with output.claimed(output.output_folder(config), layout.world):
         return Trainer(build_module(config, layout)).run()
+
+
+def evaluate(config: Config) -> dict[str, float]:
+    """Scores `Offline_Eval.eval_path`. Returns what it also writes to eval.json."""
+    config = for_inference(config)
+    hush_paddle_import()
+    from fleetx.distributed.startup import start
+    from fleetx.engine import output
+    from fleetx.modules.offline_eval import GPTEvalModule
+
+    layout, folder = start(config), output.output_folder(config)
+    module = GPTEvalModule(config, layout)
+    layout.world.on_first(lambda: output.require_writable(folder))
+    results = module.run()
+    if layout.world.rank == 0:
+        with replacing(folder / "eval.json") as path:
+            path.write_text(json_line(results))
+    return results
+
+
+def generate(config: Config, prompts: Sequence[str]) -> "list[Completion]":
+    """`Generation.num_return_sequences` completions of each prompt, in the prompts' order."""
+    return list(stream_completions(config, prompts))
+
+
+def stream_completions(
+    config: Config, prompts: Sequence[str], on_text: "OnText | None" = None
+) -> "Iterator[Completion]":
+    """With several ranks, all continue the prompts that rank 0 was given."""
+    config = for_inference(config)
+    hush_paddle_import()
+    from fleetx.distributed.startup import start
+    from fleetx.modules.generation import GPTGenerationModule
+
+    layout, given = start(config), [prompts] if isinstance(prompts, str) else list(prompts)
+    return GPTGenerationModule(config, layout).run(layout.world.on_first(lambda: given), on_text)
+
+
+def convert(
+    source: str | os.PathLike[str],
+    target: str | os.PathLike[str],
+    to: str,
+    *,
+    qkv: str | None = None,
+    heads: int | None = None,
+    tokenizer: str | None = None,
+    vocab_size: int | None = None,
+) -> None:
+    """Rewrites what `Model.pretrained` reads as fleetx, hf, paddlenlp, pdparams or gptc."""
+    hush_paddle_import()
+    from fleetx.checkpoint import conversion
+
+    path = Path(target).expanduser()
+    conversion.convert(os.fspath(source), path, to, qkv, heads, tokenizer, vocab_size)

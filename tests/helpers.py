@@ -69,7 +69,28 @@ def command(*arguments):
     return [sys.executable, "-m", "fleetx", *map(str, arguments)]
 
 
-def run_command(*arguments, **env):
+def run_command(*arguments, stdin="", **env):
     return subprocess.run(
-        command(*arguments), env=environment(**env), capture_output=True, text=True, timeout=300
+        command(*arguments),
+        env=environment(**env),
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=300,
     )
+
+
+def trained_config(weights, *overrides):
+    return fleetx.load_config("gpt_base", [f"Model.pretrained={weights}", *overrides])
+
+
+def our_logits(weights, tokens, *overrides):
+    """At every position of one sequence."""
+    import paddle
+
+    from fleetx.distributed.layout import Layout
+    from fleetx.modules.trained_gpt import TrainedGPT
+
+    model = TrainedGPT(trained_config(weights, "Model.tokenizer=bytes", *overrides), Layout()).model
+    with paddle.no_grad():
+        return model.logits(model(model.embed(np.array([list(tokens)])))[0])

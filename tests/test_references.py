@@ -1,9 +1,12 @@
 """Real weights and real text, against figures from PyTorch."""
 
+from pathlib import Path
+
 import pytest
 
 import fleetx
-from tests.helpers import ROOT, column
+from tests.helpers import ROOT, column, train
+from tests.parallel.jobs import Case
 
 # transformers' distilgpt2 under torch.optim.AdamW, on the start of tiny Shakespeare.
 LOSSES = [
@@ -15,6 +18,19 @@ GRADIENT_NORMS = [
     12.392481716521518, 10.932151197243067, 10.379453083796383, 9.410739429199754,
     9.926071790953545, 9.78785096257354,
 ]  # fmt: skip
+# transformers' distilgpt2 again, on the first lines of the two sets.
+RESULTS = {
+    "lambada": {"correct": 51, "examples": 200, "accuracy": 0.255, "ppl": 87.85769121377675},
+    "perplexity": {
+        "ppl": 30.21229134354255, "adjusted_ppl": 48.57247073656283, "words": 2499, "tokens": 2847,
+    },
+    "greedy": {
+        "token_ids": [
+            351, 262, 9793, 286, 262, 717, 13570, 1803, 287, 262, 1578, 1829, 287, 1248, 1065, 13,
+            383, 717, 13570, 1803, 373, 262, 717, 13570,
+        ],
+    },
+}  # fmt: skip
 FINETUNE = ROOT / "projects/gpt/continue_distilgpt2.yaml"
 
 
@@ -32,6 +48,62 @@ def assert_matches_pytorch(out="out"):
 def test_distilgpt2_trains_as_in_pytorch(public_data):
     fleetx.train(fleetx.load_config(FINETUNE, shakespeare(public_data)))
     assert_matches_pytorch()
+
+
+def reference_cases(public_data, *overrides):
+    for source, copy, count in (
+        ("lambada/lambada_test.jsonl", "lambada.jsonl", 200),
+        ("wikitext-103/wiki.valid.tokens", "wiki.tokens", 60),
+    ):
+        Path(copy).write_bytes(
+            b"".join((public_data / source).read_bytes().splitlines(True)[:count])
+        )
+    settings = {
+        "lambada": "Offline_Eval={eval_path: lambada.jsonl, cloze_eval: true, batch_size: 16}",
+        "perplexity": "Offline_Eval={eval_path: wiki.tokens, max_seq_len: 512, overlapping_eval: 128}",
+        "greedy": "Generation={decode_strategy: greedy_search, max_dec_len: 24}",
+    }
+    return [
+        Case(
+            name,
+            ["Model.pretrained=distilbert/distilgpt2", setting, *overrides],
+            "gpt_eval",
+            command="generate" if name == "greedy" else "evaluate",
+            prompts=["The history of the printing press begins", "A"],
+        )
+        for name, setting in settings.items()
+    ]
+
+
+def assert_reproduced(case):
+    found = case.results()[0]
+    for key, expected in RESULTS[case.out].items():
+        assert found[key] == (pytest.approx(expected, 1e-3) if "ppl" in key else expected), key
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_distilgpt2_scores_and_writes_as_in_transformers(public_data, name):
+    (case,) = (case for case in reference_cases(public_data) if case.out == name)
+    case.run()
+    assert_reproduced(case)
+
+
+def test_a_gptc_checkpoint_has_gptcs_loss(public_data):
+    model = f"pretrained: {public_data}/gptc/model.bin, tokenizer: "
+    train(
+        f"Model={{{model}, hidden_dropout_prob: 0, attention_probs_dropout_prob: 0}}",
+        f"Data.Train.dataset={{input_dir: {public_data}/gptc/tokens.bin, shuffle: false}}",
+        "Engine.max_steps=1",
+    )
+    assert column("loss") == [pytest.approx(5.8044657707214355, rel=1e-5)]
+
+
+@pytest.mark.slow
+def test_gpt2_on_all_of_lambada(public_data):
+    path = f"Offline_Eval.eval_path={public_data}/lambada/lambada_test.jsonl"
+    found = fleetx.evaluate(fleetx.load_config("gpt_eval_lambada", [path]))
+    assert (found["examples"], found["correct"]) == (5153, pytest.approx(1678, abs=3))
+    assert found["ppl"] == pytest.approx(39.72200596736693, rel=1e-3)
 
 
 @pytest.mark.slow

@@ -32,7 +32,10 @@ class TensorSource(Protocol):
 class Pretrained:
     weights: TensorSource
     architecture: dict[str, int]  # by the names of the `Model` keys
-    tokenizer: str | None  # what `load_tokenizer` takes, if the weights come with one
+    tokenizer: str | None = None  # what `load_tokenizer` takes, if the weights come with one
+    steps: int = 0  # trained so far, where the format tells
+    fused: bool | None = None  # how the QKV projection is stored, where the format has a choice
+    dtypes: tuple[str, ...] = ()  # as stored
 
 
 def load_shards(source: TensorSource, targets: Iterable[tuple[Shard, Tensor]]) -> None:

@@ -1,13 +1,12 @@
 """Writes a checkpoint from all ranks. It appears under its name whole, or not at all."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from paddle import Tensor
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
@@ -17,12 +16,11 @@ from fleetx.common.errors import InputError, first_line
 from fleetx.common.files import sync
 from fleetx.distributed.group import Group
 from fleetx.distributed.shard import Shard
-from fleetx.distributed.weights import read_values
 
 PARTIAL = ".partial"
 _FILE_VALUES = 1 << 27  # bounds the host memory that a GPU's tensors take on their way
 
-Stored = list[tuple[Shard, Tensor]]
+Stored = list[tuple[Shard, Callable[[], np.ndarray]]]  # each piece, and the function that reads it
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Contents:
     optimizer: Stored
     state: dict[str, Any]
     config: dict[str, Any]
-    assets: dict[str, str]  # names and texts of further files
+    assets: Mapping[str, str | bytes]  # names and contents of further files
 
 
 def write_checkpoint(folder: Path, contents: Contents, world: Group) -> None:
@@ -50,6 +48,16 @@ def write_checkpoint(folder: Path, contents: Contents, world: Group) -> None:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
+def save_arrays(
+    arrays: dict[str, np.ndarray], path: Path, notes: dict[str, str] | None = None
+) -> None:
+    try:
+        save_file(arrays, path, notes)
+    except SafetensorError as error:
+        raise InputError(first_line(error)) from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes it private
+
+
 def _write_pieces(scratch: Path, contents: Contents, rank: int) -> dict[str, Any]:
     scratch.mkdir(parents=True, exist_ok=True)
     files, pieces = {}, []
@@ -57,16 +65,12 @@ def _write_pieces(scratch: Path, contents: Contents, rank: int) -> dict[str, Any
         for number, group in enumerate(_file_groups(stored)):
             path = scratch / f"{kind}-{rank:05}-{number:03}.safetensors"
             arrays: dict[str, np.ndarray] = {}
-            for shard, tensor in group:
+            for shard, read in group:
                 key = _key(shard)
-                arrays[key] = read_values(tensor, shard)
+                arrays[key] = np.asarray(read(), order="C")
                 piece = {"file": path.name, "key": key, "offset": shard.offset}
                 pieces.append((shard.name, shard.global_shape, piece | {"shape": shard.shape}))
-            try:
-                save_file(arrays, path)
-            except SafetensorError as error:
-                raise InputError(first_line(error)) from None
-            path.chmod(scratch.stat().st_mode & 0o666)  # the library makes it private
+            save_arrays(arrays, path)
             files[path.name] = _seal(path)
     return {"files": files, "pieces": pieces}
 
@@ -80,12 +84,12 @@ def _key(shard: Shard) -> str:
 def _file_groups(stored: Stored) -> Iterator[Stored]:
     group: Stored = []
     size = 0
-    for shard, tensor in stored:
+    for shard, read in stored:
         if group and size + shard.size > _FILE_VALUES:
             yield group
             group, size = [], 0
         if shard.size:
-            group.append((shard, tensor))
+            group.append((shard, read))
             size += shard.size
     if group:
         yield group
@@ -105,8 +109,8 @@ def _publish(scratch: Path, folder: Path, contents: Contents, parts: list[Any]) 
             tensors.setdefault(name, {"shape": shape, "pieces": []})["pieces"].append(piece)
     if unseen := [name for name in files if not (scratch / name).exists()]:
         raise InputError(f"rank 0 cannot see {unseen[0]}; all hosts must share the output folder")
-    for name, text in contents.assets.items():
-        (scratch / name).write_text(text, "utf-8")
+    for name, content in contents.assets.items():
+        (scratch / name).write_bytes(content.encode() if isinstance(content, str) else content)
         files[name] = _seal(scratch / name)
     manifest = manifests.Manifest(
         state=contents.state, config=contents.config, files=files, tensors=tensors

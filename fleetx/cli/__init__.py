@@ -1,15 +1,22 @@
 """The command line. Help and configuration errors come before Paddle loads."""
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Sequence
 
 from fleetx import __version__
-from fleetx.cli import preprocess, train
+from fleetx.cli import convert, evaluate, generate, preprocess, train
 from fleetx.common.errors import InputError, explain_os_error
 
-COMMANDS = {"train": train, "preprocess": preprocess}
+COMMANDS = {
+    "train": train,
+    "eval": evaluate,
+    "generate": generate,
+    "preprocess": preprocess,
+    "convert": convert,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,6 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         return int(COMMANDS[options.command].run(options))
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except (InputError, OSError) as error:
         message = explain_os_error(error) if isinstance(error, OSError) else error
         print(f"error: {message}", file=sys.stderr)

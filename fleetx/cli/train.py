@@ -3,28 +3,13 @@
 import argparse
 
 from fleetx import api
+from fleetx.cli.options import add_configuration
 from fleetx.common.machine import is_first_rank
 from fleetx.config import load_config
-from fleetx.config.document import shipped_configs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-c",
-        "--config",
-        required=True,
-        metavar="FILE",
-        help=f"a YAML file, or one of {', '.join(shipped_configs())}",
-    )
-    parser.add_argument(
-        "-o",
-        "--override",
-        action="extend",
-        nargs="+",
-        default=[],
-        metavar="KEY=VALUE",
-        help="change a key, as in -o Engine.max_steps=100; may be repeated",
-    )
+    add_configuration(parser)
 
 
 def run(options: argparse.Namespace) -> int:

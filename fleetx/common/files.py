@@ -1,9 +1,12 @@
 """The cache folder, and writes that either happen whole or not at all."""
 
+import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 
 def cache_folder(kind: str) -> Path:
@@ -13,6 +16,14 @@ def cache_folder(kind: str) -> Path:
     folder = Path(root).expanduser().absolute() / kind
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def json_line(record: dict[str, Any]) -> str:
+    # JSON has no NaN or infinity.
+    finite = {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()
+    }
+    return json.dumps(finite) + "\n"
 
 
 def sync(path: Path) -> None:

@@ -17,9 +17,7 @@ from fleetx.config.schema import Config
 # PaddleFleetX keys that ask for something that fleetx does not do.
 UNSUPPORTED = {
     "Compress": "compression",
-    "Generation": "generation",
     "Inference": "static-graph inference",
-    "Offline_Eval": "offline evaluation",
     "Model.num_classes": "classification",
     "Model.loss": "classification",
     "Model.metric": "classification",

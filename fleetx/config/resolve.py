@@ -4,8 +4,15 @@ from fleetx.common.errors import either
 from fleetx.config.batches import resolve_batches
 from fleetx.config.fields import ConfigError
 from fleetx.config.layouts import check_layout
-from fleetx.config.parallel import divisors, resolve_degrees
-from fleetx.config.schema import Config, DataConfig, EngineConfig, ScheduleConfig, ScheduleName
+from fleetx.config.parallel import KEYS, Degrees, divisors, resolve_degrees
+from fleetx.config.schema import (
+    Config,
+    DataConfig,
+    EngineConfig,
+    GenerationConfig,
+    ScheduleConfig,
+    ScheduleName,
+)
 
 COSINE: ScheduleName = "CosineAnnealingWithWarmupDecay"
 LINEAR: ScheduleName = "LinearDecayWithWarmup"
@@ -16,11 +23,13 @@ SCHEDULE_KEYS: dict[ScheduleName, tuple[str, ...]] = {
     LINEAR: ("learning_rate", "warmup"),
 }
 _DEFAULT_PEAK = 3e-4
+_COMMANDS = {"GPTGenerationModule": "generate", "GPTEvalModule": "eval"}
 
 
 def resolve(config: Config, ranks: int) -> None:
     _resolve_engine(config.engine)
     _resolve_data(config.data)
+    _resolve_generation(config.generation)
     endless = config.engine.run_mode == "step" and config.engine.max_steps == -1
     _resolve_schedule(config.optimizer.lr, endless)
     if config.optimizer.momentum and config.optimizer.name != "SGD":
@@ -34,6 +43,33 @@ def resolve(config: Config, ranks: int) -> None:
         check_gpt(config, ranks)
     else:
         check_layout(config, ranks, knows_model=False)
+
+
+def require_training(config: Config) -> None:
+    if command := _COMMANDS.get(config.model.module):
+        raise ConfigError(
+            "Model.module", f"is {config.model.module}, which does not train; use fleetx {command}"
+        )
+
+
+def for_inference(config: Config) -> Config:
+    """A copy without what only training uses. Sharding ranks become data-parallel ones."""
+    degrees = Degrees.of(config)
+    for name in ("pp", "sep"):
+        if name in degrees.above_one():
+            raise ConfigError(
+                KEYS[name],
+                "is above 1, but evaluation and generation run data- and tensor-parallel only; "
+                f"pass -o {KEYS[name]}=1",
+            )
+    config = config.model_copy(deep=True)
+    config.distributed.dp_degree, config.distributed.sharding.sharding_degree = (
+        degrees.data_ranks,
+        1,
+    )
+    config.data, config.model.sequence_parallel = DataConfig(), False
+    config.model.no_recompute_layers = []
+    return config
 
 
 def check_gpt(config: Config, ranks: int) -> None:
@@ -90,6 +126,27 @@ def _resolve_data(data: DataConfig) -> None:
                 setattr(dataset, key, getattr(train, key))
         if dataset.split is not None and not any(dataset.split):
             raise ConfigError(f"Data.{name}.dataset.split", "has no weight above 0")
+
+
+def _resolve_generation(config: GenerationConfig) -> None:
+    if config.decode_strategy is None:
+        config.decode_strategy = "beam_search" if (config.num_beams or 1) > 1 else "sampling"
+    if config.decode_strategy == "beam_search":
+        config.num_beams = config.num_beams or max(4, config.num_return_sequences)
+    most = {"greedy_search": 1, "beam_search": config.num_beams}.get(config.decode_strategy)
+    if most and config.num_return_sequences > most:
+        raise ConfigError(
+            "Generation.num_return_sequences",
+            f"is {config.num_return_sequences}, but this {config.decode_strategy} finds only "
+            f"{most}; sample, or search with more beams",
+        )
+    if "max_dec_len" not in config.model_fields_set:
+        config.max_dec_len = max(config.max_dec_len, config.min_dec_len)
+    if config.min_dec_len > config.max_dec_len:
+        raise ConfigError(
+            "Generation.min_dec_len",
+            f"is {config.min_dec_len}, above max_dec_len {config.max_dec_len}",
+        )
 
 
 def _resolve_schedule(lr: ScheduleConfig, endless: bool) -> None:

@@ -49,7 +49,11 @@ class MixedPrecisionConfig(Section):
 
 class SaveLoadConfig(Section):
     output_dir: str = key("output", "Where the run writes, and what a rerun resumes from.")
-    ckpt_dir: str | None = key(None, "A checkpoint or output folder elsewhere to resume from.")
+    ckpt_dir: str | None = key(
+        None,
+        "A checkpoint or output folder elsewhere to resume from. For `eval` and "
+        "`generate`, any weights.",
+    )
     save_steps: Limit = key(1000, "Steps between checkpoints; -1 for never.")
     save_epoch: Limit = key(1, "In epoch mode, epochs between checkpoints; -1 for never.")
     keep_last: Limit = key(3, "Checkpoints to keep beside the best; -1 keeps all.")
@@ -77,16 +81,20 @@ class EngineConfig(Section):
 
 
 class ModelConfig(Section):
-    module: str = key("GPTModule", "`GPTModule`, or your own as `package.file.Class`.")
-    name: Literal["GPT"] = key("GPT", "The model family.")
+    module: str = key(
+        "GPTModule",
+        "`GPTModule`, `GPTGenerationModule`, `GPTEvalModule`, or your own as `package.file.Class`.",
+    )
+    name: Literal["GPT", "GPT-cn"] = key("GPT", "`GPT-cn` has a Chinese tokenizer by default.")
     pretrained: str | None = key(
         None,
-        "A Hugging Face GPT-2 name or folder, or a fleetx output or checkpoint folder. Its "
-        "weights, architecture and tokenizer replace those named here, and training starts at "
-        "step 0.",
+        "A hub name, or a folder or file in any [weight format](weights.md). Its weights, "
+        "architecture and tokenizer replace those named here, and training starts at step 0.",
     )
     tokenizer: str | None = key(
-        None, "A hub name, a folder, a `tokenizer.json`, or `bytes`. Blank is GPT-2's."
+        None,
+        "A hub name, a folder, a `tokenizer.json`, or `bytes`. Blank is GPT-2's or, for `GPT-cn`, "
+        "PaddleNLP's `gpt-cpm-large-cn`.",
     )
     vocab_size: Count | None = key(None, "Blank is the tokenizer's size.")
     vocab_size_divisible_unit: Count = key(
@@ -258,6 +266,44 @@ class DistributedConfig(Section):
     sharding: ShardingConfig = ShardingConfig()
 
 
+class GenerationConfig(Section):
+    decode_strategy: Literal["sampling", "greedy_search", "beam_search"] | None = key(
+        None, "Blank is `beam_search` if `num_beams` is above 1, or else `sampling`."
+    )
+    temperature: NonNegative = key(
+        1.0, "Sampling: divides the logits. 0 takes the likeliest token."
+    )
+    top_k: Natural = key(0, "Sampling: keep this many tokens; 0 keeps all.")
+    top_p: Annotated[float, Field(gt=0, le=1)] = key(
+        1.0, "Sampling: then keep the fewest tokens that have this much of the probability."
+    )
+    repetition_penalty: Positive = key(
+        1.0, "Above 1, lowers the tokens that the prompt and the text already have."
+    )
+    min_dec_len: Natural = key(0, "New tokens before end-of-text is allowed.")
+    max_dec_len: Count = key(20, "The most new tokens.")
+    num_return_sequences: Count = key(1, "Samples, or best beams, per prompt.")
+    num_beams: Count | None = key(None, "Beam search: its width. Blank is 4.")
+    length_penalty: Annotated[float, Field(ge=-10, le=10)] = key(
+        1.0, "A score is the summed log-probability over the length to this power."
+    )
+    batch_size: Count = key(8, "Prompts per batch on one data-parallel rank.")
+    use_topp_sampling: bool = key(False, NO_EFFECT)
+    inference: bool = key(False, NO_EFFECT)
+
+
+class OfflineEvalConfig(Section):
+    eval_path: str | None = key(None, "A text or, with `cloze_eval`, JSON Lines with `text`.")
+    cloze_eval: bool = key(False, "Predict each text's last word, as in LAMBADA.")
+    max_seq_len: Count | None = key(None, "Inputs per window. Blank is the model's longest.")
+    overlapping_eval: Count | None = key(
+        None, "Perplexity: the tokens by which a window advances. Blank is half a window."
+    )
+    detokenize: bool = key(True, "Perplexity: undo WikiText's spacing. Turn it off for other text.")
+    batch_size: Count = key(8, "Windows or examples per batch on one data-parallel rank.")
+    logging_freq: Limit = key(50, "Batches between log lines; -1 for none.")
+
+
 class ProfilerConfig(Section):
     enable: bool = key(False, "Record a trace, and print a summary of it.")
     scheduler: Annotated[list[Natural], Field(min_length=2, max_length=2)] = key(
@@ -276,6 +322,8 @@ class Config(Section):
     data: DataConfig = Field(DataConfig(), alias="Data")
     optimizer: OptimizerConfig = Field(OptimizerConfig(), alias="Optimizer")
     distributed: DistributedConfig = Field(DistributedConfig(), alias="Distributed")
+    generation: GenerationConfig = Field(GenerationConfig(), alias="Generation")
+    offline_eval: OfflineEvalConfig = Field(OfflineEvalConfig(), alias="Offline_Eval")
     profiler: ProfilerConfig = Field(ProfilerConfig(), alias="Profiler")
 
     def as_dict(self) -> dict[str, Any]:

@@ -110,7 +110,8 @@ def _tokenize_files(name: str, files: list[Path], field: str, tokenizer: Tokeniz
 def _cached(
     name: str, content: list[str], tokenizer: Tokenizer, write: Callable[[Path], Counts]
 ) -> TokenFile:
-    key = json.dumps([token_files.FORMAT_VERSION, tokenizer.files(), content])
+    definition = hashlib.sha256(b"".join(tokenizer.files().values())).hexdigest()
+    key = json.dumps([token_files.FORMAT_VERSION, definition, content])
     prefix = cache_folder("tokens") / hashlib.sha256(key.encode()).hexdigest()[:24]
     ids = Path(f"{prefix}{IDS_ENDING}")
     with FileLock(f"{prefix}.lock"):

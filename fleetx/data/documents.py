@@ -9,6 +9,7 @@ from fleetx.common.text import read_blocks, read_lines
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", *JSON_SUFFIXES)
+_FIELD_HINT = "; name the right one with --text-field or dataset.text_field"
 
 # A document comes in blocks, so that a text file of any size takes little memory.
 Document = Iterable[str]
@@ -42,13 +43,13 @@ def read_documents(
 ) -> Iterator[Document]:
     """A text file is one document, and so is each JSON line. A blank line is an empty one."""
     if content_suffix(path) not in JSON_SUFFIXES:
-        yield _without_binary(path, read_blocks(path, on_bytes))
+        yield without_binary(path, read_blocks(path, on_bytes))
         return
     for number, line in read_lines(path, on_bytes):
-        yield [_text_of(line, field, f"{path}:{number}")] if line.strip() else []
+        yield [json_text(line, field, f"{path}:{number}", _FIELD_HINT)] if line.strip() else []
 
 
-def _without_binary(path: Path, blocks: Iterator[str]) -> Iterator[str]:
+def without_binary(path: Path, blocks: Iterator[str]) -> Iterator[str]:
     line = 1
     for block in blocks:
         before, zero, _ = block.partition("\0")
@@ -58,7 +59,7 @@ def _without_binary(path: Path, blocks: Iterator[str]) -> Iterator[str]:
         yield block
 
 
-def _text_of(line: str, field: str, where: str) -> str:
+def json_text(line: str, field: str, where: str, hint: str = "") -> str:
     try:
         # Files joined with `cat` keep their byte order marks.
         record = json.loads(line.lstrip("\ufeff"), strict=False)
@@ -71,8 +72,7 @@ def _text_of(line: str, field: str, where: str) -> str:
         alike = [name for name in record if name.strip().lower() == field.lower()]
         if len(alike) != 1:
             raise InputError(
-                f'{where}: no field "{field}" among {", ".join(record) or "none"}; name the right '
-                "one with --text-field or dataset.text_field"
+                f'{where}: no field "{field}" among {", ".join(record) or "none"}{hint}'
             )
         field = alike[0]
     text = record[field]

@@ -50,6 +50,12 @@ class Layout:
     def own_chunks(self) -> range:
         return range(self.pp.rank, self.chunk_count, self.pp.size)
 
+    def gather_lists(self, own: list[Any]) -> list[Any]:
+        """The JSON items of all data ranks, in their order."""
+        speaks = self.mp.rank == 0 and self.sep.rank == 0 and self.is_last_stage
+        parts = self.world.gather_json([self.data_rank, own if speaks else []])
+        return [item for _, items in sorted(parts, key=lambda part: part[0]) for item in items]
+
     def layers_of(self, chunk: int, layer_count: int) -> range:
         """Left-over layers go to the first chunks, since the last one also runs the head."""
         each, extra = divmod(layer_count, self.chunk_count)

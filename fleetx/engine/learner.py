@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import paddle
 from paddle import Tensor
@@ -10,6 +11,7 @@ from fleetx.checkpoint.source import TensorSource, load_shards
 from fleetx.checkpoint.writer import Stored
 from fleetx.distributed import weights as weight_tools
 from fleetx.distributed.gradients import GradientReducer
+from fleetx.distributed.shard import Shard
 from fleetx.distributed.startup import on_gpu
 from fleetx.engine.module import Module
 from fleetx.engine.passes import MicroBatch, OnPass, Passes
@@ -70,10 +72,12 @@ class Learner:
 
     def own_tensors(self) -> tuple[Stored, Stored]:
         """The pieces of the weights and of the optimizer's state that this rank saves."""
-        return (
-            [(weight.shard, weight.values) for weight in self.weights if weight.is_primary],
-            [(shard, x) for weight, shard, x in self.optimizer.state() if weight.is_primary],
-        )
+
+        def own(pieces: Iterable[tuple[weight_tools.Weight, Shard, Tensor]]) -> Stored:
+            read = weight_tools.read_values
+            return [(s, partial(read, x, s)) for weight, s, x in pieces if weight.is_primary]
+
+        return own((w, w.shard, w.values) for w in self.weights), own(self.optimizer.state())
 
     def update(
         self,

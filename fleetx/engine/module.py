@@ -1,6 +1,7 @@
 """What the engine asks of the thing it trains."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,6 +65,6 @@ class Module(ABC):
         """What a new run starts from, if not from random values."""
         return None
 
-    def assets(self) -> dict[str, str]:
-        """Names and texts of files to put in each checkpoint."""
+    def assets(self) -> Mapping[str, str | bytes]:
+        """Names and contents of files to put in each checkpoint."""
         return {}

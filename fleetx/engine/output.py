@@ -1,6 +1,7 @@
 """The output folder, which belongs to one job at a time."""
 
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,24 +21,30 @@ def output_folder(config: Config) -> Path:
     return Path(config.engine.save_load.output_dir).expanduser()
 
 
+def require_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(
+            f"cannot write to Engine.save_load.output_dir ({explain_os_error(error)})"
+        ) from None
+
+
 @contextmanager
 def claimed(folder: Path, world: Group) -> Iterator[None]:
     """Locks the folder and logs to its train.log."""
     with ExitStack() as stack:
 
         def claim() -> None:
+            require_writable(folder)
             try:
-                folder.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(folder / ".lock").acquire(timeout=0))
                 stack.enter_context(logging_to(folder / "train.log"))
             except Timeout:
                 raise InputError(
                     f"another job is using {folder}; stop it, or choose another "
                     "Engine.save_load.output_dir"
-                ) from None
-            except OSError as error:
-                raise InputError(
-                    f"cannot write to Engine.save_load.output_dir ({explain_os_error(error)})"
                 ) from None
 
         world.on_first(claim)

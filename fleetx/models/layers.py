@@ -87,8 +87,9 @@ class PositionEmbedding(nn.Layer):
         spec = Spec(Shard.whole(f"{name}.weight", [positions, width]), std)
         self.weight = create_parameter([positions, width], spec, layout)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        _, positions = flow.token_places(hidden, self.layout)
+    def forward(self, hidden: Tensor, positions: np.ndarray | None = None) -> Tensor:
+        if positions is None:
+            _, positions = flow.token_places(hidden, self.layout)
         _require_below(positions, self.weight.spec.shard.global_shape[0], "position")
         with unsharded(self.weight, self.layout) as table:
             return hidden + ops.embedding(table, paddle.to_tensor(positions))
@@ -121,6 +122,15 @@ class TiedEmbedding(nn.Layer):
         hidden = flow.enter_tensor_parallel(hidden, self.layout)
         with unsharded(self.weight, self.layout) as table:
             return ops.head_loss(hidden, table, paddle.to_tensor(labels), self.part)
+
+    def logits(self, hidden: Tensor) -> np.ndarray:
+        """[rows, width] to [rows, tokens], on every rank."""
+        parts = self.layout.mp.gather(ops.head_logits(hidden, self.weight)).numpy()
+        return np.concatenate(parts, axis=1)[:, : self.size]
+
+    def scores(self, hidden: Tensor, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        _require_below(labels, self.size, "label")
+        return ops.head_scores(hidden, self.weight, labels, self.part)
 
 
 def _require_below(ids: np.ndarray, limit: int, kind: str) -> None:

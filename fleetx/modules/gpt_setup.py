@@ -1,12 +1,12 @@
 """Settles a GPT's architecture and tokenizer from its keys and from `Model.pretrained`."""
 
-from fleetx.checkpoint.pretrained import open_pretrained
+from fleetx.checkpoint.pretrained import log_adaptations, open_pretrained, with_vocabulary
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.config import Config
 from fleetx.config.resolve import check_gpt
-from fleetx.data.tokenizer import GPT2, Tokenizer, load_tokenizer
+from fleetx.data.tokenizer import CHINESE, GPT2, Tokenizer, load_tokenizer
 from fleetx.distributed.group import Group
 from fleetx.models.gpt.sizes import padded_vocabulary
 
@@ -14,12 +14,22 @@ from fleetx.models.gpt.sizes import padded_vocabulary
 class GPTSetup:
     """Fills in `config.model`."""
 
-    def __init__(self, config: Config, world: Group) -> None:
+    def __init__(self, config: Config, world: Group, key: str = "Model.pretrained") -> None:
+        """`key` is the one that named the weights, for messages."""
         self._config, model = config, config.model
         self.loaded_tokenizer: Tokenizer | None = None
-        self.pretrained = open_pretrained(model.pretrained, world) if model.pretrained else None
-        if self.pretrained:
-            self._adopt(self.pretrained)
+        self.pretrained: Pretrained | None = None
+        if model.pretrained:
+            heads = (
+                model.num_attention_heads
+                if "num_attention_heads" in model.model_fields_set
+                else None
+            )
+            try:
+                stored = open_pretrained(model.pretrained, world, heads)
+            except InputError as error:
+                raise InputError(f"{key}: {error}") from None
+            self.pretrained = self._adopt(stored, key)
         if model.vocab_size is None or model.tokenizer:
             model.vocab_size = model.vocab_size or self.tokenizer().vocab_size
             self.tokenizer()
@@ -30,7 +40,9 @@ class GPTSetup:
         """Loaded on demand, since token files and a given `vocab_size` need no download."""
         if self.loaded_tokenizer is None:
             model = self._config.model
-            tokenizer = load_tokenizer(model.tokenizer or GPT2)
+            tokenizer = load_tokenizer(
+                model.tokenizer or (GPT2 if model.name == "GPT" else CHINESE[0])
+            )
             if model.vocab_size and model.vocab_size < tokenizer.vocab_size:
                 raise InputError(
                     f"Model.vocab_size is {model.vocab_size}, too few for the "
@@ -47,10 +59,10 @@ class GPTSetup:
         padding = f"padded to {padded:,}" if padded > model.vocab_size else "no padding"
         recompute = f"recompute {model.recompute_granularity}"
         return {
-            "model": f"GPT, {model.num_layers} layers, width {model.hidden_size}, "
+            "model": f"{model.name}, {model.num_layers} layers, width {model.hidden_size}, "
             f"{model.num_attention_heads} heads, MLP {model.inner_size}, "
             f"{model.max_position_embeddings} positions",
-            **({"weights": model.pretrained} if model.pretrained else {}),
+            **({"weights": self.pretrained.weights.location} if self.pretrained else {}),
             "vocabulary": f"{model.vocab_size:,} tokens, {padding}"
             + (f", tokenizer {model.tokenizer}" if model.tokenizer else ""),
             "options": f"dropout {model.hidden_dropout_prob:g}, attention dropout "
@@ -58,8 +70,11 @@ class GPTSetup:
             f"QKV, {recompute if model.use_recompute else 'no recompute'}",
         }
 
-    def _adopt(self, pretrained: Pretrained) -> None:
-        model = self._config.model
+    def _adopt(self, stored: Pretrained, named_by: str) -> Pretrained:
+        model, pretrained = self._config.model, stored
+        paddings = [padded_vocabulary(model, mp) for mp in (1, 2, 4, 8, 16)]
+        if model.vocab_size and stored.architecture["vocab_size"] in paddings:
+            pretrained = with_vocabulary(stored, model.vocab_size)
         supplied: dict[str, object] = dict(pretrained.architecture)
         if pretrained.tokenizer:
             supplied["tokenizer"] = pretrained.tokenizer
@@ -69,6 +84,9 @@ class GPTSetup:
             if key in model.model_fields_set and getattr(model, key) != value
         ]
         if replaced:
-            log.info(f"Model.pretrained replaces {', '.join(replaced)}")
+            log.info(f"{named_by} replaces {', '.join(replaced)}")
         for key, value in supplied.items():
             setattr(model, key, value)
+        padded = padded_vocabulary(model, self._config.distributed.mp_degree)
+        log_adaptations(stored, model.fuse_attn_qkv, pretrained.architecture["vocab_size"], padded)
+        return pretrained

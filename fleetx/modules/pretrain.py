@@ -55,5 +55,5 @@ class GPTModule(Module):
     def initial_weights(self) -> TensorSource | None:
         return self.setup.pretrained.weights if self.setup.pretrained else None
 
-    def assets(self) -> dict[str, str]:
+    def assets(self) -> dict[str, bytes]:
         return self.setup.loaded_tokenizer.files() if self.setup.loaded_tokenizer else {}

@@ -6,20 +6,25 @@ GPU path.
 
 from fleetx.ops.activation import bias_gelu
 from fleetx.ops.attention import causal_attention
+from fleetx.ops.cached_attention import cached_attention
 from fleetx.ops.dropout import DropoutMask, dropout_add
 from fleetx.ops.embedding import embedding
 from fleetx.ops.layer_norm import layer_norm
 from fleetx.ops.linear import linear
 from fleetx.ops.loss import VocabularyPart, head_loss
+from fleetx.ops.scores import head_logits, head_scores
 
 __all__ = [
     "DropoutMask",
     "VocabularyPart",
     "bias_gelu",
+    "cached_attention",
     "causal_attention",
     "dropout_add",
     "embedding",
+    "head_logits",
     "head_loss",
+    "head_scores",
     "layer_norm",
     "linear",
 ]

@@ -111,6 +111,13 @@ def _scale(x: Tensor, factor: float, out: Tensor, accumulate: bool) -> None:
     native.call("scale", x, factor, out, accumulate, int(x.size))
 
 
+def log_sum_exp(tops: np.ndarray, sums: np.ndarray) -> np.ndarray:
+    """From each rank's largest logits and its sums of exp(logit - largest), both [ranks, rows]."""
+    with np.errstate(all="ignore"):  # a diverged model's NaN is the engine's to report
+        top = tops.max(0)
+        return top + np.log((sums * np.exp(tops - top)).sum(0))
+
+
 def _loss_in_place(logits: Tensor, labels: np.ndarray, part: VocabularyPart, grad: bool) -> float:
     """Returns a chunk's summed loss and, if `grad`, leaves its gradient in `logits`."""
     counted = labels >= 0
@@ -118,9 +125,8 @@ def _loss_in_place(logits: Tensor, labels: np.ndarray, part: VocabularyPart, gra
     own = native.empty(3, labels.size)
     native.call("softmax_statistics", logits, targets, own, labels.size, part.size)
     tops, sums, picked = part.gather(own).numpy().astype(np.float64).transpose(1, 0, 2)
-    with np.errstate(all="ignore"):  # a diverged model's NaN is the engine's to report
-        top = tops.max(0)
-        log_sum = top + np.log((sums * np.exp(tops - top)).sum(0))
+    log_sum = log_sum_exp(tops, sums)
+    with np.errstate(all="ignore"):
         if grad:
             factors = (np.exp(own.numpy()[0] - log_sum) * counted).astype(np.float32)
             native.call("softmax_gradient", logits, targets, factors, labels.size, part.size)

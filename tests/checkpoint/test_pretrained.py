@@ -41,7 +41,7 @@ def test_sharded_prefixless_and_16_bit_files_load_alike(peer, logged):
         (lambda t: t.update({"score.weight": torch.ones(1)}), r"holds score\.weight"),
         (
             lambda t: t.update({"transformer.ln_f.bias": torch.ones(9)}),
-            r"norm\.bias has the shape \[9\], but the model needs \[8\]",
+            r"ln_f\.bias has the shape \[9\], but the model needs \[8\]",
         ),
     ],
 )

@@ -3,6 +3,7 @@
 import json
 import tempfile
 import zlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from fleetx.checkpoint.reader import Checkpoint
 from fleetx.checkpoint.writer import Contents, write_checkpoint
 from fleetx.distributed.group import Group
 from fleetx.distributed.shard import Shard
+from fleetx.distributed.weights import read_values
 
 VALUES = np.arange(7 * 4 * 6, dtype=np.float32).reshape(7, 4, 6)
 CUTS = st.lists(st.tuples(st.integers(0, 2), st.integers(1, 5)), max_size=2)
@@ -31,9 +33,8 @@ def cut(cuts):
 def write(shards):
     folder = Path(tempfile.mkdtemp(dir=".")) / "checkpoint"
     padded = [paddle.to_tensor(np.append(VALUES[s.slices], -1).astype("float32")) for s in shards]
-    write_checkpoint(
-        folder, Contents(list(zip(shards, padded, strict=True)), [], {}, {}, {}), Group()
-    )
+    pieces = [(s, partial(read_values, x, s)) for s, x in zip(shards, padded, strict=True)]
+    write_checkpoint(folder, Contents(pieces, [], {}, {}, {}), Group())
     return folder
 
 

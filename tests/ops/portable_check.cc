@@ -15,6 +15,7 @@ void fleetx_matmul(const float*, Index, const float*, Index, const float*, float
 void fleetx_attention_forward(const float*, float*, float*, Keys, double, Index, Index, Index, Index);
 void fleetx_attention_backward(const float*, const float*, const float*, const float*, float*, Keys, double,
                                Index, Index, Index, Index);
+void fleetx_cached_attention(const float*, float*, const Index*, const Index*, float*, Index, Index, Index, Index);
 void fleetx_layer_norm_forward(const float*, const float*, const float*, float*, float*, double, Index, Index);
 void fleetx_layer_norm_backward(const float*, const float*, const float*, const float*, float*, float*, float*,
                                 Index, Index);

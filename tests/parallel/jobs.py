@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import fleetx
+from fleetx.common.machine import is_first_rank
 from tests.helpers import SMALL, TEXT, column, environment, relative_error, tensors
 
 WORKER = Path(__file__).with_name("worker.py")
@@ -20,11 +21,25 @@ class Case:
     overrides: list[str] = field(default_factory=list)
     config: str = str(SMALL)
     trap: str | None = None  # a name in traps.py
+    command: str = "train"
+    prompts: list[str] = field(default_factory=list)
 
-    def load(self):
-        return fleetx.load_config(
+    def run(self):
+        config = fleetx.load_config(
             self.config, [f"Engine.save_load.output_dir={self.out}", *self.overrides]
         )
+        if self.command == "train":
+            fleetx.train(config)
+            return
+        if self.command == "generate":
+            results = [asdict(completion) for completion in fleetx.generate(config, self.prompts)]
+        else:
+            results = [fleetx.evaluate(config)]
+        if is_first_rank():
+            Path(f"{self.out}.json").write_text(json.dumps(results))
+
+    def results(self):
+        return json.loads(Path(f"{self.out}.json").read_text())
 
 
 def launcher(ranks, *arguments, options=("--host", "127.0.0.1")):
@@ -50,7 +65,7 @@ def run_cases(ranks, cases, folder=Path()):
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
             for case in cases:
-                fleetx.train(case.load())
+                case.run()
         return
     done = launch(ranks, WORKER, "cases.json", folder=folder)
     logs = [path.read_text()[-3000:] for path in sorted(folder.glob("log/workerlog.*"))]

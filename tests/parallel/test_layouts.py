@@ -4,10 +4,14 @@ import json
 from functools import cache
 from itertools import combinations
 
+import numpy as np
 import pytest
+import transformers
 
-from tests.helpers import column, records, tensors
+import fleetx
+from tests.helpers import column, our_logits, records, tensors
 from tests.parallel.jobs import Case, assert_same_losses, assert_same_run, run_cases
+from tests.peers import their_logits
 
 # Dropout is on, clipping is active, counts are uneven, and no pipeline divides the layers evenly.
 RUN = [
@@ -153,6 +157,15 @@ def test_a_checkpoint_holds_each_value_once(ran, name):
     header_bytes = sum(8 + int.from_bytes(file.read_bytes()[:8], "little") for file in files)
     stored_bytes = sum(file.stat().st_size for file in files) - header_bytes
     assert stored_bytes == sum(values.nbytes for values in tensors(ran(name)[1]).values())
+
+
+def test_a_model_trained_at_mp2_loads_in_transformers_and_unfused(ran):
+    out, tokens = ran("mp")[0], b"7 green bottles"
+    fleetx.convert(out, "hf", "hf")
+    theirs = their_logits(transformers.AutoModelForCausalLM.from_pretrained("hf"), tokens)
+    for fused in (True, False):
+        ours = our_logits(out, tokens, f"Model.fuse_attn_qkv={fused}")
+        np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)
 
 
 def test_replicas_stay_identical_under_sequence_parallelism(ran):

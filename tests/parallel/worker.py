@@ -10,7 +10,6 @@ hush_paddle_import()
 
 import pytest  # noqa: E402
 
-import fleetx  # noqa: E402
 from tests.parallel import traps  # noqa: E402
 from tests.parallel.jobs import Case  # noqa: E402
 
@@ -19,4 +18,4 @@ for case in [Case(**fields) for fields in json.loads(Path(sys.argv[1]).read_text
         patch.setattr("fleetx.engine.reporting.reporter.draw_curves", lambda *_: None)  # slow
         if case.trap:
             getattr(traps, case.trap)(patch)
-        fleetx.train(case.load())
+        case.run()

@@ -1,18 +1,21 @@
 """GPT-2 as transformers saves it: config.json and safetensors, in one file or several."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fleetx.checkpoint.source import Pretrained, opened_safetensors, read_box
-from fleetx.common.errors import InputError, either
-from fleetx.common.hub import MissingFileError, find_file, read_json_object
-from fleetx.distributed.shard import Shard
+from fleetx.checkpoint.formats import gpt_weights
+from fleetx.checkpoint.formats.arrays import Array, safetensors_arrays, weight_files
+from fleetx.checkpoint.formats.gpt_weights import QKV
+from fleetx.checkpoint.source import Pretrained
+from fleetx.checkpoint.writer import save_arrays
+from fleetx.data.tokenizer import Tokenizer, tokenizer_beside
 
 # Our key: theirs and its default.
-_ARCHITECTURE = {
+_SIZES = {
     "vocab_size": ("vocab_size", 50257),
     "hidden_size": ("n_embd", 768),
     "num_layers": ("n_layer", 12),
@@ -37,91 +40,67 @@ _BLOCK_NAMES = {
     "mlp.c_fc": "linear1",
     "mlp.c_proj": "linear2",
 }
-_NOT_WEIGHTS = re.compile(r"h\.\d+\.attn\.(masked_)?bias|lm_head\.weight")  # masks, the tied head
+_MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
+SHARD_VALUES = 1 << 29  # 2 GiB, which is what writing holds in memory
 
 
-def open_gpt2(location: str) -> Pretrained:
-    architecture = _read_architecture(find_file(location, "config.json"))
-    folder = Path(location).expanduser()
-    has_tokenizer = not folder.exists() or any(
-        (folder / name).exists() for name in ("tokenizer.json", "vocab.json")
+def read(location: str, config_path: Path, config: dict[str, Any]) -> Pretrained:
+    architecture = gpt_weights.read_architecture(config_path, config, _SIZES, _REQUIRED)
+    theirs = their_names(architecture["num_layers"])
+    ours = {their: our for our, their in theirs.items()}
+    arrays: dict[str, Array] = {}
+    for path in weight_files(location, "model.safetensors"):
+        for key, array in safetensors_arrays(path).items():
+            if not _MASK.fullmatch(name := key.removeprefix("transformer.")):
+                arrays[ours.get(name, name)] = array
+    return gpt_weights.from_arrays(
+        location,
+        arrays,
+        architecture,
+        QKV.BY_KIND,
+        lambda name: theirs.get(name, name),
+        tokenizer=tokenizer_beside(location),
     )
-    weights = _Weights(location, architecture)
-    return Pretrained(weights, architecture, location if has_tokenizer else None)
 
 
-def our_names(layer_count: int) -> dict[str, str]:
-    """Our global name for each of theirs."""
-    layers = {"ln_f": "gpt.decoder.norm"}
+def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None) -> None:
+    folder.mkdir()
+    config = {key: allowed[0] for key, allowed in _REQUIRED.items()}
+    config |= {theirs: model.architecture[ours] for ours, (theirs, _) in _SIZES.items()}
+    end = tokenizer.end_of_text if tokenizer else None
+    config |= {"architectures": ["GPT2LMHeadModel"], "bos_token_id": end, "eos_token_id": end}
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    _write_weights(folder, model)
+    for name, content in tokenizer.exported("hf").items() if tokenizer else ():
+        (folder / name).write_bytes(content)
+
+
+def their_names(layer_count: int) -> dict[str, str]:
+    layers = {"gpt.decoder.norm": "ln_f"}
     for index in range(layer_count):
         for theirs, ours in _BLOCK_NAMES.items():
-            layers[f"h.{index}.{theirs}"] = f"gpt.decoder.layers.{index}.{ours}"
+            layers[f"gpt.decoder.layers.{index}.{ours}"] = f"h.{index}.{theirs}"
     return {
-        "wte.weight": "gpt.embeddings.word_embeddings.weight",
-        "wpe.weight": "gpt.embeddings.position_embeddings.weight",
+        "gpt.embeddings.word_embeddings.weight": "wte.weight",
+        "gpt.embeddings.position_embeddings.weight": "wpe.weight",
         **{f"{a}.{kind}": f"{b}.{kind}" for a, b in layers.items() for kind in ("weight", "bias")},
     }
 
 
-def _read_architecture(path: Path) -> dict[str, int]:
-    config = read_json_object(path)
-    for key, allowed in _REQUIRED.items():
-        if config.get(key, allowed[0]) not in allowed:
-            raise InputError(f"{path}: {key} is {config[key]!r}; GPT-2 has {either(allowed)}")
-    architecture: dict[str, int] = {}
-    for ours, (theirs, default) in _ARCHITECTURE.items():
-        value = config.get(theirs) or default or 4 * architecture["hidden_size"]
-        if not isinstance(value, int) or not 0 < value < 1 << 24:
-            raise InputError(f"{path}: {theirs} is {value!r}, which is no size")
-        architecture[ours] = value
-    return architecture
-
-
-def _weight_files(location: str) -> list[Path]:
-    try:
-        return [find_file(location, "model.safetensors")]
-    except MissingFileError as missing:
-        try:
-            index = find_file(location, "model.safetensors.index.json")
-        except MissingFileError:
-            raise missing from None
-    names = read_json_object(index).get("weight_map")
-    if not isinstance(names, dict) or any(Path(str(x)).name != x for x in names.values()):
-        raise InputError(f"{index}: weight_map must name files in the same folder")
-    return [find_file(location, name) for name in sorted(set(names.values()))]
-
-
-class _Weights:
-    def __init__(self, location: str, architecture: dict[str, int]) -> None:
-        self.location = location
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._places: dict[str, tuple[Path, str]] = {}
-        heads, width = architecture["num_attention_heads"], architecture["hidden_size"]
-        names = our_names(architecture["num_layers"])
-        for path in _weight_files(location):
-            with opened_safetensors(path) as file:
-                stored = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-            for key, shape in stored.items():
-                if _NOT_WEIGHTS.fullmatch(short := key.removeprefix("transformer.")):
-                    continue
-                if (name := names.pop(short, None)) is None:
-                    raise InputError(f"{path} holds {key}, for which GPT-2 has no place")
-                if "qkv_proj" in name and shape[-1:] == (3 * width,):
-                    shape = (*shape[:-1], heads, 3, width // heads)
-                self.shapes[name], self._places[name] = shape, (path, key)
-        if names:
-            raise InputError(f"{location} lacks the tensor {next(iter(names))}")
-
-    def read(self, shard: Shard) -> np.ndarray:
-        path, key = self._places[shard.name]
-        if "qkv_proj" not in shard.name:
-            return read_box(path, key, shard.slices)
-        # Their columns are [3, head, head size], and ours [head, 3, head size].
-        *rows, heads, kinds, features = shard.slices
-        count, _, size = shard.global_shape[-3:]
-        parts = []
-        for kind in range(kinds.start, kinds.stop):
-            columns = slice((kind * count + heads.start) * size, (kind * count + heads.stop) * size)
-            box = read_box(path, key, (*rows, columns))
-            parts.append(box.reshape(*box.shape[:-1], -1, size)[..., features])
-        return np.stack(parts, axis=-2)
+def _write_weights(folder: Path, model: Pretrained) -> None:
+    theirs = their_names(model.architecture["num_layers"])
+    readers = dict(gpt_weights.to_arrays(model.weights, QKV.BY_KIND))
+    shards: dict[int, list[str]] = {}
+    total = 0
+    for name, shape in model.weights.shapes.items():
+        shards.setdefault(total // SHARD_VALUES, []).append(name)
+        total += int(np.prod(shape))
+    places = {}
+    for number, names in enumerate(shards.values(), 1):
+        file = f"model{f'-{number:05}-of-{len(shards):05}' * (len(shards) > 1)}.safetensors"
+        arrays = {f"transformer.{theirs[name]}": readers[name]() for name in names}
+        save_arrays(arrays, folder / file, {"format": "pt"})
+        places |= dict.fromkeys(arrays, file)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": 4 * total}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

@@ -1,12 +1,11 @@
 """metrics.jsonl, from which the dashboard and the curves can always be made again."""
 
 import json
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fleetx.common.files import replacing
+from fleetx.common.files import json_line, replacing
 
 Record = dict[str, Any]
 
@@ -30,16 +29,8 @@ class MetricsFile:
     def rewind(self, step: int) -> None:
         """Drops the reports of steps that are about to run again."""
         with replacing(self.path) as path, path.open("w") as file:
-            file.writelines(_line(record) for record in self if 0 <= record["step"] <= step)
+            file.writelines(json_line(record) for record in self if 0 <= record["step"] <= step)
 
     def append(self, record: Record) -> None:
         with self.path.open("a") as file:
-            file.write(_line(record))
-
-
-def _line(record: Record) -> str:
-    # JSON has no NaN or infinity.
-    finite = {
-        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()
-    }
-    return json.dumps(finite) + "\n"
+            file.write(json_line(record))

@@ -9,6 +9,7 @@ from fleetx.config.schema import ModelConfig
 from fleetx.distributed import flow
 from fleetx.distributed.layout import Layout
 from fleetx.distributed.shard import Shard
+from fleetx.models.gpt.cache import KeyValueCache
 from fleetx.models.layers import Linear, own_part, recomputed
 
 
@@ -31,11 +32,13 @@ class Attention(nn.Layer):
             for part in parts
         )
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:
         batch, length, _ = x.shape
         shape = [batch, length, -1, 3 // len(self.projections), self.head_size]
         parts = [project(x, with_bias=True).reshape(shape) for project in self.projections]
         qkv = parts[0] if len(parts) == 1 else paddle.concat(parts, axis=3)
+        if cache is not None:
+            return cache.attend(self.site, qkv, self.config.use_flash_attn)
         qkv = flow.trade_heads_for_positions(qkv, self.layout.sep)
         mixed = recomputed(self._attend, qkv) if self.recompute else self._attend(qkv)
         return flow.trade_positions_for_heads(mixed, self.layout.sep)

@@ -1,6 +1,7 @@
 """A pre-norm transformer block."""
 
 import math
+from functools import partial
 
 from paddle import Tensor, nn
 
@@ -9,6 +10,7 @@ from fleetx.config.schema import ModelConfig
 from fleetx.distributed.flow import enter_tensor_parallel, leave_tensor_parallel
 from fleetx.distributed.layout import Layout
 from fleetx.models.gpt.attention import Attention
+from fleetx.models.gpt.cache import KeyValueCache
 from fleetx.models.layers import LayerNorm, Residual, column_linear, recomputed, row_linear
 
 
@@ -33,17 +35,18 @@ class Block(nn.Layer):
         self.linear2 = row_linear(f"{name}.linear2", inner, width, residual_std, layout)
         self.residual2 = Residual(f"{name}.dropout2", dropout, layout)
 
-    def forward(self, x: Tensor) -> Tensor:  # [batch, length, width]
-        return recomputed(self._block, x) if self.recompute == "full" else self._block(x)
+    def forward(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:  # [batch, length, width]
+        block = partial(self._block, cache=cache)
+        return recomputed(block, x) if self.recompute == "full" else block(x)
 
-    def _block(self, x: Tensor) -> Tensor:
-        y = self.norm1(x)
-        y = recomputed(self._attend, y) if self.recompute == "full_attn" else self._attend(y)
+    def _block(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:
+        y, attend = self.norm1(x), partial(self._attend, cache=cache)
+        y = recomputed(attend, y) if self.recompute == "full_attn" else attend(y)
         x = self.residual1(y, self.out_proj.bias, x)
         return self.residual2(self._feed_forward(self.norm2(x)), self.linear2.bias, x)
 
-    def _attend(self, x: Tensor) -> Tensor:
-        x = self.attention(enter_tensor_parallel(x, self.layout))
+    def _attend(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:
+        x = self.attention(enter_tensor_parallel(x, self.layout), cache)
         return leave_tensor_parallel(self.out_proj(x), self.layout)
 
     def _feed_forward(self, x: Tensor) -> Tensor:

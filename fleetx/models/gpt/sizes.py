@@ -11,6 +11,29 @@ ARCHITECTURE = (
     "ffn_hidden_size",
     "max_position_embeddings",
 )
+Architecture = dict[str, int]  # by those keys
+
+WORDS = "gpt.embeddings.word_embeddings.weight"
+POSITIONS = "gpt.embeddings.position_embeddings.weight"
+
+
+def tensor_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    """Every tensor's global name and shape, in the order of the forward pass."""
+    tokens, width, layers, heads, inner, positions = (architecture[key] for key in ARCHITECTURE)
+    block = {
+        "norm1": (width,),
+        "self_attn.qkv_proj": (width, heads, 3, width // heads),
+        "self_attn.out_proj": (width, width),
+        "norm2": (width,),
+        "linear1": (width, inner),
+        "linear2": (inner, width),
+    }
+    weights = {f"layers.{i}.{name}": shape for i in range(layers) for name, shape in block.items()}
+    shapes: dict[str, tuple[int, ...]] = {WORDS: (tokens, width), POSITIONS: (positions, width)}
+    for name, shape in (weights | {"norm": (width,)}).items():
+        shapes[f"gpt.decoder.{name}.weight"] = shape
+        shapes[f"gpt.decoder.{name}.bias"] = shape[1:] or shape
+    return shapes
 
 
 def padded_vocabulary(config: ModelConfig, mp_degree: int) -> int:

@@ -61,12 +61,6 @@ void forward_head(const Head& head, const float* qkv, float* out, float* log_sum
   }
 }
 
-float dot(const float* a, const float* b, Index n) {
-  Vec total{};
-  for_each_vector(n, [&](Index i, auto count) { total += load(a + i, count) * load(b + i, count); });
-  return sum_lanes(total);
-}
-
 void backward_head(const Head& head, const float* qkv, const float* out, const float* log_sums,
                    const float* d_out, float* d_qkv, Dropout dropout) {
   static thread_local Scratch buffers[6];

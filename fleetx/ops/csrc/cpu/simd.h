@@ -117,6 +117,12 @@ FLEETX_INLINE Vec exp(Vec x) {
   return x < -kLimit ? Vec{} : series * two_to_n;
 }
 
+inline float dot(const float* a, const float* b, Index n) {
+  Vec total{};
+  for_each_vector(n, [&](Index i, auto count) { total += load(a + i, count) * load(b + i, count); });
+  return sum_lanes(total);
+}
+
 // The largest of x[0, n).
 inline float row_max(const float* x, Index n) {
   Vec top = splat(-__builtin_inff());

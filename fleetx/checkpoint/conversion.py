@@ -1,0 +1,91 @@
+"""Rewrites weights in another format. The target appears whole, or not at all."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from fleetx.checkpoint.formats import gptc, huggingface, native, paddlenlp, pdparams
+from fleetx.checkpoint.pretrained import log_adaptations, open_pretrained, with_vocabulary
+from fleetx.checkpoint.source import Pretrained
+from fleetx.common.console import log
+from fleetx.common.errors import InputError, either
+from fleetx.common.files import sync
+from fleetx.common.hub import MissingFileError
+from fleetx.data.tokenizer import GPT2, Tokenizer, load_tokenizer
+from fleetx.distributed.group import Group
+
+_FILES: dict[str, Callable[[Path, Pretrained], None]] = {
+    "pdparams": pdparams.write,
+    "gptc": gptc.write,
+}
+_FOLDERS: dict[str, Callable[[Path, Pretrained, Tokenizer | None], None]] = {
+    "fleetx": native.write,
+    "hf": huggingface.write,
+    "paddlenlp": paddlenlp.write,
+}
+_GPT2_ROWS = range(50257, 51201)  # its tokens, with any usual padding
+
+
+def convert(
+    source: str,
+    target: Path,
+    to: str,
+    qkv: str | None,
+    heads: int | None,
+    tokenizer_name: str | None,
+    vocab_size: int | None,
+) -> None:
+    _check_request(target, to, qkv)
+    stored = open_pretrained(source, Group(), heads)
+    rows = stored.architecture["vocab_size"]
+    size = vocab_size or rows
+    tokenizer = _tokenizer(tokenizer_name or stored.tokenizer, rows) if to in _FOLDERS else None
+    if tokenizer and tokenizer.vocab_size > size:
+        raise InputError(
+            f"the tokenizer {tokenizer.name} has {tokenizer.vocab_size:,} tokens, but the model "
+            f"would have {size:,}"
+        )
+    # Only Paddle's formats have a choice. Ours serves both kinds of model.
+    fused = {"hf": True, "gptc": True, "fleetx": None}.get(to, stored.fused is not False)
+    fused = fused if qkv is None or to == "fleetx" else qkv == "fused"
+    log_adaptations(stored, fused, min(size, rows), size)
+    model = replace(with_vocabulary(stored, size), fused=fused)
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".converting-", dir=target.parent) as scratch:
+        written = Path(scratch, "model")
+        if to in _FILES:
+            _FILES[to](written, model)
+        else:
+            _FOLDERS[to](written, model, tokenizer)
+        for path in [*written.glob("*"), written]:
+            sync(path)
+        written.rename(target)
+
+
+def _check_request(target: Path, to: str, qkv: str | None) -> None:
+    if to not in _FILES | _FOLDERS:
+        raise InputError(f"the format {to!r} is unknown; use {either(_FOLDERS | _FILES)}")
+    if qkv not in (None, "fused", "unfused"):
+        raise InputError(f"qkv is {qkv!r}; use fused or unfused")
+    if qkv == "unfused" and to in ("hf", "gptc"):
+        raise InputError(f"the format {to} has only fused QKV")
+    is_empty_folder = target.is_dir() and not any(target.iterdir())
+    if target.exists() and not (is_empty_folder and to in _FOLDERS):
+        raise InputError(f"{target} exists; remove it, or name another target")
+
+
+def _tokenizer(name: str | None, rows: int) -> Tokenizer | None:
+    if name:
+        return load_tokenizer(name)
+    if rows in _GPT2_ROWS:
+        try:
+            tokenizer = load_tokenizer(GPT2)
+        except MissingFileError as error:
+            log.warning(str(error))
+        else:
+            log.info("the source has no tokenizer, and its size is GPT-2's, so that one is written")
+            return tokenizer
+    log.info("the source has no tokenizer, so none is written; --tokenizer names one")
+    return None

@@ -1,0 +1,92 @@
+"""Stored arrays that are read a box at a time."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import ml_dtypes
+import numpy as np
+
+from fleetx.checkpoint.source import opened_safetensors, read_box
+from fleetx.common.errors import InputError
+from fleetx.common.hub import MissingFileError, find_file, read_json_object
+
+Index = tuple[slice, ...]
+
+# Paddle stores bfloat16 as uint16.
+FLOAT_TYPES = ("float32", "float64", "float16", "bfloat16", "uint16")
+_SAFETENSORS_TYPES = dict(zip(("F32", "F64", "F16", "BF16", "U16"), FLOAT_TYPES, strict=True))
+
+
+class Array(Protocol):
+    """A NumPy array, or something that stands for one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> Any: ...
+
+    def __getitem__(self, index: Index, /) -> Any: ...
+
+
+def read_floats(array: Array, index: Index) -> np.ndarray:
+    values = np.asarray(array[index])
+    if values.dtype == np.uint16:
+        values = values.view(ml_dtypes.bfloat16)
+    return values.astype(np.float32, copy=False)
+
+
+@dataclass(frozen=True)
+class _InSafetensors:
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __getitem__(self, index: Index) -> np.ndarray:
+        return read_box(self.path, self.key, index)
+
+
+def safetensors_arrays(path: Path) -> dict[str, Array]:
+    arrays: dict[str, Array] = {}
+    with opened_safetensors(path) as file:
+        for key in file.keys():  # noqa: SIM118
+            shape, dtype = tuple(file.get_slice(key).get_shape()), file.get_slice(key).get_dtype()
+            arrays[key] = _InSafetensors(path, key, shape, _SAFETENSORS_TYPES.get(dtype, dtype))
+    return arrays
+
+
+def weight_files(location: str, *names: str) -> list[Path]:
+    """The first of `names` that a folder or hub repository has, whole or in indexed shards."""
+    missing = []
+    for name in names:
+        try:
+            return [find_file(location, name)]
+        except MissingFileError as error:
+            missing.append(error)
+        try:
+            index = find_file(location, f"{name}.index.json")
+        except MissingFileError:
+            continue
+        shards = read_json_object(index).get("weight_map")
+        if not isinstance(shards, dict) or any(Path(str(x)).name != x for x in shards.values()):
+            raise InputError(f"{index}: weight_map must name files in the same folder")
+        return [find_file(location, shard) for shard in sorted(set(shards.values()))]
+    raise missing[0]
+
+
+class Joined:
+    """Equal parts, end to end along one axis."""
+
+    def __init__(self, parts: list[Array], axis: int) -> None:
+        self._parts, self._axis, self.dtype = parts, axis, parts[0].dtype
+        self.shape = tuple(n * len(parts) if i == axis else n for i, n in enumerate(parts[0].shape))
+
+    def __getitem__(self, index: Index) -> np.ndarray:
+        axis, boxes = self._axis, []
+        (start, stop, _), length = index[axis].indices(self.shape[axis]), self._parts[0].shape[axis]
+        for number in range(start // length, -(-stop // length)):
+            own = slice(max(0, start - number * length), stop - number * length)
+            boxes.append(read_floats(self._parts[number], (*index[:axis], own, *index[axis + 1 :])))
+        return np.concatenate(boxes, axis)

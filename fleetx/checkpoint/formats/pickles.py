@@ -1,0 +1,128 @@
+"""Paddle's pickles of NumPy arrays, read without running any code that the file names.
+
+Not even NumPy's: the names that such a file uses lead to the stand-ins below.
+"""
+
+import mmap
+import pickle
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fleetx.checkpoint.formats.arrays import Array
+from fleetx.common.errors import InputError, first_line
+
+_NUMBER_TYPES = ("f2", "f4", "f8", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "b1")
+_MAPPED_BYTES = 1 << 17
+_NAME_TABLE = "StructuredToParameterName@@"
+_CUT_ARRAYS = "UnpackBigParamInfor@@"  # protocols 2 and 3 store arrays over 1 GiB in slices
+
+
+def read_pickled_arrays(path: Path) -> dict[str, Array]:
+    """Large arrays stay in the file until they are read."""
+    with path.open("rb") as file:
+        try:
+            stored = _Unpickler(_MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)).load()
+            return _arrays_of(stored)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        except Exception as error:  # damage can raise nearly anything
+            raise InputError(
+                f"{path} is damaged or no .pdparams file: {first_line(error)}"
+            ) from None
+
+
+def write_pickled_arrays(
+    path: Path, readers: Iterable[tuple[str, Callable[[], np.ndarray]]]
+) -> None:
+    arrays = {name: _Unread(read) for name, read in readers}
+    with path.open("wb") as file:
+        pickler = pickle.Pickler(file, protocol=4)
+        pickler.fast = True  # remembers no object, so one array at a time is in memory
+        pickler.dump(arrays | {_NAME_TABLE: {name: name for name in arrays}})
+
+
+class _Unread:
+    def __init__(self, read: Callable[[], np.ndarray]) -> None:
+        self._read = read
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # NumPy 2's own form names a module that older versions lack.
+        values = self._read()
+        return np.ndarray, ((0,),), (1, values.shape, values.dtype, False, values.tobytes())
+
+
+class _MappedFile(mmap.mmap):
+    def read(self, size: Any = -1) -> Any:
+        if size < _MAPPED_BYTES:
+            return super().read(size)
+        start = self.tell()
+        self.seek(start + size)  # raises if the file is shorter
+        return memoryview(self)[start : start + size]
+
+
+class _Type:
+    def __init__(self, code: str, *_: object) -> None:
+        if code not in _NUMBER_TYPES:
+            raise InputError(f"holds an array of the type {code!r}, which is no number")
+        self.code = code
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.code = (">" if state[1] == ">" else "<") + self.code[-2:]
+
+
+class _Array:
+    values: np.ndarray
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, shape, dtype, is_by_columns, data = state
+        flat = np.frombuffer(data, dtype.code)
+        self.values = flat.reshape(shape, order="F" if is_by_columns else "C")
+
+
+def _from_buffer(data: Any, dtype: _Type, shape: Any, order: str) -> _Array:
+    array = _Array()
+    array.__setstate__((1, shape, dtype, order == "F", data))
+    return array
+
+
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "numpy.ndarray": lambda *_: _Array(),
+    "numpy.dtype": _Type,
+    "numpy.core.multiarray._reconstruct": lambda *_: _Array(),
+    "numpy.core.numeric._frombuffer": _from_buffer,
+    "collections.OrderedDict": dict,
+    "builtins.tuple": tuple,
+    "_codecs.encode": lambda text, _: str.encode(text, "latin1"),
+}
+
+
+class _Unpickler(pickle._Unpickler):
+    """Python's own, since the one in C allocates whatever size a file claims."""
+
+    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
+    dispatch[pickle.BYTEARRAY8[0]] = dispatch[pickle.BINBYTES8[0]]
+
+    def find_class(self, module: str, name: str) -> Any:
+        known = f"{module}.{name}".replace("._core.", ".core.").replace("__builtin__", "builtins")
+        if known not in _STAND_INS:
+            raise InputError(f"asks for {module}.{name}, but only arrays are read from a pickle")
+        return lambda *arguments: _STAND_INS[known](*arguments)  # the file may alter what it gets
+
+
+def _arrays_of(stored: Any) -> dict[str, Array]:
+    if not isinstance(stored, dict):
+        raise InputError(f"holds a {type(stored).__name__}, not names and arrays")
+    arrays: dict[str, Any] = {}
+    for name, value in stored.items():
+        value = value[-1] if isinstance(value, tuple) else value  # a tensor is (name, array)
+        if isinstance(value, _Array):
+            arrays[str(name)] = value.values
+        elif not name.endswith("@@"):
+            raise InputError(f"{name} is a {type(value).__name__}, not an array")
+    for name, cut in stored.get(_CUT_ARRAYS, {}).items():
+        slices = [arrays.pop(part) for part in cut["slices"]]
+        arrays[name] = np.concatenate(slices).reshape(cut["OriginShape"])
+    return arrays

@@ -1,0 +1,40 @@
+"""Rewrite a model's weights in another format."""
+
+import argparse
+
+from fleetx import api
+from fleetx.cli.options import count
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a hub name, a folder or a file")
+    parser.add_argument(
+        "target", metavar="TARGET", help="a new folder; for pdparams and gptc, a file"
+    )
+    formats = ["fleetx", "hf", "paddlenlp", "pdparams", "gptc"]
+    parser.add_argument("--to", required=True, type=str.lower, choices=formats)
+    parser.add_argument(
+        "--qkv",
+        type=str.lower,
+        choices=["fused", "unfused"],
+        help="for paddlenlp and pdparams (default: as in the source, or fused)",
+    )
+    parser.add_argument(
+        "--heads",
+        type=count,
+        metavar="N",
+        help="attention heads, which .pdparams files do not tell",
+    )
+    parser.add_argument(
+        "--tokenizer", metavar="NAME", help="the one to write (default: the source's)"
+    )
+    parser.add_argument(
+        "--vocab-size", type=count, metavar="N", help="cut or pad the embedding to this many rows"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    choices = {key: getattr(options, key) for key in ("qkv", "heads", "tokenizer", "vocab_size")}
+    api.convert(options.source, options.target, options.to, **choices)
+    print(f"wrote {options.target}")
+    return 0

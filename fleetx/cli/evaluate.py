@@ -1,0 +1,26 @@
+"""Measure perplexity, or accuracy on LAMBADA."""
+
+import argparse
+
+from fleetx import api
+from fleetx.cli.options import add_configuration
+from fleetx.common.machine import is_first_rank
+from fleetx.config import load_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_configuration(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    results = api.evaluate(load_config(options.config, options.override))
+    if is_first_rank():
+        for name, value in results.items():
+            print(f"{name:<14}{_shown(name, value):>12}")
+    return 0
+
+
+def _shown(name: str, value: float) -> str:
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.2%}" if name == "accuracy" else f"{value:.6g}"

@@ -1,0 +1,29 @@
+"""Continues prompts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+from fleetx.config import Config
+from fleetx.distributed.layout import Layout
+from fleetx.generation.completions import Completer, Completion, OnText
+from fleetx.modules.trained_gpt import TrainedGPT
+
+
+class GPTGenerationModule:
+    def __init__(self, config: Config, layout: Layout) -> None:
+        self.config, self.layout = config, layout
+        self.gpt = TrainedGPT(config, layout)
+
+    def run(self, prompts: Sequence[str], on_text: OnText | None) -> Iterator[Completion]:
+        """Data-parallel ranks each take a batch at a time. All yield every result, in order."""
+        config, gpt, layout = self.config.generation, self.gpt, self.layout
+        completer = Completer(
+            prompts, gpt.tokenizer, gpt.positions, config, self.config.global_.seed
+        )
+        numbers, step = range(len(prompts)), config.batch_size * layout.data_ranks
+        for start in numbers[::step]:
+            shared = numbers[start : start + step]
+            size = -(-len(shared) // layout.data_ranks)
+            own = shared[layout.data_rank * size :][:size]
+            done = [asdict(completion) for completion in completer.complete(gpt, own, on_text)]
+            yield from (Completion(**fields) for fields in layout.gather_lists(done))

@@ -1,0 +1,100 @@
+"""Perplexity of a text, or accuracy on LAMBADA."""
+
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
+
+from fleetx.common.console import log, progress_bars
+from fleetx.common.errors import InputError
+from fleetx.common.text import read_blocks
+from fleetx.config import Config
+from fleetx.data import evaluation_sets as sets
+from fleetx.data.documents import JSON_SUFFIXES, content_suffix, without_binary
+from fleetx.distributed.layout import Layout
+from fleetx.modules.trained_gpt import TrainedGPT
+
+
+class GPTEvalModule:
+    def __init__(self, config: Config, layout: Layout) -> None:
+        self.config, self.layout = config.offline_eval, layout
+        if not self.config.eval_path:
+            raise InputError("name the file to score with -o Offline_Eval.eval_path=FILE")
+        self.path = Path(self.config.eval_path).expanduser()
+        if not self.path.exists():
+            raise InputError(f"Offline_Eval.eval_path: {self.path} does not exist")
+        self.gpt = TrainedGPT(config, layout)
+        self.length = self.config.max_seq_len or self.gpt.positions
+        if self.length > self.gpt.positions:
+            raise InputError(
+                f"Offline_Eval.max_seq_len is {self.length}, beyond the model's "
+                f"{self.gpt.positions} positions; lower it, or leave it blank"
+            )
+
+    def run(self) -> dict[str, float]:
+        return self._lambada() if self.config.cloze_eval else self._perplexity()
+
+    def _lambada(self) -> dict[str, float]:
+        passages = sets.lambada_passages(self.path, self.gpt.tokenizer, self.length)
+        scores = self._score(passages)
+        correct, count = sum(is_likeliest for _, is_likeliest in scores), len(scores)
+        ppl = _perplexity(scores, count)
+        return {"correct": correct, "examples": count, "accuracy": correct / count, "ppl": ppl}
+
+    def _perplexity(self) -> dict[str, float]:
+        stride = self.config.overlapping_eval or -(-self.length // 2)
+        if stride > self.length:
+            raise InputError(
+                f"Offline_Eval.overlapping_eval is {stride}, so windows of {self.length} would "
+                "leave tokens out; lower it, or leave it blank"
+            )
+        if content_suffix(self.path) in JSON_SUFFIXES:
+            raise InputError(
+                f"{self.path} is JSON Lines, but perplexity takes plain text; for LAMBADA set "
+                "Offline_Eval.cloze_eval to true"
+            )
+        text = "".join(without_binary(self.path, read_blocks(self.path)))
+        words = sets.count_words(text)
+        text = sets.detokenize_wikitext(text) if self.config.detokenize else text
+        (tokens,) = self.gpt.tokenizer.encode([text])
+        if len(tokens) < 2:
+            raise InputError(f"{self.path} has fewer than the two tokens that a perplexity needs")
+        scores = self._score(sets.sliding_windows(tokens, self.length, stride))
+        return {
+            "ppl": _perplexity(scores, len(tokens) - 1),
+            "adjusted_ppl": _perplexity(scores, words - 1),
+            "words": words,
+            "tokens": len(tokens),
+        }
+
+    def _score(self, passages: list[sets.Passage]) -> list[tuple[float, bool]]:
+        return score_all(
+            self.gpt, passages, self.layout, self.config.batch_size, self.config.logging_freq
+        )
+
+
+def score_all(
+    gpt: TrainedGPT, passages: Sequence[sets.Passage], layout: Layout, size: int, log_every: int
+) -> list[tuple[float, bool]]:
+    """`TrainedGPT.score` over the whole job, in batches of like length. Keeps the order."""
+    # The longest come first, so that a lack of memory shows at once.
+    order = sorted(range(len(passages)), key=lambda number: -len(passages[number].tokens))
+    own, results = order[layout.data_rank :: layout.data_ranks], []
+    batches, started = [own[i : i + size] for i in range(0, len(own), size)], time.monotonic()
+    with progress_bars("scoring", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()) as bars:
+        for done, batch in enumerate(bars.track(batches), 1):
+            results += zip(batch, gpt.score([passages[number] for number in batch]), strict=True)
+            if log_every > 0 and (done % log_every == 0 or done == len(batches)):
+                log.info(f"[eval] batch {done}/{len(batches)}, {time.monotonic() - started:.0f} s")
+    return [
+        (score, is_likeliest) for _, (score, is_likeliest) in sorted(layout.gather_lists(results))
+    ]
+
+
+def _perplexity(scores: list[tuple[float, bool]], count: int) -> float:
+    try:
+        return math.exp(-math.fsum(score for score, _ in scores) / count)
+    except (OverflowError, ZeroDivisionError):  # text without spaces has hardly any words
+        return math.inf

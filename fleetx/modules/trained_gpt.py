@@ -1,0 +1,125 @@
+"""A GPT with stored weights, for scoring and decoding."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from fleetx.checkpoint.manifest import DamagedError, read_manifest
+from fleetx.checkpoint.series import Series
+from fleetx.checkpoint.source import load_shards
+from fleetx.common.console import log
+from fleetx.common.errors import InputError
+from fleetx.config import Config
+from fleetx.data.evaluation_sets import Passage
+from fleetx.distributed.layout import Layout
+from fleetx.distributed.startup import on_gpu
+from fleetx.distributed.weights import collect_weights
+from fleetx.engine.output import output_folder
+from fleetx.engine.precision import Precision
+from fleetx.generation.search import Logits
+from fleetx.models.gpt import GPT
+from fleetx.models.gpt.cache import KeyValueCache
+from fleetx.modules.gpt_setup import GPTSetup
+
+
+class TrainedGPT:
+    """The model is built on first use, so that bad input is found before that."""
+
+    def __init__(self, config: Config, layout: Layout) -> None:
+        key, config.model.pretrained = _find_weights(config)
+        self._config, self._layout = config, layout
+        self._setup = GPTSetup(config, layout.world, key)
+        self._precision = Precision(config.engine.mix_precision, on_gpu())
+        self.tokenizer = self._setup.tokenizer()
+        self.positions = config.model.max_position_embeddings
+
+    @cached_property
+    def model(self) -> GPT:
+        assert self._setup.pretrained
+        rows = self._setup.describe()
+        log.info(f"loading {rows['weights']}: {rows['model']}")
+        model = GPT(self._config.model, self._layout)
+        targets = [(weight.shard, weight.values) for weight in collect_weights(model, self._layout)]
+        load_shards(self._setup.pretrained.weights, targets)
+        if self._precision.has_masters:
+            self._precision.cast_weights(model)
+        model.eval()
+        return model
+
+    def score(self, passages: Sequence[Passage]) -> list[tuple[float, bool]]:
+        """For each, its targets' summed log-probability, and whether all were the likeliest."""
+        inputs = _padded([passage.tokens[:-1] for passage in passages])
+        labels = np.concatenate([tokens[-n:] for tokens, n in passages], dtype=np.int64)
+        stops = [row * inputs.shape[1] + len(p.tokens) - 1 for row, p in enumerate(passages)]
+        places = [
+            np.arange(stop - p.targets, stop) for stop, p in zip(stops, passages, strict=True)
+        ]
+        with self._running() as model:
+            hidden = _at(model(model.embed(inputs)), np.concatenate(places))
+            scores, likeliest = model.scores(hidden, labels)
+        ends = np.cumsum([passage.targets for passage in passages])[:-1]
+        pairs = zip(np.split(scores, ends), np.split(likeliest == labels, ends), strict=True)
+        return [(float(own.sum()), bool(hits.all())) for own, hits in pairs]
+
+    def start(self, prompts: list[list[int]], further_tokens: int) -> Logits:
+        inputs, lengths = _padded(prompts), [len(prompt) for prompt in prompts]
+        self._cache = KeyValueCache(lengths, further_tokens)
+        last = np.arange(len(prompts)) * inputs.shape[1] + lengths - 1
+        with self._running() as model:
+            return self._logits(_at(model(model.embed(inputs), cache=self._cache), last))
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Logits:
+        with self._running() as model:
+            hidden = model.embed(np.array(tokens)[:, None], self._cache.extend(parents))
+            return self._logits(model(hidden, cache=self._cache).squeeze(1))
+
+    def _logits(self, hidden: Tensor) -> Logits:
+        # Some models have rows for ids that the tokenizer lacks.
+        return self.model.logits(hidden)[:, : self.tokenizer.vocab_size]
+
+    @contextmanager
+    def _running(self) -> Iterator[GPT]:
+        model = self.model
+        with paddle.no_grad(), self._precision.autocast():
+            yield model
+
+
+def _padded(sequences: Sequence[Sequence[int] | np.ndarray]) -> np.ndarray:
+    """Attention is causal, so padding at the end changes nothing before it."""
+    batch = np.zeros((len(sequences), max(map(len, sequences))), np.int64)
+    for row, tokens in zip(batch, sequences, strict=True):
+        row[: len(tokens)] = tokens
+    return batch
+
+
+def _at(hidden: Tensor, places: np.ndarray) -> Tensor:
+    return hidden.flatten(0, 1).gather(paddle.to_tensor(places))
+
+
+def _find_weights(config: Config) -> tuple[str, str]:
+    """The key that names them, and their location. A training configuration means its own run."""
+    pretrained, folder = config.model.pretrained, output_folder(config)
+    if named := config.engine.save_load.ckpt_dir:
+        return "Engine.save_load.ckpt_dir", named
+    saved = list(Series.of_output(folder).paths().values())
+    if saved and (not pretrained or any(_continues(path, config) for path in reversed(saved))):
+        return "Engine.save_load.output_dir", str(folder)
+    if pretrained:
+        return "Model.pretrained", pretrained
+    raise InputError(
+        f"no weights are named, and {folder} holds no checkpoint; train first, or pass "
+        "-o Model.pretrained=NAME_OR_PATH"
+    )
+
+
+def _continues(checkpoint: Path, config: Config) -> bool:
+    try:
+        stored = read_manifest(checkpoint).config["Model"]
+    except DamagedError:
+        return False
+    return all(stored.get(key) == getattr(config.model, key) for key in ("module", "pretrained"))

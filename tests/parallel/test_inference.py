@@ -1,0 +1,56 @@
+"""Generation and evaluation on two ranks against one process."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import TEXT
+from tests.parallel.jobs import Case, run_cases
+from tests.peers import random_gpt2
+from tests.test_references import assert_reproduced, reference_cases
+
+MODEL = ["Model={pretrained: hf, tokenizer: bytes}"]
+PROMPTS = ["a", "To be, ", "", "or not", "a"]
+JOBS = {
+    "sampling": ["Generation={num_return_sequences: 2, max_dec_len: 6, batch_size: 2}"],
+    "beams": ["Generation={num_beams: 3, num_return_sequences: 2, max_dec_len: 6}"],
+    "perplexity": ["Offline_Eval={eval_path: short.txt, batch_size: 3}"],
+    "cloze": ["Offline_Eval={eval_path: five.jsonl, cloze_eval: true, batch_size: 2}"],
+}
+LAYOUTS = {"dp": "Distributed.dp_degree=2", "mp": "Distributed.mp_degree=2"}
+
+
+def cases(prefix, *layout, trap=None):
+    return [
+        Case(
+            f"{prefix} {name}",
+            [*MODEL, *overrides, *layout],
+            "gpt_base",
+            trap,
+            command="generate" if "Generation" in overrides[0] else "evaluate",
+            prompts=PROMPTS,
+        )
+        for name, overrides in JOBS.items()
+    ]
+
+
+def test_two_ranks_generate_and_score_as_one_process():
+    random_gpt2()
+    Path("short.txt").write_text(TEXT[:150])
+    lines = [json.dumps({"text": text}) for text in TEXT.splitlines()[:5]]
+    Path("five.jsonl").write_text("\n".join(lines))
+    run_cases(1, one := cases("one"))
+    several = [case for name, layout in LAYOUTS.items() for case in cases(name, layout)]
+    run_cases(2, several := [*several, *cases("plain", LAYOUTS["mp"], trap="no_kernels")])
+    for case, reference in zip(several, 3 * one, strict=True):
+        for found, expected in zip(case.results(), reference.results(), strict=True):
+            assert found == pytest.approx(expected, rel=1e-4), case.out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS.values())
+def test_two_ranks_reproduce_the_references(public_data, layout):
+    run_cases(2, references := reference_cases(public_data, layout, "Offline_Eval.batch_size=3"))
+    for case in references:
+        assert_reproduced(case)
