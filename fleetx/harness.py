@@ -17,6 +17,7 @@ from fleetx.config.resolve import for_inference
 from fleetx.data.evaluation_sets import Passage
 
 try:
+    import lm_eval.models  # noqa: F401  (it would skip its own models once ours is registered)
     from lm_eval import utils
     from lm_eval.api.model import TemplateLM
     from lm_eval.api.registry import register_model

@@ -53,14 +53,14 @@ def test_distilgpt2_trains_as_in_pytorch(public_data):
 def reference_cases(public_data, *overrides):
     for source, copy, count in (
         ("lambada/lambada_test.jsonl", "lambada.jsonl", 200),
-        ("wikitext-103/wiki.valid.tokens", "wiki.tokens", 60),
+        ("wikitext-103/wiki.valid.tokens", "wiki", 60),
     ):
         Path(copy).write_bytes(
             b"".join((public_data / source).read_bytes().splitlines(True)[:count])
         )
     settings = {
         "lambada": "Offline_Eval={eval_path: lambada.jsonl, cloze_eval: true, batch_size: 16}",
-        "perplexity": "Offline_Eval={eval_path: wiki.tokens, max_seq_len: 512, overlapping_eval: 128}",
+        "perplexity": "Offline_Eval={eval_path: wiki, max_seq_len: 512, overlapping_eval: 128}",
         "greedy": "Generation={decode_strategy: greedy_search, max_dec_len: 24}",
     }
     return [

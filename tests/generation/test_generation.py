@@ -131,7 +131,8 @@ def test_tokens_are_drawn_in_their_proportions(peer):
 
 def test_an_id_that_the_tokenizer_lacks_is_never_generated():
     model = random_gpt2(vocab_size=260)
-    model.transformer.wte.weight[257:] = 100 * model.transformer.ln_f.bias
+    table = model.transformer.wte.weight
+    table[257], table[258] = 100 * table[0], -100 * table[0]  # one of the two always wins
     model.save_pretrained("hf")
     assert their_logits(model, b"a")[0].argmax() >= 257
     for settings in ({"temperature": 0}, {"num_return_sequences": 9}, {"num_beams": 2}):

@@ -52,8 +52,8 @@ def test_perplexity_is_the_formulas(peer, stride, batch):
 
 
 def test_wikitexts_spacing_is_undone_unless_asked_not_to(peer):
-    raw = " = = Cats ' N = = \n It 's 1 @,@ 000 ( or \" so \" ) , well @-@ known . \n"
-    assert detokenize_wikitext(raw) == " == Cats' 1 ==\nIt's 1,000 (or \"so\"), well-known.\n"
+    raw = ' = = N cats = = \n It \'s 1 @,@ 000 ( or " so " ) , well @-@ known . \n'
+    assert detokenize_wikitext(raw) == ' == 1 cats ==\nIt\'s 1,000 (or "so"), well-known.\n'
     Path("text.txt").write_text(raw)
     assert evaluate("text.txt", detokenize=False)["tokens"] == len(raw)
     assert evaluate("text.txt")["tokens"] == len(detokenize_wikitext(raw))

@@ -70,6 +70,11 @@ int main() {
                             rows, heads, dim);
   print("attention", out), print("attention_gradient", d_qkv);
 
+  Floats store = noise(7 * heads * 2 * dim), mixed(2 * heads * dim);
+  const std::vector<Index> table{0, 2, 3, 6, 0, 5, 0, 0}, lengths{4, 2};
+  fleetx_cached_attention(qkv.data(), store.data(), table.data(), lengths.data(), mixed.data(), 2, 4, heads, dim);
+  print("cached_attention", mixed), print("cache", store);
+
   fleetx_layer_norm_forward(x.data(), gain.data(), bias.data(), y.data(), two.data(), 1e-5, rows, width);
   fleetx_layer_norm_backward(x.data(), gain.data(), two.data(), dy.data(), dx.data(), d_gain.data(), d_bias.data(),
                              rows, width);
