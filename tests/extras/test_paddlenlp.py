@@ -102,9 +102,9 @@ def test_gpt_cn_trains_generates_and_evaluates(nlp, chinese):
     assert column("loss")[0] == pytest.approx(math.log(chinese.vocab_size), abs=0.5)
     Path("cpm").rename("gone")  # the checkpoint has its own copy
     (completion,) = fleetx.generate(
-        trained_config("out", "Generation={top_k: 1, max_dec_len: 9}"), ["明天"]
+        trained_config("out", "Generation={top_k: 1, max_dec_len: 9}"), ["我们在北京"]
     )
-    assert completion.text.startswith("去上海")
+    assert completion.text.startswith("学习")
     scores = fleetx.evaluate(
         trained_config("out", "Offline_Eval={eval_path: text.txt, detokenize: no}")
     )
