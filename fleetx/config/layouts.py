@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, replace
 
 from fleetx.common.errors import either
 from fleetx.config.fields import ConfigError
@@ -100,7 +100,7 @@ def _way_out(config: Config, ranks: int, knows_model: bool) -> str:
         (degrees, micro)
         for factors in factorisations(ranks, 5 if splits_model else 2)
         for virtual in divisors(wanted.virtual)
-        if (degrees := Degrees(*factors, *[1] * (5 - len(factors)), virtual)).pp > 1 or virtual == 1
+        if (degrees := replace(Degrees(*factors), virtual=virtual)).pp > 1 or virtual == 1
         if not (knows_model and any(model_faults(config, degrees)))
         for micro in micro_sizes(config, degrees)
     ]

@@ -171,8 +171,9 @@ class Trainer:
             state.unreported = self.window.sums.tolist()
             if self.reporter:
                 self.reporter.sync()
-            notes = state.model_dump(), self.config.as_dict(), self.module.assets()
-            contents = Contents(*self.learner.own_tensors(), *notes)
+            weights, optimizer = self.learner.own_tensors()
+            config, assets = self.config.as_dict(), self.module.assets()
+            contents = Contents(weights, optimizer, state.model_dump(), config, assets)
             write_checkpoint(series.path(state.step), contents, self.world)
             self.saved_step = state.step
             if self.world.rank == 0:

@@ -81,7 +81,8 @@ def score_all(
     """`TrainedGPT.score` over the whole job, in batches of like length. Keeps the order."""
     # The longest come first, so that a lack of memory shows at once.
     order = sorted(range(len(passages)), key=lambda number: -len(passages[number].tokens))
-    own, results = order[layout.data_rank :: layout.data_ranks], []
+    own = order[layout.data_rank :: layout.data_ranks]
+    results: list[tuple[int, tuple[float, bool]]] = []
     batches, started = [own[i : i + size] for i in range(0, len(own), size)], time.monotonic()
     with progress_bars("scoring", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()) as bars:
         for done, batch in enumerate(bars.track(batches), 1):

@@ -3,7 +3,7 @@
 Arrays have PaddleFleetX's names here, and linear weights are [in, out].
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from functools import partial
 from typing import Any
@@ -98,7 +98,7 @@ def paddle_qkv(arrays: dict[str, Array]) -> QKV:
 def read_architecture(
     where: object,
     config: dict[str, Any],
-    sizes: dict[str, tuple[str, int | None]],
+    sizes: Mapping[str, tuple[str, int | None]],
     required: dict[str, list[Any]],
 ) -> Architecture:
     """`sizes` has their key and its default for each of ours; `required`, the allowed values."""

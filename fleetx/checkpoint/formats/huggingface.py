@@ -95,7 +95,7 @@ def _write_weights(folder: Path, model: Pretrained) -> None:
     for name, shape in model.weights.shapes.items():
         shards.setdefault(total // SHARD_VALUES, []).append(name)
         total += int(np.prod(shape))
-    places = {}
+    places: dict[str, str] = {}
     for number, names in enumerate(shards.values(), 1):
         file = f"model{f'-{number:05}-of-{len(shards):05}' * (len(shards) > 1)}.safetensors"
         arrays = {f"transformer.{theirs[name]}": readers[name]() for name in names}

@@ -7,7 +7,7 @@ from fleetx.checkpoint.reader import Checkpoint
 from fleetx.checkpoint.source import Pretrained
 from fleetx.checkpoint.writer import Contents, write_checkpoint
 from fleetx.common.errors import InputError
-from fleetx.config.schema import Config, ModelConfig
+from fleetx.config.schema import Config
 from fleetx.data.tokenizer import Tokenizer, tokenizer_beside
 from fleetx.distributed.group import Group
 from fleetx.distributed.shard import Shard
@@ -28,7 +28,7 @@ def read(checkpoint: Checkpoint) -> Pretrained:
 
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None) -> None:
     keys = model.architecture | {"tokenizer": tokenizer.name if tokenizer else None}
-    config = Config(Model=ModelConfig.model_validate(keys))
+    config = Config.model_validate({"Model": keys})
     shards = [Shard.whole(name, shape) for name, shape in model.weights.shapes.items()]
     contents = Contents(
         weights=[(shard, partial(model.weights.read, shard)) for shard in shards],
