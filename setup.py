@@ -27,6 +27,8 @@ setup(
         "pyyaml>=6",
         "rich>=13",
         "safetensors>=0.6",
+        "scikit-learn>=1.3",
+        "scipy>=1.10",
         "setuptools",  # Paddle imports it without declaring it
         "tokenizers>=0.21,<1",
         "visualdl>=2.5.3",

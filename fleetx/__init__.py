@@ -11,10 +11,13 @@ _HOMES = {
     "InputError": "fleetx.common.errors",
     "Losses": "fleetx.engine.module",
     "Module": "fleetx.engine.module",
+    "Prediction": "fleetx.data.predictions",
     "Samples": "fleetx.data.samples",
     "convert": "fleetx.api",
     "evaluate": "fleetx.api",
+    "export": "fleetx.api",
     "generate": "fleetx.api",
+    "infer": "fleetx.api",
     "load_config": "fleetx.config",
     "train": "fleetx.api",
 }

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fleetx.common.console import log
 from fleetx.common.files import json_line, replacing
 from fleetx.common.machine import hush_paddle_import
 from fleetx.config import Config
 from fleetx.config.resolve import for_inference, require_training
 
 if TYPE_CHECKING:
+    from fleetx.data.predictions import Prediction
     from fleetx.engine.trainer import Outcome
     from fleetx.generation.completions import Completion, OnText
 
@@ -32,17 +34,19 @@ def train(config: Config) -> "Outcome":
 
 
 def evaluate(config: Config) -> dict[str, float]:
-    """Scores `Offline_Eval.eval_path`. Returns what it also writes to eval.json."""
-    config = for_inference(config)
+    """Scores `Offline_Eval.eval_path`, or a finetuning set. The results also go to eval.json."""
+    is_offline = config.offline_eval.eval_path or config.data.train.dataset.name == "GPTDataset"
+    config = for_inference(config) if is_offline else config.model_copy(deep=True)
     hush_paddle_import()
     from fleetx.distributed.startup import start
     from fleetx.engine import output
+    from fleetx.modules.finetuned_eval import evaluate_finetuned
     from fleetx.modules.offline_eval import GPTEvalModule
 
     layout, folder = start(config), output.output_folder(config)
-    module = GPTEvalModule(config, layout)
+    module = GPTEvalModule(config, layout) if is_offline else None
     layout.world.on_first(lambda: output.require_writable(folder))
-    results = module.run()
+    results = module.run() if module else evaluate_finetuned(config, layout)
     if layout.world.rank == 0:
         with replacing(folder / "eval.json") as path:
             path.write_text(json_line(results))
@@ -65,6 +69,40 @@ def stream_completions(
 
     layout, given = start(config), [prompts] if isinstance(prompts, str) else list(prompts)
     return GPTGenerationModule(config, layout).run(layout.world.on_first(lambda: given), on_text)
+
+
+def export(config: Config) -> Path:
+    """Writes the weights that `generate` would use as a static graph. Returns its folder."""
+    config = for_inference(config)
+    hush_paddle_import()
+    from fleetx.deployment.description import model_folder
+    from fleetx.deployment.export import export_model
+    from fleetx.distributed.group import Group
+    from fleetx.modules.trained_weights import trained_setup
+
+    setup, folder = trained_setup(config, Group(), classifier=None), model_folder(config)
+    assert setup.pretrained
+    log.info(f"exporting {setup.pretrained.weights.location}")
+    export_model(folder, config, setup.pretrained, setup.tokenizer())
+    return folder
+
+
+def infer(config: Config, prompts: Sequence[str]) -> "list[Completion | Prediction]":
+    """Runs the exported model. A classifier takes a tab as the border within a pair of texts."""
+    return list(stream_inferences(config, prompts))
+
+
+def stream_inferences(
+    config: Config, prompts: Sequence[str], on_text: "OnText | None" = None
+) -> "Iterator[Completion | Prediction]":
+    from fleetx.deployment.description import model_folder, read_description
+
+    description = read_description(folder := model_folder(config))
+    hush_paddle_import()
+    from fleetx.deployment.runtime import ExportedModel
+
+    given = [prompts] if isinstance(prompts, str) else list(prompts)
+    return ExportedModel(folder, description, config).run(given, on_text)
 
 
 def convert(

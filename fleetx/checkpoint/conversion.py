@@ -7,13 +7,15 @@ from pathlib import Path
 
 from fleetx.checkpoint.formats import gptc, huggingface, native, paddlenlp, pdparams
 from fleetx.checkpoint.pretrained import log_adaptations, open_pretrained, with_vocabulary
-from fleetx.checkpoint.source import Pretrained
+from fleetx.checkpoint.source import Pretrained, Without
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, either
 from fleetx.common.files import sync
 from fleetx.common.hub import MissingFileError
 from fleetx.data.tokenizer import GPT2, Tokenizer, load_tokenizer
 from fleetx.distributed.group import Group
+from fleetx.models import quantization
+from fleetx.models.gpt.sizes import SCORE
 
 _FILES: dict[str, Callable[[Path, Pretrained], None]] = {
     "pdparams": pdparams.write,
@@ -50,7 +52,7 @@ def convert(
     fused = {"hf": True, "gptc": True, "fleetx": None}.get(to, stored.fused is not False)
     fused = fused if qkv is None or to == "fleetx" else qkv == "fused"
     log_adaptations(stored, fused, min(size, rows), size)
-    model = replace(with_vocabulary(stored, size), fused=fused)
+    model = _storable(replace(with_vocabulary(stored, size), fused=fused), to)
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".converting-", dir=target.parent) as scratch:
@@ -74,6 +76,16 @@ def _check_request(target: Path, to: str, qkv: str | None) -> None:
     is_empty_folder = target.is_dir() and not any(target.iterdir())
     if target.exists() and not (is_empty_folder and to in _FOLDERS):
         raise InputError(f"{target} exists; remove it, or name another target")
+
+
+def _storable(model: Pretrained, to: str) -> Pretrained:
+    if model.quantization and to != "fleetx":
+        log.warning(f"{to} has no quantization scales, so the weights are written unrounded")
+        model = replace(model, weights=Without(model.weights, *quantization.ENDINGS))
+    if SCORE in model.weights.shapes and to == "gptc":
+        log.warning("gptc has no place for the classifier's head, so that is left out")
+        model = replace(model, weights=Without(model.weights, SCORE))
+    return model
 
 
 def _tokenizer(name: str | None, rows: int) -> Tokenizer | None:

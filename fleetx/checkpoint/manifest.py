@@ -4,11 +4,12 @@ import json
 import math
 import zlib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from fleetx.common.errors import InputError
+from fleetx.common.files import FileEntry, FileName
 from fleetx.common.hub import read_json_object
 from fleetx.distributed.shard import Shard
 
@@ -16,18 +17,11 @@ FILE_NAME = "manifest.json"
 FORMAT = "fleetx-checkpoint"
 VERSION = 1
 
-# No separator and no leading dot, so a manifest cannot point outside its folder.
-FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 Sizes = tuple[NonNegativeInt, ...]
 
 
 class DamagedError(InputError):
     """A checkpoint is not as it was written. An older one may serve instead."""
-
-
-class FileEntry(BaseModel):
-    size: NonNegativeInt
-    crc32: NonNegativeInt
 
 
 class Piece(BaseModel):
@@ -92,14 +86,6 @@ def read_manifest(folder: Path) -> Manifest:
     if fault := manifest.fault():
         raise DamagedError(f"{path}: {fault}")
     return manifest
-
-
-def describe_file(path: Path) -> FileEntry:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-        return FileEntry(size=file.tell(), crc32=checksum)
 
 
 def _checksum(body: dict[str, Any]) -> int:

@@ -1,6 +1,7 @@
 """Opens whatever `Model.pretrained` names, and adapts it."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from fleetx.common.errors import InputError
 from fleetx.common.hub import find_file, read_json_object
 from fleetx.distributed.group import Group
 from fleetx.distributed.shard import Shard
-from fleetx.models.gpt.sizes import WORDS
+from fleetx.models.gpt.sizes import WORDS, Architecture
 
 
 def open_pretrained(location: str, world: Group, heads: int | None = None) -> Pretrained:
@@ -26,7 +27,7 @@ def open_pretrained(location: str, world: Group, heads: int | None = None) -> Pr
     if path.is_file() and path.suffix == ".bin":
         raise InputError(f"{location} is no gpt.c checkpoint, and PyTorch's pickles are not read")
     if checkpoint := find_checkpoint(path, world, with_optimizer=False):
-        return native.read(checkpoint)
+        return native.read(checkpoint, partial(_open_base, world))
     if not (path / "config.json").is_file() and (found := pdparams.find(path)):
         return pdparams.read(found, heads)
     if path.is_dir() and not (path / "config.json").is_file():
@@ -57,6 +58,11 @@ def log_adaptations(stored: Pretrained, fused: bool | None, vocab_size: int, pad
         changes.append(f"{vocab_size:,} tokens padded to {padded:,} rows")
     if changes:
         log.info(f"adapted {stored.weights.location}: {', '.join(changes)}")
+
+
+def _open_base(world: Group, architecture: Architecture, location: str) -> Pretrained:
+    base = open_pretrained(location, world, architecture["num_attention_heads"])
+    return with_vocabulary(base, architecture["vocab_size"])
 
 
 class _Resized:

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fleetx.checkpoint.manifest import DamagedError, describe_file, read_manifest
+from fleetx.checkpoint.manifest import DamagedError, read_manifest
 from fleetx.checkpoint.source import read_box
+from fleetx.common.files import describe_file
 from fleetx.distributed.group import Group
 from fleetx.distributed.shard import Shard
 

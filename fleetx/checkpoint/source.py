@@ -12,6 +12,7 @@ from paddle import Tensor
 from safetensors import SafetensorError, safe_open
 
 from fleetx.common.errors import InputError, first_line
+from fleetx.config.schema import QuantizationConfig
 from fleetx.distributed.shard import Shard
 from fleetx.distributed.weights import write_values
 
@@ -36,6 +37,17 @@ class Pretrained:
     steps: int = 0  # trained so far, where the format tells
     fused: bool | None = None  # how the QKV projection is stored, where the format has a choice
     dtypes: tuple[str, ...] = ()  # as stored
+    labels: tuple[str, ...] = ()  # a classifier's, where the format tells
+    max_length: int | None = None  # of the texts that it was trained on
+    quantization: QuantizationConfig | None = None  # if the weights come with scales
+
+
+class Without:
+    """A source that hides the tensors whose names have these endings."""
+
+    def __init__(self, source: TensorSource, *endings: str) -> None:
+        self.location, self.read = source.location, source.read
+        self.shapes = {name: s for name, s in source.shapes.items() if not name.endswith(endings)}
 
 
 def load_shards(source: TensorSource, targets: Iterable[tuple[Shard, Tensor]]) -> None:

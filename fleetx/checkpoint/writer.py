@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 from fleetx.checkpoint import manifest as manifests
 from fleetx.checkpoint.reader import OPTIMIZER_FILES
 from fleetx.common.errors import InputError, first_line
-from fleetx.common.files import sync
+from fleetx.common.files import describe_file, sync
 from fleetx.distributed.group import Group
 from fleetx.distributed.shard import Shard
 
@@ -97,7 +97,7 @@ def _file_groups(stored: Stored) -> Iterator[Stored]:
 
 def _seal(path: Path) -> dict[str, int]:
     sync(path)
-    return manifests.describe_file(path).model_dump()
+    return describe_file(path).model_dump()
 
 
 def _publish(scratch: Path, folder: Path, contents: Contents, parts: list[Any]) -> None:

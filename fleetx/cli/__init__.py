@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from fleetx import __version__
-from fleetx.cli import convert, evaluate, generate, preprocess, train
+from fleetx.cli import convert, evaluate, export, generate, inference, preprocess, train
 from fleetx.common.errors import InputError, explain_os_error
 
 COMMANDS = {
@@ -16,6 +16,8 @@ COMMANDS = {
     "generate": generate,
     "preprocess": preprocess,
     "convert": convert,
+    "export": export,
+    "inference": inference,
 }
 
 

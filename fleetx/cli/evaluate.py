@@ -1,4 +1,4 @@
-"""Measure perplexity, or accuracy on LAMBADA."""
+"""Measure perplexity, accuracy on LAMBADA, or a finetuned model's metrics."""
 
 import argparse
 
@@ -15,12 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     results = api.evaluate(load_config(options.config, options.override))
     if is_first_rank():
+        width = max(12, *map(len, results)) + 2
         for name, value in results.items():
-            print(f"{name:<14}{_shown(name, value):>12}")
+            print(f"{name:<{width}}{_shown(name, value):>12}")
     return 0
 
 
 def _shown(name: str, value: float) -> str:
     if isinstance(value, int):
         return f"{value:,}"
-    return f"{value:.2%}" if name == "accuracy" else f"{value:.6g}"
+    return f"{value:.2%}" if name.endswith("accuracy") else f"{value:.6g}"

@@ -1,96 +1,22 @@
 """Continue prompts."""
 
 import argparse
-import json
-import os
-import re
-import sys
-from dataclasses import asdict
-from typing import TYPE_CHECKING, TextIO
+from functools import partial
 
 from fleetx import api
-from fleetx.cli.options import add_configuration
-from fleetx.common.errors import InputError
+from fleetx.cli.prompting import add_prompts, print_results
 from fleetx.common.machine import is_first_rank
 from fleetx.config import load_config
 
-if TYPE_CHECKING:
-    from fleetx.generation.completions import Completion
-
-_CONTROL = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")  # all but the tab and the line feed
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_configuration(parser)
-    parser.add_argument(
-        "--prompt", action="extend", nargs="+", default=[], metavar="TEXT", help="may be repeated"
-    )
-    parser.add_argument(
-        "--prompt-file",
-        metavar="FILE",
-        help="a prompt per line, or JSON Lines with `prompt`; - is standard input, which is also "
-        "read if no prompt is given",
-    )
-    parser.add_argument(
-        "--json",
-        action="store_true",
-        help="print a line per sequence, with prompt, text, token_ids and score",
-    )
+    add_prompts(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     config = load_config(options.config, options.override)
-    if not is_first_rank():
+    if is_first_rank():
+        print_results(options, config, partial(api.stream_completions, config))
+    else:
         list(api.stream_completions(config, []))
-        return 0
-    prompts, out = _prompts(options), sys.stdout
-    if options.json:
-        for completion in api.stream_completions(config, prompts):
-            escapes = out.encoding.lower() != "utf-8"
-            print(json.dumps(asdict(completion), ensure_ascii=escapes), flush=True)
-        return 0
-    printer = Printer(out, labelled=len(prompts) * config.generation.num_return_sequences > 1)
-    for completion in api.stream_completions(
-        config, prompts, printer.show if out.isatty() else None
-    ):
-        printer.finish(completion)
     return 0
-
-
-class Printer:
-    """Prints each prompt with its continuation, as that grows."""
-
-    def __init__(self, out: TextIO, labelled: bool) -> None:
-        self._out, self._labelled, self._shown, self._count = out, labelled, 0, 0
-
-    def show(self, prompt: str, text: str) -> None:
-        self._write((prompt + text)[self._shown :])
-        self._shown = len(prompt + text)
-
-    def finish(self, completion: "Completion") -> None:
-        self.show(completion.prompt, completion.text)
-        self._shown, self._count = 0, self._count + 1
-        label = f"--- end of sequence {self._count}, score {completion.score:.3f}\n"
-        self._write("\n" + label * self._labelled)
-
-    def _write(self, text: str) -> None:
-        if self._out.isatty():  # a model's text must not steer the terminal
-            text = _CONTROL.sub("\ufffd", text)
-        encoding = self._out.encoding
-        print(text.encode(encoding, "replace").decode(encoding), end="", file=self._out, flush=True)
-
-
-def _prompts(options: argparse.Namespace) -> list[str]:
-    from fleetx.data.prompts import read_prompts
-
-    try:  # whatever the locale
-        prompts = [os.fsencode(prompt).decode() for prompt in options.prompt]
-    except UnicodeError:
-        raise InputError("a --prompt is not valid UTF-8") from None
-    if options.prompt_file:
-        return prompts + read_prompts(options.prompt_file)
-    if not prompts and sys.stdin.isatty():
-        raise InputError(
-            'there is no prompt; pass --prompt TEXT, or --prompt "" to start from nothing'
-        )
-    return prompts or read_prompts("-")

@@ -18,6 +18,9 @@ def run(options: argparse.Namespace) -> int:
         parts = [f"{'stopped' if outcome.stop_signal else 'finished'} at step {outcome.step}"]
         parts += [f"{split} loss {loss:.4f}" for split, loss in outcome.losses.items()]
         print(", ".join(parts))
+        for split, metrics in outcome.metrics.items():
+            if metrics:
+                print(f"{split} " + ", ".join(f"{k} {v:.4f}" for k, v in metrics.items()))
         print(f"checkpoint: {outcome.checkpoint}")
         if outcome.best_checkpoint not in (None, outcome.checkpoint):
             print(f"best by validation: {outcome.best_checkpoint}")

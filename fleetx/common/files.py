@@ -1,12 +1,31 @@
-"""The cache folder, and writes that either happen whole or not at all."""
+"""The cache folder, checksums, and writes that either happen whole or not at all."""
 
 import json
 import math
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, NonNegativeInt
+
+# No separator and no leading dot, so a list of files cannot point outside its folder.
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+
+
+class FileEntry(BaseModel):
+    size: NonNegativeInt
+    crc32: NonNegativeInt
+
+
+def describe_file(path: Path) -> FileEntry:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+        return FileEntry(size=file.tell(), crc32=checksum)
 
 
 def cache_folder(kind: str) -> Path:

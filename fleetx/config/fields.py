@@ -78,8 +78,14 @@ class Section(BaseModel):
         for name, value in given.items():
             if name in known and value in (None, ""):
                 continue
-            if name in known and isinstance(value, str):
-                words = {word.lower(): word for word in options(known[name].annotation)}
-                value = words.get(value.strip().lower(), value)
-            values[name] = value
+            values[name] = _spelt(value, options(known[name].annotation) if name in known else [])
         return values
+
+
+def _spelt(value: Any, words: list[str]) -> Any:
+    if words and isinstance(value, list):
+        return [_spelt(item, words) for item in value]
+    if words and isinstance(value, str):
+        plain = value.strip().lower().replace("-", "")  # as in SST-2
+        return next((word for word in words if word.lower().replace("-", "") == plain), value)
+    return value

@@ -35,7 +35,10 @@ def model_faults(config: Config, degrees: Degrees) -> Iterator[Fault]:
     if heads // mp % sep:
         yield KEYS["sep"], f"is {sep}, which does not divide a rank's {heads // mp} attention heads"
     for split in ("train", "eval", "test"):
-        length = config.data.section(split).dataset.max_seq_len or model.max_position_embeddings
+        dataset = config.data.section(split).dataset
+        if dataset.name != "GPTDataset":  # the others are padded to fit
+            continue
+        length = dataset.max_seq_len or model.max_position_embeddings
         if length % sep:
             yield KEYS["sep"], f"is {sep}, which does not divide the {split} length of {length}"
         if model.sequence_parallel and length // sep % mp:

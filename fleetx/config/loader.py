@@ -16,12 +16,8 @@ from fleetx.config.schema import Config
 
 # PaddleFleetX keys that ask for something that fleetx does not do.
 UNSUPPORTED = {
-    "Compress": "compression",
-    "Inference": "static-graph inference",
-    "Model.num_classes": "classification",
-    "Model.loss": "classification",
-    "Model.metric": "classification",
-    "Model.lora": "LoRA",
+    "Compress.Prune": "pruning",
+    "Compress.Distillation": "distillation",
     "Model.moe_configs": "a mixture of experts",
 }
 
@@ -47,6 +43,12 @@ def load_config(
         node = root.find(error.key.split("."))
         raise InputError(f"{node.where}: {error}" if node else str(error)) from None
     return config
+
+
+def load_config_for_one_process(path: str, overrides: Iterable[str]) -> Config:
+    """For commands that never launch ranks, and take a training run's file as it is."""
+    undone = ["Distributed={_inherited_: false}", "Global.global_batch_size="]
+    return load_config(path, [*overrides, *undone], ranks=1)
 
 
 def _refuse_ignored_schedule_keys(root: Node, config: Config) -> None:

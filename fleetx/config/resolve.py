@@ -2,7 +2,9 @@
 
 from fleetx.common.errors import either
 from fleetx.config.batches import resolve_batches
+from fleetx.config.datasets import resolve_data
 from fleetx.config.fields import ConfigError
+from fleetx.config.finetuning import FINETUNE, check_skipped_blocks, resolve_finetuning
 from fleetx.config.layouts import check_layout
 from fleetx.config.parallel import KEYS, Degrees, divisors, resolve_degrees
 from fleetx.config.schema import (
@@ -27,8 +29,9 @@ _COMMANDS = {"GPTGenerationModule": "generate", "GPTEvalModule": "eval"}
 
 
 def resolve(config: Config, ranks: int) -> None:
-    _resolve_engine(config.engine)
-    _resolve_data(config.data)
+    resolve_data(config)
+    resolve_finetuning(config)
+    _resolve_engine(config.engine, finetunes=config.data.train.dataset.name != "GPTDataset")
     _resolve_generation(config.generation)
     endless = config.engine.run_mode == "step" and config.engine.max_steps == -1
     _resolve_schedule(config.optimizer.lr, endless)
@@ -39,7 +42,7 @@ def resolve(config: Config, ranks: int) -> None:
         raise ConfigError("Profiler.scheduler", f"is [{start}, {stop}], which holds no step")
     resolve_degrees(config, ranks)
     resolve_batches(config)
-    if config.model.module == "GPTModule" and not config.model.pretrained:
+    if config.model.module in ("GPTModule", FINETUNE) and not config.model.pretrained:
         check_gpt(config, ranks)
     else:
         check_layout(config, ranks, knows_model=False)
@@ -49,6 +52,14 @@ def require_training(config: Config) -> None:
     if command := _COMMANDS.get(config.model.module):
         raise ConfigError(
             "Model.module", f"is {config.model.module}, which does not train; use fleetx {command}"
+        )
+    if config.model.lora and not config.model.pretrained:
+        raise ConfigError("Model.lora", "needs weights to adapt; name them in Model.pretrained")
+    if config.model.module == FINETUNE and config.data.train.dataset.name == "GPTDataset":
+        raise ConfigError(
+            "Model.module",
+            f"is {FINETUNE}, which needs a GLUE task, TableDataset or InstructionDataset in "
+            "Data.Train.dataset.name; GPTModule trains on plain text",
         )
 
 
@@ -87,6 +98,7 @@ def check_gpt(config: Config, ranks: int) -> None:
             "Model.no_recompute_layers",
             f"names {layer}, but layers are 0 to {model.num_layers - 1}",
         )
+    check_skipped_blocks(config)
     for split in ("train", "eval", "test"):
         length = config.data.section(split).dataset.max_seq_len or 0
         if length > model.max_position_embeddings:
@@ -98,10 +110,12 @@ def check_gpt(config: Config, ranks: int) -> None:
     check_layout(config, ranks, knows_model=True)
 
 
-def _resolve_engine(engine: EngineConfig) -> None:
+def _resolve_engine(engine: EngineConfig, finetunes: bool) -> None:
     if engine.run_mode is None:
-        only_epochs = "num_train_epochs" in engine.model_fields_set and engine.max_steps is None
-        engine.run_mode = "epoch" if only_epochs else "step"
+        counts_epochs = finetunes or "num_train_epochs" in engine.model_fields_set
+        engine.run_mode = "epoch" if counts_epochs and engine.max_steps is None else "step"
+    if finetunes:  # a metric of part of a set would pass for the whole set's
+        engine.eval_iters, engine.test_iters = -bool(engine.eval_iters), -bool(engine.test_iters)
     by_epoch = engine.run_mode == "epoch"
     if engine.max_steps is None:
         engine.max_steps = -1 if by_epoch else 1000
@@ -111,21 +125,6 @@ def _resolve_engine(engine: EngineConfig) -> None:
         raise ConfigError("Engine.save_load.keep_last", "is 0; keep at least 1, or -1 for all")
     precision = engine.mix_precision
     precision.enable, precision.use_pure_fp16 = precision.enable or precision.use_pure_fp16, False
-
-
-def _resolve_data(data: DataConfig) -> None:
-    """Eval and Test take what they leave blank from Train."""
-    train = data.train.dataset
-    for name, section in (("Train", data.train), ("Eval", data.eval), ("Test", data.test)):
-        if section is None:
-            continue
-        dataset = section.dataset
-        dataset.max_seq_len = dataset.max_seq_len or train.max_seq_len
-        if dataset.input_dir in (None, train.input_dir):
-            for key in {"input_dir", "split", "text_field", "dtype"} - dataset.model_fields_set:
-                setattr(dataset, key, getattr(train, key))
-        if dataset.split is not None and not any(dataset.split):
-            raise ConfigError(f"Data.{name}.dataset.split", "has no weight above 0")
 
 
 def _resolve_generation(config: GenerationConfig) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from fleetx.config.fields import (
     NO_EFFECT,
@@ -17,7 +17,12 @@ from fleetx.config.fields import (
 )
 
 Split = Literal["train", "eval", "test"]
+PARTS = {"train": 0, "eval": 1, "test": 2}  # their places in `dataset.split`
 ScheduleName = Literal["CosineAnnealingWithWarmupDecay", "LinearDecayWithWarmup", "Constant"]
+LinearName = Literal["qkv_proj", "out_proj", "linear1", "linear2"]
+LossName = Literal["CrossEntropyLoss", "MSELoss", "L1Loss"]
+MetricName = Literal["Accuracy", "AccuracyAndF1", "Mcc", "PearsonAndSpearman"]
+GlueName = Literal["CoLA", "SST2", "MRPC", "QQP", "STSB", "MNLI", "QNLI", "RTE", "WNLI"]
 
 
 class GlobalConfig(Section):
@@ -51,8 +56,8 @@ class SaveLoadConfig(Section):
     output_dir: str = key("output", "Where the run writes, and what a rerun resumes from.")
     ckpt_dir: str | None = key(
         None,
-        "A checkpoint or output folder elsewhere to resume from. For `eval` and "
-        "`generate`, any weights.",
+        "A checkpoint or output folder elsewhere to resume from. For `eval`, `generate` and "
+        "`export`, any weights.",
     )
     save_steps: Limit = key(1000, "Steps between checkpoints; -1 for never.")
     save_epoch: Limit = key(1, "In epoch mode, epochs between checkpoints; -1 for never.")
@@ -61,7 +66,9 @@ class SaveLoadConfig(Section):
 
 class EngineConfig(Section):
     run_mode: Literal["step", "epoch"] | None = key(
-        None, "Blank is `epoch` if only `num_train_epochs` is given, or else `step`."
+        None,
+        "Blank is `epoch` for finetuning or with `num_train_epochs`, unless `max_steps` is given, "
+        "or else `step`.",
     )
     max_steps: Limit | None = key(
         None, "Stop after this step; -1 for no limit. Blank is 1000, or no limit in epoch mode."
@@ -74,16 +81,49 @@ class EngineConfig(Section):
         "Steps between validations (blank is 500), or epochs in epoch mode (blank is 1). The last "
         "step is validated too. -1 for never.",
     )
-    eval_iters: Limit = key(10, "Batches per validation; -1 for all.")
-    test_iters: Limit = key(100, "Batches in the test pass after the last step; -1 for all.")
+    eval_iters: Limit = key(
+        10, "Batches per validation; -1 for all, 0 for none. Finetuning sets are scored whole."
+    )
+    test_iters: Limit = key(100, "The same for the test pass after the last step.")
     mix_precision: MixedPrecisionConfig = MixedPrecisionConfig()
     save_load: SaveLoadConfig = SaveLoadConfig()
+
+
+def _as_list(given: Any) -> Any:
+    return given if isinstance(given, list) else [given]
+
+
+class LoraConfig(Section):
+    rank: Count = key(8, "With a `lora` section, only an update of this rank is trained.")
+    alpha: Positive = key(16.0, "The update is multiplied by `alpha` / `rank`.")
+    targets: Annotated[list[LinearName], BeforeValidator(_as_list), Field(min_length=1)] = key(
+        ["qkv_proj", "out_proj", "linear1", "linear2"], "The layers of each block that get one."
+    )
+
+
+class LossChoice(Section):
+    name: LossName | None = key(None, "Blank is the other split's, or the task's.")
+
+
+class LossConfig(Section):
+    train: LossChoice = LossChoice()
+    eval: LossChoice = LossChoice()
+
+
+class MetricChoice(Section):
+    name: MetricName | None = key(None, "Blank is none in training, and else the task's.")
+
+
+class MetricConfig(Section):
+    train: MetricChoice = MetricChoice()
+    eval: MetricChoice = MetricChoice()
 
 
 class ModelConfig(Section):
     module: str = key(
         "GPTModule",
-        "`GPTModule`, `GPTGenerationModule`, `GPTEvalModule`, or your own as `package.file.Class`.",
+        "`GPTModule`, `GPTFinetuneModule`, `GPTGenerationModule`, `GPTEvalModule`, or your own as "
+        "`package.file.Class`.",
     )
     name: Literal["GPT", "GPT-cn"] = key("GPT", "`GPT-cn` has a Chinese tokenizer by default.")
     pretrained: str | None = key(
@@ -108,7 +148,9 @@ class ModelConfig(Section):
     initializer_range: Positive = key(0.02, "Standard deviation of the initial weights.")
     hidden_dropout_prob: BelowOne = key(0.1, "Dropout after the embeddings and each sublayer.")
     attention_probs_dropout_prob: BelowOne = key(0.1, "Dropout of attention weights.")
-    fuse_attn_qkv: bool = key(True, "One projection for queries, keys and values, or three.")
+    fuse_attn_qkv: bool = key(
+        True, "One projection for queries, keys and values, or three. LoRA and quantization fuse."
+    )
     use_flash_attn: bool = key(True, "On a GPU, use Paddle's fused attention.")
     use_recompute: bool = key(False, "Save memory by computing activations again in backward.")
     recompute_granularity: Literal["full", "full_attn", "core_attn"] = key(
@@ -119,6 +161,15 @@ class ModelConfig(Section):
         False, "Divide the tokens among tensor-parallel ranks outside attention and the MLP."
     )
     virtual_pp_degree: Count = key(1, "Above 1, interleave this many model chunks per stage.")
+    num_classes: Count | None = key(
+        None, "A classifier's outputs; 1 for regression. Blank follows from the labels."
+    )
+    labels: list[str] | None = key(
+        None, "The names of the classes, in order. Blank is the task's, or the training set's."
+    )
+    loss: LossConfig | None = None
+    metric: MetricConfig | None = None
+    lora: LoraConfig | None = None
     type_vocab_size: Natural | None = key(None, NO_EFFECT)
     fused_linear: bool = key(False, NO_EFFECT)
     fused_softmax_with_triangular: bool = key(False, NO_EFFECT)
@@ -140,34 +191,58 @@ class SourceConfig(Section):
         return {"path": given} if isinstance(given, str) else given
 
 
-def _as_list(given: Any) -> Any:
-    return given if isinstance(given, list) else [given]
-
-
 def _split_at_commas(given: Any) -> Any:
     return given.split(",") if isinstance(given, str) else given
+
+
+def _kind_of_split(given: Any) -> str:
+    return "name" if isinstance(given, str) and given[:1].isalpha() else "weights"
 
 
 Sources = Annotated[list[SourceConfig], BeforeValidator(_as_list), Field(min_length=1)]
 SplitWeights = Annotated[
     list[NonNegative], BeforeValidator(_split_at_commas), Field(min_length=3, max_length=3)
 ]
+SplitChoice = Annotated[
+    Annotated[SplitWeights, Tag("weights")] | Annotated[str, Tag("name")],
+    Discriminator(_kind_of_split),
+]
 
 
 class DatasetConfig(Section):
-    name: Literal["GPTDataset"] = key("GPTDataset", "The kind of data set.")
+    name: Literal["GPTDataset", "InstructionDataset", "TableDataset", GlueName] = key(
+        "GPTDataset", "Text to pretrain on, or a set to [finetune](finetuning.md) on."
+    )
     input_dir: Sources | None = key(
         None, "A file, a folder, or a list of `{path, weight}`. Blank is the built-in corpus."
     )
-    split: SplitWeights | None = key(
-        None, "Weights of the train, validation and test parts. Blank takes all of the input."
+    root: str | None = key(None, "Another name for `input_dir`. For GLUE, the task's folder.")
+    split: SplitChoice | None = key(
+        None,
+        "Weights of the train, validation and test parts; blank takes all of the input. For GLUE, "
+        "a file's name; blank is `train`, `dev` or `test`.",
     )
     max_seq_len: Count | None = key(None, "Tokens per sample. Blank is the model's longest.")
+    max_length: Count | None = key(None, "Another name for `max_seq_len`.")
+    max_examples: Count | None = key(None, "Finetuning: take only the first so many.")
     shuffle: bool = key(True, "Take each epoch's samples in a new random order.")
-    text_field: str = key("text", "The field that holds the text in JSON Lines.")
+    text_field: str = key("text", "The field or column that holds the text.")
+    text_pair_field: str | None = key(None, "Tables: the column of a second text.")
+    label_field: str = key("label", "Tables: the column of the label.")
+    prompt_field: str = key("prompt", "Instructions: the field of the prompt.")
+    response_field: str = key("response", "Instructions: the field of the response.")
+    pack: bool = key(True, "Instructions: a sample is as many examples as fit, or one.")
     dtype: Literal["uint16", "int32"] | None = key(
         None, "The type of a `.bin` file without a header. Blank tells it from the content."
     )
+
+    @property
+    def split_weights(self) -> list[float] | None:
+        return self.split if isinstance(self.split, list) else None
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.name not in ("GPTDataset", "InstructionDataset")
 
 
 class SamplerConfig(Section):
@@ -177,7 +252,9 @@ class SamplerConfig(Section):
         "In `Train`, another name for `local_batch_size`. Elsewhere the samples per batch over the "
         "whole job; blank is the global batch, run in micro-batches.",
     )
-    shuffle: bool = key(False, f"{NO_EFFECT} See `dataset.shuffle`.")
+    shuffle: bool = key(
+        True, "For a finetuning set in `Train`, the same as `dataset.shuffle`. Else no effect."
+    )
     drop_last: bool = key(
         False, "In epoch mode, skip each epoch's short last batch. Evaluation never skips one."
     )
@@ -186,7 +263,7 @@ class SamplerConfig(Section):
 class LoaderConfig(Section):
     num_workers: Natural = key(1, "Threads that read batches ahead; 0 reads them when needed.")
     return_list: bool = key(False, NO_EFFECT)
-    collate_fn: Literal["gpt_collate_fn"] | None = key(None, NO_EFFECT)
+    collate_fn: Literal["gpt_collate_fn", "gpt_inference_collate_fn"] | None = key(None, NO_EFFECT)
 
 
 class SplitConfig(Section):
@@ -304,6 +381,53 @@ class OfflineEvalConfig(Section):
     logging_freq: Limit = key(50, "Batches between log lines; -1 for none.")
 
 
+LayerType = Literal[
+    "Linear", "ColumnParallelLinear", "RowParallelLinear", "Conv2D", "Conv2DTranspose"
+]
+
+
+class QuantizationConfig(Section):
+    enable: bool | None = key(
+        None,
+        "Train with [fake quantization](deployment.md). Blank is false in training, and else "
+        "follows the weights.",
+    )
+    weight_bits: Annotated[int, Field(ge=2, le=8)] = key(8, "Weights are exported as int8.")
+    activation_bits: Annotated[int, Field(ge=2, le=16)] = key(8, "For a linear layer's input.")
+    weight_quantize_type: Literal["abs_max", "channel_wise_abs_max"] = key(
+        "channel_wise_abs_max", "One scale for a weight, or one for each output."
+    )
+    activation_quantize_type: Literal["moving_average_abs_max"] = key(
+        "moving_average_abs_max", "The scale follows each step's largest input."
+    )
+    activation_preprocess_type: Literal["PACT"] | None = key(
+        None, "Clip each input at a bound that is learnt."
+    )
+    pact_alpha: Positive = key(20.0, "The bound that PACT starts from.")
+    quantizable_layer_type: Annotated[list[LayerType], BeforeValidator(_as_list)] = key(
+        ["Linear"],
+        "In any layout, the first means a block's four layers, the second `qkv_proj` and "
+        "`linear1`, and the third the other two. GPT has no convolutions.",
+    )
+    freeze_embedding: bool = key(False, "Do not train the token and position embeddings.")
+    skip_tensor_map: dict[str, Annotated[list[LinearName], BeforeValidator(_as_list)]] = key(
+        {}, "Layers that stay in float, as in `block_3: [linear2]`. Blocks count from 0."
+    )
+    onnx_format: bool = key(True, NO_EFFECT)
+
+
+class CompressConfig(Section):
+    pretrained: str | None = key(None, "Another name for `Model.pretrained`.")
+    quantization: QuantizationConfig = Field(default=QuantizationConfig(), alias="Quantization")
+
+
+class InferenceConfig(Section):
+    model_dir: str | None = key(
+        None, "Where `export` writes and `inference` reads. Blank is `exported` in `output_dir`."
+    )
+    mp_degree: Count = key(1, "Must be 1: an exported model runs on one device.")
+
+
 class ProfilerConfig(Section):
     enable: bool = key(False, "Record a trace, and print a summary of it.")
     scheduler: Annotated[list[Natural], Field(min_length=2, max_length=2)] = key(
@@ -324,7 +448,13 @@ class Config(Section):
     distributed: DistributedConfig = Field(DistributedConfig(), alias="Distributed")
     generation: GenerationConfig = Field(GenerationConfig(), alias="Generation")
     offline_eval: OfflineEvalConfig = Field(OfflineEvalConfig(), alias="Offline_Eval")
+    compress: CompressConfig = Field(default_factory=CompressConfig, alias="Compress")
+    inference: InferenceConfig = Field(InferenceConfig(), alias="Inference")
     profiler: ProfilerConfig = Field(ProfilerConfig(), alias="Profiler")
+
+    @property
+    def quantization(self) -> QuantizationConfig | None:
+        return self.compress.quantization if self.compress.quantization.enable else None
 
     def as_dict(self) -> dict[str, Any]:
         """The YAML form, without blanks."""

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from fleetx.common.errors import InputError
 from fleetx.common.text import read_blocks, read_lines
@@ -59,7 +60,43 @@ def without_binary(path: Path, blocks: Iterator[str]) -> Iterator[str]:
         yield block
 
 
+def json_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each line that is not blank, as `file:line` and its object."""
+    for number, line in read_lines(path):
+        if line.strip():
+            yield f"{path}:{number}", _json_object(line, f"{path}:{number}")
+
+
 def json_text(line: str, field: str, where: str, hint: str = "") -> str:
+    return text_field(_json_object(line, where), field, where, hint)
+
+
+def find_name(record: dict[str, Any], field: str) -> str | None:
+    """The record's name for a field, which may differ in case."""
+    if field in record:
+        return field
+    alike = [name for name in record if name.strip().lower() == field.lower()]
+    return alike[0] if len(alike) == 1 else None
+
+
+def text_field(record: dict[str, Any], field: str, where: str, hint: str = "") -> str:
+    if (name := find_name(record, field)) is None:
+        raise InputError(f'{where}: no field "{field}" among {", ".join(record) or "none"}{hint}')
+    text = "" if record[name] is None else record[name]
+    if not isinstance(text, str):
+        raise InputError(f'{where}: the field "{name}" holds {type(text).__name__}, not text')
+    return whole_characters(text, where)
+
+
+def whole_characters(text: str, where: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{where}: a \\u escape is half of a character") from None
+    return text
+
+
+def _json_object(line: str, where: str) -> dict[str, Any]:
     try:
         # Files joined with `cat` keep their byte order marks.
         record = json.loads(line.lstrip("\ufeff"), strict=False)
@@ -67,21 +104,5 @@ def json_text(line: str, field: str, where: str, hint: str = "") -> str:
         cause = getattr(error, "msg", error)
         raise InputError(f"{where}: invalid JSON ({cause}); each line holds one object") from None
     if not isinstance(record, dict):
-        raise InputError(f'{where}: each line holds one JSON object, such as {{"{field}": "..."}}')
-    if field not in record:
-        alike = [name for name in record if name.strip().lower() == field.lower()]
-        if len(alike) != 1:
-            raise InputError(
-                f'{where}: no field "{field}" among {", ".join(record) or "none"}{hint}'
-            )
-        field = alike[0]
-    text = record[field]
-    if text is None:
-        return ""
-    if not isinstance(text, str):
-        raise InputError(f'{where}: the field "{field}" holds {type(text).__name__}, not text')
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{where}: a \\u escape is half of a character") from None
-    return text
+        raise InputError(f'{where}: each line holds one JSON object, such as {{"text": "..."}}')
+    return record

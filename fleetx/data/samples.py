@@ -20,6 +20,14 @@ class Samples(ABC):
         layout and after a resume.
         """
 
+    def token_count(self, positions: range) -> int:
+        """For the speed in the log."""
+        return len(positions) * self.tokens_per_sample
+
+    def same_shape(self, batches: list[Any]) -> list[Any]:
+        """Pads a step's micro-batches, which a pipeline needs in one shape."""
+        return batches
+
     def identity(self) -> dict[str, Any]:
         """JSON values that a resumed run must share with the stored one."""
         return {"samples": len(self)}

@@ -19,6 +19,7 @@ BYTES = "bytes"
 GPT2 = "openai-community/gpt2"
 CHINESE = ("gpt-cpm-large-cn", "gpt-cpm-small-cn-distill")  # PaddleNLP's names
 SENTENCEPIECE = "sentencepiece.model"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", SENTENCEPIECE)  # of `files()`
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 Ids = NDArray[np.int32]

@@ -68,6 +68,14 @@ def leave_tensor_parallel(x: Tensor, layout: Layout) -> Tensor:
     return x if mp.size == 1 else with_backward(x, partial(_sum, mp), _same)
 
 
+def sum_over_model(x: Tensor, layout: Layout) -> Tensor:
+    """Adds up terms from the tensor and segment ranks. Of the loss, the latter each take a part."""
+    mp, sep = layout.mp, layout.sep
+    if mp.size > 1:
+        x = with_backward(x, partial(_sum, mp), _same)
+    return x if sep.size == 1 else with_backward(x, partial(_sum, sep), partial(_sum, sep))
+
+
 def stack_ranks(x: Tensor, group: Group) -> Tensor:
     """Stacks every rank's tensor, for a computation that all of them then repeat alike."""
     if group.size == 1:

@@ -35,8 +35,7 @@ class GradientReducer:
         pairs = list(zip(self._weights, gradients, strict=True))
         _sum_all([g for weight, g in pairs if not weight.is_sharded], layout.sharding)
         _sum_all(gradients, layout.replicas)
-        if layout.sequence_parallel:  # these saw only their rank's tokens
-            _sum_all([g for weight, g in pairs if not weight.spec.mp_split], layout.mp)
+        _sum_all([g for weight, g in pairs if self._is_partial(weight)], layout.mp)
         _sum_all([g for weight, g in pairs if weight.spec.tied], layout.ends)
         return gradients
 
@@ -50,6 +49,10 @@ class GradientReducer:
         if self._spent is not None:
             _free_gradient(self._spent)
             self._spent = None
+
+    def _is_partial(self, weight: Weight) -> bool:
+        saw_own_tokens = self._layout.sequence_parallel and not weight.spec.mp_split
+        return weight.spec.mp_partial or saw_own_tokens
 
     def _keep_own_rows(self, index: int, gradient: Tensor) -> None:
         # Autograd stores `gradient` after this hook, so each call frees the one before.

@@ -33,6 +33,9 @@ class Group:
         dist.stream.all_gather(stacked, x.contiguous(), self.handle, use_calc_stream=True)
         return stacked.reshape([self.size, *x.shape])
 
+    def max(self, x: Tensor) -> Tensor:
+        return x if self.size == 1 else self.gather(x).max(0)
+
     def sum_scatter(self, stacked: Tensor) -> Tensor:
         """Sums `stacked[size, ...]` over the ranks, and returns this rank's entry of the sum."""
         if self.size == 1:

@@ -20,6 +20,9 @@ class Spec:
     shard: Shard
     std: float = 0.0  # initial values are N(0, std); 0 leaves the values it was created with
     mp_split: bool = False  # else every tensor-parallel rank has the same values
+    mp_partial: bool = False  # each tensor-parallel rank gets only a term of the gradient
+    added: bool = False  # pretrained weights need not have it
+    borrowed: bool = False  # always as in the pretrained weights, so no checkpoint holds it
     tied: bool = False  # both ends of a pipeline have it
     whole_rows: int | None = None  # set at sharding stage 3, where it holds a part of its rows
 

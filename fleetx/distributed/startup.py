@@ -3,20 +3,19 @@
 import logging
 from dataclasses import replace
 
-import paddle
-
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
-from fleetx.common.machine import is_first_rank, keep_freed_memory, thread_count, world_size
+from fleetx.common.machine import is_first_rank, keep_freed_memory, world_size
 from fleetx.config import Config
 from fleetx.config.parallel import Degrees
 from fleetx.distributed import gloo, topology
+from fleetx.distributed.device import choose_device, on_gpu
 from fleetx.distributed.layout import Layout
 
 
 def start(config: Config) -> Layout:
     logging.getLogger().setLevel(logging.WARNING)  # Paddle's import lets every library talk
-    _choose_device(config.global_.device)
+    choose_device(config.global_.device)
     degrees = Degrees.of(config)
     if degrees.ranks != world_size():
         raise InputError(
@@ -37,19 +36,3 @@ def start(config: Config) -> Layout:
         sharding_stage=stage,
         sequence_parallel=config.model.sequence_parallel and degrees.mp > 1,
     )
-
-
-def on_gpu() -> bool:
-    return bool(paddle.device.get_device().startswith("gpu"))
-
-
-def _choose_device(wish: str) -> None:
-    has_gpu = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
-    if wish == "gpu" and not has_gpu:
-        cause = "no GPU is visible" if paddle.is_compiled_with_cuda() else "Paddle is a CPU build"
-        raise InputError(f"Global.device is gpu, but {cause}; pass -o Global.device=auto")
-    if has_gpu and wish != "cpu":
-        paddle.device.set_device("gpu")  # the one that the launcher gave this rank
-        return
-    paddle.device.set_device("cpu")
-    paddle.base.core.set_num_threads(thread_count())

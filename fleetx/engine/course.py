@@ -1,6 +1,6 @@
 """What a run is to do: its data, its steps and the point that it starts from."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -9,35 +9,32 @@ from fleetx.common.errors import InputError
 from fleetx.config.batches import batch_sizes
 from fleetx.config.schema import Split
 from fleetx.data.batching import Timeline
-from fleetx.data.prefetch import prefetched
 from fleetx.data.samples import Samples
 from fleetx.engine.module import Module
 from fleetx.engine.output import output_folder
-from fleetx.engine.passes import MicroBatch, read_micro_batches
+from fleetx.engine.passes import Batches, read_batches
 from fleetx.engine.resume import RunState, find_resume_point
 from fleetx.optim.optimizer import rule_of
-
-Batches = Generator[tuple[range, list[MicroBatch]], None, None]
 
 
 class Course:
     """Making one checks all that can be checked before the model is built, and writes nothing."""
 
     def __init__(self, module: Module) -> None:
-        self._config, self._layout = module.config, module.layout
+        self._module, self._config, world = module, module.config, module.layout.world
         engine = module.config.engine
-        self._batch_limits: dict[Split, int] = {
+        limits: dict[Split, int] = {
             "train": -1,
             "eval": engine.eval_iters if engine.eval_freq and engine.eval_freq > 0 else 0,
             "test": engine.test_iters,
         }
-        built = {split: module.build_data(split) for split, n in self._batch_limits.items() if n}
+        built = {split: module.build_data(split) for split, n in limits.items() if n}
         self.data: dict[Split, Samples] = {split: data for split, data in built.items() if data}
         self.timeline = self._make_timeline()
 
         identity = self._identity(module)
         self.series = Series.of_output(output_folder(module.config))
-        self.stored = find_resume_point(engine.save_load, self.series, identity, self._layout.world)
+        self.stored = find_resume_point(engine.save_load, self.series, identity, world)
         self.start = RunState(identity=identity)
         if self.stored:
             self.start = RunState(**self.stored.manifest.state)
@@ -55,24 +52,7 @@ class Course:
                 batch = self.timeline.batch_at(batch.stop)
 
         steps = None if self.last_step is None else max(0, self.last_step - self.start.step)
-        return self._read("train", islice(ranges(), steps))
-
-    def scored_samples(self, split: Split) -> int:
-        """An evaluation scores the first so many samples, each once."""
-        count, limit = len(self.data[split]), self._batch_limits[split]
-        return count if limit < 0 else min(count, limit * batch_sizes(self._config, split).whole)
-
-    def evaluation_batches(self, split: Split) -> Batches:
-        size, count = batch_sizes(self._config, split).whole, self.scored_samples(split)
-        return self._read(split, (range(i, min(i + size, count)) for i in range(0, count, size)))
-
-    def _read(self, split: Split, batches: Iterable[range]) -> Batches:
-        samples, size = self.data[split], batch_sizes(self._config, split).micro
-        return prefetched(
-            lambda batch: (batch, read_micro_batches(samples, batch, size, self._layout)),
-            batches,
-            self._config.data.section(split).loader.num_workers,
-        )
+        return read_batches(self._module, "train", self.data["train"], islice(ranges(), steps))
 
     def _make_timeline(self) -> Timeline:
         config = self._config

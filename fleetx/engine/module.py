@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from paddle import Tensor, nn
 
 from fleetx.checkpoint.source import TensorSource
@@ -23,6 +25,7 @@ class Losses:
 
     total: Tensor
     count: int
+    predictions: Tensor | None = None  # a row of numbers per sample, for `Module.metrics`
 
 
 class Module(ABC):
@@ -30,6 +33,7 @@ class Module(ABC):
 
     model: nn.Layer  # what `build_model` returned
     splits_model = False  # whether it runs under tensor, pipeline and segment parallelism
+    best_metric: str | None = None  # its highest marks the best checkpoint; else the lowest loss
 
     def __init__(self, config: Config, layout: Layout) -> None:
         self.config, self.layout = config, layout
@@ -48,6 +52,17 @@ class Module(ABC):
     def step_chunk(self, batch: Any, chunk: int, hidden: Tensor | None) -> Tensor | Losses:
         """In a pipeline, one chunk of `step`. The first gets None, and the last returns Losses."""
         raise NotImplementedError(f"{type(self).__name__} cannot run in a pipeline")
+
+    def metrics(self, split: Split, predictions: np.ndarray) -> dict[str, float]:
+        """From all ranks' predictions, in order: of a split, or since the last report."""
+        return {}
+
+    def write_predictions(self, folder: Path, predictions: np.ndarray) -> Path | None:
+        """Is given those of the test pass, on rank 0. Returns the file that it wrote."""
+        return None
+
+    def after_update(self, applied: Tensor) -> None:  # noqa: B027
+        """Runs after each step, and once before the first, when `applied` is false."""
 
     def identity(self) -> dict[str, Any]:
         """JSON values that a resumed run must share with the stored one."""

@@ -1,14 +1,18 @@
 """Forward and backward passes over one batch's micro-batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
+from fleetx.config.batches import batch_sizes
+from fleetx.config.schema import Split
 from fleetx.data.batching import Share, shares_of
+from fleetx.data.prefetch import prefetched
 from fleetx.data.samples import Samples
 from fleetx.distributed.layout import Layout
 from fleetx.engine.module import Losses, Module
@@ -16,6 +20,7 @@ from fleetx.engine.precision import Precision
 from fleetx.ops import randomness
 
 OnPass = Callable[[float], None]  # is told the part of this rank's work that is done
+Predictions = list[tuple[int, Tensor]]  # a micro-batch's first sample, and its rows
 
 
 @dataclass(frozen=True)
@@ -24,11 +29,22 @@ class MicroBatch:
     data: Any
 
 
-def read_micro_batches(
-    samples: Samples, batch: range, micro_size: int, layout: Layout
-) -> list[MicroBatch]:
-    shares = shares_of(batch, micro_size, layout.data_rank, layout.data_ranks)
-    return [MicroBatch(share, samples.batch(share.samples)) for share in shares]
+Batches = Generator[tuple[range, list[MicroBatch]], None, None]
+
+
+def read_batches(
+    module: Module, split: Split, samples: Samples, batches: Iterable[range]
+) -> Batches:
+    """Each batch, with this rank's micro-batches of it."""
+    config, layout, size = module.config, module.layout, batch_sizes(module.config, split).micro
+
+    def read(batch: range) -> tuple[range, list[MicroBatch]]:
+        shares = shares_of(batch, size, layout.data_rank, layout.data_ranks)
+        data = [samples.batch(share.samples) for share in shares]
+        data = samples.same_shape(data) if layout.pp.size > 1 else data
+        return batch, list(map(MicroBatch, shares, data))
+
+    return prefetched(read, batches, config.data.section(split).loader.num_workers)
 
 
 class Tally:
@@ -37,16 +53,26 @@ class Tally:
     def __init__(self, layout: Layout) -> None:
         self._speaks = layout.mp.rank == 0  # the other tensor-parallel ranks have the same loss
         self._totals: list[Tensor] = [paddle.zeros([])]
-        self._count = 0
+        self._count, self._predicts = 0, layout.sep.rank == 0
+        self.predictions: Predictions = []
 
     def add(self, losses: Losses, share: Share) -> None:
         if self._speaks and share.counts:
             self._totals.append(losses.total.detach().astype("float32").reshape([]))
             self._count += losses.count
+            if self._predicts and losses.predictions is not None:
+                self.predictions.append((share.samples.start, losses.predictions.detach()))
 
     def sums(self) -> Tensor:
         total = paddle.stack(self._totals).astype("float64").sum(keepdim=True)
         return paddle.concat([total, paddle.full([1], self._count, "float64")])
+
+
+def gather_predictions(own: Predictions, layout: Layout) -> np.ndarray | None:
+    """Those of all ranks, in the order of the samples."""
+    parts = layout.world.gather_json([(first, rows.tolist()) for first, rows in own])
+    ordered = sorted((item for part in parts for item in part), key=lambda item: item[0])
+    return np.array([row for _, rows in ordered for row in rows]) if ordered else None
 
 
 class Passes:
@@ -55,8 +81,8 @@ class Passes:
     def __init__(self, module: Module, precision: Precision) -> None:
         self.module, self.precision = module, precision
 
-    def train(self, batches: Sequence[MicroBatch], scale: Tensor, on_pass: OnPass) -> Tensor:
-        """Adds the gradient of `scale` x the summed loss to the parameters. Returns the sums."""
+    def train(self, batches: Sequence[MicroBatch], scale: Tensor, on_pass: OnPass) -> Tally:
+        """Adds the gradient of `scale` x the summed loss to the parameters."""
         tally = Tally(self.module.layout)
         for done, batch in enumerate(batches):
             with self.forward_of(batch):
@@ -65,14 +91,14 @@ class Passes:
             scaled(losses, batch.share, scale).backward()
             tally.add(losses, batch.share)
             on_pass((done + 1) / len(batches))
-        return tally.sums()
+        return tally
 
-    def evaluate(self, batches: Sequence[MicroBatch]) -> Tensor:
+    def evaluate(self, batches: Sequence[MicroBatch]) -> Tally:
         tally = Tally(self.module.layout)
         for batch in batches:
             with self.forward_of(batch):
                 tally.add(self.module.step(batch.data), batch.share)
-        return tally.sums()
+        return tally
 
     @contextmanager
     def forward_of(self, batch: MicroBatch) -> Iterator[None]:

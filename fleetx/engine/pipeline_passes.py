@@ -18,13 +18,13 @@ class PipelinePasses(Passes):
         super().__init__(module, precision)
         self._pipeline = Pipeline(module.layout)
 
-    def train(self, batches: Sequence[MicroBatch], scale: Tensor, on_pass: OnPass) -> Tensor:
+    def train(self, batches: Sequence[MicroBatch], scale: Tensor, on_pass: OnPass) -> Tally:
         return self._run(batches, scale, on_pass)
 
-    def evaluate(self, batches: Sequence[MicroBatch]) -> Tensor:
+    def evaluate(self, batches: Sequence[MicroBatch]) -> Tally:
         return self._run(batches, None, lambda done: None)
 
-    def _run(self, batches: Sequence[MicroBatch], scale: Tensor | None, on_pass: OnPass) -> Tensor:
+    def _run(self, batches: Sequence[MicroBatch], scale: Tensor | None, on_pass: OnPass) -> Tally:
         layout, runs = self.module.layout, list(self._runs(batches))
         tally, ordered = Tally(layout), [batch for run in runs for batch in run]
         done = dict.fromkeys(layout.own_chunks, 0)  # each chunk meets the micro-batches in order
@@ -43,7 +43,7 @@ class PipelinePasses(Passes):
         for run in runs:
             self._pipeline.run(run_chunk, len(run), backward=scale is not None)
         on_pass(1.0)
-        return tally.sums()
+        return tally
 
     def _runs(self, batches: Sequence[MicroBatch]) -> Iterator[list[MicroBatch]]:
         """A schedule takes micro-batches of one size, so a short batch may need several."""

@@ -23,7 +23,8 @@ class Precision:
         return f"{self.config.dtype}, {self.config.level}" if self.is_mixed else "float32"
 
     def cast_weights(self, model: nn.Layer) -> None:
-        paddle.amp.decorate(model, level="O2", dtype=self.config.dtype)
+        kept = [layer for layer in model.sublayers() if getattr(layer, "keeps_float32", False)]
+        paddle.amp.decorate(model, level="O2", dtype=self.config.dtype, excluded_layers=kept)
 
     def autocast(self) -> AbstractContextManager[None]:
         if not self.is_mixed:

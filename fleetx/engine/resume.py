@@ -1,5 +1,6 @@
 """Where a run stands, and which checkpoint it continues from."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,11 @@ class Best(BaseModel):
     step: int
     loss: float
     data: dict[str, Any]  # what it was measured on
+    metric: float | None = None  # the module's `best_metric`
+
+    @property
+    def merit(self) -> tuple[float, float]:
+        return -math.inf if self.metric is None else self.metric, -self.loss
 
 
 class RunState(BaseModel):

@@ -2,27 +2,28 @@
 
 import math
 import signal
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fleetx.checkpoint.writer import Contents, write_checkpoint
 from fleetx.common.console import log
 from fleetx.config.schema import Split
-from fleetx.distributed.startup import on_gpu
+from fleetx.distributed.device import on_gpu
 from fleetx.engine import output
 from fleetx.engine.course import Course
 from fleetx.engine.learner import Learner, StepResult
 from fleetx.engine.module import Module
-from fleetx.engine.passes import MicroBatch
 from fleetx.engine.profiling import profiling
 from fleetx.engine.reporting import Reporter
 from fleetx.engine.reporting.progress import ProgressDisplay
+from fleetx.engine.reporting.records import metrics_of
 from fleetx.engine.reporting.settings import log_settings
 from fleetx.engine.reporting.window import Window
 from fleetx.engine.resume import Best
+from fleetx.engine.scoring import score, scored_count
 from fleetx.engine.stopping import StepAbandonedError, catching_stop_signals
 from fleetx.optim.schedules import learning_rate
 
@@ -34,6 +35,7 @@ class Outcome:
     checkpoint: Path
     best_checkpoint: Path | None
     stop_signal: int  # 0 if the run came to its end
+    metrics: dict[str, dict[str, float]]  # the module's own, likewise by split
 
 
 class Trainer:
@@ -49,7 +51,7 @@ class Trainer:
             log.info(f"resuming from {course.stored.folder}")
             self.learner.load(course.stored, self.state)
         else:
-            self.learner.initialise()
+            self.learner.start()
 
     def run(self) -> Outcome:
         state, course = self.state, self.course
@@ -71,10 +73,11 @@ class Trainer:
         latest = self.reporter.latest if self.reporter else {}
         return Outcome(
             state.step,
-            {split: math.nan if r["loss"] is None else r["loss"] for split, r in latest.items()},
+            {split: r["loss"] for split, r in latest.items() if r["loss"] is not None},
             course.series.path(state.step),
             course.series.path(state.best.step) if state.best else None,
             0 if self._is_finished() else self.stop.signal or signal.SIGTERM,
+            {split: metrics_of(record) for split, record in latest.items()},
         )
 
     def _train(self) -> None:
@@ -85,7 +88,7 @@ class Trainer:
         ):
             for batch, micro_batches in batches:
                 rate = learning_rate(self.config.optimizer.lr, state.step + 1, course.last_step)
-                tokens = len(batch) * course.data["train"].tokens_per_sample
+                tokens = course.data["train"].token_count(batch)
                 self.progress.within_step(state.step, 0)
                 try:
                     result = self.learner.update(
@@ -142,24 +145,25 @@ class Trainer:
         if self.reporter:
             self.reporter.report({"split": split, "step": self.state.step, **record})
 
-    def _evaluate(self, split: Split) -> float:
-        def with_progress() -> Iterator[list[MicroBatch]]:
-            for batch, micro_batches in self.course.evaluation_batches(split):
-                self.progress.within(split, batch.start / self.course.scored_samples(split))
-                yield micro_batches
-
+    def _evaluate(self, split: Split) -> dict[str, Any]:
         with self.window.paused():
-            loss = self.learner.evaluate(with_progress())
-            self._report(split, {"loss": loss})
-        return loss
+            samples, on_progress = self.course.data[split], partial(self.progress.within, split)
+            scores = score(self.learner, split, samples, on_progress)
+            self._report(split, scores)
+        return scores
 
     def _validate(self) -> bool:
         """Returns whether this step is the best so far on these samples."""
-        loss, best = self._evaluate("eval"), self.state.best
-        data = self.course.data["eval"].identity() | {"scored": self.course.scored_samples("eval")}
-        is_best = loss < (best.loss if best and best.data == data else math.inf)
-        if is_best:
-            self.state.best = Best(step=self.state.step, loss=loss, data=data)
+        scores, best, samples = self._evaluate("eval"), self.state.best, self.course.data["eval"]
+        if scores["loss"] is None or not math.isfinite(scores["loss"]):
+            return False
+        data = samples.identity() | {"scored": scored_count(self.config, "eval", samples)}
+        now = Best(step=self.state.step, loss=scores["loss"], data=data)
+        if name := self.module.best_metric:
+            now.data["metric"] = name
+            now.metric = scores[name] if math.isfinite(scores[name]) else None
+        is_best = best is None or best.data != now.data or now.merit > best.merit
+        self.state.best = now if is_best else best
         return is_best
 
     def _save(self) -> None:

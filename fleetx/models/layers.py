@@ -9,6 +9,7 @@ from paddle import Tensor, nn
 from paddle.distributed.fleet.utils import recompute
 
 from fleetx import ops
+from fleetx.data.packing import PackedBatch
 from fleetx.distributed import flow
 from fleetx.distributed.layout import Layout
 from fleetx.distributed.parameter import Spec, create_parameter, unsharded
@@ -30,16 +31,26 @@ class Linear(nn.Layer):
 
     def __init__(self, weight: Shard, bias: Shard, std: float, layout: Layout) -> None:
         super().__init__()
-        self.layout = layout
+        self.box, self.layout = weight, layout
+        self.path = weight.name.removesuffix(".weight")
         self.weight = create_parameter(
             [weight.shape[0], bias.size], Spec(weight, std, mp_split=True), layout
         )
-        split_by_rows = weight.shape[0] < weight.global_shape[0]
-        self.bias = create_parameter([bias.size], Spec(bias, mp_split=not split_by_rows), layout)
+        self.by_rows = weight.shape[0] < weight.global_shape[0]
+        self.bias = create_parameter([bias.size], Spec(bias, mp_split=not self.by_rows), layout)
+        self.quantizer: nn.Layer | None = None  # see quantization.py
+        self.adapter: nn.Layer | None = None  # see lora.py
 
     def forward(self, x: Tensor, with_bias: bool = False) -> Tensor:
         with unsharded(self.weight, self.layout) as weight:
-            return ops.linear(x, weight, self.bias if with_bias else None)
+            if self.quantizer is not None:
+                x, weight = self.quantizer(x, weight)
+            y = ops.linear(x, weight, self.bias if with_bias else None)
+        return y if self.adapter is None else y + self.adapter(x)
+
+
+def linear_layers(model: nn.Layer) -> list[Linear]:
+    return [layer for layer in model.sublayers() if isinstance(layer, Linear)]
 
 
 def column_linear(name: str, inputs: int, outputs: int, std: float, layout: Layout) -> Linear:
@@ -73,10 +84,15 @@ class Residual(nn.Layer):
         super().__init__()
         self.site, self.probability, self.layout = name, probability, layout
 
-    def forward(self, x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    def forward(
+        self, x: Tensor, bias: Tensor | None, residual: Tensor | None, packed: PackedBatch | None
+    ) -> Tensor:
         mask = None
         if self.training and self.probability:
-            mask = ops.DropoutMask(self.probability, self.site, *flow.token_places(x, self.layout))
+            samples, places = flow.token_places(x, self.layout)
+            if packed:
+                samples, places = packed.samples[places], packed.offsets[places]
+            mask = ops.DropoutMask(self.probability, self.site, samples, places)
         return ops.dropout_add(x, bias, residual, mask)
 
 
@@ -87,9 +103,7 @@ class PositionEmbedding(nn.Layer):
         spec = Spec(Shard.whole(f"{name}.weight", [positions, width]), std)
         self.weight = create_parameter([positions, width], spec, layout)
 
-    def forward(self, hidden: Tensor, positions: np.ndarray | None = None) -> Tensor:
-        if positions is None:
-            _, positions = flow.token_places(hidden, self.layout)
+    def forward(self, hidden: Tensor, positions: np.ndarray) -> Tensor:
         _require_below(positions, self.weight.spec.shard.global_shape[0], "position")
         with unsharded(self.weight, self.layout) as table:
             return hidden + ops.embedding(table, paddle.to_tensor(positions))
@@ -99,14 +113,21 @@ class TiedEmbedding(nn.Layer):
     """The token table, which is also the output head. Tensor-parallel ranks divide its rows."""
 
     def __init__(
-        self, name: str, size: int, padded_size: int, width: int, std: float, layout: Layout
+        self,
+        name: str,
+        size: int,
+        padded_size: int,
+        width: int,
+        std: float,
+        layout: Layout,
+        is_head: bool,
     ) -> None:
         super().__init__()
         self.size, self.layout = size, layout
         rows = padded_size // layout.mp.size
         first = layout.mp.rank * rows
         shard = Shard.whole(f"{name}.weight", [size, width]).narrow(0, first, rows)
-        spec = Spec(shard, std, mp_split=True, tied=True)
+        spec = Spec(shard, std, mp_split=True, tied=is_head)
         self.weight = create_parameter([rows, width], spec, layout)
         gather = partial(flow.stack_ranks, group=layout.mp)
         self.part = ops.VocabularyPart(shard.shape[0], first, gather)
@@ -120,6 +141,8 @@ class TiedEmbedding(nn.Layer):
     def loss_sum(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
         _require_below(labels.clip(0), self.size, "label")
         hidden = flow.enter_tensor_parallel(hidden, self.layout)
+        if 0 < len(scored := np.flatnonzero(labels >= 0)) < labels.size:  # spares the head the rest
+            hidden, labels = rows_at(hidden, scored), labels.ravel()[scored]
         with unsharded(self.weight, self.layout) as table:
             return ops.head_loss(hidden, table, paddle.to_tensor(labels), self.part)
 
@@ -131,6 +154,30 @@ class TiedEmbedding(nn.Layer):
     def scores(self, hidden: Tensor, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         _require_below(labels, self.size, "label")
         return ops.head_scores(hidden, self.weight, labels, self.part)
+
+
+class Classifier(nn.Layer):
+    """Logits from single tokens. Tensor-parallel ranks divide the width."""
+
+    def __init__(self, name: str, width: int, classes: int, std: float, layout: Layout) -> None:
+        super().__init__()
+        self.layout, self.box = layout, own_part(Shard.whole(name, [width, classes]), 0, layout)
+        spec = Spec(self.box, std, mp_split=True, added=True)
+        self.weight = create_parameter(self.box.shape, spec, layout)
+
+    def forward(self, hidden: Tensor, places: np.ndarray) -> Tensor:
+        """The tokens at these places of one row to [places, classes], on every rank."""
+        hidden = flow.enter_tensor_parallel(hidden, self.layout)
+        segments, places = np.divmod(places, hidden.shape[1])
+        is_own = paddle.to_tensor(segments[:, None] == self.layout.sep.rank).astype("float32")
+        with unsharded(self.weight, self.layout) as weight:
+            logits = ops.linear(rows_at(hidden, places)[:, self.box.slices[0]], weight)
+        return flow.sum_over_model(logits.astype("float32") * is_own, self.layout)
+
+
+def rows_at(hidden: Tensor, places: np.ndarray) -> Tensor:
+    """[batch, length, width] to [places, width], for places that count through the batch."""
+    return hidden.flatten(0, 1).gather(paddle.to_tensor(places))
 
 
 def _require_below(ids: np.ndarray, limit: int, kind: str) -> None:

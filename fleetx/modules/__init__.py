@@ -8,13 +8,17 @@ from fleetx.common.errors import InputError, suggestion
 from fleetx.config import Config
 from fleetx.config.parallel import KEYS, Degrees
 from fleetx.engine.module import Module
+from fleetx.modules.finetune import GPTFinetuneModule
+from fleetx.modules.instruct import InstructionModule
 from fleetx.modules.pretrain import GPTModule
 
-BUILT_IN: dict[str, type[Module]] = {"GPTModule": GPTModule}
+BUILT_IN: dict[str, type[Module]] = {"GPTModule": GPTModule, "GPTFinetuneModule": GPTFinetuneModule}
 
 
 def module_class(config: Config) -> type[Module]:
     found = _find(config.model.module)
+    if config.model.module in BUILT_IN and config.data.train.dataset.name == "InstructionDataset":
+        found = InstructionModule
     splits = [name for name in Degrees.of(config).above_one() if name in ("mp", "pp", "sep")]
     if splits and not found.splits_model:
         raise InputError(

@@ -1,14 +1,17 @@
 """Settles a GPT's architecture and tokenizer from its keys and from `Model.pretrained`."""
 
 from fleetx.checkpoint.pretrained import log_adaptations, open_pretrained, with_vocabulary
-from fleetx.checkpoint.source import Pretrained
+from fleetx.checkpoint.source import Pretrained, TensorSource, Without
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.config import Config
 from fleetx.config.resolve import check_gpt
 from fleetx.data.tokenizer import CHINESE, GPT2, Tokenizer, load_tokenizer
 from fleetx.distributed.group import Group
-from fleetx.models.gpt.sizes import padded_vocabulary
+from fleetx.distributed.layout import Layout
+from fleetx.models import lora, quantization
+from fleetx.models.gpt import GPT
+from fleetx.models.gpt.sizes import SCORE, padded_vocabulary
 
 
 class GPTSetup:
@@ -17,6 +20,8 @@ class GPTSetup:
     def __init__(self, config: Config, world: Group, key: str = "Model.pretrained") -> None:
         """`key` is the one that named the weights, for messages."""
         self._config, model = config, config.model
+        if model.lora or config.quantization:  # they treat QKV as the one weight that is stored
+            model.fuse_attn_qkv = True
         self.loaded_tokenizer: Tokenizer | None = None
         self.pretrained: Pretrained | None = None
         if model.pretrained:
@@ -52,6 +57,31 @@ class GPTSetup:
             self.loaded_tokenizer, model.tokenizer = tokenizer, tokenizer.name
         return self.loaded_tokenizer
 
+    def build(self, layout: Layout) -> GPT:
+        config = self._config
+        model = GPT(config.model, layout)
+        if config.model.lora:
+            lora.add_adapters(model, config.model.lora)
+        if config.quantization:
+            quantization.add_quantizers(model, config.quantization)
+        return model
+
+    def initial_weights(self) -> TensorSource | None:
+        """The pretrained ones, but for a head or scales that were made for something else."""
+        if (stored := self.pretrained) is None:
+            return None
+        model, wanted, unfit = self._config.model, self._config.quantization, []
+        if model.num_classes and SCORE in stored.weights.shapes:
+            is_alike = stored.weights.shapes[SCORE][1] == model.num_classes
+            if not is_alike or stored.labels not in ((), tuple(model.labels or ())):
+                log.info("the pretrained head has other classes, so a new one is trained")
+                unfit.append(SCORE)
+        if (made := stored.quantization) and not wanted:
+            log.info("the weights come with quantization scales, but are used in float")
+        if made and wanted and made.weight_quantize_type != wanted.weight_quantize_type:
+            unfit.append(quantization.WEIGHT_SCALE)
+        return Without(stored.weights, *unfit)
+
     def describe(self) -> dict[str, str]:
         model = self._config.model
         assert model.vocab_size
@@ -68,7 +98,18 @@ class GPTSetup:
             "options": f"dropout {model.hidden_dropout_prob:g}, attention dropout "
             f"{model.attention_probs_dropout_prob:g}, {'' if model.fuse_attn_qkv else 'un'}fused "
             f"QKV, {recompute if model.use_recompute else 'no recompute'}",
+            **self._describe_additions(),
         }
+
+    def _describe_additions(self) -> dict[str, str]:
+        if adapters := self._config.model.lora:
+            targets = ", ".join(adapters.targets)
+            return {"LoRA": f"rank {adapters.rank}, alpha {adapters.alpha:g}, on {targets}"}
+        if rule := self._config.quantization:
+            weights = f"{rule.weight_bits}-bit weights by {rule.weight_quantize_type}"
+            clip = ", PACT" if rule.activation_preprocess_type else ""
+            return {"quantization": f"{weights}, {rule.activation_bits}-bit inputs{clip}"}
+        return {}
 
     def _adopt(self, stored: Pretrained, named_by: str) -> Pretrained:
         model, pretrained = self._config.model, stored

@@ -2,12 +2,10 @@
 
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
-from fleetx.config.schema import Config, DatasetConfig, Split
+from fleetx.config.schema import PARTS, Config, DatasetConfig, Split
 from fleetx.data.corpus import Corpus, open_corpus
 from fleetx.data.windows import Source, TokenWindows
 from fleetx.modules.gpt_setup import GPTSetup
-
-_PART = {"train": 0, "eval": 1, "test": 2}
 
 
 class PretrainData:
@@ -19,7 +17,8 @@ class PretrainData:
         config, dataset = self._config, self._config.data.section(split).dataset
         # A section that is left out still gets the part that Train's split sets aside for it.
         is_implied = getattr(config.data, split) is None
-        has_part = dataset.split[_PART[split]] > 0 if dataset.split else not is_implied
+        weights = dataset.split_weights
+        has_part = weights[PARTS[split]] > 0 if weights else not is_implied
         if not has_part and split != "train":
             return None
 
@@ -30,9 +29,7 @@ class PretrainData:
         sources = []
         for path, weight in named or [(None, 1.0)]:
             corpus = self._corpus(path, dataset)
-            part = (
-                corpus.split(dataset.split)[_PART[split]] if dataset.split else range(len(corpus))
-            )
+            part = corpus.split(weights)[PARTS[split]] if weights else range(len(corpus))
             source = Source(corpus, part, weight)
             if source.sample_count(length):
                 sources.append(source)

@@ -3,37 +3,33 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from fleetx.checkpoint.manifest import DamagedError, read_manifest
-from fleetx.checkpoint.series import Series
 from fleetx.checkpoint.source import load_shards
 from fleetx.common.console import log
-from fleetx.common.errors import InputError
 from fleetx.config import Config
 from fleetx.data.evaluation_sets import Passage
+from fleetx.distributed.device import on_gpu
 from fleetx.distributed.layout import Layout
-from fleetx.distributed.startup import on_gpu
 from fleetx.distributed.weights import collect_weights
-from fleetx.engine.output import output_folder
 from fleetx.engine.precision import Precision
 from fleetx.generation.search import Logits
 from fleetx.models.gpt import GPT
 from fleetx.models.gpt.cache import KeyValueCache
-from fleetx.modules.gpt_setup import GPTSetup
+from fleetx.models.layers import rows_at
+from fleetx.models.quantization import round_weights
+from fleetx.modules.trained_weights import trained_setup
 
 
 class TrainedGPT:
     """The model is built on first use, so that bad input is found before that."""
 
     def __init__(self, config: Config, layout: Layout) -> None:
-        key, config.model.pretrained = _find_weights(config)
-        self._config, self._layout = config, layout
-        self._setup = GPTSetup(config, layout.world, key)
+        self._layout = layout
+        self._setup = trained_setup(config, layout.world, classifier=False)
         self._precision = Precision(config.engine.mix_precision, on_gpu())
         self.tokenizer = self._setup.tokenizer()
         self.positions = config.model.max_position_embeddings
@@ -42,10 +38,12 @@ class TrainedGPT:
     def model(self) -> GPT:
         assert self._setup.pretrained
         rows = self._setup.describe()
-        log.info(f"loading {rows['weights']}: {rows['model']}")
-        model = GPT(self._config.model, self._layout)
+        shown = "; ".join(rows[name] for name in ("model", "quantization") if name in rows)
+        log.info(f"loading {rows['weights']}: {shown}")
+        model = self._setup.build(self._layout)
         targets = [(weight.shard, weight.values) for weight in collect_weights(model, self._layout)]
         load_shards(self._setup.pretrained.weights, targets)
+        round_weights(model)
         if self._precision.has_masters:
             self._precision.cast_weights(model)
         model.eval()
@@ -60,7 +58,7 @@ class TrainedGPT:
             np.arange(stop - p.targets, stop) for stop, p in zip(stops, passages, strict=True)
         ]
         with self._running() as model:
-            hidden = _at(model(model.embed(inputs)), np.concatenate(places))
+            hidden = rows_at(model(model.embed(inputs)), np.concatenate(places))
             scores, likeliest = model.scores(hidden, labels)
         ends = np.cumsum([passage.targets for passage in passages])[:-1]
         pairs = zip(np.split(scores, ends), np.split(likeliest == labels, ends), strict=True)
@@ -71,12 +69,12 @@ class TrainedGPT:
         self._cache = KeyValueCache(lengths, further_tokens)
         last = np.arange(len(prompts)) * inputs.shape[1] + lengths - 1
         with self._running() as model:
-            return self._logits(_at(model(model.embed(inputs), cache=self._cache), last))
+            return self._logits(rows_at(model(model.embed(inputs), context=self._cache), last))
 
     def advance(self, parents: list[int], tokens: list[int]) -> Logits:
         with self._running() as model:
             hidden = model.embed(np.array(tokens)[:, None], self._cache.extend(parents))
-            return self._logits(model(hidden, cache=self._cache).squeeze(1))
+            return self._logits(model(hidden, context=self._cache).squeeze(1))
 
     def _logits(self, hidden: Tensor) -> Logits:
         # Some models have rows for ids that the tokenizer lacks.
@@ -95,31 +93,3 @@ def _padded(sequences: Sequence[Sequence[int] | np.ndarray]) -> np.ndarray:
     for row, tokens in zip(batch, sequences, strict=True):
         row[: len(tokens)] = tokens
     return batch
-
-
-def _at(hidden: Tensor, places: np.ndarray) -> Tensor:
-    return hidden.flatten(0, 1).gather(paddle.to_tensor(places))
-
-
-def _find_weights(config: Config) -> tuple[str, str]:
-    """The key that names them, and their location. A training configuration means its own run."""
-    pretrained, folder = config.model.pretrained, output_folder(config)
-    if named := config.engine.save_load.ckpt_dir:
-        return "Engine.save_load.ckpt_dir", named
-    saved = list(Series.of_output(folder).paths().values())
-    if saved and (not pretrained or any(_continues(path, config) for path in reversed(saved))):
-        return "Engine.save_load.output_dir", str(folder)
-    if pretrained:
-        return "Model.pretrained", pretrained
-    raise InputError(
-        f"no weights are named, and {folder} holds no checkpoint; train first, or pass "
-        "-o Model.pretrained=NAME_OR_PATH"
-    )
-
-
-def _continues(checkpoint: Path, config: Config) -> bool:
-    try:
-        stored = read_manifest(checkpoint).config["Model"]
-    except DamagedError:
-        return False
-    return all(stored.get(key) == getattr(config.model, key) for key in ("module", "pretrained"))

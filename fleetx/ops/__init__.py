@@ -5,13 +5,14 @@ GPU path.
 """
 
 from fleetx.ops.activation import bias_gelu
-from fleetx.ops.attention import causal_attention
+from fleetx.ops.attention import causal_attention, packed_attention
 from fleetx.ops.cached_attention import cached_attention
 from fleetx.ops.dropout import DropoutMask, dropout_add
 from fleetx.ops.embedding import embedding
 from fleetx.ops.layer_norm import layer_norm
 from fleetx.ops.linear import linear
 from fleetx.ops.loss import VocabularyPart, head_loss
+from fleetx.ops.quantize import column_abs_max, fake_quantize
 from fleetx.ops.scores import head_logits, head_scores
 
 __all__ = [
@@ -20,11 +21,14 @@ __all__ = [
     "bias_gelu",
     "cached_attention",
     "causal_attention",
+    "column_abs_max",
     "dropout_add",
     "embedding",
+    "fake_quantize",
     "head_logits",
     "head_loss",
     "head_scores",
     "layer_norm",
     "linear",
+    "packed_attention",
 ]

@@ -1,7 +1,9 @@
 """Causal self-attention, from qkv[batch, length, heads, 3, dim] to [batch, length, heads x dim]."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
@@ -9,14 +11,42 @@ from paddle import Tensor
 from fleetx.ops import native
 from fleetx.ops.dropout import DropoutMask, kernel_arguments
 
+MaskOf = Callable[[np.ndarray], DropoutMask | None]  # for the tokens at [sequences, length]
+
 
 def causal_attention(qkv: Tensor, mask: DropoutMask | None, flash: bool = True) -> Tensor:
     """`mask` has a row per sample, head and query. `flash` allows Paddle's fused op on a GPU."""
     if native.serves(qkv):
-        return _Attention.run(qkv, mask)
+        return _Attention.run(qkv, mask, None)
     if flash and qkv.place.is_gpu_place():
         return stock_attention(qkv, mask)
     return plain_attention(qkv, mask)
+
+
+def packed_attention(qkv: Tensor, starts: np.ndarray, mask_of: MaskOf, flash: bool) -> Tensor:
+    """For one row of sequences. Sequence i has the tokens from `starts[i]` to `starts[i + 1]`."""
+    batch, length = qkv.shape[:2]
+    if batch != 1 or starts[0] != 0 or starts[-1] != length or np.diff(starts).min() < 1:
+        raise ValueError("the sequences do not divide the row")
+    if native.serves(qkv):
+        return _Attention.run(qkv, mask_of(np.arange(length)[None]), starts.astype(np.int64))
+    return plain_packed_attention(qkv, starts, mask_of, flash)
+
+
+def plain_packed_attention(qkv: Tensor, starts: np.ndarray, mask_of: MaskOf, flash: bool) -> Tensor:
+    """Sequences of like length make a batch, so that padding at most doubles them."""
+    lengths, outputs, tokens = np.diff(starts), [], []
+    classes = np.log2(lengths).astype(int)
+    for alike in (classes == size for size in np.unique(classes)):
+        steps = np.arange(lengths[alike].max())
+        is_real = steps < lengths[alike, None]
+        index = starts[:-1][alike, None] + steps * is_real
+        padded = qkv[0].gather(paddle.to_tensor(index.ravel())).unflatten(0, index.shape)
+        mixed = causal_attention(padded, mask_of(index), flash).flatten(0, 1)
+        outputs.append(mixed.gather(paddle.to_tensor(np.flatnonzero(is_real))))
+        tokens.append(index[is_real])
+    order = paddle.to_tensor(np.concatenate(tokens).argsort())
+    return paddle.concat(outputs).gather(order).unsqueeze(0)
 
 
 def plain_attention(qkv: Tensor, mask: DropoutMask | None) -> Tensor:
@@ -40,10 +70,11 @@ def stock_attention(qkv: Tensor, mask: DropoutMask | None) -> Tensor:
 
 class _Attention(native.KernelOp):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, mask: DropoutMask | None) -> Tensor:
+    def forward(ctx: Any, qkv: Tensor, mask: DropoutMask | None, starts: Any) -> Tensor:
         batch, length, heads, _, dim = qkv.shape
         native.require_shape(qkv, batch, length, heads, 3, dim)
-        ctx.settings = (*kernel_arguments(mask, batch * heads * length), batch, length, heads, dim)
+        shape = starts, batch if starts is None else len(starts) - 1, length, heads, dim
+        ctx.settings = (*kernel_arguments(mask, batch * heads * length), *shape)
         out, log_sums = native.empty(batch, length, heads * dim), native.empty(batch, heads, length)
         native.call("attention_forward", qkv, out, log_sums, *ctx.settings)
         # A detached view, because saving the output itself would form a reference cycle.

@@ -12,9 +12,10 @@ using Keys = const std::uint64_t*;
 extern "C" {
 void fleetx_set_threads(Index);
 void fleetx_matmul(const float*, Index, const float*, Index, const float*, float*, Index, Index, Index, Index);
-void fleetx_attention_forward(const float*, float*, float*, Keys, double, Index, Index, Index, Index);
+void fleetx_attention_forward(const float*, float*, float*, Keys, double, const Index*, Index, Index, Index,
+                              Index);
 void fleetx_attention_backward(const float*, const float*, const float*, const float*, float*, Keys, double,
-                               Index, Index, Index, Index);
+                               const Index*, Index, Index, Index, Index);
 void fleetx_cached_attention(const float*, float*, const Index*, const Index*, float*, Index, Index, Index, Index);
 void fleetx_layer_norm_forward(const float*, const float*, const float*, float*, float*, double, Index, Index);
 void fleetx_layer_norm_backward(const float*, const float*, const float*, const float*, float*, float*, float*,
@@ -27,6 +28,9 @@ void fleetx_embedding_forward(const float*, const Index*, float*, Index, Index, 
 void fleetx_embedding_backward(const float*, const Index*, float*, Index, Index, Index, Index);
 void fleetx_softmax_statistics(float*, const Index*, float*, Index, Index);
 void fleetx_softmax_gradient(float*, const Index*, const float*, Index, Index);
+void fleetx_column_abs_max(const float*, float*, Index, Index);
+void fleetx_fake_quantize(const float*, const float*, Index, double, double, float*, Index, Index);
+void fleetx_clip_backward(const float*, const float*, double, float*, float*, Index, Index);
 void fleetx_scale(const float*, double, float*, Index, Index);
 }
 
@@ -65,10 +69,14 @@ int main() {
 
   const Floats qkv = noise(rows * heads * 3 * dim), d_out = noise(rows * heads * dim);
   Floats out(d_out.size()), d_qkv(qkv.size());
-  fleetx_attention_forward(qkv.data(), out.data(), two.data(), keys.data(), 0.2, 1, rows, heads, dim);
-  fleetx_attention_backward(qkv.data(), out.data(), two.data(), d_out.data(), d_qkv.data(), keys.data(), 0.2, 1,
-                            rows, heads, dim);
-  print("attention", out), print("attention_gradient", d_qkv);
+  const Index packed[] = {0, 1, 50, rows};
+  for (const Index* starts : {static_cast<const Index*>(nullptr), packed}) {
+    const Index spans = starts ? 3 : 1;
+    fleetx_attention_forward(qkv.data(), out.data(), two.data(), keys.data(), 0.2, starts, spans, rows, heads, dim);
+    fleetx_attention_backward(qkv.data(), out.data(), two.data(), d_out.data(), d_qkv.data(), keys.data(), 0.2,
+                              starts, spans, rows, heads, dim);
+    print("attention", out), print("attention_gradient", d_qkv);
+  }
 
   Floats store = noise(7 * heads * 2 * dim), mixed(2 * heads * dim);
   const std::vector<Index> table{0, 2, 3, 6, 0, 5, 0, 0}, lengths{4, 2};
@@ -91,6 +99,11 @@ int main() {
   fleetx_embedding_forward(x.data(), ids.data(), y.data(), rows, rows, width);
   fleetx_embedding_backward(dy.data(), ids.data(), dx.data(), 0, rows, rows, width);
   print("embedding", y), print("embedding_gradient", dx);
+
+  fleetx_column_abs_max(x.data(), d_gain.data(), rows, width);
+  fleetx_fake_quantize(x.data(), d_gain.data(), width, 7, 0.9, y.data(), rows, width);
+  fleetx_clip_backward(x.data(), dy.data(), 0.9, dx.data(), d_bias.data(), rows, width);
+  print("abs_max", d_gain), print("quantized", y), print("clip_gradient", dx), print("clip_bound", d_bias);
 
   fleetx_scale(x.data(), 9.0, y.data(), 1, size);
   fleetx_softmax_statistics(y.data(), ids.data(), three.data(), rows, width);

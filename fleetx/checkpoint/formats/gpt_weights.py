@@ -14,7 +14,7 @@ from fleetx.checkpoint.formats.arrays import FLOAT_TYPES, Array, read_floats
 from fleetx.checkpoint.source import Pretrained, TensorSource
 from fleetx.common.errors import InputError, either
 from fleetx.distributed.shard import Shard
-from fleetx.models.gpt.sizes import WORDS, Architecture, tensor_shapes
+from fleetx.models.gpt.sizes import SCORE, WORDS, Architecture, tensor_shapes
 
 HEAD = "lm_head.weight"
 
@@ -51,6 +51,9 @@ def from_arrays(
         raise InputError(f"{location} has the width {width}, which {heads} heads do not divide")
     arrays = dict(arrays)
     head, expected = arrays.pop(HEAD, None), array_shapes(architecture, qkv)
+    shapes = tensor_shapes(architecture)
+    if SCORE in arrays:
+        expected[SCORE] = shapes[SCORE] = (width, max([1, *arrays[SCORE].shape[1:2]]))
     for name, shape in expected.items():
         if name not in arrays:
             raise InputError(f"{location} lacks the tensor {their_name(name)}")
@@ -66,7 +69,7 @@ def from_arrays(
     if head is not None and not _looks_equal(head, arrays[WORDS]):
         raise InputError(f"{location}: {HEAD} differs from the embedding, to which GPT-2 ties it")
     dtypes = {str(array.dtype).replace("uint16", "bfloat16") for array in arrays.values()}
-    weights = _Weights(location, arrays, tensor_shapes(architecture), qkv)
+    weights = _Weights(location, arrays, shapes, qkv)
     return Pretrained(
         weights, architecture, fused=qkv is not QKV.UNFUSED, dtypes=tuple(sorted(dtypes)), **facts
     )
@@ -113,6 +116,28 @@ def read_architecture(
             raise InputError(f"{where}: {theirs} is {value!r}, which is no size")
         architecture[ours] = value
     return architecture
+
+
+def read_labels(config: dict[str, Any], arrays: dict[str, Array]) -> tuple[str, ...]:
+    """The names in `id2label`, unless they are the placeholders of transformers and PaddleNLP."""
+    names, count = config.get("id2label"), arrays[SCORE].shape[-1] if SCORE in arrays else 0
+    if not isinstance(names, dict) or len(names) != count or count < 2:
+        return ()
+    labels = tuple(str(names.get(str(number), "LABEL_")) for number in range(count))
+    return () if any(label.startswith("LABEL_") for label in labels) else labels
+
+
+def classifier_config(model: Pretrained, architecture: str) -> dict[str, Any]:
+    """What makes a config.json a classifier's, if the model is one."""
+    if SCORE not in model.weights.shapes:
+        return {}
+    labels = model.labels or [f"LABEL_{n}" for n in range(model.weights.shapes[SCORE][1])]
+    numbers = {label: number for number, label in enumerate(labels)}
+    return {
+        "architectures": [architecture],
+        "id2label": dict(enumerate(labels)),
+        "label2id": numbers,
+    }
 
 
 def _unfused_names(name: str) -> list[str]:

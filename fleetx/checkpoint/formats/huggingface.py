@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from fleetx.checkpoint.formats import gpt_weights
-from fleetx.checkpoint.formats.arrays import Array, safetensors_arrays, weight_files
+from fleetx.checkpoint.formats.arrays import Array, read_floats, safetensors_arrays, weight_files
 from fleetx.checkpoint.formats.gpt_weights import QKV
 from fleetx.checkpoint.source import Pretrained
 from fleetx.checkpoint.writer import save_arrays
 from fleetx.data.tokenizer import Tokenizer, tokenizer_beside
+from fleetx.models.gpt.sizes import SCORE
 
 # Our key: theirs and its default.
 _SIZES = {
@@ -53,6 +54,8 @@ def read(location: str, config_path: Path, config: dict[str, Any]) -> Pretrained
         for key, array in safetensors_arrays(path).items():
             if not _MASK.fullmatch(name := key.removeprefix("transformer.")):
                 arrays[ours.get(name, name)] = array
+    if SCORE in arrays and len(arrays[SCORE].shape) == 2:  # the one weight that is [out, in]
+        arrays[SCORE] = read_floats(arrays[SCORE], (slice(None), slice(None))).T
     return gpt_weights.from_arrays(
         location,
         arrays,
@@ -60,6 +63,7 @@ def read(location: str, config_path: Path, config: dict[str, Any]) -> Pretrained
         QKV.BY_KIND,
         lambda name: theirs.get(name, name),
         tokenizer=tokenizer_beside(location),
+        labels=gpt_weights.read_labels(config, arrays),
     )
 
 
@@ -69,6 +73,8 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None) -> None:
     config |= {theirs: model.architecture[ours] for ours, (theirs, _) in _SIZES.items()}
     end = tokenizer.end_of_text if tokenizer else None
     config |= {"architectures": ["GPT2LMHeadModel"], "bos_token_id": end, "eos_token_id": end}
+    if classifier := gpt_weights.classifier_config(model, "GPT2ForSequenceClassification"):
+        config |= classifier | {"pad_token_id": end}
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     _write_weights(folder, model)
     for name, content in tokenizer.exported("hf").items() if tokenizer else ():
@@ -98,7 +104,9 @@ def _write_weights(folder: Path, model: Pretrained) -> None:
     places: dict[str, str] = {}
     for number, names in enumerate(shards.values(), 1):
         file = f"model{f'-{number:05}-of-{len(shards):05}' * (len(shards) > 1)}.safetensors"
-        arrays = {f"transformer.{theirs[name]}": readers[name]() for name in names}
+        arrays = {f"transformer.{theirs[name]}": readers[name]() for name in names if name != SCORE}
+        if SCORE in names:
+            arrays[SCORE] = np.ascontiguousarray(readers[SCORE]().T)
         save_arrays(arrays, folder / file, {"format": "pt"})
         places |= dict.fromkeys(arrays, file)
     if len(shards) > 1:

@@ -1,34 +1,63 @@
 """A fleetx checkpoint as a source of weights, or written with weights alone."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from fleetx.checkpoint import adapters
 from fleetx.checkpoint.reader import Checkpoint
-from fleetx.checkpoint.source import Pretrained
+from fleetx.checkpoint.source import Pretrained, TensorSource
 from fleetx.checkpoint.writer import Contents, write_checkpoint
 from fleetx.common.errors import InputError
-from fleetx.config.schema import Config
+from fleetx.config.schema import CompressConfig, Config, LoraConfig
 from fleetx.data.tokenizer import Tokenizer, tokenizer_beside
 from fleetx.distributed.group import Group
 from fleetx.distributed.shard import Shard
-from fleetx.models.gpt.sizes import ARCHITECTURE, tensor_shapes
+from fleetx.models import quantization
+from fleetx.models.gpt.sizes import ARCHITECTURE, SCORE, Architecture, tensor_shapes
 
 
-def read(checkpoint: Checkpoint) -> Pretrained:
-    model, folder = checkpoint.manifest.config["Model"], checkpoint.folder
+def read(
+    checkpoint: Checkpoint, open_base: Callable[[Architecture, str], Pretrained]
+) -> Pretrained:
+    config, folder = checkpoint.manifest.config, checkpoint.folder
+    model = config["Model"]
     if not all(key in model for key in ARCHITECTURE):
         raise InputError(f"{folder} was written by {model['module']}, and is no GPT")
     architecture = {key: model[key] for key in ARCHITECTURE}
-    if checkpoint.shapes != (shapes := tensor_shapes(architecture)):
-        name, _ = min(set(shapes.items()) ^ set(checkpoint.shapes.items()))
-        raise InputError(f"{folder}: the tensor {name} is missing, surplus or misshapen for a GPT")
-    tokenizer = tokenizer_beside(str(folder)) or model.get("tokenizer")
-    return Pretrained(checkpoint, architecture, tokenizer, checkpoint.manifest.state["step"])
+    weights: TensorSource = checkpoint
+    if "lora" in model:
+        lora = LoraConfig.model_validate(model["lora"])
+        weights = adapters.merged(checkpoint, lora, partial(open_base, architecture))
+    shapes = tensor_shapes(architecture)
+    if "num_classes" in model:
+        shapes[SCORE] = (model["hidden_size"], model["num_classes"])
+    found = {item for item in weights.shapes.items() if not item[0].endswith(quantization.ENDINGS)}
+    if odd := found ^ set(shapes.items()):
+        raise InputError(
+            f"{folder}: the tensor {min(odd)[0]} is missing, surplus or misshapen for a GPT"
+        )
+    quantized = CompressConfig.model_validate(config.get("Compress", {})).quantization
+    dataset = config.get("Data", {}).get("Train", {}).get("dataset", {})
+    return Pretrained(
+        weights,
+        architecture,
+        tokenizer_beside(str(folder)) or model.get("tokenizer"),
+        checkpoint.manifest.state["step"],
+        labels=tuple(model.get("labels", ())),
+        max_length=dataset.get("max_seq_len"),
+        quantization=quantized if quantized.enable else None,
+    )
 
 
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None) -> None:
     keys = model.architecture | {"tokenizer": tokenizer.name if tokenizer else None}
     config = Config.model_validate({"Model": keys})
+    if SCORE in model.weights.shapes:
+        config.model.num_classes = model.weights.shapes[SCORE][1]
+        config.model.labels = list(model.labels) or None
+        config.data.train.dataset.max_seq_len = model.max_length
+    config.compress.quantization = model.quantization or config.compress.quantization
     shards = [Shard.whole(name, shape) for name, shape in model.weights.shapes.items()]
     contents = Contents(
         weights=[(shard, partial(model.weights.read, shard)) for shard in shards],

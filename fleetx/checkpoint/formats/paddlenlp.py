@@ -38,7 +38,10 @@ def read(location: str, config_path: Path, config: dict[str, Any]) -> Pretrained
         for name, array in read_file(path).items():
             arrays[pdparams.our_name(name).replace("lm_head.decoder_weight", HEAD)] = array
     qkv, tokenizer = gpt_weights.paddle_qkv(arrays), tokenizer_beside(location)
-    return gpt_weights.from_arrays(location, arrays, architecture, qkv, tokenizer=tokenizer)
+    labels = gpt_weights.read_labels(config, arrays)
+    return gpt_weights.from_arrays(
+        location, arrays, architecture, qkv, tokenizer=tokenizer, labels=labels
+    )
 
 
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None) -> None:
@@ -49,8 +52,10 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None) -> None:
     config |= {"architectures": ["GPTForCausalLM"], "dtype": "float32", "fuse_attention_qkv": fused}
     if tokenizer:
         config |= {f"{kind}_token_id": tokenizer.end_of_text for kind in ("bos", "eos", "pad")}
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    classifier = gpt_weights.classifier_config(model, "GPTForSequenceClassification")
+    (folder / "config.json").write_text(json.dumps(config | classifier, indent=2))
     readers = dict(gpt_weights.to_arrays(model.weights, QKV.BY_HEAD if fused else QKV.UNFUSED))
-    write_pickled_arrays(folder / _WEIGHTS, [*readers.items(), (HEAD, readers[WORDS])])
+    head = {} if classifier else {HEAD: readers[WORDS]}
+    write_pickled_arrays(folder / _WEIGHTS, (readers | head).items())
     for name, content in tokenizer.exported("paddlenlp").items() if tokenizer else ():
         (folder / name).write_bytes(content)

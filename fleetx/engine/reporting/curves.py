@@ -1,4 +1,4 @@
-"""curves.png: the losses, and below them the other measures of training."""
+"""curves.png: the losses and metrics, and below them the other measures of training."""
 
 from array import array
 from collections import defaultdict
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fleetx.common.files import replacing
-from fleetx.engine.reporting.records import Record
+from fleetx.engine.reporting.records import Record, metrics_of
 
 _SMALL_PLOTS = {
     "lr": "learning rate",
@@ -26,7 +26,7 @@ def draw_curves(records: Iterable[Record], path: Path) -> None:
 
     series: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
     for record in records:
-        for name in ("loss", *_SMALL_PLOTS):
+        for name in ("loss", *_SMALL_PLOTS, *metrics_of(record)):
             if record.get(name) is not None:
                 series[record["split"], name].extend((record["step"], record[name]))
     if not series:
@@ -34,20 +34,24 @@ def draw_curves(records: Iterable[Record], path: Path) -> None:
 
     figure = Figure(figsize=(10, 8), layout="constrained")
     names = list(_SMALL_PLOTS)
-    grid: Any = [["loss"] * 3, names[:3], names[3:]]
+    has_metrics = any(name not in ("loss", *names) for _, name in series)
+    grid: Any = [["loss", "loss", "metrics" if has_metrics else "loss"], names[:3], names[3:]]
     plots = figure.subplot_mosaic(grid, height_ratios=[2.5, 1, 1])
     for (split, name), points in series.items():
         style = _LOSS_STYLES[split] if len(points) > 2 or split != "train" else "."
         size = 12 if split == "test" else 4
-        plots[name].plot(points[0::2], points[1::2], style, label=split, markersize=size)
+        plot, label = (
+            (plots[name], split) if name in plots else (plots["metrics"], f"{split} {name}")
+        )
+        plot.plot(points[0::2], points[1::2], style, label=label, markersize=size)
     for name, plot in plots.items():
         plot.set_title(_SMALL_PLOTS.get(name, name), fontsize=10, loc="left")
         plot.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         plot.grid(alpha=0.3)
-        if name != "loss":
+        if name in _SMALL_PLOTS:
             plot.set_ylim(0, 1.05 * plot.get_ylim()[1])
-    if plots["loss"].lines:
-        plots["loss"].legend()
+        elif plot.lines:
+            plot.legend(fontsize=9)
     figure.supxlabel("step", fontsize=10)
     with replacing(path) as partial:
         figure.savefig(partial, format="png", dpi=100)

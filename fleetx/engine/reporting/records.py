@@ -9,6 +9,29 @@ from fleetx.common.files import json_line, replacing
 
 Record = dict[str, Any]
 
+# How the log shows them.
+ENGINE_FIELDS = {
+    "epoch": "epoch: {:.2f}",
+    "loss": "loss: {:.4f}",
+    "grad_norm": "grad_norm: {:.3f}",
+    "lr": "learning rate: {:.3e}",
+    "avg_batch_cost": "avg_batch_cost: {:.3f} s",
+    "speed": "speed: {:.3g} step/s",
+    "ips_total": "ips_total: {:.0f} tokens/s",
+    "ips": "ips: {:.0f} tokens/s",
+    "ips_per_device": "ips_per_device: {:.0f} tokens/s",
+    "tflops": "TFLOP/s: {:.3g}",
+    "loss_scale": "loss_scale: {:.10g}",
+    "found_inf": "found_inf: {}",
+    "memory_gib": "memory: {:.2f} GiB",
+}
+
+
+def metrics_of(record: Record) -> dict[str, float]:
+    """What the module added."""
+    others = {"split", "step", "tokens_per_s", *ENGINE_FIELDS}
+    return {key: value for key, value in record.items() if key not in others and value is not None}
+
 
 class MetricsFile:
     def __init__(self, path: Path) -> None:

@@ -9,25 +9,9 @@ from visualdl import LogWriter
 from fleetx.common.console import log
 from fleetx.common.files import sync
 from fleetx.engine.reporting.curves import draw_curves
-from fleetx.engine.reporting.records import MetricsFile, Record
+from fleetx.engine.reporting.records import ENGINE_FIELDS, MetricsFile, Record, metrics_of
 
 _SECONDS_BETWEEN_DRAWINGS = 60
-
-_TRAIN_FIELDS = {
-    "epoch": "epoch: {:.2f}",
-    "loss": "loss: {:.4f}",
-    "grad_norm": "grad_norm: {:.3f}",
-    "lr": "learning rate: {:.3e}",
-    "avg_batch_cost": "avg_batch_cost: {:.3f} s",
-    "speed": "speed: {:.3g} step/s",
-    "ips_total": "ips_total: {:.0f} tokens/s",
-    "ips": "ips: {:.0f} tokens/s",
-    "ips_per_device": "ips_per_device: {:.0f} tokens/s",
-    "tflops": "TFLOP/s: {:.3g}",
-    "loss_scale": "loss_scale: {:.10g}",
-    "found_inf": "found_inf: {}",
-    "memory_gib": "memory: {:.2f} GiB",
-}
 
 
 class Reporter:
@@ -46,9 +30,14 @@ class Reporter:
         self._drawn_at = time.monotonic()
 
     def report(self, record: Record) -> None:
-        fields = [text.format(record[key]) for key, text in _TRAIN_FIELDS.items() if key in record]
+        known = {key: value for key, value in record.items() if value is not None}
+        fields = [text.format(known[key]) for key, text in ENGINE_FIELDS.items() if key in known]
+        at = len({"epoch", "loss"} & known.keys())
+        fields[at:at] = [f"{name}: {value:.4f}" for name, value in metrics_of(record).items()]
         of = "" if self._last_step is None else f"/{self._last_step}"
-        log.info(f"[{record['split']}] step {record['step']}{of}, {', '.join(fields)}")
+        log.info(
+            f"[{record['split']}] step {record['step']}{of}, {', '.join(fields) or 'no labels'}"
+        )
         self.metrics.append(record)
         self._show(record)
         if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS:

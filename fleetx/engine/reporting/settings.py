@@ -7,7 +7,7 @@ from fleetx.common.machine import thread_count
 from fleetx.config.parallel import Degrees
 from fleetx.config.resolve import SCHEDULE_KEYS
 from fleetx.config.schema import Config, OptimizerConfig, ScheduleConfig
-from fleetx.distributed.startup import on_gpu
+from fleetx.distributed.device import on_gpu
 from fleetx.engine.course import Course
 from fleetx.engine.learner import Learner
 from fleetx.engine.output import output_folder
@@ -16,9 +16,10 @@ from fleetx.ops import native
 
 def log_settings(course: Course, learner: Learner) -> None:
     config, count = learner.module.config, learner.trained_values
+    is_partial = bool(config.model.lora or config.quantization)
     rows = {
         **learner.module.describe(),
-        "parameters": f"{count:,} ({count / 1e6:,.1f}M)",
+        "parameters": f"{count:,} ({count / 1e6:,.1f}M)" + " trained" * is_partial,
         **{f"{split} data": samples.describe() for split, samples in course.data.items()},
         "batch": _batch(config, course.data["train"].tokens_per_sample),
         **({"layout": _layout(config)} if learner.layout.world.size > 1 else {}),

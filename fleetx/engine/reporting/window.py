@@ -7,9 +7,10 @@ from contextlib import contextmanager
 import paddle
 
 from fleetx.common.machine import peak_resident_bytes
-from fleetx.distributed.startup import on_gpu
+from fleetx.distributed.device import on_gpu
 from fleetx.engine.learner import StepResult
 from fleetx.engine.module import Module
+from fleetx.engine.passes import Predictions, gather_predictions
 from fleetx.engine.reporting.records import Record
 
 
@@ -18,12 +19,15 @@ class Window:
         self._layout, self._flops_per_token = module.layout, module.flops_per_token()
         self.sums = paddle.to_tensor(sums, "float64")
         self._steps = self._tokens = 0
+        self._metrics = module.metrics
+        self._predictions: Predictions = []
         self._started = time.perf_counter()
 
     def add(self, result: StepResult, tokens: int) -> None:
         self.sums = self.sums + result.sums
         self._steps += 1
         self._tokens += tokens
+        self._predictions += result.predictions
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -51,6 +55,9 @@ class Window:
         }
         if self._flops_per_token:
             record["tflops"] = rate * self._flops_per_token / layout.world.size / 1e12
+        if (predictions := gather_predictions(self._predictions, layout)) is not None:
+            record |= self._metrics("train", predictions)
+        self._predictions = []
         self.sums, self._steps, self._tokens = paddle.zeros([3], "float64"), 0, 0
         self._started = time.perf_counter()
         return record

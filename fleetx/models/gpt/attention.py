@@ -1,16 +1,22 @@
 """Causal self-attention."""
 
+from functools import partial
+
 import numpy as np
 import paddle
 from paddle import Tensor, nn
 
 from fleetx import ops
 from fleetx.config.schema import ModelConfig
+from fleetx.data.packing import PackedBatch
 from fleetx.distributed import flow
 from fleetx.distributed.layout import Layout
 from fleetx.distributed.shard import Shard
 from fleetx.models.gpt.cache import KeyValueCache
 from fleetx.models.layers import Linear, own_part, recomputed
+
+# What tells the sequences apart, where a row of the batch is not simply one from its start.
+Context = KeyValueCache | PackedBatch | None
 
 
 class Attention(nn.Layer):
@@ -32,22 +38,33 @@ class Attention(nn.Layer):
             for part in parts
         )
 
-    def forward(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:
+    def forward(self, x: Tensor, context: Context) -> Tensor:
         batch, length, _ = x.shape
         shape = [batch, length, -1, 3 // len(self.projections), self.head_size]
         parts = [project(x, with_bias=True).reshape(shape) for project in self.projections]
         qkv = parts[0] if len(parts) == 1 else paddle.concat(parts, axis=3)
-        if cache is not None:
-            return cache.attend(self.site, qkv, self.config.use_flash_attn)
+        if isinstance(context, KeyValueCache):
+            return context.attend(self.site, qkv, self.config.use_flash_attn)
         qkv = flow.trade_heads_for_positions(qkv, self.layout.sep)
-        mixed = recomputed(self._attend, qkv) if self.recompute else self._attend(qkv)
+        attend = partial(self._attend, packed=context)
+        mixed = recomputed(attend, qkv) if self.recompute else attend(qkv)
         return flow.trade_positions_for_heads(mixed, self.layout.sep)
 
-    def _attend(self, qkv: Tensor) -> Tensor:  # [batch, length, heads, 3, head_size]
-        mask, probability = None, self.config.attention_probs_dropout_prob
-        if self.training and probability:
-            batch, length, count = qkv.shape[:3]
-            samples, heads, queries = np.ogrid[:batch, :count, :length]
-            first = (self.layout.mp.rank * self.layout.sep.size + self.layout.sep.rank) * count
-            mask = ops.DropoutMask(probability, self.site, samples, first + heads, queries)
-        return ops.causal_attention(qkv, mask, flash=self.config.use_flash_attn)
+    def _attend(self, qkv: Tensor, packed: PackedBatch | None) -> Tensor:
+        (batch, length, heads, _, _), flash = qkv.shape, self.config.use_flash_attn
+        if packed is None:
+            return ops.causal_attention(qkv, self._mask(heads, *np.ogrid[:batch, :length]), flash)
+
+        def mask_of(tokens: np.ndarray) -> ops.DropoutMask | None:
+            return self._mask(heads, packed.samples[tokens], packed.offsets[tokens])
+
+        return ops.packed_attention(qkv, packed.starts, mask_of, flash)
+
+    def _mask(self, count: int, samples: np.ndarray, queries: np.ndarray) -> ops.DropoutMask | None:
+        """For this rank's `count` heads. The arrays broadcast to [batch, length]."""
+        probability, layout = self.config.attention_probs_dropout_prob, self.layout
+        if not (self.training and probability):
+            return None
+        first = (layout.mp.rank * layout.sep.size + layout.sep.rank) * count
+        heads = np.arange(first, first + count)[:, None]
+        return ops.DropoutMask(probability, self.site, samples[:, None], heads, queries[:, None])

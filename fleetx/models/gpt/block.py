@@ -7,10 +7,10 @@ from paddle import Tensor, nn
 
 from fleetx import ops
 from fleetx.config.schema import ModelConfig
+from fleetx.data.packing import PackedBatch
 from fleetx.distributed.flow import enter_tensor_parallel, leave_tensor_parallel
 from fleetx.distributed.layout import Layout
-from fleetx.models.gpt.attention import Attention
-from fleetx.models.gpt.cache import KeyValueCache
+from fleetx.models.gpt.attention import Attention, Context
 from fleetx.models.layers import LayerNorm, Residual, column_linear, recomputed, row_linear
 
 
@@ -35,18 +35,19 @@ class Block(nn.Layer):
         self.linear2 = row_linear(f"{name}.linear2", inner, width, residual_std, layout)
         self.residual2 = Residual(f"{name}.dropout2", dropout, layout)
 
-    def forward(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:  # [batch, length, width]
-        block = partial(self._block, cache=cache)
+    def forward(self, x: Tensor, context: Context) -> Tensor:  # [batch, length, width]
+        block = partial(self._block, context=context)
         return recomputed(block, x) if self.recompute == "full" else block(x)
 
-    def _block(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:
-        y, attend = self.norm1(x), partial(self._attend, cache=cache)
+    def _block(self, x: Tensor, context: Context) -> Tensor:
+        packed = context if isinstance(context, PackedBatch) else None
+        y, attend = self.norm1(x), partial(self._attend, context=context)
         y = recomputed(attend, y) if self.recompute == "full_attn" else attend(y)
-        x = self.residual1(y, self.out_proj.bias, x)
-        return self.residual2(self._feed_forward(self.norm2(x)), self.linear2.bias, x)
+        x = self.residual1(y, self.out_proj.bias, x, packed)
+        return self.residual2(self._feed_forward(self.norm2(x)), self.linear2.bias, x, packed)
 
-    def _attend(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:
-        x = self.attention(enter_tensor_parallel(x, self.layout), cache)
+    def _attend(self, x: Tensor, context: Context) -> Tensor:
+        x = self.attention(enter_tensor_parallel(x, self.layout), context)
         return leave_tensor_parallel(self.out_proj(x), self.layout)
 
     def _feed_forward(self, x: Tensor) -> Tensor:

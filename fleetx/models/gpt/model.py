@@ -4,11 +4,13 @@ import numpy as np
 from paddle import Tensor, nn
 
 from fleetx.config.schema import ModelConfig
+from fleetx.data.packing import PackedBatch
+from fleetx.distributed import flow
 from fleetx.distributed.layout import Layout
+from fleetx.models.gpt.attention import Context
 from fleetx.models.gpt.block import Block
-from fleetx.models.gpt.cache import KeyValueCache
-from fleetx.models.gpt.sizes import padded_vocabulary
-from fleetx.models.layers import LayerNorm, PositionEmbedding, Residual, TiedEmbedding
+from fleetx.models.gpt.sizes import SCORE, padded_vocabulary
+from fleetx.models.layers import Classifier, LayerNorm, PositionEmbedding, Residual, TiedEmbedding
 
 
 class GPT(nn.Layer):
@@ -16,10 +18,11 @@ class GPT(nn.Layer):
         super().__init__()
         assert config.vocab_size, "the module resolves the vocabulary first"
         width, std = config.hidden_size, config.initializer_range
-        if layout.is_first_stage or layout.is_last_stage:
-            padded = padded_vocabulary(config, layout.mp.size)
+        self.layout, predicts_tokens = layout, config.num_classes is None
+        if layout.is_first_stage or (layout.is_last_stage and predicts_tokens):
+            sizes = config.vocab_size, padded_vocabulary(config, layout.mp.size), width
             self.words = TiedEmbedding(
-                "gpt.embeddings.word_embeddings", config.vocab_size, padded, width, std, layout
+                "gpt.embeddings.word_embeddings", *sizes, std, layout, is_head=predicts_tokens
             )
         if layout.is_first_stage:
             length = config.max_position_embeddings
@@ -33,20 +36,34 @@ class GPT(nn.Layer):
             self.chunks[str(chunk)] = nn.LayerList(Block(i, config, layout) for i in layers)
         if layout.is_last_stage:
             self.norm = LayerNorm("gpt.decoder.norm", width)
+            if config.num_classes:
+                self.score = Classifier(SCORE, width, config.num_classes, std, layout)
 
     def embed(self, tokens: np.ndarray, positions: np.ndarray | None = None) -> Tensor:
         """[batch, length] to [batch, length, width]."""
-        return self.dropout(self.positions(self.words(tokens), positions), None, None)
+        hidden = self.words(tokens)
+        if positions is None:
+            _, positions = flow.token_places(hidden, self.layout)
+        return self.dropout(self.positions(hidden, positions), None, None, None)
 
-    def forward(self, hidden: Tensor, chunk: int = 0, cache: KeyValueCache | None = None) -> Tensor:
+    def embed_packed(self, batch: PackedBatch) -> Tensor:
+        hidden = self.words(flow.own_segment(batch.tokens[None], self.layout))
+        _, places = flow.token_places(hidden, self.layout)
+        return self.dropout(self.positions(hidden, batch.positions[places]), None, None, batch)
+
+    def forward(self, hidden: Tensor, chunk: int = 0, context: Context = None) -> Tensor:
         """Runs one chunk of blocks. Without a pipeline, chunk 0 has them all."""
         for block in self.chunks[str(chunk)]:
-            hidden = block(hidden, cache)
+            hidden = block(hidden, context)
         return hidden
 
     def loss_sum(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
         """The summed cross entropy over the labels that are not negative."""
         return self.words.loss_sum(self.norm(hidden), labels)
+
+    def classify(self, hidden: Tensor, places: np.ndarray) -> Tensor:
+        """The tokens at these places of a packed row to [places, classes]."""
+        return self.score(self.norm(hidden), places)
 
     def logits(self, hidden: Tensor) -> np.ndarray:
         """[rows, width] to [rows, tokens]."""

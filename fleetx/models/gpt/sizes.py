@@ -15,6 +15,7 @@ Architecture = dict[str, int]  # by those keys
 
 WORDS = "gpt.embeddings.word_embeddings.weight"
 POSITIONS = "gpt.embeddings.position_embeddings.weight"
+SCORE = "score.weight"  # a classifier's head, [width, classes]
 
 
 def tensor_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
@@ -55,4 +56,7 @@ def parameter_count(config: ModelConfig) -> int:
 
 def training_flops_per_token(config: ModelConfig, length: int) -> float:
     """Forward and backward products, with the causal half of attention and without recompute."""
-    return 6.0 * (_matrix_values(config) + config.num_layers * config.hidden_size * length)
+    unused_head = (config.vocab_size or 0) * config.hidden_size if config.num_classes else 0
+    per_weight = 4.0 if config.lora else 6.0  # a frozen weight needs no gradient
+    attention = 6.0 * config.num_layers * config.hidden_size * length
+    return per_weight * (_matrix_values(config) - unused_head) + attention

@@ -11,19 +11,27 @@ namespace {
 
 constexpr Index kBlockQueries = 8 * kTileRows;
 
-// Addresses one head of one sample in qkv[batch, length, heads, 3, dim] and
+// With `starts`, the batch is one row of `spans` sequences, and sequence i has its tokens from
+// starts[i] to starts[i + 1].
+struct Shape {
+  const Index* starts;
+  Index spans, length, heads, dim;
+};
+
+// Addresses one head of one sequence in qkv[batch, length, heads, 3, dim] and
 // out[batch, length, heads, dim].
 struct Head {
   Index length, dim, qkv_stride, out_stride, qkv_start, out_start, first_row;
 
-  Head(Index number, Index length, Index heads, Index dim)
-      : length(length),
-        dim(dim),
-        qkv_stride(3 * heads * dim),
-        out_stride(heads * dim),
-        qkv_start(number / heads * length * qkv_stride + number % heads * 3 * dim),
-        out_start(number / heads * length * out_stride + number % heads * dim),
-        first_row(number * length) {}
+  Head(Index number, const Shape& shape) : dim(shape.dim), out_stride(shape.heads * shape.dim) {
+    const Index span = number / shape.heads, head = number % shape.heads;
+    const Index token = shape.starts ? shape.starts[span] : span * shape.length;
+    length = shape.starts ? shape.starts[span + 1] - token : shape.length;
+    first_row = shape.starts ? head * shape.length + token : number * length;
+    out_start = token * out_stride + head * dim;
+    qkv_stride = 3 * out_stride;
+    qkv_start = 3 * out_start;
+  }
 
   enum Part { kQuery, kKey, kValue };
   Matrix read(const float* qkv, Part part) const { return {qkv + qkv_start + part * dim, qkv_stride, 1}; }
@@ -112,19 +120,22 @@ void backward_head(const Head& head, const float* qkv, const float* out, const f
 
 // log_sums and row_keys are [batch, heads, length].
 FLEETX_KERNEL fleetx_attention_forward(const float* qkv, float* out, float* log_sums,
-                                       const std::uint64_t* row_keys, double probability, Index batch,
-                                       Index length, Index heads, Index dim) {
-  parallel_for(batch * heads, [&](Index number) {
-    forward_head({number, length, heads, dim}, qkv, out, log_sums, {row_keys, probability});
+                                       const std::uint64_t* row_keys, double probability,
+                                       const Index* starts, Index spans, Index length, Index heads,
+                                       Index dim) {
+  const Shape shape{starts, spans, length, heads, dim};
+  parallel_for(spans * heads, [&](Index number) {
+    forward_head({number, shape}, qkv, out, log_sums, {row_keys, probability});
   });
 }
 
 FLEETX_KERNEL fleetx_attention_backward(const float* qkv, const float* out, const float* log_sums,
                                         const float* d_out, float* d_qkv, const std::uint64_t* row_keys,
-                                        double probability, Index batch, Index length, Index heads,
-                                        Index dim) {
-  parallel_for(batch * heads, [&](Index number) {
-    backward_head({number, length, heads, dim}, qkv, out, log_sums, d_out, d_qkv, {row_keys, probability});
+                                        double probability, const Index* starts, Index spans, Index length,
+                                        Index heads, Index dim) {
+  const Shape shape{starts, spans, length, heads, dim};
+  parallel_for(spans * heads, [&](Index number) {
+    backward_head({number, shape}, qkv, out, log_sums, d_out, d_qkv, {row_keys, probability});
   });
 }
 

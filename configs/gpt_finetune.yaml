@@ -1,0 +1,33 @@
+# A classifier from distilgpt2, on a GLUE task. projects/gpt/README.md has the other tasks.
+Global:
+  global_batch_size: 32
+
+Engine:
+  num_train_epochs: 3
+  logging_freq: 10
+  mix_precision:
+    enable: true  # on a GPU
+  save_load:
+    output_dir: output/finetune
+    keep_last: 1
+
+Model:
+  module: GPTFinetuneModule
+  pretrained: distilbert/distilgpt2
+
+Data:
+  Train:
+    dataset:
+      name: SST2
+      root: data/glue/SST-2
+      max_length: 128
+
+Optimizer:
+  weight_decay: 0
+  beta2: 0.999
+  grad_clip:
+    clip_norm: 1.0
+  lr:
+    name: LinearDecayWithWarmup
+    learning_rate: 1e-4
+    warmup: 0.1

@@ -1,0 +1,76 @@
+"""A LoRA checkpoint holds only what was trained, and a note of the weights that it adapts."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from fleetx.checkpoint.reader import Checkpoint
+from fleetx.checkpoint.source import Pretrained, TensorSource
+from fleetx.common.errors import InputError
+from fleetx.common.hub import read_json_object
+from fleetx.config.schema import LoraConfig
+from fleetx.distributed.shard import Shard
+from fleetx.models.gpt.sizes import tensor_shapes
+from fleetx.models.lora import DOWN, UP, factor_boxes
+
+_NOTE = "base.json"
+
+
+def fingerprint(model: Pretrained) -> str:
+    """From each tensor's first row, which any further training changes."""
+    digest = hashlib.sha256()
+    for name, shape in tensor_shapes(model.architecture).items():
+        digest.update(model.weights.read(Shard.whole(name, shape).narrow(0, 0, 1)).tobytes())
+    return digest.hexdigest()[:12]
+
+
+def base_note(base: Pretrained, output_folder: Path) -> dict[str, bytes]:
+    """The relative path serves when the run and its base have moved together."""
+    location, relative = base.weights.location, None
+    if (path := Path(location).expanduser()).exists():
+        location = str(path.resolve())
+        relative = os.path.relpath(location, output_folder.resolve() / "checkpoints/step")
+    note = {"location": location, "relative": relative, "fingerprint": fingerprint(base)}
+    return {_NOTE: json.dumps(note).encode()}
+
+
+def merged(
+    checkpoint: Checkpoint, config: LoraConfig, open_base: Callable[[str], Pretrained]
+) -> TensorSource:
+    note = read_json_object(checkpoint.folder / _NOTE)
+    location = note["location"]
+    if note["relative"] and not Path(location).exists():
+        beside = (checkpoint.folder / note["relative"]).resolve()
+        location = str(beside) if beside.exists() else location
+    try:
+        base = open_base(location)
+    except InputError as error:
+        raise InputError(
+            f"{checkpoint.folder} holds LoRA updates, but their base: {error}"
+        ) from None
+    if fingerprint(base) != note["fingerprint"]:
+        raise InputError(
+            f"{checkpoint.folder} holds LoRA updates, but their base {location} has changed since"
+        )
+    return _Merged(checkpoint, base, config)
+
+
+class _Merged:
+    def __init__(self, trained: Checkpoint, base: Pretrained, config: LoraConfig) -> None:
+        self._trained, self._base, self._config = trained, base.weights, config
+        self.location = trained.location
+        others = {name: s for name, s in trained.shapes.items() if not name.endswith((DOWN, UP))}
+        self.shapes = tensor_shapes(base.architecture) | others
+
+    def read(self, shard: Shard) -> np.ndarray:
+        if shard.name in self._trained.shapes:
+            return self._trained.read(shard)
+        values, config = self._base.read(shard), self._config
+        if shard.name.removesuffix(".weight") + DOWN not in self._trained.shapes:
+            return values
+        down, up = map(self._trained.read, factor_boxes(shard, config.rank))
+        return values + np.tensordot(down * np.float32(config.alpha / config.rank), up, 1)

@@ -1,0 +1,96 @@
+"""Where `generate` and `inference` get their prompts, and how they print."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, TextIO
+
+from fleetx.cli.options import add_configuration
+from fleetx.common.errors import InputError
+from fleetx.config import Config
+
+if TYPE_CHECKING:
+    from fleetx.data.predictions import Prediction
+    from fleetx.generation.completions import Completion, OnText
+
+Answer = Callable[[list[str], "OnText | None"], Iterator[Any]]
+
+_CONTROL = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")  # all but the tab and the line feed
+
+
+def add_prompts(parser: argparse.ArgumentParser) -> None:
+    add_configuration(parser)
+    parser.add_argument(
+        "--prompt", action="extend", nargs="+", default=[], metavar="TEXT", help="may be repeated"
+    )
+    parser.add_argument(
+        "--prompt-file",
+        metavar="FILE",
+        help="a prompt per line, or JSON Lines with `prompt`; - is standard input, which is also "
+        "read if no prompt is given",
+    )
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print a line per result: prompt, text, token_ids and score, or a classifier's label",
+    )
+
+
+def print_results(options: argparse.Namespace, config: Config, answer: Answer) -> None:
+    prompts, out = _prompts(options), sys.stdout
+    if options.json:
+        for result in answer(prompts, None):
+            escapes = out.encoding.lower() != "utf-8"
+            print(json.dumps(asdict(result), ensure_ascii=escapes), flush=True)
+        return
+    printer = Printer(out, labelled=len(prompts) * config.generation.num_return_sequences > 1)
+    for result in answer(prompts, printer.show if out.isatty() else None):
+        (printer.label if hasattr(result, "label") else printer.finish)(result)
+
+
+class Printer:
+    """Prints each prompt with its continuation, as that grows."""
+
+    def __init__(self, out: TextIO, labelled: bool) -> None:
+        self._out, self._labelled, self._shown, self._count = out, labelled, 0, 0
+
+    def show(self, prompt: str, text: str) -> None:
+        self._write((prompt + text)[self._shown :])
+        self._shown = len(prompt + text)
+
+    def finish(self, completion: "Completion") -> None:
+        self.show(completion.prompt, completion.text)
+        self._shown, self._count = 0, self._count + 1
+        label = f"--- end of sequence {self._count}, score {completion.score:.3f}\n"
+        self._write("\n" + label * self._labelled)
+
+    def label(self, prediction: "Prediction") -> None:
+        shares = prediction.probabilities.values()
+        cells = [str(prediction.label), *([f"{max(shares):.4f}"] if shares else [])]
+        self._write("\t".join([*cells, prediction.prompt]) + "\n")
+
+    def _write(self, text: str) -> None:
+        if self._out.isatty():  # a model's text must not steer the terminal
+            text = _CONTROL.sub("\ufffd", text)
+        encoding = self._out.encoding
+        print(text.encode(encoding, "replace").decode(encoding), end="", file=self._out, flush=True)
+
+
+def _prompts(options: argparse.Namespace) -> list[str]:
+    from fleetx.data.prompts import read_prompts
+
+    try:  # whatever the locale
+        prompts = [os.fsencode(prompt).decode() for prompt in options.prompt]
+    except UnicodeError:
+        raise InputError("a --prompt is not valid UTF-8") from None
+    if options.prompt_file:
+        return prompts + read_prompts(options.prompt_file)
+    if not prompts and sys.stdin.isatty():
+        raise InputError(
+            'there is no prompt; pass --prompt TEXT, or --prompt "" to start from nothing'
+        )
+    return prompts or read_prompts("-")

@@ -1,0 +1,64 @@
+"""Completes the `Data` section, in which Eval and Test take what they leave blank from Train."""
+
+from fleetx.config.fields import ConfigError
+from fleetx.config.finetuning import FINETUNE
+from fleetx.config.schema import Config, DatasetConfig, SourceConfig
+
+_OF_THE_INPUT = {"input_dir", "split", "text_field", "dtype"}
+_OF_THE_TASK = {
+    *("text_field", "text_pair_field", "label_field", "prompt_field", "response_field", "pack")
+}
+_OWN_FILES = ("GPTDataset", "InstructionDataset", "TableDataset")
+
+
+def is_glue(dataset: DatasetConfig) -> bool:
+    return dataset.name not in _OWN_FILES
+
+
+def resolve_data(config: Config) -> None:
+    data, train = config.data, config.data.train.dataset
+    if config.model.module == FINETUNE and "name" not in train.model_fields_set:
+        train.name = "TableDataset" if train.input_dir or train.root else train.name
+    for name, section in (("Train", data.train), ("Eval", data.eval), ("Test", data.test)):
+        if section is not None:
+            key = f"Data.{name}.dataset"
+            _take_other_names(key, section.dataset)
+            _inherit(key, section.dataset, train)
+            _check(key, section.dataset)
+
+
+def _take_other_names(key: str, dataset: DatasetConfig) -> None:
+    if dataset.root:
+        if dataset.input_dir:
+            raise ConfigError(f"{key}.root", "is another name for input_dir; leave one blank")
+        dataset.input_dir, dataset.root = [SourceConfig(path=dataset.root)], None
+    if dataset.max_length:
+        if dataset.max_seq_len not in (None, dataset.max_length):
+            raise ConfigError(
+                f"{key}.max_length", "is another name for max_seq_len; leave one blank"
+            )
+        dataset.max_seq_len, dataset.max_length = dataset.max_length, None
+
+
+def _inherit(key: str, dataset: DatasetConfig, train: DatasetConfig) -> None:
+    if "name" in dataset.model_fields_set and dataset.name != train.name:
+        raise ConfigError(f"{key}.name", f"is {dataset.name}, but Data.Train has {train.name}")
+    dataset.name, dataset.max_seq_len = train.name, dataset.max_seq_len or train.max_seq_len
+    inherited = set() if train.name == "GPTDataset" else set(_OF_THE_TASK)
+    if dataset.input_dir in (None, train.input_dir):
+        inherited |= {"input_dir"} if is_glue(train) else _OF_THE_INPUT
+    for name in inherited - dataset.model_fields_set:
+        setattr(dataset, name, getattr(train, name))
+
+
+def _check(key: str, dataset: DatasetConfig) -> None:
+    split, sources = dataset.split, dataset.input_dir or []
+    if split is not None and is_glue(dataset) != isinstance(split, str):
+        wanted = "a file's name, such as dev" if is_glue(dataset) else "three weights"
+        raise ConfigError(f"{key}.split", f"is {split!r}, but {dataset.name} takes {wanted}")
+    if split is not None and not any(split):
+        raise ConfigError(f"{key}.split", "has no weight above 0")
+    if dataset.name != "GPTDataset" and any(source.weight != 1 for source in sources):
+        raise ConfigError(f"{key}.input_dir", f"has weights, but {dataset.name} blends nothing")
+    if dataset.name == "GPTDataset" and dataset.max_examples:
+        raise ConfigError(f"{key}.max_examples", "is for finetuning sets; set Engine.max_steps")

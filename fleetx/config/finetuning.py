@@ -1,0 +1,58 @@
+"""Checks the keys of classifiers, LoRA and quantization against each other."""
+
+import re
+
+from fleetx.config.fields import ConfigError
+from fleetx.config.schema import Config, ModelConfig
+
+FINETUNE = "GPTFinetuneModule"
+_SKIPPED = "Compress.Quantization.skip_tensor_map"
+
+
+def resolve_finetuning(config: Config) -> None:
+    model, compress, dataset = config.model, config.compress, config.data.train.dataset
+    if compress.pretrained:
+        if model.pretrained not in (None, compress.pretrained):
+            raise ConfigError(
+                "Compress.pretrained", "is another name for Model.pretrained; leave one blank"
+            )
+        model.pretrained, compress.pretrained = compress.pretrained, None
+    if dataset.is_labelled and model.module == "GPTModule":
+        model.module = FINETUNE
+    if model.module == "GPTModule" or dataset.name == "InstructionDataset":
+        _refuse_classifier_keys(model, dataset.name)
+    _check_labels(model)
+    if model.lora and config.quantization:
+        raise ConfigError(
+            "Model.lora",
+            "cannot be trained under Compress.Quantization; train it first, and then quantize "
+            "with that run as Model.pretrained",
+        )
+    if config.inference.mp_degree > 1:
+        raise ConfigError("Inference.mp_degree", "is above 1, but an exported model is not divided")
+    for block in compress.quantization.skip_tensor_map:
+        if not re.fullmatch(r"block_(0|[1-9][0-9]{0,5})", block):
+            raise ConfigError(f"{_SKIPPED}.{block}", "should be a block's name, such as block_3")
+
+
+def check_skipped_blocks(config: Config) -> None:
+    for block in config.quantization.skip_tensor_map if config.quantization else ():
+        if int(block.removeprefix("block_")) >= (count := config.model.num_layers):
+            raise ConfigError(f"{_SKIPPED}.{block}", f"names no block; they are 0 to {count - 1}")
+
+
+def _refuse_classifier_keys(model: ModelConfig, dataset: str) -> None:
+    for key in ("num_classes", "labels", "loss", "metric"):
+        if getattr(model, key) is not None:
+            raise ConfigError(f"Model.{key}", f"is for classifiers, but {dataset} has no labels")
+
+
+def _check_labels(model: ModelConfig) -> None:
+    if model.labels is None:
+        return
+    if not 1 < len({label.strip().casefold() for label in model.labels}) == len(model.labels):
+        raise ConfigError("Model.labels", "should be two or more different names")
+    if model.num_classes not in (None, len(model.labels)):
+        raise ConfigError(
+            "Model.num_classes", f"is {model.num_classes}, but there are {len(model.labels)} labels"
+        )

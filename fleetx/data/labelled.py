@@ -1,0 +1,93 @@
+"""Texts with labels, for classification and regression."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fleetx.common.console import log
+from fleetx.common.errors import InputError, either
+from fleetx.data.glue import Task
+from fleetx.data.packing import Example
+from fleetx.data.tables import read_table
+from fleetx.data.tokenizer import Ids, Tokenizer
+
+
+class Labelled(NamedTuple):
+    where: str
+    texts: tuple[str, ...]
+    label: str  # blank if there is none
+
+
+def read_labelled(path: Path, task: Task, needs_labels: bool) -> list[Labelled]:
+    columns, rows = [*task.texts, task.label], []
+    required = len(task.texts) + needs_labels
+    for where, (*texts, label) in read_table(
+        path, columns, required, task.header, task.has_broken_rows
+    ):
+        label = (label or "").strip()
+        if label == task.no_label:
+            continue
+        if needs_labels and not label:
+            raise InputError(f"{where}: the {task.label} is blank")
+        rows.append(Labelled(where, tuple(text or "" for text in texts), label))
+    return rows
+
+
+def find_labels(rows: Sequence[Labelled]) -> list[str]:
+    """The classes, in order. There are none if the labels are numbers and some have fractions."""
+    spellings = {_meaning(row.label): row.label for row in reversed(rows)}
+    numbers = [key for key in spellings if isinstance(key, float)]
+    if len(numbers) < len(spellings):
+        return [spellings[key] for key in sorted(spellings, key=str)]
+    is_whole = all(number.is_integer() for number in numbers)
+    return [str(int(number)) for number in sorted(numbers)] if is_whole else []
+
+
+def to_examples(
+    rows: Sequence[Labelled], labels: Sequence[str], tokenizer: Tokenizer, length: int
+) -> list[Example]:
+    """A target is a class's number, a value where there are no `labels`, or NaN for unknown."""
+    classes = {_meaning(label): float(number) for number, label in enumerate(labels)}
+
+    def target(row: Labelled) -> float:
+        meaning = _meaning(row.label)
+        value = classes.get(meaning) if labels else meaning
+        if not row.label or isinstance(value, float):
+            return value if isinstance(value, float) else math.nan
+        wanted = either(labels[:20]) if labels else "a number, such as 2.5"
+        raise InputError(f"{row.where}: the label is {row.label!r}, but should be {wanted}")
+
+    targets = np.array([[target(row)] for row in rows], np.float32)
+    inputs = encode_texts([row.texts for row in rows], tokenizer, length)
+    return [
+        Example(tokens, np.array([len(tokens) - 1], np.int32), value)
+        for tokens, value in zip(inputs, targets, strict=True)
+    ]
+
+
+def encode_texts(items: Sequence[Sequence[str]], tokenizer: Tokenizer, length: int) -> list[Ids]:
+    """End-of-text joins a pair. What is too long loses the end of its longer text first."""
+    encoded = iter(tokenizer.encode([text.strip() for texts in items for text in texts]))
+    end, inputs, cut = np.array([tokenizer.end_of_text], np.int32), [], 0
+    for texts in items:
+        first, *rest = (next(encoded) for _ in texts)
+        cut += len(first) + sum(len(part) + 1 for part in rest) > length
+        if rest:
+            first = first[: max(length // 2, length - 1 - len(rest[0]))]
+            first = np.concatenate([first, end, rest[0]])
+        inputs.append(first[:length] if len(first) else end)
+    if cut:
+        log.info(f"{cut:,} of {len(items):,} texts were cut to {length} tokens")
+    return inputs
+
+
+def _meaning(label: str) -> str | float:
+    """Equal for `1` and `1.0`, and for `Yes` and `yes`."""
+    with suppress(ValueError):
+        if "_" not in label and abs(number := float(label)) < 1e38:
+            return number
+    return label.strip().casefold()

@@ -1,0 +1,1 @@
+"""Static graphs: writing one, and running it without the model's code."""

@@ -1,0 +1,55 @@
+"""fleetx.json, which says what an exported folder holds."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, PositiveInt, ValidationError
+
+from fleetx.common.errors import InputError
+from fleetx.common.files import FileEntry, FileName, describe_file
+from fleetx.common.hub import read_json_object
+from fleetx.config import Config
+
+FILE_NAME = "fleetx.json"
+STEM = "model"  # of the graph's .json and the weights' .pdiparams
+VERSION = 1
+
+
+class Description(BaseModel):
+    format: Literal["fleetx-export"] = "fleetx-export"
+    version: int = VERSION
+    kind: Literal["language_model", "classifier"]
+    layers: PositiveInt
+    heads: PositiveInt
+    head_size: PositiveInt
+    max_length: PositiveInt
+    labels: list[str]  # none for regression
+    quantized: bool
+    byte_tokenizer: bool  # else the tokenizer's files are in the folder
+    files: dict[FileName, FileEntry]
+
+
+def model_folder(config: Config) -> Path:
+    default = Path(config.engine.save_load.output_dir, "exported")
+    return Path(config.inference.model_dir or default).expanduser()
+
+
+def read_description(folder: Path) -> Description:
+    """Verifies the files, since Paddle Inference may crash on a damaged one."""
+    path = folder / FILE_NAME
+    if not path.is_file():
+        raise InputError(
+            f"{folder} holds no exported model; run export first, or set Inference.model_dir"
+        )
+    body = read_json_object(path)
+    if isinstance(version := body.get("version"), int) and version > VERSION:
+        raise InputError(f"{folder} has format version {version}; upgrade fleetx to read it")
+    try:
+        description = Description.model_validate(body)
+    except ValidationError as error:
+        place = ".".join(map(str, error.errors()[0]["loc"]))
+        raise InputError(f"{path}: {place} is not valid; export again") from None
+    for name, expected in description.files.items():
+        if not (folder / name).is_file() or describe_file(folder / name) != expected:
+            raise InputError(f"{folder / name} is missing or was altered; export again")
+    return description

@@ -1,0 +1,59 @@
+"""Writes the graph, its weights, the tokenizer and the description."""
+
+import tempfile
+from pathlib import Path
+
+import paddle
+
+from fleetx.checkpoint.source import Pretrained
+from fleetx.common.errors import InputError
+from fleetx.common.files import describe_file, sync
+from fleetx.config import Config
+from fleetx.data.tokenizer import BYTES, TOKENIZER_FILES, Tokenizer
+from fleetx.deployment.description import FILE_NAME, STEM, Description
+from fleetx.deployment.graph import Graph
+
+_GRAPH_FILES = (f"{STEM}.json", f"{STEM}.pdiparams")
+
+
+def export_model(folder: Path, config: Config, stored: Pretrained, tokenizer: Tokenizer) -> None:
+    """Replaces an earlier export, and leaves the folder's other files."""
+    ours = (*_GRAPH_FILES, *TOKENIZER_FILES)
+    if not (folder / FILE_NAME).exists() and (taken := [x for x in ours if (folder / x).exists()]):
+        raise InputError(
+            f"{folder / taken[0]} exists, and export did not write it; choose another "
+            "Inference.model_dir"
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".exporting-", dir=folder) as name:
+        scratch, graph = Path(name), Graph(stored.weights, config.model, config.quantization)
+        graph.eval()
+        paddle.jit.save(graph, str(scratch / STEM), input_spec=graph.inputs())
+        for file, content in tokenizer.files().items():
+            (scratch / file).write_bytes(content)
+        files = [*_GRAPH_FILES, *tokenizer.files()]
+        description = _describe(config, stored, tokenizer)
+        description.files = {file: describe_file(scratch / file) for file in files}
+        (scratch / FILE_NAME).write_text(description.model_dump_json(indent=1), "utf-8")
+        # The description goes first. If this is cut short, its checksums tell.
+        for file in (FILE_NAME, *files):
+            sync(scratch / file)
+            (scratch / file).replace(folder / file)
+    for stale in set(ours) - set(files):
+        (folder / stale).unlink(missing_ok=True)
+
+
+def _describe(config: Config, stored: Pretrained, tokenizer: Tokenizer) -> Description:
+    model = config.model
+    classes, positions = model.num_classes or 0, model.max_position_embeddings
+    return Description(
+        kind="classifier" if classes else "language_model",
+        layers=model.num_layers,
+        heads=model.num_attention_heads,
+        head_size=model.hidden_size // model.num_attention_heads,
+        max_length=(stored.max_length or positions) if classes else positions,
+        labels=model.labels or [str(number) for number in range(classes) if classes > 1],
+        quantized=config.quantization is not None,
+        byte_tokenizer=tokenizer.name == BYTES,
+        files={},
+    )

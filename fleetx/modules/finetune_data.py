@@ -1,0 +1,69 @@
+"""Turns the `Data` section into the rows of a finetuning set, and those into samples."""
+
+from collections.abc import Callable
+from fractions import Fraction
+from itertools import accumulate
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from fleetx.common.errors import InputError
+from fleetx.config.datasets import is_glue
+from fleetx.config.schema import PARTS, Config, DatasetConfig, Split
+from fleetx.data import glue
+from fleetx.data.order import sample_indices
+from fleetx.data.packing import Example, PackedSamples
+from fleetx.distributed.layout import Layout
+
+Row = TypeVar("Row")
+
+
+class FinetuneData:
+    """One split. A section that is left out gets GLUE's usual file, or its part of Train's."""
+
+    def __init__(self, config: Config, split: Split) -> None:
+        self._config, self.split = config, split
+        self._is_named = getattr(config.data, split) is not None
+        self.dataset = config.data.section(split).dataset
+        self.length = self.dataset.max_seq_len or config.model.max_position_embeddings
+        self.files = self._find_files()
+        self.name = ", ".join(map(str, self.files))
+
+    def rows(self, read: Callable[[Path, DatasetConfig], list[Row]]) -> list[Row]:
+        rows = [row for file in self.files for row in read(file, self.dataset)]
+        if weights := self.dataset.split_weights:
+            exact = [Fraction(str(weight)) for weight in weights]
+            ends = [round(len(rows) * total / sum(exact)) for total in accumulate(exact)]
+            # At random, since a file may be sorted by label, but alike for every seed.
+            parts = np.searchsorted(
+                ends, sample_indices(np.arange(len(rows)), len(rows), 0), "right"
+            )
+            rows = [row for row, part in zip(rows, parts, strict=True) if part == PARTS[self.split]]
+        if self.files and not rows:
+            cause = "; add rows, or change dataset.split" if weights else ""
+            raise InputError(f"{self.name} has no rows for the {self.split} split{cause}")
+        return rows[: self.dataset.max_examples if self._is_named else None]
+
+    def samples(self, samples: list[list[Example]], layout: Layout) -> PackedSamples:
+        if not samples:
+            raise InputError(f"{self.name}: no example fits a max_seq_len of {self.length}")
+        shuffles = self.dataset.shuffle and self._config.data.train.sampler.shuffle
+        seed = self._config.global_.seed if shuffles and self.split == "train" else None
+        unit = layout.sep.size * (layout.mp.size if layout.sequence_parallel else 1)
+        return PackedSamples(self.name, samples, unit, seed)
+
+    def _find_files(self) -> list[Path]:
+        dataset, is_named = self.dataset, self._is_named
+        if not dataset.input_dir:
+            key = "root=FOLDER" if is_glue(dataset) else "input_dir=FILE"
+            raise InputError(f"{dataset.name} has no data; pass -o Data.Train.dataset.{key}")
+        paths = [Path(source.path).expanduser() for source in dataset.input_dir]
+        if is_glue(dataset):
+            name = dataset.split if is_named and isinstance(dataset.split, str) else None
+            task = glue.TASKS[dataset.name]
+            found = (glue.find_file(task, root, self.split, name, is_named) for root in paths)
+            return [path for path in found if path]
+        weights = dataset.split_weights
+        has_part = weights[PARTS[self.split]] > 0 if weights else is_named
+        return paths if has_part or self.split == "train" else []

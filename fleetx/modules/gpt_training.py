@@ -1,0 +1,59 @@
+"""What the modules that train a GPT share."""
+
+from typing import Any
+
+from paddle import Tensor
+
+from fleetx.checkpoint import adapters
+from fleetx.checkpoint.source import TensorSource
+from fleetx.config.schema import Config
+from fleetx.distributed.layout import Layout
+from fleetx.engine.module import Losses, Module
+from fleetx.engine.output import output_folder
+from fleetx.models.gpt import GPT, sizes
+from fleetx.models.quantization import update_scales
+from fleetx.modules.gpt_setup import GPTSetup
+
+
+class GPTTraining(Module):
+    splits_model = True
+
+    def __init__(self, config: Config, layout: Layout, setup: GPTSetup | None = None) -> None:
+        super().__init__(config, layout)
+        self.setup = setup or GPTSetup(config, layout.world)
+        self.sequence_length = config.model.max_position_embeddings  # in training, on average
+
+    def build_model(self) -> GPT:
+        return self.setup.build(self.layout)
+
+    def step(self, batch: Any) -> Losses:
+        return self.step_chunk(batch, 0, None)  # without a pipeline there is one chunk
+
+    def after_update(self, applied: Tensor) -> None:
+        if self.config.quantization:
+            update_scales(self.model, self.layout, applied)
+
+    def identity(self) -> dict[str, Any]:
+        model, quantization = self.config.model, self.config.quantization
+        keys = {*sizes.ARCHITECTURE, "num_classes", "labels", "lora"}
+        values = model.model_dump(include=keys | {"pretrained"} if model.pretrained else keys)
+        base = self.setup.pretrained if model.lora else None
+        return {f"Model.{key}": value for key, value in values.items()} | {
+            "frozen weights": adapters.fingerprint(base) if base else None,
+            "Compress.Quantization": quantization.model_dump() if quantization else None,
+        }
+
+    def describe(self) -> dict[str, str]:
+        return self.setup.describe()
+
+    def flops_per_token(self) -> float:
+        return sizes.training_flops_per_token(self.config.model, self.sequence_length)
+
+    def initial_weights(self) -> TensorSource | None:
+        return self.setup.initial_weights()
+
+    def assets(self) -> dict[str, bytes]:
+        files = self.setup.loaded_tokenizer.files() if self.setup.loaded_tokenizer else {}
+        if self.config.model.lora and self.setup.pretrained:
+            files |= adapters.base_note(self.setup.pretrained, output_folder(self.config))
+        return files

@@ -1,0 +1,65 @@
+"""Finds the weights that a command is to run, and makes the configuration describe them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from fleetx.checkpoint.manifest import DamagedError, read_manifest
+from fleetx.checkpoint.series import Series
+from fleetx.common.errors import InputError
+from fleetx.config import Config
+from fleetx.distributed.group import Group
+from fleetx.engine.output import output_folder
+from fleetx.models.gpt.sizes import SCORE
+from fleetx.modules.gpt_setup import GPTSetup
+
+
+def trained_setup(config: Config, world: Group, classifier: bool | None) -> GPTSetup:
+    """`classifier` says which head is wanted. With None it is the one that the weights have."""
+    model, asks_for_scales = config.model, config.compress.quantization.enable
+    key, model.pretrained = _find_weights(config)
+    model.lora = config.compress.quantization.enable = None  # the weights come merged
+    setup = GPTSetup(config, world, key)
+    assert setup.pretrained
+    stored, location = setup.pretrained, setup.pretrained.weights.location
+    classes = stored.weights.shapes.get(SCORE, (0, 0))[1]
+    if classifier and not classes:
+        raise InputError(f"{key}: {location} has no classifier's head; finetune it first")
+    if classifier is False or not classes:
+        model.num_classes = model.labels = None
+    elif model.labels and len(model.labels) != classes:
+        raise InputError(f"Model.labels has {len(model.labels)} names, but {location} {classes}")
+    else:
+        model.num_classes, model.labels = classes, model.labels or list(stored.labels) or None
+        setup.pretrained = replace(stored, labels=tuple(model.labels or ()))  # keys may rename them
+    if asks_for_scales and not stored.quantization:
+        raise InputError(
+            f"Compress.Quantization is enabled, but {location} has no scales; train it with that "
+            "section first, or pass -o Compress.Quantization.enable=false"
+        )
+    if stored.quantization and asks_for_scales is not False:
+        config.compress.quantization, model.fuse_attn_qkv = stored.quantization, True
+    return setup
+
+
+def _find_weights(config: Config) -> tuple[str, str]:
+    """The key that names them, and their location. A training configuration means its own run."""
+    pretrained, folder = config.model.pretrained, output_folder(config)
+    if named := config.engine.save_load.ckpt_dir:
+        return "Engine.save_load.ckpt_dir", named
+    saved = list(Series.of_output(folder).paths().values())
+    if saved and (not pretrained or any(_continues(path, config) for path in reversed(saved))):
+        return "Engine.save_load.output_dir", str(folder)
+    if pretrained:
+        return "Model.pretrained", pretrained
+    raise InputError(
+        f"no weights are named, and {folder} holds no checkpoint; train first, or pass "
+        "-o Model.pretrained=NAME_OR_PATH"
+    )
+
+
+def _continues(checkpoint: Path, config: Config) -> bool:
+    try:
+        stored = read_manifest(checkpoint).config["Model"]
+    except DamagedError:
+        return False
+    return all(stored.get(key) == getattr(config.model, key) for key in ("module", "pretrained"))
