@@ -26,6 +26,8 @@ except ModuleNotFoundError as error:
 
 hush_paddle_import()
 
+import paddle  # noqa: E402
+
 from fleetx.distributed.startup import start  # noqa: E402
 from fleetx.generation.completions import continuation  # noqa: E402
 from fleetx.generation.sampling import Sampling  # noqa: E402
@@ -131,4 +133,5 @@ class FleetxLM(TemplateLM):
 if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
 
+    paddle.disable_signal_handler()  # it would report each worker that the harness ends
     cli_evaluate()

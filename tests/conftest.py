@@ -27,6 +27,13 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def without_curves(request, monkeypatch):
+    """Drawing takes longer than a small run."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("fleetx.engine.reporting.reporter.draw_curves", lambda *_: None)
+
+
 @pytest.fixture
 def kernels():
     from fleetx.ops import native

@@ -6,6 +6,7 @@ from paddle import Tensor
 
 from fleetx.checkpoint import adapters
 from fleetx.checkpoint.source import TensorSource
+from fleetx.config.fields import Section
 from fleetx.config.schema import Config
 from fleetx.distributed.layout import Layout
 from fleetx.engine.module import Losses, Module
@@ -35,12 +36,13 @@ class GPTTraining(Module):
 
     def identity(self) -> dict[str, Any]:
         model, quantization = self.config.model, self.config.quantization
-        keys = {*sizes.ARCHITECTURE, "num_classes", "labels", "lora"}
-        values = model.model_dump(include=keys | {"pretrained"} if model.pretrained else keys)
+        keys = [*sizes.ARCHITECTURE, "num_classes", "labels"]
+        keys += ["pretrained"] if model.pretrained else []
         base = self.setup.pretrained if model.lora else None
-        return {f"Model.{key}": value for key, value in values.items()} | {
+        return {f"Model.{key}": getattr(model, key) for key in keys} | {
+            "Model.lora": _without_defaults(model.lora),
             "frozen weights": adapters.fingerprint(base) if base else None,
-            "Compress.Quantization": quantization.model_dump() if quantization else None,
+            "Compress.Quantization": _without_defaults(quantization),
         }
 
     def describe(self) -> dict[str, str]:
@@ -57,3 +59,8 @@ class GPTTraining(Module):
         if self.config.model.lora and self.setup.pretrained:
             files |= adapters.base_note(self.setup.pretrained, output_folder(self.config))
         return files
+
+
+def _without_defaults(section: Section | None) -> dict[str, Any] | None:
+    """So that a key which a later release adds does not make an old run a different one."""
+    return None if section is None else section.model_dump(exclude_defaults=True)

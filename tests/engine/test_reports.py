@@ -21,6 +21,7 @@ def dashboard(tag):
     ]
 
 
+@pytest.mark.draws
 def test_the_log_the_file_the_dashboard_and_the_picture_agree():
     train(SPLIT, "Engine.max_steps=3")
     train(SPLIT)

@@ -60,6 +60,18 @@ def test_a_model_saved_by_paddlenlp_loads_here(nlp, stored_fused, options):
         np.testing.assert_allclose(found, their_logits(model, TOKENS), atol=1e-4, rtol=0)
 
 
+def test_a_classifier_loads_in_paddlenlp(nlp):
+    Path("rows.csv").write_text("text,label\ngood,yes\nbad,no\n")
+    run = ["Data.Train.dataset={name: TableDataset, input_dir: rows.csv}"]
+    train(*run)
+    fleetx.convert("out", "saved", "paddlenlp")
+    fleetx.export(small_config(*run))
+    (ours,) = fleetx.infer(small_config(*run), ["good"])
+    model = nlp.GPTForSequenceClassification.from_pretrained("./saved")
+    theirs = paddle.nn.functional.softmax(paddle.to_tensor(their_logits(model, b"good"))).tolist()
+    assert ours.probabilities == pytest.approx({"no": theirs[0], "yes": theirs[1]}, abs=1e-4)
+
+
 def test_gpt2s_tokenizer_is_written_for_paddlenlp(nlp):
     Path("saved").mkdir()
     for name, content in load_tokenizer(GPT2).exported("paddlenlp").items():

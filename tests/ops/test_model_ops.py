@@ -173,3 +173,44 @@ def test_results_do_not_depend_on_the_number_of_threads():
     finally:
         native.call("set_threads", native.thread_count())
     assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize("lengths", [[1], [3, 1, 1, 60, 7, 6], [49, 48]])
+@pytest.mark.parametrize("dropout", [False, True])
+def test_packed_attention(lengths, dropout):
+    starts, qkv = np.cumsum([0, *lengths]), normal(1, sum(lengths), 2, 3, 5)
+
+    def mask_of(tokens):
+        return ops.DropoutMask(0.3, "layer", tokens[:, None], np.c_[:2]) if dropout else None
+
+    assert_matches_twin(lambda qkv: ops.packed_attention(qkv, starts, mask_of, False), qkv)
+    together = ops.packed_attention(paddle.to_tensor(qkv), starts, mask_of, False).numpy()
+    for own in np.split(np.arange(sum(lengths)), starts[1:-1]):
+        alone = plain_attention(paddle.to_tensor(qkv[:, own]), mask_of(own[None]))
+        assert relative_error(together[:, own], alone) < 1e-6
+
+
+@pytest.mark.parametrize(("rows", "width"), [*ROWS_AND_WIDTHS, (5, 600)])
+@pytest.mark.parametrize("per_column", [False, True])
+def test_fake_quantize(rows, width, per_column):
+    x, scale = normal(rows, width), np.abs(normal(width if per_column else 1)) + 0.5
+    scale[1:2] = 0
+    assert np.array_equal(ops.column_abs_max(paddle.to_tensor(x)), np.abs(x).max(0))
+
+    def op(x, bound=None):
+        return ops.fake_quantize(x, paddle.to_tensor(scale, x.dtype), 4, bound)
+
+    assert_matches_twin(op, x)
+    assert_matches_twin(op, x, np.float32([0.4]))
+
+
+@pytest.mark.usefixtures("both_paths")
+@pytest.mark.parametrize("bits", [3, 8])
+def test_weights_are_rounded_as_by_paddles_own_layers(bits):
+    weight, layers = paddle.to_tensor(normal(9, 20)), paddle.nn.quant.quant_layers
+    tops = ops.column_abs_max(weight)
+    for scale, theirs in (
+        (tops, layers.FakeQuantChannelWiseAbsMax("w", 20, bits, 1, quant_on_weight=True)),
+        (tops.max(keepdim=True), layers.FakeQuantAbsMax("w", bits, quant_on_weight=True)),
+    ):
+        assert relative_error(ops.fake_quantize(weight, scale, bits), theirs(weight)) < 1e-6

@@ -1,0 +1,71 @@
+"""Classifiers, instruction tuning, LoRA and quantization on several ranks against one process."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.finetuning import CLASSIFY, INSTRUCT, QUANTIZE, prepare
+from tests.helpers import column, relative_error, tensors
+from tests.parallel.jobs import Case, assert_same_run, run_cases
+from tests.parallel.test_layouts import MODES
+
+STEPS = ["Global.micro_batch_size=1", "Engine.save_load={save_steps: 1, keep_last: -1}"]
+LABELLED = [*CLASSIFY, "Model.metric.train.name=Accuracy", "Data.Test.dataset.input_dir=rows.csv"]
+# With 8 bits, a last digit that differs in a sum would now and then round to another value.
+ROUNDED = [
+    QUANTIZE,
+    "Compress.Quantization={activation_bits: 16, activation_preprocess_type: PACT}",
+]
+JOBS = {
+    "classify": [*LABELLED, "Global={global_batch_size: 8, micro_batch_size: 2}"],
+    "instruct": [*INSTRUCT, "Model.use_recompute=true"],
+    "lora": [*INSTRUCT, "Model.lora.rank=3"],
+    "quantize": [*INSTRUCT, *ROUNDED, "Compress.Quantization.pact_alpha=2"],
+    "classify, lora": [*LABELLED, "Model.lora.rank=3"],
+    "classify, quantize": [
+        *(*LABELLED, *ROUNDED, "Engine.max_steps=2"),
+        "Compress.Quantization={weight_quantize_type: abs_max, freeze_embedding: true}",
+    ],
+}
+SOME = ("mp-sequence", "pp", "sharding-3")
+CASES = [(job, mode) for job in JOBS for mode in (SOME if "," in job else MODES)]
+
+
+def case(job, mode=None, command="train"):
+    overrides = [*STEPS, *JOBS[job], *MODES.get(mode, [])]
+    return Case(f"{job} {mode}", overrides, command=command)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("finetuning"))
+        prepare()
+        run_cases(1, [case(job) for job in JOBS])
+        scoring = [case("classify", mode, "evaluate") for mode in ("dp", "pp")]
+        run_cases(2, [*(case(job, mode) for job, mode in CASES), *scoring])
+        return Path.cwd()
+
+
+@pytest.mark.parametrize(("job", "mode"), CASES)
+def test_a_layout_makes_the_run_of_one_process(folder, job, mode):
+    out, reference = folder / f"{job} {mode}", folder / f"{job} None"
+    assert_same_run(out, reference)
+    found, expected = tensors(out), tensors(reference)
+    assert found.keys() == expected.keys()
+    for name in (name for name in expected if "_scale" in name):
+        assert relative_error(found[name], expected[name]) < 1e-4, name
+    if "classify" in job:
+        for split in ("train", "eval", "test"):
+            assert column("accuracy", out, split) == column("accuracy", reference, split)
+        first, second = ((x / "predictions.csv").read_text().splitlines() for x in (out, reference))
+        assert [row.split(",")[:2] for row in first] == [row.split(",")[:2] for row in second]
+
+
+@pytest.mark.parametrize("mode", ["dp", "pp"])
+def test_eval_scores_the_whole_set_once(folder, monkeypatch, mode):
+    monkeypatch.chdir(folder)
+    (results,) = case("classify", mode).results()
+    assert results["examples"] == 22
+    for name in ("loss", "accuracy"):
+        assert [results[name]] == pytest.approx(column(name, "classify None", "eval"), abs=1e-4)
