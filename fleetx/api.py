@@ -74,7 +74,8 @@ def stream_completions(
 def export(config: Config) -> Path:
     """Writes the weights that `generate` would use as a static graph. Returns its folder."""
     config = for_inference(config)
-    hush_paddle_import()
+    config.model.vocab_size_divisible_unit = 1  # the graph has no padding
+    hush_paddle_import(also_warnings=True)
     from fleetx.deployment.description import model_folder
     from fleetx.deployment.export import export_model
     from fleetx.distributed.group import Group

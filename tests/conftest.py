@@ -10,7 +10,8 @@ from fleetx.common.machine import hush_paddle_import
 hush_paddle_import()
 import paddle  # noqa: E402, F401
 
-del os.environ["OMP_NUM_THREADS"]  # Paddle sets it, and the tests' own processes would inherit it
+# The import sets these, and the tests' own processes would inherit them.
+del os.environ["OMP_NUM_THREADS"], os.environ["GLOG_minloglevel"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

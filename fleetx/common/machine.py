@@ -41,11 +41,12 @@ def _usable_cores() -> int:
     return cores
 
 
-def hush_paddle_import() -> None:
+def hush_paddle_import(also_warnings: bool = False) -> None:
     """Call before Paddle is imported, which would speak of things that do not concern users."""
     warnings.filterwarnings("ignore", message="No ccache found")
     if "paddle" not in sys.modules:
-        os.environ.setdefault("GLOG_minloglevel", "1")  # its notes on each connection
+        # Its notes on each connection; building any static graph also makes it warn.
+        os.environ.setdefault("GLOG_minloglevel", "2" if also_warnings else "1")
         os.environ.pop("OMP_NUM_THREADS", None)  # thread_count() remembers it
 
 

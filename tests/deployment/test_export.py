@@ -59,7 +59,7 @@ def test_the_command_loads_none_of_the_models_code():
     train("Engine.save_load.output_dir=über out")
     options = ["-c", SMALL, "-o", "Engine.save_load.output_dir=über out", SEARCHES[0]]
     exported = run_command("export", *options, "Distributed.mp_degree=2")
-    assert (exported.stdout, exported.stderr.count("\n")) == ("wrote über out/exported\n", 2)
+    assert (exported.stdout, exported.stderr.count("\n")) == ("wrote über out/exported\n", 1)
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "fleetx", "inference", *options, "--json"],
         input="7 green",

@@ -32,3 +32,30 @@ def test_a_checkpoint_resumes_as_its_own_run_went_on():
     fleetx.train(fleetx.load_config("run.yaml", ["Engine.save_load.ckpt_dir=checkpoint"]))
     assert column("step") == [3, 4]
     assert column("loss") == pytest.approx([5.095814, 4.682219], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("run", "override", "losses"),
+    [
+        ("lora", "Model.lora.rank=2", [0.696190, 0.693407]),
+        (
+            "quantized",
+            "Compress.Quantization={enable: true, activation_preprocess_type: PACT}",
+            [0.697257, 0.695475],
+        ),
+    ],
+)
+def test_a_finetuned_classifier_resumes_as_its_own_run_went_on(run, override, losses):
+    shutil.copytree(FILES, ".", dirs_exist_ok=True)
+    fleetx.convert(run, "merged", "fleetx")
+    assert tensors("merged")["score.weight"].shape == (4, 2)
+    fleetx.train(
+        fleetx.load_config("finetune.yaml", [override, f"Engine.save_load.ckpt_dir={run}"])
+    )
+    assert column("loss") == pytest.approx(losses, abs=1e-5)
+
+
+def test_an_exported_model_runs():
+    config = fleetx.load_config(FILES / "finetune.yaml", [f"Inference.model_dir={FILES}/exported"])
+    (result,) = fleetx.infer(config, ["two fish"])
+    assert result.probabilities == pytest.approx({"few": 0.535114, "many": 0.464886}, abs=1e-5)
