@@ -11,7 +11,8 @@ hush_paddle_import()
 import paddle  # noqa: E402, F401
 
 # The import sets these, and the tests' own processes would inherit them.
-del os.environ["OMP_NUM_THREADS"], os.environ["GLOG_minloglevel"]
+for name in ("OMP_NUM_THREADS", "GLOG_minloglevel"):
+    os.environ.pop(name, None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
