@@ -4,7 +4,6 @@ Model:
   pretrained: openai-community/gpt2
 
 Generation:
-  decode_strategy: sampling
   top_k: 50
   top_p: 0.9
   max_dec_len: 64

@@ -16,6 +16,19 @@ class MissingFileError(InputError):
     """The folder or hub repository does not have the file, or cannot be reached."""
 
 
+class UnreachableError(MissingFileError):
+    """The hub may have the file."""
+
+
+def lacks_file(location: str, name: str) -> bool:
+    """True only if that is certain."""
+    try:
+        find_file(location, name)
+    except MissingFileError as error:
+        return not isinstance(error, UnreachableError)
+    return False
+
+
 def find_file(location: str, name: str) -> Path:
     """Returns the file `name` of a folder or hub repository, downloading it once if need be."""
     folder = Path(location).expanduser()
@@ -33,7 +46,8 @@ def find_file(location: str, name: str) -> Path:
     try:
         return Path(hf_hub_download(location, name))
     except Exception as error:  # the type depends on the hub client's HTTP library
-        raise MissingFileError(
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        raise (MissingFileError if status == 404 else UnreachableError)(
             f"{location} is not a local path, and its {name} could not be fetched from the "
             f"Hugging Face hub: {first_line(error)}"
         ) from None

@@ -100,12 +100,13 @@ def check_gpt(config: Config, ranks: int) -> None:
         )
     check_skipped_blocks(config)
     for split in ("train", "eval", "test"):
-        length = config.data.section(split).dataset.max_seq_len or 0
-        if length > model.max_position_embeddings:
+        dataset = config.data.section(split).dataset
+        if (length := dataset.max_seq_len or 0) > model.max_position_embeddings:
+            name = "max_length" if "max_length" in dataset.model_fields_set else "max_seq_len"
             raise ConfigError(
-                f"Data.{split.title()}.dataset.max_seq_len",
+                f"Data.{split.title()}.dataset.{name}",
                 f"is {length}, beyond the model's {model.max_position_embeddings} positions; "
-                "lower it or raise Model.max_position_embeddings",
+                f"lower it{'' if model.pretrained else ' or raise Model.max_position_embeddings'}",
             )
     check_layout(config, ranks, knows_model=True)
 

@@ -1,7 +1,7 @@
 """Documents from text and JSON Lines files."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,15 +27,15 @@ def files_in(folder: Path) -> list[Path]:
     return sorted(visible, key=lambda path: path.parts)
 
 
-def text_files(path: Path) -> list[Path]:
-    """A file itself, whatever its name, or a folder's text and JSON Lines files."""
+def text_files(path: Path, suffixes: Sequence[str] = TEXT_SUFFIXES) -> list[Path]:
+    """A file itself, whatever its name, or a folder's files with these suffixes."""
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if not path.is_dir():
         return [path]
-    found = [file for file in files_in(path) if content_suffix(file) in TEXT_SUFFIXES]
+    found = [file for file in files_in(path) if content_suffix(file) in suffixes]
     if not found:
-        raise InputError(f"{path} holds no text files ({', '.join(TEXT_SUFFIXES)}, or gzipped)")
+        raise InputError(f"{path} holds no text files ({', '.join(suffixes)}, or gzipped)")
     return found
 
 

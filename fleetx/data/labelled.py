@@ -38,13 +38,14 @@ def read_labelled(path: Path, task: Task, needs_labels: bool) -> list[Labelled]:
 
 
 def find_labels(rows: Sequence[Labelled]) -> list[str]:
-    """The classes, in order. There are none if the labels are numbers and some have fractions."""
+    """The classes, in order. There are none if most labels are numbers and some have fractions."""
     spellings = {_meaning(row.label): row.label for row in reversed(rows)}
     numbers = [key for key in spellings if isinstance(key, float)]
+    if 2 * len(numbers) > len(spellings) and not all(number.is_integer() for number in numbers):
+        return []  # a stray "NA" is then an error, and does not make each value a class
     if len(numbers) < len(spellings):
         return [spellings[key] for key in sorted(spellings, key=str)]
-    is_whole = all(number.is_integer() for number in numbers)
-    return [str(int(number)) for number in sorted(numbers)] if is_whole else []
+    return [str(int(number)) for number in sorted(numbers)]
 
 
 def to_examples(

@@ -21,6 +21,7 @@ from fleetx.data.documents import (
     without_binary,
 )
 
+TABLE_SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES)
 _DELIMITERS = "\t,;|"
 _LINES_ABOVE_HEADER = 20
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -127,10 +128,16 @@ def _place(where: str, names: Sequence[str], column: str) -> int | None:
     return next(iter(exact or alike), None)
 
 
+def _has_plain_quotes(body: str) -> bool:
+    """GLUE's quotes are ordinary characters. A writer that quotes leaves none outside its cells."""
+    tab_counts = {line.count("\t") for line in body.split("\n") if line.strip()}
+    inner = '[^"\t\n]' if len(tab_counts - {0}) == len(tab_counts) == 1 else '[^"]'  # whole rows
+    return '"' in re.sub(f'(?<![^\t\n])"{inner}*(""{inner}*)*"(?![^\t\n])', "", body)
+
+
 def _split(path: Path, body: str, delimiter: str, above: int) -> Iterator[tuple[int, list[str]]]:
     """Yields each row's first line and its cells."""
-    # GLUE's quotes are ordinary characters. A writer that quotes leaves none outside quoted cells.
-    if delimiter == "\t" and '"' in re.sub(r'(?<![^\t\n])"[^"]*(""[^"]*)*"(?![^\t\n])', "", body):
+    if delimiter == "\t" and _has_plain_quotes(body):
         yield from ((n, line.split("\t")) for n, line in enumerate(body.split("\n"), above + 1))
         return
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))

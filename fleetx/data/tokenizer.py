@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, first_line
-from fleetx.common.hub import MissingFileError, find_file, read_json_object
+from fleetx.common.hub import MissingFileError, find_file, lacks_file, read_json_object
 from fleetx.common.text import read_blocks
 
 BYTES = "bytes"
@@ -124,9 +124,9 @@ class LibraryTokenizer(Tokenizer):
 
 
 def tokenizer_beside(location: str) -> str | None:
-    """`location`, if that folder has a tokenizer or is a hub name."""
-    folder, names = Path(location).expanduser(), ("tokenizer.json", "vocab.json", SENTENCEPIECE)
-    return location if not folder.exists() or any((folder / x).exists() for x in names) else None
+    """`location`, unless that folder or hub repository has no tokenizer."""
+    names = ("tokenizer.json", "vocab.json", SENTENCEPIECE)
+    return None if all(lacks_file(location, name) for name in names) else location
 
 
 def load_tokenizer(name: str) -> Tokenizer:

@@ -12,8 +12,10 @@ from fleetx.common.errors import InputError
 from fleetx.config.datasets import is_glue
 from fleetx.config.schema import PARTS, Config, DatasetConfig, Split
 from fleetx.data import glue
+from fleetx.data.documents import JSON_SUFFIXES, text_files
 from fleetx.data.order import sample_indices
 from fleetx.data.packing import Example, PackedSamples
+from fleetx.data.tables import TABLE_SUFFIXES
 from fleetx.distributed.layout import Layout
 
 Row = TypeVar("Row")
@@ -28,7 +30,8 @@ class FinetuneData:
         self.dataset = config.data.section(split).dataset
         self.length = self.dataset.max_seq_len or config.model.max_position_embeddings
         self.files = self._find_files()
-        self.name = ", ".join(map(str, self.files))
+        more = f" and {len(self.files) - 3} more" if len(self.files) > 3 else ""
+        self.name = ", ".join(map(str, self.files[:3])) + more
 
     def rows(self, read: Callable[[Path, DatasetConfig], list[Row]]) -> list[Row]:
         rows = [row for file in self.files for row in read(file, self.dataset)]
@@ -66,4 +69,7 @@ class FinetuneData:
             return [path for path in found if path]
         weights = dataset.split_weights
         has_part = weights[PARTS[self.split]] > 0 if weights else is_named
-        return paths if has_part or self.split == "train" else []
+        if not has_part and self.split != "train":
+            return []
+        suffixes = TABLE_SUFFIXES if dataset.is_labelled else JSON_SUFFIXES
+        return [file for path in paths for file in text_files(path, suffixes)]

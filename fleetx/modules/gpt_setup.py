@@ -6,6 +6,7 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.config import Config
 from fleetx.config.resolve import check_gpt
+from fleetx.config.schema import ModelConfig
 from fleetx.data.tokenizer import CHINESE, GPT2, Tokenizer, load_tokenizer
 from fleetx.distributed.group import Group
 from fleetx.distributed.layout import Layout
@@ -113,8 +114,7 @@ class GPTSetup:
 
     def _adopt(self, stored: Pretrained, named_by: str) -> Pretrained:
         model, pretrained = self._config.model, stored
-        paddings = [padded_vocabulary(model, mp) for mp in (1, 2, 4, 8, 16)]
-        if model.vocab_size and stored.architecture["vocab_size"] in paddings:
+        if model.vocab_size and stored.architecture["vocab_size"] in _paddings(model):
             pretrained = with_vocabulary(stored, model.vocab_size)
         supplied: dict[str, object] = dict(pretrained.architecture)
         if pretrained.tokenizer:
@@ -131,3 +131,11 @@ class GPTSetup:
         padded = padded_vocabulary(model, self._config.distributed.mp_degree)
         log_adaptations(stored, model.fuse_attn_qkv, pretrained.architecture["vocab_size"], padded)
         return pretrained
+
+
+def _paddings(model: ModelConfig) -> set[int]:
+    """The numbers of rows that other trainers store for this vocabulary."""
+    units = [
+        unit * mp for unit in (model.vocab_size_divisible_unit, 128) for mp in (1, 2, 4, 8, 16)
+    ]
+    return {-(-(model.vocab_size or 0) // unit) * unit for unit in units}

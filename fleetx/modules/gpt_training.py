@@ -23,6 +23,9 @@ class GPTTraining(Module):
         super().__init__(config, layout)
         self.setup = setup or GPTSetup(config, layout.world)
         self.sequence_length = config.model.max_position_embeddings  # in training, on average
+        self._base_note: dict[str, bytes] = {}  # made now, so that no save has to read the base
+        if config.model.lora and self.setup.pretrained:
+            self._base_note = adapters.base_note(self.setup.pretrained, output_folder(config))
 
     def build_model(self) -> GPT:
         return self.setup.build(self.layout)
@@ -56,9 +59,7 @@ class GPTTraining(Module):
 
     def assets(self) -> dict[str, bytes]:
         files = self.setup.loaded_tokenizer.files() if self.setup.loaded_tokenizer else {}
-        if self.config.model.lora and self.setup.pretrained:
-            files |= adapters.base_note(self.setup.pretrained, output_folder(self.config))
-        return files
+        return files | self._base_note
 
 
 def _without_defaults(section: Section | None) -> dict[str, Any] | None:

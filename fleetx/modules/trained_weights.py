@@ -44,11 +44,13 @@ def trained_setup(config: Config, world: Group, classifier: bool | None) -> GPTS
 def _find_weights(config: Config) -> tuple[str, str]:
     """The key that names them, and their location. A training configuration means its own run."""
     pretrained, folder = config.model.pretrained, output_folder(config)
-    if named := config.engine.save_load.ckpt_dir:
-        return "Engine.save_load.ckpt_dir", named
-    saved = list(Series.of_output(folder).paths().values())
-    if saved and (not pretrained or any(_continues(path, config) for path in reversed(saved))):
+    named, saved = config.engine.save_load.ckpt_dir, Series.of_output(folder).paths().values()
+    if any(_continues(path, config) for path in reversed(saved)) or (
+        saved and not named and not pretrained
+    ):
         return "Engine.save_load.output_dir", str(folder)
+    if named:
+        return "Engine.save_load.ckpt_dir", named
     if pretrained:
         return "Model.pretrained", pretrained
     raise InputError(
@@ -58,8 +60,15 @@ def _find_weights(config: Config) -> tuple[str, str]:
 
 
 def _continues(checkpoint: Path, config: Config) -> bool:
+    """Whether this checkpoint's run started from the weights that the configuration names."""
     try:
-        stored = read_manifest(checkpoint).config["Model"]
+        stored = read_manifest(checkpoint).config
     except DamagedError:
         return False
-    return all(stored.get(key) == getattr(config.model, key) for key in ("module", "pretrained"))
+    save_load = config.engine.save_load
+    if save_load.ckpt_dir:
+        return bool(stored["Engine"]["save_load"].get("ckpt_dir") == save_load.ckpt_dir)
+    # The default folder may hold a run that has nothing to do with this configuration.
+    is_meant = "output_dir" in save_load.model_fields_set
+    keys = ["pretrained"] if is_meant else ["pretrained", "module"]
+    return all(stored["Model"].get(key) == getattr(config.model, key) for key in keys)

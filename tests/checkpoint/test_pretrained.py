@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fleetx import InputError
+from fleetx.data.tokenizer import tokenizer_beside
 from tests.helpers import assert_same_bits, column, tensors, train
 
 AS_LOADED = ["Engine.max_steps=0", "Optimizer.name=SGD"]
@@ -38,7 +40,7 @@ def test_sharded_prefixless_and_16_bit_files_load_alike(peer, logged):
     ("change", "message"),
     [
         (lambda t: t.pop("transformer.h.0.ln_2.bias"), r"lacks the tensor h\.0\.ln_2\.bias"),
-        (lambda t: t.update({"score.weight": torch.ones(1)}), r"holds score\.weight"),
+        (lambda t: t.update({"pooler.weight": torch.ones(1)}), r"holds pooler\.weight"),
         (
             lambda t: t.update({"transformer.ln_f.bias": torch.ones(9)}),
             r"ln_f\.bias has the shape \[9\], but the model needs \[8\]",
@@ -74,3 +76,14 @@ def test_an_earlier_run_supplies_weights_architecture_and_tokenizer():
     assert column("step", "further")[0] == 1
     with pytest.raises(InputError, match=r"Model\.pretrained: was not set"):
         train("Optimizer.name=SGD", blank, out="first")
+
+
+@pytest.mark.parametrize(("status", "expected"), [(404, None), (503, "some/model")])
+def test_a_hub_model_has_no_tokenizer_only_if_the_hub_says_so(monkeypatch, status, expected):
+    def download(*_, **__):
+        error = OSError("refused")
+        error.response = SimpleNamespace(status_code=status)
+        raise error
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert tokenizer_beside("some/model") == expected

@@ -114,7 +114,7 @@ def test_ckpt_dir_continues_another_folders_run():
 
 def test_the_newest_and_the_best_remain_also_after_a_resume(monkeypatch):
     losses = iter([3.0, 1.0, 2.0, 2.5, 1.5, 4.0])
-    monkeypatch.setattr("fleetx.engine.learner.Learner.evaluate", lambda *_: next(losses))
+    monkeypatch.setattr("fleetx.engine.trainer.score", lambda *_: {"loss": next(losses)})
     options = [
         "Data.Train.dataset.split=[9, 1, 0]",
         "Engine={eval_freq: 1, save_load: {keep_last: 1, save_steps: 1}}",

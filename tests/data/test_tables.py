@@ -36,6 +36,11 @@ def test_bare_quotes_in_tab_separated_text_are_characters():
     assert cells("text\tlabel\n" + "\n".join(map("\t".join, rows)), "t.tsv") == rows
 
 
+def test_two_bare_quotes_do_not_join_the_rows_between_them():
+    rows = [['"Best ever', "1"], ["meh", "0"], ['I said no"', "0"]]
+    assert cells("text\tlabel\n" + "\n".join(map("\t".join, rows)), "t.tsv") == rows
+
+
 def test_a_single_column_may_hold_commas():
     assert cells("text\na, b\n", "t.tsv") == [["a, b", None]]
 

@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 from fleetx.config.schema import MixedPrecisionConfig
-from fleetx.engine import learner
+from fleetx.engine import network
 from fleetx.engine.precision import Precision
 from tests import toy_module
 from tests.helpers import assert_same_bits, column, tensors, train
@@ -28,7 +28,7 @@ class Half(toy_module.Weighted):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch, both_paths):
-    monkeypatch.setattr(learner, "on_gpu", lambda: True)
+    monkeypatch.setattr(network, "on_gpu", lambda: True)
     monkeypatch.setattr(Precision, "cast_weights", lambda _, model: model.to(dtype="float16"))
 
 

@@ -214,13 +214,29 @@ def test_a_run_that_began_from_weights_is_preferred_to_them(peer):
     config = small_config("Model.pretrained=hf", "Generation.max_dec_len=5")
     before = fleetx.generate(config, ["a"])
     fleetx.train(config)
-    assert fleetx.generate(config, ["a"]) == generate(
-        ["a"], "Global.seed=7", weights="out", max_dec_len=5
-    )
+    after = generate(["a"], "Global.seed=7", weights="out", max_dec_len=5)
+    assert fleetx.generate(config, ["a"]) == after != before
     config.model.module = "GPTGenerationModule"
-    assert fleetx.generate(config, ["a"]) == before
+    assert fleetx.generate(config, ["a"]) == after
     with pytest.raises(InputError, match="use fleetx generate"):
         fleetx.train(config)
+
+    Path("out").rename("output")  # the default folder, which this configuration does not name
+    overrides = ["Model.pretrained=hf", "Generation.max_dec_len=5", "Global.seed=7"]
+    assert fleetx.generate(fleetx.load_config("gpt_generate", overrides), ["a"]) == fleetx.generate(
+        fleetx.load_config("gpt_generate", [*overrides, "Engine.save_load.ckpt_dir=hf"]), ["a"]
+    )
+
+
+def test_a_run_that_resumed_from_a_named_checkpoint_is_preferred_to_it():
+    def scores(*overrides, out):
+        config = small_config("Generation.max_dec_len=3", *overrides, out=out)
+        return [completion.score for completion in fleetx.generate(config, ["a"])]
+
+    train("Engine.max_steps=1", out="old")
+    train("Engine.max_steps=3", named := "Engine.save_load.ckpt_dir=old", out="new")
+    assert scores(named, out="new") == scores(out="new") != scores(out="old")
+    assert scores("Engine.save_load.ckpt_dir=new", out="old") == scores(out="new")
 
 
 @pytest.mark.parametrize(

@@ -73,9 +73,12 @@ def test_recompute_repeats_just_its_part_of_the_chosen_layers(granularity, expec
     options = f"use_recompute: true, recompute_granularity: {granularity}, no_recompute_layers: [0]"
     module, _ = build(f"Model={{{options}}}")
     calls = []
+
+    def counted(attend):
+        return lambda *inputs, **options: calls.append("core") or attend(*inputs, **options)
+
     for block in module.model.chunks["0"]:
-        attend = block.attention._attend
-        block.attention._attend = lambda x, attend=attend: calls.append("core") or attend(x)
+        block.attention._attend = counted(block.attention._attend)
         block.out_proj.register_forward_pre_hook(lambda *_: calls.append("projection"))
         block.linear1.register_forward_pre_hook(lambda *_: calls.append("mlp"))
     module.step(module.build_data("train").batch(range(2))).total.backward()

@@ -156,6 +156,7 @@ def test_the_metrics_follow_their_formulas():
         ("Model.metric.eval.name=PearsonAndSpearman", "classification takes Accuracy"),
         ("Data.Train.dataset.label_field=mood", "no header names the columns text and mood"),
         ("Data.Train.dataset.label_field=more", "rows.csv:2: the more is blank"),
+        ("Data.Train.dataset.max_seq_len= Data.Train.dataset.max_length=99", "max_length is 99"),
         ("Data.Train.dataset.max_examples=1", "every training label is 'x'"),
         ("Data.Train.dataset.split=dev", "TableDataset takes three weights"),
         ("Data.Eval.dataset.name=RTE", "is RTE, but Data.Train has TableDataset"),
@@ -166,6 +167,24 @@ def test_the_metrics_follow_their_formulas():
 def test_bad_input_is_named(override, message):
     with pytest.raises(fleetx.InputError, match=message):
         train(*CLASSIFY, *(override.split(" ") if "[" not in override else [override]))
+
+
+def test_a_missing_value_does_not_make_classes_of_a_regression():
+    write_csv("rows.csv", [*ROWS, ROWS[0] | {"score": "NA"}])
+    with pytest.raises(
+        fleetx.InputError, match=r"rows\.csv:24: the label is 'NA', but should be a"
+    ):
+        train(*REGRESS)
+
+
+def test_a_folder_of_tables_is_read_as_one():
+    Path("parts").mkdir()
+    write_csv("parts/a.csv", ROWS[:9])
+    write_csv("parts/b.csv", ROWS[9:])
+    Path("parts/README.md").write_text("Not a table.")
+    train(*CLASSIFY, "Data.Train.dataset.input_dir=parts")
+    train(*CLASSIFY, out="whole")
+    assert_same_bits(tensors(), tensors("whole"))
 
 
 def test_a_language_model_is_not_scored_as_a_classifier():

@@ -69,7 +69,7 @@ def run_cases(ranks, cases, folder=Path()):
         return
     done = launch(ranks, WORKER, "cases.json", folder=folder)
     logs = [path.read_text()[-3000:] for path in sorted(folder.glob("log/workerlog.*"))]
-    assert done.returncode == 0, "\n".join(logs)
+    assert done.returncode == 0, "\n".join([*logs, done.stderr[-3000:]])
 
 
 def first_gradients(out):

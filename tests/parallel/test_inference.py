@@ -45,7 +45,8 @@ def test_two_ranks_generate_and_score_as_one_process():
     run_cases(2, several := [*several, *cases("plain", LAYOUTS["mp"], trap="no_kernels")])
     for case, reference in zip(several, 3 * one, strict=True):
         for found, expected in zip(case.results(), reference.results(), strict=True):
-            assert found.pop("token_ids", None) == expected.pop("token_ids", None), case.out
+            for name in ("prompt", "text", "token_ids"):
+                assert found.pop(name, None) == expected.pop(name, None), case.out
             assert found == pytest.approx(expected, rel=1e-4), case.out
 
 
