@@ -14,6 +14,9 @@ Engine:
 Model:
   module: GPTFinetuneModule
   pretrained: distilbert/distilgpt2
+  lead_in: true
+  hidden_dropout_prob: 0  # raise both if a long run overfits
+  attention_probs_dropout_prob: 0
 
 Data:
   Train:

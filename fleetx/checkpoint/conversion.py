@@ -85,6 +85,10 @@ def _storable(model: Pretrained, to: str) -> Pretrained:
     if SCORE in model.weights.shapes and to == "gptc":
         log.warning("gptc has no place for the classifier's head, so that is left out")
         model = replace(model, weights=Without(model.weights, SCORE))
+    elif model.lead_in and to != "fleetx":
+        log.warning(
+            f"{to} does not note Model.lead_in; start each text with end-of-text and a space"
+        )
     return model
 
 

@@ -39,6 +39,7 @@ class Pretrained:
     dtypes: tuple[str, ...] = ()  # as stored
     labels: tuple[str, ...] = ()  # a classifier's, where the format tells
     max_length: int | None = None  # of the texts that it was trained on
+    lead_in: bool | None = None  # whether those had one, where the format tells
     quantization: QuantizationConfig | None = None  # if the weights come with scales
 
 

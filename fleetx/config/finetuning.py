@@ -42,7 +42,7 @@ def check_skipped_blocks(config: Config) -> None:
 
 
 def _refuse_classifier_keys(model: ModelConfig, dataset: str) -> None:
-    for key in ("num_classes", "labels", "loss", "metric"):
+    for key in ("num_classes", "labels", "lead_in", "loss", "metric"):
         if getattr(model, key) is not None:
             raise ConfigError(f"Model.{key}", f"is for classifiers, but {dataset} has no labels")
 

@@ -167,6 +167,9 @@ class ModelConfig(Section):
     labels: list[str] | None = key(
         None, "The names of the classes, in order. Blank is the task's, or the training set's."
     )
+    lead_in: bool | None = key(
+        None, "Classifiers: put end-of-text and a space before each text. Blank is false."
+    )
     loss: LossConfig | None = None
     metric: MetricConfig | None = None
     lora: LoraConfig | None = None

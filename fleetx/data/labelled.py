@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,31 @@ class Labelled(NamedTuple):
     where: str
     texts: tuple[str, ...]
     label: str  # blank if there is none
+
+
+@dataclass(frozen=True)
+class TextEncoder:
+    """End-of-text joins a pair. What is too long loses the end of its longer text first."""
+
+    tokenizer: Tokenizer
+    length: int
+    lead_in: bool  # GPT-2 makes little of its first position, or of a word without its space
+
+    def encode(self, items: Sequence[Sequence[str]]) -> list[Ids]:
+        space, room = " " * self.lead_in, self.length - self.lead_in
+        encoded = iter(self.tokenizer.encode([space + text for texts in items for text in texts]))
+        end, inputs, cut = np.array([self.tokenizer.end_of_text], np.int32), [], 0
+        for texts in items:
+            first, *rest = (next(encoded) for _ in texts)
+            cut += len(first) + sum(len(part) + 1 for part in rest) > room
+            if rest:
+                first = first[: max(room // 2, room - 1 - len(rest[0]))]
+                first = np.concatenate([first, end, rest[0]])
+            has_start = self.lead_in or not len(first)
+            inputs.append(np.concatenate([end, first[:room]]) if has_start else first[:room])
+        if cut:
+            log.info(f"{cut:,} of {len(items):,} texts were cut to {self.length} tokens")
+        return inputs
 
 
 def read_labelled(path: Path, task: Task, needs_labels: bool) -> list[Labelled]:
@@ -49,7 +75,7 @@ def find_labels(rows: Sequence[Labelled]) -> list[str]:
 
 
 def to_examples(
-    rows: Sequence[Labelled], labels: Sequence[str], tokenizer: Tokenizer, length: int
+    rows: Sequence[Labelled], labels: Sequence[str], encoder: TextEncoder
 ) -> list[Example]:
     """A target is a class's number, a value where there are no `labels`, or NaN for unknown."""
     classes = {_meaning(label): float(number) for number, label in enumerate(labels)}
@@ -63,27 +89,11 @@ def to_examples(
         raise InputError(f"{row.where}: the label is {row.label!r}, but should be {wanted}")
 
     targets = np.array([[target(row)] for row in rows], np.float32)
-    inputs = encode_texts([row.texts for row in rows], tokenizer, length)
+    inputs = encoder.encode([row.texts for row in rows])
     return [
         Example(tokens, np.array([len(tokens) - 1], np.int32), value)
         for tokens, value in zip(inputs, targets, strict=True)
     ]
-
-
-def encode_texts(items: Sequence[Sequence[str]], tokenizer: Tokenizer, length: int) -> list[Ids]:
-    """End-of-text joins a pair. What is too long loses the end of its longer text first."""
-    encoded = iter(tokenizer.encode([text.strip() for texts in items for text in texts]))
-    end, inputs, cut = np.array([tokenizer.end_of_text], np.int32), [], 0
-    for texts in items:
-        first, *rest = (next(encoded) for _ in texts)
-        cut += len(first) + sum(len(part) + 1 for part in rest) > length
-        if rest:
-            first = first[: max(length // 2, length - 1 - len(rest[0]))]
-            first = np.concatenate([first, end, rest[0]])
-        inputs.append(first[:length] if len(first) else end)
-    if cut:
-        log.info(f"{cut:,} of {len(items):,} texts were cut to {length} tokens")
-    return inputs
 
 
 def _meaning(label: str) -> str | float:

@@ -24,6 +24,7 @@ class Description(BaseModel):
     head_size: PositiveInt
     max_length: PositiveInt
     labels: list[str]  # none for regression
+    lead_in: bool = False
     quantized: bool
     byte_tokenizer: bool  # else the tokenizer's files are in the folder
     files: dict[FileName, FileEntry]

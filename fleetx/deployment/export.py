@@ -53,6 +53,7 @@ def _describe(config: Config, stored: Pretrained, tokenizer: Tokenizer) -> Descr
         head_size=model.hidden_size // model.num_attention_heads,
         max_length=(stored.max_length or positions) if classes else positions,
         labels=model.labels or [str(number) for number in range(classes) if classes > 1],
+        lead_in=bool(classes and model.lead_in),
         quantized=config.quantization is not None,
         byte_tokenizer=tokenizer.name == BYTES,
         files={},

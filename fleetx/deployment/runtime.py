@@ -9,7 +9,7 @@ from paddle import inference
 
 from fleetx.common.machine import keep_freed_memory, thread_count
 from fleetx.config import Config
-from fleetx.data.labelled import encode_texts
+from fleetx.data.labelled import TextEncoder
 from fleetx.data.predictions import Prediction
 from fleetx.data.tokenizer import BYTES, load_tokenizer
 from fleetx.deployment.description import STEM, Description
@@ -66,8 +66,8 @@ class ExportedModel:
         return logits[:, : self.tokenizer.vocab_size]
 
     def _classify(self, texts: list[str]) -> list[Prediction]:
-        pairs = [text.split("\t", 1) for text in texts]
-        inputs = encode_texts(pairs, self.tokenizer, self.description.max_length)
+        encoder = TextEncoder(self.tokenizer, self.description.max_length, self.description.lead_in)
+        inputs = encoder.encode([text.split("\t", 1) for text in texts])
         (outputs,) = self._call(*_padded([tokens.tolist() for tokens in inputs]))
         labels = self.description.labels
         return [Prediction.of(text, row, labels) for text, row in zip(texts, outputs, strict=True)]

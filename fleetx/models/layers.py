@@ -157,12 +157,15 @@ class TiedEmbedding(nn.Layer):
 
 
 class Classifier(nn.Layer):
-    """Logits from single tokens. Tensor-parallel ranks divide the width."""
+    """Logits from single tokens. Tensor-parallel ranks divide the width.
 
-    def __init__(self, name: str, width: int, classes: int, std: float, layout: Layout) -> None:
+    It starts at zero, since a random head's first gradients would disturb the pretrained layers.
+    """
+
+    def __init__(self, name: str, width: int, classes: int, layout: Layout) -> None:
         super().__init__()
         self.layout, self.box = layout, own_part(Shard.whole(name, [width, classes]), 0, layout)
-        spec = Spec(self.box, std, mp_split=True, added=True)
+        spec = Spec(self.box, mp_split=True, added=True)
         self.weight = create_parameter(self.box.shape, spec, layout)
 
     def forward(self, hidden: Tensor, places: np.ndarray) -> Tensor:

@@ -11,6 +11,7 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.config.schema import Config, DatasetConfig, Split
 from fleetx.data import glue, labelled
+from fleetx.data.labelled import TextEncoder
 from fleetx.data.packing import PackedBatch, PackedSamples
 from fleetx.data.predictions import write_predictions
 from fleetx.distributed.layout import Layout
@@ -29,6 +30,7 @@ class GPTFinetuneModule(GPTTraining):
         self._rows: dict[Split, list[labelled.Labelled]] = {}
         self._task = _task_of(config.data.train.dataset)
         self._settle_classes()
+        config.model.lead_in = bool(config.model.lead_in)  # so that the checkpoints tell
         self._losses, self._metrics = choose_objectives(config.model, self._task.metric)
         self.best_metric = METRICS[self._metrics["eval"]].headline
         if not config.model.pretrained:
@@ -38,7 +40,8 @@ class GPTFinetuneModule(GPTTraining):
         data, labels = FinetuneData(self.config, split), self.config.model.labels or []
         if not (rows := self._read(data)):
             return None
-        examples = labelled.to_examples(rows, labels, self.setup.tokenizer(), data.length)
+        encoder = TextEncoder(self.setup.tokenizer(), data.length, bool(self.config.model.lead_in))
+        examples = labelled.to_examples(rows, labels, encoder)
         samples = data.samples([[example] for example in examples], self.layout)
         if split == "train":
             self.sequence_length = samples.tokens_per_sample

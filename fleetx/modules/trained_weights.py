@@ -31,6 +31,8 @@ def trained_setup(config: Config, world: Group, classifier: bool | None) -> GPTS
     else:
         model.num_classes, model.labels = classes, model.labels or list(stored.labels) or None
         setup.pretrained = replace(stored, labels=tuple(model.labels or ()))  # keys may rename them
+    if stored.lead_in is not None:
+        model.lead_in = stored.lead_in
     if asks_for_scales and not stored.quantization:
         raise InputError(
             f"Compress.Quantization is enabled, but {location} has no scales; train it with that "

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fleetx import InputError
-from fleetx.data.labelled import Labelled, encode_texts, find_labels
+from fleetx.data.labelled import Labelled, TextEncoder, find_labels
 from fleetx.data.tables import read_table
 from fleetx.data.tokenizer import ByteTokenizer
 
@@ -81,8 +81,15 @@ def test_classes_follow_from_the_labels(labels, classes):
     assert find_labels([Labelled("", (), label) for label in labels.split()]) == classes
 
 
-def test_the_longer_text_of_a_pair_is_cut_first():
-    items = [("aaaaaaaaa", "b"), ("a", "bbbbbbbbb"), ("aaaaaa", "bbbbbb"), ("aaaaaaaaa",), (" ",)]
-    found = encode_texts(items, ByteTokenizer(), 7)
+@pytest.mark.parametrize(
+    ("lead_in", "expected"),
+    [
+        (False, ["aaaaa|b", "a|bbbbb", "aaa|bbb", "aaaaaaa", "|"]),
+        (True, ["| aa| b", "| a| bb", "| aa| b", "| aaaaa", "| "]),
+    ],
+)
+def test_the_longer_text_of_a_pair_is_cut_first(lead_in, expected):
+    items = [("aaaaaaaaa", "b"), ("a", "bbbbbbbbb"), ("aaaaaa", "bbbbbb"), ("aaaaaaaaa",), ("",)]
+    found = TextEncoder(ByteTokenizer(), 7, lead_in).encode(items)
     shown = ["".join("|" if token == 256 else chr(token) for token in own) for own in found]
-    assert shown == ["aaaaa|b", "a|bbbbb", "aaa|bbb", "aaaaaaa", "|"]
+    assert shown == expected

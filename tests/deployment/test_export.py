@@ -84,7 +84,9 @@ def test_a_quantized_model_has_int8_weights_and_agrees_with_its_source():
     assert_same_completions("Model.pretrained=hf")
 
 
-@pytest.mark.parametrize("extra", ["Model.lora.rank=2", "Data.Train.dataset.label_field=score"])
+@pytest.mark.parametrize(
+    "extra", ["Model={lora: {rank: 2}, lead_in: true}", "Data.Train.dataset.label_field=score"]
+)
 def test_a_classifier_predicts_as_in_its_test_pass(extra):
     run = [*CLASSIFY, extra, "Data.Test.dataset.input_dir=rows.csv"]
     run += ["Data.Train.dataset={text_pair_field: more, max_length: 9}"]

@@ -222,10 +222,9 @@ def test_a_run_that_began_from_weights_is_preferred_to_them(peer):
         fleetx.train(config)
 
     Path("out").rename("output")  # the default folder, which this configuration does not name
-    overrides = ["Model.pretrained=hf", "Generation.max_dec_len=5", "Global.seed=7"]
-    assert fleetx.generate(fleetx.load_config("gpt_generate", overrides), ["a"]) == fleetx.generate(
-        fleetx.load_config("gpt_generate", [*overrides, "Engine.save_load.ckpt_dir=hf"]), ["a"]
-    )
+    overrides = ["Model.pretrained=hf", "Model.module=GPTGenerationModule"]
+    other = fleetx.load_config(SMALL, [*overrides, "Generation.max_dec_len=5"])
+    assert fleetx.generate(other, ["a"]) == before
 
 
 def test_a_run_that_resumed_from_a_named_checkpoint_is_preferred_to_it():

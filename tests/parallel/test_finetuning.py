@@ -5,12 +5,13 @@ from pathlib import Path
 import pytest
 
 from tests.finetuning import CLASSIFY, INSTRUCT, QUANTIZE, prepare
-from tests.helpers import column, relative_error, tensors
+from tests.helpers import column, relative_error, tensors, train
 from tests.parallel.jobs import Case, assert_same_run, run_cases
 from tests.parallel.test_layouts import MODES
 
 STEPS = ["Global.micro_batch_size=1", "Engine.save_load={save_steps: 1, keep_last: -1}"]
 LABELLED = [*CLASSIFY, "Model.metric.train.name=Accuracy", "Data.Test.dataset.input_dir=rows.csv"]
+LABELLED += ["Model.pretrained=classifier"]  # a new head is zero, and so passes no gradient on
 # With 8 bits, a last digit that differs in a sum would now and then round to another value.
 ROUNDED = [
     QUANTIZE,
@@ -41,6 +42,7 @@ def folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("finetuning"))
         prepare()
+        train(*CLASSIFY, out="classifier")
         run_cases(1, [case(job) for job in JOBS])
         scoring = [case("classify", mode, "evaluate") for mode in ("dp", "pp")]
         run_cases(2, [*(case(job, mode) for job, mode in CASES), *scoring])

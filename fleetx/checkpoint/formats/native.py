@@ -46,6 +46,7 @@ def read(
         checkpoint.manifest.state["step"],
         labels=tuple(model.get("labels", ())),
         max_length=dataset.get("max_seq_len"),
+        lead_in=model.get("lead_in"),
         quantization=quantized if quantized.enable else None,
     )
 
@@ -55,7 +56,7 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None) -> None:
     config = Config.model_validate({"Model": keys})
     if SCORE in model.weights.shapes:
         config.model.num_classes = model.weights.shapes[SCORE][1]
-        config.model.labels = list(model.labels) or None
+        config.model.labels, config.model.lead_in = list(model.labels) or None, model.lead_in
         config.data.train.dataset.max_seq_len = model.max_length
     config.compress.quantization = model.quantization or config.compress.quantization
     shards = [Shard.whole(name, shape) for name, shape in model.weights.shapes.items()]

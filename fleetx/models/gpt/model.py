@@ -37,7 +37,7 @@ class GPT(nn.Layer):
         if layout.is_last_stage:
             self.norm = LayerNorm("gpt.decoder.norm", width)
             if config.num_classes:
-                self.score = Classifier(SCORE, width, config.num_classes, std, layout)
+                self.score = Classifier(SCORE, width, config.num_classes, layout)
 
     def embed(self, tokens: np.ndarray, positions: np.ndarray | None = None) -> Tensor:
         """[batch, length] to [batch, length, width]."""
