@@ -36,6 +36,8 @@ def install() -> None:
     require_private_names()
     address = _own_address()
     os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
+    # The default store aborts its process if a client leaves just as it closes, after a good run.
+    paddle.set_flags({"FLAGS_tcp_store_using_libuv": False})
     # Gloo would take the address of the host's name, which is often the loopback's.
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
