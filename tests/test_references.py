@@ -44,8 +44,10 @@ def assert_matches_pytorch(out="out"):
     assert column("grad_norm", out) == pytest.approx(GRADIENT_NORMS, rel=0.005)
 
 
-@pytest.mark.usefixtures("both_paths")
-def test_distilgpt2_trains_as_in_pytorch(public_data):
+@pytest.mark.parametrize(
+    "both_paths", ["kernels", pytest.param("plain", marks=pytest.mark.slow)], indirect=True
+)
+def test_distilgpt2_trains_as_in_pytorch(public_data, both_paths):
     fleetx.train(fleetx.load_config(FINETUNE, shakespeare(public_data)))
     assert_matches_pytorch()
 
@@ -104,6 +106,24 @@ def test_gpt2_on_all_of_lambada(public_data):
     found = fleetx.evaluate(fleetx.load_config("gpt_eval_lambada", [path]))
     assert (found["examples"], found["correct"]) == (5153, pytest.approx(1678, abs=3))
     assert found["ppl"] == pytest.approx(39.72200596736693, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_distilgpt2_learns_sst2(public_data):
+    dataset = f"Data.Train.dataset={{root: {public_data}/glue/SST-2, max_examples: 4000}}"
+    config = fleetx.load_config(
+        "gpt_finetune", [dataset, "Engine={num_train_epochs: 1, test_iters: 0}"]
+    )
+    assert fleetx.train(config).metrics["eval"]["accuracy"] >= 0.85
+
+
+@pytest.mark.slow
+def test_exported_gpt2_writes_as_generate_does():
+    config = fleetx.load_config("gpt_generate", ["Generation.decode_strategy=greedy_search"])
+    fleetx.export(config)
+    prompts = ["The history of the printing press begins", "A"]
+    found, expected = fleetx.infer(config, prompts), fleetx.generate(config, prompts)
+    assert [x.token_ids for x in found] == [x.token_ids for x in expected]
 
 
 @pytest.mark.slow

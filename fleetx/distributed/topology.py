@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import os
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -71,5 +72,7 @@ def _pipeline_ends(groups: Any) -> Group:
         return _group(groups.get_pipe_parallel_group())
     # All ranks create every group, since fleet numbers them in order.
     pairs = [[ranks[0], ranks[-1]] for ranks in groups.topology().get_comm_list("pipe")]
-    own = [handle for handle in map(dist.new_group, pairs) if handle.rank >= 0]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Current global rank")  # is not in this pair
+        own = [handle for handle in map(dist.new_group, pairs) if handle.rank >= 0]
     return _group(own[0]) if own else Group()
