@@ -1,6 +1,8 @@
 """Texts with labels, for classification and regression."""
 
 import math
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -69,6 +71,9 @@ def find_labels(rows: Sequence[Labelled]) -> list[str]:
     numbers = [key for key in spellings if isinstance(key, float)]
     if 2 * len(numbers) > len(spellings) and not all(number.is_integer() for number in numbers):
         return []  # a stray "NA" is then an error, and does not make each value a class
+    counts = Counter(_meaning(row.label) for row in rows)
+    if lone := next((row for row in rows if counts[_meaning(row.label)] == 1), None):
+        log.warning(f"{lone.where}: no other row has the label {lone.label!r}; is it misspelt?")
     if len(numbers) < len(spellings):
         return [spellings[key] for key in sorted(spellings, key=str)]
     return [str(int(number)) for number in sorted(numbers)]
@@ -97,7 +102,8 @@ def to_examples(
 
 
 def _meaning(label: str) -> str | float:
-    """Equal for `1` and `1.0`, and for `Yes` and `yes`."""
+    """Equal for `1` and `1.0`, for `Yes` and `yes`, and for each way to write an accent."""
+    label = unicodedata.normalize("NFKC", label)
     with suppress(ValueError):
         if "_" not in label and abs(number := float(label)) < 1e38:
             return number

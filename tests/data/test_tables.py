@@ -93,3 +93,10 @@ def test_the_longer_text_of_a_pair_is_cut_first(lead_in, expected):
     found = TextEncoder(ByteTokenizer(), 7, lead_in).encode(items)
     shown = ["".join("|" if token == 256 else chr(token) for token in own) for own in found]
     assert shown == expected
+
+
+def test_spellings_of_a_label_are_one_class_and_a_lone_one_is_named(logged):
+    labels = ["café", "cafe\u0301", "no", "ｎｏ", "no."]
+    rows = [Labelled(f"t.csv:{line}", (), label) for line, label in enumerate(labels, 2)]
+    assert find_labels(rows) == ["café", "no", "no."]
+    assert "t.csv:6: no other row has the label 'no.'" in logged.text
