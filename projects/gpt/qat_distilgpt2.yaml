@@ -29,6 +29,9 @@ Compress:
   Quantization:
     enable: true
     weight_quantize_type: channel_wise_abs_max
+    # A few inputs of the first blocks reach 45, and would leave the rest a coarse grid.
+    activation_preprocess_type: PACT
+    pact_alpha: 8
 
 Offline_Eval:
   eval_path: data/wikitext-103/wiki.test.tokens
