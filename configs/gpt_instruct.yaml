@@ -11,6 +11,7 @@ Engine:
 
 Model:
   pretrained: openai-community/gpt2
+  lead_in: null  # for classifiers only
 
 Data:
   Train:

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from fleetx import InputError, load_config
 from fleetx.config.document import shipped_configs
+from fleetx.config.loader import load_config_for_one_process
+from tests.helpers import ROOT
 
 
 def load(text="", *overrides, **files):
@@ -162,9 +164,12 @@ Distributed: {dp_degree: , sharding: {sharding_offload: False, reduce_overlap: F
     assert config.engine.mix_precision.enable
 
 
-@pytest.mark.parametrize("name", ["gpt_tiny", "gpt_124M", "gpt_345M"])
-def test_a_resolved_configuration_loads_as_itself(name):
-    config = load_config(shipped_configs()[name])
+SHIPPED = [*shipped_configs().values(), *(ROOT / "projects").glob("*/*.yaml")]
+
+
+@pytest.mark.parametrize("path", sorted(SHIPPED), ids=lambda path: path.stem)
+def test_a_resolved_configuration_loads_as_itself(path):
+    config = load_config_for_one_process(str(path), [])
     assert load(yaml.safe_dump(config.as_dict())).as_dict() == config.as_dict()
 
 
