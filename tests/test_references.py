@@ -90,14 +90,22 @@ def test_distilgpt2_scores_and_writes_as_in_transformers(public_data, name):
     assert_reproduced(case)
 
 
-def test_a_gptc_checkpoint_has_gptcs_loss(public_data):
+def gptc_step(public_data):
     model = f"pretrained: {public_data}/gptc/model.bin, tokenizer: "
-    train(
+    return [
         f"Model={{{model}, hidden_dropout_prob: 0, attention_probs_dropout_prob: 0}}",
         f"Data.Train.dataset={{input_dir: {public_data}/gptc/tokens.bin, shuffle: false}}",
         "Engine.max_steps=1",
-    )
-    assert column("loss") == [pytest.approx(5.8044657707214355, rel=1e-5)]
+    ]
+
+
+def assert_gptcs_loss(out="out"):
+    assert column("loss", out) == [pytest.approx(5.8044657707214355, rel=1e-5)]
+
+
+def test_a_gptc_checkpoint_has_gptcs_loss(public_data):
+    train(*gptc_step(public_data))
+    assert_gptcs_loss()
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 from tests.helpers import TEXT
 from tests.parallel.jobs import Case, run_cases
 from tests.peers import random_gpt2
-from tests.test_references import assert_reproduced, reference_cases
+from tests.test_references import assert_gptcs_loss, assert_reproduced, gptc_step, reference_cases
 
 MODEL = ["Model={pretrained: hf, tokenizer: bytes}"]
 PROMPTS = ["a", "To be, ", "", "or not", "a"]
@@ -53,6 +53,9 @@ def test_two_ranks_generate_and_score_as_one_process():
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS.values())
 def test_two_ranks_reproduce_the_references(public_data, layout):
-    run_cases(2, references := reference_cases(public_data, layout, "Offline_Eval.batch_size=3"))
+    references = reference_cases(public_data, layout, "Offline_Eval.batch_size=3")
+    gptc = Case("gptc", [*gptc_step(public_data), layout, "Global.micro_batch_size=1"])
+    run_cases(2, [*references, gptc])
+    assert_gptcs_loss(gptc.out)
     for case in references:
         assert_reproduced(case)
