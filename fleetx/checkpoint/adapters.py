@@ -28,13 +28,13 @@ def fingerprint(model: Pretrained) -> str:
     return digest.hexdigest()[:12]
 
 
-def base_note(base: Pretrained, output_folder: Path) -> dict[str, bytes]:
+def base_note(base: Pretrained, its_fingerprint: str, output_folder: Path) -> dict[str, bytes]:
     """The relative path serves when the run and its base have moved together."""
     location, relative = base.weights.location, None
     if (path := Path(location).expanduser()).exists():
         location = str(path.resolve())
         relative = os.path.relpath(location, output_folder.resolve() / "checkpoints/step")
-    note = {"location": location, "relative": relative, "fingerprint": fingerprint(base)}
+    note = {"location": location, "relative": relative, "fingerprint": its_fingerprint}
     return {_NOTE: json.dumps(note).encode()}
 
 

@@ -6,11 +6,12 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt
 
 from fleetx.common.errors import InputError
 from fleetx.common.files import FileEntry, FileName
 from fleetx.common.hub import read_json_object
+from fleetx.common.versioned import refuse_newer, validated
 from fleetx.distributed.shard import Shard
 
 FILE_NAME = "manifest.json"
@@ -74,15 +75,13 @@ def read_manifest(folder: Path) -> Manifest:
     version = body.get("version")
     if body.get("format") != FORMAT or not isinstance(version, int):
         raise DamagedError(f"{path} is not the manifest of a fleetx checkpoint")
-    if version > VERSION:
-        raise InputError(f"{folder} has format version {version}; upgrade fleetx to read it")
+    refuse_newer(folder, version, VERSION)
     if body.pop("crc32", None) != _checksum(body):
         raise DamagedError(f"{path} was altered: its checksum does not match")
     try:
-        manifest = Manifest.model_validate(body)
-    except ValidationError as error:
-        place = ".".join(map(str, error.errors()[0]["loc"]))
-        raise DamagedError(f"{path}: {place} is not valid") from None
+        manifest = validated(Manifest, body, path)
+    except InputError as error:
+        raise DamagedError(str(error)) from None
     if fault := manifest.fault():
         raise DamagedError(f"{path}: {fault}")
     return manifest

@@ -116,7 +116,8 @@ def _resolve_engine(engine: EngineConfig, finetunes: bool) -> None:
         counts_epochs = finetunes or "num_train_epochs" in engine.model_fields_set
         engine.run_mode = "epoch" if counts_epochs and engine.max_steps is None else "step"
     if finetunes:  # a metric of part of a set would pass for the whole set's
-        engine.eval_iters, engine.test_iters = -bool(engine.eval_iters), -bool(engine.test_iters)
+        engine.eval_iters = -1 if engine.eval_iters else 0
+        engine.test_iters = -1 if engine.test_iters else 0
     by_epoch = engine.run_mode == "epoch"
     if engine.max_steps is None:
         engine.max_steps = -1 if by_epoch else 1000

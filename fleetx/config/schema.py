@@ -111,7 +111,9 @@ class LossConfig(Section):
 
 
 class MetricChoice(Section):
-    name: MetricName | None = key(None, "Blank is none in training, and else the task's.")
+    name: MetricName | None = key(
+        None, "Blank is none for `train`. For `eval` it is `train`'s, or the task's."
+    )
 
 
 class MetricConfig(Section):
@@ -283,6 +285,13 @@ class DataConfig(Section):
     def section(self, split: Split) -> SplitConfig:
         """The settings of one split. One that is left out has Train's data set."""
         return getattr(self, split) or SplitConfig(dataset=self.train.dataset)
+
+    def has_part(self, split: Split) -> bool:
+        """A section that is left out still gets the part that Train's split sets aside for it."""
+        if split == "train":
+            return True
+        weights = self.section(split).dataset.split_weights
+        return weights[PARTS[split]] > 0 if weights else getattr(self, split) is not None
 
 
 class ScheduleConfig(Section):

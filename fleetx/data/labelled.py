@@ -67,12 +67,13 @@ def read_labelled(path: Path, task: Task, needs_labels: bool) -> list[Labelled]:
 
 def find_labels(rows: Sequence[Labelled]) -> list[str]:
     """The classes, in order. There are none if most labels are numbers and some have fractions."""
-    spellings = {_meaning(row.label): row.label for row in reversed(rows)}
+    meanings = [(_meaning(row.label), row) for row in rows]
+    spellings = {meaning: row.label for meaning, row in reversed(meanings)}
     numbers = [key for key in spellings if isinstance(key, float)]
     if 2 * len(numbers) > len(spellings) and not all(number.is_integer() for number in numbers):
         return []  # a stray "NA" is then an error, and does not make each value a class
-    counts = Counter(_meaning(row.label) for row in rows)
-    if lone := next((row for row in rows if counts[_meaning(row.label)] == 1), None):
+    counts = Counter(meaning for meaning, _ in meanings)
+    if lone := next((row for meaning, row in meanings if counts[meaning] == 1), None):
         log.warning(f"{lone.where}: no other row has the label {lone.label!r}; is it misspelt?")
     if len(numbers) < len(spellings):
         return [spellings[key] for key in sorted(spellings, key=str)]

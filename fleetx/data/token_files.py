@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetx.common.errors import InputError, first_line
+from fleetx.common.versioned import refuse_newer
 
 FORMAT_VERSION = 1
 IDS_ENDING, INDEX_ENDING = "_ids.npy", "_idx.npz"
@@ -79,8 +80,7 @@ def _open_numpy(path: Path) -> TokenFile:
             whole = lengths.ndim == 1 and lengths.dtype.kind in "iu" and lengths.min(initial=0) >= 0
     except (*_DAMAGE, AttributeError) as error:
         raise InputError(f"{index_path} is damaged: {first_line(error)}") from None
-    if version > FORMAT_VERSION:
-        raise InputError(f"{index_path} has format version {version}; upgrade fleetx to read it")
+    refuse_newer(index_path, version, FORMAT_VERSION)
     if not whole or lengths.sum(dtype=np.int64) != len(ids):
         raise InputError(
             f"{index_path} does not describe the {len(ids):,} tokens of {path.name}; "

@@ -3,15 +3,17 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, PositiveInt
 
 from fleetx.common.errors import InputError
 from fleetx.common.files import FileEntry, FileName, describe_file
 from fleetx.common.hub import read_json_object
+from fleetx.common.versioned import refuse_newer, validated
 from fleetx.config import Config
 
 FILE_NAME = "fleetx.json"
-STEM = "model"  # of the graph's .json and the weights' .pdiparams
+STEM = "model"
+GRAPH_FILES = (f"{STEM}.json", f"{STEM}.pdiparams")  # the graph and its weights
 VERSION = 1
 
 
@@ -43,13 +45,12 @@ def read_description(folder: Path) -> Description:
             f"{folder} holds no exported model; run export first, or set Inference.model_dir"
         )
     body = read_json_object(path)
-    if isinstance(version := body.get("version"), int) and version > VERSION:
-        raise InputError(f"{folder} has format version {version}; upgrade fleetx to read it")
+    if isinstance(version := body.get("version"), int):
+        refuse_newer(folder, version, VERSION)
     try:
-        description = Description.model_validate(body)
-    except ValidationError as error:
-        place = ".".join(map(str, error.errors()[0]["loc"]))
-        raise InputError(f"{path}: {place} is not valid; export again") from None
+        description = validated(Description, body, path)
+    except InputError as error:
+        raise InputError(f"{error}; export again") from None
     for name, expected in description.files.items():
         if not (folder / name).is_file() or describe_file(folder / name) != expected:
             raise InputError(f"{folder / name} is missing or was altered; export again")

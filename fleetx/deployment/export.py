@@ -7,18 +7,16 @@ import paddle
 
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.errors import InputError
-from fleetx.common.files import describe_file, sync
+from fleetx.common.files import FileEntry, describe_file, sync
 from fleetx.config import Config
 from fleetx.data.tokenizer import BYTES, TOKENIZER_FILES, Tokenizer
-from fleetx.deployment.description import FILE_NAME, STEM, Description
+from fleetx.deployment.description import FILE_NAME, GRAPH_FILES, STEM, Description
 from fleetx.deployment.graph import Graph
-
-_GRAPH_FILES = (f"{STEM}.json", f"{STEM}.pdiparams")
 
 
 def export_model(folder: Path, config: Config, stored: Pretrained, tokenizer: Tokenizer) -> None:
     """Replaces an earlier export, and leaves the folder's other files."""
-    ours = (*_GRAPH_FILES, *TOKENIZER_FILES)
+    ours = (*GRAPH_FILES, *TOKENIZER_FILES)
     if not (folder / FILE_NAME).exists() and (taken := [x for x in ours if (folder / x).exists()]):
         raise InputError(
             f"{folder / taken[0]} exists, and export did not write it; choose another "
@@ -29,11 +27,11 @@ def export_model(folder: Path, config: Config, stored: Pretrained, tokenizer: To
         scratch, graph = Path(name), Graph(stored.weights, config.model, config.quantization)
         graph.eval()
         paddle.jit.save(graph, str(scratch / STEM), input_spec=graph.inputs())
-        for file, content in tokenizer.files().items():
+        assets = tokenizer.files()
+        for file, content in assets.items():
             (scratch / file).write_bytes(content)
-        files = [*_GRAPH_FILES, *tokenizer.files()]
-        description = _describe(config, stored, tokenizer)
-        description.files = {file: describe_file(scratch / file) for file in files}
+        files = {file: describe_file(scratch / file) for file in (*GRAPH_FILES, *assets)}
+        description = _describe(config, stored, tokenizer, files)
         (scratch / FILE_NAME).write_text(description.model_dump_json(indent=1), "utf-8")
         # The description goes first. If this is cut short, its checksums tell.
         for file in (FILE_NAME, *files):
@@ -43,7 +41,9 @@ def export_model(folder: Path, config: Config, stored: Pretrained, tokenizer: To
         (folder / stale).unlink(missing_ok=True)
 
 
-def _describe(config: Config, stored: Pretrained, tokenizer: Tokenizer) -> Description:
+def _describe(
+    config: Config, stored: Pretrained, tokenizer: Tokenizer, files: dict[str, FileEntry]
+) -> Description:
     model = config.model
     classes, positions = model.num_classes or 0, model.max_position_embeddings
     return Description(
@@ -56,5 +56,5 @@ def _describe(config: Config, stored: Pretrained, tokenizer: Tokenizer) -> Descr
         lead_in=bool(classes and model.lead_in),
         quantized=config.quantization is not None,
         byte_tokenizer=tokenizer.name == BYTES,
-        files={},
+        files=files,
     )

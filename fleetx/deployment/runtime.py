@@ -10,9 +10,10 @@ from paddle import inference
 from fleetx.common.machine import keep_freed_memory, thread_count
 from fleetx.config import Config
 from fleetx.data.labelled import TextEncoder
+from fleetx.data.padding import padded
 from fleetx.data.predictions import Prediction
 from fleetx.data.tokenizer import BYTES, load_tokenizer
-from fleetx.deployment.description import STEM, Description
+from fleetx.deployment.description import GRAPH_FILES, Description
 from fleetx.distributed.device import wants_gpu
 from fleetx.generation.completions import Completer, Completion, OnText
 from fleetx.generation.search import Logits
@@ -22,9 +23,7 @@ class ExportedModel:
     def __init__(self, folder: Path, description: Description, config: Config) -> None:
         self.description, self._config = description, config
         self.tokenizer = load_tokenizer(BYTES if description.byte_tokenizer else str(folder))
-        options = inference.Config(
-            *(os.fsencode(folder / f"{STEM}{ending}") for ending in (".json", ".pdiparams"))
-        )
+        options = inference.Config(*(os.fsencode(folder / name) for name in GRAPH_FILES))
         options.disable_glog_info()
         if wants_gpu(config.global_.device):
             options.enable_use_gpu(256, 0)
@@ -49,7 +48,7 @@ class ExportedModel:
             yield from completer.complete(self, batch, on_text)
 
     def start(self, prompts: list[list[int]], further_tokens: int) -> Logits:
-        tokens, self._mask = _padded(prompts)
+        tokens, self._mask = _with_mask(prompts)
         sizes = self.description
         empty = np.zeros((2, len(prompts), sizes.heads, 0, sizes.head_size), np.float32)
         self._cache = [empty] * sizes.layers
@@ -68,7 +67,7 @@ class ExportedModel:
     def _classify(self, texts: list[str]) -> list[Prediction]:
         encoder = TextEncoder(self.tokenizer, self.description.max_length, self.description.lead_in)
         inputs = encoder.encode([text.split("\t", 1) for text in texts])
-        (outputs,) = self._call(*_padded([tokens.tolist() for tokens in inputs]))
+        (outputs,) = self._call(*_with_mask(inputs))
         labels = self.description.labels
         return [Prediction.of(text, row, labels) for text, row in zip(texts, outputs, strict=True)]
 
@@ -80,9 +79,6 @@ class ExportedModel:
         return [predictor.get_output_handle(x).copy_to_cpu() for x in predictor.get_output_names()]
 
 
-def _padded(sequences: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens, and the mask that is 1 for the real ones."""
-    tokens, mask = np.zeros((2, len(sequences), max(map(len, sequences))), np.int64)
-    for row, sequence in enumerate(sequences):
-        tokens[row, : len(sequence)], mask[row, : len(sequence)] = sequence, 1
-    return tokens, mask
+def _with_mask(sequences: Sequence[Sequence[int] | np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The padded tokens, and the mask that is 1 for the real ones."""
+    return padded(sequences), padded([[1] * len(tokens) for tokens in sequences])

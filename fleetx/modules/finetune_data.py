@@ -67,9 +67,7 @@ class FinetuneData:
             task = glue.TASKS[dataset.name]
             found = (glue.find_file(task, root, self.split, name, is_named) for root in paths)
             return [path for path in found if path]
-        weights = dataset.split_weights
-        has_part = weights[PARTS[self.split]] > 0 if weights else is_named
-        if not has_part and self.split != "train":
+        if not self._config.data.has_part(self.split):
             return []
         suffixes = TABLE_SUFFIXES if dataset.is_labelled else JSON_SUFFIXES
         return [file for path in paths for file in text_files(path, suffixes)]

@@ -24,8 +24,12 @@ class GPTTraining(Module):
         self.setup = setup or GPTSetup(config, layout.world)
         self.sequence_length = config.model.max_position_embeddings  # in training, on average
         self._base_note: dict[str, bytes] = {}  # made now, so that no save has to read the base
-        if config.model.lora and self.setup.pretrained:
-            self._base_note = adapters.base_note(self.setup.pretrained, output_folder(config))
+        self._base_fingerprint: str | None = None
+        if config.model.lora and (base := self.setup.pretrained):
+            self._base_fingerprint = adapters.fingerprint(base)
+            self._base_note = adapters.base_note(
+                base, self._base_fingerprint, output_folder(config)
+            )
 
     def build_model(self) -> GPT:
         return self.setup.build(self.layout)
@@ -41,10 +45,9 @@ class GPTTraining(Module):
         model, quantization = self.config.model, self.config.quantization
         keys = [*sizes.ARCHITECTURE, "num_classes", "labels"]
         keys += ["pretrained"] if model.pretrained else []
-        base = self.setup.pretrained if model.lora else None
         return {f"Model.{key}": getattr(model, key) for key in keys} | {
             "Model.lora": _without_defaults(model.lora),
-            "frozen weights": adapters.fingerprint(base) if base else None,
+            "frozen weights": self._base_fingerprint,
             "Compress.Quantization": _without_defaults(quantization),
         }
 

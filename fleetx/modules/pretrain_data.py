@@ -15,13 +15,10 @@ class PretrainData:
 
     def samples(self, split: Split) -> TokenWindows | None:
         config, dataset = self._config, self._config.data.section(split).dataset
-        # A section that is left out still gets the part that Train's split sets aside for it.
-        is_implied = getattr(config.data, split) is None
-        weights = dataset.split_weights
-        has_part = weights[PARTS[split]] > 0 if weights else not is_implied
-        if not has_part and split != "train":
+        if not config.data.has_part(split):
             return None
 
+        weights = dataset.split_weights
         length = dataset.max_seq_len or config.model.max_position_embeddings
         named: list[tuple[str | None, float]] = [
             (s.path, s.weight) for s in dataset.input_dir or []
@@ -38,7 +35,7 @@ class PretrainData:
                 f"the {split} split of {corpus.name} has {len(part):,} tokens, and a sample needs "
                 f"{length + 1:,}"
             )
-            if not is_implied:
+            if getattr(config.data, split) is not None:
                 raise InputError(
                     f"Data.{split.title()}: {shortage}; add text, or change dataset.split or "
                     "dataset.max_seq_len"

@@ -12,6 +12,7 @@ from fleetx.checkpoint.source import load_shards
 from fleetx.common.console import log
 from fleetx.config import Config
 from fleetx.data.evaluation_sets import Passage
+from fleetx.data.padding import padded
 from fleetx.distributed.device import on_gpu
 from fleetx.distributed.layout import Layout
 from fleetx.distributed.weights import collect_weights
@@ -51,7 +52,7 @@ class TrainedGPT:
 
     def score(self, passages: Sequence[Passage]) -> list[tuple[float, bool]]:
         """For each, its targets' summed log-probability, and whether all were the likeliest."""
-        inputs = _padded([passage.tokens[:-1] for passage in passages])
+        inputs = padded([passage.tokens[:-1] for passage in passages])
         labels = np.concatenate([tokens[-n:] for tokens, n in passages], dtype=np.int64)
         stops = [row * inputs.shape[1] + len(p.tokens) - 1 for row, p in enumerate(passages)]
         places = [
@@ -65,7 +66,7 @@ class TrainedGPT:
         return [(float(own.sum()), bool(hits.all())) for own, hits in pairs]
 
     def start(self, prompts: list[list[int]], further_tokens: int) -> Logits:
-        inputs, lengths = _padded(prompts), [len(prompt) for prompt in prompts]
+        inputs, lengths = padded(prompts), [len(prompt) for prompt in prompts]
         self._cache = KeyValueCache(lengths, further_tokens)
         last = np.arange(len(prompts)) * inputs.shape[1] + lengths - 1
         with self._running() as model:
@@ -85,11 +86,3 @@ class TrainedGPT:
         model = self.model
         with paddle.no_grad(), self._precision.autocast():
             yield model
-
-
-def _padded(sequences: Sequence[Sequence[int] | np.ndarray]) -> np.ndarray:
-    """Attention is causal, so padding at the end changes nothing before it."""
-    batch = np.zeros((len(sequences), max(map(len, sequences))), np.int64)
-    for row, tokens in zip(batch, sequences, strict=True):
-        row[: len(tokens)] = tokens
-    return batch
