@@ -1,6 +1,7 @@
 """GPT-2 in PyTorch, written for speed: the peer in the benchmarks."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
@@ -47,9 +48,10 @@ class GPT(nn.Module):
         return F.cross_entropy(F.linear(x, self.words.weight).flatten(0, 1), labels.flatten())
 
 
-def fused_adamw(model: nn.Module, learning_rate: float, decay: float) -> torch.optim.AdamW:
+def fused_adamw(parameters: Iterable[Tensor]) -> torch.optim.AdamW:
+    tensors = list(parameters)
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": decay},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+        {"params": [p for p in tensors if p.ndim > 1], "weight_decay": 0.1},
+        {"params": [p for p in tensors if p.ndim == 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, learning_rate, betas=(0.9, 0.95), fused=True)
+    return torch.optim.AdamW(groups, 3e-4, betas=(0.9, 0.95), fused=True)

@@ -1,7 +1,7 @@
 """Parameters that know what they are a piece of."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import paddle
@@ -39,13 +39,14 @@ def create_parameter(shape: Sequence[int], spec: Spec, layout: Layout) -> Tensor
     return parameter
 
 
-@contextmanager
-def unsharded(parameter: Tensor, layout: Layout) -> Iterator[Tensor]:
+def unsharded(parameter: Tensor, layout: Layout) -> AbstractContextManager[Tensor]:
     """Yields the parameter with all its rows. At stage 3 these exist only while ops use them."""
-    rows, group = parameter.spec.whole_rows, layout.sharding
-    if rows is None:
-        yield parameter
-        return
+    rows = parameter.spec.whole_rows
+    return nullcontext(parameter) if rows is None else _gathered(parameter, rows, layout.sharding)
+
+
+@contextmanager
+def _gathered(parameter: Tensor, rows: int, group: Group) -> Iterator[Tensor]:
     whole = with_backward(
         parameter, lambda part: gather_rows(part, rows, group), lambda g: sum_own_rows(g, group)
     )

@@ -106,7 +106,7 @@ class PositionEmbedding(nn.Layer):
     def forward(self, hidden: Tensor, positions: np.ndarray) -> Tensor:
         _require_below(positions, self.weight.spec.shard.global_shape[0], "position")
         with unsharded(self.weight, self.layout) as table:
-            return hidden + ops.embedding(table, paddle.to_tensor(positions))
+            return hidden + ops.embedding(table, positions)
 
 
 class TiedEmbedding(nn.Layer):
@@ -135,7 +135,7 @@ class TiedEmbedding(nn.Layer):
     def forward(self, tokens: np.ndarray) -> Tensor:
         _require_below(tokens, self.size, "token id")
         with unsharded(self.weight, self.layout) as table:
-            rows = ops.embedding(table, paddle.to_tensor(tokens - self.part.first))
+            rows = ops.embedding(table, tokens - self.part.first)
         return flow.leave_tensor_parallel(rows, self.layout)
 
     def loss_sum(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
@@ -144,7 +144,7 @@ class TiedEmbedding(nn.Layer):
         if 0 < len(scored := np.flatnonzero(labels >= 0)) < labels.size:  # spares the head the rest
             hidden, labels = rows_at(hidden, scored), labels.ravel()[scored]
         with unsharded(self.weight, self.layout) as table:
-            return ops.head_loss(hidden, table, paddle.to_tensor(labels), self.part)
+            return ops.head_loss(hidden, table, labels, self.part)
 
     def logits(self, hidden: Tensor) -> np.ndarray:
         """[rows, width] to [rows, tokens], on every rank."""

@@ -6,6 +6,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from fleetx.ops import native
+from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
 
 
 def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
@@ -16,18 +17,18 @@ def plain_bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
     return F.gelu(x + bias.astype(x.dtype), approximate=True)
 
 
-class _BiasGelu(native.KernelOp):
+class _BiasGelu(KernelOp):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor) -> Tensor:
         native.require_shape(bias, x.shape[-1])
-        native.keep(ctx, [x, bias], x, bias)
+        keep(ctx, [x, bias], x, bias)
         y = native.empty(*x.shape)
         native.call("bias_gelu_forward", x, bias, y, *native.rows_and_width(x))
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, bias), dy = ctx.saved_tensor(), dy.contiguous()
+        (x, bias), dy = take_saved(ctx), dy.contiguous()
         dx, d_bias = native.empty(*x.shape), native.empty(*bias.shape)
         native.call("bias_gelu_backward", x, bias, dy, dx, d_bias, *native.rows_and_width(x))
-        return native.hand_back(ctx, dx, d_bias)
+        return hand_back(ctx, dx, d_bias)

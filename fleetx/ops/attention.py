@@ -9,6 +9,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from fleetx.ops import native
+from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.dropout import DropoutMask, kernel_arguments
 
 MaskOf = Callable[[np.ndarray], DropoutMask | None]  # for the tokens at [sequences, length]
@@ -68,7 +69,7 @@ def stock_attention(qkv: Tensor, mask: DropoutMask | None) -> Tensor:
     return out.flatten(2)
 
 
-class _Attention(native.KernelOp):
+class _Attention(KernelOp):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, mask: DropoutMask | None, starts: Any) -> Tensor:
         batch, length, heads, _, dim = qkv.shape
@@ -78,12 +79,12 @@ class _Attention(native.KernelOp):
         out, log_sums = native.empty(batch, length, heads * dim), native.empty(batch, heads, length)
         native.call("attention_forward", qkv, out, log_sums, *ctx.settings)
         # A detached view, because saving the output itself would form a reference cycle.
-        native.keep(ctx, [qkv], qkv, out.detach(), log_sums)
+        keep(ctx, [qkv], qkv, out.detach(), log_sums)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (qkv, out, log_sums), d_out = ctx.saved_tensor(), d_out.contiguous()
+        (qkv, out, log_sums), d_out = take_saved(ctx), d_out.contiguous()
         d_qkv = native.empty(*qkv.shape)
         native.call("attention_backward", qkv, out, log_sums, d_out, d_qkv, *ctx.settings)
-        return native.hand_back(ctx, d_qkv)
+        return hand_back(ctx, d_qkv)

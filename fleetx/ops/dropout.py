@@ -11,6 +11,7 @@ from paddle import Tensor
 
 from fleetx.common.hashing import key_of, mix
 from fleetx.ops import native
+from fleetx.ops.differentiable import KernelOp, hand_back, keep
 from fleetx.ops.randomness import current_place, seed_paddle
 
 
@@ -84,7 +85,7 @@ def plain_dropout_add(
     return x if residual is None else residual + x.astype(residual.dtype)
 
 
-class _DropoutAdd(native.KernelOp):
+class _DropoutAdd(KernelOp):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None, mask: DropoutMask | None
@@ -92,7 +93,7 @@ class _DropoutAdd(native.KernelOp):
         rows, width = native.rows_and_width(x)
         native.require_shape(bias, width)
         native.require_shape(residual, *x.shape)
-        native.keep(ctx, [x, bias, residual])
+        keep(ctx, [x, bias, residual])
         ctx.dropout = kernel_arguments(mask, rows)
         y = native.empty(*x.shape)
         native.call("dropout_add_forward", x, bias, residual, y, *ctx.dropout, rows, width)
@@ -104,4 +105,4 @@ class _DropoutAdd(native.KernelOp):
         # dx is a copy even without dropout: autograd adds into the gradients it is handed.
         dx, d_bias = native.empty(*dy.shape), native.empty(width)
         native.call("dropout_add_backward", dy, dx, d_bias, *ctx.dropout, rows, width)
-        return native.hand_back(ctx, dx, d_bias, dy)
+        return hand_back(ctx, dx, d_bias, dy)

@@ -7,12 +7,14 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from fleetx.ops import native
+from fleetx.ops.differentiable import KernelOp, WeightGradient
+from fleetx.ops.transfer import to_device
 
 
-def embedding(table: Tensor, ids: Tensor) -> Tensor:
+def embedding(table: Tensor, ids: np.ndarray) -> Tensor:
     if native.serves(table):
-        return _Embedding.run(table, np.ascontiguousarray(ids.numpy(), np.int64))
-    return plain_embedding(table, ids)
+        return _Embedding.run(table, np.ascontiguousarray(ids, np.int64))
+    return plain_embedding(table, to_device(ids))
 
 
 def plain_embedding(table: Tensor, ids: Tensor) -> Tensor:
@@ -21,10 +23,10 @@ def plain_embedding(table: Tensor, ids: Tensor) -> Tensor:
     return rows * (nearest == ids).unsqueeze(-1).astype(rows.dtype)
 
 
-class _Embedding(native.KernelOp):
+class _Embedding(KernelOp):
     @staticmethod
     def forward(ctx: Any, table: Tensor, ids: np.ndarray) -> Tensor:
-        ctx.ids, ctx.d_table = ids, native.WeightGradient(table)
+        ctx.ids, ctx.d_table = ids, WeightGradient(table)
         y = native.empty(*ids.shape, table.shape[1])
         native.call("embedding_forward", table, ids, y, ids.size, *table.shape)
         return y

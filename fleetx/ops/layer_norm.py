@@ -6,6 +6,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from fleetx.ops import native
+from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
 
 EPSILON = 1e-5
 
@@ -20,7 +21,7 @@ def plain_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1], weight, bias, EPSILON)
 
 
-class _LayerNorm(native.KernelOp):
+class _LayerNorm(KernelOp):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         rows, width = native.rows_and_width(x)
@@ -28,13 +29,13 @@ class _LayerNorm(native.KernelOp):
         native.require_shape(bias, width)
         y, statistics = native.empty(*x.shape), native.empty(rows, 2)
         native.call("layer_norm_forward", x, weight, bias, y, statistics, EPSILON, rows, width)
-        native.keep(ctx, [x, weight, bias], x, weight, statistics)
+        keep(ctx, [x, weight, bias], x, weight, statistics)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, statistics), dy = ctx.saved_tensor(), dy.contiguous()
+        (x, weight, statistics), dy = take_saved(ctx), dy.contiguous()
         rows, width = native.rows_and_width(x)
         gradients = native.empty(*x.shape), native.empty(width), native.empty(width)
         native.call("layer_norm_backward", x, weight, statistics, dy, *gradients, rows, width)
-        return native.hand_back(ctx, *gradients)
+        return hand_back(ctx, *gradients)

@@ -6,6 +6,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from fleetx.ops import native
+from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -32,20 +33,20 @@ def matmul(
     return out
 
 
-class _Linear(native.KernelOp):
+class _Linear(KernelOp):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         (rows, inputs), outputs = native.rows_and_width(x), weight.shape[1]
         native.require_shape(weight, inputs, outputs)
         native.require_shape(bias, outputs)
-        native.keep(ctx, [x, weight, bias], x, weight)
-        ctx.d_weight = native.WeightGradient(weight)
+        keep(ctx, [x, weight, bias], x, weight)
+        ctx.d_weight = WeightGradient(weight)
         y = native.empty(*x.shape[:-1], outputs)
         return matmul(x, weight, y, (rows, outputs, inputs), bias=bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), dy = ctx.saved_tensor(), dy.contiguous()
+        (x, weight), dy = take_saved(ctx), dy.contiguous()
         (rows, inputs), outputs = native.rows_and_width(x), weight.shape[1]
         wants_x, wants_weight, wants_bias = ctx.wanted
         dx = d_weight = d_bias = None
@@ -60,4 +61,4 @@ class _Linear(native.KernelOp):
         if wants_bias:
             d_bias = native.empty(outputs)
             native.call("dropout_add_backward", dy, None, d_bias, None, 0.0, rows, outputs)
-        return native.hand_back(ctx, dx, d_weight, d_bias)
+        return hand_back(ctx, dx, d_weight, d_bias)

@@ -1,8 +1,8 @@
 """The output head fused with its cross entropy."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,9 @@ import paddle
 from paddle import Tensor
 
 from fleetx.ops import native
+from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep
 from fleetx.ops.linear import matmul
+from fleetx.ops.transfer import to_device
 
 CHUNK_VALUES = 1 << 25  # the most logits that the kernel holds at once: 128 MiB
 
@@ -29,12 +31,12 @@ class VocabularyPart:
     gather: Callable[[Tensor], Tensor] = _alone
 
 
-def head_loss(hidden: Tensor, table: Tensor, labels: Tensor, part: VocabularyPart) -> Tensor:
+def head_loss(hidden: Tensor, table: Tensor, labels: np.ndarray, part: VocabularyPart) -> Tensor:
     """The summed cross entropy of the logits `hidden table^T`. Negative labels do not count."""
     if native.serves(hidden):
-        ids = labels.numpy().astype(np.int64).reshape(-1)
+        ids = labels.astype(np.int64).reshape(-1)
         return _HeadLoss.run(hidden, table, ids, part, paddle.is_grad_enabled())
-    return plain_head_loss(hidden, table, labels, part)
+    return plain_head_loss(hidden, table, to_device(labels), part)
 
 
 def plain_head_loss(hidden: Tensor, table: Tensor, labels: Tensor, part: VocabularyPart) -> Tensor:
@@ -55,8 +57,11 @@ def plain_head_loss(hidden: Tensor, table: Tensor, labels: Tensor, part: Vocabul
         return (losses * (labels >= 0).astype(losses.dtype)).sum()
 
 
-class _HeadLoss(native.KernelOp):
-    """Takes each chunk's gradients while its logits exist, so backward only scales them."""
+class _HeadLoss(KernelOp):
+    """Takes each chunk's gradients while its logits exist, so backward only scales them.
+
+    The last chunk's product for the table waits until then, and needs no buffer of its own.
+    """
 
     @staticmethod
     def forward(
@@ -68,47 +73,64 @@ class _HeadLoss(native.KernelOp):
         training: bool,
     ) -> Tensor:
         (rows, width), size = native.rows_and_width(hidden), part.size
-        native.require_shape(hidden.reshape([rows, width]), labels.size, table.shape[1])
+        flat = hidden.detach().reshape([rows, width])
+        native.require_shape(flat, labels.size, table.shape[1])
         native.require_shape(table, max(size, table.shape[0]), width)
         # Sized by the padded table, which is the same on all ranks that gather together.
         chunks = -(-rows * table.shape[0] // CHUNK_VALUES)
         step = -(-rows // chunks)
         logits = native.empty(step * size + 1)
-        d_hidden = native.empty(rows, width) if training and not hidden.stop_gradient else None
-        d_table = native.empty(*table.shape) if training and not table.stop_gradient else None
-        if d_table is not None and size < table.shape[0]:
-            d_table[size:].zero_()
+        d_hidden = native.empty(*hidden.shape) if training and not hidden.stop_gradient else None
+        trains_table = training and not table.stop_gradient
+        earlier = native.empty(*table.shape) if trains_table and step < rows else None
 
-        total, flat = 0.0, hidden.detach().reshape([rows, width])
+        total = 0.0
         for start in range(0, rows, step):
             count = min(step, rows - start)
-            chunk = flat[start : start + count]
+            chunk = _rows(flat, start, count)
             matmul(chunk, table, logits, (count, size, width), transpose_b=True)
             total += _loss_in_place(logits, labels[start : start + count], part, training)
             if d_hidden is not None:
-                matmul(logits, table, d_hidden[start : start + count], (count, width, size))
-            if d_table is not None:
-                sizes = (size, width, count)
-                matmul(logits, chunk, d_table, sizes, transpose_a=True, accumulate=start > 0)
+                matmul(logits, table, _rows(d_hidden, start, count), (count, width, size))
+            if earlier is not None and start + count < rows:
+                _table_gradient(logits, chunk, size, earlier, start > 0)
 
-        native.keep(ctx, [hidden, table])
-        ctx.d_table = native.WeightGradient(table)
-        ctx.gradients = None if d_hidden is None else d_hidden.reshape(hidden.shape), d_table
+        keep(ctx, [hidden, table])
+        ctx.d_table, ctx.size = WeightGradient(table), size
+        ctx.gradients = d_hidden, earlier, logits if trains_table else None, chunk
         return paddle.full([], total, paddle.float32)
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
-        (d_hidden, d_table), scale = ctx.gradients, d_total.item()
+        (d_hidden, earlier, d_logits, chunk), scale = ctx.gradients, d_total.item()
         del ctx.gradients
+
+        def write_table(out: Tensor, accumulate: bool) -> None:
+            if earlier is not None:
+                _scale(earlier, scale, out, accumulate)
+            scaled = _scale(chunk, scale, native.empty(*chunk.shape), False)
+            _table_gradient(d_logits, scaled, ctx.size, out, accumulate or earlier is not None)
+
         if d_hidden is not None:
             _scale(d_hidden, scale, d_hidden, False)
-        if d_table is not None:
-            d_table = ctx.d_table.write(partial(_scale, d_table, scale), spare=d_table)
-        return native.hand_back(ctx, d_hidden, d_table)
+        d_table = None if d_logits is None else ctx.d_table.write(write_table, spare=earlier)
+        return hand_back(ctx, d_hidden, d_table)
 
 
-def _scale(x: Tensor, factor: float, out: Tensor, accumulate: bool) -> None:
-    native.call("scale", x, factor, out, accumulate, int(x.size))
+def _rows(x: Tensor, start: int, count: int) -> Tensor:
+    return x if count == native.rows_and_width(x)[0] else x.flatten(0, -2)[start : start + count]
+
+
+def _table_gradient(d_logits: Tensor, chunk: Tensor, size: int, out: Tensor, add: bool) -> None:
+    if not add and size < out.shape[0]:
+        out[size:].zero_()
+    count, width = chunk.shape
+    matmul(d_logits, chunk, out, (size, width, count), transpose_a=True, accumulate=add)
+
+
+def _scale(x: Tensor, factor: float, out: Tensor, accumulate: bool) -> Tensor:
+    native.call("scale", x, factor, out, accumulate, math.prod(x.shape))
+    return out
 
 
 def log_sum_exp(tops: np.ndarray, sums: np.ndarray) -> np.ndarray:

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import math
 import os
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,9 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.machine import thread_count
 from fleetx.ops.build import BuildError, build_library
+
+_CPU = paddle.CPUPlace()
+_NUMBERS: dict[type, Any] = {bool: ctypes.c_int64, int: ctypes.c_int64, float: ctypes.c_double}
 
 
 def available() -> bool:
@@ -49,10 +51,16 @@ def _library() -> ctypes.CDLL | None:
 def call(kernel: str, *arguments: Tensor | np.ndarray | float | None) -> None:
     """Runs `fleetx_<kernel>` of csrc/cpu, and lets other Python threads run meanwhile.
 
-    Tensors and arrays become pointers, None a null pointer, ints int64 and floats doubles.
+    Contiguous tensors and arrays become pointers, None a null pointer, ints int64 and floats
+    doubles. Small models spend much of their time here, so the ops make the checks.
     """
-    function = getattr(_library(), f"fleetx_{kernel}")
-    values = [_to_c(argument) for argument in arguments]
+    function = _function(kernel)
+    if function.argtypes is None:
+        function.argtypes = [_NUMBERS.get(type(a), ctypes.c_void_p) for a in arguments]
+    values = [
+        a.data_ptr() if isinstance(a, Tensor) else _address(a) if type(a) is np.ndarray else a
+        for a in arguments
+    ]
     if in_profiler_mode():
         with RecordEvent(f"fleetx::{kernel}"):
             function(*values)
@@ -60,22 +68,18 @@ def call(kernel: str, *arguments: Tensor | np.ndarray | float | None) -> None:
         function(*values)
 
 
-def _to_c(argument: Any) -> Any:
-    if argument is None:
-        return None
-    if isinstance(argument, int):
-        return ctypes.c_int64(argument)
-    if isinstance(argument, float):
-        return ctypes.c_double(argument)
-    if isinstance(argument, np.ndarray):
-        assert argument.flags.c_contiguous
-        return ctypes.c_void_p(argument.ctypes.data)
-    assert argument.is_contiguous() and argument.dtype == paddle.float32
-    return ctypes.c_void_p(argument.data_ptr())
+@functools.cache
+def _function(kernel: str) -> Any:
+    return getattr(_library(), f"fleetx_{kernel}")
+
+
+def _address(array: np.ndarray) -> int:
+    assert array.flags.c_contiguous
+    return array.ctypes.data
 
 
 def empty(*shape: int) -> Tensor:
-    return paddle.empty(shape, paddle.float32)
+    return paddle._C_ops.empty(shape, paddle.float32, _CPU)  # a third of paddle.empty's time
 
 
 def rows_and_width(x: Tensor) -> tuple[int, int]:
@@ -85,47 +89,7 @@ def rows_and_width(x: Tensor) -> tuple[int, int]:
 
 def require_shape(tensor: Tensor | None, *shape: int) -> None:
     """Kernels trust their sizes, so a mismatch has to stop here."""
-    if tensor is not None and tuple(tensor.shape) != shape:
-        raise ValueError(f"expected a tensor of shape {shape}, got {tuple(tensor.shape)}")
-
-
-class WeightGradient:
-    """Where a backward kernel puts the gradient of a large weight.
-
-    Adding straight into the gradient of earlier micro-batches saves a buffer and a pass.
-    """
-
-    def __init__(self, weight: Tensor) -> None:
-        self.shape = tuple(weight.shape)
-        # A gathered copy must not stay alive, and a hook must see every gradient.
-        direct = weight.is_leaf and not getattr(weight, "has_gradient_hook", False)
-        self._parameter = weight if direct else None
-
-    def write(self, kernel: Callable[[Tensor, bool], object], spare: Tensor | None = None) -> Any:
-        """Calls kernel(buffer, accumulate), and returns what is left for autograd to add."""
-        if self._parameter is not None and (existing := self._parameter.grad) is not None:
-            kernel(existing, True)
-            return None
-        buffer = empty(*self.shape) if spare is None else spare
-        kernel(buffer, False)
-        return buffer
-
-
-class KernelOp(paddle.autograd.PyLayer):
-    """A differentiable op whose kernels need contiguous inputs."""
-
-    @classmethod
-    def run(cls, *arguments: Any) -> Tensor:
-        return cls.apply(*(a.contiguous() if isinstance(a, Tensor) else a for a in arguments))
-
-
-def keep(ctx: Any, inputs: list[Tensor | None], *saved: Tensor) -> None:
-    """Remembers a forward pass's tensor inputs, for `hand_back`, and what backward reads."""
-    ctx.wanted = [None if tensor is None else not tensor.stop_gradient for tensor in inputs]
-    ctx.save_for_backward(*saved)
-
-
-def hand_back(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-    """Paddle wants no entry for an input that was None, and None for a frozen one."""
-    pairs = zip(gradients, ctx.wanted, strict=True)
-    return tuple(gradient if wanted else None for gradient, wanted in pairs if wanted is not None)
+    if tensor is not None and (tuple(tensor.shape) != shape or tensor.element_size() != 4):
+        raise ValueError(
+            f"expected float32 of shape {shape}, got {tensor.dtype} of shape {tuple(tensor.shape)}"
+        )

@@ -7,6 +7,7 @@ import paddle
 from paddle import Tensor
 
 from fleetx.ops import native
+from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
 
 
 def levels_of(bits: int) -> int:
@@ -44,13 +45,13 @@ def column_abs_max(x: Tensor) -> Tensor:
     return tops
 
 
-class _FakeQuantize(native.KernelOp):
+class _FakeQuantize(KernelOp):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bound: Tensor | None, scale: Tensor, bits: int) -> Tensor:
         (rows, width), count = native.rows_and_width(x), scale.shape[0]
         native.require_shape(scale, 1 if count == 1 else width)
         ctx.bound, y = math.inf if bound is None else bound.item(), native.empty(*x.shape)
-        native.keep(ctx, [x, bound, scale], *([] if bound is None else [x]))
+        keep(ctx, [x, bound, scale], *([] if bound is None else [x]))
         levels = float(levels_of(bits))
         native.call("fake_quantize", x, scale, count, levels, ctx.bound, y, rows, width)
         return y
@@ -58,8 +59,8 @@ class _FakeQuantize(native.KernelOp):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.bound == math.inf:
-            return native.hand_back(ctx, dy, None, None)
-        (x,), (rows, width) = ctx.saved_tensor(), native.rows_and_width(dy)
+            return hand_back(ctx, dy, None, None)
+        (x,), (rows, width) = take_saved(ctx), native.rows_and_width(dy)
         dx, d_bound = native.empty(*x.shape), native.empty(width)
         native.call("clip_backward", x, dy.contiguous(), ctx.bound, dx, d_bound, rows, width)
-        return native.hand_back(ctx, dx, d_bound.sum(keepdim=True), None)
+        return hand_back(ctx, dx, d_bound.sum(keepdim=True), None)

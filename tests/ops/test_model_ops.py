@@ -121,7 +121,7 @@ def test_attention_twins_match_pytorch(attention):
 
 
 def test_embedding():
-    ids = paddle.to_tensor([[0, 10, 3, 3], [-2, 11, 3, 99]])
+    ids = np.array([[0, 10, 3, 3], [-2, 11, 3, 99]])
     assert_matches_twin(lambda table: ops.embedding(table, ids), normal(11, 19))
     assert ops.embedding(paddle.ones([11, 2]), ids).numpy()[1, :, 0].tolist() == [0, 0, 1, 0]
 
@@ -134,7 +134,7 @@ def test_head_loss(rows, size, padded, chunk_values, monkeypatch):
     labels[1::3] = -100
 
     def op(hidden, table):
-        return ops.head_loss(hidden, table, paddle.to_tensor(labels), ops.VocabularyPart(size))
+        return ops.head_loss(hidden, table, labels, ops.VocabularyPart(size))
 
     hidden, table = normal(rows, 24), normal(padded, 24, scale=0.3)
     assert_matches_twin(op, hidden, table)
@@ -150,14 +150,14 @@ def test_head_loss(rows, size, padded, chunk_values, monkeypatch):
 def test_padded_tokens_get_no_probability_and_no_gradient():
     table = paddle.concat([paddle.zeros([5, 4]), paddle.full([3, 4], 50.0)])
     table.stop_gradient = False
-    total = ops.head_loss(paddle.ones([1, 4]), table, paddle.to_tensor([2]), ops.VocabularyPart(5))
+    total = ops.head_loss(paddle.ones([1, 4]), table, np.array([2]), ops.VocabularyPart(5))
     total.backward()
     assert total.item() == pytest.approx(np.log(5))
     assert not table.grad.numpy()[5:].any()
 
 
 def test_results_do_not_depend_on_the_number_of_threads():
-    labels, part = paddle.to_tensor(rng.integers(90, size=200)), ops.VocabularyPart(90)
+    labels, part = rng.integers(90, size=200), ops.VocabularyPart(90)
 
     def op(x, weight, bias, table):
         x = ops.bias_gelu(ops.linear(x, weight), bias)

@@ -53,7 +53,8 @@ class Attention(nn.Layer):
     def _attend(self, qkv: Tensor, packed: PackedBatch | None) -> Tensor:
         (batch, length, heads, _, _), flash = qkv.shape, self.config.use_flash_attn
         if packed is None:
-            return ops.causal_attention(qkv, self._mask(heads, *np.ogrid[:batch, :length]), flash)
+            mask = self._mask(heads, np.arange(batch)[:, None], np.arange(length)[None])
+            return ops.causal_attention(qkv, mask, flash)
 
         def mask_of(tokens: np.ndarray) -> ops.DropoutMask | None:
             return self._mask(heads, packed.samples[tokens], packed.offsets[tokens])

@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "dropout.h"
-#include "matmul.h"
 #include "parallel.h"
+#include "tiles.h"
 
 namespace fleetx {
 namespace {
@@ -51,21 +51,32 @@ void forward_head(const Head& head, const float* qkv, float* out, float* log_sum
   const Packed values = pack(head.read(qkv, Head::kValue), length, dim,
                              value_buffer.reserve(packed_size(length, dim)));
   float* scores = score_buffer.reserve(kBlockQueries * stride);
+  float totals[kBlockQueries];
 
   for (Index first = 0; first < length; first += kBlockQueries) {
     const Index rows = std::min(kBlockQueries, length - first), reach = first + rows;
     multiply(head.read(qkv, Head::kQuery).from(first, 0), keys, {scores, stride}, rows, reach, dim);
     for (Index query = first; query < reach; ++query) {
       float* row = scores + (query - first) * stride;
-      const float top = row_max(row, query + 1);
-      const float total = exponentiate_row(row, query + 1, top, head.scale());
-      log_sums[head.first_row + query] = top * head.scale() + std::log(total);
-      std::fill(row + query + 1, row + round_up(reach, kLanes), 0.0f);
+      const float top = row_max(row, query + 1), scale = head.scale();
       const RowMask mask = dropout.row(head.first_row + query);
-      for (Index i = 0; i <= query; i += kLanes) store(row + i, mask.apply(load(row + i) * (1.0f / total), i));
+      Vec sums{};
+      for_each_vector(query + 1, [&](Index i, auto count) {
+        const Vec weights = first_lanes(exp((load(row + i) - top) * scale), count);
+        sums += weights;
+        store(row + i, mask.apply(weights, i));
+      });
+      for (Index i = round_up(query + 1, kLanes); i < reach; i += kLanes) store(row + i, Vec{});
+      totals[query - first] = sum_lanes(sums);
+      log_sums[head.first_row + query] = top * scale + std::log(totals[query - first]);
     }
-    multiply({scores, stride, 1}, values, {out + head.out_start + first * head.out_stride, head.out_stride},
-             rows, dim, reach);
+    const Result mixed = Result{out + head.out_start, head.out_stride}.from(first, 0);
+    multiply({scores, stride, 1}, values, mixed, rows, dim, reach);
+    for (Index row = 0; row < rows; ++row) {
+      float* to = mixed.from(row, 0).data;
+      const float factor = 1.0f / totals[row];
+      for_each_vector(dim, [&](Index i, auto count) { store(to + i, load(to + i, count) * factor, count); });
+    }
   }
 }
 

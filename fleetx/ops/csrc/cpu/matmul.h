@@ -1,45 +1,28 @@
-// Single-threaded building blocks of a matrix product, shared by the linear layers and attention.
+// The whole matrix product. Both ways to compute it add in one order, so a row's result has the
+// same bits in a batch of any size.
 #pragma once
 
-#include "simd.h"
+#include "tiles.h"
 
 namespace fleetx {
 
-// A tile of the result stays in registers while the whole depth is summed.
-constexpr int kTileRows = 6;
-constexpr int kTileVectors = kRegisters / 8;
-constexpr Index kTileCols = kTileVectors * kLanes;
+// c[rows, cols] = a[rows, depth] b[depth, cols].
+struct Product {
+  Matrix a, b;
+  Result c;
+  Index rows, cols, depth;
 
-// A matrix with one stride of 1.
-struct Matrix {
-  const float* data;
-  Index row_stride, col_stride;
-
-  Matrix from(Index row, Index col) const {
-    return {data + row * row_stride + col * col_stride, row_stride, col_stride};
+  // The depth is summed in equal stretches, each added to c in turn. Shorter ones allow wider
+  // blocks of b, which share the cost of copying a transposed a.
+  Index stretch() const {
+    const Index longest = a.col_stride == 1 ? 384 : 192;
+    return round_up(ceil_div(depth, ceil_div(depth, longest)), 16);
   }
-  Matrix transposed() const { return {data, col_stride, row_stride}; }
+  Result result_of_stretch(Index k) const { return k == 0 ? c : Result{c.data, c.row_stride, true}; }
 };
 
-// A right-hand factor, copied into contiguous panels of [depth, kTileCols].
-struct Packed {
-  const float* data;
-  Index depth;
-};
-
-struct Result {
-  float* data;
-  Index row_stride;
-  bool accumulate = false;
-  const float* bias = nullptr;  // added to every row
-};
-
-constexpr Index packed_size(Index depth, Index cols) { return depth * round_up(cols, kTileCols); }
-
-// Packs b[depth, cols] into `buffer`, which holds packed_size(depth, cols) floats.
-Packed pack(Matrix b, Index depth, Index cols, float* buffer);
-
-// c[rows, cols] = a[rows, depth] b[depth, cols]. It may use fewer rows and columns than were packed.
-void multiply(Matrix a, Packed b, Result c, Index rows, Index cols, Index depth);
+// For so few rows that reading b takes longer than the arithmetic.
+constexpr Index kFewRows = 16;
+void multiply_few_rows(const Product& product);
 
 }  // namespace fleetx

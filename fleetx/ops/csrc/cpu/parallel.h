@@ -2,6 +2,8 @@
 // gives the same bits with any number of threads.
 #pragma once
 
+#include <omp.h>
+
 #include <algorithm>
 #include <atomic>
 #include <memory>
@@ -29,17 +31,29 @@ class FlushSubnormals {
 #endif
 };
 
-// Deals out tasks by hand: the OpenMP runtime that Paddle ships is older than the loop schedules
-// that compilers now emit, and with those every thread would run every task.
+// Each thread starts on its own consecutive share of the tasks, so that one kernel after the other
+// finds the same rows in its cache, and then helps with the other shares. OpenMP's loops are no use:
+// the runtime that Paddle ships is older than the schedules that compilers now emit.
 template <class Body>
 void parallel_for(Index tasks, Body body) {
-  const Index grain = std::max<Index>(1, tasks / (16 * thread_count));
-  std::atomic<Index> next{0};
-#pragma omp parallel num_threads(thread_count) if (tasks > 1 && thread_count > 1)
+  struct alignas(64) Share {
+    std::atomic<Index> next;
+    Index stop;
+  };
+  constexpr int kMostShares = 64;
+  Share shares[kMostShares];
+  const int count = static_cast<int>(std::min<Index>({tasks, thread_count, kMostShares}));
+  for (int i = 0; i < count; ++i) {
+    shares[i].next.store(tasks * i / count, std::memory_order_relaxed);
+    shares[i].stop = tasks * (i + 1) / count;
+  }
+#pragma omp parallel num_threads(thread_count) if (count > 1)
   {
     [[maybe_unused]] FlushSubnormals flush;
-    for (Index first; (first = next.fetch_add(grain, std::memory_order_relaxed)) < tasks;) {
-      for (Index task = first; task < std::min(tasks, first + grain); ++task) body(task);
+    for (int i = 0, own = omp_get_thread_num(); i < count; ++i) {
+      Share& share = shares[(own + i) % count];
+      if (share.next.load(std::memory_order_relaxed) >= share.stop) continue;
+      for (Index task; (task = share.next.fetch_add(1, std::memory_order_relaxed)) < share.stop;) body(task);
     }
   }
 }

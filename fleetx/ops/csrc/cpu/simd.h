@@ -6,6 +6,10 @@
 #include <initializer_list>
 #include <utility>
 
+#if defined(__AVX512F__)
+#include <immintrin.h>
+#endif
+
 #define FLEETX_INLINE inline __attribute__((always_inline))
 #define FLEETX_KERNEL extern "C" __attribute__((visibility("default"))) void
 
@@ -30,16 +34,27 @@ using Lanes = std::make_integer_sequence<int, kLanes>;
 constexpr Index ceil_div(Index n, Index unit) { return (n + unit - 1) / unit; }
 constexpr Index round_up(Index n, Index unit) { return ceil_div(n, unit) * unit; }
 
+constexpr Index kLineFloats = 16;
+
+// Asks for a cache line in L2. The address need not be valid.
+FLEETX_INLINE void prefetch(const float* line) { __builtin_prefetch(line, 0, 2); }
+
 FLEETX_INLINE Vec splat(float x) { return x - Vec{}; }
 
-// Lanes from `count` on read as zero, and are not written.
+// Lanes from `count` on read as zero, and are not written. Sanitizers cannot see masked moves.
 FLEETX_INLINE Vec load(const float* from, int count = kLanes) {
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  if (!__builtin_constant_p(count)) return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#endif
   Vec v{};
   std::memcpy(&v, from, count * sizeof(float));
   return v;
 }
 
 FLEETX_INLINE void store(float* to, Vec v, int count = kLanes) {
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  if (!__builtin_constant_p(count)) return _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
+#endif
   std::memcpy(to, &v, count * sizeof(float));
 }
 
@@ -76,6 +91,13 @@ FLEETX_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, Lane...>) 
 
 FLEETX_INLINE Vec interleave_low(Vec a, Vec b) { return interleave<0>(a, b, Lanes{}); }
 FLEETX_INLINE Vec interleave_high(Vec a, Vec b) { return interleave<kLanes / 2>(a, b, Lanes{}); }
+
+// Reads `runs` runs of `length` values, and fills the rest with zeros.
+template <class Runs, class Length>
+FLEETX_INLINE void load_square(Vec (&square)[kLanes], const float* from, Index stride, Runs runs, Length length) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) square[i] = i < runs ? load(from + i * stride, length) : Vec{};
+}
 
 FLEETX_INLINE void transpose(Vec (&rows)[kLanes]) {
 #pragma GCC unroll 4

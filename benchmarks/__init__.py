@@ -1,0 +1,1 @@
+"""Timings of fleetx beside its peers. `python -m benchmarks` runs them."""

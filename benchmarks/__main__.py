@@ -1,0 +1,62 @@
+"""Races fleetx against its peers, and prints medians, ratios, memory and the share of the limit."""
+
+import argparse
+import sys
+
+from benchmarks.races import RACES, MissingDataError, Race
+from benchmarks.report import gibibytes, hardware, number, print_table
+from benchmarks.turns import take_turns
+
+COLUMNS = ["Work", "fleetx", "Peer", "Speed", "Peak GiB", "Memory", "Of the limit"]
+
+
+def run(race: Race, rounds: int | None) -> list[str]:
+    contestants = [race.own, *race.peers, *([race.limit.contestant()] if race.limit else [])]
+    results = take_turns(contestants, rounds or race.rounds)
+    own = results[race.own.name]
+    for contestant in (race.own, *race.peers):
+        result = results[contestant.name]
+        print(
+            f"  {contestant.name}: {number(result.rate)} {race.unit} ({number(min(result.rates))} "
+            f"to {number(max(result.rates))}), {gibibytes(result)} GiB",
+            file=sys.stderr,
+        )
+        if result.answer != own.answer:
+            sys.exit(f"{contestant.name} gave {result.answer}, but fleetx {own.answer}")
+    name = max((peer.name for peer in race.peers), key=lambda name: results[name].ratio_to(own))
+    peer, share = results[name], ""
+    if race.limit:
+        limit = results[race.limit.name]
+        share = (
+            f"{own.ratio_to(limit) * race.cost:.0%} of {number(limit.rate / 1e9)} {race.limit.unit}"
+        )
+    return [
+        race.title,
+        f"{number(own.rate)} {race.unit}",
+        f"{name}, {number(peer.rate)}",
+        f"{own.ratio_to(peer):.2f}x",
+        f"{gibibytes(own)} / {gibibytes(peer)}",
+        f"{own.peak_bytes / peer.peak_bytes:.2f}x",
+        share,
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=RACES, default=list(RACES))
+    parser.add_argument("--rounds", type=int, help="timed turns of each contestant")
+    options, rows = parser.parse_args(), []
+    for name in options.only:
+        try:
+            race = RACES[name]()
+        except MissingDataError as error:
+            print(f"skipping {name}: {error}", file=sys.stderr)
+            continue
+        print(race.title, file=sys.stderr)
+        rows.append(run(race, options.rounds))
+    print(f"\n{hardware()}\n")
+    print_table(COLUMNS, rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""GPT-2 small's published weights: greedy decoding, and LAMBADA. Loading is not timed."""
+
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from benchmarks.turns import end_turn
+from fleetx.common.machine import thread_count
+from fleetx.data.evaluation_sets import Passage, lambada_passages
+from fleetx.data.tokenizer import GPT2, load_tokenizer
+
+NEW_TOKENS = 64
+EXAMPLES = 500
+_EXAMPLES_PER_BATCH = 16  # as in gpt_eval_lambada
+_SUBJECTS = ["ship", "train", "doctor", "teacher", "army", "king", "letter", "storm"]
+
+
+def _prompts(batch: int) -> list[str]:
+    """Of one length, so that the peer needs no padding."""
+    return [
+        f"It was late at night when the {subject} arrived, and" for subject in _SUBJECTS[:batch]
+    ]
+
+
+def decode_fleetx(batch: int) -> None:
+    import fleetx
+    from fleetx.config.resolve import for_inference
+    from fleetx.distributed.startup import start
+    from fleetx.modules.generation import GPTGenerationModule
+
+    keys = [
+        "decode_strategy=greedy_search",
+        f"min_dec_len={NEW_TOKENS}",
+        f"max_dec_len={NEW_TOKENS}",
+    ]
+    config = for_inference(fleetx.load_config("gpt_generate", [f"Generation.{k}" for k in keys]))
+    module = GPTGenerationModule(config, start(config))
+    while True:
+        tokens = [completion.token_ids for completion in module.run(_prompts(batch), None)]
+        end_turn(batch * NEW_TOKENS, tokens)
+
+
+def decode_transformers(batch: int) -> None:
+    import torch
+
+    model, tokenizer = _their_gpt2(), load_tokenizer(GPT2)
+    while True:
+        ids = torch.tensor([ids.tolist() for ids in tokenizer.encode(_prompts(batch))])
+        tokens = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=False,
+            min_new_tokens=NEW_TOKENS,
+            max_new_tokens=NEW_TOKENS,
+        )
+        end_turn(batch * NEW_TOKENS, tokens[:, ids.shape[1] :].tolist())
+
+
+def lambada_fleetx(path: str) -> None:
+    import fleetx
+    from fleetx.config.resolve import for_inference
+    from fleetx.distributed.startup import start
+    from fleetx.modules.offline_eval import GPTEvalModule
+
+    own = _first_examples(path)
+    config = for_inference(
+        fleetx.load_config("gpt_eval_lambada", [f"Offline_Eval.eval_path={own}"])
+    )
+    module = GPTEvalModule(config, start(config))
+    module.gpt.score(lambada_examples(path)[:_EXAMPLES_PER_BATCH])
+    end_turn(0)
+    while True:
+        end_turn(EXAMPLES, module.run()["correct"])
+
+
+def lambada_transformers(path: str) -> None:
+    """Batches of like length, with logits only from the batch's first target on."""
+    import torch
+
+    model, tokenizer, own = _their_gpt2(), load_tokenizer(GPT2), _first_examples(path)
+
+    def count_correct(batch: list[Passage]) -> int:
+        rows = [torch.tensor(passage.tokens, dtype=torch.long) for passage in batch]
+        inputs = torch.nn.utils.rnn.pad_sequence([row[:-1] for row in rows], batch_first=True)
+        first = min(len(tokens) - 1 - targets for tokens, targets in batch)
+        logits = model(inputs, use_cache=False, logits_to_keep=inputs.shape[1] - first).logits
+        return sum(
+            scores[: len(row) - 1 - first][-targets:].log_softmax(1).argmax(1).equal(row[-targets:])
+            for scores, row, (_, targets) in zip(logits, rows, batch, strict=True)
+        )
+
+    count_correct(lambada_examples(path)[:_EXAMPLES_PER_BATCH])
+    end_turn(0)
+    while True:
+        passages = sorted(lambada_passages(own, tokenizer, 1024), key=lambda p: -len(p.tokens))
+        starts = range(0, EXAMPLES, _EXAMPLES_PER_BATCH)
+        end_turn(EXAMPLES, sum(count_correct(passages[i:][:_EXAMPLES_PER_BATCH]) for i in starts))
+
+
+def lambada_examples(path: str) -> list[Passage]:
+    return lambada_passages(Path(path), load_tokenizer(GPT2), 1024)[:EXAMPLES]
+
+
+def _first_examples(path: str) -> Path:
+    with Path(path).open() as lines:
+        (own := Path("examples.jsonl")).write_text("".join(islice(lines, EXAMPLES)))
+    return own
+
+
+def _their_gpt2() -> Any:
+    import torch
+    from transformers import GPT2LMHeadModel
+
+    torch.set_num_threads(thread_count())
+    torch.set_grad_enabled(False)
+    return GPT2LMHeadModel.from_pretrained(GPT2, dtype=torch.float32).eval()

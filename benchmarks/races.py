@@ -1,0 +1,108 @@
+"""Which contestants meet, and what one unit of their work costs the hardware."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks import inference, limits, optimizers, tokenizing, training
+from benchmarks.turns import PEER_ALLOCATOR, Contestant
+from fleetx.models.gpt.sizes import parameter_count, training_flops_per_token
+
+_GPT2 = training.SIZES["124M"].config()
+
+
+class MissingDataError(Exception):
+    """The race cannot run here."""
+
+
+@dataclass(frozen=True)
+class Race:
+    title: str
+    unit: str
+    own: Contestant
+    peers: list[Contestant]  # the fastest counts
+    rounds: int
+    limit: limits.Limit | None = None
+    cost: float = 0.0  # operations or bytes per unit of work
+
+
+def _own(function: Callable[..., None], **settings: Any) -> Contestant:
+    return Contestant("fleetx", function, settings)
+
+
+def _peer(name: str, function: Callable[..., None], **settings: Any) -> Contestant:
+    return Contestant(name, function, settings, PEER_ALLOCATOR)
+
+
+def _training(size: str, batch: int, length: int, dropout: float = 0.0) -> Race:
+    work = {"size": size, "batch": batch, "length": length, "dropout": dropout}
+    peers = [
+        _peer("PyTorch eager", training.train_torch, compiled=False, **work),
+        _peer("PyTorch compiled", training.train_torch, compiled=True, **work),
+    ]
+    title = f"{size} step, {batch} x {length}" + (f", dropout {dropout:g}" if dropout else "")
+    cost = training_flops_per_token(training.SIZES[size].config(), length)
+    own = _own(training.train_fleetx, **work)
+    return Race(title, "tokens/s", own, peers, 7, limits.PRODUCTS, cost)
+
+
+def _adamw() -> Race:
+    own, peer = _own(optimizers.step_fleetx), _peer("PyTorch fused", optimizers.step_torch)
+    cost = optimizers.BYTES_PER_VALUE
+    return Race("AdamW with clipping", "values/s", own, [peer], 7, limits.UPDATING, cost)
+
+
+def _decoding(batch: int) -> Race:
+    own = _own(inference.decode_fleetx, batch=batch)
+    peer = _peer("transformers", inference.decode_transformers, batch=batch)
+    cost = 4 * parameter_count(_GPT2) / batch
+    return Race(f"Decoding, batch {batch}", "tokens/s", own, [peer], 7, limits.READING, cost)
+
+
+def _lambada() -> Race:
+    path = Path(os.environ.get("FLEETX_DATA", "data"), "lambada/lambada_test.jsonl").absolute()
+    if not path.exists():
+        raise MissingDataError(f"{path} does not exist; FLEETX_DATA names the folder of data sets")
+    own = _own(inference.lambada_fleetx, path=str(path))
+    peer = _peer("transformers", inference.lambada_transformers, path=str(path))
+    head, passages = 2 * _GPT2.vocab_size * _GPT2.hidden_size, inference.lambada_examples(str(path))
+    cost = sum(
+        (len(tokens) - 1) * (training_flops_per_token(_GPT2, len(tokens)) / 3 - head)
+        + targets * head
+        for tokens, targets in passages
+    )
+    title = f"LAMBADA, {len(passages)} examples"
+    return Race(title, "examples/s", own, [peer], 3, limits.PRODUCTS, cost / len(passages))
+
+
+def _data_parallel() -> Race:
+    """Each rank has four micro-batches, and one process all eight."""
+    work = {"size": "124M", "batch": 8, "length": 128, "overrides": ["Global.micro_batch_size=1"]}
+    own = Contestant("fleetx", training.train_fleetx, work, ranks=2)
+    peer = Contestant("one process", training.train_fleetx, work)
+    cost = training_flops_per_token(_GPT2, 128)
+    return Race("124M step at dp2", "tokens/s", own, [peer], 7, limits.PRODUCTS, cost)
+
+
+def _preprocess() -> Race:
+    own = _own(tokenizing.preprocess_fleetx, megabytes=100)
+    peer = _peer("tokenizers", tokenizing.encode_tokenizers, megabytes=100)
+    return Race("preprocess, 100 MB", "MB/s", own, [peer], 3)
+
+
+RACES: dict[str, Callable[[], Race]] = {
+    "step": partial(_training, "124M", 8, 128),
+    "step-long": partial(_training, "124M", 1, 1024),
+    "dropout": partial(_training, "124M", 8, 128, 0.1),
+    "dropout-long": partial(_training, "124M", 1, 1024, 0.1),
+    "small": partial(_training, "small", 12, 64),
+    "adamw": _adamw,
+    "decode-1": partial(_decoding, 1),
+    "decode-8": partial(_decoding, 8),
+    "lambada": _lambada,
+    "dp2": _data_parallel,
+    "preprocess": _preprocess,
+}

@@ -1,0 +1,50 @@
+"""GPT-2's tokenizer over JSON Lines, made by repeating the built-in corpus."""
+
+import json
+import os
+from collections.abc import Iterator
+from itertools import cycle, islice
+from pathlib import Path
+
+from benchmarks.turns import end_turn
+from fleetx.common.hub import find_file
+from fleetx.common.machine import thread_count
+from fleetx.data.builtin import builtin_documents
+from fleetx.data.preprocess import preprocess_files
+from fleetx.data.tokenizer import GPT2, load_tokenizer
+
+_DOCUMENT_CHARACTERS = 4000  # about a web page
+_DOCUMENTS_PER_BATCH = 1000
+
+
+def preprocess_fleetx(megabytes: int) -> None:
+    """Reads the file, and writes the token files."""
+    source, tokenizer = Path("text.jsonl"), load_tokenizer(GPT2)
+    with source.open("w") as file:
+        file.writelines(json.dumps({"text": text}) + "\n" for text in _documents(megabytes))
+    end_turn(0)
+    while True:
+        counts = preprocess_files([source], "text", tokenizer, Path("tokens"))
+        end_turn(megabytes, counts.tokens - counts.documents)  # without the ends of texts
+
+
+def encode_tokenizers(megabytes: int) -> None:
+    """Has the texts in memory, and only counts their tokens."""
+    from tokenizers import Tokenizer
+
+    os.environ["RAYON_NUM_THREADS"] = str(thread_count())
+    texts, tokenizer = (
+        [*_documents(megabytes)],
+        Tokenizer.from_file(str(find_file(GPT2, "tokenizer.json"))),
+    )
+    end_turn(0)
+    while True:
+        starts = range(0, len(texts), _DOCUMENTS_PER_BATCH)
+        batches = (tokenizer.encode_batch_fast(texts[i : i + _DOCUMENTS_PER_BATCH]) for i in starts)
+        end_turn(megabytes, sum(len(encoding) for batch in batches for encoding in batch))
+
+
+def _documents(megabytes: int) -> Iterator[str]:
+    text, size = "".join(builtin_documents()), _DOCUMENT_CHARACTERS
+    pieces = (text[start : start + size] for start in range(0, len(text) - size, size))
+    return islice(cycle(pieces), megabytes * 10**6 // size)

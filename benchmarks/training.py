@@ -1,0 +1,116 @@
+"""Training steps on random tokens: fleetx's real `train`, and PyTorch."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.turns import end_turn
+from fleetx.common.machine import thread_count
+from fleetx.config.schema import ModelConfig
+
+_WARM_UP_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Size:
+    vocabulary: int
+    positions: int
+    width: int
+    layers: int
+    heads: int
+    steps_per_turn: int
+
+    def model_keys(self, dropout: float = 0.0) -> dict[str, Any]:
+        return {
+            "vocab_size": self.vocabulary,
+            "max_position_embeddings": self.positions,
+            "hidden_size": self.width,
+            "num_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "hidden_dropout_prob": dropout,
+            "attention_probs_dropout_prob": dropout,
+        }
+
+    def config(self) -> ModelConfig:
+        return ModelConfig(**self.model_keys())
+
+    def torch_model(self, dropout: float = 0.0) -> Any:
+        from benchmarks.torch_gpt import GPT
+
+        padded = -(-self.vocabulary // 64) * 64  # faster for its matrix products
+        return GPT(padded, self.positions, self.width, self.layers, self.heads, dropout)
+
+    def ends_turn(self, step: int) -> bool:
+        return step >= _WARM_UP_STEPS and step % self.steps_per_turn == 0
+
+
+SIZES = {"124M": Size(50257, 1024, 768, 12, 12, 1), "small": Size(257, 64, 128, 4, 4, 50)}
+
+
+def train_fleetx(
+    size: str,
+    batch: int,
+    length: int,
+    dropout: float = 0.0,
+    overrides: Sequence[str] = (),
+    corpus_tokens: int = 1 << 20,
+) -> None:
+    import fleetx
+    from fleetx.modules.pretrain import GPTModule
+
+    sizes, steps = SIZES[size], count()
+
+    def after_update(module: GPTModule, applied: object) -> None:
+        if sizes.ends_turn(next(steps)):
+            end_turn(sizes.steps_per_turn * batch * length)
+
+    GPTModule.after_update = after_update  # so a turn is whole rounds of the engine's loop
+    tokens, settings = Path(f"{os.getpid()}.npy"), Path(f"{os.getpid()}.yaml")  # for each rank
+    _write_tokens(tokens, sizes.vocabulary, corpus_tokens)
+    config = {
+        "Global": {"global_batch_size": batch},
+        "Engine": {"max_steps": 10**6, "save_load": {"output_dir": "out"}},
+        "Model": sizes.model_keys(dropout),
+        "Data": {"Train": {"dataset": {"input_dir": str(tokens), "max_seq_len": length}}},
+        "Optimizer": {"weight_decay": 0.1, "grad_clip": {"clip_norm": 1.0}},
+    }
+    settings.write_text(json.dumps(config))
+    fleetx.train(fleetx.load_config(settings, list(overrides)))
+
+
+def train_torch(size: str, batch: int, length: int, compiled: bool, dropout: float = 0.0) -> None:
+    import torch
+
+    from benchmarks.torch_gpt import fused_adamw
+
+    torch.set_num_threads(thread_count())
+    sizes = SIZES[size]
+    model = sizes.torch_model(dropout)
+    optimizer = fused_adamw(model.parameters())
+    forward = torch.compile(model) if compiled else model
+    for step in count(1):
+        tokens = torch.randint(sizes.vocabulary, (batch, length + 1))
+        loss = forward(tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+        if sizes.ends_turn(step):
+            end_turn(sizes.steps_per_turn * batch * length)
+
+
+def _write_tokens(path: Path, vocabulary: int, size: int) -> None:
+    """In pieces, so that writing them does not count as the run's memory."""
+    rng, piece = np.random.default_rng(0), 1 << 20
+    with path.open("wb") as file:
+        header = {"descr": "<u2", "fortran_order": False, "shape": (size,)}
+        np.lib.format.write_array_header_1_0(file, header)
+        for start in range(0, size, piece):
+            rng.integers(vocabulary, size=min(piece, size - start), dtype=np.uint16).tofile(file)

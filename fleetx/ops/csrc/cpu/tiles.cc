@@ -1,0 +1,114 @@
+#include "tiles.h"
+
+#include <algorithm>
+#include <array>
+
+namespace fleetx {
+namespace {
+
+constexpr int kStepsPerFetch = 4;
+
+template <int Rows, int Vectors>
+void tile_kernel(const Matrix& a, const float* panel, const Result& c, Index cols, Index depth) {
+  const Index row_stride = a.row_stride, col_stride = a.col_stride;
+  const float* column = a.data;
+  Vec sums[Rows][Vectors] = {};
+  const auto add_next_product = [&]() __attribute__((always_inline)) {
+    Vec right[Vectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) right[v] = load(panel + v * kLanes);
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r) {
+      const Vec left = splat(column[r * row_stride]);
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) sums[r][v] += left * right[v];
+    }
+    column += col_stride, panel += kTileCols;
+  };
+
+  // The result's lines are fetched one by one, since all at once would stall the products.
+  for (int r = 0; r < Rows && depth >= kStepsPerFetch * Vectors; ++r, depth -= kStepsPerFetch * Vectors) {
+#pragma GCC unroll 1
+    for (int v = 0; v < Vectors; ++v) {
+      __builtin_prefetch(c.data + r * c.row_stride + v * kLanes, 1);
+#pragma GCC unroll 4
+      for (int i = 0; i < kStepsPerFetch; ++i) add_next_product();
+    }
+  }
+#pragma GCC unroll 2
+  for (; depth > 0; --depth) add_next_product();
+
+  const int last = static_cast<int>(cols) - (Vectors - 1) * kLanes;
+  Result out = c;
+  if (last == kLanes) {
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r, out.data += out.row_stride) {
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) out.put(v * kLanes, sums[r][v]);
+    }
+    return;
+  }
+  Vec spilled[Rows][Vectors];  // indexing `sums` itself would move it out of the registers
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * Vectors; ++i) spilled[i / Vectors][i % Vectors] = sums[i / Vectors][i % Vectors];
+#pragma GCC unroll 1
+  for (int i = 0; i < Rows * Vectors; ++i) {
+    const int r = i / Vectors, v = i % Vectors;
+    out.from(r, 0).put(v * kLanes, spilled[r][v], v + 1 < Vectors ? kLanes : last);
+  }
+}
+
+template <int... Shape>
+constexpr auto tile_kernels(std::integer_sequence<int, Shape...>) {
+  return std::array{&tile_kernel<Shape / kTileVectors + 1, Shape % kTileVectors + 1>...};
+}
+
+constexpr auto kTileKernels = tile_kernels(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
+
+void pack_rows(Matrix b, Index depth, Index cols, Packed to) {
+  constexpr Index kRun = 4;  // rows read side by side
+  for (Index k = 0; k < depth; k += kRun) {
+    const Index height = std::min<Index>(kRun, depth - k);
+    for_each_vector(cols, [&](Index col, auto width) {
+      const float* from = b.from(k, col).data;
+      float* panel = to.at(k, col);
+      for (Index i = 0; i < height; ++i, from += b.row_stride) {
+        prefetch(from + kRun * b.row_stride);
+        store(panel + i * kTileCols, load(from, width));
+      }
+    });
+  }
+}
+
+void pack_columns(Matrix b, Index depth, Index cols, Packed to) {
+  for_each_vector(cols, [&](Index col, auto width) {
+    for_each_vector(depth, [&](Index k, auto height) {
+      Vec square[kLanes];
+      for (int i = 0; i < kLanes; ++i) prefetch(b.from(k, col + kLanes + i).data);
+      load_square(square, b.from(k, col).data, b.col_stride, width, height);
+      transpose(square);
+      float* panel = to.at(k, col);
+      for (int i = 0; i < height; ++i) store(panel + i * kTileCols, square[i]);
+    });
+  });
+}
+
+}  // namespace
+
+Packed pack(Matrix b, Index depth, Index cols, float* buffer) {
+  (b.col_stride == 1 ? pack_rows : pack_columns)(b, depth, cols, {buffer, depth});
+  return {buffer, depth};
+}
+
+void multiply(Matrix a, Packed b, Result c, Index rows, Index cols, Index depth) {
+  for (Index row = 0; row < rows; row += kTileRows) {
+    const Index height = std::min<Index>(kTileRows, rows - row);
+    for (Index col = 0; col < cols; col += kTileCols) {
+      const Index width = std::min(kTileCols, cols - col);
+      const auto kernel = kTileKernels[(height - 1) * kTileVectors + ceil_div(width, kLanes) - 1];
+      kernel(a.from(row, 0), b.data + col * b.depth, c.from(row, col), width, depth);
+    }
+  }
+}
+
+}  // namespace fleetx

@@ -1,0 +1,63 @@
+"""What the kernels' ops share with respect to Paddle's autograd."""
+
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from fleetx.ops import native
+
+
+class KernelOp(paddle.autograd.PyLayer):
+    """A differentiable op whose kernels need contiguous inputs."""
+
+    @classmethod
+    def run(cls, *arguments: Any) -> Tensor:
+        return cls.apply(*[a.contiguous() if isinstance(a, Tensor) else a for a in arguments])
+
+
+def keep(ctx: Any, inputs: list[Tensor | None], *saved: Tensor) -> None:
+    """Remembers a forward pass's tensor inputs, for `hand_back`, and what backward reads."""
+    ctx.wanted = [None if tensor is None else not tensor.stop_gradient for tensor in inputs]
+    ctx.save_for_backward(*saved)
+
+
+def take_saved(ctx: Any) -> tuple[Tensor, ...]:
+    """Paddle itself would hold every activation until the whole backward pass is over."""
+    saved = ctx.saved_tensor()
+    ctx.save_for_backward()
+    return saved
+
+
+def hand_back(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Paddle wants no entry for an input that was None, and None for a frozen one."""
+    pairs = zip(gradients, ctx.wanted, strict=True)
+    return tuple([g if wanted else None for g, wanted in pairs if wanted is not None])
+
+
+class WeightGradient:
+    """Where a backward kernel puts the gradient of a large weight.
+
+    Adding straight into the parameter's gradient, from earlier micro-batches or from another use
+    of a tied weight, saves a buffer and a pass.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        self.shape = weight.shape
+        # A gathered copy must not stay alive, and a hook must see every gradient.
+        direct = weight.is_leaf and not getattr(weight, "has_gradient_hook", False)
+        self._parameter = weight if direct else None
+
+    def write(self, kernel: Callable[[Tensor, bool], object], spare: Tensor | None = None) -> Any:
+        """Calls kernel(buffer, accumulate), and returns what is left for autograd to add."""
+        parameter = self._parameter
+        if parameter is not None and (existing := parameter.grad) is not None:
+            kernel(existing, True)
+            return None
+        buffer = native.empty(*self.shape) if spare is None else spare
+        kernel(buffer, False)
+        if parameter is None:
+            return buffer
+        parameter._copy_gradient_from(buffer)  # shares it, where setting `grad` would copy
+        return None
