@@ -11,8 +11,8 @@ COLUMNS = ["Work", "fleetx", "Peer", "Speed", "Peak GiB", "Memory", "Of the limi
 
 
 def run(race: Race, rounds: int | None) -> list[str]:
-    contestants = [race.own, *race.peers, *([race.limit.contestant()] if race.limit else [])]
-    results = take_turns(contestants, rounds or race.rounds)
+    limits = race.limit.contestants() if race.limit else []
+    results = take_turns([race.own, *race.peers, *limits], rounds or race.rounds)
     own = results[race.own.name]
     for contestant in (race.own, *race.peers):
         result = results[contestant.name]
@@ -26,7 +26,7 @@ def run(race: Race, rounds: int | None) -> list[str]:
     name = max((peer.name for peer in race.peers), key=lambda name: results[name].ratio_to(own))
     peer, share = results[name], ""
     if race.limit:
-        limit = results[race.limit.name]
+        limit = max((results[one.name] for one in limits), key=lambda result: result.rate)
         share = (
             f"{own.ratio_to(limit) * race.cost:.0%} of {number(limit.rate / 1e9)} {race.limit.unit}"
         )

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.turns import end_turn
-from fleetx.common.machine import thread_count
 from fleetx.data.evaluation_sets import Passage, lambada_passages
 from fleetx.data.tokenizer import GPT2, load_tokenizer
 
@@ -111,6 +110,5 @@ def _their_gpt2() -> Any:
     import torch
     from transformers import GPT2LMHeadModel
 
-    torch.set_num_threads(thread_count())
     torch.set_grad_enabled(False)
     return GPT2LMHeadModel.from_pretrained(GPT2, dtype=torch.float32).eval()

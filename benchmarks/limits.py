@@ -1,33 +1,39 @@
-"""What the hardware can do, as PyTorch's simplest operations show it."""
+"""What the hardware can do, as the simplest operations show it."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks.turns import PEER_ALLOCATOR, Contestant, end_turn
-from fleetx.common.machine import thread_count
+from benchmarks.turns import PEER_SETTINGS, Contestant, end_turn
 
 _SECONDS_PER_TURN = 0.5
+_SIDE = 1536
 _STREAMED_VALUES = 1 << 27  # far more than any cache holds
 
 
 @dataclass(frozen=True)
 class Limit:
-    name: str
-    unit: str  # 1e9 of what `measure` counts, per second
-    measure: Callable[[], None]
+    unit: str  # 1e9 of what is counted, per second
+    measures: list[Callable[[], None]]  # the fastest counts
 
-    def contestant(self) -> Contestant:
-        huge_pages = {"THP_MEM_ALLOC_ENABLE": "1"}
-        return Contestant(self.name, self.measure, environment=PEER_ALLOCATOR | huge_pages)
+    def contestants(self) -> list[Contestant]:
+        return [Contestant(f.__name__, f, environment=PEER_SETTINGS) for f in self.measures]
 
 
-def multiply() -> None:
+def multiply_torch() -> None:
     import torch
 
-    size = 2000  # no power of two, whose rows would share cache sets
-    a, b, c = torch.randn(3, size, size)
-    _repeat(lambda: torch.mm(a, b, out=c), 2 * size**3)
+    a, b, c = torch.randn(3, _SIDE, _SIDE)
+    _repeat(lambda: torch.mm(a, b, out=c), 2 * _SIDE**3)
+
+
+def multiply_fleetx() -> None:
+    import paddle
+
+    from fleetx.ops.linear import matmul
+
+    a, b, c = paddle.randn([3, _SIDE, _SIDE])
+    _repeat(lambda: matmul(a, b, c, (_SIDE, _SIDE, _SIDE)), 2 * _SIDE**3)
 
 
 def read() -> None:
@@ -45,9 +51,6 @@ def update() -> None:
 
 
 def _repeat(operation: Callable[[], object], work: int) -> None:
-    import torch
-
-    torch.set_num_threads(thread_count())
     while True:
         stop, done = time.perf_counter() + _SECONDS_PER_TURN, 0
         while time.perf_counter() < stop:
@@ -56,6 +59,6 @@ def _repeat(operation: Callable[[], object], work: int) -> None:
         end_turn(done)
 
 
-PRODUCTS = Limit("matrix product", "GFLOP/s", multiply)
-READING = Limit("reading memory", "GB/s", read)
-UPDATING = Limit("updating memory", "GB/s", update)
+PRODUCTS = Limit("GFLOP/s", [multiply_torch, multiply_fleetx])
+READING = Limit("GB/s", [read])
+UPDATING = Limit("GB/s", [update])

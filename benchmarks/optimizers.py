@@ -4,7 +4,6 @@ import math
 
 from benchmarks.training import SIZES
 from benchmarks.turns import end_turn
-from fleetx.common.machine import thread_count
 
 _STEPS_PER_TURN = 5
 # Each value's gradient is read for the norm. Then four values are read, and three are written.
@@ -37,7 +36,6 @@ def step_torch() -> None:
 
     from benchmarks.torch_gpt import fused_adamw
 
-    torch.set_num_threads(thread_count())
     weights = list(SIZES["124M"].torch_model().parameters())
     optimizer = fused_adamw(weights)
     for weight in weights:

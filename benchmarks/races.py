@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import inference, limits, optimizers, tokenizing, training
-from benchmarks.turns import PEER_ALLOCATOR, Contestant
+from benchmarks.turns import PEER_SETTINGS, Contestant
 from fleetx.models.gpt.sizes import parameter_count, training_flops_per_token
 
 _GPT2 = training.SIZES["124M"].config()
@@ -34,7 +34,7 @@ def _own(function: Callable[..., None], **settings: Any) -> Contestant:
 
 
 def _peer(name: str, function: Callable[..., None], **settings: Any) -> Contestant:
-    return Contestant(name, function, settings, PEER_ALLOCATOR)
+    return Contestant(name, function, settings, PEER_SETTINGS)
 
 
 def _training(size: str, batch: int, length: int, dropout: float = 0.0) -> Race:

@@ -1,14 +1,12 @@
 """GPT-2's tokenizer over JSON Lines, made by repeating the built-in corpus."""
 
 import json
-import os
 from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
 
 from benchmarks.turns import end_turn
 from fleetx.common.hub import find_file
-from fleetx.common.machine import thread_count
 from fleetx.data.builtin import builtin_documents
 from fleetx.data.preprocess import preprocess_files
 from fleetx.data.tokenizer import GPT2, load_tokenizer
@@ -32,7 +30,6 @@ def encode_tokenizers(megabytes: int) -> None:
     """Has the texts in memory, and only counts their tokens."""
     from tokenizers import Tokenizer
 
-    os.environ["RAYON_NUM_THREADS"] = str(thread_count())
     texts, tokenizer = (
         [*_documents(megabytes)],
         Tokenizer.from_file(str(find_file(GPT2, "tokenizer.json"))),

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from benchmarks.turns import end_turn
-from fleetx.common.machine import thread_count
 from fleetx.config.schema import ModelConfig
 
 _WARM_UP_STEPS = 2
@@ -89,7 +88,6 @@ def train_torch(size: str, batch: int, length: int, compiled: bool, dropout: flo
 
     from benchmarks.torch_gpt import fused_adamw
 
-    torch.set_num_threads(thread_count())
     sizes = SIZES[size]
     model = sizes.torch_model(dropout)
     optimizer = fused_adamw(model.parameters())

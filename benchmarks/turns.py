@@ -19,11 +19,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from fleetx.common.machine import hush_paddle_import, peak_resident_bytes
+from fleetx.common.machine import hush_paddle_import, peak_resident_bytes, thread_count
 
 ROOT = Path(__file__).resolve().parents[1]
 # fleetx makes these settings for itself.
-PEER_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
+PEER_SETTINGS = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
+    "OMP_NUM_THREADS": str(thread_count()),
+    "RAYON_NUM_THREADS": str(thread_count()),
+}
 _SETTLE_SECONDS = 0.25  # idle OpenMP threads spin for 0.2 s before they sleep
 _ENVIRONMENT = dict(os.environ)  # before an import of Paddle limits it to one thread
 hush_paddle_import()

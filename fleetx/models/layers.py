@@ -149,7 +149,7 @@ class TiedEmbedding(nn.Layer):
     def logits(self, hidden: Tensor) -> np.ndarray:
         """[rows, width] to [rows, tokens], on every rank."""
         parts = self.layout.mp.gather(ops.head_logits(hidden, self.weight)).numpy()
-        return np.concatenate(parts, axis=1)[:, : self.size]
+        return parts.swapaxes(0, 1).reshape(hidden.shape[0], -1)[:, : self.size]
 
     def scores(self, hidden: Tensor, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         _require_below(labels, self.size, "label")

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
+from fleetx import ops
 from fleetx.checkpoint.source import load_shards
 from fleetx.common.console import log
 from fleetx.config import Config
@@ -70,12 +71,18 @@ class TrainedGPT:
         self._cache = KeyValueCache(lengths, further_tokens)
         last = np.arange(len(prompts)) * inputs.shape[1] + lengths - 1
         with self._running() as model:
-            return self._logits(rows_at(model(model.embed(inputs), context=self._cache), last))
+            blocks = partial(model, context=self._cache)
+            hidden = blocks(model.embed(inputs))
+            self._blocks = ops.Replay(blocks, [*model.parameters(), *self._cache.stores.values()])
+            return self._logits(rows_at(hidden, last))
 
     def advance(self, parents: list[int], tokens: list[int]) -> Logits:
         with self._running() as model:
-            hidden = model.embed(np.array(tokens)[:, None], self._cache.extend(parents))
-            return self._logits(model(hidden, context=self._cache).squeeze(1))
+            cache = self._cache
+            hidden = model.embed(np.array(tokens)[:, None], cache.extend(parents))
+            if self._layout.mp.size > 1:  # its sums in place are no kernels
+                return self._logits(model(hidden, context=cache).squeeze(1))
+            return self._logits(self._blocks(hidden, cache.table, cache.lengths).squeeze(1))
 
     def _logits(self, hidden: Tensor) -> Logits:
         # Some models have rows for ids that the tokenizer lacks.

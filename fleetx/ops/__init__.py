@@ -13,10 +13,13 @@ from fleetx.ops.layer_norm import layer_norm
 from fleetx.ops.linear import linear
 from fleetx.ops.loss import VocabularyPart, head_loss
 from fleetx.ops.quantize import column_abs_max, fake_quantize
+from fleetx.ops.replay import Replay
 from fleetx.ops.scores import head_logits, head_scores
+from fleetx.ops.transfer import to_device
 
 __all__ = [
     "DropoutMask",
+    "Replay",
     "VocabularyPart",
     "bias_gelu",
     "cached_attention",
@@ -31,4 +34,5 @@ __all__ = [
     "layer_norm",
     "linear",
     "packed_attention",
+    "to_device",
 ]

@@ -10,7 +10,9 @@ from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
 
 
 def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
-    return _BiasGelu.run(x, bias) if native.serves(x) else plain_bias_gelu(x, bias)
+    if native.serves(x):
+        return _BiasGelu.run_remakeable(x, bias)
+    return plain_bias_gelu(x, bias)
 
 
 def plain_bias_gelu(x: Tensor, bias: Tensor) -> Tensor:

@@ -39,25 +39,28 @@ class _Linear(KernelOp):
         (rows, inputs), outputs = native.rows_and_width(x), weight.shape[1]
         native.require_shape(weight, inputs, outputs)
         native.require_shape(bias, outputs)
-        keep(ctx, [x, weight, bias], x, weight)
-        ctx.d_weight = WeightGradient(weight)
+        ctx.d_weight, ctx.remake = WeightGradient(weight), getattr(x, "remake", None)
+        needs_x = not weight.stop_gradient and ctx.remake is None
+        keep(ctx, [x, weight, bias], weight, *([x] if needs_x else []))
         y = native.empty(*x.shape[:-1], outputs)
         return matmul(x, weight, y, (rows, outputs, inputs), bias=bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), dy = take_saved(ctx), dy.contiguous()
-        (rows, inputs), outputs = native.rows_and_width(x), weight.shape[1]
+        (weight, *kept), remake, dy = take_saved(ctx), ctx.remake, dy.contiguous()
+        del ctx.remake
+        (rows, outputs), inputs = native.rows_and_width(dy), weight.shape[0]
         wants_x, wants_weight, wants_bias = ctx.wanted
         dx = d_weight = d_bias = None
-        if wants_x:
-            dx = native.empty(*x.shape)
-            matmul(dy, weight, dx, (rows, inputs, outputs), transpose_b=True)
         if wants_weight:
-            sizes = (inputs, outputs, rows)
+            x, sizes = kept.pop() if kept else remake(), (inputs, outputs, rows)
             d_weight = ctx.d_weight.write(
                 lambda out, add: matmul(x, dy, out, sizes, transpose_a=True, accumulate=add)
             )
+            x = None  # so that dx can take its place
+        if wants_x:
+            dx = native.empty(*dy.shape[:-1], inputs)
+            matmul(dy, weight, dx, (rows, inputs, outputs), transpose_b=True)
         if wants_bias:
             d_bias = native.empty(outputs)
             native.call("dropout_add_backward", dy, None, d_bias, None, 0.0, rows, outputs)

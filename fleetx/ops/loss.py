@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor
 
 from fleetx.ops import native
+from fleetx.ops.buffers import recycled
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep
 from fleetx.ops.linear import matmul
 from fleetx.ops.transfer import to_device
@@ -79,10 +80,10 @@ class _HeadLoss(KernelOp):
         # Sized by the padded table, which is the same on all ranks that gather together.
         chunks = -(-rows * table.shape[0] // CHUNK_VALUES)
         step = -(-rows // chunks)
-        logits = native.empty(step * size + 1)
+        logits = recycled(step * size + 1)
         d_hidden = native.empty(*hidden.shape) if training and not hidden.stop_gradient else None
         trains_table = training and not table.stop_gradient
-        earlier = native.empty(*table.shape) if trains_table and step < rows else None
+        earlier = recycled(*table.shape) if trains_table and step < rows else None
 
         total = 0.0
         for start in range(0, rows, step):
@@ -113,8 +114,10 @@ class _HeadLoss(KernelOp):
 
         if d_hidden is not None:
             _scale(d_hidden, scale, d_hidden, False)
-        d_table = None if d_logits is None else ctx.d_table.write(write_table, spare=earlier)
-        return hand_back(ctx, d_hidden, d_table)
+        if d_logits is None:
+            return hand_back(ctx, d_hidden, None)
+        allocate = recycled if earlier is None else lambda *shape: earlier
+        return hand_back(ctx, d_hidden, ctx.d_table.write(write_table, allocate))
 
 
 def _rows(x: Tensor, start: int, count: int) -> Tensor:

@@ -4,6 +4,9 @@ import ctypes
 import functools
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,18 @@ from fleetx.ops.build import BuildError, build_library
 
 _CPU = paddle.CPUPlace()
 _NUMBERS: dict[type, Any] = {bool: ctypes.c_int64, int: ctypes.c_int64, float: ctypes.c_double}
+
+
+@dataclass
+class Recording:
+    """What `call` and `empty` did. See replay.py."""
+
+    calls: list[tuple[Any, list[Any]]] = field(default_factory=list)
+    arguments: list[Any] = field(default_factory=list)
+    buffers: list[Tensor] = field(default_factory=list)
+
+
+_recording: Recording | None = None
 
 
 def available() -> bool:
@@ -61,6 +76,9 @@ def call(kernel: str, *arguments: Tensor | np.ndarray | float | None) -> None:
         a.data_ptr() if isinstance(a, Tensor) else _address(a) if type(a) is np.ndarray else a
         for a in arguments
     ]
+    if _recording:
+        _recording.calls.append((function, values))
+        _recording.arguments += arguments
     if in_profiler_mode():
         with RecordEvent(f"fleetx::{kernel}"):
             function(*values)
@@ -79,7 +97,20 @@ def _address(array: np.ndarray) -> int:
 
 
 def empty(*shape: int) -> Tensor:
-    return paddle._C_ops.empty(shape, paddle.float32, _CPU)  # a third of paddle.empty's time
+    buffer = paddle._C_ops.empty(shape, paddle.float32, _CPU)  # a third of paddle.empty's time
+    if _recording:
+        _recording.buffers.append(buffer)
+    return buffer
+
+
+@contextmanager
+def recording() -> Iterator[Recording]:
+    global _recording
+    _recording = Recording()
+    try:
+        yield _recording
+    finally:
+        _recording = None
 
 
 def rows_and_width(x: Tensor) -> tuple[int, int]:

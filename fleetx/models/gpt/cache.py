@@ -7,6 +7,8 @@ from paddle import Tensor
 
 from fleetx import ops
 
+_TABLE_STEP = 128  # columns; a pass can be replayed for as long as the table keeps its shape
+
 
 class KeyValueCache:
     """Each token takes the next free slot, and a table lists each sequence's slots.
@@ -16,26 +18,29 @@ class KeyValueCache:
 
     def __init__(self, prompt_lengths: list[int], further_tokens: int) -> None:
         """The first pass holds the prompts, padded at their ends to the longest."""
-        self._lengths = np.array(prompt_lengths, np.int64)
+        self.lengths = np.array(prompt_lengths, np.int64)
         self._used = len(prompt_lengths) * max(prompt_lengths)
         self._capacity = self._used + further_tokens
-        self._table = np.arange(self._used, dtype=np.int64).reshape(len(prompt_lengths), -1)
-        self._stores: dict[str, Tensor] = {}
+        self.table = np.arange(self._used, dtype=np.int64).reshape(len(prompt_lengths), -1)
+        self.stores: dict[str, Tensor] = {}
 
     def extend(self, parents: list[int]) -> NDArray[np.int64]:
         """In the next pass, sequence i adds a token to `parents[i]`. Returns their positions."""
-        positions, rows = self._lengths[parents], np.arange(len(parents))
-        table = np.zeros((len(parents), positions.max() + 1), np.int64)
-        table[:, :-1] = self._table[parents, : positions.max()]
+        positions, rows = self.lengths[parents], np.arange(len(parents))
+        if self._used + len(parents) > self._capacity:
+            raise ValueError("the cache is full")
+        longest = positions.max()
+        table = np.zeros((len(parents), (longest // _TABLE_STEP + 1) * _TABLE_STEP), np.int64)
+        table[:, :longest] = self.table[parents, :longest]
         table[rows, positions] = self._used + rows
-        self._table, self._lengths, self._used = table, positions + 1, self._used + len(parents)
+        self.table, self.lengths, self._used = table, positions + 1, self._used + len(parents)
         return positions[:, None]
 
     def attend(self, layer: str, qkv: Tensor, flash: bool) -> Tensor:
-        if layer in self._stores:
-            return ops.cached_attention(qkv, self._stores[layer], self._table, self._lengths)
+        if layer in self.stores:
+            return ops.cached_attention(qkv, self.stores[layer], self.table, self.lengths)
         _, _, heads, _, dim = qkv.shape
-        self._stores[layer] = paddle.zeros([self._capacity, heads, 2, dim], qkv.dtype)
+        self.stores[layer] = paddle.zeros([self._capacity, heads, 2, dim], qkv.dtype)
         known = qkv[:, :, :, 1:].contiguous().flatten(0, 1)
-        paddle.assign(known, self._stores[layer][: self._used])
+        paddle.assign(known, self.stores[layer][: self._used])
         return ops.causal_attention(qkv, None, flash)

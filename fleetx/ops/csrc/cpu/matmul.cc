@@ -54,12 +54,6 @@ void multiply_part(const Product& p) {
   }
 }
 
-// The start and the length of one of `count` nearly equal shares, in whole units.
-std::pair<Index, Index> share(Index size, Index unit, Index number, Index count) {
-  const Index units = ceil_div(size, unit), start = units * number / count * unit;
-  return {start, std::min(size, units * (number + 1) / count * unit) - start};
-}
-
 // Threads share nothing: each packs for its own part of c.
 void multiply_in_parts(const Product& p) {
   static const Index floats = block_floats();

@@ -1,81 +1,98 @@
 // Decoding's product. It reads the right factor once and in place, kLanes runs side by side.
+#include <numeric>
+
 #include "matmul.h"
 #include "parallel.h"
 
 namespace fleetx {
 namespace {
 
-constexpr Index kAhead = 8 * kLineFloats;  // along each run
+constexpr Index kAhead = 8 * kLineFloats, kColsPerTask = 384;
 
-// Adds a[:, k : k + depth] square to one vector of each row's sums.
-template <class Count>
-FLEETX_INLINE void add_square(const Product& p, Index k, Count depth, const Vec (&square)[kLanes], Vec* sums) {
+// How far a prefetch lies from place `at` of a run: further on, or in the next kLanes runs.
+Index lead(Index at, Index length, Index stride) {
+  return at + kAhead < length ? kAhead : kAhead - length + kLanes * stride;
+}
+
+// Adds a[:, k : k + height] b[k : k + height, col : col + width] to one vector for each row.
+template <bool ByColumns, class Height, class Width>
+FLEETX_INLINE void multiply_square(const Product& p, Index k, Index col, Height height, Width width, Index ahead,
+                                   Vec* sums) {
+  const float* from = p.b.from(k, col).data;
+  const Index stride = ByColumns ? p.b.col_stride : p.b.row_stride;
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) prefetch(from + i * stride + ahead);
+  Vec square[kLanes];
+  if constexpr (ByColumns) {
+    load_square(square, from, stride, width, height);
+    transpose(square);
+  } else {
+    load_square(square, from, stride, height, width);
+  }
   for (Index row = 0; row < p.rows; ++row) {
     const float* left = p.a.from(row, k).data;
     Vec sum = sums[row];
 #pragma GCC unroll 16
-    for (int i = 0; i < depth; ++i) sum += splat(left[i]) * square[i];
+    for (int i = 0; i < height; ++i) sum += splat(left[i]) * square[i];
     sums[row] = sum;
   }
 }
 
-void put_sums(const Product& p, Index k, Index col, int count, Vec* sums) {
-  for (Index row = 0; row < p.rows; ++row) {
-    p.result_of_stretch(k).from(row, 0).put(col, sums[row], count);
-    sums[row] = Vec{};
-  }
+void put_sums(const Product& p, Index k, Index col, int count, const Vec* sums) {
+  for (Index row = 0; row < p.rows; ++row) p.result_of_stretch(k).from(row, 0).put(col, sums[row], count);
 }
 
-FLEETX_INLINE void prefetch_square(const float* data, Index stride) {
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) prefetch(data + i * stride);
-}
-
-void along_rows(const Product& p, Index first, Index cols) {
+// Tasks take stretches of the depth, and so long runs. They divide columns only to feed more threads.
+void along_rows(const Product& p) {
   static thread_local Scratch scratch;
-  const Index size = ceil_div(cols, kLanes) * p.rows, stretch = p.stretch(), stride = p.b.row_stride;
-  Vec* sums = reinterpret_cast<Vec*>(scratch.reserve(size * kLanes));
-  std::fill_n(sums, size, Vec{});
-  for (Index start = 0; start < p.depth; start += stretch) {
+  const Index stretch = p.stretch(), stretches = ceil_div(p.depth, stretch), stride = p.b.row_stride;
+  const Index vectors = ceil_div(p.cols, kLanes);
+  const Index across = std::min<Index>(vectors, thread_count / std::gcd(stretches, thread_count));
+  Vec* const partials = reinterpret_cast<Vec*>(scratch.reserve(stretches * vectors * p.rows * kLanes));
+  const auto sums_at = [&](Index k, Index col) { return partials + (k / stretch * vectors + col / kLanes) * p.rows; };
+
+  parallel_for(stretches * across, [&](Index task) {
+    const Index start = task / across * stretch;
+    const Span cols = share(p.cols, kLanes, task % across, across);
+    Vec* const sums = sums_at(start, cols.first);
+    std::fill_n(sums, ceil_div(cols.count, kLanes) * p.rows, Vec{});
     for_each_vector(std::min(stretch, p.depth - start), [&](Index k, auto height) {
-      for_each_vector(cols, [&](Index col, auto width) {
-        const float* from = p.b.from(start + k, first + col).data;
-        prefetch_square(col + kAhead < cols ? from + kAhead : from + kAhead - cols + kLanes * stride, stride);
-        Vec square[kLanes];
-        load_square(square, from, stride, height, width);
-        add_square(p, start + k, height, square, sums + col / kLanes * p.rows);
+      for_each_vector(cols.count, [&](Index col, auto width) {
+        multiply_square<false>(p, start + k, cols.first + col, height, width, lead(col, cols.count, stride),
+                               sums + col / kLanes * p.rows);
       });
     });
-    for_each_vector(cols, [&](Index col, auto width) { put_sums(p, start, first + col, width, sums + col / kLanes * p.rows); });
-  }
+  });
+  parallel_for(ceil_div(p.cols, kColsPerTask), [&](Index task) {
+    const Index first = task * kColsPerTask;
+    for (Index k = 0; k < p.depth; k += stretch) {
+      const Vec* sums = sums_at(k, first);
+      for_each_vector(std::min(kColsPerTask, p.cols - first), [&](Index col, auto width) {
+        put_sums(p, k, first + col, width, sums + col / kLanes * p.rows);
+      });
+    }
+  });
 }
 
-void along_columns(const Product& p, Index first, Index cols) {
+void along_columns(const Product& p) {
   const Index stretch = p.stretch(), stride = p.b.col_stride;
-  Vec sums[kFewRows] = {};
-  for_each_vector(cols, [&](Index col, auto width) {
-    for (Index start = 0; start < p.depth; start += stretch) {
-      for_each_vector(std::min(stretch, p.depth - start), [&](Index k, auto height) {
-        const float* from = p.b.from(start + k, first + col).data;
-        prefetch_square(start + k + kAhead < p.depth ? from + kAhead : from + kAhead - p.depth + kLanes * stride, stride);
-        Vec square[kLanes];
-        load_square(square, from, stride, width, height);
-        transpose(square);
-        add_square(p, start + k, height, square, sums);
-      });
-      put_sums(p, start, first + col, width, sums);
-    }
+  parallel_for(ceil_div(p.cols, kColsPerTask), [&](Index task) {
+    const Index first = task * kColsPerTask;
+    for_each_vector(std::min(kColsPerTask, p.cols - first), [&](Index col, auto width) {
+      for (Index start = 0; start < p.depth; start += stretch) {
+        Vec sums[kFewRows];
+        std::fill_n(sums, p.rows, Vec{});
+        for_each_vector(std::min(stretch, p.depth - start), [&](Index k, auto height) {
+          multiply_square<true>(p, start + k, first + col, height, width, lead(start + k, p.depth, stride), sums);
+        });
+        put_sums(p, start, first + col, width, sums);
+      }
+    });
   });
 }
 
 }  // namespace
 
-void multiply_few_rows(const Product& p) {
-  const bool by_rows = p.b.col_stride == 1;
-  const Index parts = round_up(ceil_div(p.cols, 2048), thread_count), width = round_up(ceil_div(p.cols, parts), 16);
-  parallel_for(ceil_div(p.cols, width), [&](Index part) {
-    (by_rows ? along_rows : along_columns)(p, part * width, std::min(width, p.cols - part * width));
-  });
-}
+void multiply_few_rows(const Product& product) { (product.b.col_stride == 1 ? along_rows : along_columns)(product); }
 
 }  // namespace fleetx

@@ -51,11 +51,21 @@ void parallel_for(Index tasks, Body body) {
   {
     [[maybe_unused]] FlushSubnormals flush;
     for (int i = 0, own = omp_get_thread_num(); i < count; ++i) {
-      Share& share = shares[(own + i) % count];
-      if (share.next.load(std::memory_order_relaxed) >= share.stop) continue;
-      for (Index task; (task = share.next.fetch_add(1, std::memory_order_relaxed)) < share.stop;) body(task);
+      Share& open = shares[(own + i) % count];
+      if (open.next.load(std::memory_order_relaxed) >= open.stop) continue;
+      for (Index task; (task = open.next.fetch_add(1, std::memory_order_relaxed)) < open.stop;) body(task);
     }
   }
+}
+
+struct Span {
+  Index first, count;
+};
+
+// One of `shares` nearly equal parts of [0, size), in whole units.
+inline Span share(Index size, Index unit, Index number, Index shares) {
+  const Index units = ceil_div(size, unit), first = units * number / shares * unit;
+  return {first, std::min(size, units * (number + 1) / shares * unit) - first};
 }
 
 // An aligned buffer that only grows. Declare it thread_local to reuse it between calls.
