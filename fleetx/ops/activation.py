@@ -1,5 +1,6 @@
 """Bias and tanh GELU in one pass."""
 
+import math
 from typing import Any
 
 import paddle.nn.functional as F
@@ -8,11 +9,17 @@ from paddle import Tensor
 from fleetx.ops import native
 from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
 
+REMADE_VALUES = 1 << 20
+
 
 def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
-    if native.serves(x):
-        return _BiasGelu.run_remakeable(x, bias)
-    return plain_bias_gelu(x, bias)
+    if not native.serves(x):
+        return plain_bias_gelu(x, bias)
+    y = _BiasGelu.run(x, bias)
+    if math.prod(y.shape) >= REMADE_VALUES and not y.stop_gradient:
+        # `linear` keeps this instead of y, which is a quarter of a block's activations.
+        y.remake = lambda: _BiasGelu.run(x.detach(), bias.detach())
+    return y
 
 
 def plain_bias_gelu(x: Tensor, bias: Tensor) -> Tensor:

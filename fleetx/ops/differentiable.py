@@ -1,6 +1,5 @@
 """What the kernels' ops share with respect to Paddle's autograd."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +8,6 @@ from paddle import Tensor
 
 from fleetx.ops import native
 
-REMADE_VALUES = 1 << 19
-
 
 class KernelOp(paddle.autograd.PyLayer):
     """A differentiable op whose kernels need contiguous inputs."""
@@ -18,17 +15,6 @@ class KernelOp(paddle.autograd.PyLayer):
     @classmethod
     def run(cls, *arguments: Any) -> Tensor:
         return cls.apply(*[a.contiguous() if isinstance(a, Tensor) else a for a in arguments])
-
-    @classmethod
-    def run_remakeable(cls, *arguments: Any) -> Tensor:
-        """A linear layer then keeps, instead of a large result, the means to make it again.
-
-        For GELU and the norms that costs a hundredth of a step, and saves 3/8 of the activations.
-        """
-        y = cls.run(*arguments)
-        if not y.stop_gradient and math.prod(y.shape) >= REMADE_VALUES:
-            y.remake = paddle.no_grad()(lambda: cls.run(*arguments))
-        return y
 
 
 def keep(ctx: Any, inputs: list[Tensor | None], *saved: Tensor) -> None:
@@ -63,17 +49,13 @@ class WeightGradient:
         direct = weight.is_leaf and not getattr(weight, "has_gradient_hook", False)
         self._parameter = weight if direct else None
 
-    def write(
-        self,
-        kernel: Callable[[Tensor, bool], object],
-        allocate: Callable[..., Tensor] = native.empty,
-    ) -> Any:
+    def write(self, kernel: Callable[[Tensor, bool], object], spare: Tensor | None = None) -> Any:
         """Calls kernel(buffer, accumulate), and returns what is left for autograd to add."""
         parameter = self._parameter
         if parameter is not None and (existing := parameter.grad) is not None:
             kernel(existing, True)
             return None
-        buffer = allocate(*self.shape)
+        buffer = native.empty(*self.shape) if spare is None else spare
         kernel(buffer, False)
         if parameter is None:
             return buffer

@@ -13,7 +13,7 @@ EPSILON = 1e-5
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if native.serves(x):
-        return _LayerNorm.run_remakeable(x, weight, bias)
+        return _LayerNorm.run(x, weight, bias)
     return plain_layer_norm(x, weight, bias)
 
 

@@ -10,7 +10,6 @@ import paddle
 from paddle import Tensor
 
 from fleetx.ops import native
-from fleetx.ops.buffers import recycled
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep
 from fleetx.ops.linear import matmul
 from fleetx.ops.transfer import to_device
@@ -80,10 +79,10 @@ class _HeadLoss(KernelOp):
         # Sized by the padded table, which is the same on all ranks that gather together.
         chunks = -(-rows * table.shape[0] // CHUNK_VALUES)
         step = -(-rows // chunks)
-        logits = recycled(step * size + 1)
+        logits = native.empty(step * size + 1)
         d_hidden = native.empty(*hidden.shape) if training and not hidden.stop_gradient else None
         trains_table = training and not table.stop_gradient
-        earlier = recycled(*table.shape) if trains_table and step < rows else None
+        earlier = native.empty(*table.shape) if trains_table and step < rows else None
 
         total = 0.0
         for start in range(0, rows, step):
@@ -114,10 +113,8 @@ class _HeadLoss(KernelOp):
 
         if d_hidden is not None:
             _scale(d_hidden, scale, d_hidden, False)
-        if d_logits is None:
-            return hand_back(ctx, d_hidden, None)
-        allocate = recycled if earlier is None else lambda *shape: earlier
-        return hand_back(ctx, d_hidden, ctx.d_table.write(write_table, allocate))
+        d_table = None if d_logits is None else ctx.d_table.write(write_table, spare=earlier)
+        return hand_back(ctx, d_hidden, d_table)
 
 
 def _rows(x: Tensor, start: int, count: int) -> Tensor:

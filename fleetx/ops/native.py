@@ -21,6 +21,7 @@ from fleetx.common.errors import InputError
 from fleetx.common.machine import thread_count
 from fleetx.ops.build import BuildError, build_library
 
+_LARGE, _LINE = 1 << 19, 16  # values in a large tensor, and in a cache line
 _CPU = paddle.CPUPlace()
 _NUMBERS: dict[type, Any] = {bool: ctypes.c_int64, int: ctypes.c_int64, float: ctypes.c_double}
 
@@ -97,7 +98,13 @@ def _address(array: np.ndarray) -> int:
 
 
 def empty(*shape: int) -> Tensor:
-    buffer = paddle._C_ops.empty(shape, paddle.float32, _CPU)  # a third of paddle.empty's time
+    if (size := math.prod(shape)) < _LARGE:
+        buffer = paddle._C_ops.empty(shape, paddle.float32, _CPU)  # a third of paddle.empty's time
+    else:
+        # Paddle asks for page-aligned blocks, and glibc cannot put one where another just was.
+        values = np.empty(size + _LINE, np.float32)
+        skip = -values.ctypes.data // 4 % _LINE
+        buffer = paddle.from_dlpack(values[skip : skip + size].reshape(shape))
     if _recording:
         _recording.buffers.append(buffer)
     return buffer
