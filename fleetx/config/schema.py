@@ -330,7 +330,9 @@ class OptimizerConfig(Section):
     epsilon: Positive = key(1e-8, "Added to Adam's denominator.")
     momentum: BelowOne = key(0.0, "For SGD, which holds no state while this is 0.")
     multi_precision: bool = key(True, f"{NO_EFFECT} 16-bit weights always have float32 masters.")
-    tensor_fusion: bool = key(False, f"{NO_EFFECT} One call always updates all tensors.")
+    tensor_fusion: bool = key(
+        False, "Ranks sum all gradients in buckets of 8M values, and not only the small ones."
+    )
     lr: ScheduleConfig = ScheduleConfig()
     grad_clip: ClipConfig | None = None
 
@@ -341,9 +343,13 @@ class ShardingConfig(Section):
         1, "1 divides the optimizer state, 2 also the gradients, 3 also the weights."
     )
     sharding_offload: bool = key(False, "Must be false: state stays on the device.")
-    reduce_overlap: bool = key(False, NO_EFFECT)
-    broadcast_overlap: bool = key(False, NO_EFFECT)
-    comm_overlap: bool = key(False, NO_EFFECT)
+    reduce_overlap: bool = key(
+        False, "GPUs sum gradients during backward, also without sharding; not at stage 3."
+    )
+    broadcast_overlap: bool = key(
+        False, "Stages 1 and 2: GPUs exchange updated weights during the next forward pass."
+    )
+    comm_overlap: bool = key(False, "Another name for `reduce_overlap`.")
 
 
 class DistributedConfig(Section):

@@ -12,6 +12,9 @@ from paddle import Tensor
 
 from fleetx.common.errors import InputError, explain_os_error
 
+# Returns a collective's result. On a GPU the call makes later kernels wait for it, not the host.
+Pending = Callable[[], Tensor]
+
 
 @dataclass(frozen=True)
 class Group:
@@ -38,13 +41,19 @@ class Group:
 
     def sum_scatter(self, stacked: Tensor) -> Tensor:
         """Sums `stacked[size, ...]` over the ranks, and returns this rank's entry of the sum."""
-        if self.size == 1:
-            return stacked[0]
-        part = paddle.empty(stacked.shape[1:], stacked.dtype)
-        dist.stream.reduce_scatter(
-            part, stacked.contiguous(), group=self.handle, use_calc_stream=True
-        )
-        return part
+        return stacked[0] if self.size == 1 else self.start_sum_scatter(stacked)()
+
+    def start_sum_(self, x: Tensor) -> Pending:
+        return _pending(dist.stream.all_reduce(x, group=self.handle, sync_op=False), x)
+
+    def start_sum_scatter(self, stacked: Tensor) -> Pending:
+        part, stacked = paddle.empty(stacked.shape[1:], stacked.dtype), stacked.contiguous()
+        task = dist.stream.reduce_scatter(part, stacked, group=self.handle, sync_op=False)
+        return _pending(task, part, stacked)
+
+    def start_gather_(self, whole: Tensor, own: Tensor) -> Pending:
+        """Fills in the other ranks' equal parts of `whole`, of which `own` is this rank's."""
+        return _pending(dist.stream.all_gather(whole, own, self.handle, sync_op=False), whole, own)
 
     def exchange(self, stacked: Tensor) -> Tensor:
         """Sends entry r of `stacked[size, ...]` to rank r, and stacks what the ranks sent here."""
@@ -82,3 +91,13 @@ class Group:
     def on_first(self, work: Callable[[], Any]) -> Any:
         """Runs `work` on rank 0 while the others wait for its result, or its InputError."""
         return self.on_each(work if self.rank == 0 else lambda: None)[0]
+
+
+def _pending(task: Any, *tensors: Tensor) -> Pending:
+    """The first tensor is the result. All stay alive while the collective uses them."""
+
+    def finish() -> Tensor:
+        task.wait()
+        return tensors[0]
+
+    return finish

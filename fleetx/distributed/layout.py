@@ -22,6 +22,9 @@ class Layout:
     ends: Group = _ALONE  # a pipeline's first and last stage, which share tied weights
     sharding_stage: int = 0  # 0 without sharding
     sequence_parallel: bool = False
+    overlaps_gradients: bool = False  # their sums start during backward
+    overlaps_weights: bool = False  # updated rows arrive during the next forward pass
+    fuses_gradients: bool = False  # large ones also travel together
     chunks_per_stage: int = 1
     hybrid_groups: Any = None  # fleet's HybridCommunicateGroup
 

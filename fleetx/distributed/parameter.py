@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from fleetx.distributed.flow import with_backward
-from fleetx.distributed.group import Group
+from fleetx.distributed.group import Group, Pending
 from fleetx.distributed.layout import Layout
 from fleetx.distributed.shard import Shard
 
@@ -41,14 +41,23 @@ def create_parameter(shape: Sequence[int], spec: Spec, layout: Layout) -> Tensor
 
 def unsharded(parameter: Tensor, layout: Layout) -> AbstractContextManager[Tensor]:
     """Yields the parameter with all its rows. At stage 3 these exist only while ops use them."""
+    await_rows(parameter)
     rows = parameter.spec.whole_rows
     return nullcontext(parameter) if rows is None else _gathered(parameter, rows, layout.sharding)
+
+
+def await_rows(parameter: Tensor) -> None:
+    """Under `broadcast_overlap`, the rows that other ranks updated may still be on their way."""
+    if pending := vars(parameter).pop("arriving", None):
+        pending()
 
 
 @contextmanager
 def _gathered(parameter: Tensor, rows: int, group: Group) -> Iterator[Tensor]:
     whole = with_backward(
-        parameter, lambda part: gather_rows(part, rows, group), lambda g: sum_own_rows(g, group)
+        parameter,
+        lambda part: gather_rows(part, rows, group),
+        lambda g: start_summing_own_rows(g, group)(),
     )
     # What an op saves for backward is a note to gather again.
     address, note = whole.data_ptr(), object()
@@ -74,8 +83,8 @@ def gather_rows(part: Tensor, rows: int, group: Group) -> Tensor:
     return whole if whole.shape[0] == rows else whole[:rows]
 
 
-def sum_own_rows(whole: Tensor, group: Group) -> Tensor:
+def start_summing_own_rows(whole: Tensor, group: Group) -> Pending:
     """This rank's rows of the sum over the group, padded with zeros to an equal share."""
     rows = rows_per_rank(whole.shape[0], group)
     padded = pad_rows(whole, rows * group.size)
-    return group.sum_scatter(padded.reshape([group.size, rows, *whole.shape[1:]]))
+    return group.start_sum_scatter(padded.reshape([group.size, rows, *whole.shape[1:]]))

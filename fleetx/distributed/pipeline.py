@@ -22,6 +22,7 @@ class Pipeline:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._run_chunk: RunChunk | None = None
+        self._latest: dict[bool, tuple[object, Any]] = {}  # for training, and for evaluation
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "No shared comm")  # GradientReducer ties the ends
             self._layers = meta_parallel.PipelineLayer(
@@ -32,14 +33,18 @@ class Pipeline:
                 num_virtual_pipeline_stages=layout.chunks_per_stage,
             )
 
-    def run(self, run_chunk: RunChunk, passes: int, backward: bool) -> None:
-        """Calls each of this rank's chunks `passes` times. All passes have one shape."""
+    def run(self, run_chunk: RunChunk, passes: int, backward: bool, shape: object) -> None:
+        """Calls each of this rank's chunks `passes` times. All passes have one shape.
+
+        A schedule remembers its count, and the shapes that the hosts exchanged in its first pass.
+        It serves again while `shape`, which is None if unknown, stays the same.
+        """
         self._run_chunk = run_chunk
         unused = repeat((paddle.zeros([1]), None))  # chunks fetch their own data
-        # A new schedule each time, because one remembers its count and its shapes.
-        schedule = self._schedule_type(passes)(
-            self._layers, self._layout.hybrid_groups, self.strategy(passes)
-        )
+        kind, schedule = self._latest.get(backward, (None, None))
+        if shape is None or kind != (passes, shape):
+            schedule = self._new_schedule(passes)
+            self._latest[backward] = (passes, shape), schedule
         try:
             if backward:
                 schedule.forward_backward_pipeline(unused, None)
@@ -57,6 +62,12 @@ class Pipeline:
         }
         strategy.hybrid_configs = {"pp_configs": {"delay_scale_loss": True}}  # we divide later
         return strategy
+
+    def _new_schedule(self, passes: int) -> Any:
+        groups = self._layout.hybrid_groups
+        schedule = self._schedule_type(passes)(self._layers, groups, self.strategy(passes))
+        schedule._broadcast_final_loss = lambda *_: None  # unused, and the hosts would wait for it
+        return schedule
 
     def _schedule_type(self, passes: int) -> Any:
         if self._layout.chunks_per_stage == 1:

@@ -22,7 +22,8 @@ def start(config: Config) -> Layout:
             f"the configuration was read for {degrees.ranks} ranks, but this launch has "
             f"{world_size()}"
         )
-    stage = config.distributed.sharding.sharding_stage if degrees.sharding > 1 else 0
+    sharding = config.distributed.sharding
+    stage = sharding.sharding_stage if degrees.sharding > 1 else 0
     if not on_gpu():
         keep_freed_memory(also_huge=stage < 2)  # these stages free whole tables in every pass
     if degrees.ranks == 1:
@@ -35,4 +36,7 @@ def start(config: Config) -> Layout:
         topology.join(degrees),
         sharding_stage=stage,
         sequence_parallel=config.model.sequence_parallel and degrees.mp > 1,
+        overlaps_gradients=sharding.reduce_overlap or sharding.comm_overlap,
+        overlaps_weights=sharding.broadcast_overlap,
+        fuses_gradients=config.optimizer.tensor_fusion,
     )

@@ -9,7 +9,7 @@ from paddle import Tensor, nn
 
 from fleetx.distributed.initial import normal_values
 from fleetx.distributed.layout import Layout
-from fleetx.distributed.parameter import Spec, gather_rows, rows_per_rank
+from fleetx.distributed.parameter import Spec, await_rows, gather_rows, rows_per_rank
 from fleetx.distributed.shard import Shard
 
 
@@ -66,15 +66,27 @@ def refresh_parameters(weights: list[Weight], layout: Layout) -> None:
         if weight.copy is not None:
             _overwrite(weight.copy, weight.values.astype(weight.copy.dtype))
     share_updates(weights, layout)
+    await_updates(weights)
 
 
 def share_updates(weights: list[Weight], layout: Layout) -> None:
     """At sharding stages 1 and 2, gives every rank the rows that the others updated."""
     for weight in weights:
-        if weight.has_whole_parameter:
-            own = weight.values if weight.copy is None else weight.copy
-            rows = weight.parameter.shape[0]
-            _overwrite(weight.parameter.detach(), gather_rows(own, rows, layout.sharding))
+        if not weight.has_whole_parameter:
+            continue
+        parameter, own = weight.parameter, weight.values if weight.copy is None else weight.copy
+        if (rows := parameter.shape[0]) % layout.sharding.size:
+            _overwrite(parameter.detach(), gather_rows(own, rows, layout.sharding))
+            continue
+        parameter.arriving = layout.sharding.start_gather_(parameter.detach(), own)
+        # Only our own layers, whose parameters have a spec, wait before they use a weight.
+        if not (layout.overlaps_weights and hasattr(parameter, "spec")):
+            await_rows(parameter)
+
+
+def await_updates(weights: list[Weight]) -> None:
+    for weight in weights:
+        await_rows(weight.parameter)
 
 
 def write_values(tensor: Tensor, values: np.ndarray) -> None:

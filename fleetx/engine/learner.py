@@ -82,9 +82,10 @@ class Learner(Network):
         scale = self.scaler.scale * (1 / tokens)
 
         def after_pass(done: float) -> None:
-            self._reducer.drop_whole_gradient()
+            self._reducer.after_pass()
             on_pass(done)
 
+        self._reducer.expect(self.passes.count(batches))
         try:
             tally = self.passes.train(batches, scale.astype("float32").reshape([]), after_pass)
         except BaseException:
@@ -96,6 +97,7 @@ class Learner(Network):
         loss, count, squares, stop = self.layout.world.sum_(terms).split(4)
         squares = squares + 0 * loss  # a loss that is not finite skips the step too
         divisor = scale * count.clip(min=1)
+        weight_tools.await_updates(self._trained)  # of weights that no pass used
         self.optimizer.step(gradients, learning_rate, squares, divisor)
         del gradients
         self._reducer.discard()

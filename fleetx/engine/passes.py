@@ -93,6 +93,10 @@ class Passes:
             on_pass((done + 1) / len(batches))
         return tally
 
+    def count(self, batches: Sequence[MicroBatch]) -> int:
+        """The backward passes of `train`."""
+        return len(batches)
+
     def evaluate(self, batches: Sequence[MicroBatch]) -> Tally:
         tally = Tally(self.module.layout)
         for batch in batches:

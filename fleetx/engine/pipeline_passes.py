@@ -7,6 +7,7 @@ from itertools import groupby
 from paddle import Tensor
 
 from fleetx.config.parallel import passes_to_run
+from fleetx.data.windows import TokenBatch
 from fleetx.distributed.pipeline import Pipeline
 from fleetx.engine.module import Losses, Module
 from fleetx.engine.passes import MicroBatch, OnPass, Passes, Tally, scaled
@@ -20,6 +21,9 @@ class PipelinePasses(Passes):
 
     def train(self, batches: Sequence[MicroBatch], scale: Tensor, on_pass: OnPass) -> Tally:
         return self._run(batches, scale, on_pass)
+
+    def count(self, batches: Sequence[MicroBatch]) -> int:
+        return sum(map(len, self._runs(batches)))
 
     def evaluate(self, batches: Sequence[MicroBatch]) -> Tally:
         return self._run(batches, None, lambda done: None)
@@ -41,7 +45,8 @@ class PipelinePasses(Passes):
             return result.total if scale is None else scaled(result, batch.share, scale)
 
         for run in runs:
-            self._pipeline.run(run_chunk, len(run), backward=scale is not None)
+            shape = data.tokens.shape if isinstance(data := run[0].data, TokenBatch) else None
+            self._pipeline.run(run_chunk, len(run), scale is not None, shape)
         on_pass(1.0)
         return tally
 

@@ -172,7 +172,7 @@ class Classifier(nn.Layer):
         """The tokens at these places of one row to [places, classes], on every rank."""
         hidden = flow.enter_tensor_parallel(hidden, self.layout)
         segments, places = np.divmod(places, hidden.shape[1])
-        is_own = paddle.to_tensor(segments[:, None] == self.layout.sep.rank).astype("float32")
+        is_own = ops.to_device(segments[:, None] == self.layout.sep.rank).astype("float32")
         with unsharded(self.weight, self.layout) as weight:
             logits = ops.linear(rows_at(hidden, places)[:, self.box.slices[0]], weight)
         return flow.sum_over_model(logits.astype("float32") * is_own, self.layout)
@@ -180,7 +180,7 @@ class Classifier(nn.Layer):
 
 def rows_at(hidden: Tensor, places: np.ndarray) -> Tensor:
     """[batch, length, width] to [places, width], for places that count through the batch."""
-    return hidden.flatten(0, 1).gather(paddle.to_tensor(places))
+    return hidden.flatten(0, 1).gather(ops.to_device(places))
 
 
 def _require_below(ids: np.ndarray, limit: int, kind: str) -> None:

@@ -12,7 +12,7 @@ from paddle import Tensor, nn
 from fleetx import ops
 from fleetx.config.schema import QuantizationConfig
 from fleetx.distributed.layout import Layout
-from fleetx.distributed.parameter import Spec, create_parameter
+from fleetx.distributed.parameter import Spec, await_rows, create_parameter
 from fleetx.distributed.shard import Shard
 from fleetx.models.layers import Linear, PositionEmbedding, TiedEmbedding, linear_layers
 
@@ -98,6 +98,7 @@ class Quantizer(nn.Layer):
         return paddle.stack([paddle.zeros([1]), *tops]).max(0)
 
     def measure_weight(self, layer: Linear) -> None:
+        await_rows(layer.weight)
         tops, layout = ops.column_abs_max(layer.weight), layer.layout
         tops = tops if self.by_channel else tops.max(keepdim=True)
         if layer.by_rows or not self.by_channel:

@@ -20,6 +20,7 @@ from fleetx.modules.finetune_data import FinetuneData
 from fleetx.modules.gpt_setup import GPTSetup
 from fleetx.modules.gpt_training import GPTTraining
 from fleetx.modules.objectives import LOSSES, METRICS, choose_objectives
+from fleetx.ops import to_device
 
 
 class GPTFinetuneModule(GPTTraining):
@@ -54,9 +55,9 @@ class GPTFinetuneModule(GPTTraining):
         logits, sep = self.model.classify(hidden, batch.scored), self.layout.sep
         mode, targets = "train" if self.model.training else "eval", batch.targets
         counts = ~np.isnan(targets) & (np.arange(len(targets)) % sep.size == sep.rank)
-        losses = LOSSES[self._losses[mode]](logits, paddle.to_tensor(np.nan_to_num(targets)))
-        total = (losses * paddle.to_tensor(counts).astype(losses.dtype)).sum()
-        rows = paddle.concat([logits.detach(), paddle.to_tensor(targets[:, None])], 1)
+        losses = LOSSES[self._losses[mode]](logits, to_device(np.nan_to_num(targets)))
+        total = (losses * to_device(counts).astype(losses.dtype)).sum()
+        rows = paddle.concat([logits.detach(), to_device(targets[:, None])], 1)
         return Losses(total, int(counts.sum()), rows if mode in self._metrics else None)
 
     def metrics(self, split: Split, predictions: np.ndarray) -> dict[str, float]:

@@ -71,7 +71,7 @@ class TrainedGPT:
         self._cache = KeyValueCache(lengths, further_tokens)
         last = np.arange(len(prompts)) * inputs.shape[1] + lengths - 1
         with self._running() as model:
-            blocks = partial(model, context=self._cache)
+            blocks = partial(model.forward, context=self._cache)
             hidden = blocks(model.embed(inputs))
             self._blocks = ops.Replay(blocks, [*model.parameters(), *self._cache.stores.values()])
             return self._logits(rows_at(hidden, last))

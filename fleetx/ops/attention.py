@@ -11,6 +11,7 @@ from paddle import Tensor
 from fleetx.ops import native
 from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.dropout import DropoutMask, kernel_arguments
+from fleetx.ops.transfer import to_device
 
 MaskOf = Callable[[np.ndarray], DropoutMask | None]  # for the tokens at [sequences, length]
 
@@ -42,11 +43,11 @@ def plain_packed_attention(qkv: Tensor, starts: np.ndarray, mask_of: MaskOf, fla
         steps = np.arange(lengths[alike].max())
         is_real = steps < lengths[alike, None]
         index = starts[:-1][alike, None] + steps * is_real
-        padded = qkv[0].gather(paddle.to_tensor(index.ravel())).unflatten(0, index.shape)
+        padded = qkv[0].gather(to_device(index.ravel())).unflatten(0, index.shape)
         mixed = causal_attention(padded, mask_of(index), flash).flatten(0, 1)
-        outputs.append(mixed.gather(paddle.to_tensor(np.flatnonzero(is_real))))
+        outputs.append(mixed.gather(to_device(np.flatnonzero(is_real))))
         tokens.append(index[is_real])
-    order = paddle.to_tensor(np.concatenate(tokens).argsort())
+    order = to_device(np.concatenate(tokens).argsort())
     return paddle.concat(outputs).gather(order).unsqueeze(0)
 
 

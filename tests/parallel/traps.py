@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
+from fleetx.distributed import gradients
 from fleetx.distributed.gradients import GradientReducer
+from fleetx.distributed.group import Group
 from fleetx.distributed.pipeline import Pipeline
 from fleetx.optim.optimizer import Optimizer
 
@@ -46,3 +48,11 @@ def hooks_without_the_accumulation_count(patch):
                 )
 
     patch.setattr(GradientReducer, "__init__", with_hooks)
+
+
+def late_collectives(patch):
+    """A started collective runs only when it is waited for, which is the latest that a GPU may."""
+    patch.setattr(gradients, "BUCKET", 3000)
+    for name in ("start_sum_", "start_sum_scatter", "start_gather_"):
+        start = getattr(Group, name)
+        patch.setattr(Group, name, lambda *a, start=start: lambda: start(*a)())

@@ -26,6 +26,7 @@ class RankLostError(ConnectionError):
 class Mesh:
     def __init__(self, store: Any, name: str, address: str, rank: int, size: int) -> None:
         """Each rank calls those before it. `store` is the job's key-value store."""
+        self.rank, self.size = rank, size
         self._sockets: dict[int, socket.socket] = {}
         with socket.create_server((address, 0), backlog=size) as server:
             own = {"at": server.getsockname(), "token": secrets.token_hex(8)}
@@ -59,11 +60,21 @@ class Mesh:
                 poller.register(self._sockets[peer], events)
             poller.poll()
 
-    def barrier(self) -> None:
+    @property
+    def is_one_host(self) -> bool:
+        return len({card["at"][0] for card in self._cards}) == 1
+
+    def gather(self, own: bytes) -> list[bytearray]:
+        """Every rank's bytes, which are equally many."""
+        parts = [bytearray(own) for _ in range(self.size)]
         self.exchange(
-            [(peer, memoryview(b"!")) for peer in self._sockets],
-            [(peer, memoryview(bytearray(1))) for peer in self._sockets],
+            [(peer, memoryview(own)) for peer in self._sockets],
+            [(peer, memoryview(parts[peer])) for peer in self._sockets],
         )
+        return parts
+
+    def barrier(self) -> None:
+        self.gather(b"!")
 
     def _advance(self, queues: dict[int, list[memoryview]], move: Any) -> None:
         for peer, queue in list(queues.items()):

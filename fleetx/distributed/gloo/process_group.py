@@ -8,11 +8,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import paddle
 from paddle import Tensor
 from paddle.base import core
 
 from fleetx.distributed.gloo.mesh import Mesh, Transfer
+from fleetx.distributed.gloo.shared_memory import SharedSums
 
+SHARED_VALUES = 1 << 12  # sums of fewer take no longer through Gloo
 _STORE_SECONDS = 120
 
 
@@ -38,6 +41,10 @@ class ProcessGroup:
     # Gloo's own collectives
 
     def all_reduce(self, x: Tensor, op: Any, sync_op: bool = True) -> Any:
+        is_large = x.dtype == paddle.float32 and math.prod(x.shape) >= SHARED_VALUES
+        if is_large and op == core.ReduceOp.SUM and self._shared_sums:
+            self._shared_sums.sum_(np.frombuffer(_bytes(x), np.float32))
+            return _Done()
         return self._together().all_reduce(x, op, True)
 
     def broadcast(self, x: Tensor, source: int, sync_op: bool = True) -> Any:
@@ -49,6 +56,10 @@ class ProcessGroup:
     def _together(self) -> Any:
         self._mesh.barrier()  # Gloo itself gives up after 30 seconds of skew
         return self._gloo
+
+    @cached_property
+    def _shared_sums(self) -> SharedSums | None:
+        return SharedSums.open(self._mesh)
 
     @cached_property
     def _gloo(self) -> Any:
@@ -70,7 +81,7 @@ class ProcessGroup:
         self._mesh.barrier()
         return _Done()
 
-    def reduce_scatter_tensor_on_calc_stream(self, out: Tensor, x: Tensor, op: Any) -> _Done:
+    def reduce_scatter_tensor(self, out: Tensor, x: Tensor, op: Any, sync_op: bool) -> _Done:
         assert op == core.ReduceOp.SUM
         parts, dtype = _parts(x, self._size), x.dtype.name.lower()
         total = np.frombuffer(_bytes(out), dtype)
@@ -87,6 +98,10 @@ class ProcessGroup:
     ) -> _Done:
         assert not out_sizes and not in_sizes, "the parts are equal"
         return self._trade(_parts(x, self._size), _parts(out, self._size))
+
+    def all_gather_into_tensor(self, out: Tensor, x: Tensor, sync_op: bool) -> _Done:
+        """Unlike Gloo's, it allows `x` to lie within `out`."""
+        return self._trade([_bytes(x)] * self._size, _parts(out, self._size))
 
     def all_gather_partial_on_calc_stream(self, out: Tensor, x: Tensor, n: int, i: int) -> _Done:
         return self._trade([_parts(x, n)[i]] * n, _parts(out, n))

@@ -21,6 +21,7 @@ ENGINE_FIELDS = {
     "ips": "ips: {:.0f} tokens/s",
     "ips_per_device": "ips_per_device: {:.0f} tokens/s",
     "tflops": "TFLOP/s: {:.3g}",
+    "mfu": "MFU: {:.1%}",
     "loss_scale": "loss_scale: {:.10g}",
     "found_inf": "found_inf: {}",
     "memory_gib": "memory: {:.2f} GiB",

@@ -11,6 +11,7 @@ from fleetx.distributed.device import on_gpu
 from fleetx.engine.learner import StepResult
 from fleetx.engine.module import Module
 from fleetx.engine.passes import Predictions, gather_predictions
+from fleetx.engine.reporting.cards import peak_tflops
 from fleetx.engine.reporting.records import Record
 
 
@@ -19,6 +20,8 @@ class Window:
         self._layout, self._flops_per_token = module.layout, module.flops_per_token()
         self.sums = paddle.to_tensor(sums, "float64")
         self._steps = self._tokens = 0
+        is_mixed = on_gpu() and module.config.engine.mix_precision.enable
+        self._peak_tflops = peak_tflops(paddle.device.cuda.get_device_name()) if is_mixed else None
         self._metrics = module.metrics
         self._predictions: Predictions = []
         self._started = time.perf_counter()
@@ -55,6 +58,8 @@ class Window:
         }
         if self._flops_per_token:
             record["tflops"] = rate * self._flops_per_token / layout.world.size / 1e12
+            if self._peak_tflops:
+                record["mfu"] = record["tflops"] / self._peak_tflops
         if (predictions := gather_predictions(self._predictions, layout)) is not None:
             record |= self._metrics("train", predictions)
         self._predictions = []
