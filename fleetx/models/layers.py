@@ -48,6 +48,12 @@ class Linear(nn.Layer):
             y = ops.linear(x, weight, self.bias if with_bias else None)
         return y if self.adapter is None else y + self.adapter(x)
 
+    def after_gelu(self, x: Tensor, bias: Tensor) -> Tensor:
+        if self.quantizer is not None or self.adapter is not None:
+            return self(ops.bias_gelu(x, bias))
+        with unsharded(self.weight, self.layout) as weight:
+            return ops.gelu_linear(x, bias, weight)
+
 
 def linear_layers(model: nn.Layer) -> list[Linear]:
     return [layer for layer in model.sublayers() if isinstance(layer, Linear)]

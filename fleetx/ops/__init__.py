@@ -4,7 +4,7 @@ A twin is a few lines of ordinary Paddle beside the op. It defines the op, tests
 GPU path.
 """
 
-from fleetx.ops.activation import bias_gelu
+from fleetx.ops.activation import bias_gelu, gelu_linear
 from fleetx.ops.attention import causal_attention, packed_attention
 from fleetx.ops.cached_attention import cached_attention
 from fleetx.ops.dropout import DropoutMask, dropout_add
@@ -28,6 +28,7 @@ __all__ = [
     "dropout_add",
     "embedding",
     "fake_quantize",
+    "gelu_linear",
     "head_logits",
     "head_loss",
     "head_scores",

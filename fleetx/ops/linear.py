@@ -1,5 +1,6 @@
 """The linear layer's product, with weights stored as [in, out]."""
 
+import math
 from typing import Any
 
 import paddle.nn.functional as F
@@ -33,35 +34,42 @@ def matmul(
     return out
 
 
+def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    (*leading, inputs), outputs = x.shape, weight.shape[1]
+    native.require_shape(weight, inputs, outputs)
+    native.require_shape(bias, outputs)
+    y = native.empty(*leading, outputs)
+    return matmul(x, weight, y, (math.prod(leading), outputs, inputs), bias=bias)
+
+
+def input_gradient(dy: Tensor, weight: Tensor) -> Tensor:
+    (*leading, outputs), inputs = dy.shape, weight.shape[0]
+    dx = native.empty(*leading, inputs)
+    return matmul(dy, weight, dx, (math.prod(leading), inputs, outputs), transpose_b=True)
+
+
+def weight_gradient(x: Tensor, dy: Tensor, target: WeightGradient) -> Tensor | None:
+    sizes = (*target.shape, math.prod(dy.shape[:-1]))
+    return target.write(
+        lambda out, add: matmul(x, dy, out, sizes, transpose_a=True, accumulate=add)
+    )
+
+
 class _Linear(KernelOp):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        (rows, inputs), outputs = native.rows_and_width(x), weight.shape[1]
-        native.require_shape(weight, inputs, outputs)
-        native.require_shape(bias, outputs)
-        ctx.d_weight, ctx.remake = WeightGradient(weight), getattr(x, "remake", None)
-        needs_x = not weight.stop_gradient and ctx.remake is None
-        keep(ctx, [x, weight, bias], weight, *([x] if needs_x else []))
-        y = native.empty(*x.shape[:-1], outputs)
-        return matmul(x, weight, y, (rows, outputs, inputs), bias=bias)
+        keep(ctx, [x, weight, bias], weight, *([] if weight.stop_gradient else [x]))
+        ctx.d_weight = WeightGradient(weight)
+        return product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (weight, *kept), remake, dy = take_saved(ctx), ctx.remake, dy.contiguous()
-        del ctx.remake
-        (rows, outputs), inputs = native.rows_and_width(dy), weight.shape[0]
+        (weight, *kept), dy = take_saved(ctx), dy.contiguous()
         wants_x, wants_weight, wants_bias = ctx.wanted
-        dx = d_weight = d_bias = None
-        if wants_weight:
-            x, sizes = kept.pop() if kept else remake(), (inputs, outputs, rows)
-            d_weight = ctx.d_weight.write(
-                lambda out, add: matmul(x, dy, out, sizes, transpose_a=True, accumulate=add)
-            )
-            x = None  # so that dx can take its place
-        if wants_x:
-            dx = native.empty(*dy.shape[:-1], inputs)
-            matmul(dy, weight, dx, (rows, inputs, outputs), transpose_b=True)
+        d_bias = native.empty(dy.shape[-1]) if wants_bias else None
         if wants_bias:
-            d_bias = native.empty(outputs)
-            native.call("dropout_add_backward", dy, None, d_bias, None, 0.0, rows, outputs)
+            sizes = native.rows_and_width(dy)
+            native.call("dropout_add_backward", dy, None, d_bias, None, 0.0, *sizes)
+        dx = input_gradient(dy, weight) if wants_x else None
+        d_weight = weight_gradient(kept[0], dy, ctx.d_weight) if wants_weight else None
         return hand_back(ctx, dx, d_weight, d_bias)

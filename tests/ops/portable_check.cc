@@ -21,7 +21,7 @@ void fleetx_layer_norm_forward(const float*, const float*, const float*, float*,
 void fleetx_layer_norm_backward(const float*, const float*, const float*, const float*, float*, float*, float*,
                                 Index, Index);
 void fleetx_bias_gelu_forward(const float*, const float*, float*, Index, Index);
-void fleetx_bias_gelu_backward(const float*, const float*, const float*, float*, float*, Index, Index);
+void fleetx_bias_gelu_backward(const float*, const float*, const float*, float*, float*, float*, Index, Index);
 void fleetx_dropout_add_forward(const float*, const float*, const float*, float*, Keys, double, Index, Index);
 void fleetx_dropout_add_backward(const float*, float*, float*, Keys, double, Index, Index);
 void fleetx_embedding_forward(const float*, const Index*, float*, Index, Index, Index);
@@ -89,7 +89,7 @@ int main() {
   print("norm", y), print("norm_gradient", dx), print("norm_gain", d_gain), print("norm_bias", d_bias);
 
   fleetx_bias_gelu_forward(x.data(), bias.data(), y.data(), rows, width);
-  fleetx_bias_gelu_backward(x.data(), bias.data(), dy.data(), dx.data(), d_bias.data(), rows, width);
+  fleetx_bias_gelu_backward(x.data(), bias.data(), dy.data(), dx.data(), d_bias.data(), y.data(), rows, width);
   print("gelu", y), print("gelu_gradient", dx), print("gelu_bias", d_bias);
 
   fleetx_dropout_add_forward(x.data(), bias.data(), dy.data(), y.data(), keys.data(), 0.3, rows, width);

@@ -5,7 +5,6 @@ from functools import partial
 
 from paddle import Tensor, nn
 
-from fleetx import ops
 from fleetx.config.schema import ModelConfig
 from fleetx.data.packing import PackedBatch
 from fleetx.distributed.flow import enter_tensor_parallel, leave_tensor_parallel
@@ -52,5 +51,5 @@ class Block(nn.Layer):
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         x = self.linear1(enter_tensor_parallel(x, self.layout))
-        x = self.linear2(ops.bias_gelu(x, self.linear1.bias))
+        x = self.linear2.after_gelu(x, self.linear1.bias)
         return leave_tensor_parallel(x, self.layout)

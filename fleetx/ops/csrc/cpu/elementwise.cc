@@ -23,14 +23,16 @@ FLEETX_KERNEL fleetx_bias_gelu_forward(const float* x, const float* bias, float*
   });
 }
 
+// dx may be dy. Unless it is null, y receives the forward result again.
 FLEETX_KERNEL fleetx_bias_gelu_backward(const float* x, const float* bias, const float* dy, float* dx,
-                                        float* d_bias, Index rows, Index width) {
+                                        float* d_bias, float* y, Index rows, Index width) {
   sum_over_rows(rows, width, d_bias, [&](Index row, float* partial) {
     for_each_vector(width, [&](Index i, auto count) {
       const Vec z = load(x + row * width + i, count) + load(bias + i, count), gate = gelu_gate(z);
       const Vec slope = gate + z * gate * (1.0f - gate) * (kLinear + 3 * kCubic * z * z);
       const Vec grad = load(dy + row * width + i, count) * slope;
       store(dx + row * width + i, grad, count);
+      if (y) store(y + row * width + i, z * gate, count);
       add_to(partial + i, grad, count);
     });
   });

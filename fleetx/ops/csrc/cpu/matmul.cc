@@ -60,7 +60,7 @@ void multiply_in_parts(const Product& p) {
   const Index panels = ceil_div(p.cols, kTileCols);
   Index across = ceil_div(panels, floats / (p.stretch() * kTileCols)), down = 1;
   // To give all threads equal work: more parts across read a again, and more down pack b again.
-  if (p.a.col_stride == 1 && p.rows < p.cols) across = std::min(panels, round_up(across, thread_count));
+  if (p.rows <= p.cols) across = std::min(panels, round_up(across, thread_count));
   const auto uneven = [&] { return round_up(across * down, thread_count) * 8 > across * down * 9; };
   while (uneven() && p.rows / (down + 1) >= 4 * kTileRows) ++down;
 

@@ -55,7 +55,13 @@ FLEETX_INLINE void store(float* to, Vec v, int count = kLanes) {
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
   if (!__builtin_constant_p(count)) return _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
 #endif
-  std::memcpy(to, &v, count * sizeof(float));
+  // Unlike memcpy, a store of floats does not make the compiler reload every pointer and size.
+  typedef Vec Unaligned __attribute__((aligned(4)));
+  if (count == kLanes) {
+    *reinterpret_cast<Unaligned*>(to) = v;
+  } else {
+    std::memcpy(to, &v, count * sizeof(float));
+  }
 }
 
 // Calls body(start, count) over [0, n). Only the last call can have count < kLanes.
