@@ -17,13 +17,21 @@ from fleetx.distributed.shard import Shard
 from fleetx.ops import randomness
 
 
+class Layer(nn.Layer):
+    """Keeps parameters and sublayers as plain attributes too, since Paddle's look-up is slow."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        vars(self)[name] = value
+
+
 def own_part(shard: Shard, axis: int, layout: Layout) -> Shard:
     """This tensor-parallel rank's equal part of one axis."""
     length = shard.shape[axis] // layout.mp.size
     return shard.narrow(axis, layout.mp.rank * length, length)
 
 
-class Linear(nn.Layer):
+class Linear(Layer):
     """A box of a global [in, out...] weight, with its bias.
 
     `forward` leaves the bias out unless asked, since most are added by a fused op that follows.
@@ -71,7 +79,7 @@ def row_linear(name: str, inputs: int, outputs: int, std: float, layout: Layout)
     return Linear(weight, Shard.whole(f"{name}.bias", [outputs]), std, layout)
 
 
-class LayerNorm(nn.LayerNorm):
+class LayerNorm(Layer, nn.LayerNorm):
     """A subclass, so that Paddle's mixed precision treats it as a norm."""
 
     def __init__(self, name: str, width: int) -> None:
@@ -82,8 +90,11 @@ class LayerNorm(nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
         return ops.layer_norm(x, self.weight, self.bias)
 
+    def with_residual(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return ops.norm_and_residual(x, self.weight, self.bias)
 
-class Residual(nn.Layer):
+
+class Residual(Layer):
     """residual + dropout(x + bias), with the same mask in every layout."""
 
     def __init__(self, name: str, probability: float, layout: Layout) -> None:
@@ -102,7 +113,7 @@ class Residual(nn.Layer):
         return ops.dropout_add(x, bias, residual, mask)
 
 
-class PositionEmbedding(nn.Layer):
+class PositionEmbedding(Layer):
     def __init__(self, name: str, positions: int, width: int, std: float, layout: Layout) -> None:
         super().__init__()
         self.layout = layout
@@ -115,7 +126,7 @@ class PositionEmbedding(nn.Layer):
             return hidden + ops.embedding(table, positions)
 
 
-class TiedEmbedding(nn.Layer):
+class TiedEmbedding(Layer):
     """The token table, which is also the output head. Tensor-parallel ranks divide its rows."""
 
     def __init__(
@@ -162,7 +173,7 @@ class TiedEmbedding(nn.Layer):
         return ops.head_scores(hidden, self.weight, labels, self.part)
 
 
-class Classifier(nn.Layer):
+class Classifier(Layer):
     """Logits from single tokens. Tensor-parallel ranks divide the width.
 
     It starts at zero, since a random head's first gradients would disturb the pretrained layers.

@@ -9,7 +9,7 @@ from fleetx.ops.attention import causal_attention, packed_attention
 from fleetx.ops.cached_attention import cached_attention
 from fleetx.ops.dropout import DropoutMask, dropout_add
 from fleetx.ops.embedding import embedding
-from fleetx.ops.layer_norm import layer_norm
+from fleetx.ops.layer_norm import layer_norm, norm_and_residual
 from fleetx.ops.linear import linear
 from fleetx.ops.loss import VocabularyPart, head_loss
 from fleetx.ops.quantize import column_abs_max, fake_quantize
@@ -34,6 +34,7 @@ __all__ = [
     "head_scores",
     "layer_norm",
     "linear",
+    "norm_and_residual",
     "packed_attention",
     "to_device",
 ]

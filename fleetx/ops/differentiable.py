@@ -13,7 +13,7 @@ class KernelOp(paddle.autograd.PyLayer):
     """A differentiable op whose kernels need contiguous inputs."""
 
     @classmethod
-    def run(cls, *arguments: Any) -> Tensor:
+    def run(cls, *arguments: Any) -> Any:
         return cls.apply(*[a.contiguous() if isinstance(a, Tensor) else a for a in arguments])
 
 

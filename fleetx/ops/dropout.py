@@ -72,7 +72,7 @@ def dropout_add(
     x: Tensor, bias: Tensor | None, residual: Tensor | None, mask: DropoutMask | None
 ) -> Tensor:
     """residual + dropout(x + bias)."""
-    if native.serves(x):
+    if native.serves(x) and not (bias is None and residual is None and mask is None):
         return _DropoutAdd.run(x, bias, residual, mask)
     return plain_dropout_add(x, bias, residual, mask)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
@@ -13,8 +14,15 @@ EPSILON = 1e-5
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if native.serves(x):
-        return _LayerNorm.run(x, weight, bias)
+        return _LayerNorm.run(x, weight, bias, False)
     return plain_layer_norm(x, weight, bias)
+
+
+def norm_and_residual(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """layer_norm(x), and x. The norm's backward kernel then adds up x's two gradients."""
+    if native.serves(x):
+        return _LayerNorm.run(x, weight, bias, True)
+    return plain_layer_norm(x, weight, bias), x
 
 
 def plain_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -23,19 +31,21 @@ def plain_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 class _LayerNorm(KernelOp):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, also_x: bool) -> Any:
         rows, width = native.rows_and_width(x)
         native.require_shape(weight, width)
         native.require_shape(bias, width)
-        y, statistics = native.empty(*x.shape), native.empty(rows, 2)
-        native.call("layer_norm_forward", x, weight, bias, y, statistics, EPSILON, rows, width)
-        keep(ctx, [x, weight, bias], x, weight, statistics)
-        return y
+        y = native.empty(*x.shape)
+        native.call("layer_norm_forward", x, weight, bias, y, EPSILON, rows, width)
+        keep(ctx, [x, weight, bias], x, weight)
+        # A new view, since Paddle takes a returned input for an op in place.
+        return (y, paddle._C_ops.share_data(x)) if also_x else y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, statistics), dy = take_saved(ctx), dy.contiguous()
+    def backward(ctx: Any, dy: Tensor, d_residual: Tensor | None = None) -> Any:
+        (x, weight), dy = take_saved(ctx), dy.contiguous()
+        other = None if d_residual is None else d_residual.contiguous()
         rows, width = native.rows_and_width(x)
         gradients = native.empty(*x.shape), native.empty(width), native.empty(width)
-        native.call("layer_norm_backward", x, weight, statistics, dy, *gradients, rows, width)
+        native.call("layer_norm_backward", x, weight, dy, other, *gradients, EPSILON, rows, width)
         return hand_back(ctx, *gradients)

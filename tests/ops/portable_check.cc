@@ -17,9 +17,9 @@ void fleetx_attention_forward(const float*, float*, float*, Keys, double, const 
 void fleetx_attention_backward(const float*, const float*, const float*, const float*, float*, Keys, double,
                                const Index*, Index, Index, Index, Index);
 void fleetx_cached_attention(const float*, float*, const Index*, const Index*, float*, Index, Index, Index, Index);
-void fleetx_layer_norm_forward(const float*, const float*, const float*, float*, float*, double, Index, Index);
+void fleetx_layer_norm_forward(const float*, const float*, const float*, float*, double, Index, Index);
 void fleetx_layer_norm_backward(const float*, const float*, const float*, const float*, float*, float*, float*,
-                                Index, Index);
+                                double, Index, Index);
 void fleetx_bias_gelu_forward(const float*, const float*, float*, Index, Index);
 void fleetx_bias_gelu_backward(const float*, const float*, const float*, float*, float*, float*, Index, Index);
 void fleetx_dropout_add_forward(const float*, const float*, const float*, float*, Keys, double, Index, Index);
@@ -66,6 +66,11 @@ int main() {
     fleetx_matmul(a.data(), flags & 1, b.data(), flags & 2, bias.data(), y.data(), flags > 0, rows, width, depth);
     print("matmul", y);
   }
+  for (Index transposed : {0, 1}) {
+    Floats few(5 * width);
+    fleetx_matmul(a.data(), 0, b.data(), transposed, bias.data(), few.data(), 0, 5, width, depth);
+    print("few_rows", few);
+  }
 
   const Floats qkv = noise(rows * heads * 3 * dim), d_out = noise(rows * heads * dim);
   Floats out(d_out.size()), d_qkv(qkv.size());
@@ -83,9 +88,9 @@ int main() {
   fleetx_cached_attention(qkv.data(), store.data(), table.data(), lengths.data(), mixed.data(), 2, 4, heads, dim);
   print("cached_attention", mixed), print("cache", store);
 
-  fleetx_layer_norm_forward(x.data(), gain.data(), bias.data(), y.data(), two.data(), 1e-5, rows, width);
-  fleetx_layer_norm_backward(x.data(), gain.data(), two.data(), dy.data(), dx.data(), d_gain.data(), d_bias.data(),
-                             rows, width);
+  fleetx_layer_norm_forward(x.data(), gain.data(), bias.data(), y.data(), 1e-5, rows, width);
+  fleetx_layer_norm_backward(x.data(), gain.data(), dy.data(), y.data(), dx.data(), d_gain.data(), d_bias.data(),
+                             1e-5, rows, width);
   print("norm", y), print("norm_gradient", dx), print("norm_gain", d_gain), print("norm_bias", d_bias);
 
   fleetx_bias_gelu_forward(x.data(), bias.data(), y.data(), rows, width);

@@ -13,13 +13,13 @@ from fleetx.distributed import flow
 from fleetx.distributed.layout import Layout
 from fleetx.distributed.shard import Shard
 from fleetx.models.gpt.cache import KeyValueCache
-from fleetx.models.layers import Linear, own_part, recomputed
+from fleetx.models.layers import Layer, Linear, own_part, recomputed
 
 # What tells the sequences apart, where a row of the batch is not simply one from its start.
 Context = KeyValueCache | PackedBatch | None
 
 
-class Attention(nn.Layer):
+class Attention(Layer):
     """Everything up to the output projection. Each tensor-parallel rank has some of the heads."""
 
     def __init__(self, name: str, config: ModelConfig, layout: Layout, recompute: bool) -> None:

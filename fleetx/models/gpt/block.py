@@ -3,17 +3,17 @@
 import math
 from functools import partial
 
-from paddle import Tensor, nn
+from paddle import Tensor
 
 from fleetx.config.schema import ModelConfig
 from fleetx.data.packing import PackedBatch
 from fleetx.distributed.flow import enter_tensor_parallel, leave_tensor_parallel
 from fleetx.distributed.layout import Layout
 from fleetx.models.gpt.attention import Attention, Context
-from fleetx.models.layers import LayerNorm, Residual, column_linear, recomputed, row_linear
+from fleetx.models.layers import Layer, LayerNorm, Residual, column_linear, recomputed, row_linear
 
 
-class Block(nn.Layer):
+class Block(Layer):
     def __init__(self, index: int, config: ModelConfig, layout: Layout) -> None:
         super().__init__()
         name, width, inner = f"gpt.decoder.layers.{index}", config.hidden_size, config.inner_size
@@ -40,10 +40,12 @@ class Block(nn.Layer):
 
     def _block(self, x: Tensor, context: Context) -> Tensor:
         packed = context if isinstance(context, PackedBatch) else None
-        y, attend = self.norm1(x), partial(self._attend, context=context)
+        attend = partial(self._attend, context=context)
+        y, x = self.norm1.with_residual(x)
         y = recomputed(attend, y) if self.recompute == "full_attn" else attend(y)
         x = self.residual1(y, self.out_proj.bias, x, packed)
-        return self.residual2(self._feed_forward(self.norm2(x)), self.linear2.bias, x, packed)
+        y, x = self.norm2.with_residual(x)
+        return self.residual2(self._feed_forward(y), self.linear2.bias, x, packed)
 
     def _attend(self, x: Tensor, context: Context) -> Tensor:
         x = self.attention(enter_tensor_parallel(x, self.layout), context)
