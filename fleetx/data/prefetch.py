@@ -8,6 +8,8 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_BURST = 4  # items asked for at once, since waking a thread costs as much as a small batch
+
 
 def prefetched(
     read: Callable[[Item], Result], items: Iterable[Item], workers: int
@@ -20,7 +22,8 @@ def prefetched(
         ahead: deque[Future[Result]] = deque()
         for item in items:
             ahead.append(pool.submit(read, item))
-            if len(ahead) > 2 * workers:
-                yield ahead.popleft().result()
+            if len(ahead) == 2 * workers + _BURST:
+                for _ in range(_BURST):
+                    yield ahead.popleft().result()
         for future in ahead:
             yield future.result()

@@ -4,7 +4,7 @@ Nothing here reads a value back from the device. csrc/optimizer/arithmetic.h def
 """
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
@@ -92,7 +92,7 @@ def step(
         [int(slot.copy is not None) for slot in slots],
         replicas,
         int(h.rule),
-        *map(float, astuple(h)[1:]),
+        *map(float, (h.learning_rate, h.beta1, h.beta2, h.epsilon, h.weight_decay, h.clip_norm)),
     )
 
 

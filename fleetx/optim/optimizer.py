@@ -35,9 +35,8 @@ class Optimizer:
     def own_sum_squares(self, gradients: list[Tensor]) -> Tensor:
         """This rank's term of the squared global norm, in which every value counts once."""
         pairs = list(zip(self.weights, gradients, strict=True))
-        total = paddle.zeros([1], "float64")
-        if counted := [gradient for weight, gradient in pairs if weight.is_primary]:
-            total += kernels.sum_squares(counted)
+        counted = [gradient for weight, gradient in pairs if weight.is_primary]
+        total = kernels.sum_squares(counted) if counted else paddle.zeros([1], "float64")
         if repeated := [gradient for weight, gradient in pairs if not weight.is_primary]:
             total += 0 * kernels.sum_squares(repeated)  # NaN if only this rank overflowed
         return total

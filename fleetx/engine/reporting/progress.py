@@ -1,5 +1,6 @@
 """The terminal's progress bars: one for the run, and one within a long step or an evaluation."""
 
+import math
 import time
 from datetime import timedelta
 
@@ -8,6 +9,7 @@ from rich.progress import BarColumn, SpinnerColumn, TextColumn
 from fleetx.common.console import progress_bars
 
 _LONG_SECONDS = 1.0
+_SECONDS_PER_FRAME = 0.1
 
 
 class ProgressDisplay:
@@ -20,6 +22,7 @@ class ProgressDisplay:
         self._part = self._bars.add_task("", total=1, note="", visible=False)
         self._started = self._step_started = time.monotonic()
         self._steps_are_long = True  # until one has been timed
+        self._shown = -math.inf
         self.within_step(step, 0)
 
     def __enter__(self) -> "ProgressDisplay":
@@ -35,6 +38,9 @@ class ProgressDisplay:
             if steps_done > self._first:
                 self._steps_are_long = now - self._step_started > _LONG_SECONDS
             self._step_started = now
+        if now - self._shown < _SECONDS_PER_FRAME and steps_done + 1 != self._last:
+            return
+        self._shown = now
         done, elapsed = steps_done + fraction, now - self._started
         note = f"{self._loss}{_clock(elapsed)} elapsed"
         if self._last is not None and done > self._first:
