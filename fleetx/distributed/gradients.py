@@ -12,6 +12,7 @@ from fleetx.distributed.layout import Layout
 from fleetx.distributed.overlap import EarlyStarts
 from fleetx.distributed.parameter import start_summing_own_rows
 from fleetx.distributed.weights import Weight
+from fleetx.ops.differentiable import adopt_gradient
 
 SMALL = 1 << 18  # tensors with fewer values always travel together
 BUCKET = 1 << 23
@@ -130,11 +131,10 @@ class GradientReducer:
 
 def _gradient(parameter: Tensor) -> Tensor:
     """The parameter's own tensor, so that a sum in place lasts."""
-    if parameter.grad is None or not parameter.grad.is_contiguous():
-        known = parameter.grad
-        parameter._copy_gradient_from(
-            paddle.zeros_like(parameter) if known is None else known.contiguous()
-        )
+    if parameter.grad is None:
+        adopt_gradient(parameter, paddle.zeros_like(parameter))
+    elif not parameter.grad.is_contiguous():
+        adopt_gradient(parameter, parameter.grad.contiguous())
     return parameter.grad
 
 

@@ -22,7 +22,7 @@ class Layer(nn.Layer):
 
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
-        vars(self)[name] = value
+        self.__dict__[name] = value
 
 
 def own_part(shard: Shard, axis: int, layout: Layout) -> Shard:

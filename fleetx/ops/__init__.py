@@ -13,13 +13,14 @@ from fleetx.ops.layer_norm import layer_norm, norm_and_residual
 from fleetx.ops.linear import linear
 from fleetx.ops.loss import VocabularyPart, head_loss
 from fleetx.ops.quantize import column_abs_max, fake_quantize
-from fleetx.ops.replay import Replay
+from fleetx.ops.replay import Replay, TrainingReplay
 from fleetx.ops.scores import head_logits, head_scores
 from fleetx.ops.transfer import to_device
 
 __all__ = [
     "DropoutMask",
     "Replay",
+    "TrainingReplay",
     "VocabularyPart",
     "bias_gelu",
     "cached_attention",

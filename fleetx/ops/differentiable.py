@@ -36,6 +36,15 @@ def hand_back(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
     return tuple([g if wanted else None for g, wanted in pairs if wanted is not None])
 
 
+def alias(x: Tensor) -> Tensor:
+    """Another tensor on the same memory. Paddle takes a returned input for an op in place."""
+    return paddle._C_ops.share_data(x.detach())
+
+
+def adopt_gradient(parameter: Tensor, gradient: Tensor) -> None:
+    parameter._copy_gradient_from(gradient)  # shares it, where setting `grad` would copy
+
+
 class WeightGradient:
     """Where a backward kernel puts the gradient of a large weight.
 
@@ -59,5 +68,5 @@ class WeightGradient:
         kernel(buffer, False)
         if parameter is None:
             return buffer
-        parameter._copy_gradient_from(buffer)  # shares it, where setting `grad` would copy
+        adopt_gradient(parameter, buffer)
         return None

@@ -30,7 +30,7 @@ class DropoutMask:
         samples: NDArray[np.integer],
         *coordinates: NDArray[np.integer],
     ) -> None:
-        place = current_place()
+        place, self._layer, self._within = current_place(), layer, (samples, *coordinates)
         self.probability = float(probability)
         self._key = key_of(place.seed, "dropout", layer)
         self._coordinates = (samples + place.first_sample, *coordinates)
@@ -41,6 +41,9 @@ class DropoutMask:
         for coordinate in self._coordinates:
             keys = mix(keys, coordinate)
         return keys.reshape(-1)
+
+    def move_to_current_place(self) -> None:
+        self.row_keys[:] = DropoutMask(self.probability, self._layer, *self._within).row_keys
 
     def seed_stock_dropout(self) -> None:
         """For GPUs: ranks with the same rows draw the same mask, and others a different one."""
@@ -65,6 +68,7 @@ def kernel_arguments(mask: DropoutMask | None, rows: int) -> tuple[np.ndarray | 
         return None, 0.0
     if mask.row_keys.size != rows:
         raise ValueError(f"a dropout mask for {mask.row_keys.size} rows met {rows} rows")
+    native.refresh_on_replay(mask.row_keys, mask.move_to_current_place)
     return mask.row_keys, mask.probability
 
 

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
 from fleetx.ops import native
-from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
+from fleetx.ops.differentiable import KernelOp, alias, hand_back, keep, take_saved
 
 EPSILON = 1e-5
 
@@ -38,8 +37,7 @@ class _LayerNorm(KernelOp):
         y = native.empty(*x.shape)
         native.call("layer_norm_forward", x, weight, bias, y, EPSILON, rows, width)
         keep(ctx, [x, weight, bias], x, weight)
-        # A new view, since Paddle takes a returned input for an op in place.
-        return (y, paddle._C_ops.share_data(x)) if also_x else y
+        return (y, alias(x)) if also_x else y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, d_residual: Tensor | None = None) -> Any:

@@ -49,7 +49,8 @@ def input_gradient(dy: Tensor, weight: Tensor) -> Tensor:
 
 
 def weight_gradient(x: Tensor, dy: Tensor, target: WeightGradient) -> Tensor | None:
-    sizes = (*target.shape, math.prod(dy.shape[:-1]))
+    rows, outputs = native.rows_and_width(dy)
+    sizes = target.shape[0], outputs, rows
     return target.write(
         lambda out, add: matmul(x, dy, out, sizes, transpose_a=True, accumulate=add)
     )

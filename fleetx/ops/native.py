@@ -4,9 +4,8 @@ import ctypes
 import functools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,20 +19,11 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.machine import thread_count
 from fleetx.ops.build import BuildError, build_library
+from fleetx.ops.recording import Memory, Recording, address
 
 _LARGE, _LINE = 1 << 19, 16  # values in a large tensor, and in a cache line
 _CPU = paddle.CPUPlace()
 _NUMBERS: dict[type, Any] = {bool: ctypes.c_int64, int: ctypes.c_int64, float: ctypes.c_double}
-
-
-@dataclass
-class Recording:
-    """What `call` and `empty` did. See replay.py."""
-
-    calls: list[tuple[Any, list[Any]]] = field(default_factory=list)
-    arguments: list[Any] = field(default_factory=list)
-    buffers: list[Tensor] = field(default_factory=list)
-
 
 _recording: Recording | None = None
 
@@ -73,13 +63,9 @@ def call(kernel: str, *arguments: Tensor | np.ndarray | float | None) -> None:
     function = _function(kernel)
     if function.argtypes is None:
         function.argtypes = [_NUMBERS.get(type(a), ctypes.c_void_p) for a in arguments]
-    values = [
-        a.data_ptr() if isinstance(a, Tensor) else _address(a) if type(a) is np.ndarray else a
-        for a in arguments
-    ]
+    values = [address(a) if isinstance(a, Memory) else a for a in arguments]
     if _recording:
-        _recording.calls.append((function, values))
-        _recording.arguments += arguments
+        _recording.add_call(function, values, arguments)
     if in_profiler_mode():
         with RecordEvent(f"fleetx::{kernel}"):
             function(*values)
@@ -92,11 +78,6 @@ def _function(kernel: str) -> Any:
     return getattr(_library(), f"fleetx_{kernel}")
 
 
-def _address(array: np.ndarray) -> int:
-    assert array.flags.c_contiguous
-    return array.ctypes.data
-
-
 def empty(*shape: int) -> Tensor:
     if (size := math.prod(shape)) < _LARGE:
         buffer = paddle._C_ops.empty(shape, paddle.float32, _CPU)  # a third of paddle.empty's time
@@ -106,18 +87,24 @@ def empty(*shape: int) -> Tensor:
         skip = -values.ctypes.data // 4 % _LINE
         buffer = paddle.from_dlpack(values[skip : skip + size].reshape(shape))
     if _recording:
-        _recording.buffers.append(buffer)
+        _recording.add_buffer(buffer)
     return buffer
 
 
 @contextmanager
-def recording() -> Iterator[Recording]:
+def recorded_in(recording: Recording) -> Iterator[None]:
     global _recording
-    _recording = Recording()
+    _recording = recording
     try:
-        yield _recording
+        yield
     finally:
         _recording = None
+
+
+def refresh_on_replay(array: np.ndarray, refresh: Callable[[], None]) -> None:
+    """For an argument of kernels that changes from pass to pass."""
+    if _recording:
+        _recording.refreshers[address(array)] = refresh
 
 
 def rows_and_width(x: Tensor) -> tuple[int, int]:

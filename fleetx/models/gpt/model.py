@@ -1,8 +1,11 @@
 """The whole model, or the layers of one pipeline stage."""
 
+from functools import cached_property
+
 import numpy as np
 from paddle import Tensor, nn
 
+from fleetx import ops
 from fleetx.config.schema import ModelConfig
 from fleetx.data.packing import PackedBatch
 from fleetx.distributed import flow
@@ -19,6 +22,7 @@ class GPT(nn.Layer):
         assert config.vocab_size, "the module resolves the vocabulary first"
         width, std = config.hidden_size, config.initializer_range
         self.layout, predicts_tokens = layout, config.num_classes is None
+        self._is_plain = layout.world.size == 1 and not config.use_recompute
         if layout.is_first_stage or (layout.is_last_stage and predicts_tokens):
             sizes = config.vocab_size, padded_vocabulary(config, layout.mp.size), width
             self.words = TiedEmbedding(
@@ -53,6 +57,15 @@ class GPT(nn.Layer):
 
     def forward(self, hidden: Tensor, chunk: int = 0, context: Context = None) -> Tensor:
         """Runs one chunk of blocks. Without a pipeline, chunk 0 has them all."""
+        if self._is_plain and self.training and context is None:
+            return self._replay(hidden)
+        return self._blocks(hidden, chunk, context)
+
+    @cached_property
+    def _replay(self) -> ops.TrainingReplay:
+        return ops.TrainingReplay(self._blocks, self.chunks.parameters())
+
+    def _blocks(self, hidden: Tensor, chunk: int = 0, context: Context = None) -> Tensor:
         for block in self.chunks[str(chunk)]:
             hidden = block(hidden, context)
         return hidden

@@ -1,0 +1,72 @@
+"""A list of kernel calls, with the memory that they work on."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from paddle import Tensor
+
+Memory: TypeAlias = Tensor | np.ndarray
+
+
+class _Call(NamedTuple):
+    kernel: Callable[..., object]
+    values: list[Any]
+    pointers: list[int]  # which of the values are addresses
+
+
+def address(memory: Memory) -> int:
+    if not isinstance(memory, np.ndarray):
+        return memory.data_ptr()
+    assert memory.flags.c_contiguous
+    return memory.ctypes.data
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.calls: list[_Call] = []
+        self.refreshers: dict[int, Callable[[], None]] = {}  # each fills the array at its address
+        self._buffers: dict[int, Tensor] = {}
+        self._seen: list[Memory] = []  # kept alive, so that no two have one address
+
+    def add_buffer(self, buffer: Tensor) -> None:
+        self._buffers[address(buffer)] = buffer
+
+    def add_call(
+        self, kernel: Callable[..., object], values: list[Any], given: Sequence[Any]
+    ) -> None:
+        pointers = [i for i, argument in enumerate(given) if isinstance(argument, Memory)]
+        self.calls.append(_Call(kernel, values, pointers))
+        self._seen += [given[i] for i in pointers]
+
+    def is_whole(self, inputs: Iterable[Memory], results: Iterable[Tensor]) -> bool:
+        """Whether the calls alone lead from the inputs to the results.
+
+        One of Paddle's ops among them shows as a buffer that no kernel wrote, or that none read.
+        """
+        uses = Counter(call.values[i] for call in self.calls for i in call.pointers)
+        uses.update(ends := {*map(address, results)})
+        own, known = self._buffers.keys(), {*map(address, inputs), *self.refreshers}
+        return ends <= own and uses.keys() <= own | known and all(uses[a] > 1 for a in own)
+
+    def reuse_buffers(self, results: Iterable[Tensor]) -> None:
+        """Lets a buffer serve again after its last use, while it is still in cache."""
+        passing = self._buffers.keys() - map(address, results)
+        last_use = {call.values[i]: call for call in self.calls for i in call.pointers}
+        spare: dict[int, list[int]] = defaultdict(list)  # addresses, by size
+        moved: dict[int, int] = {}
+        for call in self.calls:
+            used = {i: call.values[i] for i in call.pointers if call.values[i] in passing}
+            sizes = {old: int(self._buffers[old].size) for old in used.values()}
+            for old in sizes.keys() - moved:
+                moved[old] = spare[sizes[old]].pop() if spare[sizes[old]] else old
+            for i, old in used.items():
+                call.values[i] = moved[old]
+            for old in sizes:
+                if last_use[old] is call:
+                    spare[sizes[old]].append(moved[old])
+
+    def run(self, calls: slice = slice(None)) -> None:
+        for kernel, values, _ in self.calls[calls]:
+            kernel(*values)
