@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-paddlenlp lint docs bench
+.PHONY: demo test test-slow test-paddlenlp lint docs bench bench-scaling
 
 demo: $(VENV)/.fleetx
 	rm -rf output/demo
@@ -32,7 +32,10 @@ docs: $(VENV)/.fleetx
 	$(BIN)/python tools/write_config_reference.py
 
 bench: $(VENV)/.test
-	$(BIN)/python benchmarks/train_step.py
+	$(BIN)/python -m benchmarks
+
+bench-scaling: $(VENV)/.fleetx
+	$(BIN)/python -m benchmarks.scaling
 
 $(VENV)/.fleetx: setup.py pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

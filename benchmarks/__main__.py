@@ -1,6 +1,7 @@
 """Races fleetx against its peers, and prints medians, ratios, memory and the share of the limit."""
 
 import argparse
+import logging
 import sys
 
 from benchmarks.races import RACES, MissingDataError, Race
@@ -46,6 +47,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=RACES, default=list(RACES))
     parser.add_argument("--rounds", type=int, help="timed turns of each contestant")
     options, rows = parser.parse_args(), []
+    logging.getLogger().setLevel(logging.WARNING)  # Paddle's import lets every library talk
     for name in options.only:
         try:
             race = RACES[name]()

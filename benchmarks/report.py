@@ -3,7 +3,7 @@
 import platform
 import re
 from contextlib import suppress
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 from benchmarks.turns import Result
@@ -25,7 +25,8 @@ def hardware() -> str:
     with suppress(OSError, IndexError):
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     packages = ["paddlepaddle", "torch", "transformers", "tokenizers"]
-    versions = ", ".join(f"{name} {version(name)}" for name in packages)
+    found = (one for name in packages for one in distributions(name=name))
+    versions = ", ".join(f"{one.name} {one.version}" for one in found)
     return f"{thread_count()} threads of {processor}; {versions}"
 
 

@@ -59,11 +59,12 @@ def train_fleetx(
     dropout: float = 0.0,
     overrides: Sequence[str] = (),
     corpus_tokens: int = 1 << 20,
+    untimed_steps: int = 0,
 ) -> None:
     import fleetx
     from fleetx.modules.pretrain import GPTModule
 
-    sizes, steps = SIZES[size], count()
+    sizes, steps = SIZES[size], count(-untimed_steps)
 
     def after_update(module: GPTModule, applied: object) -> None:
         if sizes.ends_turn(next(steps)):

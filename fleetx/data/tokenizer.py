@@ -3,6 +3,7 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from array import array
 from functools import cached_property
 from pathlib import Path
 
@@ -92,7 +93,7 @@ class LibraryTokenizer(Tokenizer):
 
     def encode(self, texts: list[str]) -> list[Ids]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+        return [np.frombuffer(array("I", encoding.ids), np.int32) for encoding in encodings]
 
     def decode(self, ids: list[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)

@@ -1,5 +1,6 @@
 """The CUDA optimizer, as far as it can be checked without a GPU, and on one where there is one."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -33,6 +34,15 @@ def test_the_harness_compiles_without_spills():
     targets = [f"-gencode=arch=compute_{n},code=sm_{n}" for n in (80, 90)]
     report = run("nvcc", "-std=c++17", "-O3", *targets, "-Xptxas=-v", *HARNESS, "-o", "harness")
     assert report.count(" 0 bytes spill stores") == report.count("spill stores") > 0
+
+
+@needs_nvcc
+def test_adamw_moves_weights_and_moments_16_bytes_at_a_time():
+    run("nvcc", "-std=c++17", "-O3", "-arch=sm_80", "-ptx", SOURCES / "cuda.cu", "-o", "cuda.ptx")
+    kernels = Path("cuda.ptx").read_text().split(".entry ")
+    (adamw,) = (kernel for kernel in kernels if "update_chunksILi2" in kernel.split("(")[0])
+    assert len(re.findall(r"ld\.global\.v4\.[fbu]32", adamw)) >= 4
+    assert len(re.findall(r"st\.global\.v4\.[fbu]32", adamw)) == 3
 
 
 @needs_nvcc

@@ -42,12 +42,32 @@ def row_mask(rows, probability=0.3):
 
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
-    [(1, 1, 1), (5, 3, 7), (6, 16, 64), (49, 385, 65), (130, 800, 531), (777, 33, 18)],
+    [
+        (1, 1, 1),
+        (5, 3, 7),
+        (6, 16, 64),
+        (49, 385, 65),
+        (130, 800, 531),
+        (777, 33, 18),
+        (16, 801, 403),
+    ],
 )
 def test_linear(rows, inputs, outputs):
     x, weight = normal(rows, inputs), normal(inputs, outputs)
     assert_matches_twin(ops.linear, x, weight, normal(outputs))
     assert_matches_twin(ops.linear, x[None], weight)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_a_row_has_the_same_bits_in_a_batch_of_any_size(threads):
+    x, weight, bias = map(paddle.to_tensor, (normal(40, 801), normal(801, 801), normal(801)))
+    try:
+        native.call("set_threads", threads)
+        for op in (lambda x: ops.linear(x, weight, bias), lambda x: ops.head_logits(x, weight)):
+            for rows in (1, 16):
+                assert np.array_equal(op(x[:rows]), op(x)[:rows])
+    finally:
+        native.call("set_threads", native.thread_count())
 
 
 def test_ops_take_views_and_frozen_inputs():
@@ -68,6 +88,13 @@ def test_mismatched_shapes_never_reach_a_kernel():
 @pytest.mark.parametrize(("rows", "width"), [(1, 5), *ROWS_AND_WIDTHS[1:]])
 def test_layer_norm(rows, width):
     assert_matches_twin(ops.layer_norm, normal(rows, width) + 3, normal(width), normal(width))
+    arrays = normal(rows, width), normal(width), normal(width)
+    assert_matches_twin(lambda *a: paddle.concat(ops.norm_and_residual(*a)), *arrays)
+
+
+@pytest.mark.parametrize(("rows", "width"), [*ROWS_AND_WIDTHS, (1001, 531)])
+def test_gelu_linear(rows, width):
+    assert_matches_twin(ops.gelu_linear, normal(rows, width), normal(width), normal(width, 19))
 
 
 @pytest.mark.parametrize(("rows", "width"), ROWS_AND_WIDTHS)

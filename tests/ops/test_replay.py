@@ -8,7 +8,7 @@ import fleetx
 from fleetx import ops
 from fleetx.ops import replay
 from fleetx.ops.recording import Recording
-from tests.helpers import column, tensors, train
+from tests.helpers import assert_same_bits, column, tensors, train
 from tests.peers import random_gpt2
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -46,9 +46,7 @@ def test_training_has_the_same_bits_with_and_without_replays(options, passes, re
     monkeypatch.setattr(replay, "MOST_PARAMETER_VALUES", 0)
     train("Engine.max_steps=21", *options, out="plain")
     assert column("loss") == column("loss", "plain")
-    found = tensors()
-    for name, expected in tensors("plain").items():
-        assert np.array_equal(found[name], expected), name
+    assert_same_bits(tensors(), tensors("plain"))
 
 
 def test_gradients_that_paddle_adds_up_prevent_a_replay(replays):

@@ -10,6 +10,7 @@ import pytest
 
 from fleetx import InputError
 from fleetx.distributed import gloo
+from fleetx.distributed.gloo import shared_memory
 from fleetx.distributed.gloo.mesh import Mesh, RankLostError
 from tests.helpers import ROOT, SMALL
 from tests.parallel.jobs import Case, assert_same_losses, launch, run_cases
@@ -52,6 +53,25 @@ def test_a_ring_of_sends_larger_than_any_buffer_does_not_block():
 
     on_threads(pass_on, 3)
     assert np.array_equal(received, np.roll(sent, 1, axis=0))
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_sums_through_shared_memory(ranks, monkeypatch, tmp_path):
+    monkeypatch.setattr(shared_memory, "FOLDER", tmp_path)
+    group = meshes(ranks)
+    sums = on_threads(lambda rank: shared_memory.SharedSums.open(group[rank]), ranks)
+    assert list(tmp_path.iterdir()) == []
+    for size in (1, 5000, 1_300_001):
+        values = np.random.default_rng(0).integers(99, size=(ranks, size)).astype(np.float32)
+        expected = values.sum(0)
+        on_threads(lambda rank, values=values: sums[rank].sum_(values[rank]), ranks)
+        assert (values == expected).all()
+
+
+def test_without_shared_memory_all_ranks_agree_to_use_sockets(monkeypatch, tmp_path):
+    monkeypatch.setattr(shared_memory, "FOLDER", tmp_path / "missing")
+    group = meshes(2)
+    assert on_threads(lambda rank: shared_memory.SharedSums.open(group[rank]), 2) == [None, None]
 
 
 def test_a_rank_that_ends_is_named_at_once():

@@ -1,11 +1,16 @@
 """Changes that a case makes to fleetx before it runs. Most put a known fault back."""
 
+import sys
 from dataclasses import replace
+
+import paddle
+import pytest
 
 from fleetx.distributed import gradients
 from fleetx.distributed.gradients import GradientReducer
 from fleetx.distributed.group import Group
 from fleetx.distributed.pipeline import Pipeline
+from fleetx.engine.learner import Learner
 from fleetx.optim.optimizer import Optimizer
 
 
@@ -56,3 +61,27 @@ def late_collectives(patch):
     for name in ("start_sum_", "start_sum_scatter", "start_gather_"):
         start = getattr(Group, name)
         patch.setattr(Group, name, lambda *a, start=start: lambda: start(*a)())
+
+
+def gpu_ops_without_host_waits(patch):
+    """The twins run, and from the second step on nothing may copy in a way that would wait."""
+    no_kernels(patch)
+    update = Learner.update
+
+    def refusing(name, function):
+        def refuse(*arguments, **options):
+            caller = sys._getframe(1).f_code.co_filename  # these two have a branch for GPUs
+            assert caller.endswith(("ops/transfer.py", "ops/dropout.py")), f"{caller} calls {name}"
+            return function(*arguments, **options)
+
+        return refuse
+
+    def watched(learner, *arguments):
+        with pytest.MonkeyPatch.context() as watch:
+            if learner.optimizer.updates.item():
+                watch.setattr(paddle, "to_tensor", refusing("to_tensor", paddle.to_tensor))
+                for name in ("item", "numpy", "tolist", "__bool__", "__int__", "__float__"):
+                    watch.setattr(paddle.Tensor, name, refusing(name, None))
+            return update(learner, *arguments)
+
+    patch.setattr(Learner, "update", watched)

@@ -13,7 +13,6 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWidth = 4;  // values per access
 constexpr std::int64_t kChunk = 1 << 15;
-constexpr int kTensorsPerLaunch = 56;  // what fits in 4 KiB of arguments
 
 template <class Item>
 struct Table {
@@ -22,7 +21,7 @@ struct Table {
   int count;
 };
 
-static_assert(sizeof(Table<Parameter>) + sizeof(Hyperparameters) + sizeof(Scalars) <= 4096);
+static_assert(sizeof(Table<Parameter>) + sizeof(Hyperparameters) + sizeof(Scalars) <= kArgumentBytes);
 
 template <class T>
 struct alignas(sizeof(T) * kWidth) Pack {

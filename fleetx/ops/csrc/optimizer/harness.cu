@@ -100,7 +100,7 @@ bool check(const char* name, Rule rule, Format format, int replicas, bool overfl
   constexpr double kDivisor = 8.0;
   const Hyperparameters h{rule, 0.1, 0.9, 0.99, 1e-3, 0.2, 5.0};
   std::vector<std::int64_t> sizes{0, 1, 4, 1023, 32768, 32772, 70001, 40000};
-  for (int size = 2; size < 54; ++size) sizes.push_back(size);  // more than one launch holds
+  while (sizes.size() < cuda::kTensorsPerLaunch + 4) sizes.push_back(sizes.size() - 6);
 
   Device device;
   std::mt19937 engine(1);

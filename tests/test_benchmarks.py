@@ -1,0 +1,45 @@
+"""The benchmarks run, and count as they should. No speed is tested."""
+
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.turns import Contestant, Result, end_turn, take_turns
+from tests.helpers import ROOT
+
+
+def write_name(name, path):
+    while True:
+        with open(path, "a") as file:  # noqa: PTH123
+            file.write(name)
+        end_turn(1, name)
+
+
+def fail():
+    raise RuntimeError("the reason")
+
+
+def test_contestants_alternate_after_an_untimed_turn(tmp_path):
+    path = tmp_path / "order"
+    both = [Contestant(name, write_name, {"name": name, "path": str(path)}) for name in "ab"]
+    results = take_turns(both, 2)
+    assert path.read_text() == "ababab"
+    assert [(len(r.rates), r.answer) for r in results.values()] == [(2, "a"), (2, "b")]
+
+
+def test_a_failure_shows_its_output():
+    with pytest.raises(SystemExit, match="RuntimeError: the reason"):
+        take_turns([Contestant("a", fail)], 1)
+
+
+def test_a_ratio_pairs_the_turns_of_each_round():
+    assert Result([2, 20, 3]).ratio_to(Result([1, 10, 30])) == 2
+
+
+@pytest.mark.slow
+def test_each_kind_of_race_gives_a_row():
+    races = ["small", "adamw", "decode-8", "dp2"]
+    command = [sys.executable, "-m", "benchmarks", "--rounds", "1", "--only", *races]
+    table = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert table.count("% of") == len(races)
