@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ _LARGE, _LINE = 1 << 19, 16  # values in a large tensor, and in a cache line
 _CPU = paddle.CPUPlace()
 _NUMBERS: dict[type, Any] = {bool: ctypes.c_int64, int: ctypes.c_int64, float: ctypes.c_double}
 
-_recording: Recording | None = None
+_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)  # per thread
 
 
 def available() -> bool:
@@ -64,8 +65,8 @@ def call(kernel: str, *arguments: Tensor | np.ndarray | float | None) -> None:
     if function.argtypes is None:
         function.argtypes = [_NUMBERS.get(type(a), ctypes.c_void_p) for a in arguments]
     values = [address(a) if isinstance(a, Memory) else a for a in arguments]
-    if _recording:
-        _recording.add_call(function, values, arguments)
+    if recording := _recording.get():
+        recording.add_call(function, values, arguments)
     if in_profiler_mode():
         with RecordEvent(f"fleetx::{kernel}"):
             function(*values)
@@ -86,25 +87,24 @@ def empty(*shape: int) -> Tensor:
         values = np.empty(size + _LINE, np.float32)
         skip = -values.ctypes.data // 4 % _LINE
         buffer = paddle.from_dlpack(values[skip : skip + size].reshape(shape))
-    if _recording:
-        _recording.add_buffer(buffer)
+    if recording := _recording.get():
+        recording.add_buffer(buffer)
     return buffer
 
 
 @contextmanager
 def recorded_in(recording: Recording) -> Iterator[None]:
-    global _recording
-    _recording = recording
+    token = _recording.set(recording)
     try:
         yield
     finally:
-        _recording = None
+        _recording.reset(token)
 
 
 def refresh_on_replay(array: np.ndarray, refresh: Callable[[], None]) -> None:
     """For an argument of kernels that changes from pass to pass."""
-    if _recording:
-        _recording.refreshers[address(array)] = refresh
+    if recording := _recording.get():
+        recording.refreshers[address(array)] = refresh
 
 
 def rows_and_width(x: Tensor) -> tuple[int, int]:
