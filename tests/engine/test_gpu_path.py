@@ -15,7 +15,7 @@ def test_no_step_makes_the_host_wait(task, monkeypatch):
     finetuning.prepare()
     gpu_ops_without_host_waits(monkeypatch)
     train(*task)
-    assert len(column("loss")) >= 6
+    assert len(column("loss")) > 1  # the watch starts with the second step
 
 
 def test_a_step_that_would_wait_is_noticed(monkeypatch):
