@@ -21,7 +21,6 @@ from fleetx.engine.precision import Precision
 from fleetx.generation.search import Logits
 from fleetx.models.gpt import GPT
 from fleetx.models.gpt.cache import KeyValueCache
-from fleetx.models.layers import rows_at
 from fleetx.models.quantization import round_weights
 from fleetx.modules.trained_weights import trained_setup
 
@@ -60,7 +59,7 @@ class TrainedGPT:
             np.arange(stop - p.targets, stop) for stop, p in zip(stops, passages, strict=True)
         ]
         with self._running() as model:
-            hidden = rows_at(model(model.embed(inputs)), np.concatenate(places))
+            hidden = model.at(model.embed(inputs), np.concatenate(places))
             scores, likeliest = model.scores(hidden, labels)
         ends = np.cumsum([passage.targets for passage in passages])[:-1]
         pairs = zip(np.split(scores, ends), np.split(likeliest == labels, ends), strict=True)
@@ -71,10 +70,10 @@ class TrainedGPT:
         self._cache = KeyValueCache(lengths, further_tokens)
         last = np.arange(len(prompts)) * inputs.shape[1] + lengths - 1
         with self._running() as model:
+            hidden = model.at(model.embed(inputs), last, self._cache)
             blocks = partial(model.forward, context=self._cache)
-            hidden = blocks(model.embed(inputs))
             self._blocks = ops.Replay(blocks, [*model.parameters(), *self._cache.stores.values()])
-            return self._logits(rows_at(hidden, last))
+            return self._logits(hidden)
 
     def advance(self, parents: list[int], tokens: list[int]) -> Logits:
         with self._running() as model:

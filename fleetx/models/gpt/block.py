@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import numpy as np
 from paddle import Tensor
 
 from fleetx.config.schema import ModelConfig
@@ -10,7 +11,15 @@ from fleetx.data.packing import PackedBatch
 from fleetx.distributed.flow import enter_tensor_parallel, leave_tensor_parallel
 from fleetx.distributed.layout import Layout
 from fleetx.models.gpt.attention import Attention, Context
-from fleetx.models.layers import Layer, LayerNorm, Residual, column_linear, recomputed, row_linear
+from fleetx.models.layers import (
+    Layer,
+    LayerNorm,
+    Residual,
+    column_linear,
+    recomputed,
+    row_linear,
+    rows_at,
+)
 
 
 class Block(Layer):
@@ -38,12 +47,20 @@ class Block(Layer):
         block = partial(self._block, context=context)
         return recomputed(block, x) if self.recompute == "full" else block(x)
 
+    def at(self, x: Tensor, context: Context, places: np.ndarray) -> Tensor:
+        """`forward` for only these tokens, which spares the others the MLP. [places, width]"""
+        return self._second_half(rows_at(self._first_half(x, context), places)[None], None)[0]
+
     def _block(self, x: Tensor, context: Context) -> Tensor:
-        packed = context if isinstance(context, PackedBatch) else None
+        return self._second_half(self._first_half(x, context), _packed(context))
+
+    def _first_half(self, x: Tensor, context: Context) -> Tensor:
         attend = partial(self._attend, context=context)
         y, x = self.norm1.with_residual(x)
         y = recomputed(attend, y) if self.recompute == "full_attn" else attend(y)
-        x = self.residual1(y, self.out_proj.bias, x, packed)
+        return self.residual1(y, self.out_proj.bias, x, _packed(context))
+
+    def _second_half(self, x: Tensor, packed: PackedBatch | None) -> Tensor:
         y, x = self.norm2.with_residual(x)
         return self.residual2(self._feed_forward(y), self.linear2.bias, x, packed)
 
@@ -55,3 +72,7 @@ class Block(Layer):
         x = self.linear1(enter_tensor_parallel(x, self.layout))
         x = self.linear2.after_gelu(x, self.linear1.bias)
         return leave_tensor_parallel(x, self.layout)
+
+
+def _packed(context: Context) -> PackedBatch | None:
+    return context if isinstance(context, PackedBatch) else None

@@ -61,6 +61,13 @@ class GPT(nn.Layer):
             return self._replay(hidden)
         return self._blocks(hidden, chunk, context)
 
+    def at(self, hidden: Tensor, places: np.ndarray, context: Context = None) -> Tensor:
+        """For inference: the result of all blocks at only these tokens, as [places, width]."""
+        *earlier, last = self.chunks["0"]
+        for block in earlier:
+            hidden = block(hidden, context)
+        return last.at(hidden, context, places)
+
     @cached_property
     def _replay(self) -> ops.TrainingReplay:
         return ops.TrainingReplay(self._blocks, self.chunks.parameters())
