@@ -44,7 +44,14 @@ def run(race: Race, rounds: int | None) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=RACES, default=list(RACES))
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=RACES,
+        default=list(RACES),
+        metavar="RACE",
+        help=", ".join(RACES),
+    )
     parser.add_argument("--rounds", type=int, help="timed turns of each contestant")
     options, rows = parser.parse_args(), []
     logging.getLogger().setLevel(logging.WARNING)  # Paddle's import lets every library talk

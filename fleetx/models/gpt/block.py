@@ -49,18 +49,19 @@ class Block(Layer):
 
     def at(self, x: Tensor, context: Context, places: np.ndarray) -> Tensor:
         """`forward` for only these tokens, which spares the others the MLP. [places, width]"""
-        return self._second_half(rows_at(self._first_half(x, context), places)[None], None)[0]
+        x = rows_at(self._add_attention(x, context), places)
+        return self._add_feed_forward(x[None], None)[0]
 
     def _block(self, x: Tensor, context: Context) -> Tensor:
-        return self._second_half(self._first_half(x, context), _packed(context))
+        return self._add_feed_forward(self._add_attention(x, context), _packed(context))
 
-    def _first_half(self, x: Tensor, context: Context) -> Tensor:
+    def _add_attention(self, x: Tensor, context: Context) -> Tensor:
         attend = partial(self._attend, context=context)
         y, x = self.norm1.with_residual(x)
         y = recomputed(attend, y) if self.recompute == "full_attn" else attend(y)
         return self.residual1(y, self.out_proj.bias, x, _packed(context))
 
-    def _second_half(self, x: Tensor, packed: PackedBatch | None) -> Tensor:
+    def _add_feed_forward(self, x: Tensor, packed: PackedBatch | None) -> Tensor:
         y, x = self.norm2.with_residual(x)
         return self.residual2(self._feed_forward(y), self.linear2.bias, x, packed)
 
