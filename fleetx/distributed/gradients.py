@@ -14,7 +14,7 @@ from fleetx.distributed.parameter import start_summing_own_rows
 from fleetx.distributed.weights import Weight
 from fleetx.ops.differentiable import adopt_gradient
 
-SMALL = 1 << 18  # tensors with fewer values always travel together
+_SMALL = 1 << 18  # tensors with fewer values always travel together
 BUCKET = 1 << 23
 
 
@@ -113,7 +113,7 @@ class GradientReducer:
 
     def _buckets(self, indices: Iterable[int]) -> Iterator[list[int]]:
         """Weights whose gradients travel as one tensor."""
-        alone_from = BUCKET if self._layout.fuses_gradients else SMALL
+        alone_from = BUCKET if self._layout.fuses_gradients else _SMALL
         filling: dict[str, tuple[list[int], int]] = {}
         for index in indices:
             weight = self._weights[index]

@@ -58,13 +58,12 @@ def _library() -> ctypes.CDLL | None:
 def call(kernel: str, *arguments: Tensor | np.ndarray | float | None) -> None:
     """Runs `fleetx_<kernel>` of csrc/cpu, and lets other Python threads run meanwhile.
 
-    Contiguous tensors and arrays become pointers, None a null pointer, ints int64 and floats
-    doubles. Small models spend much of their time here, so the ops make the checks.
+    Tensors and arrays become pointers, None a null pointer, ints int64 and floats doubles.
     """
     function = _function(kernel)
     if function.argtypes is None:
         function.argtypes = [_NUMBERS.get(type(a), ctypes.c_void_p) for a in arguments]
-    values = [address(a) if isinstance(a, Memory) else a for a in arguments]
+    values = [_pointer(a) if isinstance(a, Memory) else a for a in arguments]
     if recording := _recording.get():
         recording.add_call(function, values, arguments)
     if in_profiler_mode():
@@ -72,6 +71,14 @@ def call(kernel: str, *arguments: Tensor | np.ndarray | float | None) -> None:
             function(*values)
     else:
         function(*values)
+
+
+def _pointer(memory: Memory) -> int:
+    if isinstance(memory, np.ndarray):
+        assert memory.flags.c_contiguous
+    else:
+        assert memory.is_contiguous() and memory.dtype == paddle.float32
+    return address(memory)
 
 
 @functools.cache
@@ -114,7 +121,5 @@ def rows_and_width(x: Tensor) -> tuple[int, int]:
 
 def require_shape(tensor: Tensor | None, *shape: int) -> None:
     """Kernels trust their sizes, so a mismatch has to stop here."""
-    if tensor is not None and (tuple(tensor.shape) != shape or tensor.element_size() != 4):
-        raise ValueError(
-            f"expected float32 of shape {shape}, got {tensor.dtype} of shape {tuple(tensor.shape)}"
-        )
+    if tensor is not None and tuple(tensor.shape) != shape:
+        raise ValueError(f"expected a tensor of shape {shape}, got {tuple(tensor.shape)}")

@@ -17,10 +17,7 @@ class _Call(NamedTuple):
 
 
 def address(memory: Memory) -> int:
-    if not isinstance(memory, np.ndarray):
-        return memory.data_ptr()
-    assert memory.flags.c_contiguous
-    return memory.ctypes.data
+    return memory.ctypes.data if isinstance(memory, np.ndarray) else memory.data_ptr()
 
 
 class Recording:

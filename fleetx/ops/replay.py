@@ -117,7 +117,8 @@ class TrainingReplay:
         results = [self._y, self._x.grad, *(gradient for _, gradient in self._gradients)]
         is_whole = recording.is_whole([self._x, self._dy, *self._parameters], results)
         self._is_possible = is_whole and bool(self._gradients)
-        recording.reuse_buffers(results)
+        if self._is_possible:
+            recording.reuse_buffers(results)
         return alias(self._x.grad)
 
 

@@ -15,7 +15,7 @@ from paddle.base import core
 from fleetx.distributed.gloo.mesh import Mesh, Transfer
 from fleetx.distributed.gloo.shared_memory import SharedSums
 
-SHARED_VALUES = 1 << 12  # sums of fewer take no longer through Gloo
+_SHARED_VALUES = 1 << 12  # sums of fewer stay with Gloo
 _STORE_SECONDS = 120
 
 
@@ -41,7 +41,7 @@ class ProcessGroup:
     # Gloo's own collectives
 
     def all_reduce(self, x: Tensor, op: Any, sync_op: bool = True) -> Any:
-        is_large = x.dtype == paddle.float32 and math.prod(x.shape) >= SHARED_VALUES
+        is_large = x.dtype == paddle.float32 and math.prod(x.shape) >= _SHARED_VALUES
         if is_large and op == core.ReduceOp.SUM and self._shared_sums:
             self._shared_sums.sum_(np.frombuffer(_bytes(x), np.float32))
             return _Done()
