@@ -2,6 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CHECK_PYTHON = $(PYTHON) -c 'import sys; (3, 10) <= sys.version_info[:2] <= (3, 13) or sys.exit( \
+	"fleetx needs Python 3.10 to 3.13, and this is %d.%d; name another with make PYTHON=python3.13" \
+	% sys.version_info[:2])'
 
 .PHONY: demo test test-slow test-paddlenlp drill lint docs bench bench-scaling
 
@@ -23,7 +26,7 @@ test-paddlenlp: $(VENV)/paddlenlp/.installed
 	$(VENV)/paddlenlp/bin/pytest -m paddlenlp tests/extras/test_paddlenlp.py
 
 drill: $(VENV)/.test
-	$(BIN)/python -m tests.drill
+	$(BIN)/python -m tests.reliability.drill
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -41,11 +44,13 @@ bench-scaling: $(VENV)/.fleetx
 	$(BIN)/python -m benchmarks.scaling
 
 $(VENV)/.fleetx: setup.py pyproject.toml
+	@test -x $(BIN)/pip || $(CHECK_PYTHON)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
 $(VENV)/paddlenlp/.installed: setup.py pyproject.toml
+	@$(CHECK_PYTHON)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --editable ".[paddlenlp]" hypothesis pytest
 	touch $@

@@ -1,13 +1,14 @@
 """The commands as functions. Each raises InputError for bad input."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fleetx.common.console import log
+from fleetx.common.console import hush_libraries, log
 from fleetx.common.errors import InputError
-from fleetx.common.files import json_line, replacing
+from fleetx.common.files import json_line, write_keeping
 from fleetx.common.machine import hush_paddle_import
 from fleetx.config import Config
 from fleetx.config.resolve import for_inference, require_training
@@ -18,11 +19,14 @@ if TYPE_CHECKING:
     from fleetx.engine.trainer import Outcome
     from fleetx.generation.completions import Completion, OnText
 
+# What `evaluate` writes: one line of numbers.
+_RESULTS = re.compile(rb'\{(".+": [-+.e\w]+, )?"(examples|adjusted_ppl)": .*}\n\Z')
+
 
 def train(config: Config) -> "Outcome":
     """Runs or resumes the training that `config` describes."""
     require_training(config)
-    hush_paddle_import()
+    _import_paddle()
     from fleetx.modules import run_training
 
     return run_training(config)
@@ -33,7 +37,7 @@ def evaluate(config: Config) -> dict[str, float]:
     is_text = config.model.is_built_in and config.data.train.dataset.name == "GPTDataset"
     is_offline = config.offline_eval.eval_path or is_text
     config = for_inference(config) if is_offline else config.model_copy(deep=True)
-    hush_paddle_import()
+    _import_paddle()
     from fleetx.distributed.startup import started
     from fleetx.engine import output
     from fleetx.modules.finetuned_eval import evaluate_finetuned
@@ -43,12 +47,15 @@ def evaluate(config: Config) -> dict[str, float]:
     with started(config) as layout:
         folder = output.output_folder(config)
         module = GPTEvalModule(config, layout) if is_offline else None
-        layout.world.on_first(lambda: output.require_writable(folder))
+        layout.control.on_first(
+            "the check of the output folder", lambda: output.require_writable(folder)
+        )
         score_split = evaluate_finetuned if config.model.is_built_in else evaluate_own_module
         results = module.run() if module else score_split(config, layout)
         if layout.world.rank == 0:
-            with replacing(folder / "eval.json") as path:
-                path.write_text(json_line(results))
+            path = write_keeping(folder / "eval.json", json_line(results).encode(), _RESULTS.match)
+            if path.name != "eval.json":
+                log.info(f"{folder / 'eval.json'} is not from fleetx, so the results are in {path}")
     return results
 
 
@@ -56,7 +63,7 @@ def load_module(config: Config) -> "Module":
     """Your own module with the weights that `eval` would score, ready for inference."""
     if config.model.is_built_in:
         raise InputError(f"load_module is for your own modules; {config.model.module} has generate")
-    hush_paddle_import()
+    _import_paddle()
     from fleetx.distributed.startup import start
     from fleetx.modules.own_module import trained_network
 
@@ -77,27 +84,27 @@ def stream_completions(
 ) -> "Iterator[Completion]":
     """With several ranks, all continue the prompts that rank 0 was given."""
     config = for_inference(config)
-    hush_paddle_import()
+    _import_paddle()
     from fleetx.distributed.startup import started
     from fleetx.modules.generation import GPTGenerationModule
 
     given = [prompts] if isinstance(prompts, str) else list(prompts)
     with started(config) as layout:
         module = GPTGenerationModule(config, layout)
-        yield from module.run(layout.world.on_first(lambda: given), on_text)
+        yield from module.run(layout.control.on_first("the prompts", lambda: given), on_text)
 
 
 def export(config: Config) -> Path:
     """Writes the weights that `generate` would use as a static graph. Returns its folder."""
     config = for_inference(config)
     config.model.vocab_size_divisible_unit = 1  # the graph has no padding
-    hush_paddle_import(also_warnings=True)
+    _import_paddle(also_warnings=True)
     from fleetx.deployment.description import model_folder
     from fleetx.deployment.export import export_model
-    from fleetx.distributed.group import Group
+    from fleetx.distributed.control.plane import ControlPlane
     from fleetx.modules.trained_weights import trained_setup
 
-    setup, folder = trained_setup(config, Group(), classifier=None), model_folder(config)
+    setup, folder = trained_setup(config, ControlPlane(), classifier=None), model_folder(config)
     assert setup.pretrained
     log.info(f"exporting {setup.pretrained.weights.location}")
     export_model(folder, config, setup.pretrained, setup.tokenizer())
@@ -115,7 +122,7 @@ def stream_inferences(
     from fleetx.deployment.description import model_folder, read_description
 
     description = read_description(folder := model_folder(config))
-    hush_paddle_import()
+    _import_paddle()
     from fleetx.deployment.runtime import ExportedModel
 
     given = [prompts] if isinstance(prompts, str) else list(prompts)
@@ -133,8 +140,15 @@ def convert(
     vocab_size: int | None = None,
 ) -> None:
     """Rewrites what `Model.pretrained` reads as fleetx, hf, paddlenlp, pdparams or gptc."""
-    hush_paddle_import()
+    _import_paddle()
     from fleetx.checkpoint import conversion
 
     path = Path(target).expanduser()
     conversion.convert(os.fspath(source), path, to, qkv, heads, tokenizer, vocab_size)
+
+
+def _import_paddle(also_warnings: bool = False) -> None:
+    hush_paddle_import(also_warnings)
+    import paddle  # noqa: F401
+
+    hush_libraries()

@@ -46,11 +46,11 @@ def describe_job(config: Config, device: Device) -> tuple[Work, int | None]:
 
 def _read_architecture(config: Config) -> None:
     hush_paddle_import()
-    from fleetx.distributed.group import Group
+    from fleetx.distributed.control.plane import ControlPlane
     from fleetx.modules.gpt_setup import GPTSetup
 
     hush_libraries()
-    GPTSetup(_alone(config), Group())
+    GPTSetup(_alone(config), ControlPlane())
 
 
 def _read_data(config: Config) -> tuple[int, int, int]:

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 import fleetx
-from fleetx.checkpoint.series import find_checkpoint
-from fleetx.distributed.group import Group
+from fleetx.checkpoint.manager import find_checkpoint
+from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.shard import Shard
 
 ROOT = Path(__file__).parents[1]
@@ -51,7 +51,7 @@ def saved_steps(out="out"):
 
 def tensors(path="out"):
     """Every tensor of a checkpoint, or of a run's newest, whole."""
-    checkpoint = find_checkpoint(Path(path), Group())
+    checkpoint = find_checkpoint(Path(path), ControlPlane())
     return {name: checkpoint.read(Shard.whole(name, s)) for name, s in checkpoint.shapes.items()}
 
 
@@ -100,3 +100,7 @@ def our_logits(weights, tokens, *overrides):
     model = TrainedGPT(trained_config(weights, "Model.tokenizer=bytes", *overrides), Layout()).model
     with paddle.no_grad():
         return model.logits(model(model.embed(np.array([list(tokens)])))[0])
+
+
+def ids_of(token_file):
+    return token_file.ids.read([(0, len(token_file.ids))])[0].tolist()

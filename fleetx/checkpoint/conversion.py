@@ -1,6 +1,5 @@
 """Rewrites weights in another format. The target appears whole, or not at all."""
 
-import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +11,9 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError, either
 from fleetx.common.files import sync
 from fleetx.common.hub import MissingFileError
+from fleetx.common.locks import scratch_folder
 from fleetx.data.tokenizer import GPT2, Tokenizer, load_tokenizer
-from fleetx.distributed.group import Group
+from fleetx.distributed.control.plane import ControlPlane
 from fleetx.models import quantization
 from fleetx.models.gpt.sizes import SCORE
 
@@ -39,7 +39,7 @@ def convert(
     vocab_size: int | None,
 ) -> None:
     _check_request(target, to, qkv)
-    stored = open_pretrained(source, Group(), heads)
+    stored = open_pretrained(source, ControlPlane(), heads)
     rows = stored.architecture["vocab_size"]
     size = vocab_size or rows
     tokenizer = _tokenizer(tokenizer_name or stored.tokenizer, rows) if to in _FOLDERS else None
@@ -55,14 +55,15 @@ def convert(
     model = _storable(replace(with_vocabulary(stored, size), fused=fused), to)
 
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".converting-", dir=target.parent) as scratch:
-        written = Path(scratch, "model")
+    with scratch_folder(target.parent, ".converting-") as scratch:
+        written = scratch / "model"
         if to in _FILES:
             _FILES[to](written, model)
         else:
             _FOLDERS[to](written, model, tokenizer)
         for path in [*written.glob("*"), written]:
             sync(path)
+        _require_free(target, to)  # it may have been taken meanwhile
         written.rename(target)
 
 
@@ -73,6 +74,10 @@ def _check_request(target: Path, to: str, qkv: str | None) -> None:
         raise InputError(f"qkv is {qkv!r}; use fused or unfused")
     if qkv == "unfused" and to in ("hf", "gptc"):
         raise InputError(f"the format {to} has only fused QKV")
+    _require_free(target, to)
+
+
+def _require_free(target: Path, to: str) -> None:
     is_empty_folder = target.is_dir() and not any(target.iterdir())
     if target.exists() and not (is_empty_folder and to in _FOLDERS):
         raise InputError(f"{target} exists; remove it, or name another target")

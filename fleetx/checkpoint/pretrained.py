@@ -7,24 +7,36 @@ from pathlib import Path
 import numpy as np
 
 from fleetx.checkpoint.formats import gptc, huggingface, native, paddlenlp, pdparams
-from fleetx.checkpoint.series import find_checkpoint
+from fleetx.checkpoint.manager import find_checkpoint
 from fleetx.checkpoint.source import Pretrained, TensorSource
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.hub import find_file
 from fleetx.common.text import read_json_object
-from fleetx.distributed.group import Group
+from fleetx.distributed.control.agreement import agree_on_files
+from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.shard import Shard
 from fleetx.models.gpt.sizes import WORDS, Architecture
 
 
 def open_pretrained(
-    location: str, world: Group, heads: int | None = None, adapters: tuple[Path, ...] = ()
+    location: str, control: ControlPlane, heads: int | None = None, adapters: tuple[Path, ...] = ()
 ) -> Pretrained:
     """Tells the format from the content. `heads` is for .pdparams files, which do not hold it.
 
     `adapters` are the LoRA checkpoints that led here.
     """
+    path = Path(location).expanduser()
+    if checkpoint := find_checkpoint(path, control, with_optimizer=False):
+        if (folder := checkpoint.folder.resolve()) in adapters:
+            raise InputError(f"{location} is those updates themselves")
+        return native.read(checkpoint, partial(_open_base, control, (*adapters, folder)))
+    model = _open_other_format(location, heads)
+    agree_on_files(control, "the pretrained weights", model.files)
+    return model
+
+
+def _open_other_format(location: str, heads: int | None) -> Pretrained:
     path = Path(location).expanduser()
     if path.is_file() and gptc.is_gptc(path):
         return gptc.read(path)
@@ -32,10 +44,6 @@ def open_pretrained(
         raise InputError(f"{location} is part of a model; name the folder that holds it")
     if path.is_file() and path.suffix == ".bin":
         raise InputError(f"{location} is no gpt.c checkpoint, and PyTorch's pickles are not read")
-    if checkpoint := find_checkpoint(path, world, with_optimizer=False):
-        if (folder := checkpoint.folder.resolve()) in adapters:
-            raise InputError(f"{location} is those updates themselves")
-        return native.read(checkpoint, partial(_open_base, world, (*adapters, folder)))
     if not (path / "config.json").is_file() and (found := pdparams.find(path)):
         return pdparams.read(found, heads)
     if path.is_dir() and not (path / "config.json").is_file():
@@ -69,9 +77,9 @@ def log_adaptations(stored: Pretrained, fused: bool | None, vocab_size: int, pad
 
 
 def _open_base(
-    world: Group, adapters: tuple[Path, ...], architecture: Architecture, location: str
+    control: ControlPlane, adapters: tuple[Path, ...], architecture: Architecture, location: str
 ) -> Pretrained:
-    base = open_pretrained(location, world, architecture["num_attention_heads"], adapters)
+    base = open_pretrained(location, control, architecture["num_attention_heads"], adapters)
     return with_vocabulary(base, architecture["vocab_size"])
 
 

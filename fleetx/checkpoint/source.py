@@ -12,6 +12,7 @@ from paddle import Tensor
 from safetensors import SafetensorError, safe_open
 
 from fleetx.common.errors import InputError, first_line
+from fleetx.common.heartbeat import heartbeat
 from fleetx.config.schema import QuantizationConfig
 from fleetx.distributed.shard import Shard
 from fleetx.distributed.weights import write_values
@@ -41,6 +42,7 @@ class Pretrained:
     max_length: int | None = None  # of the texts that it was trained on
     lead_in: bool | None = None  # whether those had one, where the format tells
     quantization: QuantizationConfig | None = None  # if the weights come with scales
+    files: tuple[Path, ...] = ()  # that hold the weights, where the format has no checksums
 
 
 class Without:
@@ -63,6 +65,7 @@ def load_shards(source: TensorSource, targets: Iterable[tuple[Shard, Tensor]]) -
             )
         if shard.size:
             write_values(tensor, source.read(shard))
+        heartbeat.beat()
 
 
 @contextmanager
@@ -71,7 +74,9 @@ def opened_safetensors(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "numpy") as file:
             yield file
-    except (SafetensorError, OSError) as error:
+    except OSError as error:
+        raise InputError(f"could not read {path}: {first_line(error)}") from None
+    except SafetensorError as error:
         raise InputError(f"{path} is damaged or not safetensors: {first_line(error)}") from None
 
 

@@ -1,7 +1,6 @@
 """The command line. Help and configuration errors come before Paddle loads."""
 
 import argparse
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from fleetx.cli import (
     train,
     verify,
 )
+from fleetx.common.console import discard
 from fleetx.common.errors import BAD_INPUT, InputError, RankLostError, explain_os_error, first_line
 
 COMMANDS = {
@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(COMMANDS[options.command].run(options))
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard(sys.stdout)
         return 128 + signal.SIGPIPE
     except (InputError, RankLostError, OSError) as error:
         message = explain_os_error(error) if isinstance(error, OSError) else error

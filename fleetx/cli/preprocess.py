@@ -26,12 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from fleetx.data.documents import text_files
     from fleetx.data.preprocess import preprocess_files
-    from fleetx.data.token_files import IDS_ENDING, INDEX_ENDING
+    from fleetx.data.token_files import IDS_ENDING, INDEX_ENDING, require_replaceable
     from fleetx.data.tokenizer import GPT2, load_tokenizer
 
     prefix = Path(options.output).expanduser()
     if options.output.endswith("/") or prefix.name in ("", ".."):
         raise InputError(f"--output is a prefix, not a folder; try {prefix / 'corpus'}")
+    require_replaceable(prefix)
     files = [file for path in options.inputs for file in text_files(path.expanduser())]
     tokenizer = load_tokenizer(options.tokenizer or GPT2)
     counts = preprocess_files(files, options.text_field, tokenizer, prefix)

@@ -4,6 +4,7 @@ import argparse
 
 from fleetx import api
 from fleetx.cli.options import add_configuration
+from fleetx.common.console import outliving_the_terminal
 from fleetx.common.machine import is_first_rank
 from fleetx.config import load_config
 
@@ -12,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_configuration(parser)
 
 
+@outliving_the_terminal()
 def run(options: argparse.Namespace) -> int:
     outcome = api.train(load_config(options.config, options.override))
     if is_first_rank():

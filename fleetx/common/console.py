@@ -1,13 +1,19 @@
 """Logs and progress bars, both on standard error."""
 
+import errno
 import logging
+import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from typing import Any, TextIO
 
 from rich.console import Console, RenderableType
 from rich.progress import Progress, ProgressColumn
 from rich.text import Text
+
+from fleetx.common.errors import InputError, RankLostError, first_line
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 log = logging.getLogger("fleetx")
@@ -28,6 +34,9 @@ class _FileHandler(logging.FileHandler):
     def flush(self) -> None:
         with suppress(OSError):
             super().flush()
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass
 
 
 class _FileFormatter(logging.Formatter):
@@ -57,10 +66,58 @@ def logging_to(path: Path) -> Iterator[None]:
     log.addHandler(handler)
     try:
         yield
+    except Exception as error:  # the terminal gets it from the caller
+        text = str(error) if isinstance(error, InputError | RankLostError) else first_line(error)
+        handler.handle(log.makeRecord(log.name, logging.ERROR, "", 0, text, (), None))
+        raise
     finally:
         log.removeHandler(handler)
         with suppress(OSError):
             handler.close()
+
+
+class _Forgiving:
+    """A stream that discards its output once its pipe or terminal has closed."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._forgiven():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._forgiven():
+            self._stream.flush()
+
+    @contextmanager
+    def _forgiven(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EIO):  # a full disk may have room again
+                discard(self._stream)
+
+
+def discard(stream: TextIO) -> None:
+    """Sends the rest to /dev/null, or Python would fail once more when it flushes at exit."""
+    with Path(os.devnull).open("wb") as null:
+        os.dup2(null.fileno(), stream.fileno())
+
+
+@contextmanager
+def outliving_the_terminal() -> Iterator[None]:
+    """Within this block, no print or log line fails because nobody reads it any more."""
+    out, err = _Forgiving(sys.stdout), _Forgiving(sys.stderr)
+    with redirect_stdout(out), redirect_stderr(err):
+        try:
+            yield
+        finally:
+            out.flush()
 
 
 class Bars(Progress):

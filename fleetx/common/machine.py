@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 import sys
 import warnings
 from contextlib import suppress
@@ -56,6 +57,12 @@ def usable_cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
     return cores
+
+
+def allow_more_open_files() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def hush_paddle_import(also_warnings: bool = False) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fleetx.common.errors import InputError
+from fleetx.common.heartbeat import heartbeat
 
 MAX_LINE = 1 << 26  # characters; a long book has a twentieth of that
 MAX_JSON = 1 << 28
@@ -49,6 +50,7 @@ def read_blocks(path: Path, on_bytes: Callable[[int], None] | None = None) -> It
                             f"{path}:{line}: a byte is not valid {name}; save the file as UTF-8"
                         )
                     line += block.count("\n")
+                    heartbeat.beat()
                     if on_bytes and raw.seekable():
                         on_bytes(raw.tell() - position)
                         position = raw.tell()

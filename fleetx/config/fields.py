@@ -39,10 +39,17 @@ def _check_limit(value: int) -> int:
     return value
 
 
+def _check_timeout(value: float) -> float:
+    if value < 1 and value != -1:
+        raise ValueError("should be 1 or more, or -1 for never")
+    return value
+
+
 Whole = Annotated[int, BeforeValidator(_read_whole_number), Field(lt=2**63)]
 Count = Annotated[Whole, Field(gt=0)]
 Natural = Annotated[Whole, Field(ge=0)]
 Limit = Annotated[Whole, AfterValidator(_check_limit)]
+Timeout = Annotated[float, AfterValidator(_check_timeout)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
@@ -58,6 +65,15 @@ def value_at(tree: Any, dotted_key: str) -> Any:
     for part in dotted_key.split("."):
         tree = tree.get(part) if isinstance(tree, dict) else None
     return tree
+
+
+def flattened(tree: dict[str, Any]) -> dict[str, Any]:
+    """A configuration's YAML form, by dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        inner = flattened(value).items() if isinstance(value, dict) else None
+        flat |= {name: value} if inner is None else {f"{name}.{key}": x for key, x in inner}
+    return flat
 
 
 def options(annotation: Any) -> list[str]:

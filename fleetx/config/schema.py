@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any, Literal
 
+import yaml
 from pydantic import BeforeValidator, Field, model_validator
 
 from fleetx.config.data_section import DataConfig
@@ -16,6 +17,7 @@ from fleetx.config.fields import (
     NonNegative,
     Positive,
     Section,
+    Timeout,
     as_list,
     key,
     spelt,
@@ -287,6 +289,9 @@ class DistributedConfig(Section):
     start_timeout: Annotated[Positive, Field(le=1e6)] = key(
         120.0, "Seconds to wait for the next rank to start."
     )
+    stall_timeout: Timeout = key(
+        1800.0, "Seconds without progress on any rank after which the job ends; -1 for never."
+    )
     fuse_sequence_parallel_allreduce: bool = key(False, NO_EFFECT)
     sharding: ShardingConfig = ShardingConfig()
 
@@ -407,3 +412,6 @@ class Config(Section):
     def as_dict(self) -> dict[str, Any]:
         """The YAML form, without blanks."""
         return self.model_dump(by_alias=True, exclude_none=True)
+
+    def as_yaml(self) -> str:
+        return yaml.safe_dump(self.as_dict(), sort_keys=False, allow_unicode=True)

@@ -2,18 +2,23 @@
 
 import hashlib
 import json
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from fractions import Fraction
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
-from fleetx.common.files import cache_folder
+from fleetx.common.files import blocks_of, cache_folder
+from fleetx.common.locks import locked
 from fleetx.config.data_section import DatasetConfig
 from fleetx.data import token_files
 from fleetx.data.builtin import builtin_documents
@@ -26,30 +31,46 @@ BUILTIN = "the built-in corpus"
 _READING = 2  # raise it when the same file would give other tokens
 
 
+class Survey(NamedTuple):
+    fingerprint: str  # of the content, not the names
+    extremes: NDArray[np.int64]  # the lowest and the highest id seen
+
+
 class Corpus:
     """Token files, end to end."""
 
     def __init__(self, name: str, files: list[TokenFile]) -> None:
         self.name, self.files = name, files
-        self._starts = np.cumsum([0, *(len(file.ids) for file in files)])
+        self._starts = [0, *accumulate(len(file.ids) for file in files)]
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return self._starts[-1]
 
-    def read(self, start: int, stop: int) -> NDArray[np.int64]:
-        first, last = np.searchsorted(self._starts, [start, stop - 1], side="right") - 1
-        parts = [
-            self.files[i].ids[max(start - self._starts[i], 0) : stop - self._starts[i]]
-            for i in range(first, last + 1)
-        ]
-        return np.concatenate(parts, dtype=np.int64, casting="unsafe")
+    def read(self, starts: Sequence[int], length: int) -> NDArray[np.int64]:
+        """`length` tokens from each start, as rows. It opens each file once."""
+        rows = np.empty((len(starts), length), np.int64)
+        wanted: dict[int, list[tuple[int, int, NDArray[np.int64]]]] = defaultdict(list)  # by file
+        for row, start in zip(rows, starts, strict=True):
+            first, last = (bisect_right(self._starts, x) - 1 for x in (start, start + length - 1))
+            for number in range(first, last + 1):
+                origin, end = self._starts[number : number + 2]
+                a, b = max(start, origin), min(start + length, end)
+                wanted[number].append((a - origin, b - origin, row[a - start : b - start]))
+        for number, spans in wanted.items():
+            parts = self.files[number].ids.read(span[:2] for span in spans)
+            for (_, _, target), part in zip(spans, parts, strict=True):
+                target[:] = part
+        return rows
 
-    def fingerprint(self) -> str:
-        """Of the content, not the names, and from a sample so that large files cost no more."""
-        digest = hashlib.sha256()
+    @cached_property
+    def survey(self) -> Survey:
+        """From a sample of each file, so that large files cost no more."""
+        digest, extremes = hashlib.sha256(), []
         for file in self.files:
-            digest.update(token_files.spread_sample(file.ids).astype("<i8").tobytes())
-        return digest.hexdigest()[:12]
+            sample = token_files.spread_sample(file.ids).astype("<i8")
+            digest.update(sample.tobytes())
+            extremes += [sample.min(initial=0), sample.max(initial=0)]
+        return Survey(digest.hexdigest()[:12], np.array([min(extremes), max(extremes)]))
 
     def split(self, weights: Sequence[float]) -> list[range]:
         """Divides the tokens at documents' ends, or anywhere if a part would get no document."""
@@ -113,23 +134,28 @@ def _tokenize_files(name: str, files: list[Path], field: str, tokenizer: Tokeniz
 def _cached(
     name: str, content: list[str], tokenizer: Tokenizer, write: Callable[[Path], Counts]
 ) -> TokenFile:
-    definition = hashlib.sha256(b"".join(tokenizer.files().values())).hexdigest()
-    key = json.dumps([token_files.FORMAT_VERSION, _READING, definition, content])
+    key = json.dumps([token_files.FORMAT_VERSION, _READING, tokenizer.checksum, content])
     prefix = cache_folder("tokens") / hashlib.sha256(key.encode()).hexdigest()[:24]
     ids = Path(f"{prefix}{IDS_ENDING}")
-    with FileLock(f"{prefix}.lock"):
-        try:
-            return open_token_file(ids)
-        except InputError:  # not there yet, or damaged
+    if found := _open_if_whole(ids):
+        return found
+    with locked(Path(f"{prefix}.lock"), f"to tokenize {name}"):
+        if not _open_if_whole(ids):
             log.info(f"tokenized {name}: {write(prefix)}")
-            return open_token_file(ids)
+        return open_token_file(ids)
+
+
+def _open_if_whole(ids: Path) -> TokenFile | None:
+    """A failed read is passed on, since other jobs may be training on the file."""
+    with suppress(InputError, FileNotFoundError):
+        return open_token_file(ids)
+    return None
 
 
 def _content_hash(path: Path) -> str:
     if not path.is_file():
         raise InputError(f"{path} can be read only once; turn it into token files with preprocess")
     digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
+    for block in blocks_of(path):
+        digest.update(block)
     return digest.hexdigest()

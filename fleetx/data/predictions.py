@@ -1,6 +1,7 @@
 """A classifier's outputs under the names of its labels."""
 
 import csv
+import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fleetx.common.files import replacing
+from fleetx.common.files import write_keeping
 from fleetx.data.glue import Task
 from fleetx.data.labelled import Labelled
 
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\n]")
+_HEADER = re.compile(rb"(\xef\xbb\xbf)?index[,\t]prediction[,\n]")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[+-]?\d+)?")
 _VALUE = re.compile(r"\s*(true|false|[\W_]*\d[\d\W_e]*)\s*", re.IGNORECASE)  # 007, 1/2, 1e5, 5%
 
@@ -38,8 +40,12 @@ def write_predictions(
     labels: Sequence[str],
     rows: Sequence[Labelled],
     columns: Task | None,
+    supersedes: bool,
 ) -> Path:
-    """With `columns` it repeats the rows. Without, it is the file that GLUE's leaderboard takes."""
+    """With `columns` it repeats the rows. Without, it is the file that GLUE's leaderboard takes.
+
+    Earlier predictions keep their name unless this `supersedes` them. Then they get a number.
+    """
     path = folder / ("predictions.csv" if columns else "predictions.tsv")
     extra = [*["probability"] * bool(labels), *columns.texts, columns.label] if columns else []
     table = [["index", "prediction", *map(_as_text, extra)]]
@@ -50,12 +56,11 @@ def write_predictions(
             cells += [f"{max(prediction.probabilities.values()):.4f}"] if labels else []
             cells += [*map(_as_text, row.texts), _as_label(row.label)]
         table.append(cells)
+    file = io.StringIO(newline="")
+    csv.writer(file, delimiter="," if columns else "\t", lineterminator="\n").writerows(table)
     # Without a byte order mark, Excel takes the file to be in the system's code page.
-    is_ascii = all(cell.isascii() for cells in table for cell in cells)
-    encoding = "ascii" if is_ascii else "utf-8-sig"
-    with replacing(path) as partial, partial.open("w", encoding=encoding, newline="") as file:
-        csv.writer(file, delimiter="," if columns else "\t", lineterminator="\n").writerows(table)
-    return path
+    content = file.getvalue().encode("ascii" if file.getvalue().isascii() else "utf-8-sig")
+    return write_keeping(path, content, lambda head: supersedes and _HEADER.match(head))
 
 
 def _as_text(cell: str) -> str:

@@ -1,6 +1,7 @@
 """What the engine needs of a data set."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -35,3 +36,12 @@ class Samples(ABC):
     def describe(self) -> str:
         """A line for the table of settings."""
         return f"{len(self):,} samples"
+
+
+def data_identities(data: Mapping[Any, Samples]) -> dict[str, Any]:
+    """What ranks that have read these splits on their own must agree on."""
+    return {
+        f"{split} data, {key}": value
+        for split, samples in data.items()
+        for key, value in (samples.identity() | {"length": len(samples)}).items()
+    }

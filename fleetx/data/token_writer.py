@@ -11,7 +11,14 @@ from typing import IO, Any
 import numpy as np
 
 from fleetx.common.files import replacing
-from fleetx.data.token_files import FORMAT_VERSION, IDS_ENDING, INDEX_ENDING, sample_checksum
+from fleetx.common.heartbeat import heartbeat
+from fleetx.data.token_files import (
+    FORMAT_VERSION,
+    IDS_ENDING,
+    INDEX_ENDING,
+    numpy_ids,
+    sample_checksum,
+)
 from fleetx.data.tokenizer import Ids, Tokenizer
 
 _LONGEST_ENTRY = 2**31 - 1  # `lens` is int32, so a longer document takes several entries
@@ -29,6 +36,7 @@ class TokenWriter:
     def extend(self, ids: Ids) -> None:
         self._ids.write(ids.astype(self._dtype).tobytes())
         self.token_count += len(ids)
+        heartbeat.beat()
 
     def end_document(self) -> None:
         self.extend(self._end)
@@ -44,7 +52,7 @@ class TokenWriter:
         self._ids.flush()
         notes = {
             "fleetx_version": FORMAT_VERSION,
-            "fleetx_crc32": sample_checksum(np.load(self._ids.name, mmap_mode="r")),
+            "fleetx_crc32": sample_checksum(numpy_ids(Path(self._ids.name))),
             "tokenizer": self._tokenizer.name,
             "tokenizer_fingerprint": self._tokenizer.fingerprint,
         }

@@ -50,6 +50,11 @@ class Tokenizer(ABC):
         """The files from which `hf` or `paddlenlp` loads it."""
 
     @cached_property
+    def checksum(self) -> str:
+        """Of the whole definition, so equal only for two tokenizers that give the same ids."""
+        return hashlib.sha256(b"".join(self.files().values())).hexdigest()
+
+    @cached_property
     def fingerprint(self) -> str:
         """Equal for two tokenizers whose ids mean the same."""
         vocabulary = json.dumps(sorted(self.vocabulary().items()))

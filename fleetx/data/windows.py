@@ -10,7 +10,6 @@ from fleetx.common.errors import InputError
 from fleetx.data.corpus import Corpus
 from fleetx.data.order import Blend, order_key, sample_indices
 from fleetx.data.samples import Samples
-from fleetx.data.token_files import spread_sample
 
 
 class TokenBatch(NamedTuple):
@@ -38,8 +37,7 @@ class TokenWindows(Samples):
         self._vocab_size, self._seed = vocab_size, shuffle_seed
         self._blend = Blend([source.weight for source in sources])
         for source in sources:  # most wrong files fail here, before any training
-            for file in source.corpus.files:
-                self._check_ids(spread_sample(file.ids), source)
+            self._check_ids(source.corpus.survey.extremes, source)
 
     def __len__(self) -> int:
         return sum(source.sample_count(self.tokens_per_sample) for source in self.sources)
@@ -52,15 +50,17 @@ class TokenWindows(Samples):
             source, rows = self.sources[number], np.flatnonzero(owners == number)
             key = None if self._seed is None else order_key(self._seed, number)
             indices = sample_indices(places[rows], source.sample_count(length), key)
-            for row, start in zip(rows, source.tokens.start + indices * length, strict=True):
-                windows[row] = source.corpus.read(start, start + length + 1)
+            starts = source.tokens.start + indices * length
+            windows[rows] = source.corpus.read(starts.tolist(), length + 1)
             self._check_ids(windows[rows], source)
         return TokenBatch(windows[:, :-1].copy(), windows[:, 1:].copy())
 
     def identity(self) -> dict[str, Any]:
         total = sum(source.weight for source in self.sources)
         return {
-            "content": [f"{len(s.corpus)} tokens #{s.corpus.fingerprint()}" for s in self.sources],
+            "content": [
+                f"{len(s.corpus)} tokens #{s.corpus.survey.fingerprint}" for s in self.sources
+            ],
             "split": [f"tokens {s.tokens.start} to {s.tokens.stop}" for s in self.sources],
             "weights": [round(source.weight / total, 12) for source in self.sources],
             "max_seq_len": self.tokens_per_sample,

@@ -1,12 +1,13 @@
 """fleetx.json, which says what an exported folder holds."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, PositiveInt
 
 from fleetx.common.errors import InputError
-from fleetx.common.files import FileEntry, FileName, fault_of
+from fleetx.common.files import FileEntry, FileName, fault_of, head_of
 from fleetx.common.text import read_json_object
 from fleetx.common.versioned import refuse_newer, require_checksum, validated
 from fleetx.config import Config
@@ -15,6 +16,7 @@ FILE_NAME = "fleetx.json"
 STEM = "model"
 GRAPH_FILES = (f"{STEM}.json", f"{STEM}.pdiparams")  # the graph and its weights
 VERSION = 1
+_LISTED = re.compile(r'"([\w.-]+)": *\{\s*"size"')
 
 
 class Description(BaseModel):
@@ -35,6 +37,13 @@ class Description(BaseModel):
 def model_folder(config: Config) -> Path:
     default = Path(config.engine.save_load.output_dir, "exported")
     return Path(config.inference.model_dir or default).expanduser()
+
+
+def exported_files(folder: Path) -> set[str]:
+    """The names of the files that an earlier export wrote there, even if it is damaged now."""
+    path = folder / FILE_NAME
+    text = head_of(path, 1 << 26).decode(errors="replace") if path.is_file() else ""
+    return {FILE_NAME, *GRAPH_FILES, *_LISTED.findall(text)} if '"fleetx-export"' in text else set()
 
 
 def read_description(folder: Path) -> Description:

@@ -1,6 +1,5 @@
 """Writes the graph, its weights, the tokenizer and the description."""
 
-import tempfile
 from pathlib import Path
 
 import paddle
@@ -8,38 +7,40 @@ import paddle
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.errors import InputError
 from fleetx.common.files import FileEntry, describe_file, sync
+from fleetx.common.locks import scratch_folder
 from fleetx.common.versioned import with_checksum
 from fleetx.config import Config
 from fleetx.data.tokenizer import BYTES, TOKENIZER_FILES, Tokenizer
-from fleetx.deployment.description import FILE_NAME, GRAPH_FILES, STEM, Description
+from fleetx.deployment.description import FILE_NAME, GRAPH_FILES, STEM, Description, exported_files
 from fleetx.deployment.graph import Graph
 
 
 def export_model(folder: Path, config: Config, stored: Pretrained, tokenizer: Tokenizer) -> None:
     """Replaces an earlier export, and leaves the folder's other files."""
-    ours = (*GRAPH_FILES, *TOKENIZER_FILES)
-    if not (folder / FILE_NAME).exists() and (taken := [x for x in ours if (folder / x).exists()]):
+    earlier, assets = exported_files(folder), tokenizer.files()
+    # A tokenizer's file that this export lacks would still be loaded with it.
+    names = (FILE_NAME, *GRAPH_FILES, *TOKENIZER_FILES)
+    if taken := [name for name in names if name not in earlier and (folder / name).exists()]:
         raise InputError(
             f"{folder / taken[0]} exists, and export did not write it; choose another "
             "Inference.model_dir"
         )
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".exporting-", dir=folder) as name:
-        scratch, graph = Path(name), Graph(stored.weights, config.model, config.quantization)
+    with scratch_folder(folder, ".exporting-") as scratch:
+        graph = Graph(stored.weights, config.model, config.quantization)
         graph.eval()
         paddle.jit.save(graph, str(scratch / STEM), input_spec=graph.inputs())
-        assets = tokenizer.files()
         for file, content in assets.items():
             (scratch / file).write_bytes(content)
         files = {file: describe_file(scratch / file) for file in (*GRAPH_FILES, *assets)}
         description = _describe(config, stored, tokenizer, files)
         (scratch / FILE_NAME).write_text(with_checksum(description.model_dump()))
+        for stale in earlier & set(TOKENIZER_FILES) - set(files):
+            (folder / stale).unlink(missing_ok=True)
         # The description goes first. If this is cut short, its checksums tell.
         for file in (FILE_NAME, *files):
             sync(scratch / file)
             (scratch / file).replace(folder / file)
-    for stale in set(ours) - set(files):
-        (folder / stale).unlink(missing_ok=True)
 
 
 def _describe(

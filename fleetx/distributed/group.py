@@ -1,16 +1,12 @@
 """A group of ranks and its collectives. In a group of one, each of them does nothing."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
-
-from fleetx.common.errors import InputError, explain_os_error
 
 # Returns a collective's result. On a GPU the call makes later kernels wait for it, not the host.
 Pending = Callable[[], Tensor]
@@ -64,35 +60,6 @@ class Group:
             received, stacked.contiguous(), group=self.handle, use_calc_stream=True
         )
         return received
-
-    def gather_json(self, value: Any) -> list[Any]:
-        """Every rank's value. It travels as JSON, since Paddle's own way would unpickle it."""
-        if self.size == 1:
-            return [value]
-        text = json.dumps(value).encode()
-        longest = int(self.gather(paddle.to_tensor([len(text)])).max())
-        padded = np.frombuffer(text.ljust(longest + -longest % 4), np.int32)
-        return [json.loads(row.tobytes()) for row in self.gather(paddle.to_tensor(padded)).numpy()]
-
-    def on_first(self, work: Callable[[], Any]) -> Any:
-        """Runs `work` on rank 0 while the others wait for its JSON result, or its InputError."""
-        return result_of(self.gather_json(attempt(work) if self.rank == 0 else None)[0])
-
-
-def attempt(work: Callable[[], Any]) -> dict[str, Any]:
-    """The result of `work`, or an error that the user can mend, in a form that can travel."""
-    try:
-        return {"result": work()}
-    except InputError as error:
-        return {"error": str(error)}
-    except OSError as error:
-        return {"error": explain_os_error(error)}
-
-
-def result_of(outcome: dict[str, Any]) -> Any:
-    if "error" in outcome:
-        raise InputError(outcome["error"])
-    return outcome["result"]
 
 
 def _pending(task: Any, *tensors: Tensor) -> Pending:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.group import Group
-from fleetx.distributed.link import Link
 
 _ALONE = Group()
 
@@ -28,7 +28,7 @@ class Layout:
     fuses_gradients: bool = False  # large ones also travel together
     chunks_per_stage: int = 1
     hybrid_groups: Any = None  # fleet's HybridCommunicateGroup
-    link: Link = field(default_factory=Link)  # among all ranks
+    control: ControlPlane = field(default_factory=ControlPlane)  # among all ranks
 
     @property
     def data_ranks(self) -> int:
@@ -55,10 +55,10 @@ class Layout:
     def own_chunks(self) -> range:
         return range(self.pp.rank, self.chunk_count, self.pp.size)
 
-    def gather_lists(self, own: list[Any]) -> list[Any]:
+    def gather_lists(self, phase: str, own: list[Any]) -> list[Any]:
         """The JSON items of all data ranks, in their order."""
         speaks = self.mp.rank == 0 and self.sep.rank == 0 and self.is_last_stage
-        parts = self.world.gather_json([self.data_rank, own if speaks else []])
+        parts = self.control.all_gather(phase, [self.data_rank, own if speaks else []])
         return [item for _, items in sorted(parts, key=lambda part: part[0]) for item in items]
 
     def layers_of(self, chunk: int, layer_count: int) -> range:

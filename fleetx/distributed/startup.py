@@ -6,72 +6,117 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
+import paddle
 import paddle.distributed as dist
 
+from fleetx import __version__
 from fleetx.common.console import hush_libraries, log
 from fleetx.common.errors import InputError
-from fleetx.common.machine import is_first_rank, master_address, own_rank, world_size
+from fleetx.common.machine import (
+    allow_more_open_files,
+    is_first_rank,
+    master_address,
+    own_rank,
+    world_size,
+)
 from fleetx.common.memory import keep_freed_memory
 from fleetx.common.signals import terminate_with_parent
 from fleetx.config import Config
+from fleetx.config.fields import flattened
 from fleetx.config.parallel import Degrees, is_sequence_parallel, sharding_stage
-from fleetx.distributed import gloo, roll_call, topology
+from fleetx.distributed import gloo, topology
+from fleetx.distributed.control.agreement import agree
+from fleetx.distributed.control.failures import sharing_failures
+from fleetx.distributed.control.plane import ControlPlane
+from fleetx.distributed.control.rendezvous import meet
+from fleetx.distributed.control.watchdog import watching
 from fleetx.distributed.device import choose_device, on_gpu
-from fleetx.distributed.failures import sharing_failures
 from fleetx.distributed.group import Group
 from fleetx.distributed.layout import Layout
-from fleetx.distributed.link import Link
 
-_links: list[Link] = []  # a process has one, for all its commands
+_planes: list[ControlPlane] = []  # a process has one, for all its commands
+# Hosts may mount files in different places, so the ranks compare what they read there instead.
+_PATHS = ("input_dir", "root", "eval_path", "tokenizer", "pretrained", "output_dir", "ckpt_dir")
 
 
 @contextmanager
-def started(config: Config) -> Iterator[Layout]:
-    """Within this block, a failure of one rank ends all."""
-    layout = start(config)
-    with sharing_failures(layout.link):
-        yield layout
+def started(config: Config, watches_one_process: bool = False) -> Iterator[Layout]:
+    """Within this block, a failure or a stall of one rank ends all."""
+    control = _connect(config)
+    if control.size == 1 and not watches_one_process:
+        yield _join(config, control)
+        return
+    with sharing_failures(control), watching(control, config.distributed.stall_timeout, on_gpu()):
+        yield _join(config, control)
+        control.leave("end")  # else a rank that is done would count as lost
 
 
 def start(config: Config) -> Layout:
+    """For callers that keep the layout beyond one command."""
+    with started(config) as layout:
+        return layout
+
+
+def _connect(config: Config) -> ControlPlane:
     hush_libraries()
     choose_device(config.global_.device)
-    degrees = Degrees.of(config)
-    if degrees.ranks != world_size():
+    if (ranks := Degrees.of(config).ranks) != world_size():
         raise InputError(
-            f"the configuration was read for {degrees.ranks} ranks, but this launch has "
-            f"{world_size()}"
+            f"the configuration was read for {ranks} ranks, but this launch has {world_size()}"
         )
-    sharding, stage = config.distributed.sharding, sharding_stage(config)
     if not on_gpu():
-        keep_freed_memory(also_huge=stage < 2)  # these stages free whole tables in every pass
-    if degrees.ranks == 1:
-        return Layout()
+        # These stages free whole tables in every pass.
+        keep_freed_memory(also_huge=sharding_stage(config) < 2)
+    if ranks == 1:
+        return ControlPlane()
     if not is_first_rank():
         log.setLevel(logging.WARNING)
-    if not _links:
-        _links.append(_meet(config.distributed.start_timeout))
-    if not on_gpu():
-        gloo.install()
-    return replace(
-        topology.join(degrees),
-        sharding_stage=stage,
-        sequence_parallel=is_sequence_parallel(config),
-        overlaps_gradients=sharding.reduce_overlap or sharding.comm_overlap,
-        overlaps_weights=sharding.broadcast_overlap,
-        fuses_gradients=config.optimizer.tensor_fusion,
-        link=_links[0],
-    )
+    if not _planes:
+        _planes.append(_meet(config.distributed.start_timeout))
+    return _planes[0]
 
 
-def _meet(seconds: float) -> Link:
+def _meet(seconds: float) -> ControlPlane:
     if "PADDLE_LOG_DIR" in os.environ:  # the launcher's ranks would outlive it
         terminate_with_parent()
+    allow_more_open_files()  # Paddle's store has a connection to each rank
     host, port = master_address()
     if dist.is_initialized():  # by the user's program, so Paddle's store has that port
         with socket.socket() as probe:
             probe.bind(("", 0))
             world = Group(own_rank(), world_size(), dist.get_group(0))
-            port = world.on_first(lambda: probe.getsockname()[1])
-    return roll_call.meet(host, port, own_rank(), world_size(), seconds)
+            port = int(world.gather(paddle.to_tensor([probe.getsockname()[1]]))[0].item())
+    return meet(host, port, own_rank(), world_size(), seconds)
+
+
+def _join(config: Config, control: ControlPlane) -> Layout:
+    if control.size == 1:
+        return Layout(control=control)
+    agree(control, "the configuration", _settings(config))
+    if not on_gpu():
+        gloo.install()
+    sharding = config.distributed.sharding
+    return replace(
+        topology.join(Degrees.of(config)),
+        sharding_stage=sharding_stage(config),
+        sequence_parallel=is_sequence_parallel(config),
+        overlaps_gradients=sharding.reduce_overlap or sharding.comm_overlap,
+        overlaps_weights=sharding.broadcast_overlap,
+        fuses_gradients=config.optimizer.tensor_fusion,
+        control=control,
+    )
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    """What must be equal on all ranks."""
+    return {
+        "fleetx's version": __version__,
+        "Paddle's version": paddle.__version__,
+        "the device": "a GPU" if on_gpu() else "a CPU",
+    } | {
+        key: "set" if key.rpartition(".")[2] in _PATHS else value
+        for key, value in flattened(config.as_dict()).items()
+        if not key.startswith("Profiler.")  # it may be on for one rank alone
+    }

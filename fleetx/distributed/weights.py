@@ -1,5 +1,6 @@
 """The part of each of the model's tensors that this rank updates, in float32."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,6 +9,8 @@ import paddle
 from paddle import Tensor, nn
 from paddle.base.framework import EagerParamBase
 
+from fleetx.common.heartbeat import heartbeat
+from fleetx.distributed.control.agreement import agree_among_holders
 from fleetx.distributed.initial import normal_values
 from fleetx.distributed.layout import Layout
 from fleetx.distributed.parameter import Spec, await_rows, gather_rows, rows_per_rank
@@ -21,7 +24,8 @@ class Weight:
     shard: Shard  # of `values`
     values: Tensor  # a view of the parameter, or its float32 master
     is_sharded: bool  # divided by rows among the sharding ranks
-    is_primary: bool  # of the ranks that hold these values, this one counts and saves them
+    is_primary: bool  # of the ranks that hold these values, this one counts them
+    is_primary_in_replica: bool  # of those within this data-parallel replica, it is the first
     copy: Tensor | None = None  # the 16-bit view that follows a master
 
     @property
@@ -66,6 +70,29 @@ def initialise(weights: list[Weight], seed: int) -> None:
     for weight in weights:
         if weight.spec.std:
             write_values(weight.values, normal_values(weight.shard, seed, weight.spec.std))
+        heartbeat.beat()
+
+
+def require_equal_replicas(weights: list[Weight], layout: Layout) -> None:
+    """All ranks raise InputError unless those that hold the same weights have the same bits."""
+    if layout.world.size == 1:
+        return
+    checksums: dict[str, int] = {}
+    for weight in weights:
+        places = {
+            f"pipeline stage {layout.pp.rank}": layout.pp.size > 1 and not weight.spec.tied,
+            f"tensor-parallel rank {layout.mp.rank}": layout.mp.size > 1 and weight.spec.mp_split,
+            f"sharding rank {layout.sharding.rank}": weight.is_sharded,
+        }
+        part = " of ".join(["their checksum", *filter(places.get, places)])
+        described = zlib.crc32(repr(weight.shard).encode(), checksums.get(part, 0))
+        checksums[part] = zlib.crc32(read_values(weight.values, weight.shard).tobytes(), described)
+        heartbeat.beat()
+    advice = (
+        "build_model must give the same on every rank, so seed any generator but Paddle's, and "
+        "give every host the same files"
+    )
+    agree_among_holders(layout.control, "the initial weights", checksums, advice)
 
 
 def refresh_parameters(weights: list[Weight], layout: Layout) -> None:
@@ -124,13 +151,13 @@ def _describe(name: str, tensor: Tensor, layout: Layout) -> Weight:
         rows = rows_per_rank(tensor.shape[0], layout.sharding)
         shard = shard.narrow(0, layout.sharding.rank * rows, rows)
     is_sharded = is_whole or spec.whole_rows is not None
-    is_primary = (
-        layout.replicas.rank == 0
-        and (is_sharded or layout.sharding.rank == 0)
+    is_first = (
+        (is_sharded or layout.sharding.rank == 0)
         and (spec.mp_split or layout.mp.rank == 0)
         and (not spec.tied or layout.is_first_stage)
     )
-    return Weight(tensor, spec, shard, _own_view(tensor, is_whole, layout), is_sharded, is_primary)
+    values, is_primary = _own_view(tensor, is_whole, layout), is_first and layout.replicas.rank == 0
+    return Weight(tensor, spec, shard, values, is_sharded, is_primary, is_first)
 
 
 def _own_view(tensor: Tensor, take_rows: bool, layout: Layout) -> Tensor:

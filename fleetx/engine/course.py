@@ -1,18 +1,20 @@
 """What a run is to do: its data, its steps and the point that it starts from."""
 
+import json
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from fleetx.checkpoint.series import Series
+from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.config.batches import batch_sizes
 from fleetx.config.data_section import PARTS, Split
 from fleetx.data.batching import Timeline
-from fleetx.data.samples import Samples
+from fleetx.data.samples import Samples, data_identities
+from fleetx.distributed.control.agreement import agree
 from fleetx.engine.module import Module
-from fleetx.engine.output import output_folder
+from fleetx.engine.output import output_folder, refuse_foreign
 from fleetx.engine.passes import Batches, read_batches
 from fleetx.engine.resume import RunState, find_resume_point
 from fleetx.optim.optimizer import rule_of
@@ -22,7 +24,7 @@ class Course:
     """Making one checks all that can be checked before the model is built, and writes nothing."""
 
     def __init__(self, module: Module) -> None:
-        self._module, self._config, world = module, module.config, module.layout.world
+        self._module, self._config, control = module, module.config, module.layout.control
         engine = module.config.engine
         limits: dict[Split, int] = {
             "train": -1,
@@ -31,16 +33,19 @@ class Course:
         }
         built = {split: module.build_data(split) for split, n in limits.items() if n}
         self.data: dict[Split, Samples] = {split: data for split, data in built.items() if data}
+        agree(control, "the data", data_identities(self.data))
         self.timeline = self._make_timeline()
         self._warn_of_an_ignored_split()
 
-        identity = self._identity(module)
-        self.series = Series.of_output(output_folder(module.config))
-        self.stored = find_resume_point(engine.save_load, self.series, identity, world)
+        identity = json.loads(json.dumps(self._identity(module)))  # as it will be stored
+        agree(control, "the model", identity | {"Model.pretrained": None})
+        self.checkpoints = CheckpointManager.of_output(output_folder(module.config))
+        self.stored = find_resume_point(engine.save_load, self.checkpoints, identity, control)
         self.start = RunState(identity=identity)
         if self.stored:
             self.start = RunState.of(self.stored)
-        if self.start.best and self.start.best.step not in self.series.paths():
+        self.saved_steps: list[int] = control.on_first("the list of checkpoints", self._saved_steps)
+        if self.start.best and self.start.best.step not in self.saved_steps:
             self.start.best = None  # it lies in another run's folder
         self.start.owes_validation &= "eval" in self.data
         left, limit = self.timeline.steps_left(self.start.samples), engine.max_steps
@@ -69,6 +74,11 @@ class Course:
     def saves_at(self, state: RunState) -> bool:
         rule = self._config.engine.save_load
         return _due(state.step, rule.save_steps) or _due(self._ended_epoch(state), rule.save_epoch)
+
+    def _saved_steps(self) -> list[int]:
+        """Up to the start. Later ones are damaged."""
+        refuse_foreign(self.checkpoints.obstacles(self.start.step))
+        return [step for step in self.checkpoints.paths() if step <= self.start.step]
 
     def _ended_epoch(self, state: RunState) -> int | None:
         epochs, into_epoch = divmod(state.samples, self.timeline.epoch_size)

@@ -8,7 +8,6 @@ from paddle import Tensor
 
 from fleetx.common.errors import InputError
 from fleetx.config.data_section import Split
-from fleetx.distributed.layout import Layout
 from fleetx.engine.module import Losses, Module
 from fleetx.engine.reporting.records import OWN_FIELDS
 
@@ -17,6 +16,16 @@ def module_metrics(module: Module, split: Split, predictions: np.ndarray) -> dic
     """As Python's own numbers, which JSON takes."""
     metrics = module.metrics(split, predictions)
     return {name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()}
+
+
+def merged(parts: list[dict[str, Any]]) -> tuple[dict[str, float], list[Any]]:
+    """Of all ranks: each term's mean, and the predictions in the order of the samples."""
+    totals: dict[str, Any] = {}
+    for name, *pair in (term for part in parts for term in part["terms"]):
+        totals[name] = totals.get(name, 0) + np.array(pair)
+    means = {name: float(total / count) for name, (total, count) in totals.items() if count}
+    ordered = sorted((item for part in parts for item in part["rows"]), key=lambda x: x[0])
+    return means, [row for _, rows in ordered for row in rows]
 
 
 class Findings:
@@ -48,19 +57,12 @@ class Findings:
         for name, total in other._sums.items():
             self._add(name, total, other._counts[name])
 
-    def gather(self, layout: Layout) -> tuple[dict[str, float], np.ndarray | None]:
-        """Of all ranks: each term's mean, and the predictions in the order of the samples."""
-        own = {
+    def own_part(self) -> dict[str, Any]:
+        """As JSON values, for `merged`."""
+        return {
             "terms": [(name, x.item(), int(self._counts[name])) for name, x in self._sums.items()],
             "rows": [(first, rows.tolist()) for first, rows, valid in self._predictions if valid],
         }
-        parts = layout.world.gather_json(own)
-        totals: dict[str, Any] = {}
-        for name, *pair in (term for part in parts for term in part["terms"]):
-            totals[name] = totals.get(name, 0) + np.array(pair)
-        means = {name: float(total / count) for name, (total, count) in totals.items() if count}
-        ordered = sorted((item for part in parts for item in part["rows"]), key=lambda x: x[0])
-        return means, np.array([row for _, rows in ordered for row in rows]) if ordered else None
 
     def _add(self, name: str, total: Tensor, count: Tensor | int) -> None:
         self._sums[name] = self._sums[name] + total if name in self._sums else total

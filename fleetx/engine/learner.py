@@ -54,11 +54,14 @@ class Learner(Network):
         self._reducer = GradientReducer(self._trained, self.layout)
         self._skipped_in_a_row = paddle.zeros([1], "float64")
         self._settled: dict[str, Tensor] = {}
+        self._written = self._share_of_the_checkpoint()
 
         trained = sum(weight.shard.size for weight in self._trained if weight.is_primary)
         stored = sum(shard.size for pieces in self.own_tensors() for shard, _ in pieces)
         self.own_checkpoint_bytes = 4 * stored
-        sizes = self.layout.world.gather_json([trained, self.own_checkpoint_bytes])
+        sizes = self.layout.control.all_gather(
+            "the count of weights", [trained, self.own_checkpoint_bytes]
+        )
         self.trained_values, self.checkpoint_bytes = map(sum, zip(*sizes, strict=True))
 
     def start(self) -> None:
@@ -73,6 +76,7 @@ class Learner(Network):
         self.initialise(only_borrowed=True)
         load_shards(source, [(weight.shard, weight.values) for weight in self._saved])
         load_shards(source, [(shard, tensor) for _, shard, tensor in self.optimizer.state()])
+        weight_tools.require_equal_replicas(self._saved, self.layout)
         weight_tools.refresh_parameters(self._saved, self.layout)
         self._settle()
 
@@ -85,7 +89,7 @@ class Learner(Network):
 
         def own(pieces: Iterable[tuple[weight_tools.Weight, Shard, Tensor]]) -> Stored:
             read = weight_tools.read_values
-            return [(s, partial(read, x, s)) for weight, s, x in pieces if weight.is_primary]
+            return [(s, partial(read, x, s)) for _, s, x in pieces if s.name in self._written]
 
         weights = ((w, w.shard, self._settled.get(w.shard.name, w.values)) for w in self._saved)
         return own(weights), own(self.optimizer.state())
@@ -139,6 +143,21 @@ class Learner(Network):
         gradients.findings.void_unless(has_loss.reshape([]))
         sums, norm = paddle.concat([scored, skipped]), squares.sqrt() / divisor
         return StepResult(sums, norm, self._skipped_in_a_row, gradients.findings)
+
+    def _share_of_the_checkpoint(self) -> set[str]:
+        """The names of the tensors that this rank writes. Its data-parallel replicas hold them
+        too, so each, from the largest down, goes to the replica that has least to write."""
+        pieces = [(weight, weight.shard) for weight in self._saved]
+        pieces += [(weight, shard) for weight, shard, _ in self.optimizer.state()]
+        replicas, own = self.layout.replicas, set()
+        loads = [0] * replicas.size
+        for weight, shard in sorted(pieces, key=lambda piece: -piece[1].size):
+            if weight.is_primary_in_replica:
+                # Each replica's batch norms have statistics of their own.
+                writer = 0 if weight.may_change_in_a_pass else loads.index(min(loads))
+                loads[writer] += shard.size
+                own |= {shard.name} if writer == replicas.rank else set()
+        return own
 
     def _settle(self, applied: Tensor | None = None) -> None:
         """Keeps statistics, such as a batch norm's, for a save during the next step's passes.

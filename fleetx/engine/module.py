@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from paddle import Tensor, nn
 
-from fleetx.checkpoint.series import find_checkpoint
+from fleetx.checkpoint.manager import find_checkpoint
 from fleetx.checkpoint.source import TensorSource
 from fleetx.common.errors import InputError
 from fleetx.config.data_section import Split
@@ -98,7 +98,7 @@ class Module(ABC):
         """What a new run starts from, if not from random values."""
         if not (location := self.config.model.pretrained):
             return None
-        checkpoint = find_checkpoint(Path(location).expanduser(), self.layout.world, False)
+        checkpoint = find_checkpoint(Path(location).expanduser(), self.layout.control, False)
         if checkpoint is None:
             raise InputError(f"Model.pretrained: {location} holds no checkpoint")
         return checkpoint

@@ -7,9 +7,10 @@ import numpy as np
 import paddle
 
 from fleetx.checkpoint.source import TensorSource, load_shards
+from fleetx.common.heartbeat import heartbeat
 from fleetx.distributed import weights as weight_tools
 from fleetx.distributed.device import on_gpu
-from fleetx.engine.findings import Findings
+from fleetx.engine.findings import Findings, merged
 from fleetx.engine.module import Module
 from fleetx.engine.passes import MicroBatch, Passes
 from fleetx.engine.pipeline_passes import PipelinePasses
@@ -53,11 +54,15 @@ class Network:
         weight_tools.initialise(new, self.module.config.global_.seed)
         if source:
             load_shards(source, [(weight.shard, weight.values) for weight in stored])
+        weight_tools.require_equal_replicas(weights, self.layout)
         weight_tools.refresh_parameters(weights, self.layout)
         return source
 
     @paddle.no_grad()
-    def evaluate(self, batches: Iterable[Sequence[MicroBatch]]) -> Scores:
+    def evaluate(self, batches: Iterable[Sequence[MicroBatch]], phase: str) -> Scores:
+        """All ranks must be in the same `phase` before the first collective."""
+        heartbeat.begin(phase)
+        self.layout.control.barrier(phase)
         sums = paddle.zeros([2], "float64")
         findings = Findings()
         self.module.model.eval()
@@ -68,4 +73,5 @@ class Network:
         finally:
             self.module.model.train()
         loss, count = self.layout.world.sum_(sums).tolist()
-        return Scores(loss / count if count else None, *findings.gather(self.layout))
+        terms, rows = self.layout.control.decide(f"the end of {phase}", findings.own_part, merged)
+        return Scores(loss / count if count else None, terms, np.array(rows) if rows else None)

@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor
 
 from fleetx.common.errors import InputError
+from fleetx.common.heartbeat import heartbeat
 from fleetx.config.batches import batch_sizes
 from fleetx.config.data_section import Split
 from fleetx.data.batching import Share, shares_of
@@ -81,6 +82,7 @@ class Passes:
         for done, batch in enumerate(batches):
             with self.forward_of(batch):
                 losses = self._step(batch)
+            heartbeat.beat()
             on_pass((done + 1 / 3) / len(batches))
             scaled(losses, batch.share, scale).backward()
             tally.add(losses, batch.share)
@@ -106,6 +108,7 @@ class Passes:
 
     @contextmanager
     def forward_of(self, batch: MicroBatch) -> Iterator[None]:
+        heartbeat.beat()
         place = randomness.Place(self.module.config.global_.seed, batch.share.samples.start)
         randomness.seed_paddle(place.seed, place.first_sample)  # for a module's stock dropout
         with randomness.at(place), self.precision.autocast():

@@ -1,19 +1,21 @@
 """Where a run stands, and which checkpoint it continues from."""
 
 import math
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
+from fleetx.checkpoint.manager import CheckpointManager, find_checkpoint
 from fleetx.checkpoint.manifest import FILE_NAME
 from fleetx.checkpoint.reader import Checkpoint
-from fleetx.checkpoint.series import Series, find_checkpoint
 from fleetx.common.errors import InputError
 from fleetx.common.versioned import validated
-from fleetx.config.fields import Natural
-from fleetx.config.schema import SaveLoadConfig
-from fleetx.distributed.group import Group
+from fleetx.config.fields import Natural, flattened
+from fleetx.config.schema import Config, SaveLoadConfig
+from fleetx.distributed.control.plane import ControlPlane
 
 
 class Best(BaseModel):
@@ -67,17 +69,20 @@ class RunState(BaseModel):
 
 
 def find_resume_point(
-    config: SaveLoadConfig, series: Series, identity: dict[str, Any], world: Group
+    config: SaveLoadConfig,
+    checkpoints: CheckpointManager,
+    identity: dict[str, Any],
+    control: ControlPlane,
 ) -> Checkpoint | None:
     """The output folder's newest whole checkpoint, or else the one that `ckpt_dir` names."""
-    checkpoint = series.newest(world)
+    checkpoint = checkpoints.newest(control)
     if config.ckpt_dir:
         named = Path(config.ckpt_dir).expanduser()
         if checkpoint is None:
-            checkpoint = find_checkpoint(named, world)
+            checkpoint = find_checkpoint(named, control)
             if checkpoint is None:
                 raise InputError(f"Engine.save_load.ckpt_dir: {named} holds no checkpoint")
-        elif not _continues(checkpoint, named, config.ckpt_dir):
+        elif not control.on_first("the check of ckpt_dir", partial(_continues, checkpoint, config)):
             raise InputError(
                 f"Engine.save_load.ckpt_dir is {named}, but {config.output_dir} already holds "
                 f"{checkpoint.folder.name}; choose another output_dir, or leave ckpt_dir blank"
@@ -87,18 +92,32 @@ def find_resume_point(
     return checkpoint
 
 
-def _continues(own: Checkpoint, named: Path, as_written: str) -> bool:
+def _continues(own: Checkpoint, config: SaveLoadConfig) -> bool:
+    named = Path(config.ckpt_dir or "").expanduser()
     started_from = own.manifest.setting("Engine.save_load.ckpt_dir")
     folder = own.folder.resolve()
-    return started_from == as_written or named.resolve() in (folder, *list(folder.parents)[:2])
+    return started_from == config.ckpt_dir or named.resolve() in (folder, *list(folder.parents)[:2])
 
 
 def changes_since(checkpoint: Checkpoint, identity: dict[str, Any]) -> list[str]:
     """A line for each value that differs from the stored one."""
-    stored = RunState.of(checkpoint).identity
+    return _differences(RunState.of(checkpoint).identity, identity)
+
+
+def changed_settings(checkpoint: Checkpoint, config: Config) -> list[str]:
+    """A line for each key that has another value than in the stored run."""
+    # Through the schema, so that a key which a later release added has its default there.
+    stored = checkpoint.manifest.config
+    with suppress(ValidationError):
+        stored = Config.model_validate(stored, extra="ignore").as_dict()
+    was, now = flattened(stored), flattened(config.as_dict())
+    return _differences(was, dict.fromkeys(was) | now)
+
+
+def _differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
     return [
         f"  {key}: was {_shown(stored.get(key))}, is now {_shown(value)}"
-        for key, value in identity.items()
+        for key, value in current.items()
         if stored.get(key) != value
     ]
 

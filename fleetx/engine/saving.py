@@ -9,12 +9,15 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from fleetx.checkpoint.series import Series
+from fleetx.checkpoint.manager import CheckpointManager
+from fleetx.checkpoint.manifest import Manifest
 from fleetx.checkpoint.writer import Contents, Stored, write_checkpoint
 from fleetx.common.console import log
+from fleetx.common.heartbeat import heartbeat
 from fleetx.common.machine import thread_count
 from fleetx.common.memory import in_units, rank_memory
 from fleetx.engine.learner import Learner
+from fleetx.engine.output import OutputFolder
 from fleetx.engine.resume import RunState
 
 _ROOM = 1.25  # a snapshot must leave some memory free
@@ -24,12 +27,14 @@ class Saver:
     def __init__(
         self,
         learner: Learner,
-        series: Series,
+        folder: OutputFolder,
+        checkpoints: CheckpointManager,
         sync_reports: Callable[[], None],
         on_failure: Callable[[], None],
     ) -> None:
         """`on_failure` is called when a background save fails. `wait` then raises the error."""
-        self._learner, self._series, self._link = learner, series, learner.layout.link
+        self._learner, self._control = learner, learner.layout.control
+        self._folder, self._checkpoints = folder, checkpoints
         self._config = learner.module.config.engine.save_load
         self._sync_reports, self._on_failure = sync_reports, on_failure
         self._thread: threading.Thread | None = None
@@ -37,12 +42,13 @@ class Saver:
         self.step: int | None = None  # of the newest checkpoint, which may still be on its way
 
     def save(self, state: RunState, training_goes_on: bool) -> None:
-        """All ranks call this. It uses no collective, so any thread may."""
+        """All ranks call this. It uses no collective, so any thread may make the last save."""
         started = time.perf_counter()
         self.wait()
         if self.step == state.step:
             return
         self.step, learner, module = state.step, self._learner, self._learner.module
+        heartbeat.begin(f"the save of step {state.step}")
         learner.record_in(state)
         state = state.model_copy(deep=True)
         contents = Contents(
@@ -60,20 +66,26 @@ class Saver:
 
     def wait(self) -> None:
         if self._thread:
+            heartbeat.activity = f"the save of step {self.step}"
             self._thread.join()
         if self._error:
             raise self._error
 
     @cached_property
     def _has_room(self) -> bool:
-        """Asked once, since the allocator keeps the first snapshot's memory for the next."""
-        needed, free = self._learner.own_checkpoint_bytes, rank_memory()
+        """On all ranks. Asked once, since the allocator keeps the first snapshot's memory."""
+        own = [self._learner.own_checkpoint_bytes, rank_memory()]
+        needed, free = self._control.decide(
+            "the check of the room for a snapshot",
+            lambda: own,
+            lambda ranks: max(ranks, key=lambda rank: _ROOM * rank[0] - rank[1]),
+        )
         if _ROOM * needed > free:
             log.warning(
                 f"a snapshot of {in_units(needed)} would crowd the {in_units(free)} of free "
                 "memory, so training waits for each save"
             )
-        return _ROOM * needed <= free
+        return bool(_ROOM * needed <= free)
 
     def _write_in_background(
         self, state: RunState, contents: Contents, started: float, note: str
@@ -85,12 +97,24 @@ class Saver:
             self._on_failure()
 
     def _write(self, state: RunState, contents: Contents, started: float, note: str = "") -> None:
-        path = self._series.path(state.step)
-        write_checkpoint(path, contents, self._link, self._sync_reports)
+        path = self._checkpoints.path(state.step)
+        write_checkpoint(path, contents, self._control, self._before_writing)
         # While updates fail, the way back may be an older checkpoint.
-        if self._link.rank == 0 and not state.skipped_in_a_row:
-            self._series.prune(self._config.keep_last, state.best.step if state.best else None)
+        if self._control.rank == 0 and not state.skipped_in_a_row:
+            self._prune(state)
         log.info(f"saved {path} in {time.perf_counter() - started:.2f} s{note}")
+
+    def _before_writing(self) -> None:
+        self._folder.require_own()
+        self._sync_reports()
+
+    def _prune(self, state: RunState) -> None:
+        def is_own(manifest: Manifest) -> bool:
+            self._folder.require_own()
+            return bool(manifest.state.get("identity") == state.identity)
+
+        best = state.best.step if state.best else None
+        self._checkpoints.prune(self._config.keep_last, best, is_own)
 
 
 def _snapshot(stored: Stored) -> Stored:
@@ -102,5 +126,6 @@ def _snapshot(stored: Stored) -> Stored:
 
 def _own_copy(values: np.ndarray) -> np.ndarray:
     """A GPU's values have been copied already."""
+    heartbeat.beat()
     is_copy = isinstance(values.base, np.ndarray) and values.base.flags.owndata
     return values if is_copy else values.copy()

@@ -1,6 +1,7 @@
 """Validation and the test pass."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from fleetx.common.console import log
@@ -23,9 +24,14 @@ def scored_count(config: Config, split: Split, samples: Samples) -> int:
 
 
 def score(
-    network: Network, split: Split, samples: Samples, on_progress: Callable[[float], None]
+    network: Network,
+    split: Split,
+    samples: Samples,
+    on_progress: Callable[[float], None],
+    phase: str,
+    folder: Callable[[], Path] | None = None,
 ) -> dict[str, Any]:
-    """The loss and the module's metrics. The test pass also writes its predictions."""
+    """The loss and the module's metrics. The test pass also writes its predictions in `folder`."""
     module, config = network.module, network.module.config
     size, count = batch_sizes(config, split).whole, scored_count(config, split, samples)
 
@@ -35,14 +41,16 @@ def score(
             on_progress(batch.start / count)
             yield micro_batches
 
-    scores = network.evaluate(with_progress())
+    scores = network.evaluate(with_progress(), phase)
     if (predictions := scores.predictions) is None:
         return {"loss": scores.loss, **scores.terms}
 
     def write() -> None:
-        if path := module.write_predictions(output_folder(config), predictions):
+        if path := module.write_predictions(
+            folder() if folder else output_folder(config), predictions
+        ):
             log.info(f"wrote {len(predictions):,} predictions to {path}")
 
     if split == "test":
-        network.layout.world.on_first(write)
+        network.layout.control.on_first("the writing of the predictions", write)
     return {"loss": scores.loss, **scores.terms, **module_metrics(module, split, predictions)}

@@ -1,4 +1,4 @@
-"""Ctrl-C or SIGTERM, on any rank, ends the run with a checkpoint.
+"""Ctrl-C, SIGTERM, SIGUSR1 or SIGHUP, on any rank, ends the run with a checkpoint.
 
 A step may take longer than the launcher waits. But passes only read the weights, so a second thread
 saves the last finished step while the main one is still within the next. Whatever alters the run
@@ -17,11 +17,12 @@ from functools import partial
 from fleetx.common.console import log
 from fleetx.common.errors import BAD_INPUT
 from fleetx.common.signals import handling, interruptible, ringing
-from fleetx.distributed.link import Link
+from fleetx.distributed.control.plane import ControlPlane
 
 _WORK_ENDED = 0
 _NO_SIGNAL = 255  # the run itself asks to stop
-_CALLS = (signal.SIGINT, signal.SIGTERM, _NO_SIGNAL, _WORK_ENDED)
+_PREEMPTIONS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+_CALLS = (signal.SIGINT, *_PREEMPTIONS, _NO_SIGNAL, _WORK_ENDED)
 _GRACE_SECONDS = 1  # in which a short step ends by itself, and leaves the process groups usable
 _STUCK_SECONDS = 10
 
@@ -31,10 +32,10 @@ class _StoppedError(Exception):
 
 
 class Stopper:
-    """While it is entered, the two signals do not end the process."""
+    """While it is entered, those signals do not end the process."""
 
-    def __init__(self, link: Link) -> None:
-        self._link, self._turn = link, threading.Condition()
+    def __init__(self, control: ControlPlane) -> None:
+        self._control, self._turn = control, threading.Condition()
         self._begun = self._done = 0  # changes
         self._last: float | None = math.inf  # None while the ranks are agreeing on it
         self._signal = self._ctrl_c_count = 0
@@ -46,14 +47,16 @@ class Stopper:
         self._ear, self._bell = map(stack.enter_context, socket.socketpair())
         stack.enter_context(ringing(self._bell))
         stack.enter_context(handling(signal.SIGINT, self._count_ctrl_c))
-        stack.enter_context(handling(signal.SIGTERM, lambda: None))  # the launcher repeats it
-        self._link.listen("signal", self.request)
+        for number in _PREEMPTIONS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                stack.enter_context(handling(number, lambda: None))  # the launcher repeats SIGTERM
+        self._control.listen("signal", self.request)
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
         with self._stack:
             if self._signal and not failure:  # a further SIGTERM must not end a rank before that
-                self._link.barrier("stopped")
+                self._control.leave("stopped")
 
     def request(self, number: int = _NO_SIGNAL) -> None:
         with suppress(OSError):  # the run has ended
@@ -78,7 +81,7 @@ class Stopper:
         try:
             with interruptible() as interrupt:
                 watch = partial(self._watch, save, interrupt)
-                watcher = threading.Thread(target=watch, name="stop", daemon=True)
+                watcher = threading.Thread(target=watch, name="control-stop", daemon=True)
                 watcher.start()
                 work()
         except BaseException as error:
@@ -111,13 +114,15 @@ class Stopper:
                 log.info(f"stopping on {signal.Signals(self._signal).name}")
             self._wait(lambda: self._done == self._last or self._has_failed)
             if not self._has_failed:
+                threading.current_thread().name = "save"  # the watchdog shows its stack from now on
                 save()
         except Exception as error:
             self._error = error
         if not self._wait(lambda: self._has_left, _GRACE_SECONDS):
             interrupt(_StoppedError())
-            if self._link.size > 1 and not self._wait(lambda: self._has_left, _STUCK_SECONDS):
+            if self._control.size > 1 and not self._wait(lambda: self._has_left, _STUCK_SECONDS):
                 log.warning(self._error or "ending within a collective that cannot be left")
+                self._control.flush()
                 os._exit(BAD_INPUT if self._error else 128 + self._signal)
 
     def _next_signal(self) -> int:
@@ -128,13 +133,16 @@ class Stopper:
     def _agree(self, number: int) -> bool:
         """Whether any rank had a signal. One whose work has ended takes part too."""
         if number:
-            self._link.announce("signal", number)
+            self._control.announce("signal", number)
         with self._turn:
             last, self._last = self._begun, None
         try:
             own = [last, number]
-            last, self._signal = self._link.decide(
-                "stop", lambda: own, lambda ranks: list(map(max, zip(*ranks, strict=True)))
+            last, self._signal = self._control.decide(
+                "the stop",
+                lambda: own,
+                lambda ranks: list(map(max, zip(*ranks, strict=True))),
+                lane="stop",
             )
         finally:
             with self._turn:

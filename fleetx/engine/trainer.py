@@ -9,7 +9,9 @@ from typing import Any
 
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
+from fleetx.common.heartbeat import heartbeat
 from fleetx.config.data_section import Split
+from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.device import on_gpu
 from fleetx.engine import output
 from fleetx.engine.course import Course
@@ -22,10 +24,11 @@ from fleetx.engine.reporting.records import metrics_of
 from fleetx.engine.reporting.reporter import Reporter
 from fleetx.engine.reporting.settings import log_settings
 from fleetx.engine.reporting.window import Window
-from fleetx.engine.resume import Best
+from fleetx.engine.resume import Best, changed_settings
 from fleetx.engine.saving import Saver
 from fleetx.engine.scoring import score, scored_count
 from fleetx.engine.stopping import Stopper
+from fleetx.ops import native
 from fleetx.optim.schedules import learning_rate
 
 OnGradients = Callable[[int, Learner, Gradients], None]  # of a step, before its update
@@ -42,26 +45,34 @@ class Outcome:
 
 
 class Trainer:
-    def __init__(self, module: Module, on_gradients: OnGradients | None = None) -> None:
-        self._on_gradients = on_gradients
-        self.module, self.config, self.world = module, module.config, module.layout.world
+    def __init__(
+        self, module: Module, folder: output.OutputFolder, on_gradients: OnGradients | None = None
+    ) -> None:
+        self._folder, self._on_gradients = folder, on_gradients
+        self.module, self.config, self.control = module, module.config, module.layout.control
         self.course = course = Course(module)
         self.state = course.start.model_copy()
         self.reporter: Reporter | None = None  # only rank 0 has one
         self.learner = Learner(module)
-        self.stopper = Stopper(module.layout.link)
-        self.saver = Saver(self.learner, course.series, self._sync_reports, self.stopper.request)
+        self.stopper = Stopper(module.layout.control)
+        self.saver = Saver(
+            self.learner, folder, course.checkpoints, self._sync_reports, self.stopper.request
+        )
         log_settings(course, self.learner)
         if course.stored:
             log.info(f"resuming from {course.stored.folder}")
+            if changes := changed_settings(course.stored, self.config):
+                log.info("\n".join(["these settings differ from the checkpoint's:", *changes]))
             self.learner.load(course.stored, self.state)
         else:
             self.learner.start()
+        self._confirm_start()
 
     def run(self) -> Outcome:
         state, course = self.state, self.course
         with self.stopper, ExitStack() as stack:
-            if self.world.on_first(lambda: self._open_outputs(stack)):
+            self.control.on_first("the opening of the reports", lambda: self._open_outputs(stack))
+            if state.step in course.saved_steps:
                 self.saver.step = state.step
             self.progress = stack.enter_context(ProgressDisplay(state.step, course.last_step))
             self.window = Window(list(state.unreported), self.module)
@@ -75,11 +86,21 @@ class Trainer:
         return Outcome(
             state.step,
             {split: r["loss"] for split, r in latest.items() if r["loss"] is not None},
-            course.series.path(state.step),
-            course.series.path(state.best.step) if state.best else None,
+            course.checkpoints.path(state.step),
+            course.checkpoints.path(state.best.step) if state.best else None,
             stop_signal,
             {split: metrics_of(record) for split, record in latest.items()},
         )
+
+    def _confirm_start(self) -> None:
+        """No rank takes a step before all have loaded the same state, and plan the same run."""
+        start = {
+            **self.state.model_dump(exclude={"identity"}),
+            "the last step": self.course.last_step,
+            "Global.micro_batch_size": self.config.global_.micro_batch_size,
+            "the use of fleetx's kernels": native.available(),  # else replicas would drift apart
+        }
+        agree(self.control, "the start of the run", start)
 
     def _work(self) -> None:
         state, course = self.state, self.course
@@ -89,7 +110,10 @@ class Trainer:
         if not self._is_finished():
             self._train()
         elif course.stored:
-            log.info(f"step {state.step} is already done; allow more steps or epochs to go on")
+            log.info(
+                f"step {state.step} is already done, so no step is taken; allow more steps or "
+                "epochs to go on, or start a new run in another Engine.save_load.output_dir"
+            )
         with self.stopper.change():
             self._save(False)
         if "test" in course.data and not self._is_tested():
@@ -99,7 +123,7 @@ class Trainer:
         state, course = self.state, self.course
         with (
             closing(course.training_batches()) as batches,
-            profiling(self.config.profiler, self.world.rank) as after_step,
+            profiling(self.config.profiler, self.control.rank) as after_step,
         ):
             for batch, micro_batches in batches:
                 self._step(batch, micro_batches)
@@ -109,6 +133,7 @@ class Trainer:
 
     def _step(self, batch: range, micro_batches: list[MicroBatch]) -> None:
         state, course = self.state, self.course
+        heartbeat.begin(f"step {state.step + 1}")
         rate = learning_rate(self.config.optimizer.lr, state.step + 1, course.last_step)
         tokens = course.data["train"].token_count(batch)
         self.progress.within_step(state.step, 0)
@@ -130,14 +155,15 @@ class Trainer:
         step, limit = self.state.step, self.config.engine.max_skipped_steps
         if 0 < limit <= in_a_row:
             self.saver.wait()
-            good = [path for n, path in self.course.series.paths().items() if n <= step - in_a_row]
+            saved = self.control.on_first("the stop", lambda: list(self.course.checkpoints.paths()))
+            good = [self.course.checkpoints.path(n) for n in saved if n <= step - in_a_row]
             raise InputError(
                 f"the loss or a gradient has not been finite since step {step - in_a_row + 1}, for "
                 f"{in_a_row} in a row (Engine.max_skipped_steps); lower the learning rate, or "
                 "check the data"
                 + (f". The last checkpoint before that is {good[-1]}" if good else "")
             )
-        if in_a_row and self.world.rank == 0 and not self.learner.scaler.is_dynamic:
+        if in_a_row and self.control.rank == 0 and not self.learner.scaler.is_dynamic:
             log.warning(f"step {step} was skipped, since its loss or a gradient is not finite")
 
     def _is_finished(self) -> bool:
@@ -145,10 +171,11 @@ class Trainer:
 
     def _is_tested(self) -> bool:
         latest = self.reporter.latest if self.reporter else {}
-        return self.world.on_first(lambda: latest.get("test", {}).get("step") == self.state.step)
+        tested_step = latest.get("test", {}).get("step")
+        return self.control.on_first("the test pass", lambda: tested_step == self.state.step)
 
     def _report_training(self, result: StepResult, rate: float) -> None:
-        record = self.window.take() | {
+        record = self.window.take(self.state.step) | {
             "lr": rate,
             "grad_norm": result.grad_norm.item(),
             "loss_scale": self.learner.scaler.scale.item(),
@@ -164,7 +191,12 @@ class Trainer:
     def _score(self, split: Split) -> dict[str, Any]:
         with self.window.paused():
             samples, on_progress = self.course.data[split], partial(self.progress.within, split)
-            return score(self.learner, split, samples, on_progress)
+            phase = f"the {split} pass of step {self.state.step}"
+            return score(self.learner, split, samples, on_progress, phase, self._predictions_folder)
+
+    def _predictions_folder(self) -> Path:
+        self._folder.require_own()
+        return self._folder.path
 
     def _validate(self) -> bool:
         """Returns whether this step is the best so far on these samples."""
@@ -176,11 +208,13 @@ class Trainer:
             with self.stopper.change():
                 self._save(False)
             raise
-        is_best = now is not None and now.beats(best)
+        # A module's own metric need not be equal on all ranks, but the decision to save must.
+        winner = now.model_dump() if now and now.beats(best) else None
+        winner = self.control.on_first(f"the verdict on step {self.state.step}", lambda: winner)
         with self.stopper.change():
             self._report("eval", scores)
-            self.state.best, self.state.owes_validation = now if is_best else best, False
-        return is_best
+            self.state.best, self.state.owes_validation = Best(**winner) if winner else best, False
+        return winner is not None
 
     def _save_if(self, is_due: bool) -> None:
         if is_due and not self._is_finished():  # the last step is saved anyway
@@ -195,19 +229,15 @@ class Trainer:
         assert self.reporter
         self.reporter.sync()
 
-    def _open_outputs(self, stack: ExitStack) -> bool:
-        """Returns whether the folder has a checkpoint of the step that the run starts from."""
-        folder = output.output_folder(self.config)
-        step, series = self.state.step, self.course.series
-        is_saved = step in series.paths()
-        if not (is_saved and self._is_finished()):
+    def _open_outputs(self, stack: ExitStack) -> None:
+        folder, course, state = self._folder, self.course, self.state
+        is_saved = state.step in course.saved_steps
+        folder.require_own()
+        course.checkpoints.tidy()
+        if not (is_saved and self._is_finished()):  # else the folder keeps its record
             keep_last = self.config.engine.save_load.keep_last
-            output.require_space(folder, self.learner.checkpoint_bytes, keep_last)
-        series.clear_after(step)
-        output.write_config(folder, self.config)
-        kept_step = step if is_saved else -1
-        reporter = Reporter(
-            self.config, kept_step, self.state.owes_validation, self.course.last_step
-        )
+            output.require_space(folder.path, self.learner.checkpoint_bytes, keep_last)
+            folder.record_config(self.config, is_saved)
+        kept_step = state.step if is_saved else -1
+        reporter = Reporter(self.config, folder, kept_step, state.owes_validation, course.last_step)
         self.reporter = stack.enter_context(closing(reporter))
-        return is_saved

@@ -4,6 +4,7 @@ import importlib
 import sys
 from pathlib import Path
 
+from fleetx.common.console import outliving_the_terminal
 from fleetx.common.errors import InputError, suggestion
 from fleetx.config import Config
 from fleetx.config.parallel import KEYS, Degrees
@@ -22,8 +23,12 @@ _TRAINED: dict[str, type[Module]] = {"GPTModule": GPTModule, "GPTFinetuneModule"
 def run_training(config: Config, on_gradients: OnGradients | None = None) -> Outcome:
     config = config.model_copy(deep=True)  # the module fills in what it learns
     build_module = module_class(config)
-    with started(config) as layout, output.claimed(output.output_folder(config), layout.world):
-        return Trainer(build_module(config, layout), on_gradients).run()
+    with (
+        outliving_the_terminal(),
+        started(config, watches_one_process=True) as layout,
+        output.claimed(output.output_folder(config), layout.control) as folder,
+    ):
+        return Trainer(build_module(config, layout), folder, on_gradients).run()
 
 
 def module_class(config: Config) -> type[Module]:

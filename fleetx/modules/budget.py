@@ -2,11 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import paddle
 
+from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.checkpoint.manifest import DamagedError, read_manifest
-from fleetx.checkpoint.series import Series
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.machine import local_size
@@ -15,8 +16,8 @@ from fleetx.config import Config
 from fleetx.config.batches import set_micro_batch
 from fleetx.config.layouts import micro_sizes
 from fleetx.config.parallel import Degrees, sharding_stage
+from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.device import on_gpu
-from fleetx.distributed.group import Group
 from fleetx.engine.output import output_folder
 from fleetx.models.gpt.sizes import parameter_count
 from fleetx.planner import devices
@@ -28,21 +29,24 @@ from fleetx.planner.work import Work
 _ERROR = 0.15  # by which an estimate may be off
 
 
-def own_device(world: Group) -> devices.Device:
+def own_device(control: ControlPlane) -> devices.Device:
     """With the memory of the rank that has least, so that all decide alike."""
     if on_gpu():
         card = paddle.device.cuda.get_device_properties()
         device = devices.card(card.name, card.total_memory, local_size())
     else:
         device = replace(devices.cpu(local_size()), memory=rank_memory() + resident_bytes())
-    return replace(device, memory=min(world.gather_json(device.memory)))
+    return replace(
+        device, memory=control.decide("the check of the memory", lambda: device.memory, min)
+    )
 
 
-def fit_training(work: Work, longest: int) -> Estimate:
+def fit_training(work: Work, longest: int, control: ControlPlane) -> Estimate:
     """Settles `micro_batch_size: auto`, for samples of up to `longest` tokens."""
     config, available = work.config, work.device.memory
     if config.global_.chooses_micro_batch:
-        set_micro_batch(config, _largest_micro_batch(replace(work, length=longest)))
+        choose = partial(_largest_micro_batch, replace(work, length=longest))
+        set_micro_batch(config, control.on_first("the choice of the micro-batch", choose))
     (estimate,) = estimates(work, Layouts.of([Choice.of(config)]))
     shortage = (
         f"training takes about {peak_in_words(estimate)}, and a device has room for "
@@ -55,9 +59,9 @@ def fit_training(work: Work, longest: int) -> Estimate:
     return estimate
 
 
-def require_room_for_weights(config: Config, world: Group) -> None:
+def require_room_for_weights(config: Config, control: ControlPlane) -> None:
     """They are built in float32."""
-    degrees, available = Degrees.of(config), own_device(world).memory
+    degrees, available = Degrees.of(config), own_device(control).memory
     shards = degrees.sharding if sharding_stage(config) == 3 else 1
     needed = 4 * parameter_count(config.model) / (degrees.mp * degrees.pp * shards)
     if needed > available:
@@ -85,7 +89,7 @@ def _largest_micro_batch(work: Work) -> int:
 
 
 def _stored_micro_batch(config: Config) -> int | None:
-    for path in reversed(Series.of_output(output_folder(config)).paths().values()):
+    for path in reversed(CheckpointManager.of_output(output_folder(config)).paths().values()):
         with suppress(DamagedError):
             return read_manifest(path).setting("Global.micro_batch_size")
     return None

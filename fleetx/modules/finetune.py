@@ -70,7 +70,8 @@ class GPTFinetuneModule(GPTTraining):
         dataset = self.config.data.section("test").dataset
         columns = None if dataset.name in glue.TASKS else glue.task_of(dataset)
         labels = self.config.model.labels or []
-        return write_predictions(folder, predictions[:, :-1], labels, self._rows["test"], columns)
+        rows, outputs = self._rows["test"], predictions[:, :-1]
+        return write_predictions(folder, outputs, labels, rows, columns, supersedes=self.trains)
 
     def describe(self) -> dict[str, str]:
         labels = self.config.model.labels or []

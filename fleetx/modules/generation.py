@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
+from fleetx.common.heartbeat import heartbeat
 from fleetx.config import Config
 from fleetx.distributed.layout import Layout
 from fleetx.generation.completions import Completer, Completion, OnText
@@ -25,5 +26,8 @@ class GPTGenerationModule:
             shared = numbers[start : start + step]
             size = -(-len(shared) // layout.data_ranks)
             own = shared[layout.data_rank * size :][:size]
+            heartbeat.begin(f"prompt {start + 1}")
             done = [asdict(completion) for completion in completer.complete(gpt, own, on_text)]
-            yield from (Completion(**fields) for fields in layout.gather_lists(done))
+            yield from (
+                Completion(**fields) for fields in layout.gather_lists(f"prompt {start + 1}", done)
+            )

@@ -8,7 +8,8 @@ from fleetx.config import Config
 from fleetx.config.resolve import check_gpt
 from fleetx.config.schema import ModelConfig
 from fleetx.data.tokenizer import CHINESE, GPT2, Tokenizer, load_tokenizer
-from fleetx.distributed.group import Group
+from fleetx.distributed.control.agreement import agree
+from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.layout import Layout
 from fleetx.models import lora, quantization
 from fleetx.models.gpt.model import GPT
@@ -18,9 +19,11 @@ from fleetx.models.gpt.sizes import SCORE, padded_vocabulary
 class GPTSetup:
     """Fills in `config.model`."""
 
-    def __init__(self, config: Config, world: Group, key: str = "Model.pretrained") -> None:
+    def __init__(
+        self, config: Config, control: ControlPlane, key: str = "Model.pretrained"
+    ) -> None:
         """`key` is the one that named the weights, for messages."""
-        self._config, model = config, config.model
+        self._config, self._control, model = config, control, config.model
         if model.lora or config.quantization:  # they treat QKV as the one weight that is stored
             model.fuse_attn_qkv = True
         self.loaded_tokenizer: Tokenizer | None = None
@@ -32,7 +35,7 @@ class GPTSetup:
                 else None
             )
             try:
-                stored = open_pretrained(model.pretrained, world, heads)
+                stored = open_pretrained(model.pretrained, control, heads)
             except InputError as error:
                 raise InputError(f"{key}: {error}") from None
             self.pretrained = self._adopt(stored, key)
@@ -40,7 +43,7 @@ class GPTSetup:
             model.vocab_size = model.vocab_size or self.tokenizer().vocab_size
             self.tokenizer()
         model.ffn_hidden_size = model.inner_size
-        check_gpt(config, world.size)
+        check_gpt(config, control.size)
 
     def tokenizer(self) -> Tokenizer:
         """Loaded on demand, since token files and a given `vocab_size` need no download."""
@@ -49,6 +52,7 @@ class GPTSetup:
             tokenizer = load_tokenizer(
                 model.tokenizer or (GPT2 if model.name == "GPT" else CHINESE[0])
             )
+            agree(self._control, "the tokenizer", {"its checksum": tokenizer.checksum[:12]})
             if model.vocab_size and model.vocab_size < tokenizer.vocab_size:
                 raise InputError(
                     f"Model.vocab_size is {model.vocab_size}, too few for the "

@@ -25,8 +25,8 @@ class GPTTraining(Module):
 
     def __init__(self, config: Config, layout: Layout, setup: GPTSetup | None = None) -> None:
         super().__init__(config, layout)
-        self.setup = setup or GPTSetup(config, layout.world)
-        self._trains = setup is None
+        self.setup = setup or GPTSetup(config, layout.control)
+        self.trains = setup is None
         self._longest = (
             config.data.train.dataset.max_seq_len or config.model.max_position_embeddings
         )
@@ -42,15 +42,15 @@ class GPTTraining(Module):
             )
 
     def build_model(self) -> GPT:
-        if self._trains:
-            device = budget.own_device(self.layout.world)
+        if self.trains:
+            device = budget.own_device(self.layout.control)
             work = Work(self.config, device, self.sample_length, self.sequence_length)
-            estimate = budget.fit_training(work, self._longest)
+            estimate = budget.fit_training(work, self._longest, self.layout.control)
             self._estimate = {
                 "estimate": f"{duration(estimate.seconds)} per step, {peak_in_words(estimate)}"
             }
         else:
-            budget.require_room_for_weights(self.config, self.layout.world)
+            budget.require_room_for_weights(self.config, self.layout.control)
         return self.setup.build(self.layout)
 
     def step(self, batch: Any) -> Losses:

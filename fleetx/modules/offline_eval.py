@@ -2,17 +2,21 @@
 
 import math
 import time
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 
 from fleetx.common.console import log, progress_bars
 from fleetx.common.errors import InputError
+from fleetx.common.heartbeat import heartbeat
 from fleetx.common.text import read_text, without_empty_end
 from fleetx.config import Config
 from fleetx.data import evaluation_sets as sets
 from fleetx.data.documents import JSON_SUFFIXES, content_suffix
+from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.layout import Layout
 from fleetx.modules.trained_gpt import TrainedGPT
 
@@ -81,6 +85,10 @@ def score_all(
     gpt: TrainedGPT, passages: Sequence[sets.Passage], layout: Layout, size: int, log_every: int
 ) -> list[tuple[float, bool]]:
     """`TrainedGPT.score` over the whole job, in batches of like length. Keeps the order."""
+    checksum = 0
+    for tokens, targets in passages:
+        checksum = zlib.crc32(np.append(tokens, targets).astype("<i8").tobytes(), checksum)
+    agree(layout.control, "the text to score", {"the checksum of its tokens": checksum})
     # The longest come first, so that a lack of memory shows at once.
     order = sorted(range(len(passages)), key=lambda number: -len(passages[number].tokens))
     own = order[layout.data_rank :: layout.data_ranks]
@@ -88,11 +96,15 @@ def score_all(
     batches, started = [own[i : i + size] for i in range(0, len(own), size)], time.monotonic()
     with progress_bars("scoring", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()) as bars:
         for done, batch in enumerate(bars.track(batches), 1):
+            heartbeat.begin(f"batch {done}")
             results += zip(batch, gpt.score([passages[number] for number in batch]), strict=True)
             if log_every > 0 and (done % log_every == 0 or done == len(batches)):
                 log.info(f"[eval] batch {done}/{len(batches)}, {time.monotonic() - started:.0f} s")
     return [
-        (score, is_likeliest) for _, (score, is_likeliest) in sorted(layout.gather_lists(results))
+        (score, is_likeliest)
+        for _, (score, is_likeliest) in sorted(
+            layout.gather_lists("the end of the scoring", results)
+        )
     ]
 
 

@@ -3,6 +3,8 @@
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.common.errors import InputError
 from fleetx.config import Config
+from fleetx.data.samples import data_identities
+from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.layout import Layout
 from fleetx.engine.module import Module
 from fleetx.engine.network import Network
@@ -14,7 +16,7 @@ from fleetx.modules.trained_weights import find_weights
 
 def trained_network(config: Config, layout: Layout) -> Network:
     config = config.model_copy(deep=True)
-    _, config.model.pretrained = find_weights(config)
+    _, config.model.pretrained = find_weights(config, layout.control)
     network = Network(module_class(config)(config, layout))
     source = network.initialise()
     if isinstance(source, Checkpoint):
@@ -35,5 +37,8 @@ def evaluate_own_module(config: Config, layout: Layout) -> dict[str, float]:
     network = trained_network(config, layout)
     if not (samples := network.module.build_data("eval")):
         raise InputError(f"there is nothing to score; {config.model.module} has no eval samples")
+    agree(layout.control, "the data", data_identities({"eval": samples}))
     network.module.config.engine.eval_iters = -1
-    return score(network, "eval", samples, lambda done: None) | {"examples": len(samples)}
+    return score(network, "eval", samples, lambda done: None, "the eval pass") | {
+        "examples": len(samples)
+    }

@@ -16,7 +16,7 @@ from fleetx.modules.pretrain_data import PretrainData
 class GPTModule(GPTTraining):
     def __init__(self, config: Config, layout: Layout) -> None:
         super().__init__(config, layout)
-        self._data = PretrainData(config, self.setup)
+        self._data = PretrainData(config, self.setup, layout.control)
 
     def build_data(self, split: Split) -> Samples | None:
         return self._data.samples(split)

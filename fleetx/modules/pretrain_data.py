@@ -6,12 +6,14 @@ from fleetx.config.data_section import PARTS, DatasetConfig, Split
 from fleetx.config.schema import Config
 from fleetx.data.corpus import Corpus, open_corpus
 from fleetx.data.windows import Source, TokenWindows
+from fleetx.distributed.control.agreement import agree_on_files
+from fleetx.distributed.control.plane import ControlPlane
 from fleetx.modules.gpt_setup import GPTSetup
 
 
 class PretrainData:
-    def __init__(self, config: Config, setup: GPTSetup) -> None:
-        self._config, self._setup = config, setup
+    def __init__(self, config: Config, setup: GPTSetup, control: ControlPlane) -> None:
+        self._config, self._setup, self._control = config, setup, control
         self._corpora: dict[tuple[str | None, ...], Corpus] = {}
 
     def samples(self, split: Split) -> TokenWindows | None:
@@ -51,7 +53,8 @@ class PretrainData:
     def _corpus(self, path: str | None, dataset: DatasetConfig) -> Corpus:
         key = (path, dataset.text_field, dataset.dtype)
         if key not in self._corpora:
-            self._corpora[key] = open_corpus(path, dataset, self._setup.tokenizer)
+            self._corpora[key] = corpus = open_corpus(path, dataset, self._setup.tokenizer)
+            agree_on_files(self._control, "the token files", [file.path for file in corpus.files])
         tokenizer = self._setup.loaded_tokenizer
         for file in self._corpora[key].files:
             if tokenizer and file.tokenizer_fingerprint not in (None, tokenizer.fingerprint):

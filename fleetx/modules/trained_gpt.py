@@ -11,6 +11,7 @@ from paddle import Tensor
 from fleetx import ops
 from fleetx.checkpoint.source import load_shards
 from fleetx.common.console import log
+from fleetx.common.heartbeat import heartbeat
 from fleetx.config import Config
 from fleetx.data.evaluation_sets import Passage
 from fleetx.data.padding import padded
@@ -31,8 +32,8 @@ class TrainedGPT:
 
     def __init__(self, config: Config, layout: Layout) -> None:
         self._layout = layout
-        self._setup = trained_setup(config, layout.world, classifier=False)
-        require_room_for_weights(config, layout.world)
+        self._setup = trained_setup(config, layout.control, classifier=False)
+        require_room_for_weights(config, layout.control)
         self._precision = Precision(config.engine.mix_precision, on_gpu())
         self.tokenizer = self._setup.tokenizer()
         self.positions = config.model.max_position_embeddings
@@ -92,5 +93,6 @@ class TrainedGPT:
     @contextmanager
     def _running(self) -> Iterator[GPT]:
         model = self.model
+        heartbeat.beat()
         with paddle.no_grad(), self._precision.autocast():
             yield model

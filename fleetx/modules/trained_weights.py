@@ -3,22 +3,23 @@
 from dataclasses import replace
 from pathlib import Path
 
+from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.checkpoint.manifest import DamagedError, read_manifest
-from fleetx.checkpoint.series import Series
 from fleetx.common.errors import InputError
 from fleetx.config import Config
-from fleetx.distributed.group import Group
+from fleetx.config.fields import value_at
+from fleetx.distributed.control.plane import ControlPlane
 from fleetx.engine.output import output_folder
 from fleetx.models.gpt.sizes import SCORE
 from fleetx.modules.gpt_setup import GPTSetup
 
 
-def trained_setup(config: Config, world: Group, classifier: bool | None) -> GPTSetup:
+def trained_setup(config: Config, control: ControlPlane, classifier: bool | None) -> GPTSetup:
     """`classifier` says which head is wanted. With None it is the one that the weights have."""
     model, asks_for_scales = config.model, config.compress.quantization.enable
-    key, model.pretrained = find_weights(config)
+    key, model.pretrained = find_weights(config, control)
     model.lora = config.compress.quantization.enable = None  # the weights come merged
-    setup = GPTSetup(config, world, key)
+    setup = GPTSetup(config, control, key)
     assert setup.pretrained
     stored, location = setup.pretrained, setup.pretrained.weights.location
     classes = stored.weights.shapes.get(SCORE, (0, 0))[1]
@@ -43,18 +44,26 @@ def trained_setup(config: Config, world: Group, classifier: bool | None) -> GPTS
     return setup
 
 
-def find_weights(config: Config) -> tuple[str, str]:
+def find_weights(config: Config, control: ControlPlane) -> tuple[str, str]:
     """The key that names them, and their location. A training configuration means its own run."""
+    key = control.on_first("the choice of the weights", lambda: _key_of_the_weights(config))
+    return key, value_at(config.as_dict(), key)
+
+
+def _key_of_the_weights(config: Config) -> str:
     pretrained, folder = config.model.pretrained, output_folder(config)
-    named, saved = config.engine.save_load.ckpt_dir, Series.of_output(folder).paths().values()
+    named, saved = (
+        config.engine.save_load.ckpt_dir,
+        CheckpointManager.of_output(folder).paths().values(),
+    )
     if any(_continues(path, config) for path in reversed(saved)) or (
         saved and not named and not pretrained
     ):
-        return "Engine.save_load.output_dir", str(folder)
+        return "Engine.save_load.output_dir"
     if named:
-        return "Engine.save_load.ckpt_dir", named
+        return "Engine.save_load.ckpt_dir"
     if pretrained:
-        return "Model.pretrained", pretrained
+        return "Model.pretrained"
     raise InputError(
         f"no weights are named, and {folder} holds no checkpoint; train first, or pass "
         "-o Model.pretrained=NAME_OR_PATH"

@@ -12,10 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import paddle
-from filelock import FileLock
 
 from fleetx.common.console import log
 from fleetx.common.files import cache_folder, sync
+from fleetx.common.heartbeat import heartbeat
+from fleetx.common.locks import locked
 from fleetx.common.machine import thread_count
 
 SOURCES = Path(__file__).parent / "csrc"
@@ -33,8 +34,7 @@ def build_library(cuda: bool) -> Path:
     if library.exists():
         return library
     folder.mkdir(exist_ok=True)
-    # The system releases this lock when its holder dies, so a killed build blocks nobody.
-    with FileLock(folder / "lock"):
+    with locked(folder / "lock", "to build the kernels"):
         if not library.exists():
             for abandoned in folder.glob("build-*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
@@ -112,6 +112,7 @@ def _link_flags(cuda: bool) -> list[str]:
 
 def _run(command: list[str], scratch: Path) -> None:
     done = subprocess.run(command, capture_output=True, check=False)
+    heartbeat.beat()
     if done.returncode:
         record = scratch.parent / "build.log"
         record.write_bytes(os.fsencode(shlex.join(command)) + b"\n" + done.stdout + done.stderr)

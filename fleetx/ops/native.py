@@ -18,6 +18,7 @@ from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
+from fleetx.common.heartbeat import heartbeat
 from fleetx.common.machine import thread_count
 from fleetx.ops.build import BuildError, build_library
 from fleetx.ops.recording import Memory, Recording, address
@@ -71,6 +72,7 @@ def call(kernel: str, *arguments: Tensor | np.ndarray | float | None) -> None:
             function(*values)
     else:
         function(*values)
+    heartbeat.beat()
 
 
 def _pointer(memory: Memory) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fleetx.checkpoint.reader import Checkpoint
-from fleetx.distributed.group import Group
+from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.shard import Shard
 from fleetx.engine.reporting.records import MetricsFile
 from fleetx.verification.recording import gradients_of
@@ -57,7 +57,7 @@ def report_differences(output: Path, reference: Path, field: str) -> list[Differ
 
 
 def _tensors(path: Path) -> dict[str, np.ndarray]:
-    checkpoint = Checkpoint(path, Group())
+    checkpoint = Checkpoint(path, ControlPlane())
     wholes = (Shard.whole(name, shape) for name, shape in checkpoint.shapes.items())
     return {whole.name: checkpoint.read(whole).astype(np.float64) for whole in wholes}
 

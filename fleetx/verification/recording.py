@@ -5,7 +5,7 @@ from pathlib import Path
 import paddle
 from paddle import nn
 
-from fleetx.checkpoint.series import Series
+from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.checkpoint.writer import Contents, write_checkpoint
 from fleetx.config import Config
 from fleetx.engine.learner import Gradients, Learner
@@ -13,17 +13,17 @@ from fleetx.engine.output import output_folder
 from fleetx.modules import run_training
 
 
-def gradients_of(output: Path) -> Series:
-    return Series(output / "gradients")
+def gradients_of(output: Path) -> CheckpointManager:
+    return CheckpointManager(output / "gradients")
 
 
 def record(config: Config) -> None:
-    series = gradients_of(output_folder(config))
+    checkpoints = gradients_of(output_folder(config))
 
     def write(step: int, learner: Learner, gradients: Gradients) -> None:
         state = {"depends_on_micro_batch": _depends_on_micro_batch(learner.module.model)}
         contents = Contents(learner.own_gradients(gradients), [], state, {}, {})
-        write_checkpoint(series.path(step), contents, learner.layout.link)
+        write_checkpoint(checkpoints.path(step), contents, learner.layout.control)
 
     run_training(config, write)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.checkpoint.manifest import read_manifest
-from fleetx.checkpoint.series import Series
 from fleetx.common.console import log
 from fleetx.common.errors import BAD_INPUT, InputError
 from fleetx.common.memory import in_units, rank_memory
@@ -15,7 +15,7 @@ from fleetx.config import Config
 from fleetx.config.batches import batch_sizes
 from fleetx.config.parallel import Degrees, layout_in_words
 from fleetx.config.schema import DistributedConfig, ShardingConfig
-from fleetx.engine.output import output_folder, write_config
+from fleetx.engine.output import output_folder
 from fleetx.models.gpt.sizes import ARCHITECTURE
 from fleetx.modules import module_class
 from fleetx.modules.gpt_training import GPTTraining
@@ -71,7 +71,7 @@ class Trial:
         yield self._compare(f"{layout_in_words(own)} as configured", own, reference)
 
         resumed = self._named(self.small, "resumed")
-        saved = Series.of_output(output_folder(own)).path(SAVED_STEP)
+        saved = CheckpointManager.of_output(output_folder(own)).path(SAVED_STEP)
         resumed.engine.save_load.ckpt_dir = str(saved)
         other, sizes = DistributedConfig(dp_degree=2), batch_sizes(own, "train")
         if Degrees.of(own) == Degrees(dp=2):
@@ -120,9 +120,8 @@ class Trial:
         return config
 
     def _run(self, *configs: Config) -> None:
-        for config in configs:
-            output_folder(config).mkdir()
-            write_config(output_folder(config), config)
-        files = [output_folder(config) / "config.yaml" for config in configs]
+        files = [output_folder(config).with_suffix(".yaml") for config in configs]
+        for config, file in zip(configs, files, strict=True):
+            file.write_text(config.as_yaml(), "utf-8")
         command = [sys.executable, "-m", "fleetx.verification.worker", *files]
-        run_ranks(Degrees.of(configs[-1]).ranks, command, files[-1].parent, self._seconds)
+        run_ranks(Degrees.of(configs[-1]).ranks, command, output_folder(configs[-1]), self._seconds)

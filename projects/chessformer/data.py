@@ -16,6 +16,7 @@ log = logging.getLogger("fleetx")
 
 _FORMAT = 2  # of the cached rows
 _NAMED_FAULTS = 100
+LOCK_SECONDS = 6 * 3600  # another process may be making the same file
 _LARGE_SCORE = 10  # its squared error would drown the other terms
 
 
@@ -45,7 +46,7 @@ def load_rows(paths: Sequence[Path]) -> np.ndarray:
     key = hashlib.sha256(json.dumps([_FORMAT, states]).encode()).hexdigest()[:24]
     encoded = fleetx.cache_folder("chessformer") / f"{key}.rows"
     notes = encoded.with_suffix(".json")
-    with FileLock(encoded.with_suffix(".lock")):
+    with FileLock(encoded.with_suffix(".lock"), timeout=LOCK_SECONDS):
         if not (encoded.exists() and notes.exists()):
             partial = encoded.with_suffix(".partial")
             notes.write_text(json.dumps(_encode(files, partial)))

@@ -16,6 +16,7 @@ from pathlib import Path
 from filelock import FileLock
 
 import fleetx
+from projects.chessformer.data import LOCK_SECONDS
 
 _DEPTH = 5
 _RANDOM_OPENING, _RANDOM_SHARE, _LONGEST_GAME = 4, 0.15, 120  # the first and last in half moves
@@ -46,7 +47,7 @@ def write_data(path: Path, positions: int, depth: int = _DEPTH, seed: int = 0) -
 
 def cached_data(positions: int) -> Path:
     path = fleetx.cache_folder("chessformer") / f"engine-labelled-{positions}.jsonl"
-    with FileLock(path.with_suffix(".lock")):
+    with FileLock(path.with_suffix(".lock"), timeout=LOCK_SECONDS):
         if not path.exists():
             write_data(path, positions)
     return path

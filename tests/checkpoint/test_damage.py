@@ -20,9 +20,9 @@ from fleetx.data.preprocess import preprocess_files
 from fleetx.data.token_files import open_token_file
 from fleetx.data.tokenizer import ByteTokenizer
 from fleetx.deployment.description import read_description
-from fleetx.distributed.group import Group
+from fleetx.distributed.control.plane import ControlPlane
 from fleetx.engine.resume import RunState
-from tests.helpers import assert_same_bits, small_config, tensors
+from tests.helpers import assert_same_bits, ids_of, small_config, tensors
 from tests.released.test_version_1 import FILES
 
 MANY = settings(max_examples=200)
@@ -82,7 +82,7 @@ def test_token_files(written, name, damage):
     with damaged(written / name, damage):
         try:
             found = open_token_file(written / "tokens_ids.npy")
-            assert (found.ids.tolist(), found.lengths.tolist()) == (expected, [len(expected)])
+            assert (ids_of(found), found.lengths.tolist()) == (expected, [len(expected)])
         except InputError as error:
             assert "tokens_id" in str(error)
 
@@ -120,9 +120,9 @@ def test_a_wrong_manifest_with_a_right_checksum(way, value):
         found, expected = tensors(folder), tensors(FILES / "checkpoint")
         assert_same_bits(found, {name: expected[name] for name in found})
     with suppress(InputError):
-        RunState.of(Checkpoint(folder, Group()))
+        RunState.of(Checkpoint(folder, ControlPlane()))
     with suppress(InputError):
-        assert open_pretrained(str(folder), Group()).architecture["hidden_size"] == 4
+        assert open_pretrained(str(folder), ControlPlane()).architecture["hidden_size"] == 4
 
 
 @pytest.mark.parametrize("name", ["../outside", "/etc/hostname", "inner/file", "..", "a\n"])
@@ -133,7 +133,7 @@ def test_a_manifest_cannot_point_outside_its_folder(name):
     body["files"][name] = describe_file(folder.parent / "outside").model_dump()
     (folder / "manifest.json").write_text(with_checksum(body))
     with pytest.raises(InputError, match="is not valid"):
-        Checkpoint(folder, Group())
+        Checkpoint(folder, ControlPlane())
 
 
 def test_lora_updates_that_are_their_own_base_are_refused():
@@ -144,4 +144,4 @@ def test_lora_updates_that_are_their_own_base_are_refused():
     body["files"]["base.json"] = describe_file(folder / "base.json").model_dump()
     (folder / "manifest.json").write_text(with_checksum(body))
     with pytest.raises(InputError, match="is those updates themselves"):
-        open_pretrained(str(folder), Group())
+        open_pretrained(str(folder), ControlPlane())

@@ -1,6 +1,7 @@
 """The format itself: pieces in, other pieces out."""
 
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,8 +14,7 @@ from hypothesis import strategies as st
 from fleetx import InputError
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.checkpoint.writer import Contents, write_checkpoint
-from fleetx.distributed.group import Group
-from fleetx.distributed.link import Link
+from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.shard import Shard
 from fleetx.distributed.weights import read_values
 
@@ -33,13 +33,13 @@ def write(shards):
     folder = Path(tempfile.mkdtemp(dir=".")) / "checkpoint"
     padded = [paddle.to_tensor(np.append(VALUES[s.slices], -1).astype("float32")) for s in shards]
     pieces = [(s, partial(read_values, x, s)) for s, x in zip(shards, padded, strict=True)]
-    write_checkpoint(folder, Contents(pieces, [], {}, {}, {}), Link())
+    write_checkpoint(folder, Contents(pieces, [], {}, {}, {}), ControlPlane())
     return folder
 
 
 @given(CUTS, CUTS)
 def test_any_division_reads_what_any_other_wrote(written, wanted):
-    checkpoint = Checkpoint(write(cut(written)), Group())
+    checkpoint = Checkpoint(write(cut(written)), ControlPlane())
     for shard in cut(wanted):
         assert np.array_equal(checkpoint.read(shard), VALUES[shard.slices])
 
@@ -51,12 +51,13 @@ def test_a_checkpoint_with_a_hole_is_never_published():
 
 def test_a_newer_version_asks_for_an_upgrade():
     path = write(cut([])) / "manifest.json"
-    path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
+    path.write_text(path.read_text().replace('"version": 2', '"version": 3'))
     with pytest.raises(InputError, match="upgrade fleetx"):
-        Checkpoint(path.parent, Group())
+        Checkpoint(path.parent, ControlPlane())
 
 
 def test_pieces_that_add_up_but_overlap_are_refused():
-    first, _ = cut([(1, 2)])
+    first, second = cut([(1, 2)])
+    moved = replace(second, offset=(0, 1, 0))
     with pytest.raises(InputError, match="leave a hole"):
-        Checkpoint(write([first, first]), Group()).read(Shard.whole("w", VALUES.shape))
+        Checkpoint(write([first, moved]), ControlPlane()).read(Shard.whole("w", VALUES.shape))

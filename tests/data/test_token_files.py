@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from fleetx import InputError
 from fleetx.data.token_files import open_token_file
+from tests.helpers import ids_of
 
 IDS = np.array([50256, 0, 13, 262, 40000, 7])
 WIDE_IDS = np.array([50256, 70000, 13, 128000, 5, 9])
@@ -24,9 +25,7 @@ def write_fleetx(ids):
 
 
 def read(path, dtype=None):
-    ids = open_token_file(Path(path), dtype).ids
-    assert isinstance(ids, np.memmap)
-    return ids.tolist()
+    return ids_of(open_token_file(Path(path), dtype))
 
 
 @pytest.mark.parametrize(("ids", "dtype"), [(IDS, "<u2"), (IDS, "<i4"), (WIDE_IDS, "<i4")])

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from fleetx.distributed.link import Link
+from fleetx.distributed.control.plane import ControlPlane
 from fleetx.engine.stopping import Stopper
 from tests.helpers import assert_same_bits, column, records, saved_steps, tensors, train
-from tests.parallel.processes import links, on_threads
+from tests.parallel.processes import control_planes, on_threads
 
 STOPS = ["Model.module=tests.faulty_modules.StopsItself", "Engine.eval_freq=2"]
 
@@ -46,7 +46,7 @@ def test_a_repeated_signal_does_not_disturb_the_save():
         os.kill(os.getpid(), signal.SIGTERM)
         saved.append(True)
 
-    with Stopper(Link()) as stopper:
+    with Stopper(ControlPlane()) as stopper:
         assert (stopper.run(work, save), saved) == (signal.SIGTERM, [True])
 
 
@@ -59,25 +59,25 @@ def test_an_owed_validation_that_is_the_best_gets_a_checkpoint_in_a_new_folder()
 
 
 def test_ranks_stop_after_the_same_change_whenever_one_is_asked_to():
-    ranks = links(3)
+    ranks = control_planes(3)
     for seed in range(30):
         asked_rank, asked_at = divmod(seed, 10)
 
         def run(rank, seed=seed, asked=(asked_rank, asked_at)):
-            link, chance, changes, saved = ranks[rank], random.Random(3 * seed + rank), [], []
+            control, chance, changes, saved = ranks[rank], random.Random(3 * seed + rank), [], []
 
             def work():
                 for step in range(10):
                     if (rank, step) == asked:
                         stopper.request(signal.SIGTERM)
                     time.sleep(chance.uniform(0, 0.001))
-                    link.barrier("gradients")
+                    control.barrier("gradients")
                     time.sleep(chance.uniform(0, 0.001))
                     with stopper.change():
                         changes.append(step)
 
-            link.next_command()
-            with Stopper(link) as stopper:
+            control.next_command()
+            with Stopper(control) as stopper:
                 return stopper.run(work, lambda: saved.append(len(changes))), len(changes), saved
 
         first, *others = on_threads(run, 3)

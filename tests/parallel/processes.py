@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from fleetx.distributed.roll_call import meet
+from fleetx.distributed.control.rendezvous import meet
 from fleetx.verification.ranks import free_ports, rank_environments
 
 
@@ -16,7 +16,7 @@ def on_threads(work, count):
         return list(pool.map(work, range(count)))
 
 
-def links(size):
+def control_planes(size):
     (port,) = free_ports(1)
     return on_threads(lambda rank: meet("127.0.0.1", port, rank, size, 30), size)
 

@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 from fleetx import InputError
-from fleetx.distributed.roll_call import meet
+from fleetx.distributed.control.rendezvous import meet
 from fleetx.verification.ranks import free_ports
-from tests.drill import drill
 from tests.helpers import (
     ROOT,
     SMALL,
@@ -32,6 +31,7 @@ from tests.parallel.processes import (
     wait_until,
 )
 from tests.parallel.standing_job import LAYOUT
+from tests.reliability.drill import drill
 
 FAULTY = ["Model.module=tests.faulty_modules.Faulty", "Engine.save_load.output_dir=out"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -148,6 +148,6 @@ def test_the_ranks_that_came_learn_which_did_not_and_a_stranger_is_none():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["one", "mp2pp2"])
+@pytest.mark.parametrize("layout", ["one", "dp2", "mp2pp2"])
 def test_a_short_drill(layout, tmp_path):
-    drill(layout, kills=4, seed=1, folder=tmp_path)
+    drill(layout, ["kill", "read", "kill", "write", "stall", "read"], seed=1, folder=tmp_path)

@@ -28,13 +28,13 @@ from tests.parallel.processes import wait_until
 
 def no_curves(patch):
     """Drawing takes longer than a small run."""
-    patch.setattr("fleetx.engine.reporting.reporter.draw_curves", lambda *_: None)
+    patch.setattr("fleetx.engine.reporting.curves.draw_curves", lambda *_: None)
 
 
 def _on_the_last_ranks_disk(patch, before_sync):
     def sync(path):
         if path.name.startswith("model-") and own_rank() == world_size() - 1:
-            before_sync(int(path.parent.name.removeprefix(".step_").removesuffix(".partial")))
+            before_sync(int(path.parent.name.split(".")[1].removeprefix("step_")))
         files.sync(path)
 
     patch.setattr(writer, "sync", sync)

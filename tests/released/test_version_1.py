@@ -8,14 +8,14 @@ from safetensors.numpy import load_file
 
 import fleetx
 from fleetx.data.token_files import open_token_file
-from tests.helpers import assert_same_bits, column, tensors
+from tests.helpers import assert_same_bits, column, ids_of, tensors
 
 FILES = Path(__file__).with_name("v1")
 
 
 def test_token_files_open():
     tokens = open_token_file(FILES / "tokens_ids.npy")
-    assert tokens.ids.tolist() == [*b"one fish two fish", 256, *b"red fish blue fish", 256]
+    assert ids_of(tokens) == [*b"one fish two fish", 256, *b"red fish blue fish", 256]
     assert (tokens.lengths.tolist(), tokens.tokenizer) == ([18, 19], "bytes")
 
 

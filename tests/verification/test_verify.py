@@ -9,7 +9,6 @@ from fleetx import InputError, load_config
 from fleetx.cli import main
 from fleetx.config.loader import load_config_for_any_launch
 from fleetx.config.parallel import Degrees
-from fleetx.engine.output import write_config
 from fleetx.verification.shrinking import shrink
 from tests.helpers import ROOT
 
@@ -101,7 +100,7 @@ def test_the_small_copy_loads_and_has_the_same_modes(degrees, batch):
     large = Degrees.of(config)
     shrink(config, is_gpt=True)
     config.data.train.dataset.max_seq_len = None
-    write_config(Path(), config)
+    Path("config.yaml").write_text(config.as_yaml())
     small = load_config("config.yaml", ranks=Degrees.of(config).ranks)
     assert Degrees.of(small).above_one().keys() == large.above_one().keys()
     assert (Degrees.of(small).virtual > 1) == (large.virtual > 1)

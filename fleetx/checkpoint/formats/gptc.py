@@ -58,7 +58,7 @@ def read(path: Path) -> Pretrained:
         arrays[name] = values.T if _is_linear(name) else values
         at, start = at + len(found), start + values.size
     return gpt_weights.from_arrays(
-        str(path), arrays, architecture, QKV.BY_KIND, steps=max(0, steps)
+        str(path), arrays, architecture, QKV.BY_KIND, steps=max(0, steps), files=(path,)
     )
 
 

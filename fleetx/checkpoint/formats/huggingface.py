@@ -50,7 +50,8 @@ def read(location: str, config_path: Path, config: dict[str, Any]) -> Pretrained
     theirs = their_names(architecture["num_layers"])
     ours = {their: our for our, their in theirs.items()}
     arrays: dict[str, Array] = {}
-    for path in weight_files(location, "model.safetensors"):
+    files = weight_files(location, "model.safetensors")
+    for path in files:
         for key, array in safetensors_arrays(path).items():
             if not _MASK.fullmatch(name := key.removeprefix("transformer.")):
                 arrays[ours.get(name, name)] = array
@@ -64,6 +65,7 @@ def read(location: str, config_path: Path, config: dict[str, Any]) -> Pretrained
         lambda name: theirs.get(name, name),
         tokenizer=tokenizer_beside(location),
         labels=gpt_weights.read_labels(config, arrays),
+        files=(config_path, *files),
     )
 
 

@@ -16,7 +16,7 @@ from fleetx.common.errors import InputError
 from fleetx.common.versioned import validated
 from fleetx.config.schema import Config
 from fleetx.data.tokenizer import Tokenizer, tokenizer_beside
-from fleetx.distributed.link import Link
+from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.shard import Shard
 from fleetx.models import quantization
 from fleetx.models.gpt.sizes import ARCHITECTURE, SCORE, Architecture, tensor_shapes
@@ -81,4 +81,4 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None) -> None:
         config=config.as_dict(),
         assets=tokenizer.files() if tokenizer else {},
     )
-    write_checkpoint(folder, contents, Link())
+    write_checkpoint(folder, contents, ControlPlane())

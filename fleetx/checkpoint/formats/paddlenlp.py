@@ -33,14 +33,21 @@ _REQUIRED: dict[str, list[Any]] = {
 def read(location: str, config_path: Path, config: dict[str, Any]) -> Pretrained:
     architecture = gpt_weights.read_architecture(config_path, config, _SIZES, _REQUIRED)
     arrays: dict[str, Array] = {}
-    for path in weight_files(location, _WEIGHTS, "model.safetensors"):
+    files = weight_files(location, _WEIGHTS, "model.safetensors")
+    for path in files:
         read_file = safetensors_arrays if path.suffix == ".safetensors" else read_pickled_arrays
         for name, array in read_file(path).items():
             arrays[pdparams.our_name(name).replace("lm_head.decoder_weight", HEAD)] = array
     qkv, tokenizer = gpt_weights.paddle_qkv(arrays), tokenizer_beside(location)
     labels = gpt_weights.read_labels(config, arrays)
     return gpt_weights.from_arrays(
-        location, arrays, architecture, qkv, tokenizer=tokenizer, labels=labels
+        location,
+        arrays,
+        architecture,
+        qkv,
+        tokenizer=tokenizer,
+        labels=labels,
+        files=(config_path, *files),
     )
 
 

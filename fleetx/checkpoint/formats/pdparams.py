@@ -33,13 +33,16 @@ def find(path: Path) -> Path | None:
 
 def read(path: Path, heads: int | None) -> Pretrained:
     arrays = _merge_ranks(path) if path.is_dir() else _renamed(read_pickled_arrays(path))
+    files = sorted(path.glob(f"mp_*/{FILE_NAME}")) if path.is_dir() else [path]
     if heads is None:
         raise InputError(
             f"{path} does not tell the number of attention heads; set Model.num_attention_heads, "
             "or pass --heads to convert"
         )
     architecture = _architecture(path, arrays, heads)
-    return gpt_weights.from_arrays(str(path), arrays, architecture, gpt_weights.paddle_qkv(arrays))
+    return gpt_weights.from_arrays(
+        str(path), arrays, architecture, gpt_weights.paddle_qkv(arrays), files=tuple(files)
+    )
 
 
 def write(path: Path, model: Pretrained) -> None:

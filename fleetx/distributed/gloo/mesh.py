@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fleetx.common.errors import RankLostError
+from fleetx.common.heartbeat import heartbeat
 from fleetx.distributed.sockets import accept, lost, tune
 
 Transfer = tuple[int, memoryview]  # a peer, and the bytes to send or to fill
@@ -52,7 +53,8 @@ class Mesh:
             for peer in {*outgoing, *incoming}:
                 events = select.POLLOUT * (peer in outgoing) | select.POLLIN * (peer in incoming)
                 poller.register(self._sockets[peer], events)
-            poller.poll()
+            with heartbeat.waiting():
+                poller.poll()
 
     @property
     def is_one_host(self) -> bool:

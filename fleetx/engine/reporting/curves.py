@@ -1,13 +1,16 @@
 """curves.png: the losses, and below them the metrics and the other measures of training."""
 
+import time
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
+from io import BytesIO
+from itertools import chain
 from typing import Any
 
 from fleetx.common.files import replacing
-from fleetx.engine.reporting.records import Record, metrics_of
+from fleetx.engine.output import CURVES, OutputFolder
+from fleetx.engine.reporting.records import Record, Thinned, metrics_of
 
 _SMALL_PLOTS = {
     "lr": "learning rate",
@@ -19,9 +22,31 @@ _SMALL_PLOTS = {
 }
 _STYLES = {"train": "-C0", "eval": "o-C1", "test": "*C2"}
 _COLUMNS = 3
+_SECONDS_BETWEEN_DRAWINGS = 60
 
 
-def draw_curves(records: Iterable[Record], path: Path) -> None:
+class Curves:
+    def __init__(self, folder: OutputFolder) -> None:
+        self._folder, self._drawn_at = folder, time.monotonic()
+        self._splits: dict[str, Thinned[Record]] = defaultdict(Thinned)
+
+    def show(self, record: Record) -> None:
+        self._splits[record["split"]].add(record)
+        if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS:
+            self._draw()
+
+    def close(self) -> None:
+        self._draw()
+
+    def _draw(self) -> None:
+        self._drawn_at = time.monotonic()
+        picture = draw_curves(chain(*self._splits.values()))
+        if picture and self._folder.is_own():
+            with replacing(self._folder.path / CURVES) as partial:
+                partial.write_bytes(picture)
+
+
+def draw_curves(records: Iterable[Record]) -> bytes | None:
     from matplotlib.figure import Figure  # slow to import, and not needed to start a run
     from matplotlib.ticker import MaxNLocator
 
@@ -31,7 +56,7 @@ def draw_curves(records: Iterable[Record], path: Path) -> None:
             if record.get(name) is not None:
                 series[record["split"], name].extend((record["step"], record[name]))
     if not series:
-        return
+        return None
 
     shown = dict.fromkeys(name for _, name in series if name != "loss")
     names = sorted(shown, key=lambda name: name in _SMALL_PLOTS)  # the module's come first
@@ -46,7 +71,7 @@ def draw_curves(records: Iterable[Record], path: Path) -> None:
         size = 12 if split == "test" else 4
         plots[name].plot(points[0::2], points[1::2], style, label=split, markersize=size)
     for name, plot in plots.items():
-        plot.set_title(_SMALL_PLOTS.get(name, name), fontsize=10, loc="left")
+        plot.set_title(_SMALL_PLOTS.get(name, name), fontsize=10, loc="left", parse_math=False)
         plot.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         plot.grid(alpha=0.3)
         if name in _SMALL_PLOTS:
@@ -54,5 +79,5 @@ def draw_curves(records: Iterable[Record], path: Path) -> None:
     if plots["loss"].lines:
         plots["loss"].legend(fontsize=9)
     figure.supxlabel("step", fontsize=10)
-    with replacing(path) as partial:
-        figure.savefig(partial, format="png", dpi=100)
+    figure.savefig(picture := BytesIO(), format="png", dpi=100)
+    return picture.getvalue()

@@ -1,36 +1,34 @@
 """Sends records to all their destinations."""
 
-import math
-import time
+from functools import partial
 
 from fleetx.common.console import log
 from fleetx.common.files import sync
 from fleetx.config import Config
-from fleetx.engine.output import output_folder
-from fleetx.engine.reporting.curves import draw_curves
-from fleetx.engine.reporting.dashboards import open_dashboards
+from fleetx.engine.output import METRICS, OutputFolder
+from fleetx.engine.reporting.dashboards import Dashboards
 from fleetx.engine.reporting.records import ENGINE_FIELDS, MetricsFile, Record, metrics_of
-
-_SECONDS_BETWEEN_DRAWINGS = 60
 
 
 class Reporter:
     """For rank 0. It first forgets what was reported after `step`, where the run resumes."""
 
     def __init__(
-        self, config: Config, step: int, scores_again: bool, last_step: int | None
+        self,
+        config: Config,
+        folder: OutputFolder,
+        step: int,
+        scores_again: bool,
+        last_step: int | None,
     ) -> None:
-        self._folder = folder = output_folder(config)
-        self._last_step = last_step
-        self.metrics = MetricsFile(folder / "metrics.jsonl")
-        self.metrics.rewind(step, scores_again)
-        self._dashboards = open_dashboards(config, folder)
-        self.latest: dict[str, Record] = {}
-        for record in self.metrics:
-            self._show(record)
-        self._drawn_at = time.monotonic()
+        self._folder, self._last_step = folder, last_step
+        self.metrics = MetricsFile(folder.path / METRICS)
+        size = self.metrics.rewind(step, scores_again)
+        self.latest = self.metrics.latest()
+        self._dashboards = Dashboards(config, folder, partial(self.metrics.outline, size))
 
     def report(self, record: Record) -> None:
+        self._folder.require_own()
         known = {key: value for key, value in record.items() if value is not None}
         fields = [text.format(known[key]) for key, text in ENGINE_FIELDS.items() if key in known]
         at = len({"epoch", "loss"} & known.keys())
@@ -40,32 +38,12 @@ class Reporter:
             f"[{record['split']}] step {record['step']}{of}, {', '.join(fields) or 'no labels'}"
         )
         self.metrics.append(record)
-        self._show(record)
-        if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS:
-            self._draw()
+        self.latest[record["split"]] = record
+        self._dashboards.show(record)
 
     def sync(self) -> None:
         """A checkpoint must not reach the disk before the reports of its steps."""
         sync(self.metrics.path)
 
     def close(self) -> None:
-        for dashboard in self._dashboards:
-            dashboard.close()
-        self._draw()
-
-    def _show(self, record: Record) -> None:
-        self.latest[record["split"]] = record
-        values = {
-            f"{record['split']}/{name}": value
-            for name, value in record.items()
-            if name != "step" and isinstance(value, int | float) and math.isfinite(value)
-        }
-        for dashboard in self._dashboards:
-            dashboard.show(values, record["step"])
-
-    def _draw(self) -> None:
-        try:
-            draw_curves(self.metrics, self._folder / "curves.png")
-        except OSError as error:  # a picture is not worth a run
-            log.warning(f"could not write curves.png: {error.strerror}")
-        self._drawn_at = time.monotonic()
+        self._dashboards.close()

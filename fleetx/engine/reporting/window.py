@@ -4,11 +4,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import paddle
 
 from fleetx.common.memory import peak_resident_bytes
 from fleetx.distributed.device import on_gpu
-from fleetx.engine.findings import Findings, module_metrics
+from fleetx.engine.findings import Findings, merged, module_metrics
 from fleetx.engine.learner import StepResult
 from fleetx.engine.module import Module
 from fleetx.engine.reporting.records import Record
@@ -39,11 +40,16 @@ class Window:
         yield
         self._started += time.perf_counter() - start
 
-    def take(self) -> Record:
+    def take(self, step: int) -> Record:
         loss, count, skipped = self.sums.tolist()
         seconds, layout = time.perf_counter() - self._started, self._module.layout
         rate = self._tokens / seconds
         peak = paddle.device.cuda.max_memory_allocated() if on_gpu() else peak_resident_bytes()
+        peak, terms, rows = layout.control.decide(
+            f"the report of step {step}",
+            lambda: self._findings.own_part() | {"peak": peak},
+            lambda parts: (max(part["peak"] for part in parts), *merged(parts)),
+        )
         record = {
             "loss": loss / count if count else float("nan"),
             "found_inf": int(skipped),
@@ -53,16 +59,15 @@ class Window:
             "ips_per_device": rate / layout.world.size,
             "avg_batch_cost": seconds / self._steps,
             "speed": self._steps / seconds,
-            "memory_gib": layout.world.gather(paddle.to_tensor([peak / 2**30])).max().item(),
+            "memory_gib": peak / 2**30,
         }
         if self._flops_per_token:
             record["tflops"] = rate * self._flops_per_token / layout.world.size / 1e12
             if self._peak_tflops:
                 record["mfu"] = record["tflops"] / self._peak_tflops
-        terms, predictions = self._findings.gather(layout)
         record |= terms
-        if predictions is not None:
-            record |= module_metrics(self._module, "train", predictions)
+        if rows:
+            record |= module_metrics(self._module, "train", np.array(rows))
         self._findings = Findings()
         self.sums, self._steps, self._tokens = paddle.zeros([3], "float64"), 0, 0
         self._started = time.perf_counter()
