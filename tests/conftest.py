@@ -1,9 +1,10 @@
 import logging
 import os
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -12,7 +13,9 @@ from fleetx.common.machine import hush_paddle_import
 hush_paddle_import()
 import paddle  # noqa: E402, F401
 
+from tests.helpers import TEXT  # noqa: E402
 from tests.parallel import traps  # noqa: E402
+from tests.parallel.processes import ranks_of  # noqa: E402
 from tests.parallel.standing_job import StandingJob  # noqa: E402
 
 # The import sets these, and the tests' own processes would inherit them.
@@ -53,6 +56,19 @@ def any_ranks(request, monkeypatch, standing_job):
         return SimpleNamespace(set_trap=lambda name: getattr(traps, name)(monkeypatch))
     monkeypatch.setattr("tests.helpers.standing_job", standing_job)
     return SimpleNamespace(set_trap=lambda name: monkeypatch.setattr(standing_job, "trap", name))
+
+
+@pytest.fixture
+def started():
+    """Takes the processes that a test starts, and ends those that it leaves."""
+    Path("text.txt").write_text(TEXT)
+    processes = []
+    yield processes
+    for process in processes:
+        for victim in [*ranks_of(process), process] if process.poll() is None else ():
+            with suppress(psutil.NoSuchProcess):
+                victim.kill()
+        process.communicate()
 
 
 @pytest.fixture

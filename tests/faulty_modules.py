@@ -6,13 +6,17 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import paddle
+
 from fleetx.modules.pretrain import GPTModule
 from fleetx.ops.randomness import current_place
-from tests.toy_module import WithStockLayers
+from tests.parallel.processes import wait_until
+from tests.toy_module import Weighted, WithStockLayers
 
 
 class Faulty(GPTModule):
-    """In the third step the last rank does what the file `fault` says: raise, die or sleep."""
+    """In step 3 the last rank does what the file `fault` says: raise, die, wait or sleep."""
 
     updates = -1
 
@@ -28,7 +32,10 @@ class Faulty(GPTModule):
                 raise ZeroDivisionError("a planted fault")
             if fault == "die":
                 os.kill(os.getpid(), signal.SIGKILL)
-            time.sleep(600)
+            if fault == "wait":
+                wait_until(lambda: not Path("struck").exists())
+            else:
+                time.sleep(600)
         return super().step_chunk(batch, chunk, hidden)
 
 
@@ -55,3 +62,36 @@ class StopsItself(WithStockLayers):
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(600)
         return losses
+
+
+class Unseeded(Weighted):
+    def build_model(self):
+        layer = paddle.nn.Linear(1, 1)
+        layer.bias.set_value(np.random.default_rng().random(1, np.float32))
+        return layer
+
+
+class ScoresByRank(Weighted):
+    """Each validation is the best so far on rank 0, and the worst on the others."""
+
+    best_metric, validations = "score", 0
+
+    def step(self, batch):
+        losses = super().step(batch)
+        return replace(losses, predictions=losses.total.reshape([1, 1]))
+
+    def metrics(self, split, predictions):
+        self.validations += split == "eval"
+        return {"score": self.validations * (-1 if self.layout.world.rank else 1)}
+
+
+class Prints(Weighted):
+    def step(self, batch):
+        print(batch, flush=True)
+        return super().step(batch)
+
+
+class OddNames(Weighted):
+    def step(self, batch):
+        losses = super().step(batch)
+        return replace(losses, terms=dict.fromkeys(["top1%", "$\\x$", "a/b"], losses.count))

@@ -10,6 +10,8 @@ import numpy as np
 
 import fleetx
 from fleetx.checkpoint.manager import find_checkpoint
+from fleetx.common.files import describe_file
+from fleetx.common.versioned import with_checksum
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.shard import Shard
 
@@ -104,3 +106,18 @@ def our_logits(weights, tokens, *overrides):
 
 def ids_of(token_file):
     return token_file.ids.read([(0, len(token_file.ids))])[0].tolist()
+
+
+def contents(folder, but=()):
+    """Every file below a folder, by its path."""
+    paths = (path for path in Path(folder).rglob("*") if path.is_file() and path.name not in but)
+    return {path: path.read_bytes() for path in paths}
+
+
+def rewrite_manifest(folder, *files, change=lambda body: None):
+    """Gives it right checksums again, also of these files, after `change` has edited its body."""
+    body = json.loads((folder / "manifest.json").read_text())
+    del body["crc32"]
+    body["files"] |= {name: describe_file(folder / name).model_dump() for name in files}
+    change(body)
+    (folder / "manifest.json").write_text(with_checksum(body))

@@ -4,7 +4,7 @@ import errno
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, TextIO
@@ -12,8 +12,6 @@ from typing import Any, TextIO
 from rich.console import Console, RenderableType
 from rich.progress import Progress, ProgressColumn
 from rich.text import Text
-
-from fleetx.common.errors import InputError, RankLostError, first_line
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 log = logging.getLogger("fleetx")
@@ -60,15 +58,15 @@ def hush_libraries() -> None:
 
 
 @contextmanager
-def logging_to(path: Path) -> Iterator[None]:
+def logging_to(path: Path, explain: Callable[[Exception], str]) -> Iterator[None]:
+    """The file also gets the error that ends the block, in the words of `explain`."""
     handler = _FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(_FileFormatter())
     log.addHandler(handler)
     try:
         yield
     except Exception as error:  # the terminal gets it from the caller
-        text = str(error) if isinstance(error, InputError | RankLostError) else first_line(error)
-        handler.handle(log.makeRecord(log.name, logging.ERROR, "", 0, text, (), None))
+        handler.handle(log.makeRecord(log.name, logging.ERROR, "", 0, explain(error), (), None))
         raise
     finally:
         log.removeHandler(handler)

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -18,6 +19,7 @@ from fleetx.common.files import head_of, replacing, set_aside, write_keeping
 from fleetx.common.locks import stale_lock_advice
 from fleetx.common.memory import in_units
 from fleetx.config import Config
+from fleetx.distributed.control.failures import first_cause
 from fleetx.distributed.control.plane import ControlPlane
 
 CONFIG, LOG, METRICS, CURVES = "config.yaml", "train.log", "metrics.jsonl", "curves.png"
@@ -96,7 +98,7 @@ def claimed(path: Path, control: ControlPlane) -> Iterator[OutputFolder]:
                 ) from None
             with replacing(path / _OWNER) as mark:
                 mark.write_text(job := uuid.uuid4().hex)
-            stack.enter_context(logging_to(path / LOG))
+            stack.enter_context(logging_to(path / LOG, partial(first_cause, control)))
             return job
 
         folder = OutputFolder(path, control.on_first("the claim of the output folder", claim))

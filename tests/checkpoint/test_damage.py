@@ -15,14 +15,13 @@ from fleetx import InputError
 from fleetx.checkpoint.pretrained import open_pretrained
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.common.files import describe_file
-from fleetx.common.versioned import with_checksum
 from fleetx.data.preprocess import preprocess_files
 from fleetx.data.token_files import open_token_file
 from fleetx.data.tokenizer import ByteTokenizer
 from fleetx.deployment.description import read_description
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.engine.resume import RunState
-from tests.helpers import assert_same_bits, ids_of, small_config, tensors
+from tests.helpers import assert_same_bits, ids_of, rewrite_manifest, small_config, tensors
 from tests.released.test_version_1 import FILES
 
 MANY = settings(max_examples=200)
@@ -46,12 +45,6 @@ def damaged(path, damage):
 
 def copy_of(name):
     return Path(shutil.copytree(FILES / name, Path(tempfile.mkdtemp(dir="."), "copy")))
-
-
-def manifest_of(folder):
-    body = json.loads((folder / "manifest.json").read_text())
-    del body["crc32"]
-    return body
 
 
 @pytest.fixture(scope="module")
@@ -100,25 +93,24 @@ def test_an_exported_model(written, name, damage):
             assert str(folder) in str(error)
 
 
+@pytest.mark.parametrize("name", ["checkpoint", "../v2/checkpoint"])
 @settings(max_examples=400)
 @given(st.lists(st.integers(0, 99), min_size=1, max_size=6), VALUES)
 @example([3, 2, 3], 10**18)
-def test_a_wrong_manifest_with_a_right_checksum(way, value):
-    folder = copy_of("checkpoint")
-    node = body = manifest_of(folder)
-    for turn in way:
-        if not (node and isinstance(node, dict | list)):
-            break
-        parent, key = (
-            node,
-            [*(node if isinstance(node, dict) else range(len(node)))][turn % len(node)],
-        )
-        node = parent[key]
-    parent[key] = value
-    (folder / "manifest.json").write_text(with_checksum(body))
+def test_a_wrong_manifest_with_a_right_checksum(name, way, value):
+    def change(node):
+        for turn in way:
+            if not (node and isinstance(node, dict | list)):
+                break
+            keys = [*(node if isinstance(node, dict) else range(len(node)))]
+            parent, key = node, keys[turn % len(node)]
+            node = parent[key]
+        parent[key] = value
+
+    rewrite_manifest(folder := copy_of(name), change=change)
     with suppress(InputError):
-        found, expected = tensors(folder), tensors(FILES / "checkpoint")
-        assert_same_bits(found, {name: expected[name] for name in found})
+        found, expected = tensors(folder), tensors(FILES / name)
+        assert_same_bits(found, {tensor: expected[tensor] for tensor in found})
     with suppress(InputError):
         RunState.of(Checkpoint(folder, ControlPlane()))
     with suppress(InputError):
@@ -129,9 +121,8 @@ def test_a_wrong_manifest_with_a_right_checksum(way, value):
 def test_a_manifest_cannot_point_outside_its_folder(name):
     folder = copy_of("checkpoint")
     (folder.parent / "outside").write_text("secret")
-    body = manifest_of(folder)
-    body["files"][name] = describe_file(folder.parent / "outside").model_dump()
-    (folder / "manifest.json").write_text(with_checksum(body))
+    entry = describe_file(folder.parent / "outside").model_dump()
+    rewrite_manifest(folder, change=lambda body: body["files"].update({name: entry}))
     with pytest.raises(InputError, match="is not valid"):
         Checkpoint(folder, ControlPlane())
 
@@ -140,8 +131,6 @@ def test_lora_updates_that_are_their_own_base_are_refused():
     folder = copy_of("lora/checkpoints/step_00000002")
     note = {"location": str(folder), "relative": None, "fingerprint": ""}
     (folder / "base.json").write_text(json.dumps(note))
-    body = manifest_of(folder)
-    body["files"]["base.json"] = describe_file(folder / "base.json").model_dump()
-    (folder / "manifest.json").write_text(with_checksum(body))
+    rewrite_manifest(folder, "base.json")
     with pytest.raises(InputError, match="is those updates themselves"):
         open_pretrained(str(folder), ControlPlane())

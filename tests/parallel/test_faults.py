@@ -14,7 +14,6 @@ from fleetx.verification.ranks import free_ports
 from tests.helpers import (
     ROOT,
     SMALL,
-    TEXT,
     assert_same_bits,
     column,
     command,
@@ -36,18 +35,6 @@ from tests.reliability.drill import drill
 FAULTY = ["Model.module=tests.faulty_modules.Faulty", "Engine.save_load.output_dir=out"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
 HYBRID = "Distributed={mp_degree: 2, pp_degree: 2}"
-
-
-@pytest.fixture
-def started():
-    """Takes the processes that a test starts, and ends those that it leaves."""
-    Path("text.txt").write_text(TEXT)
-    processes = []
-    yield processes
-    for process in processes:
-        for victim in [*ranks_of(process), process] if process.poll() is None else ():
-            victim.kill()
-        process.communicate()
 
 
 def launched(started, fault, size, layout):

@@ -4,15 +4,19 @@ import errno
 import os
 import shutil
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import paddle
 import pytest
 
-from fleetx.checkpoint import writer
+from fleetx.checkpoint import reader, writer
+from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.common import files
 from fleetx.common.machine import own_rank, world_size
+from fleetx.data import preprocess
+from fleetx.data.tokenizer import ByteTokenizer
 from fleetx.distributed import gradients
 from fleetx.distributed.gradients import GradientReducer
 from fleetx.distributed.group import Group
@@ -21,6 +25,7 @@ from fleetx.engine import network
 from fleetx.engine.learner import Learner
 from fleetx.engine.precision import Precision
 from fleetx.engine.trainer import Trainer
+from fleetx.modules.pretrain import GPTModule
 from fleetx.optim.optimizer import Optimizer
 from tests.helpers import saved_steps
 from tests.parallel.processes import wait_until
@@ -31,9 +36,90 @@ def no_curves(patch):
     patch.setattr("fleetx.engine.reporting.curves.draw_curves", lambda *_: None)
 
 
+def _is_last_rank():
+    return own_rank() == world_size() - 1
+
+
+def last_rank_is_on_another_host(patch):
+    if _is_last_rank():
+        patch.chdir("host1")
+        patch.setenv("FLEETX_CACHE", "cache")
+
+
+def last_rank_has_no_kernels(patch):
+    if _is_last_rank():
+        no_kernels(patch)
+
+
+def no_rank_can_read(patch):
+    """The file `unreadable` names an error, and the file or folder that gives it."""
+
+    def failing(function):
+        def call(path, *arguments, **options):
+            with open("unreadable") as note:  # noqa: PTH123
+                name, unreadable = note.read().split()
+            if str(path) == unreadable:
+                raise OSError(number := getattr(errno, name), os.strerror(number), unreadable)
+            return function(path, *arguments, **options)
+
+        return call
+
+    patch.setattr(Path, "open", failing(Path.open))
+    patch.setattr(os, "scandir", failing(os.scandir))
+
+
+def last_rank_cannot_read(patch):
+    if _is_last_rank():
+        no_rank_can_read(patch)
+
+
+def last_rank_misreads_once(patch):
+    faults = iter(["a file was altered"] * _is_last_rank())
+    patch.setattr(reader, "fault_of", lambda *given: next(faults, None) or files.fault_of(*given))
+
+
+def last_rank_lists_no_checkpoint(patch):
+    if _is_last_rank():
+        patch.setattr(CheckpointManager, "paths", lambda _: {})
+
+
+def _slow_down(patch, owner, name, seconds):
+    function = getattr(owner, name)
+    patch.setattr(owner, name, lambda *given: time.sleep(seconds) or function(*given))
+
+
+def slow_passes(patch):
+    _slow_down(patch, GPTModule, "step", 0.55)
+
+
+def slow_files(patch):
+    patch.setattr(writer, "_FILE_VALUES", 10_000)
+    _slow_down(patch, writer, "save_arrays", 0.25)
+
+
+def slow_tokenizer(patch):
+    def small_batches(pieces):
+        text = "".join(text for text, _ in pieces)
+        return ([(text[n : n + 30], True)] for n in range(0, len(text), 30))
+
+    patch.setattr(preprocess, "_batches", small_batches)
+    _slow_down(patch, ByteTokenizer, "encode", 0.25)
+
+
+def busy_module(patch):
+    """It computes for a long time, in code that knows nothing of heartbeats."""
+
+    def after_update(_, applied):
+        end = time.monotonic() + 2.5 * applied.item()
+        while time.monotonic() < end:
+            pass
+
+    patch.setattr(GPTModule, "after_update", after_update)
+
+
 def _on_the_last_ranks_disk(patch, before_sync):
     def sync(path):
-        if path.name.startswith("model-") and own_rank() == world_size() - 1:
+        if path.name.startswith("model-") and _is_last_rank():
             before_sync(int(path.parent.name.split(".")[1].removeprefix("step_")))
         files.sync(path)
 

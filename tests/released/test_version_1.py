@@ -4,11 +4,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 from safetensors.numpy import load_file
 
 import fleetx
 from fleetx.data.token_files import open_token_file
-from tests.helpers import assert_same_bits, column, ids_of, tensors
+from tests.helpers import assert_same_bits, column, ids_of, saved_steps, tensors
 
 FILES = Path(__file__).with_name("v1")
 
@@ -32,6 +33,18 @@ def test_a_checkpoint_resumes_as_its_own_run_went_on():
     fleetx.train(fleetx.load_config("run.yaml", ["Engine.save_load.ckpt_dir=checkpoint"]))
     assert column("step") == [3, 4]
     assert column("loss") == pytest.approx([5.095814, 4.682219], abs=1e-5)
+
+
+def test_an_output_folder_that_two_ranks_wrote_is_still_the_runs_own():
+    shutil.copytree(FILES, ".", dirs_exist_ok=True)
+    Path("output_folder").rename("out")
+    Figure().savefig("out/curves.png")  # a real one is too large to keep here
+    settings = Path("out/config.yaml").read_text()
+    fleetx.train(fleetx.load_config("run.yaml", ["Engine.save_load.keep_last=1"]))
+    assert column("step") == [1, 2, 3, 4]
+    assert column("loss")[2:] == pytest.approx([5.095814, 4.682219], abs=1e-5)
+    assert saved_steps() == [4]
+    assert Path("out/config.1.yaml").read_text() == settings
 
 
 @pytest.mark.parametrize(

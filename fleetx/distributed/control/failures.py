@@ -43,6 +43,14 @@ def sharing_failures(control: ControlPlane) -> Iterator[None]:
         control.flush()
 
 
+def first_cause(control: ControlPlane, error: Exception) -> str:
+    """What went wrong first in the job, given the error that this rank has come to."""
+    if isinstance(error, InputError):
+        return str(error)
+    fault = control.first_fault()
+    return fault[1] if fault else _message(control.rank, error)
+
+
 def _message(rank: int, error: Exception) -> str:
     if isinstance(error, RankLostError):
         return str(error)

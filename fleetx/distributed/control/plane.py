@@ -5,12 +5,12 @@ any thread, and each names its phase, so decisions, saves, stops and failures us
 """
 
 import json
+import selectors
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from multiprocessing.connection import wait
 from typing import Any
 
 from fleetx.common.errors import InputError, RankLostError, explain_os_error
@@ -153,16 +153,17 @@ class ControlPlane:
                 listener(value)
 
     def _receive(self) -> None:
-        peers: dict[Any, Peer] = {peer.connection: peer for peer in self.neighbours}
-        while peers:
-            for ready in wait(list(peers)):
-                peer = peers[ready]
-                try:
-                    message = peer.connection.recv_bytes()
-                except (EOFError, OSError):
-                    del peers[ready]
-                    message = encoded(["notice", LOSS, [peer.rank, lost(peer.rank)]])
-                self._route(peer, message)
+        with selectors.DefaultSelector() as selector:
+            for peer in self.neighbours:
+                selector.register(peer.connection, selectors.EVENT_READ, peer)
+            while selector.get_map():
+                for peer in [key.data for key, _ in selector.select()]:
+                    try:
+                        message = peer.connection.recv_bytes()
+                    except (EOFError, OSError):
+                        selector.unregister(peer.connection)
+                        message = encoded(["notice", LOSS, [peer.rank, lost(peer.rank)]])
+                    self._route(peer, message)
 
     def _route(self, peer: Peer, message: bytes) -> None:
         """What comes from a child is for rank 0, and what comes from the parent is for all."""

@@ -15,6 +15,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import psutil
 
 from fleetx.common.console import log
@@ -87,7 +88,7 @@ class Watchdog:
         self._control, self._timeout, self._on_gpu = control, timeout, on_gpu
         self.round_seconds = min(timeout / 10, _ROUND_SECONDS)
         self._beats, self._quiet, self._idle = heartbeat.count, 0.0, 0.0
-        self._usage: tuple[float, float] | None = None
+        self._usage: np.ndarray | None = None
         self._silence = {peer.rank: 0.0 for peer in control.neighbours}
         self._heard: dict[int, Pulse] = {}
         self._warn_at = self._first_warning = min(timeout / 2, _WARNING_SECONDS)
@@ -149,11 +150,12 @@ class Watchdog:
         """Whether code that gives no heartbeat, such as a module's own, is at work."""
         if self._on_gpu and heartbeat.activity != START_UP:  # waiting for a GPU takes a whole core
             return False
-        before, self._usage = self._usage, _usage()
-        cpu, data = (
-            now - then for now, then in zip(self._usage, before or self._usage, strict=True)
-        )
-        return max(cpu / _BUSY_CORES, data / _BUSY_BYTES_PER_SECOND) > self.round_seconds
+        own, children, before = _usage([psutil.Process()]), _usage(_children()), self._usage
+        self._usage = _usage([psutil.Process()]) + children  # anew, or looking would count as work
+        if before is None:
+            return False
+        cpu, data = (own + children - before) / self.round_seconds
+        return bool(cpu > _BUSY_CORES or data > _BUSY_BYTES_PER_SECOND)
 
     def _show_stack(self, stall: tuple[int, str]) -> None:
         rank, message = stall
@@ -161,14 +163,19 @@ class Watchdog:
             self._control.announce(FAILURE, [_NO_RANK, f"{message}\n{_stacks()}"])
 
 
-def _usage() -> tuple[float, float]:
-    """The CPU seconds, and the bytes read and written, of this process and its children."""
-    cpu = data = 0.0
-    with suppress(psutil.Error, OSError, AttributeError):  # some systems count no I/O
-        for process in [own := psutil.Process(), *own.children(recursive=True)]:
-            cpu += sum(process.cpu_times()[:4])
-            data += (io := process.io_counters()).read_chars + io.write_chars
-    return cpu, data
+def _children() -> list[psutil.Process]:
+    """Such as a compiler."""
+    return psutil.Process().children(recursive=True)
+
+
+def _usage(processes: list[psutil.Process]) -> np.ndarray:
+    """The CPU seconds that they have taken, and the bytes that they have read and written."""
+    usage = np.zeros(2)
+    for process in processes:
+        with suppress(psutil.Error, OSError, AttributeError, ValueError):  # not all count I/O
+            usage[0] += sum(process.cpu_times()[:4])
+            usage[1] += (io := process.io_counters()).read_chars + io.write_chars
+    return usage
 
 
 def _stacks() -> str:

@@ -48,9 +48,8 @@ class Dashboards:
         opened = {name: self._guarded(name, kind, folder) for name, kind in kinds.items()}
         self._boards: dict[str, Dashboard] = {name: x for name, x in opened.items() if x}
         self._queue: SimpleQueue[Record | None] = SimpleQueue()
-        feed = partial(self._feed, history)
-        self._thread = threading.Thread(target=feed, name="dashboards", daemon=True)
-        self._thread.start()
+        self._closed = threading.Event()  # unlike a join, a wait for it survives an interruption
+        threading.Thread(target=self._feed, args=[history], name="dashboards", daemon=True).start()
 
     def show(self, record: Record) -> None:
         self._queue.put(record)
@@ -59,9 +58,8 @@ class Dashboards:
         self._queue.put(None)
         for _ in range(_CLOSING_SECONDS):
             with suppress(RankLostError):  # a thread left within Matplotlib aborts the exit
-                self._thread.join(1)
-            if not self._thread.is_alive():
-                return
+                if self._closed.wait(1):
+                    return
             heartbeat.beat()  # this wait has its own bound
         log.warning(f"the dashboards did not close within {_CLOSING_SECONDS} seconds")
 
@@ -72,6 +70,7 @@ class Dashboards:
                     self._guarded(name, board.show, record)
         for name, board in self._boards.items():
             self._guarded(name, board.close)
+        self._closed.set()
 
     def _guarded(self, name: str, call: Callable[..., Any], *arguments: Any) -> Any:
         try:
