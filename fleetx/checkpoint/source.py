@@ -72,10 +72,11 @@ def load_shards(source: TensorSource, targets: Iterable[tuple[Shard, Tensor]]) -
 def opened_safetensors(path: Path) -> Iterator[Any]:
     """Open it for each read: the pages that a mapping touched count as ours until it closes."""
     try:
-        with safe_open(path, "numpy") as file:
+        # The library would report every failure to open the path as a missing file.
+        with path.open("rb") as raw, safe_open(f"/dev/fd/{raw.fileno()}", "numpy") as file:
             yield file
     except OSError as error:
-        raise InputError(f"could not read {path}: {first_line(error)}") from None
+        raise InputError(f"could not read {path}: {error.strerror or first_line(error)}") from None
     except SafetensorError as error:
         raise InputError(f"{path} is damaged or not safetensors: {first_line(error)}") from None
 
