@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.turns import end_turn
 from fleetx.data.evaluation_sets import Passage, lambada_passages
-from fleetx.data.tokenizer import GPT2, load_tokenizer
+from fleetx.data.tokenizers.loading import GPT2, load_tokenizer
 
 NEW_TOKENS = 64
 EXAMPLES = 500
@@ -59,14 +59,14 @@ def lambada_fleetx(path: str) -> None:
     import fleetx
     from fleetx.config.resolve import for_inference
     from fleetx.distributed.startup import start
-    from fleetx.modules.offline_eval import GPTEvalModule
+    from fleetx.modules.evaluation import GPTEvalModule
 
     own = _first_examples(path)
     config = for_inference(
         fleetx.load_config("gpt_eval_lambada", [f"Offline_Eval.eval_path={own}"])
     )
     module = GPTEvalModule(config, start(config))
-    module.gpt.score(lambada_examples(path)[:_EXAMPLES_PER_BATCH])
+    module.engine.score(lambada_examples(path)[:_EXAMPLES_PER_BATCH])
     end_turn(0)
     while True:
         end_turn(EXAMPLES, module.run()["correct"])

@@ -15,10 +15,10 @@ import numpy as np
 
 from fleetx.config.loader import load_config_for_any_launch
 from fleetx.config.parallel import Degrees
-from fleetx.planned_job import describe_job
 from fleetx.planner import devices
-from fleetx.planner.layouts import Choice, Layouts
+from fleetx.planner.candidates import Candidate, Candidates
 from fleetx.planner.search import estimates
+from fleetx.planning import describe_workload
 from fleetx.verification.ranks import run_ranks
 
 MODES = {
@@ -68,8 +68,8 @@ def planned(file: str, overrides: list[str]) -> tuple[int, float, float]:
     """The ranks, the seconds of a step, and the peak in GiB."""
     config = load_config_for_any_launch(file, overrides)
     ranks = Degrees.of(config).ranks
-    work, _ = describe_job(config, devices.cpu(ranks))
-    (estimate,) = estimates(work, Layouts.of([Choice.of(config)]))
+    work, _ = describe_workload(config, devices.cpu(ranks))
+    (estimate,) = estimates(work, Candidates.of([Candidate.of(config)]))
     return ranks, estimate.seconds, estimate.peak / 2**30
 
 

@@ -15,13 +15,13 @@ def step_fleetx() -> None:
 
     from fleetx.common.memory import keep_freed_memory
     from fleetx.config.schema import OptimizerConfig
-    from fleetx.distributed.layout import Layout
-    from fleetx.distributed.weights import collect_weights
-    from fleetx.models.gpt.model import GPT
+    from fleetx.distributed.mesh import Layout
+    from fleetx.distributed.parameters.weights import collect_weights
+    from fleetx.models.transformer import Transformer
     from fleetx.optim.optimizer import Optimizer
 
     keep_freed_memory()
-    weights = collect_weights(GPT(SIZES["124M"].config(), Layout()), Layout())
+    weights = collect_weights(Transformer(SIZES["124M"].spec(), Layout()), Layout())
     optimizer = Optimizer(OptimizerConfig(weight_decay=0.1, grad_clip={"clip_norm": 1.0}), weights)
     gradients = [paddle.full_like(weight.values, 0.01) for weight in weights]
     one = paddle.ones([1], "float64")

@@ -9,9 +9,8 @@ from typing import Any
 
 from benchmarks import inference, limits, optimizers, tokenizing, training
 from benchmarks.turns import PEER_SETTINGS, Contestant
-from fleetx.models.gpt.sizes import parameter_count, training_flops_per_token
 
-_GPT2 = training.SIZES["124M"].config()
+_GPT2 = training.SIZES["124M"].spec()
 
 
 class MissingDataError(Exception):
@@ -44,7 +43,7 @@ def _training(size: str, batch: int, length: int, dropout: float = 0.0) -> Race:
         _peer("PyTorch compiled", training.train_torch, compiled=True, **work),
     ]
     title = f"{size} step, {batch} x {length}" + (f", dropout {dropout:g}" if dropout else "")
-    cost = training_flops_per_token(training.SIZES[size].config(), length)
+    cost = training.SIZES[size].spec().flops_per_token(length)
     own = _own(training.train_fleetx, **work)
     return Race(title, "tokens/s", own, peers, 7, limits.PRODUCTS, cost)
 
@@ -58,7 +57,7 @@ def _adamw() -> Race:
 def _decoding(batch: int) -> Race:
     own = _own(inference.decode_fleetx, batch=batch)
     peer = _peer("transformers", inference.decode_transformers, batch=batch)
-    cost = 4 * parameter_count(_GPT2) / batch
+    cost = 4 * _GPT2.parameter_count() / batch
     return Race(f"Decoding, batch {batch}", "tokens/s", own, [peer], 7, limits.READING, cost)
 
 
@@ -70,8 +69,7 @@ def _lambada() -> Race:
     peer = _peer("transformers", inference.lambada_transformers, path=str(path))
     head, passages = 2 * _GPT2.vocab_size * _GPT2.hidden_size, inference.lambada_examples(str(path))
     cost = sum(
-        (len(tokens) - 1) * (training_flops_per_token(_GPT2, len(tokens)) / 3 - head)
-        + targets * head
+        (len(tokens) - 1) * (_GPT2.flops_per_token(len(tokens)) / 3 - head) + targets * head
         for tokens, targets in passages
     )
     title = f"LAMBADA, {len(passages)} examples"
@@ -83,7 +81,7 @@ def _data_parallel() -> Race:
     work = {"size": "124M", "batch": 8, "length": 128, "overrides": ["Global.micro_batch_size=1"]}
     own = Contestant("fleetx", training.train_fleetx, work, ranks=2)
     peer = Contestant("one process", training.train_fleetx, work)
-    cost = training_flops_per_token(_GPT2, 128)
+    cost = _GPT2.flops_per_token(128)
     return Race("124M step at dp2", "tokens/s", own, [peer], 7, limits.PRODUCTS, cost)
 
 

@@ -14,7 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -31,7 +31,9 @@ from fleetx.config.fields import flattened
 from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.control.rendezvous import meet
-from fleetx.distributed.shard import Shard
+from fleetx.distributed.parameters.shard import Shard
+from fleetx.spec.model import Tensors
+from fleetx.spec.transformer import TransformerSpec
 from fleetx.verification.ranks import free_ports
 
 RANKS, MP = 1024, 8
@@ -131,22 +133,21 @@ def control_plane() -> Figures:
     return _on_all_ranks(work)
 
 
+@cache
+def _tensors(**sizes: int) -> Tensors:
+    return TransformerSpec(**sizes).tensors()
+
+
 def shards_of_175b(rank: int) -> list[Shard]:
     """The weights that a rank saves at mp 8 x sharding 128."""
-    from fleetx.models.gpt.sizes import WORDS, tensor_shapes
-
     sizes = {"vocab_size": 50257, "hidden_size": 12288, "num_layers": 96}
     sizes |= {"num_attention_heads": 96, "ffn_hidden_size": 49152, "max_position_embeddings": 2048}
-    mp_axes = {"qkv_proj": -3, "linear1": -1, "out_proj.weight": 0, "linear2.weight": 0, WORDS: 0}
     (sharding, mp), shards = divmod(rank, MP), []
-    for name, shape in tensor_shapes(sizes).items():
-        shard, axis = (
-            Shard.whole(name, shape),
-            next((x for k, x in mp_axes.items() if k in name), None),
-        )
+    for name, tensor in _tensors(**sizes).items():
+        shard, axis = Shard.whole(name, tensor.shape), tensor.split_axis
         if axis is not None:
-            shard = shard.narrow(axis % len(shape), mp * (part := -(-shape[axis] // MP)), part)
-        if is_matrix := name.endswith("weight") and len(shape) > 1:
+            shard = shard.narrow(axis, mp * tensor.shard_length(MP), tensor.shard_length(MP))
+        if is_matrix := tensor.role not in ("norm", "vector"):
             shard = shard.narrow(0, sharding * (rows := -(-shard.shape[0] // (RANKS // MP))), rows)
         if (axis is not None or mp == 0) and (is_matrix or sharding == 0):
             shards.append(shard)
@@ -181,7 +182,7 @@ def manifest() -> Figures:
     files, rank, started = set(), 517, time.process_time()
     with (
         patch.object(reader, "fault_of", lambda *_: None),
-        patch.object(reader, "read_box", lambda path, *_: files.add(path.name)),
+        patch.object(reader, "read_slice", lambda path, *_: files.add(path.name)),
     ):
         checkpoint = reader.Checkpoint(folder, ControlPlane())
         for shard in shards_of_175b(rank):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from benchmarks.turns import end_turn
 from fleetx.common.hub import find_file
-from fleetx.data.builtin import builtin_documents
-from fleetx.data.preprocess import preprocess_files
-from fleetx.data.tokenizer import GPT2, load_tokenizer
+from fleetx.data.pretraining.builtin import builtin_documents
+from fleetx.data.pretraining.preprocess import preprocess_files
+from fleetx.data.tokenizers.loading import GPT2, load_tokenizer
 
 _DOCUMENT_CHARACTERS = 4000  # about a web page
 _DOCUMENTS_PER_BATCH = 1000

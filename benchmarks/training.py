@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.turns import end_turn
 from fleetx.config.schema import ModelConfig
+from fleetx.spec.transformer import TransformerSpec
 
 _WARM_UP_STEPS = 2
 
@@ -36,8 +37,8 @@ class Size:
             "attention_probs_dropout_prob": dropout,
         }
 
-    def config(self) -> ModelConfig:
-        return ModelConfig(**self.model_keys())
+    def spec(self) -> TransformerSpec:
+        return TransformerSpec.of(ModelConfig(**self.model_keys()))
 
     def torch_model(self, dropout: float = 0.0) -> Any:
         from benchmarks.torch_gpt import GPT

@@ -1,4 +1,4 @@
-"""GPT training on PaddlePaddle. The names in `__all__` are the whole public API."""
+"""GPT training on PaddlePaddle. The public API is `__all__`, `fleetx.nn` and `fleetx.harness`."""
 
 from importlib import import_module
 from typing import Any
@@ -7,13 +7,13 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `--help` and configuration errors answer before Paddle loads.
 _HOMES = {
-    "Completion": "fleetx.generation.completions",
+    "Completion": "fleetx.inference.completions",
     "Config": "fleetx.config",
-    "Dropout": "fleetx.models.layers",
+    "Dropout": "fleetx.nn",
     "InputError": "fleetx.common.errors",
     "Losses": "fleetx.engine.module",
     "Module": "fleetx.engine.module",
-    "Prediction": "fleetx.data.predictions",
+    "Prediction": "fleetx.data.finetuning.predictions",
     "Samples": "fleetx.data.samples",
     "cache_folder": "fleetx.common.files",
     "convert": "fleetx.api",
@@ -23,9 +23,9 @@ _HOMES = {
     "infer": "fleetx.api",
     "load_config": "fleetx.config",
     "load_module": "fleetx.api",
-    "read_rows": "fleetx.data.tables",
+    "read_rows": "fleetx.data.readers.tables",
     "sample_order": "fleetx.data.order",
-    "table_files": "fleetx.data.tables",
+    "table_files": "fleetx.data.readers.tables",
     "train": "fleetx.api",
 }
 
@@ -33,6 +33,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module("fleetx.nn")
     if name not in _HOMES:
         raise AttributeError(f"module 'fleetx' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -14,10 +14,10 @@ from fleetx.config import Config
 from fleetx.config.resolve import for_inference, require_training
 
 if TYPE_CHECKING:
-    from fleetx.data.predictions import Prediction
+    from fleetx.data.finetuning.predictions import Prediction
     from fleetx.engine.module import Module
     from fleetx.engine.trainer import Outcome
-    from fleetx.generation.completions import Completion, OnText
+    from fleetx.inference.completions import Completion, OnText
 
 # What `evaluate` writes: one line of numbers.
 _RESULTS = re.compile(rb'\{(".+": [-+.e\w]+, )?"(examples|adjusted_ppl)": .*}\n\Z')
@@ -27,7 +27,7 @@ def train(config: Config) -> "Outcome":
     """Runs or resumes the training that `config` describes."""
     require_training(config)
     _import_paddle()
-    from fleetx.modules import run_training
+    from fleetx.runs import run_training
 
     return run_training(config)
 
@@ -36,16 +36,15 @@ def evaluate(config: Config) -> dict[str, float]:
     """Scores `Offline_Eval.eval_path`, or else the validation split. Also writes eval.json."""
     is_text = config.model.is_built_in and config.data.train.dataset.name == "GPTDataset"
     is_offline = config.offline_eval.eval_path or is_text
-    config = for_inference(config) if is_offline else config.model_copy(deep=True)
+    config = for_inference(config) if is_offline else config
     _import_paddle()
     from fleetx.distributed.startup import started
     from fleetx.engine import output
-    from fleetx.modules.finetuned_eval import evaluate_finetuned
-    from fleetx.modules.offline_eval import GPTEvalModule
-    from fleetx.modules.own_module import evaluate_own_module
+    from fleetx.modules.evaluation import GPTEvalModule
+    from fleetx.runs import evaluate_finetuned, evaluate_own_module
 
     with started(config) as layout:
-        folder = output.output_folder(config)
+        folder = config.output_folder
         module = GPTEvalModule(config, layout) if is_offline else None
         layout.control.on_first(
             "the check of the output folder", lambda: output.require_writable(folder)
@@ -65,11 +64,10 @@ def load_module(config: Config) -> "Module":
         raise InputError(f"load_module is for your own modules; {config.model.module} has generate")
     _import_paddle()
     from fleetx.distributed.startup import start
-    from fleetx.modules.own_module import trained_network
+    from fleetx.runs import load_own_module
 
-    config = config.model_copy(deep=True)
-    config.engine.mix_precision.enable = False  # the caller's passes have no autocast
-    module = trained_network(config, start(config)).module
+    config = config.updated({"Engine.mix_precision.enable": False})  # the caller has no autocast
+    module = load_own_module(config, start(config)).module
     module.model.eval()
     return module
 
@@ -96,18 +94,15 @@ def stream_completions(
 
 def export(config: Config) -> Path:
     """Writes the weights that `generate` would use as a static graph. Returns its folder."""
-    config = for_inference(config)
-    config.model.vocab_size_divisible_unit = 1  # the graph has no padding
+    config = for_inference(config).updated({"Model.vocab_size_divisible_unit": 1})  # no padding
     _import_paddle(also_warnings=True)
-    from fleetx.deployment.description import model_folder
-    from fleetx.deployment.export import export_model
     from fleetx.distributed.control.plane import ControlPlane
-    from fleetx.modules.trained_weights import trained_setup
+    from fleetx.inference.export.description import model_folder
+    from fleetx.inference.export.writer import export_model
+    from fleetx.models.setup import set_up_trained
 
-    setup, folder = trained_setup(config, ControlPlane(), classifier=None), model_folder(config)
-    assert setup.pretrained
-    log.info(f"exporting {setup.pretrained.weights.location}")
-    export_model(folder, config, setup.pretrained, setup.tokenizer())
+    setup, folder = set_up_trained(config, ControlPlane(), classifier=None), model_folder(config)
+    export_model(folder, setup)
     return folder
 
 
@@ -119,11 +114,11 @@ def infer(config: Config, prompts: Sequence[str]) -> "list[Completion | Predicti
 def stream_inferences(
     config: Config, prompts: Sequence[str], on_text: "OnText | None" = None
 ) -> "Iterator[Completion | Prediction]":
-    from fleetx.deployment.description import model_folder, read_description
+    from fleetx.inference.export.description import model_folder, read_description
 
     description = read_description(folder := model_folder(config))
     _import_paddle()
-    from fleetx.deployment.runtime import ExportedModel
+    from fleetx.inference.export.runtime import ExportedModel
 
     given = [prompts] if isinstance(prompts, str) else list(prompts)
     return ExportedModel(folder, description, config).run(given, on_text)

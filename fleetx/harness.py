@@ -29,11 +29,11 @@ hush_paddle_import()
 import paddle  # noqa: E402
 
 from fleetx.distributed.startup import start  # noqa: E402
-from fleetx.generation.completions import continuation  # noqa: E402
-from fleetx.generation.sampling import Sampling  # noqa: E402
-from fleetx.generation.search import decode  # noqa: E402
-from fleetx.modules.offline_eval import score_all  # noqa: E402
-from fleetx.modules.trained_gpt import TrainedGPT  # noqa: E402
+from fleetx.inference.completions import continuation  # noqa: E402
+from fleetx.inference.engine import InferenceEngine  # noqa: E402
+from fleetx.inference.sampling import Sampling  # noqa: E402
+from fleetx.inference.search import decode  # noqa: E402
+from fleetx.modules.evaluation import score_all  # noqa: E402
 
 __all__ = ["FleetxLM"]
 
@@ -56,14 +56,14 @@ class FleetxLM(TemplateLM):
         self._config = for_inference(load_config(config, overrides))
         self._size = int(batch_size) if str(batch_size).isdecimal() else max_batch_size or 8
         self._layout = start(self._config)
-        self._gpt = TrainedGPT(self._config, self._layout)
+        self._engine = InferenceEngine(self._config, self._layout)
 
     @property
     def eot_token_id(self) -> int:
-        return self._gpt.tokenizer.end_of_text
+        return self._engine.tokenizer.end_of_text
 
     def tok_encode(self, string: str, *_: Any, **__: Any) -> list[int]:
-        return self._gpt.tokenizer.encode([string])[0].tolist()
+        return self._engine.tokenizer.encode([string])[0].tolist()
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         return self._score([(context, target) for _, context, target in requests])
@@ -71,7 +71,7 @@ class FleetxLM(TemplateLM):
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
         owners, windows, totals = [], [], [0.0] * len(requests)
         for number, request in enumerate(requests):
-            tokens, length = self.tok_encode(request.args[0]), self._gpt.positions
+            tokens, length = self.tok_encode(request.args[0]), self._engine.positions
             for window in utils.get_rolling_token_windows(tokens, self.eot_token_id, length, 1):
                 owners.append(number)
                 windows.append(utils.make_disjoint_window(window))
@@ -87,7 +87,7 @@ class FleetxLM(TemplateLM):
         return texts
 
     def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
-        length = self._gpt.positions
+        length = self._engine.positions
         if (longest := max((len(target) for _, target in pairs), default=0)) > length:
             raise InputError(
                 f"a target has {longest} tokens, beyond the model's {length} positions"
@@ -95,7 +95,7 @@ class FleetxLM(TemplateLM):
         passages = [
             Passage(np.array(a + b, np.int32)[-length - 1 :], len(b)) for a, b in pairs if b
         ]
-        scores = iter(score_all(self._gpt, passages, self._layout, self._size, log_every=-1))
+        scores = iter(score_all(self._engine, passages, self._layout, self._size, log_every=-1))
         return [next(scores) if target else (0.0, True) for _, target in pairs]
 
     def _search(
@@ -106,7 +106,7 @@ class FleetxLM(TemplateLM):
         settings["decode_strategy"] = "sampling" if samples else "greedy_search"
         config = type(self._config.generation).model_validate(settings)
         wanted = given.get("max_gen_toks", given.get("max_new_tokens", 256))
-        tokens, positions = self.tok_encode(context) or [self.eot_token_id], self._gpt.positions
+        tokens, positions = self.tok_encode(context) or [self.eot_token_id], self._engine.positions
         # A long context loses its beginning, but keeps at least half of the positions.
         prompt = tokens[-max(positions - wanted, positions // 2) :]
         limit, key = min(wanted, positions - len(prompt)), key_of(self._config.global_.seed, number)
@@ -120,13 +120,13 @@ class FleetxLM(TemplateLM):
         def cut_at_stops() -> None:
             for number, (search, stops) in enumerate(batch):
                 for hypothesis in search.results():
-                    text = continuation(self._gpt.tokenizer, search.prompt, hypothesis.tokens)
+                    text = continuation(self._engine.tokenizer, search.prompt, hypothesis.tokens)
                     ends = [text.index(stop) for stop in stops if stop in text]
                     texts[number] = text[: min(ends, default=None)]
                     if ends:
                         search.live = []
 
-        decode(self._gpt, [search for search, _ in batch], cut_at_stops)
+        decode(self._engine, [search for search, _ in batch], cut_at_stops)
         return texts
 
 

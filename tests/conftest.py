@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 from contextlib import closing, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 from fleetx.common.machine import hush_paddle_import
+from fleetx.config.fields import Section
 
 hush_paddle_import()
 import paddle  # noqa: E402, F401
@@ -37,6 +39,18 @@ def pytest_collection_modifyitems(items):
 def own_cache(tmp_path_factory):
     """The kernels are built afresh, and the user's cache is left alone."""
     os.environ["FLEETX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fleetx_never_edits_a_configuration():
+    assign = Section.__setattr__
+
+    def checked(section, name, value):
+        caller = sys._getframe(1).f_globals["__name__"]
+        assert name.startswith("_") or not caller.startswith("fleetx."), f"{caller} sets {name}"
+        assign(section, name, value)
+
+    Section.__setattr__ = checked
 
 
 @pytest.fixture(autouse=True)

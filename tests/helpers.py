@@ -13,7 +13,7 @@ from fleetx.checkpoint.manager import find_checkpoint
 from fleetx.common.files import describe_file
 from fleetx.common.versioned import with_checksum
 from fleetx.distributed.control.plane import ControlPlane
-from fleetx.distributed.shard import Shard
+from fleetx.distributed.parameters.shard import Shard
 
 ROOT = Path(__file__).parents[1]
 SMALL = Path(__file__).with_name("small.yaml")
@@ -96,12 +96,14 @@ def our_logits(weights, tokens, *overrides):
     """At every position of one sequence."""
     import paddle
 
-    from fleetx.distributed.layout import Layout
-    from fleetx.modules.trained_gpt import TrainedGPT
+    from fleetx.distributed.mesh import Layout
+    from fleetx.inference.engine import InferenceEngine
 
-    model = TrainedGPT(trained_config(weights, "Model.tokenizer=bytes", *overrides), Layout()).model
+    model = InferenceEngine(
+        trained_config(weights, "Model.tokenizer=bytes", *overrides), Layout()
+    ).model
     with paddle.no_grad():
-        return model.logits(model(model.embed(np.array([list(tokens)])))[0])
+        return model.logits(model(np.array([list(tokens)]))[0])
 
 
 def ids_of(token_file):

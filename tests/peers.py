@@ -3,7 +3,16 @@
 import torch
 import transformers
 
+from fleetx.checkpoint.formats.huggingface import their_names
+from fleetx.checkpoint.pretrained import open_pretrained
+from fleetx.distributed.control.plane import ControlPlane
+
 END = 256
+
+
+def names_in_transformers(location="hf"):
+    """For each of our tensors."""
+    return their_names(open_pretrained(location, ControlPlane()).spec)
 
 
 def random_gpt2(folder="hf", seed=0, **sizes):

@@ -16,7 +16,7 @@ import pytest
 
 from fleetx import InputError, load_config
 from fleetx.checkpoint.formats.pickles import read_pickled_arrays
-from fleetx.data.token_files import open_token_file
+from fleetx.data.pretraining.token_files import open_token_file
 from tests.helpers import environment
 
 CAP = 3 << 29

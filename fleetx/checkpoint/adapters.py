@@ -15,9 +15,8 @@ from fleetx.common.errors import InputError
 from fleetx.common.text import read_json_object
 from fleetx.common.versioned import validated
 from fleetx.config.schema import LoraConfig
-from fleetx.distributed.shard import Shard
-from fleetx.models.gpt.sizes import tensor_shapes
-from fleetx.models.lora import DOWN, UP, factor_boxes
+from fleetx.distributed.parameters.shard import Shard
+from fleetx.spec.tensor import LORA_A, LORA_B
 
 _NOTE = "base.json"
 
@@ -31,7 +30,7 @@ class _Note(BaseModel):
 def fingerprint(model: Pretrained) -> str:
     """From each tensor's first row, which any further training changes."""
     digest = hashlib.sha256()
-    for name, shape in tensor_shapes(model.architecture).items():
+    for name, shape in model.spec.shapes().items():
         digest.update(model.weights.read(Shard.whole(name, shape).narrow(0, 0, 1)).tobytes())
     return digest.hexdigest()[:12]
 
@@ -72,14 +71,21 @@ class _Merged:
     def __init__(self, trained: Checkpoint, base: Pretrained, config: LoraConfig) -> None:
         self._trained, self._base, self._config = trained, base.weights, config
         self.location = trained.location
-        others = {name: s for name, s in trained.shapes.items() if not name.endswith((DOWN, UP))}
-        self.shapes = tensor_shapes(base.architecture) | others
+        others = {
+            name: s for name, s in trained.shapes.items() if not name.endswith((LORA_A, LORA_B))
+        }
+        self.shapes = base.spec.shapes() | others
+        self._weights = base.spec.tensors()
 
     def read(self, shard: Shard) -> np.ndarray:
         if shard.name in self._trained.shapes:
             return self._trained.read(shard)
         values, config = self._base.read(shard), self._config
-        if shard.name.removesuffix(".weight") + DOWN not in self._trained.shapes:
+        a, b = self._weights[shard.name].lora_factors(config.rank)
+        if a.name not in self._trained.shapes:
             return values
-        down, up = map(self._trained.read, factor_boxes(shard, config.rank))
-        return values + np.tensordot(down * np.float32(config.alpha / config.rank), up, 1)
+        # A has the slice's rows, and B its columns.
+        rows = Shard.whole(a.name, a.shape).narrow(0, shard.offset[0], shard.shape[0])
+        columns = Shard(b.name, b.shape, (0, *shard.offset[1:]), (config.rank, *shard.shape[1:]))
+        scaled = self._trained.read(rows) * np.float32(config.alpha / config.rank)
+        return values + np.tensordot(scaled, self._trained.read(columns), 1)

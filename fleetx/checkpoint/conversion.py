@@ -12,10 +12,11 @@ from fleetx.common.errors import InputError, either
 from fleetx.common.files import sync
 from fleetx.common.hub import MissingFileError
 from fleetx.common.locks import scratch_folder
-from fleetx.data.tokenizer import GPT2, Tokenizer, load_tokenizer
+from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.data.tokenizers.loading import GPT2, load_tokenizer
 from fleetx.distributed.control.plane import ControlPlane
-from fleetx.models import quantization
-from fleetx.models.gpt.sizes import SCORE
+from fleetx.spec.tensor import QUANTIZATION_SUFFIXES
+from fleetx.spec.transformer import SCORE
 
 _FILES: dict[str, Callable[[Path, Pretrained], None]] = {
     "pdparams": pdparams.write,
@@ -40,7 +41,7 @@ def convert(
 ) -> None:
     _check_request(target, to, qkv)
     stored = open_pretrained(source, ControlPlane(), heads)
-    rows = stored.architecture["vocab_size"]
+    rows = stored.spec.vocab_size
     size = vocab_size or rows
     tokenizer = _tokenizer(tokenizer_name or stored.tokenizer, rows) if to in _FOLDERS else None
     if tokenizer and tokenizer.vocab_size > size:
@@ -86,13 +87,14 @@ def _require_free(target: Path, to: str) -> None:
 def _storable(model: Pretrained, to: str) -> Pretrained:
     if model.quantization and to != "fleetx":
         log.warning(f"{to} has no quantization scales, so the weights are written unrounded")
-        model = replace(model, weights=Without(model.weights, *quantization.ENDINGS))
-    if SCORE in model.weights.shapes and to == "gptc":
+        model = replace(model, weights=Without(model.weights, *QUANTIZATION_SUFFIXES))
+    if model.classes and to == "gptc":
         log.warning("gptc has no place for the classifier's head, so that is left out")
         model = replace(model, weights=Without(model.weights, SCORE))
     elif model.lead_in and to != "fleetx":
         log.warning(
-            f"{to} does not note Model.lead_in; start each text with end-of-text and a space"
+            f"the format {to} cannot store Model.lead_in. Put the end-of-text token and a space "
+            "before each text yourself"
         )
     return model
 

@@ -12,7 +12,7 @@ from fleetx.common.errors import InputError
 from fleetx.common.files import FileEntry, FileName, head_of, naming, size_of
 from fleetx.common.versioned import refuse_newer, require_checksum, validated, with_checksum
 from fleetx.config.fields import value_at
-from fleetx.distributed.shard import Shard
+from fleetx.distributed.parameters.shard import Shard
 
 FILE_NAME = "manifest.json"
 FORMAT = "fleetx-checkpoint"

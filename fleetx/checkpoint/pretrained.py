@@ -15,8 +15,8 @@ from fleetx.common.hub import find_file
 from fleetx.common.text import read_json_object
 from fleetx.distributed.control.agreement import agree_on_files
 from fleetx.distributed.control.plane import ControlPlane
-from fleetx.distributed.shard import Shard
-from fleetx.models.gpt.sizes import WORDS, Architecture
+from fleetx.distributed.parameters.shard import Shard
+from fleetx.spec.transformer import WORDS, TransformerSpec
 
 
 def open_pretrained(
@@ -29,7 +29,7 @@ def open_pretrained(
     path = Path(location).expanduser()
     if checkpoint := find_checkpoint(path, control, with_optimizer=False):
         if (folder := checkpoint.folder.resolve()) in adapters:
-            raise InputError(f"{location} is those updates themselves")
+            raise InputError(f"{location} is that LoRA checkpoint itself")
         return native.read(checkpoint, partial(_open_base, control, (*adapters, folder)))
     model = _open_other_format(location, heads)
     agree_on_files(control, "the pretrained weights", model.files)
@@ -56,15 +56,15 @@ def _open_other_format(location: str, heads: int | None) -> Pretrained:
 
 def with_vocabulary(model: Pretrained, size: int) -> Pretrained:
     """Drops the last rows of the embedding, or adds some."""
-    if size == model.architecture["vocab_size"]:
+    if size == model.spec.vocab_size:
         return model
-    architecture = model.architecture | {"vocab_size": size}
-    return replace(model, weights=_Resized(model.weights, size), architecture=architecture)
+    spec = replace(model.spec, vocab_size=size)
+    return replace(model, weights=_Resized(model.weights, size), spec=spec)
 
 
 def log_adaptations(stored: Pretrained, fused: bool | None, vocab_size: int, padded: int) -> None:
     """`padded` is the number of rows that the embedding ends up with."""
-    rows, words = stored.architecture["vocab_size"], {True: "fused", False: "unfused"}
+    rows, words = stored.spec.vocab_size, {True: "fused", False: "unfused"}
     changes = [f"{dtype} to float32" for dtype in stored.dtypes if dtype != "float32"]
     if stored.fused is not None and fused is not None and stored.fused != fused:
         changes.append(f"{words[stored.fused]} QKV to {words[fused]}")
@@ -77,10 +77,10 @@ def log_adaptations(stored: Pretrained, fused: bool | None, vocab_size: int, pad
 
 
 def _open_base(
-    control: ControlPlane, adapters: tuple[Path, ...], architecture: Architecture, location: str
+    control: ControlPlane, adapters: tuple[Path, ...], spec: TransformerSpec, location: str
 ) -> Pretrained:
-    base = open_pretrained(location, control, architecture["num_attention_heads"], adapters)
-    return with_vocabulary(base, architecture["vocab_size"])
+    base = open_pretrained(location, control, spec.num_attention_heads, adapters)
+    return with_vocabulary(base, spec.vocab_size)
 
 
 class _Resized:

@@ -13,12 +13,12 @@ from fleetx.checkpoint.manifest import (
     piece_key,
     read_manifest,
 )
-from fleetx.checkpoint.source import read_box
+from fleetx.checkpoint.source import read_slice
 from fleetx.common.errors import InputError
 from fleetx.common.files import fault_of
 from fleetx.distributed.control.agreement import agree, find_copies, share_of_copy
 from fleetx.distributed.control.plane import ControlPlane
-from fleetx.distributed.shard import Shard
+from fleetx.distributed.parameters.shard import Shard
 
 OPTIMIZER_FILES = "optimizer"
 
@@ -53,7 +53,7 @@ class Checkpoint:
         for piece in self._pieces_within(shard):
             stored = piece.of(shard.name, self.manifest.shapes[shard.name])
             shared, path = stored.overlap(shard), self.folder / piece.file
-            box = read_box(path, piece_key(stored), piece.shape, shared.within(stored))
+            box = read_slice(path, piece_key(stored), piece.shape, shared.within(stored))
             if shared.size == shard.size:
                 return box
             values = np.empty(shard.shape, box.dtype) if values is None else values

@@ -1,6 +1,6 @@
-"""Stored tensors, whatever their format, and how a rank takes its share of them."""
+"""Stored tensors, whatever their format."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,14 +8,12 @@ from typing import Any, Protocol
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
-from paddle import Tensor
 from safetensors import SafetensorError, safe_open
 
 from fleetx.common.errors import InputError, first_line
-from fleetx.common.heartbeat import heartbeat
 from fleetx.config.schema import QuantizationConfig
-from fleetx.distributed.shard import Shard
-from fleetx.distributed.weights import write_values
+from fleetx.distributed.parameters.shard import Shard
+from fleetx.spec.transformer import SCORE, TransformerSpec
 
 
 class TensorSource(Protocol):
@@ -33,7 +31,7 @@ class TensorSource(Protocol):
 @dataclass(frozen=True)
 class Pretrained:
     weights: TensorSource
-    architecture: dict[str, int]  # by the names of the `Model` keys
+    spec: TransformerSpec  # of the language model; a classifier's head is among the weights
     tokenizer: str | None = None  # what `load_tokenizer` takes, if the weights come with one
     steps: int = 0  # trained so far, where the format tells
     fused: bool | None = None  # how the QKV projection is stored, where the format has a choice
@@ -44,6 +42,11 @@ class Pretrained:
     quantization: QuantizationConfig | None = None  # if the weights come with scales
     files: tuple[Path, ...] = ()  # that hold the weights, where the format has no checksums
 
+    @property
+    def classes(self) -> int:
+        """0 without a classifier's head."""
+        return self.weights.shapes.get(SCORE, (0, 0))[1]
+
 
 class Without:
     """A source that hides the tensors whose names have these endings."""
@@ -51,21 +54,6 @@ class Without:
     def __init__(self, source: TensorSource, *endings: str) -> None:
         self.location, self.read = source.location, source.read
         self.shapes = {name: s for name, s in source.shapes.items() if not name.endswith(endings)}
-
-
-def load_shards(source: TensorSource, targets: Iterable[tuple[Shard, Tensor]]) -> None:
-    shapes = source.shapes
-    for shard, tensor in targets:
-        if shard.name not in shapes:
-            raise InputError(f"{source.location} lacks the tensor {shard.name}")
-        if shapes[shard.name] != shard.global_shape:
-            raise InputError(
-                f"{source.location}: {shard.name} has the shape {list(shapes[shard.name])}, but "
-                f"the model needs {list(shard.global_shape)}"
-            )
-        if shard.size:
-            write_values(tensor, source.read(shard))
-        heartbeat.beat()
 
 
 @contextmanager
@@ -81,7 +69,9 @@ def opened_safetensors(path: Path) -> Iterator[Any]:
         raise InputError(f"{path} is damaged or not safetensors: {first_line(error)}") from None
 
 
-def read_box(path: Path, key: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
+def read_slice(
+    path: Path, key: str, shape: tuple[int, ...], index: tuple[slice, ...]
+) -> np.ndarray:
     with opened_safetensors(path) as file:
         if (found := file.get_slice(key).get_shape()) != list(shape):
             raise InputError(f"{path}: {key} has the shape {found}, not {list(shape)}")

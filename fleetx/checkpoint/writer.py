@@ -18,7 +18,7 @@ from fleetx.common.files import describe_file, naming, sync
 from fleetx.common.hashing import key_of
 from fleetx.common.heartbeat import heartbeat
 from fleetx.distributed.control.plane import ControlPlane
-from fleetx.distributed.shard import Shard
+from fleetx.distributed.parameters.shard import Shard
 
 PARTIAL = ".partial"
 _FILE_VALUES = 1 << 27  # bounds the host memory that a GPU's tensors take on their way

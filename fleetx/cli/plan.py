@@ -10,11 +10,11 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from fleetx.cli.options import add_configuration, count
+from fleetx.common.arithmetic import divisors
 from fleetx.common.errors import InputError
 from fleetx.common.machine import usable_cores
 from fleetx.config import Config
 from fleetx.config.loader import load_config_for_any_launch, read_config
-from fleetx.config.parallel import divisors
 
 if TYPE_CHECKING:
     from fleetx.planner.devices import Device
@@ -57,13 +57,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from fleetx.planned_job import describe_job
     from fleetx.planner.report import Report
     from fleetx.planner.search import rank_layouts
+    from fleetx.planning import describe_workload
 
     file, overrides, devices = options.config, options.override, options.devices
     config = load_config_for_any_launch(file, overrides, devices)
-    work, steps = describe_job(config, _device(options, config))
+    work, steps = describe_workload(config, _device(options, config))
     top = options.top or (_TOP_OF_JSON if options.json else _TOP_OF_TABLE)
     ranking = rank_layouts(work, devices, top)
     report = Report(work, steps, devices, ranking, read_config(file, overrides), [file, *overrides])

@@ -24,10 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from fleetx.data.documents import text_files
-    from fleetx.data.preprocess import preprocess_files
-    from fleetx.data.token_files import IDS_ENDING, INDEX_ENDING, require_replaceable
-    from fleetx.data.tokenizer import GPT2, load_tokenizer
+    from fleetx.data.pretraining.preprocess import preprocess_files
+    from fleetx.data.pretraining.token_files import IDS_ENDING, INDEX_ENDING, require_replaceable
+    from fleetx.data.readers.documents import text_files
+    from fleetx.data.tokenizers.loading import GPT2, load_tokenizer
 
     prefix = Path(options.output).expanduser()
     if options.output.endswith("/") or prefix.name in ("", ".."):

@@ -14,8 +14,8 @@ from fleetx.common.errors import InputError
 from fleetx.config import Config
 
 if TYPE_CHECKING:
-    from fleetx.data.predictions import Prediction
-    from fleetx.generation.completions import Completion, OnText
+    from fleetx.data.finetuning.predictions import Prediction
+    from fleetx.inference.completions import Completion, OnText
 
 Answer = Callable[[list[str], "OnText | None"], Iterator[Any]]
 
@@ -81,7 +81,7 @@ class Printer:
 
 
 def _prompts(options: argparse.Namespace) -> list[str]:
-    from fleetx.data.prompts import read_prompts
+    from fleetx.data.readers.prompts import read_prompts
 
     try:  # whatever the locale
         prompts = [os.fsencode(prompt).decode() for prompt in options.prompt]

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from fleetx.common.arithmetic import divisors
 from fleetx.common.errors import either
 from fleetx.config.data_section import Split
 from fleetx.config.fields import ConfigError
-from fleetx.config.parallel import Degrees, divisors
+from fleetx.config.parallel import Degrees
 from fleetx.config.schema import Config
 
 _DEFAULT_GLOBAL_BATCH = 8
@@ -26,7 +27,7 @@ def batch_sizes(config: Config, split: Split) -> BatchSizes:
     return BatchSizes(config.global_.global_batch_size, config.global_.micro_batch_size)
 
 
-def resolve_batches(config: Config) -> None:
+def resolve_batches(config: Config) -> Config:
     sizes, accumulation = config.global_, config.engine.accumulate_steps
     local = _local_batch(config)
     if sizes.chooses_micro_batch and accumulation:
@@ -50,15 +51,16 @@ def resolve_batches(config: Config) -> None:
             f"is {accumulation}, but the local batch of {local} makes {local // micro} "
             f"micro-batches of {micro}; leave it blank",
         )
-    sizes.global_batch_size = local * Degrees.of(config).data_ranks
-    sizes.local_batch_size = local
-    set_micro_batch(config, micro)
+    return with_batch(config, local * Degrees.of(config).data_ranks, micro)
 
 
-def set_micro_batch(config: Config, size: int) -> None:
-    assert config.global_.local_batch_size
-    config.global_.micro_batch_size = size
-    config.engine.accumulate_steps = config.global_.local_batch_size // size
+def with_batch(config: Config, whole: int, micro: int) -> Config:
+    """With this global batch and micro-batch, and the sizes that follow in its layout."""
+    local = whole // Degrees.of(config).data_ranks
+    sizes = {"global_batch_size": whole, "local_batch_size": local, "micro_batch_size": micro}
+    return config.updated(
+        {"Global": config.global_.replace(**sizes), "Engine.accumulate_steps": local // micro}
+    )
 
 
 def _default_passes(config: Config, local: int) -> int:

@@ -19,6 +19,7 @@ from fleetx.config.fields import (
 )
 
 Split = Literal["train", "eval", "test"]
+SPLITS: tuple[Split, ...] = ("train", "eval", "test")
 PARTS = {"train": 0, "eval": 1, "test": 2}  # their places in `dataset.split`
 GlueName = Literal["CoLA", "SST2", "MRPC", "QQP", "STSB", "MNLI", "QNLI", "RTE", "WNLI"]
 
@@ -85,6 +86,11 @@ class DatasetConfig(Section):
     @property
     def split_weights(self) -> list[float] | None:
         return self.split if isinstance(self.split, list) else None
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether a micro-batch holds its examples end to end, padded to suit the layout."""
+        return self.name != "GPTDataset"
 
     @property
     def is_labelled(self) -> bool:

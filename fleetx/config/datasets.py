@@ -16,40 +16,43 @@ def is_glue(dataset: DatasetConfig) -> bool:
     return dataset.name not in _OWN_FILES
 
 
-def resolve_data(config: Config) -> None:
-    data, train = config.data, config.data.train.dataset
-    if config.model.module == FINETUNE and "name" not in train.model_fields_set:
-        train.name = "TableDataset" if train.input_dir or train.root else train.name
-    for name, section in (("Train", data.train), ("Eval", data.eval), ("Test", data.test)):
+def resolve_data(config: Config) -> Config:
+    train = _with_main_names("Data.Train.dataset", config.data.train.dataset)
+    if config.model.module == FINETUNE and "name" not in train.model_fields_set and train.input_dir:
+        train = train.replace(name="TableDataset")
+    datasets = {"Data.Train.dataset": train}
+    for name, section in (("Eval", config.data.eval), ("Test", config.data.test)):
         if section is not None:
             key = f"Data.{name}.dataset"
-            _take_other_names(key, section.dataset)
-            _inherit(key, section.dataset, train)
-            _check(key, section.dataset)
+            datasets[key] = _inheriting(key, _with_main_names(key, section.dataset), train)
+    for key, dataset in datasets.items():
+        _check(key, dataset)
+    return config.updated(datasets)
 
 
-def _take_other_names(key: str, dataset: DatasetConfig) -> None:
+def _with_main_names(key: str, dataset: DatasetConfig) -> DatasetConfig:
     if dataset.root:
         if dataset.input_dir:
-            raise ConfigError(f"{key}.root", "is another name for input_dir; leave one blank")
-        dataset.input_dir, dataset.root = [SourceConfig(path=dataset.root)], None
+            raise ConfigError(f"{key}.root", "is another name for input_dir; set only one")
+        dataset = dataset.replace(input_dir=[SourceConfig(path=dataset.root)], root=None)
     if dataset.max_length:
         if dataset.max_seq_len not in (None, dataset.max_length):
-            raise ConfigError(
-                f"{key}.max_length", "is another name for max_seq_len; leave one blank"
-            )
-        dataset.max_seq_len, dataset.max_length = dataset.max_length, None
+            raise ConfigError(f"{key}.max_length", "is another name for max_seq_len; set only one")
+        dataset = dataset.replace(max_seq_len=dataset.max_length, max_length=None)
+    return dataset
 
 
-def _inherit(key: str, dataset: DatasetConfig, train: DatasetConfig) -> None:
+def _inheriting(key: str, dataset: DatasetConfig, train: DatasetConfig) -> DatasetConfig:
     if "name" in dataset.model_fields_set and dataset.name != train.name:
         raise ConfigError(f"{key}.name", f"is {dataset.name}, but Data.Train has {train.name}")
-    dataset.name, dataset.max_seq_len = train.name, dataset.max_seq_len or train.max_seq_len
     inherited = set() if train.name == "GPTDataset" else set(_OF_THE_TASK)
     if dataset.input_dir in (None, train.input_dir):
         inherited |= {"input_dir"} if is_glue(train) else _OF_THE_INPUT
-    for name in inherited - dataset.model_fields_set:
-        setattr(dataset, name, getattr(train, name))
+    return dataset.replace(
+        name=train.name,
+        max_seq_len=dataset.max_seq_len or train.max_seq_len,
+        **{name: getattr(train, name) for name in inherited - dataset.model_fields_set},
+    )
 
 
 def _check(key: str, dataset: DatasetConfig) -> None:

@@ -4,14 +4,16 @@ Values arrive from YAML as text, and a key's type decides how that text is read.
 number where one is wanted, and `output_dir: 2024` stays a name.
 """
 
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from fleetx.common.errors import InputError
 
 NO_EFFECT = "No effect."
+Own = TypeVar("Own", bound="Section")
 
 
 class ConfigError(InputError):
@@ -91,9 +93,26 @@ def section_type(annotation: Any) -> "type[Section] | None":
 
 
 class Section(BaseModel):
-    """A mapping in which unknown keys are errors, blanks are defaults and options ignore case."""
+    """Unknown keys are errors, unset keys take their defaults, and options ignore letter case.
+
+    A user's program may assign to a section. fleetx never does: it makes changed copies.
+    """
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, populate_by_name=False)
+
+    def replace(self: Own, **values: Any) -> Own:
+        """A copy with these fields. It shares the sections within it."""
+        return self.model_copy(update=values)
+
+    def updated(self: Own, changes: Mapping[str, Any]) -> Own:
+        """The same for dotted keys as YAML spells them, such as `Model.vocab_size`."""
+        names = {field.alias or name: name for name, field in type(self).model_fields.items()}
+        section = self
+        for dotted_key, value in changes.items():
+            first, _, rest = dotted_key.partition(".")
+            new = getattr(section, names[first]).updated({rest: value}) if rest else value
+            section = section.replace(**{names[first]: new})
+        return section
 
     @model_validator(mode="before")
     @classmethod

@@ -6,19 +6,22 @@ from fleetx.config.fields import ConfigError
 from fleetx.config.schema import Config, ModelConfig
 
 FINETUNE = "GPTFinetuneModule"
-_SKIPPED = "Compress.Quantization.skip_tensor_map"
+SKIPPED = "Compress.Quantization.skip_tensor_map"
 
 
-def resolve_finetuning(config: Config) -> None:
+def resolve_finetuning(config: Config) -> Config:
     model, compress, dataset = config.model, config.compress, config.data.train.dataset
     if compress.pretrained:
         if model.pretrained not in (None, compress.pretrained):
             raise ConfigError(
                 "Compress.pretrained", "is another name for Model.pretrained; leave one blank"
             )
-        model.pretrained, compress.pretrained = compress.pretrained, None
+        model, compress = (
+            model.replace(pretrained=compress.pretrained),
+            compress.replace(pretrained=None),
+        )
     if dataset.is_labelled and model.module == "GPTModule":
-        model.module = FINETUNE
+        model = model.replace(module=FINETUNE)
     if model.module == "GPTModule" or dataset.name == "InstructionDataset":
         _refuse_classifier_keys(model, dataset.name)
     _check_labels(model)
@@ -32,13 +35,8 @@ def resolve_finetuning(config: Config) -> None:
         raise ConfigError("Inference.mp_degree", "is above 1, but an exported model is not divided")
     for block in compress.quantization.skip_tensor_map:
         if not re.fullmatch(r"block_(0|[1-9][0-9]{0,5})", block):
-            raise ConfigError(f"{_SKIPPED}.{block}", "should be a block's name, such as block_3")
-
-
-def check_skipped_blocks(config: Config) -> None:
-    for block in config.quantization.skip_tensor_map if config.quantization else ():
-        if int(block.removeprefix("block_")) >= (count := config.model.num_layers):
-            raise ConfigError(f"{_SKIPPED}.{block}", f"names no block; they are 0 to {count - 1}")
+            raise ConfigError(f"{SKIPPED}.{block}", "should be a block's name, such as block_3")
+    return config.replace(model=model, compress=compress)
 
 
 def _refuse_classifier_keys(model: ModelConfig, dataset: str) -> None:

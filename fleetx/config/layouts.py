@@ -1,56 +1,46 @@
 """Which parallel layouts can run a configuration, and the nearest one that can."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, astuple, replace
 
-from fleetx.common.errors import either
+from fleetx.common.arithmetic import divisors, factorisations
+from fleetx.config.data_section import SPLITS
 from fleetx.config.fields import ConfigError
-from fleetx.config.parallel import KEYS, Degrees, divisors, factorisations, passes_to_run
+from fleetx.config.parallel import KEYS, MODEL_AXES, Degrees, passes_to_run
 from fleetx.config.schema import Config
+from fleetx.spec.model import ModelSpec
 
 Fault = tuple[str, str]  # a key, and what is wrong with it
 
 
-def check_layout(config: Config, ranks: int, knows_model: bool) -> None:
-    """For resolved batch sizes. The architecture is checked only if `knows_model`."""
-    degrees = Degrees.of(config)
+def check_layout(
+    config: Config, ranks: int, spec: ModelSpec | None, axes: Collection[str] = MODEL_AXES
+) -> None:
+    """For resolved batch sizes. `axes` are those along which the module can divide its model."""
+    degrees, sequence = Degrees.of(config), config.model.sequence_parallel
     faults = [
-        *(model_faults(config, degrees) if knows_model else ()),
+        *(model_faults(config, spec, degrees, sequence) if spec else ()),
         *schedule_faults(degrees, config.engine.accumulate_steps or 1),
         *_launch_faults(degrees, ranks),
     ]
     if faults:
         key, complaint = faults[0]
-        raise ConfigError(key, f"{complaint}. {_way_out(config, ranks, knows_model)}")
+        raise ConfigError(key, f"{complaint}. {_way_out(config, ranks, spec, axes)}")
 
 
-def model_faults(config: Config, degrees: Degrees) -> Iterator[Fault]:
-    model, mp, sep = config.model, degrees.mp, degrees.sep
-    heads = model.num_attention_heads
-    usable = either(divisors(math.gcd(heads, model.inner_size)))
-    for size, what in ((heads, f"{heads} attention heads"), (model.inner_size, "MLP's width")):
-        if size % mp:
-            yield KEYS["mp"], f"is {mp}, which does not divide the {what}; use {usable}"
-    if heads // mp % sep:
-        yield KEYS["sep"], f"is {sep}, which does not divide a rank's {heads // mp} attention heads"
-    for split in ("train", "eval", "test"):
-        dataset = config.data.section(split).dataset
-        if dataset.name != "GPTDataset":  # the others are padded to fit
-            continue
-        length = dataset.max_seq_len or model.max_position_embeddings
-        if length % sep:
-            yield KEYS["sep"], f"is {sep}, which does not divide the {split} length of {length}"
-        if model.sequence_parallel and length // sep % mp:
-            yield (
-                "Model.sequence_parallel",
-                f"needs mp_degree {mp} to divide a rank's {length // sep} {split} positions",
-            )
-    if model.num_layers < (chunks := degrees.pp * degrees.virtual):
-        yield (
-            KEYS["pp"],
-            f"is {degrees.pp}, which makes {chunks} parts of only {model.num_layers} layers",
-        )
+def model_faults(config: Config, spec: ModelSpec, degrees: Degrees, sequence: bool) -> list[Fault]:
+    """`sequence` stands for sequence parallelism."""
+    datasets = {split: config.data.section(split).dataset for split in SPLITS}
+    lengths: dict[str, int] = {
+        split: spec.sample_length(dataset.max_seq_len)
+        for split, dataset in datasets.items()
+        if not dataset.is_packed
+    }
+    mp, sep, pp, chunks = degrees.mp, degrees.sep, degrees.pp, degrees.chunks
+    faults = spec.layout_faults(mp, sep, pp, chunks, lengths, sequence)
+    keys = KEYS | {"sequence": "Model.sequence_parallel"}
+    return [(keys[axis], complaint) for axis, complaint in faults]
 
 
 def schedule_faults(degrees: Degrees, passes: int) -> Iterator[Fault]:
@@ -96,15 +86,16 @@ def _launch_faults(degrees: Degrees, ranks: int) -> Iterator[Fault]:
         )
 
 
-def _way_out(config: Config, ranks: int, knows_model: bool) -> str:
+def _way_out(config: Config, ranks: int, spec: ModelSpec | None, axes: Collection[str]) -> str:
     wanted, wanted_micro = Degrees.of(config), config.global_.micro_batch_size or 1
-    splits_model = knows_model or wanted.ranks > wanted.data_ranks
+    splits_model = spec is not None or wanted.ranks > wanted.data_ranks
     candidates = [
         (degrees, micro)
         for factors in factorisations(ranks, 5 if splits_model else 2)
         for virtual in divisors(wanted.virtual)
         if (degrees := replace(Degrees(*factors), virtual=virtual)).pp > 1 or virtual == 1
-        if not (knows_model and any(model_faults(config, degrees)))
+        if not degrees.beyond(axes)
+        if not (spec and model_faults(config, spec, degrees, config.model.sequence_parallel))
         for micro in micro_sizes(config, degrees)
     ]
     if not candidates:

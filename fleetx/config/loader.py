@@ -35,7 +35,7 @@ def load_config(
     root = _read_tree(path, overrides)
     config = _validated(root)
     try:
-        resolve(config, world_size() if ranks is None else ranks)
+        config = resolve(config, world_size() if ranks is None else ranks)
         _refuse_ignored_schedule_keys(root, config)
     except ConfigError as error:
         node = root.find(error.key.split("."))

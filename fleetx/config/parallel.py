@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 
 from fleetx.config.fields import ConfigError
@@ -17,6 +16,8 @@ KEYS = {
     "sep": "Distributed.sep_degree",
     "virtual": "Model.virtual_pp_degree",
 }
+# These divide the model, so it must be written for them.
+MODEL_AXES: tuple[str, ...] = ("mp", "pp", "sep")
 
 
 @dataclass(frozen=True)
@@ -49,14 +50,23 @@ class Degrees:
     def ranks(self) -> int:
         return self.data_ranks * self.mp * self.pp * self.sep
 
+    @property
+    def chunks(self) -> int:
+        """The number of consecutive parts into which the pipeline cuts the model."""
+        return self.pp * self.virtual
+
     def above_one(self) -> dict[str, int]:
         return {name: n for name, n in asdict(self).items() if n > 1 and name != "virtual"}
+
+    def beyond(self, axes: Collection[str]) -> list[str]:
+        """The axes in use that divide the model, but are not among `axes`."""
+        return [axis for axis in MODEL_AXES if getattr(self, axis) > 1 and axis not in axes]
 
     def __str__(self) -> str:
         return " x ".join(f"{name} {n}" for name, n in self.above_one().items()) or "one process"
 
 
-def sharding_stage(config: Config) -> int:
+def zero_stage(config: Config) -> int:
     """0 without sharding."""
     sharding = config.distributed.sharding
     return sharding.sharding_stage if sharding.sharding_degree > 1 else 0
@@ -69,7 +79,7 @@ def is_sequence_parallel(config: Config) -> bool:
 def layout_in_words(config: Config) -> str:
     degrees = Degrees.of(config)
     options = {
-        f"sharding stage {sharding_stage(config)}": degrees.sharding > 1,
+        f"ZeRO-{zero_stage(config)}": degrees.sharding > 1,
         "sequence parallel": is_sequence_parallel(config),
         f"{degrees.virtual} chunks per stage": degrees.virtual > 1,
     }
@@ -77,25 +87,12 @@ def layout_in_words(config: Config) -> str:
     return ", ".join([f"{ranks}{degrees}", *filter(options.get, options)])
 
 
-def divisors(number: int) -> list[int]:
-    small = [n for n in range(1, min(math.isqrt(number), 1 << 16) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})
-
-
-def factorisations(number: int, factors: int) -> Iterator[tuple[int, ...]]:
-    if factors == 1:
-        yield (number,)
-        return
-    for first in divisors(number):
-        yield from ((first, *rest) for rest in factorisations(number // first, factors - 1))
-
-
-def resolve_degrees(config: Config, ranks: int) -> None:
-    """Gives a blank `dp_degree` the ranks that are left."""
-    distributed = config.distributed
-    if distributed.sharding.sharding_offload:
+def resolve_degrees(config: Config, ranks: int) -> Config:
+    """Gives an unset `dp_degree` the ranks that are left."""
+    if config.distributed.sharding.sharding_offload:
         raise ConfigError("Distributed.sharding.sharding_offload", "is not supported")
-    distributed.dp_degree = distributed.dp_degree or max(1, ranks // Degrees.of(config).ranks)
+    dp = config.distributed.dp_degree or max(1, ranks // Degrees.of(config).ranks)
+    return config.updated({KEYS["dp"]: dp})
 
 
 def passes_to_run(passes: int, stages: int, virtual: int) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
@@ -404,6 +405,10 @@ class Config(Section):
     compress: CompressConfig = Field(default_factory=CompressConfig, alias="Compress")
     inference: InferenceConfig = Field(InferenceConfig(), alias="Inference")
     profiler: ProfilerConfig = Field(ProfilerConfig(), alias="Profiler")
+
+    @property
+    def output_folder(self) -> Path:
+        return Path(self.engine.save_load.output_dir).expanduser()
 
     @property
     def quantization(self) -> QuantizationConfig | None:

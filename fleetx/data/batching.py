@@ -1,8 +1,19 @@
 """Steps and micro-batches, all derived from one number: the samples consumed by the whole job."""
 
 import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import TypeVar
+
+import numpy as np
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_BURST = 4  # items requested at once, since waking a thread costs as much as a small batch
 
 
 @dataclass(frozen=True)
@@ -66,3 +77,29 @@ def shares_of(batch: range, micro_size: int, rank: int, ranks: int) -> list[Shar
         shares.append(Share(range(own, own + size) if counts else batch[:1], counts))
         start += ranks * size
     return shares
+
+
+def prefetched(
+    read: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Generator[Result, None, None]:
+    """`map(read, items)` that stays a few items ahead. An error comes when its item is due."""
+    if workers == 0:
+        yield from map(read, items)
+        return
+    with ThreadPoolExecutor(workers, thread_name_prefix="prefetch") as pool:
+        ahead: deque[Future[Result]] = deque()
+        for item in items:
+            ahead.append(pool.submit(read, item))
+            if len(ahead) == 2 * workers + _BURST:
+                for _ in range(_BURST):
+                    yield ahead.popleft().result()
+        for future in ahead:
+            yield future.result()
+
+
+def padded(sequences: Sequence[Sequence[int] | np.ndarray]) -> np.ndarray:
+    """With zeros at the end, which under causal attention change nothing before them."""
+    batch = np.zeros((len(sequences), max(map(len, sequences))), np.int64)
+    for row, tokens in zip(batch, sequences, strict=True):
+        row[: len(tokens)] = tokens
+    return batch

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fleetx.common.errors import InputError
-from fleetx.data.documents import json_records, text_field
-from fleetx.data.tokenizer import Ids, Tokenizer
+from fleetx.data.readers.documents import json_records, text_field
+from fleetx.data.tokenizers.base import Ids, Tokenizer
 
 
 class Passage(NamedTuple):

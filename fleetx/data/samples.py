@@ -1,7 +1,7 @@
 """What the engine needs of a data set."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 
@@ -9,6 +9,7 @@ class Samples(ABC):
     """An endless sequence of samples, in epochs of `len(self)`."""
 
     tokens_per_sample: int = 1
+    attention_span: int | None = None  # the mean length of the examples, if a sample packs several
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -28,6 +29,11 @@ class Samples(ABC):
     def same_shape(self, batches: list[Any]) -> list[Any]:
         """Pads a step's micro-batches, which a pipeline needs in one shape."""
         return batches
+
+    def shape_of(self, batch: Any) -> Hashable | None:
+        """Equal for batches whose hidden states have one shape, which a pipeline then need not
+        exchange again. None if that is unknown."""
+        return None
 
     def identity(self) -> dict[str, Any]:
         """JSON values that a resumed run must share with the stored one."""

@@ -1,1 +1,1 @@
-"""Who holds what in a parallel layout, and the collectives that keep the pieces one model."""
+"""The mesh of ranks, each parameter's placement on it, and the communication that follows."""

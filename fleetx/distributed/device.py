@@ -1,9 +1,11 @@
-"""Whether this process computes on a GPU."""
+"""The device that this process computes on."""
 
 import paddle
 
 from fleetx.common.errors import InputError
 from fleetx.common.machine import thread_count
+from fleetx.common.memory import rank_memory, resident_bytes
+from fleetx.distributed.control.plane import ControlPlane
 
 
 def on_gpu() -> bool:
@@ -24,3 +26,12 @@ def choose_device(wish: str) -> None:
         return
     paddle.device.set_device("cpu")
     paddle.base.core.set_num_threads(thread_count())
+
+
+def device_memory(control: ControlPlane) -> float:
+    """The bytes of the rank that has least, so that all ranks decide alike."""
+    if on_gpu():
+        own = paddle.device.cuda.get_device_properties().total_memory
+    else:
+        own = rank_memory() + resident_bytes()
+    return control.decide("the check of the memory", lambda: own, min)

@@ -1,13 +1,13 @@
-"""Lets gradients travel while backward still computes those of earlier layers."""
+"""Starts to reduce gradients while backward still computes those of earlier layers."""
 
 from collections.abc import Callable
 from functools import partial
 
 from fleetx.common.errors import InputError
-from fleetx.distributed.weights import Weight
+from fleetx.distributed.parameters.weights import Weight
 
 
-class EarlyStarts:
+class OverlappedReduction:
     """Calls `start` for each bucket of weights once the step's last pass has reached all of them.
 
     Buckets start in their order, so that all ranks agree, whichever weights each of them used.
@@ -30,7 +30,8 @@ class EarlyStarts:
         if self._too_late is not None:  # Paddle would wrap an error from within backward
             raise InputError(
                 f"{self._weights[self._too_late].shard.name} gets a gradient more than once in a "
-                "pass, so its sum cannot start early; set reduce_overlap and comm_overlap to false"
+                "pass, so its reduction cannot start early; set reduce_overlap and comm_overlap "
+                "to false"
             )
         for bucket in self._buckets[self._started :]:
             self._start(bucket)

@@ -25,16 +25,16 @@ from fleetx.common.memory import keep_freed_memory
 from fleetx.common.signals import terminate_with_parent
 from fleetx.config import Config
 from fleetx.config.fields import flattened
-from fleetx.config.parallel import Degrees, is_sequence_parallel, sharding_stage
+from fleetx.config.parallel import Degrees, is_sequence_parallel, zero_stage
 from fleetx.distributed import gloo, topology
+from fleetx.distributed.collectives import Group
 from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.control.failures import sharing_failures
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.control.rendezvous import meet
 from fleetx.distributed.control.watchdog import watching
 from fleetx.distributed.device import choose_device, on_gpu
-from fleetx.distributed.group import Group
-from fleetx.distributed.layout import Layout
+from fleetx.distributed.mesh import Layout
 
 _planes: list[ControlPlane] = []  # a process has one, for all its commands
 # Hosts may mount files in different places, so the ranks compare what they read there instead.
@@ -67,8 +67,8 @@ def _connect(config: Config) -> ControlPlane:
             f"the configuration was read for {ranks} ranks, but this launch has {world_size()}"
         )
     if not on_gpu():
-        # These stages free whole tables in every pass.
-        keep_freed_memory(also_huge=sharding_stage(config) < 2)
+        # ZeRO-2 and ZeRO-3 free whole tables in every pass.
+        keep_freed_memory(also_huge=zero_stage(config) < 2)
     if ranks == 1:
         return ControlPlane()
     if not is_first_rank():
@@ -87,21 +87,23 @@ def _meet(seconds: float) -> ControlPlane:
         with socket.socket() as probe:
             probe.bind(("", 0))
             world = Group(own_rank(), world_size(), dist.get_group(0))
-            port = int(world.gather(paddle.to_tensor([probe.getsockname()[1]]))[0].item())
+            port = int(world.all_gather(paddle.to_tensor([probe.getsockname()[1]]))[0].item())
     return meet(host, port, own_rank(), world_size(), seconds)
 
 
 def _join(config: Config, control: ControlPlane) -> Layout:
-    if control.size == 1:
-        return Layout(control=control)
-    agree(control, "the configuration", _settings(config))
-    if not on_gpu():
-        gloo.install()
-    sharding = config.distributed.sharding
+    layout, model, sharding = Layout(), config.model, config.distributed.sharding
+    if control.size > 1:
+        agree(control, "the configuration", _settings(config))
+        if not on_gpu():
+            gloo.install()
+        layout = topology.join(Degrees.of(config))
     return replace(
-        topology.join(Degrees.of(config)),
-        sharding_stage=sharding_stage(config),
+        layout,
+        zero_stage=zero_stage(config),
         sequence_parallel=is_sequence_parallel(config),
+        recompute=model.recompute_granularity if model.use_recompute else None,
+        no_recompute_layers=frozenset(model.no_recompute_layers),
         overlaps_gradients=sharding.reduce_overlap or sharding.comm_overlap,
         overlaps_weights=sharding.broadcast_overlap,
         fuses_gradients=config.optimizer.tensor_fusion,

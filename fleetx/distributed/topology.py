@@ -13,8 +13,8 @@ from paddle.distributed import fleet
 
 from fleetx.common.errors import InputError
 from fleetx.config.parallel import Degrees
-from fleetx.distributed.group import Group
-from fleetx.distributed.layout import Layout
+from fleetx.distributed.collectives import Group
+from fleetx.distributed.mesh import Layout
 
 
 @functools.cache
@@ -28,7 +28,7 @@ def join(degrees: Degrees) -> Layout:
         mp=_group(groups.get_model_parallel_group()),
         pp=_group(groups.get_pipe_parallel_group()),
         replicas=dp,
-        ends=_pipeline_ends(groups),
+        pipeline_ends=_pipeline_ends(groups),
         chunks_per_stage=degrees.virtual,
         hybrid_groups=groups,
     )

@@ -15,9 +15,11 @@ from fleetx.checkpoint.source import TensorSource
 from fleetx.common.errors import InputError
 from fleetx.config.data_section import Split
 from fleetx.config.options import Options, read_options
+from fleetx.config.parallel import MODEL_AXES, Degrees
 from fleetx.config.schema import Config
 from fleetx.data.samples import Samples
-from fleetx.distributed.layout import Layout
+from fleetx.distributed.mesh import Layout
+from fleetx.spec.model import ModelSizes, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,35 @@ class Module(ABC):
     """Subclass this and name the class in `Model.module`. Three methods are required."""
 
     model: nn.Layer  # what `build_model` returned
-    splits_model = False  # whether it runs under tensor, pipeline and segment parallelism
+    splits_model: bool | tuple[str, ...] = False  # its axes among mp, pp and sep; True for all
+    follows_split = False  # True spares it the check that `build_data` heeds dataset.split
     best_metric: str | None = None  # its highest marks the best checkpoint; else the lowest loss
 
     def __init__(self, config: Config, layout: Layout) -> None:
         self.config, self.layout = config, layout
+
+    @classmethod
+    def model_spec(cls, config: Config) -> ModelSpec | None:
+        """With a spec, a module gets `plan`, the memory check and `micro_batch_size: auto`."""
+        return None
+
+    @classmethod
+    def model_axes(cls) -> tuple[str, ...]:
+        return MODEL_AXES if cls.splits_model is True else cls.splits_model or ()
+
+    @classmethod
+    def with_model_sizes(cls, config: Config) -> Config:
+        """For `plan`: fills in sizes that are not in the file, such as pretrained weights'."""
+        return config
+
+    @classmethod
+    def small_copy(cls, config: Config, folder: Path) -> Config:
+        """For `verify`: shrinks the model. It may write files for the copy into `folder`."""
+        if config.model.pretrained:
+            return config
+        sizes = cls.model_spec(config) or ModelSizes.of(config.model)
+        keys = sizes.shrunk(Degrees.of(config).chunks).size_keys()
+        return config.replace(model=config.model.replace(**keys))
 
     def read_options(self, kind: type[Options]) -> Options:
         """`Model.options` as the dataclass `kind`. Raises InputError for a key that it lacks."""
@@ -69,7 +95,7 @@ class Module(ABC):
 
     def step_chunk(self, batch: Any, chunk: int, hidden: Tensor | None) -> Tensor | Losses:
         """In a pipeline, one chunk of `step`. The first gets None, and the last returns Losses."""
-        raise NotImplementedError(f"{type(self).__name__} cannot run in a pipeline")
+        raise InputError(f"{type(self).__name__} needs a step_chunk method to run in a pipeline")
 
     def metrics(self, split: Split, predictions: np.ndarray) -> dict[str, float]:
         """From all ranks' predictions, in order: of a split, or since the last report."""
@@ -91,7 +117,7 @@ class Module(ABC):
         return {}
 
     def flops_per_token(self) -> float | None:
-        """The cost of forward and backward, for TFLOP/s in the log."""
+        """The cost of forward and backward, for TFLOP/s in the log. None leaves it to the spec."""
         return None
 
     def initial_weights(self) -> TensorSource | None:

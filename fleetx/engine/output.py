@@ -37,10 +37,6 @@ _CONFIG_SECTIONS = re.compile(
 _COMMENT = re.compile(rb"^ *#", re.MULTILINE)
 
 
-def output_folder(config: Config) -> Path:
-    return Path(config.engine.save_load.output_dir).expanduser()
-
-
 @dataclass(frozen=True)
 class OutputFolder:
     path: Path

@@ -16,9 +16,9 @@ from fleetx.common.console import log
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.machine import thread_count
 from fleetx.common.memory import in_units, rank_memory
-from fleetx.engine.learner import Learner
 from fleetx.engine.output import OutputFolder
 from fleetx.engine.resume import RunState
+from fleetx.engine.train_step import TrainStep
 
 _ROOM = 1.25  # a snapshot must leave some memory free
 
@@ -26,16 +26,16 @@ _ROOM = 1.25  # a snapshot must leave some memory free
 class Saver:
     def __init__(
         self,
-        learner: Learner,
+        train_step: TrainStep,
         folder: OutputFolder,
         checkpoints: CheckpointManager,
         sync_reports: Callable[[], None],
         on_failure: Callable[[], None],
     ) -> None:
         """`on_failure` is called when a background save fails. `wait` then raises the error."""
-        self._learner, self._control = learner, learner.layout.control
+        self._train_step, self._control = train_step, train_step.layout.control
         self._folder, self._checkpoints = folder, checkpoints
-        self._config = learner.module.config.engine.save_load
+        self._config = train_step.module.config.engine.save_load
         self._sync_reports, self._on_failure = sync_reports, on_failure
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
@@ -47,12 +47,12 @@ class Saver:
         self.wait()
         if self.step == state.step:
             return
-        self.step, learner, module = state.step, self._learner, self._learner.module
+        self.step, train_step, module = state.step, self._train_step, self._train_step.module
         heartbeat.begin(f"the save of step {state.step}")
-        learner.record_in(state)
+        train_step.record_in(state)
         state = state.model_copy(deep=True)
         contents = Contents(
-            *learner.own_tensors(), state.model_dump(), module.config.as_dict(), module.assets()
+            *train_step.own_tensors(), state.model_dump(), module.config.as_dict(), module.assets()
         )
         if training_goes_on and self._config.background and self._has_room:
             weights, optimizer = _snapshot(contents.weights), _snapshot(contents.optimizer)
@@ -74,7 +74,7 @@ class Saver:
     @cached_property
     def _has_room(self) -> bool:
         """On all ranks. Asked once, since the allocator keeps the first snapshot's memory."""
-        own = [self._learner.own_checkpoint_bytes, rank_memory()]
+        own = [self._train_step.own_checkpoint_bytes, rank_memory()]
         needed, free = self._control.decide(
             "the check of the room for a snapshot",
             lambda: own,

@@ -14,24 +14,24 @@ from fleetx.config.data_section import Split
 from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.device import on_gpu
 from fleetx.engine import output
-from fleetx.engine.course import Course
-from fleetx.engine.learner import Gradients, Learner, StepResult
+from fleetx.engine.evaluation import evaluate, evaluated_count
+from fleetx.engine.metrics import StepResult, TrainingMetrics
 from fleetx.engine.module import Module
-from fleetx.engine.passes import MicroBatch
+from fleetx.engine.preemption import PreemptionHandler
+from fleetx.engine.preflight import preflight
 from fleetx.engine.profiling import profiling
 from fleetx.engine.reporting.progress import ProgressDisplay
 from fleetx.engine.reporting.records import metrics_of
 from fleetx.engine.reporting.reporter import Reporter
 from fleetx.engine.reporting.settings import log_settings
-from fleetx.engine.reporting.window import Window
 from fleetx.engine.resume import Best, changed_settings
 from fleetx.engine.saving import Saver
-from fleetx.engine.scoring import score, scored_count
-from fleetx.engine.stopping import Stopper
+from fleetx.engine.schedule import TrainingSchedule, read_data
+from fleetx.engine.train_step import Gradients, TrainStep
 from fleetx.ops import native
 from fleetx.optim.schedules import learning_rate
 
-OnGradients = Callable[[int, Learner, Gradients], None]  # of a step, before its update
+OnGradients = Callable[[int, TrainStep, Gradients], None]  # of a step, before its update
 
 
 @dataclass(frozen=True)
@@ -48,36 +48,49 @@ class Trainer:
     def __init__(
         self, module: Module, folder: output.OutputFolder, on_gradients: OnGradients | None = None
     ) -> None:
-        self._folder, self._on_gradients = folder, on_gradients
-        self.module, self.config, self.control = module, module.config, module.layout.control
-        self.course = course = Course(module)
-        self.state = course.start.model_copy()
+        self.module, self._folder, self._on_gradients = module, folder, on_gradients
+        data = read_data(module)
+        checked = preflight(module, data["train"])
+        self.config = module.config = checked.config
+        self.control = module.layout.control
+        self.schedule = schedule = TrainingSchedule(module, data)
+        self.state = schedule.start.model_copy()
         self.reporter: Reporter | None = None  # only rank 0 has one
-        self.learner = Learner(module)
-        self.stopper = Stopper(module.layout.control)
+        self.train_step = TrainStep(module)
+        self.preemption = PreemptionHandler(module.layout.control)
         self.saver = Saver(
-            self.learner, folder, course.checkpoints, self._sync_reports, self.stopper.request
+            self.train_step,
+            folder,
+            schedule.checkpoints,
+            self._sync_reports,
+            self.preemption.request,
         )
-        log_settings(course, self.learner)
-        if course.stored:
-            log.info(f"resuming from {course.stored.folder}")
-            if changes := changed_settings(course.stored, self.config):
+        log_settings(schedule, self.train_step, checked.estimate)
+        if schedule.resumed:
+            log.info(f"resuming from {schedule.resumed.folder}")
+            if changes := changed_settings(schedule.resumed, self.config):
                 log.info("\n".join(["these settings differ from the checkpoint's:", *changes]))
-            self.learner.load(course.stored, self.state)
+            self.train_step.load(schedule.resumed, self.state)
         else:
-            self.learner.start()
+            self.train_step.start()
+        self._flops_per_token = module.flops_per_token() or checked.flops_per_token
         self._confirm_start()
 
     def run(self) -> Outcome:
-        state, course = self.state, self.course
-        with self.stopper, ExitStack() as stack:
+        state, schedule = self.state, self.schedule
+        with self.preemption, ExitStack() as stack:
             self.control.on_first("the opening of the reports", lambda: self._open_outputs(stack))
-            if state.step in course.saved_steps:
+            if state.step in schedule.saved_steps:
                 self.saver.step = state.step
-            self.progress = stack.enter_context(ProgressDisplay(state.step, course.last_step))
-            self.window = Window(list(state.unreported), self.module)
+            self.progress = stack.enter_context(ProgressDisplay(state.step, schedule.last_step))
+            self.metrics = TrainingMetrics(
+                self.module,
+                self.train_step.precision,
+                self._flops_per_token,
+                list(state.unreported),
+            )
             try:
-                stop_signal = self.stopper.run(self._work, partial(self._save, False))
+                stop_signal = self.preemption.run(self._run_to_the_end, partial(self._save, False))
             except Exception:
                 with suppress(Exception):
                     self.saver.wait()  # a checkpoint that is under way is worth having
@@ -86,88 +99,91 @@ class Trainer:
         return Outcome(
             state.step,
             {split: r["loss"] for split, r in latest.items() if r["loss"] is not None},
-            course.checkpoints.path(state.step),
-            course.checkpoints.path(state.best.step) if state.best else None,
+            schedule.checkpoints.path(state.step),
+            schedule.checkpoints.path(state.best.step) if state.best else None,
             stop_signal,
             {split: metrics_of(record) for split, record in latest.items()},
         )
+
+    def _run_to_the_end(self) -> None:
+        state, schedule = self.state, self.schedule
+        is_empty = self._is_finished() and not schedule.resumed
+        if state.owes_validation or (is_empty and "eval" in schedule.data):
+            self._save_if(self._validate())
+        if not self._is_finished():
+            self._train()
+        elif schedule.resumed:
+            log.info(
+                f"step {state.step} is already done, so no step is taken; allow more steps or "
+                "epochs to go on, or start a new run in another Engine.save_load.output_dir"
+            )
+        with self.preemption.critical_section():
+            self._save(False)
+        if "test" in schedule.data and not self._is_tested():
+            self._report("test", self._evaluate("test"))
+
+    def _train(self) -> None:
+        state, schedule, train_step = self.state, self.schedule, self.train_step
+        with (
+            closing(schedule.training_batches()) as batches,
+            profiling(self.config.profiler, self.control.rank) as after_step,
+        ):
+            for batch, micro_batches in batches:
+                step, tokens = state.step + 1, schedule.data["train"].token_count(batch)
+                heartbeat.begin(f"step {step}")
+                on_pass = partial(self.progress.within_step, state.step)
+                on_pass(0)
+
+                # Forward, backward and the gradient reduction. A signal may cut these short.
+                gradients = train_step.compute_gradients(micro_batches, tokens, on_pass)
+                if self._on_gradients:
+                    self._on_gradients(step, train_step, gradients)
+
+                # The update, which all ranks make or none.
+                with self.preemption.critical_section():
+                    rate = learning_rate(self.config.optimizer.lr, step, schedule.last_step)
+                    result = train_step.apply_gradients(gradients, rate)
+                    state.step, state.samples = step, schedule.timeline.after(batch)
+                    state.owes_validation = schedule.validates_at(state)
+                    self.metrics.add(result, tokens)
+                    if reports := schedule.reports_at(state):
+                        self._report_training(result, rate)
+                    if reports or not on_gpu():  # asking a GPU makes the host wait
+                        self._check_skips(int(result.skipped_in_a_row.item()))
+                after_step()
+
+                is_best = state.owes_validation and self._validate()
+                self._save_if(is_best or schedule.saves_at(state))
 
     def _confirm_start(self) -> None:
         """No rank takes a step before all have loaded the same state, and plan the same run."""
         start = {
             **self.state.model_dump(exclude={"identity"}),
-            "the last step": self.course.last_step,
+            "the last step": self.schedule.last_step,
             "Global.micro_batch_size": self.config.global_.micro_batch_size,
             "the use of fleetx's kernels": native.available(),  # else replicas would drift apart
         }
         agree(self.control, "the start of the run", start)
 
-    def _work(self) -> None:
-        state, course = self.state, self.course
-        is_empty = self._is_finished() and not course.stored
-        if state.owes_validation or (is_empty and "eval" in course.data):
-            self._save_if(self._validate())
-        if not self._is_finished():
-            self._train()
-        elif course.stored:
-            log.info(
-                f"step {state.step} is already done, so no step is taken; allow more steps or "
-                "epochs to go on, or start a new run in another Engine.save_load.output_dir"
-            )
-        with self.stopper.change():
-            self._save(False)
-        if "test" in course.data and not self._is_tested():
-            self._report("test", self._score("test"))
-
-    def _train(self) -> None:
-        state, course = self.state, self.course
-        with (
-            closing(course.training_batches()) as batches,
-            profiling(self.config.profiler, self.control.rank) as after_step,
-        ):
-            for batch, micro_batches in batches:
-                self._step(batch, micro_batches)
-                after_step()
-                is_best = state.owes_validation and self._validate()
-                self._save_if(is_best or course.saves_at(state))
-
-    def _step(self, batch: range, micro_batches: list[MicroBatch]) -> None:
-        state, course = self.state, self.course
-        heartbeat.begin(f"step {state.step + 1}")
-        rate = learning_rate(self.config.optimizer.lr, state.step + 1, course.last_step)
-        tokens = course.data["train"].token_count(batch)
-        self.progress.within_step(state.step, 0)
-        on_pass = partial(self.progress.within_step, state.step)
-        gradients = self.learner.differentiate(micro_batches, tokens, on_pass)
-        if self._on_gradients:
-            self._on_gradients(state.step + 1, self.learner, gradients)
-        with self.stopper.change():
-            result = self.learner.update(gradients, rate)
-            state.step, state.samples = state.step + 1, course.timeline.after(batch)
-            state.owes_validation = course.validates_at(state)
-            self.window.add(result, tokens)
-            if reports := course.reports_at(state):
-                self._report_training(result, rate)
-            if reports or not on_gpu():  # asking a GPU makes the host wait
-                self._check_skips(int(result.skipped_in_a_row.item()))
-
     def _check_skips(self, in_a_row: int) -> None:
         step, limit = self.state.step, self.config.engine.max_skipped_steps
         if 0 < limit <= in_a_row:
             self.saver.wait()
-            saved = self.control.on_first("the stop", lambda: list(self.course.checkpoints.paths()))
-            good = [self.course.checkpoints.path(n) for n in saved if n <= step - in_a_row]
+            saved = self.control.on_first(
+                "the stop", lambda: list(self.schedule.checkpoints.paths())
+            )
+            good = [self.schedule.checkpoints.path(n) for n in saved if n <= step - in_a_row]
             raise InputError(
                 f"the loss or a gradient has not been finite since step {step - in_a_row + 1}, for "
                 f"{in_a_row} in a row (Engine.max_skipped_steps); lower the learning rate, or "
                 "check the data"
                 + (f". The last checkpoint before that is {good[-1]}" if good else "")
             )
-        if in_a_row and self.control.rank == 0 and not self.learner.scaler.is_dynamic:
+        if in_a_row and self.control.rank == 0 and not self.train_step.scaler.is_dynamic:
             log.warning(f"step {step} was skipped, since its loss or a gradient is not finite")
 
     def _is_finished(self) -> bool:
-        return self.course.last_step is not None and self.state.step >= self.course.last_step
+        return self.schedule.last_step is not None and self.state.step >= self.schedule.last_step
 
     def _is_tested(self) -> bool:
         latest = self.reporter.latest if self.reporter else {}
@@ -175,11 +191,11 @@ class Trainer:
         return self.control.on_first("the test pass", lambda: tested_step == self.state.step)
 
     def _report_training(self, result: StepResult, rate: float) -> None:
-        record = self.window.take(self.state.step) | {
+        record = self.metrics.take_record(self.state.step) | {
             "lr": rate,
             "grad_norm": result.grad_norm.item(),
-            "loss_scale": self.learner.scaler.scale.item(),
-            "epoch": self.state.samples / self.course.timeline.epoch_size,
+            "loss_scale": self.train_step.scaler.scale.item(),
+            "epoch": self.state.samples / self.schedule.timeline.epoch_size,
         }
         self.progress.show(record["loss"], metrics_of(record))
         self._report("train", record)
@@ -188,11 +204,13 @@ class Trainer:
         if self.reporter:
             self.reporter.report({"split": split, "step": self.state.step, **record})
 
-    def _score(self, split: Split) -> dict[str, Any]:
-        with self.window.paused():
-            samples, on_progress = self.course.data[split], partial(self.progress.within, split)
+    def _evaluate(self, split: Split) -> dict[str, Any]:
+        with self.metrics.paused():
+            samples, on_progress = self.schedule.data[split], partial(self.progress.within, split)
             phase = f"the {split} pass of step {self.state.step}"
-            return score(self.learner, split, samples, on_progress, phase, self._predictions_folder)
+            return evaluate(
+                self.train_step, split, samples, on_progress, phase, self._predictions_folder
+            )
 
     def _predictions_folder(self) -> Path:
         self._folder.require_own()
@@ -200,29 +218,29 @@ class Trainer:
 
     def _validate(self) -> bool:
         """Returns whether this step is the best so far on these samples."""
-        scores, best, samples = self._score("eval"), self.state.best, self.course.data["eval"]
-        data = samples.identity() | {"scored": scored_count(self.config, "eval", samples)}
+        scores, best, samples = self._evaluate("eval"), self.state.best, self.schedule.data["eval"]
+        data = samples.identity() | {"scored": evaluated_count(self.config, "eval", samples)}
         try:
             now = Best.of(self.state.step, scores, data, self.module.best_metric)
         except InputError:  # on all ranks; the mended module resumes with this validation
-            with self.stopper.change():
+            with self.preemption.critical_section():
                 self._save(False)
             raise
         # A module's own metric need not be equal on all ranks, but the decision to save must.
         winner = now.model_dump() if now and now.beats(best) else None
         winner = self.control.on_first(f"the verdict on step {self.state.step}", lambda: winner)
-        with self.stopper.change():
+        with self.preemption.critical_section():
             self._report("eval", scores)
             self.state.best, self.state.owes_validation = Best(**winner) if winner else best, False
         return winner is not None
 
     def _save_if(self, is_due: bool) -> None:
         if is_due and not self._is_finished():  # the last step is saved anyway
-            with self.stopper.change(), self.window.paused():
+            with self.preemption.critical_section(), self.metrics.paused():
                 self._save(True)
 
     def _save(self, training_goes_on: bool) -> None:
-        self.state.unreported = tuple(self.window.sums.tolist())
+        self.state.unreported = tuple(self.metrics.sums.tolist())
         self.saver.save(self.state, training_goes_on)
 
     def _sync_reports(self) -> None:
@@ -230,14 +248,16 @@ class Trainer:
         self.reporter.sync()
 
     def _open_outputs(self, stack: ExitStack) -> None:
-        folder, course, state = self._folder, self.course, self.state
-        is_saved = state.step in course.saved_steps
+        folder, schedule, state = self._folder, self.schedule, self.state
+        is_saved = state.step in schedule.saved_steps
         folder.require_own()
-        course.checkpoints.tidy()
+        schedule.checkpoints.tidy()
         if not (is_saved and self._is_finished()):  # else the folder keeps its record
             keep_last = self.config.engine.save_load.keep_last
-            output.require_space(folder.path, self.learner.checkpoint_bytes, keep_last)
+            output.require_space(folder.path, self.train_step.checkpoint_bytes, keep_last)
             folder.record_config(self.config, is_saved)
         kept_step = state.step if is_saved else -1
-        reporter = Reporter(self.config, folder, kept_step, state.owes_validation, course.last_step)
+        reporter = Reporter(
+            self.config, folder, kept_step, state.owes_validation, schedule.last_step
+        )
         self.reporter = stack.enter_context(closing(reporter))

@@ -1,1 +1,1 @@
-"""Model definitions. One definition serves every parallel layout."""
+"""The built-in transformer, and how a configuration and pretrained weights set it up."""

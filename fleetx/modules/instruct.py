@@ -4,32 +4,38 @@ import numpy as np
 from paddle import Tensor
 
 from fleetx.config.data_section import Split
-from fleetx.data import instructions
-from fleetx.data.packing import PackedBatch, PackedSamples, pack
-from fleetx.distributed.flow import own_segment
+from fleetx.config.schema import Config
+from fleetx.data.finetuning import instructions
+from fleetx.data.finetuning.dataset import FinetuneData
+from fleetx.data.finetuning.packing import PackedBatch, PackedSamples, pack
+from fleetx.distributed.mappings import context_parallel_slice
+from fleetx.distributed.mesh import Layout
 from fleetx.engine.module import Losses
-from fleetx.modules.finetune_data import FinetuneData
-from fleetx.modules.gpt_training import GPTTraining
+from fleetx.models.setup import ModelSetup, set_up
+from fleetx.modules.base import TransformerModule
+from fleetx.nn.context import PackedContext
 
 
-class InstructionModule(GPTTraining):
+class InstructionModule(TransformerModule):
+    def __init__(self, config: Config, layout: Layout, trained: ModelSetup | None = None) -> None:
+        """`trained` has the weights to evaluate."""
+        super().__init__(trained or set_up(config, layout.control, needs_tokenizer=True), layout)
+
     def build_data(self, split: Split) -> PackedSamples | None:
         data = FinetuneData(self.config, split)
         if not (dialogues := data.rows(instructions.read_dialogues)):
             return None
-        examples = instructions.to_examples(dialogues, self.setup.tokenizer(), data.length)
+        assert self.setup.tokenizer
+        examples = instructions.to_examples(dialogues, self.setup.tokenizer, data.length)
         sequences = pack(examples, data.length) if data.dataset.pack else [[x] for x in examples]
-        samples = data.samples(sequences, self.layout)
-        if split == "train":
-            self.sample_length = samples.tokens_per_sample
-            self.sequence_length = sum(len(x.tokens) for x in examples) // len(examples)
-        return samples
+        return data.samples(sequences)
 
     def step_chunk(self, batch: PackedBatch, chunk: int, hidden: Tensor | None) -> Tensor | Losses:
-        hidden = self.model(self.model.embed_packed(batch) if chunk == 0 else hidden, chunk, batch)
-        if chunk < self.layout.chunk_count - 1:
+        tokens = context_parallel_slice(batch.tokens[None], self.layout)
+        hidden = self.model(tokens, PackedContext(batch), chunk, hidden)
+        if not self.layout.is_last_chunk(chunk):
             return hidden
         labels = np.full((1, len(batch.tokens)), -1, np.int64)
         labels[0, batch.scored] = batch.targets
-        labels = own_segment(labels, self.layout)
-        return Losses(self.model.loss_sum(hidden, labels), int((labels >= 0).sum()))
+        labels = context_parallel_slice(labels, self.layout)
+        return Losses(self.model.cross_entropy(hidden, labels), int((labels >= 0).sum()))

@@ -1,11 +1,11 @@
-"""The model's operations. Each runs a CPU kernel where it can, and else its plain twin.
+"""The model's operations. Each runs a CPU kernel where it can, and else its reference.
 
-A twin is a few lines of ordinary Paddle beside the op. It defines the op, tests it, and is the
-GPU path.
+A reference implementation is a few lines of ordinary Paddle beside the op. It defines the op, is
+what the tests compare the kernel with, and is what a GPU runs.
 """
 
 from fleetx.ops.activation import bias_gelu, gelu_linear
-from fleetx.ops.attention import causal_attention, packed_attention
+from fleetx.ops.attention import biased_attention, causal_attention, packed_attention
 from fleetx.ops.cached_attention import cached_attention
 from fleetx.ops.dropout import DropoutMask, dropout_add
 from fleetx.ops.embedding import embedding
@@ -23,6 +23,7 @@ __all__ = [
     "TrainingReplay",
     "VocabularyPart",
     "bias_gelu",
+    "biased_attention",
     "cached_attention",
     "causal_attention",
     "column_abs_max",

@@ -7,21 +7,21 @@ from paddle import Tensor
 
 from fleetx.ops import native
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
-from fleetx.ops.linear import input_gradient, plain_linear, product, weight_gradient
+from fleetx.ops.linear import input_gradient, linear_forward, reference_linear, weight_gradient
 
 
 def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
-    return _BiasGelu.run(x, bias) if native.serves(x) else plain_bias_gelu(x, bias)
+    return _BiasGelu.run(x, bias) if native.serves(x) else reference_bias_gelu(x, bias)
 
 
 def gelu_linear(x: Tensor, bias: Tensor, weight: Tensor) -> Tensor:
     """linear(bias_gelu(x, bias), weight), which need not keep the GELU's result for backward."""
     if native.serves(x):
         return _GeluLinear.run(x, bias, weight)
-    return plain_linear(plain_bias_gelu(x, bias), weight)
+    return reference_linear(reference_bias_gelu(x, bias), weight)
 
 
-def plain_bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
+def reference_bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
     return F.gelu(x + bias.astype(x.dtype), approximate=True)
 
 
@@ -52,7 +52,7 @@ class _GeluLinear(KernelOp):
     def forward(ctx: Any, x: Tensor, bias: Tensor, weight: Tensor) -> Tensor:
         keep(ctx, [x, bias, weight], x, bias, weight)
         ctx.d_weight = WeightGradient(weight)
-        return product(_activate(x, bias), weight, None)
+        return linear_forward(_activate(x, bias), weight, None)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:

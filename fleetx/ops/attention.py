@@ -22,7 +22,7 @@ def causal_attention(qkv: Tensor, mask: DropoutMask | None, flash: bool = True) 
         return _Attention.run(qkv, mask, None)
     if flash and qkv.place.is_gpu_place():
         return stock_attention(qkv, mask)
-    return plain_attention(qkv, mask)
+    return reference_attention(qkv, mask)
 
 
 def packed_attention(qkv: Tensor, starts: np.ndarray, mask_of: MaskOf, flash: bool) -> Tensor:
@@ -32,10 +32,12 @@ def packed_attention(qkv: Tensor, starts: np.ndarray, mask_of: MaskOf, flash: bo
         raise ValueError("the sequences do not divide the row")
     if native.serves(qkv):
         return _Attention.run(qkv, mask_of(np.arange(length)[None]), starts.astype(np.int64))
-    return plain_packed_attention(qkv, starts, mask_of, flash)
+    return reference_packed_attention(qkv, starts, mask_of, flash)
 
 
-def plain_packed_attention(qkv: Tensor, starts: np.ndarray, mask_of: MaskOf, flash: bool) -> Tensor:
+def reference_packed_attention(
+    qkv: Tensor, starts: np.ndarray, mask_of: MaskOf, flash: bool
+) -> Tensor:
     """Sequences of like length make a batch, so that padding at most doubles them."""
     lengths, outputs, tokens = np.diff(starts), [], []
     classes = np.log2(lengths).astype(int)
@@ -51,12 +53,18 @@ def plain_packed_attention(qkv: Tensor, starts: np.ndarray, mask_of: MaskOf, fla
     return paddle.concat(outputs).gather(order).unsqueeze(0)
 
 
-def plain_attention(qkv: Tensor, mask: DropoutMask | None) -> Tensor:
-    _, length, _, _, dim = qkv.shape
-    query, key, value = qkv.transpose([3, 0, 2, 1, 4]).unbind()  # [batch, heads, length, dim]
-    scores = paddle.matmul(query * dim**-0.5, key, transpose_y=True)
-    future = paddle.full([length, length], float("-inf"), scores.dtype).triu(1)
-    weights = F.softmax(scores + future)
+def reference_attention(qkv: Tensor, mask: DropoutMask | None) -> Tensor:
+    query, key, value = qkv.transpose([3, 0, 2, 1, 4]).unbind()
+    future = paddle.full([qkv.shape[1]] * 2, float("-inf"), qkv.dtype).triu(1)
+    return biased_attention(query, key, value, future, mask)
+
+
+def biased_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: DropoutMask | None = None
+) -> Tensor:
+    """In stock ops, for inputs of [batch, heads, length, dim]. `bias` is added to the scores."""
+    scores = paddle.matmul(query * query.shape[-1] ** -0.5, key, transpose_y=True)
+    weights = F.softmax(scores + bias.astype(scores.dtype))
     weights = weights if mask is None else mask.apply(weights)
     return paddle.matmul(weights, value).transpose([0, 2, 1, 3]).flatten(2)
 

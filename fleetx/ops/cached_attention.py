@@ -1,12 +1,12 @@
-"""Attention of one new token per sequence to a cache. It has no gradient."""
+"""Attention of one new token per sequence to a KV cache. It has no gradient."""
 
 import numpy as np
 import paddle
-import paddle.nn.functional as F
 from numpy.typing import NDArray
 from paddle import Tensor
 
 from fleetx.ops import native
+from fleetx.ops.attention import biased_attention
 
 Slots = NDArray[np.int64]
 
@@ -18,7 +18,7 @@ def cached_attention(qkv: Tensor, store: Tensor, table: Slots, lengths: Slots) -
     `lengths[b]` tokens. The last of them receives the new key and value.
     """
     if not native.serves(qkv):
-        return plain_cached_attention(qkv, store, table, lengths)
+        return reference_cached_attention(qkv, store, table, lengths)
     (batch, width), (slots, heads, _, dim) = table.shape, store.shape
     native.require_shape(qkv, batch, 1, heads, 3, dim)
     if not (
@@ -31,14 +31,12 @@ def cached_attention(qkv: Tensor, store: Tensor, table: Slots, lengths: Slots) -
     return out
 
 
-def plain_cached_attention(qkv: Tensor, store: Tensor, table: Slots, lengths: Slots) -> Tensor:
+def reference_cached_attention(qkv: Tensor, store: Tensor, table: Slots, lengths: Slots) -> Tensor:
     (batch, width), (_, heads, _, dim) = table.shape, store.shape
     newest = paddle.to_tensor(table[np.arange(batch), lengths - 1])
     store.scatter_(newest, qkv[:, 0, :, 1:].contiguous())
     known = store.gather(paddle.to_tensor(table.reshape(-1))).reshape([batch, width, heads, 2, dim])
     key, value = known.transpose([3, 0, 2, 1, 4]).unbind()  # [batch, heads, width, dim]
     query = qkv[:, :, :, 0].transpose([0, 2, 1, 3])
-    scores = paddle.matmul(query * dim**-0.5, key, transpose_y=True)
     beyond = np.where(np.arange(width) < lengths[:, None, None, None], 0, -np.inf)
-    weights = F.softmax(scores + paddle.to_tensor(beyond, scores.dtype))
-    return paddle.matmul(weights, value).reshape([batch, 1, heads * dim])
+    return biased_attention(query, key, value, paddle.to_tensor(beyond, query.dtype))

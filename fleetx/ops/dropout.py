@@ -78,10 +78,10 @@ def dropout_add(
     """residual + dropout(x + bias)."""
     if native.serves(x) and not (bias is None and residual is None and mask is None):
         return _DropoutAdd.run(x, bias, residual, mask)
-    return plain_dropout_add(x, bias, residual, mask)
+    return reference_dropout_add(x, bias, residual, mask)
 
 
-def plain_dropout_add(
+def reference_dropout_add(
     x: Tensor, bias: Tensor | None, residual: Tensor | None, mask: DropoutMask | None
 ) -> Tensor:
     x = x if bias is None else x + bias.astype(x.dtype)

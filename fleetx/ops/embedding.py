@@ -12,12 +12,15 @@ from fleetx.ops.transfer import to_device
 
 
 def embedding(table: Tensor, ids: np.ndarray) -> Tensor:
+    if not isinstance(ids, np.ndarray):  # the input of a graph that is being traced
+        return reference_embedding(table, ids)
+    ids = np.ascontiguousarray(ids, np.int64)
     if native.serves(table):
-        return _Embedding.run(table, np.ascontiguousarray(ids, np.int64))
-    return plain_embedding(table, to_device(ids))
+        return _Embedding.run(table, ids)
+    return reference_embedding(table, to_device(ids))
 
 
-def plain_embedding(table: Tensor, ids: Tensor) -> Tensor:
+def reference_embedding(table: Tensor, ids: Tensor) -> Tensor:
     nearest = ids.clip(0, table.shape[0] - 1)
     rows = F.embedding(nearest, table)
     return rows * (nearest == ids).unsqueeze(-1).astype(rows.dtype)

@@ -14,17 +14,17 @@ EPSILON = 1e-5
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if native.serves(x):
         return _LayerNorm.run(x, weight, bias, False)
-    return plain_layer_norm(x, weight, bias)
+    return reference_layer_norm(x, weight, bias)
 
 
 def norm_and_residual(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     """layer_norm(x), and x. The norm's backward kernel then adds up x's two gradients."""
     if native.serves(x):
         return _LayerNorm.run(x, weight, bias, True)
-    return plain_layer_norm(x, weight, bias), x
+    return reference_layer_norm(x, weight, bias), x
 
 
-def plain_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def reference_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1], weight, bias, EPSILON)
 
 

@@ -1,4 +1,4 @@
-"""The linear layer's product, with weights stored as [in, out]."""
+"""The linear layer's linear_forward, with weights stored as [in, out]."""
 
 import math
 from typing import Any
@@ -11,10 +11,10 @@ from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep,
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _Linear.run(x, weight, bias) if native.serves(x) else plain_linear(x, weight, bias)
+    return _Linear.run(x, weight, bias) if native.serves(x) else reference_linear(x, weight, bias)
 
 
-def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def reference_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
@@ -34,7 +34,7 @@ def matmul(
     return out
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     (*leading, inputs), outputs = x.shape, weight.shape[1]
     native.require_shape(weight, inputs, outputs)
     native.require_shape(bias, outputs)
@@ -61,7 +61,7 @@ class _Linear(KernelOp):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         keep(ctx, [x, weight, bias], weight, *([] if weight.stop_gradient else [x]))
         ctx.d_weight = WeightGradient(weight)
-        return product(x, weight, bias)
+        return linear_forward(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:

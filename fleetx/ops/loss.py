@@ -36,10 +36,12 @@ def head_loss(hidden: Tensor, table: Tensor, labels: np.ndarray, part: Vocabular
     if native.serves(hidden):
         ids = labels.astype(np.int64).reshape(-1)
         return _HeadLoss.run(hidden, table, ids, part, paddle.is_grad_enabled())
-    return plain_head_loss(hidden, table, to_device(labels), part)
+    return reference_head_loss(hidden, table, to_device(labels), part)
 
 
-def plain_head_loss(hidden: Tensor, table: Tensor, labels: Tensor, part: VocabularyPart) -> Tensor:
+def reference_head_loss(
+    hidden: Tensor, table: Tensor, labels: Tensor, part: VocabularyPart
+) -> Tensor:
     logits = paddle.matmul(hidden, table, transpose_y=True).flatten(0, -2)
     labels = labels.reshape([-1, 1])
     with paddle.amp.auto_cast(enable=False):

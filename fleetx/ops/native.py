@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.pir import Value
 from paddle.profiler import RecordEvent
 from paddle.profiler.utils import in_profiler_mode
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
@@ -40,6 +41,8 @@ def available() -> bool:
 
 def serves(tensor: Tensor) -> bool:
     """Whether the model's CPU kernels can take this tensor."""
+    if type(tensor) is Value:  # a static graph is being traced
+        return False
     return tensor.place.is_cpu_place() and tensor.dtype == paddle.float32 and available()
 
 
@@ -49,7 +52,7 @@ def _library() -> ctypes.CDLL | None:
         path = str(build_library(cuda=paddle.device.get_device().startswith("gpu")))
         library = ctypes.CDLL(path)
     except (BuildError, OSError) as error:
-        log.warning(f"{error}; using the slower plain Paddle ops")
+        log.warning(f"{error}; using the slower stock Paddle ops")
         return None
     load_op_meta_info_and_register_op(path)
     library.fleetx_set_threads(ctypes.c_int64(thread_count()))

@@ -59,10 +59,10 @@ def sum_squares(gradients: Sequence[Tensor], replicas: int = 1) -> Tensor:
     """A float64 tensor of one value. A gradient is the sum of its `replicas` leading slices."""
     if native.available():
         return _run("fleetx_sum_squares", list(gradients), replicas)[0]
-    return plain_sum_squares(gradients, replicas)
+    return reference_sum_squares(gradients, replicas)
 
 
-def plain_sum_squares(gradients: Sequence[Tensor], replicas: int = 1) -> Tensor:
+def reference_sum_squares(gradients: Sequence[Tensor], replicas: int = 1) -> Tensor:
     sums = [_summed(gradient, replicas).astype("float64").square().sum() for gradient in gradients]
     return paddle.stack(sums).sum().reshape([1])
 
@@ -80,7 +80,7 @@ def step(
     held = [number for number, slot in enumerate(slots) if 0 not in slot.weight.shape]
     slots, gradients = [slots[n] for n in held], [gradients[n] for n in held]
     if not (slots and native.available()):
-        plain_step(slots, gradients, h, scalars, replicas)
+        reference_step(slots, gradients, h, scalars, replicas)
         return
     _run(
         "fleetx_optimizer_step",
@@ -100,7 +100,7 @@ def step(
 
 
 @paddle.no_grad()
-def plain_step(
+def reference_step(
     slots: Sequence[Slot],
     gradients: Sequence[Tensor],
     h: Hyperparameters,

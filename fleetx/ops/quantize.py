@@ -22,10 +22,10 @@ def fake_quantize(x: Tensor, scale: Tensor, bits: int, bound: Tensor | None = No
     """
     if native.serves(x):
         return _FakeQuantize.run(x, bound, scale, bits)
-    return plain_fake_quantize(x, scale, bits, bound)
+    return reference_fake_quantize(x, scale, bits, bound)
 
 
-def plain_fake_quantize(x: Tensor, scale: Tensor, bits: int, bound: Tensor | None) -> Tensor:
+def reference_fake_quantize(x: Tensor, scale: Tensor, bits: int, bound: Tensor | None) -> Tensor:
     with paddle.amp.auto_cast(enable=False):
         values, levels = x.astype(scale.dtype), levels_of(bits)
         if bound is not None:

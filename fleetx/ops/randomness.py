@@ -1,4 +1,4 @@
-"""Randomness that is counted, not drawn: a hash of the seed and of a place in the run.
+"""Counter-based randomness: a hash of the seed and of a place in the run.
 
 No generator state exists, so recompute, resume and every parallel layout see the same values.
 """
@@ -41,3 +41,8 @@ def at(place: Place) -> Iterator[None]:
 def seed_paddle(*parts: object) -> None:
     """Makes Paddle's own random ops, from here on, a function of `parts`."""
     paddle.seed(key_of(*parts) >> 1)
+
+
+def paddle_seed() -> int:
+    """The seed that Paddle's own random ops were last given."""
+    return paddle.base.core.default_cpu_generator().initial_seed()

@@ -1,7 +1,8 @@
 """Runs a pass's kernels again without the Python between them, as a CUDA graph would.
 
 In decoding and in small models that Python takes a third of the time, since each kernel evicts it
-from the caches. A replay gives the same bits. A pass that is not all kernels simply runs each time.
+from the caches. A replay gives the same bits. The caller must know that the pass is replayable, and
+must name all that changes between passes; see `Layer.is_replayable` and `Context.replay_inputs`.
 """
 
 import math
@@ -14,9 +15,10 @@ import paddle
 from paddle import Tensor
 from paddle.profiler.utils import in_profiler_mode
 
+from fleetx.common.console import log
 from fleetx.ops import native
 from fleetx.ops.differentiable import adopt_gradient, alias
-from fleetx.ops.recording import Recording
+from fleetx.ops.recording import Memory, Recording
 
 Function = Callable[[Tensor], Tensor]
 
@@ -36,14 +38,14 @@ class Replay:
         self._shapes: list[tuple[int, ...]] = []
 
     def __call__(self, x: Tensor, *arrays: np.ndarray) -> Tensor:
-        """`arrays` are all that the function hands to kernels. The result lasts for one call."""
+        """`arrays` are the kernels' arguments that change. The result lasts for one call."""
         if not (self._is_possible and native.serves(x)):
             return self._function(x)
         if (shapes := [tuple(a.shape) for a in (x, *arrays)]) != self._shapes:
             self._shapes, self._x, self._arrays, self._recording = shapes, x, arrays, Recording()
             with native.recorded_in(self._recording):
                 self._y = self._function(x)
-            self._is_possible = self._recording.is_whole([x, *arrays, *self._steady], [self._y])
+            self._is_possible = _checked(self._recording, [x, *arrays, *self._steady], [self._y])
             return self._y
         paddle.assign(x, self._x)
         for recorded, array in zip(self._arrays, arrays, strict=True):
@@ -115,11 +117,18 @@ class TrainingReplay:
             _WithGradient.apply(self._y, self._dy).backward()
         self._gradients = [(p, alias(p.grad)) for p in self._parameters if p.grad is not None]
         results = [self._y, self._x.grad, *(gradient for _, gradient in self._gradients)]
-        is_whole = recording.is_whole([self._x, self._dy, *self._parameters], results)
+        is_whole = _checked(recording, [self._x, self._dy, *self._parameters], results)
         self._is_possible = is_whole and bool(self._gradients)
         if self._is_possible:
             recording.reuse_buffers(results)
         return alias(self._x.grad)
+
+
+def _checked(recording: Recording, inputs: list[Memory], results: list[Tensor]) -> bool:
+    """Catches one kind of false promise. It cannot see a value that Python chose."""
+    if not (is_whole := recording.is_whole(inputs, results)):
+        log.warning("a pass that was declared replayable uses stock ops, so it is not replayed")
+    return is_whole
 
 
 class _Replayed(paddle.autograd.PyLayer):

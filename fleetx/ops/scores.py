@@ -31,7 +31,7 @@ def head_scores(
         logits = head_logits(hidden[start : start + step], table)
         if part.size < table.shape[0]:
             logits[:, part.size :] = -1e30
-        statistics = _statistics if native.serves(hidden) else _plain_statistics
+        statistics = _statistics if native.serves(hidden) else _reference_statistics
         own = statistics(logits, labels[start : start + step] - part.first, part.first)
         chunks.append(part.gather(own).numpy())
     tops, sums, picked, best = np.concatenate(chunks, 2, dtype=np.float64).transpose(1, 0, 2)
@@ -39,7 +39,7 @@ def head_scores(
     return picked.sum(0) - log_sum_exp(tops, sums), likeliest.astype(np.int64)
 
 
-def _plain_statistics(logits: Tensor, targets: Ids, first: int) -> Tensor:
+def _reference_statistics(logits: Tensor, targets: Ids, first: int) -> Tensor:
     """Each row's maximum, sum of exp(logit - maximum), target's logit or 0, and best token."""
     nearest = targets.clip(0, logits.shape[1] - 1)
     picked = logits.take_along_axis(paddle.to_tensor(nearest[:, None]), 1, broadcast=False)[:, 0]

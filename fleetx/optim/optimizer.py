@@ -6,8 +6,8 @@ import paddle
 from paddle import Tensor
 
 from fleetx.config.schema import OptimizerConfig
-from fleetx.distributed.shard import Shard
-from fleetx.distributed.weights import Weight
+from fleetx.distributed.parameters.shard import Shard
+from fleetx.distributed.parameters.weights import Weight
 from fleetx.ops import optimizer as kernels
 from fleetx.ops.optimizer import Rule
 
@@ -59,7 +59,7 @@ class Optimizer:
         kernels.step(self._slots, gradients, hyperparameters, scalars)
 
     def state(self) -> Iterator[tuple[Weight, Shard, Tensor]]:
-        """Each state tensor, described as a box of the global `<weight's name>/<state's name>`."""
+        """Each state tensor, as a shard of the global `<weight's name>/<state's name>`."""
         for weight, slot in zip(self.weights, self._slots, strict=True):
             for name, tensor in zip(self.rule.state_names, slot.state, strict=True):
                 yield weight, weight.shard.renamed(f"{weight.shard.name}/{name}"), tensor

@@ -1,1 +1,1 @@
-"""What a GPT's training takes in each layout, by arithmetic alone. Imports no Paddle."""
+"""Estimates each layout's memory and time from a model's spec. Imports no Paddle."""

@@ -1,20 +1,16 @@
-"""A rank's peak memory in training.
-
-For GPUs, a block's activations are those of Korthikanti et al., "Reducing Activation Recomputation
-in Large Transformer Models" (2022), for any MLP width, precision and dropout.
-"""
+"""A rank's peak memory in training."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from fleetx.planner.layouts import CORE_ATTN, FULL, FULL_ATTN, NONE, Column, Layouts
-from fleetx.planner.work import Stage, Work
+from fleetx.planner.candidates import CORE_ATTN, FULL, FULL_ATTN, NONE, Candidates, Column
+from fleetx.planner.workload import Stage, Workload
 
 CPU_LOGITS = 1 << 25  # the most that the head's kernel holds at once
 _GPU_LOGIT_BYTES = 16  # the loss's float32 intermediates, and their gradients
 CPU_RUNTIME = 0.35 * 2**30  # Python, Paddle and the libraries
-_GPU_RUNTIME = 2 * 2**30  # CUDA's context, NCCL's buffers and the products' workspaces
+_GPU_RUNTIME = 2 * 2**30  # CUDA's context, NCCL's buffers and the matmuls' workspaces
 _HOLES = 0.03  # the share of the tensors' memory that the allocator cannot hand out again
 
 
@@ -33,31 +29,23 @@ class Memory:
         return self.weights + self.gradients + self.optimizer + self.activations + self.other
 
 
-def memory_of(work: Work, layouts: Layouts) -> Memory:
+def memory_of(work: Workload, layouts: Candidates) -> Memory:
     first, last = map(_stage_memory, Stage.ends(work, layouts))
     is_first = first.peak >= last.peak
     pairs = zip(vars(first).values(), vars(last).values(), strict=True)
     return Memory(*(np.where(is_first, a, b) for a, b in pairs))
 
 
-def block_activations(work: Work, layouts: Layouts, recompute: Column | int) -> Column:
+def block_activations(work: Workload, layouts: Candidates, recompute: Column | int) -> Column:
     """The bytes that one block keeps for backward, for one micro-batch."""
-    model, size, is_gpu = work.model, work.activation_bytes, work.device.is_gpu
-    outside = model.hidden_size / layouts.token_split  # a token's values around the products
-    mask = is_gpu and model.hidden_dropout_prob > 0  # a CPU computes its masks again
-
-    # Each half has its norm's input, its first product's input, and a dropout mask.
-    around = (2 * size + mask) * outside
-    # Queries, keys, values and attention's result, which a CPU keeps on both sides of an exchange.
-    heads = (4 + (not is_gpu) * (layouts.sep > 1)) * size * model.hidden_size / layouts.mp
-    # The GELU's input and result; a CPU computes the result again.
-    inner = (1 + (is_gpu or bool(model.lora))) * size * model.inner_size / layouts.mp
-    # The softmax's result and, with dropout, a mask and what it leaves.
-    per_score = size + (1 + size) * (model.attention_probs_dropout_prob > 0)
-    scores = work.keeps_scores * per_score * model.num_attention_heads * work.span / layouts.mp
-
-    kept = 2 * around + inner + heads * (recompute < FULL_ATTN) + scores * (recompute < CORE_ATTN)
-    return work.tokens(layouts) * np.where(recompute == FULL, size * outside, kept)
+    kept = work.spec.activations(work.activation_bytes, work.device.is_gpu)
+    # Under context parallelism, a CPU keeps attention's result on both sides of the all-to-all.
+    exchanged = (not work.device.is_gpu) * (layouts.sep > 1) * kept.input
+    inside = kept.mlp + (kept.attention + exchanged) * (recompute < FULL_ATTN)
+    inside += work.keeps_scores * kept.scores * work.span * (recompute < CORE_ATTN)
+    per_token = kept.outside / layouts.token_split + inside / layouts.mp
+    only_input = kept.input / layouts.token_split
+    return work.tokens(layouts) * np.where(recompute == FULL, only_input, per_token)
 
 
 def blocks_in_flight(stage: Stage) -> Column:
@@ -72,10 +60,8 @@ def blocks_in_flight(stage: Stage) -> Column:
 
 def _stage_memory(stage: Stage) -> Memory:
     work, layouts, size = stage.work, stage.layouts, stage.work.weight_bytes
-    weights = (
-        size * (stage.values + bool(work.model.lora) * stage.trained) / layouts.sharded_from(3)
-    )
-    gradients = size * stage.trained / layouts.sharded_from(2)
+    weights = size * stage.values / layouts.sharded_from(3)
+    gradients = work.gradient_bytes * stage.trained / layouts.sharded_from(2)
     optimizer = 4 * work.optimizer_values * stage.trained / layouts.sharded_from(1)
 
     whole = block_activations(work, layouts, NONE)
@@ -86,16 +72,21 @@ def _stage_memory(stage: Stage) -> Memory:
     # Backward takes a recomputed block whole, and about half as much again for gradients.
     activations = blocks + np.maximum(_head_activations(stage), 1.5 * whole - kept)
     if work.weight_bytes > work.activation_bytes:  # O1 keeps the 16-bit casts of the weights
-        activations += 2 * blocks_in_flight(stage) * stage.block * (layouts.recompute != FULL)
+        activations += (
+            2 * blocks_in_flight(stage) * stage.block_matrices * (layouts.recompute != FULL)
+        )
 
     # In a step of one pass, gradients take the place of the activations that backward frees.
-    early = np.minimum(gradients, size * stage.trained_table)
+    early = np.minimum(gradients, work.gradient_bytes * stage.trained_table)
     gradients = np.where(work.passes(layouts) > 1, gradients, np.maximum(early, gradients - blocks))
 
     tensors = weights + gradients + optimizer + activations
     # The model is built in float32, and cast only after its masters were copied.
     building = (
-        (size == 2) * 4 * stage.values * (1 / layouts.sharded_from(3) + 1 / layouts.sharded_from(1))
+        work.precision.has_masters
+        * 4
+        * stage.values
+        * (1 / layouts.sharded_from(3) + 1 / layouts.sharded_from(1))
     )
     other = np.maximum(_buffers(stage) + _HOLES * tensors, building - tensors)
     other += _GPU_RUNTIME if work.device.is_gpu else CPU_RUNTIME
@@ -114,6 +105,6 @@ def _head_activations(stage: Stage) -> Column:
 
 
 def _buffers(stage: Stage) -> Column:
-    """Sharding holds the largest weight, or its gradient, whole for a moment."""
-    largest = stage.work.weight_bytes * np.maximum(stage.table, stage.block / 3)
-    return largest * np.array([0, 0.5, 1.5, 2.5])[stage.layouts.sharding_stage.astype(int)]
+    """ZeRO holds the largest weight, or its gradient, whole for a moment."""
+    largest = stage.work.weight_bytes * np.maximum(stage.table, stage.block_matrices / 3)
+    return largest * np.array([0, 0.5, 1.5, 2.5])[stage.layouts.zero_stage.astype(int)]

@@ -10,10 +10,9 @@ from typing import Any
 from fleetx.common.memory import in_units
 from fleetx.config import Config
 from fleetx.config.fields import value_at
-from fleetx.models.gpt.sizes import parameter_count
-from fleetx.planner.layouts import Choice
+from fleetx.planner.candidates import Candidate
 from fleetx.planner.search import Estimate, Ranking, devices_that_fit
-from fleetx.planner.work import Work
+from fleetx.planner.workload import Workload
 
 _TIME_UNITS = {"years": 365 * 86400, "days": 86400, "h": 3600, "min": 60, "s": 1, "ms": 1e-3}
 _FOLLOWING = ("Global.local_batch_size", "Engine.accumulate_steps", "Distributed.dp_degree")
@@ -37,26 +36,29 @@ def peak_in_words(estimate: Estimate) -> str:
 
 @dataclass(frozen=True)
 class Report:
-    work: Work
+    work: Workload
     steps: int | None
     devices: int
     ranking: Ranking
-    written: Config  # as the file and the overrides have it, with its blanks
+    written: Config  # as the file and the overrides have it, before it is resolved
     arguments: list[str]  # for `train`: the file, and then the overrides
 
     def as_json(self) -> list[dict[str, Any]]:
         return [
             {
-                **asdict(x.choice.degrees),
-                **{key: value for key, value in vars(x.choice).items() if key != "degrees"},
+                **asdict(x.candidate.degrees),
+                "sharding_stage": x.candidate.zero_stage,
+                "sequence_parallel": x.candidate.sequence_parallel,
+                "micro": x.candidate.micro,
+                "recompute": x.candidate.recompute,
                 "peak_gib": x.peak / 2**30,
                 **{f"{name}_gib": size / 2**30 for name, size in x.memory.items()},
                 "bubble": x.bubble,
                 "bytes_per_step": round(x.sent),
                 "step_seconds": x.seconds,
                 "finish_seconds": self.steps and self.steps * x.seconds,
-                "overrides": _as_overrides(self._keys(x.choice)),
-                "command": self._command(x.choice),
+                "overrides": _as_overrides(self._keys(x.candidate)),
+                "command": self._command(x.candidate),
             }
             for x in self.ranking.best
         ]
@@ -75,7 +77,7 @@ class Report:
                 *("  ".join(map(str.rjust, row, widths)) for row in rows),
                 "",
                 "Run on each node, with the first node's address:" if is_spread else "Run:",
-                *(f"{number:>{widths[0]}}  {self._command(x.choice)}" for number, x in best),
+                *(f"{number:>{widths[0]}}  {self._command(x.candidate)}" for number, x in best),
             ]
         )
 
@@ -95,30 +97,29 @@ class Report:
         return "\n".join([*self._premises(), f"No layout fits: {cause}. {way_out}"])
 
     def _premises(self) -> list[str]:
-        work, device, model = self.work, self.work.device, self.work.model
+        work, device = self.work, self.work.device
         steps = f", {self.steps:,} steps" if self.steps else ""
-        precision = work.config.engine.mix_precision.dtype if work.is_mixed else "float32"
         nodes = -(-self.devices // device.per_node)
         links = f", {device.link / 1e9:g} GB/s within a node" * (self.devices > 1)
         links += f", {device.network / 1e9:g} GB/s between the {nodes:,} nodes" * (nodes > 1)
         return [
-            f"{parameter_count(model) / 1e6:,.1f}M parameters in {precision}, batches of "
-            f"{work.batch:,} x {work.length:,} tokens{steps}",
+            f"{work.spec.parameter_count() / 1e6:,.1f}M parameters in {work.precision.matmuls}, "
+            f"batches of {work.batch:,} x {work.length:,} tokens{steps}",
             f"{self.devices:,} x {device.name}: {in_units(device.memory)}, "
             f"{work.peak_flops / 1e12:.3g} TFLOP/s{links}",
         ]
 
     def _cells(self, estimate: Estimate) -> list[str]:
-        choice, degrees = estimate.choice, estimate.choice.degrees
+        candidate, degrees = estimate.candidate, estimate.candidate.degrees
         sizes = [estimate.peak, *estimate.memory.values()]
         return [
             str(degrees.dp),
-            f"{degrees.sharding}" + f" stage {choice.sharding_stage}" * bool(choice.sharding_stage),
-            f"{degrees.mp}" + " seq" * choice.sequence_parallel,
+            f"{degrees.sharding}" + f" ZeRO-{candidate.zero_stage}" * bool(candidate.zero_stage),
+            f"{degrees.mp}" + " seq" * candidate.sequence_parallel,
             f"{degrees.pp}" + f" x {degrees.virtual}" * (degrees.virtual > 1),
             str(degrees.sep),
-            str(choice.micro),
-            choice.recompute or "no",
+            str(candidate.micro),
+            candidate.recompute or "no",
             *(f"{size / 2**30:.{1 if estimate.peak > 10 * 2**30 else 2}f}" for size in sizes),
             f"{estimate.bubble:.0%}",
             f"{estimate.sent / 2**30:,.{1 if estimate.sent > 10 * 2**30 else 2}f}",
@@ -126,16 +127,16 @@ class Report:
             duration(self.steps * estimate.seconds) if self.steps else "-",
         ]
 
-    def _keys(self, choice: Choice) -> dict[str, Any]:
-        keys = choice.keys(self.work.batch)
+    def _keys(self, candidate: Candidate) -> dict[str, Any]:
+        keys = candidate.keys(self.work.batch)
         if self.written.data.train.sampler.batch_size:
             keys["Data.Train.sampler.batch_size"] = keys["Global.local_batch_size"]
         return keys
 
-    def _command(self, choice: Choice) -> str:
+    def _command(self, candidate: Candidate) -> str:
         changes = {
             key: value
-            for key, value in self._keys(choice).items()
+            for key, value in self._keys(candidate).items()
             if (written := value_at(self._written_keys, key)) != value
             if written is not None or key not in _FOLLOWING
         }

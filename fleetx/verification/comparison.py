@@ -8,7 +8,7 @@ import numpy as np
 
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.distributed.control.plane import ControlPlane
-from fleetx.distributed.shard import Shard
+from fleetx.distributed.parameters.shard import Shard
 from fleetx.engine.reporting.records import MetricsFile
 from fleetx.verification.recording import gradients_of
 

@@ -8,9 +8,8 @@ from paddle import nn
 from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.checkpoint.writer import Contents, write_checkpoint
 from fleetx.config import Config
-from fleetx.engine.learner import Gradients, Learner
-from fleetx.engine.output import output_folder
-from fleetx.modules import run_training
+from fleetx.engine.train_step import Gradients, TrainStep
+from fleetx.runs import run_training
 
 
 def gradients_of(output: Path) -> CheckpointManager:
@@ -18,12 +17,12 @@ def gradients_of(output: Path) -> CheckpointManager:
 
 
 def record(config: Config) -> None:
-    checkpoints = gradients_of(output_folder(config))
+    checkpoints = gradients_of(config.output_folder)
 
-    def write(step: int, learner: Learner, gradients: Gradients) -> None:
-        state = {"depends_on_micro_batch": _depends_on_micro_batch(learner.module.model)}
-        contents = Contents(learner.own_gradients(gradients), [], state, {}, {})
-        write_checkpoint(checkpoints.path(step), contents, learner.layout.control)
+    def write(step: int, train_step: TrainStep, gradients: Gradients) -> None:
+        state = {"depends_on_micro_batch": _depends_on_micro_batch(train_step.module.model)}
+        contents = Contents(train_step.own_gradients(gradients), [], state, {}, {})
+        write_checkpoint(checkpoints.path(step), contents, train_step.layout.control)
 
     run_training(config, write)
 

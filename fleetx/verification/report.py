@@ -1,10 +1,7 @@
 """What `verify` prints."""
 
-from collections.abc import Iterator
-from typing import Any
-
 from fleetx.config import Config
-from fleetx.models.gpt.sizes import ARCHITECTURE
+from fleetx.config.fields import flattened
 from fleetx.verification.comparison import TOLERANCE, Difference
 from fleetx.verification.trial import Comparison, Trial
 
@@ -18,19 +15,20 @@ A CPU cannot check:
 
 
 def what_was_shrunk(config: Config, trial: Trial) -> str:
-    old, new = (dict(_flat(x.as_dict())) for x in (config, trial.small))
-    left_out = _ROUTINE + (("Data.", "Model.pretrained") if trial.is_gpt else ())
-    if trial.is_gpt and config.model.pretrained:  # the file does not have its sizes
-        old |= {f"Model.{key}": "the weights'" for key in ARCHITECTURE if f"Model.{key}" in new}
+    old, new = (flattened(x.as_dict()) for x in (config, trial.small))
     changes = {
-        key: f"{old.get(key, 'blank')} -> {new.get(key, 'blank')}"
+        key: f"{old.get(key, 'unset')} -> {new.get(key, 'unset')}"
         for key in old | new
-        if old.get(key) != new.get(key) and not key.startswith(left_out)
+        if old.get(key) != new.get(key) and not key.startswith(_ROUTINE)
     }
-    if trial.is_gpt:
+    if any(path.is_relative_to(trial.folder) for path in trial.small.data.train.dataset.paths):
+        changes = {key: text for key, text in changes.items() if not key.startswith("Data.")}
         changes["Data"] = f"a made-up {config.data.train.dataset.name}"
-        if config.model.pretrained:
-            changes["Model.pretrained"] = f"{config.model.pretrained} -> random weights"
+    if "Model.pretrained" in changes:
+        changes["Model.pretrained"] = f"{config.model.pretrained} -> random weights"
+        # The weights would have replaced the file's sizes.
+        sizes = (f"Model.{key}" for key in trial.spec.size_keys()) if trial.spec else ()
+        changes |= {key: f"the weights' -> {new[key]}" for key in sizes}
     width = max(map(len, changes), default=0)
     return "\n".join(["Shrunk:", *(f"  {key:<{width}}  {text}" for key, text in changes.items())])
 
@@ -78,11 +76,3 @@ def verdict(trial: Trial, comparisons: list[Comparison]) -> str:
 def _largest(differences: list[Difference]) -> str:
     worst = max(differences, key=lambda difference: difference.size)
     return f"{worst.size:.1e}" + f" ({worst.name}, step {worst.step})" * bool(worst.size)
-
-
-def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

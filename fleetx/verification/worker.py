@@ -1,4 +1,4 @@
-"""What each rank of `verify` runs: the configurations that it is given, in turn."""
+"""What each rank of `verify` runs."""
 
 import logging
 import sys
@@ -16,8 +16,7 @@ if __name__ == "__main__":
 
     log.setLevel(logging.ERROR)
     try:
-        for path in sys.argv[1:]:
-            record(load_config(path))
+        record(load_config(sys.argv[1]))
     except (InputError, RankLostError) as error:
         print(error, file=sys.stderr)
         sys.exit(BAD_INPUT)

@@ -11,8 +11,9 @@ from paddle import Tensor
 import fleetx
 from projects.chessformer.data import Positions, load_rows
 from projects.chessformer.make_data import cached_data
-from projects.chessformer.model import TOKENS, ChessFormer
+from projects.chessformer.model import ChessFormer
 from projects.chessformer.moves import MOVES
+from projects.chessformer.spec import TOKENS, ChessSpec
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class Options:
 
 class ChessModule(fleetx.Module):
     best_metric = "move_accuracy"
+    splits_model = ("mp", "pp")
+
+    @classmethod
+    def model_spec(cls, config: fleetx.Config) -> ChessSpec:
+        return ChessSpec.of(config.model)
 
     @cached_property
     def options(self) -> Options:
@@ -40,8 +46,7 @@ class ChessModule(fleetx.Module):
         model = self.config.model
         if model.hidden_size % model.num_attention_heads:
             raise fleetx.InputError("Model.num_attention_heads does not divide Model.hidden_size")
-        blocks, width, inner, heads = self.identity().values()
-        return ChessFormer(blocks, width, inner, heads, model.hidden_dropout_prob)
+        return ChessFormer(self.model_spec(self.config), self.layout)
 
     def identity(self) -> dict[str, int]:
         model = self.config.model
@@ -76,7 +81,18 @@ class ChessModule(fleetx.Module):
         return samples
 
     def step(self, batch: np.ndarray) -> fleetx.Losses:
-        logits, values = self.model(batch["board"], batch["facts"])
+        return self.step_chunk(batch, 0, None)  # without a pipeline there is one chunk
+
+    def step_chunk(
+        self, batch: np.ndarray, chunk: int, hidden: Tensor | None
+    ) -> Tensor | fleetx.Losses:
+        hidden = self.model.embed(batch["board"], batch["facts"]) if chunk == 0 else hidden
+        hidden = self.model.blocks(hidden, chunk)
+        if not self.layout.is_last_chunk(chunk):
+            return hidden
+        return self._losses(batch, *self.model.head(hidden, batch["facts"]))
+
+    def _losses(self, batch: np.ndarray, logits: Tensor, values: Tensor) -> fleetx.Losses:
         best = paddle.to_tensor(batch["best_move"].astype(np.int64))
         legal = paddle.to_tensor(
             np.unpackbits(batch["legal"], axis=1, count=len(MOVES)).astype(np.float32)
@@ -104,7 +120,7 @@ class ChessModule(fleetx.Module):
     def _embedding_norms(self) -> dict[str, Tensor]:
         values: dict[str, Tensor] = {}
         for name, table in (("piece", self.model.pieces), ("square", self.model.squares)):
-            norms = table.weight.astype("float32").norm(axis=1)
+            norms = table(np.arange(table.spec.shape[0])).astype("float32").norm(axis=1)
             spread = (norms - norms.mean()).norm() * (len(norms) - 1) ** -0.5  # `std` would warn
             values |= {f"{name}_norm_mean": norms.mean(), f"{name}_norm_std": spread}
         return values

@@ -15,12 +15,12 @@ from fleetx import InputError
 from fleetx.checkpoint.pretrained import open_pretrained
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.common.files import describe_file
-from fleetx.data.preprocess import preprocess_files
-from fleetx.data.token_files import open_token_file
-from fleetx.data.tokenizer import ByteTokenizer
-from fleetx.deployment.description import read_description
+from fleetx.data.pretraining.preprocess import preprocess_files
+from fleetx.data.pretraining.token_files import open_token_file
+from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.engine.resume import RunState
+from fleetx.inference.export.description import read_description
 from tests.helpers import assert_same_bits, ids_of, rewrite_manifest, small_config, tensors
 from tests.released.test_version_1 import FILES
 

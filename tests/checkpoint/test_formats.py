@@ -15,7 +15,8 @@ from safetensors.numpy import load_file
 import fleetx
 from fleetx import InputError
 from fleetx.checkpoint.formats import huggingface, pickles
-from fleetx.data.tokenizer import ByteTokenizer, load_tokenizer
+from fleetx.data.tokenizers.library import ByteTokenizer
+from fleetx.data.tokenizers.loading import load_tokenizer
 from tests.helpers import assert_same_bits, our_logits, run_command, tensors
 from tests.peers import random_gpt2, their_logits
 

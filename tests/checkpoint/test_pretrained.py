@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fleetx import InputError
-from fleetx.data.tokenizer import tokenizer_beside
+from fleetx.data.tokenizers.loading import tokenizer_beside
 from tests.helpers import assert_same_bits, column, tensors, train
 
 AS_LOADED = ["Engine.max_steps=0", "Optimizer.name=SGD"]

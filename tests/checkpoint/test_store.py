@@ -15,8 +15,8 @@ from fleetx import InputError
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.checkpoint.writer import Contents, write_checkpoint
 from fleetx.distributed.control.plane import ControlPlane
-from fleetx.distributed.shard import Shard
-from fleetx.distributed.weights import read_values
+from fleetx.distributed.parameters.shard import Shard
+from fleetx.distributed.parameters.weights import read_values
 
 VALUES = np.arange(7 * 4 * 6, dtype=np.float32).reshape(7, 4, 6)
 CUTS = st.lists(st.tuples(st.integers(0, 2), st.integers(1, 5)), max_size=2)

@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 import fleetx
 from fleetx import InputError, load_config
-from fleetx.config.parallel import KEYS, Degrees, factorisations
+from fleetx.common.arithmetic import factorisations
+from fleetx.config.parallel import KEYS, Degrees
+from fleetx.config.transformer import transformer_spec
 from tests.helpers import small_config, train
 
 
@@ -21,11 +23,9 @@ from tests.helpers import small_config, train
     ],
 )
 def test_the_shipped_layouts_load(name, ranks, billions, degrees):
-    from fleetx.models.gpt.sizes import parameter_count
-
     config = load_config(name, ["Model.vocab_size=50257"], ranks=ranks)
     assert Degrees.of(config) == degrees
-    assert round(parameter_count(config.model) / 1e9, 1) == billions
+    assert round(transformer_spec(config).parameter_count() / 1e9, 1) == billions
 
 
 @pytest.mark.parametrize(

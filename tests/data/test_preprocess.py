@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from fleetx import InputError
 from fleetx.common import text as text_files
-from fleetx.data import token_writer
-from fleetx.data.preprocess import preprocess_files
-from fleetx.data.tokenizer import ByteTokenizer, LibraryTokenizer, load_tokenizer
+from fleetx.data.pretraining import token_writer
+from fleetx.data.pretraining.preprocess import preprocess_files
+from fleetx.data.tokenizers.library import ByteTokenizer, LibraryTokenizer
+from fleetx.data.tokenizers.loading import load_tokenizer
 from tests.helpers import TEXT, environment, run_command
 
 WORDS = "héllo 世界 🙂\n\nsecond  line\n"

@@ -9,7 +9,7 @@ import pytest
 
 from fleetx import InputError
 from fleetx.cli import main
-from fleetx.distributed.layout import Layout
+from fleetx.distributed.mesh import Layout
 from fleetx.modules import GPTModule
 from tests.helpers import TEXT, small_config
 

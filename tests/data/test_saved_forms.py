@@ -7,13 +7,13 @@ import pytest
 
 from fleetx import InputError, load_config
 from fleetx.config.data_section import DatasetConfig
-from fleetx.data import glue
-from fleetx.data.documents import json_records, read_documents
 from fleetx.data.evaluation_sets import lambada_passages
-from fleetx.data.instructions import read_dialogues
-from fleetx.data.labelled import TextEncoder, find_labels, read_labelled, to_examples
-from fleetx.data.prompts import read_prompts
-from fleetx.data.tokenizer import ByteTokenizer
+from fleetx.data.finetuning import glue
+from fleetx.data.finetuning.instructions import read_dialogues
+from fleetx.data.finetuning.labelled import TextEncoder, find_labels, read_labelled, to_examples
+from fleetx.data.readers.documents import json_records, read_documents
+from fleetx.data.readers.prompts import read_prompts
+from fleetx.data.tokenizers.library import ByteTokenizer
 
 TEXTS = ["Café 世界 🙂", "a b"]
 ENCODER = TextEncoder(ByteTokenizer(), 99, False)

@@ -6,9 +6,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fleetx import InputError
-from fleetx.data.labelled import Labelled, TextEncoder, find_labels
-from fleetx.data.tables import read_table
-from fleetx.data.tokenizer import ByteTokenizer
+from fleetx.data.finetuning.labelled import Labelled, TextEncoder, find_labels
+from fleetx.data.readers.tables import read_table
+from fleetx.data.tokenizers.library import ByteTokenizer
 
 
 def cells(content, name="t.csv", encoding="utf-8"):

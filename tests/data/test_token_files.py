@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetx import InputError
-from fleetx.data.token_files import open_token_file
+from fleetx.data.pretraining.token_files import open_token_file
 from tests.helpers import ids_of
 
 IDS = np.array([50256, 0, 13, 262, 40000, 7])

@@ -3,9 +3,9 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 from fleetx import InputError
-from fleetx.distributed.layout import Layout
-from fleetx.distributed.overlap import EarlyStarts
-from fleetx.distributed.weights import collect_weights
+from fleetx.distributed.mesh import Layout
+from fleetx.distributed.overlap import OverlappedReduction
+from fleetx.distributed.parameters.weights import collect_weights
 
 
 def three_layers():
@@ -16,7 +16,7 @@ def three_layers():
     def start(bucket):
         starts.append((bucket, [layer.weight.grad is not None for layer in model]))
 
-    early = EarlyStarts(collect_weights(model, Layout()), [[2], [1], [0]], start)
+    early = OverlappedReduction(collect_weights(model, Layout()), [[2], [1], [0]], start)
     return model, early, starts, paddle.ones([1, 2]).requires_grad_()
 
 

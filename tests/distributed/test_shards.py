@@ -4,16 +4,16 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetx.distributed.group import Group
-from fleetx.distributed.initial import normal_values
-from fleetx.distributed.layout import Layout
-from fleetx.distributed.shard import Shard
+from fleetx.distributed.collectives import Group
+from fleetx.distributed.mesh import Layout
+from fleetx.distributed.parameters.initialization import normal_values
+from fleetx.distributed.parameters.shard import Shard
 
 SHAPES = st.sampled_from([(600, 7), (3, 700), (300, 9, 3, 40)])
 
 
 @st.composite
-def boxes(draw, shape):
+def shards(draw, shape):
     shard = Shard.whole("w", shape)
     for axis, size in enumerate(shape):
         shard = shard.narrow(axis, draw(st.integers(0, size)), draw(st.integers(1, size)))
@@ -21,8 +21,8 @@ def boxes(draw, shape):
 
 
 @given(st.data(), SHAPES)
-def test_an_overlap_holds_what_both_boxes_hold(data, shape):
-    first, second = data.draw(boxes(shape)), data.draw(boxes(shape))
+def test_an_overlap_holds_what_both_shards_hold(data, shape):
+    first, second = data.draw(shards(shape)), data.draw(shards(shape))
     numbers = np.arange(math.prod(shape)).reshape(shape)
     shared = first.overlap(second)
     expected = np.intersect1d(numbers[first.slices], numbers[second.slices])
@@ -32,9 +32,9 @@ def test_an_overlap_holds_what_both_boxes_hold(data, shape):
 
 
 @given(st.data(), SHAPES)
-def test_any_box_starts_with_its_part_of_the_whole_tensor(data, shape):
-    box, whole = data.draw(boxes(shape)), normal_values(Shard.whole("w", shape), 3, 0.5)
-    assert np.array_equal(normal_values(box, 3, 0.5), whole[box.slices])
+def test_any_shard_starts_with_its_part_of_the_whole_tensor(data, shape):
+    piece, whole = data.draw(shards(shape)), normal_values(Shard.whole("w", shape), 3, 0.5)
+    assert np.array_equal(normal_values(piece, 3, 0.5), whole[piece.slices])
 
 
 def test_initial_values_differ_by_tile_name_and_seed():

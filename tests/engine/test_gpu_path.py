@@ -3,7 +3,7 @@
 import paddle
 import pytest
 
-from fleetx.engine.reporting import window
+from fleetx.engine import local_model, metrics
 from fleetx.planner.cards import peak_tflops
 from tests import finetuning
 from tests.helpers import column, records, train
@@ -44,10 +44,11 @@ def test_cards_with_like_names_are_told_apart(card, peak):
 
 @pytest.mark.parametrize("is_mixed", [True, False])
 def test_the_log_shows_mfu_for_a_known_card_in_mixed_precision(is_mixed, monkeypatch, logged):
-    monkeypatch.setattr(window, "on_gpu", lambda: True)
+    for home in (local_model, metrics):
+        monkeypatch.setattr(home, "on_gpu", lambda: True)
     monkeypatch.setattr(paddle.device.cuda, "get_device_name", lambda: "NVIDIA A100-SXM4-80GB")
     monkeypatch.setattr(paddle.device.cuda, "max_memory_allocated", lambda: 0)
-    train(f"Engine.mix_precision.enable={is_mixed}")
+    train(f"Engine.mix_precision={{enable: {is_mixed}, level: O1}}")
     last = records()[-1]
     assert last.get("mfu") == (pytest.approx(last["tflops"] / 312) if is_mixed else None)
     assert ("MFU: 0.0%" in logged.text) == is_mixed

@@ -6,8 +6,8 @@ from pathlib import Path
 import paddle
 import pytest
 
+from fleetx.config.precision import PrecisionPolicy
 from fleetx.config.schema import MixedPrecisionConfig
-from fleetx.engine.precision import Precision
 from tests import toy_module
 from tests.helpers import assert_same_bits, column, tensors, train
 from tests.parallel.traps import float16_as_on_a_gpu
@@ -58,7 +58,7 @@ def test_a_cpu_says_once_that_it_uses_float32(logged):
 
 def test_only_float16_is_scaled_and_only_o2_has_masters():
     def chosen(**keys):
-        precision = Precision(MixedPrecisionConfig(enable=True, **keys), on_gpu=True)
+        precision = PrecisionPolicy.of(MixedPrecisionConfig(enable=True, **keys), on_gpu=True)
         return precision.initial_loss_scale, precision.has_masters
 
     assert chosen(level="O1") == (32768, False)

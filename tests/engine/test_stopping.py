@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fleetx.distributed.control.plane import ControlPlane
-from fleetx.engine.stopping import Stopper
+from fleetx.engine.preemption import Stopper
 from tests.helpers import assert_same_bits, column, records, saved_steps, tensors, train
 from tests.parallel.processes import control_planes, on_threads
 

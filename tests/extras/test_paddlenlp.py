@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 import fleetx
-from fleetx.data.tokenizer import GPT2, load_tokenizer
+from fleetx.data.tokenizers.loading import GPT2, load_tokenizer
 from tests.helpers import column, our_logits, small_config, train, trained_config
 from tests.parallel.jobs import Case, run_cases
 

@@ -7,11 +7,10 @@ import torch
 import transformers
 
 import fleetx
-from fleetx.checkpoint.formats.huggingface import their_names
 from fleetx.ops import native
 from tests.finetuning import CLASSIFY, INSTRUCT, NO_DROPOUT, QUANTIZE, evaluate, prepare
 from tests.helpers import TEXT, assert_same_bits, column, our_logits, tensors, train
-from tests.peers import random_gpt2, their_logits
+from tests.peers import names_in_transformers, random_gpt2, their_logits
 
 LORA = "Model.lora={rank: 3, alpha: 5}"
 
@@ -37,7 +36,7 @@ def test_training_matches_pytorch_with_the_updates_added_to_the_weights(base):
         for path in (name.removesuffix(".lora_A") for name in factors if name.endswith("A")):
             up = factors[f"{path}.lora_B"]
             up = up.transpose(1, 2).flatten(1) if "qkv" in path else up
-            name = f"transformer.{their_names(2)[f'{path}.weight']}"
+            name = f"transformer.{names_in_transformers()[f'{path}.weight']}"
             weights[name] = weights[name] + 5 / 3 * factors[f"{path}.lora_A"] @ up
         return weights
 

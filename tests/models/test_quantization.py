@@ -3,9 +3,9 @@ import pytest
 import torch
 
 import fleetx
-from fleetx.checkpoint.formats.huggingface import their_names
 from tests.finetuning import INSTRUCT, NO_DROPOUT, QUANTIZE, evaluate, prepare
 from tests.helpers import TEXT, assert_same_bits, column, our_logits, tensors, train
+from tests.peers import names_in_transformers
 
 RUN = ["Model.pretrained=hf", QUANTIZE]
 PACT = "Compress.Quantization={activation_preprocess_type: pact, pact_alpha: 2}"
@@ -55,7 +55,7 @@ def test_training_matches_the_rules_written_in_pytorch(base, kind, pact):
         "Engine.max_steps=3",
     )
     layers = {}
-    for ours, theirs in their_names(2).items():
+    for ours, theirs in names_in_transformers().items():
         if theirs.endswith(".weight") and ".c_" in theirs and "1.linear2" not in ours:
             path = f"transformer.{theirs.removesuffix('.weight')}"
             layer = TheirLinear(base.get_submodule(path), kind != "abs_max", pact)

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import fleetx
-from fleetx.data.glue import TASKS
-from fleetx.modules.objectives import METRICS
+from fleetx.data.finetuning.glue import TASKS
+from fleetx.data.finetuning.metrics import METRICS
 from tests.finetuning import BASE, CLASSIFY, NO_DROPOUT, ROWS, evaluate, prepare, write_csv
 from tests.helpers import assert_same_bits, column, records, saved_steps, tensors, train
 from tests.peers import END
@@ -94,7 +94,7 @@ def test_the_test_pass_names_the_labels_and_keeps_text_as_text():
 def test_the_best_checkpoint_is_by_the_metric_and_survives_a_resume(monkeypatch):
     run = [*CLASSIFY, "Engine.save_load.keep_last=1", "Model.metric.eval.name=Mcc"]
     values = iter([0.2, 0.9, float("nan"), 0.5])
-    metrics = "fleetx.modules.finetune.GPTFinetuneModule.metrics"
+    metrics = "fleetx.modules.classify.GPTFinetuneModule.metrics"
     monkeypatch.setattr(metrics, lambda *_: {"mcc": next(values)})
     train(*run, "Engine.num_train_epochs=3")
     outcome = train(*run, "Engine.num_train_epochs=4")

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fleetx
-from fleetx.data.packing import Example, pack
+from fleetx.data.finetuning.packing import Example, pack
 from tests.finetuning import INSTRUCT, LESSONS, NO_DROPOUT, evaluate, prepare, write_lines
 from tests.helpers import column, train
 from tests.peers import END

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import fleetx
 from fleetx import InputError
 from fleetx.data.evaluation_sets import count_words, detokenize_wikitext, sliding_windows
-from fleetx.data.tokenizer import GPT2, load_tokenizer
+from fleetx.data.tokenizers.loading import GPT2, load_tokenizer
 from tests.helpers import TEXT, run_command, trained_config
 from tests.peers import random_gpt2, their_logits
 

@@ -7,7 +7,7 @@ import torch
 
 from fleetx import ops
 from fleetx.ops import loss, native, randomness
-from fleetx.ops.attention import plain_attention, stock_attention
+from fleetx.ops.attention import reference_attention, stock_attention
 from tests.helpers import relative_error
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -138,7 +138,7 @@ def test_attention(batch, length, heads, dim, dropout):
     assert_matches_twin(lambda qkv: ops.causal_attention(qkv, mask), qkv)
 
 
-@pytest.mark.parametrize("attention", [plain_attention, stock_attention])
+@pytest.mark.parametrize("attention", [reference_attention, stock_attention])
 def test_attention_twins_match_pytorch(attention):
     qkv = normal(2, 9, 3, 3, 8)
     parts = torch.tensor(qkv).permute(3, 0, 2, 1, 4)
@@ -213,7 +213,7 @@ def test_packed_attention(lengths, dropout):
     assert_matches_twin(lambda qkv: ops.packed_attention(qkv, starts, mask_of, False), qkv)
     together = ops.packed_attention(paddle.to_tensor(qkv), starts, mask_of, False).numpy()
     for own in np.split(np.arange(sum(lengths)), starts[1:-1]):
-        alone = plain_attention(paddle.to_tensor(qkv[:, own]), mask_of(own[None]))
+        alone = reference_attention(paddle.to_tensor(qkv[:, own]), mask_of(own[None]))
         assert relative_error(together[:, own], alone) < 1e-6
 
 

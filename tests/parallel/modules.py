@@ -6,12 +6,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-import paddle
 
-from fleetx import Losses
-from fleetx.distributed.parameter import Spec
-from fleetx.distributed.shard import Shard
-from fleetx.distributed.weights import read_values
+from fleetx import Losses, nn
+from fleetx.distributed.parameters.placement import Placement, placements_of
+from fleetx.distributed.parameters.weights import read_values
 from fleetx.modules.pretrain import GPTModule
 from tests.toy_module import Rows, Weighted
 
@@ -27,8 +25,10 @@ class Uneven(GPTModule):
 
 class ShowsReplicas(Uneven):
     def assets(self):  # every rank is asked at each save
-        whole = [p for p in self.model.parameters() if not p.spec.mp_split]
-        values = {p.spec.shard.name: read_values(p, p.spec.shard).tolist() for p in whole}
+        whole = [
+            p for p in self.model.parameters() if placements_of(p)["mp"] is not Placement.SHARDED
+        ]
+        values = {p.info.shard.name: read_values(p, p.info.shard).tolist() for p in whole}
         out = self.config.engine.save_load.output_dir
         Path(out, f"replicas-{self.layout.world.rank}.json").write_text(json.dumps(values))
         return {}
@@ -57,9 +57,7 @@ class KnownNorms(Weighted):
     splits_model = True
 
     def build_model(self):
-        model, rank = paddle.nn.Linear(1, 1), self.layout.mp.rank
-        model.weight.spec = Spec(Shard.whole("split", [2, 1]).narrow(0, rank, 1), mp_split=True)
-        return model
+        return nn.Linear(nn.TensorSpec("split.weight", (2, 1), "mlp", 0, 0, True), self.layout)
 
     def step(self, batch):
         total = (3 + self.layout.mp.rank) * self.model.weight.sum() + 12 * self.model.bias.sum()

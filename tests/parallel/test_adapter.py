@@ -11,7 +11,7 @@ from fleetx import InputError
 from fleetx.common.errors import RankLostError
 from fleetx.distributed import gloo
 from fleetx.distributed.gloo import shared_memory
-from fleetx.distributed.gloo.mesh import Mesh
+from fleetx.distributed.gloo.connections import Connections
 from tests.parallel.jobs import Case, assert_same_losses, run_cases
 from tests.parallel.processes import on_threads
 
@@ -31,13 +31,13 @@ class Store:
             return self.values[key]
 
 
-def meshes(size, store=None):
+def connected(size, store=None):
     store = store or Store()
-    return on_threads(lambda rank: Mesh(store, "mesh", "127.0.0.1", rank, size), size)
+    return on_threads(lambda rank: Connections(store, "mesh", "127.0.0.1", rank, size), size)
 
 
 def test_a_ring_of_sends_larger_than_any_buffer_does_not_block():
-    ring = meshes(3)
+    ring = connected(3)
     sent = np.random.default_rng(0).integers(256, size=(3, 1 << 24), dtype=np.uint8)
     received = np.zeros_like(sent)
 
@@ -53,24 +53,27 @@ def test_a_ring_of_sends_larger_than_any_buffer_does_not_block():
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_sums_through_shared_memory(ranks, monkeypatch, tmp_path):
     monkeypatch.setattr(shared_memory, "FOLDER", tmp_path)
-    group = meshes(ranks)
-    sums = on_threads(lambda rank: shared_memory.SharedSums.open(group[rank]), ranks)
+    group = connected(ranks)
+    sums = on_threads(lambda rank: shared_memory.SharedMemoryAllReduce.open(group[rank]), ranks)
     assert list(tmp_path.iterdir()) == []
     for size in (1, 5000, 1_300_001):
         values = np.random.default_rng(0).integers(99, size=(ranks, size)).astype(np.float32)
         expected = values.sum(0)
-        on_threads(lambda rank, values=values: sums[rank].sum_(values[rank]), ranks)
+        on_threads(lambda rank, values=values: sums[rank].all_reduce(values[rank]), ranks)
         assert (values == expected).all()
 
 
 def test_without_shared_memory_all_ranks_agree_to_use_sockets(monkeypatch, tmp_path):
     monkeypatch.setattr(shared_memory, "FOLDER", tmp_path / "missing")
-    group = meshes(2)
-    assert on_threads(lambda rank: shared_memory.SharedSums.open(group[rank]), 2) == [None, None]
+    group = connected(2)
+    assert on_threads(lambda rank: shared_memory.SharedMemoryAllReduce.open(group[rank]), 2) == [
+        None,
+        None,
+    ]
 
 
 def test_a_rank_that_ends_is_named_at_once():
-    first, second = meshes(2)
+    first, second = connected(2)
     second._sockets[0].close()
     with pytest.raises(RankLostError, match="rank 1 has ended"):
         first.barrier()
@@ -84,7 +87,7 @@ def test_a_stray_connection_is_not_taken_for_a_rank():
                     stranger.sendall(b"hello")
             super().set(key, value)
 
-    first, second = meshes(2, Visited())
+    first, second = connected(2, Visited())
     received = bytearray(2)
     second.exchange([(0, memoryview(b"ok"))], [])
     first.exchange([], [(1, memoryview(received))])

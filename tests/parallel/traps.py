@@ -5,7 +5,6 @@ import os
 import shutil
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import paddle
@@ -15,17 +14,18 @@ from fleetx.checkpoint import reader, writer
 from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.common import files
 from fleetx.common.machine import own_rank, world_size
-from fleetx.data import preprocess
-from fleetx.data.tokenizer import ByteTokenizer
-from fleetx.distributed import gradients
-from fleetx.distributed.gradients import GradientReducer
-from fleetx.distributed.group import Group
-from fleetx.distributed.pipeline import Pipeline
-from fleetx.engine import network
-from fleetx.engine.learner import Learner
-from fleetx.engine.precision import Precision
+from fleetx.data.pretraining import preprocess
+from fleetx.data.tokenizers.library import ByteTokenizer
+from fleetx.distributed import gradient_reduction
+from fleetx.distributed.collectives import Group
+from fleetx.distributed.gradient_reduction import GradientReducer
+from fleetx.distributed.parameters.placement import Placement
+from fleetx.distributed.pipeline_schedule import PipelineSchedule
+from fleetx.engine import local_model
+from fleetx.engine.train_step import TrainStep
 from fleetx.engine.trainer import Trainer
 from fleetx.modules.pretrain import GPTModule
+from fleetx.ops import amp
 from fleetx.optim.optimizer import Optimizer
 from tests.helpers import saved_steps
 from tests.parallel.processes import wait_until
@@ -151,12 +151,12 @@ def small_disk(patch):
 
 def validation_is_best_at_step_2(patch):
     losses = [3.0, 1.0, 2.0, 2.5, 1.5, 4.0]
-    patch.setattr(Trainer, "_score", lambda trainer, _: {"loss": losses[trainer.state.step - 1]})
+    patch.setattr(Trainer, "_evaluate", lambda trainer, _: {"loss": losses[trainer.state.step - 1]})
 
 
 def float16_as_on_a_gpu(patch):
-    patch.setattr(network, "on_gpu", lambda: True)
-    patch.setattr(Precision, "cast_weights", lambda _, model: model.to(dtype="float16"))
+    patch.setattr(local_model, "on_gpu", lambda: True)
+    patch.setattr(amp, "cast_weights", lambda model, _: model.to(dtype="float16"))
 
 
 def no_kernels(patch):
@@ -168,21 +168,21 @@ def tied_weight_counts_twice(patch):
 
     def count_both_ends(optimizer, gradients):
         pairs = zip(optimizer.weights, gradients, strict=True)
-        again = [g for weight, g in pairs if weight.spec.tied and not weight.is_primary]
+        again = [g for weight, g in pairs if "pp" in weight.copy_on]
         return count(optimizer, gradients) + sum(g.square().sum().item() for g in again)
 
     patch.setattr(Optimizer, "own_sum_squares", count_both_ends)
 
 
 def partial_sends_of_split_sequences(patch):
-    make = Pipeline.strategy
+    make = PipelineSchedule.strategy
 
     def with_partial_sends(pipeline, passes):
         strategy = make(pipeline, passes)
         strategy.pipeline_configs = {"enable_partial_send_recv": True}
         return strategy
 
-    patch.setattr(Pipeline, "strategy", with_partial_sends)
+    patch.setattr(PipelineSchedule, "strategy", with_partial_sends)
 
 
 def hooks_without_the_accumulation_count(patch):
@@ -190,11 +190,12 @@ def hooks_without_the_accumulation_count(patch):
     build = GradientReducer.__init__
 
     def with_hooks(reducer, weights, layout):
-        build(reducer, weights, replace(layout, sequence_parallel=False))
+        build(reducer, weights, layout)
         for weight in weights:
-            if not weight.spec.mp_split:
+            if weight.placements["mp"] is Placement.PARTIAL:
+                weight.placements = {**weight.placements, "mp": Placement.REPLICATED}
                 weight.parameter._register_backward_hook(
-                    lambda parameter=weight.parameter: layout.mp.sum_(parameter.grad)
+                    lambda parameter=weight.parameter: layout.mp.all_reduce(parameter.grad)
                 )
 
     patch.setattr(GradientReducer, "__init__", with_hooks)
@@ -202,14 +203,14 @@ def hooks_without_the_accumulation_count(patch):
 
 def late_collectives(patch):
     """A started collective runs only when it is waited for, which is the latest that a GPU may."""
-    patch.setattr(gradients, "BUCKET", 3000)
-    for name in ("start_sum_", "start_sum_scatter", "start_gather_"):
+    patch.setattr(gradient_reduction, "BUCKET", 3000)
+    for name in ("start_all_reduce", "start_reduce_scatter", "start_all_gather"):
         start = getattr(Group, name)
         patch.setattr(Group, name, lambda *a, start=start: lambda: start(*a)())
 
 
 def gpu_ops_without_host_waits(patch):
-    """The twins run, and from the second step on nothing may copy in a way that would wait."""
+    """The reference ops run, and from the second step on no copy may make the host wait."""
     no_kernels(patch)
 
     def refusing(name, function):
@@ -221,15 +222,15 @@ def gpu_ops_without_host_waits(patch):
         return refuse
 
     def watched(method):
-        def run(learner, *arguments):
+        def run(train_step, *arguments):
             with pytest.MonkeyPatch.context() as watch:
-                if learner.optimizer.updates.item():
+                if train_step.optimizer.updates.item():
                     watch.setattr(paddle, "to_tensor", refusing("to_tensor", paddle.to_tensor))
                     for name in ("item", "numpy", "tolist", "__bool__", "__int__", "__float__"):
                         watch.setattr(paddle.Tensor, name, refusing(name, None))
-                return method(learner, *arguments)
+                return method(train_step, *arguments)
 
         return run
 
-    for name in ("differentiate", "update"):
-        patch.setattr(Learner, name, watched(getattr(Learner, name)))
+    for name in ("compute_gradients", "apply_gradients"):
+        patch.setattr(TrainStep, name, watched(getattr(TrainStep, name)))

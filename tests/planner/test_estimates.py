@@ -7,14 +7,14 @@ import pytest
 
 from fleetx import load_config
 from fleetx.config.parallel import Degrees
-from fleetx.distributed.layout import Layout
+from fleetx.distributed.mesh import Layout
 from fleetx.modules import module_class
 from fleetx.ops import loss
-from fleetx.planned_job import describe_job
 from fleetx.planner import devices, memory
-from fleetx.planner.layouts import Choice, Layouts
+from fleetx.planner.candidates import Candidate, Candidates
 from fleetx.planner.search import estimates
-from fleetx.planner.work import Stage
+from fleetx.planner.workload import Stage
+from fleetx.planning import describe_workload
 from tests import finetuning
 from tests.helpers import small_config, tensors, train
 
@@ -25,11 +25,11 @@ S, B, H, A, L, T = 2048, 2, 12288, 96, 96, 8
 
 def gpt_3(*overrides):
     config = load_config("gpt_175B", [f"Model.max_position_embeddings={S}", *overrides], ranks=128)
-    return describe_job(config, A100)[0]
+    return describe_workload(config, A100)[0]
 
 
 def one(recompute=None, sequence=False, stage=0, micro=B, **degrees):
-    return Layouts.of([Choice(Degrees(**degrees), stage, sequence, micro, recompute)])
+    return Candidates.of([Candidate(Degrees(**degrees), stage, sequence, micro, recompute)])
 
 
 @pytest.mark.parametrize(
@@ -89,13 +89,13 @@ def test_the_counts_are_those_of_the_built_model(options):
     finetuning.prepare()
     config = small_config(*options, "Model.vocab_size_divisible_unit=1")
     train(*options, "Model.vocab_size_divisible_unit=1", "Engine.max_steps=1")
-    work = describe_job(config, devices.cpu(1))[0]
-    (estimate,) = estimates(work, Layouts.of([Choice.of(config)]))
+    work = describe_workload(config, devices.cpu(1))[0]
+    (estimate,) = estimates(work, Candidates.of([Candidate.of(config)]))
     model = module_class(config)(config, Layout()).build_model()
     built = sum(math.prod(parameter.shape) for parameter in model.parameters())
-    assert estimate.memory["weights"] == pytest.approx(4 * built, rel=0.005)  # but the last norm
+    assert estimate.memory["weights"] == 4 * built
     state = sum(values.nbytes for name, values in tensors().items() if "/" in name)
-    assert estimate.memory["optimizer"] == pytest.approx(state, rel=0.005)
+    assert estimate.memory["optimizer"] == state
 
 
 def test_the_head_holds_as_many_logits_as_its_kernel():

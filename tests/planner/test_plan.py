@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 import fleetx
 from fleetx import InputError, load_config
 from fleetx.cli import main
-from fleetx.modules.budget import fit_training
-from fleetx.planned_job import describe_job
+from fleetx.engine.preflight import fit_training
+from fleetx.planner.candidates import Candidate
 from fleetx.planner.devices import CARDS
-from fleetx.planner.layouts import Choice
+from fleetx.planning import describe_workload
 from tests import finetuning
 from tests.helpers import SMALL, column, environment, small_config, train, trained_config
 
@@ -52,8 +52,8 @@ def test_each_listed_layout_loads_keeps_the_batch_and_fits(plan, name, count, ov
         words = shlex.split(item["command"])
         listed = load_config(name, [override, *item["overrides"]], ranks=count)
         launched = load_config(name, words[words.index("-o") + 1 :], ranks=count)
-        assert Choice.of(listed) == Choice.of(launched)
-        assert (Choice.of(listed).micro, Choice.of(listed).degrees.pp) == (
+        assert Candidate.of(listed) == Candidate.of(launched)
+        assert (Candidate.of(listed).micro, Candidate.of(listed).degrees.pp) == (
             item["micro"],
             item["pp"],
         )
@@ -122,8 +122,8 @@ def test_train_prints_the_estimate_that_plan_lists(plan, logged):
 
 
 def with_memory(monkeypatch, gibibytes):
-    monkeypatch.setattr("fleetx.modules.budget.rank_memory", lambda: gibibytes * 2**30)
-    monkeypatch.setattr("fleetx.modules.budget.resident_bytes", lambda: 0)
+    monkeypatch.setattr("fleetx.engine.preflight.rank_memory", lambda: gibibytes * 2**30)
+    monkeypatch.setattr("fleetx.engine.preflight.resident_bytes", lambda: 0)
 
 
 def test_auto_takes_the_largest_micro_batch_that_fits_and_a_resume_keeps_it(monkeypatch, plan):
@@ -158,7 +158,7 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_built(size):
 def test_on_a_gpu_only_a_clear_excess_is_refused(logged):
     def fit(memory):
         card = replace(CARDS["A100"], memory=memory)
-        return fit_training(describe_job(load_config("gpt_345M"), card)[0], 1024)
+        return fit_training(describe_workload(load_config("gpt_345M"), card)[0], 1024)
 
     peak = fit(2**40).peak
     assert "training takes" not in logged.text

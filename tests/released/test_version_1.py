@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from safetensors.numpy import load_file
 
 import fleetx
-from fleetx.data.token_files import open_token_file
+from fleetx.data.pretraining.token_files import open_token_file
 from tests.helpers import assert_same_bits, column, ids_of, saved_steps, tensors
 
 FILES = Path(__file__).with_name("v1")

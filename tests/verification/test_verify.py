@@ -1,4 +1,5 @@
 import re
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,8 @@ from fleetx import InputError, load_config
 from fleetx.cli import main
 from fleetx.config.loader import load_config_for_any_launch
 from fleetx.config.parallel import Degrees
-from fleetx.verification.shrinking import shrink
+from fleetx.modules import GPTModule
+from fleetx.verification.shrinking import shrunk
 from tests.helpers import ROOT
 
 SHIPPED = [
@@ -98,8 +100,7 @@ def test_the_small_copy_loads_and_has_the_same_modes(degrees, batch):
     except InputError:
         assume(False)
     large = Degrees.of(config)
-    shrink(config, is_gpt=True)
-    config.data.train.dataset.max_seq_len = None
+    config = GPTModule.small_copy(shrunk(config), Path(tempfile.mkdtemp(dir=".")))
     Path("config.yaml").write_text(config.as_yaml())
     small = load_config("config.yaml", ranks=Degrees.of(config).ranks)
     assert Degrees.of(small).above_one().keys() == large.above_one().keys()

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import ml_dtypes
 import numpy as np
 
-from fleetx.checkpoint.source import opened_safetensors, read_box
+from fleetx.checkpoint.source import opened_safetensors, read_slice
 from fleetx.common.errors import InputError
 from fleetx.common.hub import MissingFileError, find_file
 from fleetx.common.text import read_json_object
@@ -46,7 +46,7 @@ class _InSafetensors:
     dtype: str
 
     def __getitem__(self, index: Index) -> np.ndarray:
-        return read_box(self.path, self.key, self.shape, index)
+        return read_slice(self.path, self.key, self.shape, index)
 
 
 def safetensors_arrays(path: Path) -> dict[str, Array]:

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fleetx.checkpoint.formats import gpt_weights
+from fleetx.checkpoint.formats import foreign
 from fleetx.checkpoint.formats.arrays import Array
-from fleetx.checkpoint.formats.gpt_weights import QKV
+from fleetx.checkpoint.formats.foreign import QKV
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.errors import InputError
-from fleetx.models.gpt.sizes import Architecture
+from fleetx.spec.transformer import TransformerSpec
 
 MAGIC = 20240415
 _HEADER_VALUES = 256
@@ -39,9 +39,9 @@ def read(path: Path) -> Pretrained:
         "ffn_hidden_size": ("", None)
     }
     header = dict(zip(_HEADER.values(), sizes, strict=True))
-    architecture = gpt_weights.read_architecture(path, header, keys, {})
+    spec = foreign.read_spec(path, header, keys)
 
-    shapes, at = _stored_shapes(architecture), _HEADER_VALUES
+    shapes, at = _stored_shapes(spec), _HEADER_VALUES
     table = _shape_table(shapes)
     expected = 4 * (at + len(table) + sum(map(math.prod, shapes.values())))
     if table_length != len(table) or size != expected:
@@ -50,39 +50,43 @@ def read(path: Path) -> Pretrained:
             f"gpt.c header make {expected:,} and {len(table)}"
         )
     arrays: dict[str, Array] = {}
+    transposed = _transposed(spec)
     start = at + len(table)
     for name, shape in shapes.items():
         if (found := words[at : at + 1 + len(shape)].tolist()) != [len(shape), *shape]:
             raise InputError(f"{path}: {name} has the shape {found[1:]}, not {list(shape)}")
         values = words[start : start + math.prod(shape)].view("<f4").reshape(shape)
-        arrays[name] = values.T if _is_linear(name) else values
+        arrays[name] = values.T if name in transposed else values
         at, start = at + len(found), start + values.size
-    return gpt_weights.from_arrays(
-        str(path), arrays, architecture, QKV.BY_KIND, steps=max(0, steps), files=(path,)
+    return foreign.from_arrays(
+        str(path), arrays, spec, QKV.BY_KIND, steps=max(0, steps), files=(path,)
     )
 
 
 def write(path: Path, model: Pretrained) -> None:
-    architecture = model.architecture
-    if architecture["ffn_hidden_size"] != 4 * architecture["hidden_size"]:
+    spec = model.spec
+    if spec.ffn_hidden_size != 4 * spec.hidden_size:
         raise InputError("gpt.c holds only models whose MLP is four times as wide as they are")
-    shapes = _stored_shapes(architecture)
-    table, readers = _shape_table(shapes), dict(gpt_weights.to_arrays(model.weights, QKV.BY_KIND))
-    header = [MAGIC, *(architecture[key] for key in _HEADER), len(table), model.steps]
+    shapes = _stored_shapes(spec)
+    table, readers = _shape_table(shapes), dict(foreign.to_arrays(model, QKV.BY_KIND))
+    header = [MAGIC, *(getattr(spec, key) for key in _HEADER), len(table), model.steps]
+    transposed = _transposed(spec)
     with path.open("wb") as file:
         file.write(np.array(header + [0] * (_HEADER_VALUES - len(header)) + table, "<i4").tobytes())
         for name in shapes:
             values = readers[name]()
-            file.write((values.T if _is_linear(name) else values).tobytes())
+            file.write((values.T if name in transposed else values).tobytes())
 
 
-def _is_linear(name: str) -> bool:
-    return ".layers." in name  # stored as [out, in]; a vector is its own transpose
+def _transposed(spec: TransformerSpec) -> set[str]:
+    """The blocks' matrices are stored as [out, in]."""
+    return {name for name, tensor in spec.tensors().items() if tensor.is_block_matrix}
 
 
-def _stored_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
-    shapes = gpt_weights.array_shapes(architecture, QKV.BY_KIND)  # gpt.c has them in our order
-    return {name: shape[::-1] if _is_linear(name) else shape for name, shape in shapes.items()}
+def _stored_shapes(spec: TransformerSpec) -> dict[str, tuple[int, ...]]:
+    shapes = foreign.array_shapes(spec, QKV.BY_KIND)  # gpt.c has them in our order
+    transposed = _transposed(spec)
+    return {name: shape[::-1] if name in transposed else shape for name, shape in shapes.items()}
 
 
 def _shape_table(shapes: dict[str, tuple[int, ...]]) -> list[int]:

@@ -1,13 +1,14 @@
 """A fleetx checkpoint as a source of weights, or written with weights alone."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from pydantic import BaseModel, NonNegativeInt
 
 from fleetx.checkpoint import adapters
-from fleetx.checkpoint.formats.gpt_weights import read_architecture
+from fleetx.checkpoint.formats.foreign import read_spec
 from fleetx.checkpoint.manifest import FILE_NAME
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.checkpoint.source import Pretrained, TensorSource
@@ -15,11 +16,12 @@ from fleetx.checkpoint.writer import Contents, write_checkpoint
 from fleetx.common.errors import InputError
 from fleetx.common.versioned import validated
 from fleetx.config.schema import Config
-from fleetx.data.tokenizer import Tokenizer, tokenizer_beside
+from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.data.tokenizers.loading import tokenizer_beside
 from fleetx.distributed.control.plane import ControlPlane
-from fleetx.distributed.shard import Shard
-from fleetx.models import quantization
-from fleetx.models.gpt.sizes import ARCHITECTURE, SCORE, Architecture, tensor_shapes
+from fleetx.distributed.parameters.shard import Shard
+from fleetx.spec.tensor import QUANTIZATION_SUFFIXES
+from fleetx.spec.transformer import SIZE_KEYS, TransformerSpec
 
 
 class _State(BaseModel):
@@ -32,30 +34,27 @@ class _Stored(BaseModel):
 
 
 def read(
-    checkpoint: Checkpoint, open_base: Callable[[Architecture, str], Pretrained]
+    checkpoint: Checkpoint, open_base: Callable[[TransformerSpec, str], Pretrained]
 ) -> Pretrained:
     manifest, folder = checkpoint.manifest, checkpoint.folder
     path = folder / FILE_NAME
     stored = validated(_Stored, {"state": manifest.state, "config": manifest.config}, path)
     model = stored.config.model
-    if not all(manifest.setting(f"Model.{key}") for key in ARCHITECTURE):
-        raise InputError(f"{folder} was written by {model.module}, and is no GPT")
-    keys = {key: (key, None) for key in ARCHITECTURE}
-    architecture = read_architecture(path, model.model_dump(), keys, {})
+    if not all(manifest.setting(f"Model.{key}") for key in SIZE_KEYS):
+        raise InputError(f"{folder} was written by {model.module}, and is not a GPT")
+    spec = read_spec(path, model.model_dump())
     weights: TensorSource = checkpoint
     if model.lora:
-        weights = adapters.merged(checkpoint, model.lora, partial(open_base, architecture))
-    shapes = tensor_shapes(architecture)
-    if model.num_classes:
-        shapes[SCORE] = (model.hidden_size, model.num_classes)
-    found = {item for item in weights.shapes.items() if not item[0].endswith(quantization.ENDINGS)}
+        weights = adapters.merged(checkpoint, model.lora, partial(open_base, spec))
+    shapes = replace(spec, num_classes=model.num_classes).shapes()
+    found = {item for item in weights.shapes.items() if not item[0].endswith(QUANTIZATION_SUFFIXES)}
     if odd := found ^ set(shapes.items()):
         raise InputError(
             f"{folder}: the tensor {min(odd)[0]} is missing, surplus or misshapen for a GPT"
         )
     return Pretrained(
         weights,
-        architecture,
+        spec,
         tokenizer_beside(str(folder)) or model.tokenizer,
         stored.state.step,
         labels=tuple(model.labels or ()),
@@ -66,13 +65,19 @@ def read(
 
 
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None) -> None:
-    keys = model.architecture | {"tokenizer": tokenizer.name if tokenizer else None}
+    keys = model.spec.size_keys() | {"tokenizer": tokenizer.name if tokenizer else None}
     config = Config.model_validate({"Model": keys})
-    if SCORE in model.weights.shapes:
-        config.model.num_classes = model.weights.shapes[SCORE][1]
-        config.model.labels, config.model.lead_in = list(model.labels) or None, model.lead_in
-        config.data.train.dataset.max_seq_len = model.max_length
-    config.compress.quantization = model.quantization or config.compress.quantization
+    if model.classes:
+        config = config.updated(
+            {
+                "Model.num_classes": model.classes,
+                "Model.labels": list(model.labels) or None,
+                "Model.lead_in": model.lead_in,
+                "Data.Train.dataset.max_seq_len": model.max_length,
+            }
+        )
+    if model.quantization:
+        config = config.updated({"Compress.Quantization": model.quantization})
     shards = [Shard.whole(name, shape) for name, shape in model.weights.shapes.items()]
     contents = Contents(
         weights=[(shard, partial(model.weights.read, shard)) for shard in shards],

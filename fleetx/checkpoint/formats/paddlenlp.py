@@ -4,13 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fleetx.checkpoint.formats import gpt_weights, pdparams
+from fleetx.checkpoint.formats import foreign, pdparams
 from fleetx.checkpoint.formats.arrays import Array, safetensors_arrays, weight_files
-from fleetx.checkpoint.formats.gpt_weights import HEAD, QKV
+from fleetx.checkpoint.formats.foreign import HEAD, QKV
 from fleetx.checkpoint.formats.pickles import read_pickled_arrays, write_pickled_arrays
 from fleetx.checkpoint.source import Pretrained
-from fleetx.data.tokenizer import Tokenizer, tokenizer_beside
-from fleetx.models.gpt.sizes import WORDS
+from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.data.tokenizers.loading import tokenizer_beside
+from fleetx.spec.transformer import WORDS
 
 MODEL_TYPE = "gpt"
 _WEIGHTS = "model_state.pdparams"
@@ -31,19 +32,19 @@ _REQUIRED: dict[str, list[Any]] = {
 
 
 def read(location: str, config_path: Path, config: dict[str, Any]) -> Pretrained:
-    architecture = gpt_weights.read_architecture(config_path, config, _SIZES, _REQUIRED)
+    spec = foreign.read_spec(config_path, config, _SIZES, _REQUIRED)
     arrays: dict[str, Array] = {}
     files = weight_files(location, _WEIGHTS, "model.safetensors")
     for path in files:
         read_file = safetensors_arrays if path.suffix == ".safetensors" else read_pickled_arrays
         for name, array in read_file(path).items():
             arrays[pdparams.our_name(name).replace("lm_head.decoder_weight", HEAD)] = array
-    qkv, tokenizer = gpt_weights.paddle_qkv(arrays), tokenizer_beside(location)
-    labels = gpt_weights.read_labels(config, arrays)
-    return gpt_weights.from_arrays(
+    qkv, tokenizer = foreign.paddle_qkv(arrays), tokenizer_beside(location)
+    labels = foreign.read_labels(config, arrays)
+    return foreign.from_arrays(
         location,
         arrays,
-        architecture,
+        spec,
         qkv,
         tokenizer=tokenizer,
         labels=labels,
@@ -55,13 +56,13 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None) -> None:
     folder.mkdir()
     fused = model.fused is not False
     config = {key: allowed[0] for key, allowed in _REQUIRED.items()}
-    config |= {theirs: model.architecture[ours] for ours, (theirs, _) in _SIZES.items()}
+    config |= {theirs: getattr(model.spec, ours) for ours, (theirs, _) in _SIZES.items()}
     config |= {"architectures": ["GPTForCausalLM"], "dtype": "float32", "fuse_attention_qkv": fused}
     if tokenizer:
         config |= {f"{kind}_token_id": tokenizer.end_of_text for kind in ("bos", "eos", "pad")}
-    classifier = gpt_weights.classifier_config(model, "GPTForSequenceClassification")
+    classifier = foreign.classifier_config(model, "GPTForSequenceClassification")
     (folder / "config.json").write_text(json.dumps(config | classifier, indent=2))
-    readers = dict(gpt_weights.to_arrays(model.weights, QKV.BY_HEAD if fused else QKV.UNFUSED))
+    readers = dict(foreign.to_arrays(model, QKV.BY_HEAD if fused else QKV.UNFUSED))
     head = {} if classifier else {HEAD: readers[WORDS]}
     write_pickled_arrays(folder / _WEIGHTS, (readers | head).items())
     for name, content in tokenizer.exported("paddlenlp").items() if tokenizer else ():

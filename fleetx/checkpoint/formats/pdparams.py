@@ -3,19 +3,19 @@
 import re
 from pathlib import Path
 
-from fleetx.checkpoint.formats import gpt_weights
+from fleetx.checkpoint.formats import foreign
 from fleetx.checkpoint.formats.arrays import Array, Joined
-from fleetx.checkpoint.formats.gpt_weights import QKV
+from fleetx.checkpoint.formats.foreign import QKV
 from fleetx.checkpoint.formats.pickles import read_pickled_arrays, write_pickled_arrays
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.errors import InputError
-from fleetx.models.gpt.sizes import ARCHITECTURE, POSITIONS, WORDS, Architecture
+from fleetx.spec.transformer import POSITIONS, SIZE_KEYS, WORDS, TransformerSpec
 
 FILE_NAME = "model.pdparams"
 _STEP_FOLDER = re.compile(r"epoch_(\d+)_step_(\d+)")
 _RANK_FOLDER = re.compile(r"mp_(\d+)_sharding_0+_pp_(\d+)")  # other sharding ranks repeat these
-_BY_COLUMNS = re.compile(r"\.(qkv_proj|[qkv]_proj|linear1)\.")
-_BY_ROWS = re.compile(r"(word_embeddings|out_proj|linear2)\.weight")
+# Its tensors have every model's split axes.
+_ONE_BLOCK = TransformerSpec(**dict.fromkeys(SIZE_KEYS, 1)).tensors()  # type: ignore[arg-type]
 
 
 def find(path: Path) -> Path | None:
@@ -39,15 +39,15 @@ def read(path: Path, heads: int | None) -> Pretrained:
             f"{path} does not tell the number of attention heads; set Model.num_attention_heads, "
             "or pass --heads to convert"
         )
-    architecture = _architecture(path, arrays, heads)
-    return gpt_weights.from_arrays(
-        str(path), arrays, architecture, gpt_weights.paddle_qkv(arrays), files=tuple(files)
+    spec = _infer_spec(path, arrays, heads)
+    return foreign.from_arrays(
+        str(path), arrays, spec, foreign.paddle_qkv(arrays), files=tuple(files)
     )
 
 
 def write(path: Path, model: Pretrained) -> None:
     qkv = QKV.UNFUSED if model.fused is False else QKV.BY_HEAD
-    write_pickled_arrays(path, gpt_weights.to_arrays(model.weights, qkv))
+    write_pickled_arrays(path, foreign.to_arrays(model, qkv))
 
 
 def our_name(name: str) -> str:
@@ -93,18 +93,21 @@ def _merge_ranks(folder: Path) -> dict[str, Array]:
 
 
 def _joined(name: str, parts: list[Array]) -> Array:
-    if _BY_COLUMNS.search(name):
-        return Joined(parts, len(parts[0].shape) - 1)
-    return Joined(parts, 0) if _BY_ROWS.search(name) else parts[0]
+    """Puts the tensor-parallel ranks' shards together."""
+    in_first_block = re.sub(r"\.[qkv]_proj\.", ".qkv_proj.", re.sub(r"\.\d+\.", ".0.", name))
+    tensor = _ONE_BLOCK.get(in_first_block)
+    if tensor is None or tensor.split_axis is None:
+        return parts[0]
+    return Joined(parts, 0 if tensor.split_axis == 0 else len(parts[0].shape) - 1)
 
 
-def _architecture(path: Path, arrays: dict[str, Array], heads: int) -> Architecture:
+def _infer_spec(path: Path, arrays: dict[str, Array], heads: int) -> TransformerSpec:
     def shape_of(name: str) -> tuple[int, ...]:
         if name not in arrays:
             raise InputError(f"{path} lacks the tensor {name}")
         if len(arrays[name].shape) != 2:
             raise InputError(
-                f"{path}: {name} has the shape {list(arrays[name].shape)}, no matrix's"
+                f"{path}: {name} has the shape {list(arrays[name].shape)}, so it is not a matrix"
             )
         return arrays[name].shape
 
@@ -116,5 +119,5 @@ def _architecture(path: Path, arrays: dict[str, Array], heads: int) -> Architect
         shape_of("gpt.decoder.layers.0.linear1.weight")[1],
         shape_of(POSITIONS)[0],
     ]
-    config = dict(zip(ARCHITECTURE, sizes, strict=True))
-    return gpt_weights.read_architecture(path, config, {key: (key, None) for key in config}, {})
+    config = dict(zip(SIZE_KEYS, sizes, strict=True))
+    return foreign.read_spec(path, config)

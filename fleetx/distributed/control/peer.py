@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
-from fleetx.distributed import sockets
+from fleetx.distributed.control import sockets
 
 
 class Peer:

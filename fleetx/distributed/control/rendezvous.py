@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from fleetx.common.errors import InputError, explain_os_error
-from fleetx.distributed import sockets
+from fleetx.distributed.control import sockets
 from fleetx.distributed.control.peer import Peer, encoded, framed
 from fleetx.distributed.control.plane import ControlPlane
 

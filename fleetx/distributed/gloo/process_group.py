@@ -12,8 +12,8 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 
-from fleetx.distributed.gloo.mesh import Mesh, Transfer
-from fleetx.distributed.gloo.shared_memory import SharedSums
+from fleetx.distributed.gloo.connections import Connections, Transfer
+from fleetx.distributed.gloo.shared_memory import SharedMemoryAllReduce
 
 _SHARED_VALUES = 1 << 12  # sums of fewer stay with Gloo
 _STORE_SECONDS = 120
@@ -32,7 +32,7 @@ class ProcessGroup:
     ) -> None:
         self._create, self._address, self._store = create, address, store
         self._rank, self._size, self._id = rank, size, gid
-        self._mesh = Mesh(store, f"fleetx/mesh/{gid}", address, rank, size)
+        self._peers = Connections(store, f"fleetx/peers/{gid}", address, rank, size)
         self._batch: tuple[list[Transfer], list[Transfer]] | None = None
 
     def name(self) -> str:
@@ -42,8 +42,8 @@ class ProcessGroup:
 
     def all_reduce(self, x: Tensor, op: Any, sync_op: bool = True) -> Any:
         is_large = x.dtype == paddle.float32 and math.prod(x.shape) >= _SHARED_VALUES
-        if is_large and op == core.ReduceOp.SUM and self._shared_sums:
-            self._shared_sums.sum_(np.frombuffer(_bytes(x), np.float32))
+        if is_large and op == core.ReduceOp.SUM and self._shared_memory:
+            self._shared_memory.all_reduce(np.frombuffer(_bytes(x), np.float32))
             return _Done()
         return self._together().all_reduce(x, op, True)
 
@@ -51,12 +51,12 @@ class ProcessGroup:
         return self._together().broadcast(x, source, True)
 
     def _together(self) -> Any:
-        self._mesh.barrier()  # Gloo itself gives up after 30 seconds of skew
+        self._peers.barrier()  # Gloo itself gives up after 30 seconds of skew
         return self._gloo
 
     @cached_property
-    def _shared_sums(self) -> SharedSums | None:
-        return SharedSums.open(self._mesh)
+    def _shared_memory(self) -> SharedMemoryAllReduce | None:
+        return SharedMemoryAllReduce.open(self._peers)
 
     @cached_property
     def _gloo(self) -> Any:
@@ -75,7 +75,7 @@ class ProcessGroup:
     # Collectives that Gloo lacks
 
     def barrier(self, *_: object) -> _Done:
-        self._mesh.barrier()
+        self._peers.barrier()
         return _Done()
 
     def reduce_scatter_tensor(self, out: Tensor, x: Tensor, op: Any, sync_op: bool) -> _Done:
@@ -85,7 +85,7 @@ class ProcessGroup:
         for shift in range(1, self._size):
             ahead, behind = (self._rank + shift) % self._size, (self._rank - shift) % self._size
             received = total if shift == 1 else np.empty_like(total)
-            self._mesh.exchange([(ahead, parts[ahead])], [(behind, received.data.cast("B"))])
+            self._peers.exchange([(ahead, parts[ahead])], [(behind, received.data.cast("B"))])
             with np.errstate(all="ignore"):  # an overflow is the engine's to report
                 total += np.frombuffer(parts[self._rank], dtype) if shift == 1 else received
         return _Done()
@@ -108,7 +108,7 @@ class ProcessGroup:
     def _trade(self, outgoing: list[memoryview], incoming: list[memoryview]) -> _Done:
         incoming[self._rank][:] = outgoing[self._rank]
         peers = [peer for peer in range(self._size) if peer != self._rank]
-        self._mesh.exchange([(p, outgoing[p]) for p in peers], [(p, incoming[p]) for p in peers])
+        self._peers.exchange([(p, outgoing[p]) for p in peers], [(p, incoming[p]) for p in peers])
         return _Done()
 
     # Between two ranks. Gloo's own calls share one tag counter, which hangs a chain of three.
@@ -132,14 +132,14 @@ class ProcessGroup:
 
     def _end_coalescing(self, *_: object) -> None:
         (sends, receives), self._batch = self._batch or ([], []), None
-        self._mesh.exchange(sends, receives)
+        self._peers.exchange(sends, receives)
 
     def _transfer(self, sends: list[Transfer], receives: list[Transfer]) -> _Done:
         if self._batch:
             self._batch[0].extend(sends)
             self._batch[1].extend(receives)
         else:
-            self._mesh.exchange(sends, receives)
+            self._peers.exchange(sends, receives)
         return _Done()
 
 

@@ -8,33 +8,33 @@ from fleetx.config.parallel import layout_in_words
 from fleetx.config.resolve import SCHEDULE_KEYS
 from fleetx.config.schema import Config, OptimizerConfig, ScheduleConfig
 from fleetx.distributed.device import on_gpu
-from fleetx.engine.course import Course
-from fleetx.engine.learner import Learner
-from fleetx.engine.output import output_folder
+from fleetx.engine.schedule import TrainingSchedule
+from fleetx.engine.train_step import TrainStep
 from fleetx.ops import native
 
 
-def log_settings(course: Course, learner: Learner) -> None:
-    config, count = learner.module.config, learner.trained_values
+def log_settings(schedule: TrainingSchedule, train_step: TrainStep, estimate: str | None) -> None:
+    config, count = train_step.module.config, train_step.trained_values
     is_partial = bool(config.model.lora or config.quantization)
     rows = {
-        **learner.module.describe(),
+        **train_step.module.describe(),
+        **({"estimate": estimate} if estimate else {}),
         "parameters": f"{count:,} ({count / 1e6:,.1f}M)" + " trained" * is_partial,
-        **{f"{split} data": samples.describe() for split, samples in course.data.items()},
-        "batch": _batch(config, course.data["train"].tokens_per_sample),
-        **({"layout": layout_in_words(config)} if learner.layout.world.size > 1 else {}),
-        "steps": _steps(config, course),
+        **{f"{split} data": samples.describe() for split, samples in schedule.data.items()},
+        "batch": _batch(config, schedule.data["train"].tokens_per_sample),
+        **({"layout": layout_in_words(config)} if train_step.layout.world.size > 1 else {}),
+        "steps": _steps(config, schedule),
         "optimizer": _optimizer(config.optimizer),
-        "schedule": _schedule(config.optimizer.lr),
-        "device": _device(str(learner.precision)),
+        "schedule": _rate_schedule(config.optimizer.lr),
+        "device": _device(str(train_step.precision)),
         "seed": str(config.global_.seed),
-        "output": str(output_folder(config)),
+        "output": str(config.output_folder),
     }
     width = max(map(len, rows))
     lines = [f"{name:<{width}}  {value}" for name, value in rows.items()]
     rule = "-" * min(80, max(map(len, lines)))
     log.info("\n".join([rule, *lines, rule]))
-    if config.engine.mix_precision.enable and not learner.precision.is_mixed:
+    if config.engine.mix_precision.enable and not train_step.precision.is_mixed:
         log.info("mixed precision needs a GPU, so this run uses float32")
 
 
@@ -48,14 +48,14 @@ def _batch(config: Config, tokens_per_sample: int) -> str:
     )
 
 
-def _steps(config: Config, course: Course) -> str:
-    if course.last_step is None:
+def _steps(config: Config, schedule: TrainingSchedule) -> str:
+    if schedule.last_step is None:
         return "no limit"
-    if course.timeline.epochs is None:
-        return f"{course.last_step:,}"
-    if course.last_step == config.engine.max_steps:
-        return f"{course.last_step:,} (Engine.max_steps ends the epochs)"
-    return f"{course.last_step:,} (epochs: {course.timeline.epochs:g})"
+    if schedule.timeline.epochs is None:
+        return f"{schedule.last_step:,}"
+    if schedule.last_step == config.engine.max_steps:
+        return f"{schedule.last_step:,} (Engine.max_steps ends the epochs)"
+    return f"{schedule.last_step:,} (epochs: {schedule.timeline.epochs:g})"
 
 
 def _optimizer(config: OptimizerConfig) -> str:
@@ -66,14 +66,14 @@ def _optimizer(config: OptimizerConfig) -> str:
     return f"{config.name}, {moments}, weight decay {config.weight_decay:g}, {clip}"
 
 
-def _schedule(config: ScheduleConfig) -> str:
+def _rate_schedule(config: ScheduleConfig) -> str:
     assert config.name
     values = {key: getattr(config, key) for key in SCHEDULE_KEYS[config.name]}
     return ", ".join([config.name, *(f"{k} {v:g}" for k, v in values.items() if v is not None)])
 
 
 def _device(precision: str) -> str:
-    kernels = "fleetx kernels" if native.available() else "plain Paddle ops"
+    kernels = "fleetx kernels" if native.available() else "stock Paddle ops"
     if on_gpu():
         return f"{paddle.device.cuda.get_device_name()}, {precision}, {kernels}"
     return f"CPU, {thread_count()} thread{'s' * (thread_count() > 1)}, {precision}, {kernels}"

@@ -1,0 +1,17 @@
+"""Ways to divide a number of ranks, heads or samples."""
+
+import math
+from collections.abc import Iterator
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, min(math.isqrt(number), 1 << 16) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def factorisations(number: int, factors: int) -> Iterator[tuple[int, ...]]:
+    if factors == 1:
+        yield (number,)
+        return
+    for first in divisors(number):
+        yield from ((first, *rest) for rest in factorisations(number // first, factors - 1))

@@ -1,0 +1,1 @@
+"""Labelled texts and instructions: reading, packing, metrics and predictions."""

@@ -1,0 +1,1 @@
+"""From text to token files, and from those to fixed-length samples."""

@@ -1,0 +1,167 @@
+"""A path's tokens as one stream, whether it holds token files or text."""
+
+import hashlib
+import json
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from fractions import Fraction
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetx.common.console import log
+from fleetx.common.errors import InputError
+from fleetx.common.files import blocks_of, cache_folder
+from fleetx.common.locks import locked
+from fleetx.config.data_section import DatasetConfig
+from fleetx.data.pretraining import token_files
+from fleetx.data.pretraining.builtin import builtin_documents
+from fleetx.data.pretraining.preprocess import Counts, preprocess_documents, preprocess_files
+from fleetx.data.pretraining.token_files import IDS_ENDING, INDEX_ENDING, TokenFile, open_token_file
+from fleetx.data.readers.documents import Document, content_suffix, files_in, text_files
+from fleetx.data.tokenizers.base import Tokenizer
+
+BUILTIN = "the built-in corpus"
+_READING = 2  # raise it when the same file would give other tokens
+
+
+class Survey(NamedTuple):
+    fingerprint: str  # of the content, not the names
+    extremes: NDArray[np.int64]  # the lowest and the highest id seen
+
+
+class Corpus:
+    """Token files, end to end."""
+
+    def __init__(self, name: str, files: list[TokenFile]) -> None:
+        self.name, self.files = name, files
+        self._starts = [0, *accumulate(len(file.ids) for file in files)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def read(self, starts: Sequence[int], length: int) -> NDArray[np.int64]:
+        """`length` tokens from each start, as rows. It opens each file once."""
+        rows = np.empty((len(starts), length), np.int64)
+        wanted: dict[int, list[tuple[int, int, NDArray[np.int64]]]] = defaultdict(list)  # by file
+        for row, start in zip(rows, starts, strict=True):
+            first, last = (bisect_right(self._starts, x) - 1 for x in (start, start + length - 1))
+            for number in range(first, last + 1):
+                origin, end = self._starts[number : number + 2]
+                a, b = max(start, origin), min(start + length, end)
+                wanted[number].append((a - origin, b - origin, row[a - start : b - start]))
+        for number, spans in wanted.items():
+            parts = self.files[number].ids.read(span[:2] for span in spans)
+            for (_, _, target), part in zip(spans, parts, strict=True):
+                target[:] = part
+        return rows
+
+    @cached_property
+    def survey(self) -> Survey:
+        """From a sample of each file, so that large files cost no more."""
+        digest, extremes = hashlib.sha256(), []
+        for file in self.files:
+            sample = token_files.spread_sample(file.ids).astype("<i8")
+            digest.update(sample.tobytes())
+            extremes += [sample.min(initial=0), sample.max(initial=0)]
+        return Survey(digest.hexdigest()[:12], np.array([min(extremes), max(extremes)]))
+
+    def split(self, weights: Sequence[float]) -> list[range]:
+        """Divides the tokens at documents' ends, or anywhere if a part would get no document."""
+        exact = [Fraction(str(weight)) for weight in weights]
+        shares = [weight / sum(exact) for weight in exact]
+        lengths = [[len(f.ids)] if f.lengths is None else f.lengths for f in self.files]
+        ends = np.cumsum(np.concatenate([[0], *lengths]), dtype=np.int64)
+        documents = len(ends) - 1
+        # The shards of a format without documents are too coarse to stand in for them.
+        has_documents = all(file.lengths is not None for file in self.files)
+        if has_documents and documents * min(filter(None, shares)) >= 1:
+            bounds = [int(ends[int(share * documents)]) for share in accumulate(shares)]
+        else:
+            bounds = [int(share * len(self)) for share in accumulate(shares)]
+        return [range(start, stop) for start, stop in zip([0, *bounds], bounds, strict=False)]
+
+
+def is_text(location: str | None) -> bool:
+    """Whether the corpus has yet to be tokenized. No location means the built-in corpus."""
+    if location is None:
+        return True
+    path = Path(location).expanduser()
+    return path.exists() and not _token_paths(path)
+
+
+def open_corpus(location: str | None, config: DatasetConfig, tokenizer: Tokenizer | None) -> Corpus:
+    """Only text needs the tokenizer."""
+    if location is not None and (found := _token_paths(Path(location).expanduser())):
+        return Corpus(location, [open_token_file(file, config.dtype) for file in found])
+    files = [] if location is None else text_files(Path(location).expanduser())
+    assert tokenizer, "the caller asks is_text first"
+    if location is None:
+        return Corpus(BUILTIN, [_tokenize_builtin(tokenizer)])
+    return Corpus(location, [_tokenize_files(location, files, config.text_field, tokenizer)])
+
+
+def _token_paths(path: Path) -> list[Path]:
+    if path.is_dir():  # token files win over text, which is most likely their source
+        return [file for file in files_in(path) if token_files.is_token_file(file)]
+    if path.exists() and token_files.is_token_file(path):
+        return [path]
+    if path.exists() and not path.name.endswith(INDEX_ENDING):
+        return []
+    ids = Path(str(path).removesuffix(INDEX_ENDING) + IDS_ENDING)  # a prefix, or the index
+    return [ids] if ids.exists() else []
+
+
+def _tokenize_builtin(tokenizer: Tokenizer) -> TokenFile:
+    documents = builtin_documents()
+    return _cached(
+        BUILTIN,
+        documents,
+        tokenizer,
+        lambda prefix: preprocess_documents(
+            (Document(BUILTIN, [d]) for d in documents), tokenizer, prefix, BUILTIN
+        ),
+    )
+
+
+def _tokenize_files(name: str, files: list[Path], field: str, tokenizer: Tokenizer) -> TokenFile:
+    content = [field, *(content_suffix(file) + _content_hash(file) for file in files)]
+    return _cached(
+        name, content, tokenizer, lambda prefix: preprocess_files(files, field, tokenizer, prefix)
+    )
+
+
+def _cached(
+    name: str, content: list[str], tokenizer: Tokenizer, write: Callable[[Path], Counts]
+) -> TokenFile:
+    key = json.dumps([token_files.FORMAT_VERSION, _READING, tokenizer.checksum, content])
+    prefix = cache_folder("tokens") / hashlib.sha256(key.encode()).hexdigest()[:24]
+    ids = Path(f"{prefix}{IDS_ENDING}")
+    if found := _open_if_whole(ids):
+        return found
+    with locked(Path(f"{prefix}.lock"), f"to tokenize {name}"):
+        if not _open_if_whole(ids):
+            log.info(f"tokenized {name}: {write(prefix)}")
+        return open_token_file(ids)
+
+
+def _open_if_whole(ids: Path) -> TokenFile | None:
+    """A failed read is passed on, since other jobs may be training on the file."""
+    with suppress(InputError, FileNotFoundError):
+        return open_token_file(ids)
+    return None
+
+
+def _content_hash(path: Path) -> str:
+    if not path.is_file():
+        raise InputError(f"{path} can be read only once; turn it into token files with preprocess")
+    digest = hashlib.sha256()
+    for block in blocks_of(path):
+        digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,74 @@
+"""Turns the `Data` section into pretraining samples."""
+
+from fleetx.common.console import log
+from fleetx.common.errors import InputError
+from fleetx.config.data_section import PARTS, SPLITS, DatasetConfig, Split
+from fleetx.config.schema import Config
+from fleetx.data.pretraining.corpus import Corpus, is_text, open_corpus
+from fleetx.data.pretraining.windows import Source, TokenWindows
+from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.distributed.control.agreement import agree_on_files
+from fleetx.distributed.control.plane import ControlPlane
+
+
+def needs_tokenizer(config: Config) -> bool:
+    """Whether any split is text. Token files and a given `vocab_size` need no download."""
+    datasets = (config.data.section(x).dataset for x in SPLITS if config.data.has_part(x))
+    paths = {path for dataset in datasets for path, _ in _weighted_paths(dataset)}
+    return any(map(is_text, paths))
+
+
+def _weighted_paths(dataset: DatasetConfig) -> list[tuple[str | None, float]]:
+    """None is the built-in corpus."""
+    return [(x.path, x.weight) for x in dataset.input_dir] if dataset.input_dir else [(None, 1.0)]
+
+
+class PretrainData:
+    def __init__(self, config: Config, tokenizer: Tokenizer | None, control: ControlPlane) -> None:
+        self._config, self._tokenizer, self._control = config, tokenizer, control
+        self._corpora: dict[tuple[str | None, ...], Corpus] = {}
+
+    def samples(self, split: Split) -> TokenWindows | None:
+        config, dataset = self._config, self._config.data.section(split).dataset
+        if not config.data.has_part(split):
+            return None
+
+        weights = dataset.split_weights
+        length = dataset.max_seq_len or config.model.max_position_embeddings
+        sources = []
+        for path, weight in _weighted_paths(dataset):
+            corpus = self._corpus(path, dataset)
+            part = corpus.split(weights)[PARTS[split]] if weights else range(len(corpus))
+            source = Source(corpus, part, weight)
+            if source.sample_count(length):
+                sources.append(source)
+                continue
+            shortage = (
+                f"the {split} split of {corpus.name} has {len(part):,} tokens, and a sample needs "
+                f"{length + 1:,}"
+            )
+            if getattr(config.data, split) is not None:
+                raise InputError(
+                    f"Data.{split.title()}: {shortage}; add text, or change dataset.split or "
+                    "dataset.max_seq_len"
+                )
+            log.warning(f"{shortage}, so it is left out")
+        if not sources:
+            return None
+        assert config.model.vocab_size
+        seed = config.global_.seed if dataset.shuffle else None
+        return TokenWindows(sources, length, config.model.vocab_size, seed)
+
+    def _corpus(self, path: str | None, dataset: DatasetConfig) -> Corpus:
+        key = (path, dataset.text_field, dataset.dtype)
+        if key not in self._corpora:
+            self._corpora[key] = corpus = open_corpus(path, dataset, self._tokenizer)
+            agree_on_files(self._control, "the token files", [file.path for file in corpus.files])
+        tokenizer = self._tokenizer
+        for file in self._corpora[key].files:
+            if tokenizer and file.tokenizer_fingerprint not in (None, tokenizer.fingerprint):
+                raise InputError(
+                    f"{file.path} was made with the tokenizer {file.tokenizer}, but the model has "
+                    f"{tokenizer.name}; set Model.tokenizer, or preprocess the text again"
+                )
+        return self._corpora[key]

@@ -1,0 +1,89 @@
+"""Pretraining samples: consecutive windows of one or more token streams."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetx.common.errors import InputError
+from fleetx.data.order import Blend, order_key, sample_indices
+from fleetx.data.pretraining.corpus import Corpus
+from fleetx.data.samples import Samples
+
+
+class TokenBatch(NamedTuple):
+    tokens: NDArray[np.int64]  # [batch, length]
+    labels: NDArray[np.int64]  # the tokens that follow; a negative one does not count
+
+
+@dataclass(frozen=True)
+class Source:
+    corpus: Corpus
+    tokens: range  # the part of the corpus that this split has
+    weight: float = 1.0
+
+    def sample_count(self, length: int) -> int:
+        return max(0, len(self.tokens) - 1) // length
+
+
+class TokenWindows(Samples):
+    """Sample i of a source is its tokens from i x length to (i + 1) x length, both included."""
+
+    def __init__(
+        self, sources: list[Source], length: int, vocab_size: int, shuffle_seed: int | None
+    ) -> None:
+        self.sources, self.tokens_per_sample = sources, length
+        self._vocab_size, self._seed = vocab_size, shuffle_seed
+        self._blend = Blend([source.weight for source in sources])
+        for source in sources:  # most wrong files fail here, before any training
+            self._check_ids(source.corpus.survey.extremes, source)
+
+    def __len__(self) -> int:
+        return sum(source.sample_count(self.tokens_per_sample) for source in self.sources)
+
+    def batch(self, positions: range) -> TokenBatch:
+        length = self.tokens_per_sample
+        owners, places = np.array([self._blend.locate(position) for position in positions]).T
+        windows = np.empty((len(positions), length + 1), np.int64)
+        for number in np.unique(owners).tolist():
+            source, rows = self.sources[number], np.flatnonzero(owners == number)
+            key = None if self._seed is None else order_key(self._seed, number)
+            indices = sample_indices(places[rows], source.sample_count(length), key)
+            starts = source.tokens.start + indices * length
+            windows[rows] = source.corpus.read(starts.tolist(), length + 1)
+            self._check_ids(windows[rows], source)
+        return TokenBatch(windows[:, :-1].copy(), windows[:, 1:].copy())
+
+    def shape_of(self, batch: TokenBatch) -> tuple[int, ...]:
+        return batch.tokens.shape
+
+    def identity(self) -> dict[str, Any]:
+        total = sum(source.weight for source in self.sources)
+        return {
+            "content": [
+                f"{len(s.corpus)} tokens #{s.corpus.survey.fingerprint}" for s in self.sources
+            ],
+            "split": [f"tokens {s.tokens.start} to {s.tokens.stop}" for s in self.sources],
+            "weights": [round(source.weight / total, 12) for source in self.sources],
+            "max_seq_len": self.tokens_per_sample,
+            "shuffle": self._seed is not None,
+        }
+
+    def describe(self) -> str:
+        total = sum(source.weight for source in self.sources)
+        names = [
+            source.corpus.name
+            + (f" ({len(source.corpus.files)} files)" if len(source.corpus.files) > 1 else "")
+            + (f" {source.weight / total:.0%}" if len(self.sources) > 1 else "")
+            for source in self.sources
+        ]
+        return f"{len(self):,} samples of {self.tokens_per_sample} from {', '.join(names)}"
+
+    def _check_ids(self, ids: NDArray[Any], source: Source) -> None:
+        outside = ids[(ids < 0) | (ids.astype(np.int64) >= self._vocab_size)]
+        if outside.size:
+            raise InputError(
+                f"{source.corpus.name} holds the token id {outside.max()}, outside the model's "
+                f"vocabulary of {self._vocab_size}; check Model.tokenizer and Model.vocab_size"
+            )

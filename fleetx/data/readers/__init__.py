@@ -1,0 +1,1 @@
+"""Users' files as documents, records and rows, however they were saved."""

@@ -1,0 +1,1 @@
+"""Tokenizers, and how a name or a path leads to one."""

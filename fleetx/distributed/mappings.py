@@ -1,0 +1,162 @@
+"""How activations move between ranks, each move with its counterpart in backward.
+
+Hidden states are [batch, positions, width]. Under context parallelism a rank has one slice of the
+positions. Under sequence parallelism, outside the tensor-parallel regions, it has one consecutive
+part of the micro-batch's tokens, in the shape [batch, positions / mp, width].
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from fleetx.common.errors import InputError
+from fleetx.distributed.collectives import Group
+from fleetx.distributed.mesh import Layout
+from fleetx.distributed.regathering import regathered
+
+Move = Callable[[Tensor], Tensor]
+
+
+class _Moved(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forward: Move, backward: Move) -> Tensor:
+        ctx.move_back = backward
+        # A new view, since Paddle mistakes a returned input for an in-place op.
+        return forward(x.detach()).unsqueeze(0).squeeze(0)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return ctx.move_back(gradient)
+
+
+def with_backward(x: Tensor, forward: Move, backward: Move) -> Tensor:
+    return _Moved.apply(x, forward, backward)
+
+
+def _identity(x: Tensor) -> Tensor:
+    return x
+
+
+def _all_reduce(group: Group, x: Tensor) -> Tensor:
+    return group.all_reduce(x.contiguous())  # in place: partial sums have no other reader
+
+
+def _all_gather_tokens(group: Group, x: Tensor) -> Tensor:
+    return group.all_gather(x).reshape([x.shape[0], -1, x.shape[2]])
+
+
+def _by_rank(group: Group, x: Tensor) -> Tensor:
+    return x.reshape([group.size, x.shape[0], -1, x.shape[2]])
+
+
+def _reduce_scatter_tokens(group: Group, x: Tensor) -> Tensor:
+    return group.reduce_scatter(_by_rank(group, x))
+
+
+def _own_tokens(group: Group, x: Tensor) -> Tensor:
+    return _by_rank(group, x)[group.rank].clone()
+
+
+def copy_to_tensor_parallel(x: Tensor, layout: Layout) -> Tensor:
+    """Gives every tensor-parallel rank the whole input of a column-parallel matmul."""
+    mp = layout.mp
+    if layout.sequence_parallel:
+        return with_backward(
+            x, partial(_all_gather_tokens, mp), partial(_reduce_scatter_tokens, mp)
+        )
+    return x if mp.size == 1 else with_backward(x, _identity, partial(_all_reduce, mp))
+
+
+def tensor_parallel_input(x: Tensor, layout: Layout) -> AbstractContextManager[Tensor]:
+    """Yields the same. Under sequence parallelism backward gathers it again, to save memory."""
+    whole = copy_to_tensor_parallel(x, layout)
+    if not layout.sequence_parallel:
+        return nullcontext(whole)
+    return regathered(whole, partial(_all_gather_tokens, layout.mp, x.detach()))
+
+
+def reduce_from_tensor_parallel(x: Tensor, layout: Layout) -> Tensor:
+    """Adds up the ranks' partial results of a row-parallel matmul."""
+    mp = layout.mp
+    if layout.sequence_parallel:
+        return with_backward(
+            x, partial(_reduce_scatter_tokens, mp), partial(_all_gather_tokens, mp)
+        )
+    return x if mp.size == 1 else with_backward(x, partial(_all_reduce, mp), _identity)
+
+
+def scatter_to_sequence_parallel(x: Tensor, layout: Layout) -> Tensor:
+    """Keeps this rank's tokens of hidden states that all tensor-parallel ranks computed alike."""
+    if not layout.sequence_parallel:
+        return x
+    if x.shape[1] % layout.mp.size:
+        raise InputError(
+            f"Model.sequence_parallel needs mp_degree {layout.mp.size} to divide the "
+            f"{x.shape[1]} positions of a sample"
+        )
+    return with_backward(x, partial(_own_tokens, layout.mp), partial(_all_gather_tokens, layout.mp))
+
+
+def gather_from_sequence_parallel(x: Tensor, layout: Layout) -> Tensor:
+    """Gives all tokens to every tensor-parallel rank, for layers that all of them compute alike."""
+    if not layout.sequence_parallel:
+        return x
+    return with_backward(x, partial(_all_gather_tokens, layout.mp), partial(_own_tokens, layout.mp))
+
+
+def reduce_over_model(x: Tensor, layout: Layout) -> Tensor:
+    """All-reduces over the tensor- and context-parallel ranks.
+
+    The former all compute the same loss from the result. The latter each compute a part of it.
+    """
+    mp, sep = partial(_all_reduce, layout.mp), partial(_all_reduce, layout.sep)
+    x = x if layout.mp.size == 1 else with_backward(x, mp, _identity)
+    return x if layout.sep.size == 1 else with_backward(x, sep, sep)
+
+
+def stack_ranks(x: Tensor, group: Group) -> Tensor:
+    """All-gathers along a new first axis, for a computation that all ranks then repeat alike."""
+    if group.size == 1:
+        return x.unsqueeze(0)
+    return with_backward(x, group.all_gather, lambda gradient: gradient[group.rank].clone())
+
+
+def context_parallel_slice(x: NDArray[Any], layout: Layout) -> NDArray[Any]:
+    """This rank's positions of x[batch, positions]."""
+    length = x.shape[1] // layout.sep.size
+    return x[:, layout.sep.rank * length : (layout.sep.rank + 1) * length]
+
+
+def ulysses_scatter_heads(qkv: Tensor, sep: Group) -> Tensor:
+    """[batch, positions / sep, heads, 3, dim] to [batch, positions, heads / sep, 3, dim]."""
+    if sep.size == 1:
+        return qkv
+    batch, length, _, _, dim = qkv.shape
+    by_rank = qkv.reshape([batch, length, sep.size, -1]).transpose([2, 0, 1, 3])
+    received = with_backward(by_rank, sep.all_to_all, sep.all_to_all)
+    return received.transpose([1, 0, 2, 3]).reshape([batch, sep.size * length, -1, 3, dim])
+
+
+def ulysses_gather_heads(x: Tensor, sep: Group) -> Tensor:
+    """[batch, positions, width / sep] to [batch, positions / sep, width]."""
+    if sep.size == 1:
+        return x
+    batch, _, width = x.shape
+    by_rank = x.reshape([batch, sep.size, -1, width]).transpose([1, 0, 2, 3])
+    received = with_backward(by_rank, sep.all_to_all, sep.all_to_all)
+    return received.transpose([1, 2, 0, 3]).flatten(2)
+
+
+def token_places(hidden: Tensor, layout: Layout) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For each token of `hidden`, its row in the whole micro-batch and its place in that row."""
+    batch, length, _ = hidden.shape
+    tokens = np.arange(batch * length).reshape(batch, length)
+    if layout.sequence_parallel:
+        tokens, length = tokens + layout.mp.rank * tokens.size, length * layout.mp.size
+    return tokens // length, tokens % length + layout.sep.rank * length

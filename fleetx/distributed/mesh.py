@@ -1,0 +1,94 @@
+"""The mesh of ranks with its named axes, and the layout: a mesh, and the options of its use."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from fleetx.distributed.collectives import Group
+from fleetx.distributed.control.plane import ControlPlane
+
+# A parameter has a placement on each of these, and gradients are reduced in this order.
+PARAMETER_AXES = {
+    "sharding": "ZeRO rank",
+    "replicas": "replica",
+    "mp": "tensor-parallel rank",
+    "pp": "pipeline stage",
+}
+_ALONE = Group()
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """This rank's group along each axis. The default is one process."""
+
+    world: Group = _ALONE
+    dp: Group = _ALONE  # data parallelism
+    sharding: Group = _ALONE  # data parallelism with ZeRO
+    mp: Group = _ALONE  # tensor parallelism
+    pp: Group = _ALONE  # pipeline parallelism
+    sep: Group = _ALONE  # context parallelism
+    replicas: Group = _ALONE  # dp x sep as one axis: ranks with equal weights and optimizer state
+    pipeline_ends: Group = _ALONE  # the first and the last stage; alone on the other stages
+    hybrid_groups: Any = None  # fleet's HybridCommunicateGroup
+
+    def __getitem__(self, axis: str) -> Group:
+        return getattr(self, axis)
+
+    def holders(self, axis: str) -> Group:
+        """The ranks along an axis that hold a parameter which the axis does not shard."""
+        return self.pipeline_ends if axis == "pp" else self[axis]
+
+    @property
+    def data_ranks(self) -> int:
+        return self.dp.size * self.sharding.size
+
+    @property
+    def data_rank(self) -> int:
+        return self.dp.rank * self.sharding.size + self.sharding.rank
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.pp.rank == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.pp.rank == self.pp.size - 1
+
+
+@dataclass(frozen=True)
+class Layout(Mesh):
+    zero_stage: int = 0  # 0 without ZeRO
+    sequence_parallel: bool = False
+    chunks_per_stage: int = 1  # above 1 in an interleaved pipeline
+    recompute: str | None = None  # the granularity
+    no_recompute_layers: frozenset[int] = frozenset()
+    overlaps_gradients: bool = False  # their reduction starts during backward
+    overlaps_weights: bool = False  # updated rows arrive during the next forward pass
+    fuses_gradients: bool = False  # large gradients share buckets too
+    control: ControlPlane = field(default_factory=ControlPlane)  # among all ranks
+
+    @property
+    def chunk_count(self) -> int:
+        """The number of consecutive parts into which the pipeline cuts the model."""
+        return self.pp.size * self.chunks_per_stage
+
+    @property
+    def own_chunks(self) -> range:
+        return range(self.pp.rank, self.chunk_count, self.pp.size)
+
+    def is_last_chunk(self, chunk: int) -> bool:
+        return chunk == self.chunk_count - 1
+
+    def layers_of(self, chunk: int, layer_count: int) -> range:
+        """Left-over layers go to the first chunks, since the last one also runs the head."""
+        each, extra = divmod(layer_count, self.chunk_count)
+        start = chunk * each + min(chunk, extra)
+        return range(start, start + each + (chunk < extra))
+
+    def recompute_of(self, layer: int) -> str | None:
+        return None if layer in self.no_recompute_layers else self.recompute
+
+    def gather_lists(self, phase: str, own: list[Any]) -> list[Any]:
+        """Joins the data-parallel ranks' lists of JSON values, in the order of those ranks."""
+        reports = self.mp.rank == 0 and self.sep.rank == 0 and self.is_last_stage
+        parts = self.control.all_gather(phase, [self.data_rank, own if reports else []])
+        return [item for _, items in sorted(parts, key=lambda part: part[0]) for item in items]

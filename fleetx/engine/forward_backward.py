@@ -1,0 +1,138 @@
+"""Reads a batch as micro-batches, and runs their forward and backward passes."""
+
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+from paddle import Tensor
+
+from fleetx.common.errors import InputError
+from fleetx.common.heartbeat import heartbeat
+from fleetx.config.batches import batch_sizes
+from fleetx.config.data_section import Split
+from fleetx.config.parallel import passes_to_run
+from fleetx.config.precision import PrecisionPolicy
+from fleetx.data.batching import Share, prefetched, shares_of
+from fleetx.data.samples import Samples
+from fleetx.distributed.pipeline_schedule import PipelineSchedule
+from fleetx.engine.metrics import BatchMetrics
+from fleetx.engine.module import Losses, Module
+from fleetx.ops import amp, randomness
+
+OnPass = Callable[[float], None]  # is told the fraction of this rank's work that is done
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    share: Share
+    data: Any
+    shape: Hashable | None
+
+
+Batches = Generator[tuple[range, list[MicroBatch]], None, None]
+
+
+def read_batches(
+    module: Module, split: Split, samples: Samples, batches: Iterable[range]
+) -> Batches:
+    """Each batch, with this rank's micro-batches of it."""
+    config, layout, size = module.config, module.layout, batch_sizes(module.config, split).micro
+
+    def read(batch: range) -> tuple[range, list[MicroBatch]]:
+        shares = shares_of(batch, size, layout.data_rank, layout.data_ranks)
+        data = [samples.batch(share.samples) for share in shares]
+        data = samples.same_shape(data) if layout.pp.size > 1 else data
+        return batch, list(map(MicroBatch, shares, data, map(samples.shape_of, data)))
+
+    return prefetched(read, batches, config.data.section(split).loader.num_workers)
+
+
+class ForwardBackward:
+    """Runs one micro-batch after the other, in every layout without a pipeline."""
+
+    def __init__(self, module: Module, precision: PrecisionPolicy) -> None:
+        self.module, self.precision = module, precision
+
+    def run(
+        self, batches: Sequence[MicroBatch], scale: Tensor | None, on_pass: OnPass
+    ) -> BatchMetrics:
+        """Accumulates the gradient of `scale` x the summed loss. With None it runs only forward."""
+        metrics = BatchMetrics(self.module.layout)
+        for done, batch in enumerate(batches):
+            with self._forward_of(batch):
+                losses = self._checked(self.module.step(batch.data), "step")
+            if scale is not None:
+                heartbeat.beat()
+                on_pass((done + 1 / 3) / len(batches))
+                _scaled(losses, batch.share, scale).backward()
+            metrics.add(losses, batch.share)
+            on_pass((done + 1) / len(batches))
+        return metrics
+
+    def backward_passes(self, batches: Sequence[MicroBatch]) -> int:
+        return len(batches)
+
+    @contextmanager
+    def _forward_of(self, batch: MicroBatch) -> Iterator[None]:
+        heartbeat.beat()
+        place = randomness.Place(self.module.config.global_.seed, batch.share.samples.start)
+        randomness.seed_paddle(place.seed, place.first_sample)  # for a module's stock dropout
+        with randomness.at(place), amp.autocast(self.precision):
+            yield
+
+    def _checked(self, losses: object, method: str) -> Losses:
+        if not isinstance(losses, Losses):
+            name = f"{type(self.module).__name__}.{method}"
+            raise InputError(f"{name} must return fleetx.Losses, not {type(losses).__name__}")
+        return losses
+
+
+class PipelinedForwardBackward(ForwardBackward):
+    """Leaves the order of the passes to the pipeline schedule."""
+
+    def __init__(self, module: Module, precision: PrecisionPolicy) -> None:
+        super().__init__(module, precision)
+        self._schedule = PipelineSchedule(module.layout)
+
+    def run(
+        self, batches: Sequence[MicroBatch], scale: Tensor | None, on_pass: OnPass
+    ) -> BatchMetrics:
+        layout, groups = self.module.layout, list(self._groups(batches))
+        metrics, ordered = BatchMetrics(layout), [batch for group in groups for batch in group]
+        done = dict.fromkeys(layout.own_chunks, 0)  # each chunk meets the micro-batches in order
+
+        def run_chunk(chunk: int, hidden: Tensor | None) -> Tensor:
+            on_pass(sum(done.values()) / len(done) / len(ordered))
+            batch = ordered[done[chunk]]
+            done[chunk] += 1
+            with self._forward_of(batch):
+                result = self.module.step_chunk(batch.data, chunk, hidden)
+            if not layout.is_last_chunk(chunk):
+                return result
+            metrics.add(losses := self._checked(result, "step_chunk"), batch.share)
+            return losses.total if scale is None else _scaled(losses, batch.share, scale)
+
+        for group in groups:
+            self._schedule.run(run_chunk, len(group), scale is not None, group[0].shape)
+        on_pass(1.0)
+        return metrics
+
+    def backward_passes(self, batches: Sequence[MicroBatch]) -> int:
+        return sum(map(len, self._groups(batches)))
+
+    def _groups(self, batches: Sequence[MicroBatch]) -> Iterator[list[MicroBatch]]:
+        """A schedule takes micro-batches of one size, so a short batch may need several."""
+        layout = self.module.layout
+        for _, same_size in groupby(batches, lambda batch: len(batch.share.samples)):
+            group = list(same_size)
+            filler = replace(group[0], share=replace(group[0].share, counts=False))
+            passes = passes_to_run(len(group), layout.pp.size, layout.chunks_per_stage)
+            yield group + [filler] * (passes - len(group))
+
+
+def _scaled(losses: Losses, share: Share, scale: Tensor) -> Tensor:
+    """What backward starts from. A filler's gradient is zero."""
+    total = losses.total.astype("float32").reshape([]) * scale
+    return total if share.counts else total * 0

@@ -1,0 +1,175 @@
+"""The loss, a module's terms and predictions, and the speed.
+
+Each rank adds up its own as device tensors. Only a report reads them, and so waits for a GPU.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from fleetx.common.errors import InputError
+from fleetx.common.memory import peak_resident_bytes
+from fleetx.config.data_section import Split
+from fleetx.config.precision import PrecisionPolicy
+from fleetx.data.batching import Share
+from fleetx.distributed.device import on_gpu
+from fleetx.distributed.mesh import Layout
+from fleetx.engine.module import Losses, Module
+from fleetx.engine.reporting.records import OWN_FIELDS, Record
+from fleetx.planner.cards import peak_tflops
+
+
+class Metrics:
+    """This rank's terms and predictions, of any number of batches."""
+
+    def __init__(self) -> None:
+        # Of each micro-batch: its first sample, its rows, and whether they count.
+        self._predictions: list[tuple[int, Tensor, Tensor | bool]] = []
+        self._sums: dict[str, Tensor] = {}
+        self._counts: dict[str, Tensor | int] = {}
+
+    def merge(self, other: "Metrics") -> None:
+        self._predictions += other._predictions
+        for name, total in other._sums.items():
+            self._add_term(name, total, other._counts[name])
+
+    def as_json(self) -> dict[str, Any]:
+        """For `reduce_ranks`."""
+        return {
+            "terms": [(name, x.item(), int(self._counts[name])) for name, x in self._sums.items()],
+            "rows": [(first, rows.tolist()) for first, rows, valid in self._predictions if valid],
+        }
+
+    def _add_term(self, name: str, total: Tensor, count: Tensor | int) -> None:
+        self._sums[name] = self._sums[name] + total if name in self._sums else total
+        self._counts[name] = self._counts.get(name, 0) + count
+
+
+class BatchMetrics(Metrics):
+    """Those of one batch, with this rank's part of its summed loss and of its count of targets."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self._layout, self._losses, self._count = layout, [paddle.zeros([])], 0
+
+    def add(self, losses: Losses, share: Share) -> None:
+        if self._layout.mp.rank > 0 or not share.counts:  # tensor-parallel ranks have one loss
+            return
+        self._losses.append(losses.total.detach().astype("float32").reshape([]))
+        self._count += losses.count
+        for name, value in losses.terms.items():
+            if name in OWN_FIELDS:
+                raise InputError(f"a module's term cannot be called {name}, as the engine's is")
+            value = value if isinstance(value, Tensor) else paddle.full([], float(value), "float64")
+            self._add_term(name, value.detach().astype("float64").reshape([]), losses.count)
+        if self._layout.sep.rank == 0 and losses.predictions is not None:
+            self._predictions.append((share.samples.start, losses.predictions.detach(), True))
+
+    def loss_and_count(self) -> Tensor:
+        total = paddle.stack(self._losses).astype("float64").sum(keepdim=True)
+        return paddle.concat([total, paddle.full([1], self._count, "float64")])
+
+    def discard_unless(self, valid: Tensor) -> None:
+        """It does not read the scalar `valid`, since that would make the host wait for a GPU."""
+        self._predictions = [(first, rows, valid) for first, rows, _ in self._predictions]
+        for name, total in self._sums.items():
+            self._sums[name] = paddle.where(valid, total, paddle.zeros_like(total))
+            self._counts[name] = valid.astype("int64") * self._counts[name]
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """Device tensors, equal on all ranks."""
+
+    sums: Tensor  # the summed loss, the count of targets, and 1 if the update was skipped
+    grad_norm: Tensor
+    skipped_in_a_row: Tensor
+    metrics: Metrics  # only this rank's
+
+
+class TrainingMetrics:
+    """Of the steps since the last report."""
+
+    def __init__(
+        self,
+        module: Module,
+        precision: PrecisionPolicy,
+        flops_per_token: float | None,
+        unreported_sums: list[float],
+    ) -> None:
+        self._module, self._flops_per_token = module, flops_per_token
+        card = paddle.device.cuda.get_device_name() if on_gpu() and precision.is_mixed else ""
+        self._peak_tflops = peak_tflops(card)
+        self._reset(unreported_sums)
+
+    def _reset(self, sums: list[float]) -> None:
+        self.sums, self._metrics = paddle.to_tensor(sums, "float64"), Metrics()
+        self._steps, self._tokens, self._started = 0, 0, time.perf_counter()
+
+    def add(self, result: StepResult, tokens: int) -> None:
+        self.sums = self.sums + result.sums
+        self._steps += 1
+        self._tokens += tokens
+        self._metrics.merge(result.metrics)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keeps evaluation and saving out of the speed."""
+        self.sums.tolist()  # waits for the steps that a GPU still has queued
+        start = time.perf_counter()
+        yield
+        self._started += time.perf_counter() - start
+
+    def take_record(self, step: int) -> Record:
+        """All ranks call this."""
+        loss, count, skipped = self.sums.tolist()
+        seconds, layout = time.perf_counter() - self._started, self._module.layout
+        rate = self._tokens / seconds
+        peak = paddle.device.cuda.max_memory_allocated() if on_gpu() else peak_resident_bytes()
+        peak, terms, rows = layout.control.decide(
+            f"the report of step {step}",
+            lambda: self._metrics.as_json() | {"peak": peak},
+            lambda parts: (max(part["peak"] for part in parts), *reduce_ranks(parts)),
+        )
+        record = {
+            "loss": loss / count if count else float("nan"),
+            "found_inf": int(skipped),
+            "tokens_per_s": rate,
+            "ips_total": rate,
+            "ips": rate / layout.data_ranks,
+            "ips_per_device": rate / layout.world.size,
+            "avg_batch_cost": seconds / self._steps,
+            "speed": self._steps / seconds,
+            "memory_gib": peak / 2**30,
+        }
+        if self._flops_per_token:
+            record["tflops"] = rate * self._flops_per_token / layout.world.size / 1e12
+            if self._peak_tflops:
+                record["mfu"] = record["tflops"] / self._peak_tflops
+        record |= terms
+        if rows:
+            record |= module_metrics(self._module, "train", np.array(rows))
+        self._reset([0.0] * 3)
+        return record
+
+
+def reduce_ranks(parts: list[dict[str, Any]]) -> tuple[dict[str, float], list[Any]]:
+    """Over all ranks: each term's mean, and the predictions in the order of the samples."""
+    totals: dict[str, Any] = {}
+    for name, *pair in (term for part in parts for term in part["terms"]):
+        totals[name] = totals.get(name, 0) + np.array(pair)
+    means = {name: float(total / count) for name, (total, count) in totals.items() if count}
+    ordered = sorted((item for part in parts for item in part["rows"]), key=lambda x: x[0])
+    return means, [row for _, rows in ordered for row in rows]
+
+
+def module_metrics(module: Module, split: Split, predictions: np.ndarray) -> dict[str, float]:
+    """As Python's own numbers, which JSON takes."""
+    metrics = module.metrics(split, predictions)
+    return {name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()}

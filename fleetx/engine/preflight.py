@@ -1,0 +1,93 @@
+"""Checks that a model with a spec suits the layout and fits in memory, before it is built."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+import paddle
+
+from fleetx.checkpoint.manager import CheckpointManager
+from fleetx.checkpoint.manifest import DamagedError, read_manifest
+from fleetx.common.console import log
+from fleetx.common.errors import InputError
+from fleetx.common.machine import local_size
+from fleetx.common.memory import in_units
+from fleetx.config import Config
+from fleetx.config.batches import with_batch
+from fleetx.config.layouts import check_layout, micro_sizes
+from fleetx.data.samples import Samples
+from fleetx.distributed.control.plane import ControlPlane
+from fleetx.distributed.device import device_memory, on_gpu
+from fleetx.engine.module import Module
+from fleetx.planner import devices
+from fleetx.planner.candidates import Candidates
+from fleetx.planner.report import duration, peak_in_words
+from fleetx.planner.search import Estimate, estimates
+from fleetx.planner.workload import Workload
+
+_ERROR = 0.15  # by which an estimate may be off
+
+
+@dataclass(frozen=True)
+class Preflight:
+    config: Config  # with `micro_batch_size: auto` resolved
+    flops_per_token: float | None = None
+    estimate: str | None = None  # for the table of settings
+
+
+def preflight(module: Module, samples: Samples) -> Preflight:
+    """All ranks call this, with the training samples."""
+    config, control = module.config, module.layout.control
+    if (spec := module.model_spec(config)) is None:
+        return Preflight(config)
+    check_layout(config, control.size, spec, module.model_axes())
+    work = Workload.of(config, spec, _own_device(control), samples)
+    if config.global_.chooses_micro_batch:
+        longest = replace(work, length=spec.sample_length(config.data.train.dataset.max_seq_len))
+        size = control.on_first(
+            "the choice of the micro-batch", partial(_largest_micro_batch, longest)
+        )
+        work = replace(work, config=with_batch(config, work.batch, size))
+    (estimate,) = estimates(work, Candidates.of([work.configured]))
+    shortage = (
+        f"training takes about {peak_in_words(estimate)}, and a device has room for "
+        f"{in_units(work.device.memory)}; `fleetx plan` lists the layouts and micro-batches "
+        "that fit"
+    )
+    if _least_peak(estimate, work.device) > work.device.memory:
+        raise InputError(shortage)
+    if estimate.peak > work.device.memory:
+        log.warning(shortage)
+    summary = f"{duration(estimate.seconds)} per step, {peak_in_words(estimate)}"
+    return Preflight(work.config, spec.flops_per_token(work.span), summary)
+
+
+def _own_device(control: ControlPlane) -> devices.Device:
+    memory = device_memory(control)
+    if on_gpu():
+        return devices.card(paddle.device.cuda.get_device_name(), memory, local_size())
+    return replace(devices.cpu(local_size()), memory=memory)
+
+
+def _least_peak(estimate: Estimate, device: devices.Device) -> float:
+    """No GPU has checked the estimates, so only a clear excess refuses a run there."""
+    state = sum(estimate.memory[part] for part in ("weights", "gradients", "optimizer"))
+    return max(state, estimate.peak * (0.5 if device.is_gpu else 1 - _ERROR))
+
+
+def _largest_micro_batch(work: Workload) -> int:
+    """A resumed run keeps its size while that fits, since another would change its last digits."""
+    candidate = work.configured
+    sizes = micro_sizes(work.config, candidate.degrees)
+    options = estimates(work, Candidates.of(replace(candidate, micro=size) for size in sizes))
+    room = work.device.memory * (1 - _ERROR)
+    fitting = [option.candidate.micro for option in options if option.peak <= room] or sizes[:1]
+    stored = _stored_micro_batch(work.config)
+    return stored if stored in fitting else max(fitting)
+
+
+def _stored_micro_batch(config: Config) -> int | None:
+    for path in reversed(CheckpointManager.of_output(config.output_folder).paths().values()):
+        with suppress(DamagedError):
+            return read_manifest(path).setting("Global.micro_batch_size")
+    return None

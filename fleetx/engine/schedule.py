@@ -1,0 +1,133 @@
+"""The training schedule: where a run starts and ends, and when it reports, validates and saves."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from fleetx.checkpoint.manager import CheckpointManager
+from fleetx.common.console import log
+from fleetx.common.errors import InputError
+from fleetx.config.batches import batch_sizes
+from fleetx.config.data_section import PARTS, Split
+from fleetx.data.batching import Timeline
+from fleetx.data.samples import Samples, data_identities
+from fleetx.distributed.control.agreement import agree
+from fleetx.engine.forward_backward import Batches, read_batches
+from fleetx.engine.module import Module
+from fleetx.engine.output import refuse_foreign
+from fleetx.engine.resume import RunState, find_resume_point
+from fleetx.optim.optimizer import rule_of
+
+
+def read_data(module: Module) -> dict[Split, Samples]:
+    """The splits that the run uses."""
+    engine = module.config.engine
+    limits: dict[Split, int] = {
+        "train": -1,
+        "eval": engine.eval_iters if engine.eval_freq and engine.eval_freq > 0 else 0,
+        "test": engine.test_iters,
+    }
+    built = {split: module.build_data(split) for split, limit in limits.items() if limit}
+    data = {split: samples for split, samples in built.items() if samples}
+    agree(module.layout.control, "the data", data_identities(data))
+    if "train" not in data:
+        raise InputError(f"{module.config.model.module} has no training samples")
+    return data
+
+
+class TrainingSchedule:
+    """Making one finds the checkpoint to resume and checks it. It writes nothing."""
+
+    def __init__(self, module: Module, data: dict[Split, Samples]) -> None:
+        self._module, self._config, self.data = module, module.config, data
+        engine, control = module.config.engine, module.layout.control
+        self.timeline = self._make_timeline()
+        self._warn_of_an_ignored_split()
+
+        identity = json.loads(json.dumps(self._identity(module)))  # as it will be stored
+        agree(control, "the model", identity | {"Model.pretrained": None})
+        self.checkpoints = CheckpointManager.of_output(module.config.output_folder)
+        self.resumed = find_resume_point(engine.save_load, self.checkpoints, identity, control)
+        self.start = RunState(identity=identity)
+        if self.resumed:
+            self.start = RunState.of(self.resumed)
+        self.saved_steps: list[int] = control.on_first("the list of checkpoints", self._saved_steps)
+        if self.start.best and self.start.best.step not in self.saved_steps:
+            self.start.best = None  # it lies in another run's folder
+        self.start.owes_validation &= "eval" in self.data
+        left, limit = self.timeline.steps_left(self.start.samples), engine.max_steps
+        ends = [] if left is None else [self.start.step + left]
+        self.last_step = min(ends + ([] if limit is None or limit < 0 else [limit]), default=None)
+
+    def training_batches(self) -> Batches:
+        def ranges() -> Iterator[range]:
+            batch = self.timeline.batch_at(self.start.samples)
+            while True:
+                yield batch
+                batch = self.timeline.batch_at(batch.stop)
+
+        steps = None if self.last_step is None else max(0, self.last_step - self.start.step)
+        return read_batches(self._module, "train", self.data["train"], islice(ranges(), steps))
+
+    def reports_at(self, state: RunState) -> bool:
+        return state.step == self.last_step or _due(state.step, self._config.engine.logging_freq)
+
+    def validates_at(self, state: RunState) -> bool:
+        engine = self._config.engine
+        count = self._ended_epoch(state) if engine.run_mode == "epoch" else state.step
+        is_due = state.step == self.last_step or _due(count, engine.eval_freq)
+        return is_due and "eval" in self.data
+
+    def saves_at(self, state: RunState) -> bool:
+        rule = self._config.engine.save_load
+        return _due(state.step, rule.save_steps) or _due(self._ended_epoch(state), rule.save_epoch)
+
+    def _saved_steps(self) -> list[int]:
+        """Up to the start. Later ones are damaged."""
+        refuse_foreign(self.checkpoints.obstacles(self.start.step))
+        return [step for step in self.checkpoints.paths() if step <= self.start.step]
+
+    def _ended_epoch(self, state: RunState) -> int | None:
+        epochs, into_epoch = divmod(state.samples, self.timeline.epoch_size)
+        return epochs if self._config.engine.run_mode == "epoch" and not into_epoch else None
+
+    def _make_timeline(self) -> Timeline:
+        config = self._config
+        count, size = len(self.data["train"]), batch_sizes(config, "train").whole
+        if config.engine.run_mode == "step":
+            return Timeline(count, size)
+        drop_last = config.data.train.sampler.drop_last
+        if drop_last and count < size:
+            raise InputError(
+                f"Data.Train.sampler.drop_last leaves no batch of {size} among {count} samples"
+            )
+        return Timeline(count, size, config.engine.num_train_epochs, drop_last)
+
+    def _warn_of_an_ignored_split(self) -> None:
+        data, count = self._config.data, len(self.data["train"])
+        weights = data.train.dataset.split_weights
+        if not weights or self._module.follows_split or self._module.layout.world.rank:
+            return
+        for split, samples in self.data.items():
+            is_part = split != "train" and getattr(data, split) is None
+            if is_part and len(samples) == count and weights[PARTS[split]] != weights[0]:
+                log.warning(
+                    f"the {split} data has as many samples as the training data, in spite of "
+                    "dataset.split; build_data must take config.data.part(split, count) of its rows"
+                )
+
+    def _identity(self, module: Module) -> dict[str, Any]:
+        data = self.data["train"].identity()
+        return {
+            "Model.module": self._config.model.module,
+            "Model.pretrained": self._config.model.pretrained,
+            **module.identity(),
+            **{f"training data, {key}": value for key, value in data.items()},
+            "Global.seed": self._config.global_.seed,
+            "optimizer state": list(rule_of(self._config.optimizer).state_names),
+        }
+
+
+def _due(count: int | None, every: int | None) -> bool:
+    return count is not None and every is not None and every > 0 and count % every == 0

@@ -1,0 +1,35 @@
+"""Beam search, by the rules that transformers follows with `early_stopping=False`."""
+
+import numpy as np
+
+from fleetx.config.schema import GenerationConfig
+from fleetx.inference.search import Hypothesis, Logits, Search, log_softmax
+
+
+class BeamSearch(Search):
+    def __init__(self, prompt: list[int], limit: int, end: int, config: GenerationConfig) -> None:
+        super().__init__(prompt, limit, end, config)
+        self.width = config.num_beams or 1
+
+    def extend(self, logits: Logits) -> None:
+        # Each beam can end in one way, so twice the width always leaves enough that go on.
+        ranked = self._best_extensions(logits, 2 * self.width)
+        self.finished += filter(self.is_over, ranked[: self.width])
+        self.finished = sorted(self.finished, key=self.score, reverse=True)[: self.width]
+        self.live = [hypothesis for hypothesis in ranked if not self.is_over(hypothesis)]
+        del self.live[self.width :]
+        is_full = self.live and len(self.finished) == self.width
+        if is_full and self.score(self.live[0]) <= self.score(self.finished[-1]):
+            self.live = []
+
+    def results(self) -> list[Hypothesis]:
+        return self.finished[: self.config.num_return_sequences]
+
+    def _best_extensions(self, logits: Logits, count: int) -> list[Hypothesis]:
+        extensions = []
+        for hypothesis in self.live:
+            values = self.penalised(log_softmax(logits[hypothesis.row]), hypothesis)
+            best = np.argpartition(-values, min(count, len(values)) - 1)[:count]
+            allowed = np.sort(best[values[best] > -np.inf]).tolist()
+            extensions += [hypothesis.extended(token, float(values[token])) for token in allowed]
+        return sorted(extensions, key=lambda hypothesis: -hypothesis.log_probability)[:count]

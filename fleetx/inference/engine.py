@@ -1,0 +1,107 @@
+"""The inference engine: a transformer with stored weights, which scores and decodes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from fleetx import ops
+from fleetx.checkpoint.loading import load_shards
+from fleetx.common.console import log
+from fleetx.common.heartbeat import heartbeat
+from fleetx.config import Config
+from fleetx.config.precision import PrecisionPolicy
+from fleetx.data.batching import padded
+from fleetx.data.evaluation_sets import Passage
+from fleetx.distributed.device import on_gpu
+from fleetx.distributed.mesh import Layout
+from fleetx.distributed.parameters.weights import collect_weights
+from fleetx.inference.kv_cache import KVCache
+from fleetx.inference.search import Logits
+from fleetx.models.setup import ModelSetup, set_up_trained
+from fleetx.models.transformer import Transformer
+from fleetx.nn.layer import all_replayable
+from fleetx.nn.quantization import round_weights
+from fleetx.ops import amp
+
+
+def load_transformer(setup: ModelSetup, layout: Layout) -> Transformer:
+    """In float32 and in evaluation mode."""
+    assert setup.pretrained
+    model = setup.build(layout)
+    targets = [(weight.shard, weight.values) for weight in collect_weights(model, layout)]
+    load_shards(setup.pretrained.weights, targets)
+    model.eval()
+    return model
+
+
+class InferenceEngine:
+    """It builds the model on first use, so that bad input is found before that."""
+
+    def __init__(self, config: Config, layout: Layout) -> None:
+        self._layout, self._setup = layout, set_up_trained(config, layout.control, classifier=False)
+        self._setup.require_room_for_weights(layout)
+        self._precision = PrecisionPolicy.of(config.engine.mix_precision, on_gpu())
+        assert self._setup.tokenizer
+        self.tokenizer = self._setup.tokenizer
+        self.positions = self._setup.spec.max_position_embeddings
+
+    @cached_property
+    def model(self) -> Transformer:
+        rows = self._setup.describe()
+        shown = "; ".join(rows[name] for name in ("model", "quantization") if name in rows)
+        log.info(f"loading {rows['weights']}: {shown}")
+        model = load_transformer(self._setup, self._layout)
+        round_weights(model)
+        amp.cast_weights(model, self._precision)
+        return model
+
+    def score(self, passages: Sequence[Passage]) -> list[tuple[float, bool]]:
+        """For each, its targets' summed log-probability, and whether all were the likeliest."""
+        inputs = padded([passage.tokens[:-1] for passage in passages])
+        labels = np.concatenate([tokens[-n:] for tokens, n in passages], dtype=np.int64)
+        stops = [row * inputs.shape[1] + len(p.tokens) - 1 for row, p in enumerate(passages)]
+        places = [
+            np.arange(stop - p.targets, stop) for stop, p in zip(stops, passages, strict=True)
+        ]
+        with self._running() as model:
+            hidden = model.forward_at(inputs, np.concatenate(places))
+            scores, likeliest = model.scores(hidden, labels)
+        ends = np.cumsum([passage.targets for passage in passages])[:-1]
+        pairs = zip(np.split(scores, ends), np.split(likeliest == labels, ends), strict=True)
+        return [(float(own.sum()), bool(hits.all())) for own, hits in pairs]
+
+    def start(self, prompts: list[list[int]], further_tokens: int) -> Logits:
+        """The prefill."""
+        inputs, lengths = padded(prompts), [len(prompt) for prompt in prompts]
+        self._cache = cache = KVCache(lengths, further_tokens)
+        last = np.arange(len(prompts)) * inputs.shape[1] + lengths - 1
+        with self._running() as model:
+            hidden, self._replay = model.forward_at(inputs, last, cache), None
+            if all_replayable(model.blocks):
+                steady = [*model.parameters(), *cache.stores.values()]
+                self._replay = ops.Replay(partial(model.blocks.forward, context=cache), steady)
+            return self._logits(hidden)
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Logits:
+        """One decoding step."""
+        (cache := self._cache).extend(parents)
+        with self._running() as model:
+            hidden = model.embed(np.array(tokens)[:, None], cache)
+            if self._replay:
+                return self._logits(self._replay(hidden, *cache.replay_inputs()).squeeze(1))
+            return self._logits(model.blocks(hidden, context=cache).squeeze(1))
+
+    def _logits(self, hidden: Tensor) -> Logits:
+        # Some models have rows for ids that the tokenizer lacks.
+        return self.model.logits(hidden)[:, : self.tokenizer.vocab_size]
+
+    @contextmanager
+    def _running(self) -> Iterator[Transformer]:
+        model = self.model
+        heartbeat.beat()
+        with paddle.no_grad(), amp.autocast(self._precision):
+            yield model

@@ -1,0 +1,51 @@
+"""Greedy decoding, and sampling with temperature, top-k and top-p."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetx.common.hashing import mix
+from fleetx.config.schema import GenerationConfig
+from fleetx.inference.search import Hypothesis, Logits, Search, log_softmax
+
+
+class Sampling(Search):
+    def __init__(
+        self, prompt: list[int], limit: int, end: int, config: GenerationConfig, key: int
+    ) -> None:
+        """Every draw is a hash of `key`, so it does not depend on the batch or the rank."""
+        super().__init__(prompt, limit, end, config)
+        self.width = config.num_return_sequences
+        self.live = [Hypothesis([], number=number) for number in range(self.width)]
+        self._keys = mix(np.array([key], np.uint64), np.arange(self.width))
+
+    def extend(self, logits: Logits) -> None:
+        longer = []
+        for hypothesis in self.live:
+            own = logits[hypothesis.row]
+            token = self._choose(self.penalised(own, hypothesis), hypothesis)
+            longer.append(hypothesis.extended(token, float(log_softmax(own)[token])))
+        self.finished += filter(self.is_over, longer)
+        self.live = [hypothesis for hypothesis in longer if not self.is_over(hypothesis)]
+
+    def results(self) -> list[Hypothesis]:
+        return sorted([*self.finished, *self.live], key=lambda hypothesis: hypothesis.number)
+
+    def _choose(self, logits: Logits, hypothesis: Hypothesis) -> int:
+        if self.config.decode_strategy == "greedy_search" or self.config.temperature == 0:
+            return int(logits.argmax())
+        (bits,) = mix(self._keys[[hypothesis.number]], np.array([len(hypothesis.tokens)]))
+        uniform = (int(bits) >> 11) / 2**53
+        bounds = sampling_weights(logits, self.config).cumsum()
+        return int(bounds.searchsorted(uniform * bounds[-1], side="right"))
+
+
+def sampling_weights(logits: Logits, config: GenerationConfig) -> NDArray[np.float64]:
+    """Proportional to the probabilities. Tokens that tie at a cut all stay."""
+    weights = np.exp((logits - logits.max()).astype(np.float64) / config.temperature)
+    if 0 < config.top_k < len(weights):
+        weights[logits < np.partition(logits, -config.top_k)[-config.top_k]] = 0
+    if config.top_p < 1:
+        falling = np.sort(weights[weights > 0])[::-1]
+        totals = falling.cumsum()
+        weights[weights < falling[totals.searchsorted(config.top_p * totals[-1])]] = 0
+    return weights

@@ -1,1 +1,0 @@
-"""GPT-2. Tensors are named as in PaddleFleetX. `sizes` loads without Paddle."""

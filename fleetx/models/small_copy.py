@@ -1,0 +1,51 @@
+"""For `verify`: a small transformer with made-up data and weights, so that it needs no files."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fleetx.checkpoint.formats import native
+from fleetx.checkpoint.source import Pretrained
+from fleetx.config import Config
+from fleetx.config.parallel import Degrees
+from fleetx.config.transformer import transformer_spec
+from fleetx.data.made_up import with_made_up_data
+from fleetx.data.tokenizers.library import ByteTokenizer
+from fleetx.distributed.parameters.initialization import normal_values
+from fleetx.distributed.parameters.shard import Shard
+from fleetx.spec.transformer import TransformerSpec
+
+
+def small_transformer(config: Config, folder: Path) -> Config:
+    tokenizer, spec = ByteTokenizer(), transformer_spec(config).shrunk(Degrees.of(config).chunks)
+    spec = replace(spec, vocab_size=tokenizer.vocab_size)
+    keys: dict[str, object] = {f"Model.{key}": size for key, size in spec.size_keys().items()}
+    keys["Model.tokenizer"] = tokenizer.name
+    keys["Model.vocab_size_divisible_unit"] = spec.vocab_size_divisible_unit
+    if spec.lora:
+        keys["Model.lora.rank"] = spec.lora.rank
+    if quantization := config.quantization:
+        skipped = list(quantization.skip_tensor_map.values())
+        keys["Compress.Quantization"] = quantization.replace(
+            # With fewer bits, a sum that differs in its last digit may round to another level.
+            activation_bits=16,
+            skip_tensor_map={"block_0": skipped[0]} if skipped else {},
+        )
+    if config.model.pretrained:
+        base = replace(spec, num_classes=None, lora=None)
+        native.write(folder / "pretrained", Pretrained(_RandomWeights(base), base), tokenizer)
+        keys["Model.pretrained"] = str(folder / "pretrained")
+    return with_made_up_data(config.updated(keys), folder / "data")
+
+
+class _RandomWeights:
+    location = "random weights"
+
+    def __init__(self, spec: TransformerSpec) -> None:
+        self.shapes, self._tensors = spec.shapes(), spec.tensors()
+
+    def read(self, shard: Shard) -> np.ndarray:
+        if (tensor := self._tensors[shard.name]).std:
+            return normal_values(shard, 0, tensor.std)
+        return np.full(shard.shape, tensor.role == "norm", np.float32)

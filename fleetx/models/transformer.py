@@ -1,0 +1,121 @@
+"""The transformer. This one definition trains in every layout, decodes, and is exported."""
+
+import numpy as np
+from paddle import Tensor
+
+from fleetx.distributed.mesh import Layout
+from fleetx.nn import MLP, Blocks, Embedding, LayerNorm, Residual, SelfAttention
+from fleetx.nn.classifier import ClassifierHead
+from fleetx.nn.context import WHOLE_ROWS, Context
+from fleetx.nn.embedding import VocabParallelEmbedding
+from fleetx.nn.layer import Layer, mark_sequence_parallel, rows_at
+from fleetx.nn.norm import PreNorm
+from fleetx.spec.transformer import BLOCKS, EMBEDDINGS, TransformerSpec
+
+
+class Block(Layer):
+    def __init__(
+        self, spec: TransformerSpec, index: int, layout: Layout, fuses_qkv: bool, flash: bool
+    ) -> None:
+        super().__init__()
+        tensors, dropout = spec.block_tensors(index), spec.hidden_dropout_prob
+        self.norm1 = PreNorm(tensors["norm1"], layout)
+        self.attention = SelfAttention(
+            tensors["qkv_proj"],
+            tensors["out_proj"],
+            layout,
+            dropout=spec.attention_probs_dropout_prob,
+            fuses_qkv=fuses_qkv,
+            flash=flash,
+            recompute=layout.recompute_of(index),
+        )
+        self.add_attention = Residual(f"{BLOCKS}.{index}.dropout1", dropout, layout)
+        self.norm2 = PreNorm(tensors["norm2"], layout)
+        self.mlp = MLP(tensors["linear1"], tensors["linear2"], layout)
+        self.add_mlp = Residual(f"{BLOCKS}.{index}.dropout2", dropout, layout)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:  # [batch, length, width]
+        x = self.add_attention(x, self.attention(self.norm1(x), context), context)
+        return self.add_mlp(x, self.mlp(self.norm2(x)), context)
+
+    def forward_at(self, x: Tensor, context: Context, places: np.ndarray) -> Tensor:
+        """For inference: [places, width] of the result. The other tokens skip the MLP."""
+        x = self.add_attention(x, self.attention(self.norm1(x), context))
+        x = rows_at(x, places)[None]
+        return self.add_mlp(x, self.mlp(self.norm2(x)))[0]
+
+    def is_replayable(self) -> bool:
+        return True
+
+
+class Transformer(Layer):
+    """The whole model, or the layers of one pipeline stage."""
+
+    def __init__(
+        self, spec: TransformerSpec, layout: Layout, fuses_qkv: bool = True, flash: bool = True
+    ) -> None:
+        super().__init__()
+        self.spec, self.layout = spec, layout
+        first, last = spec.embedding_tensors(), spec.head_tensors()
+        if layout.is_first_stage or (layout.is_last_stage and first["words"].tied):
+            self.words = VocabParallelEmbedding(first["words"], layout)
+        if layout.is_first_stage:
+            self.positions = Embedding(first["positions"], layout)
+            self.dropout = Residual(f"{EMBEDDINGS}.dropout", spec.hidden_dropout_prob, layout)
+            mark_sequence_parallel(self.positions, layout)
+        self.blocks = Blocks(
+            spec.num_layers,
+            lambda index: Block(spec, index, layout, fuses_qkv, flash),
+            layout,
+            spec.recomputes_attention,
+        )
+        if layout.is_last_stage:
+            self.norm = LayerNorm(last["norm"], layout)
+            mark_sequence_parallel(self.norm, layout)
+            if "score" in last:
+                self.score = ClassifierHead(last["score"], layout)
+
+    def forward(
+        self,
+        tokens: np.ndarray,
+        context: Context = WHOLE_ROWS,
+        chunk: int = 0,
+        hidden: Tensor | None = None,
+    ) -> Tensor:
+        """The hidden states after one pipeline chunk. The first embeds `tokens[batch, length]`."""
+        return self.blocks(self.embed(tokens, context) if chunk == 0 else hidden, chunk, context)
+
+    def forward_at(
+        self, tokens: np.ndarray, places: np.ndarray, context: Context = WHOLE_ROWS
+    ) -> Tensor:
+        """For inference: the last hidden states of only these tokens, as [places, width]."""
+        hidden, (*earlier, last) = self.embed(tokens, context), self.blocks.chunks[0]
+        for block in earlier:
+            hidden = block(hidden, context)
+        return last.forward_at(hidden, context, places)
+
+    def embed(self, tokens: np.ndarray, context: Context = WHOLE_ROWS) -> Tensor:
+        hidden = self.words(tokens)
+        hidden = hidden + self.positions(context.positions(hidden, self.layout))
+        return self.dropout(None, hidden, context)
+
+    def cross_entropy(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
+        """Summed over the labels that are not negative."""
+        return self.words.cross_entropy(self.norm(hidden), labels)
+
+    def classify(self, hidden: Tensor, places: np.ndarray) -> Tensor:
+        """From the tokens at these places of a packed row to [places, classes]."""
+        return self.score(self.norm(hidden), places)
+
+    def own_logits(self, hidden: Tensor) -> Tensor:
+        """From [rows, width] to this rank's part of the logits, of tokens or of classes."""
+        return (self.score if self.spec.num_classes else self.words).own_logits(self.norm(hidden))
+
+    def logits(self, hidden: Tensor) -> np.ndarray:
+        """From [rows, width] to [rows, tokens], on every rank."""
+        parts = self.layout.mp.all_gather(self.own_logits(hidden)).numpy()
+        return parts.swapaxes(0, 1).reshape(hidden.shape[0], -1)[:, : self.spec.vocab_size]
+
+    def scores(self, hidden: Tensor, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each row of [rows, width], its label's log-probability and the likeliest token."""
+        return self.words.scores(self.norm(hidden), labels)

@@ -1,0 +1,83 @@
+"""What the modules that train the built-in transformer share."""
+
+from pathlib import Path
+from typing import Any
+
+from paddle import Tensor
+
+from fleetx.checkpoint import adapters
+from fleetx.checkpoint.source import TensorSource
+from fleetx.config.fields import Section
+from fleetx.config.schema import Config
+from fleetx.config.transformer import transformer_spec
+from fleetx.distributed.control.plane import ControlPlane
+from fleetx.distributed.mesh import Layout
+from fleetx.engine.module import Losses, Module
+from fleetx.models.setup import ModelSetup, set_up
+from fleetx.models.small_copy import small_transformer
+from fleetx.models.transformer import Transformer
+from fleetx.nn.quantization import update_scales
+from fleetx.spec.transformer import TransformerSpec
+
+
+class TransformerModule(Module):
+    splits_model = True
+    follows_split = True
+
+    def __init__(self, setup: ModelSetup, layout: Layout) -> None:
+        super().__init__(setup.config, layout)
+        self.setup = setup
+        self._base_note: dict[str, bytes] = {}  # made now, so that no save has to read the base
+        self._base_fingerprint: str | None = None
+        if self.config.model.lora and (base := setup.pretrained):
+            self._base_fingerprint = adapters.fingerprint(base)
+            folder = self.config.output_folder
+            self._base_note = adapters.base_note(base, self._base_fingerprint, folder)
+
+    @classmethod
+    def model_spec(cls, config: Config) -> TransformerSpec:
+        return transformer_spec(config)
+
+    @classmethod
+    def with_model_sizes(cls, config: Config) -> Config:
+        return set_up(config, ControlPlane(), needs_tokenizer=False).config
+
+    @classmethod
+    def small_copy(cls, config: Config, folder: Path) -> Config:
+        return small_transformer(config, folder)
+
+    def build_model(self) -> Transformer:
+        return self.setup.build(self.layout)
+
+    def step(self, batch: Any) -> Losses:
+        return self.step_chunk(batch, 0, None)  # without a pipeline there is one chunk
+
+    def after_update(self, applied: Tensor) -> None:
+        if self.config.quantization:
+            update_scales(self.model, self.layout, applied)
+
+    def identity(self) -> dict[str, Any]:
+        model = self.config.model
+        keys = self.setup.spec.size_keys() | {
+            "num_classes": model.num_classes,
+            "labels": model.labels,
+        }
+        return {f"Model.{key}": value for key, value in keys.items()} | {
+            "Model.lora": _without_defaults(model.lora),
+            "frozen weights": self._base_fingerprint,
+            "Compress.Quantization": _without_defaults(self.config.quantization),
+        }
+
+    def describe(self) -> dict[str, str]:
+        return self.setup.describe()
+
+    def initial_weights(self) -> TensorSource | None:
+        return self.setup.initial_weights()
+
+    def assets(self) -> dict[str, bytes]:
+        return (self.setup.tokenizer.files() if self.setup.tokenizer else {}) | self._base_note
+
+
+def _without_defaults(section: Section | None) -> dict[str, Any] | None:
+    """So that a key which a later release adds does not make an old run a different one."""
+    return None if section is None else section.model_dump(exclude_defaults=True)

@@ -1,0 +1,41 @@
+"""Layers that hold only this rank's shard. On one process they are ordinary layers.
+
+The names in `__all__` are public. docs/modules.md shows how to build a model from them.
+"""
+
+from fleetx.distributed.mappings import gather_from_sequence_parallel, scatter_to_sequence_parallel
+from fleetx.distributed.mesh import Layout
+from fleetx.nn.attention import SelfAttention
+from fleetx.nn.blocks import Blocks
+from fleetx.nn.dropout import Dropout, Residual
+from fleetx.nn.embedding import Embedding, VocabParallelEmbedding
+from fleetx.nn.linear import (
+    ColumnParallelLinear,
+    Linear,
+    MergedColumnParallelLinear,
+    RowParallelLinear,
+)
+from fleetx.nn.mlp import MLP
+from fleetx.nn.norm import LayerNorm
+from fleetx.spec.model import ModelSpec
+from fleetx.spec.tensor import TensorSpec
+
+__all__ = [
+    "MLP",
+    "Blocks",
+    "ColumnParallelLinear",
+    "Dropout",
+    "Embedding",
+    "LayerNorm",
+    "Layout",
+    "Linear",
+    "MergedColumnParallelLinear",
+    "ModelSpec",
+    "Residual",
+    "RowParallelLinear",
+    "SelfAttention",
+    "TensorSpec",
+    "VocabParallelEmbedding",
+    "gather_from_sequence_parallel",
+    "scatter_to_sequence_parallel",
+]

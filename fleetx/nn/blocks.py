@@ -1,0 +1,78 @@
+"""A stack of blocks, of which each pipeline stage builds and runs its own."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+
+from paddle import Tensor, nn
+
+from fleetx import ops
+from fleetx.common.errors import InputError
+from fleetx.distributed.mesh import Layout
+from fleetx.nn.context import WHOLE_ROWS, Context
+from fleetx.nn.layer import Layer, all_replayable, mark_sequence_parallel
+from fleetx.nn.recompute import recomputed
+from fleetx.ops import randomness
+
+
+class Blocks(Layer):
+    """`build(index)` makes one block, which is then called as `block(x, context)`.
+
+    Its input and output are [batch, positions, width]. Under sequence parallelism they hold only
+    this rank's tokens.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        build: Callable[[int], nn.Layer],
+        layout: Layout,
+        recomputes_attention: bool = False,
+    ) -> None:
+        """With `recomputes_attention`, the blocks see to all recompute but `full` themselves."""
+        if count < layout.chunk_count > 1:
+            raise InputError(
+                f"the pipeline has {layout.chunk_count} chunks, but the model only {count} blocks; "
+                "lower Distributed.pp_degree or Model.virtual_pp_degree"
+            )
+        super().__init__()
+        self.layout, seed = layout, randomness.paddle_seed()
+        self.chunks: dict[int, list[nn.Layer]] = {chunk: [] for chunk in layout.own_chunks}
+        self._recomputed: set[nn.Layer] = set()
+        for chunk, blocks in self.chunks.items():
+            for index in layout.layers_of(chunk, count):
+                # Stock layers' initial values must not depend on what else this stage has built.
+                randomness.seed_paddle(seed, index)
+                blocks.append(block := self.add_sublayer(str(index), build(index)))
+                granularity = layout.recompute_of(index)
+                if granularity == "full" or (granularity and not recomputes_attention):
+                    self._recomputed.add(block)
+        randomness.seed_paddle(seed, count)
+        mark_sequence_parallel(self, layout)
+
+    def forward(self, x: Tensor, chunk: int = 0, context: Context = WHOLE_ROWS) -> Tensor:
+        """Runs one chunk. Without a pipeline, chunk 0 has all blocks."""
+        if self.training and context.replay_inputs() == () and self._training_replay:
+            return self._training_replay(x)
+        return self._run(x, chunk, context)
+
+    def is_replayable(self) -> bool:
+        return True
+
+    def _run(self, x: Tensor, chunk: int = 0, context: Context = WHOLE_ROWS) -> Tensor:
+        for block in self.chunks[chunk]:
+            if block in self._recomputed:
+                x = recomputed(partial(_call, block, context), x)
+            else:
+                x = block(x, context)
+        return x
+
+    @cached_property
+    def _training_replay(self) -> ops.TrainingReplay | None:
+        # Several ranks put hooks on the parameters, and recompute runs Python in backward.
+        if self.layout.world.size > 1 or self.layout.recompute or not all_replayable(self):
+            return None
+        return ops.TrainingReplay(self._run, self.parameters())
+
+
+def _call(block: nn.Layer, context: Context, x: Tensor) -> Tensor:
+    return block(x, context)

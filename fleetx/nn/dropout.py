@@ -1,0 +1,52 @@
+"""Dropout whose masks follow from the seed, the layer's name and each token's place in the run.
+
+So on a CPU the masks depend neither on the layout nor on the micro-batch size.
+"""
+
+import numpy as np
+from paddle import Tensor, nn
+
+from fleetx import ops
+from fleetx.distributed.mesh import Layout
+from fleetx.nn.context import WHOLE_ROWS, Context
+from fleetx.nn.layer import BiasPending, Layer
+from fleetx.nn.norm import skip_connection
+
+
+class Dropout(nn.Layer):
+    """For an input that holds whole samples along its first axis."""
+
+    def __init__(self, name: str, probability: float) -> None:
+        super().__init__()
+        self.site, self.probability = name, probability
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.probability):
+            return x
+        rows = x if x.ndim > 1 else x.unsqueeze(1)
+        mask = ops.DropoutMask(
+            self.probability, self.site, *np.indices(rows.shape[:-1], sparse=True)
+        )
+        dropped = ops.dropout_add(rows, None, None, mask)
+        return dropped if x.ndim > 1 else dropped.squeeze(1)
+
+
+class Residual(Layer):
+    """x + dropout(branch) in one op, for hidden states that may be divided among ranks."""
+
+    def __init__(self, name: str, probability: float, layout: Layout) -> None:
+        super().__init__()
+        self.site, self.probability, self.layout = name, probability, layout
+
+    def forward(
+        self, x: Tensor | None, branch: Tensor | BiasPending, context: Context = WHOLE_ROWS
+    ) -> Tensor:
+        output, bias = branch if isinstance(branch, BiasPending) else (branch, None)
+        mask = None
+        if self.training and self.probability:
+            places = context.dropout_places(output, self.layout)
+            mask = ops.DropoutMask(self.probability, self.site, *places)
+        return ops.dropout_add(output, bias, skip_connection(x), mask)
+
+    def is_replayable(self) -> bool:
+        return True

@@ -1,0 +1,77 @@
+"""Embedding tables, and the vocabulary-parallel head that shares one."""
+
+from functools import partial
+
+import numpy as np
+from paddle import Tensor
+
+from fleetx import ops
+from fleetx.common.errors import InputError
+from fleetx.distributed import mappings, zero
+from fleetx.distributed.mesh import Layout
+from fleetx.distributed.parameters.placement import create_parameter, tensor_parallel_shard
+from fleetx.nn.layer import Layer, rows_at
+from fleetx.spec.tensor import TensorSpec
+
+
+class Embedding(Layer):
+    """Looks up a NumPy array of ids. With split_axis=1, a rank gets only its own columns."""
+
+    def __init__(self, spec: TensorSpec, layout: Layout) -> None:
+        if spec.is_row_parallel:
+            raise InputError(f"{spec.name} is split by rows, so it needs VocabParallelEmbedding")
+        super().__init__()
+        self.spec, self.layout, self.weight = spec, layout, create_parameter(spec, layout)
+
+    def forward(self, ids: np.ndarray) -> Tensor:
+        _require_rows(ids, self.spec, "an id")
+        with zero.gathered(self.weight, self.layout) as table:
+            return ops.embedding(table, ids)
+
+
+class VocabParallelEmbedding(Layer):
+    """A table of tokens whose rows the tensor-parallel ranks divide. It is also an output head."""
+
+    def __init__(self, spec: TensorSpec, layout: Layout) -> None:
+        if not spec.is_row_parallel:
+            raise InputError(
+                f"VocabParallelEmbedding needs split_axis=0 in the spec of {spec.name}"
+            )
+        super().__init__()
+        self.spec, self.layout, self.weight = spec, layout, create_parameter(spec, layout)
+        self.part = ops.VocabularyPart(
+            size=tensor_parallel_shard(spec, layout).shape[0],
+            first=layout.mp.rank * spec.shard_length(layout.mp.size),
+            gather=partial(mappings.stack_ranks, group=layout.mp),
+        )
+
+    def forward(self, tokens: np.ndarray) -> Tensor:
+        """Under sequence parallelism, the result has only this rank's tokens."""
+        _require_rows(tokens, self.spec, "a token id")
+        with zero.gathered(self.weight, self.layout) as table:
+            rows = ops.embedding(table, tokens - self.part.first)
+        return mappings.reduce_from_tensor_parallel(rows, self.layout)
+
+    def cross_entropy(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
+        """Summed over the labels that are not negative. No rank holds all the logits."""
+        _require_rows(labels.clip(0), self.spec, "a label")
+        hidden = mappings.copy_to_tensor_parallel(hidden, self.layout)
+        if 0 < len(scored := np.flatnonzero(labels >= 0)) < labels.size:  # the rest need no logits
+            hidden, labels = rows_at(hidden, scored), labels.ravel()[scored]
+        with zero.gathered(self.weight, self.layout) as table:
+            return ops.head_loss(hidden, table, labels, self.part)
+
+    def own_logits(self, hidden: Tensor) -> Tensor:
+        """For inference: [rows, width] to this rank's part of [rows, tokens], with padding."""
+        return ops.head_logits(hidden, self.weight)
+
+    def scores(self, hidden: Tensor, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For inference: each row's log-probability of its label, and its likeliest token."""
+        _require_rows(labels, self.spec, "a label")
+        return ops.head_scores(hidden, self.weight, labels, self.part)
+
+
+def _require_rows(ids: np.ndarray, table: TensorSpec, kind: str) -> None:
+    # The look-up would read these as zeros, as it must for another rank's ids.
+    if isinstance(ids, np.ndarray) and (ids.min() < 0 or ids.max() >= table.shape[0]):
+        raise ValueError(f"{kind} lies outside the {table.shape[0]} rows of {table.name}")

@@ -1,0 +1,99 @@
+"""Linear layers, with Megatron's column and row parallelism."""
+
+from collections.abc import Sequence
+
+from paddle import Tensor, nn
+
+from fleetx import ops
+from fleetx.common.errors import InputError
+from fleetx.distributed import mappings, zero
+from fleetx.distributed.mesh import Layout
+from fleetx.distributed.parameters.placement import create_parameter, tensor_parallel_shard
+from fleetx.nn.layer import Layer, mark_sequence_parallel
+from fleetx.nn.lora import LoRA
+from fleetx.spec.tensor import TensorSpec
+
+
+class Linear(Layer):
+    """A matmul with this rank's shard of the weight, and no tensor-parallel communication."""
+
+    def __init__(
+        self, spec: TensorSpec, layout: Layout, part: tuple[int, int] | None = None
+    ) -> None:
+        """`part` is an output axis and an index on it, for a layer that has only those outputs."""
+        super().__init__()
+        self.spec, self.layout = spec, layout
+
+        def create(tensor: TensorSpec, first_output_axis: int) -> Tensor:
+            shard = tensor_parallel_shard(tensor, layout)
+            shard = shard.narrow(first_output_axis + part[0], part[1], 1) if part else shard
+            return create_parameter(tensor, layout, shard)
+
+        self.weight = create(spec, 1)
+        self.bias = create(spec.bias, 0) if spec.bias else None
+        self.quantizer: nn.Layer | None = None  # see quantization.py
+        self.lora = LoRA(spec, spec.lora, layout) if spec.lora else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.matmul(x, self.bias)
+
+    def matmul(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        with zero.gathered(self.weight, self.layout) as weight:
+            if self.quantizer is not None:
+                x, weight = self.quantizer(x, weight)
+            y = ops.linear(x, weight, bias)
+        return y if self.lora is None else y + self.lora(x)
+
+    def matmul_after_gelu(self, x: Tensor, bias: Tensor) -> Tensor:
+        """`matmul(gelu(x + bias))`, as one op where nothing else needs the GELU's result."""
+        if self.quantizer is not None or self.lora is not None:
+            return self.matmul(ops.bias_gelu(x, bias))
+        with zero.gathered(self.weight, self.layout) as weight:
+            return ops.gelu_linear(x, bias, weight)
+
+    def is_replayable(self) -> bool:
+        return self.layout.mp.size == 1 and not self.layout.zero_stage  # collectives are no kernels
+
+
+class ColumnParallelLinear(Linear):
+    """Each tensor-parallel rank computes some of the outputs, from the whole input."""
+
+    def __init__(self, spec: TensorSpec, layout: Layout) -> None:
+        _require_split(spec, 1, type(self))
+        super().__init__(spec, layout)
+
+    def forward(self, x: Tensor, add_bias: bool = True) -> Tensor:
+        with mappings.tensor_parallel_input(x, self.layout) as x:
+            return self.matmul(x, self.bias if add_bias else None)
+
+
+class MergedColumnParallelLinear(Layer):
+    """Several column-parallel layers on one input, which then costs only one collective."""
+
+    def __init__(self, specs: Sequence[TensorSpec], layout: Layout) -> None:
+        super().__init__()
+        for spec in specs:
+            _require_split(spec, 1, type(self))
+        self.layout, self.parts = layout, nn.LayerList(Linear(spec, layout) for spec in specs)
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        with mappings.tensor_parallel_input(x, self.layout) as x:
+            return [part(x) for part in self.parts]
+
+
+class RowParallelLinear(Linear):
+    """Each tensor-parallel rank has some of the inputs, and the ranks add up their results."""
+
+    def __init__(self, spec: TensorSpec, layout: Layout) -> None:
+        _require_split(spec, 0, type(self))
+        super().__init__(spec, layout)
+        mark_sequence_parallel(self, layout)
+
+    def forward(self, x: Tensor, add_bias: bool = True) -> Tensor:
+        y = mappings.reduce_from_tensor_parallel(self.matmul(x), self.layout)
+        return ops.dropout_add(y, self.bias, None, None) if add_bias else y
+
+
+def _require_split(spec: TensorSpec, axis: int, layer: type) -> None:
+    if spec.split_axis != axis:
+        raise InputError(f"{layer.__name__} needs split_axis={axis} in the spec of {spec.name}")

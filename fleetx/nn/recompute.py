@@ -1,0 +1,23 @@
+"""Activation recomputation, also known as gradient checkpointing."""
+
+from collections.abc import Callable
+
+import paddle
+from paddle import Tensor
+from paddle.distributed.fleet.utils import recompute
+
+from fleetx.ops import randomness
+
+
+def recomputed(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Keeps only `x`, and runs `function` again in backward, with the same dropout masks."""
+    if not paddle.is_grad_enabled() or x.stop_gradient:
+        return function(x)
+    place, generators = randomness.current_place(), paddle.get_rng_state()
+
+    def run(x: Tensor) -> Tensor:
+        paddle.set_rng_state(generators)  # for a stock dropout in a user's block
+        with randomness.at(place):
+            return function(x)
+
+    return recompute(run, x, preserve_rng_state=False)
