@@ -59,6 +59,6 @@ def _repeat(operation: Callable[[], object], work: int) -> None:
         end_turn(done)
 
 
-PRODUCTS = Limit("GFLOP/s", [multiply_torch, multiply_fleetx])
+MATMULS = Limit("GFLOP/s", [multiply_torch, multiply_fleetx])
 READING = Limit("GB/s", [read])
 UPDATING = Limit("GB/s", [update])

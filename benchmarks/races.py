@@ -45,7 +45,7 @@ def _training(size: str, batch: int, length: int, dropout: float = 0.0) -> Race:
     title = f"{size} step, {batch} x {length}" + (f", dropout {dropout:g}" if dropout else "")
     cost = training.SIZES[size].spec().flops_per_token(length)
     own = _own(training.train_fleetx, **work)
-    return Race(title, "tokens/s", own, peers, 7, limits.PRODUCTS, cost)
+    return Race(title, "tokens/s", own, peers, 7, limits.MATMULS, cost)
 
 
 def _adamw() -> Race:
@@ -73,7 +73,7 @@ def _lambada() -> Race:
         for tokens, targets in passages
     )
     title = f"LAMBADA, {len(passages)} examples"
-    return Race(title, "examples/s", own, [peer], 3, limits.PRODUCTS, cost / len(passages))
+    return Race(title, "examples/s", own, [peer], 3, limits.MATMULS, cost / len(passages))
 
 
 def _data_parallel() -> Race:
@@ -82,7 +82,7 @@ def _data_parallel() -> Race:
     own = Contestant("fleetx", training.train_fleetx, work, ranks=2)
     peer = Contestant("one process", training.train_fleetx, work)
     cost = _GPT2.flops_per_token(128)
-    return Race("124M step at dp2", "tokens/s", own, [peer], 7, limits.PRODUCTS, cost)
+    return Race("124M step at dp2", "tokens/s", own, [peer], 7, limits.MATMULS, cost)
 
 
 def _preprocess() -> Race:

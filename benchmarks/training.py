@@ -43,7 +43,7 @@ class Size:
     def torch_model(self, dropout: float = 0.0) -> Any:
         from benchmarks.torch_gpt import GPT
 
-        padded = -(-self.vocabulary // 64) * 64  # faster for its matrix products
+        padded = -(-self.vocabulary // 64) * 64  # faster for its matmuls
         return GPT(padded, self.positions, self.width, self.layers, self.heads, dropout)
 
     def ends_turn(self, step: int) -> bool:

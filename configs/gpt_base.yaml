@@ -15,7 +15,7 @@ Model:
 Data:
   Train:
     dataset:
-      input_dir:  # your text or token files; blank is the built-in corpus
+      input_dir:  # your text or token files; unset means the built-in corpus
       split: [969, 30, 1]
 
 Optimizer:

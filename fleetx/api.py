@@ -61,7 +61,7 @@ def evaluate(config: Config) -> dict[str, float]:
 def load_module(config: Config) -> "Module":
     """Your own module with the weights that `eval` would score, ready for inference."""
     if config.model.is_built_in:
-        raise InputError(f"load_module is for your own modules; {config.model.module} has generate")
+        raise InputError("load_module is for your own modules; for GPTs, use generate")
     _import_paddle()
     from fleetx.distributed.startup import start
     from fleetx.runs import load_own_module

@@ -86,7 +86,7 @@ def _require_same_model(checkpoint: Checkpoint, module: Module) -> None:
     """Equal shapes do not show that: the module may have fewer blocks, or other heads."""
     is_its_run = RunState.of(checkpoint).identity.get("Model.module") == module.config.model.module
     if is_its_run and (changes := changes_since(checkpoint, module.identity())):
-        advice = "Restore those settings, which the config.yaml in the run's folder has"
+        advice = "Restore those settings from the config.yaml in the run's folder"
         raise InputError("\n".join([f"{checkpoint.folder} holds another model:", *changes, advice]))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -104,6 +105,10 @@ def our_logits(weights, tokens, *overrides):
     ).model
     with paddle.no_grad():
         return model.logits(model(np.array([list(tokens)]))[0])
+
+
+def code_in(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def ids_of(token_file):

@@ -8,7 +8,7 @@ import pytest
 
 import fleetx
 from fleetx.cli import main
-from tests.helpers import ROOT, SMALL, TEXT, column
+from tests.helpers import ROOT, SMALL, TEXT, code_in, column
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("projects/*/README.md")]
 
@@ -27,10 +27,6 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
-
-
-def code_in(page, language):
-    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def test_the_readmes_commands_run_at_a_tiny_size(capsys):

@@ -58,11 +58,11 @@ def merged(
         base = open_base(location)
     except InputError as error:
         raise InputError(
-            f"{checkpoint.folder} holds LoRA updates, but their base: {error}"
+            f"{checkpoint.folder} holds LoRA updates, but their base model cannot be read: {error}"
         ) from None
     if fingerprint(base) != note.fingerprint:
         raise InputError(
-            f"{checkpoint.folder} holds LoRA updates, but their base {location} has changed since"
+            f"{checkpoint.folder} holds LoRA updates, but their base {location} has changed"
         )
     return _Merged(checkpoint, base, config)
 

@@ -89,7 +89,7 @@ def _storable(model: Pretrained, to: str) -> Pretrained:
         log.warning(f"{to} has no quantization scales, so the weights are written unrounded")
         model = replace(model, weights=Without(model.weights, *QUANTIZATION_SUFFIXES))
     if model.classes and to == "gptc":
-        log.warning("gptc has no place for the classifier's head, so that is left out")
+        log.warning("the format gptc cannot store a classifier's head, so it is left out")
         model = replace(model, weights=Without(model.weights, SCORE))
     elif model.lead_in and to != "fleetx":
         log.warning(

@@ -1,4 +1,4 @@
-"""The checkpoints of one run, in `<output_dir>/checkpoints`: which to resume, and which to prune.
+"""The checkpoints of one run, in `<output_dir>/checkpoints`, and which of them to resume.
 
 Only rank 0 looks into the folder. It leaves alone whatever fleetx did not write there.
 """
@@ -6,17 +6,15 @@ Only rank 0 looks into the folder. It leaves alone whatever fleetx did not write
 import os
 import re
 import shutil
-from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from fleetx.checkpoint.manifest import FILE_NAME, DamagedError, Manifest, is_manifest, read_manifest
+from fleetx.checkpoint.manifest import FILE_NAME, DamagedError, is_manifest
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.checkpoint.writer import PARTIAL
 from fleetx.common.console import log
-from fleetx.common.errors import InputError, explain_os_error
-from fleetx.common.heartbeat import heartbeat
+from fleetx.common.errors import InputError
 from fleetx.distributed.control.plane import ControlPlane
 
 _NAME = re.compile(r"step_([0-9]+)")
@@ -28,7 +26,6 @@ class CheckpointManager:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._damaged: list[Path] = []  # that `newest` passed over
-        self._spared: set[Path] = set()  # that `prune` has warned of
 
     @classmethod
     def of_output(cls, output_dir: Path) -> "CheckpointManager":
@@ -82,25 +79,6 @@ class CheckpointManager:
             names = (path.with_name(f"damaged_{n}_{path.name}") for n in count(1))
             path.rename(next(name for name in names if not name.exists()))
 
-    def prune(self, keep_last: int, best: int | None, is_own: Callable[[Manifest], bool]) -> None:
-        """A checkpoint that cannot be pruned gets a warning, and stays."""
-        if keep_last <= 0:
-            return
-        older = list(self.paths().items())[:-keep_last]
-        for step, path in older:
-            if step == best or path in self._spared:
-                continue
-            try:
-                if reason := _reason_to_spare(path, is_own):
-                    log.warning(f"{path} is not pruned, since {reason}")
-                    self._spared.add(path)
-                    continue
-                # Renamed first, so that a kill cannot leave half a checkpoint under its name.
-                shutil.rmtree(path.rename(self.folder / f".old_{step}{PARTIAL}"))
-            except OSError as error:
-                log.warning(f"could not prune {path}: {explain_os_error(error)}")
-            heartbeat.beat()
-
     def _entries(self) -> list[Path]:
         """Unlike glob, it does not take a folder that cannot be read for an empty one."""
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -117,12 +95,12 @@ def find_checkpoint(
 ) -> Checkpoint | None:
     """The checkpoint that `path` is, or the newest of the run that it holds."""
 
-    def place_of_the_series() -> str | None:
+    def checkpoints_folder() -> str | None:
         if (path / FILE_NAME).exists():
             return None
         return "." if CheckpointManager(path).paths() else "checkpoints"
 
-    if place := control.on_first("the search for a run", place_of_the_series):
+    if place := control.on_first("the search for a run", checkpoints_folder):
         return CheckpointManager(path / place).newest(control, with_optimizer)
     return Checkpoint(path, control, with_optimizer)
 
@@ -132,16 +110,3 @@ def _is_checkpoint(path: Path) -> bool:
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as entries:
         return any(_TENSOR_FILE.fullmatch(x.name) for x in entries) or is_manifest(path / FILE_NAME)
     return False
-
-
-def _reason_to_spare(path: Path, is_own: Callable[[Manifest], bool]) -> str | None:
-    if path.is_symlink():
-        return "it is a link"
-    try:
-        manifest = read_manifest(path)
-    except InputError as error:
-        return str(error)
-    if not is_own(manifest):
-        return "another run wrote it"
-    added = {entry.name for entry in path.iterdir()} - {FILE_NAME, *manifest.files}
-    return f"it holds {min(added)}, which fleetx did not write" if added else None

@@ -53,11 +53,11 @@ class Checkpoint:
         for piece in self._pieces_within(shard):
             stored = piece.of(shard.name, self.manifest.shapes[shard.name])
             shared, path = stored.overlap(shard), self.folder / piece.file
-            box = read_slice(path, piece_key(stored), piece.shape, shared.within(stored))
+            part = read_slice(path, piece_key(stored), piece.shape, shared.within(stored))
             if shared.size == shard.size:
-                return box
-            values = np.empty(shard.shape, box.dtype) if values is None else values
-            values[shared.within(shard)], is_filled[shared.within(shard)] = box, True
+                return part
+            values = np.empty(shard.shape, part.dtype) if values is None else values
+            values[shared.within(shard)], is_filled[shared.within(shard)] = part, True
         if values is None or not is_filled.all():
             raise DamagedError(f"{self.folder}: the pieces of {shard.name} leave a hole in it")
         return values

@@ -25,7 +25,7 @@ class TensorSource(Protocol):
         """By our global names, in our layout."""
 
     def read(self, shard: Shard) -> np.ndarray:
-        """Reads one box, and no more of the file than that takes."""
+        """Reads one slice, and no more of the file than that takes."""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--heads",
         type=count,
         metavar="N",
-        help="attention heads, which .pdparams files do not tell",
+        help="attention heads, which .pdparams files do not store",
     )
     parser.add_argument(
         "--tokenizer", metavar="NAME", help="the one to write (default: the source's)"

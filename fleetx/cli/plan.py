@@ -106,7 +106,7 @@ def _device(options: argparse.Namespace, config: Config) -> "Device":
     from fleetx.planner import devices
 
     may_be_gpu = not options.device and config.global_.device != "cpu"
-    device = devices.own_card() if may_be_gpu else devices.CARDS.get(options.device)
+    device = devices.own_gpu() if may_be_gpu else devices.GPUS.get(options.device)
     total, per_node = options.devices, options.devices_per_node
     device = device or devices.cpu(_cpu_ranks(options, total))
     if not _makes_whole_nodes(total, per_node):

@@ -32,7 +32,7 @@ def resolve_batches(config: Config) -> Config:
     local = _local_batch(config)
     if sizes.chooses_micro_batch and accumulation:
         raise ConfigError(
-            "Engine.accumulate_steps", "is given, but micro_batch_size is auto; leave it blank"
+            "Engine.accumulate_steps", "is given, but micro_batch_size is auto; leave it unset"
         )
     for key, part in (
         ("Global.micro_batch_size", sizes.micro_batch_size),
@@ -49,7 +49,7 @@ def resolve_batches(config: Config) -> Config:
         raise ConfigError(
             "Engine.accumulate_steps",
             f"is {accumulation}, but the local batch of {local} makes {local // micro} "
-            f"micro-batches of {micro}; leave it blank",
+            f"micro-batches of {micro}; leave it unset",
         )
     return with_batch(config, local * Degrees.of(config).data_ranks, micro)
 
@@ -83,7 +83,7 @@ def _local_batch(config: Config) -> int:
         raise ConfigError(
             "Global.global_batch_size",
             f"is {whole}, but a local batch of {local} x {ranks} data-parallel ranks is "
-            f"{local * ranks}; leave one of the two blank",
+            f"{local * ranks}; leave one of the two unset",
         )
     if whole and whole % ranks:
         raise ConfigError(

@@ -57,15 +57,15 @@ class DatasetConfig(Section):
         "GPTDataset", "Text to pretrain on, or a set to [finetune](finetuning.md) on."
     )
     input_dir: Sources | None = key(
-        None, "A file, a folder, or a list of `{path, weight}`. Blank is the built-in corpus."
+        None, "A file, a folder, or a list of `{path, weight}`. If unset, the built-in corpus."
     )
     root: str | None = key(None, "Another name for `input_dir`. For GLUE, the task's folder.")
     split: SplitChoice | None = key(
         None,
-        "Weights of the train, validation and test parts; blank takes all of the input. For GLUE, "
-        "a file's name; blank is `train`, `dev` or `test`.",
+        "Weights of the train, validation and test parts. If unset, all of the input is used. "
+        "For GLUE it is a file's name, by default `train`, `dev` or `test`.",
     )
-    max_seq_len: Count | None = key(None, "Tokens per sample. Blank is the model's longest.")
+    max_seq_len: Count | None = key(None, "Tokens per sample. If unset, the model's longest.")
     max_length: Count | None = key(None, "Another name for `max_seq_len`.")
     max_examples: Count | None = key(None, "Finetuning: take only the first so many.")
     shuffle: bool = key(True, "Take each epoch's samples in a new random order.")
@@ -76,7 +76,7 @@ class DatasetConfig(Section):
     response_field: str = key("response", "Instructions: the field of the response.")
     pack: bool = key(True, "Instructions: a sample is as many examples as fit, or one.")
     dtype: Literal["uint16", "int32"] | None = key(
-        None, "The type of a `.bin` file without a header. Blank tells it from the content."
+        None, "The type of a `.bin` file without a header. If unset, the content decides."
     )
 
     @property
@@ -102,7 +102,7 @@ class SamplerConfig(Section):
     batch_size: Count | None = key(
         None,
         "In `Train`, another name for `local_batch_size`. Elsewhere the samples per batch over the "
-        "whole job; blank is the global batch, run in micro-batches.",
+        "whole job. If unset, the global batch, run in micro-batches.",
     )
     shuffle: bool = key(
         True, "For a finetuning set in `Train`, the same as `dataset.shuffle`. Else no effect."

@@ -1,4 +1,4 @@
-"""Completes the `Data` section, in which Eval and Test take what they leave blank from Train."""
+"""Completes the `Data` section, in which Eval and Test take their unset keys from Train."""
 
 from fleetx.config.data_section import DatasetConfig, SourceConfig
 from fleetx.config.fields import ConfigError

@@ -192,8 +192,8 @@ class _Parser:
             return Node(items, where, self.distance)
         assert isinstance(tree, yaml.ScalarNode)
         self.characters += len(tree.value)
-        blank = tree.tag == f"{_TAG}null" or (tree.value == "None" and not tree.style)
-        return Node(None if blank else tree.value, where, self.distance)
+        is_unset = tree.tag == f"{_TAG}null" or (tree.value == "None" and not tree.style)
+        return Node(None if is_unset else tree.value, where, self.distance)
 
     def _convert_mapping(self, tree: yaml.MappingNode, depth: int) -> dict[str, Node]:
         own: dict[str, Node] = {}

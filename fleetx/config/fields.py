@@ -63,7 +63,7 @@ def key(default: Any, description: str) -> Any:
 
 
 def value_at(tree: Any, dotted_key: str) -> Any:
-    """In a configuration's YAML form. None if it is blank."""
+    """In a configuration's YAML form. None if it is unset."""
     for part in dotted_key.split("."):
         tree = tree.get(part) if isinstance(tree, dict) else None
     return tree

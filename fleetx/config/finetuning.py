@@ -14,7 +14,7 @@ def resolve_finetuning(config: Config) -> Config:
     if compress.pretrained:
         if model.pretrained not in (None, compress.pretrained):
             raise ConfigError(
-                "Compress.pretrained", "is another name for Model.pretrained; leave one blank"
+                "Compress.pretrained", "is another name for Model.pretrained; leave one unset"
             )
         model, compress = (
             model.replace(pretrained=compress.pretrained),

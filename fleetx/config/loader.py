@@ -44,7 +44,7 @@ def load_config(
 
 
 def read_config(path: str, overrides: Iterable[str]) -> Config:
-    """As it is written: what is blank stays so."""
+    """As it is written: what is unset stays so."""
     return _validated(_read_tree(path, overrides))
 
 

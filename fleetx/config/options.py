@@ -11,7 +11,7 @@ Options = TypeVar("Options")
 
 
 def read_options(given: dict[str, Any] | None, kind: type[Options]) -> Options:
-    """As elsewhere, a field's type decides how its text is read, and a blank is the default."""
+    """A field's type decides how its text is read, and an unset key takes the default."""
     dataclass: Any = kind
     names = [field.name for field in fields(dataclass)]
     values = {name: value for name, value in (given or {}).items() if value not in (None, "")}

@@ -72,7 +72,7 @@ def require_training(config: Config) -> None:
 
 
 def for_inference(config: Config) -> Config:
-    """A copy without what only training uses. Sharding ranks become data-parallel ones."""
+    """A copy without what only training uses. ZeRO ranks become data-parallel ones."""
     degrees = Degrees.of(config)
     for name in ("pp", "sep"):
         if name in degrees.above_one():

@@ -35,20 +35,20 @@ class GlobalConfig(Section):
     device: Literal["auto", "cpu", "gpu"] = key("auto", "`auto` takes a GPU if there is one.")
     seed: Natural = key(1024, "Decides the initial weights, the sample order and dropout.")
     global_batch_size: Count | None = key(
-        None, "Samples per update over the whole job. Blank follows from the other sizes, or is 8."
+        None, "Samples per update over the whole job. If unset, the other sizes give it, or 8."
     )
     local_batch_size: Count | None = key(None, "Samples per update on one data-parallel rank.")
     micro_batch_size: Count | None = key(
         None,
         "Samples per forward pass. Lower it to save memory; the result stays the same. `auto` "
-        "takes the largest that [fits](planning.md). Blank is the local batch, or in a pipeline a "
-        "size that makes four passes per stage.",
+        "takes the largest that [fits](planning.md). If unset, it is the local batch, or in a "
+        "pipeline a size that makes four passes per stage.",
     )
     _chooses_micro_batch: bool = False
 
     @property
     def chooses_micro_batch(self) -> bool:
-        """Whether the size was `auto`. Until a run chooses it, it counts as blank."""
+        """Whether the size was `auto`. Until a run chooses it, it counts as unset."""
         return self._chooses_micro_batch
 
     @model_validator(mode="wrap")
@@ -100,18 +100,18 @@ class SwanLabConfig(Section):
 class EngineConfig(Section):
     run_mode: Literal["step", "epoch"] | None = key(
         None,
-        "Blank is `epoch` for finetuning or with `num_train_epochs`, unless `max_steps` limits it, "
-        "or else `step`.",
+        "If unset, it is `epoch` for finetuning or with `num_train_epochs`, unless `max_steps` "
+        "limits the run. Otherwise it is `step`.",
     )
     max_steps: Limit | None = key(
-        None, "Stop after this step; -1 for no limit. Blank is 1000, or no limit in epoch mode."
+        None, "Stop after this step; -1 for no limit. If unset, 1000, or no limit in epoch mode."
     )
     num_train_epochs: Positive = key(1.0, "In epoch mode, passes over the data; may be fractional.")
     accumulate_steps: Count | None = key(None, "Micro-batches per update.")
     logging_freq: Limit = key(10, "Steps between reports; -1 reports only the last.")
     eval_freq: Limit | None = key(
         None,
-        "Steps between validations (blank is 500), or epochs in epoch mode (blank is 1). The last "
+        "Steps between validations (500 if unset), or epochs in epoch mode (1 if unset). The last "
         "step is validated too. -1 for never.",
     )
     eval_iters: Limit = key(
@@ -135,7 +135,7 @@ class LoraConfig(Section):
 
 
 class LossChoice(Section):
-    name: LossName | None = key(None, "Blank is the other split's, or the task's.")
+    name: LossName | None = key(None, "If unset, the other split's, or the task's.")
 
 
 class LossConfig(Section):
@@ -145,7 +145,7 @@ class LossConfig(Section):
 
 class MetricChoice(Section):
     name: MetricName | None = key(
-        None, "Blank is none for `train`. For `eval` it is `train`'s, or the task's."
+        None, "If unset, `train` has none, and `eval` takes `train`'s or else the task's."
     )
 
 
@@ -168,17 +168,17 @@ class ModelConfig(Section):
     )
     tokenizer: str | None = key(
         None,
-        "A hub name, a folder, a `tokenizer.json`, or `bytes`. Blank is GPT-2's or, for `GPT-cn`, "
-        "PaddleNLP's `gpt-cpm-large-cn`.",
+        "A hub name, a folder, a `tokenizer.json`, or `bytes`. If unset, `GPT` takes GPT-2's, "
+        "and `GPT-cn` PaddleNLP's `gpt-cpm-large-cn`.",
     )
-    vocab_size: Count | None = key(None, "Blank is the tokenizer's size.")
+    vocab_size: Count | None = key(None, "If unset, the tokenizer's size.")
     vocab_size_divisible_unit: Count = key(
         128, "The embedding is padded to a multiple of this x `mp_degree`. Results do not change."
     )
     hidden_size: Count = key(768, "Width of the residual stream.")
     num_layers: Count = key(12, "Transformer blocks.")
     num_attention_heads: Count = key(12, "Must divide `hidden_size`.")
-    ffn_hidden_size: Count | None = key(None, "Blank is 4 x `hidden_size`.")
+    ffn_hidden_size: Count | None = key(None, "If unset, 4 x `hidden_size`.")
     max_position_embeddings: Count = key(1024, "The longest sequence.")
     initializer_range: Positive = key(0.02, "Standard deviation of the initial weights.")
     hidden_dropout_prob: BelowOne = key(0.1, "Dropout after the embeddings and each sublayer.")
@@ -187,7 +187,9 @@ class ModelConfig(Section):
         True, "One projection for queries, keys and values, or three. LoRA and quantization fuse."
     )
     use_flash_attn: bool = key(True, "On a GPU, use Paddle's fused attention.")
-    use_recompute: bool = key(False, "Save memory by computing activations again in backward.")
+    use_recompute: bool = key(
+        False, "Activation recomputation (gradient checkpointing), to save memory."
+    )
     recompute_granularity: Literal["full", "full_attn", "core_attn"] = key(
         "full", "The whole block, its attention with the projections, or the attention alone."
     )
@@ -197,13 +199,13 @@ class ModelConfig(Section):
     )
     virtual_pp_degree: Count = key(1, "Above 1, interleave this many model chunks per stage.")
     num_classes: Count | None = key(
-        None, "A classifier's outputs; 1 for regression. Blank follows from the labels."
+        None, "A classifier's outputs; 1 for regression. If unset, it follows from the labels."
     )
     labels: list[str] | None = key(
-        None, "The names of the classes, in order. Blank is the task's, or the training set's."
+        None, "The names of the classes, in order. If unset, the task's, or the training set's."
     )
     lead_in: bool | None = key(
-        None, "Classifiers: put end-of-text and a space before each text. Blank is false."
+        None, "Classifiers: put end-of-text and a space before each text. If unset, false."
     )
     loss: LossConfig | None = None
     metric: MetricConfig | None = None
@@ -226,19 +228,19 @@ class ModelConfig(Section):
 
 class ScheduleConfig(Section):
     name: ScheduleName | None = key(
-        None, "Blank is the schedule whose keys are given, or else the cosine."
+        None, "If unset, the schedule whose keys are given, or else the cosine."
     )
-    max_lr: NonNegative | None = key(None, "Cosine: the peak. Blank is 3e-4.")
-    min_lr: NonNegative | None = key(None, "Cosine: the floor. Blank is a tenth of the peak.")
+    max_lr: NonNegative | None = key(None, "Cosine: the peak. If unset, 3e-4.")
+    min_lr: NonNegative | None = key(None, "Cosine: the floor. If unset, a tenth of the peak.")
     warmup_rate: Annotated[float, Field(ge=0, le=1)] | None = key(
-        None, "Cosine: the share of `decay_steps` spent warming up. Blank is 0.01."
+        None, "Cosine: the share of `decay_steps` spent warming up. If unset, 0.01."
     )
     decay_steps: Count | None = key(
-        None, "Cosine: the step that reaches the floor. Blank is the last step."
+        None, "Cosine: the step that reaches the floor. If unset, the last step."
     )
-    learning_rate: NonNegative | None = key(None, "Linear and constant: the peak. Blank is 3e-4.")
+    learning_rate: NonNegative | None = key(None, "Linear and constant: the peak. If unset, 3e-4.")
     warmup: NonNegative | None = key(
-        None, "Linear: warm-up steps or, below 1, their share of the run. Blank is 0."
+        None, "Linear: warm-up steps or, below 1, their share of the run. If unset, 0."
     )
     use_increments: bool = key(False, f"{NO_EFFECT} Schedules always count steps.")
 
@@ -261,32 +263,32 @@ class OptimizerConfig(Section):
     momentum: BelowOne = key(0.0, "For SGD, which holds no state while this is 0.")
     multi_precision: bool = key(True, f"{NO_EFFECT} 16-bit weights always have float32 masters.")
     tensor_fusion: bool = key(
-        False, "Ranks sum all gradients in buckets of 8M values, and not only the small ones."
+        False, "All-reduce all gradients in buckets of 8M values, not only the small ones."
     )
     lr: ScheduleConfig = ScheduleConfig()
     grad_clip: ClipConfig | None = None
 
 
 class ShardingConfig(Section):
-    sharding_degree: Count = key(1, "Data-parallel ranks that divide the training state.")
+    sharding_degree: Count = key(1, "ZeRO: data-parallel ranks that shard the training state.")
     sharding_stage: Annotated[int, Field(ge=1, le=3)] = key(
-        1, "1 divides the optimizer state, 2 also the gradients, 3 also the weights."
+        1, "ZeRO-1 shards the optimizer state, 2 also the gradients, and 3 (FSDP) also the weights."
     )
     sharding_offload: bool = key(False, "Must be false: state stays on the device.")
     reduce_overlap: bool = key(
-        False, "GPUs sum gradients during backward, also without sharding; not at stage 3."
+        False, "Overlap the gradient reduction with backward: without ZeRO, or in ZeRO-1 and 2."
     )
     broadcast_overlap: bool = key(
-        False, "Stages 1 and 2: GPUs exchange updated weights during the next forward pass."
+        False, "ZeRO-1 and 2: overlap the all-gather of the weights with the next forward pass."
     )
     comm_overlap: bool = key(False, "Another name for `reduce_overlap`.")
 
 
 class DistributedConfig(Section):
-    dp_degree: Count | None = key(None, "Data parallelism. Blank takes the ranks that are left.")
+    dp_degree: Count | None = key(None, "Data parallelism. If unset, all remaining ranks.")
     mp_degree: Count = key(1, "Tensor parallelism.")
     pp_degree: Count = key(1, "Pipeline parallelism.")
-    sep_degree: Count = key(1, "Segment parallelism.")
+    sep_degree: Count = key(1, "Context parallelism (Ulysses).")
     start_timeout: Annotated[Positive, Field(le=1e6)] = key(
         120.0, "Seconds to wait for the next rank to start."
     )
@@ -299,7 +301,7 @@ class DistributedConfig(Section):
 
 class GenerationConfig(Section):
     decode_strategy: Literal["sampling", "greedy_search", "beam_search"] | None = key(
-        None, "Blank is `beam_search` if `num_beams` is above 1, or else `sampling`."
+        None, "If unset, it is `sampling`, or `beam_search` when `num_beams` is above 1."
     )
     temperature: NonNegative = key(
         1.0, "Sampling: divides the logits. 0 takes the likeliest token."
@@ -314,7 +316,7 @@ class GenerationConfig(Section):
     min_dec_len: Natural = key(0, "New tokens before end-of-text is allowed.")
     max_dec_len: Count = key(20, "The most new tokens.")
     num_return_sequences: Count = key(1, "Samples, or best beams, per prompt.")
-    num_beams: Count | None = key(None, "Beam search: its width. Blank is 4.")
+    num_beams: Count | None = key(None, "Beam search: its width. If unset, 4.")
     length_penalty: Annotated[float, Field(ge=-10, le=10)] = key(
         1.0, "A score is the summed log-probability over the length to this power."
     )
@@ -326,9 +328,9 @@ class GenerationConfig(Section):
 class OfflineEvalConfig(Section):
     eval_path: str | None = key(None, "A text or, with `cloze_eval`, JSON Lines with `text`.")
     cloze_eval: bool = key(False, "Predict each text's last word, as in LAMBADA.")
-    max_seq_len: Count | None = key(None, "Inputs per window. Blank is the model's longest.")
+    max_seq_len: Count | None = key(None, "Inputs per window. If unset, the model's longest.")
     overlapping_eval: Count | None = key(
-        None, "Perplexity: the tokens by which a window advances. Blank is half a window."
+        None, "Perplexity: the tokens by which a window advances. If unset, half a window."
     )
     detokenize: bool = key(True, "Perplexity: undo WikiText's spacing. Turn it off for other text.")
     batch_size: Count = key(8, "Windows or examples per batch on one data-parallel rank.")
@@ -343,8 +345,8 @@ LayerType = Literal[
 class QuantizationConfig(Section):
     enable: bool | None = key(
         None,
-        "Train with [fake quantization](deployment.md). Blank is false in training, and else "
-        "follows the weights.",
+        "Train with [fake quantization](deployment.md). If unset, training does not quantize, and "
+        "the other commands follow the weights.",
     )
     weight_bits: Annotated[int, Field(ge=2, le=8)] = key(8, "Weights are exported as int8.")
     activation_bits: Annotated[int, Field(ge=2, le=16)] = key(8, "For a linear layer's input.")
@@ -377,7 +379,7 @@ class CompressConfig(Section):
 
 class InferenceConfig(Section):
     model_dir: str | None = key(
-        None, "Where `export` writes and `inference` reads. Blank is `exported` in `output_dir`."
+        None, "Where `export` writes and `inference` reads. If unset, `exported` in `output_dir`."
     )
     mp_degree: Count = key(1, "Must be 1: an exported model runs on one device.")
 
@@ -415,7 +417,7 @@ class Config(Section):
         return self.compress.quantization if self.compress.quantization.enable else None
 
     def as_dict(self) -> dict[str, Any]:
-        """The YAML form, without blanks."""
+        """The YAML form, without unset keys."""
         return self.model_dump(by_alias=True, exclude_none=True)
 
     def as_yaml(self) -> str:

@@ -44,7 +44,7 @@ def order_key(seed: int, source: int) -> int:
 
 
 class Blend:
-    """Interleaves sources so that every stretch of the run has them in nearly their weights."""
+    """Interleaves sources so that every part of the run mixes them nearly by their weights."""
 
     def __init__(self, weights: Sequence[float]) -> None:
         exact = [Fraction(str(weight)) for weight in weights]

@@ -22,7 +22,7 @@ from fleetx.distributed.device import on_gpu
 from fleetx.distributed.mesh import Layout
 from fleetx.engine.module import Losses, Module
 from fleetx.engine.reporting.records import OWN_FIELDS, Record
-from fleetx.planner.cards import peak_tflops
+from fleetx.planner.gpus import peak_tflops
 
 
 class Metrics:
@@ -65,7 +65,7 @@ class BatchMetrics(Metrics):
         self._count += losses.count
         for name, value in losses.terms.items():
             if name in OWN_FIELDS:
-                raise InputError(f"a module's term cannot be called {name}, as the engine's is")
+                raise InputError(f"a module's term cannot be called {name}; that name is reserved")
             value = value if isinstance(value, Tensor) else paddle.full([], float(value), "float64")
             self._add_term(name, value.detach().astype("float64").reshape([]), losses.count)
         if self._layout.sep.rank == 0 and losses.predictions is not None:
@@ -104,8 +104,8 @@ class TrainingMetrics:
         unreported_sums: list[float],
     ) -> None:
         self._module, self._flops_per_token = module, flops_per_token
-        card = paddle.device.cuda.get_device_name() if on_gpu() and precision.is_mixed else ""
-        self._peak_tflops = peak_tflops(card)
+        gpu_name = paddle.device.cuda.get_device_name() if on_gpu() and precision.is_mixed else ""
+        self._peak_tflops = peak_tflops(gpu_name)
         self._reset(unreported_sums)
 
     def _reset(self, sums: list[float]) -> None:

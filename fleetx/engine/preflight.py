@@ -65,7 +65,7 @@ def preflight(module: Module, samples: Samples) -> Preflight:
 def _own_device(control: ControlPlane) -> devices.Device:
     memory = device_memory(control)
     if on_gpu():
-        return devices.card(paddle.device.cuda.get_device_name(), memory, local_size())
+        return devices.gpu(paddle.device.cuda.get_device_name(), memory, local_size())
     return replace(devices.cpu(local_size()), memory=memory)
 
 

@@ -85,7 +85,7 @@ def find_resume_point(
         elif not control.on_first("the check of ckpt_dir", partial(_continues, checkpoint, config)):
             raise InputError(
                 f"Engine.save_load.ckpt_dir is {named}, but {config.output_dir} already holds "
-                f"{checkpoint.folder.name}; choose another output_dir, or leave ckpt_dir blank"
+                f"{checkpoint.folder.name}; choose another output_dir, or leave ckpt_dir unset"
             )
     if checkpoint:
         _require_same_run(checkpoint, identity)

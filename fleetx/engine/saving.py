@@ -11,6 +11,7 @@ import numpy as np
 
 from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.checkpoint.manifest import Manifest
+from fleetx.checkpoint.pruning import Pruner
 from fleetx.checkpoint.writer import Contents, Stored, write_checkpoint
 from fleetx.common.console import log
 from fleetx.common.heartbeat import heartbeat
@@ -36,6 +37,7 @@ class Saver:
         self._train_step, self._control = train_step, train_step.layout.control
         self._folder, self._checkpoints = folder, checkpoints
         self._config = train_step.module.config.engine.save_load
+        self._pruner = Pruner(checkpoints, self._config.keep_last)
         self._sync_reports, self._on_failure = sync_reports, on_failure
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
@@ -114,7 +116,7 @@ class Saver:
             return bool(manifest.state.get("identity") == state.identity)
 
         best = state.best.step if state.best else None
-        self._checkpoints.prune(self._config.keep_last, best, is_own)
+        self._pruner.prune(best, is_own)
 
 
 def _snapshot(stored: Stored) -> Stored:

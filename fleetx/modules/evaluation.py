@@ -36,7 +36,7 @@ class GPTEvalModule:
         if self.length > self.engine.positions:
             raise InputError(
                 f"Offline_Eval.max_seq_len is {self.length}, beyond the model's "
-                f"{self.engine.positions} positions; lower it, or leave it blank"
+                f"{self.engine.positions} positions; lower it, or leave it unset"
             )
 
     def run(self) -> dict[str, float]:
@@ -54,7 +54,7 @@ class GPTEvalModule:
         if stride > self.length:
             raise InputError(
                 f"Offline_Eval.overlapping_eval is {stride}, so windows of {self.length} would "
-                "leave tokens out; lower it, or leave it blank"
+                "leave tokens out; lower it, or leave it unset"
             )
         if content_suffix(self.path) in JSON_SUFFIXES:
             raise InputError(

@@ -22,7 +22,7 @@ class Layer(nn.Layer):
 
         It must call only fleetx's kernels, and the same ones in every pass. Whatever changes
         between passes must come from its input, its parameters, a dropout mask, or the context's
-        `replay_inputs`.
+        `replay_inputs`. Each subclass has to make the promise itself.
         """
         return False
 
@@ -36,7 +36,8 @@ class BiasPending(NamedTuple):
 
 def all_replayable(root: nn.Layer) -> bool:
     layers = (x for x in root.sublayers(include_self=True) if not isinstance(x, nn.LayerList))
-    return all(isinstance(layer, Layer) and layer.is_replayable() for layer in layers)
+    # A subclass may compute anything, so it does not inherit the promise.
+    return all("is_replayable" in vars(type(x)) and x.is_replayable() for x in layers)
 
 
 def mark_sequence_parallel(layer: nn.Layer, layout: Layout) -> None:

@@ -66,6 +66,8 @@ class ColumnParallelLinear(Linear):
         with mappings.tensor_parallel_input(x, self.layout) as x:
             return self.matmul(x, self.bias if add_bias else None)
 
+    is_replayable = Linear.is_replayable
+
 
 class MergedColumnParallelLinear(Layer):
     """Several column-parallel layers on one input, which then costs only one collective."""
@@ -92,6 +94,8 @@ class RowParallelLinear(Linear):
     def forward(self, x: Tensor, add_bias: bool = True) -> Tensor:
         y = mappings.reduce_from_tensor_parallel(self.matmul(x), self.layout)
         return ops.dropout_add(y, self.bias, None, None) if add_bias else y
+
+    is_replayable = Linear.is_replayable
 
 
 def _require_split(spec: TensorSpec, axis: int, layer: type) -> None:

@@ -44,6 +44,8 @@ class PreNorm(LayerNorm):
             setattr(x, _SKIP, alias)
         return y
 
+    is_replayable = LayerNorm.is_replayable
+
 
 def skip_connection(x: Tensor) -> Tensor:
     """`x`, or the alias that a `PreNorm` left on it."""

@@ -1,4 +1,4 @@
-"""Counted dropout, and its fusion with the bias before it and the residual after it."""
+"""Counter-based dropout, and its fusion with the bias before it and the residual after it."""
 
 from functools import cached_property
 from typing import Any
@@ -50,7 +50,7 @@ class DropoutMask:
         seed_paddle(self._key, *(int(axis.flat[0]) for axis in self._coordinates))
 
     def apply(self, x: Tensor) -> Tensor:
-        """The twin of csrc/cpu/dropout.h."""
+        """The reference implementation of csrc/cpu/dropout.h."""
         if not x.place.is_cpu_place():
             self.seed_stock_dropout()
             return F.dropout(x, self.probability)

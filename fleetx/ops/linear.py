@@ -1,4 +1,4 @@
-"""The linear layer's linear_forward, with weights stored as [in, out]."""
+"""The linear layer's matmul, with weights stored as [in, out]."""
 
 import math
 from typing import Any

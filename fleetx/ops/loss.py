@@ -62,7 +62,7 @@ def reference_head_loss(
 class _HeadLoss(KernelOp):
     """Takes each chunk's gradients while its logits exist, so backward only scales them.
 
-    The last chunk's product for the table waits until then, and needs no buffer of its own.
+    The last chunk's matmul for the table waits until then, and needs no buffer of its own.
     """
 
     @staticmethod

@@ -76,7 +76,7 @@ def step(
     replicas: int = 1,
 ) -> None:
     """Unscales, clips and applies the gradients, in one pass."""
-    # A sharding rank may have none of a weight's rows. Paddle drops a list that starts with those.
+    # A ZeRO rank may have none of a weight's rows. Paddle drops a list that starts with those.
     held = [number for number, slot in enumerate(slots) if 0 not in slot.weight.shape]
     slots, gradients = [slots[n] for n in held], [gradients[n] for n in held]
     if not (slots and native.available()):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fleetx.common.machine import usable_cores
 from fleetx.common.memory import rank_memory
-from fleetx.planner.cards import peak_tflops
+from fleetx.planner.gpus import peak_tflops
 
 CPU = "cpu"
 
@@ -20,7 +20,7 @@ class Device:
 
     name: str
     memory: float  # bytes
-    flops: float  # the peak for products: of 16 bits on a GPU, of 32 on a CPU
+    flops: float  # the peak for matmuls: of 16 bits on a GPU, of 32 on a CPU
     bandwidth: float  # bytes of its own memory
     link: float  # bytes to the devices of its node
     network: float  # bytes to other nodes
@@ -32,12 +32,12 @@ class Device:
         return self.name != CPU
 
 
-# NVIDIA's figures for the 80 GB SXM cards, with one InfiniBand adapter for each, as in a DGX.
-CARDS = {
+# NVIDIA's figures for the 80 GB SXM GPUs, with one InfiniBand adapter for each, as in a DGX.
+GPUS = {
     "A100": Device("A100", 80 * 2**30, 312e12, 2.0e12, 300e9, 25e9, float32_flops=156e12),
     "H100": Device("H100", 80 * 2**30, 989e12, 3.35e12, 450e9, 50e9, float32_flops=495e12),
 }
-_KIN = {"H100": "G?H[128]00|H20|G?B200", "A100": "A[18]00"}  # cards with NVLink, by their preset
+_KIN = {"H100": "G?H[128]00|H20|G?B200", "A100": "A[18]00"}  # GPUs with NVLink, by their preset
 _PCIE = 25e9
 _CORE_BANDWIDTH, _CORE_LINK, _ETHERNET = 20e9, 4e9, 1.25e9
 
@@ -56,10 +56,10 @@ def cpu(per_node: int) -> Device:
     )
 
 
-def card(name: str, memory: float, per_node: int) -> Device:
+def gpu(name: str, memory: float, per_node: int) -> Device:
     """By the name that CUDA gives it. It counts as its kin, or an A100 on PCIe, at its own rate."""
-    preset = next((CARDS[x] for x, kin in _KIN.items() if re.search(rf"\b({kin})\b", name)), None)
-    like = preset or CARDS["A100"]
+    preset = next((GPUS[x] for x, kin in _KIN.items() if re.search(rf"\b({kin})\b", name)), None)
+    like = preset or GPUS["A100"]
     scale = (peak_tflops(name) or like.flops / 1e12) * 1e12 / like.flops
     return replace(
         like,
@@ -72,14 +72,14 @@ def card(name: str, memory: float, per_node: int) -> Device:
     )
 
 
-def own_card() -> Device | None:
+def own_gpu() -> Device | None:
     """This machine's first GPU."""
     query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
     with suppress(OSError, subprocess.SubprocessError, ValueError, IndexError):
         done = subprocess.run(query, capture_output=True, text=True, check=True, timeout=5)
         lines = done.stdout.splitlines()
         name, mebibytes = lines[0].rsplit(",", 1)
-        return card(name, float(mebibytes) * 2**20, len(lines))
+        return gpu(name, float(mebibytes) * 2**20, len(lines))
     return None
 
 

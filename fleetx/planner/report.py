@@ -92,7 +92,7 @@ class Report:
         way_out = (
             f"One would fit on {enough:,} devices."
             if enough
-            else "No number of these devices would do; it takes larger ones, or shorter samples."
+            else "No number of these devices is enough. Use larger ones, or shorter samples."
         )
         return "\n".join([*self._premises(), f"No layout fits: {cause}. {way_out}"])
 

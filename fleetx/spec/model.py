@@ -116,8 +116,10 @@ class ModelSpec(ModelSizes, ABC):
         def flops(weight: TensorSpec | None) -> float:  # a frozen weight needs no gradient
             return (6.0 if weight.trained else 4.0) * weight.size if weight else 0.0
 
-        attention = (6.0 if self.fuses_attention else 12.0) * self.hidden_size * span
-        block = sum(map(flops, self.block_matrices())) + attention
+        matrices = self.block_matrices()
+        block = sum(map(flops, matrices))
+        if any(matrix.role == "attention" for matrix in matrices):
+            block += (6.0 if self.fuses_attention else 12.0) * self.hidden_size * span
         return self.num_layers * block + flops(self.output_table())
 
     def activations(self, value_bytes: int, on_gpu: bool) -> Activations:
@@ -126,7 +128,9 @@ class ModelSpec(ModelSizes, ABC):
 
         def inner_bytes(role: str) -> int:
             """The outputs of the first matmuls, and the input of the last."""
-            *first, last = (x for x in self.block_matrices() if x.role == role)
+            if not (matrices := [x for x in self.block_matrices() if x.role == role]):
+                return 0
+            *first, last = matrices
             return value_bytes * (sum(math.prod(x.shape[1:]) for x in first) + last.shape[0])
 
         mask_bytes = on_gpu and self.hidden_dropout_prob > 0  # a CPU recomputes its masks
@@ -135,7 +139,7 @@ class ModelSpec(ModelSizes, ABC):
             # Each half keeps its norm's input, its first matmul's input, and a dropout mask.
             outside=2 * (2 * value_bytes + mask_bytes) * self.hidden_size,
             attention=inner_bytes("attention"),
-            scores=value_bytes * self.num_attention_heads,
+            scores=value_bytes * self.num_attention_heads * bool(inner_bytes("attention")),
             mlp=inner_bytes("mlp"),
         )
 

@@ -8,7 +8,7 @@ Engine:
 
 Model:
   name: GPT-cn
-  tokenizer:  # a folder with sentencepiece.model; blank lets PaddleNLP download gpt-cpm-large-cn
+  tokenizer:  # a folder with sentencepiece.model; if unset, PaddleNLP downloads gpt-cpm-large-cn
 
 Data:
   Train:

@@ -39,7 +39,7 @@ def test_any_subset_of_consistent_sizes_is_completed(ranks, micro, accumulation,
 @pytest.mark.parametrize(
     ("sizes", "message"),
     [
-        ((8, 4, None, None), "leave one of the two blank"),
+        ((8, 4, None, None), "leave one of the two unset"),
         ((8, None, 3, None), "does not divide the local batch of 8; use 1, 2, 4 or 8"),
         ((8, None, 2, 2), "makes 4 micro-batches"),
     ],

@@ -4,7 +4,7 @@ import paddle
 import pytest
 
 from fleetx.engine import local_model, metrics
-from fleetx.planner.cards import peak_tflops
+from fleetx.planner.gpus import peak_tflops
 from tests import finetuning
 from tests.helpers import column, records, train
 from tests.parallel.traps import gpu_ops_without_host_waits
@@ -38,12 +38,12 @@ def test_a_step_that_would_wait_is_noticed(monkeypatch):
         ("NVIDIA RTX A1000", None),
     ],
 )
-def test_cards_with_like_names_are_told_apart(card, peak):
+def test_gpus_with_like_names_are_told_apart(card, peak):
     assert peak_tflops(card) == peak
 
 
 @pytest.mark.parametrize("is_mixed", [True, False])
-def test_the_log_shows_mfu_for_a_known_card_in_mixed_precision(is_mixed, monkeypatch, logged):
+def test_the_log_shows_mfu_for_a_known_gpu_in_mixed_precision(is_mixed, monkeypatch, logged):
     for home in (local_model, metrics):
         monkeypatch.setattr(home, "on_gpu", lambda: True)
     monkeypatch.setattr(paddle.device.cuda, "get_device_name", lambda: "NVIDIA A100-SXM4-80GB")

@@ -49,6 +49,29 @@ def test_training_has_the_same_bits_with_and_without_replays(options, passes, re
     assert_same_bits(tensors(), tensors("plain"))
 
 
+class Scaled(fleetx.nn.Linear):
+    """It calls only fleetx's kernels, but which ones depends on the pass."""
+
+    passes = 0
+
+    def forward(self, x, context):
+        self.passes += 1
+        return super().forward(x) if self.passes % 2 else super().forward(super().forward(x))
+
+
+def test_a_users_layer_is_not_replayed_unless_it_says_so(replays):
+    spec, layout = fleetx.nn.TensorSpec("w.weight", (3, 3), "mlp"), fleetx.nn.Layout()
+    blocks = fleetx.nn.Blocks(1, lambda _: Scaled(spec, layout), layout)
+    (weight,) = blocks.parameters()
+    weight.set_value(2 * np.eye(3, dtype=np.float32))
+    for number in range(3 * replay.WARM_UP_PASSES):
+        y = blocks(paddle.ones([1, 1, 3]).requires_grad_() * 1.0)
+        assert y.tolist() == [[[4 if number % 2 else 2] * 3]]
+        y.sum().backward()
+        weight.clear_gradient(False)
+    assert not replays
+
+
 def test_gradients_that_paddle_adds_up_prevent_a_replay(replays):
     weight = paddle.to_tensor(np.eye(3, dtype=np.float32), stop_gradient=False)
 

@@ -18,7 +18,7 @@ from fleetx.planning import describe_workload
 from tests import finetuning
 from tests.helpers import small_config, tensors, train
 
-A100 = devices.CARDS["A100"]
+A100 = devices.GPUS["A100"]
 # The paper's 175B: length, micro-batch, width, heads, layers, and its tensor-parallel degree.
 S, B, H, A, L, T = 2048, 2, 12288, 96, 96, 8
 
@@ -102,9 +102,9 @@ def test_the_head_holds_as_many_logits_as_its_kernel():
     assert memory.CPU_LOGITS == loss.CHUNK_VALUES
 
 
-def test_an_unknown_card_is_scaled_from_a_preset():
+def test_an_unknown_gpu_is_scaled_from_a_preset():
     names = ["H100 80GB HBM3", "H200", "A800-SXM4-80GB", "A100-PCIE-40GB", "RTX A1000"]
-    links = [devices.card(f"NVIDIA {name}", 80 * 2**30, 8).link / 1e9 for name in names]
+    links = [devices.gpu(f"NVIDIA {name}", 80 * 2**30, 8).link / 1e9 for name in names]
     assert links == [450, 450, 300, 25, 25]
-    small = devices.card("Tesla T4", 16 * 2**30, 4)
+    small = devices.gpu("Tesla T4", 16 * 2**30, 4)
     assert (small.flops, small.link, small.per_node) == (65e12, 25e9, 4)

@@ -15,10 +15,11 @@ from hypothesis import strategies as st
 import fleetx
 from fleetx import InputError, load_config
 from fleetx.cli import main
-from fleetx.engine.preflight import fit_training
+from fleetx.distributed.mesh import Layout
+from fleetx.engine.preflight import preflight
+from fleetx.modules import GPTModule
 from fleetx.planner.candidates import Candidate
-from fleetx.planner.devices import CARDS
-from fleetx.planning import describe_workload
+from fleetx.planner.devices import GPUS
 from tests import finetuning
 from tests.helpers import SMALL, column, environment, small_config, train, trained_config
 
@@ -111,7 +112,7 @@ def test_a_finetune_takes_its_sizes_from_the_weights_and_the_data(plan):
     small_config()
     text = plan(SMALL, "-o", *finetuning.CLASSIFY, "Engine.num_train_epochs=2")[0]
     assert "batches of 4 x 6 tokens, 12 steps" in text
-    assert "knows only the sizes of GPTs" in plan(SMALL, "-o", "Model.module=a.B")[1]
+    assert "a model_spec" in plan(SMALL, "-o", "Model.module=tests.toy_module.Weighted")[1]
 
 
 def test_train_prints_the_estimate_that_plan_lists(plan, logged):
@@ -122,8 +123,8 @@ def test_train_prints_the_estimate_that_plan_lists(plan, logged):
 
 
 def with_memory(monkeypatch, gibibytes):
-    monkeypatch.setattr("fleetx.engine.preflight.rank_memory", lambda: gibibytes * 2**30)
-    monkeypatch.setattr("fleetx.engine.preflight.resident_bytes", lambda: 0)
+    monkeypatch.setattr("fleetx.distributed.device.rank_memory", lambda: gibibytes * 2**30)
+    monkeypatch.setattr("fleetx.distributed.device.resident_bytes", lambda: 0)
 
 
 def test_auto_takes_the_largest_micro_batch_that_fits_and_a_resume_keeps_it(monkeypatch, plan):
@@ -155,12 +156,15 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_built(size):
         train(size, "Data.Train.loader.num_workers=0")
 
 
-def test_on_a_gpu_only_a_clear_excess_is_refused(logged):
-    def fit(memory):
-        card = replace(CARDS["A100"], memory=memory)
-        return fit_training(describe_workload(load_config("gpt_345M"), card)[0], 1024)
+def test_on_a_gpu_only_a_clear_excess_is_refused(logged, monkeypatch):
+    module = GPTModule(small_config("Global.global_batch_size=4096"), Layout())
 
-    peak = fit(2**40).peak
+    def fit(memory):
+        gpu = replace(GPUS["A100"], memory=memory)
+        monkeypatch.setattr("fleetx.engine.preflight._own_device", lambda _: gpu)
+        return preflight(module, module.build_data("train")).estimate
+
+    peak = float(re.search(r"([\d.]+) GiB per device", fit(2**40))[1]) * 2**30
     assert "training takes" not in logged.text
     fit(0.7 * peak)
     assert "training takes" in logged.text

@@ -14,9 +14,9 @@ import pyarrow.parquet
 import pytest
 
 import fleetx
+from fleetx.cli import main
 from projects.chessformer.data import load_rows
 from projects.chessformer.encoding import PIECES, ROW, encode_position, encode_row
-from projects.chessformer.model import ChessFormer
 from projects.chessformer.moves import MOVES, NUMBERS
 from tests import finetuning
 from tests.helpers import ROOT, assert_same_bits, column, environment, records, tensors, train
@@ -67,8 +67,9 @@ def config(*overrides):
 def test_it_imports_only_the_public_api():
     for path in PROJECT.glob("*.py"):
         text = path.read_text()
-        assert "from fleetx" not in text and "import fleetx." not in text
-        assert set(re.findall(r"\bfleetx\.(\w+)", text)) <= set(fleetx.__all__)
+        assert set(re.findall(r"(?:from|import) (fleetx\S*)", text)) <= {"fleetx", "fleetx.nn"}
+        assert set(re.findall(r"\bfleetx\.(\w+)", text)) <= {"nn", *fleetx.__all__}
+        assert set(re.findall(r"(?<!paddle\.)\bnn\.(\w+)", text)) <= set(fleetx.nn.__all__)
 
 
 def test_positions_and_moves_are_those_of_python_chess():
@@ -84,7 +85,8 @@ def test_positions_and_moves_are_those_of_python_chess():
 
 
 def test_but_for_the_side_a_mirrored_position_gets_mirrored_moves():
-    model = ChessFormer(1, 16, 24, 2, 0.0)
+    run("Engine.max_steps=0")
+    model = fleetx.load_module(config()).model
     with paddle.no_grad():
         model.facts.weight[1] = model.facts.weight[0]
     board = chess.Board("r3k2r/1P6/8/3pP3/8/8/8/R3K2R w Kq d6 0 9")
@@ -95,8 +97,8 @@ def test_but_for_the_side_a_mirrored_position_gets_mirrored_moves():
     assert value.item() == pytest.approx(its_value.item())
     for move in board.legal_moves:
         squares = map(chess.square_mirror, (move.from_square, move.to_square))
-        twin = chess.Move(*squares, move.promotion).uci()
-        assert logits[0, NUMBERS[move.uci()]] == mirrored[0, NUMBERS[twin]]
+        reflected = chess.Move(*squares, move.promotion).uci()
+        assert logits[0, NUMBERS[move.uci()]] == mirrored[0, NUMBERS[reflected]]
 
 
 def test_json_lines_csv_and_parquet_hold_the_same_rows():
@@ -178,19 +180,51 @@ def test_the_loss_and_its_terms_follow_their_formulas():
         assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
-def test_micro_batches_and_two_ranks_make_the_run_of_one_pass():
-    cases = {
+def test_every_layout_makes_the_run_of_one_pass():
+    layouts = {
         "whole": ["Global.micro_batch_size=8"],
         "single": ["Global.micro_batch_size=1"],
         "dp": ["Global.micro_batch_size=2", "Distributed.dp_degree=2"],
+        "mp": ["Distributed.mp_degree=2"],
+        "sequence": ["Distributed.mp_degree=2", "Model.sequence_parallel=true"],
+        "pp": ["Distributed.pp_degree=2", "Model.use_recompute=true"],
+        "zero-3": ["Distributed.sharding={sharding_degree: 2, sharding_stage: 3}"],
     }
-    whole, single, dp = (Case(name, [*SMALL, *x], str(TINY)) for name, x in cases.items())
-    run_cases(1, [whole, single])
-    run_cases(2, [dp])
-    for out in ("single", "dp"):
+    deeper = [*SMALL, "Model={num_layers: 3, hidden_dropout_prob: 0.1}"]
+    cases = [Case(name, [*deeper, *keys], str(TINY)) for name, keys in layouts.items()]
+    run_cases(1, cases[:2])
+    run_cases(2, cases[2:])
+    for out in list(layouts)[1:]:
         assert_same_run(out, "whole")
         for name in TERMS:
             assert column(name, out) == pytest.approx(column(name, "whole"), abs=1e-5), name
+
+
+@pytest.mark.slow
+def test_verify_passes_at_mp2_by_pp2(capsys):
+    layout = ["Distributed={mp_degree: 2, pp_degree: 2}", "Model.num_layers=4"]
+    assert main(["verify", "-c", str(TINY), "-o", *SMALL, *layout]) == 0
+    assert "PASSED" in capsys.readouterr().out
+
+
+def test_plan_counts_its_weights_and_offers_only_its_axes(capsys):
+    run("Engine.max_steps=0")
+    weights = sum(x.size for name, x in tensors().items() if "/" not in name)
+    arguments = ["-o", *SMALL, "--devices", "2", "--device", "cpu", "--json"]
+    assert main(["plan", "-c", str(TINY), *arguments]) == 0
+    layouts = json.loads(capsys.readouterr().out)
+    assert ({x["mp"] for x in layouts}, {x["sep"] for x in layouts}) == ({1, 2}, {1})
+    (whole,) = {x["weights_gib"] for x in layouts if x["dp"] == 2}
+    assert whole * 2**30 == 4 * weights
+
+
+def test_a_run_of_the_first_release_resumes_as_it_went_on():
+    shutil.copytree(ROOT / "tests/released/v1/chessformer", "out/checkpoints/step_00000002")
+    sizes = "Model={hidden_size: 8, ffn_hidden_size: 8, num_layers: 2}", "Optimizer.name=SGD"
+    assert fleetx.evaluate(config(*sizes))["loss"] == pytest.approx(8.173534, abs=1e-5)
+    run(*sizes)
+    assert column("loss") == pytest.approx([8.020916, 8.153119], abs=1e-5)
+    assert column("loss", split="eval") == pytest.approx([8.167668], abs=1e-5)
 
 
 def test_a_fractional_epoch_is_extended_as_if_unbroken():

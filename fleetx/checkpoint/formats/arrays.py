@@ -1,4 +1,4 @@
-"""Stored arrays that are read a box at a time."""
+"""Stored arrays that are read a slice at a time."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,9 +85,11 @@ class Joined:
         self.shape = tuple(n * len(parts) if i == axis else n for i, n in enumerate(parts[0].shape))
 
     def __getitem__(self, index: Index) -> np.ndarray:
-        axis, boxes = self._axis, []
+        axis, slices = self._axis, []
         (start, stop, _), length = index[axis].indices(self.shape[axis]), self._parts[0].shape[axis]
         for number in range(start // length, -(-stop // length)):
             own = slice(max(0, start - number * length), stop - number * length)
-            boxes.append(read_floats(self._parts[number], (*index[:axis], own, *index[axis + 1 :])))
-        return np.concatenate(boxes, axis)
+            slices.append(
+                read_floats(self._parts[number], (*index[:axis], own, *index[axis + 1 :]))
+            )
+        return np.concatenate(slices, axis)

@@ -87,11 +87,11 @@ def to_arrays(model: Pretrained, qkv: QKV) -> Iterator[tuple[str, Callable[[], n
     """Each array's name, and the function that reads it."""
     weights, qkv_names = model.weights, _qkv_names(model.spec)
 
-    def read(box: Shard) -> np.ndarray:
-        values = weights.read(box)
-        if box.name in qkv_names:
+    def read(part: Shard) -> np.ndarray:
+        values = weights.read(part)
+        if part.name in qkv_names:
             values = values.swapaxes(-3, -2) if qkv is QKV.BY_KIND else values
-            values = values.reshape(*box.shape[:-3], -1)
+            values = values.reshape(*part.shape[:-3], -1)
         return np.ascontiguousarray(values, "<f4")
 
     for name, shape in weights.shapes.items():
@@ -185,8 +185,8 @@ class _Weights:
 
         def own_heads(name: str, first: int, per_head: int) -> np.ndarray:
             columns = slice(first + heads.start * per_head, first + heads.stop * per_head)
-            box = read_floats(self._arrays[name], (*rows, columns))
-            return box.reshape(*box.shape[:-1], heads.stop - heads.start, -1, size)
+            part = read_floats(self._arrays[name], (*rows, columns))
+            return part.reshape(*part.shape[:-1], heads.stop - heads.start, -1, size)
 
         if self._qkv is QKV.BY_HEAD:
             return own_heads(shard.name, 0, 3 * size)[..., kinds, features]

@@ -36,7 +36,7 @@ def read(path: Path, heads: int | None) -> Pretrained:
     files = sorted(path.glob(f"mp_*/{FILE_NAME}")) if path.is_dir() else [path]
     if heads is None:
         raise InputError(
-            f"{path} does not tell the number of attention heads; set Model.num_attention_heads, "
+            f"{path} does not store the number of attention heads; set Model.num_attention_heads, "
             "or pass --heads to convert"
         )
     spec = _infer_spec(path, arrays, heads)

@@ -24,7 +24,7 @@ from fleetx.data.tokenizers.base import Ids, Tokenizer
 class Labelled(NamedTuple):
     where: str
     texts: tuple[str, ...]
-    label: str  # blank if there is none
+    label: str  # empty if there is none
 
 
 @dataclass(frozen=True)

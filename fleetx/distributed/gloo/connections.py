@@ -27,11 +27,13 @@ class Connections:
             own = {"at": server.getsockname(), "token": secrets.token_hex(8)}
             own["job_rank"] = os.environ.get("PADDLE_TRAINER_ID", rank)
             store.set(f"{name}/{rank}", json.dumps(own))
-            self._cards = [json.loads(store.get(f"{name}/{peer}")) for peer in range(size)]
+            self._contacts = [json.loads(store.get(f"{name}/{peer}")) for peer in range(size)]
             for peer in range(rank):
-                self._sockets[peer] = socket.create_connection(tuple(self._cards[peer]["at"]))
+                self._sockets[peer] = socket.create_connection(tuple(self._contacts[peer]["at"]))
                 self._sockets[peer].sendall(own["token"].encode())
-            callers = {self._cards[peer]["token"].encode(): peer for peer in range(rank + 1, size)}
+            callers = {
+                self._contacts[peer]["token"].encode(): peer for peer in range(rank + 1, size)
+            }
             while callers:
                 connection, token = accept(server, len(own["token"]))
                 if token in callers:
@@ -58,7 +60,7 @@ class Connections:
 
     @property
     def is_one_host(self) -> bool:
-        return len({card["at"][0] for card in self._cards}) == 1
+        return len({contact["at"][0] for contact in self._contacts}) == 1
 
     def gather(self, own: bytes) -> list[bytearray]:
         """Every rank's bytes, which are equally many."""
@@ -81,7 +83,7 @@ class Connections:
             except OSError:
                 count = 0
             if count == 0:
-                raise RankLostError(lost(self._cards[peer]["job_rank"]))
+                raise RankLostError(lost(self._contacts[peer]["job_rank"]))
             queue[0] = queue[0][count:]
             if not queue[0]:
                 del queue[0]

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Shard:
-    """A box within a named global tensor.
+    """A rectangular slice of a named global tensor.
 
-    The tensor that holds it has the box's values first, in row-major order, and then any padding.
+    The tensor that holds it has the slice's values first, in row-major order, and then any padding.
     """
 
     name: str
@@ -32,7 +32,7 @@ class Shard:
         return tuple(slice(a, a + n) for a, n in zip(self.offset, self.shape, strict=True))
 
     def narrow(self, axis: int, start: int, length: int) -> Shard:
-        """Positions [start, start + length) of one axis of this box, as far as they exist."""
+        """Positions [start, start + length) of one axis of this shard, as far as they exist."""
         start = min(start, self.shape[axis])
         offset, shape = list(self.offset), list(self.shape)
         offset[axis] += start
@@ -46,7 +46,7 @@ class Shard:
         return replace(self, offset=starts, shape=shape)
 
     def within(self, outer: Shard) -> tuple[slice, ...]:
-        """The index of this box in an array that holds `outer`."""
+        """The index of this shard in an array that holds `outer`."""
         pairs = zip(self.slices, outer.offset, strict=True)
         return tuple(slice(own.start - origin, own.stop - origin) for own, origin in pairs)
 

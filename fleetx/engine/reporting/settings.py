@@ -44,7 +44,7 @@ def _batch(config: Config, tokens_per_sample: int) -> str:
     tokens = f" ({whole * tokens_per_sample:,} tokens)" if tokens_per_sample > 1 else ""
     return (
         f"{whole} samples{tokens} = micro-batch {micro} x "
-        f"accumulation {passes} x data ranks {whole // (micro * passes)}"
+        f"accumulation {passes} x data-parallel ranks {whole // (micro * passes)}"
     )
 
 

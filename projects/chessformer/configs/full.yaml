@@ -26,7 +26,7 @@ Model:
 Data:
   Train:
     dataset:
-      input_dir:  # JSON Lines, CSV or Parquet; blank lets Stockfish make a small set
+      input_dir:  # JSON Lines, CSV or Parquet; if unset, Stockfish makes a small set
       split: [99, 1, 0]
 
 Optimizer:

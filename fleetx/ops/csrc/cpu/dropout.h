@@ -1,4 +1,4 @@
-// Dropout masks as a hash of where a value lies in the run. ops/dropout.py holds the NumPy twin.
+// Dropout masks as a hash of where a value lies in the run. ops/dropout.py holds the NumPy reference.
 #pragma once
 
 #include "simd.h"

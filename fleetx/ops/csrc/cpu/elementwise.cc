@@ -1,4 +1,4 @@
-// The work between matrix products, each in one pass. A backward pass also sums the bias gradient.
+// The work between matmuls, each in one pass. A backward pass also sums the bias gradient.
 #include "dropout.h"
 #include "parallel.h"
 

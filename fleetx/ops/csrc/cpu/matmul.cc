@@ -1,5 +1,5 @@
 // Paddle's bundled BLAS is from 2019 and runs at under half speed on AMD cores, and attention
-// needs products small enough to stay in cache. This one serves both.
+// needs matmuls small enough to stay in cache. This one serves both.
 #include "matmul.h"
 
 #include <unistd.h>
@@ -20,7 +20,7 @@ Index block_floats() {
   return std::clamp<Index>(cache, 512 << 10, 2 << 20) * 2 / 5 / sizeof(float);
 }
 
-// Reading a transposed left factor in place would touch a new cache line for every product.
+// Reading a transposed left factor in place would touch a new cache line for every multiply-add.
 void multiply_transposed(Matrix a, Packed b, Result c, Index rows, Index cols, Index depth) {
   static thread_local Scratch scratch;
   float* strip = scratch.reserve(kStripRows * depth);
@@ -42,12 +42,12 @@ void multiply_transposed(Matrix a, Packed b, Result c, Index rows, Index cols, I
   }
 }
 
-void multiply_part(const Product& p) {
+void multiply_part(const Matmul& p) {
   static thread_local Scratch scratch;
-  const Index stretch = p.stretch();
-  float* buffer = scratch.reserve(packed_size(stretch, p.cols));
-  for (Index k = 0; k < p.depth; k += stretch) {
-    const Index depth = std::min(stretch, p.depth - k);
+  const Index k_block = p.k_block();
+  float* buffer = scratch.reserve(packed_size(k_block, p.cols));
+  for (Index k = 0; k < p.depth; k += k_block) {
+    const Index depth = std::min(k_block, p.depth - k);
     const Packed packed = pack(p.b.from(k, 0), depth, p.cols, buffer);
     const auto run = p.a.col_stride == 1 ? multiply : multiply_transposed;
     run(p.a.from(0, k), packed, p.result_of_stretch(k), p.rows, p.cols, depth);
@@ -55,10 +55,10 @@ void multiply_part(const Product& p) {
 }
 
 // Threads share nothing: each packs for its own part of c.
-void multiply_in_parts(const Product& p) {
+void multiply_in_parts(const Matmul& p) {
   static const Index floats = block_floats();
   const Index panels = ceil_div(p.cols, kTileCols);
-  Index across = ceil_div(panels, floats / (p.stretch() * kTileCols)), down = 1;
+  Index across = ceil_div(panels, floats / (p.k_block() * kTileCols)), down = 1;
   // To give all threads equal work: more parts across read a again, and more down pack b again.
   if (p.rows <= p.cols) across = std::min(panels, round_up(across, thread_count));
   const auto uneven = [&] { return round_up(across * down, thread_count) * 8 > across * down * 9; };
@@ -85,8 +85,8 @@ FLEETX_KERNEL fleetx_matmul(const float* a, Index transpose_a, const float* b, I
   }
   const Matrix left = transpose_a ? Matrix{a, 1, rows} : Matrix{a, depth, 1};
   const Matrix right = transpose_b ? Matrix{b, 1, depth} : Matrix{b, cols, 1};
-  const Product product{left, right, {c, cols, accumulate != 0, bias}, rows, cols, depth};
-  (rows <= kFewRows && !transpose_a ? multiply_few_rows : multiply_in_parts)(product);
+  const Matmul matmul{left, right, {c, cols, accumulate != 0, bias}, rows, cols, depth};
+  (rows <= kFewRows && !transpose_a ? multiply_few_rows : multiply_in_parts)(matmul);
 }
 
 }  // namespace fleetx

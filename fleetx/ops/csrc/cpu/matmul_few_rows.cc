@@ -1,4 +1,4 @@
-// Decoding's product. It reads the right factor once and in place, kLanes runs side by side.
+// Decoding's matmul. It reads the right factor once and in place, kLanes runs side by side.
 #include <numeric>
 
 #include "matmul.h"
@@ -16,7 +16,7 @@ Index lead(Index at, Index length, Index stride) {
 
 // Adds a[:, k : k + height] b[k : k + height, col : col + width] to one vector for each row.
 template <bool ByColumns, class Height, class Width>
-FLEETX_INLINE void multiply_square(const Product& p, Index k, Index col, Height height, Width width, Index ahead,
+FLEETX_INLINE void multiply_square(const Matmul& p, Index k, Index col, Height height, Width width, Index ahead,
                                    Vec* sums) {
   const float* from = p.b.from(k, col).data;
   const Index stride = ByColumns ? p.b.col_stride : p.b.row_stride;
@@ -38,25 +38,25 @@ FLEETX_INLINE void multiply_square(const Product& p, Index k, Index col, Height 
   }
 }
 
-void put_sums(const Product& p, Index k, Index col, int count, const Vec* sums) {
+void put_sums(const Matmul& p, Index k, Index col, int count, const Vec* sums) {
   for (Index row = 0; row < p.rows; ++row) p.result_of_stretch(k).from(row, 0).put(col, sums[row], count);
 }
 
-// Tasks take stretches of the depth, and so long runs. They divide columns only to feed more threads.
-void along_rows(const Product& p) {
+// Tasks take blocks of the depth, and so long runs. They divide columns only to feed more threads.
+void along_rows(const Matmul& p) {
   static thread_local Scratch scratch;
-  const Index stretch = p.stretch(), stretches = ceil_div(p.depth, stretch), stride = p.b.row_stride;
+  const Index k_block = p.k_block(), k_blocks = ceil_div(p.depth, k_block), stride = p.b.row_stride;
   const Index vectors = ceil_div(p.cols, kLanes);
-  const Index across = std::min<Index>(vectors, thread_count / std::gcd(stretches, thread_count));
-  Vec* const partials = reinterpret_cast<Vec*>(scratch.reserve(stretches * vectors * p.rows * kLanes));
-  const auto sums_at = [&](Index k, Index col) { return partials + (k / stretch * vectors + col / kLanes) * p.rows; };
+  const Index across = std::min<Index>(vectors, thread_count / std::gcd(k_blocks, thread_count));
+  Vec* const partials = reinterpret_cast<Vec*>(scratch.reserve(k_blocks * vectors * p.rows * kLanes));
+  const auto sums_at = [&](Index k, Index col) { return partials + (k / k_block * vectors + col / kLanes) * p.rows; };
 
-  parallel_for(stretches * across, [&](Index task) {
-    const Index start = task / across * stretch;
+  parallel_for(k_blocks * across, [&](Index task) {
+    const Index start = task / across * k_block;
     const Span cols = share(p.cols, kLanes, task % across, across);
     Vec* const sums = sums_at(start, cols.first);
     std::fill_n(sums, ceil_div(cols.count, kLanes) * p.rows, Vec{});
-    for_each_vector(std::min(stretch, p.depth - start), [&](Index k, auto height) {
+    for_each_vector(std::min(k_block, p.depth - start), [&](Index k, auto height) {
       for_each_vector(cols.count, [&](Index col, auto width) {
         multiply_square<false>(p, start + k, cols.first + col, height, width, lead(col, cols.count, stride),
                                sums + col / kLanes * p.rows);
@@ -65,7 +65,7 @@ void along_rows(const Product& p) {
   });
   parallel_for(ceil_div(p.cols, kColsPerTask), [&](Index task) {
     const Index first = task * kColsPerTask;
-    for (Index k = 0; k < p.depth; k += stretch) {
+    for (Index k = 0; k < p.depth; k += k_block) {
       const Vec* sums = sums_at(k, first);
       for_each_vector(std::min(kColsPerTask, p.cols - first), [&](Index col, auto width) {
         put_sums(p, k, first + col, width, sums + col / kLanes * p.rows);
@@ -74,15 +74,15 @@ void along_rows(const Product& p) {
   });
 }
 
-void along_columns(const Product& p) {
-  const Index stretch = p.stretch(), stride = p.b.col_stride;
+void along_columns(const Matmul& p) {
+  const Index k_block = p.k_block(), stride = p.b.col_stride;
   parallel_for(ceil_div(p.cols, kColsPerTask), [&](Index task) {
     const Index first = task * kColsPerTask;
     for_each_vector(std::min(kColsPerTask, p.cols - first), [&](Index col, auto width) {
-      for (Index start = 0; start < p.depth; start += stretch) {
+      for (Index start = 0; start < p.depth; start += k_block) {
         Vec sums[kFewRows];
         std::fill_n(sums, p.rows, Vec{});
-        for_each_vector(std::min(stretch, p.depth - start), [&](Index k, auto height) {
+        for_each_vector(std::min(k_block, p.depth - start), [&](Index k, auto height) {
           multiply_square<true>(p, start + k, first + col, height, width, lead(start + k, p.depth, stride), sums);
         });
         put_sums(p, start, first + col, width, sums);
@@ -93,6 +93,6 @@ void along_columns(const Product& p) {
 
 }  // namespace
 
-void multiply_few_rows(const Product& product) { (product.b.col_stride == 1 ? along_rows : along_columns)(product); }
+void multiply_few_rows(const Matmul& matmul) { (matmul.b.col_stride == 1 ? along_rows : along_columns)(matmul); }
 
 }  // namespace fleetx

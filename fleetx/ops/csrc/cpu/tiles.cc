@@ -13,7 +13,7 @@ void tile_kernel(const Matrix& a, const float* panel, const Result& c, Index col
   const Index row_stride = a.row_stride, col_stride = a.col_stride;
   const float* column = a.data;
   Vec sums[Rows][Vectors] = {};
-  const auto add_next_product = [&]() __attribute__((always_inline)) {
+  const auto add_next_term = [&]() __attribute__((always_inline)) {
     Vec right[Vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) right[v] = load(panel + v * kLanes);
@@ -26,17 +26,17 @@ void tile_kernel(const Matrix& a, const float* panel, const Result& c, Index col
     column += col_stride, panel += kTileCols;
   };
 
-  // The result's lines are fetched one by one, since all at once would stall the products.
+  // The result's lines are fetched one by one, since all at once would stall the multiply-adds.
   for (int r = 0; r < Rows && depth >= kStepsPerFetch * Vectors; ++r, depth -= kStepsPerFetch * Vectors) {
 #pragma GCC unroll 1
     for (int v = 0; v < Vectors; ++v) {
       __builtin_prefetch(c.data + r * c.row_stride + v * kLanes, 1);
 #pragma GCC unroll 4
-      for (int i = 0; i < kStepsPerFetch; ++i) add_next_product();
+      for (int i = 0; i < kStepsPerFetch; ++i) add_next_term();
     }
   }
 #pragma GCC unroll 2
-  for (; depth > 0; --depth) add_next_product();
+  for (; depth > 0; --depth) add_next_term();
 
   const int last = static_cast<int>(cols) - (Vectors - 1) * kLanes;
   Result out = c;

@@ -1,4 +1,4 @@
-// Single-threaded building blocks of a matrix product, shared by the linear layers and attention.
+// Single-threaded building blocks of a matmul, shared by the linear layers and attention.
 #pragma once
 
 #include "simd.h"

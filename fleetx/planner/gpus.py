@@ -2,7 +2,7 @@
 
 import re
 
-# NVIDIA's figures for dense 16-bit products with float32 sums. The first match counts.
+# NVIDIA's figures for dense 16-bit matmuls with float32 sums. The first match counts.
 _PEAK_TFLOPS = {
     "B200": 2250,
     "H[128]00 NVL": 835,
@@ -21,6 +21,6 @@ _PEAK_TFLOPS = {
 }
 
 
-def peak_tflops(card: str) -> float | None:
-    """By the name that CUDA gives the card; None for an unknown one."""
-    return next((v for name, v in _PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", card)), None)
+def peak_tflops(name: str) -> float | None:
+    """By the name that CUDA gives the GPU; None for an unknown one."""
+    return next((v for name, v in _PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", name)), None)
