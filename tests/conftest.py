@@ -99,9 +99,9 @@ def kernels():
     assert native._library(), "these tests need a C++ compiler"
 
 
-@pytest.fixture(params=["kernels", "plain"])
+@pytest.fixture(params=["kernels", "references"])
 def both_paths(request, monkeypatch):
-    if request.param == "plain":
+    if request.param == "references":
         monkeypatch.setenv("FLEETX_KERNELS", "off")
     else:
         request.getfixturevalue("kernels")

@@ -25,9 +25,12 @@ import sys
 from pathlib import Path
 from fleetx import InputError, load_config
 from fleetx.common.text import read_json_object
-from fleetx.data import evaluation_sets, preprocess, prompts, tables, tokenizer
+from fleetx.data import evaluation_sets
+from fleetx.data.pretraining import preprocess
+from fleetx.data.readers import prompts, tables
+from fleetx.data.tokenizers.library import ByteTokenizer
 
-byte = tokenizer.ByteTokenizer()
+byte = ByteTokenizer()
 for name, read in {
     "config.yaml": load_config,
     "config.json": read_json_object,

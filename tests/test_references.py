@@ -45,7 +45,7 @@ def assert_matches_pytorch(out="out"):
 
 
 @pytest.mark.parametrize(
-    "both_paths", ["kernels", pytest.param("plain", marks=pytest.mark.slow)], indirect=True
+    "both_paths", ["kernels", pytest.param("references", marks=pytest.mark.slow)], indirect=True
 )
 def test_distilgpt2_trains_as_in_pytorch(public_data, both_paths):
     fleetx.train(fleetx.load_config(FINETUNE, shakespeare(public_data)))

@@ -130,7 +130,7 @@ class TrainStep(LocalModel):
 
         def own(pieces: Iterable[tuple[weight_tools.Weight, Shard, Tensor]]) -> Stored:
             read = weight_tools.read_values
-            return [(s, partial(read, x, s)) for _, s, x in pieces if s.name in self._written]
+            return [(s, partial(read, x, s)) for _, s, x in pieces if s in self._written]
 
         weights = (
             (w, w.shard, self._buffer_copies.get(w.shard.name, w.values)) for w in self._saved
@@ -146,8 +146,8 @@ class TrainStep(LocalModel):
             if weight.is_primary
         ]
 
-    def _share_of_the_checkpoint(self) -> set[str]:
-        """The names of the tensors that this rank writes.
+    def _share_of_the_checkpoint(self) -> set[Shard]:
+        """The shards that this rank writes.
 
         Its data-parallel replicas hold them too. From the largest down, each tensor goes to the
         replica that has the least to write so far.
@@ -161,7 +161,7 @@ class TrainStep(LocalModel):
                 # Each replica's batch norms have statistics of their own.
                 writer = 0 if weight.may_change_in_a_pass else loads.index(min(loads))
                 loads[writer] += shard.size
-                own |= {shard.name} if writer == replicas.rank else set()
+                own |= {shard} if writer == replicas.rank else set()
         return own
 
     def _copy_buffers(self, applied: Tensor | None = None) -> None:

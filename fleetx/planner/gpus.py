@@ -23,4 +23,4 @@ _PEAK_TFLOPS = {
 
 def peak_tflops(name: str) -> float | None:
     """By the name that CUDA gives the GPU; None for an unknown one."""
-    return next((v for name, v in _PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", name)), None)
+    return next((v for kind, v in _PEAK_TFLOPS.items() if re.search(rf"\b{kind}\b", name)), None)

@@ -114,7 +114,7 @@ def test_a_wrong_manifest_with_a_right_checksum(name, way, value):
     with suppress(InputError):
         RunState.of(Checkpoint(folder, ControlPlane()))
     with suppress(InputError):
-        assert open_pretrained(str(folder), ControlPlane()).architecture["hidden_size"] == 4
+        assert open_pretrained(str(folder), ControlPlane()).spec.hidden_size == 4
 
 
 @pytest.mark.parametrize("name", ["../outside", "/etc/hostname", "inner/file", "..", "a\n"])
@@ -132,5 +132,5 @@ def test_lora_updates_that_are_their_own_base_are_refused():
     note = {"location": str(folder), "relative": None, "fingerprint": ""}
     (folder / "base.json").write_text(json.dumps(note))
     rewrite_manifest(folder, "base.json")
-    with pytest.raises(InputError, match="is those updates themselves"):
+    with pytest.raises(InputError, match="is that LoRA checkpoint itself"):
         open_pretrained(str(folder), ControlPlane())

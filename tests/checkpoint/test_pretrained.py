@@ -65,7 +65,7 @@ def test_other_architectures_damage_and_mistyped_paths_are_refused(peer):
         train("Model.pretrained=hf")
     config = json.loads(Path("hf/config.json").read_text())
     Path("hf/config.json").write_text(json.dumps(config | {"activation_function": "relu"}))
-    with pytest.raises(InputError, match="activation_function is 'relu'"):
+    with pytest.raises(InputError, match="activation_function 'relu' is not supported"):
         train("Model.pretrained=hf")
 
 

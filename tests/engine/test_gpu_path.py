@@ -25,7 +25,7 @@ def test_a_step_that_would_wait_is_noticed(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("card", "peak"),
+    ("name", "peak"),
     [
         ("NVIDIA A100-SXM4-80GB", 312),
         ("NVIDIA A10", 125),
@@ -38,8 +38,8 @@ def test_a_step_that_would_wait_is_noticed(monkeypatch):
         ("NVIDIA RTX A1000", None),
     ],
 )
-def test_gpus_with_like_names_are_told_apart(card, peak):
-    assert peak_tflops(card) == peak
+def test_gpus_with_like_names_are_told_apart(name, peak):
+    assert peak_tflops(name) == peak
 
 
 @pytest.mark.parametrize("is_mixed", [True, False])

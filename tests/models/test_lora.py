@@ -94,7 +94,7 @@ def test_the_base_may_move_with_the_run_but_not_change():
         shutil.move("moved/hf", "hf")
         train(*INSTRUCT, LORA, out="moved/out")
     shutil.rmtree("hf")
-    with pytest.raises(fleetx.InputError, match=r"their base: .*hf does not exist"):
+    with pytest.raises(fleetx.InputError, match=r"cannot be read: .*hf does not exist"):
         fleetx.convert("moved/out", "merged", "hf")
 
 

@@ -91,12 +91,12 @@ def test_recompute_repeats_just_its_part_of_the_chosen_layers(granularity, expec
         "Model.fuse_attn_qkv=false",
         "Model.vocab_size_divisible_unit=1",
         "Global.micro_batch_size=1",
-        "plain",
+        "references",
     ],
 )
 def test_how_the_work_is_arranged_does_not_change_the_gradient(option, monkeypatch):
     train(*KEEP_GRADIENT, HEAVY_DROPOUT, out="usual")
-    if option == "plain":
+    if option == "references":
         monkeypatch.setenv("FLEETX_KERNELS", "off")
     train(*KEEP_GRADIENT, HEAVY_DROPOUT, *([option] if "=" in option else []))
     found = tensors()

@@ -34,7 +34,7 @@ def test_a_killed_build_blocks_nobody_and_racing_ranks_build_once(tmp_path):
     assert not list(tmp_path.glob("kernels/*/build-*"))
 
 
-def test_without_a_working_compiler_the_twins_run_and_one_line_says_so():
+def test_without_a_working_compiler_the_references_run_and_one_line_says_so():
     train(out="kernels")
     for compiler, cause in [("no-such-compiler", "no C++ compiler"), ("false", "build.log")]:
         output = f"Engine.save_load.output_dir={compiler}"
@@ -42,7 +42,7 @@ def test_without_a_working_compiler_the_twins_run_and_one_line_says_so():
         assert done.returncode == 0, done.stderr
         (warning,) = [line for line in done.stderr.splitlines() if "warning" in line.lower()]
         assert cause in warning
-        assert "plain Paddle ops" in warning
+        assert "stock Paddle ops" in warning
         for found, expected in zip(
             column("loss", compiler), column("loss", "kernels"), strict=True
         ):

@@ -1,4 +1,4 @@
-"""Each kernel against its plain twin in float64: the result and every gradient."""
+"""Each kernel against its reference implementation in float64: the result and every gradient."""
 
 import numpy as np
 import paddle
@@ -29,8 +29,8 @@ def differentiate(op, arrays, dtype, passes=1):
     return [out.numpy(), *(tensor.grad.numpy() for tensor in inputs)]
 
 
-def assert_matches_twin(op, *arrays):
-    """Float64 tensors take the twin. The second pass adds to the gradients of the first."""
+def assert_matches_reference(op, *arrays):
+    """Float64 tensors take the reference. The second pass adds to the gradients of the first."""
     found, expected = (differentiate(op, arrays, dtype, 2) for dtype in ("float32", "float64"))
     for actual, wanted in zip(found, expected, strict=True):
         assert relative_error(actual, wanted) < 3e-6 or np.abs(actual - wanted).max() < 1e-6
@@ -54,8 +54,8 @@ def row_mask(rows, probability=0.3):
 )
 def test_linear(rows, inputs, outputs):
     x, weight = normal(rows, inputs), normal(inputs, outputs)
-    assert_matches_twin(ops.linear, x, weight, normal(outputs))
-    assert_matches_twin(ops.linear, x[None], weight)
+    assert_matches_reference(ops.linear, x, weight, normal(outputs))
+    assert_matches_reference(ops.linear, x[None], weight)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
@@ -71,7 +71,9 @@ def test_a_row_has_the_same_bits_in_a_batch_of_any_size(threads):
 
 
 def test_ops_take_views_and_frozen_inputs():
-    assert_matches_twin(lambda x, w: ops.linear(x.T[1:], w[:, ::2]), normal(9, 5), normal(9, 8))
+    assert_matches_reference(
+        lambda x, w: ops.linear(x.T[1:], w[:, ::2]), normal(9, 5), normal(9, 8)
+    )
     x, frozen = paddle.to_tensor(normal(4, 4), stop_gradient=False), paddle.ones([4, 4])
     ops.layer_norm(ops.linear(x, frozen, frozen[0]), frozen[1], frozen[2]).sum().backward()
     assert x.grad is not None
@@ -87,29 +89,31 @@ def test_mismatched_shapes_never_reach_a_kernel():
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 5), *ROWS_AND_WIDTHS[1:]])
 def test_layer_norm(rows, width):
-    assert_matches_twin(ops.layer_norm, normal(rows, width) + 3, normal(width), normal(width))
+    assert_matches_reference(ops.layer_norm, normal(rows, width) + 3, normal(width), normal(width))
     arrays = normal(rows, width), normal(width), normal(width)
-    assert_matches_twin(lambda *a: paddle.concat(ops.norm_and_residual(*a)), *arrays)
+    assert_matches_reference(lambda *a: paddle.concat(ops.norm_and_residual(*a)), *arrays)
 
 
 @pytest.mark.parametrize(("rows", "width"), [*ROWS_AND_WIDTHS, (1001, 531)])
 def test_gelu_linear(rows, width):
-    assert_matches_twin(ops.gelu_linear, normal(rows, width), normal(width), normal(width, 19))
+    assert_matches_reference(ops.gelu_linear, normal(rows, width), normal(width), normal(width, 19))
 
 
 @pytest.mark.parametrize(("rows", "width"), ROWS_AND_WIDTHS)
 @pytest.mark.parametrize("scale", [1, 30])
 def test_bias_gelu(rows, width, scale):
-    assert_matches_twin(ops.bias_gelu, normal(rows, width, scale=scale), normal(width))
+    assert_matches_reference(ops.bias_gelu, normal(rows, width, scale=scale), normal(width))
 
 
 @pytest.mark.parametrize(("rows", "width"), ROWS_AND_WIDTHS)
 @pytest.mark.parametrize("dropout", [False, True])
 def test_dropout_add(rows, width, dropout):
     mask, x = row_mask(rows) if dropout else None, normal(rows, width)
-    assert_matches_twin(lambda *a: ops.dropout_add(*a, mask), x, normal(width), normal(rows, width))
-    assert_matches_twin(lambda x: ops.dropout_add(x, None, None, mask), x)
-    assert_matches_twin(lambda x: ops.dropout_add(x, None, x, mask), x)
+    assert_matches_reference(
+        lambda *a: ops.dropout_add(*a, mask), x, normal(width), normal(rows, width)
+    )
+    assert_matches_reference(lambda x: ops.dropout_add(x, None, None, mask), x)
+    assert_matches_reference(lambda x: ops.dropout_add(x, None, x, mask), x)
 
 
 def test_dropout_masks_are_fair_and_independent():
@@ -135,11 +139,11 @@ def test_dropout_masks_are_fair_and_independent():
 def test_attention(batch, length, heads, dim, dropout):
     mask = row_mask(batch * heads * length) if dropout else None
     qkv = normal(batch, length, heads, 3, dim)
-    assert_matches_twin(lambda qkv: ops.causal_attention(qkv, mask), qkv)
+    assert_matches_reference(lambda qkv: ops.causal_attention(qkv, mask), qkv)
 
 
 @pytest.mark.parametrize("attention", [reference_attention, stock_attention])
-def test_attention_twins_match_pytorch(attention):
+def test_attention_references_match_pytorch(attention):
     qkv = normal(2, 9, 3, 3, 8)
     parts = torch.tensor(qkv).permute(3, 0, 2, 1, 4)
     expected = torch.nn.functional.scaled_dot_product_attention(*parts, is_causal=True)
@@ -149,7 +153,7 @@ def test_attention_twins_match_pytorch(attention):
 
 def test_embedding():
     ids = np.array([[0, 10, 3, 3], [-2, 11, 3, 99]])
-    assert_matches_twin(lambda table: ops.embedding(table, ids), normal(11, 19))
+    assert_matches_reference(lambda table: ops.embedding(table, ids), normal(11, 19))
     assert ops.embedding(paddle.ones([11, 2]), ids).numpy()[1, :, 0].tolist() == [0, 0, 1, 0]
 
 
@@ -164,7 +168,7 @@ def test_head_loss(rows, size, padded, chunk_values, monkeypatch):
         return ops.head_loss(hidden, table, labels, ops.VocabularyPart(size))
 
     hidden, table = normal(rows, 24), normal(padded, 24, scale=0.3)
-    assert_matches_twin(op, hidden, table)
+    assert_matches_reference(op, hidden, table)
     logits = torch.tensor(hidden @ table[:size].T)
     expected = torch.nn.functional.cross_entropy(logits, torch.tensor(labels), reduction="sum")
     with paddle.no_grad():
@@ -210,7 +214,7 @@ def test_packed_attention(lengths, dropout):
     def mask_of(tokens):
         return ops.DropoutMask(0.3, "layer", tokens[:, None], np.c_[:2]) if dropout else None
 
-    assert_matches_twin(lambda qkv: ops.packed_attention(qkv, starts, mask_of, False), qkv)
+    assert_matches_reference(lambda qkv: ops.packed_attention(qkv, starts, mask_of, False), qkv)
     together = ops.packed_attention(paddle.to_tensor(qkv), starts, mask_of, False).numpy()
     for own in np.split(np.arange(sum(lengths)), starts[1:-1]):
         alone = reference_attention(paddle.to_tensor(qkv[:, own]), mask_of(own[None]))
@@ -227,8 +231,8 @@ def test_fake_quantize(rows, width, per_column):
     def op(x, bound=None):
         return ops.fake_quantize(x, paddle.to_tensor(scale, x.dtype), 4, bound)
 
-    assert_matches_twin(op, x)
-    assert_matches_twin(op, x, np.float32([0.4]))
+    assert_matches_reference(op, x)
+    assert_matches_reference(op, x, np.float32([0.4]))
 
 
 @pytest.mark.usefixtures("both_paths")

@@ -1,4 +1,4 @@
-"""The optimizer op and its twin, against PyTorch and against formulas."""
+"""The optimizer op and its reference, against PyTorch and against formulas."""
 
 import ml_dtypes
 import numpy as np

@@ -1,4 +1,4 @@
-"""Builds for other processors give what this machine's build gives, which the twins vouch for."""
+"""Builds for other processors give what this machine's build gives, which the references vouch for."""
 
 import platform
 import shutil

@@ -68,7 +68,7 @@ def add(name, ranks, *overrides, reference="one", trap=None):
 for mode, overrides in MODES.items():
     add(mode, 2, overrides)
     add(f"{mode}, recomputed", 2, overrides, OPTIONS[1])
-    add(f"{mode}, plain ops", 2, overrides, OPTIONS[2], trap="gpu_ops_without_host_waits")
+    add(f"{mode}, stock ops", 2, overrides, OPTIONS[2], trap="gpu_ops_without_host_waits")
     add(f"{mode}, short batches", 2, overrides, reference="epochs")
 PAIRS = [(a, b) for a, b in combinations(MODES, 2) if a.split("-")[0] != b.split("-")[0]]
 for number, (a, b) in enumerate(PAIRS):

@@ -79,7 +79,7 @@ def test_recompute_repeats_the_masks_of_a_stock_dropout():
 
 def test_the_manuals_model_learns_to_count():
     write_modules()
-    train(MANUALS, "Engine.max_steps=150", "Optimizer.lr.learning_rate=1e-2")
+    train(MANUALS, "Engine.max_steps=100")
     assert column("loss")[-1] < 0.1 * column("loss")[0]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fleetx.distributed.control.plane import ControlPlane
-from fleetx.engine.preemption import Stopper
+from fleetx.engine.preemption import PreemptionHandler
 from tests.helpers import assert_same_bits, column, records, saved_steps, tensors, train
 from tests.parallel.processes import control_planes, on_threads
 
@@ -38,7 +38,7 @@ def test_a_repeated_signal_does_not_disturb_the_save():
     def work():
         signal.raise_signal(signal.SIGTERM)
         while True:
-            with stopper.change():
+            with handler.critical_section():
                 time.sleep(0.001)
 
     def save():
@@ -46,8 +46,8 @@ def test_a_repeated_signal_does_not_disturb_the_save():
         os.kill(os.getpid(), signal.SIGTERM)
         saved.append(True)
 
-    with Stopper(ControlPlane()) as stopper:
-        assert (stopper.run(work, save), saved) == (signal.SIGTERM, [True])
+    with PreemptionHandler(ControlPlane()) as handler:
+        assert (handler.run(work, save), saved) == (signal.SIGTERM, [True])
 
 
 @pytest.mark.filterwarnings("ignore:When training")
@@ -69,16 +69,16 @@ def test_ranks_stop_after_the_same_change_whenever_one_is_asked_to():
             def work():
                 for step in range(10):
                     if (rank, step) == asked:
-                        stopper.request(signal.SIGTERM)
+                        handler.request(signal.SIGTERM)
                     time.sleep(chance.uniform(0, 0.001))
                     control.barrier("gradients")
                     time.sleep(chance.uniform(0, 0.001))
-                    with stopper.change():
+                    with handler.critical_section():
                         changes.append(step)
 
             control.next_command()
-            with Stopper(control) as stopper:
-                return stopper.run(work, lambda: saved.append(len(changes))), len(changes), saved
+            with PreemptionHandler(control) as handler:
+                return handler.run(work, lambda: saved.append(len(changes))), len(changes), saved
 
         first, *others = on_threads(run, 3)
         assert others == [first, first]
