@@ -1,4 +1,4 @@
-"""Builds for other processors give what this machine's build gives, which the references vouch for."""
+"""Builds for other processors give the same results as this machine's build."""
 
 import platform
 import shutil
