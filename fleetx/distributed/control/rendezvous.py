@@ -60,7 +60,7 @@ def _admit(host: str, port: int, size: int, seconds: float) -> ControlPlane:
 
 def _report(host: str, port: int, rank: int, size: int, seconds: float) -> ControlPlane:
     with ExitStack() as stack:
-        server = stack.enter_context(_server(host, 0, FAN_OUT)) if size > FAN_OUT + 1 else None
+        server = stack.enter_context(_own_server(host, port)) if size > FAN_OUT + 1 else None
         greeting = _greeting(rank, size, server.getsockname()[1] if server else 0)
         connection = _call(host, port, greeting, 0, seconds)
         parent, address, its_port = _answer(connection, 0, seconds)
@@ -98,6 +98,15 @@ def _absence(missing: Iterable[int], seconds: float) -> str:
 def _server(host: str, port: int, backlog: int) -> socket.socket:
     # Other hosts may know this one by an address that it cannot bind.
     return socket.create_server((host if host.startswith("127.") else "", port), backlog=backlog)
+
+
+def _own_server(host: str, first_ranks_port: int) -> socket.socket:
+    """On any port but the one that rank 0 may not have taken yet."""
+    server = _server(host, 0, FAN_OUT)
+    if server.getsockname()[1] != first_ranks_port:
+        return server
+    with server:
+        return _server(host, 0, FAN_OUT)
 
 
 def _greeting(rank: int, size: int, port: int) -> bytes:
