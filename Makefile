@@ -6,7 +6,7 @@ CHECK_PYTHON = $(PYTHON) -c 'import sys; (3, 10) <= sys.version_info[:2] <= (3, 
 	"fleetx needs Python 3.10 to 3.13, and this is %d.%d; name another with make PYTHON=python3.13" \
 	% sys.version_info[:2])'
 
-.PHONY: demo test test-reliability test-slow test-paddlenlp drill lint docs bench bench-scaling
+.PHONY: demo test test-reliability test-slow test-paddlenlp test-llama-cpp drill lint docs bench bench-scaling
 
 demo: $(VENV)/.fleetx
 	rm -rf output/demo
@@ -27,6 +27,9 @@ test-slow: $(VENV)/.test
 # PaddleNLP needs older versions of NumPy and more, so it gets an environment of its own.
 test-paddlenlp: $(VENV)/paddlenlp/.installed
 	$(VENV)/paddlenlp/bin/pytest -m paddlenlp tests/extras/test_paddlenlp.py
+
+test-llama-cpp: $(VENV)/.test
+	$(BIN)/pytest -m 'llama_cpp and not slow' tests/extras/test_llama_cpp.py
 
 drill: $(VENV)/.test
 	$(BIN)/python -m tests.reliability.drill

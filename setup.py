@@ -18,6 +18,7 @@ setup(
     install_requires=[
         f"{PADDLE[device]}>=3.2,<3.4",
         "filelock>=3.12",
+        "gguf>=0.17,<1",
         "huggingface_hub>=0.30",
         "matplotlib>=3.7",
         "ml_dtypes>=0.4",

@@ -1,4 +1,4 @@
-"""GPT-2 small's published weights: greedy decoding, and LAMBADA. Loading is not timed."""
+"""Published weights: greedy decoding, and LAMBADA. Loading is not timed."""
 
 from itertools import islice
 from pathlib import Path
@@ -8,6 +8,7 @@ from benchmarks.turns import end_turn
 from fleetx.data.evaluation_sets import Passage, lambada_passages
 from fleetx.data.tokenizers.loading import GPT2, load_tokenizer
 
+MODELS = {"124M": GPT2, "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
 NEW_TOKENS = 64
 EXAMPLES = 500
 _EXAMPLES_PER_BATCH = 16  # as in gpt_eval_lambada
@@ -21,7 +22,7 @@ def _prompts(batch: int) -> list[str]:
     ]
 
 
-def decode_fleetx(batch: int) -> None:
+def decode_fleetx(name: str, batch: int) -> None:
     import fleetx
     from fleetx.config.resolve import for_inference
     from fleetx.distributed.startup import start
@@ -32,17 +33,18 @@ def decode_fleetx(batch: int) -> None:
         f"min_dec_len={NEW_TOKENS}",
         f"max_dec_len={NEW_TOKENS}",
     ]
-    config = for_inference(fleetx.load_config("gpt_generate", [f"Generation.{k}" for k in keys]))
+    overrides = [f"Model.pretrained={name}", *(f"Generation.{key}" for key in keys)]
+    config = for_inference(fleetx.load_config("gpt_generate", overrides))
     module = GPTGenerationModule(config, start(config))
     while True:
         tokens = [completion.token_ids for completion in module.run(_prompts(batch), None)]
         end_turn(batch * NEW_TOKENS, tokens)
 
 
-def decode_transformers(batch: int) -> None:
+def decode_transformers(name: str, batch: int) -> None:
     import torch
 
-    model, tokenizer = _their_gpt2(), load_tokenizer(GPT2)
+    model, tokenizer = _their_model(name), load_tokenizer(name)
     while True:
         ids = torch.tensor([ids.tolist() for ids in tokenizer.encode(_prompts(batch))])
         tokens = model.generate(
@@ -76,7 +78,7 @@ def lambada_transformers(path: str) -> None:
     """Batches of like length, with logits only from the batch's first target on."""
     import torch
 
-    model, tokenizer, own = _their_gpt2(), load_tokenizer(GPT2), _first_examples(path)
+    model, tokenizer, own = _their_model(GPT2), load_tokenizer(GPT2), _first_examples(path)
 
     def count_correct(batch: list[Passage]) -> int:
         rows = [torch.tensor(passage.tokens, dtype=torch.long) for passage in batch]
@@ -106,9 +108,9 @@ def _first_examples(path: str) -> Path:
     return own
 
 
-def _their_gpt2() -> Any:
+def _their_model(name: str) -> Any:
     import torch
-    from transformers import GPT2LMHeadModel
+    from transformers import AutoModelForCausalLM
 
     torch.set_grad_enabled(False)
-    return GPT2LMHeadModel.from_pretrained(GPT2, dtype=torch.float32).eval()
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()

@@ -38,9 +38,10 @@ def _peer(name: str, function: Callable[..., None], **settings: Any) -> Contesta
 
 def _training(size: str, batch: int, length: int, dropout: float = 0.0) -> Race:
     work = {"size": size, "batch": batch, "length": length, "dropout": dropout}
+    peer = "transformers" if training.SIZES[size].llama else "PyTorch"
     peers = [
-        _peer("PyTorch eager", training.train_torch, compiled=False, **work),
-        _peer("PyTorch compiled", training.train_torch, compiled=True, **work),
+        _peer(f"{peer} eager", training.train_torch, compiled=False, **work),
+        _peer(f"{peer} compiled", training.train_torch, compiled=True, **work),
     ]
     title = f"{size} step, {batch} x {length}" + (f", dropout {dropout:g}" if dropout else "")
     cost = training.SIZES[size].spec().flops_per_token(length)
@@ -54,11 +55,12 @@ def _adamw() -> Race:
     return Race("AdamW with clipping", "values/s", own, [peer], 7, limits.UPDATING, cost)
 
 
-def _decoding(batch: int) -> Race:
-    own = _own(inference.decode_fleetx, batch=batch)
-    peer = _peer("transformers", inference.decode_transformers, batch=batch)
-    cost = 4 * _GPT2.parameter_count() / batch
-    return Race(f"Decoding, batch {batch}", "tokens/s", own, [peer], 7, limits.READING, cost)
+def _decoding(size: str, batch: int) -> Race:
+    work = {"name": inference.MODELS[size], "batch": batch}
+    own = _own(inference.decode_fleetx, **work)
+    peer = _peer("transformers", inference.decode_transformers, **work)
+    cost = 4 * training.SIZES[size].spec().parameter_count() / batch
+    return Race(f"{size} decoding, batch {batch}", "tokens/s", own, [peer], 7, limits.READING, cost)
 
 
 def _lambada() -> Race:
@@ -97,9 +99,13 @@ RACES: dict[str, Callable[[], Race]] = {
     "dropout": partial(_training, "124M", 8, 128, 0.1),
     "dropout-long": partial(_training, "124M", 1, 1024, 0.1),
     "small": partial(_training, "small", 12, 64),
+    "llama-step": partial(_training, "SmolLM2-135M", 4, 256),
+    "llama-step-long": partial(_training, "SmolLM2-135M", 1, 2048),
     "adamw": _adamw,
-    "decode-1": partial(_decoding, 1),
-    "decode-8": partial(_decoding, 8),
+    "decode-1": partial(_decoding, "124M", 1),
+    "decode-8": partial(_decoding, "124M", 8),
+    "llama-decode-1": partial(_decoding, "SmolLM2-135M", 1),
+    "llama-decode-8": partial(_decoding, "SmolLM2-135M", 8),
     "lambada": _lambada,
     "dp2": _data_parallel,
     "preprocess": _preprocess,

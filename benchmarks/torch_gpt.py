@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -46,6 +47,19 @@ class GPT(nn.Module):
         x = self.words(tokens) + self.positions.weight[: tokens.shape[1]]
         x = self.norm(self.blocks(F.dropout(x, self.dropout)))
         return F.cross_entropy(F.linear(x, self.words.weight).flatten(0, 1), labels.flatten())
+
+
+class TransformersModel(nn.Module):
+    """A model of transformers with its own loss and its default attention, called as GPT is."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        super().__init__()
+        self.model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).train()
+
+    def forward(self, tokens: Tensor, labels: Tensor) -> Tensor:
+        return self.model(tokens, labels=labels, shift_labels=labels, use_cache=False).loss
 
 
 def fused_adamw(parameters: Iterable[Tensor]) -> torch.optim.AdamW:

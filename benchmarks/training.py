@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.turns import end_turn
-from fleetx.config.schema import ModelConfig
+from fleetx.checkpoint.formats.config_json import architecture_config
+from fleetx.config.model_section import ModelConfig
 from fleetx.spec.transformer import TransformerSpec
 
 _WARM_UP_STEPS = 2
@@ -25,6 +26,7 @@ class Size:
     layers: int
     heads: int
     steps_per_turn: int
+    llama: dict[str, Any] = field(default_factory=dict)  # further keys, for that family
 
     def model_keys(self, dropout: float = 0.0) -> dict[str, Any]:
         return {
@@ -35,14 +37,16 @@ class Size:
             "num_attention_heads": self.heads,
             "hidden_dropout_prob": dropout,
             "attention_probs_dropout_prob": dropout,
-        }
+        } | self.llama
 
     def spec(self) -> TransformerSpec:
         return TransformerSpec.of(ModelConfig(**self.model_keys()))
 
     def torch_model(self, dropout: float = 0.0) -> Any:
-        from benchmarks.torch_gpt import GPT
+        from benchmarks.torch_gpt import GPT, TransformersModel
 
+        if self.llama:
+            return TransformersModel(architecture_config(self.spec()))
         padded = -(-self.vocabulary // 64) * 64  # faster for its matmuls
         return GPT(padded, self.positions, self.width, self.layers, self.heads, dropout)
 
@@ -50,7 +54,13 @@ class Size:
         return step >= _WARM_UP_STEPS and step % self.steps_per_turn == 0
 
 
-SIZES = {"124M": Size(50257, 1024, 768, 12, 12, 1), "small": Size(257, 64, 128, 4, 4, 50)}
+_SMOLLM2 = {"architecture": "llama", "num_key_value_heads": 3, "ffn_hidden_size": 1536}
+_SMOLLM2 |= {"tie_word_embeddings": True, "rope_theta": 1e5, "norm_epsilon": 1e-5}
+SIZES = {
+    "124M": Size(50257, 1024, 768, 12, 12, 1),
+    "small": Size(257, 64, 128, 4, 4, 50),
+    "SmolLM2-135M": Size(49152, 8192, 576, 30, 9, 1, _SMOLLM2),
+}
 
 
 def train_fleetx(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from fleetx.common.console import hush_libraries, log
 from fleetx.common.errors import InputError
 from fleetx.common.files import json_line, write_keeping
+from fleetx.common.hub import use_revision
 from fleetx.common.machine import hush_paddle_import
 from fleetx.config import Config
 from fleetx.config.resolve import for_inference, require_training
@@ -133,13 +134,16 @@ def convert(
     heads: int | None = None,
     tokenizer: str | None = None,
     vocab_size: int | None = None,
+    dtype: str = "float32",
+    revision: str | None = None,
 ) -> None:
-    """Rewrites what `Model.pretrained` reads as fleetx, hf, paddlenlp, pdparams or gptc."""
+    """Rewrites what `Model.pretrained` reads as fleetx, hf, paddlenlp, gguf, pdparams or gptc."""
     _import_paddle()
     from fleetx.checkpoint import conversion
 
     path = Path(target).expanduser()
-    conversion.convert(os.fspath(source), path, to, qkv, heads, tokenizer, vocab_size)
+    use_revision(os.fspath(source), revision)
+    conversion.convert(os.fspath(source), path, to, qkv, heads, tokenizer, vocab_size, dtype)
 
 
 def _import_paddle(also_warnings: bool = False) -> None:

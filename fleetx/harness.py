@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from pydantic import ValidationError
 
-from fleetx.common.errors import InputError
+from fleetx.common.errors import InputError, either
 from fleetx.common.hashing import key_of
 from fleetx.common.machine import hush_paddle_import
 from fleetx.config import load_config
 from fleetx.config.resolve import for_inference
+from fleetx.config.schema import GenerationConfig
 from fleetx.data.evaluation_sets import Passage
 
 try:
@@ -29,7 +31,6 @@ hush_paddle_import()
 import paddle  # noqa: E402
 
 from fleetx.distributed.startup import start  # noqa: E402
-from fleetx.inference.completions import continuation  # noqa: E402
 from fleetx.inference.engine import InferenceEngine  # noqa: E402
 from fleetx.inference.sampling import Sampling  # noqa: E402
 from fleetx.inference.search import decode  # noqa: E402
@@ -38,6 +39,7 @@ from fleetx.modules.evaluation import score_all  # noqa: E402
 __all__ = ["FleetxLM"]
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "repetition_penalty")
+_LENGTH_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 
 
 @register_model("fleetx")
@@ -49,45 +51,78 @@ class FleetxLM(TemplateLM):
         batch_size: int | str = 8,
         max_batch_size: int | None = None,
         device: str | None = None,
+        max_length: int | None = None,
     ) -> None:
-        """`pretrained` replaces the weights of `config`. `Global.device` there picks the device."""
+        """`pretrained` replaces the weights of `config`. `Global.device` there picks the device.
+
+        `max_length` limits every context, and is the window of a rolling log-likelihood.
+        """
         super().__init__()
         overrides = [f"Model.pretrained={json.dumps(str(pretrained))}"] if pretrained else []
         self._config = for_inference(load_config(config, overrides))
         self._size = int(batch_size) if str(batch_size).isdecimal() else max_batch_size or 8
         self._layout = start(self._config)
-        self._engine = InferenceEngine(self._config, self._layout)
+        self._engine = engine = InferenceEngine(self._config, self._layout)
+        if max_length and not 1 < max_length <= engine.positions:
+            raise InputError(
+                f"max_length is {max_length}; the model has {engine.positions} positions"
+            )
+        self._positions, self._window = max_length or engine.positions, max_length or engine.window
 
     @property
     def eot_token_id(self) -> int:
         return self._engine.tokenizer.end_of_text
 
-    def tok_encode(self, string: str, *_: Any, **__: Any) -> list[int]:
-        return self._engine.tokenizer.encode([string])[0].tolist()
+    @property
+    def prefix_token_id(self) -> int:
+        return self._engine.tokenizer.start_of_text
+
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        tokenizer = self._engine.tokenizer
+        (ids,) = tokenizer.encode([string])
+        if add_special_tokens is None:  # a text that spells out BOS gets no second one
+            add_special_tokens = ids[:1].tolist() != [self.prefix_token_id]
+        return (tokenizer.with_prefix(ids) if add_special_tokens else ids).tolist()
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """A context of spaces has no tokens, and a continuation may merge into its context."""
+        context_ids, target = super()._encode_pair(context, continuation)
+        return context_ids or [self.prefix_token_id], target or self.tok_encode(continuation, False)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
-        return self._score([(context, target) for _, context, target in requests])
+        scores = self._score([(context, target) for _, context, target in requests])
+        return self._cached("loglikelihood", [request[0] for request in requests], scores)
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
         owners, windows, totals = [], [], [0.0] * len(requests)
         for number, request in enumerate(requests):
-            tokens, length = self.tok_encode(request.args[0]), self._engine.positions
-            for window in utils.get_rolling_token_windows(tokens, self.eot_token_id, length, 1):
+            tokens, first = self.tok_encode(request.args[0]), self.prefix_token_id
+            for window in utils.get_rolling_token_windows(tokens, first, self._window, 1):
                 owners.append(number)
                 windows.append(utils.make_disjoint_window(window))
         for number, (score, _is_likeliest) in zip(owners, self._score(windows), strict=True):
             totals[number] += score
-        return totals
+        return self._cached("loglikelihood_rolling", [x.args for x in requests], totals)
 
     def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
-        texts = []
+        searches = [self._search(number, *request.args) for number, request in enumerate(requests)]
+        texts: list[str] = []
         for first in range(0, len(requests), self._size):
-            batch = enumerate(requests[first : first + self._size], first)
-            texts += self._generate([self._search(n, *request.args) for n, request in batch])
+            batch = slice(first, first + self._size)
+            arguments = [request.args for request in requests[batch]]
+            texts += self._cached("generate_until", arguments, self._generate(searches[batch]))
         return texts
 
+    def _cached(self, kind: str, arguments: list[Any], results: list[Any]) -> list[Any]:
+        for given, result in zip(arguments, results, strict=True):
+            if given is not None:
+                self.cache_hook.add_partial(kind, given, result)
+        return results
+
     def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
-        length = self._engine.positions
+        length = self._positions
         if (longest := max((len(target) for _, target in pairs), default=0)) > length:
             raise InputError(
                 f"a target has {longest} tokens, beyond the model's {length} positions"
@@ -101,18 +136,15 @@ class FleetxLM(TemplateLM):
     def _search(
         self, number: int, context: str, given: dict[str, Any]
     ) -> tuple[Sampling, list[str]]:
-        samples = given.get("do_sample", given.get("temperature", 0) > 0)
-        settings = {key: given[key] for key in _SAMPLING_KEYS if key in given}
-        settings["decode_strategy"] = "sampling" if samples else "greedy_search"
-        config = type(self._config.generation).model_validate(settings)
-        wanted = given.get("max_gen_toks", given.get("max_new_tokens", 256))
-        tokens, positions = self.tok_encode(context) or [self.eot_token_id], self._engine.positions
+        given = {key: value for key, value in given.items() if value is not None}
+        wanted = int(next((given[key] for key in _LENGTH_KEYS if key in given), 256))
+        tokens, positions = self.tok_encode(context) or [self.prefix_token_id], self._positions
         # A long context loses its beginning, but keeps at least half of the positions.
         prompt = tokens[-max(positions - wanted, positions // 2) :]
         limit, key = min(wanted, positions - len(prompt)), key_of(self._config.global_.seed, number)
         until = given.get("until") or []
         stops = [stop for stop in ([until] if isinstance(until, str) else until) if stop]
-        return Sampling(prompt, limit, self.eot_token_id, config, key), stops
+        return Sampling(prompt, limit, self._engine.tokenizer.end_ids, _sampling(given), key), stops
 
     def _generate(self, batch: list[tuple[Sampling, list[str]]]) -> list[str]:
         texts = [""] * len(batch)
@@ -120,7 +152,7 @@ class FleetxLM(TemplateLM):
         def cut_at_stops() -> None:
             for number, (search, stops) in enumerate(batch):
                 for hypothesis in search.results():
-                    text = continuation(self._engine.tokenizer, search.prompt, hypothesis.tokens)
+                    text = self._engine.tokenizer.decode_plain(hypothesis.tokens)
                     ends = [text.index(stop) for stop in stops if stop in text]
                     texts[number] = text[: min(ends, default=None)]
                     if ends:
@@ -128,6 +160,24 @@ class FleetxLM(TemplateLM):
 
         decode(self._engine, [search for search, _ in batch], cut_at_stops)
         return texts
+
+
+def _sampling(given: dict[str, Any]) -> GenerationConfig:
+    known = ("until", "do_sample", *_SAMPLING_KEYS, *_LENGTH_KEYS)
+    for key, value in given.items():
+        if key not in known and (key, value) != ("num_beams", 1):
+            raise InputError(
+                f"the generation argument {key}={value} is not supported; use {either(known)}"
+            )
+    settings = {key: given[key] for key in _SAMPLING_KEYS if key in given}
+    settings |= {"top_k": 0} if settings.get("top_k") == -1 else {}  # vLLM's word for all
+    samples = given.get("do_sample", float(given.get("temperature", 0)) > 0)
+    settings["decode_strategy"] = "sampling" if samples else "greedy_search"
+    try:
+        return GenerationConfig.model_validate(settings)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(f"the generation argument {fault['loc'][0]}: {fault['msg']}") from None
 
 
 if __name__ == "__main__":

@@ -33,7 +33,8 @@ def describe_workload(config: Config, device: Device) -> tuple[Workload, int | N
     spec, axes = _spec_in_the_file(config), MODEL_AXES
     if spec is None:
         module = _module_class(alone)
-        spec, axes = module.model_spec(module.with_model_sizes(alone)), module.model_axes()
+        alone = module.with_model_sizes(alone)
+        spec, axes = module.model_spec(alone), module.model_axes()
     if spec is None:
         raise InputError(
             f"Model.module is {config.model.module}, whose sizes plan does not know; give the "

@@ -1,18 +1,43 @@
-"""A small random GPT-2 in transformers, to compare with."""
+"""Small random models in transformers, to compare with."""
 
 import torch
 import transformers
 
-from fleetx.checkpoint.formats.huggingface import their_names
-from fleetx.checkpoint.pretrained import open_pretrained
-from fleetx.distributed.control.plane import ControlPlane
-
 END = 256
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 0.1, "high_freq_factor": 0.7}
+_GPT2_LAYERS = {
+    "self_attn.qkv_proj": "attn.c_attn",
+    "self_attn.out_proj": "attn.c_proj",
+    "linear1": "mlp.c_fc",
+    "linear2": "mlp.c_proj",
+}
 
 
-def names_in_transformers(location="hf"):
-    """For each of our tensors."""
-    return their_names(open_pretrained(location, ControlPlane()).spec)
+def names_in_transformers(layers=2):
+    """For each of the blocks' matrices of a GPT-2."""
+    return {
+        f"gpt.decoder.layers.{n}.{ours}.weight": f"h.{n}.{theirs}.weight"
+        for n in range(layers)
+        for ours, theirs in _GPT2_LAYERS.items()
+    }
+
+
+def random_model(kind="llama", folder="hf", task=transformers.AutoModelForCausalLM, **options):
+    """Of any family, with two queries to a key head. It fits the byte tokenizer."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 257, "hidden_size": 24, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "max_position_embeddings": 32}
+    if kind != "gpt2":
+        sizes |= {"num_key_value_heads": 2, "intermediate_size": 40}
+    sizes |= {"head_dim": 10} if kind == "qwen3" else {}
+    ends = {"bos_token_id": END, "eos_token_id": END}
+    model = task.from_config(transformers.AutoConfig.for_model(kind, **sizes | ends | options))
+    with torch.no_grad():
+        for parameter in model.parameters():  # so that biases and norms matter
+            parameter += 0.3 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return model.eval()
 
 
 def random_gpt2(folder="hf", seed=0, **sizes):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import fleetx
-from tests.helpers import ROOT, column, train
+from tests.helpers import ROOT, column, train, trained_config
 from tests.parallel.jobs import Case
 
 # transformers' distilgpt2 under torch.optim.AdamW, on the start of tiny Shakespeare.
@@ -31,6 +31,21 @@ RESULTS = {
         ],
     },
 }  # fmt: skip
+# transformers' SmolLM2-135M, likewise.
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+SMOLLM2_STEPS = [f"Model.pretrained={SMOLLM2}", "Engine.max_steps=6"]
+SMOLLM2_LOSSES = [
+    3.8068604469299316, 3.7869436740875244, 3.773932933807373, 4.246740341186523, 3.733156681060791,
+    3.7455637454986572,
+]  # fmt: skip
+SMOLLM2_GRADIENT_NORMS = [
+    9.187873454345928, 6.851823109703864, 9.20406091313376, 11.882321498915971, 8.664122166155657,
+    10.619106193360594,
+]  # fmt: skip
+SMOLLM2_GREEDY = [
+    351, 260, 10531, 282, 260, 39245, 1502, 281, 216, 33, 36, 37, 32, 411, 28322, 45382, 30, 378,
+    39245, 1502, 436, 253, 10091, 3608,
+]  # fmt: skip
 FINETUNE = ROOT / "projects/gpt/continue_distilgpt2.yaml"
 
 
@@ -50,6 +65,36 @@ def assert_matches_pytorch(out="out"):
 def test_distilgpt2_trains_as_in_pytorch(public_data, both_paths):
     fleetx.train(fleetx.load_config(FINETUNE, shakespeare(public_data)))
     assert_matches_pytorch()
+
+
+def assert_smollm2_matches_pytorch():
+    assert column("loss") == pytest.approx(SMOLLM2_LOSSES, abs=5e-4)
+    assert column("grad_norm") == pytest.approx(SMOLLM2_GRADIENT_NORMS, rel=0.005)
+
+
+@pytest.mark.slow
+def test_smollm2_trains_as_in_pytorch(public_data):
+    fleetx.train(fleetx.load_config(FINETUNE, [*shakespeare(public_data), *SMOLLM2_STEPS]))
+    assert_smollm2_matches_pytorch()
+
+
+def test_smollm2_writes_as_in_transformers():
+    greedy = "Generation={decode_strategy: greedy_search, max_dec_len: 24}"
+    (found,) = fleetx.generate(
+        trained_config(SMOLLM2, greedy), ["The history of the printing press begins"]
+    )
+    assert found.token_ids == SMOLLM2_GREEDY
+
+
+@pytest.mark.slow
+def test_smollm2_scores_lambada_as_in_transformers(public_data):
+    lines = (public_data / "lambada/lambada_test.jsonl").read_bytes().splitlines(True)
+    Path("first.jsonl").write_bytes(b"".join(lines[:100]))
+    found = fleetx.evaluate(
+        trained_config(SMOLLM2, "Offline_Eval={eval_path: first.jsonl, cloze_eval: true}")
+    )
+    assert (found["examples"], found["correct"]) == (100, 38)
+    assert found["ppl"] == pytest.approx(26.81786961867241, rel=1e-3)
 
 
 def reference_cases(public_data, *overrides):

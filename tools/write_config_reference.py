@@ -24,8 +24,8 @@ def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
 
 
 def row(key: str, field: FieldInfo) -> str:
-    default = field.default if isinstance(field.default, str) else json.dumps(field.default)
-    shown = "" if field.default is None else f"`{default}`"
+    value = None if field.is_required() or field.default_factory else field.default
+    shown = "" if value is None else f"`{value if isinstance(value, str) else json.dumps(value)}`"
     choices = ", ".join(f"`{word}`" for word in options(field.annotation))
     meaning = f"{choices}. {field.description}" if choices else field.description
     return f"| `{key}` | {shown} | {meaning} |"

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,13 @@ from pydantic import BaseModel
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.checkpoint.source import Pretrained, TensorSource
 from fleetx.common.errors import InputError
+from fleetx.common.hub import use_revision
 from fleetx.common.text import read_json_object
 from fleetx.common.versioned import validated
-from fleetx.config.schema import LoraConfig
+from fleetx.config.model_section import LoraConfig
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.tensor import LORA_A, LORA_B
+from fleetx.spec.transformer import SCORE
 
 _NOTE = "base.json"
 
@@ -25,23 +28,28 @@ class _Note(BaseModel):
     location: str
     relative: str | None
     fingerprint: str
+    revision: str | None = None  # of a hub model
 
 
 def fingerprint(model: Pretrained) -> str:
     """From each tensor's first row, which any further training changes."""
     digest = hashlib.sha256()
     for name, shape in model.spec.shapes().items():
-        digest.update(model.weights.read(Shard.whole(name, shape).narrow(0, 0, 1)).tobytes())
+        if name in model.weights.shapes:  # a classifier has no language-model head
+            digest.update(model.weights.read(Shard.whole(name, shape).narrow(0, 0, 1)).tobytes())
     return digest.hexdigest()[:12]
 
 
-def base_note(base: Pretrained, its_fingerprint: str, output_folder: Path) -> dict[str, bytes]:
+def base_note(
+    base: Pretrained, its_fingerprint: str, revision: str | None, output_folder: Path
+) -> dict[str, bytes]:
     """The relative path serves when the run and its base have moved together."""
     location, relative = base.weights.location, None
     if (path := Path(location).expanduser()).exists():
         location = str(path.resolve())
         relative = os.path.relpath(location, output_folder.resolve() / "checkpoints/step")
     note = {"location": location, "relative": relative, "fingerprint": its_fingerprint}
+    note |= {"revision": revision} if revision else {}
     return {_NOTE: json.dumps(note).encode()}
 
 
@@ -55,6 +63,7 @@ def merged(
         beside = (checkpoint.folder / note.relative).resolve()
         location = str(beside) if beside.exists() else location
     try:
+        use_revision(location, note.revision)
         base = open_base(location)
     except InputError as error:
         raise InputError(
@@ -74,7 +83,8 @@ class _Merged:
         others = {
             name: s for name, s in trained.shapes.items() if not name.endswith((LORA_A, LORA_B))
         }
-        self.shapes = base.spec.shapes() | others
+        classes = trained.shapes.get(SCORE, (0, None))[1]
+        self.shapes = replace(base.spec, num_classes=classes).shapes() | others
         self._weights = base.spec.tensors()
 
     def read(self, shard: Shard) -> np.ndarray:

@@ -3,8 +3,17 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from fleetx.checkpoint.formats import gptc, huggingface, native, paddlenlp, pdparams
+from fleetx.checkpoint.formats import (
+    foreign,
+    gguf_file,
+    gptc,
+    huggingface,
+    native,
+    paddlenlp,
+    pdparams,
+)
 from fleetx.checkpoint.pretrained import log_adaptations, open_pretrained, with_vocabulary
 from fleetx.checkpoint.source import Pretrained, Without
 from fleetx.common.console import log
@@ -18,14 +27,22 @@ from fleetx.distributed.control.plane import ControlPlane
 from fleetx.spec.tensor import QUANTIZATION_SUFFIXES
 from fleetx.spec.transformer import SCORE
 
-_FILES: dict[str, Callable[[Path, Pretrained], None]] = {
-    "pdparams": pdparams.write,
-    "gptc": gptc.write,
-}
-_FOLDERS: dict[str, Callable[[Path, Pretrained, Tokenizer | None], None]] = {
-    "fleetx": native.write,
-    "hf": huggingface.write,
-    "paddlenlp": paddlenlp.write,
+
+class _Format(NamedTuple):
+    write: Callable[[Path, Pretrained, Tokenizer | None, str], None]
+    is_folder: bool = False
+    has_tokenizer: bool = False
+    chooses_qkv: bool = False
+    dtypes: tuple[str, ...] = ("float32",)
+
+
+_FORMATS = {
+    "fleetx": _Format(native.write, is_folder=True, has_tokenizer=True),
+    "hf": _Format(huggingface.write, is_folder=True, has_tokenizer=True, dtypes=huggingface.DTYPES),
+    "paddlenlp": _Format(paddlenlp.write, is_folder=True, has_tokenizer=True, chooses_qkv=True),
+    "gguf": _Format(gguf_file.write, has_tokenizer=True, dtypes=tuple(gguf_file.DTYPES)),
+    "pdparams": _Format(pdparams.write, chooses_qkv=True),
+    "gptc": _Format(gptc.write),
 }
 _GPT2_ROWS = range(50257, 51201)  # its tokens, with any usual padding
 
@@ -38,49 +55,60 @@ def convert(
     heads: int | None,
     tokenizer_name: str | None,
     vocab_size: int | None,
+    dtype: str,
 ) -> None:
-    _check_request(target, to, qkv)
+    form = _check_request(target, to, qkv, dtype)
     stored = open_pretrained(source, ControlPlane(), heads)
     rows = stored.spec.vocab_size
     size = vocab_size or rows
-    tokenizer = _tokenizer(tokenizer_name or stored.tokenizer, rows) if to in _FOLDERS else None
+    tokenizer = _tokenizer(tokenizer_name or stored.tokenizer, rows) if form.has_tokenizer else None
     if tokenizer and tokenizer.vocab_size > size:
         raise InputError(
             f"the tokenizer {tokenizer.name} has {tokenizer.vocab_size:,} tokens, but the model "
             f"would have {size:,}"
         )
-    # Only Paddle's formats have a choice. Ours serves both kinds of model.
-    fused = {"hf": True, "gptc": True, "fleetx": None}.get(to, stored.fused is not False)
-    fused = fused if qkv is None or to == "fleetx" else qkv == "fused"
-    log_adaptations(stored, fused, min(size, rows), size)
+    fused = _fuses_qkv(stored, to, qkv)
+    log_adaptations(stored, fused, min(size, rows), size, dtype)
+    if tokenizer and stored.classes and to != "fleetx":
+        tokenizer = tokenizer.with_padding()  # transformers needs that for a batch of texts
     model = _storable(replace(with_vocabulary(stored, size), fused=fused), to)
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with scratch_folder(target.parent, ".converting-") as scratch:
         written = scratch / "model"
-        if to in _FILES:
-            _FILES[to](written, model)
-        else:
-            _FOLDERS[to](written, model, tokenizer)
+        form.write(written, model, tokenizer, dtype)
         for path in [*written.glob("*"), written]:
             sync(path)
         _require_free(target, to)  # it may have been taken meanwhile
         written.rename(target)
 
 
-def _check_request(target: Path, to: str, qkv: str | None) -> None:
-    if to not in _FILES | _FOLDERS:
-        raise InputError(f"the format {to!r} is unknown; use {either(_FOLDERS | _FILES)}")
+def _check_request(target: Path, to: str, qkv: str | None, dtype: str) -> _Format:
+    if not (form := _FORMATS.get(to)):
+        raise InputError(f"the format {to!r} is unknown; use {either(_FORMATS)}")
     if qkv not in (None, "fused", "unfused"):
         raise InputError(f"qkv is {qkv!r}; use fused or unfused")
-    if qkv == "unfused" and to in ("hf", "gptc"):
-        raise InputError(f"the format {to} has only fused QKV")
+    if dtype not in form.dtypes:
+        raise InputError(f"the format {to} has no dtype {dtype}; use {either(form.dtypes)}")
     _require_free(target, to)
+    return form
+
+
+def _fuses_qkv(model: Pretrained, to: str, qkv: str | None) -> bool | None:
+    if to == "fleetx":  # it serves both kinds of model
+        return None
+    if _FORMATS[to].chooses_qkv:
+        return qkv == "fused" if qkv else model.fused is not False
+    family = model.spec.family
+    usual = "fused" if foreign.fuses_qkv(family.naming) else "unfused"
+    if qkv not in (None, usual):
+        raise InputError(f"the format {to} has only {usual} QKV for {family.title}")
+    return usual == "fused"
 
 
 def _require_free(target: Path, to: str) -> None:
     is_empty_folder = target.is_dir() and not any(target.iterdir())
-    if target.exists() and not (is_empty_folder and to in _FOLDERS):
+    if target.exists() and not (is_empty_folder and _FORMATS[to].is_folder):
         raise InputError(f"{target} exists; remove it, or name another target")
 
 

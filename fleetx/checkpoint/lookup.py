@@ -1,12 +1,15 @@
-"""Which weights `eval`, `generate` and `export` use. A training configuration means its own run."""
+"""What a configuration's own run supplies: weights for the commands that infer, and a tokenizer."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from fleetx.checkpoint.manager import CheckpointManager
-from fleetx.checkpoint.manifest import DamagedError, read_manifest
+from fleetx.checkpoint.manifest import FILE_NAME, DamagedError, read_manifest
 from fleetx.common.errors import InputError
+from fleetx.common.files import fault_of
 from fleetx.config import Config
 from fleetx.config.fields import value_at
+from fleetx.data.tokenizers.loading import TOKENIZER_FILES
 from fleetx.distributed.control.plane import ControlPlane
 
 
@@ -14,6 +17,32 @@ def find_weights(config: Config, control: ControlPlane) -> tuple[str, str]:
     """The key that names them, and their location."""
     key = control.on_first("the choice of the weights", lambda: _key_of_the_weights(config))
     return key, value_at(config.as_dict(), key)
+
+
+def stored_tokenizer(config: Config, name: str, control: ControlPlane) -> str | None:
+    """A checkpoint of the run to resume that has a whole copy of the tokenizer `name`."""
+    return control.on_first("the choice of the tokenizer", lambda: _find_tokenizer(config, name))
+
+
+def _find_tokenizer(config: Config, name: str) -> str | None:
+    folders = list(CheckpointManager.of_output(config.output_folder).paths().values())
+    if not folders and config.engine.save_load.ckpt_dir:
+        named = Path(config.engine.save_load.ckpt_dir).expanduser()
+        runs = CheckpointManager.of_output(named), CheckpointManager(named)
+        folders = (
+            [named]
+            if (named / FILE_NAME).exists()
+            else [x for run in runs for x in run.paths().values()]
+        )
+    for folder in reversed(folders):
+        with suppress(DamagedError):
+            stored = read_manifest(folder)
+            files = {x: stored.files[x] for x in TOKENIZER_FILES if x in stored.files}
+            if not files or stored.setting("Model.tokenizer") != name:
+                return None
+            if not any(fault_of(folder / file, entry) for file, entry in files.items()):
+                return str(folder)
+    return None
 
 
 def _key_of_the_weights(config: Config) -> str:

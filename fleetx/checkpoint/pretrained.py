@@ -1,22 +1,34 @@
 """Opens whatever `Model.pretrained` names, and adapts it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from fleetx.checkpoint.formats import gptc, huggingface, native, paddlenlp, pdparams
+from fleetx.checkpoint.formats import (
+    config_json,
+    foreign,
+    gptc,
+    huggingface,
+    native,
+    paddlenlp,
+    pdparams,
+)
+from fleetx.checkpoint.formats.arrays import Array, safetensors_arrays, weight_files
+from fleetx.checkpoint.formats.pickles import read_pickled_arrays
 from fleetx.checkpoint.manager import find_checkpoint
 from fleetx.checkpoint.source import Pretrained, TensorSource
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
-from fleetx.common.hub import find_file
+from fleetx.common.hub import find_file, lacks_file
 from fleetx.common.text import read_json_object
+from fleetx.data.tokenizers.loading import tokenizer_beside
 from fleetx.distributed.control.agreement import agree_on_files
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.parameters.shard import Shard
-from fleetx.spec.transformer import WORDS, TransformerSpec
+from fleetx.spec.transformer import HEAD, SCORE, WORDS, TransformerSpec
 
 
 def open_pretrained(
@@ -48,10 +60,60 @@ def _open_other_format(location: str, heads: int | None) -> Pretrained:
         return pdparams.read(found, heads)
     if path.is_dir() and not (path / "config.json").is_file():
         raise InputError(f"{location} holds no checkpoint, config.json or {pdparams.FILE_NAME}")
-    config_path = find_file(location, "config.json")
-    config = read_json_object(config_path)
-    reader = paddlenlp if config.get("model_type") == paddlenlp.MODEL_TYPE else huggingface
-    return reader.read(location, config_path, config)
+    return _open_folder(location)
+
+
+def _open_folder(location: str) -> Pretrained:
+    """One that transformers or PaddleNLP saved, here or on the hub."""
+    config_path, config, spec = _read_config(location)
+    names, is_gpt = (
+        [huggingface.WEIGHTS, paddlenlp.WEIGHTS],
+        config.get("model_type") == paddlenlp.GPT,
+    )
+    files = weight_files(location, *(reversed(names) if is_gpt else names))
+    arrays: dict[str, Array] = {}
+    for path in files:
+        arrays |= (safetensors_arrays if path.suffix == ".safetensors" else read_pickled_arrays)(
+            path
+        )
+    if is_gpt or files[0].suffix == ".pdparams" or paddlenlp.has_its_names(spec, arrays):
+        model = paddlenlp.read(location, config, spec, arrays)
+    else:
+        model = foreign.from_arrays(location, arrays, spec, spec.family.naming)
+    return replace(
+        model,
+        tokenizer=tokenizer_beside(location),
+        labels=config_json.read_labels(config, model.classes),
+        files=(config_path, *files),
+    )
+
+
+def _read_config(location: str) -> tuple[Path, config_json.Json, TransformerSpec]:
+    config = read_json_object(path := find_file(location, "config.json"))
+    is_gpt = config.get("model_type") == paddlenlp.GPT
+    return (
+        path,
+        config,
+        (paddlenlp.read_gpt_spec if is_gpt else config_json.read_spec)(path, config),
+    )
+
+
+def open_architecture(location: str, heads: int | None) -> tuple[TransformerSpec, str | None]:
+    """The spec and the tokenizer's name. Where a config.json tells them, no weights are needed."""
+    path = Path(location).expanduser()
+    if not lacks_file(location, "config.json") and not Path(f"{path}.pdparams").exists():
+        return _read_config(location)[2], tokenizer_beside(location)
+    model = open_pretrained(location, ControlPlane(), heads)
+    return model.spec, model.tokenizer
+
+
+def with_labels(model: Pretrained, labels: Sequence[str]) -> Pretrained:
+    """Puts a classifier's outputs in this order, if it has just these labels."""
+    stored, wanted = ([label.casefold() for label in x] for x in (model.labels, labels))
+    if sorted(stored) != sorted(wanted) or len(set(stored)) < len(stored):
+        return model
+    order = [stored.index(label) for label in wanted]
+    return replace(model, weights=_Reordered(model.weights, order), labels=tuple(labels))
 
 
 def with_vocabulary(model: Pretrained, size: int) -> Pretrained:
@@ -62,10 +124,12 @@ def with_vocabulary(model: Pretrained, size: int) -> Pretrained:
     return replace(model, weights=_Resized(model.weights, size), spec=spec)
 
 
-def log_adaptations(stored: Pretrained, fused: bool | None, vocab_size: int, padded: int) -> None:
+def log_adaptations(
+    stored: Pretrained, fused: bool | None, vocab_size: int, padded: int, dtype: str = "float32"
+) -> None:
     """`padded` is the number of rows that the embedding ends up with."""
     rows, words = stored.spec.vocab_size, {True: "fused", False: "unfused"}
-    changes = [f"{dtype} to float32" for dtype in stored.dtypes if dtype != "float32"]
+    changes = [f"{other} to {dtype}" for other in stored.dtypes if other != dtype]
     if stored.fused is not None and fused is not None and stored.fused != fused:
         changes.append(f"{words[stored.fused]} QKV to {words[fused]}")
     if vocab_size < rows:
@@ -86,15 +150,28 @@ def _open_base(
 class _Resized:
     def __init__(self, source: TensorSource, size: int) -> None:
         self._source, self.location = source, source.location
-        self.shapes = source.shapes | {WORDS: (size, source.shapes[WORDS][1])}
+        tables = (name for name in (WORDS, HEAD) if name in source.shapes)
+        self.shapes = source.shapes | {name: (size, source.shapes[name][1]) for name in tables}
 
     def read(self, shard: Shard) -> np.ndarray:
-        if shard.name != WORDS:
+        if shard.name not in (WORDS, HEAD):
             return self._source.read(shard)
-        stored = Shard.whole(WORDS, self._source.shapes[WORDS])
+        stored = Shard.whole(shard.name, self._source.shapes[shard.name])
         if stored.overlap(shard).shape == shard.shape:
             return self._source.read(stored.overlap(shard))
         # The mean row gets the mean logit. A zero row's would top all of GPT-2's.
         rows = self._source.read(stored)
-        added = np.tile(rows.mean(0), (self.shapes[WORDS][0] - len(rows), 1))
+        added = np.tile(rows.mean(0), (shard.global_shape[0] - len(rows), 1))
         return np.concatenate([rows, added])[shard.slices]
+
+
+class _Reordered:
+    def __init__(self, source: TensorSource, order: list[int]) -> None:
+        self._source, self._order = source, order
+        self.location, self.shapes = source.location, source.shapes
+
+    def read(self, shard: Shard) -> np.ndarray:
+        if shard.name != SCORE:
+            return self._source.read(shard)
+        head = self._source.read(Shard.whole(SCORE, shard.global_shape))
+        return head[:, self._order][shard.slices]

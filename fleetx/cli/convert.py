@@ -9,10 +9,18 @@ from fleetx.cli.options import count
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a hub name, a folder or a file")
     parser.add_argument(
-        "target", metavar="TARGET", help="a new folder; for pdparams and gptc, a file"
+        "target", metavar="TARGET", help="a new folder; for gguf, pdparams and gptc, a file"
     )
-    formats = ["fleetx", "hf", "paddlenlp", "pdparams", "gptc"]
+    formats = ["fleetx", "hf", "paddlenlp", "gguf", "pdparams", "gptc"]
     parser.add_argument("--to", required=True, type=str.lower, choices=formats)
+    parser.add_argument(
+        "--dtype",
+        type=str.lower,
+        default="float32",
+        choices=["float32", "float16", "bfloat16", "q8_0"],
+        help="for hf and gguf; only gguf has q8_0 (default: float32)",
+    )
+    parser.add_argument("--revision", metavar="NAME", help="a hub model's branch, tag or commit")
     parser.add_argument(
         "--qkv",
         type=str.lower,
@@ -34,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    choices = {key: getattr(options, key) for key in ("qkv", "heads", "tokenizer", "vocab_size")}
+    keys = ("qkv", "heads", "tokenizer", "vocab_size", "dtype", "revision")
+    choices = {key: getattr(options, key) for key in keys}
     api.convert(options.source, options.target, options.to, **choices)
     print(f"wrote {options.target}")
     return 0

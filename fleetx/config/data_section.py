@@ -65,10 +65,15 @@ class DatasetConfig(Section):
         "Weights of the train, validation and test parts. If unset, all of the input is used. "
         "For GLUE it is a file's name, by default `train`, `dev` or `test`.",
     )
-    max_seq_len: Count | None = key(None, "Tokens per sample. If unset, the model's longest.")
+    max_seq_len: Count | None = key(
+        None, "Tokens per sample. If unset, the model's positions; of rotary ones at most 2,048."
+    )
     max_length: Count | None = key(None, "Another name for `max_seq_len`.")
     max_examples: Count | None = key(None, "Finetuning: take only the first so many.")
     shuffle: bool = key(True, "Take each epoch's samples in a new random order.")
+    mask_documents: bool = key(
+        False, "Pretraining: attention and positions start anew after each end-of-text token."
+    )
     text_field: str = key("text", "The field or column that holds the text.")
     text_pair_field: str | None = key(None, "Tables: the column of a second text.")
     label_field: str = key("label", "Tables: the column of the label.")

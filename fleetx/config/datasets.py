@@ -45,7 +45,7 @@ def _with_main_names(key: str, dataset: DatasetConfig) -> DatasetConfig:
 def _inheriting(key: str, dataset: DatasetConfig, train: DatasetConfig) -> DatasetConfig:
     if "name" in dataset.model_fields_set and dataset.name != train.name:
         raise ConfigError(f"{key}.name", f"is {dataset.name}, but Data.Train has {train.name}")
-    inherited = set() if train.name == "GPTDataset" else set(_OF_THE_TASK)
+    inherited = {"mask_documents"} if train.name == "GPTDataset" else set(_OF_THE_TASK)
     if dataset.input_dir in (None, train.input_dir):
         inherited |= {"input_dir"} if is_glue(train) else _OF_THE_INPUT
     return dataset.replace(

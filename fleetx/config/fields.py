@@ -21,7 +21,7 @@ class ConfigError(InputError):
 
     def __init__(self, key: str, complaint: str) -> None:
         super().__init__(f"{key} {complaint}")
-        self.key = key
+        self.key, self.complaint = key, complaint
 
 
 def as_list(given: Any) -> Any:

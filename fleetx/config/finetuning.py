@@ -3,7 +3,8 @@
 import re
 
 from fleetx.config.fields import ConfigError
-from fleetx.config.schema import Config, ModelConfig
+from fleetx.config.model_section import ModelConfig
+from fleetx.config.schema import Config
 
 FINETUNE = "GPTFinetuneModule"
 SKIPPED = "Compress.Quantization.skip_tensor_map"

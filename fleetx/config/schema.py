@@ -1,7 +1,6 @@
 """The configuration's keys. The names are PaddleFleetX's, so that its files load as they are."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -23,12 +22,9 @@ from fleetx.config.fields import (
     key,
     spelt,
 )
+from fleetx.config.model_section import LinearName, ModelConfig
 
 ScheduleName = Literal["CosineAnnealingWithWarmupDecay", "LinearDecayWithWarmup", "Constant"]
-LinearName = Literal["qkv_proj", "out_proj", "linear1", "linear2"]
-LossName = Literal["CrossEntropyLoss", "MSELoss", "L1Loss"]
-MetricName = Literal["Accuracy", "AccuracyAndF1", "Mcc", "PearsonAndSpearman"]
-MODULES = ["GPTModule", "GPTFinetuneModule", "GPTGenerationModule", "GPTEvalModule"]
 
 
 class GlobalConfig(Section):
@@ -124,106 +120,6 @@ class EngineConfig(Section):
     mix_precision: MixedPrecisionConfig = MixedPrecisionConfig()
     save_load: SaveLoadConfig = SaveLoadConfig()
     swanlab: SwanLabConfig = SwanLabConfig()
-
-
-class LoraConfig(Section):
-    rank: Count = key(8, "With a `lora` section, only an update of this rank is trained.")
-    alpha: Positive = key(16.0, "The update is multiplied by `alpha` / `rank`.")
-    targets: Annotated[list[LinearName], BeforeValidator(as_list), Field(min_length=1)] = key(
-        ["qkv_proj", "out_proj", "linear1", "linear2"], "The layers of each block that get one."
-    )
-
-
-class LossChoice(Section):
-    name: LossName | None = key(None, "If unset, the other split's, or the task's.")
-
-
-class LossConfig(Section):
-    train: LossChoice = LossChoice()
-    eval: LossChoice = LossChoice()
-
-
-class MetricChoice(Section):
-    name: MetricName | None = key(
-        None, "If unset, `train` has none, and `eval` takes `train`'s or else the task's."
-    )
-
-
-class MetricConfig(Section):
-    train: MetricChoice = MetricChoice()
-    eval: MetricChoice = MetricChoice()
-
-
-class ModelConfig(Section):
-    module: Annotated[str, BeforeValidator(partial(spelt, words=MODULES))] = key(
-        "GPTModule",
-        "`GPTModule`, `GPTFinetuneModule`, `GPTGenerationModule`, `GPTEvalModule`, or your own as "
-        "`package.file.Class`.",
-    )
-    name: Literal["GPT", "GPT-cn"] = key("GPT", "`GPT-cn` has a Chinese tokenizer by default.")
-    pretrained: str | None = key(
-        None,
-        "A hub name, or a folder or file in any [weight format](weights.md). Its weights, "
-        "architecture and tokenizer replace those named here, and training starts at step 0.",
-    )
-    tokenizer: str | None = key(
-        None,
-        "A hub name, a folder, a `tokenizer.json`, or `bytes`. If unset, `GPT` takes GPT-2's, "
-        "and `GPT-cn` PaddleNLP's `gpt-cpm-large-cn`.",
-    )
-    vocab_size: Count | None = key(None, "If unset, the tokenizer's size.")
-    vocab_size_divisible_unit: Count = key(
-        128, "The embedding is padded to a multiple of this x `mp_degree`. Results do not change."
-    )
-    hidden_size: Count = key(768, "Width of the residual stream.")
-    num_layers: Count = key(12, "Transformer blocks.")
-    num_attention_heads: Count = key(12, "Must divide `hidden_size`.")
-    ffn_hidden_size: Count | None = key(None, "If unset, 4 x `hidden_size`.")
-    max_position_embeddings: Count = key(1024, "The longest sequence.")
-    initializer_range: Positive = key(0.02, "Standard deviation of the initial weights.")
-    hidden_dropout_prob: BelowOne = key(0.1, "Dropout after the embeddings and each sublayer.")
-    attention_probs_dropout_prob: BelowOne = key(0.1, "Dropout of attention weights.")
-    fuse_attn_qkv: bool = key(
-        True, "One projection for queries, keys and values, or three. LoRA and quantization fuse."
-    )
-    use_flash_attn: bool = key(True, "On a GPU, use Paddle's fused attention.")
-    use_recompute: bool = key(
-        False, "Activation recomputation (gradient checkpointing), to save memory."
-    )
-    recompute_granularity: Literal["full", "full_attn", "core_attn"] = key(
-        "full", "The whole block, its attention with the projections, or the attention alone."
-    )
-    no_recompute_layers: list[Natural] = key([], "Blocks, from 0, that keep their activations.")
-    sequence_parallel: bool = key(
-        False, "Divide the tokens among tensor-parallel ranks outside attention and the MLP."
-    )
-    virtual_pp_degree: Count = key(1, "Above 1, interleave this many model chunks per stage.")
-    num_classes: Count | None = key(
-        None, "A classifier's outputs; 1 for regression. If unset, it follows from the labels."
-    )
-    labels: list[str] | None = key(
-        None, "The names of the classes, in order. If unset, the task's, or the training set's."
-    )
-    lead_in: bool | None = key(
-        None, "Classifiers: put end-of-text and a space before each text. If unset, false."
-    )
-    loss: LossConfig | None = None
-    metric: MetricConfig | None = None
-    lora: LoraConfig | None = None
-    options: dict[str, Any] | None = key(None, "The keys of [your own module](modules.md).")
-    type_vocab_size: Natural | None = key(None, NO_EFFECT)
-    fused_linear: bool = key(False, NO_EFFECT)
-    fused_softmax_with_triangular: bool = key(False, NO_EFFECT)
-    scale_qk_by_layer_num: bool = key(False, NO_EFFECT)
-    use_memory_attn: bool = key(False, NO_EFFECT)
-
-    @property
-    def is_built_in(self) -> bool:
-        return self.module in MODULES
-
-    @property
-    def inner_size(self) -> int:
-        return self.ffn_hidden_size or 4 * self.hidden_size
 
 
 class ScheduleConfig(Section):
@@ -328,7 +224,9 @@ class GenerationConfig(Section):
 class OfflineEvalConfig(Section):
     eval_path: str | None = key(None, "A text or, with `cloze_eval`, JSON Lines with `text`.")
     cloze_eval: bool = key(False, "Predict each text's last word, as in LAMBADA.")
-    max_seq_len: Count | None = key(None, "Inputs per window. If unset, the model's longest.")
+    max_seq_len: Count | None = key(
+        None, "Inputs per window. If unset, the model's positions; of rotary ones at most 2,048."
+    )
     overlapping_eval: Count | None = key(
         None, "Perplexity: the tokens by which a window advances. If unset, half a window."
     )

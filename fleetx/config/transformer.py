@@ -5,7 +5,9 @@ from fleetx.common.errors import either
 from fleetx.config.fields import ConfigError
 from fleetx.config.finetuning import FINETUNE, SKIPPED
 from fleetx.config.layouts import check_layout
+from fleetx.config.model_section import DROPOUT_KEYS, ModelConfig
 from fleetx.config.schema import Config
+from fleetx.spec.families import FAMILIES, OPTION_KEYS
 from fleetx.spec.tensor import LoraSpec
 from fleetx.spec.transformer import TransformerSpec
 
@@ -27,16 +29,63 @@ def transformer_spec(config: Config) -> TransformerSpec:
     )
 
 
-def check_transformer(config: Config, ranks: int) -> None:
-    """With `Model.pretrained`, this has to wait until the weights have supplied the sizes."""
-    model = config.model
-    if model.hidden_size % model.num_attention_heads:
+def sample_length(config: Config, max_seq_len: int | None) -> int:
+    return transformer_spec(config).sample_length(max_seq_len)
+
+
+def architecture_of(model: ModelConfig) -> TransformerSpec:
+    """The language model that the keys describe, without a classifier's head or adapters."""
+    return TransformerSpec.of(model, num_classes=None, lora=None)
+
+
+def with_architecture(model: ModelConfig, spec: TransformerSpec) -> ModelConfig:
+    """The keys with the spec's sizes and options, and where it is unset its family's dropout."""
+    typed = ModelConfig.model_validate(keys := spec.model_keys())
+    unset = [key for key in DROPOUT_KEYS if key not in model.model_fields_set]
+    return model.replace(**{key: getattr(typed, key) for key in (*keys, *unset)})
+
+
+def check_architecture(model: ModelConfig) -> None:
+    """Only what the family has is allowed, so that every model can be converted."""
+    for key in OPTION_KEYS:
+        if getattr(model, key) is not None and key not in model.family.options:
+            others = either(name for name, family in FAMILIES.items() if key in family.options)
+            raise ConfigError(
+                f"Model.{key}",
+                f"is not an option of {model.architecture}; set Model.architecture to {others}",
+            )
+    spec, heads = TransformerSpec.of(model), model.num_attention_heads
+    if spec.head_dim is None and model.hidden_size % heads:
         usual = [n for n in divisors(model.hidden_size) if n == 1 or model.hidden_size // n >= 8]
         raise ConfigError(
             "Model.num_attention_heads",
-            f"is {model.num_attention_heads}, which does not divide the hidden size "
-            f"{model.hidden_size}; use {either(usual)}",
+            f"is {heads}, which does not divide the hidden size {model.hidden_size}; use "
+            f"{either(usual)}",
         )
+    if heads % spec.key_value_heads:
+        raise ConfigError(
+            "Model.num_key_value_heads",
+            f"is {spec.key_value_heads}, which does not divide the {heads} attention heads; use "
+            f"{either(divisors(heads))}",
+        )
+    if spec.rope and spec.head_size % 2:
+        raise ConfigError(
+            "Model.head_dim", f"is {spec.head_size}, but rotary positions need an even size"
+        )
+    if model.sliding_window == 0:
+        raise ConfigError("Model.sliding_window", "is 0; use 1 or more, or -1 for no window")
+    if spec.full_attention_layers and not spec.sliding_window:
+        raise ConfigError("Model.full_attention_layers", "needs a Model.sliding_window")
+    if (layer := max(spec.full_attention_layers, default=0)) >= model.num_layers:
+        raise ConfigError(
+            "Model.full_attention_layers",
+            f"names {layer}, but layers are 0 to {model.num_layers - 1}",
+        )
+
+
+def check_transformer(config: Config, ranks: int) -> None:
+    """With `Model.pretrained`, this has to wait until the weights have supplied the sizes."""
+    check_architecture(model := config.model)
     last = model.num_layers - 1
     if (layer := max(model.no_recompute_layers, default=0)) > last:
         raise ConfigError("Model.no_recompute_layers", f"names {layer}, but layers are 0 to {last}")

@@ -61,7 +61,10 @@ def lambada_passages(path: Path, tokenizer: Tokenizer, length: int) -> list[Pass
         parts = text_field(record, "text", where).strip().rsplit(maxsplit=1)
         if len(parts) < 2:
             raise InputError(f"{where}: the text needs a last word, and some before it")
-        context, target = tokenizer.encode([parts[0], f" {parts[1]}"])
+        context, target, whole = tokenizer.encode([parts[0], f" {parts[1]}", " ".join(parts)])
+        if np.array_equal(whole[: len(context)], context):  # alone, a word may gain a second space
+            target = whole[len(context) :]
+        context = tokenizer.with_prefix(context)
         if not 0 < len(target) <= length or not len(context):
             raise InputError(
                 f"{where}: the last word has {len(target)} tokens, and the context "

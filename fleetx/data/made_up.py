@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fleetx.config import Config
 from fleetx.config.data_section import DatasetConfig, SourceConfig
-from fleetx.config.schema import MetricConfig, ModelConfig
+from fleetx.config.model_section import MetricConfig, ModelConfig
 from fleetx.data.finetuning import glue
 from fleetx.data.finetuning.metrics import asks_for_regression
 

@@ -5,6 +5,7 @@ positions. Under sequence parallelism, outside the tensor-parallel regions, it h
 part of the micro-batch's tokens, in the shape [batch, positions / mp, width].
 """
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -133,14 +134,31 @@ def context_parallel_slice(x: NDArray[Any], layout: Layout) -> NDArray[Any]:
     return x[:, layout.sep.rank * length : (layout.sep.rank + 1) * length]
 
 
+def _heads_by_rank(qkv: Tensor, ranks: int) -> Tensor:
+    """[batch, positions, key heads, group + 2, dim] to [ranks, batch, positions, own heads, ...].
+
+    Ranks whose queries share a key head each get its key and value.
+    """
+    batch, length, key_heads, members, dim = qkv.shape
+    if (copies := ranks // math.gcd(ranks, key_heads)) > 1:
+        *queries, shared = qkv.split([(members - 2) // copies] * copies + [2], axis=3)
+        qkv = paddle.concat([part for own in queries for part in (own, shared)], axis=3)
+    by_rank = qkv.reshape([batch, length, ranks, -1]).transpose([2, 0, 1, 3])
+    return by_rank.reshape([ranks, batch, length, key_heads * copies // ranks, -1, dim])
+
+
+def reduce_scatter_heads(qkv: Tensor, mp: Group) -> Tensor:
+    """Adds up the ranks' terms of all heads, and leaves each rank its own heads."""
+    return with_backward(_heads_by_rank(qkv, mp.size), mp.reduce_scatter, mp.all_gather)
+
+
 def ulysses_scatter_heads(qkv: Tensor, sep: Group) -> Tensor:
-    """[batch, positions / sep, heads, 3, dim] to [batch, positions, heads / sep, 3, dim]."""
+    """From a rank's positions of all heads to all positions of its heads."""
     if sep.size == 1:
         return qkv
-    batch, length, _, _, dim = qkv.shape
-    by_rank = qkv.reshape([batch, length, sep.size, -1]).transpose([2, 0, 1, 3])
-    received = with_backward(by_rank, sep.all_to_all, sep.all_to_all)
-    return received.transpose([1, 0, 2, 3]).reshape([batch, sep.size * length, -1, 3, dim])
+    received = with_backward(_heads_by_rank(qkv, sep.size), sep.all_to_all, sep.all_to_all)
+    _, batch, length, *head = received.shape
+    return received.flatten(3).transpose([1, 0, 2, 3]).reshape([batch, sep.size * length, *head])
 
 
 def ulysses_gather_heads(x: Tensor, sep: Group) -> Tensor:

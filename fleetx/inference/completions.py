@@ -21,7 +21,7 @@ OnText = Callable[[str, str], None]
 class Completion:
     prompt: str
     text: str  # what follows the prompt
-    token_ids: list[int]  # the new ones, with the end-of-text token if that stopped them
+    token_ids: list[int]  # the new ones, with the end token if one stopped them
     score: float  # their summed log-probability / count ** length_penalty
 
 
@@ -37,9 +37,8 @@ class Completer:
         seed: int,
     ) -> None:
         self.prompts, self._tokenizer, self._config = prompts, tokenizer, config
-        self._ids = [
-            ids.tolist() or [tokenizer.end_of_text] for ids in tokenizer.encode([*prompts])
-        ]
+        encoded = map(tokenizer.with_prefix, tokenizer.encode([*prompts]))
+        self._ids = [ids.tolist() or [tokenizer.start_of_text] for ids in encoded]
         self._limits = [min(config.max_dec_len, positions - len(ids)) for ids in self._ids]
         for number, (ids, limit) in enumerate(zip(self._ids, self._limits, strict=True)):
             if limit < 1:
@@ -62,12 +61,15 @@ class Completer:
         self, decoder: Decoder, numbers: range, on_text: OnText | None
     ) -> list[Completion]:
         """Continues the prompts of these numbers, as one batch."""
-        searches = [self._search(number) for number in numbers]
+        searches, shown = [self._search(number) for number in numbers], ""
 
         def show() -> None:
+            nonlocal shown
             if on_text and isinstance(first := searches[0], Sampling):
                 text = continuation(self._tokenizer, first.prompt, first.results()[0].tokens)
-                on_text(self.prompts[numbers[0]], text.rstrip("\ufffd"))  # it may yet be whole
+                # Half a character may yet be whole. With byte fallback it also hides those before.
+                shown = max(shown, text.rstrip("\ufffd"), key=len)
+                on_text(self.prompts[numbers[0]], shown)
 
         if searches:
             decode(decoder, searches, show)
@@ -83,7 +85,7 @@ class Completer:
         ]
 
     def _search(self, number: int) -> Search:
-        common = self._ids[number], self._limits[number], self._tokenizer.end_of_text, self._config
+        common = self._ids[number], self._limits[number], self._tokenizer.end_ids, self._config
         if self._config.decode_strategy == "beam_search":
             return BeamSearch(*common)
         return Sampling(*common, self._keys[number])
@@ -91,5 +93,6 @@ class Completer:
 
 def continuation(tokenizer: Tokenizer, prompt: list[int], tokens: list[int]) -> str:
     """Decoded after the prompt, since some tokenizers drop a space at the start."""
-    shown = [token for token in tokens if token != tokenizer.end_of_text]
+    ends = tokenizer.end_ids
+    shown = [token for token in tokens if token not in ends]
     return tokenizer.decode(prompt + shown)[len(tokenizer.decode(prompt)) :]

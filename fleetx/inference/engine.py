@@ -48,6 +48,7 @@ class InferenceEngine:
         assert self._setup.tokenizer
         self.tokenizer = self._setup.tokenizer
         self.positions = self._setup.spec.max_position_embeddings
+        self.window = self._setup.spec.sample_length(None)  # the default for scoring long texts
 
     @cached_property
     def model(self) -> Transformer:

@@ -25,6 +25,7 @@ class KVCache(Context):
         self._capacity = self._used + further_tokens
         self.table = np.arange(self._used, dtype=np.int64).reshape(len(prompt_lengths), -1)
         self.stores: dict[str, Tensor] = {}
+        self._newest: NDArray[np.int64] | None = None  # each sequence's position, after the prefill
 
     def extend(self, parents: list[int]) -> None:
         """In the next pass, sequence i adds a token to the sequence `parents[i]`."""
@@ -36,17 +37,22 @@ class KVCache(Context):
         table[:, :longest] = self.table[parents, :longest]
         table[rows, positions] = self._used + rows
         self.table, self.lengths, self._used = table, positions + 1, self._used + len(parents)
+        self._newest = positions[:, None]
 
     def positions(self, hidden: Tensor, layout: Layout) -> NDArray[np.int64]:
-        return self.lengths[:, None] - 1 if self.stores else super().positions(hidden, layout)
+        return super().positions(hidden, layout) if self._newest is None else self._newest
+
+    def rotary_positions(self) -> NDArray[np.int64] | None:
+        return self._newest
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         if (store := self.stores.get(layer.site)) is not None:
-            return ops.cached_attention(qkv, store, self.table, self.lengths)
+            return ops.cached_attention(qkv, store, self.table, self.lengths, layer.window)
         _, _, heads, _, dim = qkv.shape  # the prefill
         store = self.stores[layer.site] = paddle.zeros([self._capacity, heads, 2, dim], qkv.dtype)
-        paddle.assign(qkv[:, :, :, 1:].contiguous().flatten(0, 1), store[: self._used])
+        paddle.assign(qkv[:, :, :, -2:].contiguous().flatten(0, 1), store[: self._used])
         return super().attend(layer, qkv)
 
     def replay_inputs(self) -> tuple[np.ndarray, ...]:
-        return self.table, self.lengths
+        assert self._newest is not None, "a prefill is not replayed"
+        return self.table, self.lengths, self._newest

@@ -1,5 +1,7 @@
 """Greedy decoding, and sampling with temperature, top-k and top-p."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,10 +12,10 @@ from fleetx.inference.search import Hypothesis, Logits, Search, log_softmax
 
 class Sampling(Search):
     def __init__(
-        self, prompt: list[int], limit: int, end: int, config: GenerationConfig, key: int
+        self, prompt: list[int], limit: int, ends: Sequence[int], config: GenerationConfig, key: int
     ) -> None:
         """Every draw is a hash of `key`, so it does not depend on the batch or the rank."""
-        super().__init__(prompt, limit, end, config)
+        super().__init__(prompt, limit, ends, config)
         self.width = config.num_return_sequences
         self.live = [Hypothesis([], number=number) for number in range(self.width)]
         self._keys = mix(np.array([key], np.uint64), np.arange(self.width))

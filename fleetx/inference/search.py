@@ -1,7 +1,7 @@
 """What sampling and beam search share, and the loop that drives either."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -41,9 +41,11 @@ class Search(ABC):
 
     width: int  # the most that are live at once
 
-    def __init__(self, prompt: list[int], limit: int, end: int, config: GenerationConfig) -> None:
-        """A sequence stops after `limit` new tokens, or with the token `end`."""
-        self.prompt, self.limit, self.end, self.config = prompt, limit, end, config
+    def __init__(
+        self, prompt: list[int], limit: int, ends: Sequence[int], config: GenerationConfig
+    ) -> None:
+        """A sequence stops after `limit` new tokens, or with one of the tokens `ends`."""
+        self.prompt, self.limit, self.ends, self.config = prompt, limit, list(ends), config
         self.live = [Hypothesis([])]
         self.finished: list[Hypothesis] = []
 
@@ -58,7 +60,7 @@ class Search(ABC):
         return hypothesis.log_probability / len(hypothesis.tokens) ** self.config.length_penalty
 
     def is_over(self, hypothesis: Hypothesis) -> bool:
-        return hypothesis.tokens[-1] == self.end or len(hypothesis.tokens) >= self.limit
+        return hypothesis.tokens[-1] in self.ends or len(hypothesis.tokens) >= self.limit
 
     def penalised(self, values: Logits, hypothesis: Hypothesis) -> Logits:
         values, penalty = values.copy(), self.config.repetition_penalty
@@ -66,7 +68,7 @@ class Search(ABC):
             seen = self.prompt + hypothesis.tokens
             values[seen] *= np.where(values[seen] < 0, penalty, 1 / penalty)
         if len(hypothesis.tokens) < self.config.min_dec_len:
-            values[self.end] = -np.inf
+            values[self.ends] = -np.inf
         return values
 
 

@@ -1,18 +1,28 @@
 """Resolves the transformer's sizes and tokenizer, from the `Model` keys and pretrained weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from fleetx.checkpoint.lookup import find_weights
-from fleetx.checkpoint.pretrained import log_adaptations, open_pretrained, with_vocabulary
+from fleetx.checkpoint.lookup import find_weights, stored_tokenizer
+from fleetx.checkpoint.pretrained import (
+    log_adaptations,
+    open_architecture,
+    open_pretrained,
+    with_labels,
+    with_vocabulary,
+)
 from fleetx.checkpoint.source import Pretrained, TensorSource, Without
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
+from fleetx.common.hub import use_revision
 from fleetx.common.memory import in_units
 from fleetx.config import Config
+from fleetx.config.model_section import ModelConfig
 from fleetx.config.parallel import Degrees
-from fleetx.config.schema import ModelConfig
-from fleetx.config.transformer import check_transformer, transformer_spec
+from fleetx.config.transformer import check_transformer, transformer_spec, with_architecture
 from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.data.tokenizers.library import BYTES
 from fleetx.data.tokenizers.loading import CHINESE, GPT2, load_tokenizer
 from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.control.plane import ControlPlane
@@ -22,6 +32,8 @@ from fleetx.models.transformer import Transformer
 from fleetx.nn.quantization import add_quantizers
 from fleetx.spec.tensor import WEIGHT_SCALE
 from fleetx.spec.transformer import SCORE, TransformerSpec
+
+_PRETRAINED = "Model.pretrained"
 
 
 @dataclass(frozen=True)
@@ -60,6 +72,7 @@ class ModelSetup:
         if (stored := self.pretrained) is None:
             return None
         model, wanted, unfit = self.config.model, self.config.quantization, []
+        stored = with_labels(stored, model.labels or ())
         has_its_labels = stored.labels in ((), tuple(model.labels or ()))
         is_its_head = stored.classes == model.num_classes and has_its_labels
         if model.num_classes and stored.classes and not is_its_head:
@@ -76,10 +89,13 @@ class ModelSetup:
         padded = spec.padded_vocabulary(self.config.distributed.mp_degree)
         padding = f"padded to {padded:,}" if padded > spec.vocab_size else "no padding"
         recompute = f"recompute {model.recompute_granularity}"
+        title = model.name if model.architecture == "gpt2" else spec.family.title
+        groups = f" ({spec.key_value_heads} KV)" * (spec.key_value_heads < spec.num_attention_heads)
         return {
-            "model": f"{model.name}, {spec.num_layers} layers, width {spec.hidden_size}, "
-            f"{spec.num_attention_heads} heads, MLP {spec.ffn_hidden_size}, "
+            "model": f"{title}, {spec.num_layers} layers, width {spec.hidden_size}, "
+            f"{spec.num_attention_heads} heads{groups}, MLP {spec.ffn_hidden_size}, "
             f"{spec.max_position_embeddings} positions",
+            **self._describe_architecture(),
             **({"weights": self.pretrained.weights.location} if self.pretrained else {}),
             "vocabulary": f"{spec.vocab_size:,} tokens, {padding}"
             + (f", tokenizer {model.tokenizer}" if model.tokenizer else ""),
@@ -88,6 +104,21 @@ class ModelSetup:
             f"QKV, {recompute if model.use_recompute else 'no recompute'}",
             **self._describe_additions(),
         }
+
+    def _describe_architecture(self) -> dict[str, str]:
+        spec = self.spec
+        if not any(spec.keys_beyond_gpt2().values()) and spec.tie_word_embeddings:
+            return {}
+        scaling = spec.rope_scaling
+        facts = [
+            f"head size {spec.head_size}",
+            spec.rope and f"RoPE theta {spec.rope.theta:,.0f}",
+            scaling and f"{scaling.rope_type} scaling x{scaling.factor:g}",
+            spec.sliding_window and f"window {spec.sliding_window:,}",
+            spec.activation,
+            f"{'' if spec.tie_word_embeddings else 'un'}tied head",
+        ]
+        return {"architecture": ", ".join(str(fact) for fact in facts if fact)}
 
     def _describe_additions(self) -> dict[str, str]:
         if lora := self.config.model.lora:
@@ -100,22 +131,36 @@ class ModelSetup:
 
 
 def set_up(
-    config: Config, control: ControlPlane, needs_tokenizer: bool, key: str = "Model.pretrained"
+    config: Config, control: ControlPlane, needs_tokenizer: bool, key: str | None = None
 ) -> ModelSetup:
-    """`key` is the one that named the weights, for messages."""
+    """For training, unless `key` is given, which is the one that named the weights to run."""
     if config.model.lora or config.quantization:  # they treat QKV as the one weight that is stored
         config = config.updated({"Model.fuse_attn_qkv": True})
     pretrained = tokenizer = None
     if config.model.pretrained:
-        config, pretrained = _with_pretrained(config, config.model.pretrained, control, key)
+        config, pretrained = _with_pretrained(config, control, key or _PRETRAINED)
     model = config.model
     if needs_tokenizer or model.vocab_size is None or model.tokenizer:
-        tokenizer = _load_tokenizer(model, control)
+        tokenizer = _load_tokenizer(config, control, may_resume=key is None)
         size = model.vocab_size or tokenizer.vocab_size
         model = model.replace(tokenizer=tokenizer.name, vocab_size=size)
     config = config.replace(model=model.replace(ffn_hidden_size=model.inner_size))
     check_transformer(config, Degrees.of(config).ranks)
     return ModelSetup(config, pretrained, tokenizer)
+
+
+def without_weights(config: Config) -> Config:
+    """The pretrained model's architecture and tokenizer in its place. It downloads no weights."""
+    if not (location := config.model.pretrained):
+        return config
+    with _opening(config.model, _PRETRAINED) as heads:
+        spec, tokenizer = open_architecture(location, heads)
+    if spec.vocab_size in _paddings(config.model):
+        spec = replace(spec, vocab_size=config.model.vocab_size or 0)
+    model = with_architecture(config.model, spec)
+    return config.replace(
+        model=model.replace(pretrained=None, tokenizer=tokenizer or model.tokenizer)
+    )
 
 
 def set_up_trained(config: Config, control: ControlPlane, classifier: bool | None) -> ModelSetup:
@@ -125,6 +170,7 @@ def set_up_trained(config: Config, control: ControlPlane, classifier: bool | Non
     # LoRA updates come merged into the weights, and quantization follows the weights.
     keys: dict[str, object] = {
         "Model.pretrained": location,
+        "Model.revision": config.model.revision if key == _PRETRAINED else None,
         "Model.lora": None,
         "Compress.Quantization.enable": None,
     }
@@ -154,8 +200,14 @@ def set_up_trained(config: Config, control: ControlPlane, classifier: bool | Non
     return replace(setup, config=config, pretrained=stored)
 
 
-def _load_tokenizer(model: ModelConfig, control: ControlPlane) -> Tokenizer:
-    tokenizer = load_tokenizer(model.tokenizer or (GPT2 if model.name == "GPT" else CHINESE[0]))
+def _load_tokenizer(config: Config, control: ControlPlane, may_resume: bool) -> Tokenizer:
+    model = config.model
+    name = model.tokenizer or (GPT2 if model.name == "GPT" else CHINESE[0])
+    # A run keeps the tokenizer that it began with, even if its source or its reading has changed.
+    own = stored_tokenizer(config, name, control) if may_resume and name.lower() != BYTES else None
+    tokenizer = load_tokenizer(own or name)
+    if own:
+        tokenizer.name = name
     agree(control, "the tokenizer", {"its checksum": tokenizer.checksum[:12]})
     if model.vocab_size and model.vocab_size < tokenizer.vocab_size:
         raise InputError(
@@ -165,29 +217,33 @@ def _load_tokenizer(model: ModelConfig, control: ControlPlane) -> Tokenizer:
     return tokenizer
 
 
-def _with_pretrained(
-    config: Config, location: str, control: ControlPlane, key: str
-) -> tuple[Config, Pretrained]:
-    """The weights' sizes and tokenizer replace those of the keys."""
-    model, given = config.model, config.model.model_fields_set
-    heads = model.num_attention_heads if "num_attention_heads" in given else None
+@contextmanager
+def _opening(model: ModelConfig, key: str) -> Iterator[int | None]:
+    """Yields the number of heads if the keys give it, for formats that do not store it."""
     try:
-        pretrained = stored = open_pretrained(location, control, heads)
+        use_revision(model.pretrained or "", model.revision)
+        yield model.num_attention_heads if "num_attention_heads" in model.model_fields_set else None
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
-    if model.vocab_size and stored.spec.vocab_size in _paddings(model):
-        pretrained = with_vocabulary(stored, model.vocab_size)
-    supplied: dict[str, object] = dict(pretrained.spec.size_keys())
-    if pretrained.tokenizer:
-        supplied["tokenizer"] = pretrained.tokenizer
+
+
+def _with_pretrained(config: Config, control: ControlPlane, key: str) -> tuple[Config, Pretrained]:
+    """The weights' architecture and tokenizer replace those of the keys."""
+    with _opening(given := config.model, key) as heads:
+        pretrained = stored = open_pretrained(given.pretrained or "", control, heads)
+    if given.vocab_size and stored.spec.vocab_size in _paddings(given):
+        pretrained = with_vocabulary(stored, given.vocab_size)
+    model = with_architecture(given, pretrained.spec)
+    model = model.replace(tokenizer=pretrained.tokenizer or model.tokenizer)
+    before, after = (x.model_dump(exclude_none=True) for x in (given, model))
     replaced = [
-        f"{name} {getattr(model, name)} -> {value}"
-        for name, value in supplied.items()
-        if name in given and getattr(model, name) != value
+        f"{name} {value} -> {after.get(name, 'unset')}"
+        for name, value in before.items()
+        if name in given.model_fields_set and after.get(name) != value
     ]
     if replaced:
         log.info(f"{key} replaces {', '.join(replaced)}")
-    config = config.replace(model=model.replace(**supplied))
+    config = config.replace(model=model)
     padded = transformer_spec(config).padded_vocabulary(config.distributed.mp_degree)
     log_adaptations(stored, model.fuse_attn_qkv, pretrained.spec.vocab_size, padded)
     return config, pretrained

@@ -7,20 +7,31 @@ import numpy as np
 
 from fleetx.checkpoint.formats import native
 from fleetx.checkpoint.source import Pretrained
+from fleetx.common.console import log
+from fleetx.common.errors import InputError
 from fleetx.config import Config
 from fleetx.config.parallel import Degrees
-from fleetx.config.transformer import transformer_spec
+from fleetx.config.transformer import transformer_spec, with_architecture
 from fleetx.data.made_up import with_made_up_data
 from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.distributed.parameters.initialization import normal_values
 from fleetx.distributed.parameters.shard import Shard
+from fleetx.models.setup import without_weights
 from fleetx.spec.transformer import TransformerSpec
 
 
 def small_transformer(config: Config, folder: Path) -> Config:
-    tokenizer, spec = ByteTokenizer(), transformer_spec(config).shrunk(Degrees.of(config).chunks)
-    spec = replace(spec, vocab_size=tokenizer.vocab_size)
-    keys: dict[str, object] = {f"Model.{key}": size for key, size in spec.size_keys().items()}
+    tokenizer, degrees = ByteTokenizer(), Degrees.of(config)
+    try:
+        whole = transformer_spec(without_weights(config))
+    except InputError as error:  # they may be on the cluster alone
+        log.warning(f"{error}. The small copy has the architecture that the Model keys give")
+        whole = transformer_spec(config)
+    spec = replace(whole.shrunk(degrees.chunks), vocab_size=tokenizer.vocab_size)
+    if whole.key_value_heads % degrees.mp:  # ranks then share key heads, which is other code
+        spec = replace(spec, num_key_value_heads=1)
+    config = config.replace(model=with_architecture(config.model, spec))
+    keys: dict[str, object] = {"Model.revision": None}
     keys["Model.tokenizer"] = tokenizer.name
     keys["Model.vocab_size_divisible_unit"] = spec.vocab_size_divisible_unit
     if spec.lora:

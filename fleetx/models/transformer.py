@@ -4,12 +4,12 @@ import numpy as np
 from paddle import Tensor
 
 from fleetx.distributed.mesh import Layout
-from fleetx.nn import MLP, Blocks, Embedding, LayerNorm, Residual, SelfAttention
+from fleetx.nn import MLP, Blocks, Embedding, Residual, Rotary, SelfAttention
 from fleetx.nn.classifier import ClassifierHead
 from fleetx.nn.context import WHOLE_ROWS, Context
 from fleetx.nn.embedding import VocabParallelEmbedding
 from fleetx.nn.layer import Layer, mark_sequence_parallel, rows_at
-from fleetx.nn.norm import PreNorm
+from fleetx.nn.norm import Norm, PreNorm
 from fleetx.spec.transformer import BLOCKS, EMBEDDINGS, TransformerSpec
 
 
@@ -19,19 +19,22 @@ class Block(Layer):
     ) -> None:
         super().__init__()
         tensors, dropout = spec.block_tensors(index), spec.hidden_dropout_prob
-        self.norm1 = PreNorm(tensors["norm1"], layout)
+        qk_norms = [tensors[key] for key in ("q_norm", "k_norm") if key in tensors]
+        self.norm1 = PreNorm(tensors["norm1"], layout, spec.norm_epsilon)
         self.attention = SelfAttention(
             tensors["qkv_proj"],
             tensors["out_proj"],
             layout,
+            rotary=Rotary(spec.rope, layout, qk_norms, spec.norm_epsilon) if spec.rope else None,
+            window=spec.window_of(index),
             dropout=spec.attention_probs_dropout_prob,
             fuses_qkv=fuses_qkv,
             flash=flash,
             recompute=layout.recompute_of(index),
         )
         self.add_attention = Residual(f"{BLOCKS}.{index}.dropout1", dropout, layout)
-        self.norm2 = PreNorm(tensors["norm2"], layout)
-        self.mlp = MLP(tensors["linear1"], tensors["linear2"], layout)
+        self.norm2 = PreNorm(tensors["norm2"], layout, spec.norm_epsilon)
+        self.mlp = MLP(tensors["linear1"], tensors["linear2"], layout, spec.activation)
         self.add_mlp = Residual(f"{BLOCKS}.{index}.dropout2", dropout, layout)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:  # [batch, length, width]
@@ -59,10 +62,11 @@ class Transformer(Layer):
         first, last = spec.embedding_tensors(), spec.head_tensors()
         if layout.is_first_stage or (layout.is_last_stage and first["words"].tied):
             self.words = VocabParallelEmbedding(first["words"], layout)
-        if layout.is_first_stage:
+        self.positions = None
+        if layout.is_first_stage and "positions" in first:
             self.positions = Embedding(first["positions"], layout)
-            self.dropout = Residual(f"{EMBEDDINGS}.dropout", spec.hidden_dropout_prob, layout)
             mark_sequence_parallel(self.positions, layout)
+        self.dropout = Residual(f"{EMBEDDINGS}.dropout", spec.hidden_dropout_prob, layout)
         self.blocks = Blocks(
             spec.num_layers,
             lambda index: Block(spec, index, layout, fuses_qkv, flash),
@@ -70,10 +74,17 @@ class Transformer(Layer):
             spec.recomputes_attention,
         )
         if layout.is_last_stage:
-            self.norm = LayerNorm(last["norm"], layout)
+            self.norm = Norm(last["norm"], layout, spec.norm_epsilon)
             mark_sequence_parallel(self.norm, layout)
             if "score" in last:
                 self.score = ClassifierHead(last["score"], layout)
+            if "lm_head" in last:
+                self.lm_head = VocabParallelEmbedding(last["lm_head"], layout)
+
+    @property
+    def head(self) -> VocabParallelEmbedding:
+        """A language model's output table."""
+        return self.words if self.spec.tie_word_embeddings else self.lm_head
 
     def forward(
         self,
@@ -96,12 +107,13 @@ class Transformer(Layer):
 
     def embed(self, tokens: np.ndarray, context: Context = WHOLE_ROWS) -> Tensor:
         hidden = self.words(tokens)
-        hidden = hidden + self.positions(context.positions(hidden, self.layout))
+        if self.positions is not None:
+            hidden = hidden + self.positions(context.positions(hidden, self.layout))
         return self.dropout(None, hidden, context)
 
     def cross_entropy(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
         """Summed over the labels that are not negative."""
-        return self.words.cross_entropy(self.norm(hidden), labels)
+        return self.head.cross_entropy(self.norm(hidden), labels)
 
     def classify(self, hidden: Tensor, places: np.ndarray) -> Tensor:
         """From the tokens at these places of a packed row to [places, classes]."""
@@ -109,7 +121,7 @@ class Transformer(Layer):
 
     def own_logits(self, hidden: Tensor) -> Tensor:
         """From [rows, width] to this rank's part of the logits, of tokens or of classes."""
-        return (self.score if self.spec.num_classes else self.words).own_logits(self.norm(hidden))
+        return (self.score if self.spec.num_classes else self.head).own_logits(self.norm(hidden))
 
     def logits(self, hidden: Tensor) -> np.ndarray:
         """From [rows, width] to [rows, tokens], on every rank."""
@@ -118,4 +130,4 @@ class Transformer(Layer):
 
     def scores(self, hidden: Tensor, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each row of [rows, width], its label's log-probability and the likeliest token."""
-        return self.words.scores(self.norm(hidden), labels)
+        return self.head.scores(self.norm(hidden), labels)

@@ -13,7 +13,7 @@ from fleetx.config.transformer import transformer_spec
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.mesh import Layout
 from fleetx.engine.module import Losses, Module
-from fleetx.models.setup import ModelSetup, set_up
+from fleetx.models.setup import ModelSetup, set_up, without_weights
 from fleetx.models.small_copy import small_transformer
 from fleetx.models.transformer import Transformer
 from fleetx.nn.quantization import update_scales
@@ -31,8 +31,8 @@ class TransformerModule(Module):
         self._base_fingerprint: str | None = None
         if self.config.model.lora and (base := setup.pretrained):
             self._base_fingerprint = adapters.fingerprint(base)
-            folder = self.config.output_folder
-            self._base_note = adapters.base_note(base, self._base_fingerprint, folder)
+            folder, revision = self.config.output_folder, self.config.model.revision
+            self._base_note = adapters.base_note(base, self._base_fingerprint, revision, folder)
 
     @classmethod
     def model_spec(cls, config: Config) -> TransformerSpec:
@@ -40,7 +40,7 @@ class TransformerModule(Module):
 
     @classmethod
     def with_model_sizes(cls, config: Config) -> Config:
-        return set_up(config, ControlPlane(), needs_tokenizer=False).config
+        return set_up(without_weights(config), ControlPlane(), needs_tokenizer=False).config
 
     @classmethod
     def small_copy(cls, config: Config, folder: Path) -> Config:
@@ -57,11 +57,15 @@ class TransformerModule(Module):
             update_scales(self.model, self.layout, applied)
 
     def identity(self) -> dict[str, Any]:
-        model = self.config.model
-        keys = self.setup.spec.size_keys() | {
-            "num_classes": model.num_classes,
-            "labels": model.labels,
-        }
+        model, spec = self.config.model, self.setup.spec
+        keys = (
+            spec.size_keys()
+            | spec.keys_beyond_gpt2()
+            | {
+                "num_classes": model.num_classes,
+                "labels": model.labels,
+            }
+        )
         return {f"Model.{key}": value for key, value in keys.items()} | {
             "Model.lora": _without_defaults(model.lora),
             "frozen weights": self._base_fingerprint,

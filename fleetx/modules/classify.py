@@ -10,10 +10,12 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
+from fleetx.checkpoint.source import TensorSource
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.config.data_section import DatasetConfig, Split
-from fleetx.config.schema import Config, LossName
+from fleetx.config.model_section import LossName
+from fleetx.config.schema import Config
 from fleetx.data.finetuning import glue, labelled
 from fleetx.data.finetuning.dataset import FinetuneData
 from fleetx.data.finetuning.labelled import TextEncoder
@@ -50,8 +52,11 @@ class GPTFinetuneModule(TransformerModule):
         super().__init__(replace(setup, config=setup.config.replace(model=model)), layout)
         self._losses, self._metrics = choose_objectives(model, self._task.metric)
         self.best_metric = METRICS[self._metrics["eval"]].headline
-        if not model.pretrained:
+
+    def initial_weights(self) -> TensorSource | None:
+        if not self.config.model.pretrained:
             log.warning("Model.pretrained is unset, so this classifier starts from random weights")
+        return super().initial_weights()
 
     def build_data(self, split: Split) -> PackedSamples | None:
         data, model = FinetuneData(self.config, split), self.config.model
@@ -63,7 +68,7 @@ class GPTFinetuneModule(TransformerModule):
 
     def step_chunk(self, batch: PackedBatch, chunk: int, hidden: Tensor | None) -> Tensor | Losses:
         tokens = context_parallel_slice(batch.tokens[None], self.layout)
-        hidden = self.model(tokens, PackedContext(batch), chunk, hidden)
+        hidden = self.model(tokens, PackedContext.of_examples(batch), chunk, hidden)
         if not self.layout.is_last_chunk(chunk):
             return hidden
         logits, sep = self.model.classify(hidden, batch.scored), self.layout.sep

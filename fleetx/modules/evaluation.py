@@ -32,7 +32,7 @@ class GPTEvalModule:
         if not self.path.exists():
             raise InputError(f"Offline_Eval.eval_path: {self.path} does not exist")
         self.engine = InferenceEngine(config, layout)
-        self.length = self.config.max_seq_len or self.engine.positions
+        self.length = self.config.max_seq_len or self.engine.window
         if self.length > self.engine.positions:
             raise InputError(
                 f"Offline_Eval.max_seq_len is {self.length}, beyond the model's "
@@ -64,7 +64,8 @@ class GPTEvalModule:
         text = "".join(without_empty_end([read_text(self.path, _MAX_TEXT, "a perplexity")]))
         words = sets.count_words(text)
         text = sets.detokenize_wikitext(text) if self.config.detokenize else text
-        (tokens,) = self.engine.tokenizer.encode([text])
+        tokenizer = self.engine.tokenizer
+        tokens = tokenizer.with_prefix(tokenizer.encode([text])[0])
         if len(tokens) < 2:
             raise InputError(f"{self.path} has fewer than the two tokens that a perplexity needs")
         scores = self._score(sets.sliding_windows(tokens, self.length, stride))

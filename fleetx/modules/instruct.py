@@ -32,7 +32,7 @@ class InstructionModule(TransformerModule):
 
     def step_chunk(self, batch: PackedBatch, chunk: int, hidden: Tensor | None) -> Tensor | Losses:
         tokens = context_parallel_slice(batch.tokens[None], self.layout)
-        hidden = self.model(tokens, PackedContext(batch), chunk, hidden)
+        hidden = self.model(tokens, PackedContext.of_examples(batch), chunk, hidden)
         if not self.layout.is_last_chunk(chunk):
             return hidden
         labels = np.full((1, len(batch.tokens)), -1, np.int64)

@@ -12,6 +12,7 @@ from fleetx.distributed.mesh import Layout
 from fleetx.engine.module import Losses
 from fleetx.models.setup import set_up
 from fleetx.modules.base import TransformerModule
+from fleetx.nn.context import WHOLE_ROWS, PackedContext
 
 
 class GPTModule(TransformerModule):
@@ -23,8 +24,10 @@ class GPTModule(TransformerModule):
         return self._data.samples(split)
 
     def step_chunk(self, batch: TokenBatch, chunk: int, hidden: Tensor | None) -> Tensor | Losses:
-        tokens, labels = (context_parallel_slice(ids, self.layout) for ids in batch)
-        hidden = self.model(tokens, chunk=chunk, hidden=hidden)
+        tokens, labels = (context_parallel_slice(ids, self.layout) for ids in batch[:2])
+        end = batch.end_of_text
+        context = WHOLE_ROWS if end is None else PackedContext.of_documents(batch.tokens, end)
+        hidden = self.model(tokens, context, chunk, hidden)
         if not self.layout.is_last_chunk(chunk):
             return hidden  # [batch, length, width]
         return Losses(self.model.cross_entropy(hidden, labels), int((labels >= 0).sum()))

@@ -16,8 +16,10 @@ from fleetx.nn.linear import (
     RowParallelLinear,
 )
 from fleetx.nn.mlp import MLP
-from fleetx.nn.norm import LayerNorm
+from fleetx.nn.norm import LayerNorm, RMSNorm
+from fleetx.nn.rope import Rotary
 from fleetx.spec.model import ModelSpec
+from fleetx.spec.rope import RopeSpec
 from fleetx.spec.tensor import TensorSpec
 
 __all__ = [
@@ -31,7 +33,10 @@ __all__ = [
     "Linear",
     "MergedColumnParallelLinear",
     "ModelSpec",
+    "RMSNorm",
     "Residual",
+    "RopeSpec",
+    "Rotary",
     "RowParallelLinear",
     "SelfAttention",
     "TensorSpec",

@@ -17,6 +17,7 @@ from fleetx.distributed.mesh import Layout
 class AttentionLayer(Protocol):
     site: str  # its name in the model
     flash: bool
+    window: int | None
 
     def dropout_mask(
         self, heads: int, samples: np.ndarray, queries: np.ndarray
@@ -34,11 +35,15 @@ class Context:
         """Each token's sample within the micro-batch, and its place in that sample."""
         return mappings.token_places(hidden, layout)
 
+    def rotary_positions(self) -> Any:
+        """The positions of all tokens that `attend` gets, or None if each row starts at 0."""
+        return None
+
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        """[batch, length, heads, 3, head size] to [batch, length, heads x head size]."""
-        batch, length, heads, _, _ = qkv.shape
+        """From [batch, length, key heads, group + 2, head size] to [batch, length, width]."""
+        (batch, length), heads = qkv.shape[:2], ops.query_heads(qkv)
         mask = layer.dropout_mask(heads, np.arange(batch)[:, None], np.arange(length)[None])
-        return ops.causal_attention(qkv, mask, layer.flash)
+        return ops.causal_attention(qkv, mask, layer.flash, layer.window)
 
     def replay_inputs(self) -> tuple[np.ndarray, ...] | None:
         """The arrays that it gives to kernels and that change between passes of one shape.
@@ -52,22 +57,40 @@ WHOLE_ROWS = Context()
 
 
 class PackedContext(Context):
-    """One row holds examples end to end. Each has its own positions, and attends only to itself."""
+    """Rows hold sequences end to end. Each has its own positions, and attends only to itself."""
 
-    def __init__(self, batch: PackedBatch) -> None:
-        self._batch = batch
+    def __init__(self, positions: np.ndarray, samples: np.ndarray, offsets: np.ndarray) -> None:
+        """Each is [batch, length]: a token's position, its sample, and its place in that sample."""
+        self._positions, self._samples, self._offsets = positions, samples, offsets
+        self._starts = np.append(np.flatnonzero(positions == 0), positions.size)
+
+    @classmethod
+    def of_examples(cls, batch: PackedBatch) -> "PackedContext":
+        return cls(batch.positions[None], batch.samples[None], batch.offsets[None])
+
+    @classmethod
+    def of_documents(cls, tokens: np.ndarray, end_of_text: int) -> "PackedContext":
+        """A sequence starts with each row, and after each end-of-text token."""
+        samples, offsets = np.meshgrid(*map(np.arange, tokens.shape), indexing="ij")
+        follows_end = np.roll(tokens == end_of_text, 1, axis=1)
+        return cls(offsets - np.maximum.accumulate(offsets * follows_end, 1), samples, offsets)
 
     def positions(self, hidden: Tensor, layout: Layout) -> np.ndarray:
-        return self._batch.positions[super().positions(hidden, layout)]
+        return self._positions[mappings.token_places(hidden, layout)]
+
+    def rotary_positions(self) -> np.ndarray:
+        return self._positions
 
     def dropout_places(self, hidden: Tensor, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
-        _, places = super().dropout_places(hidden, layout)
-        return self._batch.samples[places], self._batch.offsets[places]
+        places = mappings.token_places(hidden, layout)
+        return self._samples[places], self._offsets[places]
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        batch, heads = self._batch, qkv.shape[2]
+        (batch, length, *head), heads = qkv.shape, ops.query_heads(qkv)
 
         def mask_of(tokens: np.ndarray) -> ops.DropoutMask | None:
-            return layer.dropout_mask(heads, batch.samples[tokens], batch.offsets[tokens])
+            return layer.dropout_mask(heads, self._samples.flat[tokens], self._offsets.flat[tokens])
 
-        return ops.packed_attention(qkv, batch.starts, mask_of, layer.flash)
+        row = qkv.reshape([1, batch * length, *head])
+        mixed = ops.packed_attention(row, self._starts, mask_of, layer.flash, layer.window)
+        return mixed.reshape([batch, length, -1])

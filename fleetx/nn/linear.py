@@ -18,15 +18,16 @@ class Linear(Layer):
     """A matmul with this rank's shard of the weight, and no tensor-parallel communication."""
 
     def __init__(
-        self, spec: TensorSpec, layout: Layout, part: tuple[int, int] | None = None
+        self, spec: TensorSpec, layout: Layout, part: tuple[int, range] | None = None
     ) -> None:
-        """`part` is an output axis and an index on it, for a layer that has only those outputs."""
+        """`part` is an output axis and a range of it, for a layer that has only those outputs."""
         super().__init__()
         self.spec, self.layout = spec, layout
 
         def create(tensor: TensorSpec, first_output_axis: int) -> Tensor:
             shard = tensor_parallel_shard(tensor, layout)
-            shard = shard.narrow(first_output_axis + part[0], part[1], 1) if part else shard
+            if part:
+                shard = shard.narrow(first_output_axis + part[0], part[1].start, len(part[1]))
             return create_parameter(tensor, layout, shard)
 
         self.weight = create(spec, 1)
@@ -44,12 +45,12 @@ class Linear(Layer):
             y = ops.linear(x, weight, bias)
         return y if self.lora is None else y + self.lora(x)
 
-    def matmul_after_gelu(self, x: Tensor, bias: Tensor) -> Tensor:
-        """`matmul(gelu(x + bias))`, as one op where nothing else needs the GELU's result."""
+    def matmul_after(self, kind: ops.Activation, x: Tensor, bias: Tensor | None) -> Tensor:
+        """`matmul(activate(x + bias))`, as one op where nothing else needs the activation."""
         if self.quantizer is not None or self.lora is not None:
-            return self.matmul(ops.bias_gelu(x, bias))
+            return self.matmul(ops.activate(x, bias, kind))
         with zero.gathered(self.weight, self.layout) as weight:
-            return ops.gelu_linear(x, bias, weight)
+            return ops.activate_linear(x, bias, weight, kind)
 
     def is_replayable(self) -> bool:
         return self.layout.mp.size == 1 and not self.layout.zero_stage  # collectives are no kernels
@@ -59,7 +60,7 @@ class ColumnParallelLinear(Linear):
     """Each tensor-parallel rank computes some of the outputs, from the whole input."""
 
     def __init__(self, spec: TensorSpec, layout: Layout) -> None:
-        _require_split(spec, 1, type(self))
+        _require_split(spec, spec.split_axis or 1, type(self))  # any axis of the outputs
         super().__init__(spec, layout)
 
     def forward(self, x: Tensor, add_bias: bool = True) -> Tensor:

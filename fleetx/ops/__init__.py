@@ -4,39 +4,51 @@ A reference implementation is a few lines of ordinary Paddle beside the op. It d
 what the tests compare the kernel with, and is what a GPU runs.
 """
 
-from fleetx.ops.activation import bias_gelu, gelu_linear
-from fleetx.ops.attention import biased_attention, causal_attention, packed_attention
+from fleetx.ops.activation import Activation, activate, activate_linear
+from fleetx.ops.attention import (
+    biased_attention,
+    by_head,
+    causal_attention,
+    packed_attention,
+    query_heads,
+)
 from fleetx.ops.cached_attention import cached_attention
 from fleetx.ops.dropout import DropoutMask, dropout_add
 from fleetx.ops.embedding import embedding
-from fleetx.ops.layer_norm import layer_norm, norm_and_residual
 from fleetx.ops.linear import linear
 from fleetx.ops.loss import VocabularyPart, head_loss
+from fleetx.ops.norm import norm, norm_and_residual
 from fleetx.ops.quantize import column_abs_max, fake_quantize
 from fleetx.ops.replay import Replay, TrainingReplay
+from fleetx.ops.rope import Rotation, rope
 from fleetx.ops.scores import head_logits, head_scores
 from fleetx.ops.transfer import to_device
 
 __all__ = [
+    "Activation",
     "DropoutMask",
     "Replay",
+    "Rotation",
     "TrainingReplay",
     "VocabularyPart",
-    "bias_gelu",
+    "activate",
+    "activate_linear",
     "biased_attention",
+    "by_head",
     "cached_attention",
     "causal_attention",
     "column_abs_max",
     "dropout_add",
     "embedding",
     "fake_quantize",
-    "gelu_linear",
     "head_logits",
     "head_loss",
     "head_scores",
-    "layer_norm",
     "linear",
+    "norm",
     "norm_and_residual",
     "packed_attention",
+    "query_heads",
+    "rope",
     "to_device",
 ]

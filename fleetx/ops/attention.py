@@ -1,4 +1,8 @@
-"""Causal self-attention, from qkv[batch, length, heads, 3, dim] to [batch, length, heads x dim]."""
+"""Causal self-attention, from qkv to [batch, length, heads x dim].
+
+qkv is [batch, length, key heads, group + 2, dim]: each key head has its group of queries, then its
+key, then its value. With a `window`, a query sees only so many keys, its own included.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,27 +20,43 @@ from fleetx.ops.transfer import to_device
 MaskOf = Callable[[np.ndarray], DropoutMask | None]  # for the tokens at [sequences, length]
 
 
-def causal_attention(qkv: Tensor, mask: DropoutMask | None, flash: bool = True) -> Tensor:
+def causal_attention(
+    qkv: Tensor, mask: DropoutMask | None, flash: bool = True, window: int | None = None
+) -> Tensor:
     """`mask` has a row per sample, head and query. `flash` allows Paddle's fused op on a GPU."""
     if native.serves(qkv):
-        return _Attention.run(qkv, mask, None)
+        return _Attention.run(qkv, mask, None, window)
     if flash and qkv.place.is_gpu_place():
-        return stock_attention(qkv, mask)
-    return reference_attention(qkv, mask)
+        return stock_attention(qkv, mask, window)
+    return reference_attention(qkv, mask, window)
 
 
-def packed_attention(qkv: Tensor, starts: np.ndarray, mask_of: MaskOf, flash: bool) -> Tensor:
+def packed_attention(
+    qkv: Tensor, starts: np.ndarray, mask_of: MaskOf, flash: bool, window: int | None = None
+) -> Tensor:
     """For one row of sequences. Sequence i has the tokens from `starts[i]` to `starts[i + 1]`."""
     batch, length = qkv.shape[:2]
     if batch != 1 or starts[0] != 0 or starts[-1] != length or np.diff(starts).min() < 1:
         raise ValueError("the sequences do not divide the row")
     if native.serves(qkv):
-        return _Attention.run(qkv, mask_of(np.arange(length)[None]), starts.astype(np.int64))
-    return reference_packed_attention(qkv, starts, mask_of, flash)
+        return _Attention.run(
+            qkv, mask_of(np.arange(length)[None]), starts.astype(np.int64), window
+        )
+    return reference_packed_attention(qkv, starts, mask_of, flash, window)
+
+
+def query_heads(qkv: Tensor) -> int:
+    return qkv.shape[2] * (qkv.shape[3] - 2)
+
+
+def by_head(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries [batch, key heads, group, length, dim], and keys and values without the group."""
+    parts = qkv.transpose([0, 2, 3, 1, 4]).split([qkv.shape[3] - 2, 1, 1], axis=2)
+    return parts[0], parts[1].squeeze(2), parts[2].squeeze(2)
 
 
 def reference_packed_attention(
-    qkv: Tensor, starts: np.ndarray, mask_of: MaskOf, flash: bool
+    qkv: Tensor, starts: np.ndarray, mask_of: MaskOf, flash: bool, window: int | None
 ) -> Tensor:
     """Sequences of like length make a batch, so that padding at most doubles them."""
     lengths, outputs, tokens = np.diff(starts), [], []
@@ -46,44 +66,60 @@ def reference_packed_attention(
         is_real = steps < lengths[alike, None]
         index = starts[:-1][alike, None] + steps * is_real
         padded = qkv[0].gather(to_device(index.ravel())).unflatten(0, index.shape)
-        mixed = causal_attention(padded, mask_of(index), flash).flatten(0, 1)
+        mixed = causal_attention(padded, mask_of(index), flash, window).flatten(0, 1)
         outputs.append(mixed.gather(to_device(np.flatnonzero(is_real))))
         tokens.append(index[is_real])
     order = to_device(np.concatenate(tokens).argsort())
     return paddle.concat(outputs).gather(order).unsqueeze(0)
 
 
-def reference_attention(qkv: Tensor, mask: DropoutMask | None) -> Tensor:
-    query, key, value = qkv.transpose([3, 0, 2, 1, 4]).unbind()
-    future = paddle.full([qkv.shape[1]] * 2, float("-inf"), qkv.dtype).triu(1)
-    return biased_attention(query, key, value, future, mask)
+def reference_attention(qkv: Tensor, mask: DropoutMask | None, window: int | None = None) -> Tensor:
+    return biased_attention(*by_head(qkv), _unseen(qkv, window), mask)
 
 
 def biased_attention(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: DropoutMask | None = None
+    queries: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: DropoutMask | None = None
 ) -> Tensor:
-    """In stock ops, for inputs of [batch, heads, length, dim]. `bias` is added to the scores."""
-    scores = paddle.matmul(query * query.shape[-1] ** -0.5, key, transpose_y=True)
+    """In stock ops, for what `by_head` gives. `bias` is added to the scores, which are
+    [batch, key heads, group, queries, keys]."""
+    group, dim = queries.shape[2], queries.shape[4]
+
+    def times(x: Tensor, y: Tensor, transpose_y: bool) -> Tensor:
+        """A group's rows share one matmul, so no key or value is repeated."""
+        rows = paddle.matmul(x.flatten(2, 3), y, transpose_y=transpose_y)
+        return paddle.stack(rows.split(group, axis=2), 2) if group > 1 else rows.unsqueeze(2)
+
+    scores = times(queries * dim**-0.5, key, True)
     weights = F.softmax(scores + bias.astype(scores.dtype))
     weights = weights if mask is None else mask.apply(weights)
-    return paddle.matmul(weights, value).transpose([0, 2, 1, 3]).flatten(2)
+    return times(weights, value, False).transpose([0, 3, 1, 2, 4]).flatten(2)
 
 
-def stock_attention(qkv: Tensor, mask: DropoutMask | None) -> Tensor:
-    """Paddle picks flash attention where the GPU and the data type allow it."""
+def stock_attention(qkv: Tensor, mask: DropoutMask | None, window: int | None = None) -> Tensor:
+    """Paddle picks flash attention where the GPU, the data type and the window allow it."""
     if mask is not None:
         mask.seed_stock_dropout()
+    queries, key, value = (x.flatten(2, 3) for x in qkv.split([qkv.shape[3] - 2, 1, 1], axis=3))
+    bias = _unseen(qkv, window)[None, None] if window and window < qkv.shape[1] else None
     probability = 0.0 if mask is None else mask.probability
-    out = F.scaled_dot_product_attention(*qkv.unbind(3), dropout_p=probability, is_causal=True)
+    out = F.scaled_dot_product_attention(queries, key, value, bias, probability, bias is None)
     return out.flatten(2)
+
+
+def _unseen(qkv: Tensor, window: int | None) -> Tensor:
+    """[queries, keys]: -inf where the query does not see the key, and else 0."""
+    never = paddle.full([qkv.shape[1]] * 2, float("-inf"), qkv.dtype)
+    return never.triu(1) + never.tril(-window) if window else never.triu(1)
 
 
 class _Attention(KernelOp):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, mask: DropoutMask | None, starts: Any) -> Tensor:
-        batch, length, heads, _, dim = qkv.shape
-        native.require_shape(qkv, batch, length, heads, 3, dim)
-        shape = starts, batch if starts is None else len(starts) - 1, length, heads, dim
+    def forward(
+        ctx: Any, qkv: Tensor, mask: DropoutMask | None, starts: Any, window: int | None
+    ) -> Tensor:
+        (batch, length, key_heads, members, dim), heads = qkv.shape, query_heads(qkv)
+        spans = batch if starts is None else len(starts) - 1
+        shape = starts, spans, length, key_heads, members - 2, dim, window or 0
         ctx.settings = (*kernel_arguments(mask, batch * heads * length), *shape)
         out, log_sums = native.empty(batch, length, heads * dim), native.empty(batch, heads, length)
         native.call("attention_forward", qkv, out, log_sums, *ctx.settings)

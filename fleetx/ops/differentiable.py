@@ -17,7 +17,7 @@ class KernelOp(paddle.autograd.PyLayer):
         return cls.apply(*[a.contiguous() if isinstance(a, Tensor) else a for a in arguments])
 
 
-def keep(ctx: Any, inputs: list[Tensor | None], *saved: Tensor) -> None:
+def keep(ctx: Any, inputs: list[Tensor | None], *saved: Tensor | None) -> None:
     """Remembers a forward pass's tensor inputs, for `hand_back`, and what backward reads."""
     ctx.wanted = [None if tensor is None else not tensor.stop_gradient for tensor in inputs]
     ctx.save_for_backward(*saved)

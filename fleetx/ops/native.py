@@ -104,6 +104,10 @@ def empty(*shape: int) -> Tensor:
     return buffer
 
 
+def empty_like(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else empty(*tensor.shape)
+
+
 @contextmanager
 def recorded_in(recording: Recording) -> Iterator[None]:
     token = _recording.set(recording)
@@ -117,6 +121,11 @@ def refresh_on_replay(array: np.ndarray, refresh: Callable[[], None]) -> None:
     """For an argument of kernels that changes from pass to pass."""
     if recording := _recording.get():
         recording.refreshers[address(array)] = refresh
+
+
+def constant_on_replay(array: np.ndarray) -> None:
+    """For an argument of kernels that never changes."""
+    refresh_on_replay(array, lambda: None)
 
 
 def rows_and_width(x: Tensor) -> tuple[int, int]:

@@ -77,7 +77,7 @@ def _stage_memory(stage: Stage) -> Memory:
         )
 
     # In a step of one pass, gradients take the place of the activations that backward frees.
-    early = np.minimum(gradients, work.gradient_bytes * stage.trained_table)
+    early = np.minimum(gradients, work.gradient_bytes * stage.one_trained_table)
     gradients = np.where(work.passes(layouts) > 1, gradients, np.maximum(early, gradients - blocks))
 
     tensors = weights + gradients + optimizer + activations
@@ -101,10 +101,10 @@ def _head_activations(stage: Stage) -> Column:
     chunks = np.maximum(np.ceil(logits / CPU_LOGITS), 1)
     # The earlier chunks' gradient of the table waits in a buffer, which the first pass then keeps.
     waits = (chunks > 1) & (work.passes(stage.layouts) > 1)
-    return 4 * (logits / chunks + waits * stage.trained_table)
+    return 4 * (logits / chunks + waits * stage.one_trained_table)
 
 
 def _buffers(stage: Stage) -> Column:
     """ZeRO holds the largest weight, or its gradient, whole for a moment."""
-    largest = stage.work.weight_bytes * np.maximum(stage.table, stage.block_matrices / 3)
+    largest = stage.work.weight_bytes * np.maximum(stage.largest_table, stage.block_matrices / 3)
     return largest * np.array([0, 0.5, 1.5, 2.5])[stage.layouts.zero_stage.astype(int)]

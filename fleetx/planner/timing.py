@@ -76,7 +76,8 @@ def _compute(stage: Stage) -> _Cost:
     per_token = projections * (matmuls + _recomputed(stage, FULL_ATTN))
     per_token += (stage.block_matrices - projections) * (matmuls + _recomputed(stage, FULL))
     # Fused attention skips the future, and computes its scores again in backward.
-    attention = width * work.span / layouts.mp * (2 if work.keeps_scores else 1)
+    span = 2 * work.span if work.keeps_scores else work.spec.attended_span(work.span)
+    attention = work.spec.attention_width * span / layouts.mp
     per_token += attention * (3.5 + _recomputed(stage, CORE_ATTN))
     flops = 2 * tokens * (stage.layers * per_token + matmuls * stage.logits * width)
     narrowness = efficiency.half_rate_rows * (1 / tokens + layouts.mp / width)
@@ -95,25 +96,31 @@ def _compute(stage: Stage) -> _Cost:
 
 
 def _traffic_of_a_pass(stage: Stage) -> _Cost:
-    work, layouts = stage.work, stage.layouts
-    hidden = work.tokens(layouts) * work.spec.hidden_size * work.activation_bytes
+    work, layouts, spec = stage.work, stage.layouts, stage.work.spec
+    hidden = work.tokens(layouts) * spec.hidden_size * work.activation_bytes
+    attended = hidden * spec.attention_width / spec.hidden_size
     # An all-reduce counts as a reduce-scatter and an all-gather.
     all_reduces = 4 + _recomputed(stage, FULL_ATTN) + _recomputed(stage, FULL)
     gathers = stage.layers * (2 * all_reduces + 2 * layouts.sequence_parallel) + 4 * (
-        stage.table > 0
+        stage.largest_table > 0
     )
     cost = _gather(work, layouts, "mp", gathers * hidden, gathers / 2)
+    # Ranks that share key heads reduce-scatter QKV, and all-gather its gradient.
+    projections = (
+        stage.layers * (2 + _recomputed(stage, FULL_ATTN)) * (spec.key_value_heads % layouts.mp > 0)
+    )
+    cost += _gather(work, layouts, "mp", projections * 3 * attended, projections)
     all_to_alls = stage.layers * (
         2 + _recomputed(stage, FULL_ATTN)
     )  # of QKV, and of attention's result
-    cost += _gather(work, layouts, "sep", all_to_alls * 4 * hidden / layouts.mp, 2 * all_to_alls)
+    cost += _gather(work, layouts, "sep", all_to_alls * 4 * attended / layouts.mp, 2 * all_to_alls)
     # To two neighbours, but for the ends of two stages. Tensor-parallel ranks each send a part.
     sends = layouts.virtual * np.minimum(layouts.pp - 1, 2)
     cost += _send(work, layouts, "pp", sends * hidden / layouts.mp, sends)
 
     # ZeRO-2 reduces gradients in every pass, and ZeRO-3 also gathers weights for each use.
     gathered = (layouts.zero_stage == 3) * (2 + _recomputed(stage, FULL))
-    values = (layouts.zero_stage >= 2) * (stage.trained + stage.trained_table * (layouts.pp == 1))
+    values = (layouts.zero_stage >= 2) * (stage.trained + stage.used_twice)
     values += gathered * stage.values
     calls = 4 * stage.layers * ((layouts.zero_stage >= 2) + gathered)
     cost += _gather(work, layouts, "sharding", values * work.weight_bytes, calls)

@@ -138,13 +138,21 @@ class Stage:
         return self._count(lambda tensor: tensor.trained)
 
     @cached_property
-    def table(self) -> Column:
-        """The values of the vocabulary's tables."""
-        return self._count(lambda tensor: tensor.role == "vocabulary")
+    def largest_table(self) -> Column:
+        """The values of one of the vocabulary's tables, if the stage has any."""
+        table = self.work.spec.output_table()
+        tables = self._count(lambda tensor: tensor.role == "vocabulary")
+        return np.minimum(tables, self._size_of([table])) if table else tables
 
     @cached_property
-    def trained_table(self) -> Column:
-        return self._count(lambda tensor: tensor.role == "vocabulary" and tensor.trained)
+    def one_trained_table(self) -> Column:
+        tables = self._count(lambda tensor: tensor.role == "vocabulary" and tensor.trained)
+        return np.minimum(tables, self.largest_table)
+
+    @cached_property
+    def used_twice(self) -> Column:
+        """The trained values that get two gradients in a pass: a tied table without a pipeline."""
+        return (self.layouts.pp == 1) * self._count(lambda tensor: tensor.tied and tensor.trained)
 
     @cached_property
     def tied(self) -> Column:

@@ -83,6 +83,22 @@ class ModelSpec(ModelSizes, ABC):
     def sample_length(self, max_seq_len: int | None) -> int:
         """The most tokens that a sample has, given `dataset.max_seq_len`."""
 
+    @property
+    def key_value_heads(self) -> int:
+        return self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    @property
+    def attention_width(self) -> int:
+        return self.num_attention_heads * self.head_size
+
+    def attended_span(self, span: int) -> float:
+        """The length at which attention without a window would have as many scores per token."""
+        return span
+
     def tensors(self) -> Tensors:
         """All of them, with biases and LoRA factors, by their names in a checkpoint."""
         blocks = map(self.block_tensors, range(self.num_layers))
@@ -119,7 +135,9 @@ class ModelSpec(ModelSizes, ABC):
         matrices = self.block_matrices()
         block = sum(map(flops, matrices))
         if any(matrix.role == "attention" for matrix in matrices):
-            block += (6.0 if self.fuses_attention else 12.0) * self.hidden_size * span
+            block += (6.0 if self.fuses_attention else 12.0) * (
+                self.attention_width * self.attended_span(span)
+            )
         return self.num_layers * block + flops(self.output_table())
 
     def activations(self, value_bytes: int, on_gpu: bool) -> Activations:

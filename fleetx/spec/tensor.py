@@ -100,4 +100,6 @@ class TensorSpec:
         """The values that one of `mp` tensor-parallel ranks holds."""
         if self.split_axis is None:
             return self.size
-        return self.size // self.shape[self.split_axis] * self.shard_length(mp)
+        if self.role != "vocabulary":
+            return self.size / mp
+        return self.size // self.shape[0] * self.shard_length(mp)

@@ -131,7 +131,7 @@ def test_every_format_in_turn_keeps_every_bit(monkeypatch):
         fleetx.convert(source, to, to, qkv=qkv, heads=4)
         source = to
     assert tensors("fleetx")["gpt.decoder.norm.weight"][0] == 1.0
-    monkeypatch.setattr(huggingface, "SHARD_VALUES", 9000)
+    monkeypatch.setattr(huggingface, "SHARD_BYTES", 36000)
     fleetx.convert(source, "back", "hf")
     assert len(list(Path("back").glob("model-*.safetensors"))) > 1
     back = transformers.AutoModelForCausalLM.from_pretrained("back").state_dict()

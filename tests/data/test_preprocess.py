@@ -111,7 +111,9 @@ def test_a_long_text_read_in_blocks_tokenizes_as_a_whole(seed, backend):
     text = "x" + "".join(np.random.default_rng(seed).choice(PARTS, 1500)) + "x"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text_files, "BLOCK_CHARACTERS", 400)
-        ids, _ = tokenize("a.txt", text, LibraryTokenizer("own", backend, "<|endoftext|>"))
+        ids, _ = tokenize(
+            "a.txt", text, LibraryTokenizer("own", backend, {"eos_token": "<|endoftext|>"})
+        )
     assert ids == [*backend.encode(text).ids, 0]
 
 

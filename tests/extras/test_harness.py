@@ -2,6 +2,8 @@
 
 import pytest
 
+from fleetx import InputError
+from tests import tokenizer_kinds
 from tests.peers import random_gpt2
 
 lm_eval = pytest.importorskip("lm_eval", reason='needs pip install ".[lm-eval]"')
@@ -52,3 +54,51 @@ def test_generations_agree(models):
     ours, theirs = (ask(model, "generate_until", requests) for model in models)
     assert ours == theirs
     assert len(ours[1]) <= 5 < len(ours[0])
+
+
+def test_a_tokenizer_with_bos_gives_the_same_scores_and_texts():
+    from lm_eval.api.registry import get_model
+
+    tokenizer_kinds.model_with(tokenizer_kinds.sentencepiece_like())
+    arguments = "pretrained=./hf", {"batch_size": 2, "device": "cpu"}
+    both = [get_model(name).create_from_arg_string(*arguments) for name in ("fleetx", "hf")]
+    pairs = [("the cat", " sat"), ("", "the mat"), ("<s>the", " cat")]
+    ours, theirs = ([score for score, _ in ask(x, "loglikelihood", pairs)] for x in both)
+    assert ours == pytest.approx(theirs, abs=1e-3)
+    ours, theirs = (ask(x, "loglikelihood_rolling", [("the cat sat on it " * 9,)]) for x in both)
+    assert ours == pytest.approx(theirs, rel=1e-5)
+    requests = [("the cat", {"until": [], "max_gen_toks": 5})]
+    assert ask(both[0], "generate_until", requests) == ask(both[1], "generate_until", requests)
+
+
+def test_odd_pairs_get_their_own_scores(models):
+    tokenizer_kinds.model_with(tokenizer_kinds.byte_level())
+    model = type(models[0])("./hf")
+    assert len(model.tok_encode("the")) <= len(model.tok_encode("th"))
+    pairs = [(" ", "abc"), ("th", "e"), ("", " abc")]
+    spaced, merged, plain = (score for score, _ in ask(model, "loglikelihood", pairs))
+    assert spaced == pytest.approx(plain)
+    ((expected, _),) = model._score([(model.tok_encode("th"), model.tok_encode("e"))])
+    assert merged == pytest.approx(expected, abs=1e-5)
+    assert merged < 0
+
+
+def test_generation_arguments_are_followed_or_refused(models):
+    def text(model, **given):
+        return ask(model, "generate_until", [("a", {"until": [], **given})])[0]
+
+    ours, theirs = models
+    assert text(ours, max_tokens=4, max_gen_toks=None, num_beams=1) == text(theirs, max_gen_toks=4)
+    hot = {"temperature": 2.0, "max_gen_toks": 6}
+    assert text(ours, top_k=-1, **hot) == text(ours, **hot) != text(ours, top_k=1, **hot)
+    for given in ({"num_beams": 3}, {"min_p": 0.1}, {"top_p": 7}):
+        with pytest.raises(InputError, match=f"generation argument {min(given)}"):
+            text(ours, **given)
+
+
+def test_answers_go_into_the_request_cache_as_they_come(models, monkeypatch):
+    ours, cached = models[0], {}
+    monkeypatch.setattr(ours.cache_hook, "add_partial", lambda kind, _, x: cached.update({kind: x}))
+    requests = {"loglikelihood": ("a", "b"), "loglikelihood_rolling": ("ab",)}
+    requests["generate_until"] = "a", {"max_gen_toks": 2}
+    assert {kind: ask(ours, kind, [given])[0] for kind, given in requests.items()} == cached

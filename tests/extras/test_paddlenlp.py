@@ -60,6 +60,46 @@ def test_a_model_saved_by_paddlenlp_loads_here(nlp, stored_fused, options):
         np.testing.assert_allclose(found, their_logits(model, TOKENS), atol=1e-4, rtol=0)
 
 
+LLAMAS = [
+    ("llama", ""),
+    ("llama", "tie_word_embeddings: true, rope_theta: 50"),
+    ("llama", "rope_scaling: {type: linear, factor: 3}"),
+    ("llama", "rope_scaling: {type: llama3, factor: 4, original_max_position_embeddings: 8}"),
+    ("qwen2", "rope_theta: 50"),
+    ("qwen2", "tie_word_embeddings: true"),
+]
+
+
+@pytest.mark.parametrize(("kind", "options"), LLAMAS)
+@pytest.mark.parametrize("qkv", ["fused", "unfused"])
+def test_llama_and_qwen2_go_to_paddlenlp_and_come_back(nlp, kind, options, qkv):
+    train(f"Model={{architecture: {kind}, num_key_value_heads: 2, {options}}}")
+    expected = our_logits("out", TOKENS)
+    fleetx.convert("out", "ours", "paddlenlp", qkv=qkv)
+    model = getattr(nlp, f"{kind.title()}ForCausalLM").from_pretrained("./ours")
+    model.eval()
+    found = model(paddle.to_tensor([list(TOKENS)]), return_dict=True).logits.numpy()[0]
+    np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)
+    assert nlp.AutoTokenizer.from_pretrained("./ours")("a é")["input_ids"] == list("a é".encode())
+    model.save_pretrained("theirs", safe_serialization=qkv == "fused")
+    np.testing.assert_allclose(our_logits("theirs", TOKENS), expected, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["Llama", "Qwen2"])
+def test_a_fused_gate_saved_by_paddlenlp_loads_here(nlp, kind):
+    paddle.seed(0)
+    sizes = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"vocab_size": 257, "intermediate_size": 40, "num_key_value_heads": 2}
+    config = getattr(nlp, f"{kind}Config")(**sizes, fuse_attention_ffn=True)
+    model = getattr(nlp, f"{kind}ForCausalLM")(config)
+    for parameter in model.parameters():
+        parameter.set_value(parameter + 0.3 * paddle.randn(parameter.shape))
+    model.save_pretrained("saved")
+    model.eval()
+    expected = model(paddle.to_tensor([list(TOKENS)]), return_dict=True).logits.numpy()[0]
+    np.testing.assert_allclose(our_logits("saved", TOKENS), expected, atol=1e-4, rtol=0)
+
+
 def test_a_classifier_loads_in_paddlenlp(nlp):
     Path("rows.csv").write_text("text,label\ngood,yes\nbad,no\n")
     run = ["Data.Train.dataset={name: TableDataset, input_dir: rows.csv}"]
@@ -74,7 +114,7 @@ def test_a_classifier_loads_in_paddlenlp(nlp):
 
 def test_gpt2s_tokenizer_is_written_for_paddlenlp(nlp):
     Path("saved").mkdir()
-    for name, content in load_tokenizer(GPT2).exported("paddlenlp").items():
+    for name, content in load_tokenizer(GPT2).exported("paddlenlp", "gpt2").items():
         Path("saved", name).write_bytes(content)
     text = "Hello, naïve world! 你好"
     theirs = nlp.GPTTokenizer.from_pretrained("./saved")(text)["input_ids"]

@@ -48,7 +48,7 @@ def test_training_matches_transformers(fused):
     groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in peer.parameters()]
     optimizer = torch.optim.AdamW(groups, 3e-3, (0.9, 0.95), 1e-5)
     for step, (loss, norm) in enumerate(zip(column("loss"), column("grad_norm"), strict=True)):
-        tokens, labels = map(torch.tensor, data.batch(range(4 * step, 4 * step + 4)))
+        tokens, labels = map(torch.tensor, data.batch(range(4 * step, 4 * step + 4))[:2])
         theirs = torch.nn.functional.cross_entropy(peer(tokens).logits.mT, labels)
         theirs.backward()
         assert loss == pytest.approx(theirs.item(), abs=1e-5)

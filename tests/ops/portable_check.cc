@@ -12,16 +12,22 @@ using Keys = const std::uint64_t*;
 extern "C" {
 void fleetx_set_threads(Index);
 void fleetx_matmul(const float*, Index, const float*, Index, const float*, float*, Index, Index, Index, Index);
-void fleetx_attention_forward(const float*, float*, float*, Keys, double, const Index*, Index, Index, Index,
-                              Index);
+void fleetx_attention_forward(const float*, float*, float*, Keys, double, const Index*, Index, Index, Index, Index,
+                              Index, Index);
 void fleetx_attention_backward(const float*, const float*, const float*, const float*, float*, Keys, double,
-                               const Index*, Index, Index, Index, Index);
-void fleetx_cached_attention(const float*, float*, const Index*, const Index*, float*, Index, Index, Index, Index);
-void fleetx_layer_norm_forward(const float*, const float*, const float*, float*, double, Index, Index);
-void fleetx_layer_norm_backward(const float*, const float*, const float*, const float*, float*, float*, float*,
-                                double, Index, Index);
-void fleetx_bias_gelu_forward(const float*, const float*, float*, Index, Index);
-void fleetx_bias_gelu_backward(const float*, const float*, const float*, float*, float*, float*, Index, Index);
+                               const Index*, Index, Index, Index, Index, Index, Index);
+void fleetx_cached_attention(const float*, float*, const Index*, const Index*, float*, Index, Index, Index, Index,
+                             Index, Index);
+void fleetx_rope_forward(const float*, const float*, const float*, float*, const Index*, const float*, double, double,
+                         Index, Index, Index, Index, Index);
+void fleetx_rope_backward(const float*, const float*, const float*, const float*, float*, float*, float*, const Index*,
+                          const float*, double, double, Index, Index, Index, Index, Index);
+void fleetx_norm_forward(const float*, const float*, const float*, float*, double, Index, Index);
+void fleetx_norm_backward(const float*, const float*, const float*, const float*, float*, float*, float*, double,
+                          Index, Index);
+void fleetx_activation_forward(const float*, const float*, float*, Index, Index, Index, Index);
+void fleetx_activation_backward(const float*, const float*, const float*, float*, float*, float*, Index, Index, Index,
+                                Index);
 void fleetx_dropout_add_forward(const float*, const float*, const float*, float*, Keys, double, Index, Index);
 void fleetx_dropout_add_backward(const float*, float*, float*, Keys, double, Index, Index);
 void fleetx_embedding_forward(const float*, const Index*, float*, Index, Index, Index);
@@ -53,14 +59,14 @@ void print(const char* name, const Floats& values) {
 
 int main() {
   fleetx_set_threads(3);
-  const Index rows = 53, width = 77, depth = 401, heads = 2, dim = 21, size = rows * width;
-  std::vector<std::uint64_t> keys(heads * rows);
+  const Index rows = 53, width = 77, depth = 401, heads = 2, group = 2, dim = 22, size = rows * width;
+  std::vector<std::uint64_t> keys(heads * group * rows);
   for (auto& key : keys) key = next();
   std::vector<Index> ids(rows);
   for (Index& id : ids) id = static_cast<Index>(next() >> 58) - 4;
   const Floats a = noise(rows * depth), b = noise(depth * width), x = noise(size), dy = noise(size);
   const Floats bias = noise(width), gain = noise(width);
-  Floats y(size), dx(size), d_bias(width), d_gain(width), two(2 * rows), three(3 * rows);
+  Floats y(size), dx(size), d_bias(width), d_gain(width), three(3 * rows);
 
   for (Index flags = 0; flags < 4; ++flags) {
     fleetx_matmul(a.data(), flags & 1, b.data(), flags & 2, bias.data(), y.data(), flags > 0, rows, width, depth);
@@ -72,30 +78,48 @@ int main() {
     print("few_rows", few);
   }
 
-  const Floats qkv = noise(rows * heads * 3 * dim), d_out = noise(rows * heads * dim);
-  Floats out(d_out.size()), d_qkv(qkv.size());
+  const Floats qkv = noise(rows * heads * (group + 2) * dim), d_out = noise(rows * heads * group * dim);
+  Floats out(d_out.size()), d_qkv(qkv.size()), log_sums(heads * group * rows);
   const Index packed[] = {0, 1, 50, rows};
   for (const Index* starts : {static_cast<const Index*>(nullptr), packed}) {
-    const Index spans = starts ? 3 : 1;
-    fleetx_attention_forward(qkv.data(), out.data(), two.data(), keys.data(), 0.2, starts, spans, rows, heads, dim);
-    fleetx_attention_backward(qkv.data(), out.data(), two.data(), d_out.data(), d_qkv.data(), keys.data(), 0.2,
-                              starts, spans, rows, heads, dim);
+    const Index spans = starts ? 3 : 1, window = starts ? 19 : 0;
+    fleetx_attention_forward(qkv.data(), out.data(), log_sums.data(), keys.data(), 0.2, starts, spans, rows, heads,
+                             group, dim, window);
+    fleetx_attention_backward(qkv.data(), out.data(), log_sums.data(), d_out.data(), d_qkv.data(), keys.data(), 0.2,
+                              starts, spans, rows, heads, group, dim, window);
     print("attention", out), print("attention_gradient", d_qkv);
   }
 
-  Floats store = noise(7 * heads * 2 * dim), mixed(2 * heads * dim);
+  Floats store = noise(7 * heads * 2 * dim), mixed(2 * heads * group * dim);
   const std::vector<Index> table{0, 2, 3, 6, 0, 5, 0, 0}, lengths{4, 2};
-  fleetx_cached_attention(qkv.data(), store.data(), table.data(), lengths.data(), mixed.data(), 2, 4, heads, dim);
+  fleetx_cached_attention(qkv.data(), store.data(), table.data(), lengths.data(), mixed.data(), 2, 4, heads, group, dim,
+                          3);
   print("cached_attention", mixed), print("cache", store);
 
-  fleetx_layer_norm_forward(x.data(), gain.data(), bias.data(), y.data(), 1e-5, rows, width);
-  fleetx_layer_norm_backward(x.data(), gain.data(), dy.data(), y.data(), dx.data(), d_gain.data(), d_bias.data(),
-                             1e-5, rows, width);
-  print("norm", y), print("norm_gradient", dx), print("norm_gain", d_gain), print("norm_bias", d_bias);
+  const Floats frequencies = noise(dim / 2), q_gain = noise(dim), k_gain = noise(dim);
+  Floats turned(qkv.size()), d_q_gain(dim), d_k_gain(dim);
+  fleetx_rope_forward(qkv.data(), q_gain.data(), k_gain.data(), turned.data(), ids.data(), frequencies.data(), 1.1,
+                      1e-6, rows, rows, heads, group, dim);
+  fleetx_rope_backward(qkv.data(), q_gain.data(), k_gain.data(), turned.data(), d_qkv.data(), d_q_gain.data(),
+                       d_k_gain.data(), nullptr, frequencies.data(), 1.1, 1e-6, rows, rows, heads, group, dim);
+  print("rope", turned), print("rope_gradient", d_qkv), print("q_gain", d_q_gain), print("k_gain", d_k_gain);
 
-  fleetx_bias_gelu_forward(x.data(), bias.data(), y.data(), rows, width);
-  fleetx_bias_gelu_backward(x.data(), bias.data(), dy.data(), dx.data(), d_bias.data(), y.data(), rows, width);
-  print("gelu", y), print("gelu_gradient", dx), print("gelu_bias", d_bias);
+  for (const bool is_rms : {false, true}) {
+    fleetx_norm_forward(x.data(), gain.data(), is_rms ? nullptr : bias.data(), y.data(), 1e-5, rows, width);
+    fleetx_norm_backward(x.data(), gain.data(), dy.data(), y.data(), dx.data(), d_gain.data(),
+                         is_rms ? nullptr : d_bias.data(), 1e-5, rows, width);
+    print("norm", y), print("norm_gradient", dx), print("norm_gain", d_gain), print("norm_bias", d_bias);
+  }
+
+  for (Index function = 0; function < 4; ++function) {
+    const Index gated = function / 2;
+    const Floats input = noise(size << gated), offset = noise(width << gated);
+    Floats d_input(input.size()), d_offset(offset.size());
+    fleetx_activation_forward(input.data(), offset.data(), y.data(), function, gated, rows, width);
+    fleetx_activation_backward(input.data(), offset.data(), dy.data(), d_input.data(), d_offset.data(), y.data(),
+                               function, gated, rows, width);
+    print("activation", y), print("activation_gradient", d_input), print("activation_bias", d_offset);
+  }
 
   fleetx_dropout_add_forward(x.data(), bias.data(), dy.data(), y.data(), keys.data(), 0.3, rows, width);
   fleetx_dropout_add_backward(dy.data(), dx.data(), d_bias.data(), keys.data(), 0.3, rows, width);

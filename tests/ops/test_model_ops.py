@@ -7,13 +7,22 @@ import torch
 
 from fleetx import ops
 from fleetx.ops import loss, native, randomness
+from fleetx.ops.activation import FUNCTIONS
 from fleetx.ops.attention import reference_attention, stock_attention
+from fleetx.spec.rope import RopeSpec
 from tests.helpers import relative_error
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
 rng = np.random.default_rng(0)
 ROWS_AND_WIDTHS = [(1, 2), (3, 17), (33, 64), (70, 131)]
+GELU = ops.Activation("gelu_new")
+ACTIVATIONS = [ops.Activation(name, gated) for name in FUNCTIONS for gated in (False, True)]
+
+
+@pytest.fixture(autouse=True)
+def same_values_in_any_order():
+    rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
 
 
 def normal(*shape, scale=1.0):
@@ -75,7 +84,7 @@ def test_ops_take_views_and_frozen_inputs():
         lambda x, w: ops.linear(x.T[1:], w[:, ::2]), normal(9, 5), normal(9, 8)
     )
     x, frozen = paddle.to_tensor(normal(4, 4), stop_gradient=False), paddle.ones([4, 4])
-    ops.layer_norm(ops.linear(x, frozen, frozen[0]), frozen[1], frozen[2]).sum().backward()
+    ops.norm(ops.linear(x, frozen, frozen[0]), frozen[1], frozen[2], 1e-5).sum().backward()
     assert x.grad is not None
     assert frozen.grad is None
 
@@ -88,21 +97,46 @@ def test_mismatched_shapes_never_reach_a_kernel():
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 5), *ROWS_AND_WIDTHS[1:]])
-def test_layer_norm(rows, width):
-    assert_matches_reference(ops.layer_norm, normal(rows, width) + 3, normal(width), normal(width))
-    arrays = normal(rows, width), normal(width), normal(width)
-    assert_matches_reference(lambda *a: paddle.concat(ops.norm_and_residual(*a)), *arrays)
+@pytest.mark.parametrize("is_rms", [False, True])
+def test_norm(rows, width, is_rms):
+    def both(x, weight, bias=None):
+        return paddle.concat(ops.norm_and_residual(x, weight, bias, 1e-5))
+
+    weights = [normal(width) for _ in range(2 - is_rms)]
+    assert_matches_reference(
+        lambda x, w, b=None: ops.norm(x, w, b, 0.1), normal(rows, width) + 3, *weights
+    )
+    assert_matches_reference(both, normal(rows, width), *weights)
 
 
 @pytest.mark.parametrize(("rows", "width"), [*ROWS_AND_WIDTHS, (1001, 531)])
-def test_gelu_linear(rows, width):
-    assert_matches_reference(ops.gelu_linear, normal(rows, width), normal(width), normal(width, 19))
+@pytest.mark.parametrize("kind", [GELU, ops.Activation("silu", gated=True)])
+def test_activation_with_the_next_linear_layer(rows, width, kind):
+    x, weight = normal(rows, width << kind.gated), normal(width, 19)
+    assert_matches_reference(
+        lambda *a: ops.activate_linear(*a, kind), x, normal(x.shape[1]), weight
+    )
+    assert_matches_reference(lambda x, w: ops.activate_linear(x, None, w, kind), x, weight)
 
 
 @pytest.mark.parametrize(("rows", "width"), ROWS_AND_WIDTHS)
 @pytest.mark.parametrize("scale", [1, 30])
-def test_bias_gelu(rows, width, scale):
-    assert_matches_reference(ops.bias_gelu, normal(rows, width, scale=scale), normal(width))
+@pytest.mark.parametrize("kind", ACTIVATIONS, ids=str)
+def test_activation(rows, width, scale, kind):
+    x = normal(rows, width << kind.gated, scale=scale)
+    assert_matches_reference(lambda x, bias: ops.activate(x, bias, kind), x, normal(x.shape[1]))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 3, 2), (2, 7, 3, 5, 10), (1, 70, 2, 4, 80)])
+@pytest.mark.parametrize("has_norms", [False, True])
+@pytest.mark.parametrize("has_positions", [False, True])
+def test_rope(shape, has_norms, has_positions):
+    rotation = ops.Rotation(RopeSpec(shape[4]).frequencies(), 1.2, 0.01)
+    positions = rng.integers(131072, size=shape[:2]) if has_positions else None
+    norms = [normal(shape[4]) for _ in range(2 * has_norms)]
+    assert_matches_reference(
+        lambda qkv, *w: ops.rope(qkv, positions, rotation, *w), normal(*shape), *norms
+    )
 
 
 @pytest.mark.parametrize(("rows", "width"), ROWS_AND_WIDTHS)
@@ -136,18 +170,21 @@ def test_dropout_masks_are_fair_and_independent():
     [(1, 1, 1, 1), (2, 7, 3, 5), (1, 48, 2, 16), (2, 49, 1, 64), (1, 201, 2, 80)],
 )
 @pytest.mark.parametrize("dropout", [False, True])
-def test_attention(batch, length, heads, dim, dropout):
-    mask = row_mask(batch * heads * length) if dropout else None
-    qkv = normal(batch, length, heads, 3, dim)
-    assert_matches_reference(lambda qkv: ops.causal_attention(qkv, mask), qkv)
+@pytest.mark.parametrize(("group", "window"), [(1, None), (3, None), (1, 1), (2, 5), (1, 60)])
+def test_attention(batch, length, heads, dim, dropout, group, window):
+    mask = row_mask(batch * heads * group * length) if dropout else None
+    qkv = normal(batch, length, heads, group + 2, dim)
+    assert_matches_reference(lambda qkv: ops.causal_attention(qkv, mask, window=window), qkv)
 
 
 @pytest.mark.parametrize("attention", [reference_attention, stock_attention])
-def test_attention_references_match_pytorch(attention):
-    qkv = normal(2, 9, 3, 3, 8)
-    parts = torch.tensor(qkv).permute(3, 0, 2, 1, 4)
-    expected = torch.nn.functional.scaled_dot_product_attention(*parts, is_causal=True)
-    found = attention(paddle.to_tensor(qkv), None).numpy()
+@pytest.mark.parametrize(("group", "window"), [(1, None), (2, None), (2, 4)])
+def test_attention_references_match_pytorch(attention, group, window):
+    qkv = normal(2, 9, 3, group + 2, 8)
+    parts = (x.flatten(2, 3).transpose(1, 2) for x in torch.tensor(qkv).split([group, 1, 1], 3))
+    visible = torch.ones(9, 9, dtype=bool).tril().triu(1 - (window or 9))
+    expected = torch.nn.functional.scaled_dot_product_attention(*parts, visible, enable_gqa=True)
+    found = attention(paddle.to_tensor(qkv), None, window).numpy()
     assert relative_error(found, expected.transpose(1, 2).flatten(2)) < 1e-6
 
 
@@ -191,11 +228,12 @@ def test_results_do_not_depend_on_the_number_of_threads():
     labels, part = rng.integers(90, size=200), ops.VocabularyPart(90)
 
     def op(x, weight, bias, table):
-        x = ops.bias_gelu(ops.linear(x, weight), bias)
-        x = ops.layer_norm(x, bias, bias).reshape([2, 100, 4, 3, 40])
-        return ops.head_loss(ops.causal_attention(x, row_mask(800)), table, labels, part)
+        x = ops.activate(ops.linear(x, weight), bias, GELU)
+        x = ops.norm(x, bias, bias, 1e-5).reshape([2, 100, 2, 6, 40])
+        x = ops.rope(x, None, ops.Rotation(RopeSpec(40).frequencies()), bias[:40], bias[40:80])
+        return ops.head_loss(ops.causal_attention(x, row_mask(1600)), table, labels, part)
 
-    arrays = normal(200, 500), normal(500, 480, scale=0.1), normal(480), normal(96, 160)
+    arrays = normal(200, 500), normal(500, 480, scale=0.1), normal(480), normal(96, 320)
     results = []
     try:
         for threads in (1, 2, 7):

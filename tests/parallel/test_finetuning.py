@@ -8,6 +8,7 @@ from tests.finetuning import CLASSIFY, INSTRUCT, QUANTIZE, prepare
 from tests.helpers import column, relative_error, tensors, train
 from tests.parallel.jobs import Case, assert_same_run, run_cases
 from tests.parallel.test_layouts import MODES
+from tests.peers import random_model
 
 STEPS = ["Global.micro_batch_size=1"]
 LABELLED = [*CLASSIFY, "Model.metric.train.name=Accuracy", "Data.Test.dataset.input_dir=rows.csv"]
@@ -27,6 +28,10 @@ JOBS = {
         *(*LABELLED, *ROUNDED, "Engine.max_steps=2"),
         "Compress.Quantization={weight_quantize_type: abs_max, freeze_embedding: true}",
     ],
+    # With one key head, so that two tensor-parallel ranks share it.
+    "qwen, lora": [*INSTRUCT, "Model={pretrained: qwen, lora: {rank: 3}}"],
+    "qwen, quantize": [*INSTRUCT, *ROUNDED, "Model.pretrained=qwen", "Engine.max_steps=2"],
+    "qwen, classify, lora": [*LABELLED, "Model={pretrained: qwen-classifier, lora: {rank: 3}}"],
 }
 SOME = ("mp-sequence", "pp", "sharding-3")
 CASES = [(job, mode) for job in JOBS for mode in (SOME if "," in job else MODES)]
@@ -43,6 +48,8 @@ def folder(tmp_path_factory):
         patch.chdir(tmp_path_factory.mktemp("finetuning"))
         prepare()
         train(*CLASSIFY, out="classifier")
+        random_model("qwen2", "qwen", num_key_value_heads=1, max_position_embeddings=64)
+        train(*CLASSIFY, "Model.pretrained=qwen", out="qwen-classifier")
         run_cases(1, [case(job) for job in JOBS])
         scoring = [case("classify", mode, "evaluate") for mode in ("dp", "pp")]
         run_cases(2, [*(case(job, mode) for job, mode in CASES), *scoring])

@@ -1,13 +1,14 @@
 """Generation and evaluation on two ranks against one process."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests.helpers import TEXT
 from tests.parallel.jobs import Case, run_cases
-from tests.peers import random_gpt2
+from tests.peers import random_gpt2, random_model
 from tests.test_references import assert_gptcs_loss, assert_reproduced, gptc_step, reference_cases
 
 MODEL = ["Model={pretrained: hf, tokenizer: bytes}"]
@@ -35,8 +36,13 @@ def cases(prefix, *layout, trap=None):
     ]
 
 
-def test_two_ranks_generate_and_score_as_one_process():
-    random_gpt2()
+@pytest.mark.parametrize(
+    "save_model",
+    [random_gpt2, partial(random_model, "qwen3", num_key_value_heads=1)],
+    ids=["gpt2", "qwen3"],
+)
+def test_two_ranks_generate_and_score_as_one_process(save_model):
+    save_model()
     Path("short.txt").write_text(TEXT[:150])
     lines = [json.dumps({"text": text}) for text in TEXT.splitlines()[:5]]
     Path("five.jsonl").write_text("\n".join(lines))

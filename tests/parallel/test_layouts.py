@@ -11,7 +11,7 @@ import transformers
 import fleetx
 from fleetx.verification.ranks import JobFailedError
 from fleetx.verification.shrinking import LEAST_EPSILON
-from tests.helpers import column, our_logits, records, tensors
+from tests.helpers import TEXT, column, our_logits, records, tensors
 from tests.parallel.jobs import Case, assert_same_losses, assert_same_run, run_cases
 from tests.peers import their_logits
 
@@ -34,6 +34,20 @@ EPOCHS = [
 DEEP_EPOCHS = [*EPOCHS, "Model.num_layers=9"]
 REFERENCES = {"one": RUN, "deep": DEEP, "epochs": EPOCHS, "deep epochs": DEEP_EPOCHS}
 REFERENCES["deep 9"] = [*DEEP, "Global.global_batch_size=9"]
+# Two queries to a key head, QK norm, biases, a window in two blocks, and an untied head.
+GROUPED = [
+    "Model={architecture: qwen3, num_key_value_heads: 2, head_dim: 6, attention_bias: true}",
+    "Model={sliding_window: 5, full_attention_layers: [1], ffn_hidden_size: 40}",
+    "Model={hidden_dropout_prob: 0.1, attention_probs_dropout_prob: 0.1}",
+]
+ONE_KEY = [*GROUPED, "Model.num_key_value_heads=1"]
+REFERENCES |= {"grouped": [*RUN, *GROUPED], "one key": [*RUN, *ONE_KEY]}
+REFERENCES["documents"] = [
+    *RUN,
+    "Model={architecture: llama, num_key_value_heads: 2, tie_word_embeddings: true}",
+    "Model={hidden_dropout_prob: 0.1, attention_probs_dropout_prob: 0.1}",
+    "Data.Train.dataset={input_dir: lines.jsonl, mask_documents: true}",
+]
 
 MODES = {
     "dp": ["Distributed.dp_degree=2"],
@@ -78,6 +92,30 @@ for number, (a, b) in enumerate(PAIRS):
 add(
     "mp 4, one rank all padding", 4, ["Distributed.mp_degree=4", "Model.vocab_size_divisible_unit="]
 )
+for number, (mode, overrides) in enumerate(MODES.items()):
+    add(f"{mode}, grouped queries", 2, overrides, OPTIONS[number % 5], reference="grouped")
+    add(f"{mode}, masked documents", 2, overrides, reference="documents")
+for mode in ("mp", "mp-sequence", "sep"):
+    add(f"{mode}, one key head", 2, MODES[mode], reference="one key")
+    trap = "gpu_ops_without_host_waits"
+    add(
+        f"{mode}, one key head, stock ops",
+        2,
+        MODES[mode],
+        OPTIONS[2],
+        reference="one key",
+        trap=trap,
+    )
+add("mp 4, two key heads", 4, ["Distributed.mp_degree=4"], OPTIONS[3], reference="grouped")
+add("sep 4, two key heads", 4, ["Distributed.sep_degree=4"], OPTIONS[4], reference="grouped")
+for mode in ("sep", "pp", "sharding-1", "sharding-3"):
+    add(
+        f"mp-sequence x {mode}, one key head",
+        4,
+        MODES["mp-sequence"],
+        MODES[mode],
+        reference="one key",
+    )
 add("sharding 4", 4, ["Distributed.sharding={sharding_degree: 4, sharding_stage: 3}"])
 add("pp 4", 4, ["Distributed.pp_degree=4"], reference="deep")
 add("interleaved", 4, INTERLEAVED, OPTIONS[1], reference="deep")
@@ -125,6 +163,8 @@ for size in (1, 2, 3, 8):
 def ran(tmp_path_factory):
     """Returns a case's output folder and its reference's, after the launch that has the case."""
     folder = tmp_path_factory.mktemp("layouts")
+    lines = (json.dumps({"text": line[: 3 + len(line) % 9]}) for line in TEXT.splitlines())
+    (folder / "lines.jsonl").write_text("\n".join(lines))
     run_cases(1, [Case(name, overrides) for name, overrides in REFERENCES.items()], folder)
 
     @cache

@@ -6,7 +6,13 @@ import pytest
 
 from tests.helpers import column, relative_error, tensors
 from tests.parallel.jobs import Case, run_cases
-from tests.test_references import FINETUNE, assert_matches_pytorch, shakespeare
+from tests.test_references import (
+    FINETUNE,
+    SMOLLM2_STEPS,
+    assert_matches_pytorch,
+    assert_smollm2_matches_pytorch,
+    shakespeare,
+)
 
 HYBRID = "Distributed={mp_degree: 2, pp_degree: 2}"
 
@@ -33,6 +39,28 @@ def test_a_run_that_changes_its_layout_matches_an_unbroken_one():
         # The keys' bias has no true gradient, so Adam steps it by the sign of rounding errors.
         if not name.endswith("qkv_proj.bias"):
             assert relative_error(found[name], expected[name]) < 1e-4, name
+
+
+def test_grouped_queries_move_between_more_and_fewer_ranks_than_key_heads():
+    model = "Model={architecture: qwen3, num_key_value_heads: 2, head_dim: 6}"
+    run_cases(4, [until(2, model, "Distributed.mp_degree=4")])
+    run_cases(2, [until(4, model, "Distributed.mp_degree=2", "Model.fuse_attn_qkv=false")])
+    run_cases(1, [until(6, model), until(6, model, out="unbroken")])
+    assert column("loss", "hops") == pytest.approx(column("loss", "unbroken"), abs=1e-4)
+    found = tensors("hops")
+    for name, expected in tensors("unbroken").items():
+        assert relative_error(found[name], expected) < 1e-4, name
+
+
+@pytest.mark.slow
+def test_smollm2_trains_as_in_pytorch_at_mp3_by_pp2(public_data):
+    overrides = [
+        *shakespeare(public_data),
+        *SMOLLM2_STEPS,
+        "Distributed={mp_degree: 3, pp_degree: 2}",
+    ]
+    run_cases(6, [Case("out", overrides, str(FINETUNE), command="train")])
+    assert_smollm2_matches_pytorch()
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ Index = tuple[slice, ...]
 
 # Paddle stores bfloat16 as uint16.
 FLOAT_TYPES = ("float32", "float64", "float16", "bfloat16", "uint16")
-_SAFETENSORS_TYPES = dict(zip(("F32", "F64", "F16", "BF16", "U16"), FLOAT_TYPES, strict=True))
+SAFETENSORS_TYPES = dict(zip(("F32", "F64", "F16", "BF16", "U16"), FLOAT_TYPES, strict=True))
 
 
 class Array(Protocol):
@@ -54,7 +54,7 @@ def safetensors_arrays(path: Path) -> dict[str, Array]:
     with opened_safetensors(path) as file:
         for key in file.keys():  # noqa: SIM118
             shape, dtype = tuple(file.get_slice(key).get_shape()), file.get_slice(key).get_dtype()
-            arrays[key] = _InSafetensors(path, key, shape, _SAFETENSORS_TYPES.get(dtype, dtype))
+            arrays[key] = _InSafetensors(path, key, shape, SAFETENSORS_TYPES.get(dtype, dtype))
     return arrays
 
 

@@ -1,169 +1,163 @@
-"""Maps other systems' arrays to a spec's tensors and back. They differ mostly in the QKV layout.
+"""Maps other systems' arrays to a spec's tensors and back, as a `Naming` says."""
 
-Arrays have PaddleFleetX's names here, and linear weights are [in, out].
-"""
-
+import math
+import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from enum import Enum
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fleetx.checkpoint.formats.arrays import FLOAT_TYPES, Array, read_floats
 from fleetx.checkpoint.source import Pretrained
-from fleetx.common.errors import InputError, either
+from fleetx.common.errors import InputError
 from fleetx.distributed.parameters.shard import Shard
-from fleetx.spec.families import GPT2, Family
-from fleetx.spec.transformer import SCORE, SIZE_KEYS, WORDS, TransformerSpec
+from fleetx.spec.families import Naming
+from fleetx.spec.tensor import TensorSpec
+from fleetx.spec.transformer import HEAD, SCORE, WORDS, TransformerSpec
 
-HEAD = "lm_head.weight"
-
-
-class QKV(Enum):
-    BY_HEAD = "columns are [head, 3, head size]"
-    BY_KIND = "columns are [3, head, head size]"
-    UNFUSED = "q_proj, k_proj and v_proj"
+_HEADS = (HEAD, SCORE)  # they have these names in every format, without its prefix
 
 
-def array_shapes(spec: TransformerSpec, qkv: QKV) -> dict[str, tuple[int, ...]]:
-    shapes, qkv_names = {}, _qkv_names(spec)
-    for name, shape in spec.shapes().items():
-        if name not in qkv_names:
-            shapes[name] = shape
-            continue
-        *inputs, heads, kinds, size = shape
-        if qkv is QKV.UNFUSED:
-            shapes |= dict.fromkeys(_unfused_names(name), (*inputs, heads * size))
-        else:
-            shapes[name] = (*inputs, heads * kinds * size)
-    return shapes
+class Unread(NamedTuple):
+    """An array to write."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A slice of one of our tensors, whose outputs are some columns of a foreign array."""
+
+    shard: Shard
+    array: str
+    inputs: int  # the number of input axes: 1 for a matrix, 0 for a vector
+    first_column: int
+    is_transposed: bool
+
+    @property
+    def array_shape(self) -> tuple[int, ...]:
+        """Of the array, if this part is its last."""
+        rows, outputs = self.shard.shape[: self.inputs], self.shard.shape[self.inputs :]
+        shape = (*rows, self.first_column + math.prod(outputs))
+        return shape[::-1] if self.is_transposed else shape
+
+    def read(self, array: Array, wanted: Shard) -> np.ndarray:
+        index, shape = wanted.within(self.shard), self.shard.shape
+        # Along the first output axis that is longer than 1, a slice is a range of columns.
+        axis = next((n for n in range(self.inputs, len(shape)) if shape[n] > 1), self.inputs)
+        first, stride = self.first_column, math.prod(shape[axis + 1 :])
+        columns = slice(first + index[axis].start * stride, first + index[axis].stop * stride)
+        stored = (*index[: self.inputs], columns)
+        values = (
+            read_floats(array, stored[::-1]).T if self.is_transposed else read_floats(array, stored)
+        )
+        values = values.reshape(*wanted.shape[: axis + 1], *shape[axis + 1 :])
+        return values[(slice(None),) * (axis + 1) + index[axis + 1 :]]
+
+
+def array_shapes(spec: TransformerSpec, naming: Naming) -> dict[str, tuple[int, ...]]:
+    """By their names, without the prefix."""
+    return {part.array: part.array_shape for part in _parts(spec, naming)}
 
 
 def from_arrays(
-    location: str,
-    arrays: dict[str, Array],
-    spec: TransformerSpec,
-    qkv: QKV,
-    their_name: Callable[[str], str] = str,
-    **facts: Any,
+    location: str, arrays: Mapping[str, Array], spec: TransformerSpec, naming: Naming, **facts: Any
 ) -> Pretrained:
     """Checks that the arrays are exactly the spec's. `facts` are further fields of the result."""
-    width, heads, family = spec.hidden_size, spec.num_attention_heads, spec.family.title
-    if width % heads:
-        raise InputError(f"{location} has the width {width}, which {heads} heads do not divide")
-    arrays, classes = dict(arrays), None
+    renamed = ((name.removeprefix(naming.prefix), array) for name, array in arrays.items())
+    arrays = {name: array for name, array in renamed if not re.fullmatch(naming.ignored, name)}
+    classes = None
     if SCORE in arrays:
-        classes = max([1, *arrays[SCORE].shape[1:2]])
+        shape = arrays[SCORE].shape
+        classes = max([1, *(shape[:1] if "score" in naming.transposed else shape[1:2])])
     stored = replace(spec, num_classes=classes)
-    head, expected = arrays.pop(HEAD, None), array_shapes(stored, qkv)
-    for name, shape in expected.items():
+    parts = list(_parts(stored, naming))
+    if spec.tie_word_embeddings and HEAD in arrays:
+        head, words = arrays.pop(HEAD), next(x.array for x in parts if x.shard.name == WORDS)
+        if not _looks_equal(head, arrays.setdefault(words, head)):
+            raise InputError(
+                f"{location}: {HEAD} differs from the embedding, but tie_word_embeddings is true"
+            )
+    _require_shapes(location, arrays, array_shapes(stored, naming), spec.family.title)
+    dtypes = {str(array.dtype).replace("uint16", "bfloat16") for array in arrays.values()}
+    weights = _Weights(location, arrays, parts)
+    return Pretrained(weights, spec, fused=fuses_qkv(naming), dtypes=tuple(sorted(dtypes)), **facts)
+
+
+def to_arrays(model: Pretrained, naming: Naming) -> dict[str, Unread]:
+    """In float32, by their whole names."""
+
+    def read(parts: list[_Part]) -> np.ndarray:
+        blocks = [
+            model.weights.read(x.shard).reshape(*x.shard.shape[: x.inputs], -1) for x in parts
+        ]
+        values = np.concatenate(blocks, -1) if len(blocks) > 1 else blocks[0]
+        return np.ascontiguousarray(values.T if parts[0].is_transposed else values, "<f4")
+
+    by_array: dict[str, list[_Part]] = {}
+    for part in _parts(replace(model.spec, num_classes=model.classes or None), naming):
+        prefix = "" if part.shard.name in _HEADS else naming.prefix
+        by_array.setdefault(prefix + part.array, []).append(part)
+    return {name: Unread(x[-1].array_shape, partial(read, x)) for name, x in by_array.items()}
+
+
+def fuses_qkv(naming: Naming) -> bool:
+    names = naming.layers.get("qkv_proj", "")
+    return isinstance(names, str) or len(set(names)) == 1
+
+
+def require_float16_range(name: str, values: np.ndarray) -> None:
+    if (largest := max(values.max(), -values.min())) > np.finfo(np.float16).max:
+        raise InputError(f"{name} holds {largest:g}, which float16 cannot store; use bfloat16")
+
+
+def _parts(spec: TransformerSpec, naming: Naming) -> Iterator[_Part]:
+    blocks = [(index, spec.block_tensors(index)) for index in range(spec.num_layers)]
+    for index, tensors in [(0, spec.embedding_tensors()), *blocks, (0, spec.head_tensors())]:
+        for key, weight in tensors.items():
+            names = naming.layers.get(key, weight.layer_name)
+            layers = [name.format(index) for name in ([names] if isinstance(names, str) else names)]
+            for tensor in weight.with_companions():
+                arrays = [layer + tensor.name.removeprefix(weight.layer_name) for layer in layers]
+                yield from _split(tensor, arrays, key in naming.transposed)
+
+
+def _split(tensor: TensorSpec, arrays: list[str], is_transposed: bool) -> Iterator[_Part]:
+    """A fused tensor has its members along the last axis but one. Only queries are several."""
+    whole, inputs = Shard.whole(tensor.name, tensor.shape), tensor.role not in ("norm", "vector")
+    shards = [whole]
+    if len(arrays) > 1:
+        axis = len(tensor.shape) - 2
+        first = tensor.shape[axis] - len(arrays) + 1
+        others = (whole.narrow(axis, member, 1) for member in range(first, tensor.shape[axis]))
+        shards = [whole.narrow(axis, 0, first), *others]
+    taken = dict.fromkeys(arrays, 0)
+    for array, shard in zip(arrays, shards, strict=True):
+        yield _Part(shard, array, int(inputs), taken[array], is_transposed)
+        taken[array] += math.prod(shard.shape[inputs:])
+
+
+def _require_shapes(
+    location: str, arrays: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]], family: str
+) -> None:
+    for name, shape in shapes.items():
         if name not in arrays:
-            raise InputError(f"{location} lacks the tensor {their_name(name)}")
+            raise InputError(f"{location} lacks the tensor {name}")
+        if str(arrays[name].dtype) not in FLOAT_TYPES:
+            raise InputError(f"{location}: {name} holds {arrays[name].dtype} values")
         if (found := tuple(arrays[name].shape)) != shape:
             raise InputError(
-                f"{location}: {their_name(name)} has the shape {list(found)}, but the model needs "
-                f"{list(shape)}"
+                f"{location}: {name} has the shape {list(found)}, but the model needs {list(shape)}"
             )
-        if str(arrays[name].dtype) not in FLOAT_TYPES:
-            raise InputError(f"{location}: {their_name(name)} holds {arrays[name].dtype} values")
-    if surplus := [name for name in arrays if name not in expected]:
-        raise InputError(
-            f"{location} holds {their_name(surplus[0])}, for which {family} has no place"
-        )
-    if head is not None and not _looks_equal(head, arrays[WORDS]):
-        raise InputError(
-            f"{location}: {HEAD} differs from the embedding, to which {family} ties it"
-        )
-    dtypes = {str(array.dtype).replace("uint16", "bfloat16") for array in arrays.values()}
-    weights = _Weights(location, arrays, stored, qkv)
-    return Pretrained(
-        weights, spec, fused=qkv is not QKV.UNFUSED, dtypes=tuple(sorted(dtypes)), **facts
-    )
-
-
-def to_arrays(model: Pretrained, qkv: QKV) -> Iterator[tuple[str, Callable[[], np.ndarray]]]:
-    """Each array's name, and the function that reads it."""
-    weights, qkv_names = model.weights, _qkv_names(model.spec)
-
-    def read(part: Shard) -> np.ndarray:
-        values = weights.read(part)
-        if part.name in qkv_names:
-            values = values.swapaxes(-3, -2) if qkv is QKV.BY_KIND else values
-            values = values.reshape(*part.shape[:-3], -1)
-        return np.ascontiguousarray(values, "<f4")
-
-    for name, shape in weights.shapes.items():
-        whole = Shard.whole(name, shape)
-        if name in qkv_names and qkv is QKV.UNFUSED:
-            for kind, part in enumerate(_unfused_names(name)):
-                yield part, partial(read, whole.narrow(len(shape) - 2, kind, 1))
-        else:
-            yield name, partial(read, whole)
-
-
-def paddle_qkv(arrays: dict[str, Array]) -> QKV:
-    return QKV.UNFUSED if any(".q_proj." in name for name in arrays) else QKV.BY_HEAD
-
-
-def read_spec(
-    where: object,
-    config: Mapping[str, Any],
-    sizes: Mapping[str, tuple[str, int | None]] | None = None,
-    fixed: Mapping[str, list[Any]] | None = None,
-    family: Family = GPT2,
-) -> TransformerSpec:
-    """`sizes` and `fixed` are as in `Family`. Without `sizes`, the keys are our own."""
-    for key, allowed in (fixed or {}).items():
-        if config.get(key, allowed[0]) not in allowed:
-            raise InputError(
-                f"{where}: {key} {config[key]!r} is not supported; for {family.title} it must be "
-                f"{either(allowed)}"
-            )
-    found: dict[str, Any] = {}
-    for ours, (theirs, default) in (sizes or {key: (key, None) for key in SIZE_KEYS}).items():
-        value = default if config.get(theirs) is None else config[theirs]
-        value = 4 * found["hidden_size"] if value is None else value
-        if type(value) is not int or not 0 < value < (1 << 12 if ours == "num_layers" else 1 << 24):
-            raise InputError(f"{where}: {theirs} is {value!r}, which is not a valid size")
-        found[ours] = value
-    return TransformerSpec(family=family, **found)
-
-
-def read_labels(config: dict[str, Any], arrays: dict[str, Array]) -> tuple[str, ...]:
-    """The names in `id2label`, unless they are the placeholders of transformers and PaddleNLP."""
-    names, count = config.get("id2label"), arrays[SCORE].shape[-1] if SCORE in arrays else 0
-    if not isinstance(names, dict) or len(names) != count or count < 2:
-        return ()
-    labels = tuple(str(names.get(str(number), "LABEL_")) for number in range(count))
-    return () if any(label.startswith("LABEL_") for label in labels) else labels
-
-
-def classifier_config(model: Pretrained, architecture: str) -> dict[str, Any]:
-    """What makes a config.json a classifier's, if the model is one."""
-    if not model.classes:
-        return {}
-    labels = model.labels or [f"LABEL_{n}" for n in range(model.classes)]
-    numbers = {label: number for number, label in enumerate(labels)}
-    return {
-        "architectures": [architecture],
-        "id2label": dict(enumerate(labels)),
-        "label2id": numbers,
-    }
-
-
-def _qkv_names(spec: TransformerSpec) -> set[str]:
-    weights = (spec.block_tensors(index)["qkv_proj"] for index in range(spec.num_layers))
-    return {tensor.name for weight in weights for tensor in weight.with_companions()}
-
-
-def _unfused_names(name: str) -> list[str]:
-    return [name.replace("qkv_proj", f"{kind}_proj") for kind in "qkv"]
+    if surplus := [name for name in arrays if name not in shapes]:
+        raise InputError(f"{location} holds {surplus[0]}, for which {family} has no place")
 
 
 def _looks_equal(first: Array, second: Array) -> bool:
-    corner = (slice(0, min(16, second.shape[0])), slice(0, second.shape[1]))
+    corner = tuple(slice(0, min(16, length)) for length in second.shape)
     same_kind = tuple(first.shape) == tuple(second.shape) and str(first.dtype) in FLOAT_TYPES
     return (
         same_kind and read_floats(first, corner).tobytes() == read_floats(second, corner).tobytes()
@@ -171,27 +165,14 @@ def _looks_equal(first: Array, second: Array) -> bool:
 
 
 class _Weights:
-    def __init__(
-        self, location: str, arrays: dict[str, Array], spec: TransformerSpec, qkv: QKV
-    ) -> None:
-        self.location, self._arrays, self._qkv = location, arrays, qkv
-        self.shapes, self._qkv_names = spec.shapes(), _qkv_names(spec)
+    def __init__(self, location: str, arrays: Mapping[str, Array], parts: list[_Part]) -> None:
+        self.location, self._arrays = location, arrays
+        self.shapes = {part.shard.name: part.shard.global_shape for part in parts}
+        self._parts: dict[str, list[_Part]] = {}
+        for part in parts:
+            self._parts.setdefault(part.shard.name, []).append(part)
 
     def read(self, shard: Shard) -> np.ndarray:
-        if shard.name not in self._qkv_names:
-            return read_floats(self._arrays[shard.name], shard.slices)
-        *rows, heads, kinds, features = shard.slices
-        count, _, size = shard.global_shape[-3:]
-
-        def own_heads(name: str, first: int, per_head: int) -> np.ndarray:
-            columns = slice(first + heads.start * per_head, first + heads.stop * per_head)
-            part = read_floats(self._arrays[name], (*rows, columns))
-            return part.reshape(*part.shape[:-1], heads.stop - heads.start, -1, size)
-
-        if self._qkv is QKV.BY_HEAD:
-            return own_heads(shard.name, 0, 3 * size)[..., kinds, features]
-        if self._qkv is QKV.BY_KIND:
-            parts = [own_heads(shard.name, kind * count * size, size) for kind in range(3)[kinds]]
-        else:
-            parts = [own_heads(name, 0, size) for name in _unfused_names(shard.name)[kinds]]
-        return np.concatenate(parts, axis=-2)[..., features]
+        shares = ((part, part.shard.overlap(shard)) for part in self._parts[shard.name])
+        blocks = [part.read(self._arrays[part.array], own) for part, own in shares if own.size]
+        return np.concatenate(blocks, -2) if len(blocks) > 1 else blocks[0]

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fleetx.checkpoint.formats import foreign
+from fleetx.checkpoint.formats import config_json, foreign, pdparams
 from fleetx.checkpoint.formats.arrays import Array
-from fleetx.checkpoint.formats.foreign import QKV
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.errors import InputError
-from fleetx.spec.transformer import TransformerSpec
+from fleetx.spec.families import Naming, Setting
+from fleetx.spec.transformer import BLOCKS
 
 MAGIC = 20240415
 _HEADER_VALUES = 256
@@ -22,6 +22,11 @@ _HEADER = {
     "num_attention_heads": "the number of heads",
     "hidden_size": "the width",
 }
+# The tensors follow each other in our order.
+_NAMING = Naming(
+    {"qkv_proj": (f"{BLOCKS}.{{}}.self_attn.qkv_proj",) * 3},
+    transposed=("qkv_proj", "out_proj", "linear1", "linear2"),
+)
 
 
 def is_gptc(path: Path) -> bool:
@@ -35,13 +40,12 @@ def read(path: Path) -> Pretrained:
         raise InputError(f"{path} is cut short within its gpt.c header")
     words = np.memmap(path, "<i4", "r", shape=size // 4)
     *sizes, table_length, steps = words[1:8].tolist()
-    keys = {ours: (theirs, None) for ours, theirs in _HEADER.items()} | {
-        "ffn_hidden_size": ("", None)
-    }
+    keys = {ours: Setting(theirs, None) for ours, theirs in _HEADER.items()}
+    keys["ffn_hidden_size"] = Setting("", None)
     header = dict(zip(_HEADER.values(), sizes, strict=True))
-    spec = foreign.read_spec(path, header, keys)
+    spec = config_json.checked_spec(path, config_json.read_sizes(path, header, keys))
 
-    shapes, at = _stored_shapes(spec), _HEADER_VALUES
+    shapes, at = foreign.array_shapes(spec, _NAMING), _HEADER_VALUES
     table = _shape_table(shapes)
     expected = 4 * (at + len(table) + sum(map(math.prod, shapes.values())))
     if table_length != len(table) or size != expected:
@@ -50,43 +54,26 @@ def read(path: Path) -> Pretrained:
             f"gpt.c header make {expected:,} and {len(table)}"
         )
     arrays: dict[str, Array] = {}
-    transposed = _transposed(spec)
     start = at + len(table)
     for name, shape in shapes.items():
         if (found := words[at : at + 1 + len(shape)].tolist()) != [len(shape), *shape]:
             raise InputError(f"{path}: {name} has the shape {found[1:]}, not {list(shape)}")
         values = words[start : start + math.prod(shape)].view("<f4").reshape(shape)
-        arrays[name] = values.T if name in transposed else values
+        arrays[name] = values
         at, start = at + len(found), start + values.size
-    return foreign.from_arrays(
-        str(path), arrays, spec, QKV.BY_KIND, steps=max(0, steps), files=(path,)
-    )
+    return foreign.from_arrays(str(path), arrays, spec, _NAMING, steps=max(0, steps), files=(path,))
 
 
-def write(path: Path, model: Pretrained) -> None:
-    spec = model.spec
+def write(path: Path, model: Pretrained, tokenizer: object, dtype: str) -> None:
+    pdparams.require_standard_gpt2(spec := model.spec, "the format gptc")
     if spec.ffn_hidden_size != 4 * spec.hidden_size:
         raise InputError("gpt.c holds only models whose MLP is four times as wide as they are")
-    shapes = _stored_shapes(spec)
-    table, readers = _shape_table(shapes), dict(foreign.to_arrays(model, QKV.BY_KIND))
+    table = _shape_table(foreign.array_shapes(spec, _NAMING))
     header = [MAGIC, *(getattr(spec, key) for key in _HEADER), len(table), model.steps]
-    transposed = _transposed(spec)
     with path.open("wb") as file:
         file.write(np.array(header + [0] * (_HEADER_VALUES - len(header)) + table, "<i4").tobytes())
-        for name in shapes:
-            values = readers[name]()
-            file.write((values.T if name in transposed else values).tobytes())
-
-
-def _transposed(spec: TransformerSpec) -> set[str]:
-    """The blocks' matrices are stored as [out, in]."""
-    return {name for name, tensor in spec.tensors().items() if tensor.is_block_matrix}
-
-
-def _stored_shapes(spec: TransformerSpec) -> dict[str, tuple[int, ...]]:
-    shapes = foreign.array_shapes(spec, QKV.BY_KIND)  # gpt.c has them in our order
-    transposed = _transposed(spec)
-    return {name: shape[::-1] if name in transposed else shape for name, shape in shapes.items()}
+        for array in foreign.to_arrays(model, _NAMING).values():
+            file.write(array.read().data)
 
 
 def _shape_table(shapes: dict[str, tuple[int, ...]]) -> list[int]:

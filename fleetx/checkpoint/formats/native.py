@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, NonNegativeInt
 
 from fleetx.checkpoint import adapters
-from fleetx.checkpoint.formats.foreign import read_spec
+from fleetx.checkpoint.formats.config_json import checked_spec, read_sizes
 from fleetx.checkpoint.manifest import FILE_NAME
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.checkpoint.source import Pretrained, TensorSource
@@ -20,6 +20,7 @@ from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.loading import tokenizer_beside
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.parameters.shard import Shard
+from fleetx.spec.families import OPTION_KEYS
 from fleetx.spec.tensor import QUANTIZATION_SUFFIXES
 from fleetx.spec.transformer import SIZE_KEYS, TransformerSpec
 
@@ -42,7 +43,9 @@ def read(
     model = stored.config.model
     if not all(manifest.setting(f"Model.{key}") for key in SIZE_KEYS):
         raise InputError(f"{folder} was written by {model.module}, and is not a GPT")
-    spec = read_spec(path, model.model_dump())
+    keys = model.model_dump(exclude_none=True)
+    options = {key: keys[key] for key in OPTION_KEYS if key in keys}
+    spec = checked_spec(path, read_sizes(path, keys) | options, model.family)
     weights: TensorSource = checkpoint
     if model.lora:
         weights = adapters.merged(checkpoint, model.lora, partial(open_base, spec))
@@ -50,7 +53,8 @@ def read(
     found = {item for item in weights.shapes.items() if not item[0].endswith(QUANTIZATION_SUFFIXES)}
     if odd := found ^ set(shapes.items()):
         raise InputError(
-            f"{folder}: the tensor {min(odd)[0]} is missing, surplus or misshapen for a GPT"
+            f"{folder}: the tensor {min(odd)[0]} is missing, surplus or misshapen for "
+            + spec.family.title
         )
     return Pretrained(
         weights,
@@ -64,8 +68,10 @@ def read(
     )
 
 
-def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None) -> None:
-    keys = model.spec.size_keys() | {"tokenizer": tokenizer.name if tokenizer else None}
+def write(
+    folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str = "float32"
+) -> None:
+    keys = model.spec.model_keys() | {"tokenizer": tokenizer.name if tokenizer else None}
     config = Config.model_validate({"Model": keys})
     if model.classes:
         config = config.updated(

@@ -1,69 +1,120 @@
-"""A GPT as PaddleNLP saves it: config.json, and pickled or safetensors weights."""
+"""GPT, Llama and Qwen2 as PaddleNLP saves them: config.json, and pickles or safetensors."""
 
 import json
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fleetx.checkpoint.formats import foreign, pdparams
-from fleetx.checkpoint.formats.arrays import Array, safetensors_arrays, weight_files
-from fleetx.checkpoint.formats.foreign import HEAD, QKV
-from fleetx.checkpoint.formats.pickles import read_pickled_arrays, write_pickled_arrays
+from fleetx.checkpoint.formats import config_json, foreign, pdparams
+from fleetx.checkpoint.formats.arrays import Array
+from fleetx.checkpoint.formats.config_json import Json
+from fleetx.checkpoint.formats.pickles import write_pickled_arrays
 from fleetx.checkpoint.source import Pretrained
+from fleetx.common.errors import InputError
 from fleetx.data.tokenizers.base import Tokenizer
-from fleetx.data.tokenizers.loading import tokenizer_beside
-from fleetx.spec.transformer import WORDS
+from fleetx.spec.families import GPT2, LLAMA, QWEN2, Family, Naming, Setting
+from fleetx.spec.transformer import HEAD, TransformerSpec
 
-MODEL_TYPE = "gpt"
-_WEIGHTS = "model_state.pdparams"
-# Our key: theirs and its default.
-_SIZES: dict[str, tuple[str, int | None]] = {
-    "vocab_size": ("vocab_size", 50304),
-    "hidden_size": ("hidden_size", 768),
-    "num_layers": ("num_hidden_layers", 12),
-    "num_attention_heads": ("num_attention_heads", 12),
-    "ffn_hidden_size": ("intermediate_size", 3072),
-    "max_position_embeddings": ("max_position_embeddings", 512),
+GPT = "gpt"  # its model_type for GPT-2; the others' are those of transformers
+WEIGHTS = "model_state.pdparams"
+_GPT_SIZES = {
+    "vocab_size": Setting("vocab_size", 50304),
+    "hidden_size": Setting("hidden_size", 768),
+    "num_layers": Setting("num_hidden_layers", 12),
+    "num_attention_heads": Setting("num_attention_heads", 12),
+    "ffn_hidden_size": Setting("intermediate_size", 3072),
+    "max_position_embeddings": Setting("max_position_embeddings", 512),
 }
-_REQUIRED: dict[str, list[Any]] = {
-    "model_type": [MODEL_TYPE],
+_GPT_FIXED: dict[str, list[Any]] = {
+    "model_type": [GPT],
     "hidden_activation": ["gelu"],
     "normalize_before": [True],
 }
+_LLAMA_FIXED: dict[str, list[Any]] = {
+    "alibi": [False],
+    "rope_scaling_type": [None, "linear"],
+    "use_long_sequence_strategies": [False],
+}
 
 
-def read(location: str, config_path: Path, config: dict[str, Any]) -> Pretrained:
-    spec = foreign.read_spec(config_path, config, _SIZES, _REQUIRED)
-    arrays: dict[str, Array] = {}
-    files = weight_files(location, _WEIGHTS, "model.safetensors")
-    for path in files:
-        read_file = safetensors_arrays if path.suffix == ".safetensors" else read_pickled_arrays
-        for name, array in read_file(path).items():
-            arrays[pdparams.our_name(name).replace("lm_head.decoder_weight", HEAD)] = array
-    qkv, tokenizer = foreign.paddle_qkv(arrays), tokenizer_beside(location)
-    labels = foreign.read_labels(config, arrays)
-    return foreign.from_arrays(
-        location,
-        arrays,
-        spec,
-        qkv,
-        tokenizer=tokenizer,
-        labels=labels,
-        files=(config_path, *files),
-    )
+def has_its_names(spec: TransformerSpec, names: Iterable[str]) -> bool:
+    """Its Llama and Qwen2 differ from transformers' in the tensors alone."""
+    return any(name.startswith(f"{spec.family.model_type}.") for name in names)
 
 
-def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None) -> None:
+def read_gpt_spec(where: object, config: Json) -> TransformerSpec:
+    config_json.require_fixed(where, config, _GPT_FIXED, GPT2)
+    return config_json.checked_spec(where, config_json.read_sizes(where, config, _GPT_SIZES))
+
+
+def read(
+    location: str, config: Json, spec: TransformerSpec, arrays: Mapping[str, Array]
+) -> Pretrained:
+    if spec.family is GPT2:
+        arrays = {
+            pdparams.our_name(name).replace("lm_head.decoder_weight", HEAD): array
+            for name, array in arrays.items()
+        }
+        return foreign.from_arrays(location, arrays, spec, pdparams.naming_of(arrays))
+    config_json.require_fixed(location, config, _LLAMA_FIXED, spec.family)
+    if config.get("rope_scaling_type") and not spec.rope_scaling:
+        scaling = {"rope_type": "linear", "factor": config.get("rope_scaling_factor", 1.0)}
+        spec = config_json.read_spec(location, config | {"rope_scaling": scaling})
+    fused = [any(f".{x}." in name for name in arrays) for x in ("qkv_proj", "gate_up_fused_proj")]
+    return foreign.from_arrays(location, arrays, spec, _naming(spec.family, *fused))
+
+
+def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
+    spec, fused = model.spec, model.fused is not False
+    if spec.family is GPT2:
+        pdparams.require_standard_gpt2(spec, "PaddleNLP's GPT")
+        config = {key: allowed[0] for key, allowed in _GPT_FIXED.items()}
+        config |= {theirs: getattr(spec, ours) for ours, (theirs, _) in _GPT_SIZES.items()}
+        config |= {"architectures": ["GPTForCausalLM"]}
+        naming, classifier = pdparams.NAMINGS[fused], "GPTForSequenceClassification"
+    else:
+        config, naming = _llama_config(model), _naming(spec.family, fused, fuses_gate=False)
+        classifier = spec.family.classifier_class
+    config |= {"dtype": dtype, "fuse_attention_qkv": fused}
+    config |= {"pad_token_id": tokenizer.end_of_text} if tokenizer else {}
+    config |= config_json.head_config(model, tokenizer, classifier)
     folder.mkdir()
-    fused = model.fused is not False
-    config = {key: allowed[0] for key, allowed in _REQUIRED.items()}
-    config |= {theirs: getattr(model.spec, ours) for ours, (theirs, _) in _SIZES.items()}
-    config |= {"architectures": ["GPTForCausalLM"], "dtype": "float32", "fuse_attention_qkv": fused}
-    if tokenizer:
-        config |= {f"{kind}_token_id": tokenizer.end_of_text for kind in ("bos", "eos", "pad")}
-    classifier = foreign.classifier_config(model, "GPTForSequenceClassification")
-    (folder / "config.json").write_text(json.dumps(config | classifier, indent=2))
-    readers = dict(foreign.to_arrays(model, QKV.BY_HEAD if fused else QKV.UNFUSED))
-    head = {} if classifier else {HEAD: readers[WORDS]}
-    write_pickled_arrays(folder / _WEIGHTS, (readers | head).items())
-    for name, content in tokenizer.exported("paddlenlp").items() if tokenizer else ():
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    arrays = foreign.to_arrays(model, naming)
+    if spec.tie_word_embeddings and not model.classes:
+        arrays[HEAD] = next(iter(arrays.values()))  # the embedding
+    write_pickled_arrays(folder / WEIGHTS, ((name, x.read) for name, x in arrays.items()))
+    files = tokenizer.exported("paddlenlp", spec.family.model_type) if tokenizer else {}
+    for name, content in files.items():
         (folder / name).write_bytes(content)
+
+
+def _naming(family: Family, fuses_qkv: bool, fuses_gate: bool) -> Naming:
+    layers = dict(family.naming.layers)
+    layers |= {"qkv_proj": "layers.{}.self_attn.qkv_proj"} if fuses_qkv else {}
+    layers |= {"linear1": "layers.{}.mlp.gate_up_fused_proj"} if fuses_gate else {}
+    prefix = f"{family.model_type}."
+    return replace(family.naming, layers=layers, transposed=("lm_head",), prefix=prefix)
+
+
+def _llama_config(model: Pretrained) -> Json:
+    spec, family = model.spec, model.spec.family
+    if family not in (LLAMA, QWEN2):
+        raise InputError(f"the format paddlenlp holds GPT-2, Llama and Qwen2, not {family.title}")
+    kind = spec.rope_scaling and spec.rope_scaling.rope_type
+    lacks = {
+        "a head_dim of its own": spec.attention_width != spec.hidden_size,
+        "attention_bias": spec.attention_bias,
+        "mlp_bias": spec.mlp_bias,
+        "a sliding_window": spec.sliding_window,
+        f"the activation {spec.activation}": spec.activation != "silu",
+        f"the rope_scaling {kind}": kind and (family is QWEN2 or kind == "yarn"),
+        "a classifier's head": model.classes and family is LLAMA,
+    }
+    if lacking := next((what for what, is_needed in lacks.items() if is_needed), None):
+        raise InputError(f"PaddleNLP's {family.title} cannot have {lacking}; convert it to hf")
+    config = config_json.architecture_config(spec)
+    if spec.rope_scaling and kind == "linear":
+        config |= {"rope_scaling_type": kind, "rope_scaling_factor": spec.rope_scaling.factor}
+    return config

@@ -1,17 +1,23 @@
 """PaddleFleetX's weights: one .pdparams file, or one for each tensor and pipeline rank."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
-from fleetx.checkpoint.formats import foreign
+from fleetx.checkpoint.formats import config_json, foreign
 from fleetx.checkpoint.formats.arrays import Array, Joined
-from fleetx.checkpoint.formats.foreign import QKV
 from fleetx.checkpoint.formats.pickles import read_pickled_arrays, write_pickled_arrays
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.errors import InputError
-from fleetx.spec.transformer import POSITIONS, SIZE_KEYS, WORDS, TransformerSpec
+from fleetx.spec.families import Naming
+from fleetx.spec.transformer import BLOCKS, POSITIONS, SIZE_KEYS, WORDS, TransformerSpec
 
 FILE_NAME = "model.pdparams"
+# By whether QKV is fused. Our tensors have PaddleFleetX's names.
+NAMINGS = {
+    True: Naming({}),
+    False: Naming({"qkv_proj": tuple(f"{BLOCKS}.{{}}.self_attn.{kind}_proj" for kind in "qkv")}),
+}
 _STEP_FOLDER = re.compile(r"epoch_(\d+)_step_(\d+)")
 _RANK_FOLDER = re.compile(r"mp_(\d+)_sharding_0+_pp_(\d+)")  # other sharding ranks repeat these
 # Its tensors have every model's split axes.
@@ -40,14 +46,26 @@ def read(path: Path, heads: int | None) -> Pretrained:
             "or pass --heads to convert"
         )
     spec = _infer_spec(path, arrays, heads)
-    return foreign.from_arrays(
-        str(path), arrays, spec, foreign.paddle_qkv(arrays), files=tuple(files)
-    )
+    return foreign.from_arrays(str(path), arrays, spec, naming_of(arrays), files=tuple(files))
 
 
-def write(path: Path, model: Pretrained) -> None:
-    qkv = QKV.UNFUSED if model.fused is False else QKV.BY_HEAD
-    write_pickled_arrays(path, foreign.to_arrays(model, qkv))
+def write(path: Path, model: Pretrained, tokenizer: object, dtype: str) -> None:
+    require_standard_gpt2(model.spec, "the format pdparams")
+    arrays = foreign.to_arrays(model, NAMINGS[model.fused is not False])
+    write_pickled_arrays(path, ((name, array.read) for name, array in arrays.items()))
+
+
+def naming_of(names: Iterable[str]) -> Naming:
+    return NAMINGS[not any(".q_proj." in name for name in names)]
+
+
+def require_standard_gpt2(spec: TransformerSpec, holder: str) -> None:
+    for key, value in spec.keys_beyond_gpt2().items():
+        if value is not None:
+            raise InputError(
+                f"{holder} holds only the standard GPT-2, and this model has {key}: {value}; "
+                "convert it to hf"
+            )
 
 
 def our_name(name: str) -> str:
@@ -120,4 +138,6 @@ def _infer_spec(path: Path, arrays: dict[str, Array], heads: int) -> Transformer
         shape_of(POSITIONS)[0],
     ]
     config = dict(zip(SIZE_KEYS, sizes, strict=True))
-    return foreign.read_spec(path, config)
+    if config["hidden_size"] % heads:
+        raise InputError(f"{path} has the width {sizes[1]}, which {heads} heads do not divide")
+    return config_json.checked_spec(path, config_json.read_sizes(path, config))

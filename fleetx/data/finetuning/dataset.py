@@ -11,6 +11,7 @@ from fleetx.config.data_section import DatasetConfig, Split
 from fleetx.config.datasets import is_glue
 from fleetx.config.parallel import Degrees, is_sequence_parallel
 from fleetx.config.schema import Config
+from fleetx.config.transformer import sample_length
 from fleetx.data.finetuning import glue
 from fleetx.data.finetuning.packing import Example, PackedSamples
 from fleetx.data.order import sample_indices
@@ -27,7 +28,7 @@ class FinetuneData:
         self._config, self.split = config, split
         self._is_named = getattr(config.data, split) is not None
         self.dataset = config.data.section(split).dataset
-        self.length = self.dataset.max_seq_len or config.model.max_position_embeddings
+        self.length = sample_length(config, self.dataset.max_seq_len)
         self.files = self._find_files()
         more = f" and {len(self.files) - 3} more" if len(self.files) > 3 else ""
         self.name = ", ".join(map(str, self.files[:3])) + more

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fleetx.common.errors import InputError, either
 from fleetx.config.data_section import DatasetConfig, Split
-from fleetx.config.schema import MetricName
+from fleetx.config.model_section import MetricName
 
 _ENTAILMENT = ("entailment", "not_entailment")
 _PAIR = ("sentence1", "sentence2")

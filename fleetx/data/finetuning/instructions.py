@@ -11,7 +11,7 @@ from fleetx.common.errors import InputError
 from fleetx.config.data_section import DatasetConfig
 from fleetx.data.finetuning.packing import Example
 from fleetx.data.readers.documents import find_name, json_records, text_field
-from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.data.tokenizers.base import Ids, Tokenizer
 
 Dialogue = list[tuple[str, bool]]  # texts, and whether each is a response
 
@@ -36,9 +36,10 @@ def to_examples(dialogues: Sequence[Dialogue], tokenizer: Tokenizer, length: int
     encoded = iter(tokenizer.encode([text for dialogue in dialogues for text, _ in dialogue]))
     end, examples, cut = np.array([tokenizer.end_of_text], np.int32), [], 0
     for dialogue in dialogues:
-        parts, is_target = [], []
+        parts: list[Ids] = []
+        is_target = []
         for _, is_response in dialogue:
-            ids = next(encoded)
+            ids = next(encoded) if parts else tokenizer.with_prefix(next(encoded))
             # An empty prompt is the end-of-text token, as in generation.
             parts.append(np.concatenate([ids, end]) if is_response or not len(ids) else ids)
             is_target += [is_response] * len(parts[-1])

@@ -36,17 +36,20 @@ class TextEncoder:
     lead_in: bool  # GPT-2 makes little of its first position, or of a word without its space
 
     def encode(self, items: Sequence[Sequence[str]]) -> list[Ids]:
-        space, room = " " * self.lead_in, self.length - self.lead_in
-        encoded = iter(self.tokenizer.encode([space + text for texts in items for text in texts]))
-        end, inputs, cut = np.array([self.tokenizer.end_of_text], np.int32), [], 0
+        tokenizer, space = self.tokenizer, " " * self.lead_in
+        start = np.array(tokenizer.prefix or [tokenizer.end_of_text] * self.lead_in, np.int32)
+        suffix = np.array(tokenizer.suffix, np.int32)
+        room = max(self.length - len(start) - len(suffix), 0)
+        encoded = iter(tokenizer.encode([space + text for texts in items for text in texts]))
+        end, inputs, cut = np.array([tokenizer.end_of_text], np.int32), [], 0
         for texts in items:
             first, *rest = (next(encoded) for _ in texts)
             cut += len(first) + sum(len(part) + 1 for part in rest) > room
             if rest:
                 first = first[: max(room // 2, room - 1 - len(rest[0]))]
                 first = np.concatenate([first, end, rest[0]])
-            has_start = self.lead_in or not len(first)
-            inputs.append(np.concatenate([end, first[:room]]) if has_start else first[:room])
+            whole = np.concatenate([start, first[:room], suffix])
+            inputs.append(whole if len(whole) else end)
         if cut:
             log.info(f"{cut:,} of {len(items):,} texts were cut to {self.length} tokens")
         return inputs

@@ -8,7 +8,7 @@ import numpy as np
 
 from fleetx.common.errors import InputError, either
 from fleetx.config.fields import options
-from fleetx.config.schema import LossConfig, LossName, MetricConfig, MetricName, ModelConfig
+from fleetx.config.model_section import LossConfig, LossName, MetricConfig, MetricName, ModelConfig
 
 _REGRESSION = ("MSELoss", "L1Loss", "PearsonAndSpearman")
 

@@ -31,11 +31,6 @@ class PackedBatch:
     scored: Numbers
     targets: NDArray[Any]
 
-    @cached_property
-    def starts(self) -> Numbers:
-        """Of the examples, and then the end."""
-        return np.append(np.flatnonzero(self.positions == 0), len(self.tokens))
-
     def padded(self, length: int) -> "PackedBatch":
         """With copies of the first token, whose activations then raise no quantization scale."""
         index = np.arange(length)

@@ -4,6 +4,7 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.config.data_section import PARTS, SPLITS, DatasetConfig, Split
 from fleetx.config.schema import Config
+from fleetx.config.transformer import sample_length
 from fleetx.data.pretraining.corpus import Corpus, is_text, open_corpus
 from fleetx.data.pretraining.windows import Source, TokenWindows
 from fleetx.data.tokenizers.base import Tokenizer
@@ -12,10 +13,10 @@ from fleetx.distributed.control.plane import ControlPlane
 
 
 def needs_tokenizer(config: Config) -> bool:
-    """Whether any split is text. Token files and a given `vocab_size` need no download."""
-    datasets = (config.data.section(x).dataset for x in SPLITS if config.data.has_part(x))
+    """For text, or to find documents' ends. Token files and a `vocab_size` need no download."""
+    datasets = [config.data.section(x).dataset for x in SPLITS if config.data.has_part(x)]
     paths = {path for dataset in datasets for path, _ in _weighted_paths(dataset)}
-    return any(map(is_text, paths))
+    return any(map(is_text, paths)) or any(dataset.mask_documents for dataset in datasets)
 
 
 def _weighted_paths(dataset: DatasetConfig) -> list[tuple[str | None, float]]:
@@ -34,7 +35,7 @@ class PretrainData:
             return None
 
         weights = dataset.split_weights
-        length = dataset.max_seq_len or config.model.max_position_embeddings
+        length = sample_length(config, dataset.max_seq_len)
         sources = []
         for path, weight in _weighted_paths(dataset):
             corpus = self._corpus(path, dataset)
@@ -57,7 +58,8 @@ class PretrainData:
             return None
         assert config.model.vocab_size
         seed = config.global_.seed if dataset.shuffle else None
-        return TokenWindows(sources, length, config.model.vocab_size, seed)
+        end = self._tokenizer.end_of_text if self._tokenizer and dataset.mask_documents else None
+        return TokenWindows(sources, length, config.model.vocab_size, seed, end)
 
     def _corpus(self, path: str | None, dataset: DatasetConfig) -> Corpus:
         key = (path, dataset.text_field, dataset.dtype)

@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn, TransferSpeedColumn
@@ -24,8 +25,21 @@ _CUT_CONTEXT = 128
 _CUT_TRIES = 8
 _MAX_UNBROKEN = 1 << 23  # characters, of which a tokenizer makes a hundred times as many bytes
 _WORD_END = re.compile(r"(?<=\w)\W|(?<=\S)\s")
+_WITHIN_UNSPACED = re.compile(r"(?<=([^\0-\x7f]))(?!\1)[^\0-\x7f]")  # as in Chinese
 
-Piece = tuple[str, bool]  # some text, and whether its document ends with it
+
+class Piece(NamedTuple):
+    text: str
+    ends_document: bool
+    repeated: int = 0  # its first tokens, which the piece before it has too
+
+
+class Cut(NamedTuple):
+    """The next piece starts at `start`, and its tokens count from the place `end`."""
+
+    end: int
+    start: int
+    repeated: int
 
 
 @dataclass
@@ -62,7 +76,7 @@ def preprocess_documents(
         # The library spreads a batch over the cores, while this thread reads and writes others.
         running: deque[tuple[list[Piece], Future[list[Ids]]]] = deque()
         for batch in _batches(_pieces(documents, tokenizer, counts)):
-            running.append((batch, pool.submit(tokenizer.encode, [text for text, _ in batch])))
+            running.append((batch, pool.submit(tokenizer.encode, [piece.text for piece in batch])))
             if len(running) > 2:
                 _write(writer, *running.popleft())
         for batch, future in running:
@@ -74,9 +88,9 @@ def preprocess_documents(
 
 
 def _write(writer: TokenWriter, batch: list[Piece], future: Future[list[Ids]]) -> None:
-    for (_, ends), ids in zip(batch, future.result(), strict=True):
-        writer.extend(ids)
-        if ends:
+    for piece, ids in zip(batch, future.result(), strict=True):
+        writer.extend(ids[piece.repeated :])
+        if piece.ends_document:
             writer.end_document()
 
 
@@ -85,7 +99,7 @@ def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
-        size += len(piece[0]) + 64  # a short text costs more than its length
+        size += len(piece.text) + 64  # a short text costs more than its length
         if size >= limit:
             yield batch
             batch, size = [], 0
@@ -96,7 +110,7 @@ def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
 def _pieces(documents: Iterable[Document], tokenizer: Tokenizer, counts: Counts) -> Iterator[Piece]:
     for document in documents:
         held: list[str] = []
-        has_text = False
+        has_text, repeated = False, 0
         for block in document.blocks:
             if len(held) > _MAX_UNBROKEN // BLOCK_CHARACTERS:
                 raise InputError(
@@ -108,22 +122,28 @@ def _pieces(documents: Iterable[Document], tokenizer: Tokenizer, counts: Counts)
             if cut is None:
                 held.append(block)
             else:
-                yield "".join([*held, block[:cut]]), False
-                held = [block[cut:]]
+                yield Piece("".join([*held, block[: cut.end]]), False, repeated)
+                held, repeated = [block[cut.start :]], cut.repeated
         if has_text:
             counts.documents += 1
-            yield "".join(held), True
+            yield Piece("".join(held), True, repeated)
         else:
             counts.empty += 1
 
 
-def _safe_cut(block: str, tokenizer: Tokenizer) -> int | None:
-    """The end of a word at which the two sides tokenize as they do together, if one is found."""
-    for match in islice(_WORD_END.finditer(block, _CUT_CONTEXT), _CUT_TRIES):
-        cut = match.start()
-        left, right = block[cut - _CUT_CONTEXT : cut], block[cut : cut + _CUT_CONTEXT]
-        if len(right) == _CUT_CONTEXT:
-            together, *apart = tokenizer.encode([left + right, left, right])
-            if np.array_equal(together, np.concatenate(apart)):
-                return cut
+def _safe_cut(block: str, tokenizer: Tokenizer) -> Cut | None:
+    """A place that no token spans, if one is found."""
+    patterns = _WORD_END, _WITHIN_UNSPACED
+    for match in chain(*(islice(x.finditer(block, _CUT_CONTEXT), _CUT_TRIES) for x in patterns)):
+        at = match.start()
+        left, right = block[at - _CUT_CONTEXT : at], block[at : at + _CUT_CONTEXT]
+        if len(right) < _CUT_CONTEXT:
+            continue
+        together, first, second = tokenizer.encode([left + right, left, right])
+        if not np.array_equal(together[: len(first)], first):
+            continue
+        if np.array_equal(together[len(first) :], second):
+            return Cut(at, at, 0)
+        # This tokenizer marks the start of a text, so the next piece begins a little earlier.
+        return Cut(at, at - _CUT_CONTEXT, len(first))
     return None

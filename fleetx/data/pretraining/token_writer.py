@@ -34,6 +34,8 @@ class TokenWriter:
         docs.write(bytes(8))
 
     def extend(self, ids: Ids) -> None:
+        if self.token_count == self._document_start:
+            ids = self._tokenizer.with_prefix(ids)
         self._ids.write(ids.astype(self._dtype).tobytes())
         self.token_count += len(ids)
         heartbeat.beat()

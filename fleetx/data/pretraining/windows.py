@@ -15,6 +15,7 @@ from fleetx.data.samples import Samples
 class TokenBatch(NamedTuple):
     tokens: NDArray[np.int64]  # [batch, length]
     labels: NDArray[np.int64]  # the tokens that follow; a negative one does not count
+    end_of_text: int | None = None  # given if each document attends only to itself
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,14 @@ class TokenWindows(Samples):
     """Sample i of a source is its tokens from i x length to (i + 1) x length, both included."""
 
     def __init__(
-        self, sources: list[Source], length: int, vocab_size: int, shuffle_seed: int | None
+        self,
+        sources: list[Source],
+        length: int,
+        vocab_size: int,
+        shuffle_seed: int | None,
+        end_of_text: int | None = None,
     ) -> None:
+        self._end_of_text = end_of_text
         self.sources, self.tokens_per_sample = sources, length
         self._vocab_size, self._seed = vocab_size, shuffle_seed
         self._blend = Blend([source.weight for source in sources])
@@ -53,7 +60,7 @@ class TokenWindows(Samples):
             starts = source.tokens.start + indices * length
             windows[rows] = source.corpus.read(starts.tolist(), length + 1)
             self._check_ids(windows[rows], source)
-        return TokenBatch(windows[:, :-1].copy(), windows[:, 1:].copy())
+        return TokenBatch(windows[:, :-1].copy(), windows[:, 1:].copy(), self._end_of_text)
 
     def shape_of(self, batch: TokenBatch) -> tuple[int, ...]:
         return batch.tokens.shape
@@ -68,6 +75,7 @@ class TokenWindows(Samples):
             "weights": [round(source.weight / total, 12) for source in self.sources],
             "max_seq_len": self.tokens_per_sample,
             "shuffle": self._seed is not None,
+            "mask_documents": self._end_of_text is not None or None,  # as runs without the key
         }
 
     def describe(self) -> str:
@@ -78,7 +86,8 @@ class TokenWindows(Samples):
             + (f" {source.weight / total:.0%}" if len(self.sources) > 1 else "")
             for source in self.sources
         ]
-        return f"{len(self):,} samples of {self.tokens_per_sample} from {', '.join(names)}"
+        masked = "" if self._end_of_text is None else ", documents masked"
+        return f"{len(self):,} samples of {self.tokens_per_sample} from {', '.join(names)}{masked}"
 
     def _check_ids(self, ids: NDArray[Any], source: Source) -> None:
         outside = ids[(ids < 0) | (ids.astype(np.int64) >= self._vocab_size)]

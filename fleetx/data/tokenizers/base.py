@@ -4,6 +4,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,13 +16,34 @@ class Tokenizer(ABC):
     name: str
     vocab_size: int
     end_of_text: int
+    # What transformers puts before and after each text, such as BOS.
+    prefix: tuple[int, ...] = ()
+    suffix: tuple[int, ...] = ()
+
+    @property
+    def start_of_text(self) -> int:
+        """What stands for an empty prompt."""
+        return self.end_of_text
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        """Each of these ends a generated sequence. The first is `end_of_text`."""
+        return (self.end_of_text,)
 
     @abstractmethod
-    def encode(self, texts: list[str]) -> list[Ids]: ...
+    def encode(self, texts: list[str]) -> list[Ids]:
+        """Without the prefix, so also for the later parts of a text."""
+
+    def with_prefix(self, ids: Ids) -> Ids:
+        return np.concatenate([np.array(self.prefix, np.int32), ids]) if self.prefix else ids
 
     @abstractmethod
     def decode(self, ids: list[int]) -> str:
         """Bytes that make no character become U+FFFD."""
+
+    def decode_plain(self, ids: list[int]) -> str:
+        """Without special tokens."""
+        return self.decode([id_ for id_ in ids if id_ != self.end_of_text])
 
     @abstractmethod
     def vocabulary(self) -> dict[str, int]: ...
@@ -31,8 +53,17 @@ class Tokenizer(ABC):
         """The names and contents of the files that define this tokenizer."""
 
     @abstractmethod
-    def exported(self, format_name: str) -> dict[str, bytes]:
-        """The files from which `hf` or `paddlenlp` loads it."""
+    def exported(self, library: str, model_type: str) -> dict[str, bytes]:
+        """The files from which `hf` or `paddlenlp` loads it, beside a model of that type."""
+
+    def special_ids(self) -> dict[str, Any]:
+        """As config.json has them."""
+        ends = list(self.end_ids) if len(self.end_ids) > 1 else self.end_of_text
+        return {"bos_token_id": self.start_of_text, "eos_token_id": ends}
+
+    def with_padding(self) -> "Tokenizer":
+        """With a pad token, where that can be stored."""
+        return self
 
     @cached_property
     def checksum(self) -> str:

@@ -45,9 +45,9 @@ class ChineseTokenizer(Tokenizer):
             ).encode(),
         }
 
-    def exported(self, format_name: str) -> dict[str, bytes]:
+    def exported(self, library: str, model_type: str) -> dict[str, bytes]:
         files = self.files()
-        if format_name == "hf":  # transformers has no class for it, but fleetx reads it back
+        if library == "hf":  # transformers has no class for it, but fleetx reads it back
             del files["tokenizer_config.json"]
         return files
 

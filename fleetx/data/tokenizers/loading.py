@@ -6,26 +6,31 @@ import tokenizers
 
 from fleetx.common.errors import InputError, first_line
 from fleetx.common.hub import MissingFileError, find_file, lacks_file
-from fleetx.common.text import MAX_JSON, read_json_object, read_text
+from fleetx.common.text import MAX_JSON, read_text
+from fleetx.data.tokenizers import settings as companions
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.chinese import SENTENCEPIECE, ChineseTokenizer
 from fleetx.data.tokenizers.library import (
     BYTES,
     END_OF_TEXT,
+    GENERATION,
+    SETTINGS,
     ByteTokenizer,
     LibraryTokenizer,
     byte_level,
 )
+from fleetx.data.tokenizers.pipelines import follow_class
 
 GPT2 = "openai-community/gpt2"
 CHINESE = ("gpt-cpm-large-cn", "gpt-cpm-small-cn-distill")  # PaddleNLP's names
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", SENTENCEPIECE)  # of `files()`
+TOKENIZER_FILES = ("tokenizer.json", SETTINGS, GENERATION, SENTENCEPIECE)  # of `files()`
+_OWN_FOLDERS = ("manifest.json", "fleetx.json")  # a checkpoint has one, and an export the other
 _END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 
 def tokenizer_beside(location: str) -> str | None:
     """`location`, unless that folder or hub repository has no tokenizer."""
-    names = ("tokenizer.json", "vocab.json", SENTENCEPIECE)
+    names = ("tokenizer.json", "vocab.json", SENTENCEPIECE, "tokenizer.model")
     return None if all(lacks_file(location, name) for name in names) else location
 
 
@@ -37,30 +42,47 @@ def load_tokenizer(name: str) -> Tokenizer:
     if name in CHINESE or path.name == SENTENCEPIECE or (path / SENTENCEPIECE).exists():
         return ChineseTokenizer(name)
     try:
-        backend = _parse(path) if path.is_file() else _find_backend(name)
+        backend, has_json = (_parse(path), True) if path.is_file() else _find_backend(name)
     except MissingFileError as error:
         raise MissingFileError(f"tokenizer: {error}") from None
-    end_token = _find_end_token(str(path.parent) if path.is_file() else name, backend)
-    if end_token is None:
-        raise InputError(
-            f"the tokenizer {name} has no end-of-text token; add <|endoftext|> to it, or name one "
-            "as eos_token in a tokenizer_config.json beside it"
-        )
-    if backend.get_vocab_size() == 257 and backend.get_vocab() == ByteTokenizer().vocabulary():
-        return ByteTokenizer()  # as `convert` wrote it
-    return LibraryTokenizer(name, backend, end_token)
+    location = str(path.parent) if path.is_file() else name
+    settings, config = (
+        companions.read_settings(location),
+        companions.read_object(location, "config.json"),
+    )
+    if [*settings] == ["eos_token"] and any(
+        Path(location, x).expanduser().exists() for x in _OWN_FOLDERS
+    ):
+        backend.post_processor = None  # the release that stored just this key trained without BOS
+    else:
+        companions.add_tokens(location, backend, settings)
+    if not has_json:
+        companions.add_template(backend, settings)
+    if not path.is_file() and config.get("model_type") != "mistral":  # as transformers decides
+        follow_class(backend, settings)
+    settings = _with_end_token(name, companions.lasting(settings), backend)
+    tokenizer = LibraryTokenizer(
+        name, backend, settings, companions.read_generation(location, config)
+    )
+    return ByteTokenizer() if _is_plain_bytes(tokenizer) else tokenizer
 
 
-def _find_backend(location: str) -> tokenizers.Tokenizer:
+def _find_backend(location: str) -> tuple[tokenizers.Tokenizer, bool]:
+    """The second result tells whether it came from a tokenizer.json."""
     try:
-        return _parse(find_file(location, "tokenizer.json"))
+        return _parse(find_file(location, "tokenizer.json")), True
     except MissingFileError as missing:
         try:
             files = [str(find_file(location, name)) for name in ("vocab.json", "merges.txt")]
         except MissingFileError:
+            if Path(location, "tokenizer.model").expanduser().exists():
+                raise InputError(
+                    f"{location} has only SentencePiece's tokenizer.model; load it in transformers "
+                    "and save it, which writes a tokenizer.json"
+                ) from None
             raise missing from None
     try:
-        return byte_level(tokenizers.models.BPE.from_file(*files))
+        return byte_level(tokenizers.models.BPE.from_file(*files)), False
     except Exception as error:  # the library raises nothing narrower
         raise InputError(f"{location}: not a GPT-2 vocabulary: {first_line(error)}") from None
 
@@ -73,15 +95,28 @@ def _parse(path: Path) -> tokenizers.Tokenizer:
         raise InputError(f"{path} is not a tokenizer.json: {first_line(error)}") from None
 
 
-def _find_end_token(location: str, backend: tokenizers.Tokenizer) -> str | None:
-    usual = [token for token in _END_TOKENS if backend.token_to_id(token) is not None]
-    if usual and not Path(location).expanduser().exists():
-        return usual[0]  # spares the hub a request
-    try:
-        named = read_json_object(find_file(location, "tokenizer_config.json")).get("eos_token")
-    except MissingFileError:
-        named = None
-    named = named.get("content") if isinstance(named, dict) else named
-    if isinstance(named, str) and backend.token_to_id(named) is not None:
-        return named
-    return usual[0] if usual else None
+def _with_end_token(
+    name: str, settings: companions.Settings, backend: tokenizers.Tokenizer
+) -> companions.Settings:
+    for token in filter(None, (settings.get("eos_token"), *_END_TOKENS)):
+        if backend.token_to_id(token) is not None:
+            # GPT-2's files name no token, and its class gives this one all three roles.
+            roles = (
+                ("bos_token", "unk_token")
+                if token == END_OF_TEXT and "eos_token" not in settings
+                else ()
+            )
+            return dict.fromkeys(roles, token) | settings | {"eos_token": token}
+    raise InputError(
+        f"the tokenizer {name} has no end-of-text token; add <|endoftext|> to it, or name one "
+        f"as eos_token in a {SETTINGS} beside it"
+    )
+
+
+def _is_plain_bytes(tokenizer: LibraryTokenizer) -> bool:
+    """Whether it is the byte tokenizer, as `convert` wrote it."""
+    has_more = (
+        tokenizer.prefix or len(tokenizer.end_ids) > 1 or "chat_template" in tokenizer.settings
+    )
+    is_small = tokenizer.vocab_size == ByteTokenizer.vocab_size
+    return is_small and not has_more and tokenizer.vocabulary() == ByteTokenizer().vocabulary()

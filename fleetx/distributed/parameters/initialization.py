@@ -17,22 +17,26 @@ _TILE = 256
 def normal_values(shard: Shard, seed: int, std: float) -> NDArray[np.float32]:
     """Each tile of a global matrix has its own stream, so a rank draws only the tiles it meets."""
     whole = Shard.whole(shard.name, shard.global_shape)
-    height, width = _TILE, max(1, _TILE // math.prod(shard.global_shape[2:]))
+    steps = [_TILE, max(1, _TILE // math.prod(shard.global_shape[2:]))]
+    if len(shard.shape) == 3:  # a gated MLP's matrix, whose last axis is the long one
+        steps.append(_TILE)
     key = key_of(seed, "initial", shard.name)
     values = np.empty(shard.shape, np.float32)
 
-    def draw(place: tuple[int, int]) -> None:
-        row, column = place
-        tile = whole.narrow(0, row * height, height).narrow(1, column * width, width)
-        stream = np.random.Generator(np.random.Philox(key=key, counter=[0, 0, column, row]))
+    def draw(place: tuple[int, ...]) -> None:
+        tile = whole
+        for axis, (number, step) in enumerate(zip(place, steps, strict=True)):
+            tile = tile.narrow(axis, number * step, step)
+        counter = [0] * (4 - len(place)) + list(reversed(place))
+        stream = np.random.Generator(np.random.Philox(key=key, counter=counter))
         shared = tile.overlap(shard)
         drawn = stream.standard_normal(tile.shape, np.float32)[shared.within(tile)]
         values[shared.within(shard)] = drawn * np.float32(std)
 
-    rows, columns = (
+    tiles = (
         range(span.start // step, -(-span.stop // step))
-        for span, step in zip(shard.slices, (height, width), strict=False)
+        for span, step in zip(shard.slices, steps, strict=False)
     )
     with ThreadPoolExecutor(thread_count()) as pool:
-        list(pool.map(draw, product(rows, columns)))
+        list(pool.map(draw, product(*tiles)))
     return values

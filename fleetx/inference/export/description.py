@@ -24,7 +24,7 @@ class Description(BaseModel):
     version: int = VERSION
     kind: Literal["language_model", "classifier"]
     layers: PositiveInt
-    heads: PositiveInt
+    heads: PositiveInt  # of the KV cache
     head_size: PositiveInt
     max_length: PositiveInt
     labels: list[str]  # none for regression

@@ -15,7 +15,7 @@ from fleetx.nn.context import AttentionLayer, Context
 def save_graph(model: Transformer, stem: Path) -> None:
     spec = model.spec
     tokens = [InputSpec([None, None], "int64", name) for name in ("input_ids", "attention_mask")]
-    shape = [2, None, spec.num_attention_heads, None, spec.head_size]
+    shape = [2, None, spec.key_value_heads, None, spec.head_size]
     pasts = [InputSpec(shape, "float32", f"past_{n}") for n in range(spec.num_layers)]
     # Only Paddle's own attribute look-up turns a parameter into a value of the graph.
     for layer in model.sublayers():
@@ -52,19 +52,33 @@ class _PaddedContext(Context):
     def __init__(self, tokens: Tensor, mask: Tensor, pasts: list[Tensor]) -> None:
         total = paddle.shape(mask)[1]
         keys, queries = paddle.arange(total), paddle.arange(total - paddle.shape(tokens)[1], total)
-        visible = mask.unsqueeze([1, 2]) * (keys <= queries.unsqueeze(1)).astype("int64")
-        self._bias, self._pasts = (1 - visible).astype("float32") * -1e30, pasts
-        # For each new token, the real tokens up to it; 0 for padding.
-        self.counts = (mask.cumsum(1) * mask).index_select(queries, 1)
+        self._visible = mask.unsqueeze([1, 2, 3]) * (keys <= queries.unsqueeze(1)).astype("int64")
+        # For each token, the real tokens up to it; 0 for padding.
+        self._all_counts = mask.cumsum(1) * mask
+        self.counts = self._all_counts.index_select(queries, 1)
+        self._pasts = pasts
+        self._biases: dict[int | None, Tensor] = {}  # by window
         self.presents: list[Tensor] = []
 
     def positions(self, hidden: Tensor, layout: Layout) -> Tensor:
+        return self.rotary_positions()
+
+    def rotary_positions(self) -> Tensor:
         return (self.counts - 1).clip(0)
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        qkv = qkv.transpose([3, 0, 2, 1, 4])  # [3, batch, heads, length, head size]
-        known = qkv[1:]
+        queries, key, value = ops.by_head(qkv)
         if self._pasts:
-            known = paddle.concat([self._pasts[len(self.presents)], known], 3)
-            self.presents.append(known)
-        return ops.biased_attention(qkv[0], known[0], known[1], self._bias)
+            past = self._pasts[len(self.presents)]
+            self.presents.append(known := paddle.concat([past, paddle.stack([key, value])], 3))
+            key, value = known[0], known[1]
+        return ops.biased_attention(queries, key, value, self._bias(layer.window))
+
+    def _bias(self, window: int | None) -> Tensor:
+        if window not in self._biases:
+            visible = self._visible
+            if window:
+                ages = self.counts.unsqueeze([1, 2, 4]) - self._all_counts.unsqueeze([1, 2, 3])
+                visible = visible * (ages < window).astype("int64")
+            self._biases[window] = (1 - visible).astype("float32") * -1e30
+        return self._biases[window]

@@ -60,14 +60,14 @@ def export_model(folder: Path, setup: ModelSetup) -> None:
 def _describe(
     config: Config, stored: Pretrained, tokenizer: Tokenizer, files: dict[str, FileEntry]
 ) -> Description:
-    model = config.model
+    model, spec = config.model, stored.spec
     classes, positions = model.num_classes or 0, model.max_position_embeddings
     return Description(
         kind="classifier" if classes else "language_model",
         layers=model.num_layers,
-        heads=model.num_attention_heads,
-        head_size=model.hidden_size // model.num_attention_heads,
-        max_length=(stored.max_length or positions) if classes else positions,
+        heads=spec.key_value_heads,
+        head_size=spec.head_size,
+        max_length=spec.sample_length(stored.max_length) if classes else positions,
         labels=model.labels or [str(number) for number in range(classes) if classes > 1],
         lead_in=bool(classes and model.lead_in),
         quantized=config.quantization is not None,

@@ -1,18 +1,44 @@
-"""What a family tells: how Hugging Face spells its settings and names its tensors."""
+"""A family is a preset of the one transformer, with Hugging Face's names for its parts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Setting(NamedTuple):
+    theirs: str  # its key in config.json
+    default: Any
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How another format names and arranges our tensors."""
+
+    # Their name for each of our layers, with {} for the block's number. The default is our own.
+    # A tuple names the parts of a fused layer: Q, K and V, or gate and up. Parts with one name lie
+    # side by side in it.
+    layers: Mapping[str, str | tuple[str, ...]]
+    transposed: tuple[str, ...] = ()  # the layers whose weight is the transpose of ours
+    prefix: str = ""  # of all layers but a head; some files leave it out
+    ignored: str = "(?!)"  # a pattern for their buffers that hold no weights
 
 
 @dataclass(frozen=True, eq=False)
 class Family:
     title: str  # for messages
-    model_type: str  # in config.json
+    model_type: str  # in config.json, and in `Model.architecture`
     language_model_class: str
     classifier_class: str
-    sizes: Mapping[str, tuple[str, int | None]]  # for each of our keys, theirs and its default
+    sizes: Mapping[str, Setting]  # by our keys
+    options: Mapping[str, Setting]  # the further `Model` keys that it has
     fixed: Mapping[str, list[Any]]  # their settings that we cannot vary, and the values allowed
-    prefix: str  # of all tensors but a head's; some files leave it out
-    layers: Mapping[str, str]  # their name for each of our layers; {} is the block's number
-    ignored: str  # a pattern for their buffers that hold no weights
+    naming: Naming
+    rms_norm: bool = False  # else LayerNorm
+    gated_mlp: bool = False
+    qk_norm: bool = False
+    biased: tuple[str, ...] = ()  # the linear layers that always have a bias
+    dropout: float = 0.0  # the default
+
+    def default_inner_size(self, width: int) -> int:
+        """A gated MLP has three matrices, so with 8/3 it has as many weights as a plain one."""
+        return -(-width * 8 // (3 * 64)) * 64 if self.gated_mlp else 4 * width

@@ -1,6 +1,6 @@
-"""GPT-2."""
+"""GPT-2: LayerNorm, learned positions, a GELU MLP, and biases everywhere."""
 
-from fleetx.spec.families.family import Family
+from fleetx.spec.families.family import Family, Naming, Setting
 
 GPT2 = Family(
     title="GPT-2",
@@ -8,32 +8,39 @@ GPT2 = Family(
     language_model_class="GPT2LMHeadModel",
     classifier_class="GPT2ForSequenceClassification",
     sizes={
-        "vocab_size": ("vocab_size", 50257),
-        "hidden_size": ("n_embd", 768),
-        "num_layers": ("n_layer", 12),
-        "num_attention_heads": ("n_head", 12),
-        "ffn_hidden_size": ("n_inner", None),
-        "max_position_embeddings": ("n_positions", 1024),
+        "vocab_size": Setting("vocab_size", 50257),
+        "hidden_size": Setting("n_embd", 768),
+        "num_layers": Setting("n_layer", 12),
+        "num_attention_heads": Setting("n_head", 12),
+        "ffn_hidden_size": Setting("n_inner", None),
+        "max_position_embeddings": Setting("n_positions", 1024),
+    },
+    options={
+        "activation": Setting("activation_function", "gelu_new"),
+        "norm_epsilon": Setting("layer_norm_epsilon", 1e-5),
+        "tie_word_embeddings": Setting("tie_word_embeddings", True),
     },
     fixed={
-        "activation_function": ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"],
-        "layer_norm_epsilon": [1e-5],
         "scale_attn_weights": [True],
         "scale_attn_by_inverse_layer_idx": [False],
         "add_cross_attention": [False],
-        "tie_word_embeddings": [True],
     },
-    prefix="transformer.",
-    layers={
-        "words": "wte",
-        "positions": "wpe",
-        "norm1": "h.{}.ln_1",
-        "qkv_proj": "h.{}.attn.c_attn",
-        "out_proj": "h.{}.attn.c_proj",
-        "norm2": "h.{}.ln_2",
-        "linear1": "h.{}.mlp.c_fc",
-        "linear2": "h.{}.mlp.c_proj",
-        "norm": "ln_f",
-    },
-    ignored=r"h\.\d+\.attn\.(masked_)?bias",
+    naming=Naming(
+        {
+            "words": "wte",
+            "positions": "wpe",
+            "norm1": "h.{}.ln_1",
+            "qkv_proj": ("h.{}.attn.c_attn",) * 3,
+            "out_proj": "h.{}.attn.c_proj",
+            "norm2": "h.{}.ln_2",
+            "linear1": "h.{}.mlp.c_fc",
+            "linear2": "h.{}.mlp.c_proj",
+            "norm": "ln_f",
+        },
+        transposed=("score",),
+        prefix="transformer.",
+        ignored=r"h\.\d+\.attn\.(masked_)?bias",
+    ),
+    biased=("qkv_proj", "out_proj", "linear1", "linear2"),
+    dropout=0.1,
 )

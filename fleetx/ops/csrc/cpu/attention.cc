@@ -1,5 +1,5 @@
-// Causal attention, a block of queries at a time. Scores exist only for that block, and only up to
-// its last query; the backward pass computes them again.
+// Causal attention, a block of queries at a time. Scores exist only for that block, and only for the
+// keys that it sees; the backward pass computes them again.
 #include <cmath>
 
 #include "dropout.h"
@@ -12,66 +12,85 @@ namespace {
 constexpr Index kBlockQueries = 8 * kTileRows;
 
 // With `starts`, the batch is one row of `spans` sequences, and sequence i has its tokens from
-// starts[i] to starts[i + 1].
+// starts[i] to starts[i + 1]. `group` queries share a key head. A `window` of 0 is none.
 struct Shape {
   const Index* starts;
-  Index spans, length, heads, dim;
+  Index spans, length, key_heads, group, dim, window;
+
+  Index heads() const { return key_heads * group; }
+  Index tokens() const { return starts ? length : spans * length; }
 };
 
-// Addresses one head of one sequence in qkv[batch, length, heads, 3, dim] and
+// Addresses one query head of one sequence in qkv[batch, length, key heads, group + 2, dim] and
 // out[batch, length, heads, dim].
 struct Head {
-  Index length, dim, qkv_stride, out_stride, qkv_start, out_start, first_row;
+  Index length, window, dim, qkv_stride, out_stride, query_start, key_start, out_start, first_row;
 
-  Head(Index number, const Shape& shape) : dim(shape.dim), out_stride(shape.heads * shape.dim) {
-    const Index span = number / shape.heads, head = number % shape.heads;
+  Head(Index number, const Shape& shape) : dim(shape.dim), out_stride(shape.heads() * shape.dim) {
+    const Index span = number / shape.heads(), head = number % shape.heads();
     const Index token = shape.starts ? shape.starts[span] : span * shape.length;
     length = shape.starts ? shape.starts[span + 1] - token : shape.length;
+    window = shape.window ? shape.window : length;
     first_row = shape.starts ? head * shape.length + token : number * length;
     out_start = token * out_stride + head * dim;
-    qkv_stride = 3 * out_stride;
-    qkv_start = 3 * out_start;
+    qkv_stride = shape.key_heads * (shape.group + 2) * dim;
+    const Index group_start = token * qkv_stride + head / shape.group * (shape.group + 2) * dim;
+    query_start = group_start + head % shape.group * dim;
+    key_start = group_start + shape.group * dim;
   }
 
-  enum Part { kQuery, kKey, kValue };
-  Matrix read(const float* qkv, Part part) const { return {qkv + qkv_start + part * dim, qkv_stride, 1}; }
-  Result write(float* qkv, Part part, Index row, bool accumulate) const {
-    return {qkv + qkv_start + part * dim + row * qkv_stride, qkv_stride, accumulate};
+  Matrix queries(const float* qkv) const { return {qkv + query_start, qkv_stride, 1}; }
+  Matrix keys(const float* qkv) const { return {qkv + key_start, qkv_stride, 1}; }
+  Matrix values(const float* qkv) const { return keys(qkv).from(0, dim); }
+
+  Index first_key(Index query) const { return std::max<Index>(0, query + 1 - window); }
+  // The keys that a block of queries meets. They start at a whole panel of the packed keys.
+  Span keys_of(Index first, Index rows) const {
+    const Index start = first_key(first) / kTileCols * kTileCols;
+    return {start, first + rows - start};
   }
+
   float scale() const { return 1.0f / std::sqrt(static_cast<float>(dim)); }
   // The extra cache line keeps a column of scores from falling into one cache set.
-  Index score_stride() const { return round_up(length, 32) + 16; }
+  Index score_stride() const { return round_up(std::min(length, window + kBlockQueries + kTileCols), 32) + 16; }
 };
+
+// Zeroes a row of `width` scores around those that for_each_vector has stored for `seen`.
+FLEETX_INLINE void zero_unseen(float* row, Span seen, Index width) {
+  if (seen.first) std::fill_n(row, seen.first, 0.0f);
+  for (Index i = seen.first + round_up(seen.count, kLanes); i < width; i += kLanes) store(row + i, Vec{});
+}
 
 void forward_head(const Head& head, const float* qkv, float* out, float* log_sums, Dropout dropout) {
   static thread_local Scratch key_buffer, value_buffer, score_buffer;
   const Index length = head.length, dim = head.dim, stride = head.score_stride();
-  const Packed keys = pack(head.read(qkv, Head::kKey).transposed(), dim, length,
-                           key_buffer.reserve(packed_size(dim, length)));
-  const Packed values = pack(head.read(qkv, Head::kValue), length, dim,
-                             value_buffer.reserve(packed_size(length, dim)));
+  const Packed keys = pack(head.keys(qkv).transposed(), dim, length, key_buffer.reserve(packed_size(dim, length)));
+  const Packed values = pack(head.values(qkv), length, dim, value_buffer.reserve(packed_size(length, dim)));
   float* scores = score_buffer.reserve(kBlockQueries * stride);
   float totals[kBlockQueries];
 
   for (Index first = 0; first < length; first += kBlockQueries) {
-    const Index rows = std::min(kBlockQueries, length - first), reach = first + rows;
-    multiply(head.read(qkv, Head::kQuery).from(first, 0), keys, {scores, stride}, rows, reach, dim);
-    for (Index query = first; query < reach; ++query) {
-      float* row = scores + (query - first) * stride;
-      const float top = row_max(row, query + 1), scale = head.scale();
+    const Index rows = std::min(kBlockQueries, length - first);
+    const Span met = head.keys_of(first, rows);
+    multiply(head.queries(qkv).from(first, 0), keys.from(0, met.first), {scores, stride}, rows, met.count, dim);
+    for (Index query = first; query < first + rows; ++query) {
+      const Index key = head.first_key(query);
+      const Span seen{key - met.first, query + 1 - key};
+      float* row = scores + (query - first) * stride + seen.first;
+      const float top = row_max(row, seen.count), scale = head.scale();
       const RowMask mask = dropout.row(head.first_row + query);
       Vec sums{};
-      for_each_vector(query + 1, [&](Index i, auto count) {
+      for_each_vector(seen.count, [&](Index i, auto count) {
         const Vec weights = first_lanes(exp((load(row + i) - top) * scale), count);
         sums += weights;
-        store(row + i, mask.apply(weights, i));
+        store(row + i, mask.apply(weights, key + i));
       });
-      for (Index i = round_up(query + 1, kLanes); i < reach; i += kLanes) store(row + i, Vec{});
+      zero_unseen(row - seen.first, seen, met.count);
       totals[query - first] = sum_lanes(sums);
       log_sums[head.first_row + query] = top * scale + std::log(totals[query - first]);
     }
     const Result mixed = Result{out + head.out_start, head.out_stride}.from(first, 0);
-    multiply({scores, stride, 1}, values, mixed, rows, dim, reach);
+    multiply({scores, stride, 1}, values.from(met.first, 0), mixed, rows, dim, met.count);
     for (Index row = 0; row < rows; ++row) {
       float* to = mixed.from(row, 0).data;
       const float factor = 1.0f / totals[row];
@@ -80,74 +99,100 @@ void forward_head(const Head& head, const float* qkv, float* out, float* log_sum
   }
 }
 
-void backward_head(const Head& head, const float* qkv, const float* out, const float* log_sums,
-                   const float* d_out, float* d_qkv, Dropout dropout) {
+// A row of d_keys has the gradient of a key, and then that of its value.
+void backward_head(const Head& head, const float* qkv, const float* out, const float* log_sums, const float* d_out,
+                   Result d_queries, Result d_keys, Dropout dropout) {
   static thread_local Scratch buffers[6];
   const Index length = head.length, dim = head.dim, stride = head.score_stride();
-  const Matrix queries = head.read(qkv, Head::kQuery), keys = head.read(qkv, Head::kKey);
+  const Matrix queries = head.queries(qkv), keys = head.keys(qkv);
   const Matrix outputs{out + head.out_start, head.out_stride, 1};
   const Matrix d_outputs{d_out + head.out_start, head.out_stride, 1};
   const Packed key_rows = pack(keys, length, dim, buffers[0].reserve(packed_size(length, dim)));
-  const Packed key_columns =
-      pack(keys.transposed(), dim, length, buffers[1].reserve(packed_size(dim, length)));
-  const Packed value_columns = pack(head.read(qkv, Head::kValue).transposed(), dim, length,
-                                    buffers[2].reserve(packed_size(dim, length)));
+  const Packed key_columns = pack(keys.transposed(), dim, length, buffers[1].reserve(packed_size(dim, length)));
+  const Packed value_columns =
+      pack(head.values(qkv).transposed(), dim, length, buffers[2].reserve(packed_size(dim, length)));
   float* block = buffers[3].reserve(packed_size(kBlockQueries, dim));
   float* weights = buffers[4].reserve(kBlockQueries * stride);
   float* d_scores = buffers[5].reserve(kBlockQueries * stride);
   const float scale = head.scale();
 
-  // The last block reaches every key, so going backwards lets it set d_key and d_value.
-  for (Index first = (length - 1) / kBlockQueries * kBlockQueries; first >= 0; first -= kBlockQueries) {
-    const Index rows = std::min(kBlockQueries, length - first), reach = first + rows;
-    multiply(queries.from(first, 0), key_columns, {weights, stride}, rows, reach, dim);
-    multiply(d_outputs.from(first, 0), value_columns, {d_scores, stride}, rows, reach, dim);
-    for (Index query = first; query < reach; ++query) {
-      float* weight = weights + (query - first) * stride;
-      float* d_score = d_scores + (query - first) * stride;
+  // Going backwards lets the last block set the gradients of all keys that it meets.
+  const Index last = (length - 1) / kBlockQueries * kBlockQueries;
+  for (Index key = 0; key < head.keys_of(last, 0).first; ++key) std::fill_n(d_keys.from(key, 0).data, 2 * dim, 0.0f);
+  for (Index first = last; first >= 0; first -= kBlockQueries, d_keys.accumulate = true) {
+    const Index rows = std::min(kBlockQueries, length - first);
+    const Span met = head.keys_of(first, rows);
+    multiply(queries.from(first, 0), key_columns.from(0, met.first), {weights, stride}, rows, met.count, dim);
+    multiply(d_outputs.from(first, 0), value_columns.from(0, met.first), {d_scores, stride}, rows, met.count, dim);
+    for (Index query = first; query < first + rows; ++query) {
+      const Index key = head.first_key(query);
+      const Span seen{key - met.first, query + 1 - key};
+      float* weight = weights + (query - first) * stride + seen.first;
+      float* d_score = d_scores + (query - first) * stride + seen.first;
       const float log_sum = log_sums[head.first_row + query];
       const float mean = dot(outputs.from(query, 0).data, d_outputs.from(query, 0).data, dim);
       const RowMask mask = dropout.row(head.first_row + query);
-      for_each_vector(query + 1, [&](Index i, auto count) {
-        const Vec softmax = exp(load(weight + i) * scale - log_sum), kept = mask.apply(softmax, i);
+      for_each_vector(seen.count, [&](Index i, auto count) {
+        const Vec softmax = exp(load(weight + i) * scale - log_sum), kept = mask.apply(softmax, key + i);
         store(weight + i, first_lanes(kept, count));
         store(d_score + i, first_lanes((kept * load(d_score + i) - softmax * mean) * scale, count));
       });
-      for (Index i = round_up(query + 1, kLanes); i < reach; i += kLanes) {
-        store(weight + i, Vec{});
-        store(d_score + i, Vec{});
-      }
+      zero_unseen(weight - seen.first, seen, met.count);
+      zero_unseen(d_score - seen.first, seen, met.count);
     }
-    const bool accumulate = reach < length;
-    multiply({d_scores, stride, 1}, key_rows, head.write(d_qkv, Head::kQuery, first, false), rows, dim, reach);
-    multiply({d_scores, 1, stride}, pack(queries.from(first, 0), rows, dim, block),
-             head.write(d_qkv, Head::kKey, 0, accumulate), reach, dim, rows);
-    multiply({weights, 1, stride}, pack(d_outputs.from(first, 0), rows, dim, block),
-             head.write(d_qkv, Head::kValue, 0, accumulate), reach, dim, rows);
+    multiply({d_scores, stride, 1}, key_rows.from(met.first, 0), d_queries.from(first, 0), rows, dim, met.count);
+    multiply({d_scores, 1, stride}, pack(queries.from(first, 0), rows, dim, block), d_keys.from(met.first, 0),
+             met.count, dim, rows);
+    multiply({weights, 1, stride}, pack(d_outputs.from(first, 0), rows, dim, block), d_keys.from(met.first, dim),
+             met.count, dim, rows);
   }
+}
+
+// Adds up terms[heads, tokens, 2, dim] within each group, in a fixed order.
+void sum_groups(const Shape& shape, const float* terms, float* d_qkv) {
+  const Index width = 2 * shape.dim, tokens = shape.tokens();
+  for_each_row(tokens, [&](Index token) {
+    for (Index head = 0; head < shape.key_heads; ++head) {
+      const float* first = terms + (head * shape.group * tokens + token) * width;
+      float* to = d_qkv + ((token * shape.key_heads + head) * (shape.group + 2) + shape.group) * shape.dim;
+      for_each_vector(width, [&](Index i, auto count) {
+        Vec sum{};
+        for (Index member = 0; member < shape.group; ++member) sum += load(first + member * tokens * width + i, count);
+        store(to + i, sum, count);
+      });
+    }
+  });
 }
 
 }  // namespace
 
 // log_sums and row_keys are [batch, heads, length].
-FLEETX_KERNEL fleetx_attention_forward(const float* qkv, float* out, float* log_sums,
-                                       const std::uint64_t* row_keys, double probability,
-                                       const Index* starts, Index spans, Index length, Index heads,
-                                       Index dim) {
-  const Shape shape{starts, spans, length, heads, dim};
-  parallel_for(spans * heads, [&](Index number) {
+FLEETX_KERNEL fleetx_attention_forward(const float* qkv, float* out, float* log_sums, const std::uint64_t* row_keys,
+                                       double probability, const Index* starts, Index spans, Index length,
+                                       Index key_heads, Index group, Index dim, Index window) {
+  const Shape shape{starts, spans, length, key_heads, group, dim, window};
+  parallel_for(spans * shape.heads(), [&](Index number) {
     forward_head({number, shape}, qkv, out, log_sums, {row_keys, probability});
   });
 }
 
-FLEETX_KERNEL fleetx_attention_backward(const float* qkv, const float* out, const float* log_sums,
-                                        const float* d_out, float* d_qkv, const std::uint64_t* row_keys,
-                                        double probability, const Index* starts, Index spans, Index length,
-                                        Index heads, Index dim) {
-  const Shape shape{starts, spans, length, heads, dim};
-  parallel_for(spans * heads, [&](Index number) {
-    backward_head({number, shape}, qkv, out, log_sums, d_out, d_qkv, {row_keys, probability});
+// Each query head is a task, since there may be fewer key heads than threads. In a group, each
+// leaves its term of the keys' and values' gradients in a buffer.
+FLEETX_KERNEL fleetx_attention_backward(const float* qkv, const float* out, const float* log_sums, const float* d_out,
+                                        float* d_qkv, const std::uint64_t* row_keys, double probability,
+                                        const Index* starts, Index spans, Index length, Index key_heads, Index group,
+                                        Index dim, Index window) {
+  static thread_local Scratch scratch;
+  const Shape shape{starts, spans, length, key_heads, group, dim, window};
+  float* terms = group > 1 ? scratch.reserve(shape.heads() * shape.tokens() * 2 * dim) : nullptr;
+  parallel_for(spans * shape.heads(), [&](Index number) {
+    const Head head(number, shape);
+    const Index row = number % shape.heads() * shape.tokens() + head.out_start / head.out_stride;
+    const Result d_keys = terms ? Result{terms + row * 2 * dim, 2 * dim} : Result{d_qkv + head.key_start, head.qkv_stride};
+    backward_head(head, qkv, out, log_sums, d_out, {d_qkv + head.query_start, head.qkv_stride}, d_keys,
+                  {row_keys, probability});
   });
+  if (terms) sum_groups(shape, terms, d_qkv);
 }
 
 }  // namespace fleetx

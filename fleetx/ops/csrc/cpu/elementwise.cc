@@ -3,40 +3,6 @@
 #include "parallel.h"
 
 namespace fleetx {
-namespace {
-
-// The tanh GELU is x sigmoid(x (kLinear + kCubic x^2)).
-constexpr float kLinear = 1.5957691216f;  // 2 sqrt(2 / pi)
-constexpr float kCubic = kLinear * 0.044715f;
-
-FLEETX_INLINE Vec gelu_gate(Vec x) { return 1.0f / (1.0f + exp(-x * (kLinear + kCubic * x * x))); }
-
-}  // namespace
-
-FLEETX_KERNEL fleetx_bias_gelu_forward(const float* x, const float* bias, float* y, Index rows,
-                                       Index width) {
-  for_each_row(rows, [&](Index row) {
-    for_each_vector(width, [&](Index i, auto count) {
-      const Vec z = load(x + row * width + i, count) + load(bias + i, count);
-      store(y + row * width + i, z * gelu_gate(z), count);
-    });
-  });
-}
-
-// dx may be dy. Unless it is null, y receives the forward result again.
-FLEETX_KERNEL fleetx_bias_gelu_backward(const float* x, const float* bias, const float* dy, float* dx,
-                                        float* d_bias, float* y, Index rows, Index width) {
-  sum_over_rows(rows, width, d_bias, [&](Index row, float* partial) {
-    for_each_vector(width, [&](Index i, auto count) {
-      const Vec z = load(x + row * width + i, count) + load(bias + i, count), gate = gelu_gate(z);
-      const Vec slope = gate + z * gate * (1.0f - gate) * (kLinear + 3 * kCubic * z * z);
-      const Vec grad = load(dy + row * width + i, count) * slope;
-      store(dx + row * width + i, grad, count);
-      if (y) store(y + row * width + i, z * gate, count);
-      add_to(partial + i, grad, count);
-    });
-  });
-}
 
 // y = residual + dropout(x + bias), where bias and residual may be null.
 FLEETX_KERNEL fleetx_dropout_add_forward(const float* x, const float* bias, const float* residual,

@@ -29,6 +29,8 @@ struct Packed {
   float* at(Index k, Index col) const {
     return data + (col / kTileCols * depth + k) * kTileCols + col % kTileCols;
   }
+  // `col` is a multiple of kTileCols.
+  Packed from(Index k, Index col) const { return {at(k, col), depth}; }
 };
 
 struct Result {

@@ -1,0 +1,179 @@
+"""config.json, as transformers writes it. PaddleNLP's is much the same."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from fleetx.checkpoint.source import Pretrained
+from fleetx.common.errors import InputError, either
+from fleetx.config.fields import ConfigError
+from fleetx.config.model_section import ROPE_KEYS, ModelConfig
+from fleetx.config.transformer import architecture_of, check_architecture
+from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.spec.families import FAMILIES, GPT2, Family, Setting
+from fleetx.spec.rope import yarn_amplitude
+from fleetx.spec.transformer import SIZE_KEYS, TransformerSpec
+
+Json = dict[str, Any]
+
+_ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
+# Any family's model would follow these, and we have only the values listed.
+_FIXED: dict[str, list[Any]] = {
+    "quantization_config": [None],
+    "is_causal": [True, None],
+    "partial_rotary_factor": [1.0, None],
+}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_QWEN_WINDOW, _QWEN_FULL_LAYERS = 4096, 28  # the defaults under use_sliding_window
+
+
+def read_spec(where: object, config: Json) -> TransformerSpec:
+    model_type = config.get("model_type", GPT2.model_type)
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise InputError(
+            f"{where}: model_type {model_type!r} is not supported; the supported types are "
+            + ", ".join(FAMILIES)
+        )
+    family = FAMILIES[model_type]
+    require_fixed(where, config, {**_FIXED, **family.fixed}, family)
+    sizes = read_sizes(where, config, family.sizes)
+    options = {ours: config.get(x.theirs, x.default) for ours, x in family.options.items()}
+    options["activation"] = _ACTIVATIONS.get(str(options["activation"]), options["activation"])
+    if "rope_theta" in options:
+        options |= _read_rope(where, config, sizes["max_position_embeddings"])
+    if "full_attention_layers" in options:
+        options |= _read_qwen_windows(where, config, sizes["num_layers"])
+    if "sliding_window" in options:
+        options["sliding_window"] = options["sliding_window"] or -1
+    return checked_spec(where, sizes | options, family)
+
+
+def read_sizes(
+    where: object, config: Mapping[str, Any], settings: Mapping[str, Setting] | None = None
+) -> dict[str, int]:
+    """Without `settings`, the keys are our own."""
+    found: dict[str, int] = {}
+    for ours, (theirs, default) in (settings or {x: Setting(x, None) for x in SIZE_KEYS}).items():
+        value = default if config.get(theirs) is None else config[theirs]
+        value = 4 * found["hidden_size"] if value is None else value
+        if type(value) is not int or not 0 < value < (1 << 12 if ours == "num_layers" else 1 << 24):
+            raise InputError(f"{where}: {theirs} is {value!r}, which is not a valid size")
+        found[ours] = value
+    return found
+
+
+def require_fixed(
+    where: object, config: Json, fixed: Mapping[str, list[Any]], family: Family
+) -> None:
+    for key, allowed in fixed.items():
+        if config.get(key, allowed[0]) not in allowed:
+            wanted = either("absent" if value is None else value for value in allowed)
+            raise InputError(
+                f"{where}: {key} {config[key]!r} is not supported; for {family.title} it must be "
+                f"{wanted}"
+            )
+
+
+def checked_spec(where: object, keys: Mapping[str, Any], family: Family = GPT2) -> TransformerSpec:
+    """From our `Model` keys. An error names the file's key."""
+    try:
+        model = ModelConfig.model_validate({"architecture": family.model_type, **keys})
+        check_architecture(model)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key, *inner = map(str, fault["loc"])
+        cause = f"{fault['input']!r} is not supported: {fault['msg'].removeprefix('Value error, ')}"
+    except ConfigError as error:
+        key, inner, cause = error.key.removeprefix("Model."), [], error.complaint
+    else:
+        return architecture_of(model)
+    theirs = {**family.sizes, **family.options}.get(key, Setting(key, None)).theirs
+    raise InputError(f"{where}: {'.'.join([theirs, *inner])} {cause}")
+
+
+def read_labels(config: Json, classes: int) -> tuple[str, ...]:
+    """The names in `id2label`, unless they are the placeholders of transformers and PaddleNLP."""
+    names = config.get("id2label")
+    if not isinstance(names, dict) or len(names) != classes or classes < 2:
+        return ()
+    labels = tuple(str(names.get(str(number), "LABEL_")) for number in range(classes))
+    return () if any(label.startswith("LABEL_") for label in labels) else labels
+
+
+def architecture_config(spec: TransformerSpec) -> Json:
+    """In the spelling of transformers 4, which version 5 reads too."""
+    family, keys = spec.family, spec.model_keys()
+    config: Json = {"model_type": family.model_type, "architectures": [family.language_model_class]}
+    config |= {key: allowed[0] for key, allowed in family.fixed.items() if allowed[0] is not None}
+    config |= {x.theirs: keys[ours] for ours, x in {**family.sizes, **family.options}.items()}
+    if spec.rope_scaling and spec.rope_scaling.rope_type == "llama3":  # they have no defaults
+        factors = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        config |= {"rope_scaling": factors | spec.rope_scaling.as_dict()}
+    if "sliding_window" in family.options:
+        config |= {"sliding_window": spec.sliding_window}
+    if "full_attention_layers" in family.options:
+        kinds = [_SLIDING if spec.window_of(index) else _FULL for index in range(spec.num_layers)]
+        config |= {
+            "use_sliding_window": bool(spec.sliding_window),
+            "max_window_layers": [*kinds, _SLIDING].index(_SLIDING),
+            "layer_types": kinds,
+        }
+    return config
+
+
+def head_config(model: Pretrained, tokenizer: Tokenizer | None, classifier_class: str) -> Json:
+    """The special tokens, and what makes the model a classifier, if it is one."""
+    config: Json = {f"{kind}_token_id": None for kind in ("bos", "eos")}
+    config |= tokenizer.special_ids() if tokenizer else {}
+    if not model.classes:
+        return config
+    config.setdefault("pad_token_id", tokenizer.end_of_text if tokenizer else None)
+    labels = model.labels or [f"LABEL_{n}" for n in range(model.classes)]
+    return config | {
+        "architectures": [classifier_class],
+        "id2label": dict(enumerate(labels)),
+        "label2id": {label: number for number, label in enumerate(labels)},
+    }
+
+
+def _read_rope(where: object, config: Json, positions: int) -> Json:
+    """Version 4 has rope_theta and rope_scaling. Version 5 has all of it in rope_parameters."""
+    name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    if not isinstance(given := config.get(name) or {}, dict):
+        raise InputError(f"{where}: {name} is {given!r}, but should be an object")
+    given = {key: value for key, value in given.items() if value is not None}
+    require_fixed(where, given, _FIXED, FAMILIES[config["model_type"]])
+    theta = given.get("rope_theta", config.get("rope_theta"))
+    if (kind := str(given.get("rope_type", given.get("type", "default")))) == "default":
+        return {"rope_theta": theta, "rope_scaling": None}
+    if kind not in ROPE_KEYS:
+        raise InputError(
+            f"{where}: {name} has the type {kind!r}, which is not supported; the supported types "
+            f"are {', '.join(ROPE_KEYS)}"
+        )
+    key = "original_max_position_embeddings"
+    given[key] = config.get(key) or given.get(key, positions)
+    try:
+        if kind == "yarn" and "factor" not in given:
+            given["factor"] = positions / given[key]
+        if given.get("mscale") and given.get("mscale_all_dim"):
+            a, b = (yarn_amplitude(given["factor"], given[x]) for x in ("mscale", "mscale_all_dim"))
+            given.setdefault("attention_factor", a / b)
+    except (TypeError, KeyError, ZeroDivisionError):
+        raise InputError(f"{where}: {name} has a value that is missing or no number") from None
+    scaling = {key: given[key] for key in ("factor", *ROPE_KEYS[kind]) if key in given}
+    return {"rope_theta": theta, "rope_scaling": {"rope_type": kind, **scaling}}
+
+
+def _read_qwen_windows(where: object, config: Json, layers: int) -> Json:
+    window = config.get("use_sliding_window") and config.get("sliding_window", _QWEN_WINDOW)
+    kinds, first = config.get("layer_types"), config.get("max_window_layers", _QWEN_FULL_LAYERS)
+    if kinds is None and isinstance(first, int):
+        kinds = [_SLIDING if window and index >= first else _FULL for index in range(layers)]
+    if not isinstance(kinds, list) or kinds.count(_FULL) + kinds.count(_SLIDING) != layers:
+        raise InputError(f"{where}: layer_types needs {_FULL} or {_SLIDING} for each layer")
+    if not window or _SLIDING not in kinds:
+        return {"sliding_window": None, "full_attention_layers": None}
+    full = [index for index, kind in enumerate(kinds) if kind == _FULL]
+    return {"sliding_window": window, "full_attention_layers": full}

@@ -1,0 +1,159 @@
+"""GGUF, the format of llama.cpp. fleetx writes it, but does not read it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as TensorType
+from gguf import LlamaFileType as FileType
+
+from fleetx.checkpoint.formats import foreign
+from fleetx.checkpoint.formats.foreign import Unread
+from fleetx.checkpoint.formats.gguf_tokenizer import add_tokenizer
+from fleetx.checkpoint.source import Pretrained
+from fleetx.common.console import log
+from fleetx.common.errors import InputError
+from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.spec.families import GPT2, QWEN2, QWEN3, Naming
+from fleetx.spec.rope import RopeScaling
+from fleetx.spec.transformer import TransformerSpec
+
+DTYPES = {
+    "float32": (TensorType.F32, FileType.ALL_F32),
+    "float16": (TensorType.F16, FileType.MOSTLY_F16),
+    "bfloat16": (TensorType.BF16, FileType.MOSTLY_BF16),
+    "q8_0": (TensorType.Q8_0, FileType.MOSTLY_Q8_0),
+}
+_LAYERS: dict[str, str | tuple[str, ...]] = {
+    "words": "token_embd",
+    "positions": "position_embd",
+    "norm1": "blk.{}.attn_norm",
+    "qkv_proj": ("blk.{}.attn_q", "blk.{}.attn_k", "blk.{}.attn_v"),
+    "q_norm": "blk.{}.attn_q_norm",
+    "k_norm": "blk.{}.attn_k_norm",
+    "out_proj": "blk.{}.attn_output",
+    "norm2": "blk.{}.ffn_norm",
+    "linear1": ("blk.{}.ffn_gate", "blk.{}.ffn_up"),
+    "linear2": "blk.{}.ffn_down",
+    "norm": "output_norm",
+    "lm_head": "output",
+}
+_GPT2_LAYERS = dict(_LAYERS, qkv_proj=("blk.{}.attn_qkv",) * 3, linear1="blk.{}.ffn_up")
+_TRANSPOSED = ("qkv_proj", "out_proj", "linear1", "linear2")
+
+
+def write(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
+    spec = model.spec
+    architecture = spec.family.model_type if spec.family in (GPT2, QWEN2, QWEN3) else "llama"
+    _require_support(model, architecture)
+    if tokenizer is None:
+        raise InputError("a GGUF file needs a tokenizer; name one with --tokenizer")
+    arrays, (wanted, file_type) = _arrays(model, architecture), DTYPES[dtype]
+    types = {name: _type_of(name, array.shape, wanted) for name, array in arrays.items()}
+    if odd := [name for name, kind in types.items() if kind not in (wanted, TensorType.F32)]:
+        log.warning(
+            f"{len(odd)} matrices, such as {odd[0]}, are written in float16, since {dtype} needs "
+            "rows that are a multiple of 32 long"
+        )
+    writer = gguf.GGUFWriter(path, architecture)
+    try:
+        writer.add_name(Path(model.weights.location).name)
+        writer.add_file_type(file_type)
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        _add_sizes(writer, spec)
+        add_tokenizer(writer, tokenizer, spec.vocab_size)
+        for name, (shape, _) in arrays.items():
+            size = math.prod(gguf.quant_shape_to_byte_shape(shape, types[name]))
+            writer.add_tensor_info(name, shape, np.dtype(np.float32), size, types[name])
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for name, array in arrays.items():
+            writer.write_tensor_data(_encoded(name, array.read(), types[name]))
+    finally:
+        writer.close()
+
+
+def _require_support(model: Pretrained, architecture: str) -> None:
+    spec, scaling = model.spec, model.spec.rope_scaling or RopeScaling("", 1)
+    ramp = scaling.beta_slow or 1, scaling.beta_fast or 32, scaling.truncate is not False
+    lacks = {
+        "a classifier's head": model.classes,
+        f"the activation {spec.activation}": spec.activation
+        != spec.family.options["activation"].default,
+        "a head_dim of its own": spec.family is QWEN2 and spec.attention_width != spec.hidden_size,
+        "attention_bias": spec.family is QWEN3 and spec.attention_bias,
+        "the rope_scaling llama3": scaling.rope_type == "llama3" and architecture != "llama",
+        "YaRN with options of its own": ramp != (1, 32, True) or scaling.attention_factor,
+    }
+    if lacking := next((what for what, is_needed in lacks.items() if is_needed), None):
+        raise InputError(f"llama.cpp's {architecture} cannot have {lacking}; convert it to hf")
+
+
+def _add_sizes(writer: gguf.GGUFWriter, spec: TransformerSpec) -> None:
+    length = spec.max_position_embeddings
+    if spec.sliding_window and spec.sliding_window < length:
+        length = spec.sliding_window
+        log.warning(
+            f"llama.cpp has no sliding window for {spec.family.title}, so the context length is "
+            f"set to the window's {length:,} tokens"
+        )
+    writer.add_context_length(length)
+    writer.add_embedding_length(spec.hidden_size)
+    writer.add_block_count(spec.num_layers)
+    writer.add_feed_forward_length(spec.ffn_hidden_size)
+    writer.add_head_count(spec.num_attention_heads)
+    if spec.rope is None:
+        writer.add_layer_norm_eps(spec.norm_epsilon)
+        return
+    writer.add_layer_norm_rms_eps(spec.norm_epsilon)
+    writer.add_head_count_kv(spec.key_value_heads)
+    writer.add_key_length(spec.head_size)
+    writer.add_value_length(spec.head_size)
+    writer.add_rope_dimension_count(spec.head_size)
+    writer.add_rope_freq_base(spec.rope.theta)
+    if (scaling := spec.rope_scaling) and scaling.rope_type != "llama3":
+        writer.add_rope_scaling_type(gguf.RopeScalingType(scaling.rope_type))
+        writer.add_rope_scaling_factor(scaling.factor)
+        if scaling.original_max_position_embeddings:
+            writer.add_rope_scaling_orig_ctx_len(scaling.original_max_position_embeddings)
+
+
+def _arrays(model: Pretrained, architecture: str) -> dict[str, Unread]:
+    spec = model.spec
+    naming = Naming(_GPT2_LAYERS if architecture == "gpt2" else _LAYERS, _TRANSPOSED)
+    arrays = foreign.to_arrays(model, naming)
+    if architecture != "llama":
+        return arrays
+    for name, (shape, read) in arrays.items():
+        if ".attn_q." in name or ".attn_k." in name:
+            arrays[name] = Unread(shape, partial(_interleaved, read, spec.head_size))
+    if (rope := spec.rope) and rope.scaling and rope.scaling.rope_type == "llama3":
+        divisors = replace(rope, scaling=None).frequencies() / rope.frequencies()
+        arrays["rope_freqs.weight"] = Unread(divisors.shape, lambda: divisors)
+    return arrays
+
+
+def _interleaved(read: Callable[[], np.ndarray], head_size: int) -> np.ndarray:
+    """Its Llama rotates neighbouring channels together, where ours are half a head apart."""
+    values = read()
+    halves = values.reshape(-1, 2, head_size // 2, *values.shape[1:])
+    return halves.swapaxes(1, 2).reshape(values.shape)
+
+
+def _type_of(name: str, shape: tuple[int, ...], wanted: TensorType) -> TensorType:
+    if len(shape) == 1 or name.startswith("position_embd"):  # llama.cpp adds these to float32
+        return TensorType.F32
+    return TensorType.F16 if shape[1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
+
+
+def _encoded(name: str, values: np.ndarray, kind: TensorType) -> np.ndarray:
+    if kind == TensorType.F32:
+        return values
+    if kind == TensorType.F16:
+        foreign.require_float16_range(name, values)
+    return gguf.quantize(values, kind)

@@ -1,0 +1,103 @@
+// The MLP's activation of x + bias, where the bias may be null. In a gated MLP a row of x is the
+// gate and then the up projection, and the result is activation(gate) x up.
+#include "parallel.h"
+
+namespace fleetx {
+namespace {
+
+struct Point {
+  Vec value, slope;
+};
+
+// The tanh GELU is z sigmoid(z (kLinear + kCubic z^2)).
+struct TanhGelu {
+  static constexpr float kLinear = 1.5957691216f;  // 2 sqrt(2 / pi)
+  static constexpr float kCubic = kLinear * 0.044715f;
+
+  FLEETX_INLINE Point operator()(Vec z) const {
+    const Vec gate = 1.0f / (1.0f + exp(-z * (kLinear + kCubic * z * z)));
+    return {z * gate, gate + z * gate * (1.0f - gate) * (kLinear + 3 * kCubic * z * z)};
+  }
+};
+
+// The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, within 1e-7.
+struct Gelu {
+  FLEETX_INLINE Point operator()(Vec z) const {
+    const Vec density = 0.39894228f * exp(-0.5f * z * z), t = 1.0f / (1.0f + 0.2316419f * larger(z, -z));
+    Vec tail{};
+    for (float term : {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f}) {
+      tail = (tail + term) * t;
+    }
+    const Vec below = z < 0.0f ? tail * density : 1.0f - tail * density;
+    return {z * below, below + z * density};
+  }
+};
+
+struct Relu {
+  FLEETX_INLINE Point operator()(Vec z) const { return {z < 0.0f ? Vec{} : z, z > 0.0f ? splat(1.0f) : Vec{}}; }
+};
+
+struct Silu {
+  FLEETX_INLINE Point operator()(Vec z) const {
+    const Vec gate = 1.0f / (1.0f + exp(-z));
+    return {z * gate, gate + z * gate * (1.0f - gate)};
+  }
+};
+
+// The numbers are the places in FUNCTIONS of ops/activation.py.
+template <class Body>
+void with_function(Index number, Body body) {
+  switch (number) {
+    case 0: return body(TanhGelu{});
+    case 1: return body(Gelu{});
+    case 2: return body(Relu{});
+    default: return body(Silu{});
+  }
+}
+
+FLEETX_INLINE Vec biased(const float* row, const float* bias, Index i, int count) {
+  return bias ? load(row + i, count) + load(bias + i, count) : load(row + i, count);
+}
+
+}  // namespace
+
+// `width` is that of y.
+FLEETX_KERNEL fleetx_activation_forward(const float* x, const float* bias, float* y, Index function, Index gated,
+                                        Index rows, Index width) {
+  with_function(function, [&](auto at) {
+    for_each_row(rows, [&](Index row) {
+      const float* inputs = x + row * (width << gated);
+      for_each_vector(width, [&](Index i, auto count) {
+        const Vec value = at(biased(inputs, bias, i, count)).value;
+        store(y + row * width + i, gated ? value * biased(inputs, bias, width + i, count) : value, count);
+      });
+    });
+  });
+}
+
+// Unless it is null, y receives the forward result again. Either dx or y may be dy.
+FLEETX_KERNEL fleetx_activation_backward(const float* x, const float* bias, const float* dy, float* dx, float* d_bias,
+                                         float* y, Index function, Index gated, Index rows, Index width) {
+  with_function(function, [&](auto at) {
+    sum_over_rows(rows, bias ? width << gated : 0, d_bias, [&](Index row, float* partial) {
+      const Index start = row * (width << gated);
+      for_each_vector(width, [&](Index i, auto count) {
+        const auto put = [&](Index col, Vec grad) {
+          store(dx + start + col, grad, count);
+          if (bias) add_to(partial + col, grad, count);
+        };
+        Point point = at(biased(x + start, bias, i, count));
+        Vec grad = load(dy + row * width + i, count);
+        if (gated) {
+          const Vec up = biased(x + start, bias, width + i, count);
+          put(width + i, grad * point.value);
+          grad *= up, point.value *= up;
+        }
+        put(i, grad * point.slope);
+        if (y) store(y + row * width + i, point.value, count);
+      });
+    });
+  });
+}
+
+}  // namespace fleetx

@@ -1,0 +1,59 @@
+"""Normalization over the last axis: LayerNorm, or RMSNorm where there is no bias."""
+
+from typing import Any
+
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from fleetx.ops import native
+from fleetx.ops.differentiable import KernelOp, alias, hand_back, keep, take_saved
+
+_STOCK_EPSILON = 1e-3  # the most that Paddle's LayerNorm takes
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+    if native.serves(x):
+        return _Norm.run(x, weight, bias, epsilon, False)
+    return reference_norm(x, weight, bias, epsilon)
+
+
+def norm_and_residual(
+    x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """norm(x), and x. The norm's backward kernel then adds up x's two gradients."""
+    if native.serves(x):
+        return _Norm.run(x, weight, bias, epsilon, True)
+    return reference_norm(x, weight, bias, epsilon), x
+
+
+def reference_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+    if bias is not None and epsilon <= _STOCK_EPSILON:
+        return F.layer_norm(x, x.shape[-1], weight, bias, epsilon)
+    with paddle.amp.auto_cast(enable=False):
+        wide = x.astype(weight.dtype)  # a norm's weight is never 16-bit
+        wide = wide if bias is None else wide - wide.mean(-1, keepdim=True)
+        normed = wide * (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+        return (normed * weight if bias is None else normed * weight + bias).astype(x.dtype)
+
+
+class _Norm(KernelOp):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, also_x: bool
+    ) -> Any:
+        rows, width = native.rows_and_width(x)
+        native.require_shape(weight, width)
+        native.require_shape(bias, width)
+        y, ctx.settings = native.empty(*x.shape), (float(epsilon), rows, width)
+        native.call("norm_forward", x, weight, bias, y, *ctx.settings)
+        keep(ctx, [x, weight, bias], x, weight, bias)
+        return (y, alias(x)) if also_x else y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, d_residual: Tensor | None = None) -> Any:
+        (x, weight, bias), dy = take_saved(ctx), dy.contiguous()
+        other = None if d_residual is None else d_residual.contiguous()
+        gradients = [native.empty_like(tensor) for tensor in (x, weight, bias)]
+        native.call("norm_backward", x, weight, dy, other, *gradients, *ctx.settings)
+        return hand_back(ctx, *gradients)

@@ -1,0 +1,92 @@
+"""Rotary positions (RoPE) for qkv[batch, length, key heads, group + 2, dim], with QK norm."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from fleetx.ops import native
+from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
+from fleetx.ops.norm import reference_norm
+from fleetx.ops.transfer import to_device
+
+
+class Rotation(NamedTuple):
+    frequencies: NDArray[np.float32]  # [dim / 2]
+    amplitude: float = 1.0
+    epsilon: float = 0.0  # of the QK norm
+
+
+def rope(
+    qkv: Tensor,
+    positions: Any,
+    rotation: Rotation,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+) -> Tensor:
+    """Turns queries and keys by `positions[batch, length]`, or by their places if that is None.
+
+    With the weights, an RMSNorm of each query and key comes first.
+    """
+    if native.serves(qkv):
+        return _Rope.run(qkv, q_weight, k_weight, positions, rotation)
+    return reference_rope(qkv, positions, rotation, q_weight, k_weight)
+
+
+def reference_rope(
+    qkv: Tensor,
+    positions: Any,
+    rotation: Rotation,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+) -> Tensor:
+    positions = np.arange(qkv.shape[1])[None] if positions is None else positions
+    positions = to_device(positions) if isinstance(positions, np.ndarray) else positions
+    with paddle.amp.auto_cast(enable=False):  # 16 bits would merge neighbouring positions
+        angles = positions.astype("float32").unsqueeze([2, 3, 4]) * to_device(rotation.frequencies)
+        cos, sin = (
+            (x * rotation.amplitude).astype(qkv.dtype) for x in (angles.cos(), angles.sin())
+        )
+
+        def turn(x: Tensor, weight: Tensor | None) -> Tensor:
+            x = x if weight is None else reference_norm(x, weight, None, rotation.epsilon)
+            first, second = x.split(2, axis=4)
+            return paddle.concat([first * cos - second * sin, second * cos + first * sin], 4)
+
+        queries, key, value = qkv.split([qkv.shape[3] - 2, 1, 1], axis=3)
+        return paddle.concat([turn(queries, q_weight), turn(key, k_weight), value], 3)
+
+
+class _Rope(KernelOp):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        qkv: Tensor,
+        q_weight: Tensor | None,
+        k_weight: Tensor | None,
+        positions: NDArray[np.int64] | None,
+        rotation: Rotation,
+    ) -> Tensor:
+        (batch, length, heads, members, dim), frequencies = qkv.shape, rotation.frequencies
+        native.require_shape(qkv, batch, length, heads, members, 2 * len(frequencies))
+        native.require_shape(positions, batch, length)
+        native.require_shape(q_weight, dim)
+        native.require_shape(k_weight, dim)
+        native.constant_on_replay(frequencies)
+        ctx.settings = (
+            *(positions, frequencies, float(rotation.amplitude), float(rotation.epsilon)),
+            *(batch * length, length, heads, members - 2, dim),
+        )
+        keep(ctx, [qkv, q_weight, k_weight], None if q_weight is None else qkv, q_weight, k_weight)
+        y = native.empty(*qkv.shape)
+        native.call("rope_forward", qkv, q_weight, k_weight, y, *ctx.settings)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (qkv, *weights), dy = take_saved(ctx), dy.contiguous()
+        gradients = [native.empty_like(tensor) for tensor in (dy, *weights)]
+        native.call("rope_backward", qkv, *weights, dy, *gradients, *ctx.settings)
+        return hand_back(ctx, *gradients)

@@ -1,0 +1,54 @@
+"""Llama: RMSNorm, rotary positions, SwiGLU and grouped-query attention."""
+
+from fleetx.spec.families.family import Family, Naming, Setting
+
+# The families that derive from Llama have these too.
+LLAMA_OPTIONS = {
+    "num_key_value_heads": Setting("num_key_value_heads", None),
+    "head_dim": Setting("head_dim", None),
+    "activation": Setting("hidden_act", "silu"),
+    "norm_epsilon": Setting("rms_norm_eps", 1e-6),
+    "tie_word_embeddings": Setting("tie_word_embeddings", False),
+    "rope_theta": Setting("rope_theta", 1e4),
+    "rope_scaling": Setting("rope_scaling", None),
+}
+
+LLAMA = Family(
+    title="Llama",
+    model_type="llama",
+    language_model_class="LlamaForCausalLM",
+    classifier_class="LlamaForSequenceClassification",
+    sizes={
+        "vocab_size": Setting("vocab_size", 32000),
+        "hidden_size": Setting("hidden_size", 4096),
+        "num_layers": Setting("num_hidden_layers", 32),
+        "num_attention_heads": Setting("num_attention_heads", 32),
+        "ffn_hidden_size": Setting("intermediate_size", 11008),
+        "max_position_embeddings": Setting("max_position_embeddings", 2048),
+    },
+    options={
+        **LLAMA_OPTIONS,
+        "attention_bias": Setting("attention_bias", False),
+        "mlp_bias": Setting("mlp_bias", False),
+    },
+    fixed={},
+    naming=Naming(
+        {
+            "words": "embed_tokens",
+            "norm1": "layers.{}.input_layernorm",
+            "qkv_proj": tuple(f"layers.{{}}.self_attn.{kind}_proj" for kind in "qkv"),
+            "q_norm": "layers.{}.self_attn.q_norm",
+            "k_norm": "layers.{}.self_attn.k_norm",
+            "out_proj": "layers.{}.self_attn.o_proj",
+            "norm2": "layers.{}.post_attention_layernorm",
+            "linear1": ("layers.{}.mlp.gate_proj", "layers.{}.mlp.up_proj"),
+            "linear2": "layers.{}.mlp.down_proj",
+            "norm": "norm",
+        },
+        transposed=("qkv_proj", "out_proj", "linear1", "linear2", "score"),
+        prefix="model.",
+        ignored=r".*rotary_emb\.inv_freq",
+    ),
+    rms_norm=True,
+    gated_mlp=True,
+)

@@ -1,0 +1,171 @@
+"""llama.cpp runs the GGUF files that `convert` writes. `make test-llama-cpp` runs these."""
+
+import json
+import re
+import shutil
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+import gguf
+import pytest
+from tokenizers import pre_tokenizers
+
+import fleetx
+from fleetx import InputError
+from fleetx.data.tokenizers.loading import load_tokenizer
+from fleetx.data.tokenizers.pipelines import QWEN2_WORDS, split_then_bytes
+from fleetx.verification.ranks import free_ports
+from tests import tokenizer_kinds as kinds
+from tests.helpers import TEXT, train, trained_config
+from tests.peers import LLAMA3, YARN
+from tests.test_references import SMOLLM2
+
+pytestmark = [
+    pytest.mark.llama_cpp,
+    pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp's programs"),
+]
+
+PROMPT, NEW_TOKENS = "7 green bottles, 49 on", 12
+WIDE = {"hidden_size": 64, "intermediate_size": 96, "max_position_embeddings": 256}
+EXACT = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
+
+
+@contextmanager
+def served(path):
+    """Yields a function that posts to llama-server."""
+    (port,), client = free_ports(1), build_opener(ProxyHandler({}))
+    command = ["llama-server", "-m", path, "--host", "127.0.0.1", "--port", str(port), "-c", "256"]
+
+    def post(route, body):
+        return json.load(client.open(f"http://127.0.0.1:{port}/{route}", json.dumps(body).encode()))
+
+    with (
+        Path("server.log").open("w") as log,
+        subprocess.Popen([*command, *EXACT], stdout=log, stderr=log) as server,
+    ):
+        try:
+            while True:
+                assert server.poll() is None, Path("server.log").read_text()[-2000:]
+                with suppress(OSError):
+                    client.open(f"http://127.0.0.1:{port}/health")
+                    break
+                time.sleep(0.05)
+            yield post
+        finally:
+            server.kill()
+
+
+def assert_continues_alike(source, prompt=PROMPT):
+    fleetx.convert(source, "model.gguf", "gguf")
+    greedy = f"Generation={{decode_strategy: greedy_search, max_dec_len: {NEW_TOKENS}}}"
+    (ours,) = fleetx.generate(trained_config(source, greedy), [prompt])
+    # Any byte may come from a random model, and the server refuses to show those that are no text.
+    request = {"prompt": prompt, "n_predict": NEW_TOKENS, "temperature": 0, "stream": False}
+    with served("model.gguf") as post:
+        answer = post("completion", request | {"return_tokens": True, "samplers": ["temperature"]})
+    assert answer["tokens"] == ours.token_ids
+
+
+def trained(tokenizer, model):
+    kinds.save(tokenizer, "words")
+    sizes = "Model={tokenizer: words, hidden_size: 64, max_position_embeddings: 32}"
+    train(sizes, f"Model={{{model}}}", "Engine.max_steps=40")
+
+
+def test_smollm2_continues_as_generate_does():
+    assert_continues_alike(SMOLLM2, "The history of the printing press begins")
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "openai-community/gpt2"])
+def test_a_gpt2_trained_here_continues_as_generate_does(tokenizer):
+    train(f"Model={{tokenizer: {tokenizer}, max_position_embeddings: 64}}", "Engine.max_steps=40")
+    assert_continues_alike("out")
+
+
+def plain_text_model(make, kind, **options):
+    """A random model that writes only ASCII, since the server holds back half a character."""
+    peer = kinds.model_with(backend := make(), kind, **WIDE | options)
+    odd = [n for n in range(backend.get_vocab_size()) if not backend.decode([n]).isascii()]
+    peer.lm_head.weight.data[odd] = 0
+    peer.save_pretrained("hf")
+
+
+@pytest.mark.parametrize(
+    ("make", "kind", "options"),
+    [
+        (kinds.byte_level, "qwen3", {"head_dim": 24}),
+        (
+            kinds.byte_level,
+            "qwen3",
+            {"rope_scaling": YARN | {"original_max_position_embeddings": 64}},
+        ),
+        (kinds.byte_level, "qwen2", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+        (kinds.sentencepiece_like, "llama", {"rope_scaling": LLAMA3, "attention_bias": True}),
+        (kinds.sentencepiece_like, "llama", {"head_dim": 8, "mlp_bias": True}),
+        (kinds.sentencepiece_like, "mistral", {"sliding_window": 64}),
+        (kinds.byte_level, "gpt2", {"tie_word_embeddings": False}),
+    ],
+)
+def test_each_family_continues_as_generate_does(make, kind, options):
+    plain_text_model(make, kind, **json.loads(json.dumps(options)))
+    assert_continues_alike("hf")
+
+
+@pytest.mark.parametrize(
+    ("splitter", "name"),
+    [
+        (pre_tokenizers.ByteLevel(False), "gpt-2"),
+        (
+            pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)]),
+            "smollm",
+        ),
+        (split_then_bytes(QWEN2_WORDS), "qwen2"),
+        (split_then_bytes(QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")), "llama-bpe"),
+        (None, "default"),
+    ],
+)
+def test_a_tokenizer_that_it_has_never_seen_gives_our_ids(splitter, name):
+    backend = kinds.byte_level(splitter) if splitter else kinds.sentencepiece_like()
+    kinds.model_with(backend, settings={"chat_template": kinds.TEMPLATE}, **WIDE, vocab_size=400)
+    fleetx.convert("hf", "model.gguf", "gguf")
+    fields, tokenizer = gguf.GGUFReader("model.gguf").fields, load_tokenizer("hf")
+    assert fields["tokenizer.ggml.pre"].contents() == name
+    assert fields["tokenizer.chat_template"].contents() == kinds.TEMPLATE
+    with served("model.gguf") as post:
+        for text in (TEXT[-300:], "it's  12345 o'clock,\n\n\tcafé 今天很好 🙂"):
+            expected = tokenizer.with_prefix(tokenizer.encode([text])[0]).tolist()
+            assert post("tokenize", {"content": text, "add_special": True})["tokens"] == expected
+
+
+def perplexity(source, dtype, text, length):
+    fleetx.convert(source, path := f"{dtype}.gguf", "gguf", dtype=dtype)
+    command = ["llama-perplexity", "-m", path, "-f", text, "-c", str(length), "--chunks", "8"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return float(re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1])
+
+
+@pytest.mark.parametrize("model", ["architecture: gpt2", "architecture: qwen3, head_dim: 16"])
+def test_shorter_types_keep_the_perplexity(model):
+    trained(kinds.byte_level(), model)
+    exact, *others = (
+        perplexity("out", x, "text.txt", 32) for x in ("float32", "q8_0", "float16", "bfloat16")
+    )
+    assert exact < 30
+    assert others == pytest.approx([exact] * 3, rel=0.01)
+    assert Path("q8_0.gguf").stat().st_size < 0.4 * Path("float32.gguf").stat().st_size
+
+
+@pytest.mark.slow
+def test_smollm2_in_q8_0_keeps_its_perplexity(public_data):
+    text = public_data / "wikitext-103/wiki.valid.tokens"
+    exact, short = (perplexity(SMOLLM2, dtype, text, 512) for dtype in ("float32", "q8_0"))
+    assert short == pytest.approx(exact, rel=0.01)
+
+
+def test_what_llama_cpp_lacks_is_refused():
+    kinds.model_with(kinds.byte_level(), hidden_act="relu")
+    with pytest.raises(InputError, match="llama cannot have the activation relu"):
+        fleetx.convert("hf", "model.gguf", "gguf")

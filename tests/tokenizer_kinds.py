@@ -1,0 +1,86 @@
+"""Small tokenizers of the kinds that published models have, trained on a few lines."""
+
+import json
+from pathlib import Path
+
+from tokenizers import (
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
+
+from fleetx.data.tokenizers.pipelines import QWEN2_WORDS, split_then_bytes
+from tests.helpers import TEXT
+
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+LINES = [
+    *TEXT.splitlines(),
+    *["the cat sat on the mat, it's  2 o'clock", "今天天气很好我们去北京"] * 30,
+]
+
+
+def sentencepiece_like():
+    """As Llama 2's: BOS, a space put before each text, and bytes for unknown characters."""
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.Metaspace()
+    learner.train_from_iterator(LINES, trainers.BpeTrainer(vocab_size=120, show_progress=False))
+    learnt = json.loads(learner.to_str())["model"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), *learnt["vocab"]]
+    vocabulary, merges = {x: n for n, x in enumerate(tokens)}, list(map(tuple, learnt["merges"]))
+    backend = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    backend.add_special_tokens(tokens[:3])
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = (
+        decoders.Replace("▁", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1),
+    )
+    backend.decoder = decoders.Sequence(list(steps))
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return backend
+
+
+def byte_level(splitter=None):
+    """As Qwen's, or with another pre-tokenizer."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = (
+        splitter or split_then_bytes(QWEN2_WORDS),
+        decoders.ByteLevel(),
+    )
+    trainer = trainers.BpeTrainer(
+        vocab_size=330,
+        special_tokens=["<|endoftext|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(LINES, trainer)
+    return backend
+
+
+def save(backend, folder="hf", **settings):
+    """Returns the number of tokens."""
+    Path(folder).mkdir(exist_ok=True)
+    backend.save(f"{folder}/tokenizer.json")
+    has_bos = backend.token_to_id("<s>") is not None
+    roles = {"bos_token": "<s>", "unk_token": "<unk>"} if has_bos else {}
+    roles |= {"eos_token": "</s>" if has_bos else "<|endoftext|>"}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", **roles, **settings}
+    Path(folder, "tokenizer_config.json").write_text(json.dumps(settings))
+    return backend.get_vocab_size()
+
+
+def model_with(backend, kind="llama", settings=(), **options):
+    """Saves both in the folder `hf`."""
+    from tests.peers import random_model
+
+    size, end = save(backend, **dict(settings)), backend.token_to_id("</s>") or 0
+    return random_model(
+        kind, **{"vocab_size": size, "bos_token_id": None, "eos_token_id": end} | options
+    )
