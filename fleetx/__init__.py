@@ -1,4 +1,4 @@
-"""GPT training on PaddlePaddle. The public API is `__all__`, `fleetx.nn` and `fleetx.harness`."""
+"""LLM training on PaddlePaddle. The public API is `__all__`, `fleetx.nn` and `fleetx.harness`."""
 
 from importlib import import_module
 from typing import Any

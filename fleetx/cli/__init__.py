@@ -34,7 +34,7 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="fleetx", description="GPT training on PaddlePaddle.")
+    parser = argparse.ArgumentParser(prog="fleetx", description="LLM training on PaddlePaddle.")
     parser.add_argument("--version", action="version", version=f"fleetx {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
