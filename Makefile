@@ -6,7 +6,7 @@ CHECK_PYTHON = $(PYTHON) -c 'import sys; (3, 10) <= sys.version_info[:2] <= (3, 
 	"fleetx needs Python 3.10 to 3.13, and this is %d.%d; name another with make PYTHON=python3.13" \
 	% sys.version_info[:2])'
 
-.PHONY: demo test test-reliability test-slow test-paddlenlp test-llama-cpp drill lint docs bench bench-scaling
+.PHONY: demo test test-layouts test-reliability test-slow test-paddlenlp test-llama-cpp drill lint docs bench bench-scaling
 
 demo: $(VENV)/.fleetx
 	rm -rf output/demo
@@ -17,6 +17,9 @@ demo: $(VENV)/.fleetx
 
 test: $(VENV)/.test
 	$(BIN)/pytest
+
+test-layouts: $(VENV)/.test
+	$(BIN)/pytest -m 'layouts and not slow'
 
 test-reliability: $(VENV)/.test
 	$(BIN)/pytest -m 'reliability and not slow'

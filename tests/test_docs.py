@@ -44,7 +44,7 @@ def test_the_readmes_commands_run_at_a_tiny_size(capsys):
             options = ["-o", *tiny] if tool[1] == "train" else []
             assert tool[1] == "verify" or main([tool[1], *words[2:], *options]) == 0, words
             ran.append(tool[1])
-    assert ran == ["train", "generate", "train", "generate", "train", "plan", "verify"]
+    assert ran == ["train", "generate"] * 2 + ["train", "convert", "train", "plan", "verify"]
     assert "Once upon" in capsys.readouterr().out
 
 

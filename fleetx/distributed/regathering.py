@@ -11,12 +11,12 @@ Gather = Callable[[], Tensor]
 _gathers: dict[int, Gather] = {}  # by the address of the result
 
 
-def _pack(saved: Tensor) -> Tensor | Gather:
-    return _gathers.get(saved.data_ptr(), saved)
+def _pack(saved: Tensor | None) -> Tensor | Gather | None:
+    return None if saved is None else _gathers.get(saved.data_ptr(), saved)
 
 
-def _unpack(saved: Tensor | Gather) -> Tensor:
-    return saved if isinstance(saved, Tensor) else saved()
+def _unpack(saved: Tensor | Gather | None) -> Tensor | None:
+    return saved if saved is None or isinstance(saved, Tensor) else saved()
 
 
 @contextmanager

@@ -64,8 +64,8 @@ def test_other_architectures_damage_and_mistyped_paths_are_refused(peer):
     with pytest.raises(InputError, match=r"model\.safetensors is damaged"):
         train("Model.pretrained=hf")
     config = json.loads(Path("hf/config.json").read_text())
-    Path("hf/config.json").write_text(json.dumps(config | {"activation_function": "relu"}))
-    with pytest.raises(InputError, match="activation_function 'relu' is not supported"):
+    Path("hf/config.json").write_text(json.dumps(config | {"activation_function": "mish"}))
+    with pytest.raises(InputError, match="activation_function 'mish' is not supported"):
         train("Model.pretrained=hf")
 
 

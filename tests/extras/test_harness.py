@@ -63,8 +63,9 @@ def test_a_tokenizer_with_bos_gives_the_same_scores_and_texts():
     arguments = "pretrained=./hf", {"batch_size": 2, "device": "cpu"}
     both = [get_model(name).create_from_arg_string(*arguments) for name in ("fleetx", "hf")]
     pairs = [("the cat", " sat"), ("", "the mat"), ("<s>the", " cat")]
-    ours, theirs = ([score for score, _ in ask(x, "loglikelihood", pairs)] for x in both)
-    assert ours == pytest.approx(theirs, abs=1e-3)
+    # Asked together, the peer would score the last pair with logits that it made for the second.
+    theirs = [ask(both[1], "loglikelihood", [pair])[0][0] for pair in pairs]
+    assert [x for x, _ in ask(both[0], "loglikelihood", pairs)] == pytest.approx(theirs, abs=1e-3)
     ours, theirs = (ask(x, "loglikelihood_rolling", [("the cat sat on it " * 9,)]) for x in both)
     assert ours == pytest.approx(theirs, rel=1e-5)
     requests = [("the cat", {"until": [], "max_gen_toks": 5})]

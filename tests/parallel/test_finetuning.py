@@ -10,6 +10,8 @@ from tests.parallel.jobs import Case, assert_same_run, run_cases
 from tests.parallel.test_layouts import MODES
 from tests.peers import random_model
 
+pytestmark = pytest.mark.layouts
+
 STEPS = ["Global.micro_batch_size=1"]
 LABELLED = [*CLASSIFY, "Model.metric.train.name=Accuracy", "Data.Test.dataset.input_dir=rows.csv"]
 LABELLED += ["Model.pretrained=classifier"]  # a new head is zero, and so passes no gradient on

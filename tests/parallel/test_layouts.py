@@ -15,6 +15,8 @@ from tests.helpers import TEXT, column, our_logits, records, tensors
 from tests.parallel.jobs import Case, assert_same_losses, assert_same_run, run_cases
 from tests.peers import their_logits
 
+pytestmark = pytest.mark.layouts
+
 # Dropout is on, clipping is active, counts are uneven, and no pipeline divides the layers evenly.
 RUN = [
     "Model={module: tests.parallel.modules.Uneven, num_layers: 3, vocab_size_divisible_unit: 7}",
