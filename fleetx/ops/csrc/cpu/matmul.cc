@@ -35,10 +35,19 @@ void multiply_transposed(Matrix a, Packed b, Result c, Index rows, Index cols, I
       }
       if (r < height) std::copy(from + r, from + height, strip + r * depth + k * kTileRows);
     }
+    Upcoming next{a.from(first + height, 0).data, a.col_stride, first + height < rows ? depth : 0, kStripRows};
     for (Index r = 0; r < height; r += kTileRows) {
       multiply({strip + r * depth, 1, kTileRows}, b, c.from(first + r, 0), std::min<Index>(kTileRows, height - r),
-               cols, depth);
+               cols, depth, next);
     }
+  }
+}
+
+void multiply_in_place(Matrix a, Packed b, Result c, Index rows, Index cols, Index depth) {
+  for (Index row = 0; row < rows; row += kTileRows) {
+    const Index height = std::min<Index>(kTileRows, rows - row), after = row + height;
+    Upcoming next{a.from(after, 0).data, a.row_stride, std::min<Index>(kTileRows, rows - after), depth};
+    multiply(a.from(row, 0), b, c.from(row, 0), height, cols, depth, next);
   }
 }
 
@@ -49,7 +58,7 @@ void multiply_part(const Matmul& p) {
   for (Index k = 0; k < p.depth; k += k_block) {
     const Index depth = std::min(k_block, p.depth - k);
     const Packed packed = pack(p.b.from(k, 0), depth, p.cols, buffer);
-    const auto run = p.a.col_stride == 1 ? multiply : multiply_transposed;
+    const auto run = p.a.col_stride == 1 ? multiply_in_place : multiply_transposed;
     run(p.a.from(0, k), packed, p.result_of_stretch(k), p.rows, p.cols, depth);
   }
 }
@@ -66,7 +75,8 @@ void multiply_in_parts(const Matmul& p) {
 
   parallel_for(across * down, [&](Index task) {
     const auto [row, rows] = share(p.rows, kTileRows, task / across, down);
-    const auto [col, cols] = share(p.cols, kTileCols, task % across, across);
+    // In half panels, so that an odd number of panels is shared evenly.
+    const auto [col, cols] = share(p.cols, kTileCols / 2, task % across, across);
     multiply_part({p.a.from(row, 0), p.b.from(0, col), p.c.from(row, col), rows, cols, p.depth});
   });
 }

@@ -6,10 +6,10 @@
 namespace fleetx {
 namespace {
 
-constexpr int kStepsPerFetch = 4;
+constexpr int kStepsPerFetch = 4, kStepsPerUpcoming = 4;
 
 template <int Rows, int Vectors>
-void tile_kernel(const Matrix& a, const float* panel, const Result& c, Index cols, Index depth) {
+void tile_kernel(const Matrix& a, const float* panel, const Result& c, Index cols, Index depth, Upcoming& next) {
   const Index row_stride = a.row_stride, col_stride = a.col_stride;
   const float* column = a.data;
   Vec sums[Rows][Vectors] = {};
@@ -35,6 +35,13 @@ void tile_kernel(const Matrix& a, const float* panel, const Result& c, Index col
       for (int i = 0; i < kStepsPerFetch; ++i) add_next_term();
     }
   }
+  Upcoming upcoming = next;
+  for (; upcoming.rows > 0 && depth >= kStepsPerUpcoming; depth -= kStepsPerUpcoming) {
+    upcoming.fetch_line();
+#pragma GCC unroll 2
+    for (int i = 0; i < kStepsPerUpcoming; ++i) add_next_term();
+  }
+  next = upcoming;
 #pragma GCC unroll 2
   for (; depth > 0; --depth) add_next_term();
 
@@ -100,13 +107,13 @@ Packed pack(Matrix b, Index depth, Index cols, float* buffer) {
   return {buffer, depth};
 }
 
-void multiply(Matrix a, Packed b, Result c, Index rows, Index cols, Index depth) {
+void multiply(Matrix a, Packed b, Result c, Index rows, Index cols, Index depth, Upcoming& next) {
   for (Index row = 0; row < rows; row += kTileRows) {
     const Index height = std::min<Index>(kTileRows, rows - row);
     for (Index col = 0; col < cols; col += kTileCols) {
       const Index width = std::min(kTileCols, cols - col);
       const auto kernel = kTileKernels[(height - 1) * kTileVectors + ceil_div(width, kLanes) - 1];
-      kernel(a.from(row, 0), b.data + col * b.depth, c.from(row, col), width, depth);
+      kernel(a.from(row, 0), b.data + col * b.depth, c.from(row, col), width, depth, next);
     }
   }
 }

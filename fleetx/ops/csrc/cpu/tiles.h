@@ -50,12 +50,28 @@ struct Result {
   }
 };
 
+// Rows of a matrix that will be read next. A multiplication fetches them into L2 as it goes.
+struct Upcoming {
+  const float* row = nullptr;
+  Index row_stride = 0, rows = 0, cols = 0, col = 0;
+
+  FLEETX_INLINE void fetch_line() {
+    prefetch(row + col);
+    if ((col += kLineFloats) >= cols) col = 0, row += row_stride, --rows;
+  }
+};
+
 constexpr Index packed_size(Index depth, Index cols) { return depth * round_up(cols, kTileCols); }
 
 // Packs b[depth, cols] into `buffer`, which holds packed_size(depth, cols) floats.
 Packed pack(Matrix b, Index depth, Index cols, float* buffer);
 
 // c[rows, cols] = a[rows, depth] b[depth, cols]. It may use fewer rows and columns than were packed.
-void multiply(Matrix a, Packed b, Result c, Index rows, Index cols, Index depth);
+void multiply(Matrix a, Packed b, Result c, Index rows, Index cols, Index depth, Upcoming& next);
+
+inline void multiply(Matrix a, Packed b, Result c, Index rows, Index cols, Index depth) {
+  Upcoming none;
+  multiply(a, b, c, rows, cols, depth, none);
+}
 
 }  // namespace fleetx
