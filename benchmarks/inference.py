@@ -22,7 +22,7 @@ def _prompts(batch: int) -> list[str]:
     ]
 
 
-def decode_fleetx(name: str, batch: int) -> None:
+def decode_fleetx(pretrained: str, batch: int) -> None:
     import fleetx
     from fleetx.config.resolve import for_inference
     from fleetx.distributed.startup import start
@@ -33,7 +33,7 @@ def decode_fleetx(name: str, batch: int) -> None:
         f"min_dec_len={NEW_TOKENS}",
         f"max_dec_len={NEW_TOKENS}",
     ]
-    overrides = [f"Model.pretrained={name}", *(f"Generation.{key}" for key in keys)]
+    overrides = [f"Model.pretrained={pretrained}", *(f"Generation.{key}" for key in keys)]
     config = for_inference(fleetx.load_config("gpt_generate", overrides))
     module = GPTGenerationModule(config, start(config))
     while True:
@@ -41,10 +41,10 @@ def decode_fleetx(name: str, batch: int) -> None:
         end_turn(batch * NEW_TOKENS, tokens)
 
 
-def decode_transformers(name: str, batch: int) -> None:
+def decode_transformers(pretrained: str, batch: int) -> None:
     import torch
 
-    model, tokenizer = _their_model(name), load_tokenizer(name)
+    model, tokenizer = _their_model(pretrained), load_tokenizer(pretrained)
     while True:
         ids = torch.tensor([ids.tolist() for ids in tokenizer.encode(_prompts(batch))])
         tokens = model.generate(
@@ -108,9 +108,9 @@ def _first_examples(path: str) -> Path:
     return own
 
 
-def _their_model(name: str) -> Any:
+def _their_model(pretrained: str) -> Any:
     import torch
     from transformers import AutoModelForCausalLM
 
     torch.set_grad_enabled(False)
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    return AutoModelForCausalLM.from_pretrained(pretrained, dtype=torch.float32).eval()

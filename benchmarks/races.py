@@ -56,7 +56,7 @@ def _adamw() -> Race:
 
 
 def _decoding(size: str, batch: int) -> Race:
-    work = {"name": inference.MODELS[size], "batch": batch}
+    work = {"pretrained": inference.MODELS[size], "batch": batch}
     own = _own(inference.decode_fleetx, **work)
     peer = _peer("transformers", inference.decode_transformers, **work)
     cost = 4 * training.SIZES[size].spec().parameter_count() / batch
