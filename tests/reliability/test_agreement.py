@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -206,6 +207,24 @@ def test_messages_of_different_phases_never_pair_up(deep_tree):
     (message,) = errors_of(work, deep_tree)
     assert "rank 5 has reached the save of step 4, but rank 0 the save of step 6" in message
     assert on_threads(lambda n: deep_tree[n].all_gather("next", n), 9) == [list(range(9))] * 9
+
+
+def test_a_message_that_comes_as_a_rank_begins_to_wait_is_not_missed(monkeypatch):
+    first, second = control_planes(2)
+    wait, waiting = first._arrived.wait, threading.Event()
+
+    def wait_for_the_message(timeout=None):
+        """Each wait releases the lock. The message comes within the first, however short."""
+        assert not waiting.is_set(), "rank 0 waits for a message that it already has"
+        waiting.set()
+        return wait(60)
+
+    def work(rank):
+        assert rank == 0 or waiting.wait(60)
+        return (first, second)[rank].all_gather("a phase", rank)
+
+    monkeypatch.setattr(first._arrived, "wait", wait_for_the_message)
+    assert on_threads(work, 2) == [[0, 1]] * 2
 
 
 @pytest.mark.parametrize("odd", [0, 7])

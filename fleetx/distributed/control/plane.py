@@ -115,10 +115,8 @@ class ControlPlane:
 
     def first_fault(self, seconds: float = 0) -> tuple[int, str] | None:
         """The rank that failed or ended first, and the message for users."""
-        topics = [self._of_command(FAILURE), LOSS]
         with self._arrived:
-            self._arrived.wait_for(lambda: self._notices.keys() & topics, seconds)
-            return next((fault for topic, fault in self._notices.items() if topic in topics), None)
+            return self._arrived.wait_for(self._fault, seconds)
 
     def flush(self) -> None:
         """Waits, but not for long, until the sending threads have sent what they were given."""
@@ -129,10 +127,15 @@ class ControlPlane:
     def _of_command(self, topic: str) -> str:
         return topic if topic == LOSS else f"{self._command}/{topic}"
 
+    def _fault(self) -> tuple[int, str] | None:
+        topics = self._of_command(FAILURE), LOSS
+        return next((fault for topic, fault in self._notices.items() if topic in topics), None)
+
     def _take(self, lane: str, sender: int) -> Any:
         with self._arrived, heartbeat.waiting():
+            # Nothing may release the lock between this look and the wait, or a wake-up is lost.
             while not self._letters[lane, sender]:
-                if fault := self.first_fault():
+                if fault := self._fault():
                     raise RankLostError(fault[1])
                 self._arrived.wait()
             return self._letters[lane, sender].popleft()
