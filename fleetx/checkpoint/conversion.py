@@ -121,8 +121,8 @@ def _storable(model: Pretrained, to: str) -> Pretrained:
         model = replace(model, weights=Without(model.weights, SCORE))
     elif model.lead_in and to != "fleetx":
         log.warning(
-            f"the format {to} cannot store Model.lead_in. Put the end-of-text token and a space "
-            "before each text yourself"
+            f"the format {to} cannot store Model.lead_in. Put a space before each text yourself, "
+            "and before that the end-of-text token, unless the tokenizer adds BOS"
         )
     return model
 

@@ -50,8 +50,8 @@ class RopeScalingConfig(Section):
     high_freq_factor: Positive | None = key(
         None, "`llama3`: channels with more turns are not slowed. If unset, 4."
     )
-    beta_slow: Positive | None = key(None, "The former for `yarn`. If unset, 1.")
-    beta_fast: Positive | None = key(None, "The latter for `yarn`. If unset, 32.")
+    beta_slow: Positive | None = key(None, "`yarn`: like `low_freq_factor`. If unset, 1.")
+    beta_fast: Positive | None = key(None, "`yarn`: like `high_freq_factor`. If unset, 32.")
     truncate: bool | None = key(
         None, "`yarn`: round those two borders to whole channels. If unset, true."
     )
@@ -118,7 +118,7 @@ class ModelConfig(Section):
     module: Annotated[str, BeforeValidator(partial(spelt, words=MODULES))] = key(
         "GPTModule",
         "`GPTModule`, `GPTFinetuneModule`, `GPTGenerationModule`, `GPTEvalModule`, or your own as "
-        "`package.file.Class`.",
+        "`package.file.Class`. The four serve every architecture.",
     )
     name: Literal["GPT", "GPT-cn"] = key("GPT", "`GPT-cn` has a Chinese tokenizer by default.")
     pretrained: str | None = key(
@@ -132,8 +132,8 @@ class ModelConfig(Section):
     )
     tokenizer: str | None = key(
         None,
-        "A hub name, a folder, a `tokenizer.json`, or `bytes`. If unset, `GPT` takes GPT-2's, "
-        "and `GPT-cn` PaddleNLP's `gpt-cpm-large-cn`.",
+        "A hub name, a folder, a `tokenizer.json`, or `bytes`. If unset, GPT-2's in every "
+        "architecture, or with `name: GPT-cn` PaddleNLP's `gpt-cpm-large-cn`.",
     )
     vocab_size: Count | None = key(None, "If unset, the tokenizer's size.")
     vocab_size_divisible_unit: Count = key(
@@ -200,7 +200,8 @@ class ModelConfig(Section):
         None, "The names of the classes, in order. If unset, the task's, or the training set's."
     )
     lead_in: bool | None = key(
-        None, "Classifiers: put end-of-text and a space before each text. If unset, false."
+        None,
+        "Classifiers: put BOS or else end-of-text, and a space, before each text. If unset, false.",
     )
     loss: LossConfig | None = None
     metric: MetricConfig | None = None

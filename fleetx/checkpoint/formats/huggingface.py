@@ -1,4 +1,4 @@
-"""A model as transformers saves it: config.json and safetensors, in one file or several."""
+"""Writes config.json and safetensors as transformers does. pretrained.py reads such folders."""
 
 import json
 import math

@@ -56,9 +56,13 @@ def read_settings(location: str) -> Settings:
 def read_generation(location: str, config: Settings) -> Settings:
     """Without generation_config.json, the end tokens are those of the model's `config`."""
     ends = config.get("eos_token_id")
-    return read_object(location, GENERATION) or (
-        {"eos_token_id": ends} if isinstance(ends, list) else {}
-    )
+    fallback = {"eos_token_id": ends} if isinstance(ends, list) else {}
+    generation = read_object(location, GENERATION) or fallback
+    ends = generation.get("eos_token_id")
+    for end in ends if isinstance(ends, list) else [ends]:
+        if end is not None and type(end) is not int:
+            raise InputError(f"{location}: eos_token_id has {end!r}, which is no token id")
+    return generation
 
 
 def add_tokens(location: str, backend: Tokenizer, settings: Settings) -> None:
