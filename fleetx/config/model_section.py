@@ -201,7 +201,7 @@ class ModelConfig(Section):
     )
     lead_in: bool | None = key(
         None,
-        "Classifiers: put BOS or else end-of-text, and a space, before each text. If unset, false.",
+        "Classifiers: start texts with BOS or end-of-text, and a space. If unset, false.",
     )
     loss: LossConfig | None = None
     metric: MetricConfig | None = None

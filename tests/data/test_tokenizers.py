@@ -279,7 +279,7 @@ def test_all_files_of_a_hub_model_come_from_the_revision_named(monkeypatch):
 
 @pytest.mark.parametrize("ends", ["2", [2, 3.0]])
 def test_an_end_token_that_is_no_id_is_refused(ends):
-    tokenizer_kinds.model_with(tokenizer_kinds.byte_level())
+    kinds.model_with(kinds.byte_level())
     write_json("hf/generation_config.json", {"eos_token_id": ends})
     with pytest.raises(InputError, match=r"eos_token_id has ('2'|3\.0), which is no token id"):
         load_tokenizer("hf")
