@@ -99,8 +99,8 @@ def slow_files(patch):
 
 def slow_tokenizer(patch):
     def small_batches(pieces):
-        text = "".join(text for text, _ in pieces)
-        return ([(text[n : n + 30], True)] for n in range(0, len(text), 30))
+        text = "".join(piece.text for piece in pieces)
+        return ([preprocess.Piece(text[n : n + 30], True)] for n in range(0, len(text), 30))
 
     patch.setattr(preprocess, "_batches", small_batches)
     _slow_down(patch, ByteTokenizer, "encode", 0.25)
