@@ -64,5 +64,11 @@ def terminate_with_parent() -> None:
         prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
 
 
+def terminate_quietly() -> None:
+    """Removes the C handler by which Paddle reports a SIGTERM as a crash. A Python one stays."""
+    if _is_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()

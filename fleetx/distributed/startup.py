@@ -22,7 +22,7 @@ from fleetx.common.machine import (
     world_size,
 )
 from fleetx.common.memory import keep_freed_memory
-from fleetx.common.signals import terminate_with_parent
+from fleetx.common.signals import terminate_quietly, terminate_with_parent
 from fleetx.config import Config
 from fleetx.config.fields import flattened
 from fleetx.config.parallel import Degrees, is_sequence_parallel, zero_stage
@@ -79,6 +79,7 @@ def _connect(config: Config) -> ControlPlane:
 
 
 def _meet(seconds: float) -> ControlPlane:
+    terminate_quietly()  # the launcher ends all ranks when one fails, whose error must come last
     if "PADDLE_LOG_DIR" in os.environ:  # the launcher's ranks would outlive it
         terminate_with_parent()
     allow_more_open_files()  # Paddle's store has a connection to each rank

@@ -6,6 +6,7 @@ import socket
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from fleetx import InputError
@@ -117,6 +118,15 @@ def test_a_rank_that_never_starts_is_named_after_a_bounded_wait(started):
     (line,) = started[0].communicate(timeout=60)[0].splitlines()
     assert "rank 1 did not come within 0.2 seconds" in line
     assert started[0].returncode == 2
+
+
+def test_a_rank_that_is_ended_before_training_prints_no_crash_report(started):
+    started += start_ranks(2, command("train", "-c", SMALL), only=[0], **PIPES)
+    sockets = psutil.Process(started[0].pid).net_connections
+    wait_until(lambda: any(one.status == psutil.CONN_LISTEN for one in sockets()), started[0])
+    started[0].terminate()
+    assert started[0].communicate(timeout=60)[0] == ""
+    assert started[0].returncode == -signal.SIGTERM
 
 
 def test_the_ranks_that_came_learn_which_did_not_and_a_stranger_is_none():
