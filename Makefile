@@ -6,7 +6,7 @@ CHECK_PYTHON = $(PYTHON) -c 'import sys; (3, 10) <= sys.version_info[:2] <= (3, 
 	"fleetx needs Python 3.10 to 3.13, and this is %d.%d; name another with make PYTHON=python3.13" \
 	% sys.version_info[:2])'
 
-.PHONY: demo test test-layouts test-reliability test-slow test-paddlenlp test-llama-cpp drill lint docs bench bench-scaling
+.PHONY: demo test test-layouts test-reliability test-simulated-gpu test-slow test-paddlenlp test-llama-cpp drill lint docs bench bench-scaling
 
 demo: $(VENV)/.fleetx
 	rm -rf output/demo
@@ -23,6 +23,9 @@ test-layouts: $(VENV)/.test
 
 test-reliability: $(VENV)/.test
 	$(BIN)/pytest -m 'reliability and not slow'
+
+test-simulated-gpu: $(VENV)/.test
+	$(BIN)/python -m tests.simulated_gpu pytest -m simulated_gpu tests/simulated_gpu
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -m slow

@@ -16,12 +16,12 @@ def step_fleetx() -> None:
     from fleetx.common.memory import keep_freed_memory
     from fleetx.config.schema import OptimizerConfig
     from fleetx.distributed.mesh import Layout
-    from fleetx.distributed.parameters.weights import collect_weights
+    from fleetx.distributed.parameters.store import ParameterStore
     from fleetx.models.transformer import Transformer
     from fleetx.optim.optimizer import Optimizer
 
     keep_freed_memory()
-    weights = collect_weights(Transformer(SIZES["124M"].spec(), Layout()), Layout())
+    weights = ParameterStore(Transformer(SIZES["124M"].spec(), Layout()), Layout()).weights
     optimizer = Optimizer(OptimizerConfig(weight_decay=0.1, grad_clip={"clip_norm": 1.0}), weights)
     gradients = [paddle.full_like(weight.values, 0.01) for weight in weights]
     one = paddle.ones([1], "float64")

@@ -31,8 +31,8 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name == "reliability":
-            item.add_marker("reliability")
+        if item.path.parent.name in ("reliability", "simulated_gpu"):
+            item.add_marker(item.path.parent.name)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,7 +1,8 @@
-"""Check a configuration's parallel layout against one process, in a small copy on the CPU."""
+"""Check a configuration's parallel layout against one process, in a small copy."""
 
 import argparse
 import tempfile
+from itertools import chain
 from pathlib import Path
 
 from fleetx.cli.options import add_configuration, count
@@ -13,6 +14,13 @@ from fleetx.config.resolve import require_training
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_configuration(parser)
     parser.add_argument(
+        "--device",
+        type=str.lower,
+        choices=["cpu", "gpu"],
+        default="cpu",
+        help="with gpu, also compare this machine's GPUs with the CPU",
+    )
+    parser.add_argument(
         "--timeout", type=count, default=600, metavar="SECONDS", help="for one job (default: 600)"
     )
 
@@ -22,15 +30,21 @@ def run(options: argparse.Namespace) -> int:
     require_training(config)
     hush_paddle_import()
     from fleetx.verification import report
+    from fleetx.verification.gpu_trial import GpuTrial, visible_gpus
     from fleetx.verification.ranks import JobFailedError
     from fleetx.verification.trial import Trial
 
-    comparisons = []
+    comparisons, gpus = [], visible_gpus() if options.device == "gpu" else 0
     with tempfile.TemporaryDirectory(prefix="fleetx-verify-") as folder:
         trial = Trial(config, Path(folder), options.timeout)
         print(report.what_was_shrunk(config, trial), end="\n\n", flush=True)
+        planned = trial.comparisons()
         try:
-            for comparison in trial.comparisons():
+            if gpus:
+                gpu_trial = GpuTrial(trial, gpus)
+                print(gpu_trial.describe_machine(), end="\n\n", flush=True)
+                planned = chain(planned, gpu_trial.comparisons())
+            for comparison in planned:
                 print(report.differences(comparison), end="\n\n", flush=True)
                 comparisons.append(comparison)
                 if comparison.mismatches:
@@ -38,5 +52,5 @@ def run(options: argparse.Namespace) -> int:
         except JobFailedError as error:
             print(f"FAILED: that job did not finish:\n{error}")
             return 1
-    print(report.verdict(trial, comparisons))
+    print(report.verdict(trial, comparisons, on_gpus=bool(gpus)))
     return int(any(comparison.mismatches for comparison in comparisons))

@@ -72,3 +72,11 @@ def hush_paddle_import(also_warnings: bool = False) -> None:
         # Its notes on each connection; building any static graph also makes it warn.
         os.environ.setdefault("GLOG_minloglevel", "2" if also_warnings else "1")
         os.environ.pop("OMP_NUM_THREADS", None)  # thread_count() remembers it
+
+
+def uses_kernels() -> bool:
+    """Whether fleetx's kernels and a GPU's fused ops may stand in for the references."""
+    switch = os.environ.get("FLEETX_KERNELS") or "on"
+    if switch not in ("on", "off"):
+        raise InputError(f"FLEETX_KERNELS is {switch!r}; use on or off")
+    return switch == "on"

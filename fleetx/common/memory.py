@@ -40,15 +40,11 @@ def _container_room() -> Iterator[int]:
             yield int(limit.read_text()) - sum(int(stat[entry]) for entry in held)
 
 
-def keep_freed_memory(also_huge: bool = True) -> None:
-    """Stops glibc from returning large blocks, which every step would then fault in again.
-
-    Huge ones, from 32 MiB, leave holes in the heap if they come and go often.
-    """
-    trim_threshold, mmap_threshold, mmap_max = -1, -3, -4  # from <malloc.h>
+def keep_freed_memory() -> None:
+    """Stops glibc from returning large blocks, which every step would then fault in again."""
+    trim_threshold, mmap_max = -1, -4  # from <malloc.h>
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(mmap_max, 0 if also_huge else 1 << 16)
-        mallopt(mmap_threshold, 1 << 25)
+        mallopt(mmap_max, 0)
         mallopt(trim_threshold, -1)
 
 

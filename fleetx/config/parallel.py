@@ -72,6 +72,11 @@ def zero_stage(config: Config) -> int:
     return sharding.sharding_stage if sharding.sharding_degree > 1 else 0
 
 
+def bucket_limit(data_ranks: int) -> int:
+    """The values up to which blocks share a bucket. Each rank's part must be worth a message."""
+    return max(1 << 23, data_ranks << 18)
+
+
 def is_sequence_parallel(config: Config) -> bool:
     return config.model.sequence_parallel and config.distributed.mp_degree > 1
 

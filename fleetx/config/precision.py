@@ -9,11 +9,10 @@ _FULL = "float32"
 
 @dataclass(frozen=True)
 class PrecisionPolicy:
-    """The default is float32 throughout. Optimizer state and checkpoints always are."""
+    """The default is float32 throughout. Gradients, optimizer state and checkpoints always are."""
 
     weights: str = _FULL  # as the model holds them; 16-bit weights have float32 masters
     matmuls: str = _FULL  # their inputs, and so the activations that are kept for backward
-    gradients: str = _FULL
     initial_loss_scale: float | None = None  # None if the loss is not scaled
     float32_ops: frozenset[str] = frozenset()  # exceptions, by Paddle's names
     low_precision_ops: frozenset[str] = frozenset()
@@ -27,7 +26,6 @@ class PrecisionPolicy:
         return cls(
             weights=weights,
             matmuls=config.dtype,
-            gradients=weights,
             initial_loss_scale=config.scale_loss if config.dtype == "float16" else None,
             float32_ops=frozenset(config.custom_black_list),
             low_precision_ops=frozenset(config.custom_white_list),

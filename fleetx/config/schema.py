@@ -30,6 +30,9 @@ ScheduleName = Literal["CosineAnnealingWithWarmupDecay", "LinearDecayWithWarmup"
 class GlobalConfig(Section):
     device: Literal["auto", "cpu", "gpu"] = key("auto", "`auto` takes a GPU if there is one.")
     seed: Natural = key(1024, "Decides the initial weights, the sample order and dropout.")
+    deterministic: bool = key(
+        False, "On GPUs, use slower kernels that give the same bits in every run. CPUs always do."
+    )
     global_batch_size: Count | None = key(
         None, "Samples per update over the whole job. If unset, the other sizes give it, or 8."
     )
@@ -158,9 +161,7 @@ class OptimizerConfig(Section):
     epsilon: Positive = key(1e-8, "Added to Adam's denominator.")
     momentum: BelowOne = key(0.0, "For SGD, which holds no state while this is 0.")
     multi_precision: bool = key(True, f"{NO_EFFECT} 16-bit weights always have float32 masters.")
-    tensor_fusion: bool = key(
-        False, "All-reduce all gradients in buckets of 8M values, not only the small ones."
-    )
+    tensor_fusion: bool = key(False, f"{NO_EFFECT} Gradients are always reduced in flat buckets.")
     lr: ScheduleConfig = ScheduleConfig()
     grad_clip: ClipConfig | None = None
 
@@ -172,12 +173,12 @@ class ShardingConfig(Section):
     )
     sharding_offload: bool = key(False, "Must be false: state stays on the device.")
     reduce_overlap: bool = key(
-        False, "Overlap the gradient reduction with backward: without ZeRO, or in ZeRO-1 and 2."
+        True, "Overlap the gradient reduction with backward, with or without ZeRO."
     )
     broadcast_overlap: bool = key(
-        False, "ZeRO-1 and 2: overlap the all-gather of the weights with the next forward pass."
+        True, "ZeRO: all-gather the weights while the layers before them compute."
     )
-    comm_overlap: bool = key(False, "Another name for `reduce_overlap`.")
+    comm_overlap: bool = key(False, "True has the effect of `reduce_overlap: true`.")
 
 
 class DistributedConfig(Section):

@@ -37,18 +37,24 @@ class Group:
 
     def reduce_scatter(self, stacked: Tensor) -> Tensor:
         """Sums `stacked[size, ...]` over the ranks, and returns this rank's entry of the sum."""
-        return stacked[0] if self.size == 1 else self.start_reduce_scatter(stacked)()
+        if self.size == 1:
+            return stacked[0]
+        part = paddle.empty(stacked.shape[1:], stacked.dtype)
+        dist.stream.reduce_scatter(
+            part, stacked.contiguous(), group=self.handle, use_calc_stream=True
+        )
+        return part
 
     def start_all_reduce(self, x: Tensor) -> Pending:
         return _pending(dist.stream.all_reduce(x, group=self.handle, sync_op=False), x)
 
-    def start_reduce_scatter(self, stacked: Tensor) -> Pending:
-        part, stacked = paddle.empty(stacked.shape[1:], stacked.dtype), stacked.contiguous()
-        task = dist.stream.reduce_scatter(part, stacked, group=self.handle, sync_op=False)
-        return _pending(task, part, stacked)
+    def start_reduce_scatter(self, own: Tensor, whole: Tensor) -> Pending:
+        """Sums this rank's equal part of `whole` into `own`, which may be that very part."""
+        task = dist.stream.reduce_scatter(own, whole, group=self.handle, sync_op=False)
+        return _pending(task, own, whole)
 
     def start_all_gather(self, whole: Tensor, own: Tensor) -> Pending:
-        """Fills in the other ranks' equal parts of `whole`, of which `own` is this rank's."""
+        """Fills `whole` with the ranks' equal parts. `own` may be this rank's part of it."""
         return _pending(dist.stream.all_gather(whole, own, self.handle, sync_op=False), whole, own)
 
     def all_to_all(self, stacked: Tensor) -> Tensor:

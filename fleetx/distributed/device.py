@@ -9,19 +9,19 @@ from fleetx.distributed.control.plane import ControlPlane
 
 
 def on_gpu() -> bool:
-    return bool(paddle.device.get_device().startswith("gpu"))
+    return paddle.device.get_device() != "cpu"
 
 
-def wants_gpu(wish: str) -> bool:
-    has_gpu = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
-    if wish == "gpu" and not has_gpu:
-        cause = "no GPU is visible" if paddle.is_compiled_with_cuda() else "Paddle is a CPU build"
-        raise InputError(f"Global.device is gpu, but {cause}; pass -o Global.device=auto")
-    return has_gpu and wish != "cpu"
+def lack_of_gpus() -> str | None:
+    if not paddle.is_compiled_with_cuda():
+        return "Paddle is a CPU build"
+    return None if paddle.device.cuda.device_count() else "no GPU is visible"
 
 
 def choose_device(wish: str) -> None:
-    if wants_gpu(wish):
+    if wish == "gpu" and (cause := lack_of_gpus()):
+        raise InputError(f"Global.device is gpu, but {cause}; pass -o Global.device=auto")
+    if wish != "cpu" and not lack_of_gpus():
         paddle.device.set_device("gpu")  # the one that the launcher gave this rank
         return
     paddle.device.set_device("cpu")

@@ -1,158 +1,199 @@
-"""Reduces each gradient along the axes on which its placement is partial."""
+"""Reduces each gradient along the axes on which its placement is partial.
 
-import math
-from collections.abc import Iterable, Iterator
+A bucket's collective starts as soon as backward is past all of its weights, and so overlaps the
+earlier layers' backward. The buckets start in a fixed order, from the model's end. A weight that a
+rank did not use only delays them on that rank, until the end of the pass.
+"""
+
+import weakref
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import paddle
 from paddle import Tensor
 
-from fleetx.distributed.collectives import Group, Pending
+from fleetx.common.errors import InputError
+from fleetx.distributed.grad_buffer import GradientBuffer, GradientSlot
 from fleetx.distributed.mesh import PARAMETER_AXES, Layout
-from fleetx.distributed.overlap import OverlappedReduction
-from fleetx.distributed.parameters.placement import Placement
+from fleetx.distributed.parameters.store import ParameterStore
 from fleetx.distributed.parameters.weights import Weight
-from fleetx.distributed.zero import start_reduce_scatter_rows
 from fleetx.ops.differentiable import adopt_gradient
 
-_SMALL = 1 << 18  # tensors with fewer values always share a bucket
-BUCKET = 1 << 23
+_DATA_AXES = ("sharding", "replicas")
 
 
 class GradientReducer:
     """Sums, never averages: the optimizer divides by the job's count of targets."""
 
-    def __init__(self, weights: list[Weight], layout: Layout) -> None:
-        self._weights, self._layout = weights, layout
-        self._own_rows: dict[int, Tensor] = {}
-        self._reduce_scatters: dict[int, Pending] = {}
-        self._all_reduces: list[Pending] = []
-        self._overlap: OverlappedReduction | None = None
-        whole = [i for i, weight in enumerate(weights) if weight.has_whole_parameter]
-        if layout.zero_stage >= 2:
-            for index in whole:
-                weights[index].parameter.register_hook(partial(self._keep_own_rows, index))
-                weights[index].parameter.has_gradient_hook = True
-        elif layout.overlaps_gradients and layout.zero_stage == 1:
-            self._overlap = OverlappedReduction(
-                weights, [[i] for i in reversed(whole)], self._start_reduce_scatter
-            )
-        elif layout.overlaps_gradients and layout.replicas.size > 1:
-            buckets = list(self._buckets(reversed(range(len(weights)))))
-            self._overlap = OverlappedReduction(weights, buckets, self._start_replicas_all_reduce)
+    def __init__(self, store: ParameterStore, layout: Layout) -> None:
+        self._store, self._layout = store, layout
+        self._weights = [weight for weight in store.weights if weight.is_trained]
+        trained = [bucket for bucket in reversed(store.buckets) if bucket.kind.is_trained]
+        self._buffers = [GradientBuffer(bucket, layout, store.pool) for bucket in trained]
+        self._slots = [slot for buffer in self._buffers for slot in buffer.slots]
+        for number, slot in enumerate(self._slots):
+            # Python's collector cannot see through Paddle's hooks.
+            hook = partial(_call_if_alive, weakref.WeakMethod(self._collect), number)
+            slot.member.parameter._register_backward_hook(hook)
+        self._early = set(filter(self._may_start_early, self._buffers))
+        self._queue: deque[GradientBuffer] = deque()
+        self._awaited: dict[GradientBuffer, set[GradientSlot]] = {}
+        self._in_flight: GradientBuffer | None = None  # among the transient ones
+        self._passes_left: Counter[int] = Counter()  # by chunk
+        self._is_first_step, self._misused = True, ""
 
     def expect(self, passes: int) -> None:
-        """Call before a step with that many backward passes."""
-        if self._overlap:
-            self._overlap.expect(passes)
+        """Call before a step with that many backward passes of each chunk."""
+        self._passes_left = Counter(dict.fromkeys(self._layout.own_chunks, passes))
+
+    @contextmanager
+    def backward_of(self, chunk: int) -> Iterator[None]:
+        self._passes_left[chunk] -= 1
+        due = [
+            buffer
+            for buffer in self._buffers
+            if buffer.is_transient or (not self._passes_left[chunk] and _data_axis(buffer))
+            if self._chunk_of(buffer) == chunk
+        ]
+        self._finish_in_flight()
+        self._queue = deque(buffer for buffer in due if buffer in self._early)
+        self._awaited = {buffer: set(buffer.slots) for buffer in self._queue}
+        with self._store.running(("backward", chunk)):
+            yield
+            if self._misused:
+                raise InputError(
+                    f"{self._misused} is used outside its layer, but under ZeRO-3 only that layer "
+                    "has its values; set Distributed.sharding.sharding_stage to 2"
+                )
+            left = [*self._queue, *(x for x in due if x not in self._early)]
+            for buffer in (x for x in left if x.bucket.kind.is_gathered):
+                self._start(buffer)
+        for buffer in (x for x in left if not x.bucket.kind.is_gathered):
+            self._start(buffer)
+        self._queue.clear()
+        if self._layout.zero_stage == 3:  # the next gather waits for it anyway, and wants its room
+            self._finish_in_flight()
+        for buffer in due:
+            if buffer.is_transient and buffer is not self._in_flight:
+                buffer.reopen()
+
+    def must_repeat(self) -> bool:
+        """Whether the step's passes have to run again, because a collective started too early.
+
+        Each recomputed part has a backward pass of its own. So a weight that two of them share gets
+        a second gradient after it seemed done. The first step finds these, on any rank.
+        """
+        late = [buffer.was_late for buffer in self._buffers]
+        if self._is_first_step and any(self._layout[axis].size > 1 for axis in _DATA_AXES):
+            flags = paddle.to_tensor([*late, False], "float32")
+            for axis in _DATA_AXES:
+                self._layout[axis].all_reduce(flags)
+            if self._layout.world.all_reduce(flags.sum(keepdim=True)).item():
+                self._early -= {x for x, f in zip(self._buffers, flags.tolist(), strict=False) if f}
+                self._store.forget_passes()
+                self.discard()
+                return True
+        elif any(late):
+            raise InputError(
+                f"a weight near {self._buffers[late.index(True)].bucket.name} is shared by "
+                "recomputed parts in this step, but was not in the first, so its reduction began "
+                "too early; set Distributed.sharding to {reduce_overlap: false, sharding_stage: 1}"
+            )
+        self._is_first_step = False
+        return False
 
     def reduce(self) -> list[Tensor]:
         """One step's gradients, shaped like each weight's `values`. They last until `discard`."""
-        layout, weights = self._layout, list(enumerate(self._weights))
-        if self._overlap:
-            self._overlap.start_the_rest()
-        for pending in self._all_reduces:
-            pending()
-        self._finish_reduce_scatters()
-        gradients = [self._take(index) for index, _ in weights]
+        self._finish_in_flight()
+        for buffer in self._buffers:
+            if not buffer.is_transient:
+                buffer.close()
+        # The two ends of a pipeline may hold their tied tensors in different orders.
+        buffers = sorted(self._buffers, key=lambda buffer: buffer.bucket.kind.tied_name)
         for axis in PARAMETER_AXES:
-            group = layout.holders(axis)
-            if group.size == 1 or (axis == "replicas" and self._all_reduces):  # those were early
-                continue
-            partials = (i for i, weight in weights if weight.placements[axis] is Placement.PARTIAL)
-            for bucket in self._buckets(partials):
-                _start_all_reduce([gradients[i] for i in bucket], group)()
-        return gradients
+            for buffer in buffers:
+                if axis in buffer.axes_left:
+                    buffer.finish()
+                    buffer.start(axis)
+        for buffer in buffers:
+            buffer.finish()
+        return list(map(_gradient, self._weights))
 
     def discard(self) -> None:
-        for under_way in (self._own_rows, self._reduce_scatters, self._all_reduces):
-            under_way.clear()
+        self._finish_in_flight()
+        for buffer in self._buffers:
+            buffer.clear()
         for weight in self._weights:
             _free_gradient(weight.parameter)
 
-    def after_pass(self) -> None:
-        if self._layout.zero_stage >= 2:
-            self._finish_reduce_scatters()
+    def _may_start_early(self, buffer: GradientBuffer) -> bool:
+        layout, bucket = self._layout, buffer.bucket
+        if layout.chunks_per_stage > 1 and not bucket.block:  # any chunk may use it
+            return False
+        if self._store.gatherer and not bucket.kind.is_gathered:  # it must not fall among gathers
+            return False
+        return buffer.is_transient or layout.overlaps_gradients
 
-    def _finish_reduce_scatters(self) -> None:
-        """Keeps this rank's rows of the gradients under way, and frees the whole ones."""
-        for index, pending in self._reduce_scatters.items():
-            rows, earlier = pending(), self._own_rows.get(index)
-            self._own_rows[index] = rows if earlier is None else earlier.add_(rows)
-            _free_gradient(self._weights[index].parameter)
-        self._reduce_scatters.clear()
+    def _chunk_of(self, buffer: GradientBuffer) -> int:
+        """A stage's first chunk is the last in each micro-batch's backward pass."""
+        block = buffer.bucket.block
+        return block.chunk if block else self._layout.own_chunks[0]
 
-    def _keep_own_rows(self, index: int, gradient: Tensor) -> None:
-        # Autograd stores `gradient` after this hook, so each call finishes the one before.
-        self._finish_reduce_scatters()
-        self._reduce_scatters[index] = start_reduce_scatter_rows(gradient, self._layout.sharding)
+    def _collect(self, number: int) -> None:
+        """Runs when autograd is past all uses of a parameter."""
+        slot = self._slots[number]
+        parameter = slot.member.parameter
+        if (gradient := parameter.grad) is not None:
+            if slot.buffer.bucket.kind.is_gathered:
+                self._misused = slot.member.info.shard.name
+            else:
+                slot.add(gradient)
+            _free_gradient(parameter)
+        self._awaited.get(slot.buffer, set()).discard(slot)
+        while self._queue and not self._awaited[self._queue[0]]:
+            self._start(self._queue.popleft())
+
+    def _start(self, buffer: GradientBuffer) -> None:
+        if self._store.gatherer:
+            self._store.gatherer.order.check(f"the gradient of {buffer.bucket.name}")
+        buffer.close()
+        if not buffer.is_transient:
+            buffer.start(_data_axis(buffer))
+            return
+        # Two whole buffers are enough: one that is being filled, and one that is being sent.
+        if self._in_flight:
+            self._in_flight.finish()
+        buffer.start("sharding")
+        self._in_flight = buffer
         if not self._layout.overlaps_gradients:
-            rows = self._reduce_scatters[index]()
-            self._reduce_scatters[index] = lambda: rows
+            buffer.finish()
 
-    def _start_reduce_scatter(self, bucket: list[int]) -> None:
-        for index in bucket:
-            gradient = _gradient(self._weights[index].parameter)
-            self._reduce_scatters[index] = start_reduce_scatter_rows(
-                gradient, self._layout.sharding
-            )
-
-    def _start_replicas_all_reduce(self, bucket: list[int]) -> None:
-        gradients = [_gradient(self._weights[index].parameter) for index in bucket]
-        self._all_reduces.append(_start_all_reduce(gradients, self._layout.replicas))
-
-    def _take(self, index: int) -> Tensor:
-        weight = self._weights[index]
-        if not weight.has_whole_parameter:
-            return _gradient(weight.parameter)
-        if index not in self._own_rows:
-            self._start_reduce_scatter([index])
-            self._finish_reduce_scatters()
-        gradient, rows = self._own_rows.pop(index), weight.values.shape[0]
-        return gradient if gradient.shape[0] == rows else gradient[:rows]
-
-    def _buckets(self, indices: Iterable[int]) -> Iterator[list[int]]:
-        """Groups the weights whose gradients share one collective."""
-        alone_from = BUCKET if self._layout.fuses_gradients else _SMALL
-        filling: dict[str, tuple[list[int], int]] = {}
-        for index in indices:
-            weight = self._weights[index]
-            size, kind = math.prod(weight.values.shape), str(weight.parameter.dtype)
-            if size >= alone_from:
-                yield [index]
-            elif size:
-                bucket, filled = filling.pop(kind, ([], 0))
-                if filled + size >= BUCKET:
-                    yield [*bucket, index]
-                else:
-                    filling[kind] = [*bucket, index], filled + size
-        yield from (bucket for bucket, _ in filling.values())
+    def _finish_in_flight(self) -> None:
+        if self._in_flight:
+            self._in_flight.reopen()
+        self._in_flight = None
 
 
-def _gradient(parameter: Tensor) -> Tensor:
-    """The parameter's own gradient tensor, so that reducing it in place takes effect."""
+def _data_axis(buffer: GradientBuffer) -> str:
+    """The axis of its first collective, if that may run during backward."""
+    return next((axis for axis in buffer.bucket.kind.partial_axes if axis in _DATA_AXES), "")
+
+
+def _gradient(weight: Weight) -> Tensor:
+    parameter = weight.parameter
+    if slot := getattr(parameter, "gradient_slot", None):
+        return slot.reduced(weight.start, weight.values.shape)
     if parameter.grad is None:
         adopt_gradient(parameter, paddle.zeros_like(parameter))
-    elif not parameter.grad.is_contiguous():
-        adopt_gradient(parameter, parameter.grad.contiguous())
-    return parameter.grad
+    return parameter.grad.contiguous()
 
 
 def _free_gradient(parameter: Tensor) -> None:
     parameter.clear_gradient(False)  # Paddle ignores this argument when it is given by name
 
 
-def _start_all_reduce(tensors: list[Tensor], group: Group) -> Pending:
-    """All-reduces the tensors in place, with one collective."""
-    if len(tensors) == 1:
-        return group.start_all_reduce(tensors[0])
-    pending = group.start_all_reduce(paddle.concat([tensor.reshape([-1]) for tensor in tensors]))
-
-    def finish() -> Tensor:
-        summed = pending()
-        parts = summed.split([math.prod(tensor.shape) for tensor in tensors])
-        for tensor, part in zip(tensors, parts, strict=True):
-            paddle.assign(part.reshape(tensor.shape), tensor)
-        return summed
-
-    return finish
+def _call_if_alive(method: weakref.WeakMethod, number: int) -> None:  # type: ignore[type-arg]
+    if function := method():
+        function(number)

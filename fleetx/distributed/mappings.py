@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from fleetx.common.errors import InputError
-from fleetx.distributed.collectives import Group
+from fleetx.distributed.collectives import Group, Pending
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.regathering import regathered
 
@@ -64,19 +64,48 @@ def _own_tokens(group: Group, x: Tensor) -> Tensor:
     return _by_rank(group, x)[group.rank].clone()
 
 
-def copy_to_tensor_parallel(x: Tensor, layout: Layout) -> Tensor:
-    """Gives every tensor-parallel rank the whole input of a column-parallel matmul."""
-    mp = layout.mp
-    if layout.sequence_parallel:
-        return with_backward(
-            x, partial(_all_gather_tokens, mp), partial(_reduce_scatter_tokens, mp)
-        )
-    return x if mp.size == 1 else with_backward(x, _identity, partial(_all_reduce, mp))
+class _InputGradient:
+    """The sum of a column-parallel input's gradient, which the op that makes it may start early."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._pending = layout, list[Pending]()
+
+    def start(self, gradient: Tensor) -> None:
+        mp, gradient = self._layout.mp, gradient.contiguous()
+        if self._layout.sequence_parallel:
+            by_rank = _by_rank(mp, gradient)
+            own = paddle.empty(by_rank.shape[1:], gradient.dtype)
+            self._pending.append(mp.start_reduce_scatter(own, by_rank))
+        else:
+            self._pending.append(mp.start_all_reduce(gradient))
+
+    def finish(self, gradient: Tensor) -> Tensor:
+        if self._pending:
+            return self._pending.pop()()
+        reduce = _reduce_scatter_tokens if self._layout.sequence_parallel else _all_reduce
+        return reduce(self._layout.mp, gradient)
 
 
-def tensor_parallel_input(x: Tensor, layout: Layout) -> AbstractContextManager[Tensor]:
+def copy_to_tensor_parallel(x: Tensor, layout: Layout, has_one_use: bool = False) -> Tensor:
+    """Gives every tensor-parallel rank the whole input of a column-parallel matmul.
+
+    If just one op reads the result, the gradient's collective overlaps that op's weight gradient.
+    """
+    if layout.mp.size == 1:
+        return x
+    gradient = _InputGradient(layout)
+    forward = partial(_all_gather_tokens, layout.mp) if layout.sequence_parallel else _identity
+    whole = with_backward(x, forward, gradient.finish)
+    if has_one_use:
+        whole.start_gradient_reduction = gradient.start
+    return whole
+
+
+def tensor_parallel_input(
+    x: Tensor, layout: Layout, has_one_use: bool = False
+) -> AbstractContextManager[Tensor]:
     """Yields the same. Under sequence parallelism backward gathers it again, to save memory."""
-    whole = copy_to_tensor_parallel(x, layout)
+    whole = copy_to_tensor_parallel(x, layout, has_one_use)
     if not layout.sequence_parallel:
         return nullcontext(whole)
     return regathered(whole, partial(_all_gather_tokens, layout.mp, x.detach()))

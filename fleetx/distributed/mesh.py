@@ -62,8 +62,7 @@ class Layout(Mesh):
     recompute: str | None = None  # the granularity
     no_recompute_layers: frozenset[int] = frozenset()
     overlaps_gradients: bool = False  # their reduction starts during backward
-    overlaps_weights: bool = False  # updated rows arrive during the next forward pass
-    fuses_gradients: bool = False  # large gradients share buckets too
+    overlaps_weights: bool = False  # their all-gathers run ahead of the layers that use them
     control: ControlPlane = field(default_factory=ControlPlane)  # among all ranks
 
     @property

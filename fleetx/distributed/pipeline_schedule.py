@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -14,6 +16,7 @@ from fleetx.distributed.mesh import Layout
 
 # Takes a chunk's number and the hidden states before it, or None. The last chunk returns the loss.
 RunChunk = Callable[[int, Tensor | None], Tensor]
+AroundBackward = Callable[[int], AbstractContextManager[None]]  # takes a chunk's number
 
 
 class PipelineSchedule:
@@ -22,6 +25,7 @@ class PipelineSchedule:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._run_chunk: RunChunk | None = None
+        self._around: AroundBackward | None = None
         self._latest: dict[bool, tuple[object, Any]] = {}  # for training, and for evaluation
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "No shared comm")  # GradientReducer ties the ends
@@ -33,13 +37,16 @@ class PipelineSchedule:
                 num_virtual_pipeline_stages=layout.chunks_per_stage,
             )
 
-    def run(self, run_chunk: RunChunk, passes: int, backward: bool, shape: object) -> None:
+    def run(
+        self, run_chunk: RunChunk, passes: int, around: AroundBackward | None, shape: object
+    ) -> None:
         """Calls each of this rank's chunks `passes` times. All passes have one shape.
 
+        Each backward pass runs within `around`. With None there are only forward passes.
         A schedule remembers its count, and the shapes that the hosts exchanged in its first pass.
         It serves again while `shape`, which is None if unknown, stays the same.
         """
-        self._run_chunk = run_chunk
+        self._run_chunk, self._around, backward = run_chunk, around, around is not None
         unused = repeat((paddle.zeros([1]), None))  # chunks fetch their own data
         kind, schedule = self._latest.get(backward, (None, None))
         if shape is None or kind != (passes, shape):
@@ -51,7 +58,7 @@ class PipelineSchedule:
             else:
                 schedule.eval_batch(unused, compute_loss=True)
         finally:
-            self._run_chunk = None
+            self._run_chunk = self._around = None
 
     def strategy(self, passes: int) -> Any:
         strategy = fleet.DistributedStrategy()
@@ -67,7 +74,14 @@ class PipelineSchedule:
         groups = self._layout.hybrid_groups
         schedule = self._schedule_type(passes)(self._layers, groups, self.strategy(passes))
         schedule._broadcast_final_loss = lambda *_: None  # unused, and the hosts would wait for it
+        schedule._backward_step = partial(self._backward_step, schedule, schedule._backward_step)
         return schedule
+
+    def _backward_step(self, schedule: Any, step: Any, *arguments: Any, **options: Any) -> Any:
+        """The gradients' collectives must start before fleet waits for a neighbouring stage."""
+        assert self._around
+        with self._around(self._layout.own_chunks[schedule._virtual_pp_rank or 0]):
+            return step(*arguments, **options)
 
     def _schedule_type(self, passes: int) -> Any:
         if self._layout.chunks_per_stage == 1:

@@ -26,6 +26,7 @@ from fleetx.common.signals import terminate_quietly, terminate_with_parent
 from fleetx.config import Config
 from fleetx.config.fields import flattened
 from fleetx.config.parallel import Degrees, is_sequence_parallel, zero_stage
+from fleetx.config.precision import PrecisionPolicy
 from fleetx.distributed import gloo, topology
 from fleetx.distributed.collectives import Group
 from fleetx.distributed.control.agreement import agree
@@ -34,7 +35,9 @@ from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.control.rendezvous import meet
 from fleetx.distributed.control.watchdog import watching
 from fleetx.distributed.device import choose_device, on_gpu
+from fleetx.distributed.gpu_startup import make_deterministic, replace_failed_ops
 from fleetx.distributed.mesh import Layout
+from fleetx.ops.self_check import check_model_ops
 
 _planes: list[ControlPlane] = []  # a process has one, for all its commands
 # Hosts may mount files in different places, so the ranks compare what they read there instead.
@@ -67,8 +70,9 @@ def _connect(config: Config) -> ControlPlane:
             f"the configuration was read for {ranks} ranks, but this launch has {world_size()}"
         )
     if not on_gpu():
-        # ZeRO-2 and ZeRO-3 free whole tables in every pass.
-        keep_freed_memory(also_huge=zero_stage(config) < 2)
+        keep_freed_memory()
+    elif config.global_.deterministic:
+        make_deterministic()
     if ranks == 1:
         return ControlPlane()
     if not is_first_rank():
@@ -99,6 +103,9 @@ def _join(config: Config, control: ControlPlane) -> Layout:
         if not on_gpu():
             gloo.install()
         layout = topology.join(Degrees.of(config))
+    if on_gpu():
+        precision = PrecisionPolicy.of(config.engine.mix_precision, on_gpu=True)
+        replace_failed_ops(control, check_model_ops(precision.matmuls))
     return replace(
         layout,
         zero_stage=zero_stage(config),
@@ -107,7 +114,6 @@ def _join(config: Config, control: ControlPlane) -> Layout:
         no_recompute_layers=frozenset(model.no_recompute_layers),
         overlaps_gradients=sharding.reduce_overlap or sharding.comm_overlap,
         overlaps_weights=sharding.broadcast_overlap,
-        fuses_gradients=config.optimizer.tensor_fusion,
         control=control,
     )
 

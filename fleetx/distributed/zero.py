@@ -1,73 +1,146 @@
-"""ZeRO: each rank of the `sharding` axis updates an equal share of every matrix's rows.
+"""ZeRO: each rank of the `sharding` axis updates one equal range of every bucket of matrices.
 
-ZeRO-1 keeps optimizer state only for those rows, and all-gathers them after each update. ZeRO-2
-also reduce-scatters each gradient as soon as backward has made it; see gradient_reduction.py.
-ZeRO-3 (FSDP) also holds only those rows of the weight, and all-gathers it for each use.
+ZeRO-1 keeps optimizer state only for that range, and all-gathers the bucket after each update.
+ZeRO-2 also reduce-scatters the bucket's gradient in each backward pass; see gradient_reduction.py.
+ZeRO-3 (FSDP) also holds only that range of the weights, and all-gathers a block while it is used.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 import paddle
 from paddle import Tensor
 
-from fleetx.distributed.collectives import Group, Pending
-from fleetx.distributed.mappings import with_backward
+from fleetx.distributed.buckets import Bucket, BufferPool, Member
+from fleetx.distributed.collective_order import CollectiveOrder
+from fleetx.distributed.collectives import Pending
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.regathering import regathered
 
 
-def own_rows(rows: int, group: Group) -> tuple[int, int]:
-    """This rank's first row and its share of them. The last ranks' shares may pass the end."""
-    share = -(-rows // group.size)
-    return group.rank * share, share
-
-
 def gathered(parameter: Tensor, layout: Layout) -> AbstractContextManager[Tensor]:
-    """Yields the parameter with all its rows. Under ZeRO-3 they exist only while ops use them."""
-    if not layout.zero_stage:
-        return nullcontext(parameter)
-    await_rows(parameter)
-    rows, group = parameter.info.whole_rows, layout.sharding
-    if rows is None:
-        return nullcontext(parameter)
-    whole = with_backward(
-        parameter,
-        lambda part: _all_gather_rows(part, rows, group),
-        lambda gradient: start_reduce_scatter_rows(gradient, group)(),
-    )
-    return regathered(whole, lambda: _all_gather_rows(parameter.detach(), rows, group))
+    """Yields the parameter's values. Under ZeRO-3 they last only for this block of code."""
+    use = getattr(parameter, "zero_use", None) if layout.zero_stage else None
+    return use() if use else nullcontext(parameter)
 
 
-def start_reduce_scatter_rows(whole: Tensor, group: Group) -> Pending:
-    """This rank's rows of the sum over the group, padded with zeros to an equal share."""
-    _, share = own_rows(whole.shape[0], group)
-    padded = _pad_rows(whole, share * group.size)
-    return group.start_reduce_scatter(padded.reshape([group.size, share, *whole.shape[1:]]))
+class WholeBucket:
+    """Under ZeRO-1 and 2, the flat buffer of which the bucket's parameters become views."""
+
+    def __init__(self, bucket: Bucket, layout: Layout) -> None:
+        self._group, self._flat = layout.sharding, paddle.zeros([bucket.size], bucket.kind.dtype)
+        self.own, self._arriving = bucket.own_part(self._flat), list[Pending]()
+        for member in bucket.members:
+            view = member.view_in(self._flat)
+            paddle.assign(member.parameter.detach(), view)
+            view._share_buffer_to(member.parameter)
+            member.parameter.zero_use = partial(self._use, member)
+        # Only the layers of fleetx.nn, whose parameters have an `info`, wait before they use one.
+        self.may_arrive_late = layout.overlaps_weights and all(
+            hasattr(member.parameter, "info") for member in bucket.members
+        )
+
+    def start_all_gather(self) -> None:
+        self._arriving.append(self._group.start_all_gather(self._flat, self.own))
+
+    def wait(self) -> None:
+        while self._arriving:
+            self._arriving.pop()()
+
+    def _use(self, member: Member) -> AbstractContextManager[Tensor]:
+        self.wait()
+        return nullcontext(member.parameter)
 
 
-def all_gather_update(parameter: Tensor, own: Tensor, layout: Layout) -> None:
-    """Under ZeRO-1 and ZeRO-2, fills in the rows that the other ranks have updated."""
-    if (rows := parameter.shape[0]) % layout.sharding.size:
-        paddle.assign(_all_gather_rows(own, rows, layout.sharding), parameter.detach())
-        return
-    parameter.arriving = layout.sharding.start_all_gather(parameter.detach(), own)
-    # Only the layers of fleetx.nn, whose parameters have an `info`, wait before they use one.
-    if not (layout.overlaps_weights and hasattr(parameter, "info")):
-        await_rows(parameter)
+class Gatherer:
+    """Under ZeRO-3, holds whole the block that is in use, and prefetches the next one.
+
+    Outside the blocks, each bucket is gathered by itself.
+    """
+
+    def __init__(self, buckets: list[Bucket], layout: Layout, pool: BufferPool) -> None:
+        self._layout, self._pool = layout, pool
+        self.order = CollectiveOrder(layout.sharding)
+        self.own = {x: paddle.zeros([x.own_size], x.kind.dtype) for x in buckets}
+        self._units: dict[str, list[Bucket]] = {}  # by the name of their first tensor
+        self._whole: dict[Bucket, Tensor] = {}
+        self._arriving: dict[Bucket, Pending] = {}
+        self._in_use: str | None = None
+        names: dict[object, str] = {}
+        for bucket in buckets:
+            unit = names.setdefault(bucket.block or bucket, bucket.name)
+            self._units.setdefault(unit, []).append(bucket)
+            for member in bucket.members:
+                member.parameter.zero_use = partial(self._use, unit, bucket, member)
+
+    @contextmanager
+    def running(self, kind: Hashable) -> Iterator[None]:
+        """Around a forward or a backward pass. Passes of one kind use the same blocks."""
+        self.release_all()
+        with self.order.running(kind):
+            self._prefetch()
+            yield
+        self.release_all()
+
+    def release_all(self) -> None:
+        for unit in self._units if self._whole else ():
+            self._release(unit)
+        self._in_use = None
+
+    def _use(self, unit: str, bucket: Bucket, member: Member) -> AbstractContextManager[Tensor]:
+        gather, parameter = partial(self._view, unit, bucket, member), member.parameter
+        if parameter.stop_gradient or not paddle.is_grad_enabled():
+            return regathered(gather(), gather)
+        whole = _Gathered.apply(parameter, gather)
+        whole.gradient_slot = parameter.gradient_slot
+        return regathered(whole, gather)
+
+    def _view(self, unit: str, bucket: Bucket, member: Member) -> Tensor:
+        if unit != self._in_use:
+            self.order.check(unit)
+            if self._in_use:
+                self._release(self._in_use)
+            self._in_use = unit
+            self._start(unit)
+            self._prefetch()
+        self._wait(bucket)
+        return member.view_in(self._whole[bucket])
+
+    def _prefetch(self) -> None:
+        if self._layout.overlaps_weights and (unit := self.order.next_among(self._units)):
+            self._start(unit)
+
+    def _start(self, unit: str) -> None:
+        for bucket in self._units[unit]:
+            if bucket not in self._whole:
+                whole = self._whole[bucket] = self._pool.take(bucket.size, bucket.kind.dtype)
+                self._arriving[bucket] = self._layout.sharding.start_all_gather(
+                    whole, self.own[bucket]
+                )
+
+    def _wait(self, bucket: Bucket) -> None:
+        if pending := self._arriving.pop(bucket, None):
+            pending()
+
+    def _release(self, unit: str) -> None:
+        for bucket in self._units[unit]:
+            if bucket in self._whole:
+                self._wait(bucket)
+                self._pool.give_back(self._whole.pop(bucket))
 
 
-def await_rows(parameter: Tensor) -> None:
-    """Under `broadcast_overlap`, the rows that other ranks updated may still be on their way."""
-    if pending := vars(parameter).pop("arriving", None):
-        pending()
+class _Gathered(paddle.autograd.PyLayer):
+    """Ties the gathered values to their parameter, whose hook then tells that backward is past."""
 
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, gather: Any) -> Tensor:
+        ctx.slot = parameter.gradient_slot
+        ctx.set_materialize_grads(False)  # most ops write to the slot themselves
+        return gather()
 
-def _all_gather_rows(part: Tensor, rows: int, group: Group) -> Tensor:
-    whole = group.all_gather(_pad_rows(part, own_rows(rows, group)[1])).flatten(0, 1)
-    return whole if whole.shape[0] == rows else whole[:rows]
-
-
-def _pad_rows(x: Tensor, rows: int) -> Tensor:
-    if x.shape[0] == rows:
-        return x
-    return paddle.concat([x, paddle.zeros([rows - x.shape[0], *x.shape[1:]], x.dtype)])
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            ctx.slot.add(gradient)

@@ -1,7 +1,7 @@
 """Reads a batch as micro-batches, and runs their forward and backward passes."""
 
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -16,6 +16,7 @@ from fleetx.config.parallel import passes_to_run
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.data.batching import Share, prefetched, shares_of
 from fleetx.data.samples import Samples
+from fleetx.distributed.parameters.store import ParameterStore
 from fleetx.distributed.pipeline_schedule import PipelineSchedule
 from fleetx.engine.metrics import BatchMetrics
 from fleetx.engine.module import Losses, Module
@@ -29,6 +30,12 @@ class MicroBatch:
     share: Share
     data: Any
     shape: Hashable | None
+
+
+@dataclass(frozen=True)
+class Backward:
+    scale: Tensor  # of the summed loss
+    around: Callable[[int], AbstractContextManager[None]]  # each pass, by its chunk
 
 
 Batches = Generator[tuple[range, list[MicroBatch]], None, None]
@@ -52,21 +59,22 @@ def read_batches(
 class ForwardBackward:
     """Runs one micro-batch after the other, in every layout without a pipeline."""
 
-    def __init__(self, module: Module, precision: PrecisionPolicy) -> None:
-        self.module, self.precision = module, precision
+    def __init__(self, module: Module, precision: PrecisionPolicy, store: ParameterStore) -> None:
+        self.module, self.precision, self._store = module, precision, store
 
     def run(
-        self, batches: Sequence[MicroBatch], scale: Tensor | None, on_pass: OnPass
+        self, batches: Sequence[MicroBatch], backward: Backward | None, on_pass: OnPass
     ) -> BatchMetrics:
-        """Accumulates the gradient of `scale` x the summed loss. With None it runs only forward."""
+        """Accumulates the gradient of the scaled loss. With None it runs only forward."""
         metrics = BatchMetrics(self.module.layout)
         for done, batch in enumerate(batches):
             with self._forward_of(batch):
                 losses = self._checked(self.module.step(batch.data), "step")
-            if scale is not None:
+            if backward:
                 heartbeat.beat()
                 on_pass((done + 1 / 3) / len(batches))
-                _scaled(losses, batch.share, scale).backward()
+                with backward.around(0):
+                    _scaled(losses, batch.share, backward.scale).backward()
             metrics.add(losses, batch.share)
             on_pass((done + 1) / len(batches))
         return metrics
@@ -75,11 +83,12 @@ class ForwardBackward:
         return len(batches)
 
     @contextmanager
-    def _forward_of(self, batch: MicroBatch) -> Iterator[None]:
+    def _forward_of(self, batch: MicroBatch, chunk: int = 0) -> Iterator[None]:
         heartbeat.beat()
         place = randomness.Place(self.module.config.global_.seed, batch.share.samples.start)
         randomness.seed_paddle(place.seed, place.first_sample)  # for a module's stock dropout
-        with randomness.at(place), amp.autocast(self.precision):
+        kind = "forward", chunk, self.module.model.training
+        with randomness.at(place), amp.autocast(self.precision), self._store.running(kind):
             yield
 
     def _checked(self, losses: object, method: str) -> Losses:
@@ -92,12 +101,12 @@ class ForwardBackward:
 class PipelinedForwardBackward(ForwardBackward):
     """Leaves the order of the passes to the pipeline schedule."""
 
-    def __init__(self, module: Module, precision: PrecisionPolicy) -> None:
-        super().__init__(module, precision)
+    def __init__(self, module: Module, precision: PrecisionPolicy, store: ParameterStore) -> None:
+        super().__init__(module, precision, store)
         self._schedule = PipelineSchedule(module.layout)
 
     def run(
-        self, batches: Sequence[MicroBatch], scale: Tensor | None, on_pass: OnPass
+        self, batches: Sequence[MicroBatch], backward: Backward | None, on_pass: OnPass
     ) -> BatchMetrics:
         layout, groups = self.module.layout, list(self._groups(batches))
         metrics, ordered = BatchMetrics(layout), [batch for group in groups for batch in group]
@@ -107,15 +116,16 @@ class PipelinedForwardBackward(ForwardBackward):
             on_pass(sum(done.values()) / len(done) / len(ordered))
             batch = ordered[done[chunk]]
             done[chunk] += 1
-            with self._forward_of(batch):
+            with self._forward_of(batch, chunk):
                 result = self.module.step_chunk(batch.data, chunk, hidden)
             if not layout.is_last_chunk(chunk):
                 return result
             metrics.add(losses := self._checked(result, "step_chunk"), batch.share)
-            return losses.total if scale is None else _scaled(losses, batch.share, scale)
+            return _scaled(losses, batch.share, backward.scale) if backward else losses.total
 
         for group in groups:
-            self._schedule.run(run_chunk, len(group), scale is not None, group[0].shape)
+            around = backward.around if backward else None
+            self._schedule.run(run_chunk, len(group), around, group[0].shape)
         on_pass(1.0)
         return metrics
 

@@ -5,6 +5,7 @@ from fleetx.checkpoint.source import TensorSource
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.distributed.device import on_gpu
 from fleetx.distributed.parameters import weights as weight_tools
+from fleetx.distributed.parameters.store import ParameterStore
 from fleetx.engine.forward_backward import ForwardBackward, PipelinedForwardBackward
 from fleetx.engine.module import Module
 from fleetx.ops import randomness
@@ -17,9 +18,10 @@ class LocalModel:
         self.precision = PrecisionPolicy.of(config.engine.mix_precision, on_gpu())
         randomness.seed_paddle(config.global_.seed)
         module.model = module.build_model()
-        self.weights = weight_tools.collect_weights(module.model, self.layout, self.precision)
+        self.store = ParameterStore(module.model, self.layout, self.precision)
+        self.weights = self.store.weights
         kind = PipelinedForwardBackward if self.layout.pp.size > 1 else ForwardBackward
-        self.forward_backward = kind(module, self.precision)
+        self.forward_backward = kind(module, self.precision, self.store)
 
     def initialize(self, only_frozen_base: bool = False) -> TensorSource | None:
         """Loads and returns the module's initial weights. What those need not have is random."""
@@ -28,7 +30,7 @@ class LocalModel:
             for weight in self.weights
             if weight.info.origin is Origin.FROZEN_BASE or not only_frozen_base
         ]
-        if not weights:
+        if only_frozen_base and not self.store.has_frozen_base:
             return None
         source = self.module.initial_weights()
         new: list[weight_tools.Weight] = []
@@ -41,5 +43,5 @@ class LocalModel:
         if source:
             load_shards(source, [(weight.shard, weight.values) for weight in stored])
         weight_tools.require_equal_replicas(weights, self.layout)
-        weight_tools.refresh_parameters(weights, self.layout)
+        self.store.refresh()
         return source

@@ -14,14 +14,17 @@ from paddle import Tensor
 from fleetx.checkpoint.loading import load_shards
 from fleetx.checkpoint.source import TensorSource
 from fleetx.checkpoint.writer import Stored
+from fleetx.distributed.device import on_gpu
+from fleetx.distributed.gpu_startup import replace_failed_ops
 from fleetx.distributed.gradient_reduction import GradientReducer
 from fleetx.distributed.parameters import weights as weight_tools
 from fleetx.distributed.parameters.shard import Shard
-from fleetx.engine.forward_backward import MicroBatch, OnPass
+from fleetx.engine.forward_backward import Backward, MicroBatch, OnPass
 from fleetx.engine.local_model import LocalModel
 from fleetx.engine.metrics import BatchMetrics, StepResult
 from fleetx.engine.module import Module
 from fleetx.engine.resume import RunState
+from fleetx.ops.self_check import check_optimizer_ops
 from fleetx.optim.loss_scaler import LossScaler
 from fleetx.optim.optimizer import Optimizer
 from fleetx.spec.tensor import Origin
@@ -46,9 +49,11 @@ class TrainStep(LocalModel):
         super().__init__(module)
         self._trained = [weight for weight in self.weights if weight.is_trained]
         self._saved = [x for x in self.weights if x.info.origin is not Origin.FROZEN_BASE]
+        if on_gpu():
+            replace_failed_ops(self.layout.control, check_optimizer_ops(self.precision.weights))
         self.optimizer = Optimizer(module.config.optimizer, self._trained)
         self.scaler = LossScaler(self.precision.initial_loss_scale)
-        self._reducer = GradientReducer(self._trained, self.layout)
+        self._reducer = GradientReducer(self.store, self.layout)
         self._skipped_in_a_row = paddle.zeros([1], "float64")
         self._buffers = [weight for weight in self._saved if weight.may_change_in_a_pass]
         self._buffer_copies: dict[str, Tensor] = {}
@@ -68,20 +73,18 @@ class TrainStep(LocalModel):
         # The true count of targets is known only at the end. Dividing by the tokens until then
         # keeps 16-bit gradients in range.
         scale = self.scaler.scale * (1 / tokens)
-
-        def after_pass(done: float) -> None:
-            self._reducer.after_pass()
-            on_pass(done)
-
-        self._reducer.expect(self.forward_backward.backward_passes(batches))
-        metrics = self.forward_backward.run(
-            batches, scale.astype("float32").reshape([]), after_pass
-        )
+        backward = Backward(scale.astype("float32").reshape([]), self._reducer.backward_of)
+        while True:
+            self._reducer.expect(self.forward_backward.backward_passes(batches))
+            metrics = self.forward_backward.run(batches, backward, on_pass)
+            if not self._reducer.must_repeat():
+                break
+            self._copy_buffers(paddle.full([1], False, "bool"))
         tensors = self._reducer.reduce()
         terms = paddle.concat([metrics.loss_and_count(), self.optimizer.own_sum_squares(tensors)])
         loss, count, squares = self.layout.world.all_reduce(terms).split(3)
         squares = squares + 0 * loss  # a loss that is not finite skips the step too
-        weight_tools.await_updates(self._trained)  # of weights that no pass used
+        self.store.await_updates()  # of weights that no pass used
         return Gradients(tensors, loss, count, squares, scale * count.clip(min=1), metrics)
 
     def apply_gradients(self, gradients: Gradients, learning_rate: float) -> StepResult:
@@ -89,7 +92,7 @@ class TrainStep(LocalModel):
         self.optimizer.step(gradients.tensors, learning_rate, squares, divisor)
         gradients.tensors.clear()
         self._reducer.discard()
-        weight_tools.all_gather_updates(self._trained, self.layout)
+        self.store.all_gather_updates()
 
         applied = squares.isfinite()
         self.scaler.update(applied)
@@ -118,7 +121,7 @@ class TrainStep(LocalModel):
         load_shards(source, [(weight.shard, weight.values) for weight in self._saved])
         load_shards(source, [(shard, tensor) for _, shard, tensor in self.optimizer.state()])
         weight_tools.require_equal_replicas(self._saved, self.layout)
-        weight_tools.refresh_parameters(self._saved, self.layout)
+        self.store.refresh()
         self._copy_buffers()
 
     def record_in(self, state: RunState) -> None:

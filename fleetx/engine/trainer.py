@@ -10,6 +10,7 @@ from typing import Any
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
+from fleetx.common.machine import uses_kernels
 from fleetx.config.data_section import Split
 from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.device import on_gpu
@@ -161,7 +162,8 @@ class Trainer:
             **self.state.model_dump(exclude={"identity"}),
             "the last step": self.schedule.last_step,
             "Global.micro_batch_size": self.config.global_.micro_batch_size,
-            "the use of fleetx's kernels": native.available(),  # else replicas would drift apart
+            # Else replicas would drift apart. GPUs have agreed in their self-check.
+            "the use of fleetx's kernels": uses_kernels() if on_gpu() else native.available(),
         }
         agree(self.control, "the start of the run", start)
 

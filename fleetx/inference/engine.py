@@ -18,7 +18,8 @@ from fleetx.data.batching import padded
 from fleetx.data.evaluation_sets import Passage
 from fleetx.distributed.device import on_gpu
 from fleetx.distributed.mesh import Layout
-from fleetx.distributed.parameters.weights import collect_weights
+from fleetx.distributed.parameters.store import ParameterStore
+from fleetx.inference.dense_cache import DenseKVCache
 from fleetx.inference.kv_cache import KVCache
 from fleetx.inference.search import Logits
 from fleetx.models.setup import ModelSetup, set_up_trained
@@ -32,7 +33,7 @@ def load_transformer(setup: ModelSetup, layout: Layout) -> Transformer:
     """In float32 and in evaluation mode."""
     assert setup.pretrained
     model = setup.build(layout)
-    targets = [(weight.shard, weight.values) for weight in collect_weights(model, layout)]
+    targets = [(weight.shard, weight.values) for weight in ParameterStore(model, layout).weights]
     load_shards(setup.pretrained.weights, targets)
     model.eval()
     return model
@@ -78,21 +79,22 @@ class InferenceEngine:
     def start(self, prompts: list[list[int]], further_tokens: int) -> Logits:
         """The prefill."""
         inputs, lengths = padded(prompts), [len(prompt) for prompt in prompts]
-        self._cache = cache = KVCache(lengths, further_tokens)
+        cache = DenseKVCache(lengths) if on_gpu() else KVCache(lengths, further_tokens)
+        self._cache = cache
         last = np.arange(len(prompts)) * inputs.shape[1] + lengths - 1
         with self._running() as model:
             hidden, self._replay = model.forward_at(inputs, last, cache), None
-            if all_replayable(model.blocks):
+            if isinstance(cache, KVCache) and all_replayable(model.blocks):
                 steady = [*model.parameters(), *cache.stores.values()]
                 self._replay = ops.Replay(partial(model.blocks.forward, context=cache), steady)
             return self._logits(hidden)
 
     def advance(self, parents: list[int], tokens: list[int]) -> Logits:
         """One decoding step."""
-        (cache := self._cache).extend(parents)
+        ids = (cache := self._cache).extend(parents, tokens)
         with self._running() as model:
-            hidden = model.embed(np.array(tokens)[:, None], cache)
-            if self._replay:
+            hidden = model.embed(ids, cache)
+            if self._replay and isinstance(cache, KVCache):
                 return self._logits(self._replay(hidden, *cache.replay_inputs()).squeeze(1))
             return self._logits(model.blocks(hidden, context=cache).squeeze(1))
 

@@ -1,4 +1,4 @@
-"""The KV cache: the keys and values of the tokens so far."""
+"""The KV cache on a CPU: the keys and values of the tokens so far."""
 
 import numpy as np
 import paddle
@@ -27,8 +27,8 @@ class KVCache(Context):
         self.stores: dict[str, Tensor] = {}
         self._newest: NDArray[np.int64] | None = None  # each sequence's position, after the prefill
 
-    def extend(self, parents: list[int]) -> None:
-        """In the next pass, sequence i adds a token to the sequence `parents[i]`."""
+    def extend(self, parents: list[int], tokens: list[int]) -> NDArray[np.int64]:
+        """In the next pass, sequence i adds `tokens[i]` to the sequence `parents[i]`."""
         positions, rows = self.lengths[parents], np.arange(len(parents))
         if self._used + len(parents) > self._capacity:
             raise ValueError("the cache is full")
@@ -38,6 +38,7 @@ class KVCache(Context):
         table[rows, positions] = self._used + rows
         self.table, self.lengths, self._used = table, positions + 1, self._used + len(parents)
         self._newest = positions[:, None]
+        return np.array(tokens, np.int64)[:, None]
 
     def positions(self, hidden: Tensor, layout: Layout) -> NDArray[np.int64]:
         return super().positions(hidden, layout) if self._newest is None else self._newest

@@ -78,7 +78,8 @@ class SelfAttention(Layer):
 
     def _project(self, x: Tensor) -> Tensor:
         if not self.splits_inputs:
-            with mappings.tensor_parallel_input(x, self.layout) as x:
+            has_one_use = len(self.qkv_proj) == 1 and self.qkv_proj[0].lora is None
+            with mappings.tensor_parallel_input(x, self.layout, has_one_use) as x:
                 return self._joined([linear(x) for linear in self.qkv_proj])
         mp = self.layout.mp
         x = mappings.copy_to_tensor_parallel(x, self.layout).split(mp.size, axis=2)[mp.rank]

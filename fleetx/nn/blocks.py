@@ -8,6 +8,7 @@ from paddle import Tensor, nn
 from fleetx import ops
 from fleetx.common.errors import InputError
 from fleetx.distributed.mesh import Layout
+from fleetx.distributed.parameters.placement import mark_block
 from fleetx.nn.context import WHOLE_ROWS, Context
 from fleetx.nn.layer import Layer, all_replayable, mark_sequence_parallel
 from fleetx.nn.recompute import recomputed
@@ -43,6 +44,7 @@ class Blocks(Layer):
                 # Stock layers' initial values must not depend on what else this stage has built.
                 randomness.seed_paddle(seed, index)
                 blocks.append(block := self.add_sublayer(str(index), build(index)))
+                mark_block(block, chunk)
                 granularity = layout.recompute_of(index)
                 if granularity == "full" or (granularity and not recomputes_attention):
                     self._recomputed.add(block)

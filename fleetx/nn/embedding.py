@@ -55,7 +55,7 @@ class VocabParallelEmbedding(Layer):
     def cross_entropy(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
         """Summed over the labels that are not negative. No rank holds all the logits."""
         _require_rows(labels.clip(0), self.spec, "a label")
-        hidden = mappings.copy_to_tensor_parallel(hidden, self.layout)
+        hidden = mappings.copy_to_tensor_parallel(hidden, self.layout, has_one_use=True)
         if 0 < len(scored := np.flatnonzero(labels >= 0)) < labels.size:  # the rest need no logits
             hidden, labels = rows_at(hidden, scored), labels.ravel()[scored]
         with zero.gathered(self.weight, self.layout) as table:

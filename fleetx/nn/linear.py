@@ -64,7 +64,7 @@ class ColumnParallelLinear(Linear):
         super().__init__(spec, layout)
 
     def forward(self, x: Tensor, add_bias: bool = True) -> Tensor:
-        with mappings.tensor_parallel_input(x, self.layout) as x:
+        with mappings.tensor_parallel_input(x, self.layout, self.lora is None) as x:
             return self.matmul(x, self.bias if add_bias else None)
 
     is_replayable = Linear.is_replayable

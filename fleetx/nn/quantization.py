@@ -13,6 +13,7 @@ from paddle.base.framework import EagerParamBase
 
 from fleetx import ops
 from fleetx.config.schema import QuantizationConfig
+from fleetx.distributed import zero
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.placement import (
     Placement,
@@ -20,7 +21,6 @@ from fleetx.distributed.parameters.placement import (
     place,
     placements_of,
 )
-from fleetx.distributed.zero import await_rows
 from fleetx.nn.layer import Layer
 from fleetx.nn.linear import Linear
 from fleetx.ops.quantize import levels_of
@@ -126,15 +126,12 @@ class Quantizer(Layer):
         return paddle.stack([paddle.zeros([1]), *tops]).max(0)
 
     def measure_weight(self, layer: Linear) -> None:
-        await_rows(layer.weight)
-        tops = ops.column_abs_max(layer.weight)
+        with paddle.no_grad(), zero.gathered(layer.weight, layer.layout) as weight:
+            tops = ops.column_abs_max(weight)
         tops = tops if self.by_channel else tops.max(keepdim=True)
-        for axis in ("mp", "sharding"):  # a scale spans the shards, unless it is sharded too
-            of_weight, of_scale = (
-                placements_of(x)[axis] for x in (layer.weight, self.weight_scale)
-            )
-            if of_weight is Placement.SHARDED and of_scale is not Placement.SHARDED:
-                tops = layer.layout[axis].all_reduce_max(tops)
+        of_weight, of_scale = (placements_of(x)["mp"] for x in (layer.weight, self.weight_scale))
+        if of_weight is Placement.SHARDED and of_scale is not Placement.SHARDED:
+            tops = layer.layout.mp.all_reduce_max(tops)  # the scale spans the shards
         paddle.assign(tops, self.weight_scale.detach())
 
     @paddle.no_grad()

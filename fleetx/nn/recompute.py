@@ -13,10 +13,12 @@ def recomputed(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Keeps only `x`, and runs `function` again in backward, with the same dropout masks."""
     if not paddle.is_grad_enabled() or x.stop_gradient:
         return function(x)
-    place, generators = randomness.current_place(), paddle.get_rng_state()
+    place = randomness.current_place()
+    states = [(generator, generator.get_state()) for generator in randomness.generators()]
 
     def run(x: Tensor) -> Tensor:
-        paddle.set_rng_state(generators)  # for a stock dropout in a user's block
+        for generator, state in states:  # for a stock dropout in a user's block
+            generator.set_state(state)
         with randomness.at(place):
             return function(x)
 

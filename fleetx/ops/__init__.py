@@ -1,7 +1,7 @@
-"""The model's operations. Each runs a CPU kernel where it can, and else its reference.
+"""The model's operations. Each runs a CPU kernel or a GPU's fused op, and else its reference.
 
-A reference implementation is a few lines of ordinary Paddle beside the op. It defines the op, is
-what the tests compare the kernel with, and is what a GPU runs.
+A reference implementation is a few lines of ordinary Paddle beside the op. It defines the op. The
+tests compare each kernel with it, and self_check.py does the same on a GPU.
 """
 
 from fleetx.ops.activation import Activation, activate, activate_linear

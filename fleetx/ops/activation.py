@@ -4,12 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops import native
+from fleetx.ops import gpu, native
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
-from fleetx.ops.linear import input_gradient, linear_forward, reference_linear, weight_gradient
+from fleetx.ops.linear import input_gradient, linear, linear_forward, weight_gradient
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_new": partial(F.gelu, approximate=True),
@@ -27,6 +28,8 @@ class Activation(NamedTuple):
 def activate(x: Tensor, bias: Tensor | None, kind: Activation) -> Tensor:
     if native.serves(x):
         return _Activate.run(x, bias, kind)
+    if kind == ("silu", True) and gpu.fuses("swiglu", x):
+        return paddle._C_ops.swiglu(x if bias is None else x + bias.astype(x.dtype), None)
     return reference_activate(x, bias, kind)
 
 
@@ -34,7 +37,7 @@ def activate_linear(x: Tensor, bias: Tensor | None, weight: Tensor, kind: Activa
     """linear(activate(x, bias), weight), which need not keep the activation for backward."""
     if native.serves(x):
         return _ActivateLinear.run(x, bias, weight, kind)
-    return reference_linear(reference_activate(x, bias, kind), weight)
+    return linear(activate(x, bias, kind), weight)
 
 
 def reference_activate(x: Tensor, bias: Tensor | None, kind: Activation) -> Tensor:

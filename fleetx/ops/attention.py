@@ -15,6 +15,7 @@ from paddle import Tensor
 from fleetx.ops import native
 from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.dropout import DropoutMask, kernel_arguments
+from fleetx.ops.gpu_attention import fused_attention, kernel_for
 from fleetx.ops.transfer import to_device
 
 MaskOf = Callable[[np.ndarray], DropoutMask | None]  # for the tokens at [sequences, length]
@@ -26,8 +27,8 @@ def causal_attention(
     """`mask` has a row per sample, head and query. `flash` allows Paddle's fused op on a GPU."""
     if native.serves(qkv):
         return _Attention.run(qkv, mask, None, window)
-    if flash and qkv.place.is_gpu_place():
-        return stock_attention(qkv, mask, window)
+    if kernel := flash and kernel_for(qkv, is_plain=not window or window >= qkv.shape[1]):
+        return fused_attention(kernel, qkv, mask, window)
     return reference_attention(qkv, mask, window)
 
 
@@ -42,6 +43,8 @@ def packed_attention(
         return _Attention.run(
             qkv, mask_of(np.arange(length)[None]), starts.astype(np.int64), window
         )
+    if kernel := flash and kernel_for(qkv, is_plain=False):
+        return fused_attention(kernel, qkv, mask_of(np.arange(length)[None]), window, starts)
     return reference_packed_attention(qkv, starts, mask_of, flash, window)
 
 
@@ -93,17 +96,6 @@ def biased_attention(
     weights = F.softmax(scores + bias.astype(scores.dtype))
     weights = weights if mask is None else mask.apply(weights)
     return times(weights, value, False).transpose([0, 3, 1, 2, 4]).flatten(2)
-
-
-def stock_attention(qkv: Tensor, mask: DropoutMask | None, window: int | None = None) -> Tensor:
-    """Paddle picks flash attention where the GPU, the data type and the window allow it."""
-    if mask is not None:
-        mask.seed_stock_dropout()
-    queries, key, value = (x.flatten(2, 3) for x in qkv.split([qkv.shape[3] - 2, 1, 1], axis=3))
-    bias = _unseen(qkv, window)[None, None] if window and window < qkv.shape[1] else None
-    probability = 0.0 if mask is None else mask.probability
-    out = F.scaled_dot_product_attention(queries, key, value, bias, probability, bias is None)
-    return out.flatten(2)
 
 
 def _unseen(qkv: Tensor, window: int | None) -> Tensor:

@@ -46,27 +46,37 @@ def adopt_gradient(parameter: Tensor, gradient: Tensor) -> None:
 
 
 class WeightGradient:
-    """Where a backward kernel puts the gradient of a large weight.
+    """Where a backward kernel puts the float32 gradient of a large weight.
 
-    Adding straight into the parameter's gradient, from earlier micro-batches or from another use
-    of a tied weight, saves a buffer and a pass.
+    Adding straight into the gradient of earlier micro-batches, or of another use of a tied weight,
+    saves a buffer and a pass. That gradient is in the weight's `gradient_slot`, or else its `grad`.
     """
 
     def __init__(self, weight: Tensor) -> None:
-        self.shape = weight.shape
-        # A gathered copy must not stay alive, and a hook must see every gradient.
-        direct = weight.is_leaf and not getattr(weight, "has_gradient_hook", False)
-        self._parameter = weight if direct else None
+        self.shape, self._dtype, self._on_cpu = (
+            weight.shape,
+            weight.dtype,
+            weight.place.is_cpu_place(),
+        )
+        self._slot = getattr(weight, "gradient_slot", None)
+        is_direct = self._slot is None and weight.is_leaf and self._dtype == paddle.float32
+        self._parameter = weight if is_direct else None
 
     def write(self, kernel: Callable[[Tensor, bool], object], spare: Tensor | None = None) -> Any:
         """Calls kernel(buffer, accumulate), and returns what is left for autograd to add."""
         parameter = self._parameter
+        if self._slot:
+            kernel(*self._slot.open())
+            return None
         if parameter is not None and (existing := parameter.grad) is not None:
             kernel(existing, True)
             return None
-        buffer = native.empty(*self.shape) if spare is None else spare
+        buffer = self._empty() if spare is None else spare
         kernel(buffer, False)
         if parameter is None:
-            return buffer
+            return buffer.astype(self._dtype)
         adopt_gradient(parameter, buffer)
         return None
+
+    def _empty(self) -> Tensor:
+        return native.empty(*self.shape) if self._on_cpu else paddle.empty(self.shape, "float32")

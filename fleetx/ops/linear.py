@@ -1,17 +1,24 @@
 """The linear layer's matmul, with weights stored as [in, out]."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops import native
+from fleetx.ops import gpu, native
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _Linear.run(x, weight, bias) if native.serves(x) else reference_linear(x, weight, bias)
+    if native.serves(x):
+        return _Linear.run(x, weight, bias)
+    if gpu.holds(x) and paddle.is_grad_enabled():
+        return _GpuLinear.run(x, weight, bias)
+    return reference_linear(x, weight, bias)
 
 
 def reference_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -56,11 +63,26 @@ def weight_gradient(x: Tensor, dy: Tensor, target: WeightGradient) -> Tensor | N
     )
 
 
+def input_reduction(x: Tensor) -> Callable[[Tensor], None]:
+    """Backward gives it x's gradient, whose collective then overlaps the weight's gradient."""
+    return getattr(x, "start_gradient_reduction", lambda _: None)
+
+
+def add_product(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
+    """On a GPU: the float32 `out` gets a^T b, for matrices of any type."""
+    if not accumulate:
+        out.zero_()
+    if gpu.fuses("fused_linear_param_grad_add", a):
+        paddle._C_ops.fused_linear_param_grad_add(a, b, out, None, True, False)  # in place
+    else:
+        out.add_(paddle.matmul(a, b, transpose_x=True).astype("float32"))
+
+
 class _Linear(KernelOp):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         keep(ctx, [x, weight, bias], weight, *([] if weight.stop_gradient else [x]))
-        ctx.d_weight = WeightGradient(weight)
+        ctx.d_weight, ctx.reduction = WeightGradient(weight), input_reduction(x)
         return linear_forward(x, weight, bias)
 
     @staticmethod
@@ -72,5 +94,35 @@ class _Linear(KernelOp):
             sizes = native.rows_and_width(dy)
             native.call("dropout_add_backward", dy, None, d_bias, None, 0.0, *sizes)
         dx = input_gradient(dy, weight) if wants_x else None
+        if wants_x:
+            ctx.reduction(dx)
         d_weight = weight_gradient(kept[0], dy, ctx.d_weight) if wants_weight else None
+        return hand_back(ctx, dx, d_weight, d_bias)
+
+
+class _GpuLinear(KernelOp):
+    """Adds the weight's gradient up in float32, and keeps no 16-bit cast of a float32 weight."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        y = F.linear(x, weight, bias)  # whose type is AMP's choice
+        # An input that backward gathers again costs no memory, but a cast of it would.
+        kept = x if weight.stop_gradient or hasattr(x, "is_regathered") else x.astype(y.dtype)
+        keep(ctx, [x, weight, bias], weight, *([] if weight.stop_gradient else [kept]))
+        ctx.d_weight, ctx.reduction = WeightGradient(weight), input_reduction(x)
+        ctx.dtypes = x.dtype, None if bias is None else bias.dtype
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (weight, *kept), (wants_x, wants_weight, wants_bias) = take_saved(ctx), ctx.wanted
+        rows, dx, d_weight, d_bias = dy.contiguous().flatten(0, -2), None, None, None
+        if wants_x:
+            dx = paddle.matmul(dy, weight.astype(dy.dtype), transpose_y=True).astype(ctx.dtypes[0])
+            ctx.reduction(dx)
+        if wants_weight:
+            x = kept[0].astype(dy.dtype).flatten(0, -2)
+            d_weight = ctx.d_weight.write(partial(add_product, x, rows))
+        if wants_bias:
+            d_bias = rows.sum(0).astype(ctx.dtypes[1])
         return hand_back(ctx, dx, d_weight, d_bias)

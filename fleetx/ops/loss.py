@@ -9,8 +9,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from fleetx.ops import native
+from fleetx.ops import gpu, native
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep
+from fleetx.ops.gpu_loss import ChunkedHeadLoss
 from fleetx.ops.linear import matmul
 from fleetx.ops.transfer import to_device
 
@@ -36,7 +37,12 @@ def head_loss(hidden: Tensor, table: Tensor, labels: np.ndarray, part: Vocabular
     if native.serves(hidden):
         ids = labels.astype(np.int64).reshape(-1)
         return _HeadLoss.run(hidden, table, ids, part, paddle.is_grad_enabled())
-    return reference_head_loss(hidden, table, to_device(labels), part)
+    column = to_device(labels.astype(np.int64).reshape(-1, 1))
+    if gpu.fuses("cross_entropy_with_softmax", hidden):
+        own, counted = column - part.first, (column >= 0).astype("float32")
+        training = paddle.is_grad_enabled()
+        return ChunkedHeadLoss.apply(hidden, table, own, counted, part.size, part.gather, training)
+    return reference_head_loss(hidden, table, column, part)
 
 
 def reference_head_loss(
@@ -46,7 +52,9 @@ def reference_head_loss(
     labels = labels.reshape([-1, 1])
     with paddle.amp.auto_cast(enable=False):
         logits = logits if logits.dtype == paddle.float64 else logits.astype("float32")
-        logits = logits.masked_fill(paddle.arange(table.shape[0]) >= part.size, -1e30)
+        # With a 1-D mask, the GPU's kernel would mask the rows of square logits.
+        is_padding = paddle.arange(table.shape[0]).unsqueeze(0) >= part.size
+        logits = logits.masked_fill(is_padding, -1e30)
         column = (labels - part.first).clip(0, table.shape[0] - 1)
         held = (column + part.first == labels).astype(logits.dtype)
         target = logits.take_along_axis(column, 1, broadcast=False) * held

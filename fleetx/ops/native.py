@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,9 +17,9 @@ from paddle.profiler.utils import in_profiler_mode
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 from fleetx.common.console import log
-from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
-from fleetx.common.machine import thread_count
+from fleetx.common.machine import thread_count, uses_kernels
+from fleetx.ops import gpu
 from fleetx.ops.build import BuildError, build_library
 from fleetx.ops.recording import Memory, Recording, address
 
@@ -33,10 +32,7 @@ _recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 def available() -> bool:
     """Whether the kernels are switched on and could be built. The first call builds them."""
-    switch = os.environ.get("FLEETX_KERNELS") or "on"
-    if switch not in ("on", "off"):
-        raise InputError(f"FLEETX_KERNELS is {switch!r}; use on or off")
-    return switch == "on" and _library() is not None
+    return uses_kernels() and _library() is not None
 
 
 def serves(tensor: Tensor) -> bool:
@@ -49,7 +45,7 @@ def serves(tensor: Tensor) -> bool:
 @functools.cache
 def _library() -> ctypes.CDLL | None:
     try:
-        path = str(build_library(cuda=paddle.device.get_device().startswith("gpu")))
+        path = str(build_library(cuda=gpu.index() is not None))
         library = ctypes.CDLL(path)
     except (BuildError, OSError) as error:
         log.warning(f"{error}; using the slower stock Paddle ops")

@@ -6,7 +6,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops import native
+from fleetx.ops import gpu, native
 from fleetx.ops.differentiable import KernelOp, alias, hand_back, keep, take_saved
 
 _STOCK_EPSILON = 1e-3  # the most that Paddle's LayerNorm takes
@@ -15,6 +15,8 @@ _STOCK_EPSILON = 1e-3  # the most that Paddle's LayerNorm takes
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
     if native.serves(x):
         return _Norm.run(x, weight, bias, epsilon, False)
+    if bias is None and gpu.fuses("fused_rms_norm_ext", x):
+        return _fused_rms_norm(x, weight, epsilon)
     return reference_norm(x, weight, bias, epsilon)
 
 
@@ -24,17 +26,28 @@ def norm_and_residual(
     """norm(x), and x. The norm's backward kernel then adds up x's two gradients."""
     if native.serves(x):
         return _Norm.run(x, weight, bias, epsilon, True)
-    return reference_norm(x, weight, bias, epsilon), x
+    return norm(x, weight, bias, epsilon), x
 
 
 def reference_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
-    if bias is not None and epsilon <= _STOCK_EPSILON:
+    # The backward pass of Paddle's CPU kernel leaves out a frozen weight.
+    is_wrong = weight.stop_gradient and not x.stop_gradient and not gpu.holds(x)
+    if bias is not None and epsilon <= _STOCK_EPSILON and not is_wrong:
         return F.layer_norm(x, x.shape[-1], weight, bias, epsilon)
     with paddle.amp.auto_cast(enable=False):
         wide = x.astype(weight.dtype)  # a norm's weight is never 16-bit
         wide = wide if bias is None else wide - wide.mean(-1, keepdim=True)
         normed = wide * (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
         return (normed * weight if bias is None else normed * weight + bias).astype(x.dtype)
+
+
+def _fused_rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Every version of the kernel takes a matrix and a weight of one type, though not float16."""
+    dtype = paddle.float32 if x.dtype == paddle.float16 else x.dtype
+    with paddle.amp.auto_cast(enable=False):
+        rows = x.astype(dtype).flatten(0, -2)
+        y, _ = paddle._C_ops.fused_rms_norm_ext(rows, weight.astype(dtype), epsilon)
+        return y.reshape(x.shape).astype(x.dtype)
 
 
 class _Norm(KernelOp):

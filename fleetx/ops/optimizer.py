@@ -1,6 +1,6 @@
 """One optimizer step over many tensors, as a Paddle custom op for CPUs and GPUs.
 
-Nothing here reads a value back from the device. csrc/optimizer/arithmetic.h defines the update.
+The op reads no value back from the device. csrc/optimizer/arithmetic.h defines the update.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from fleetx.ops import native
+from fleetx.ops import gpu, native
+from fleetx.ops.build import BuildError
+
+_OWN, _STOCK = GPU_OPS = "fleetx_optimizer_step", "adamw_"  # the second serves without nvcc
 
 
 class Rule(IntEnum):
@@ -57,8 +60,11 @@ class Scalars:
 
 def sum_squares(gradients: Sequence[Tensor], replicas: int = 1) -> Tensor:
     """A float64 tensor of one value. A gradient is the sum of its `replicas` leading slices."""
-    if native.available():
+    if _has_kernel(gradients[0]):
         return _run("fleetx_sum_squares", list(gradients), replicas)[0]
+    if gpu.fuses(_STOCK, gradients[0]):
+        sums = [paddle._C_ops.squared_l2_norm(_summed(x, replicas)) for x in gradients]
+        return paddle.stack(sums).astype("float64").sum().reshape([1])
     return reference_sum_squares(gradients, replicas)
 
 
@@ -76,14 +82,15 @@ def step(
     replicas: int = 1,
 ) -> None:
     """Unscales, clips and applies the gradients, in one pass."""
-    # A ZeRO rank may have none of a weight's rows. Paddle drops a list that starts with those.
+    # Paddle drops a list that starts with an empty tensor.
     held = [number for number, slot in enumerate(slots) if 0 not in slot.weight.shape]
     slots, gradients = [slots[n] for n in held], [gradients[n] for n in held]
-    if not (slots and native.available()):
-        reference_step(slots, gradients, h, scalars, replicas)
+    if not (slots and _has_kernel(gradients[0])):
+        is_stock = slots and h.rule == Rule.ADAMW and gpu.fuses(_STOCK, gradients[0])
+        (_stock_adamw if is_stock else reference_step)(slots, gradients, h, scalars, replicas)
         return
     _run(
-        "fleetx_optimizer_step",
+        _OWN,
         [slot.weight for slot in slots],
         [state for slot in slots for state in slot.state] or None,
         [slot.copy for slot in slots if slot.copy is not None] or None,
@@ -107,10 +114,7 @@ def reference_step(
     scalars: Scalars,
     replicas: int = 1,
 ) -> None:
-    applied = scalars.sum_squares.isfinite()
-    factor = 1 / scalars.divisor
-    if h.clip_norm:
-        factor = factor.minimum(h.clip_norm / scalars.sum_squares.sqrt())
+    applied, factor = scalars.sum_squares.isfinite(), _factor(h, scalars)
     count = (scalars.updates + 1).astype("float64")
     correction1, correction2 = (
         (1 - paddle.full_like(count, beta) ** count).astype("float32")
@@ -118,7 +122,7 @@ def reference_step(
     )
     for slot, stored in zip(slots, gradients, strict=True):
         weight, decay = slot.weight, h.weight_decay * slot.decays
-        direction = _summed(stored, replicas).reshape(weight.shape) * factor.astype("float32")
+        direction = _summed(stored, replicas).reshape(weight.shape) * factor
         if h.rule == Rule.ADAM:
             direction, decay = direction + decay * weight, 0.0
         state = []
@@ -136,6 +140,48 @@ def reference_step(
         if slot.copy is not None:
             paddle.assign(weight.astype(slot.copy.dtype).reshape(slot.copy.shape), slot.copy)
     scalars.updates.add_(applied.astype("int64"))
+
+
+def _stock_adamw(
+    slots: Sequence[Slot],
+    gradients: Sequence[Tensor],
+    h: Hyperparameters,
+    scalars: Scalars,
+    replicas: int,
+) -> None:
+    """Paddle's kernel takes a tenth of the reference's launches, but the host waits once."""
+    if not scalars.sum_squares.isfinite().item():
+        return
+    factor, count = _factor(h, scalars), scalars.updates.item() + 1
+    rate, *powers = (
+        paddle.full([1], x, "float32") for x in (h.learning_rate, h.beta1**count, h.beta2**count)
+    )
+    for slot, stored in zip(slots, gradients, strict=True):
+        gradient = _summed(stored, replicas).reshape(slot.weight.shape) * factor
+        paddle._C_ops.adamw_(
+            *(slot.weight, gradient, rate, *slot.state, None, *powers, None, None),
+            *(h.beta1, h.beta2, h.epsilon, 1.0, h.weight_decay, slot.decays),
+            *(False, 1000, False, True, False),  # the fourth leaves the powers as they are
+        )
+        if slot.copy is not None:
+            paddle.assign(slot.weight.astype(slot.copy.dtype), slot.copy)
+    scalars.updates.add_(paddle.ones_like(scalars.updates))
+
+
+def _has_kernel(gradient: Tensor) -> bool:
+    if not gpu.holds(gradient):
+        return native.available()
+    if gpu.fuses(_OWN, gradient) and not native.available():
+        raise BuildError("it could not be built")  # so the self-check replaces it on all ranks
+    return gpu.fuses(_OWN, gradient)
+
+
+def _factor(h: Hyperparameters, scalars: Scalars) -> Tensor:
+    """It unscales and clips the gradients."""
+    factor = 1 / scalars.divisor
+    if h.clip_norm:
+        factor = factor.minimum(h.clip_norm / scalars.sum_squares.sqrt())
+    return factor.astype("float32")
 
 
 def _summed(gradient: Tensor, replicas: int) -> Tensor:

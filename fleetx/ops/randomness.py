@@ -6,10 +6,12 @@ No generator state exists, so recompute, resume and every parallel layout see th
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
-import paddle
+from paddle.base import core
 
 from fleetx.common.hashing import key_of
+from fleetx.ops import gpu
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,16 @@ def at(place: Place) -> Iterator[None]:
 
 def seed_paddle(*parts: object) -> None:
     """Makes Paddle's own random ops, from here on, a function of `parts`."""
-    paddle.seed(key_of(*parts) >> 1)
+    for generator in generators():
+        generator.manual_seed(key_of(*parts) >> 1)
+
+
+def generators() -> list[Any]:
+    """The CPU's and this rank's GPU's. `paddle.seed` would visit every GPU of the host."""
+    index, of_cpu = gpu.index(), core.default_cpu_generator()
+    return [of_cpu] if index is None else [of_cpu, core.default_cuda_generator(index)]
 
 
 def paddle_seed() -> int:
     """The seed that Paddle's own random ops were last given."""
-    return paddle.base.core.default_cpu_generator().initial_seed()
+    return core.default_cpu_generator().initial_seed()

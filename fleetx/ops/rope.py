@@ -1,5 +1,6 @@
 """Rotary positions (RoPE) for qkv[batch, length, key heads, group + 2, dim], with QK norm."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,9 +8,9 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from fleetx.ops import native
+from fleetx.ops import gpu, native
 from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
-from fleetx.ops.norm import reference_norm
+from fleetx.ops.norm import norm, reference_norm
 from fleetx.ops.transfer import to_device
 
 
@@ -32,6 +33,8 @@ def rope(
     """
     if native.serves(qkv):
         return _Rope.run(qkv, q_weight, k_weight, positions, rotation)
+    if gpu.fuses("fused_rotary_position_embedding", qkv):
+        return _fused_rope(qkv, positions, rotation, q_weight, k_weight)
     return reference_rope(qkv, positions, rotation, q_weight, k_weight)
 
 
@@ -42,13 +45,8 @@ def reference_rope(
     q_weight: Tensor | None,
     k_weight: Tensor | None,
 ) -> Tensor:
-    positions = np.arange(qkv.shape[1])[None] if positions is None else positions
-    positions = to_device(positions) if isinstance(positions, np.ndarray) else positions
-    with paddle.amp.auto_cast(enable=False):  # 16 bits would merge neighbouring positions
-        angles = positions.astype("float32").unsqueeze([2, 3, 4]) * to_device(rotation.frequencies)
-        cos, sin = (
-            (x * rotation.amplitude).astype(qkv.dtype) for x in (angles.cos(), angles.sin())
-        )
+    with paddle.amp.auto_cast(enable=False):
+        cos, sin = (x.unsqueeze([2, 3]) for x in _cos_and_sin(qkv, positions, rotation))
 
         def turn(x: Tensor, weight: Tensor | None) -> Tensor:
             x = x if weight is None else reference_norm(x, weight, None, rotation.epsilon)
@@ -57,6 +55,50 @@ def reference_rope(
 
         queries, key, value = qkv.split([qkv.shape[3] - 2, 1, 1], axis=3)
         return paddle.concat([turn(queries, q_weight), turn(key, k_weight), value], 3)
+
+
+def _cos_and_sin(qkv: Tensor, positions: Any, rotation: Rotation) -> list[Tensor]:
+    """[batch or 1, length, dim / 2], from float32: 16 bits would merge neighbouring positions."""
+    positions = np.arange(qkv.shape[1])[None] if positions is None else positions
+    positions = to_device(positions) if isinstance(positions, np.ndarray) else positions
+    frequencies = rotation.frequencies
+    on_device = _uploaded(frequencies.tobytes()) if gpu.holds(qkv) else to_device(frequencies)
+    angles = positions.astype("float32").unsqueeze(2) * on_device
+    return [(x * rotation.amplitude).astype(qkv.dtype) for x in (angles.cos(), angles.sin())]
+
+
+@cache
+def _uploaded(frequencies: bytes) -> Tensor:
+    return to_device(np.frombuffer(frequencies, np.float32).copy())
+
+
+def _fused_rope(
+    qkv: Tensor,
+    positions: Any,
+    rotation: Rotation,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+) -> Tensor:
+    """The kernel's table is the same for all rows of a batch, so here they make one long row."""
+    batch, length, key_heads, members, dim = qkv.shape
+
+    def tables() -> list[Tensor]:
+        halves = (x.expand([batch, length, -1]) for x in _cos_and_sin(qkv, positions, rotation))
+        return [paddle.concat([x, x], 2).reshape([1, batch * length, 1, dim]) for x in halves]
+
+    key = batch, length, qkv.dtype, rotation.frequencies.tobytes(), rotation.amplitude
+    with paddle.amp.auto_cast(enable=False):
+        cos, sin = gpu.shared(positions, key, tables)
+        turning, value = qkv.split([members - 1, 1], axis=3)
+        if q_weight is not None:
+            pairs = zip(turning.split([members - 2, 1], axis=3), (q_weight, k_weight), strict=True)
+            turning = paddle.concat([norm(x, w, None, rotation.epsilon) for x, w in pairs], 3)
+        row = turning.reshape([1, batch * length, key_heads * (members - 1), dim])
+        # Paddle's "neox style" pairs neighbouring values, not the halves.
+        turned, _, _ = paddle._C_ops.fused_rotary_position_embedding(
+            row, None, None, sin, cos, None, False, False, 0.0
+        )
+        return paddle.concat([turned.reshape(turning.shape), value], 3)
 
 
 class _Rope(KernelOp):

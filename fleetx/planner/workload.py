@@ -64,9 +64,7 @@ class Workload:
     def weight_bytes(self) -> int:
         return bytes_of(self.precision.weights)
 
-    @property
-    def gradient_bytes(self) -> int:
-        return bytes_of(self.precision.gradients)
+    gradient_bytes = 4
 
     @property
     def optimizer_values(self) -> int:

@@ -13,7 +13,10 @@ from fleetx.engine.reporting.records import MetricsFile
 from fleetx.verification.recording import gradients_of
 
 TOLERANCE = 1e-4  # a right layout differs by about 1e-6
-_NOISE = 1e-6  # of the whole gradient's norm; a key's bias has no other gradient than that
+# A 16-bit gradient differs by a tenth of this, and by more where the samples' nearly cancel.
+TOLERANCES = {"float32": TOLERANCE, "float16": 2e-2, "bfloat16": 1e-1}
+# Times the tolerance and the whole gradient's norm; a key's bias has no other gradient than that.
+_NOISE = 1e-2
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,14 @@ class Difference:
     size: float  # relative; infinite if one side lacks it, or is not finite
 
 
-def gradient_differences(output: Path, reference: Path) -> list[Difference]:
+def gradient_differences(
+    output: Path, reference: Path, tolerance: float = TOLERANCE
+) -> list[Difference]:
     """For each of `output`'s steps and each tensor, in the model's order, relative to its norm."""
     differences = []
     for step, path in gradients_of(output).paths().items():
         found, expected = _tensors(path), _tensors(gradients_of(reference).path(step))
-        noise = _NOISE * math.hypot(*map(np.linalg.norm, expected.values()))
+        noise = _NOISE * tolerance * math.hypot(*map(np.linalg.norm, expected.values()))
         for name in expected | found:
             size = _relative(found.get(name), expected.get(name), noise)
             differences.append(Difference(step, name, size))

@@ -1,4 +1,4 @@
-"""Starts the ranks of a job on this machine's CPU, without the launcher."""
+"""Starts the ranks of a job on this machine, without the launcher."""
 
 import os
 import socket
@@ -28,10 +28,12 @@ def free_ports(count: int) -> list[int]:
         return [probe.getsockname()[1] for probe in probes]
 
 
-def rank_environments(size: int) -> list[dict[str, str]]:
+def rank_environments(size: int, on_gpus: bool = False) -> list[dict[str, str]]:
     paths = [str(Path(fleetx.__file__).parents[1]), os.environ.get("PYTHONPATH")]
     shared = {name: text for name, text in os.environ.items() if not name.startswith("PADDLE_")}
-    shared |= {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "CUDA_VISIBLE_DEVICES": ""}
+    shared |= {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    # TF32 would round float32 matmuls to 10 bits.
+    shared |= {"NVIDIA_TF32_OVERRIDE": "0"} if on_gpus else {"CUDA_VISIBLE_DEVICES": ""}
     shared.pop("OMP_NUM_THREADS", None)  # importing Paddle has set it to 1
     if size == 1:
         return [shared]
@@ -39,19 +41,26 @@ def rank_environments(size: int) -> list[dict[str, str]]:
     shared |= {"PADDLE_MASTER": addresses[0], "PADDLE_TRAINER_ENDPOINTS": ",".join(addresses)}
     shared |= {"PADDLE_TRAINERS_NUM": str(size), "PADDLE_LOCAL_SIZE": str(size)}
     return [
-        shared | {"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": address}
+        shared
+        | {"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": address}
+        | ({"FLAGS_selected_gpus": str(rank)} if on_gpus else {})
         for rank, address in enumerate(addresses)
     ]
 
 
 def run_ranks(
-    size: int, command: Sequence[Any], logs: Path, seconds: float, **options: Any
+    size: int,
+    command: Sequence[Any],
+    logs: Path,
+    seconds: float,
+    on_gpus: bool = False,
+    **options: Any,
 ) -> None:
     """No rank outlives this call. `options` are for Popen."""
     logs.mkdir(parents=True, exist_ok=True)
     paths, ranks = [logs / f"rank{rank}.log" for rank in range(size)], []
     with ExitStack() as stack:
-        for path, environment in zip(paths, rank_environments(size), strict=True):
+        for path, environment in zip(paths, rank_environments(size, on_gpus), strict=True):
             output = stack.enter_context(path.open("wb"))
             streams: dict[str, Any] = {
                 "stdin": subprocess.DEVNULL,

@@ -9,6 +9,7 @@ from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.checkpoint.writer import Contents, write_checkpoint
 from fleetx.config import Config
 from fleetx.engine.train_step import Gradients, TrainStep
+from fleetx.ops.randomness import paddle_seed
 from fleetx.runs import run_training
 
 
@@ -30,6 +31,6 @@ def record(config: Config) -> None:
 def _depends_on_micro_batch(model: nn.Layer) -> bool:
     """Whether the last pass used a batch norm, or Paddle's generator, which each pass seeds."""
     drawn = paddle.rand([4]).tolist()
-    paddle.seed(paddle.get_rng_state()[0].current_seed())
+    paddle.seed(paddle_seed())
     layers = (type(layer).__name__ for layer in model.sublayers(include_self=True))
     return drawn != paddle.rand([4]).tolist() or any("BatchNorm" in name for name in layers)

@@ -2,7 +2,7 @@
 
 from fleetx.config import Config
 from fleetx.config.fields import flattened
-from fleetx.verification.comparison import TOLERANCE, Difference
+from fleetx.verification.comparison import Difference
 from fleetx.verification.trial import Comparison, Trial
 
 _ROUTINE = ("Engine.eval_", "Engine.test_", "Engine.save_load.", "Engine.logging_", "Global.device")
@@ -11,6 +11,11 @@ A CPU cannot check:
   NCCL and the network: these ranks used Gloo, on one machine
   mixed precision and loss scaling: this ran in float32
   the GPU's kernels, flash attention among them, and its dropout masks
+  whether the full size fits: see `fleetx plan`"""
+_NOT_CHECKED_ON_GPUS = """\
+Not checked:
+  the network between hosts
+  the GPU's dropout, whose masks differ from the CPU's
   whether the full size fits: see `fleetx plan`"""
 
 
@@ -34,30 +39,32 @@ def what_was_shrunk(config: Config, trial: Trial) -> str:
 
 
 def differences(comparison: Comparison) -> str:
-    steps = [difference.step for difference in comparison.gradients]
+    steps = [difference.step for difference in comparison.gradients + comparison.reports]
     count = len({difference.name for difference in comparison.gradients})
     losses = [x for x in comparison.reports if x.name.endswith("loss")]
     return "\n".join(
         [
-            f"{comparison.title}, steps {min(steps)} to {max(steps)}, against one process:",
+            f"{comparison.title}, steps {min(steps)} to {max(steps)}, against {comparison.reference}:",
             f"  losses differ by at most {_largest(losses)}",
             f"  gradients of {count} tensors by at most {_largest(comparison.gradients)}",
         ]
     )
 
 
-def verdict(trial: Trial, comparisons: list[Comparison]) -> str:
-    lines = [_NOT_CHECKED]
+def verdict(trial: Trial, comparisons: list[Comparison], on_gpus: bool = False) -> str:
+    lines = [_NOT_CHECKED_ON_GPUS if on_gpus else _NOT_CHECKED]
     if trial.keeps_micro_batch:
         lines.append(
             "The module uses Paddle's dropout or a batch norm, so its results depend on the "
             "micro-batch size, and the one process kept that size."
+            + " Paddle's dropout must be off for a GPU to agree with a CPU."
+            * on_gpus
         )
     failed = next((comparison for comparison in comparisons if comparison.mismatches), None)
     if failed is None:
-        return "\n".join(
-            [*lines, "", f"PASSED: all relative differences are within {TOLERANCE:.0e}"]
-        )
+        least, *more = sorted({comparison.tolerance for comparison in comparisons})
+        bounds = f"{least:.0e}" + "".join(f", or {x:.0e} in mixed precision" for x in more)
+        return "\n".join([*lines, "", f"PASSED: all relative differences are within {bounds}"])
     first, *rest = failed.mismatches
     what = f"the gradient of {first.name}" if first in failed.gradients else f"the {first.name}"
     others = sum(x.step == first.step and x in failed.gradients for x in rest)
@@ -66,7 +73,7 @@ def verdict(trial: Trial, comparisons: list[Comparison]) -> str:
             *lines,
             "",
             f"FAILED: {failed.title}: {what} differs in step {first.step}, by {first.size:.1e} of "
-            f"its size, where {TOLERANCE:.0e} is allowed"
+            f"its size, where {failed.tolerance:.0e} is allowed"
             + f"; so do those of {others} more tensor{'s' * (others > 1)}"
             * bool(others),
         ]

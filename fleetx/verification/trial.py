@@ -26,7 +26,7 @@ from fleetx.verification.ranks import JobFailedError, run_ranks
 from fleetx.verification.recording import gradients_of
 from fleetx.verification.shrinking import SAVED_STEP, in_layout, shrunk
 
-_ALONE = DistributedConfig(dp_degree=1)
+ALONE = DistributedConfig(dp_degree=1)
 
 
 @dataclass(frozen=True)
@@ -34,18 +34,20 @@ class Comparison:
     title: str
     gradients: list[Difference]
     reports: list[Difference]  # losses, and the norms by which gradients are clipped
+    tolerance: float = TOLERANCE
+    reference: str = "one process"
 
     @property
     def mismatches(self) -> list[Difference]:
         """The earliest first, and within a step the tensors."""
-        wrong = [x for x in self.gradients + self.reports if x.size > TOLERANCE]
+        wrong = [x for x in self.gradients + self.reports if x.size > self.tolerance]
         return sorted(wrong, key=lambda difference: difference.step)
 
 
 class Trial:
     def __init__(self, config: Config, folder: Path, seconds: float) -> None:
         """Writes into `folder`. `seconds` is the time that one job may take."""
-        self.folder, self._seconds = folder, seconds
+        self.folder, self.seconds = folder, seconds
         module = module_class(config)
         self.small = small = module.small_copy(shrunk(config), folder)
         self.spec = module.model_spec(small)
@@ -59,47 +61,50 @@ class Trial:
     def comparisons(self) -> Iterator[Comparison]:
         """Raises JobFailedError if a job does not end well."""
         reference = self._run_references()
-        own = self._named(self.small, "layout")
-        yield self._compare(f"{layout_in_words(own)} as configured", own, reference)
+        own = self.named(self.small, "layout")
+        yield self.compare(f"{layout_in_words(own)} as configured", own, reference)
 
         saved = CheckpointManager.of_output(own.output_folder).path(SAVED_STEP)
-        resumed = self._named(own, "resumed").updated({"Engine.save_load.ckpt_dir": str(saved)})
+        resumed = self.named(own, "resumed").updated({"Engine.save_load.ckpt_dir": str(saved)})
         other, sizes = DistributedConfig(dp_degree=2), batch_sizes(own, "train")
         if Degrees.of(own) == Degrees(dp=2):
             other = DistributedConfig(dp_degree=1, sharding=ShardingConfig(sharding_degree=2))
         resumed = in_layout(resumed, other, 1 if sizes.whole % (2 * sizes.micro) else sizes.micro)
-        yield self._compare(f"resumed on {layout_in_words(resumed)}", resumed, reference)
+        yield self.compare(f"resumed on {layout_in_words(resumed)}", resumed, reference)
 
     def _run_references(self) -> Path:
         plain, sizes = (
             self.small.updated({"Model.use_recompute": False}),
             batch_sizes(self.small, "train"),
         )
-        whole = self._named(in_layout(plain, _ALONE, sizes.whole), "whole")
-        divided = self._named(in_layout(plain, _ALONE, sizes.micro), "divided")
+        whole = self.named(in_layout(plain, ALONE, sizes.whole), "whole")
+        divided = self.named(in_layout(plain, ALONE, sizes.micro), "divided")
         log.info("training on one process")
         try:
-            self._run(whole)
+            self.run(whole)
         except JobFailedError as error:  # on one process, a refusal says nothing about the layout
             raise InputError(str(error)) if error.exit_code == BAD_INPUT else error from None
         first_step = read_manifest(gradients_of(whole.output_folder).path(1))
         self.keeps_micro_batch = first_step.state["depends_on_micro_batch"]
         if self.keeps_micro_batch:
-            self._run(divided)
+            self.run(divided)
         return (divided if self.keeps_micro_batch else whole).output_folder
 
-    def _compare(self, title: str, config: Config, reference: Path) -> Comparison:
+    def compare(
+        self, title: str, config: Config, reference: Path, tolerance: float = TOLERANCE
+    ) -> Comparison:
         log.info(f"training: {title}")
-        self._run(config)
+        self.run(config)
         runs = config.output_folder, reference
         reports = report_differences(*runs, "loss") + report_differences(*runs, "grad_norm")
-        return Comparison(title, gradient_differences(*runs), reports)
+        return Comparison(title, gradient_differences(*runs, tolerance), reports, tolerance)
 
-    def _named(self, config: Config, name: str) -> Config:
+    def named(self, config: Config, name: str) -> Config:
         return config.updated({"Engine.save_load.output_dir": str(self.folder / name)})
 
-    def _run(self, config: Config) -> None:
+    def run(self, config: Config) -> None:
         file = config.output_folder.with_suffix(".yaml")
         file.write_text(config.as_yaml(), "utf-8")
         command = [sys.executable, "-m", "fleetx.verification.worker", file]
-        run_ranks(Degrees.of(config).ranks, command, config.output_folder, self._seconds)
+        ranks, on_gpus = Degrees.of(config).ranks, config.global_.device == "gpu"
+        run_ranks(ranks, command, config.output_folder, self.seconds, on_gpus)

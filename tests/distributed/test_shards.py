@@ -37,6 +37,18 @@ def test_any_shard_starts_with_its_part_of_the_whole_tensor(data, shape):
     assert np.array_equal(normal_values(piece, 3, 0.5), whole[piece.slices])
 
 
+@given(st.data(), SHAPES)
+def test_pieces_hold_a_flat_range_in_order(data, shape):
+    shard, numbers = data.draw(shards(shape)), np.arange(math.prod(shape)).reshape(shape)
+    start, stop = (data.draw(st.integers(-5, shard.size + 5)) for _ in range(2))
+    flat, pieces = numbers[shard.slices].ravel(), list(shard.pieces(start, stop))
+    for first, piece in pieces:
+        assert np.array_equal(numbers[piece.slices].ravel(), flat[first:][: piece.size])
+    covered = [n for first, piece in pieces for n in range(first, first + piece.size)]
+    assert covered == list(range(max(start, 0), min(stop, shard.size)))
+    assert len(pieces) < 2 * len(shape)
+
+
 def test_initial_values_differ_by_tile_name_and_seed():
     values = normal_values(Shard.whole("w", (512, 512)), 1, 1.0)
     others = [np.roll(values, 256, axis) for axis in (0, 1)]

@@ -40,13 +40,14 @@ def test_overflows_lower_the_scale_and_masters_keep_small_updates(monkeypatch):
 
 def test_masters_and_the_scale_survive_a_resume(any_ranks):
     any_ranks.set_trap("float16_as_on_a_gpu")
-    train(*HALF, "Engine.max_steps=10", out="unbroken")
-    train(*HALF, "Engine.max_steps=5")
-    train(*HALF, "Engine.max_steps=10")
+    halves = [*HALF, "Global.micro_batch_size=2"]  # whose gradients overflow one step less
+    train(*halves, "Engine.max_steps=10", out="unbroken")
+    train(*halves, "Engine.max_steps=5")
+    train(*halves, "Engine.max_steps=10")
     assert_same_bits(tensors(), tensors("unbroken"))
     assert column("loss") == column("loss", "unbroken")
     state = json.loads(Path("out/checkpoints/step_00000010/manifest.json").read_text())["state"]
-    assert (state["loss_scaler"], state["updates"]) == ({"scale": 32768, "good_steps": 7}, 7)
+    assert (state["loss_scaler"], state["updates"]) == ({"scale": 65536, "good_steps": 8}, 8)
 
 
 def test_a_cpu_says_once_that_it_uses_float32(logged):

@@ -8,7 +8,7 @@ import torch
 from fleetx import ops
 from fleetx.ops import loss, native, randomness
 from fleetx.ops.activation import FUNCTIONS
-from fleetx.ops.attention import reference_attention, stock_attention
+from fleetx.ops.attention import reference_attention
 from fleetx.spec.rope import RopeSpec
 from tests.helpers import relative_error
 
@@ -87,6 +87,19 @@ def test_ops_take_views_and_frozen_inputs():
     ops.norm(ops.linear(x, frozen, frozen[0]), frozen[1], frozen[2], 1e-5).sum().backward()
     assert x.grad is not None
     assert frozen.grad is None
+
+
+@pytest.mark.usefixtures("both_paths")
+def test_a_frozen_layer_norm_passes_on_pytorchs_gradient():
+    x, weight, bias, upstream = normal(3, 8), normal(8), normal(8), normal(3, 8)
+    ours, theirs = paddle.to_tensor(x, stop_gradient=False), torch.tensor(x, requires_grad=True)
+    ops.norm(ours, *map(paddle.to_tensor, (weight, bias)), 1e-5).backward(
+        paddle.to_tensor(upstream)
+    )
+    torch.layer_norm(theirs, [8], *map(torch.tensor, (weight, bias))).backward(
+        torch.tensor(upstream)
+    )
+    assert relative_error(ours.grad, theirs.grad) < 1e-6
 
 
 def test_mismatched_shapes_never_reach_a_kernel():
@@ -177,14 +190,13 @@ def test_attention(batch, length, heads, dim, dropout, group, window):
     assert_matches_reference(lambda qkv: ops.causal_attention(qkv, mask, window=window), qkv)
 
 
-@pytest.mark.parametrize("attention", [reference_attention, stock_attention])
 @pytest.mark.parametrize(("group", "window"), [(1, None), (2, None), (2, 4)])
-def test_attention_references_match_pytorch(attention, group, window):
+def test_attention_reference_matches_pytorch(group, window):
     qkv = normal(2, 9, 3, group + 2, 8)
     parts = (x.flatten(2, 3).transpose(1, 2) for x in torch.tensor(qkv).split([group, 1, 1], 3))
     visible = torch.ones(9, 9, dtype=bool).tril().triu(1 - (window or 9))
     expected = torch.nn.functional.scaled_dot_product_attention(*parts, visible, enable_gqa=True)
-    found = attention(paddle.to_tensor(qkv), None, window).numpy()
+    found = reference_attention(paddle.to_tensor(qkv), None, window).numpy()
     assert relative_error(found, expected.transpose(1, 2).flatten(2)) < 1e-6
 
 

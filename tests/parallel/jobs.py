@@ -55,10 +55,10 @@ def worker_arguments(cases, folder=Path()):
     return [WORKER, "cases.json"]
 
 
-def run_cases(ranks, cases, folder=Path()):
+def run_cases(ranks, cases, folder=Path(), on_gpus=False):
     command = [sys.executable, *worker_arguments(cases, folder)]
     if ranks > 1:
-        run_ranks(ranks, command, folder / "log", 800, cwd=folder)
+        run_ranks(ranks, command, folder / "log", 800, on_gpus, cwd=folder)
         return
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)

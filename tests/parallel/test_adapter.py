@@ -54,19 +54,27 @@ def test_a_ring_of_sends_larger_than_any_buffer_does_not_block():
 def test_sums_through_shared_memory(ranks, monkeypatch, tmp_path):
     monkeypatch.setattr(shared_memory, "FOLDER", tmp_path)
     group = connected(ranks)
-    sums = on_threads(lambda rank: shared_memory.SharedMemoryAllReduce.open(group[rank]), ranks)
+    sums = on_threads(lambda rank: shared_memory.SharedMemory.open(group[rank]), ranks)
     assert list(tmp_path.iterdir()) == []
     for size in (1, 5000, 1_300_001):
         values = np.random.default_rng(0).integers(99, size=(ranks, size)).astype(np.float32)
         expected = values.sum(0)
         on_threads(lambda rank, values=values: sums[rank].all_reduce(values[rank]), ranks)
         assert (values == expected).all()
+    whole = np.random.default_rng(0).integers(99, size=(ranks, ranks, 300_001)).astype(np.float32)
+    expected = whole.sum(0)
+    for call in (
+        lambda rank: sums[rank].reduce_scatter(whole[rank, rank], whole[rank].ravel()),
+        lambda rank: sums[rank].all_gather(whole[rank].ravel(), whole[rank, rank]),
+    ):
+        on_threads(call, ranks)
+    assert (whole == expected).all()
 
 
 def test_without_shared_memory_all_ranks_agree_to_use_sockets(monkeypatch, tmp_path):
     monkeypatch.setattr(shared_memory, "FOLDER", tmp_path / "missing")
     group = connected(2)
-    assert on_threads(lambda rank: shared_memory.SharedMemoryAllReduce.open(group[rank]), 2) == [
+    assert on_threads(lambda rank: shared_memory.SharedMemory.open(group[rank]), 2) == [
         None,
         None,
     ]

@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,14 @@ def cases(prefix, *layout, trap=None):
     ]
 
 
+def assert_same_results(several, references):
+    for case, reference in zip(several, cycle(references)):
+        for found, expected in zip(case.results(), reference.results(), strict=True):
+            for name in ("prompt", "text", "token_ids"):
+                assert found.pop(name, None) == expected.pop(name, None), case.out
+            assert found == pytest.approx(expected, rel=1e-4), case.out
+
+
 @pytest.mark.parametrize(
     "save_model",
     [random_gpt2, partial(random_model, "qwen3", num_key_value_heads=1)],
@@ -49,11 +58,7 @@ def test_two_ranks_generate_and_score_as_one_process(save_model):
     run_cases(1, one := cases("one"))
     several = [case for name, layout in LAYOUTS.items() for case in cases(name, layout)]
     run_cases(2, several := [*several, *cases("plain", LAYOUTS["mp"], trap="no_kernels")])
-    for case, reference in zip(several, 3 * one, strict=True):
-        for found, expected in zip(case.results(), reference.results(), strict=True):
-            for name in ("prompt", "text", "token_ids"):
-                assert found.pop(name, None) == expected.pop(name, None), case.out
-            assert found == pytest.approx(expected, rel=1e-4), case.out
+    assert_same_results(several, one)
 
 
 @pytest.mark.slow

@@ -127,15 +127,13 @@ add("dp x mp-sequence x pp", 8, MODES["dp"], MODES["mp-sequence"], MODES["pp"])
 add("sharding-3 x sep x mp-sequence", 8, MODES["sharding-3"], MODES["sep"], MODES["mp-sequence"])
 for mode in (mode for mode in MODES if mode != "pp"):
     add(f"{SLOW}{mode}", 8, INTERLEAVED, MODES[mode], reference="deep")
-OVERLAP = [
-    "Distributed.sharding={reduce_overlap: true, broadcast_overlap: true}",
-    "Optimizer.tensor_fusion=true",
-]
-for mode in ("dp", "sep", "sharding-1", "sharding-2", "sharding-3"):
-    add(f"{mode}, overlapped", 2, MODES[mode], OVERLAP, trap="late_collectives")
-for mode in ("dp", "sharding-1"):
-    both = MODES[mode], MODES["pp"], OPTIONS[1], OVERLAP
-    add(f"{mode} x pp, overlapped", 4, *both, reference="epochs", trap="late_collectives")
+NO_OVERLAP = ["Distributed.sharding={reduce_overlap: false, broadcast_overlap: false}"]
+for mode in ("dp", "sep", "mp", "mp-sequence", "sharding-1", "sharding-2", "sharding-3"):
+    add(f"{mode}, late collectives", 2, MODES[mode], trap="late_collectives")
+for mode in ("dp", "sharding-1", "sharding-2", "sharding-3"):
+    add(f"{mode}, no overlap", 2, MODES[mode], NO_OVERLAP, trap="late_collectives")
+    both = MODES[mode], MODES["pp"], OPTIONS[1]
+    add(f"{mode} x pp, late collectives", 4, *both, reference="epochs", trap="late_collectives")
 SOUND = [pytest.param(x, marks=pytest.mark.slow) if x.startswith(SLOW) else x for x in LAYOUTS]
 
 add("trap 1", 2, MODES["pp"], trap="tied_weight_counts_twice")

@@ -1,6 +1,7 @@
 """Changes that a case makes to fleetx before it runs. Most put a known fault back."""
 
 import errno
+import json
 import os
 import shutil
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import paddle
 import pytest
+from paddle import distributed
 
 from fleetx.checkpoint import reader, writer
 from fleetx.checkpoint.manager import CheckpointManager
@@ -16,16 +18,17 @@ from fleetx.common import files
 from fleetx.common.machine import own_rank, world_size
 from fleetx.data.pretraining import preprocess
 from fleetx.data.tokenizers.library import ByteTokenizer
-from fleetx.distributed import gradient_reduction
+from fleetx.distributed import buckets
 from fleetx.distributed.collectives import Group
-from fleetx.distributed.gradient_reduction import GradientReducer
-from fleetx.distributed.parameters.placement import Placement
+from fleetx.distributed.parameters.placement import Placement, place, placements_of
+from fleetx.distributed.parameters.store import ParameterStore
 from fleetx.distributed.pipeline_schedule import PipelineSchedule
 from fleetx.engine import local_model
+from fleetx.engine.metrics import TrainingMetrics
 from fleetx.engine.train_step import TrainStep
 from fleetx.engine.trainer import Trainer
 from fleetx.modules.pretrain import GPTModule
-from fleetx.ops import amp
+from fleetx.ops import amp, gpu, self_check
 from fleetx.optim.optimizer import Optimizer
 from tests.helpers import saved_steps
 from tests.parallel.processes import wait_until
@@ -159,6 +162,14 @@ def float16_as_on_a_gpu(patch):
     patch.setattr(amp, "cast_weights", lambda model, _: model.to(dtype="float16"))
 
 
+def swiglu_is_wrong_on_the_last_gpu(patch):
+    self_check.check_model_ops.cache_clear()
+    patch.setattr(gpu, "replaced", set())
+    if _is_last_rank():
+        swiglu = paddle._C_ops.swiglu
+        patch.setattr(paddle._C_ops, "swiglu", lambda *given: 1.5 * swiglu(*given))
+
+
 def no_kernels(patch):
     patch.setenv("FLEETX_KERNELS", "off")
 
@@ -187,31 +198,67 @@ def partial_sends_of_split_sequences(patch):
 
 def hooks_without_the_accumulation_count(patch):
     """Hooks sum the norms' and biases' gradients after every pass, not once per step."""
-    build = GradientReducer.__init__
+    build = ParameterStore.__init__
 
-    def with_hooks(reducer, weights, layout):
-        build(reducer, weights, layout)
-        for weight in weights:
-            if weight.placements["mp"] is Placement.PARTIAL:
-                weight.placements = {**weight.placements, "mp": Placement.REPLICATED}
-                weight.parameter._register_backward_hook(
-                    lambda parameter=weight.parameter: layout.mp.all_reduce(parameter.grad)
+    def with_hooks(store, model, layout, precision):
+        for parameter in model.parameters():
+            if placements_of(parameter)["mp"] is Placement.PARTIAL:
+                place(parameter, "mp", Placement.REPLICATED)
+                parameter._register_backward_hook(
+                    lambda parameter=parameter: layout.mp.all_reduce(parameter.grad)
                 )
+        build(store, model, layout, precision)
 
-    patch.setattr(GradientReducer, "__init__", with_hooks)
+    patch.setattr(ParameterStore, "__init__", with_hooks)
 
 
-def late_collectives(patch):
+def late_collectives(patch, names=("all_reduce", "reduce_scatter", "all_gather")):
     """A started collective runs only when it is waited for, which is the latest that a GPU may."""
-    patch.setattr(gradient_reduction, "BUCKET", 3000)
-    for name in ("start_all_reduce", "start_reduce_scatter", "start_all_gather"):
+    patch.setattr(buckets, "bucket_limit", lambda _: 3000)
+    for name in (f"start_{name}" for name in names):
         start = getattr(Group, name)
         patch.setattr(Group, name, lambda *a, start=start: lambda: start(*a)())
 
 
+def a_late_bucket_for_each_layer(patch):
+    """Ranks that use other layers wait for the all-gathers in other orders, so those run at once."""
+    late_collectives(patch, ("all_reduce", "reduce_scatter"))
+    patch.setattr(buckets, "bucket_limit", lambda _: 1)
+
+
+def counts_collectives(patch):
+    """Writes the names of those from the last step's start to its report into collectives.json."""
+    names, compute, report = [], TrainStep.compute_gradients, TrainingMetrics.take_record
+
+    def counted(name, function):
+        return lambda *given, **options: names.append(name) or function(*given, **options)
+
+    def take_record(metrics, step):
+        record = report(metrics, step)
+        if own_rank() == 0:
+            (metrics._module.config.output_folder / "collectives.json").write_text(
+                json.dumps(names)
+            )
+        return record
+
+    for name in distributed.stream.__all__:  # the other collectives call these
+        patch.setattr(distributed.stream, name, counted(name, getattr(distributed.stream, name)))
+    patch.setattr(TrainStep, "compute_gradients", lambda *given: names.clear() or compute(*given))
+    patch.setattr(TrainingMetrics, "take_record", take_record)
+
+
+def counts_collectives_of_small_buckets(patch):
+    counts_collectives(patch)
+    patch.setattr(buckets, "bucket_limit", lambda _: 14_000)
+
+
 def gpu_ops_without_host_waits(patch):
-    """The reference ops run, and from the second step on no copy may make the host wait."""
     no_kernels(patch)
+    steps_without_host_waits(patch)
+
+
+def steps_without_host_waits(patch):
+    """From the second step on, no copy may make the host wait."""
 
     def refusing(name, function):
         def refuse(*arguments, **options):

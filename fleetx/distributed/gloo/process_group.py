@@ -13,9 +13,9 @@ from paddle import Tensor
 from paddle.base import core
 
 from fleetx.distributed.gloo.connections import Connections, Transfer
-from fleetx.distributed.gloo.shared_memory import SharedMemoryAllReduce
+from fleetx.distributed.gloo.shared_memory import SharedMemory
 
-_SHARED_VALUES = 1 << 12  # sums of fewer stay with Gloo
+_SHARED_VALUES = 1 << 12  # fewer go through sockets
 _STORE_SECONDS = 120
 
 
@@ -41,9 +41,8 @@ class ProcessGroup:
     # Gloo's own collectives
 
     def all_reduce(self, x: Tensor, op: Any, sync_op: bool = True) -> Any:
-        is_large = x.dtype == paddle.float32 and math.prod(x.shape) >= _SHARED_VALUES
-        if is_large and op == core.ReduceOp.SUM and self._shared_memory:
-            self._shared_memory.all_reduce(np.frombuffer(_bytes(x), np.float32))
+        if op == core.ReduceOp.SUM and (shared := self._shared_memory_for(x)):
+            shared.all_reduce(_values(x))
             return _Done()
         return self._together().all_reduce(x, op, True)
 
@@ -55,8 +54,12 @@ class ProcessGroup:
         return self._gloo
 
     @cached_property
-    def _shared_memory(self) -> SharedMemoryAllReduce | None:
-        return SharedMemoryAllReduce.open(self._peers)
+    def _shared_memory(self) -> SharedMemory | None:
+        return SharedMemory.open(self._peers)
+
+    def _shared_memory_for(self, x: Tensor) -> SharedMemory | None:
+        is_large = x.dtype == paddle.float32 and math.prod(x.shape) >= _SHARED_VALUES
+        return self._shared_memory if is_large else None
 
     @cached_property
     def _gloo(self) -> Any:
@@ -78,17 +81,23 @@ class ProcessGroup:
         self._peers.barrier()
         return _Done()
 
-    def reduce_scatter_tensor(self, out: Tensor, x: Tensor, op: Any, sync_op: bool) -> _Done:
+    def reduce_scatter_tensor(self, out: Tensor, x: Tensor, op: Any, sync_op: bool = True) -> _Done:
+        """As with NCCL, `out` may be this rank's part of `x`."""
         assert op == core.ReduceOp.SUM
-        parts, dtype = _parts(x, self._size), x.dtype.name.lower()
-        total = np.frombuffer(_bytes(out), dtype)
+        own, parts = _values(out), _values(x).reshape(self._size, -1)
+        if shared := self._shared_memory_for(out):
+            shared.reduce_scatter(own, _values(x))
+            return _Done()
+        total, received = parts[self._rank], np.empty_like(own)
         for shift in range(1, self._size):
             ahead, behind = (self._rank + shift) % self._size, (self._rank - shift) % self._size
-            received = total if shift == 1 else np.empty_like(total)
-            self._peers.exchange([(ahead, parts[ahead])], [(behind, received.data.cast("B"))])
+            sent = parts[ahead].data.cast("B")
+            self._peers.exchange([(ahead, sent)], [(behind, received.data.cast("B"))])
             with np.errstate(all="ignore"):  # an overflow is the engine's to report
-                total += np.frombuffer(parts[self._rank], dtype) if shift == 1 else received
+                total = np.add(total, received, out=own)
         return _Done()
+
+    reduce_scatter_tensor_on_calc_stream = reduce_scatter_tensor
 
     def all_to_all_single_on_calc_stream(
         self, out: Tensor, x: Tensor, out_sizes: list[int], in_sizes: list[int]
@@ -98,6 +107,9 @@ class ProcessGroup:
 
     def all_gather_into_tensor(self, out: Tensor, x: Tensor, sync_op: bool = True) -> _Done:
         """Unlike Gloo's, it allows `x` to lie within `out`, and wakes no other thread."""
+        if shared := self._shared_memory_for(x):
+            shared.all_gather(_values(out), _values(x))
+            return _Done()
         return self._trade([_bytes(x)] * self._size, _parts(out, self._size))
 
     all_gather_into_tensor_on_calc_stream = all_gather_into_tensor
@@ -148,6 +160,10 @@ def _bytes(x: Tensor) -> memoryview:
     assert x.is_contiguous()
     size = math.prod(x.shape) * x.element_size()
     return memoryview((ctypes.c_char * size).from_address(x.data_ptr())).cast("B")
+
+
+def _values(x: Tensor) -> np.ndarray:
+    return np.frombuffer(_bytes(x), x.dtype.name.lower())
 
 
 def _parts(x: Tensor, count: int) -> list[memoryview]:

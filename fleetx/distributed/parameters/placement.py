@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from enum import Enum
 
 import paddle
-from paddle import Tensor
+from paddle import Tensor, nn
 
 from fleetx.common.errors import InputError
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.shard import Shard
-from fleetx.distributed.zero import own_rows
 from fleetx.spec.tensor import Origin, TensorSpec
 
 
@@ -41,7 +40,25 @@ class ParameterInfo:
     shard: Shard
     std: float = 0.0  # of the initial values; 0 leaves those that it was created with
     origin: Origin = Origin.PRETRAINED
-    whole_rows: int | None = None  # set under ZeRO-3, where the parameter has a part of its rows
+    # Under ZeRO-3 the parameter is a placeholder of one value, for a matrix of this shape.
+    gathered_shape: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class BlockTag:
+    """The parameters of one block share one. Buckets end between blocks."""
+
+    chunk: int  # of the pipeline
+
+
+def mark_block(block: nn.Layer, chunk: int) -> None:
+    tag = BlockTag(chunk)
+    for parameter in block.parameters():
+        parameter.block_tag = block_of(parameter) or tag
+
+
+def block_of(parameter: Tensor) -> BlockTag | None:
+    return getattr(parameter, "block_tag", None)
 
 
 def placements_of(parameter: Tensor) -> Placements:
@@ -69,22 +86,19 @@ def create_parameter(spec: TensorSpec, layout: Layout, shard: Shard | None = Non
 
     `shard` may name a part of the tensor-parallel shard.
     """
-    shard, whole_rows = shard or tensor_parallel_shard(spec, layout), None
+    shard, gathered_shape = shard or tensor_parallel_shard(spec, layout), None
     shape = [shard.size]
     if spec.role not in ("norm", "vector"):
         rows = spec.shard_length(layout.mp.size) if spec.split_axis == 0 else shard.shape[0]
         shape = [rows, math.prod(shard.shape[1:])]
         if layout.zero_stage == 3:
-            first, shape[0] = own_rows(whole_rows := rows, layout.sharding)
-            shard = shard.narrow(0, first, shape[0])
+            gathered_shape, shape = tuple(shape), [1, 1]
     constant = paddle.nn.initializer.Constant(float(spec.role == "norm"))
     parameter = paddle.create_parameter(shape, "float32", default_initializer=constant)
     parameter.stop_gradient = not spec.trained
-    parameter.info = ParameterInfo(shard, spec.std, spec.origin, whole_rows)
+    parameter.info = ParameterInfo(shard, spec.std, spec.origin, gathered_shape)
     if spec.split_axis is not None:
         place(parameter, "mp", Placement.SHARDED)
-    if whole_rows is not None:
-        place(parameter, "sharding", Placement.SHARDED)
     if spec.tied:
         place(parameter, "pp", Placement.PARTIAL)
     return parameter

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 
@@ -38,6 +38,23 @@ class Shard:
         offset[axis] += start
         shape[axis] = min(length, shape[axis] - start)
         return replace(self, offset=tuple(offset), shape=tuple(shape))
+
+    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, Shard]]:
+        """Its values from `start` to `stop` in row-major order, as slices with their first values.
+
+        An end within a row takes a slice of its own, so there are fewer than two for each axis.
+        """
+        position, stop = max(start, 0), min(stop, self.size)
+        while position < stop:
+            piece = self
+            for axis, length in enumerate(self.shape):
+                stride = math.prod(self.shape[axis + 1 :])
+                whole_steps = 0 if position % stride else (stop - position) // stride
+                piece = piece.narrow(axis, position // stride % length, whole_steps or 1)
+                if whole_steps:
+                    break
+            yield position, piece
+            position += piece.size
 
     def overlap(self, other: Shard) -> Shard:
         starts = tuple(map(max, self.offset, other.offset))

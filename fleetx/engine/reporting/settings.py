@@ -3,14 +3,14 @@
 import paddle
 
 from fleetx.common.console import log
-from fleetx.common.machine import thread_count
+from fleetx.common.machine import thread_count, uses_kernels
 from fleetx.config.parallel import layout_in_words
 from fleetx.config.resolve import SCHEDULE_KEYS
 from fleetx.config.schema import Config, OptimizerConfig, ScheduleConfig
 from fleetx.distributed.device import on_gpu
 from fleetx.engine.schedule import TrainingSchedule
 from fleetx.engine.train_step import TrainStep
-from fleetx.ops import native
+from fleetx.ops import gpu, native
 
 
 def log_settings(schedule: TrainingSchedule, train_step: TrainStep, estimate: str | None) -> None:
@@ -73,7 +73,9 @@ def _rate_schedule(config: ScheduleConfig) -> str:
 
 
 def _device(precision: str) -> str:
-    kernels = "fleetx kernels" if native.available() else "stock Paddle ops"
     if on_gpu():
+        replaced = f", without {', '.join(sorted(gpu.replaced))}" * bool(gpu.replaced)
+        kernels = f"fused ops{replaced}" if uses_kernels() else "stock Paddle ops"
         return f"{paddle.device.cuda.get_device_name()}, {precision}, {kernels}"
+    kernels = "fleetx kernels" if native.available() else "stock Paddle ops"
     return f"CPU, {thread_count()} thread{'s' * (thread_count() > 1)}, {precision}, {kernels}"

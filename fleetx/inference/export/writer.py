@@ -12,6 +12,7 @@ from fleetx.config import Config
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.library import BYTES
 from fleetx.data.tokenizers.loading import TOKENIZER_FILES
+from fleetx.distributed.device import choose_device
 from fleetx.distributed.mesh import Layout
 from fleetx.inference.engine import load_transformer
 from fleetx.inference.export.description import (
@@ -39,6 +40,7 @@ def export_model(folder: Path, setup: ModelSetup) -> None:
             f"{folder / taken[0]} exists, and export did not write it; choose another "
             "Inference.model_dir"
         )
+    choose_device("cpu")  # a graph that was traced on a GPU would have copies to that GPU in it
     folder.mkdir(parents=True, exist_ok=True)
     with scratch_folder(folder, ".exporting-") as scratch:
         model = load_transformer(setup, Layout())

@@ -1,0 +1,145 @@
+"""Gives a built model's parameters their storage: types, buckets, ZeRO's ranges and masters."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+
+import paddle
+from paddle import Tensor, nn
+
+from fleetx.config.precision import PrecisionPolicy
+from fleetx.distributed.buckets import Bucket, BufferPool, Described, flat_view, plan_buckets
+from fleetx.distributed.mesh import Layout
+from fleetx.distributed.parameters.placement import ParameterInfo, Placement, placements_of
+from fleetx.distributed.parameters.shard import Shard
+from fleetx.distributed.parameters.weights import Weight
+from fleetx.distributed.zero import Gatherer, WholeBucket
+from fleetx.ops import amp
+from fleetx.ops.differentiable import alias
+from fleetx.spec.tensor import Origin
+
+
+class ParameterStore:
+    """`weights` lists what this rank holds of the parameters and the persistent buffers."""
+
+    def __init__(
+        self, model: nn.Layer, layout: Layout, precision: PrecisionPolicy | None = None
+    ) -> None:
+        self._layout, self.pool = layout, BufferPool()
+        tensors = _described(model)
+        self.has_frozen_base = any(x.info.origin is Origin.FROZEN_BASE for x in tensors)
+        # The masters start from these, since stock layers have their initial values already.
+        self._uncast: dict[int, Tensor] = {}
+        if precision and precision.has_masters:
+            self._uncast = {
+                id(parameter): alias(parameter)
+                for parameter, info in tensors
+                if info.origin is not Origin.FROZEN_BASE  # it is neither updated nor saved
+            }
+            amp.cast_weights(model, precision)
+
+        self.buckets = plan_buckets(tensors, layout)
+        gathered = [bucket for bucket in self.buckets if bucket.kind.is_gathered]
+        self.gatherer = Gatherer(gathered, layout, self.pool) if gathered else None
+        self._whole_buckets: list[WholeBucket] = []
+        pieces: dict[int, list[Weight]] = {}
+        for bucket in (bucket for bucket in self.buckets if bucket.kind.is_sharded):
+            pieces |= self._shard(bucket)
+        self.weights = [
+            weight
+            for tensor in tensors
+            for weight in (
+                pieces[id(tensor.parameter)]
+                if id(tensor.parameter) in pieces
+                else [self._unsharded(tensor)]
+            )
+        ]
+
+    def running(self, kind: Hashable) -> AbstractContextManager[None]:
+        """Around each forward and each backward pass."""
+        return self.gatherer.running(kind) if self.gatherer else nullcontext()
+
+    def forget_passes(self) -> None:
+        if self.gatherer:
+            self.gatherer.order.forget()
+
+    def refresh(self) -> None:
+        """Brings the model up to date after anything but the optimizer wrote `values`."""
+        for weight in self.weights:
+            if weight.copy is not None:
+                paddle.assign(weight.values.astype(weight.copy.dtype), weight.copy)
+        self.all_gather_updates()
+        self.await_updates()
+
+    def all_gather_updates(self) -> None:
+        """In the model's order, so that the next forward pass need not wait for all."""
+        if self.gatherer:
+            self.gatherer.release_all()
+        for bucket in self._whole_buckets:
+            bucket.start_all_gather()
+        for bucket in self._whole_buckets:
+            if not bucket.may_arrive_late:
+                bucket.wait()
+
+    def await_updates(self) -> None:
+        for bucket in self._whole_buckets:
+            bucket.wait()
+
+    def _unsharded(self, tensor: Described) -> Weight:
+        view, master = tensor.parameter.detach(), self._uncast.pop(id(tensor.parameter), None)
+        if master is None or master.dtype == view.dtype:
+            return self._weight(tensor, tensor.info.shard, view)
+        return self._weight(tensor, tensor.info.shard, master, copy=view)
+
+    def _shard(self, bucket: Bucket) -> dict[int, list[Weight]]:
+        """For each member, the pieces that lie in this rank's range."""
+        if self.gatherer and bucket.kind.is_gathered:
+            own = self.gatherer.own[bucket]
+        else:
+            self._whole_buckets.append(WholeBucket(bucket, self._layout))
+            own = self._whole_buckets[-1].own
+
+        def pieces(tensor: Described, first: int) -> Iterator[Weight]:
+            """The range starts at the tensor's value `first`, which may lie outside it."""
+            uncast = self._uncast.pop(id(tensor.parameter), None)
+            for start, piece in tensor.info.shard.pieces(first, first + bucket.own_size):
+                view = flat_view(own, start - first, piece.size)
+                if uncast is None or uncast.dtype == view.dtype:
+                    yield self._weight(tensor, piece, view, start=start)
+                elif bucket.kind.is_gathered:
+                    yield self._weight(tensor, piece, view.astype("float32"), view, start)
+                else:
+                    master = flat_view(uncast.flatten(), start, piece.size).clone()
+                    yield self._weight(tensor, piece, master, view, start)
+
+        return {
+            id(x.parameter): list(
+                pieces(Described(x.parameter, x.info), bucket.own_start - x.start)
+            )
+            for x in bucket.members
+        }
+
+    def _weight(
+        self,
+        tensor: Described,
+        shard: Shard,
+        values: Tensor,
+        copy: Tensor | None = None,
+        start: int | None = None,
+    ) -> Weight:
+        placements = placements_of(tensor.parameter)
+        if start is not None:
+            placements = {**placements, "sharding": Placement.SHARDED}
+        copy_on = frozenset(
+            axis
+            for axis, placement in placements.items()
+            if placement is not Placement.SHARDED and self._layout.holders(axis).rank > 0
+        )
+        return Weight(*tensor, shard, values, placements, copy_on, copy, start or 0)
+
+
+def _described(model: nn.Layer) -> list[Described]:
+    tensors: dict[int, Described] = {}
+    for name, tensor in model.state_dict().items():
+        info = getattr(tensor, "info", None) or ParameterInfo(Shard.whole(name, tensor.shape))
+        tensors.setdefault(id(tensor), Described(tensor, info))
+    return list(tensors.values())

@@ -1,0 +1,88 @@
+"""Runs the small copy on this machine's GPUs, and compares it with one process on the CPU."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+
+import paddle
+
+from fleetx.checkpoint.manager import CheckpointManager
+from fleetx.common.console import log
+from fleetx.common.errors import InputError
+from fleetx.config import Config
+from fleetx.config.batches import batch_sizes, with_batch
+from fleetx.config.parallel import KEYS, Degrees, layout_in_words
+from fleetx.config.precision import PrecisionPolicy
+from fleetx.distributed.device import lack_of_gpus
+from fleetx.verification.comparison import TOLERANCES
+from fleetx.verification.ranks import run_ranks
+from fleetx.verification.shrinking import in_layout
+from fleetx.verification.trial import ALONE, Comparison, Trial
+
+_LOSS_SCALE = 1024.0  # a run's own first scale may overflow, and a skipped step compares nothing
+
+
+def visible_gpus() -> int:
+    if cause := lack_of_gpus():
+        raise InputError(f"--device is gpu, but {cause}")
+    return paddle.device.cuda.device_count()
+
+
+class GpuTrial:
+    def __init__(self, trial: Trial, gpus: int) -> None:
+        self._trial, self._gpus = trial, gpus
+        self._precision = PrecisionPolicy.of(trial.small.engine.mix_precision, on_gpu=True)
+        self._small = _on_at_most(gpus, trial.small).updated(
+            {
+                "Model.hidden_dropout_prob": 0.0,
+                "Model.attention_probs_dropout_prob": 0.0,
+                "Engine.save_load.save_steps": 1,
+                "Engine.mix_precision.enable": False,
+                "Engine.mix_precision.scale_loss": _LOSS_SCALE,
+            }
+        )
+
+    def describe_machine(self) -> str:
+        """A process of its own runs the self-check, so that even a crash ends in a report."""
+        folder, types = self._trial.folder / "machine", self._precision
+        command = [sys.executable, "-m", "fleetx.verification.gpu_report", folder / "report"]
+        log.info("checking the GPU's ops")
+        run_ranks(1, [*command, types.matmuls, types.weights], folder, self._trial.seconds, True)
+        report = (folder / "report").read_text("utf-8")
+        if (wanted := Degrees.of(self._trial.small).ranks) > self._gpus:
+            report += (
+                f"\n\nThe layout's modes take {wanted} GPUs, and this machine has {self._gpus}, so "
+                f"the GPUs run only {layout_in_words(self._small)}."
+            )
+        return report
+
+    def comparisons(self) -> Iterator[Comparison]:
+        trial, micro = self._trial, batch_sizes(self._small, "train").micro
+        reference = trial.named(in_layout(self._small, ALONE, micro), "cpu")
+        log.info("training on one process without dropout")
+        trial.run(reference)
+        # A GPU would draw other initial values for Paddle's stock layers.
+        start = CheckpointManager.of_output(reference.output_folder).path(1)
+        for dtype in dict.fromkeys(["float32", self._precision.matmuls]):
+            config = trial.named(self._small, dtype).updated(
+                {
+                    "Global.device": "gpu",
+                    "Engine.save_load.ckpt_dir": str(start),
+                    "Engine.mix_precision.enable": dtype != "float32",
+                }
+            )
+            precision = PrecisionPolicy.of(config.engine.mix_precision, on_gpu=True)
+            title = f"GPU, {layout_in_words(config)}, {precision}"
+            comparison = trial.compare(title, config, reference.output_folder, TOLERANCES[dtype])
+            # Later gradients come from other weights, since Adam magnifies 16-bit rounding.
+            gradients = [x for x in comparison.gradients if x.step == 2 or not precision.is_mixed]
+            yield replace(comparison, gradients=gradients, reference="the CPU")
+
+
+def _on_at_most(gpus: int, config: Config) -> Config:
+    """Leaves out modes until the rest fit. The batch stays as it is."""
+    sizes = batch_sizes(config, "train")
+    for name in ("dp", "sep", "pp", "mp", "sharding"):
+        if Degrees.of(config).ranks > gpus:
+            config = config.updated({KEYS[name]: 1})
+    return with_batch(config, sizes.whole, sizes.micro)

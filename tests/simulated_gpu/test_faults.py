@@ -1,0 +1,128 @@
+"""Faults that only a GPU shows. Each test passes, and fails once its fault is put back."""
+
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+from fleetx.distributed.mesh import Layout
+from fleetx.distributed.parameters.shard import Shard
+from fleetx.distributed.parameters.weights import read_values
+from fleetx.engine.local_model import LocalModel
+from fleetx.modules import module_class
+from fleetx.ops import gpu, gpu_loss
+from fleetx.verification.comparison import gradient_differences
+from tests.finetuning import INSTRUCT, prepare
+from tests.helpers import TEXT, small_config, train
+from tests.simulated_gpu import faults
+from tests.simulated_gpu.runs import CPU, FAMILIES, assert_near, on_gpu, record
+
+pytestmark = pytest.mark.usefixtures("device", "text")
+
+
+@pytest.fixture
+def text(in_scratch_folder):
+    Path("text.txt").write_text(TEXT)
+
+
+def test_square_logits_lose_only_their_padding(monkeypatch):
+    keys = ["Global={global_batch_size: 24, micro_batch_size: 24}"]  # 384 tokens, and 384 rows
+    reference = record("cpu", CPU, *keys)
+    monkeypatch.setenv("FLEETX_KERNELS", "off")  # the fused loss needs no mask
+    assert_near(record("right", *on_gpu("float32"), *keys), reference, "float32")
+    faults.one_dimensional_mask(monkeypatch)
+    with pytest.raises(AssertionError):
+        assert_near(record("wrong", *on_gpu("float32"), *keys), reference, "float32")
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision", "head", "kernel"),
+    [
+        ((8, 0), "bfloat16 O2", 8, "flash_attn"),
+        ((8, 0), "float32", 8, "memory_efficient_attention"),
+        ((7, 0), "float16 O2", 8, "memory_efficient_attention"),  # V100
+        ((10, 0), "float32", 8, None),  # B200
+        ((8, 9), "bfloat16 O2", 256, None),  # L40S
+        ((9, 0), "bfloat16 O2", 264, None),
+    ],
+)
+def test_attention_takes_a_kernel_that_suits_the_type_the_card_and_the_head(
+    device, capability, precision, head, kernel, monkeypatch
+):
+    device.card.capability = capability
+    keys = [*FAMILIES["llama"], f"Model.head_dim={head}", "Engine.max_steps=1"]
+    record("checks itself", *on_gpu(precision), *keys)
+    device.fused_ops.calls.clear()
+    assert_near(record("gpu", *on_gpu(precision), *keys), record("cpu", CPU, *keys), precision)
+    used = {name for name in device.fused_ops.calls if "att" in name}
+    assert used == {kernel} - {None}
+    if kernel != "flash_attn":
+        faults.attention_as_paddle_3_2_chooses(monkeypatch)
+        with pytest.raises(RuntimeError, match="flash attention"):
+            record("wrong", *on_gpu(precision), *keys)
+
+
+def test_1536_micro_batches_in_bfloat16_are_within_a_hundredth_of_float32(monkeypatch):
+    def error(out):
+        record(out, *keys, *on_gpu("bfloat16 O2"), "Global.micro_batch_size=1")
+        sizes = [difference.size for difference in gradient_differences(Path(out), reference, 1e-2)]
+        print(f"{out}: the worst tensor is off by {max(sizes):.2%}")
+        return max(sizes)
+
+    keys = ["Global.global_batch_size=1536", "Model.num_layers=1"]
+    keys += ["Engine={max_steps: 1, eval_freq: -1, test_iters: 0}"]
+    reference = record("cpu", CPU, *keys, "Global.micro_batch_size=256")
+    assert error("float32 sums") < 0.01
+    faults.sums_in_16_bits(monkeypatch)
+    assert error("bfloat16 sums") > 0.1
+
+
+def test_the_loss_in_chunks_is_the_whole_loss(monkeypatch):
+    monkeypatch.setattr(gpu_loss, "CHUNK_VALUES", 5 * 384)
+    assert_near(record("gpu", *on_gpu("float32")), record("cpu", CPU), "float32")
+
+
+def test_frozen_weights_have_no_masters():
+    prepare()
+    config = small_config(*INSTRUCT, "Model.lora.rank=2", *on_gpu("bfloat16 O2"))
+    module = module_class(config)
+    weights = LocalModel(module(module.with_model_sizes(config), Layout())).weights
+    matrices = {(x.is_trained, x.values.dtype) for x in weights if x.values.ndim == 2}
+    assert matrices == {(False, paddle.bfloat16), (True, paddle.float32)}
+
+
+def test_reading_a_view_downloads_only_the_view(device):
+    view, before = paddle.arange(1 << 20)._slice(100, 200), device.counter("downloaded_bytes")
+    assert np.array_equal(read_values(view, Shard.whole("view", [100])), np.arange(100, 200))
+    assert device.counter("downloaded_bytes") - before == 1024  # 800, and the allocator's padding
+
+
+def test_no_step_seeds_the_other_gpus(monkeypatch):
+    monkeypatch.setattr(paddle, "seed", None)
+    monkeypatch.setattr(paddle, "get_rng_state", None)
+    assert train(*on_gpu("bfloat16 O2"), "Model.use_recompute=true").step == 6
+
+
+def test_deterministic_sets_paddles_flags(device):
+    device.flags.update(FLAGS_cudnn_deterministic=False, FLAGS_embedding_deterministic=0)
+    train(*on_gpu("float32"), "Engine.max_steps=1")
+    assert not any(device.flags.values())
+    train(*on_gpu("float32"), "Engine.max_steps=2", "Global.deterministic=true")
+    assert all(device.flags.values())
+
+
+@pytest.mark.parametrize(
+    ("family", "ops"),
+    [
+        ("gpt2", set()),
+        ("llama", {"fused_rms_norm_ext", "fused_rotary_position_embedding", "swiglu"}),
+    ],
+)
+def test_a_step_runs_on_the_fused_ops(device, family, ops):
+    keys = [*on_gpu("bfloat16 O2"), *FAMILIES[family]]
+    train(*keys, "Engine.max_steps=1")
+    device.fused_ops.calls.clear()  # of the self-check
+    train(*keys, "Engine.max_steps=2")
+    always = {"flash_attn", "cross_entropy_with_softmax", "fused_linear_param_grad_add"}
+    assert set(device.fused_ops.calls) == ops | always and not gpu.replaced
