@@ -1,4 +1,4 @@
-# Every target makes the virtual environment that it needs.
+# Every target but gpu-kernels makes the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -6,7 +6,7 @@ CHECK_PYTHON = $(PYTHON) -c 'import sys; (3, 10) <= sys.version_info[:2] <= (3, 
 	"fleetx needs Python 3.10 to 3.13, and this is %d.%d; name another with make PYTHON=python3.13" \
 	% sys.version_info[:2])'
 
-.PHONY: demo test test-layouts test-reliability test-simulated-gpu test-slow test-paddlenlp test-llama-cpp drill lint docs bench bench-scaling
+.PHONY: demo test test-layouts test-reliability test-simulated-gpu test-slow test-paddlenlp test-llama-cpp drill lint docs bench bench-scaling gpu-kernels
 
 demo: $(VENV)/.fleetx
 	rm -rf output/demo
@@ -54,6 +54,10 @@ bench: $(VENV)/.test
 
 bench-scaling: $(VENV)/.fleetx
 	$(BIN)/python -m benchmarks.scaling
+
+# With the machine's own nvcc and PyTorch.
+gpu-kernels:
+	$(PYTHON) -m benchmarks.gpu_kernels
 
 $(VENV)/.fleetx: setup.py pyproject.toml
 	@test -x $(BIN)/pip || $(CHECK_PYTHON)

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from benchmarks import gpu_kernels, published
 from benchmarks.turns import Contestant, Result, end_turn, take_turns
 from tests.helpers import ROOT
 
@@ -35,6 +36,18 @@ def test_a_failure_shows_its_output():
 
 def test_a_ratio_pairs_the_turns_of_each_round():
     assert Result([2, 20, 3]).ratio_to(Result([1, 10, 30])) == 2
+
+
+def test_the_manual_gives_the_plans_present_errors():
+    assert published.table() in (ROOT / "docs/planning.md").read_text()
+
+
+def test_gpu_kernels_times_gpt2_small_and_names_what_is_missing(monkeypatch):
+    assert sum(gpu_kernels.ROWS) * 768 == 124_475_904
+    assert gpu_kernels.time_pytorch("cpu", [1, 2]) > 0
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(SystemExit, match="nvcc is not on the PATH"):
+        gpu_kernels.main()
 
 
 @pytest.mark.slow

@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--devices", type=count, default=1, metavar="N", help="on all nodes")
     parser.add_argument(
         "--device",
-        type=lambda name: "cpu" if name.lower() == "cpu" else name.upper(),
-        choices=["cpu", "A100", "H100"],
+        type=lambda name: "cpu" if name.lower() == "cpu" else name.upper().replace(" ", ""),
+        choices=["cpu", "A100", "H100", "H200", "B200", "L40S", "RTX4090"],
         help="the preset for the figures below (default: this machine's kind)",
     )
     parser.add_argument(

@@ -48,6 +48,12 @@ def keep_freed_memory() -> None:
         mallopt(trim_threshold, -1)
 
 
+def return_freed_memory() -> None:
+    """For the holes that building a model leaves, which later blocks may never fit."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 

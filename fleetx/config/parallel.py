@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from fleetx.config.fields import ConfigError
 from fleetx.config.schema import Config
 
+LEAST_BUCKET, LEAST_PART = 1 << 23, 1 << 18
 KEYS = {
     "dp": "Distributed.dp_degree",
     "sharding": "Distributed.sharding.sharding_degree",
@@ -74,7 +75,7 @@ def zero_stage(config: Config) -> int:
 
 def bucket_limit(data_ranks: int) -> int:
     """The values up to which blocks share a bucket. Each rank's part must be worth a message."""
-    return max(1 << 23, data_ranks << 18)
+    return max(LEAST_BUCKET, data_ranks * LEAST_PART)
 
 
 def is_sequence_parallel(config: Config) -> bool:

@@ -16,9 +16,9 @@ class GradientBuffer:
     def __init__(self, bucket: Bucket, layout: Layout, pool: BufferPool) -> None:
         self.bucket, self._layout, self._pool = bucket, layout, pool
         self.is_transient = bucket.kind.is_sharded and layout.zero_stage >= 2
-        self._whole = None if self.is_transient else paddle.zeros([bucket.size], "float32")
+        self._whole = None if self.is_transient else paddle.empty([bucket.size], "float32")
         self.own = (
-            paddle.zeros([bucket.own_size], "float32")
+            paddle.empty([bucket.own_size], "float32")
             if self.is_transient
             else bucket.own_part(self._whole)
         )

@@ -26,19 +26,43 @@ class Device:
     network: float  # bytes to other nodes
     per_node: int = 8
     float32_flops: float | None = None  # if that is less
+    matmul_share: float = 0.92  # of the peak, which large matmuls sustain
+    attention_share: float = 0.92  # likewise for fused attention
 
     @property
     def is_gpu(self) -> bool:
         return self.name != CPU
 
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.is_gpu and not re.search(r"\b([PV]100|T4|RTX 20\d\d|GTX)\b", self.name)
 
-# NVIDIA's figures for the 80 GB SXM GPUs, with one InfiniBand adapter for each, as in a DGX.
-GPUS = {
-    "A100": Device("A100", 80 * 2**30, 312e12, 2.0e12, 300e9, 25e9, float32_flops=156e12),
-    "H100": Device("H100", 80 * 2**30, 989e12, 3.35e12, 450e9, 50e9, float32_flops=495e12),
-}
-_KIN = {"H100": "G?H[128]00|H20|G?B200", "A100": "A[18]00"}  # GPUs with NVLink, by their preset
+
 _PCIE = 25e9
+# GiB; TFLOP/s of 16 and of 32 bits; GB/s of the memory, the link and the network; and the shares.
+# All but those are NVIDIA's figures. In a DGX each GPU has an InfiniBand adapter; others share one.
+_PRESETS = {
+    "A100": (80, 312, 156, 2000, 300, 25, 0.77, 0.62),
+    "H100": (80, 989, 495, 3350, 450, 50, 0.65, 0.3),
+    "H200": (140, 989, 495, 4800, 450, 50, 0.65, 0.3),
+    "B200": (179, 2250, 1100, 7700, 900, 50, 0.6, 0.18),
+    "L40S": (45, 362, 183, 864, 25, 25 / 8, 0.6, 0.45),
+    "RTX4090": (24, 165, 83, 1008, 25, 25 / 8, 0.85, 0.75),
+}
+GPUS = {
+    name: Device(
+        name, gib * 2**30, half * 1e12, own * 1e9, link * 1e9, net * 1e9, 8, full * 1e12, *shares
+    )
+    for name, (gib, half, full, own, link, net, *shares) in _PRESETS.items()
+}
+_KIN = {  # the GPUs that are like each preset
+    "A100": "A[18]00",
+    "H100": "G?H[18]00|H20",
+    "H200": "G?H200",
+    "B200": "G?B200",
+    "L40S": "L40S?",
+    "RTX4090": "RTX [34]090",
+}
 _CORE_BANDWIDTH, _CORE_LINK, _ETHERNET = 20e9, 4e9, 1.25e9
 
 

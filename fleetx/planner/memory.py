@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from fleetx.planner.candidates import CORE_ATTN, FULL, FULL_ATTN, NONE, Candidates, Column
-from fleetx.planner.workload import Stage, Workload
+from fleetx.planner.workload import GRADIENT_BYTES, Stage, Workload
 
 CPU_LOGITS = 1 << 25  # the most that the head's kernel holds at once
-_GPU_LOGIT_BYTES = 16  # the loss's float32 intermediates, and their gradients
+GPU_LOGITS = 1 << 27  # likewise in float32 on a GPU, where each has three copies
 CPU_RUNTIME = 0.35 * 2**30  # Python, Paddle and the libraries
 _GPU_RUNTIME = 2 * 2**30  # CUDA's context, NCCL's buffers and the matmuls' workspaces
 _HOLES = 0.03  # the share of the tensors' memory that the allocator cannot hand out again
@@ -61,7 +61,7 @@ def blocks_in_flight(stage: Stage) -> Column:
 def _stage_memory(stage: Stage) -> Memory:
     work, layouts, size = stage.work, stage.layouts, stage.work.weight_bytes
     weights = size * stage.values / layouts.sharded_from(3)
-    gradients = work.gradient_bytes * stage.trained / layouts.sharded_from(2)
+    gradients = GRADIENT_BYTES * stage.trained / layouts.sharded_from(2)
     optimizer = 4 * work.optimizer_values * stage.trained / layouts.sharded_from(1)
 
     whole = block_activations(work, layouts, NONE)
@@ -71,23 +71,17 @@ def _stage_memory(stage: Stage) -> Memory:
     blocks = blocks_in_flight(stage) * kept
     # Backward takes a recomputed block whole, and about half as much again for gradients.
     activations = blocks + np.maximum(_head_activations(stage), 1.5 * whole - kept)
-    if work.weight_bytes > work.activation_bytes:  # O1 keeps the 16-bit casts of the weights
-        activations += (
-            2 * blocks_in_flight(stage) * stage.block_matrices * (layouts.recompute != FULL)
-        )
 
-    # In a step of one pass, gradients take the place of the activations that backward frees.
-    early = np.minimum(gradients, work.gradient_bytes * stage.one_trained_table)
-    gradients = np.where(work.passes(layouts) > 1, gradients, np.maximum(early, gradients - blocks))
+    # In a step of one pass, gradients that need no bucket take the place of freed activations.
+    needs_buckets = (layouts.dp * layouts.sharding * layouts.sep > 1) | work.precision.has_masters
+    early = np.minimum(gradients, GRADIENT_BYTES * stage.one_trained_table)
+    lasts = needs_buckets | (work.passes(layouts) > 1)
+    gradients = np.where(lasts, gradients, np.maximum(early, gradients - blocks))
 
     tensors = weights + gradients + optimizer + activations
-    # The model is built in float32, and cast only after its masters were copied.
-    building = (
-        work.precision.has_masters
-        * 4
-        * stage.values
-        * (1 / layouts.sharded_from(3) + 1 / layouts.sharded_from(1))
-    )
+    # But for ZeRO-3, the model is built in float32, which lasts until its masters are copied.
+    is_cast = work.precision.has_masters * (layouts.zero_stage < 3)
+    building = is_cast * (4 * stage.values + size * stage.trained)
     other = np.maximum(_buffers(stage) + _HOLES * tensors, building - tensors)
     other += _GPU_RUNTIME if work.device.is_gpu else CPU_RUNTIME
     return Memory(weights, gradients, optimizer, activations, other)
@@ -97,7 +91,7 @@ def _head_activations(stage: Stage) -> Column:
     work = stage.work
     logits = work.tokens(stage.layouts) * stage.logits
     if work.device.is_gpu:
-        return _GPU_LOGIT_BYTES * logits
+        return work.activation_bytes * logits + 12 * np.minimum(logits, GPU_LOGITS)
     chunks = np.maximum(np.ceil(logits / CPU_LOGITS), 1)
     # The earlier chunks' gradient of the table waits in a buffer, which the first pass then keeps.
     waits = (chunks > 1) & (work.passes(stage.layouts) > 1)
@@ -105,6 +99,8 @@ def _head_activations(stage: Stage) -> Column:
 
 
 def _buffers(stage: Stage) -> Column:
-    """ZeRO holds the largest weight, or its gradient, whole for a moment."""
-    largest = stage.work.weight_bytes * np.maximum(stage.largest_table, stage.block_matrices / 3)
-    return largest * np.array([0, 0.5, 1.5, 2.5])[stage.layouts.zero_stage.astype(int)]
+    """ZeRO-2 holds a table's gradient and two buckets' whole, and ZeRO-3 also their weights."""
+    zero_stage, two = stage.layouts.zero_stage, 2 * stage.bucket
+    gradients = GRADIENT_BYTES * np.minimum(stage.one_trained_table + two, stage.trained)
+    weights = stage.work.weight_bytes * (stage.largest_table + two)
+    return (zero_stage >= 2) * gradients + (zero_stage == 3) * weights

@@ -19,7 +19,7 @@ _FOLLOWING = ("Global.local_batch_size", "Engine.accumulate_steps", "Distributed
 _SCRIPT = "tools/train.py"  # in a checkout
 _HEADER = (
     *("", "dp", "sharding", "mp", "pp", "sep", "micro", "recompute", "peak", "weights", "grads"),
-    *("optim", "activ", "other", "bubble", "sent", "step", "finish"),
+    *("optim", "activ", "other", "bubble", "sent", "step", "tokens/s", "MFU", "finish"),
 )
 
 
@@ -56,6 +56,8 @@ class Report:
                 "bubble": x.bubble,
                 "bytes_per_step": round(x.sent),
                 "step_seconds": x.seconds,
+                "tokens_per_s": self.work.tokens_per_second(x.seconds),
+                "mfu": self.work.mfu(x.seconds, self.devices),
                 "finish_seconds": self.steps and self.steps * x.seconds,
                 "overrides": _as_overrides(self._keys(x.candidate)),
                 "command": self._command(x.candidate),
@@ -78,6 +80,7 @@ class Report:
                 "",
                 "Run on each node, with the first node's address:" if is_spread else "Run:",
                 *(f"{number:>{widths[0]}}  {self._command(x.candidate)}" for number, x in best),
+                *self._advice(),
             ]
         )
 
@@ -94,7 +97,19 @@ class Report:
             if enough
             else "No number of these devices is enough. Use larger ones, or shorter samples."
         )
-        return "\n".join([*self._premises(), f"No layout fits: {cause}. {way_out}"])
+        return "\n".join(
+            [*self._premises(), f"No layout fits: {cause}. {way_out}", *self._advice()]
+        )
+
+    def _advice(self) -> list[str]:
+        work = self.work
+        if work.precision.matmuls == "bfloat16" or not work.device.has_bfloat16:
+            return []
+        gain = "is as fast as float16, and needs no loss scaling"
+        if not work.precision.is_mixed:
+            gain = "takes half the time for matmuls, and half the memory for activations"
+        keys = "Engine.mix_precision.enable=true " * (not work.precision.is_mixed)
+        return ["", f"bfloat16 {gain}. For it, add -o {keys}Engine.mix_precision.dtype=bfloat16"]
 
     def _premises(self) -> list[str]:
         work, device = self.work, self.work.device
@@ -124,6 +139,8 @@ class Report:
             f"{estimate.bubble:.0%}",
             f"{estimate.sent / 2**30:,.{1 if estimate.sent > 10 * 2**30 else 2}f}",
             duration(estimate.seconds),
+            f"{float(f'{self.work.tokens_per_second(estimate.seconds):.3g}'):,.0f}",
+            f"{self.work.mfu(estimate.seconds, self.devices):.0%}",
             duration(self.steps * estimate.seconds) if self.steps else "-",
         ]
 

@@ -1,27 +1,29 @@
-"""A step's time and traffic. It assumes that communication does not overlap with computation."""
+"""A step's time and traffic, with the overlap of communication and computation on GPUs."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from fleetx.planner.candidates import CORE_ATTN, FULL, FULL_ATTN, Candidates, Column
-from fleetx.planner.workload import Stage, Workload
+from fleetx.planner.workload import GRADIENT_BYTES, Stage, Workload
 
 
 @dataclass(frozen=True)
 class _Efficiency:
     """How near a kind of device comes to its peak rates."""
 
-    matmuls: float  # the share of the peak that large matmuls reach
-    half_rate_rows: float  # a matmul of so few rows, or columns, reaches half of that
+    half_rate_rows: float  # a matmul of so few rows, or columns, reaches half of a large one's rate
     streamed: float  # values read or written outside the matmuls, per token and unit of width
     launch: float  # the seconds that the host takes for one block's forward and backward
     latency: float  # the seconds of an empty collective
 
 
-_CPU = _Efficiency(matmuls=0.92, half_rate_rows=20, streamed=60, launch=1e-3, latency=4e-4)
-_GPU = _Efficiency(matmuls=0.75, half_rate_rows=100, streamed=150, launch=1.5e-3, latency=2e-5)
+_CPU = _Efficiency(half_rate_rows=20, streamed=60, launch=1e-3, latency=4e-4)
+_GPU = _Efficiency(half_rate_rows=100, streamed=220, launch=1.5e-3, latency=2e-5)
 _LINK_SHARE = 0.8  # of its nominal speed
+_OVERLAP_COST = 0.25  # the share of a hidden collective's time that the kernels beside it lose
+_FORWARD, _BACKWARD = 1 / 3, 2 / 3  # of a pass's computation
+_WEIGHT_GRADIENTS = 0.15  # likewise, those of the column-parallel layers
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,18 @@ class _Cost:
     def __add__(self, other: "_Cost") -> "_Cost":
         return _Cost(self.seconds + other.seconds, self.sent + other.sent)
 
+    def behind(self, window: Column | float, share: Column | float) -> "_Cost":
+        """What is left if up to `share` of it runs beside `window` seconds of computation."""
+        hidden = np.minimum(share * self.seconds, window)
+        return _Cost(self.seconds - (1 - _OVERLAP_COST) * hidden, self.sent)
+
 
 def timing_of(work: Workload, layouts: Candidates) -> Timing:
     stages, passes, virtual = layouts.pp, work.passes(layouts), layouts.virtual
     ends = Stage.ends(work, layouts)
-    first, last = (_compute(stage) + _traffic_of_a_pass(stage) for stage in ends)
-    update = [_update(stage) for stage in ends]
+    computed = [(stage, _compute(stage)) for stage in ends]
+    first, last = (_Cost(x) + _traffic_of_a_pass(stage, x) for stage, x in computed)
+    update = [_update(stage, x) for stage, x in computed]
     # The slowest stage sets the pace, and the others' time shows while the pipeline fills.
     slowest, fastest = (
         np.maximum(first.seconds, last.seconds),
@@ -67,7 +75,7 @@ def _recomputed(stage: Stage, level: int) -> Column:
     return np.where(stage.layouts.recompute >= level, stage.work.recomputed_share, 0.0)
 
 
-def _compute(stage: Stage) -> _Cost:
+def _compute(stage: Stage) -> Column:
     work, layouts, efficiency = stage.work, stage.layouts, _efficiency(stage.work)
     device, width, tokens = work.device, work.spec.hidden_size, work.tokens(layouts)
     # Forward, the input's gradient, and the weight's gradient unless it is frozen.
@@ -78,24 +86,35 @@ def _compute(stage: Stage) -> _Cost:
     # Fused attention skips the future, and computes its scores again in backward.
     span = 2 * work.span if work.keeps_scores else work.spec.attended_span(work.span)
     attention = work.spec.attention_width * span / layouts.mp
+    attention *= device.matmul_share / device.attention_share
     per_token += attention * (3.5 + _recomputed(stage, CORE_ATTN))
     flops = 2 * tokens * (stage.layers * per_token + matmuls * stage.logits * width)
     narrowness = efficiency.half_rate_rows * (1 / tokens + layouts.mp / width)
-    seconds = flops / (work.peak_flops * efficiency.matmuls) * (1 + narrowness)
+    seconds = flops / (work.peak_flops * device.matmul_share) * (1 + narrowness)
 
     # Half of what is streamed lies around the matmuls, where all ranks may have all tokens.
     streamed = efficiency.streamed * width * (1 / layouts.token_split + 1 / layouts.mp) / 2
     streamed += 20 * work.keeps_scores * work.spec.num_attention_heads * work.span / layouts.mp
     passes = 1 + _recomputed(stage, FULL) / 3
-    logits = stage.logits * (40 if device.is_gpu else 4)
+    logits = stage.logits * (20 if device.is_gpu else 4)
     bytes_ = tokens * work.activation_bytes * (stage.layers * streamed * passes + logits)
     seconds += bytes_ / device.bandwidth
     # A GPU computes while its host launches the next kernels.
     launches = stage.layers * efficiency.launch * (passes + 0.1 * _recomputed(stage, CORE_ATTN))
-    return _Cost(np.maximum(seconds, launches) if device.is_gpu else seconds + launches)
+    return np.maximum(seconds, launches) if device.is_gpu else seconds + launches
 
 
-def _traffic_of_a_pass(stage: Stage) -> _Cost:
+def _overlapping(stage: Stage) -> tuple[Column, Column]:
+    """The shares of the gradients' and the weights' collectives that may be hidden.
+
+    One bucket has nothing to hide behind. A CPU does its collectives itself.
+    """
+    keys, share = stage.work.config.distributed.sharding, 1 - 1 / stage.buckets
+    share = share * stage.work.device.is_gpu
+    return share * (keys.reduce_overlap or keys.comm_overlap), share * keys.broadcast_overlap
+
+
+def _traffic_of_a_pass(stage: Stage, computing: Column) -> _Cost:
     work, layouts, spec = stage.work, stage.layouts, stage.work.spec
     hidden = work.tokens(layouts) * spec.hidden_size * work.activation_bytes
     attended = hidden * spec.attention_width / spec.hidden_size
@@ -105,6 +124,7 @@ def _traffic_of_a_pass(stage: Stage) -> _Cost:
         stage.largest_table > 0
     )
     cost = _gather(work, layouts, "mp", gathers * hidden, gathers / 2)
+    cost = cost.behind(_WEIGHT_GRADIENTS * computing, work.device.is_gpu * 2 / all_reduces)
     # Ranks that share key heads reduce-scatter QKV, and all-gather its gradient.
     projections = (
         stage.layers * (2 + _recomputed(stage, FULL_ATTN)) * (spec.key_value_heads % layouts.mp > 0)
@@ -118,28 +138,35 @@ def _traffic_of_a_pass(stage: Stage) -> _Cost:
     sends = layouts.virtual * np.minimum(layouts.pp - 1, 2)
     cost += _send(work, layouts, "pp", sends * hidden / layouts.mp, sends)
 
-    # ZeRO-2 reduces gradients in every pass, and ZeRO-3 also gathers weights for each use.
-    gathered = (layouts.zero_stage == 3) * (2 + _recomputed(stage, FULL))
-    values = (layouts.zero_stage >= 2) * (stage.trained + stage.used_twice)
-    values += gathered * stage.values
-    calls = 4 * stage.layers * ((layouts.zero_stage >= 2) + gathered)
-    cost += _gather(work, layouts, "sharding", values * work.weight_bytes, calls)
-    # Those buffers are new each time, and a CPU takes its page faults for them.
-    return cost + _Cost(
-        values * work.weight_bytes * (2 if work.device.is_gpu else 8) / work.device.bandwidth
+    # ZeRO-2 reduces the gradients in every pass. ZeRO-3 also gathers the weights, each way.
+    reduces, gathers = layouts.zero_stage >= 2, 2 * (layouts.zero_stage == 3)
+    gradients, weights = stage.trained * GRADIENT_BYTES, stage.values * work.weight_bytes
+    reduced = _gather(work, layouts, "sharding", reduces * gradients, reduces * stage.buckets)
+    gathered = _gather(work, layouts, "sharding", gathers * weights, gathers * stage.buckets)
+    of_gradients, of_weights = _overlapping(stage)
+    cost += reduced.behind(_BACKWARD * computing, of_gradients)
+    cost += gathered.behind(
+        np.maximum(computing - reduced.seconds, _FORWARD * computing), of_weights
     )
+    # A pass's gradient is added to the earlier ones.
+    return cost + _Cost(3 * reduces * gradients / layouts.sharding / work.device.bandwidth)
 
 
-def _update(stage: Stage) -> _Cost:
-    work, layouts = stage.work, stage.layouts
-    gradients, calls = stage.trained * work.gradient_bytes, 4 * stage.layers
-    own = gradients / layouts.sharded_from(1)
-    rounds = np.array([0, 2, 1, 0])[layouts.zero_stage.astype(int)]
-    cost = _gather(work, layouts, "sharding", rounds * gradients, rounds * calls)
-    cost += _gather(work, layouts, "replicas", 2 * own, calls)
-    tied = stage.tied * work.gradient_bytes / layouts.sharded_from(1)
+def _update(stage: Stage, computing: Column) -> _Cost:
+    """With the collectives of the whole step, which only one pass can hide."""
+    work, layouts, gradients = stage.work, stage.layouts, stage.trained * GRADIENT_BYTES
+    own, (of_gradients, of_weights) = gradients / layouts.sharded_from(1), _overlapping(stage)
+    reduces, gathers = layouts.zero_stage == 1, np.isin(layouts.zero_stage, (1, 2))
+    reduced = _gather(work, layouts, "sharding", reduces * gradients, reduces * stage.buckets)
+    cost = reduced.behind(_BACKWARD * computing, of_gradients)
+    reduced = _gather(work, layouts, "replicas", 2 * own, stage.buckets)
+    cost += reduced.behind(_BACKWARD * computing, of_gradients * (layouts.zero_stage == 0))
+    weights = stage.trained * work.weight_bytes
+    gathered = _gather(work, layouts, "sharding", gathers * weights, gathers * stage.buckets)
+    cost += gathered.behind(_FORWARD * computing, of_weights)
+    tied = stage.tied * GRADIENT_BYTES / layouts.sharded_from(1)
     cost += _send(work, layouts, "pp", tied, np.sign(tied))
-    touched = own / work.gradient_bytes * (8 * work.optimizer_values + 4 * work.weight_bytes)
+    touched = own / GRADIENT_BYTES * (8 * work.optimizer_values + 8 + 2 * work.weight_bytes)
     return cost + _Cost(touched / work.device.bandwidth)
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from fleetx.config.batches import batch_sizes
-from fleetx.config.parallel import MODEL_AXES
+from fleetx.config.parallel import LEAST_BUCKET, LEAST_PART, MODEL_AXES
 from fleetx.config.precision import PrecisionPolicy, bytes_of
 from fleetx.config.schema import Config
 from fleetx.data.samples import Samples
@@ -15,6 +15,8 @@ from fleetx.planner.candidates import Candidate, Candidates, Column
 from fleetx.planner.devices import Device
 from fleetx.spec.model import ModelSpec, with_companions
 from fleetx.spec.tensor import TensorSpec
+
+GRADIENT_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,6 @@ class Workload:
     def weight_bytes(self) -> int:
         return bytes_of(self.precision.weights)
 
-    gradient_bytes = 4
-
     @property
     def optimizer_values(self) -> int:
         """For each trained weight, with its master."""
@@ -81,6 +81,14 @@ class Workload:
     @property
     def recomputed_share(self) -> float:
         return 1 - len(set(self.config.model.no_recompute_layers)) / self.spec.num_layers
+
+    def tokens_per_second(self, step_seconds: float) -> float:
+        return self.batch * self.length / step_seconds
+
+    def mfu(self, step_seconds: float, devices: int) -> float:
+        """As the log counts it: without recompute, and without the scores of later tokens."""
+        flops = self.tokens_per_second(step_seconds) * self.spec.flops_per_token(self.span)
+        return flops / (devices * self.peak_flops)
 
     def passes(self, layouts: Candidates) -> Column:
         return self.batch / (layouts.dp * layouts.sharding * layouts.micro)
@@ -148,9 +156,16 @@ class Stage:
         return np.minimum(tables, self.largest_table)
 
     @cached_property
-    def used_twice(self) -> Column:
-        """The trained values that get two gradients in a pass: a tied table without a pipeline."""
-        return (self.layouts.pp == 1) * self._count(lambda tensor: tensor.tied and tensor.trained)
+    def bucket(self) -> Column:
+        """The values of a bucket of blocks. ZeRO-3 has one for each block."""
+        layouts = self.layouts
+        limit = np.maximum(LEAST_BUCKET, layouts.dp * layouts.sharding * LEAST_PART)
+        blocks = limit // np.maximum(self.block_matrices, 1)
+        return self.block_matrices * np.clip(blocks * (layouts.zero_stage < 3), 1, self.layers)
+
+    @cached_property
+    def buckets(self) -> Column:
+        return np.ceil(self.layers * self.block_matrices / np.maximum(self.bucket, 1)) + 1
 
     @cached_property
     def tied(self) -> Column:

@@ -44,7 +44,8 @@ def differences(comparison: Comparison) -> str:
     losses = [x for x in comparison.reports if x.name.endswith("loss")]
     return "\n".join(
         [
-            f"{comparison.title}, steps {min(steps)} to {max(steps)}, against {comparison.reference}:",
+            f"{comparison.title}, steps {min(steps)} to {max(steps)}, against "
+            f"{comparison.reference}:",
             f"  losses differ by at most {_largest(losses)}",
             f"  gradients of {count} tensors by at most {_largest(comparison.gradients)}",
         ]

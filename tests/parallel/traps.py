@@ -221,7 +221,7 @@ def late_collectives(patch, names=("all_reduce", "reduce_scatter", "all_gather")
 
 
 def a_late_bucket_for_each_layer(patch):
-    """Ranks that use other layers wait for the all-gathers in other orders, so those run at once."""
+    """All-gathers run at once, since ranks that use other layers wait for them in other orders."""
     late_collectives(patch, ("all_reduce", "reduce_scatter"))
     patch.setattr(buckets, "bucket_limit", lambda _: 1)
 

@@ -9,7 +9,7 @@ from fleetx import load_config
 from fleetx.config.parallel import Degrees
 from fleetx.distributed.mesh import Layout
 from fleetx.modules import module_class
-from fleetx.ops import loss
+from fleetx.ops import gpu_loss, loss
 from fleetx.planner import devices, memory
 from fleetx.planner.candidates import Candidate, Candidates
 from fleetx.planner.search import estimates
@@ -58,8 +58,8 @@ def test_the_first_stage_keeps_as_many_blocks_as_the_paper_says(virtual, factor)
     assert memory.blocks_in_flight(first) == pytest.approx([L * factor])
 
 
-@pytest.mark.parametrize(("stage", "each"), [(1, 4 + 12 / 64), (2, 2 + 14 / 64), (3, 16 / 64)])
-def test_sharding_divides_the_16_bytes_of_a_weight(stage, each):
+@pytest.mark.parametrize(("stage", "each"), [(1, 6 + 12 / 64), (2, 2 + 16 / 64), (3, 18 / 64)])
+def test_sharding_divides_the_18_bytes_of_a_weight(stage, each):
     (estimate,) = estimates(gpt_3(), one("full", stage=stage, micro=1, sharding=64))
     state = sum(estimate.memory[part] for part in ("weights", "gradients", "optimizer"))
     assert state == pytest.approx(174.6e9 * each, rel=1e-3)
@@ -70,9 +70,18 @@ def test_the_bubble_and_the_traffic_follow_their_formulas():
     (piped,) = estimates(work, one(pp=8, virtual=2))
     assert piped.bubble == pytest.approx(7 / (2 * passes + 7))
     (replicated,) = estimates(work, one(dp=4))
-    assert replicated.sent == pytest.approx(2 * 3 / 4 * 2 * 174.6e9, rel=1e-3)
+    assert replicated.sent == pytest.approx(2 * 3 / 4 * 4 * 174.6e9, rel=1e-3)
     (split,) = estimates(work, one(mp=T))  # four all-reduces per block, and two at the ends
     assert split.sent == pytest.approx(passes * (4 * L + 2) * 2 * 7 / 8 * 2 * S * B * H)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_overlap_hides_most_of_the_time_of_a_gpus_collectives(stage):
+    layout = one(stage=stage, micro=4, **{"sharding" if stage else "dp": 16})
+    work, keys = gpt_3(), "Distributed.sharding={reduce_overlap: false, broadcast_overlap: false}"
+    instant = replace(work, device=replace(A100, link=1e18, network=1e18))
+    free, hidden, shown = (estimates(x, layout)[0].seconds for x in (instant, work, gpt_3(keys)))
+    assert 0 < hidden - free < 0.5 * (shown - free)
 
 
 def test_slower_links_cost_only_the_layouts_that_use_them():
@@ -99,7 +108,7 @@ def test_the_counts_are_those_of_the_built_model(options):
 
 
 def test_the_head_holds_as_many_logits_as_its_kernel():
-    assert memory.CPU_LOGITS == loss.CHUNK_VALUES
+    assert (memory.CPU_LOGITS, memory.GPU_LOGITS) == (loss.CHUNK_VALUES, gpu_loss.CHUNK_VALUES)
 
 
 def test_an_unknown_gpu_is_scaled_from_a_preset():

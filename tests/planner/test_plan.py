@@ -99,6 +99,23 @@ def test_flags_override_the_preset_and_nodes_shape_the_command(plan):
     assert "do not make whole nodes of 5" in plan(*arguments, "--devices-per-node", 5)[1]
 
 
+@pytest.mark.parametrize("device", [*GPUS, "rtx 4090"])
+def test_each_preset_gives_tokens_per_second_and_mfu(plan, device):
+    (item,), _, _ = plan("gpt_345M", "--devices", 2, "--device", device, "--top", 1, "--json")
+    assert item["tokens_per_s"] == pytest.approx(8 * 1024 / item["step_seconds"])
+    flops = 6 * (12 * 24 * 1024**2 + 50304 * 1024) + 6 * 24 * 1024 * 1024
+    peak = GPUS.get(device, GPUS["RTX4090"]).flops
+    assert item["mfu"] == pytest.approx(item["tokens_per_s"] * flops / (2 * peak), rel=1e-3)
+
+
+@pytest.mark.parametrize("keys", ["enable=false", "dtype=float16"])
+def test_following_the_advice_gives_bfloat16(plan, keys):
+    arguments = ["gpt_345M", "--device", "A100", "-o", f"Engine.mix_precision.{keys}"]
+    advice = plan(*arguments)[0].splitlines()[-1].split("For it, add ")[1].split()
+    text = plan(*arguments, *advice)[0]
+    assert "parameters in bfloat16" in text and "For it, add" not in text
+
+
 def test_175b_is_planned_without_paddle():
     command = [sys.executable, "-X", "importtime", "-m", "fleetx", "plan", "-c", "gpt_175B"]
     command += ["--devices", "1024", "--memory", "80"]

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import paddle
 from paddle import Tensor, nn
 
+from fleetx.common.memory import return_freed_memory
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.distributed.buckets import Bucket, BufferPool, Described, flat_view, plan_buckets
 from fleetx.distributed.mesh import Layout
@@ -69,6 +70,7 @@ class ParameterStore:
                 paddle.assign(weight.values.astype(weight.copy.dtype), weight.copy)
         self.all_gather_updates()
         self.await_updates()
+        return_freed_memory()
 
     def all_gather_updates(self) -> None:
         """In the model's order, so that the next forward pass need not wait for all."""

@@ -66,7 +66,9 @@ def require_equal_replicas(weights: list[Weight], layout: Layout) -> None:
         ]
         part = " of ".join(["their checksum", *holders])
         described = zlib.crc32(repr(weight.shard).encode(), checksums.get(part, 0))
-        checksums[part] = zlib.crc32(read_values(weight.values, weight.shard).tobytes(), described)
+        checksums[part] = zlib.crc32(
+            read_values(weight.values, weight.shard).ravel().data, described
+        )
         heartbeat.beat()
     advice = (
         "build_model must give the same on every rank, so seed any generator but Paddle's, and "
@@ -78,7 +80,9 @@ def require_equal_replicas(weights: list[Weight], layout: Layout) -> None:
 def write_values(tensor: Tensor, values: np.ndarray) -> None:
     """Writes a shard's values into the tensor that holds it, and leaves the padding."""
     if values.size:
-        flat = paddle.to_tensor(values.reshape(-1), place=tensor.place).astype(tensor.dtype)
+        array = np.require(values.reshape(-1), requirements=["C", "W"])
+        is_cpu = tensor.place.is_cpu_place()  # where another copy would raise the peak
+        flat = Tensor(array, tensor.place, zero_copy=is_cpu).astype(tensor.dtype)
         paddle.assign(flat, tensor.reshape([-1])[: values.size])
 
 
