@@ -6,6 +6,12 @@ CHECK_PYTHON = $(PYTHON) -c 'import sys; (3, 10) <= sys.version_info[:2] <= (3, 
 	"fleetx needs Python 3.10 to 3.13, and this is %d.%d; name another with make PYTHON=python3.13" \
 	% sys.version_info[:2])'
 
+# Two test files at a time, since much of a test uses one core. Idle threads must then not spin.
+TWO_AT_A_TIME := --numprocesses 2 --dist loadfile
+test test-simulated-gpu: export OMP_WAIT_POLICY := passive
+# The tests start hundreds of processes, which would each compile fleetx again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-layouts test-reliability test-simulated-gpu test-slow test-paddlenlp test-llama-cpp drill lint docs bench bench-scaling gpu-kernels
 
 demo: $(VENV)/.fleetx
@@ -16,7 +22,7 @@ demo: $(VENV)/.fleetx
 		--prompt "def " "The value of " "class "
 
 test: $(VENV)/.test
-	$(BIN)/pytest
+	$(BIN)/pytest $(TWO_AT_A_TIME)
 
 test-layouts: $(VENV)/.test
 	$(BIN)/pytest -m 'layouts and not slow'
@@ -25,7 +31,7 @@ test-reliability: $(VENV)/.test
 	$(BIN)/pytest -m 'reliability and not slow'
 
 test-simulated-gpu: $(VENV)/.test
-	$(BIN)/python -m tests.simulated_gpu pytest -m simulated_gpu tests/simulated_gpu
+	$(BIN)/python -m tests.simulated_gpu pytest $(TWO_AT_A_TIME) -m simulated_gpu tests/simulated_gpu
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -m slow

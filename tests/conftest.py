@@ -38,7 +38,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     """The kernels are built afresh, and the user's cache is left alone."""
-    os.environ["FLEETX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    own = tmp_path_factory.getbasetemp()
+    of_all_workers = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ["FLEETX_CACHE"] = str(of_all_workers / "cache")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -18,6 +18,7 @@ def build(folder):
         "-O1",
         "-w",
         "-fPIC",
+        "-fno-access-control",
         "-DPADDLE_NO_PYTHON",
         "-DPADDLE_WITH_CUSTOM_DEVICE",
     ]
