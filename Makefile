@@ -6,9 +6,8 @@ CHECK_PYTHON = $(PYTHON) -c 'import sys; (3, 10) <= sys.version_info[:2] <= (3, 
 	"fleetx needs Python 3.10 to 3.13, and this is %d.%d; name another with make PYTHON=python3.13" \
 	% sys.version_info[:2])'
 
-# Two test files at a time, since much of a test uses one core. Idle threads must then not spin.
+# Two test files at a time, since most of a test uses one core.
 TWO_AT_A_TIME := --numprocesses 2 --dist loadfile
-test test-simulated-gpu: export OMP_WAIT_POLICY := passive
 # The tests start hundreds of processes, which would each compile fleetx again.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -9,8 +9,12 @@ import psutil
 import pytest
 from hypothesis import settings
 
-from fleetx.common.machine import hush_paddle_import
-from fleetx.config.fields import Section
+IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
+if IS_WORKER:  # OpenMP's threads would spin against the other worker's
+    os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
+
+from fleetx.common.machine import hush_paddle_import  # noqa: E402
+from fleetx.config.fields import Section  # noqa: E402
 
 hush_paddle_import()
 import paddle  # noqa: E402, F401
@@ -39,8 +43,7 @@ def pytest_collection_modifyitems(items):
 def own_cache(tmp_path_factory):
     """The kernels are built afresh, and the user's cache is left alone."""
     own = tmp_path_factory.getbasetemp()
-    of_all_workers = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
-    os.environ["FLEETX_CACHE"] = str(of_all_workers / "cache")
+    os.environ["FLEETX_CACHE"] = str((own.parent if IS_WORKER else own) / "cache")
 
 
 @pytest.fixture(scope="session", autouse=True)

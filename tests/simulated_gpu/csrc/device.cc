@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "paddle/phi/common/memory_utils.h"
 #include "simulated.h"
 // Paddle's own example fills in what has nothing to do here: streams, events and start-up.
 #include "paddle/phi/backends/custom/fake_cpu_device.h"
@@ -61,6 +62,16 @@ C_Status axpby(const C_Device, C_Stream, C_DataType type, size_t count, float a,
 }
 
 }  // namespace
+
+// Paddle starts a thread for each of these copies, and concat and split copy row by row.
+void simulated::copy_without_threads() {
+  auto& copy = phi::MemoryUtils::Instance().memory_method_->copy;
+  copy = [](phi::Place to_place, void* to, phi::Place from_place, const void* from, size_t size) {
+    if (size == 0) return;
+    if (to_place.GetType() == from_place.GetType()) std::memmove(to, from, size);
+    else (to_place == phi::CPUPlace() ? download : upload)(nullptr, to, from, size);
+  };
+}
 
 extern "C" void InitPlugin(CustomRuntimeParams* params) {
   InitFakeCPUDevice(params);

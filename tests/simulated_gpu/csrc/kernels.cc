@@ -1,12 +1,10 @@
 // The device's kernels are the CPU's. A 16-bit one computes in float32, and rounds its results.
 // This rests on the private C++ layout of one version of Paddle.
-#include <cstring>
 #include <deque>
 #include <tuple>
 
 #include "paddle/phi/backends/cpu/cpu_context.h"
 #include "paddle/phi/common/int_array.h"
-#include "paddle/phi/common/memory_utils.h"
 #include "paddle/phi/common/scalar.h"
 #include "paddle/phi/core/compat/convert_utils.h"
 #include "paddle/phi/core/dense_tensor.h"
@@ -142,23 +140,13 @@ void add_16_bit(const char* name) {
   }
 }
 
-// Paddle starts a thread for each copy within a plug-in's device, and concat and split copy row by row.
-void copy_without_threads() {
-  const auto& memory = phi::MemoryUtils::Instance().memory_method_;
-  static const auto paddles_copy = memory->copy;
-  memory->copy = [](phi::Place to_place, void* to, phi::Place from_place, const void* from, size_t size) {
-    if (to_place == from_place) std::memmove(to, from, size);
-    else paddles_copy(to_place, to, from_place, from, size);
-  };
-}
-
 }  // namespace
 
 #define ADD(name, ...) add_16_bit<__LINE__, __VA_ARGS__>(#name)
 
 // Call it once Paddle is loaded.
 extern "C" void simulated_add_kernels() {
-  copy_without_threads();
+  simulated::copy_without_threads();
   backend = phi::TransToPhiBackend(phi::CustomPlace(simulated::kName, 0));
   for (auto& [name, kernels] : phi::KernelFactory::Instance().kernels()) {
     for (const auto& [key, kernel] : phi::KernelKeyMap(kernels)) {

@@ -12,6 +12,7 @@ namespace simulated {
 constexpr const char* kName = "simulated";
 
 void add_collectives(C_DeviceInterface& device);
+void copy_without_threads();
 
 template <class T>
 double exact(T value) {
