@@ -47,11 +47,12 @@ class GradientBuffer:
         """A weight that no pass has used gets a gradient of zero."""
         if self.is_closed:
             return
-        if not self._written:
+        if self._written:
+            for member in self.bucket.members:
+                if member not in self._written:
+                    member.view_in(self._taken()).zero_()
+        else:
             self._taken().zero_()
-        for member in self.bucket.members if self._written else ():
-            if member not in self._written:
-                member.view_in(self._taken()).zero_()
         self.is_closed = True
 
     def start(self, axis: str) -> None:

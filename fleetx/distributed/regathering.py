@@ -24,7 +24,8 @@ def regathered(whole: Tensor, gather: Gather) -> Iterator[Tensor]:
     """Ops within this block that would save `whole` for backward save `gather` instead."""
     # Paddle has one pair of hooks, and leaving a block clears it.
     hooks = nullcontext() if _gathers else paddle.autograd.saved_tensors_hooks(_pack, _unpack)
-    _gathers[address := whole.data_ptr()], whole.is_regathered = gather, True
+    _gathers[address := whole.data_ptr()] = gather
+    whole.is_regathered = True
     try:
         with hooks:
             yield whole

@@ -25,7 +25,7 @@ from fleetx.common.memory import keep_freed_memory
 from fleetx.common.signals import terminate_quietly, terminate_with_parent
 from fleetx.config import Config
 from fleetx.config.fields import flattened
-from fleetx.config.parallel import Degrees, is_sequence_parallel, zero_stage
+from fleetx.config.parallel import Degrees, is_sequence_parallel, overlaps_gradients, zero_stage
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.distributed import gloo, topology
 from fleetx.distributed.collectives import Group
@@ -112,7 +112,7 @@ def _join(config: Config, control: ControlPlane) -> Layout:
         sequence_parallel=is_sequence_parallel(config),
         recompute=model.recompute_granularity if model.use_recompute else None,
         no_recompute_layers=frozenset(model.no_recompute_layers),
-        overlaps_gradients=sharding.reduce_overlap or sharding.comm_overlap,
+        overlaps_gradients=overlaps_gradients(config),
         overlaps_weights=sharding.broadcast_overlap,
         control=control,
     )

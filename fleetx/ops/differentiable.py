@@ -53,11 +53,8 @@ class WeightGradient:
     """
 
     def __init__(self, weight: Tensor) -> None:
-        self.shape, self._dtype, self._on_cpu = (
-            weight.shape,
-            weight.dtype,
-            weight.place.is_cpu_place(),
-        )
+        self.shape, self._dtype = weight.shape, weight.dtype
+        self._on_cpu = weight.place.is_cpu_place()
         self._slot = getattr(weight, "gradient_slot", None)
         is_direct = self._slot is None and weight.is_leaf and self._dtype == paddle.float32
         self._parameter = weight if is_direct else None

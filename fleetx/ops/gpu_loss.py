@@ -34,11 +34,8 @@ class ChunkedHeadLoss(paddle.autograd.PyLayer):
         flat, weight = hidden.detach().flatten(0, -2), table.detach()
         dtype = paddle.matmul(flat[:1], weight[:1], transpose_y=True).dtype  # as AMP has it
         with paddle.amp.auto_cast(enable=False):
-            flat, weight, (rows, tokens) = (
-                flat.astype(dtype),
-                weight.astype(dtype),
-                (len(flat), len(table)),
-            )
+            flat, weight = flat.astype(dtype), weight.astype(dtype)
+            rows, tokens = len(flat), len(table)
             padding = (paddle.arange(tokens).unsqueeze(0) >= size).astype(dtype) * _NEVER
             columns = labels.clip(0, max(size - 1, 0))
             held = ((labels >= 0) & (labels < size)).astype("float32") * counted

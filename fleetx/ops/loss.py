@@ -34,10 +34,10 @@ class VocabularyPart:
 
 def head_loss(hidden: Tensor, table: Tensor, labels: np.ndarray, part: VocabularyPart) -> Tensor:
     """The summed cross entropy of the logits `hidden table^T`. Negative labels do not count."""
+    ids = labels.astype(np.int64).reshape(-1)
     if native.serves(hidden):
-        ids = labels.astype(np.int64).reshape(-1)
         return _HeadLoss.run(hidden, table, ids, part, paddle.is_grad_enabled())
-    column = to_device(labels.astype(np.int64).reshape(-1, 1))
+    column = to_device(ids.reshape(-1, 1))
     if gpu.fuses("cross_entropy_with_softmax", hidden):
         own, counted = column - part.first, (column >= 0).astype("float32")
         training = paddle.is_grad_enabled()

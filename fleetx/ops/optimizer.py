@@ -171,9 +171,10 @@ def _stock_adamw(
 def _has_kernel(gradient: Tensor) -> bool:
     if not gpu.holds(gradient):
         return native.available()
-    if gpu.fuses(_OWN, gradient) and not native.available():
+    is_wanted = gpu.fuses(_OWN, gradient)
+    if is_wanted and not native.available():
         raise BuildError("it could not be built")  # so the self-check replaces it on all ranks
-    return gpu.fuses(_OWN, gradient)
+    return is_wanted
 
 
 def _factor(h: Hyperparameters, scalars: Scalars) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fleetx.config.parallel import overlaps_gradients
 from fleetx.planner.candidates import CORE_ATTN, FULL, FULL_ATTN, Candidates, Column
 from fleetx.planner.workload import GRADIENT_BYTES, Stage, Workload
 
@@ -109,9 +110,8 @@ def _overlapping(stage: Stage) -> tuple[Column, Column]:
 
     One bucket has nothing to hide behind. A CPU does its collectives itself.
     """
-    keys, share = stage.work.config.distributed.sharding, 1 - 1 / stage.buckets
-    share = share * stage.work.device.is_gpu
-    return share * (keys.reduce_overlap or keys.comm_overlap), share * keys.broadcast_overlap
+    config, share = stage.work.config, (1 - 1 / stage.buckets) * stage.work.device.is_gpu
+    return share * overlaps_gradients(config), share * config.distributed.sharding.broadcast_overlap
 
 
 def _traffic_of_a_pass(stage: Stage, computing: Column) -> _Cost:
