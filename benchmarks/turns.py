@@ -64,9 +64,13 @@ class Result:
 
 def end_turn(work: float, answer: Any = None) -> None:
     """Reports the work since the last call, and waits for the next turn."""
+    report_turn(work / (time.perf_counter() - _started), peak_resident_bytes(), answer)
+
+
+def report_turn(rate: float, peak_bytes: int, answer: Any = None) -> None:
+    """`end_turn` for a contestant that runs another program, which times itself."""
     global _started
-    report = [work / (time.perf_counter() - _started), peak_resident_bytes(), answer]
-    print(json.dumps(report), file=_line, flush=True)
+    print(json.dumps([rate, peak_bytes, answer]), file=_line, flush=True)
     if not _line.readline():
         os._exit(0)  # spares a training run its last checkpoint
     _started = time.perf_counter()

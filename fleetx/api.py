@@ -37,7 +37,10 @@ def evaluate(config: Config) -> dict[str, float]:
     """Scores `Offline_Eval.eval_path`, or else the validation split. Also writes eval.json."""
     is_text = config.model.is_built_in and config.data.train.dataset.name == "GPTDataset"
     is_offline = config.offline_eval.eval_path or is_text
-    config = for_inference(config) if is_offline else config
+    if is_offline:
+        config = for_inference(config)
+    else:
+        _warn_of_weight_type(config, "the evaluation of a validation split")
     _import_paddle()
     from fleetx.distributed.startup import started
     from fleetx.engine import output
@@ -96,6 +99,7 @@ def stream_completions(
 def export(config: Config) -> Path:
     """Writes the weights that `generate` would use as a static graph. Returns its folder."""
     config = for_inference(config).updated({"Model.vocab_size_divisible_unit": 1})  # no padding
+    _warn_of_weight_type(config, "an exported model")
     _import_paddle(also_warnings=True)
     from fleetx.distributed.control.plane import ControlPlane
     from fleetx.inference.export.description import model_folder
@@ -118,6 +122,7 @@ def stream_inferences(
     from fleetx.inference.export.description import model_folder, read_description
 
     description = read_description(folder := model_folder(config))
+    _warn_of_weight_type(config, "an exported model")
     _import_paddle()
     from fleetx.inference.export.runtime import ExportedModel
 
@@ -144,6 +149,11 @@ def convert(
     path = Path(target).expanduser()
     use_revision(os.fspath(source), revision)
     conversion.convert(os.fspath(source), path, to, qkv, heads, tokenizer, vocab_size, dtype)
+
+
+def _warn_of_weight_type(config: Config, work: str) -> None:
+    if (weight_type := config.generation.weight_type) != "float32":
+        log.warning(f"Generation.weight_type is {weight_type}, which has no effect on {work}")
 
 
 def _import_paddle(also_warnings: bool = False) -> None:

@@ -1,5 +1,7 @@
 """Small random models in transformers, to compare with."""
 
+import gguf
+import numpy as np
 import torch
 import transformers
 
@@ -50,6 +52,18 @@ def random_gpt2(folder="hf", seed=0, **sizes):
         parameter += 0.3 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     return model
+
+
+def q8_0(values, scale_type=np.float16):
+    """Rounded along the last axis, as the gguf package does it. Its scales are float16."""
+    width = values.shape[-1]
+    blocks = np.pad(values.reshape(-1, width), [(0, 0), (0, -width % 32)]).reshape(-1, 32)
+    stored = gguf.quants.quantize(blocks, gguf.GGMLQuantizationType.Q8_0)
+    if scale_type == np.float16:
+        blocks = gguf.quants.dequantize(stored, gguf.GGMLQuantizationType.Q8_0)
+    else:
+        blocks = stored[:, 2:].view(np.int8) * (abs(blocks).max(1, keepdims=True) / 127)
+    return blocks.reshape(*values.shape[:-1], -1)[..., :width]
 
 
 def their_logits(model, tokens):

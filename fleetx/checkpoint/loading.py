@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 from paddle import Tensor
 
 from fleetx.checkpoint.source import TensorSource
@@ -12,15 +13,17 @@ from fleetx.distributed.parameters.weights import write_values
 
 
 def load_shards(source: TensorSource, targets: Iterable[tuple[Shard, Tensor]]) -> None:
-    shapes = source.shapes
     for shard, tensor in targets:
-        if shard.name not in shapes:
-            raise InputError(f"{source.location} lacks the tensor {shard.name}")
-        if shapes[shard.name] != shard.global_shape:
-            raise InputError(
-                f"{source.location}: {shard.name} has the shape {list(shapes[shard.name])}, but "
-                f"the model needs {list(shard.global_shape)}"
-            )
-        if shard.size:
-            write_values(tensor, source.read(shard))
-        heartbeat.beat()
+        write_values(tensor, read_shard(source, shard))
+
+
+def read_shard(source: TensorSource, shard: Shard) -> np.ndarray:
+    if (shape := source.shapes.get(shard.name)) is None:
+        raise InputError(f"{source.location} lacks the tensor {shard.name}")
+    if shape != shard.global_shape:
+        raise InputError(
+            f"{source.location}: {shard.name} has the shape {list(shape)}, but the model needs "
+            f"{list(shard.global_shape)}"
+        )
+    heartbeat.beat()
+    return source.read(shard) if shard.size else np.empty(shard.shape, np.float32)

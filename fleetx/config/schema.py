@@ -218,6 +218,9 @@ class GenerationConfig(Section):
         1.0, "A score is the summed log-probability over the length to this power."
     )
     batch_size: Count = key(8, "Prompts per batch on one data-parallel rank.")
+    weight_type: Literal["float32", "bfloat16", "int8"] = key(
+        "float32", "The weights' type in memory, for `generate` and for `eval` of a language model."
+    )
     use_topp_sampling: bool = key(False, NO_EFFECT)
     inference: bool = key(False, NO_EFFECT)
 

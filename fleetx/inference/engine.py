@@ -9,8 +9,8 @@ import paddle
 from paddle import Tensor
 
 from fleetx import ops
-from fleetx.checkpoint.loading import load_shards
 from fleetx.common.console import log
+from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
 from fleetx.config import Config
 from fleetx.config.precision import PrecisionPolicy
@@ -18,25 +18,15 @@ from fleetx.data.batching import padded
 from fleetx.data.evaluation_sets import Passage
 from fleetx.distributed.device import on_gpu
 from fleetx.distributed.mesh import Layout
-from fleetx.distributed.parameters.store import ParameterStore
 from fleetx.inference.dense_cache import DenseKVCache
 from fleetx.inference.kv_cache import KVCache
+from fleetx.inference.loading import load_packed_transformer, load_transformer
 from fleetx.inference.search import Logits
-from fleetx.models.setup import ModelSetup, set_up_trained
+from fleetx.models.setup import set_up_trained
 from fleetx.models.transformer import Transformer
 from fleetx.nn.layer import all_replayable
 from fleetx.nn.quantization import round_weights
-from fleetx.ops import amp
-
-
-def load_transformer(setup: ModelSetup, layout: Layout) -> Transformer:
-    """In float32 and in evaluation mode."""
-    assert setup.pretrained
-    model = setup.build(layout)
-    targets = [(weight.shard, weight.values) for weight in ParameterStore(model, layout).weights]
-    load_shards(setup.pretrained.weights, targets)
-    model.eval()
-    return model
+from fleetx.ops import amp, native, packed
 
 
 class InferenceEngine:
@@ -44,8 +34,9 @@ class InferenceEngine:
 
     def __init__(self, config: Config, layout: Layout) -> None:
         self._layout, self._setup = layout, set_up_trained(config, layout.control, classifier=False)
-        self._setup.require_room_for_weights(layout)
-        self._precision = PrecisionPolicy.of(config.engine.mix_precision, on_gpu())
+        self._precision, self._packing = _number_types(config)
+        bytes_each = packed.BLOCK_BYTES[self._packing] / packed.BLOCK if self._packing else 4
+        self._setup.require_room_for_weights(layout, bytes_each)
         assert self._setup.tokenizer
         self.tokenizer = self._setup.tokenizer
         self.positions = self._setup.spec.max_position_embeddings
@@ -55,6 +46,9 @@ class InferenceEngine:
     def model(self) -> Transformer:
         rows = self._setup.describe()
         shown = "; ".join(rows[name] for name in ("model", "quantization") if name in rows)
+        if self._packing:
+            log.info(f"loading {rows['weights']} in {self._packing}: {shown}")
+            return load_packed_transformer(self._setup, self._layout, self._packing)
         log.info(f"loading {rows['weights']}: {shown}")
         model = load_transformer(self._setup, self._layout)
         round_weights(model)
@@ -108,3 +102,20 @@ class InferenceEngine:
         heartbeat.beat()
         with paddle.no_grad(), amp.autocast(self._precision):
             yield model
+
+
+def _number_types(config: Config) -> tuple[PrecisionPolicy, str | None]:
+    """The precision policy, and the type into which a CPU packs the weights."""
+    weight_type = config.generation.weight_type
+    if weight_type == "float32":
+        return PrecisionPolicy.of(config.engine.mix_precision, on_gpu()), None
+    if on_gpu():
+        if weight_type == "int8":
+            raise InputError("Generation.weight_type is int8, which needs a CPU; use bfloat16")
+        return PrecisionPolicy(weights=weight_type, matmuls=weight_type), None
+    if not native.available():
+        raise InputError(
+            f"Generation.weight_type is {weight_type}, which needs fleetx's kernels, but they are "
+            "switched off or could not be built; use float32"
+        )
+    return PrecisionPolicy(), weight_type

@@ -53,15 +53,14 @@ class ModelSetup:
             add_quantizers(model, spec, self.config.quantization)
         return model
 
-    def require_room_for_weights(self, layout: Layout) -> None:
-        """They are built in float32."""
+    def require_room_for_weights(self, layout: Layout, bytes_each: float = 4) -> None:
         ranks = (
             layout.mp.size
             * layout.pp.size
             * (layout.sharding.size if layout.zero_stage == 3 else 1)
         )
-        needed, available = 4 * self.spec.parameter_count() / ranks, device_memory(layout.control)
-        if needed > available:
+        needed = bytes_each * self.spec.parameter_count() / ranks
+        if needed > (available := device_memory(layout.control)):
             raise InputError(
                 f"the weights take {in_units(needed)} per device, and a device has room for "
                 f"{in_units(available)}; Distributed.mp_degree divides them among ranks"

@@ -69,8 +69,7 @@ def update_scales(model: nn.Layer, layout: Layout, applied: Tensor) -> None:
 def round_weights(model: nn.Layer) -> None:
     """For inference, whose passes then need not round the weights each time."""
     for layer, quantizer in _quantized_layers(model):
-        paddle.assign(quantizer.rounded(layer.weight.detach()), layer.weight.detach())
-        quantizer.rounds_weight = False
+        paddle.assign(quantizer.rounded_for_good(layer.weight.detach()), layer.weight.detach())
 
 
 def store_as_int8(model: nn.Layer) -> None:
@@ -120,6 +119,11 @@ class Quantizer(Layer):
 
     def rounded(self, weight: Tensor) -> Tensor:
         return ops.fake_quantize(weight, self.weight_scale, self.config.weight_bits)
+
+    def rounded_for_good(self, weight: Tensor) -> Tensor:
+        """For a caller that replaces the weight, which passes then leave as it is."""
+        self.rounds_weight = False
+        return self.rounded(weight)
 
     def take_largest_input(self) -> Tensor:
         tops, self._tops = self._tops, []

@@ -11,6 +11,7 @@ from paddle import Tensor
 from fleetx.ops import gpu, native
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
 from fleetx.ops.linear import input_gradient, linear, linear_forward, weight_gradient
+from fleetx.ops.packed import PackedWeight
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_new": partial(F.gelu, approximate=True),
@@ -33,9 +34,11 @@ def activate(x: Tensor, bias: Tensor | None, kind: Activation) -> Tensor:
     return reference_activate(x, bias, kind)
 
 
-def activate_linear(x: Tensor, bias: Tensor | None, weight: Tensor, kind: Activation) -> Tensor:
+def activate_linear(
+    x: Tensor, bias: Tensor | None, weight: Tensor | PackedWeight, kind: Activation
+) -> Tensor:
     """linear(activate(x, bias), weight), which need not keep the activation for backward."""
-    if native.serves(x):
+    if native.serves(x) and not isinstance(weight, PackedWeight):
         return _ActivateLinear.run(x, bias, weight, kind)
     return linear(activate(x, bias, kind), weight)
 

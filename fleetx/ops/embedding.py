@@ -8,13 +8,16 @@ from paddle import Tensor
 
 from fleetx.ops import native
 from fleetx.ops.differentiable import KernelOp, WeightGradient
+from fleetx.ops.packed import PackedWeight
 from fleetx.ops.transfer import to_device
 
 
-def embedding(table: Tensor, ids: np.ndarray) -> Tensor:
+def embedding(table: Tensor | PackedWeight, ids: np.ndarray) -> Tensor:
     if not isinstance(ids, np.ndarray):  # the input of a graph that is being traced
         return reference_embedding(table, ids)
     ids = np.ascontiguousarray(ids, np.int64)
+    if isinstance(table, PackedWeight):
+        return table.rows(ids)
     if native.serves(table):
         return _Embedding.run(table, ids)
     return reference_embedding(table, to_device(ids))

@@ -11,9 +11,12 @@ from paddle import Tensor
 
 from fleetx.ops import gpu, native
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
+from fleetx.ops.packed import PackedWeight
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = None) -> Tensor:
+    if isinstance(weight, PackedWeight):
+        return weight.matmul(x, bias)
     if native.serves(x):
         return _Linear.run(x, weight, bias)
     if gpu.holds(x) and paddle.is_grad_enabled():

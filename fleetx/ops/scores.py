@@ -8,12 +8,15 @@ from paddle import Tensor
 from fleetx.ops import native
 from fleetx.ops.linear import matmul
 from fleetx.ops.loss import CHUNK_VALUES, VocabularyPart, log_sum_exp
+from fleetx.ops.packed import PackedWeight
 
 Ids = NDArray[np.int64]
 
 
-def head_logits(hidden: Tensor, table: Tensor) -> Tensor:
+def head_logits(hidden: Tensor, table: Tensor | PackedWeight) -> Tensor:
     """hidden[rows, width] table^T, in float32."""
+    if isinstance(table, PackedWeight):
+        return table.matmul(hidden)
     if not native.serves(hidden):
         return paddle.matmul(hidden, table, transpose_y=True).astype("float32")
     (rows, width), size = hidden.shape, table.shape[0]
@@ -23,13 +26,14 @@ def head_logits(hidden: Tensor, table: Tensor) -> Tensor:
 
 
 def head_scores(
-    hidden: Tensor, table: Tensor, labels: Ids, part: VocabularyPart
+    hidden: Tensor, table: Tensor | PackedWeight, labels: Ids, part: VocabularyPart
 ) -> tuple[NDArray[np.float64], Ids]:
     """For each row, its label's log-probability and the likeliest token."""
-    step, chunks = max(1, CHUNK_VALUES // table.shape[0]), []
+    tokens = table.outputs if isinstance(table, PackedWeight) else table.shape[0]
+    step, chunks = max(1, CHUNK_VALUES // tokens), []
     for start in range(0, len(labels), step):
         logits = head_logits(hidden[start : start + step], table)
-        if part.size < table.shape[0]:
+        if part.size < tokens:
             logits[:, part.size :] = -1e30
         statistics = _statistics if native.serves(hidden) else _reference_statistics
         own = statistics(logits, labels[start : start + step] - part.first, part.first)

@@ -12,6 +12,9 @@ using Keys = const std::uint64_t*;
 extern "C" {
 void fleetx_set_threads(Index);
 void fleetx_matmul(const float*, Index, const float*, Index, const float*, float*, Index, Index, Index, Index);
+void fleetx_pack(const float*, Index, void*, Index, Index, Index);
+void fleetx_packed_matmul(const float*, const void*, const float*, float*, Index, Index, Index, Index);
+void fleetx_packed_embedding(const void*, const Index*, float*, Index, Index, Index, Index);
 void fleetx_attention_forward(const float*, float*, float*, Keys, double, const Index*, Index, Index, Index, Index,
                               Index, Index);
 void fleetx_attention_backward(const float*, const float*, const float*, const float*, float*, Keys, double,
@@ -76,6 +79,18 @@ int main() {
     Floats few(5 * width);
     fleetx_matmul(a.data(), 0, b.data(), transposed, bias.data(), few.data(), 0, 5, width, depth);
     print("few_rows", few);
+  }
+
+  for (Index type : {0, 1}) {
+    struct alignas(64) Line {
+      char bytes[64];
+    };
+    std::vector<Line> lines(128 * 13 * (type ? 34 : 64) / 64);  // 128 outputs of 13 blocks
+    Floats looked_up(rows * depth), some(47 * width);
+    fleetx_pack(b.data(), type, lines.data(), type, width, depth);
+    fleetx_packed_matmul(a.data(), lines.data(), bias.data(), some.data(), type, 47, width, depth);
+    fleetx_packed_embedding(lines.data(), ids.data(), looked_up.data(), type, rows, width, depth);
+    print("packed_matmul", some), print("packed_embedding", looked_up);
   }
 
   const Floats qkv = noise(rows * heads * (group + 2) * dim), d_out = noise(rows * heads * group * dim);

@@ -48,6 +48,6 @@ def test_another_build_agrees(compiler, flags, emulator, expected, tmp_path):
     if not all(map(shutil.which, [compiler, *emulator])):
         pytest.skip(f"needs {compiler} and {' '.join(emulator)}")
     found = results(tmp_path, compiler, flags, emulator)
-    assert len(found) == 48
+    assert len(found) == 52
     for (name, values), (_, wanted) in zip(found, expected, strict=True):
         assert relative_error(values, wanted) < 2e-6, name

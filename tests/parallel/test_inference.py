@@ -61,6 +61,27 @@ def test_two_ranks_generate_and_score_as_one_process(save_model):
     assert_same_results(several, one)
 
 
+def test_two_ranks_round_their_shards_as_one_process_rounds_the_whole():
+    random_model(hidden_size=64, intermediate_size=128)  # so that no block spans two shards
+    Path("short.txt").write_text(TEXT[:150])
+
+    def with_each_type(*layout):
+        keys = [*MODEL, *JOBS["perplexity"], *layout]
+        return [
+            Case(
+                f"{name} {len(layout)}",
+                [*keys, f"Generation.weight_type={name}"],
+                "gpt_base",
+                command="evaluate",
+            )
+            for name in ("bfloat16", "int8")
+        ]
+
+    run_cases(1, one := with_each_type())
+    run_cases(2, two := with_each_type(LAYOUTS["mp"]))
+    assert_same_results(two, one)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS.values())
 def test_two_ranks_reproduce_the_references(public_data, layout):

@@ -58,6 +58,18 @@ def test_one_and_two_gpus_generate_and_score_as_the_cpu(name):
     assert_same_results(found, references)
 
 
+def test_weights_are_bfloat16_on_request_and_int8_is_refused(learned):
+    keys = [f"Model.pretrained={learned / 'llama'}", GREEDY.replace("LENGTH", "9"), *GPU]
+
+    def completion(*more):
+        return fleetx.generate(small_config(*keys, *more), ["abc"])[0]
+
+    mixed = completion("Engine.mix_precision={enable: true, dtype: bfloat16, level: O2}")
+    assert completion("Generation.weight_type=bfloat16") == mixed != completion()
+    with pytest.raises(fleetx.InputError, match="int8, which needs a CPU"):
+        completion("Generation.weight_type=int8")
+
+
 @pytest.mark.parametrize("precision", PRECISIONS[1:])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_mixed_precision_continues_and_scores_a_learned_text_as_the_cpu(learned, family, precision):

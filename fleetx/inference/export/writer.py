@@ -14,7 +14,6 @@ from fleetx.data.tokenizers.library import BYTES
 from fleetx.data.tokenizers.loading import TOKENIZER_FILES
 from fleetx.distributed.device import choose_device
 from fleetx.distributed.mesh import Layout
-from fleetx.inference.engine import load_transformer
 from fleetx.inference.export.description import (
     FILE_NAME,
     GRAPH_FILES,
@@ -23,6 +22,7 @@ from fleetx.inference.export.description import (
     exported_files,
 )
 from fleetx.inference.export.tracing import save_graph
+from fleetx.inference.loading import load_transformer
 from fleetx.models.setup import ModelSetup
 from fleetx.nn.quantization import store_as_int8
 

@@ -1,0 +1,71 @@
+"""Builds a transformer with its stored weights, in float32 or packed for a CPU."""
+
+from collections.abc import Iterator
+
+import paddle
+from paddle import nn
+
+from fleetx.checkpoint.loading import load_shards, read_shard
+from fleetx.checkpoint.source import TensorSource
+from fleetx.common.memory import return_freed_memory
+from fleetx.distributed.mesh import Layout
+from fleetx.distributed.parameters.shard import Shard
+from fleetx.distributed.parameters.store import ParameterStore
+from fleetx.models.setup import ModelSetup
+from fleetx.models.transformer import Transformer
+from fleetx.nn.embedding import VocabParallelEmbedding
+from fleetx.nn.linear import Linear
+from fleetx.ops.packed import OUTPUT_UNIT, PackedWeight
+
+_TABLE_ROWS = 64 * OUTPUT_UNIT  # read at a time
+
+
+def load_transformer(setup: ModelSetup, layout: Layout) -> Transformer:
+    """In float32 and in evaluation mode."""
+    return _loaded(setup.build(layout), setup, layout)
+
+
+def load_packed_transformer(setup: ModelSetup, layout: Layout, weight_type: str) -> Transformer:
+    """Packs the linear layers and the tables of tokens. Only one is in float32 at any time."""
+    assert setup.pretrained
+    with paddle.LazyGuard():  # its parameters get no memory yet
+        model = setup.build(layout)
+    shards = dict(_swap_in_packed_weights(model, weight_type))
+    for parameter in model.parameters():
+        parameter.initialize()
+    _loaded(model, setup, layout)  # first, since a quantizer's scales round its layer's weight
+    for layer, shard in shards.items():
+        fill = _fill_linear if isinstance(layer, Linear) else _fill_table
+        fill(layer, shard, setup.pretrained.weights)
+    return_freed_memory()
+    return model
+
+
+def _loaded(model: Transformer, setup: ModelSetup, layout: Layout) -> Transformer:
+    assert setup.pretrained
+    targets = [(weight.shard, weight.values) for weight in ParameterStore(model, layout).weights]
+    load_shards(setup.pretrained.weights, targets)
+    model.eval()
+    return model
+
+
+def _swap_in_packed_weights(model: nn.Layer, weight_type: str) -> Iterator[tuple[nn.Layer, Shard]]:
+    for layer in model.sublayers():
+        if isinstance(layer, Linear | VocabParallelEmbedding):
+            shard, shape = layer.weight.info.shard, layer.weight.shape
+            outputs, inputs = reversed(shape) if isinstance(layer, Linear) else shape
+            del layer.weight
+            layer.weight = PackedWeight(weight_type, outputs, inputs)
+            yield layer, shard
+
+
+def _fill_linear(layer: Linear, shard: Shard, source: TensorSource) -> None:
+    values = read_shard(source, shard).reshape(layer.weight.inputs, -1)
+    if layer.quantizer is not None:
+        values = layer.quantizer.rounded_for_good(paddle.to_tensor(values)).numpy()
+    layer.weight.write(values.T)
+
+
+def _fill_table(layer: VocabParallelEmbedding, shard: Shard, source: TensorSource) -> None:
+    for first in range(0, shard.shape[0], _TABLE_ROWS):
+        layer.weight.write(read_shard(source, shard.narrow(0, first, _TABLE_ROWS)), first)

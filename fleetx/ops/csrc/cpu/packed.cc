@@ -1,0 +1,134 @@
+// Inference with weights that were packed once, as panels of kLanes outputs that run through all
+// inputs. Zeros fill the last block of a panel, and the outputs up to a multiple of kOutputUnit.
+#include "parallel.h"
+#include "tiles.h"
+#include "weight_types.h"
+
+namespace fleetx {
+namespace {
+
+constexpr Index kOutputUnit = 64;                 // OUTPUT_UNIT of ops/packed.py
+constexpr Index kRowsAtOnce = 16 * kPackedRows;  // whose inputs stay in L2 while the weights pass
+constexpr Index kBytesAhead = 2048;
+
+// The numbers are the places in BLOCK_BYTES of ops/packed.py.
+template <class Body>
+void with_type(Index number, Body body) {
+  static_assert(sizeof(BFloat16::Block) == 64 * kLanes && sizeof(Int8::Block) == 34 * kLanes);
+  number == 0 ? body(BFloat16{}) : body(Int8{});
+}
+
+template <class Type, int Rows>
+void multiply_tile(const typename Type::Input* inputs, const typename Type::Block* weights, Index blocks, Result y,
+                   Index cols) {
+  constexpr int kPanels = Type::panels(Rows);
+  constexpr Index kBytes = sizeof *weights;
+  for (Index col = 0; col < cols; col += kPanels * kLanes, weights += kPanels * blocks) {
+    Vec sums[Rows][kPanels] = {};
+    for (Index block = 0; block < blocks; ++block) {
+      // Past the end of a panel, the one that takes its place comes next.
+      const Index skipped = block * kBytes + kBytesAhead < blocks * kBytes ? 0 : (kPanels - 1) * blocks;
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const char* ahead = reinterpret_cast<const char*>(weights + panel * blocks + block + skipped) + kBytesAhead;
+        for (Index line = 0; line < kBytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+      }
+      Type::add(sums, inputs + block * kPackedRows, weights + block, blocks);
+    }
+#pragma GCC unroll 4
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const Index first = col + panel * kLanes;
+      if (first >= cols) break;
+#pragma GCC unroll 8
+      for (int row = 0; row < Rows; ++row) {
+        y.from(row, 0).put(first, sums[row][panel], std::min<Index>(kLanes, cols - first));
+      }
+    }
+  }
+}
+
+// Fewer rows than a whole tile has are taken in powers of two.
+template <class Type, int Rows = kPackedRows>
+void multiply_rows(const typename Type::Input* inputs, const typename Type::Block* weights, Index blocks, Result y,
+                   Index rows, Index cols) {
+  const Index taken = rows & Rows;
+  if (taken) multiply_tile<Type, Rows>(inputs, weights, blocks, y, cols);
+  if constexpr (Rows > 1) {
+    if (rows > taken) multiply_rows<Type, Rows / 2>(inputs + taken, weights, blocks, y.from(taken, 0), rows - taken, cols);
+  }
+}
+
+template <class Type>
+void multiply(const float* x, const typename Type::Block* weights, Result y, Index rows, Index outputs, Index depth) {
+  using Input = typename Type::Input;
+  static thread_local Scratch scratch;
+  const Index blocks = ceil_div(depth, kBlock), units = ceil_div(outputs, kOutputUnit);
+  // [tiles, blocks, kPackedRows]
+  Input* inputs = reinterpret_cast<Input*>(scratch.reserve(round_up(rows, kPackedRows) * blocks * sizeof(Input) / 4));
+  for_each_row(rows, [&](Index row) {
+    Input* own = inputs + (row - row % kPackedRows) * blocks + row % kPackedRows;
+    for (Index k = 0; k < depth; k += kBlock) {
+      BlockValues values;
+      for (int i = 0; i < kBlock; i += kLanes) {
+        const int count = std::clamp<Index>(depth - k - i, 0, kLanes);
+        store(values + i, count ? load(x + row * depth + k + i, count) : Vec{});
+      }
+      Type::prepare(own[k / kBlock * kPackedRows], values);
+    }
+  });
+  parallel_for(ceil_div(rows, kRowsAtOnce) * units, [&](Index task) {
+    const Index first = task / units * kRowsAtOnce, col = task % units * kOutputUnit;
+    for (Index row = first; row < std::min(rows, first + kRowsAtOnce); row += kPackedRows) {
+      multiply_rows<Type>(inputs + row * blocks, weights + col / kLanes * blocks, blocks, y.from(row, col),
+                          std::min<Index>(kPackedRows, rows - row), std::min(kOutputUnit, outputs - col));
+    }
+  });
+}
+
+}  // namespace
+
+// Packs weight[outputs, depth], which is stored as [depth, outputs] if `transposed`.
+FLEETX_KERNEL fleetx_pack(const float* weight, Index transposed, void* packed, Index type, Index outputs,
+                          Index depth) {
+  const Matrix source = transposed ? Matrix{weight, 1, outputs} : Matrix{weight, depth, 1};
+  const Index blocks = ceil_div(depth, kBlock);
+  with_type(type, [&](auto kind) {
+    using Type = decltype(kind);
+    parallel_for(round_up(outputs, kOutputUnit) / kLanes, [&](Index panel) {
+      for (Index block = 0; block < blocks; ++block) {
+        for (int lane = 0; lane < kLanes; ++lane) {
+          const Index output = panel * kLanes + lane, first = block * kBlock;
+          const Index count = output < outputs ? std::min<Index>(kBlock, depth - first) : 0;
+          BlockValues values = {};
+          for (Index k = 0; k < count; ++k) values[k] = *source.from(output, first + k).data;
+          Type::put(static_cast<typename Type::Block*>(packed)[panel * blocks + block], lane, values);
+        }
+      }
+    });
+  });
+}
+
+// y[rows, outputs] = x[rows, depth] weight^T + bias. A row has the same bits in a batch of any size.
+FLEETX_KERNEL fleetx_packed_matmul(const float* x, const void* packed, const float* bias, float* y, Index type,
+                                   Index rows, Index outputs, Index depth) {
+  with_type(type, [&](auto kind) {
+    using Type = decltype(kind);
+    multiply<Type>(x, static_cast<const typename Type::Block*>(packed), {y, outputs, false, bias}, rows, outputs,
+                   depth);
+  });
+}
+
+// The rows `ids` of weight[outputs, depth]. An id outside it belongs to another rank, and reads as zeros.
+FLEETX_KERNEL fleetx_packed_embedding(const void* packed, const Index* ids, float* y, Index type, Index rows,
+                                      Index outputs, Index depth) {
+  with_type(type, [&](auto kind) {
+    using Type = decltype(kind);
+    for_each_row(rows, [&](Index row) {
+      const Index id = ids[row];
+      if (id < 0 || id >= outputs) return void(std::fill_n(y + row * depth, depth, 0.0f));
+      const auto* panel = static_cast<const typename Type::Block*>(packed) + id / kLanes * ceil_div(depth, kBlock);
+      for (Index k = 0; k < depth; ++k) y[row * depth + k] = Type::get(panel[k / kBlock], id % kLanes, k % kBlock);
+    });
+  });
+}
+
+}  // namespace fleetx

@@ -1,0 +1,139 @@
+// The types of packed weights. A `Block` holds 32 inputs of kLanes outputs, an output in each lane,
+// so a matmul needs no sums across lanes. Its layout depends on the build, and is never stored.
+#pragma once
+
+#include "../optimizer/arithmetic.h"
+#include "int8.h"
+
+namespace fleetx {
+
+constexpr int kBlock = 32;
+constexpr int kPackedRows = kRegisters / 4;  // of the left factor, in one tile
+
+using BlockValues = float[kBlock];
+
+struct BFloat16 {
+  struct Block {
+    Bits pairs[kBlock / 2];
+  };
+  struct Input {
+    float values[kBlock];
+  };
+  static constexpr int panels(int rows) { return rows <= kPackedRows / 2 ? 4 : 2; }
+
+  static void put(Block& block, int lane, const BlockValues& values) {
+    const auto bits = [&](int k) -> std::uint32_t { return narrow(values[k], optimizer::Format::kBFloat16); };
+    for (int k = 0; k < kBlock / 2; ++k) block.pairs[k][lane] = bits(2 * k) | bits(2 * k + 1) << 16;
+  }
+  static float get(const Block& block, int lane, int k) {
+    return widen(block.pairs[k / 2][lane] >> k % 2 * 16, optimizer::Format::kBFloat16);
+  }
+  static void prepare(Input& input, const BlockValues& values) { std::memcpy(input.values, values, sizeof values); }
+
+  template <int Rows, int Panels>
+  FLEETX_INLINE static void add(Vec (&sums)[Rows][Panels], const Input* inputs, const Block* blocks, Index stride) {
+    for (int k = 0; k < kBlock; k += 2) {
+#pragma GCC unroll 2
+      for (int odd = 0; odd < 2; ++odd) {
+#pragma GCC unroll 4
+        for (int panel = 0; panel < Panels; ++panel) {
+          const Bits pair = blocks[panel * stride].pairs[k / 2];
+          const Vec weights = (Vec)(odd ? pair & 0xFFFF0000u : pair << 16);
+#pragma GCC unroll 8
+          for (int row = 0; row < Rows; ++row) sums[row][panel] += splat(inputs[row].values[k + odd]) * weights;
+        }
+      }
+    }
+  }
+};
+
+// The values of GGUF's Q8_0: 32 integers with a float16 scale. Inputs are rounded in such blocks too.
+struct Int8 {
+  static constexpr int kQuads = kBlock / 4;
+  typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+  struct __attribute__((packed, aligned(2 * kLanes))) Block {
+    Ints quads[kQuads];
+    Halves scales;
+  };
+  struct Input {
+    std::int32_t quads[kQuads], offset;
+    float scale;
+  };
+  static constexpr int panels(int rows) { return rows <= kPackedRows / 4 ? 4 : rows <= kPackedRows / 2 ? 2 : 1; }
+
+  // Halves round away from zero. The scale is NaN if any value is not finite.
+  FLEETX_INLINE static float quantize(const BlockValues& values, std::int8_t (&levels)[kBlock]) {
+    typedef std::int8_t Bytes __attribute__((vector_size(kLanes)));
+    Vec top{}, zeros{};
+    for (int k = 0; k < kBlock; k += kLanes) {
+      const Vec v = load(values + k);
+      top = larger(top, larger(v, -v)), zeros += v * 0.0f;
+    }
+    const float scale = max_lanes(top) / 127 + sum_lanes(zeros), factor = scale > 1e-30f ? 2 / scale : 0;
+    for (int k = 0; k < kBlock; k += kLanes) {
+      const Ints twice = factor ? __builtin_convertvector(load(values + k) * factor, Ints) : Ints{};
+      const Bytes rounded = __builtin_convertvector((twice + (twice >= 0 ? 1 : 0)) >> 1, Bytes);
+      std::memcpy(levels + k, &rounded, kLanes);
+    }
+    return scale;
+  }
+
+  static void put(Block& block, int lane, const BlockValues& values) {
+    std::int8_t levels[kBlock];
+    block.scales[lane] = narrow(quantize(values, levels), optimizer::Format::kFloat16);
+    for (int quad = 0; quad < kQuads; ++quad) {
+      std::uint32_t bytes;
+      std::memcpy(&bytes, levels + 4 * quad, 4);
+      block.quads[quad][lane] = bytes ^ kWeightOffset * 0x01010101u;
+    }
+  }
+  static float get(const Block& block, int lane, int k) {
+    const auto level = static_cast<std::int8_t>(block.quads[k / 4][lane] >> k % 4 * 8 ^ kWeightOffset);
+    return level * widen(block.scales[lane], optimizer::Format::kFloat16);
+  }
+  static void prepare(Input& input, const BlockValues& values) {
+    std::int8_t levels[kBlock];
+    input.scale = quantize(values, levels), input.offset = 0;
+    std::memcpy(input.quads, levels, kBlock);
+    for (int level : levels) input.offset -= kWeightOffset * level;
+  }
+
+  FLEETX_INLINE static Vec scales_of(const Block& block) {
+#if defined(__AVX512F__)
+    return _mm512_cvtph_ps((__m256i)block.scales);
+#elif defined(__AVX2__) && defined(__F16C__)
+    return _mm256_cvtph_ps((__m128i)block.scales);
+#else
+    const Ints bits = __builtin_convertvector(block.scales, Ints);  // no scale is negative
+    const Vec normal = (Vec)((bits << 13) + (bits >= 0x7C00 ? 224 << 23 : 112 << 23));
+    return bits < 0x0400 ? __builtin_convertvector(bits, Vec) * 0x1p-24f : normal;
+#endif
+  }
+
+  template <int Rows, int Panels>
+  FLEETX_INLINE static void add(Vec (&sums)[Rows][Panels], const Input* inputs, const Block* blocks, Index stride) {
+#pragma GCC unroll 4
+    for (int panel = 0; panel < Panels; ++panel) {
+      const Block& block = blocks[panel * stride];
+      Ints dots[Rows];
+#pragma GCC unroll 8
+      for (int row = 0; row < Rows; ++row) dots[row] = Ints{} + (kWeightOffset ? inputs[row].offset : 0);
+      // Unrolled further, GCC reorders the sums until they no longer fit in registers.
+#pragma GCC unroll 1
+      for (int quad = 0; quad < kQuads; ++quad) {
+#pragma GCC unroll 8
+        for (int row = 0; row < Rows; ++row) {
+          dots[row] = add_dots(dots[row], block.quads[quad], Ints{} + inputs[row].quads[quad]);
+        }
+      }
+      const Vec scales = scales_of(block);
+#pragma GCC unroll 8
+      for (int row = 0; row < Rows; ++row) {
+        sums[row][panel] += __builtin_convertvector(dots[row], Vec) * (scales * inputs[row].scale);
+      }
+    }
+  }
+};
+
+}  // namespace fleetx

@@ -1,0 +1,52 @@
+"""Weights in bfloat16 or int8, laid out for the CPU's inference kernels. They have no gradient."""
+
+import math
+
+import numpy as np
+from paddle import Tensor
+
+from fleetx.ops import native
+
+BLOCK = 32  # inputs
+BLOCK_BYTES = {"bfloat16": 2 * BLOCK, "int8": BLOCK + 2}  # of one output
+OUTPUT_UNIT = 64
+_ALIGNMENT = 64
+
+
+class PackedWeight:
+    """It takes the place of a linear layer's weight, or of a table with a row per output."""
+
+    def __init__(self, weight_type: str, outputs: int, inputs: int) -> None:
+        self.outputs, self.inputs = outputs, inputs
+        self._type = list(BLOCK_BYTES).index(weight_type)
+        self._bytes_per_output = -(-inputs // BLOCK) * BLOCK_BYTES[weight_type]
+        size = -(-outputs // OUTPUT_UNIT) * OUTPUT_UNIT * self._bytes_per_output
+        memory = np.zeros(size + _ALIGNMENT, np.uint8)  # zero bytes stand for zeros in any type
+        self.memory = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+
+    def write(self, values: np.ndarray, first: int = 0) -> None:
+        """Rounds values[outputs, inputs] into the outputs from `first` on, in whole units."""
+        outputs, inputs = values.shape
+        if inputs != self.inputs or first % OUTPUT_UNIT or not 0 <= first <= self.outputs - outputs:
+            raise ValueError(f"values of shape {values.shape} do not fit at output {first}")
+        transposed = not values.flags.c_contiguous
+        source = np.ascontiguousarray(values.T if transposed else values, np.float32)
+        target = self.memory[first * self._bytes_per_output :]
+        native.call("pack", source, transposed, target, self._type, outputs, inputs)
+
+    def matmul(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        leading = x.shape[:-1]
+        native.require_shape(x, *leading, self.inputs)
+        native.require_shape(bias, self.outputs)
+        y, sizes = native.empty(*leading, self.outputs), self._sizes(math.prod(leading))
+        native.constant_on_replay(self.memory)
+        native.call("packed_matmul", x.contiguous(), self.memory, bias, y, *sizes)
+        return y
+
+    def rows(self, ids: np.ndarray) -> Tensor:
+        y = native.empty(*ids.shape, self.inputs)
+        native.call("packed_embedding", self.memory, ids, y, *self._sizes(ids.size))
+        return y
+
+    def _sizes(self, rows: int) -> tuple[int, ...]:
+        return self._type, rows, self.outputs, self.inputs

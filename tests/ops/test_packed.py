@@ -1,0 +1,81 @@
+"""Packed weights against the gguf package's rounding, and matmuls in float64."""
+
+import ml_dtypes
+import numpy as np
+import paddle
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from fleetx import ops
+from fleetx.ops.packed import PackedWeight
+from tests.helpers import relative_error
+from tests.peers import q8_0
+
+TYPES = ["bfloat16", "int8"]
+
+
+def rounded(values, weight_type):
+    if weight_type == "int8":
+        return q8_0(values)
+    return values.astype(ml_dtypes.bfloat16).astype(np.float32)
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def packed(values, weight_type):
+    weight = PackedWeight(weight_type, *values.shape)
+    weight.write(values)
+    return weight
+
+
+@pytest.mark.parametrize("weight_type", TYPES)
+@pytest.mark.parametrize("order", "CF")
+def test_the_values_are_those_of_the_format(weight_type, order):
+    # Halves that must round away from zero, a block of zeros, and subnormal float16 scales.
+    values = noise(70, 100) * np.logspace(-6, 3, 70, dtype=np.float32)[:, None]
+    values[0, :32], values[1, :32] = np.r_[127, np.arange(-15, 16) + 0.5], 0
+    weight = packed(np.asarray(values, order=order), weight_type)
+    found = ops.embedding(weight, np.arange(-1, 71)).numpy()
+    np.testing.assert_array_equal(found[1:-1], rounded(values, weight_type))
+    assert not found[[0, -1]].any()  # these ids belong to other ranks
+
+
+@pytest.mark.parametrize("weight_type", TYPES)
+@given(st.integers(1, 20), st.integers(1, 140), st.integers(1, 140), st.booleans())
+@example(300, 65, 33, True)
+def test_a_matmul_is_that_of_the_rounded_values(weight_type, rows, outputs, inputs, has_bias):
+    x, values, bias = noise(rows, inputs), noise(outputs, inputs, seed=1), noise(outputs, seed=2)
+    weight, given_bias = packed(values, weight_type), paddle.to_tensor(bias) if has_bias else None
+    found = ops.linear(paddle.to_tensor(x), weight, given_bias).numpy()
+    left = q8_0(x, np.float32) if weight_type == "int8" else x
+    expected = left.astype(np.float64) @ rounded(values, weight_type).T + bias * has_bias
+    np.testing.assert_allclose(found, expected, atol=2e-6 * inputs)
+    alone = ops.linear(paddle.to_tensor(x[-1:]), weight, given_bias).numpy()
+    assert alone.tobytes() == found[-1:].tobytes()
+
+
+def test_the_largest_integers_do_not_saturate():
+    signs = np.float32([[1] * 64, [-1] * 64, [1, -1] * 32])
+    found = ops.linear(paddle.to_tensor(127 * signs), packed(127 * signs, "int8")).numpy()
+    assert relative_error(found, 127 * 127 * signs @ signs.T) == 0
+
+
+@pytest.mark.parametrize("weight_type", TYPES)
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_value_that_is_not_finite_shows_in_the_result(weight_type, bad):
+    x, values = noise(3, 40), noise(5, 40)
+    x[1, 7] = values[2, 35] = bad
+    found = ops.linear(paddle.to_tensor(x), packed(values, weight_type)).numpy()
+    assert (np.isfinite(found) == np.outer([1, 0, 1], [1, 1, 0, 1, 1])).all()
+
+
+def test_sizes_that_do_not_fit_are_refused():
+    weight = PackedWeight("int8", 100, 32)
+    for shape, first in [((10, 33), 0), ((10, 32), 5), ((40, 32), 64)]:
+        with pytest.raises(ValueError, match="do not fit"):
+            weight.write(noise(*shape), first)
+    with pytest.raises(ValueError, match="expected a tensor of shape"):
+        ops.linear(paddle.ones([2, 31]), weight)
