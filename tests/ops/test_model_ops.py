@@ -236,6 +236,23 @@ def test_padded_tokens_get_no_probability_and_no_gradient():
     assert not table.grad.numpy()[5:].any()
 
 
+@pytest.mark.parametrize("window", [None, 1, 64, 70])
+@pytest.mark.parametrize(("group", "dim"), [(1, 2), (3, 64), (20, 22)])
+def test_attention_to_the_cache(group, dim, window):
+    lengths, table = np.array([1, 17, 64, 65, 200]), rng.permutation(1000).reshape(5, 200)
+    arrays = normal(5, 1, 2, group + 2, dim, scale=3), normal(1000, 2, 2, dim)
+
+    def attend(dtype, rows=slice(None)):
+        qkv, store = paddle.to_tensor(arrays[0][rows], dtype), paddle.to_tensor(arrays[1], dtype)
+        out = ops.cached_attention(qkv, store, table[rows], lengths[rows], window)
+        return out.numpy(), store.numpy()
+
+    (found, store), (expected, expected_store) = attend("float32"), attend("float64")
+    assert relative_error(found, expected) < 3e-6
+    np.testing.assert_array_equal(store, expected_store)
+    assert attend("float32", slice(3, 4))[0].tobytes() == found[3].tobytes()
+
+
 def test_results_do_not_depend_on_the_number_of_threads():
     labels, part = rng.integers(90, size=200), ops.VocabularyPart(90)
 

@@ -126,6 +126,18 @@ FLEETX_INLINE float sum_lanes(Vec v) {
   return v[0];
 }
 
+// Lane i of the result is sum_lanes(rows[i]). It overwrites the rows.
+FLEETX_INLINE Vec sum_lanes_of_each(Vec (&rows)[kLanes]) {
+#pragma GCC unroll 4
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i < half; ++i) {
+      rows[i] = interleave_low(rows[i], rows[i + half]) + interleave_high(rows[i], rows[i + half]);
+    }
+  }
+  return rows[0];
+}
+
 FLEETX_INLINE float max_lanes(Vec v) {
   for (int n = 1; n < kLanes; n *= 2) v = larger(interleave_low(v, v), interleave_high(v, v));
   return v[0];
