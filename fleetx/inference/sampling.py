@@ -37,17 +37,29 @@ class Sampling(Search):
             return int(logits.argmax())
         (bits,) = mix(self._keys[[hypothesis.number]], np.array([len(hypothesis.tokens)]))
         uniform = (int(bits) >> 11) / 2**53
-        bounds = sampling_weights(logits, self.config).cumsum()
-        return int(bounds.searchsorted(uniform * bounds[-1], side="right"))
+        tokens, weights = candidates(logits, self.config)
+        bounds = weights.cumsum()
+        return int(tokens[bounds.searchsorted(uniform * bounds[-1], side="right")])
 
 
-def sampling_weights(logits: Logits, config: GenerationConfig) -> NDArray[np.float64]:
-    """Proportional to the probabilities. Tokens that tie at a cut all stay."""
-    weights = np.exp((logits - logits.max()).astype(np.float64) / config.temperature)
-    if 0 < config.top_k < len(weights):
-        weights[logits < np.partition(logits, -config.top_k)[-config.top_k]] = 0
-    if config.top_p < 1:
-        falling = np.sort(weights[weights > 0])[::-1]
-        totals = falling.cumsum()
-        weights[weights < falling[totals.searchsorted(config.top_p * totals[-1])]] = 0
-    return weights
+def candidates(
+    logits: Logits, config: GenerationConfig
+) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    """The tokens that may be drawn, and weights in proportion to their probabilities.
+
+    Tokens that tie at a cut all stay.
+    """
+    if 0 < config.top_k < len(logits):
+        tokens = np.flatnonzero(logits >= np.partition(logits, -config.top_k)[-config.top_k])
+        logits = logits[tokens]
+    else:
+        tokens = np.arange(len(logits))
+    weights = (logits - logits.max()).astype(np.float64)
+    weights /= config.temperature
+    np.exp(weights, out=weights)
+    if config.top_p == 1:
+        return tokens, weights
+    falling = np.sort(weights)[::-1]
+    totals = falling.cumsum()
+    kept = np.flatnonzero(weights >= falling[totals.searchsorted(config.top_p * totals[-1])])
+    return tokens[kept], weights[kept]

@@ -18,7 +18,7 @@ from fleetx.config.schema import GenerationConfig
 from fleetx.data.readers.prompts import read_prompts
 from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.inference.completions import Completer
-from fleetx.inference.sampling import sampling_weights
+from fleetx.inference.sampling import candidates
 from tests.helpers import SMALL, run_command, small_config, train, trained_config
 from tests.peers import END, random_gpt2, their_logits
 
@@ -117,7 +117,7 @@ def test_the_filters_are_transformers(seed, temperature, top_k, top_p):
     for warper in transformers.TopKLogitsWarper(top_k), transformers.TopPLogitsWarper(top_p):
         expected = warper(None, expected)
     config = GenerationConfig(temperature=temperature, top_k=top_k, top_p=top_p)
-    weights = sampling_weights(logits, config)
+    weights = np.bincount(*candidates(logits, config), minlength=30)
     np.testing.assert_allclose(weights / weights.sum(), expected.softmax(1)[0], atol=1e-5)
 
 
