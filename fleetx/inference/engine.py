@@ -24,6 +24,7 @@ from fleetx.inference.loading import load_packed_transformer, load_transformer
 from fleetx.inference.search import Logits
 from fleetx.models.setup import set_up_trained
 from fleetx.models.transformer import Transformer
+from fleetx.nn.context import Context
 from fleetx.nn.layer import all_replayable
 from fleetx.nn.quantization import round_weights
 from fleetx.ops import amp, native, packed
@@ -80,8 +81,8 @@ class InferenceEngine:
             hidden, self._replay = model.forward_at(inputs, last, cache), None
             if isinstance(cache, KVCache) and all_replayable(model.blocks):
                 steady = [*model.parameters(), *cache.stores.values()]
-                self._replay = ops.Replay(partial(model.blocks.forward, context=cache), steady)
-            return self._logits(hidden)
+                self._replay = ops.Replay(partial(_own_logits, model, cache), steady)
+            return self._of_tokens(model.logits(hidden))
 
     def advance(self, parents: list[int], tokens: list[int]) -> Logits:
         """One decoding step."""
@@ -89,12 +90,14 @@ class InferenceEngine:
         with self._running() as model:
             hidden = model.embed(ids, cache)
             if self._replay and isinstance(cache, KVCache):
-                return self._logits(self._replay(hidden, *cache.replay_inputs()).squeeze(1))
-            return self._logits(model.blocks(hidden, context=cache).squeeze(1))
+                own = self._replay(hidden, *cache.replay_inputs())
+            else:
+                own = _own_logits(model, cache, hidden)
+            return self._of_tokens(model.gather_logits(own))
 
-    def _logits(self, hidden: Tensor) -> Logits:
+    def _of_tokens(self, logits: Logits) -> Logits:
         # Some models have rows for ids that the tokenizer lacks.
-        return self.model.logits(hidden)[:, : self.tokenizer.vocab_size]
+        return logits[:, : self.tokenizer.vocab_size]
 
     @contextmanager
     def _running(self) -> Iterator[Transformer]:
@@ -102,6 +105,10 @@ class InferenceEngine:
         heartbeat.beat()
         with paddle.no_grad(), amp.autocast(self._precision):
             yield model
+
+
+def _own_logits(model: Transformer, cache: Context, embedded: Tensor) -> Tensor:
+    return model.own_logits(model.blocks(embedded, context=cache).squeeze(1))
 
 
 def _number_types(config: Config) -> tuple[PrecisionPolicy, str | None]:

@@ -1,6 +1,7 @@
 """The transformer. This one definition trains in every layout, decodes, and is exported."""
 
 import numpy as np
+import paddle
 from paddle import Tensor
 
 from fleetx.distributed.mesh import Layout
@@ -125,8 +126,12 @@ class Transformer(Layer):
 
     def logits(self, hidden: Tensor) -> np.ndarray:
         """From [rows, width] to [rows, tokens], on every rank."""
-        parts = self.layout.mp.all_gather(self.own_logits(hidden)).numpy()
-        return parts.swapaxes(0, 1).reshape(hidden.shape[0], -1)[:, : self.spec.vocab_size]
+        return self.gather_logits(self.own_logits(hidden))
+
+    def gather_logits(self, own: Tensor) -> np.ndarray:
+        if self.layout.mp.size > 1:
+            own = paddle.concat(self.layout.mp.all_gather(own).unbind(), 1)
+        return own.numpy()[:, : self.spec.vocab_size]
 
     def scores(self, hidden: Tensor, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each row of [rows, width], its label's log-probability and the likeliest token."""

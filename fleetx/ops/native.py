@@ -104,6 +104,10 @@ def empty_like(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else empty(*tensor.shape)
 
 
+def new_recording() -> Recording:
+    return Recording(lambda table: call("run_calls", table, len(table)))
+
+
 @contextmanager
 def recorded_in(recording: Recording) -> Iterator[None]:
     token = _recording.set(recording)

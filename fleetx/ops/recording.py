@@ -1,5 +1,6 @@
 """A list of kernel calls, with the memory that they work on."""
 
+import ctypes
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -9,9 +10,11 @@ from paddle import Tensor
 
 Memory: TypeAlias = Tensor | np.ndarray
 
+_ROW = np.dtype([("kernel", "u8"), ("integers", "i8", 20), ("reals", "f8", 4)])
+
 
 class _Call(NamedTuple):
-    kernel: Callable[..., object]
+    kernel: Any  # a function of ctypes
     values: list[Any]
     pointers: list[int]  # which of the values are addresses
 
@@ -21,7 +24,10 @@ def address(memory: Memory) -> int:
 
 
 class Recording:
-    def __init__(self) -> None:
+    def __init__(self, run_table: Callable[[np.ndarray], None]) -> None:
+        """`run_table` takes a row per call, so that no Python runs between the kernels."""
+        self._run_table = run_table
+        self._table: np.ndarray | None = None
         self.calls: list[_Call] = []
         self.refreshers: dict[int, Callable[[], None]] = {}  # each fills the array at its address
         self._buffers: dict[int, Tensor] = {}
@@ -30,9 +36,7 @@ class Recording:
     def add_buffer(self, buffer: Tensor) -> None:
         self._buffers[address(buffer)] = buffer
 
-    def add_call(
-        self, kernel: Callable[..., object], values: list[Any], given: Sequence[Any]
-    ) -> None:
+    def add_call(self, kernel: Any, values: list[Any], given: Sequence[Any]) -> None:
         pointers = [i for i, argument in enumerate(given) if isinstance(argument, Memory)]
         self.calls.append(_Call(kernel, values, pointers))
         self._seen += [given[i] for i in pointers]
@@ -65,5 +69,18 @@ class Recording:
                     spare[sizes[old]].append(moved[old])
 
     def run(self, calls: slice = slice(None)) -> None:
-        for kernel, values, _ in self.calls[calls]:
-            kernel(*values)
+        """The first run makes the list final."""
+        if self._table is None:
+            self._table = np.array([_row(call) for call in self.calls], _ROW)
+        self._run_table(self._table[calls])
+
+
+def _row(call: _Call) -> tuple[object, ...]:
+    """A `Call` of csrc/cpu/replay.cc."""
+    integers: list[int] = []
+    reals: list[float] = []
+    for kind, value in zip(call.kernel.argtypes, call.values, strict=True):
+        (reals if kind is ctypes.c_double else integers).append(value or 0)
+    integers += [0] * (_ROW["integers"].shape[0] - len(integers))
+    reals += [0] * (_ROW["reals"].shape[0] - len(reals))
+    return ctypes.cast(call.kernel, ctypes.c_void_p).value, integers, reals

@@ -42,7 +42,8 @@ class Replay:
         if not (self._is_possible and native.serves(x)):
             return self._function(x)
         if (shapes := [tuple(a.shape) for a in (x, *arrays)]) != self._shapes:
-            self._shapes, self._x, self._arrays, self._recording = shapes, x, arrays, Recording()
+            self._shapes, self._x, self._arrays = shapes, x, arrays
+            self._recording = native.new_recording()
             with native.recorded_in(self._recording):
                 self._y = self._function(x)
             self._is_possible = _checked(self._recording, [x, *arrays, *self._steady], [self._y])
@@ -62,7 +63,10 @@ class TrainingReplay:
         values = sum(math.prod(parameter.shape) for parameter in self._parameters)
         self._is_possible, self._awaits_backward = values <= MOST_PARAMETER_VALUES, False
         self._passes: Counter[tuple[int, ...]] = Counter()  # by shape
-        self._recording, self._middle = Recording(), 0  # where the calls of backward start
+        self._recording, self._middle = (
+            native.new_recording(),
+            0,
+        )  # where the calls of backward start
         self._x: Tensor = None
         self._gradients: list[tuple[Tensor, Tensor]] = []  # of parameters, once they are recorded
 

@@ -40,6 +40,7 @@ void fleetx_softmax_gradient(float*, const Index*, const float*, Index, Index);
 void fleetx_column_abs_max(const float*, float*, Index, Index);
 void fleetx_fake_quantize(const float*, const float*, Index, double, double, float*, Index, Index);
 void fleetx_clip_backward(const float*, const float*, double, float*, float*, Index, Index);
+void fleetx_run_calls(const void*, Index);
 void fleetx_scale(const float*, double, float*, Index, Index);
 }
 
@@ -105,16 +106,27 @@ int main() {
     print("attention", out), print("attention_gradient", d_qkv);
   }
 
-  Floats store = noise(7 * heads * 2 * dim), mixed(2 * heads * group * dim);
-  const std::vector<Index> table{0, 2, 3, 6, 0, 5, 0, 0}, lengths{4, 2};
-  fleetx_cached_attention(qkv.data(), store.data(), table.data(), lengths.data(), mixed.data(), 2, 4, heads, group, dim,
-                          3);
-  print("cached_attention", mixed), print("cache", store);
+  Floats store = noise(300 * heads * 2 * dim), mixed(2 * heads * group * dim);
+  std::vector<Index> table(300), lengths{150, 2};
+  for (Index slot = 0; slot < 300; ++slot) table[slot] = slot * 7 % 300;
+  for (Index window : {0, 70}) {
+    fleetx_cached_attention(qkv.data(), store.data(), table.data(), lengths.data(), mixed.data(), 2, 150, heads, group,
+                            dim, window);
+    print("cached_attention", mixed), print("cache", store);
+  }
 
   const Floats frequencies = noise(dim / 2), q_gain = noise(dim), k_gain = noise(dim);
   Floats turned(qkv.size()), d_q_gain(dim), d_k_gain(dim);
-  fleetx_rope_forward(qkv.data(), q_gain.data(), k_gain.data(), turned.data(), ids.data(), frequencies.data(), 1.1,
-                      1e-6, rows, rows, heads, group, dim);
+  // Through a replay, since this kernel has reals among its integers, and arguments on the stack.
+  const auto at = [](const auto& values) { return reinterpret_cast<Index>(values.data()); };
+  const struct {
+    decltype(&fleetx_rope_forward) kernel;
+    Index integers[20];
+    double reals[4];
+  } call{fleetx_rope_forward,
+         {at(qkv), at(q_gain), at(k_gain), at(turned), at(ids), at(frequencies), rows, rows, heads, group, dim},
+         {1.1, 1e-6}};
+  fleetx_run_calls(&call, 1);
   fleetx_rope_backward(qkv.data(), q_gain.data(), k_gain.data(), turned.data(), d_qkv.data(), d_q_gain.data(),
                        d_k_gain.data(), nullptr, frequencies.data(), 1.1, 1e-6, rows, rows, heads, group, dim);
   print("rope", turned), print("rope_gradient", d_qkv), print("q_gain", d_q_gain), print("k_gain", d_k_gain);

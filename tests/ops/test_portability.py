@@ -17,6 +17,7 @@ FILES = [
     *build.SOURCES.glob("cpu/*.cc"),
     build.SOURCES / "optimizer/cpu.cc",
 ]
+ARM = ["-static", "-march=armv8.2-a+dotprod"]  # without dotprod, int8 takes the code of sse2
 SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
@@ -40,7 +41,7 @@ def expected(tmp_path_factory):
     [
         pytest.param("g++", ["-march=haswell"], [], id="avx2"),
         pytest.param("g++", ["-march=x86-64"], [], id="sse2"),
-        pytest.param("aarch64-linux-gnu-g++", ["-static"], ["qemu-aarch64"], id="arm"),
+        pytest.param("aarch64-linux-gnu-g++", ARM, ["qemu-aarch64"], id="arm"),
         pytest.param("g++", ["-march=native", *SANITIZERS], [], id="sanitizers"),
     ],
 )
@@ -48,6 +49,6 @@ def test_another_build_agrees(compiler, flags, emulator, expected, tmp_path):
     if not all(map(shutil.which, [compiler, *emulator])):
         pytest.skip(f"needs {compiler} and {' '.join(emulator)}")
     found = results(tmp_path, compiler, flags, emulator)
-    assert len(found) == 52
+    assert len(found) == 54
     for (name, values), (_, wanted) in zip(found, expected, strict=True):
         assert relative_error(values, wanted) < 2e-6, name

@@ -9,7 +9,7 @@ namespace {
 
 constexpr Index kOutputUnit = 64;                 // OUTPUT_UNIT of ops/packed.py
 constexpr Index kRowsAtOnce = 16 * kPackedRows;  // whose inputs stay in L2 while the weights pass
-constexpr Index kBytesAhead = 2048;
+constexpr Index kBytesAhead = 4096;               // over all the panels of a tile
 
 // The numbers are the places in BLOCK_BYTES of ops/packed.py.
 template <class Body>
@@ -22,15 +22,15 @@ template <class Type, int Rows>
 void multiply_tile(const typename Type::Input* inputs, const typename Type::Block* weights, Index blocks, Result y,
                    Index cols) {
   constexpr int kPanels = Type::panels(Rows);
-  constexpr Index kBytes = sizeof *weights;
+  constexpr Index kBytes = sizeof *weights, kAhead = kBytesAhead / kPanels;
   for (Index col = 0; col < cols; col += kPanels * kLanes, weights += kPanels * blocks) {
     Vec sums[Rows][kPanels] = {};
     for (Index block = 0; block < blocks; ++block) {
       // Past the end of a panel, the one that takes its place comes next.
-      const Index skipped = block * kBytes + kBytesAhead < blocks * kBytes ? 0 : (kPanels - 1) * blocks;
+      const Index skipped = block * kBytes + kAhead < blocks * kBytes ? 0 : (kPanels - 1) * blocks;
       for (int panel = 0; panel < kPanels; ++panel) {
-        const char* ahead = reinterpret_cast<const char*>(weights + panel * blocks + block + skipped) + kBytesAhead;
-        for (Index line = 0; line < kBytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+        const char* ahead = reinterpret_cast<const char*>(weights + panel * blocks + block + skipped) + kAhead;
+        for (Index line = 0; line < kBytes; line += 64) __builtin_prefetch(ahead + line);
       }
       Type::add(sums, inputs + block * kPackedRows, weights + block, blocks);
     }
