@@ -21,7 +21,7 @@ void with_type(Index number, Body body) {
 template <class Type, int Rows>
 void multiply_tile(const typename Type::Input* inputs, const typename Type::Block* weights, Index blocks, Result y,
                    Index cols) {
-  constexpr int kPanels = Type::panels(Rows);
+  constexpr int kPanels = Rows <= kPackedRows / 2 ? 4 : 2;
   constexpr Index kBytes = sizeof *weights, kAhead = kBytesAhead / kPanels;
   for (Index col = 0; col < cols; col += kPanels * kLanes, weights += kPanels * blocks) {
     Vec sums[Rows][kPanels] = {};

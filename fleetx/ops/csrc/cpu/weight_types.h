@@ -19,7 +19,6 @@ struct BFloat16 {
   struct Input {
     float values[kBlock];
   };
-  static constexpr int panels(int rows) { return rows <= kPackedRows / 2 ? 4 : 2; }
 
   static void put(Block& block, int lane, const BlockValues& values) {
     const auto bits = [&](int k) -> std::uint32_t { return narrow(values[k], optimizer::Format::kBFloat16); };
@@ -60,7 +59,6 @@ struct Int8 {
     std::int32_t quads[kQuads], offset;
     float scale;
   };
-  static constexpr int panels(int rows) { return rows <= kPackedRows / 4 ? 4 : rows <= kPackedRows / 2 ? 2 : 1; }
 
   // Halves round away from zero. The scale is NaN if any value is not finite.
   FLEETX_INLINE static float quantize(const BlockValues& values, std::int8_t (&levels)[kBlock]) {
@@ -113,24 +111,29 @@ struct Int8 {
 
   template <int Rows, int Panels>
   FLEETX_INLINE static void add(Vec (&sums)[Rows][Panels], const Input* inputs, const Block* blocks, Index stride) {
-#pragma GCC unroll 4
-    for (int panel = 0; panel < Panels; ++panel) {
-      const Block& block = blocks[panel * stride];
-      Ints dots[Rows];
+    Ints dots[Rows][Panels];
 #pragma GCC unroll 8
-      for (int row = 0; row < Rows; ++row) dots[row] = Ints{} + (kWeightOffset ? inputs[row].offset : 0);
-      // Unrolled further, GCC reorders the sums until they no longer fit in registers.
+    for (int row = 0; row < Rows; ++row) {
+      for (Ints& dot : dots[row]) dot = Ints{} + (kWeightOffset ? inputs[row].offset : 0);
+    }
+    // Unrolled further, GCC reorders the sums until they no longer fit in registers.
 #pragma GCC unroll 1
-      for (int quad = 0; quad < kQuads; ++quad) {
-#pragma GCC unroll 8
-        for (int row = 0; row < Rows; ++row) {
-          dots[row] = add_dots(dots[row], block.quads[quad], Ints{} + inputs[row].quads[quad]);
-        }
-      }
-      const Vec scales = scales_of(block);
+    for (int quad = 0; quad < kQuads; ++quad) {
 #pragma GCC unroll 8
       for (int row = 0; row < Rows; ++row) {
-        sums[row][panel] += __builtin_convertvector(dots[row], Vec) * (scales * inputs[row].scale);
+        const Ints input = Ints{} + inputs[row].quads[quad];
+#pragma GCC unroll 4
+        for (int panel = 0; panel < Panels; ++panel) {
+          dots[row][panel] = add_dots(dots[row][panel], blocks[panel * stride].quads[quad], input);
+        }
+      }
+    }
+#pragma GCC unroll 4
+    for (int panel = 0; panel < Panels; ++panel) {
+      const Vec scales = scales_of(blocks[panel * stride]);
+#pragma GCC unroll 8
+      for (int row = 0; row < Rows; ++row) {
+        sums[row][panel] += __builtin_convertvector(dots[row][panel], Vec) * (scales * inputs[row].scale);
       }
     }
   }
