@@ -17,10 +17,10 @@ PROGRAM = "llama-batched-bench"
 
 def weight_bytes(pretrained: str) -> float:
     from fleetx.checkpoint.pretrained import open_architecture
-    from fleetx.ops.packed import BLOCK, BLOCK_BYTES
+    from fleetx.ops.packed import bytes_per_weight
 
     spec, _ = open_architecture(pretrained, None)
-    return spec.parameter_count() * BLOCK_BYTES["int8"] / BLOCK
+    return spec.parameter_count() * bytes_per_weight("int8")
 
 
 def run_fleetx(pretrained: str, batch: int, prompt: int, new_tokens: int) -> None:

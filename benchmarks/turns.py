@@ -68,7 +68,7 @@ def end_turn(work: float, answer: Any = None) -> None:
 
 
 def report_turn(rate: float, peak_bytes: int, answer: Any = None) -> None:
-    """`end_turn` for a contestant that runs another program, which times itself."""
+    """`end_turn` for a contestant that times only a part of its turn, or another program."""
     global _started
     print(json.dumps([rate, peak_bytes, answer]), file=_line, flush=True)
     if not _line.readline():

@@ -98,6 +98,16 @@ def started():
 
 
 @pytest.fixture
+def replays(monkeypatch):
+    """A list that grows with each replayed pass."""
+    from fleetx.ops.recording import Recording
+
+    runs, run = [], Recording.run
+    monkeypatch.setattr(Recording, "run", lambda *a: runs.append(run(*a)))
+    return runs
+
+
+@pytest.fixture
 def kernels():
     from fleetx.ops import native
 

@@ -36,7 +36,7 @@ class InferenceEngine:
     def __init__(self, config: Config, layout: Layout) -> None:
         self._layout, self._setup = layout, set_up_trained(config, layout.control, classifier=False)
         self._precision, self._packing = _number_types(config)
-        bytes_each = packed.BLOCK_BYTES[self._packing] / packed.BLOCK if self._packing else 4
+        bytes_each = packed.bytes_per_weight(self._packing) if self._packing else 4
         self._setup.require_room_for_weights(layout, bytes_each)
         assert self._setup.tokenizer
         self.tokenizer = self._setup.tokenizer

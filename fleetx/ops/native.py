@@ -23,7 +23,8 @@ from fleetx.ops import gpu
 from fleetx.ops.build import BuildError, build_library
 from fleetx.ops.recording import Memory, Recording, address
 
-_LARGE, _LINE = 1 << 19, 16  # values in a large tensor, and in a cache line
+_LARGE = 1 << 19  # values in a large tensor
+_LINE_BYTES = 64
 _CPU = paddle.CPUPlace()
 _NUMBERS: dict[type, Any] = {bool: ctypes.c_int64, int: ctypes.c_int64, float: ctypes.c_double}
 
@@ -92,12 +93,16 @@ def empty(*shape: int) -> Tensor:
         buffer = paddle._C_ops.empty(shape, paddle.float32, _CPU)  # a third of paddle.empty's time
     else:
         # Paddle asks for page-aligned blocks, and glibc cannot put one where another just was.
-        values = np.empty(size + _LINE, np.float32)
-        skip = -values.ctypes.data // 4 % _LINE
-        buffer = paddle.from_dlpack(values[skip : skip + size].reshape(shape))
+        buffer = paddle.from_dlpack(aligned_bytes(4 * size).view(np.float32).reshape(shape))
     if recording := _recording.get():
         recording.add_buffer(buffer)
     return buffer
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    """Uninitialized memory that starts on a cache line."""
+    memory = np.empty(size + _LINE_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % _LINE_BYTES :][:size]
 
 
 def empty_like(tensor: Tensor | None) -> Tensor | None:

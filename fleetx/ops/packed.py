@@ -10,7 +10,10 @@ from fleetx.ops import native
 BLOCK = 32  # inputs
 BLOCK_BYTES = {"bfloat16": 2 * BLOCK, "int8": BLOCK + 2}  # of one output
 OUTPUT_UNIT = 64
-_ALIGNMENT = 64
+
+
+def bytes_per_weight(weight_type: str) -> float:
+    return BLOCK_BYTES[weight_type] / BLOCK
 
 
 class PackedWeight:
@@ -21,8 +24,8 @@ class PackedWeight:
         self._type = list(BLOCK_BYTES).index(weight_type)
         self._bytes_per_output = -(-inputs // BLOCK) * BLOCK_BYTES[weight_type]
         size = -(-outputs // OUTPUT_UNIT) * OUTPUT_UNIT * self._bytes_per_output
-        memory = np.zeros(size + _ALIGNMENT, np.uint8)  # zero bytes stand for zeros in any type
-        self.memory = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+        self.memory = native.aligned_bytes(size)
+        self.memory.fill(0)  # zero bytes stand for zeros in any type
 
     def write(self, values: np.ndarray, first: int = 0) -> None:
         """Rounds values[outputs, inputs] into the outputs from `first` on, in whole units."""

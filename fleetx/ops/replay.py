@@ -63,10 +63,8 @@ class TrainingReplay:
         values = sum(math.prod(parameter.shape) for parameter in self._parameters)
         self._is_possible, self._awaits_backward = values <= MOST_PARAMETER_VALUES, False
         self._passes: Counter[tuple[int, ...]] = Counter()  # by shape
-        self._recording, self._middle = (
-            native.new_recording(),
-            0,
-        )  # where the calls of backward start
+        self._recording = native.new_recording()
+        self._middle = 0  # where the calls of backward start
         self._x: Tensor = None
         self._gradients: list[tuple[Tensor, Tensor]] = []  # of parameters, once they are recorded
 

@@ -10,7 +10,6 @@ from transformers.pytorch_utils import Conv1D
 
 import fleetx
 from fleetx import InputError
-from fleetx.ops.recording import Recording
 from tests.finetuning import QUANTIZE
 from tests.helpers import (
     environment,
@@ -61,10 +60,8 @@ def test_the_logits_are_those_of_the_rounded_model(kind, keys, weight_type):
 
 
 @pytest.mark.parametrize("weight_type", TYPES)
-def test_decoding_is_replayed_and_agrees_with_a_whole_pass(weight_type, monkeypatch):
+def test_decoding_is_replayed_and_agrees_with_a_whole_pass(weight_type, replays):
     random_model()
-    replays, run = [], Recording.run
-    monkeypatch.setattr(Recording, "run", lambda self: replays.append(run(self)))
     keys = ["Model.tokenizer=bytes", f"Generation.weight_type={weight_type}"]
     config = trained_config("hf", *keys, "Generation={min_dec_len: 8, max_dec_len: 8}")
     found = fleetx.generate(config, ["To be", "or", "not to"])

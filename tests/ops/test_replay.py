@@ -14,14 +14,6 @@ from tests.peers import random_gpt2
 pytestmark = pytest.mark.usefixtures("kernels")
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    """A list that grows with each replayed pass."""
-    runs, run = [], Recording.run
-    monkeypatch.setattr(Recording, "run", lambda *a: runs.append(run(*a)))
-    return runs
-
-
 @pytest.mark.parametrize(
     ("options", "passes"),
     [
