@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from benchmarks.turns import PEER_SETTINGS, Contestant, end_turn
 
@@ -14,25 +14,27 @@ _STREAMED_VALUES = 1 << 27  # far more than any cache holds
 @dataclass(frozen=True)
 class Limit:
     unit: str  # 1e9 of what is counted, per second
-    measures: list[Callable[[], None]]  # the fastest counts
+    measures: list[Callable[..., None]]  # the fastest counts
+    settings: dict[str, str] = field(default_factory=dict)
 
     def contestants(self) -> list[Contestant]:
-        return [Contestant(f.__name__, f, environment=PEER_SETTINGS) for f in self.measures]
+        return [Contestant(f.__name__, f, self.settings, PEER_SETTINGS) for f in self.measures]
 
 
-def multiply_torch() -> None:
+def multiply_torch(dtype: str = "float32") -> None:
     import torch
 
-    a, b, c = torch.randn(3, _SIDE, _SIDE)
+    a, b, c = torch.randn(3, _SIDE, _SIDE, dtype=getattr(torch, dtype))
     _repeat(lambda: torch.mm(a, b, out=c), 2 * _SIDE**3)
 
 
-def multiply_fleetx() -> None:
+def multiply_fleetx(dtype: str = "float32") -> None:
     import paddle
 
     from fleetx.ops.linear import matmul
 
     a, b, c = paddle.randn([3, _SIDE, _SIDE])
+    a, b = a.astype(dtype), b.astype(dtype)
     _repeat(lambda: matmul(a, b, c, (_SIDE, _SIDE, _SIDE)), 2 * _SIDE**3)
 
 
@@ -60,5 +62,6 @@ def _repeat(operation: Callable[[], object], work: int) -> None:
 
 
 MATMULS = Limit("GFLOP/s", [multiply_torch, multiply_fleetx])
+BFLOAT16_MATMULS = Limit(MATMULS.unit, MATMULS.measures, {"dtype": "bfloat16"})
 READING = Limit("GB/s", [read])
 UPDATING = Limit("GB/s", [update])

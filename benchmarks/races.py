@@ -10,6 +10,7 @@ from typing import Any
 
 from benchmarks import inference, int8, limits, optimizers, tokenizing, training
 from benchmarks.turns import PEER_SETTINGS, Contestant
+from fleetx.common.machine import has_bfloat16
 
 _GPT2 = training.SIZES["124M"].spec()
 
@@ -37,17 +38,28 @@ def _peer(name: str, function: Callable[..., None], **settings: Any) -> Contesta
     return Contestant(name, function, settings, PEER_SETTINGS)
 
 
-def _training(size: str, batch: int, length: int, dropout: float = 0.0) -> Race:
+def _training(
+    size: str,
+    batch: int,
+    length: int,
+    dropout: float = 0.0,
+    bfloat16: bool = False,
+    lora_rank: int = 0,
+) -> Race:
+    if bfloat16 and not has_bfloat16():
+        raise MissingDataError("this processor has neither avx512_bf16 nor amx_bf16")
     work = {"size": size, "batch": batch, "length": length, "dropout": dropout}
-    peer = "transformers" if training.SIZES[size].llama else "PyTorch"
+    work |= {"bfloat16": bfloat16, "lora_rank": lora_rank}
+    peer = "peft" if lora_rank else "transformers" if training.SIZES[size].llama else "PyTorch"
     peers = [
         _peer(f"{peer} eager", training.train_torch, compiled=False, **work),
         _peer(f"{peer} compiled", training.train_torch, compiled=True, **work),
     ]
     title = f"{size} step, {batch} x {length}" + (f", dropout {dropout:g}" if dropout else "")
-    cost = training.SIZES[size].spec().flops_per_token(length)
-    own = _own(training.train_fleetx, **work)
-    return Race(title, "tokens/s", own, peers, 7, limits.MATMULS, cost)
+    title += f", LoRA rank {lora_rank}" * bool(lora_rank) + ", bfloat16" * bfloat16
+    cost = training.SIZES[size].spec(lora_rank).flops_per_token(length)
+    limit = limits.BFLOAT16_MATMULS if bfloat16 else limits.MATMULS
+    return Race(title, "tokens/s", _own(training.train_fleetx, **work), peers, 7, limit, cost)
 
 
 def _adamw() -> Race:
@@ -118,6 +130,11 @@ RACES: dict[str, Callable[[], Race]] = {
     "small": partial(_training, "small", 12, 64),
     "llama-step": partial(_training, "SmolLM2-135M", 4, 256),
     "llama-step-long": partial(_training, "SmolLM2-135M", 1, 2048),
+    "lora-step": partial(_training, "SmolLM2-135M", 4, 256, lora_rank=16),
+    "bf16-step": partial(_training, "124M", 8, 128, bfloat16=True),
+    "bf16-step-long": partial(_training, "124M", 1, 1024, bfloat16=True),
+    "bf16-llama-step": partial(_training, "SmolLM2-135M", 4, 256, bfloat16=True),
+    "bf16-lora-step": partial(_training, "SmolLM2-135M", 4, 256, bfloat16=True, lora_rank=16),
     "adamw": _adamw,
     "decode-1": partial(_decoding, "124M", 1),
     "decode-8": partial(_decoding, "124M", 8),

@@ -13,9 +13,11 @@ import numpy as np
 from benchmarks.turns import end_turn
 from fleetx.checkpoint.formats.config_json import architecture_config
 from fleetx.config.model_section import ModelConfig
+from fleetx.spec.tensor import LoraSpec
 from fleetx.spec.transformer import TransformerSpec
 
 _WARM_UP_STEPS = 2
+_ALL_LINEAR = ["qkv_proj", "out_proj", "linear1", "linear2"]
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,9 @@ class Size:
             "attention_probs_dropout_prob": dropout,
         } | self.llama
 
-    def spec(self) -> TransformerSpec:
-        return TransformerSpec.of(ModelConfig(**self.model_keys()))
+    def spec(self, lora_rank: int = 0) -> TransformerSpec:
+        lora = LoraSpec(lora_rank, 2 * lora_rank, tuple(_ALL_LINEAR)) if lora_rank else None
+        return TransformerSpec.of(ModelConfig(**self.model_keys()), lora=lora)
 
     def torch_model(self, dropout: float = 0.0) -> Any:
         from benchmarks.torch_gpt import GPT, TransformersModel
@@ -71,6 +74,8 @@ def train_fleetx(
     overrides: Sequence[str] = (),
     corpus_tokens: int = 1 << 20,
     untimed_steps: int = 0,
+    bfloat16: bool = False,
+    lora_rank: int = 0,
 ) -> None:
     import fleetx
     from fleetx.modules.pretrain import GPTModule
@@ -91,24 +96,43 @@ def train_fleetx(
         "Data": {"Train": {"dataset": {"input_dir": str(tokens), "max_seq_len": length}}},
         "Optimizer": {"weight_decay": 0.1, "grad_clip": {"clip_norm": 1.0}},
     }
+    config["Engine"]["mix_precision"] = {"enable": bfloat16, "dtype": "bfloat16"}
+    if lora_rank:
+        adapter = {"rank": lora_rank, "alpha": 2 * lora_rank, "targets": _ALL_LINEAR}
+        config["Model"] |= {"pretrained": f"HuggingFaceTB/{size}", "lora": adapter}
     settings.write_text(json.dumps(config))
     fleetx.train(fleetx.load_config(settings, list(overrides)))
 
 
-def train_torch(size: str, batch: int, length: int, compiled: bool, dropout: float = 0.0) -> None:
+def train_torch(
+    size: str,
+    batch: int,
+    length: int,
+    compiled: bool,
+    dropout: float = 0.0,
+    bfloat16: bool = False,
+    lora_rank: int = 0,
+) -> None:
     import torch
 
     from benchmarks.torch_gpt import fused_adamw
 
     sizes = SIZES[size]
     model = sizes.torch_model(dropout)
-    optimizer = fused_adamw(model.parameters())
+    if lora_rank:
+        from peft import LoraConfig, get_peft_model
+
+        adapter = LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear")
+        model.model = get_peft_model(model.model, adapter)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = fused_adamw(trained)
     forward = torch.compile(model) if compiled else model
     for step in count(1):
         tokens = torch.randint(sizes.vocabulary, (batch, length + 1))
-        loss = forward(tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
+        with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+            loss = forward(tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         loss.item()

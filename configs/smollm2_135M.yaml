@@ -8,7 +8,7 @@ Engine:
   eval_freq: 50
   eval_iters: 4
   mix_precision:
-    enable: true  # on a GPU
+    enable: true  # where the device has bfloat16
     dtype: bfloat16
   save_load:
     output_dir: output/smollm2_135M

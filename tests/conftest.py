@@ -12,6 +12,7 @@ from hypothesis import settings
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 if IS_WORKER:  # OpenMP's threads would spin against the other worker's
     os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
+os.environ["FLEETX_BFLOAT16"] = "off"  # so that the processor does not decide what a test checks
 
 from fleetx.common.machine import hush_paddle_import  # noqa: E402
 from fleetx.config.fields import Section  # noqa: E402
@@ -112,6 +113,11 @@ def kernels():
     from fleetx.ops import native
 
     assert native._library(), "these tests need a C++ compiler"
+
+
+@pytest.fixture
+def bfloat16_on_any_cpu(kernels, monkeypatch):
+    monkeypatch.setenv("FLEETX_BFLOAT16", "emulate")
 
 
 @pytest.fixture(params=["kernels", "references"])

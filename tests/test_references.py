@@ -180,9 +180,17 @@ def test_exported_gpt2_writes_as_generate_does():
 
 
 @pytest.mark.slow
-def test_tiny_shakespeare_reaches_nanogpts_loss(public_data):
+def test_tiny_shakespeare_reaches_nanogpts_loss_in_both_types(public_data, bfloat16_on_any_cpu):
     recipe = ROOT / "projects/gpt/shakespeare.yaml"
-    assert fleetx.train(fleetx.load_config(recipe, shakespeare(public_data))).losses["eval"] <= 1.95
+    run = shakespeare(public_data)
+    loss = fleetx.train(fleetx.load_config(recipe, run)).losses["eval"]
+    assert loss <= 1.95
+    run += [
+        "Engine.mix_precision={enable: true, dtype: bfloat16}",
+        "Engine.save_load.output_dir=bf16",
+    ]
+    mixed = fleetx.train(fleetx.load_config(recipe, run)).losses["eval"]
+    assert 0 < abs(mixed - loss) < 0.02
 
 
 @pytest.mark.slow

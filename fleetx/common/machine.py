@@ -2,13 +2,14 @@
 
 import math
 import os
+import platform
 import resource
 import sys
 import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from fleetx.common.errors import InputError
+from fleetx.common.errors import InputError, either
 
 # Importing Paddle sets OMP_NUM_THREADS to 1 where it is unset, also in the launcher. There a 1
 # is therefore not the user's wish.
@@ -74,9 +75,29 @@ def hush_paddle_import(also_warnings: bool = False) -> None:
         os.environ.pop("OMP_NUM_THREADS", None)  # thread_count() remembers it
 
 
+def processor() -> list[str]:
+    """Lines that give its model and its instruction sets."""
+    with suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+        return [x for x in lines if x.startswith(("model name", "flags", "Features", "CPU part"))]
+    return [platform.machine(), platform.processor()]
+
+
+def has_bfloat16() -> bool:
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(" ".join(processor()).split())
+
+
+def bfloat16_mode() -> str:
+    return _switch("FLEETX_BFLOAT16", "auto", "emulate", "off")
+
+
 def uses_kernels() -> bool:
     """Whether fleetx's kernels and a GPU's fused ops may stand in for the references."""
-    switch = os.environ.get("FLEETX_KERNELS") or "on"
-    if switch not in ("on", "off"):
-        raise InputError(f"FLEETX_KERNELS is {switch!r}; use on or off")
-    return switch == "on"
+    return _switch("FLEETX_KERNELS", "on", "off") == "on"
+
+
+def _switch(variable: str, *choices: str) -> str:
+    """The first choice is the default."""
+    if (value := os.environ.get(variable) or choices[0]) not in choices:
+        raise InputError(f"{variable} is {value!r}; use {either(choices)}")
+    return value

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from fleetx.common.machine import bfloat16_mode, has_bfloat16, uses_kernels
 from fleetx.config.schema import MixedPrecisionConfig
 
 _FULL = "float32"
+NEEDS_KERNELS = "bfloat16 on a CPU needs fleetx's kernels"
 
 
 @dataclass(frozen=True)
@@ -13,19 +15,23 @@ class PrecisionPolicy:
 
     weights: str = _FULL  # as the model holds them; 16-bit weights have float32 masters
     matmuls: str = _FULL  # their inputs, and so the activations that are kept for backward
+    frozen_base: str = _FULL  # the matrices under a LoRA adapter, which need no masters
+    on_gpu: bool = True  # where Paddle's autocast does the work
     initial_loss_scale: float | None = None  # None if the loss is not scaled
     float32_ops: frozenset[str] = frozenset()  # exceptions, by Paddle's names
     low_precision_ops: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, config: MixedPrecisionConfig, on_gpu: bool) -> "PrecisionPolicy":
-        """Paddle has no mixed precision on a CPU."""
-        if not (config.enable and on_gpu):
+        if not config.enable or (not on_gpu and why_float32_on_cpu(config)):
             return cls()
-        weights = config.dtype if config.level == "O2" else _FULL
+        narrow = config.dtype if config.level == "O2" else _FULL
+        if not on_gpu:  # its matmuls round a weight as they pack it, so a copy would only cost
+            return cls(matmuls=config.dtype, frozen_base=narrow, on_gpu=False)
         return cls(
-            weights=weights,
+            weights=narrow,
             matmuls=config.dtype,
+            frozen_base=narrow,
             initial_loss_scale=config.scale_loss if config.dtype == "float16" else None,
             float32_ops=frozenset(config.custom_black_list),
             low_precision_ops=frozenset(config.custom_white_list),
@@ -44,7 +50,21 @@ class PrecisionPolicy:
         return "O2" if self.has_masters else "O1"
 
     def __str__(self) -> str:
-        return f"{self.matmuls}, {self.amp_level}" if self.is_mixed else _FULL
+        return (
+            f"{self.matmuls}, {self.amp_level}" if self.is_mixed and self.on_gpu else self.matmuls
+        )
+
+
+def why_float32_on_cpu(config: MixedPrecisionConfig) -> str | None:
+    """What keeps this machine's CPU from the mixed precision that is asked for, if anything."""
+    mode = bfloat16_mode()
+    if config.dtype != "bfloat16":
+        return f"{config.dtype} needs a GPU"
+    if mode == "off":
+        return "FLEETX_BFLOAT16 is off"
+    if mode != "emulate" and not has_bfloat16():
+        return "this CPU has no bfloat16 instructions"
+    return None if uses_kernels() else NEEDS_KERNELS
 
 
 def bytes_of(dtype: str) -> int:

@@ -61,14 +61,18 @@ class GlobalConfig(Section):
 
 
 class MixedPrecisionConfig(Section):
-    enable: bool = key(False, "Compute in 16 bits on a GPU. A CPU always uses float32.")
+    enable: bool = key(
+        False, "Compute in 16 bits. A CPU can [only in bfloat16](training.md#mixed-precision)."
+    )
     dtype: Literal["float16", "bfloat16"] = key("float16", "Only float16 needs loss scaling.")
     level: Literal["O1", "O2"] = key(
-        "O2", "`O1` casts inside ops. `O2` keeps 16-bit weights beside float32 masters."
+        "O2",
+        "`O1` casts inside ops. `O2` keeps 16-bit weights beside float32 masters; on a CPU it "
+        "only keeps LoRA's frozen base in 16 bits.",
     )
     scale_loss: Positive = key(32768.0, "The first loss scale.")
-    custom_black_list: list[str] = key([], "Paddle ops that always run in float32.")
-    custom_white_list: list[str] = key([], "Paddle ops that always run in 16 bits.")
+    custom_black_list: list[str] = key([], "On a GPU, Paddle ops that always run in float32.")
+    custom_white_list: list[str] = key([], "On a GPU, Paddle ops that always run in 16 bits.")
     use_pure_fp16: bool = key(False, "PaddleFleetX's older name for `enable`.")
     use_fp16_guard: bool = key(False, NO_EFFECT)
 

@@ -114,12 +114,16 @@ def _own_logits(model: Transformer, cache: Context, embedded: Tensor) -> Tensor:
 def _number_types(config: Config) -> tuple[PrecisionPolicy, str | None]:
     """The precision policy, and the type into which a CPU packs the weights."""
     weight_type = config.generation.weight_type
-    if weight_type == "float32":
-        return PrecisionPolicy.of(config.engine.mix_precision, on_gpu()), None
     if on_gpu():
+        if weight_type == "float32":
+            return PrecisionPolicy.of(config.engine.mix_precision, on_gpu=True), None
         if weight_type == "int8":
             raise InputError("Generation.weight_type is int8, which needs a CPU; use bfloat16")
-        return PrecisionPolicy(weights=weight_type, matmuls=weight_type), None
+        return PrecisionPolicy(
+            weights=weight_type, matmuls=weight_type, frozen_base=weight_type
+        ), None
+    if weight_type == "float32":
+        return PrecisionPolicy(), None
     if not native.available():
         raise InputError(
             f"Generation.weight_type is {weight_type}, which needs fleetx's kernels, but they are "

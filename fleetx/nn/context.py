@@ -91,6 +91,7 @@ class PackedContext(Context):
         def mask_of(tokens: np.ndarray) -> ops.DropoutMask | None:
             return layer.dropout_mask(heads, self._samples.flat[tokens], self._offsets.flat[tokens])
 
-        row = qkv.reshape([1, batch * length, *head])
+        # A reshaped tensor would lose the bfloat16 copy that a CPU's kernel left on it.
+        row = qkv if batch == 1 else qkv.reshape([1, batch * length, *head])
         mixed = ops.packed_attention(row, self._starts, mask_of, layer.flash, layer.window)
-        return mixed.reshape([batch, length, -1])
+        return mixed if batch == 1 else mixed.reshape([batch, length, -1])

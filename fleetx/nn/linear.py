@@ -42,8 +42,7 @@ class Linear(Layer):
         with zero.gathered(self.weight, self.layout) as weight:
             if self.quantizer is not None:
                 x, weight = self.quantizer(x, weight)
-            y = ops.linear(x, weight, bias)
-        return y if self.lora is None else y + self.lora(x)
+            return (ops.linear if self.lora is None else self.lora)(x, weight, bias)
 
     def matmul_after(self, kind: ops.Activation, x: Tensor, bias: Tensor | None) -> Tensor:
         """`matmul(activate(x + bias))`, as one op where nothing else needs the activation."""

@@ -18,8 +18,7 @@ class LoRA(Layer):
         if weight.split_axis is not None:  # the unsharded factor meets only a shard of the other
             place(self.b if weight.is_row_parallel else self.a, "mp", Placement.PARTIAL)
 
-    def forward(self, x: Tensor) -> Tensor:
-        with zero.gathered(self.a, self.layout) as a:
-            x = ops.linear(x, a) * self.scale
-        with zero.gathered(self.b, self.layout) as b:
-            return ops.linear(x, b)
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The adapted layer's whole result."""
+        with zero.gathered(self.a, self.layout) as a, zero.gathered(self.b, self.layout) as b:
+            return ops.lora_linear(x, weight, bias, a, b, self.scale)

@@ -16,6 +16,7 @@ from fleetx.ops.cached_attention import cached_attention
 from fleetx.ops.dropout import DropoutMask, dropout_add
 from fleetx.ops.embedding import embedding
 from fleetx.ops.linear import linear
+from fleetx.ops.lora import lora_linear
 from fleetx.ops.loss import VocabularyPart, head_loss
 from fleetx.ops.norm import norm, norm_and_residual
 from fleetx.ops.quantize import column_abs_max, fake_quantize
@@ -45,6 +46,7 @@ __all__ = [
     "head_loss",
     "head_scores",
     "linear",
+    "lora_linear",
     "norm",
     "norm_and_residual",
     "packed_attention",

@@ -8,7 +8,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops import gpu, native
+from fleetx.ops import bfloat16, gpu, native
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
 from fleetx.ops.linear import input_gradient, linear, linear_forward, weight_gradient
 from fleetx.ops.packed import PackedWeight
@@ -51,29 +51,42 @@ def reference_activate(x: Tensor, bias: Tensor | None, kind: Activation) -> Tens
     return function(gate) * up
 
 
-def _forward(ctx: Any, x: Tensor, bias: Tensor | None, kind: Activation) -> Tensor:
+def _forward(
+    ctx: Any, x: Tensor, bias: Tensor | None, kind: Activation, only_for_matmul: bool
+) -> tuple[Tensor, Tensor]:
+    """The result, and x as backward needs it."""
     rows, inputs = native.rows_and_width(x)
-    width = inputs >> kind.gated
+    shape = *x.shape[:-1], (width := inputs >> kind.gated)
     native.require_shape(x, *x.shape[:-1], width << kind.gated)
     native.require_shape(bias, inputs)
     ctx.settings = list(FUNCTIONS).index(kind.function), kind.gated, rows, width
-    y = native.empty(*x.shape[:-1], width)
-    native.call("activation_forward", x, bias, y, *ctx.settings)
-    return y
+    x_copy, y_copy = bfloat16.empty_copy(*x.shape), bfloat16.empty_copy(*shape)
+    y = None if only_for_matmul and y_copy is not None else native.empty(*shape)
+    native.call("activation_forward", x, bias, y, x_copy, y_copy, *ctx.settings)
+    return y_copy if y is None else bfloat16.with_copy(y, y_copy), x if x_copy is None else x_copy
+
+
+def _backward(
+    ctx: Any, x: Tensor, bias: Tensor | None, dy: Tensor, dx: Tensor, y: Tensor | None
+) -> Tensor | None:
+    """Returns the bias's gradient."""
+    d_bias = native.empty_like(bias)
+    native.call("activation_backward", x, bfloat16.holds(x), bias, dy, dx, d_bias, y, *ctx.settings)
+    return d_bias
 
 
 class _Activate(KernelOp):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, kind: Activation) -> Tensor:
-        keep(ctx, [x, bias], x, bias)
-        return _forward(ctx, x, bias, kind)
+        y, kept = _forward(ctx, x, bias, kind, only_for_matmul=False)
+        keep(ctx, [x, bias], kept, bias)
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, bias), dy = take_saved(ctx), dy.contiguous()
-        dx, d_bias = native.empty(*x.shape), native.empty_like(bias)
-        native.call("activation_backward", x, bias, dy, dx, d_bias, None, *ctx.settings)
-        return hand_back(ctx, dx, d_bias)
+        x, bias = take_saved(ctx)
+        dx = native.empty(*x.shape)
+        return hand_back(ctx, dx, _backward(ctx, x, bias, dy.contiguous(), dx, None))
 
 
 class _ActivateLinear(KernelOp):
@@ -81,19 +94,20 @@ class _ActivateLinear(KernelOp):
     def forward(
         ctx: Any, x: Tensor, bias: Tensor | None, weight: Tensor, kind: Activation
     ) -> Tensor:
-        keep(ctx, [x, bias, weight], x, bias, weight)
+        active, kept = _forward(ctx, x, bias, kind, only_for_matmul=True)
+        keep(ctx, [x, bias, weight], kept, bias, weight)
         ctx.d_weight = WeightGradient(weight)
-        return linear_forward(_forward(ctx, x, bias, kind), weight, None)
+        return linear_forward(active, weight, None)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, bias, weight), dy = take_saved(ctx), dy.contiguous()
-        d_active, d_bias = input_gradient(dy, weight), native.empty_like(bias)
-        # Whichever result has the shape of d_active takes its place.
-        if x.shape == d_active.shape:
-            dx, active = d_active, native.empty(*x.shape) if ctx.wanted[2] else None
-        else:
-            dx, active = native.empty(*x.shape), d_active if ctx.wanted[2] else None
-        native.call("activation_backward", x, bias, d_active, dx, d_bias, active, *ctx.settings)
-        d_weight = None if active is None else weight_gradient(active, dy, ctx.d_weight)
+        d_active = input_gradient(dy, weight, rounds := bfloat16.holds(x))
+        # A result that has the shape and the type of d_active takes its place.
+        dx, active = d_active if x.shape == d_active.shape else native.empty(*x.shape), None
+        if ctx.wanted[2]:
+            is_free = not (rounds or dx is d_active)
+            active = d_active if is_free else native.empty(*d_active.shape, dtype=x.dtype)
+        d_bias = _backward(ctx, x, bias, d_active, dx, active)
+        d_weight = None if active is None else weight_gradient(active, dy, ctx.d_weight, rounds)
         return hand_back(ctx, dx, d_bias, d_weight)

@@ -1,4 +1,4 @@
-"""Carries out a precision policy with Paddle's automatic mixed precision."""
+"""Carries out a precision policy, with Paddle's autocast on a GPU and bfloat16.py on a CPU."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -6,6 +6,8 @@ import paddle
 from paddle import nn
 
 from fleetx.config.precision import PrecisionPolicy
+from fleetx.ops import bfloat16
+from fleetx.spec.tensor import Origin
 
 # Paddle would otherwise cast the whole embedding table to float32 for every look-up.
 _LOOKUPS = frozenset({"lookup_table", "lookup_table_v2"})
@@ -15,11 +17,22 @@ def cast_weights(model: nn.Layer, policy: PrecisionPolicy) -> None:
     if policy.has_masters:
         kept = [layer for layer in model.sublayers() if getattr(layer, "keeps_float32", False)]
         paddle.amp.decorate(model, level="O2", dtype=policy.weights, excluded_layers=kept)
+    elif policy.frozen_base != policy.weights:
+        for parameter in filter(_is_frozen_matrix, model.parameters()):
+            narrow = parameter.astype(policy.frozen_base)
+            parameter.get_tensor()._share_data_with(narrow.get_tensor())
+
+
+def _is_frozen_matrix(parameter: paddle.Tensor) -> bool:
+    info = getattr(parameter, "info", None)
+    return info is not None and info.origin is Origin.FROZEN_BASE and parameter.ndim > 1
 
 
 def autocast(policy: PrecisionPolicy) -> AbstractContextManager[None]:
     if not policy.is_mixed:
         return nullcontext()
+    if not policy.on_gpu:
+        return bfloat16.switched(True)
     lookups = _LOOKUPS - policy.float32_ops if policy.has_masters else frozenset()
     return paddle.amp.auto_cast(
         custom_white_list=set(policy.low_precision_ops | lookups),

@@ -12,7 +12,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops import native
+from fleetx.ops import bfloat16, native
 from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.dropout import DropoutMask, kernel_arguments
 from fleetx.ops.gpu_attention import fused_attention, kernel_for
@@ -114,14 +114,15 @@ class _Attention(KernelOp):
         shape = starts, spans, length, key_heads, members - 2, dim, window or 0
         ctx.settings = (*kernel_arguments(mask, batch * heads * length), *shape)
         out, log_sums = native.empty(batch, length, heads * dim), native.empty(batch, heads, length)
-        native.call("attention_forward", qkv, out, log_sums, *ctx.settings)
+        factors, copy = bfloat16.rounded(qkv), bfloat16.empty_copy(*out.shape)
+        native.call("attention_forward", factors, out, copy, log_sums, *ctx.settings)
         # A detached view, because saving the output itself would form a reference cycle.
-        keep(ctx, [qkv], qkv, out.detach(), log_sums)
-        return out
+        keep(ctx, [qkv], factors, out.detach() if copy is None else copy, log_sums)
+        return bfloat16.with_copy(out, copy)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         (qkv, out, log_sums), d_out = take_saved(ctx), d_out.contiguous()
-        d_qkv = native.empty(*qkv.shape)
-        native.call("attention_backward", qkv, out, log_sums, d_out, d_qkv, *ctx.settings)
+        d_qkv, saved = native.empty(*qkv.shape), (qkv, out, bfloat16.holds(qkv), log_sums)
+        native.call("attention_backward", *saved, d_out, d_qkv, *ctx.settings)
         return hand_back(ctx, d_qkv)

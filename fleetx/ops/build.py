@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import paddle
@@ -17,7 +16,7 @@ from fleetx.common.console import log
 from fleetx.common.files import cache_folder, sync
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.locks import locked
-from fleetx.common.machine import thread_count
+from fleetx.common.machine import processor, thread_count
 
 SOURCES = Path(__file__).parent / "csrc"
 CXX_FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fopenmp", "-fno-math-errno", "-ffp-contract=fast"]
@@ -55,7 +54,7 @@ def paddle_flags(cuda: bool) -> list[str]:
 def _build(scratch: Path, cuda: bool) -> Path:
     cxx = _find_compiler()
     nvcc = _find_nvcc(cxx) if cuda else None
-    log.info("building the kernels (once; this takes about ten seconds)")
+    log.info("building the kernels (once; this takes about twenty seconds)")
     binding, tuned = SOURCES / "optimizer/paddle_op.cc", [*cxx, *CXX_FLAGS, *_processor_flags()]
     compiler = [*nvcc, "-x", "cu"] if nvcc else [*cxx, "-fPIC"]  # Paddle's headers hold CUDA
     commands = {binding: [*compiler, "-std=c++17", "-O1", *paddle_flags(cuda)]}
@@ -123,15 +122,8 @@ def _cache_key(cuda: bool) -> str:
     digest = hashlib.sha256()
     for source in [*sorted(SOURCES.glob("*/*")), Path(__file__)]:
         digest.update(source.read_bytes())
-    facts = [paddle.__version__, paddle.version.commit, paddle.version.cuda(), _processor()]
+    facts = [paddle.__version__, paddle.version.commit, paddle.version.cuda()]
+    facts += [processor()]  # hosts of different kinds may share a cache
     facts += [platform.libc_ver(), os.environ.get("CXX"), cuda and _gpu_flag()]
     digest.update(repr(facts).encode())
     return digest.hexdigest()[:20]
-
-
-def _processor() -> list[str]:
-    """The model and its instruction sets, since hosts of different kinds may share a cache."""
-    with suppress(OSError):
-        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-        return [x for x in lines if x.startswith(("model name", "flags", "Features", "CPU part"))]
-    return [platform.machine(), platform.processor()]

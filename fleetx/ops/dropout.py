@@ -107,6 +107,6 @@ class _DropoutAdd(KernelOp):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (rows, width), dy = native.rows_and_width(dy), dy.contiguous()
         # dx is a copy even without dropout: autograd adds into the gradients it is handed.
-        dx, d_bias = native.empty(*dy.shape), native.empty(width)
+        dx, d_bias = native.empty(*dy.shape), native.empty(width) if ctx.wanted[1] else None
         native.call("dropout_add_backward", dy, dx, d_bias, *ctx.dropout, rows, width)
         return hand_back(ctx, dx, d_bias, dy)

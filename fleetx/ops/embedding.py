@@ -6,7 +6,7 @@ import numpy as np
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops import native
+from fleetx.ops import bfloat16, native
 from fleetx.ops.differentiable import KernelOp, WeightGradient
 from fleetx.ops.packed import PackedWeight
 from fleetx.ops.transfer import to_device
@@ -18,7 +18,7 @@ def embedding(table: Tensor | PackedWeight, ids: np.ndarray) -> Tensor:
     ids = np.ascontiguousarray(ids, np.int64)
     if isinstance(table, PackedWeight):
         return table.rows(ids)
-    if native.serves(table):
+    if native.serves(table, or_bfloat16=True):
         return _Embedding.run(table, ids)
     return reference_embedding(table, to_device(ids))
 
@@ -34,7 +34,9 @@ class _Embedding(KernelOp):
     def forward(ctx: Any, table: Tensor, ids: np.ndarray) -> Tensor:
         ctx.ids, ctx.d_table = ids, WeightGradient(table)
         y = native.empty(*ids.shape, table.shape[1])
-        native.call("embedding_forward", table, ids, y, ids.size, *table.shape)
+        native.call(
+            "embedding_forward", table, bfloat16.holds(table), ids, y, ids.size, *table.shape
+        )
         return y
 
     @staticmethod

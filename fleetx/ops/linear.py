@@ -9,7 +9,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops import gpu, native
+from fleetx.ops import bfloat16, gpu, native
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
 from fleetx.ops.packed import PackedWeight
 
@@ -38,31 +38,51 @@ def matmul(
     transpose_b: bool = False,
     bias: Tensor | None = None,
     accumulate: bool = False,
+    rounds: bool = False,
 ) -> Tensor:
-    """The bare kernel: out[rows, cols] = a[rows, depth] b[depth, cols] for sizes in that order."""
-    native.call("matmul", a, transpose_a, b, transpose_b, bias, out, accumulate, *sizes)
+    """The bare kernel: out[rows, cols] = a[rows, depth] b[depth, cols] for sizes in that order.
+
+    It multiplies in bfloat16 if it `rounds`, or if a factor has that type.
+    """
+    arguments = a, transpose_a, b, transpose_b, bias, out, accumulate, *sizes
+    if any(types := (bfloat16.holds(a), bfloat16.holds(b))) or rounds:
+        native.call("matmul_bfloat16", *arguments, *types)
+    else:
+        native.call("matmul", *arguments)
     return out
 
 
-def linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def scale(x: Tensor, factor: float, out: Tensor, accumulate: bool = False) -> Tensor:
+    """The bare kernel. `out` may be `x`."""
+    native.call("scale", x, float(factor), out, accumulate, math.prod(x.shape))
+    return out
+
+
+def linear_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, onto: Tensor | None = None
+) -> Tensor:
+    """The result is added to `onto`, if that is given."""
     (*leading, inputs), outputs = x.shape, weight.shape[1]
     native.require_shape(weight, inputs, outputs)
     native.require_shape(bias, outputs)
-    y = native.empty(*leading, outputs)
-    return matmul(x, weight, y, (math.prod(leading), outputs, inputs), bias=bias)
+    native.require_shape(onto, *leading, outputs)
+    y = native.empty(*leading, outputs) if onto is None else onto
+    sizes = math.prod(leading), outputs, inputs
+    return matmul(x, weight, y, sizes, bias=bias, accumulate=y is onto)
 
 
-def input_gradient(dy: Tensor, weight: Tensor) -> Tensor:
+def input_gradient(dy: Tensor, weight: Tensor, rounds: bool, onto: Tensor | None = None) -> Tensor:
     (*leading, outputs), inputs = dy.shape, weight.shape[0]
-    dx = native.empty(*leading, inputs)
-    return matmul(dy, weight, dx, (math.prod(leading), inputs, outputs), transpose_b=True)
+    dx = native.empty(*leading, inputs) if onto is None else onto
+    sizes = math.prod(leading), inputs, outputs
+    return matmul(dy, weight, dx, sizes, transpose_b=True, accumulate=dx is onto, rounds=rounds)
 
 
-def weight_gradient(x: Tensor, dy: Tensor, target: WeightGradient) -> Tensor | None:
+def weight_gradient(x: Tensor, dy: Tensor, target: WeightGradient, rounds: bool) -> Tensor | None:
     rows, outputs = native.rows_and_width(dy)
     sizes = target.shape[0], outputs, rows
     return target.write(
-        lambda out, add: matmul(x, dy, out, sizes, transpose_a=True, accumulate=add)
+        lambda out, add: matmul(x, dy, out, sizes, transpose_a=True, accumulate=add, rounds=rounds)
     )
 
 
@@ -84,9 +104,12 @@ def add_product(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
 class _Linear(KernelOp):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        keep(ctx, [x, weight, bias], weight, *([] if weight.stop_gradient else [x]))
+        factor = bfloat16.rounded(x)
+        kept = x if hasattr(x, "is_regathered") else factor  # which then costs no memory
+        keep(ctx, [x, weight, bias], weight, *([] if weight.stop_gradient else [kept]))
         ctx.d_weight, ctx.reduction = WeightGradient(weight), input_reduction(x)
-        return linear_forward(x, weight, bias)
+        ctx.rounds = bfloat16.is_on()
+        return linear_forward(factor, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -96,10 +119,10 @@ class _Linear(KernelOp):
         if wants_bias:
             sizes = native.rows_and_width(dy)
             native.call("dropout_add_backward", dy, None, d_bias, None, 0.0, *sizes)
-        dx = input_gradient(dy, weight) if wants_x else None
+        dx = input_gradient(dy, weight, ctx.rounds) if wants_x else None
         if wants_x:
             ctx.reduction(dx)
-        d_weight = weight_gradient(kept[0], dy, ctx.d_weight) if wants_weight else None
+        d_weight = weight_gradient(kept[0], dy, ctx.d_weight, ctx.rounds) if wants_weight else None
         return hand_back(ctx, dx, d_weight, d_bias)
 
 

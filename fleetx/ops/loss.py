@@ -1,18 +1,18 @@
 """The output head fused with its cross entropy."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from fleetx.ops import gpu, native
+from fleetx.ops import bfloat16, gpu, native
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep
 from fleetx.ops.gpu_loss import ChunkedHeadLoss
-from fleetx.ops.linear import matmul
+from fleetx.ops.linear import matmul, scale
 from fleetx.ops.transfer import to_device
 
 CHUNK_VALUES = 1 << 25  # the most logits that the kernel holds at once: 128 MiB
@@ -91,38 +91,38 @@ class _HeadLoss(KernelOp):
         step = -(-rows // chunks)
         logits = native.empty(step * size + 1)
         d_hidden = native.empty(*hidden.shape) if training and not hidden.stop_gradient else None
+        ctx.d_table, ctx.size = WeightGradient(table), size
         trains_table = training and not table.stop_gradient
         earlier = native.empty(*table.shape) if trains_table and step < rows else None
 
-        total = 0.0
+        total, ctx.matmul = 0.0, partial(matmul, rounds=bfloat16.is_on())
         for start in range(0, rows, step):
             count = min(step, rows - start)
             chunk = _rows(flat, start, count)
-            matmul(chunk, table, logits, (count, size, width), transpose_b=True)
+            ctx.matmul(chunk, table, logits, (count, size, width), transpose_b=True)
             total += _loss_in_place(logits, labels[start : start + count], part, training)
             if d_hidden is not None:
-                matmul(logits, table, _rows(d_hidden, start, count), (count, width, size))
+                ctx.matmul(logits, table, _rows(d_hidden, start, count), (count, width, size))
             if earlier is not None and start + count < rows:
-                _table_gradient(logits, chunk, size, earlier, start > 0)
+                _table_gradient(ctx, logits, chunk, earlier, start > 0)
 
         keep(ctx, [hidden, table])
-        ctx.d_table, ctx.size = WeightGradient(table), size
         ctx.gradients = d_hidden, earlier, logits if trains_table else None, chunk
         return paddle.full([], total, paddle.float32)
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
-        (d_hidden, earlier, d_logits, chunk), scale = ctx.gradients, d_total.item()
+        (d_hidden, earlier, d_logits, chunk), factor = ctx.gradients, d_total.item()
         del ctx.gradients
 
         def write_table(out: Tensor, accumulate: bool) -> None:
             if earlier is not None:
-                _scale(earlier, scale, out, accumulate)
-            scaled = _scale(chunk, scale, native.empty(*chunk.shape), False)
-            _table_gradient(d_logits, scaled, ctx.size, out, accumulate or earlier is not None)
+                scale(earlier, factor, out, accumulate)
+            scaled = scale(chunk, factor, native.empty(*chunk.shape))
+            _table_gradient(ctx, d_logits, scaled, out, accumulate or earlier is not None)
 
         if d_hidden is not None:
-            _scale(d_hidden, scale, d_hidden, False)
+            scale(d_hidden, factor, d_hidden)
         d_table = None if d_logits is None else ctx.d_table.write(write_table, spare=earlier)
         return hand_back(ctx, d_hidden, d_table)
 
@@ -131,16 +131,11 @@ def _rows(x: Tensor, start: int, count: int) -> Tensor:
     return x if count == native.rows_and_width(x)[0] else x.flatten(0, -2)[start : start + count]
 
 
-def _table_gradient(d_logits: Tensor, chunk: Tensor, size: int, out: Tensor, add: bool) -> None:
-    if not add and size < out.shape[0]:
-        out[size:].zero_()
+def _table_gradient(ctx: Any, d_logits: Tensor, chunk: Tensor, out: Tensor, add: bool) -> None:
+    if not add and ctx.size < out.shape[0]:
+        out[ctx.size :].zero_()
     count, width = chunk.shape
-    matmul(d_logits, chunk, out, (size, width, count), transpose_a=True, accumulate=add)
-
-
-def _scale(x: Tensor, factor: float, out: Tensor, accumulate: bool) -> Tensor:
-    native.call("scale", x, factor, out, accumulate, math.prod(x.shape))
-    return out
+    ctx.matmul(d_logits, chunk, out, (ctx.size, width, count), transpose_a=True, accumulate=add)
 
 
 def log_sum_exp(tops: np.ndarray, sums: np.ndarray) -> np.ndarray:

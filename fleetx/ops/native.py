@@ -26,6 +26,7 @@ from fleetx.ops.recording import Memory, Recording, address
 _LARGE = 1 << 19  # values in a large tensor
 _LINE_BYTES = 64
 _CPU = paddle.CPUPlace()
+_ARRAY_TYPES = {paddle.float32: "float32", paddle.bfloat16: "uint16"}
 _NUMBERS: dict[type, Any] = {bool: ctypes.c_int64, int: ctypes.c_int64, float: ctypes.c_double}
 
 _recording: ContextVar[Recording | None] = ContextVar("recording", default=None)  # per thread
@@ -36,11 +37,12 @@ def available() -> bool:
     return uses_kernels() and _library() is not None
 
 
-def serves(tensor: Tensor) -> bool:
+def serves(tensor: Tensor, or_bfloat16: bool = False) -> bool:
     """Whether the model's CPU kernels can take this tensor."""
     if type(tensor) is Value:  # a static graph is being traced
         return False
-    return tensor.place.is_cpu_place() and tensor.dtype == paddle.float32 and available()
+    has_type = tensor.dtype == paddle.float32 or (or_bfloat16 and tensor.dtype == paddle.bfloat16)
+    return tensor.place.is_cpu_place() and has_type and available()
 
 
 @functools.cache
@@ -79,7 +81,7 @@ def _pointer(memory: Memory) -> int:
     if isinstance(memory, np.ndarray):
         assert memory.flags.c_contiguous
     else:
-        assert memory.is_contiguous() and memory.dtype == paddle.float32
+        assert memory.is_contiguous() and memory.dtype in _ARRAY_TYPES
     return address(memory)
 
 
@@ -88,12 +90,14 @@ def _function(kernel: str) -> Any:
     return getattr(_library(), f"fleetx_{kernel}")
 
 
-def empty(*shape: int) -> Tensor:
+def empty(*shape: int, dtype: paddle.dtype = paddle.float32) -> Tensor:
     if (size := math.prod(shape)) < _LARGE:
-        buffer = paddle._C_ops.empty(shape, paddle.float32, _CPU)  # a third of paddle.empty's time
+        buffer = paddle._C_ops.empty(shape, dtype, _CPU)  # a third of paddle.empty's time
     else:
         # Paddle asks for page-aligned blocks, and glibc cannot put one where another just was.
-        buffer = paddle.from_dlpack(aligned_bytes(4 * size).view(np.float32).reshape(shape))
+        kind = np.dtype(_ARRAY_TYPES[dtype])
+        array = aligned_bytes(kind.itemsize * size).view(kind).reshape(shape)
+        buffer = Tensor(array, _CPU, zero_copy=True)
     if recording := _recording.get():
         recording.add_buffer(buffer)
     return buffer
@@ -131,6 +135,12 @@ def refresh_on_replay(array: np.ndarray, refresh: Callable[[], None]) -> None:
 def constant_on_replay(array: np.ndarray) -> None:
     """For an argument of kernels that never changes."""
     refresh_on_replay(array, lambda: None)
+
+
+def pair_on_replay(result: Tensor, copy: Tensor) -> None:
+    """For a kernel's result and its rounded copy, of which later kernels may read either."""
+    if recording := _recording.get():
+        recording.originals[address(copy)] = address(result)
 
 
 def rows_and_width(x: Tensor) -> tuple[int, int]:

@@ -6,7 +6,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops import gpu, native
+from fleetx.ops import bfloat16, gpu, native
 from fleetx.ops.differentiable import KernelOp, alias, hand_back, keep, take_saved
 
 _STOCK_EPSILON = 1e-3  # the most that Paddle's LayerNorm takes
@@ -59,8 +59,10 @@ class _Norm(KernelOp):
         native.require_shape(weight, width)
         native.require_shape(bias, width)
         y, ctx.settings = native.empty(*x.shape), (float(epsilon), rows, width)
-        native.call("norm_forward", x, weight, bias, y, *ctx.settings)
-        keep(ctx, [x, weight, bias], x, weight, bias)
+        x_copy, y_copy = bfloat16.empty_copy(*x.shape), bfloat16.empty_copy(*x.shape)
+        native.call("norm_forward", x, weight, bias, y, x_copy, y_copy, *ctx.settings)
+        keep(ctx, [x, weight, bias], x if x_copy is None else x_copy, weight, bias)
+        y = bfloat16.with_copy(y, y_copy)
         return (y, alias(x)) if also_x else y
 
     @staticmethod
@@ -68,5 +70,7 @@ class _Norm(KernelOp):
         (x, weight, bias), dy = take_saved(ctx), dy.contiguous()
         other = None if d_residual is None else d_residual.contiguous()
         gradients = [native.empty_like(tensor) for tensor in (x, weight, bias)]
-        native.call("norm_backward", x, weight, dy, other, *gradients, *ctx.settings)
+        native.call(
+            "norm_backward", x, bfloat16.holds(x), weight, dy, other, *gradients, *ctx.settings
+        )
         return hand_back(ctx, *gradients)

@@ -30,6 +30,7 @@ class Recording:
         self._table: np.ndarray | None = None
         self.calls: list[_Call] = []
         self.refreshers: dict[int, Callable[[], None]] = {}  # each fills the array at its address
+        self.originals: dict[int, int] = {}  # of rounded copies, by address
         self._buffers: dict[int, Tensor] = {}
         self._seen: list[Memory] = []  # kept alive, so that no two have one address
 
@@ -48,6 +49,8 @@ class Recording:
         """
         uses = Counter(call.values[i] for call in self.calls for i in call.pointers)
         uses.update(ends := {*map(address, results)})
+        for copy, original in self.originals.items():
+            uses[copy] = uses[original] = uses[copy] + uses[original] - 1
         own, known = self._buffers.keys(), {*map(address, inputs), *self.refreshers}
         return ends <= own and uses.keys() <= own | known and all(uses[a] > 1 for a in own)
 
@@ -59,7 +62,7 @@ class Recording:
         moved: dict[int, int] = {}
         for call in self.calls:
             used = {i: call.values[i] for i in call.pointers if call.values[i] in passing}
-            sizes = {old: int(self._buffers[old].size) for old in used.values()}
+            sizes = {old: _bytes_of(self._buffers[old]) for old in used.values()}
             for old in sizes.keys() - moved:
                 moved[old] = spare[sizes[old]].pop() if spare[sizes[old]] else old
             for i, old in used.items():
@@ -73,6 +76,10 @@ class Recording:
         if self._table is None:
             self._table = np.array([_row(call) for call in self.calls], _ROW)
         self._run_table(self._table[calls])
+
+
+def _bytes_of(buffer: Tensor) -> int:
+    return int(buffer.size) * buffer.element_size()
 
 
 def _row(call: _Call) -> tuple[object, ...]:

@@ -8,7 +8,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from fleetx.ops import gpu, native
+from fleetx.ops import bfloat16, gpu, native
 from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.norm import norm, reference_norm
 from fleetx.ops.transfer import to_device
@@ -121,14 +121,19 @@ class _Rope(KernelOp):
             *(positions, frequencies, float(rotation.amplitude), float(rotation.epsilon)),
             *(batch * length, length, heads, members - 2, dim),
         )
-        keep(ctx, [qkv, q_weight, k_weight], None if q_weight is None else qkv, q_weight, k_weight)
-        y = native.empty(*qkv.shape)
-        native.call("rope_forward", qkv, q_weight, k_weight, y, *ctx.settings)
-        return y
+        y, y_copy = native.empty(*qkv.shape), bfloat16.empty_copy(*qkv.shape)
+        copy = kept = None
+        if q_weight is not None:  # only the norm's backward pass needs the input
+            kept = qkv if (copy := bfloat16.empty_copy(*qkv.shape)) is None else copy
+        keep(ctx, [qkv, q_weight, k_weight], kept, q_weight, k_weight)
+        native.call("rope_forward", qkv, q_weight, k_weight, y, copy, y_copy, *ctx.settings)
+        return bfloat16.with_copy(y, y_copy)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (qkv, *weights), dy = take_saved(ctx), dy.contiguous()
         gradients = [native.empty_like(tensor) for tensor in (dy, *weights)]
-        native.call("rope_backward", qkv, *weights, dy, *gradients, *ctx.settings)
+        native.call(
+            "rope_backward", qkv, bfloat16.holds(qkv), *weights, dy, *gradients, *ctx.settings
+        )
         return hand_back(ctx, *gradients)

@@ -5,9 +5,8 @@ import re
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from fleetx.common.machine import usable_cores
+from fleetx.common.machine import has_bfloat16, processor, usable_cores
 from fleetx.common.memory import rank_memory
 from fleetx.planner.gpus import peak_tflops
 
@@ -20,7 +19,7 @@ class Device:
 
     name: str
     memory: float  # bytes
-    flops: float  # the peak for matmuls: of 16 bits on a GPU, of 32 on a CPU
+    flops: float  # the peak for matmuls, in 16 bits if it has them
     bandwidth: float  # bytes of its own memory
     link: float  # bytes to the devices of its node
     network: float  # bytes to other nodes
@@ -72,11 +71,12 @@ def cpu(per_node: int) -> Device:
     return Device(
         CPU,
         rank_memory(per_node),
-        cores * _core_flops(),
+        cores * _core_flops() * (2 if has_bfloat16() else 1),
         cores * _CORE_BANDWIDTH,
         min(cores, 1) * _CORE_LINK,
         _ETHERNET / per_node,
         per_node,
+        cores * _core_flops(),
     )
 
 
@@ -110,6 +110,5 @@ def own_gpu() -> Device | None:
 def _core_flops() -> float:
     """Two multiply-add units of the widest vectors, at about 2.8 GHz."""
     lanes = 8 if platform.machine() == "x86_64" else 4
-    with suppress(OSError), Path("/proc/cpuinfo").open() as facts:
-        lanes = 16 if re.search(r"\bavx512f\b", facts.read(1 << 13)) else lanes
+    lanes = 16 if "avx512f" in " ".join(processor()).split() else lanes
     return 2 * 2 * lanes * 2.8e9

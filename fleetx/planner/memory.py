@@ -60,7 +60,7 @@ def blocks_in_flight(stage: Stage) -> Column:
 
 def _stage_memory(stage: Stage) -> Memory:
     work, layouts, size = stage.work, stage.layouts, stage.work.weight_bytes
-    weights = size * stage.values / layouts.sharded_from(3)
+    weights = stage.bytes_of_weights / layouts.sharded_from(3)
     gradients = GRADIENT_BYTES * stage.trained / layouts.sharded_from(2)
     optimizer = 4 * work.optimizer_values * stage.trained / layouts.sharded_from(1)
 
@@ -80,8 +80,8 @@ def _stage_memory(stage: Stage) -> Memory:
 
     tensors = weights + gradients + optimizer + activations
     # But for ZeRO-3, the model is built in float32, which lasts until its masters are copied.
-    is_cast = work.precision.has_masters * (layouts.zero_stage < 3)
-    building = is_cast * (4 * stage.values + size * stage.trained)
+    copies = work.precision.has_masters * size * stage.trained
+    building = (layouts.zero_stage < 3) * (4 * stage.values + copies)
     other = np.maximum(_buffers(stage) + _HOLES * tensors, building - tensors)
     other += _GPU_RUNTIME if work.device.is_gpu else CPU_RUNTIME
     return Memory(weights, gradients, optimizer, activations, other)

@@ -98,7 +98,7 @@ def _compute(stage: Stage) -> Column:
     streamed += 20 * work.keeps_scores * work.spec.num_attention_heads * work.span / layouts.mp
     passes = 1 + _recomputed(stage, FULL) / 3
     logits = stage.logits * (20 if device.is_gpu else 4)
-    bytes_ = tokens * work.activation_bytes * (stage.layers * streamed * passes + logits)
+    bytes_ = tokens * work.hidden_bytes * (stage.layers * streamed * passes + logits)
     seconds += bytes_ / device.bandwidth
     # A GPU computes while its host launches the next kernels.
     launches = stage.layers * efficiency.launch * (passes + 0.1 * _recomputed(stage, CORE_ATTN))
@@ -116,7 +116,7 @@ def _overlapping(stage: Stage) -> tuple[Column, Column]:
 
 def _traffic_of_a_pass(stage: Stage, computing: Column) -> _Cost:
     work, layouts, spec = stage.work, stage.layouts, stage.work.spec
-    hidden = work.tokens(layouts) * spec.hidden_size * work.activation_bytes
+    hidden = work.tokens(layouts) * spec.hidden_size * work.hidden_bytes
     attended = hidden * spec.attention_width / spec.hidden_size
     # An all-reduce counts as a reduce-scatter and an all-gather.
     all_reduces = 4 + _recomputed(stage, FULL_ATTN) + _recomputed(stage, FULL)
@@ -140,7 +140,7 @@ def _traffic_of_a_pass(stage: Stage, computing: Column) -> _Cost:
 
     # ZeRO-2 reduces the gradients in every pass. ZeRO-3 also gathers the weights, each way.
     reduces, gathers = layouts.zero_stage >= 2, 2 * (layouts.zero_stage == 3)
-    gradients, weights = stage.trained * GRADIENT_BYTES, stage.values * work.weight_bytes
+    gradients, weights = stage.trained * GRADIENT_BYTES, stage.bytes_of_weights
     reduced = _gather(work, layouts, "sharding", reduces * gradients, reduces * stage.buckets)
     gathered = _gather(work, layouts, "sharding", gathers * weights, gathers * stage.buckets)
     of_gradients, of_weights = _overlapping(stage)

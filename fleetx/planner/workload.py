@@ -63,6 +63,11 @@ class Workload:
         return bytes_of(self.precision.matmuls)
 
     @property
+    def hidden_bytes(self) -> int:
+        """Of a value that passes between ops or ranks. A CPU rounds only what it keeps."""
+        return self.activation_bytes if self.device.is_gpu else 4
+
+    @property
     def weight_bytes(self) -> int:
         return bytes_of(self.precision.weights)
 
@@ -142,6 +147,11 @@ class Stage:
     @cached_property
     def trained(self) -> Column:
         return self._count(lambda tensor: tensor.trained)
+
+    @cached_property
+    def bytes_of_weights(self) -> Column:
+        frozen = bytes_of(self.work.precision.frozen_base) * (self.values - self.trained)
+        return self.work.weight_bytes * self.trained + frozen
 
     @cached_property
     def largest_table(self) -> Column:

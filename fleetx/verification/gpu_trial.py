@@ -74,9 +74,8 @@ class GpuTrial:
             precision = PrecisionPolicy.of(config.engine.mix_precision, on_gpu=True)
             title = f"GPU, {layout_in_words(config)}, {precision}"
             comparison = trial.compare(title, config, reference.output_folder, TOLERANCES[dtype])
-            # Later gradients come from other weights, since Adam magnifies 16-bit rounding.
-            gradients = [x for x in comparison.gradients if x.step == 2 or not precision.is_mixed]
-            yield replace(comparison, gradients=gradients, reference="the CPU")
+            comparison = comparison.at_first_step() if precision.is_mixed else comparison
+            yield replace(comparison, reference="the CPU")
 
 
 def _on_at_most(gpus: int, config: Config) -> Config:

@@ -9,7 +9,7 @@ _ROUTINE = ("Engine.eval_", "Engine.test_", "Engine.save_load.", "Engine.logging
 _NOT_CHECKED = """\
 A CPU cannot check:
   NCCL and the network: these ranks used Gloo, on one machine
-  mixed precision and loss scaling: this ran in float32
+  float16 with its loss scaling, and Paddle's autocast
   the GPU's kernels, flash attention among them, and its dropout masks
   whether the full size fits: see `fleetx plan`"""
 _NOT_CHECKED_ON_GPUS = """\

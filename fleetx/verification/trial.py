@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fleetx.checkpoint.manager import CheckpointManager
@@ -15,9 +15,11 @@ from fleetx.config.batches import batch_sizes
 from fleetx.config.parallel import Degrees, layout_in_words
 from fleetx.config.schema import DistributedConfig, ShardingConfig
 from fleetx.modules import module_class
+from fleetx.ops import native
 from fleetx.planner.memory import CPU_RUNTIME
 from fleetx.verification.comparison import (
     TOLERANCE,
+    TOLERANCES,
     Difference,
     gradient_differences,
     report_differences,
@@ -43,6 +45,11 @@ class Comparison:
         wrong = [x for x in self.gradients + self.reports if x.size > self.tolerance]
         return sorted(wrong, key=lambda difference: difference.step)
 
+    def at_first_step(self) -> "Comparison":
+        """For 16 bits. Later gradients come from other weights, since Adam magnifies rounding."""
+        first = min(difference.step for difference in self.gradients)
+        return replace(self, gradients=[x for x in self.gradients if x.step == first])
+
 
 class Trial:
     def __init__(self, config: Config, folder: Path, seconds: float) -> None:
@@ -56,12 +63,15 @@ class Trial:
                 f"these modes take {Degrees.of(small).ranks} ranks and {in_units(needed)}, and "
                 f"this machine has {in_units(rank_memory())} free; verify some modes at a time"
             )
+        self._in_float32 = small.updated({"Engine.mix_precision.enable": False})
+        mixed = small.engine.mix_precision
+        self.checks_bfloat16 = mixed.enable and mixed.dtype == "bfloat16" and native.available()
         self.keeps_micro_batch = False  # whether one process had to divide its batches alike
 
     def comparisons(self) -> Iterator[Comparison]:
         """Raises JobFailedError if a job does not end well."""
         reference = self._run_references()
-        own = self.named(self.small, "layout")
+        own = self.named(self._in_float32, "layout")
         yield self.compare(f"{layout_in_words(own)} as configured", own, reference)
 
         saved = CheckpointManager.of_output(own.output_folder).path(SAVED_STEP)
@@ -72,9 +82,15 @@ class Trial:
         resumed = in_layout(resumed, other, 1 if sizes.whole % (2 * sizes.micro) else sizes.micro)
         yield self.compare(f"resumed on {layout_in_words(resumed)}", resumed, reference)
 
+        if self.checks_bfloat16:
+            mixed = self.named(self.small, "bfloat16")
+            title = f"{layout_in_words(mixed)} in bfloat16"
+            comparison = self.compare(title, mixed, reference, TOLERANCES["bfloat16"])
+            yield replace(comparison.at_first_step(), reference="one process in float32")
+
     def _run_references(self) -> Path:
         plain, sizes = (
-            self.small.updated({"Model.use_recompute": False}),
+            self._in_float32.updated({"Model.use_recompute": False}),
             batch_sizes(self.small, "train"),
         )
         whole = self.named(in_layout(plain, ALONE, sizes.whole), "whole")

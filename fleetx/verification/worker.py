@@ -1,6 +1,7 @@
 """What each rank of `verify` runs."""
 
 import logging
+import os
 import sys
 
 from fleetx.common.console import log
@@ -12,6 +13,7 @@ from fleetx.config import load_config
 if __name__ == "__main__":
     terminate_with_parent()
     hush_paddle_import()
+    os.environ["FLEETX_BFLOAT16"] = "emulate"  # the copy is small enough for any CPU
     from fleetx.verification.recording import record
 
     log.setLevel(logging.ERROR)

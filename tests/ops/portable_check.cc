@@ -7,33 +7,37 @@
 
 using Index = std::int64_t;
 using Floats = std::vector<float>;
+using Halves = std::vector<std::uint16_t>;
 using Keys = const std::uint64_t*;
 
 extern "C" {
 void fleetx_set_threads(Index);
 void fleetx_matmul(const float*, Index, const float*, Index, const float*, float*, Index, Index, Index, Index);
+void fleetx_matmul_bfloat16(const void*, Index, const void*, Index, const float*, float*, Index, Index, Index, Index,
+                            Index, Index);
+void fleetx_round(const float*, void*, Index, Index);
 void fleetx_pack(const float*, Index, void*, Index, Index, Index);
 void fleetx_packed_matmul(const float*, const void*, const float*, float*, Index, Index, Index, Index);
 void fleetx_packed_embedding(const void*, const Index*, float*, Index, Index, Index, Index);
-void fleetx_attention_forward(const float*, float*, float*, Keys, double, const Index*, Index, Index, Index, Index,
-                              Index, Index);
-void fleetx_attention_backward(const float*, const float*, const float*, const float*, float*, Keys, double,
+void fleetx_attention_forward(const void*, float*, void*, float*, Keys, double, const Index*, Index, Index, Index,
+                              Index, Index, Index);
+void fleetx_attention_backward(const void*, const void*, Index, const float*, const float*, float*, Keys, double,
                                const Index*, Index, Index, Index, Index, Index, Index);
 void fleetx_cached_attention(const float*, float*, const Index*, const Index*, float*, Index, Index, Index, Index,
                              Index, Index);
-void fleetx_rope_forward(const float*, const float*, const float*, float*, const Index*, const float*, double, double,
-                         Index, Index, Index, Index, Index);
-void fleetx_rope_backward(const float*, const float*, const float*, const float*, float*, float*, float*, const Index*,
-                          const float*, double, double, Index, Index, Index, Index, Index);
-void fleetx_norm_forward(const float*, const float*, const float*, float*, double, Index, Index);
-void fleetx_norm_backward(const float*, const float*, const float*, const float*, float*, float*, float*, double,
+void fleetx_rope_forward(const float*, const float*, const float*, float*, void*, void*, const Index*, const float*,
+                         double, double, Index, Index, Index, Index, Index);
+void fleetx_rope_backward(const void*, Index, const float*, const float*, const float*, float*, float*, float*,
+                          const Index*, const float*, double, double, Index, Index, Index, Index, Index);
+void fleetx_norm_forward(const float*, const float*, const float*, float*, void*, void*, double, Index, Index);
+void fleetx_norm_backward(const void*, Index, const float*, const float*, const float*, float*, float*, float*, double,
                           Index, Index);
-void fleetx_activation_forward(const float*, const float*, float*, Index, Index, Index, Index);
-void fleetx_activation_backward(const float*, const float*, const float*, float*, float*, float*, Index, Index, Index,
-                                Index);
+void fleetx_activation_forward(const float*, const float*, float*, void*, void*, Index, Index, Index, Index);
+void fleetx_activation_backward(const void*, Index, const float*, const float*, float*, float*, void*, Index, Index,
+                                Index, Index);
 void fleetx_dropout_add_forward(const float*, const float*, const float*, float*, Keys, double, Index, Index);
 void fleetx_dropout_add_backward(const float*, float*, float*, Keys, double, Index, Index);
-void fleetx_embedding_forward(const float*, const Index*, float*, Index, Index, Index);
+void fleetx_embedding_forward(const void*, Index, const Index*, float*, Index, Index, Index);
 void fleetx_embedding_backward(const float*, const Index*, float*, Index, Index, Index, Index);
 void fleetx_softmax_statistics(float*, const Index*, float*, Index, Index);
 void fleetx_softmax_gradient(float*, const Index*, const float*, Index, Index);
@@ -61,6 +65,17 @@ void print(const char* name, const Floats& values) {
   std::printf("\n");
 }
 
+// An input in either type, with room for a kernel's rounded copy.
+struct Either {
+  Floats& floats;
+  Index is_16;
+  Halves halves = Halves(floats.size());
+
+  void* copy() { return is_16 ? halves.data() : nullptr; }
+  void* data() { return is_16 ? copy() : floats.data(); }
+  void* filled() { return fleetx_round(floats.data(), halves.data(), 1, floats.size()), data(); }
+};
+
 int main() {
   fleetx_set_threads(3);
   const Index rows = 53, width = 77, depth = 401, heads = 2, group = 2, dim = 22, size = rows * width;
@@ -68,13 +83,19 @@ int main() {
   for (auto& key : keys) key = next();
   std::vector<Index> ids(rows);
   for (Index& id : ids) id = static_cast<Index>(next() >> 58) - 4;
-  const Floats a = noise(rows * depth), b = noise(depth * width), x = noise(size), dy = noise(size);
+  Floats a = noise(rows * depth), b = noise(depth * width), x = noise(size), dy = noise(size);
   const Floats bias = noise(width), gain = noise(width);
   Floats y(size), dx(size), d_bias(width), d_gain(width), three(3 * rows);
 
   for (Index flags = 0; flags < 4; ++flags) {
     fleetx_matmul(a.data(), flags & 1, b.data(), flags & 2, bias.data(), y.data(), flags > 0, rows, width, depth);
     print("matmul", y);
+  }
+  for (Index flags = 0; flags < 16; ++flags) {
+    Either left{a, flags & 4}, right{b, flags & 8};
+    fleetx_matmul_bfloat16(left.filled(), flags & 1, right.filled(), flags & 2, bias.data(), y.data(), flags % 3, rows,
+                           width, depth, left.is_16, right.is_16);
+    print("matmul_of_pairs", y);
   }
   for (Index transposed : {0, 1}) {
     Floats few(5 * width);
@@ -94,16 +115,18 @@ int main() {
     print("packed_matmul", some), print("packed_embedding", looked_up);
   }
 
-  const Floats qkv = noise(rows * heads * (group + 2) * dim), d_out = noise(rows * heads * group * dim);
+  Floats qkv = noise(rows * heads * (group + 2) * dim), d_out = noise(rows * heads * group * dim);
   Floats out(d_out.size()), d_qkv(qkv.size()), log_sums(heads * group * rows);
   const Index packed[] = {0, 1, 50, rows};
-  for (const Index* starts : {static_cast<const Index*>(nullptr), packed}) {
-    const Index spans = starts ? 3 : 1, window = starts ? 19 : 0;
-    fleetx_attention_forward(qkv.data(), out.data(), log_sums.data(), keys.data(), 0.2, starts, spans, rows, heads,
-                             group, dim, window);
-    fleetx_attention_backward(qkv.data(), out.data(), log_sums.data(), d_out.data(), d_qkv.data(), keys.data(), 0.2,
-                              starts, spans, rows, heads, group, dim, window);
-    print("attention", out), print("attention_gradient", d_qkv);
+  for (Index flags = 0; flags < 4; ++flags) {
+    const Index *starts = flags & 1 ? packed : nullptr, spans = starts ? 3 : 1, window = starts ? 9 : 0;
+    Either input{qkv, flags & 2}, output{out, flags & 2};
+    fleetx_attention_forward(input.filled(), out.data(), output.copy(), log_sums.data(), keys.data(), 0.2, starts, spans,
+                             rows, heads, group, dim, window);
+    fleetx_attention_backward(input.data(), output.data(), input.is_16, log_sums.data(), d_out.data(), d_qkv.data(),
+                              keys.data(), 0.2, starts, spans, rows, heads, group, dim, window);
+    print(input.is_16 ? "rounded_attention" : "attention", out);
+    print(input.is_16 ? "rounded_attention_gradient" : "attention_gradient", d_qkv);
   }
 
   Floats store = noise(300 * heads * 2 * dim), mixed(2 * heads * group * dim);
@@ -119,32 +142,41 @@ int main() {
   Floats turned(qkv.size()), d_q_gain(dim), d_k_gain(dim);
   // Through a replay, since this kernel has reals among its integers, and arguments on the stack.
   const auto at = [](const auto& values) { return reinterpret_cast<Index>(values.data()); };
-  const struct {
-    decltype(&fleetx_rope_forward) kernel;
-    Index integers[20];
-    double reals[4];
-  } call{fleetx_rope_forward,
-         {at(qkv), at(q_gain), at(k_gain), at(turned), at(ids), at(frequencies), rows, rows, heads, group, dim},
-         {1.1, 1e-6}};
-  fleetx_run_calls(&call, 1);
-  fleetx_rope_backward(qkv.data(), q_gain.data(), k_gain.data(), turned.data(), d_qkv.data(), d_q_gain.data(),
-                       d_k_gain.data(), nullptr, frequencies.data(), 1.1, 1e-6, rows, rows, heads, group, dim);
-  print("rope", turned), print("rope_gradient", d_qkv), print("q_gain", d_q_gain), print("k_gain", d_k_gain);
+  for (Index is_16 : {0, 1}) {
+    Either input{qkv, is_16}, output{turned, is_16};
+    const struct {
+      decltype(&fleetx_rope_forward) kernel;
+      Index integers[20];
+      double reals[4];
+    } call{fleetx_rope_forward,
+           {at(qkv), at(q_gain), at(k_gain), at(turned), is_16 * at(input.halves), is_16 * at(output.halves), at(ids),
+            at(frequencies), rows, rows, heads, group, dim},
+           {1.1, 1e-6}};
+    fleetx_run_calls(&call, 1);
+    fleetx_rope_backward(input.data(), is_16, q_gain.data(), k_gain.data(), turned.data(), d_qkv.data(), d_q_gain.data(),
+                         d_k_gain.data(), nullptr, frequencies.data(), 1.1, 1e-6, rows, rows, heads, group, dim);
+    print("rope", turned), print("rope_gradient", d_qkv), print("q_gain", d_q_gain), print("k_gain", d_k_gain);
+  }
 
-  for (const bool is_rms : {false, true}) {
-    fleetx_norm_forward(x.data(), gain.data(), is_rms ? nullptr : bias.data(), y.data(), 1e-5, rows, width);
-    fleetx_norm_backward(x.data(), gain.data(), dy.data(), y.data(), dx.data(), d_gain.data(),
+  for (Index flags = 0; flags < 4; ++flags) {
+    const bool is_rms = flags & 1;
+    Either input{x, flags & 2}, output{y, flags & 2};
+    fleetx_norm_forward(x.data(), gain.data(), is_rms ? nullptr : bias.data(), y.data(), input.copy(), output.copy(),
+                        1e-5, rows, width);
+    fleetx_norm_backward(input.data(), input.is_16, gain.data(), dy.data(), y.data(), dx.data(), d_gain.data(),
                          is_rms ? nullptr : d_bias.data(), 1e-5, rows, width);
     print("norm", y), print("norm_gradient", dx), print("norm_gain", d_gain), print("norm_bias", d_bias);
   }
 
-  for (Index function = 0; function < 4; ++function) {
-    const Index gated = function / 2;
-    const Floats input = noise(size << gated), offset = noise(width << gated);
-    Floats d_input(input.size()), d_offset(offset.size());
-    fleetx_activation_forward(input.data(), offset.data(), y.data(), function, gated, rows, width);
-    fleetx_activation_backward(input.data(), offset.data(), dy.data(), d_input.data(), d_offset.data(), y.data(),
-                               function, gated, rows, width);
+  for (Index flags = 0; flags < 8; ++flags) {
+    const Index function = flags % 4, gated = function / 2;
+    Floats values = noise(size << gated), offset = noise(width << gated);
+    Floats d_input(values.size()), d_offset(offset.size());
+    Either input{values, flags & 4}, output{y, flags & 4};
+    fleetx_activation_forward(values.data(), offset.data(), y.data(), input.copy(), output.copy(), function, gated, rows,
+                              width);
+    fleetx_activation_backward(input.data(), input.is_16, offset.data(), dy.data(), d_input.data(), d_offset.data(),
+                               output.data(), function, gated, rows, width);
     print("activation", y), print("activation_gradient", d_input), print("activation_bias", d_offset);
   }
 
@@ -152,7 +184,9 @@ int main() {
   fleetx_dropout_add_backward(dy.data(), dx.data(), d_bias.data(), keys.data(), 0.3, rows, width);
   print("dropout", y), print("dropout_gradient", dx), print("dropout_bias", d_bias);
 
-  fleetx_embedding_forward(x.data(), ids.data(), y.data(), rows, rows, width);
+  fleetx_embedding_forward(Either{x, 1}.filled(), 1, ids.data(), y.data(), rows, rows, width);
+  print("embedding", y);
+  fleetx_embedding_forward(x.data(), 0, ids.data(), y.data(), rows, rows, width);
   fleetx_embedding_backward(dy.data(), ids.data(), dx.data(), 0, rows, rows, width);
   print("embedding", y), print("embedding_gradient", dx);
 

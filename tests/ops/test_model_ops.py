@@ -67,6 +67,17 @@ def test_linear(rows, inputs, outputs):
     assert_matches_reference(ops.linear, x[None], weight)
 
 
+@pytest.mark.parametrize("rows", [3, 70])
+def test_lora_linear(rows):
+    weight, bias = normal(33, 18), normal(18)
+
+    def op(x, a, b):
+        frozen = (paddle.to_tensor(values, x.dtype) for values in (weight, bias))
+        return ops.lora_linear(x, *frozen, a, b, 1.5)
+
+    assert_matches_reference(op, normal(2, rows, 33), normal(33, 5), normal(5, 18))
+
+
 @pytest.mark.parametrize("threads", [1, 2, 7])
 def test_a_row_has_the_same_bits_in_a_batch_of_any_size(threads):
     x, weight, bias = map(paddle.to_tensor, (normal(40, 801), normal(801, 801), normal(801)))

@@ -18,6 +18,7 @@ FILES = [
     build.SOURCES / "optimizer/cpu.cc",
 ]
 ARM = ["-static", "-march=armv8.2-a+dotprod"]  # without dotprod, int8 takes the code of sse2
+AMX = ["-include", Path(__file__).with_name("simulated_amx.h")]
 SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
@@ -43,12 +44,23 @@ def expected(tmp_path_factory):
         pytest.param("g++", ["-march=x86-64"], [], id="sse2"),
         pytest.param("aarch64-linux-gnu-g++", ARM, ["qemu-aarch64"], id="arm"),
         pytest.param("g++", ["-march=native", *SANITIZERS], [], id="sanitizers"),
+        pytest.param("g++", ["-march=haswell", *AMX, *SANITIZERS], [], id="simulated amx"),
     ],
 )
 def test_another_build_agrees(compiler, flags, emulator, expected, tmp_path):
     if not all(map(shutil.which, [compiler, *emulator])):
         pytest.skip(f"needs {compiler} and {' '.join(emulator)}")
     found = results(tmp_path, compiler, flags, emulator)
-    assert len(found) == 54
+    assert len(found) == 99
     for (name, values), (_, wanted) in zip(found, expected, strict=True):
-        assert relative_error(values, wanted) < 2e-6, name
+        # Attention rounds values that it has computed, and one next to a tie may go either way.
+        assert relative_error(values, wanted) < (2e-4 if "rounded" in name else 2e-6), name
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86-64")
+@pytest.mark.parametrize(("source", "instruction"), [("tiles", "vdpbf16ps"), ("amx", "tdpbf16ps")])
+def test_a_processor_with_bfloat16_gets_its_instructions(source, instruction):
+    command = ["g++", "-std=c++17", "-O1", "-march=sapphirerapids", "-S", "-o-"]
+    assert instruction in subprocess.check_output(
+        [*command, build.SOURCES / f"cpu/{source}.cc"], text=True
+    )

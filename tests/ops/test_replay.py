@@ -18,6 +18,7 @@ pytestmark = pytest.mark.usefixtures("kernels")
     ("options", "passes"),
     [
         ([], 12),
+        (["Model.architecture=llama"], 12),
         (["Global={global_batch_size: 28, micro_batch_size: 14}"], 12),
         (["Engine.eval_freq=3", "Data.Train.dataset.split=[9, 1, 0]"], 12),
         (

@@ -170,6 +170,14 @@ def swiglu_is_wrong_on_the_last_gpu(patch):
         patch.setattr(paddle._C_ops, "swiglu", lambda *given: 1.5 * swiglu(*given))
 
 
+def bfloat16_on_any_cpu(patch):
+    patch.setenv("FLEETX_BFLOAT16", "emulate")
+
+
+def bfloat16_on_the_first_rank(patch):
+    patch.setenv("FLEETX_BFLOAT16", "off" if _is_last_rank() else "emulate")
+
+
 def no_kernels(patch):
     patch.setenv("FLEETX_KERNELS", "off")
 

@@ -36,6 +36,7 @@ class ParameterStore:
                 for parameter, info in tensors
                 if info.origin is not Origin.FROZEN_BASE  # it is neither updated nor saved
             }
+        if precision:
             amp.cast_weights(model, precision)
 
         self.buckets = plan_buckets(tensors, layout)

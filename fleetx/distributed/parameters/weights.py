@@ -87,8 +87,8 @@ def write_values(tensor: Tensor, values: np.ndarray) -> None:
 
 
 def read_values(tensor: Tensor, shard: Shard) -> np.ndarray:
-    """A shard's values without the padding. On a CPU this is a view, not a copy."""
-    if tensor.place.is_cpu_place():
+    """A shard's values without the padding. On a CPU this is a view, except in bfloat16."""
+    if tensor.place.is_cpu_place() and tensor.dtype != paddle.bfloat16:
         array = np.from_dlpack(tensor.detach())
     else:
         array = tensor.detach().clone().numpy()  # of a view, Paddle would download the whole buffer

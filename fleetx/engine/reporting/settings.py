@@ -3,7 +3,7 @@
 import paddle
 
 from fleetx.common.console import log
-from fleetx.common.machine import thread_count, uses_kernels
+from fleetx.common.machine import has_bfloat16, thread_count, uses_kernels
 from fleetx.config.parallel import layout_in_words
 from fleetx.config.resolve import SCHEDULE_KEYS
 from fleetx.config.schema import Config, OptimizerConfig, ScheduleConfig
@@ -34,8 +34,6 @@ def log_settings(schedule: TrainingSchedule, train_step: TrainStep, estimate: st
     lines = [f"{name:<{width}}  {value}" for name, value in rows.items()]
     rule = "-" * min(80, max(map(len, lines)))
     log.info("\n".join([rule, *lines, rule]))
-    if config.engine.mix_precision.enable and not train_step.precision.is_mixed:
-        log.info("mixed precision needs a GPU, so this run uses float32")
 
 
 def _batch(config: Config, tokens_per_sample: int) -> str:
@@ -78,4 +76,6 @@ def _device(precision: str) -> str:
         kernels = f"fused ops{replaced}" if uses_kernels() else "stock Paddle ops"
         return f"{paddle.device.cuda.get_device_name()}, {precision}, {kernels}"
     kernels = "fleetx kernels" if native.available() else "stock Paddle ops"
+    if precision == "bfloat16" and not has_bfloat16():
+        precision = "emulated bfloat16"
     return f"CPU, {thread_count()} thread{'s' * (thread_count() > 1)}, {precision}, {kernels}"

@@ -1,5 +1,6 @@
 // The MLP's activation of x + bias, where the bias may be null. In a gated MLP a row of x is the
 // gate and then the up projection, and the result is activation(gate) x up.
+#include "bfloat16.h"
 #include "parallel.h"
 
 namespace fleetx {
@@ -55,48 +56,66 @@ void with_function(Index number, Body body) {
   }
 }
 
-FLEETX_INLINE Vec biased(const float* row, const float* bias, Index i, int count) {
+template <class T>
+FLEETX_INLINE Vec biased(const T* row, const float* bias, Index i, int count) {
   return bias ? load(row + i, count) + load(bias + i, count) : load(row + i, count);
+}
+
+template <class Function, class T>
+void backward(Function at, const T* x, const float* bias, const float* dy, float* dx, float* d_bias, T* y, Index gated,
+              Index rows, Index width) {
+  sum_over_rows(rows, bias ? width << gated : 0, d_bias, [&](Index row, float* partial) {
+    const Index start = row * (width << gated);
+    for_each_vector(width, [&](Index i, auto count) {
+      const auto put = [&](Index col, Vec grad) {
+        store(dx + start + col, grad, count);
+        if (bias) add_to(partial + col, grad, count);
+      };
+      Point point = at(biased(x + start, bias, i, count));
+      Vec grad = load(dy + row * width + i, count);
+      if (gated) {
+        const Vec up = biased(x + start, bias, width + i, count);
+        put(width + i, grad * point.value);
+        grad *= up, point.value *= up;
+      }
+      put(i, grad * point.slope);
+      if (y) store(y + row * width + i, point.value, count);
+    });
+  });
 }
 
 }  // namespace
 
-// `width` is that of y.
-FLEETX_KERNEL fleetx_activation_forward(const float* x, const float* bias, float* y, Index function, Index gated,
-                                        Index rows, Index width) {
+// `width` is that of y. With `rounded_x` the result comes from that copy of x, as it will in backward.
+// It goes to y and to rounded_y, of which either may be null.
+FLEETX_KERNEL fleetx_activation_forward(const float* x, const float* bias, float* y, Bf16* rounded_x, Bf16* rounded_y,
+                                        Index function, Index gated, Index rows, Index width) {
+  const void* source = rounded_x ? static_cast<const void*>(rounded_x) : x;
   with_function(function, [&](auto at) {
-    for_each_row(rows, [&](Index row) {
-      const float* inputs = x + row * (width << gated);
-      for_each_vector(width, [&](Index i, auto count) {
-        const Vec value = at(biased(inputs, bias, i, count)).value;
-        store(y + row * width + i, gated ? value * biased(inputs, bias, width + i, count) : value, count);
+    with_values(source, rounded_x != nullptr, [&](auto values) {
+      for_each_row(rows, [&](Index row) {
+        const auto* inputs = values + row * (width << gated);
+        keep_rounded(x, rounded_x, inputs - values, width << gated);
+        for_each_vector(width, [&](Index i, auto count) {
+          Vec value = at(biased(inputs, bias, i, count)).value;
+          if (gated) value *= biased(inputs, bias, width + i, count);
+          if (y) store(y + row * width + i, value, count);
+          if (rounded_y) store(rounded_y + row * width + i, value, count);
+        });
       });
     });
   });
 }
 
-// Unless it is null, y receives the forward result again. Either dx or y may be dy.
-FLEETX_KERNEL fleetx_activation_backward(const float* x, const float* bias, const float* dy, float* dx, float* d_bias,
-                                         float* y, Index function, Index gated, Index rows, Index width) {
+// Unless it is null, y receives the forward result again, in the type of x. Either dx or y may be dy.
+FLEETX_KERNEL fleetx_activation_backward(const void* x, Index is_bfloat16, const float* bias, const float* dy, float* dx,
+                                         float* d_bias, void* y, Index function, Index gated, Index rows, Index width) {
   with_function(function, [&](auto at) {
-    sum_over_rows(rows, bias ? width << gated : 0, d_bias, [&](Index row, float* partial) {
-      const Index start = row * (width << gated);
-      for_each_vector(width, [&](Index i, auto count) {
-        const auto put = [&](Index col, Vec grad) {
-          store(dx + start + col, grad, count);
-          if (bias) add_to(partial + col, grad, count);
-        };
-        Point point = at(biased(x + start, bias, i, count));
-        Vec grad = load(dy + row * width + i, count);
-        if (gated) {
-          const Vec up = biased(x + start, bias, width + i, count);
-          put(width + i, grad * point.value);
-          grad *= up, point.value *= up;
-        }
-        put(i, grad * point.slope);
-        if (y) store(y + row * width + i, point.value, count);
-      });
-    });
+    if (is_bfloat16) {
+      backward(at, static_cast<const Bf16*>(x), bias, dy, dx, d_bias, static_cast<Bf16*>(y), gated, rows, width);
+    } else {
+      backward(at, static_cast<const float*>(x), bias, dy, dx, d_bias, static_cast<float*>(y), gated, rows, width);
+    }
   });
 }
 

@@ -1,15 +1,19 @@
 // Causal attention, a block of queries at a time. Scores exist only for that block, and only for the
-// keys that it sees; the backward pass computes them again.
+// keys that it sees; the backward pass computes them again. If qkv is bfloat16, so are the factors of
+// every matmul. The scores and the softmax are float32 either way.
+#include <array>
 #include <cmath>
 
+#include "bfloat16.h"
 #include "dropout.h"
+#include "pairs.h"
 #include "parallel.h"
-#include "tiles.h"
 
 namespace fleetx {
 namespace {
 
 constexpr Index kBlockQueries = 8 * kTileRows;
+constexpr Index kKeyUnit = std::max(kTileCols, 2 * kPairUnit);  // whole panels, and whole tiles of AMX
 
 // With `starts`, the batch is one row of `spans` sequences, and sequence i has its tokens from
 // starts[i] to starts[i + 1]. `group` queries share a key head. A `window` of 0 is none.
@@ -39,20 +43,21 @@ struct Head {
     key_start = group_start + shape.group * dim;
   }
 
-  Matrix queries(const float* qkv) const { return {qkv + query_start, qkv_stride, 1}; }
-  Matrix keys(const float* qkv) const { return {qkv + key_start, qkv_stride, 1}; }
-  Matrix values(const float* qkv) const { return keys(qkv).from(0, dim); }
+  template <class T>
+  std::array<MatrixOf<T>, 3> queries_keys_values(const T* qkv) const {
+    return {{{qkv + query_start, qkv_stride, 1}, {qkv + key_start, qkv_stride, 1}, {qkv + key_start + dim, qkv_stride, 1}}};
+  }
 
   Index first_key(Index query) const { return std::max<Index>(0, query + 1 - window); }
-  // The keys that a block of queries meets. They start at a whole panel of the packed keys.
+  // The keys that a block of queries meets.
   Span keys_of(Index first, Index rows) const {
-    const Index start = first_key(first) / kTileCols * kTileCols;
+    const Index start = first_key(first) / kKeyUnit * kKeyUnit;
     return {start, first + rows - start};
   }
 
   float scale() const { return 1.0f / std::sqrt(static_cast<float>(dim)); }
   // The extra cache line keeps a column of scores from falling into one cache set.
-  Index score_stride() const { return round_up(std::min(length, window + kBlockQueries + kTileCols), 32) + 16; }
+  Index score_stride() const { return round_up(std::min(length, window + kBlockQueries + kKeyUnit), 32) + 16; }
 };
 
 // Zeroes a row of `width` scores around those that for_each_vector has stored for `seen`.
@@ -61,18 +66,38 @@ FLEETX_INLINE void zero_unseen(float* row, Span seen, Index width) {
   for (Index i = seen.first + round_up(seen.count, kLanes); i < width; i += kLanes) store(row + i, Vec{});
 }
 
-void forward_head(const Head& head, const float* qkv, float* out, float* log_sums, Dropout dropout) {
+// Packs a right-hand factor for matmuls in the type T.
+template <class T, class From>
+auto pack_as(MatrixOf<From> b, Index depth, Index cols, Scratch& scratch) {
+  if constexpr (std::is_same_v<T, float>) {
+    return pack(b, depth, cols, scratch.reserve(packed_size(depth, cols)));
+  } else {
+    return pack_right_pairs(b, depth, cols, scratch.reserve(packed_size(padded_pairs(depth), cols)));
+  }
+}
+
+using fleetx::multiply;
+
+template <class From>
+void multiply(MatrixOf<From> a, PackedPairs b, Result c, Index rows, Index cols, Index depth) {
+  static thread_local Scratch scratch;
+  multiply_pairs(pack_left_pairs(a, rows, depth, scratch.reserve(left_size(rows, depth))), b, c, rows, cols, depth);
+}
+
+template <class T>
+void forward_head(const Head& head, const T* qkv, float* out, Bf16* rounded_out, float* log_sums, Dropout dropout) {
   static thread_local Scratch key_buffer, value_buffer, score_buffer;
   const Index length = head.length, dim = head.dim, stride = head.score_stride();
-  const Packed keys = pack(head.keys(qkv).transposed(), dim, length, key_buffer.reserve(packed_size(dim, length)));
-  const Packed values = pack(head.values(qkv), length, dim, value_buffer.reserve(packed_size(length, dim)));
+  const auto [queries, key_rows, value_rows] = head.queries_keys_values(qkv);
+  const auto keys = pack_as<T>(key_rows.transposed(), dim, length, key_buffer);
+  const auto values = pack_as<T>(value_rows, length, dim, value_buffer);
   float* scores = score_buffer.reserve(kBlockQueries * stride);
   float totals[kBlockQueries];
 
   for (Index first = 0; first < length; first += kBlockQueries) {
     const Index rows = std::min(kBlockQueries, length - first);
     const Span met = head.keys_of(first, rows);
-    multiply(head.queries(qkv).from(first, 0), keys.from(0, met.first), {scores, stride}, rows, met.count, dim);
+    multiply(queries.from(first, 0), keys.from(0, met.first), {scores, stride}, rows, met.count, dim);
     for (Index query = first; query < first + rows; ++query) {
       const Index key = head.first_key(query);
       const Span seen{key - met.first, query + 1 - key};
@@ -90,28 +115,36 @@ void forward_head(const Head& head, const float* qkv, float* out, float* log_sum
       log_sums[head.first_row + query] = top * scale + std::log(totals[query - first]);
     }
     const Result mixed = Result{out + head.out_start, head.out_stride}.from(first, 0);
-    multiply({scores, stride, 1}, values.from(met.first, 0), mixed, rows, dim, met.count);
+    multiply(Matrix{scores, stride, 1}, values.from(met.first, 0), mixed, rows, dim, met.count);
     for (Index row = 0; row < rows; ++row) {
       float* to = mixed.from(row, 0).data;
       const float factor = 1.0f / totals[row];
       for_each_vector(dim, [&](Index i, auto count) { store(to + i, load(to + i, count) * factor, count); });
+      keep_rounded(out, rounded_out, to - out, dim);
     }
   }
 }
 
+// With b rounded as the matmuls round it.
+template <class T>
+float dot_as(const T* a, const float* b, Index n) {
+  Vec total{};
+  for_each_vector(n, [&](Index i, auto count) { total += load(a + i, count) * rounded_to<T>(load(b + i, count)); });
+  return sum_lanes(total);
+}
+
 // A row of d_keys has the gradient of a key, and then that of its value.
-void backward_head(const Head& head, const float* qkv, const float* out, const float* log_sums, const float* d_out,
+template <class T>
+void backward_head(const Head& head, const T* qkv, const T* out, const float* log_sums, const float* d_out,
                    Result d_queries, Result d_keys, Dropout dropout) {
   static thread_local Scratch buffers[6];
   const Index length = head.length, dim = head.dim, stride = head.score_stride();
-  const Matrix queries = head.queries(qkv), keys = head.keys(qkv);
-  const Matrix outputs{out + head.out_start, head.out_stride, 1};
+  const auto [queries, keys, values] = head.queries_keys_values(qkv);
+  const MatrixOf<T> outputs{out + head.out_start, head.out_stride, 1};
   const Matrix d_outputs{d_out + head.out_start, head.out_stride, 1};
-  const Packed key_rows = pack(keys, length, dim, buffers[0].reserve(packed_size(length, dim)));
-  const Packed key_columns = pack(keys.transposed(), dim, length, buffers[1].reserve(packed_size(dim, length)));
-  const Packed value_columns =
-      pack(head.values(qkv).transposed(), dim, length, buffers[2].reserve(packed_size(dim, length)));
-  float* block = buffers[3].reserve(packed_size(kBlockQueries, dim));
+  const auto key_rows = pack_as<T>(keys, length, dim, buffers[0]);
+  const auto key_columns = pack_as<T>(keys.transposed(), dim, length, buffers[1]);
+  const auto value_columns = pack_as<T>(values.transposed(), dim, length, buffers[2]);
   float* weights = buffers[4].reserve(kBlockQueries * stride);
   float* d_scores = buffers[5].reserve(kBlockQueries * stride);
   const float scale = head.scale();
@@ -130,7 +163,7 @@ void backward_head(const Head& head, const float* qkv, const float* out, const f
       float* weight = weights + (query - first) * stride + seen.first;
       float* d_score = d_scores + (query - first) * stride + seen.first;
       const float log_sum = log_sums[head.first_row + query];
-      const float mean = dot(outputs.from(query, 0).data, d_outputs.from(query, 0).data, dim);
+      const float mean = dot_as(outputs.from(query, 0).data, d_outputs.from(query, 0).data, dim);
       const RowMask mask = dropout.row(head.first_row + query);
       for_each_vector(seen.count, [&](Index i, auto count) {
         const Vec softmax = exp(load(weight + i) * scale - log_sum), kept = mask.apply(softmax, key + i);
@@ -140,11 +173,11 @@ void backward_head(const Head& head, const float* qkv, const float* out, const f
       zero_unseen(weight - seen.first, seen, met.count);
       zero_unseen(d_score - seen.first, seen, met.count);
     }
-    multiply({d_scores, stride, 1}, key_rows.from(met.first, 0), d_queries.from(first, 0), rows, dim, met.count);
-    multiply({d_scores, 1, stride}, pack(queries.from(first, 0), rows, dim, block), d_keys.from(met.first, 0),
-             met.count, dim, rows);
-    multiply({weights, 1, stride}, pack(d_outputs.from(first, 0), rows, dim, block), d_keys.from(met.first, dim),
-             met.count, dim, rows);
+    multiply(Matrix{d_scores, stride, 1}, key_rows.from(met.first, 0), d_queries.from(first, 0), rows, dim, met.count);
+    multiply(Matrix{d_scores, 1, stride}, pack_as<T>(queries.from(first, 0), rows, dim, buffers[3]),
+             d_keys.from(met.first, 0), met.count, dim, rows);
+    multiply(Matrix{weights, 1, stride}, pack_as<T>(d_outputs.from(first, 0), rows, dim, buffers[3]),
+             d_keys.from(met.first, dim), met.count, dim, rows);
   }
 }
 
@@ -166,22 +199,25 @@ void sum_groups(const Shape& shape, const float* terms, float* d_qkv) {
 
 }  // namespace
 
-// log_sums and row_keys are [batch, heads, length].
-FLEETX_KERNEL fleetx_attention_forward(const float* qkv, float* out, float* log_sums, const std::uint64_t* row_keys,
-                                       double probability, const Index* starts, Index spans, Index length,
-                                       Index key_heads, Index group, Index dim, Index window) {
+// log_sums and row_keys are [batch, heads, length]. With `rounded_out`, qkv is bfloat16.
+FLEETX_KERNEL fleetx_attention_forward(const void* qkv, float* out, Bf16* rounded_out, float* log_sums,
+                                       const std::uint64_t* row_keys, double probability, const Index* starts,
+                                       Index spans, Index length, Index key_heads, Index group, Index dim,
+                                       Index window) {
   const Shape shape{starts, spans, length, key_heads, group, dim, window};
   parallel_for(spans * shape.heads(), [&](Index number) {
-    forward_head({number, shape}, qkv, out, log_sums, {row_keys, probability});
+    with_values(qkv, rounded_out != nullptr, [&](auto values) {
+      forward_head({number, shape}, values, out, rounded_out, log_sums, {row_keys, probability});
+    });
   });
 }
 
 // Each query head is a task, since there may be fewer key heads than threads. In a group, each
 // leaves its term of the keys' and values' gradients in a buffer.
-FLEETX_KERNEL fleetx_attention_backward(const float* qkv, const float* out, const float* log_sums, const float* d_out,
-                                        float* d_qkv, const std::uint64_t* row_keys, double probability,
-                                        const Index* starts, Index spans, Index length, Index key_heads, Index group,
-                                        Index dim, Index window) {
+FLEETX_KERNEL fleetx_attention_backward(const void* qkv, const void* out, Index are_bfloat16, const float* log_sums,
+                                        const float* d_out, float* d_qkv, const std::uint64_t* row_keys,
+                                        double probability, const Index* starts, Index spans, Index length,
+                                        Index key_heads, Index group, Index dim, Index window) {
   static thread_local Scratch scratch;
   const Shape shape{starts, spans, length, key_heads, group, dim, window};
   float* terms = group > 1 ? scratch.reserve(shape.heads() * shape.tokens() * 2 * dim) : nullptr;
@@ -189,8 +225,10 @@ FLEETX_KERNEL fleetx_attention_backward(const float* qkv, const float* out, cons
     const Head head(number, shape);
     const Index row = number % shape.heads() * shape.tokens() + head.out_start / head.out_stride;
     const Result d_keys = terms ? Result{terms + row * 2 * dim, 2 * dim} : Result{d_qkv + head.key_start, head.qkv_stride};
-    backward_head(head, qkv, out, log_sums, d_out, {d_qkv + head.query_start, head.qkv_stride}, d_keys,
-                  {row_keys, probability});
+    with_values(qkv, are_bfloat16, [&](auto values) {
+      backward_head(head, values, static_cast<decltype(values)>(out), log_sums, d_out,
+                    {d_qkv + head.query_start, head.qkv_stride}, d_keys, {row_keys, probability});
+    });
   });
   if (terms) sum_groups(shape, terms, d_qkv);
 }

@@ -1,4 +1,5 @@
 // The work between matmuls, each in one pass. A backward pass also sums the bias gradient.
+#include "bfloat16.h"
 #include "dropout.h"
 #include "parallel.h"
 
@@ -20,16 +21,16 @@ FLEETX_KERNEL fleetx_dropout_add_forward(const float* x, const float* bias, cons
   });
 }
 
-// With null for dx and row_keys, this is a plain sum over the rows.
+// d_bias may be null. With null for dx and row_keys, this is a plain sum over the rows.
 FLEETX_KERNEL fleetx_dropout_add_backward(const float* dy, float* dx, float* d_bias,
                                           const std::uint64_t* row_keys, double probability,
                                           Index rows, Index width) {
-  sum_over_rows(rows, width, d_bias, [&](Index row, float* partial) {
+  sum_over_rows(rows, d_bias ? width : 0, d_bias, [&](Index row, float* partial) {
     const RowMask mask = Dropout{row_keys, probability}.row(row);
     for_each_vector(width, [&](Index i, auto count) {
       const Vec grad = mask.apply(load(dy + row * width + i, count), i);
       if (dx) store(dx + row * width + i, grad, count);
-      add_to(partial + i, grad, count);
+      if (d_bias) add_to(partial + i, grad, count);
     });
   });
 }
@@ -45,6 +46,10 @@ FLEETX_KERNEL fleetx_scale(const float* x, double scale, float* y, Index accumul
       store(y + start + i, value, count);
     });
   });
+}
+
+FLEETX_KERNEL fleetx_round(const float* x, Bf16* y, Index rows, Index width) {
+  for_each_row(rows, [&](Index row) { keep_rounded(x, y, row * width, width); });
 }
 
 }  // namespace fleetx

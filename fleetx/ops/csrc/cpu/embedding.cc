@@ -1,13 +1,14 @@
 // Row look-ups. An id outside [0, table_rows) belongs to another rank and reads as zeros.
+#include "bfloat16.h"
 #include "parallel.h"
 
 namespace fleetx {
 
-FLEETX_KERNEL fleetx_embedding_forward(const float* table, const Index* ids, float* y, Index rows,
+FLEETX_KERNEL fleetx_embedding_forward(const void* table, Index is_bfloat16, const Index* ids, float* y, Index rows,
                                        Index table_rows, Index width) {
   for_each_row(rows, [&](Index row) {
     if (ids[row] >= 0 && ids[row] < table_rows) {
-      std::copy_n(table + ids[row] * width, width, y + row * width);
+      with_values(table, is_bfloat16, [&](auto values) { convert(values + ids[row] * width, y + row * width, width); });
     } else {
       std::fill_n(y + row * width, width, 0.0f);
     }

@@ -2,6 +2,7 @@
 // same bits in a batch of any size.
 #pragma once
 
+#include "parallel.h"
 #include "tiles.h"
 
 namespace fleetx {
@@ -18,8 +19,32 @@ struct Matmul {
     const Index longest = a.col_stride == 1 ? 384 : 192;
     return round_up(ceil_div(depth, ceil_div(depth, longest)), 16);
   }
-  Result result_of_stretch(Index k) const { return k == 0 ? c : Result{c.data, c.row_stride, true}; }
 };
+
+// Whether there is nothing to multiply. If so, c has its result.
+inline bool is_trivial(const Result& c, Index rows, Index cols, Index depth) {
+  if (depth == 0 && !c.accumulate) std::fill_n(c.data, rows * cols, 0.0f);
+  return rows == 0 || cols == 0 || depth == 0;
+}
+
+// The size of a packed block of the right factor: under half of L2.
+Index block_floats();
+
+// Calls body(rows, columns) for parts of a result, each of which needs one such block.
+template <class Body>
+void for_each_part(Index rows, Index cols, Index packed_depth, Index row_unit, Body body) {
+  const Index panels = ceil_div(cols, kTileCols);
+  Index across = ceil_div(panels, block_floats() / (packed_depth * kTileCols)), down = 1;
+  // To give all threads equal work: more parts across read a again, and more down pack b again.
+  if (rows <= cols) across = std::min(panels, round_up(across, thread_count));
+  const auto uneven = [&] { return round_up(across * down, thread_count) * 8 > across * down * 9; };
+  while (uneven() && rows / (down + 1) >= std::max<Index>(row_unit, 4 * kTileRows)) ++down;
+
+  parallel_for(across * down, [&](Index task) {
+    // In half panels, so that an odd number of panels is shared evenly.
+    body(share(rows, row_unit, task / across, down), share(cols, kTileCols / 2, task % across, across));
+  });
+}
 
 // For so few rows that reading b takes longer than the arithmetic.
 constexpr Index kFewRows = 16;

@@ -2,7 +2,6 @@
 #include <numeric>
 
 #include "matmul.h"
-#include "parallel.h"
 
 namespace fleetx {
 namespace {
@@ -39,7 +38,7 @@ FLEETX_INLINE void multiply_square(const Matmul& p, Index k, Index col, Height h
 }
 
 void put_sums(const Matmul& p, Index k, Index col, int count, const Vec* sums) {
-  for (Index row = 0; row < p.rows; ++row) p.result_of_stretch(k).from(row, 0).put(col, sums[row], count);
+  for (Index row = 0; row < p.rows; ++row) p.c.for_block_at(k).from(row, 0).put(col, sums[row], count);
 }
 
 // Tasks take blocks of the depth, and so long runs. They divide columns only to feed more threads.

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "bfloat16.h"
 #include "parallel.h"
 
 namespace fleetx {
@@ -11,8 +12,8 @@ struct Statistics {
   float mean, inverse_std;
 };
 
-template <bool Centred>
-FLEETX_INLINE Statistics statistics_of(const float* row, Index width, double epsilon) {
+template <bool Centred, class T>
+FLEETX_INLINE Statistics statistics_of(const T* row, Index width, double epsilon) {
   Vec total{}, squares{};
   if (Centred) for_each_vector(width, [&](Index i, auto count) { total += load(row + i, count); });
   const float mean = Centred ? sum_lanes(total) / width : 0.0f;
@@ -35,8 +36,8 @@ FLEETX_INLINE void normalize(const float* x, const float* weight, const float* b
 
 // Adds to sums[0, width) for the weight, and if Centred to the next `width` for the bias. dx may be
 // dy. `other` is null, or a further gradient of x to add.
-template <bool Centred>
-FLEETX_INLINE void normalize_backward(const float* x, const float* weight, const float* dy, const float* other,
+template <bool Centred, class T>
+FLEETX_INLINE void normalize_backward(const T* x, const float* weight, const float* dy, const float* other,
                                       float* dx, float* sums, double epsilon, Index width) {
   const Statistics s = statistics_of<Centred>(x, width, epsilon);
   Vec total{}, along_normed{};

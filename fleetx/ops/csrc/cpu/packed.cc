@@ -89,7 +89,7 @@ void multiply(const float* x, const typename Type::Block* weights, Result y, Ind
 // Packs weight[outputs, depth], which is stored as [depth, outputs] if `transposed`.
 FLEETX_KERNEL fleetx_pack(const float* weight, Index transposed, void* packed, Index type, Index outputs,
                           Index depth) {
-  const Matrix source = transposed ? Matrix{weight, 1, outputs} : Matrix{weight, depth, 1};
+  const Matrix source = stored(weight, outputs, depth, transposed);
   const Index blocks = ceil_div(depth, kBlock);
   with_type(type, [&](auto kind) {
     using Type = decltype(kind);

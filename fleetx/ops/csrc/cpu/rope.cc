@@ -47,22 +47,25 @@ FLEETX_INLINE void for_each_head(const float* from, float* to, Index row, Index 
 
 // Without `positions`, each `length` rows are a sequence. Without the weights there is no norm.
 FLEETX_KERNEL fleetx_rope_forward(const float* qkv, const float* q_weight, const float* k_weight, float* y,
-                                  const Index* positions, const float* frequencies, double amplitude, double epsilon,
-                                  Index rows, Index length, Index key_heads, Index group, Index dim) {
+                                  Bf16* rounded_qkv, Bf16* rounded_y, const Index* positions, const float* frequencies,
+                                  double amplitude, double epsilon, Index rows, Index length, Index key_heads,
+                                  Index group, Index dim) {
+  const Index width = key_heads * (group + 2) * dim;
   for_each_row(rows, [&](Index row) {
     const Rotation rotation(positions ? positions[row] : row % length, frequencies, amplitude, dim);
     for_each_head(qkv, y, row, key_heads, group, dim, [&](Index at, bool is_key) {
       if (q_weight) normalize<false>(qkv + at, is_key ? k_weight : q_weight, nullptr, y + at, epsilon, dim);
       rotation.apply(q_weight ? y + at : qkv + at, y + at, 1.0f);
     });
+    keep_rounded(qkv, rounded_qkv, row * width, width), keep_rounded(y, rounded_y, row * width, width);
   });
 }
 
 // Only the norm needs qkv.
-FLEETX_KERNEL fleetx_rope_backward(const float* qkv, const float* q_weight, const float* k_weight, const float* dy,
-                                   float* d_qkv, float* d_q_weight, float* d_k_weight, const Index* positions,
-                                   const float* frequencies, double amplitude, double epsilon, Index rows,
-                                   Index length, Index key_heads, Index group, Index dim) {
+FLEETX_KERNEL fleetx_rope_backward(const void* qkv, Index is_bfloat16, const float* q_weight, const float* k_weight,
+                                   const float* dy, float* d_qkv, float* d_q_weight, float* d_k_weight,
+                                   const Index* positions, const float* frequencies, double amplitude, double epsilon,
+                                   Index rows, Index length, Index key_heads, Index group, Index dim) {
   static thread_local Scratch scratch;
   float* sums = scratch.reserve(2 * dim);
   sum_over_rows(rows, 2 * dim, sums, [&](Index row, float* partial) {
@@ -70,8 +73,10 @@ FLEETX_KERNEL fleetx_rope_backward(const float* qkv, const float* q_weight, cons
     for_each_head(dy, d_qkv, row, key_heads, group, dim, [&](Index at, bool is_key) {
       rotation.apply(dy + at, d_qkv + at, -1.0f);
       if (!q_weight) return;
-      normalize_backward<false>(qkv + at, is_key ? k_weight : q_weight, d_qkv + at, nullptr, d_qkv + at,
-                                partial + is_key * dim, epsilon, dim);
+      with_values(qkv, is_bfloat16, [&](auto values) {
+        normalize_backward<false>(values + at, is_key ? k_weight : q_weight, d_qkv + at, nullptr, d_qkv + at,
+                                  partial + is_key * dim, epsilon, dim);
+      });
     });
   });
   if (!q_weight) return;

@@ -37,7 +37,7 @@ constexpr Index round_up(Index n, Index unit) { return ceil_div(n, unit) * unit;
 constexpr Index kLineFloats = 16;
 
 // Asks for a cache line in L2. The address need not be valid.
-FLEETX_INLINE void prefetch(const float* line) { __builtin_prefetch(line, 0, 2); }
+FLEETX_INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
 
 FLEETX_INLINE Vec splat(float x) { return x - Vec{}; }
 
@@ -85,14 +85,25 @@ FLEETX_INLINE Vec first_lanes(Vec v, int count, float rest = 0.0f) {
   return lane_numbers() < static_cast<std::uint32_t>(count) ? v : splat(rest);
 }
 
+// The lanes of b count from kLanes on.
+template <int... Lane>
+FLEETX_INLINE Vec shuffle(Vec a, Vec b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Lane...);
+#else
+  return __builtin_shuffle(a, b, Bits{Lane...});
+#endif
+}
+
 // Interleaves kLanes / 2 lanes of a and of b, from lane `First` on.
 template <int First, int... Lane>
 FLEETX_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
-#else
-  return __builtin_shuffle(a, b, Bits{(First + Lane / 2 + Lane % 2 * kLanes)...});
-#endif
+  return shuffle<(First + Lane / 2 + Lane % 2 * kLanes)...>(a, b);
+}
+
+template <int First, int... Lane>
+FLEETX_INLINE Vec every_other(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+  return shuffle<(First + 2 * Lane)...>(a, b);
 }
 
 FLEETX_INLINE Vec interleave_low(Vec a, Vec b) { return interleave<0>(a, b, Lanes{}); }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../optimizer/arithmetic.h"
+#include "bfloat16.h"
 #include "int8.h"
 
 namespace fleetx {
@@ -37,7 +38,7 @@ struct BFloat16 {
 #pragma GCC unroll 4
         for (int panel = 0; panel < Panels; ++panel) {
           const Bits pair = blocks[panel * stride].pairs[k / 2];
-          const Vec weights = (Vec)(odd ? pair & 0xFFFF0000u : pair << 16);
+          const Vec weights = (Vec)(odd ? pair & kHighHalf : pair << 16);
 #pragma GCC unroll 8
           for (int row = 0; row < Rows; ++row) sums[row][panel] += splat(inputs[row].values[k + odd]) * weights;
         }
@@ -49,7 +50,6 @@ struct BFloat16 {
 // The values of GGUF's Q8_0: 32 integers with a float16 scale. Inputs are rounded in such blocks too.
 struct Int8 {
   static constexpr int kQuads = kBlock / 4;
-  typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
   struct __attribute__((packed, aligned(2 * kLanes))) Block {
     Ints quads[kQuads];

@@ -1,0 +1,58 @@
+"""Mixed precision on a CPU, for which Paddle has neither autocast nor 16-bit kernels.
+
+The tensors that autograd sees stay in float32, so any stock op and any collective takes them. Our
+matmuls round their factors to bfloat16, and our ops save rounded copies for backward.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import paddle
+from paddle import Tensor
+
+from fleetx.ops import native
+
+_is_on = ContextVar("computes in bfloat16", default=False)
+
+
+def is_on() -> bool:
+    """Ask in forward. An op's backward pass follows what its forward pass did."""
+    return _is_on.get()
+
+
+@contextmanager
+def switched(on: bool) -> Iterator[None]:
+    token = _is_on.set(on)
+    try:
+        yield
+    finally:
+        _is_on.reset(token)
+
+
+def holds(x: Tensor | None) -> bool:
+    return x is not None and x.dtype == paddle.bfloat16
+
+
+def empty_copy(*shape: int) -> Tensor | None:
+    """Room for a kernel to leave a rounded copy of what it reads or writes; None in float32."""
+    return native.empty(*shape, dtype=paddle.bfloat16) if is_on() else None
+
+
+def with_copy(y: Tensor, copy: Tensor | None) -> Tensor:
+    """Leaves the copy on a kernel's result, where `rounded` finds it."""
+    if copy is not None:
+        y.rounded_copy = y.inplace_version, copy
+        native.pair_on_replay(y, copy)
+    return y
+
+
+def rounded(x: Tensor) -> Tensor:
+    """`x` in the type in which matmuls take it. Only kernels may read the result."""
+    if not is_on():
+        return x
+    version, copy = getattr(x, "rounded_copy", (None, None))
+    if version != x.inplace_version:
+        copy = native.empty(*x.shape, dtype=paddle.bfloat16)
+        native.call("round", x, copy, *native.rows_and_width(x))
+    return copy

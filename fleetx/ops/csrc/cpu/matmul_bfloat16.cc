@@ -1,0 +1,61 @@
+// The matmul of mixed precision: both factors are rounded to bfloat16, and the sums are float32.
+// A row's result has the same bits in a batch of any size.
+#include "bfloat16.h"
+#include "matmul.h"
+#include "pairs.h"
+
+namespace fleetx {
+namespace {
+
+constexpr Index kLongestBlock = 768;  // of the depth
+constexpr Index kSlabRows = 4096;     // of the left factor, which all threads read from one packed copy
+constexpr Index kRowUnit = 48;        // whole tiles both for AMX and for vectors
+
+// For one block of the depth, and one slab of the rows.
+template <class A, class B>
+void multiply_block(MatrixOf<A> a, MatrixOf<B> b, Result c, Index rows, Index cols, Index depth) {
+  constexpr Index kStrip = 128;
+  static thread_local Scratch left_scratch;
+  const Index pairs = padded_pairs(depth);
+  float* const left = left_scratch.reserve(left_size(rows, depth));
+  parallel_for(ceil_div(rows, kStrip), [&](Index strip) {
+    const Index row = strip * kStrip;
+    pack_left_pairs(a.from(row, 0), std::min(kStrip, rows - row), depth, left + row * pairs);
+  });
+  for_each_part(rows, cols, pairs, kRowUnit, [&](Span down, Span across) {
+    static thread_local Scratch scratch;
+    float* buffer = scratch.reserve(packed_size(pairs, across.count));
+    multiply_pairs({left + down.first * pairs, pairs, 1},
+                   pack_right_pairs(b.from(0, across.first), depth, across.count, buffer),
+                   c.from(down.first, across.first), down.count, across.count, depth);
+  });
+}
+
+template <class A, class B>
+void multiply_rounded(MatrixOf<A> a, MatrixOf<B> b, Result c, Index rows, Index cols, Index depth) {
+  const Index k_block = round_up(ceil_div(depth, ceil_div(depth, kLongestBlock)), 2 * kPairUnit);
+  for (Index row = 0; row < rows; row += kSlabRows) {
+    for (Index k = 0; k < depth; k += k_block) {
+      multiply_block(a.from(row, k), b.from(k, 0), c.for_block_at(k).from(row, 0), std::min(kSlabRows, rows - row),
+                     cols, std::min(k_block, depth - k));
+    }
+  }
+}
+
+}  // namespace
+
+// As fleetx_matmul. Each factor is float32, or else bfloat16 already.
+FLEETX_KERNEL fleetx_matmul_bfloat16(const void* a, Index transpose_a, const void* b, Index transpose_b,
+                                     const float* bias, float* c, Index accumulate, Index rows, Index cols,
+                                     Index depth, Index a_is_bfloat16, Index b_is_bfloat16) {
+  const Result result{c, cols, accumulate != 0, bias};
+  if (is_trivial(result, rows, cols, depth)) return;
+  with_values(a, a_is_bfloat16, [&](auto left) {
+    with_values(b, b_is_bfloat16, [&](auto right) {
+      multiply_rounded(stored(left, rows, depth, transpose_a), stored(right, depth, cols, transpose_b), result, rows,
+                       cols, depth);
+    });
+  });
+}
+
+}  // namespace fleetx
