@@ -20,6 +20,7 @@ setup(
         "filelock>=3.12",
         "gguf>=0.17,<1",
         "huggingface_hub>=0.30",
+        "jinja2>=3.1.6",  # earlier sandboxes have holes
         "matplotlib>=3.7",
         "ml_dtypes>=0.4",
         "numpy>=1.26",

@@ -27,19 +27,22 @@ def run_fleetx(pretrained: str, batch: int, prompt: int, new_tokens: int) -> Non
     """Unlike the peer, it also chooses each token."""
     import fleetx
     from fleetx.distributed.startup import start
+    from fleetx.inference.batching import Batcher
     from fleetx.inference.engine import InferenceEngine
     from fleetx.inference.sampling import Sampling
-    from fleetx.inference.search import decode
+    from fleetx.inference.transcript import Transcript
 
-    keys = "Generation={weight_type: int8, decode_strategy: greedy_search}"
+    # The prompts repeat, so none may stay in the cache.
+    keys = "Generation={weight_type: int8, decode_strategy: greedy_search, cached_tokens: 0}"
     config = fleetx.load_config("gpt_generate", [f"Model.pretrained={pretrained}", keys])
     engine = InferenceEngine(config, start(config))
     prompts = np.random.default_rng(0).integers(1000, size=(batch, prompt)).tolist()
-    times: list[float] = []
+    endless = Transcript(engine.tokenizer, [], ends=[])
     while True:
-        times[:] = [time.perf_counter()]
-        searches = [Sampling(ids, new_tokens + 1, [], config.generation, 0) for ids in prompts]
-        decode(engine, searches, lambda: times.append(time.perf_counter()))
+        searches = [Sampling(ids, new_tokens + 1, endless, config.generation, 0) for ids in prompts]
+        batcher, times = Batcher(engine.decoder, batch, searches), [time.perf_counter()]
+        while batcher.step():
+            times.append(time.perf_counter())
         started, prefilled, ended = times[0], times[1], times[-1]
         rate = new_tokens / (ended - prefilled) if new_tokens else prompt / (prefilled - started)
         report_turn(batch * rate, peak_resident_bytes())

@@ -4,21 +4,22 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fleetx.common.console import hush_libraries, log
 from fleetx.common.errors import InputError
 from fleetx.common.files import json_line, write_keeping
 from fleetx.common.hub import use_revision
-from fleetx.common.machine import hush_paddle_import
+from fleetx.common.machine import hush_paddle_import, world_size
 from fleetx.config import Config
-from fleetx.config.resolve import for_inference, require_training
+from fleetx.config.resolve import for_inference, require_training, resolve, with_options
 
 if TYPE_CHECKING:
     from fleetx.data.finetuning.predictions import Prediction
     from fleetx.engine.module import Module
     from fleetx.engine.trainer import Outcome
-    from fleetx.inference.completions import Completion, OnText
+    from fleetx.inference.completions import Completion, OnText, Prompt
+    from fleetx.inference.language_model import LanguageModel
 
 # What `evaluate` writes: one line of numbers.
 _RESULTS = re.compile(rb'\{(".+": [-+.e\w]+, )?"(examples|adjusted_ppl)": .*}\n\Z')
@@ -76,13 +77,29 @@ def load_module(config: Config) -> "Module":
     return module
 
 
-def generate(config: Config, prompts: Sequence[str]) -> "list[Completion]":
+def load_model(source: str | os.PathLike[str] | Config, **generation: Any) -> "LanguageModel":
+    """Loads a language model once, from a hub name, a run, a folder of weights, or a Config.
+
+    `generation` sets keys of `Generation`, such as `weight_type`, for all its calls.
+    """
+    if not isinstance(source, Config):
+        keys = {"pretrained": os.fspath(source), "module": "GPTGenerationModule"}
+        source = resolve(Config.model_validate({"Model": keys}), world_size())
+    config = for_inference(source.replace(generation=with_options(source.generation, generation)))
+    _import_paddle()
+    from fleetx.distributed.startup import start
+    from fleetx.inference.language_model import LanguageModel
+
+    return LanguageModel(config, start(config))
+
+
+def generate(config: Config, prompts: "Sequence[Prompt]") -> "list[Completion]":
     """`Generation.num_return_sequences` completions of each prompt, in the prompts' order."""
     return list(stream_completions(config, prompts))
 
 
 def stream_completions(
-    config: Config, prompts: Sequence[str], on_text: "OnText | None" = None
+    config: Config, prompts: "Sequence[Prompt]", on_text: "OnText | None" = None
 ) -> "Iterator[Completion]":
     """With several ranks, all continue the prompts that rank 0 was given."""
     config = for_inference(config)
@@ -111,13 +128,13 @@ def export(config: Config) -> Path:
     return folder
 
 
-def infer(config: Config, prompts: Sequence[str]) -> "list[Completion | Prediction]":
+def infer(config: Config, prompts: "Sequence[Prompt]") -> "list[Completion | Prediction]":
     """Runs the exported model. A classifier takes a tab as the border within a pair of texts."""
     return list(stream_inferences(config, prompts))
 
 
 def stream_inferences(
-    config: Config, prompts: Sequence[str], on_text: "OnText | None" = None
+    config: Config, prompts: "Sequence[Prompt]", on_text: "OnText | None" = None
 ) -> "Iterator[Completion | Prediction]":
     from fleetx.inference.export.description import model_folder, read_description
 
@@ -142,7 +159,7 @@ def convert(
     dtype: str = "float32",
     revision: str | None = None,
 ) -> None:
-    """Rewrites what `Model.pretrained` reads as fleetx, hf, paddlenlp, gguf, pdparams or gptc."""
+    """Rewrites any `Model.pretrained` as fleetx, hf, paddlenlp, gguf, peft, pdparams or gptc."""
     _import_paddle()
     from fleetx.checkpoint import conversion
 

@@ -14,6 +14,7 @@ from fleetx.common.errors import InputError, either
 from fleetx.common.hashing import key_of
 from fleetx.common.machine import hush_paddle_import
 from fleetx.config import load_config
+from fleetx.config.fields import as_list
 from fleetx.config.resolve import for_inference
 from fleetx.config.schema import GenerationConfig
 from fleetx.data.evaluation_sets import Passage
@@ -31,9 +32,11 @@ hush_paddle_import()
 import paddle  # noqa: E402
 
 from fleetx.distributed.startup import start  # noqa: E402
+from fleetx.inference.batching import Batcher  # noqa: E402
+from fleetx.inference.completions import as_chat  # noqa: E402
 from fleetx.inference.engine import InferenceEngine  # noqa: E402
 from fleetx.inference.sampling import Sampling  # noqa: E402
-from fleetx.inference.search import decode  # noqa: E402
+from fleetx.inference.transcript import Transcript  # noqa: E402
 from fleetx.modules.evaluation import score_all  # noqa: E402
 
 __all__ = ["FleetxLM"]
@@ -61,6 +64,7 @@ class FleetxLM(TemplateLM):
         overrides = [f"Model.pretrained={json.dumps(str(pretrained))}"] if pretrained else []
         self._config = for_inference(load_config(config, overrides))
         self._size = int(batch_size) if str(batch_size).isdecimal() else max_batch_size or 8
+        self._is_chatting = False
         self._layout = start(self._config)
         self._engine = engine = InferenceEngine(self._config, self._layout)
         if max_length and not 1 < max_length <= engine.positions:
@@ -81,9 +85,11 @@ class FleetxLM(TemplateLM):
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
         tokenizer = self._engine.tokenizer
-        (ids,) = tokenizer.encode([string])
+        (ids,) = (self._engine.template if self._is_chatting else tokenizer).encode([string])
         if add_special_tokens is None:  # a text that spells out BOS gets no second one
-            add_special_tokens = ids[:1].tolist() != [self.prefix_token_id]
+            add_special_tokens = not self._is_chatting and ids[:1].tolist() != [
+                self.prefix_token_id
+            ]
         return (tokenizer.with_prefix(ids) if add_special_tokens else ids).tolist()
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
@@ -108,12 +114,32 @@ class FleetxLM(TemplateLM):
 
     def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
         searches = [self._search(number, *request.args) for number, request in enumerate(requests)]
-        texts: list[str] = []
-        for first in range(0, len(requests), self._size):
-            batch = slice(first, first + self._size)
-            arguments = [request.args for request in requests[batch]]
-            texts += self._cached("generate_until", arguments, self._generate(searches[batch]))
+        batcher, texts = Batcher(self._engine.decoder, self._size, searches), []
+        for search, request in zip(searches, requests, strict=True):
+            while search.live:
+                batcher.step()
+            text = search.transcript.text(search.results()[0].tokens)
+            texts += self._cached("generate_until", [request.args], [text])
         return texts
+
+    @property
+    def tokenizer_name(self) -> str:
+        """With chat templates, the harness names its cache of requests by it."""
+        return self._engine.template.carried().checksum[:16]
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if isinstance(chat_template, str):
+            raise InputError("--apply_chat_template takes no name; set Model.chat_template instead")
+        return str(self._engine.template.source) if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """Without the generation prompt, the last message is left open for the model to go on."""
+        chat, self._is_chatting = as_chat(chat_history, "a task's chat"), True
+        text = self._engine.template.render_whole(chat, add_generation_prompt)
+        last = chat.messages[-1]["content"].strip()
+        return text if add_generation_prompt else text[: text.rindex(last) + len(last)]
 
     def _cached(self, kind: str, arguments: list[Any], results: list[Any]) -> list[Any]:
         for given, result in zip(arguments, results, strict=True):
@@ -133,33 +159,25 @@ class FleetxLM(TemplateLM):
         scores = iter(score_all(self._engine, passages, self._layout, self._size, log_every=-1))
         return [next(scores) if target else (0.0, True) for _, target in pairs]
 
-    def _search(
-        self, number: int, context: str, given: dict[str, Any]
-    ) -> tuple[Sampling, list[str]]:
+    def _search(self, number: int, context: str, given: dict[str, Any]) -> Sampling:
         given = {key: value for key, value in given.items() if value is not None}
         wanted = int(next((given[key] for key in _LENGTH_KEYS if key in given), 256))
         tokens, positions = self.tok_encode(context) or [self.prefix_token_id], self._positions
         # A long context loses its beginning, but keeps at least half of the positions.
         prompt = tokens[-max(positions - wanted, positions // 2) :]
         limit, key = min(wanted, positions - len(prompt)), key_of(self._config.global_.seed, number)
-        until = given.get("until") or []
-        stops = [stop for stop in ([until] if isinstance(until, str) else until) if stop]
-        return Sampling(prompt, limit, self._engine.tokenizer.end_ids, _sampling(given), key), stops
+        stops = [stop for stop in as_list(given.get("until") or []) if stop]
+        template, tokenizer = self._engine.template, self._engine.tokenizer
+        ends = [*template.end_tokens.values()] if self._is_chatting else tokenizer.end_ids
+        transcript = _PlainTranscript(tokenizer, [], ends, stops)
+        return Sampling(prompt, limit, transcript, _sampling(given), key)
 
-    def _generate(self, batch: list[tuple[Sampling, list[str]]]) -> list[str]:
-        texts = [""] * len(batch)
 
-        def cut_at_stops() -> None:
-            for number, (search, stops) in enumerate(batch):
-                for hypothesis in search.results():
-                    text = self._engine.tokenizer.decode_plain(hypothesis.tokens)
-                    ends = [text.index(stop) for stop in stops if stop in text]
-                    texts[number] = text[: min(ends, default=None)]
-                    if ends:
-                        search.live = []
+class _PlainTranscript(Transcript):
+    """As the harness decodes for transformers: by itself, and without special tokens."""
 
-        decode(self._engine, [search for search, _ in batch], cut_at_stops)
-        return texts
+    def uncut(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode_plain(tokens)
 
 
 def _sampling(given: dict[str, Any]) -> GenerationConfig:

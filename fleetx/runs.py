@@ -1,12 +1,14 @@
 """Trains a module, or evaluates its trained weights on its own kind of data."""
 
 import math
+from functools import partial
+from typing import Any
 
-from rich.progress import BarColumn, TimeRemainingColumn
+import numpy as np
 
 from fleetx.checkpoint.lookup import find_weights
 from fleetx.checkpoint.reader import Checkpoint
-from fleetx.common.console import log, outliving_the_terminal, progress_bars
+from fleetx.common.console import log, outliving_the_terminal, progress_bar
 from fleetx.common.errors import InputError
 from fleetx.config import Config
 from fleetx.config.data_section import Split
@@ -15,13 +17,13 @@ from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.startup import started
 from fleetx.engine import output
-from fleetx.engine.evaluation import evaluate
+from fleetx.engine.evaluation import evaluate, predict_initially
 from fleetx.engine.local_model import LocalModel
 from fleetx.engine.module import Module
 from fleetx.engine.resume import RunState, changes_since
 from fleetx.engine.trainer import OnGradients, Outcome, Trainer
 from fleetx.models.setup import set_up_trained
-from fleetx.modules import module_class
+from fleetx.modules import ANSWER_MODULES, module_class
 from fleetx.modules.classify import GPTFinetuneModule
 from fleetx.modules.instruct import InstructionModule
 
@@ -43,12 +45,14 @@ def evaluate_finetuned(config: Config, layout: Layout) -> dict[str, float]:
     """Scores Data.Eval. A classifier then makes the test pass, whose results start with test_."""
     config, classifies = config.updated(_WHOLE_SPLIT), config.data.train.dataset.is_labelled
     setup = set_up_trained(config, layout.control, classifier=classifies)
-    module = (GPTFinetuneModule if classifies else InstructionModule)(config, layout, setup)
+    kind = GPTFinetuneModule if classifies else ANSWER_MODULES[config.data.train.dataset.name]
+    module = kind(config, layout, setup)
     splits: list[Split] = ["eval", "test"] if classifies and config.engine.test_iters else ["eval"]
-    data = {split: samples for split in splits if (samples := module.build_data(split))}
+    data: dict[Split, Any] = {split: x for split in splits if (x := module.build_data(split))}
     agree(layout.control, "the data", data_identities(data))
     if not data:
         raise InputError("there is nothing to score; give Data.Eval a dataset, or Train a split")
+    module.prepare(data, partial(_predict_untrained, kind, config, layout), None)
     log.info(f"loading {setup.describe()['weights']}")
     setup.require_room_for_weights(layout)
     model = LocalModel(module)
@@ -56,11 +60,18 @@ def evaluate_finetuned(config: Config, layout: Layout) -> dict[str, float]:
     results: dict[str, float] = {}
     for split, samples in data.items():
         scores = _evaluate(model, split, samples)
-        scores |= {} if classifies else {"ppl": math.exp(min(scores["loss"], 700))}
+        scores |= {"ppl": math.exp(min(scores["loss"], 700))} if kind is InstructionModule else {}
         scores |= {"examples": samples.example_count}
         prefix = "test_" if split == "test" else ""
         results |= {prefix + name: value for name, value in scores.items() if value is not None}
     return results
+
+
+def _predict_untrained(
+    kind: type[Module], config: Config, layout: Layout, samples: Samples
+) -> np.ndarray:
+    """That model is gone again before the trained one loads."""
+    return predict_initially(LocalModel(kind(config, layout)), samples)
 
 
 def evaluate_own_module(config: Config, layout: Layout) -> dict[str, float]:
@@ -91,6 +102,5 @@ def _require_same_model(checkpoint: Checkpoint, module: Module) -> None:
 
 
 def _evaluate(model: LocalModel, split: Split, samples: Samples) -> dict[str, float]:
-    with progress_bars(split, BarColumn(), TimeRemainingColumn()) as bars:
-        bar, phase = bars.add_task("", total=1), f"the {split} pass"
-        return evaluate(model, split, samples, lambda done: bars.update(bar, completed=done), phase)
+    with progress_bar(split) as on_progress:
+        return evaluate(model, split, samples, on_progress, f"the {split} pass")

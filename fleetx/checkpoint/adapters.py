@@ -5,13 +5,14 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel
 
 from fleetx.checkpoint.reader import Checkpoint
-from fleetx.checkpoint.source import Pretrained, TensorSource
+from fleetx.checkpoint.source import Adapter, Factors, Pretrained, TensorSource
 from fleetx.common.errors import InputError
 from fleetx.common.hub import use_revision
 from fleetx.common.text import read_json_object
@@ -55,7 +56,7 @@ def base_note(
 
 def merged(
     checkpoint: Checkpoint, config: LoraConfig, open_base: Callable[[str], Pretrained]
-) -> TensorSource:
+) -> tuple[TensorSource, Adapter]:
     path = checkpoint.folder / _NOTE
     note = validated(_Note, read_json_object(path), path)
     location = note.location
@@ -73,7 +74,34 @@ def merged(
         raise InputError(
             f"{checkpoint.folder} holds LoRA updates, but their base {location} has changed"
         )
-    return _Merged(checkpoint, base, config)
+    weights = _Merged(checkpoint, base, config)
+    own = Adapter(
+        location, note.revision, config.rank, config.alpha, config.dropout, *weights.differences()
+    )
+    return weights, _stacked(base.adapter, own) if base.adapter else own
+
+
+def _stacked(lower: Adapter, upper: Adapter) -> Adapter:
+    """A LoRA run on top of another is one adapter of the first base, with the sum of the ranks."""
+
+    def factors(name: str) -> Factors:
+        a, b = (upper.factors.get(name) or lower.factors[name])()
+        pairs = [
+            x.factors[name]()
+            if name in x.factors
+            else (np.zeros((len(a), x.rank), a.dtype), np.zeros((x.rank, *b.shape[1:]), b.dtype))
+            for x in (lower, upper)
+        ]
+        scaled = [b * (x.alpha / x.rank) for (_, b), x in zip(pairs, (lower, upper), strict=True)]
+        return np.concatenate([a for a, _ in pairs], 1), np.concatenate(scaled)
+
+    return replace(
+        lower,
+        rank=(rank := lower.rank + upper.rank),
+        alpha=rank,
+        factors={name: partial(factors, name) for name in {**lower.factors, **upper.factors}},
+        replaced=lower.replaced | upper.replaced,
+    )
 
 
 class _Merged:
@@ -86,6 +114,19 @@ class _Merged:
         classes = trained.shapes.get(SCORE, (0, None))[1]
         self.shapes = replace(base.spec, num_classes=classes).shapes() | others
         self._weights = base.spec.tensors()
+
+    def differences(self) -> tuple[dict[str, Callable[[], Factors]], frozenset[str]]:
+        """The factors of each adapted weight, and the tensors that were trained whole."""
+
+        def factors(name: str) -> Factors:
+            a, b = self._weights[name].lora_factors(self._config.rank)
+            read = self._trained.read
+            return read(Shard.whole(a.name, a.shape)), read(Shard.whole(b.name, b.shape))
+
+        stored = self._trained.shapes
+        adapted = (name for name, x in self._weights.items() if x.layer_name + LORA_A in stored)
+        readers: dict[str, Callable[[], Factors]] = {x: partial(factors, x) for x in adapted}
+        return readers, frozenset(stored.keys() & self.shapes.keys())
 
     def read(self, shard: Shard) -> np.ndarray:
         if shard.name in self._trained.shapes:

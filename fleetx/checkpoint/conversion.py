@@ -13,6 +13,7 @@ from fleetx.checkpoint.formats import (
     native,
     paddlenlp,
     pdparams,
+    peft,
 )
 from fleetx.checkpoint.pretrained import log_adaptations, open_pretrained, with_vocabulary
 from fleetx.checkpoint.source import Pretrained, Without
@@ -41,6 +42,7 @@ _FORMATS = {
     "hf": _Format(huggingface.write, is_folder=True, has_tokenizer=True, dtypes=huggingface.DTYPES),
     "paddlenlp": _Format(paddlenlp.write, is_folder=True, has_tokenizer=True, chooses_qkv=True),
     "gguf": _Format(gguf_file.write, has_tokenizer=True, dtypes=tuple(gguf_file.DTYPES)),
+    "peft": _Format(peft.write, is_folder=True, has_tokenizer=True, dtypes=huggingface.DTYPES),
     "pdparams": _Format(pdparams.write, chooses_qkv=True),
     "gptc": _Format(gptc.write),
 }

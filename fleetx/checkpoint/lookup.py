@@ -1,10 +1,12 @@
 """What a configuration's own run supplies: weights for the commands that infer, and a tokenizer."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from fleetx.checkpoint.manager import CheckpointManager
-from fleetx.checkpoint.manifest import FILE_NAME, DamagedError, read_manifest
+from fleetx.checkpoint.manifest import FILE_NAME, DamagedError, Manifest, read_manifest
 from fleetx.common.errors import InputError
 from fleetx.common.files import fault_of
 from fleetx.config import Config
@@ -24,7 +26,18 @@ def stored_tokenizer(config: Config, name: str, control: ControlPlane) -> str | 
     return control.on_first("the choice of the tokenizer", lambda: _find_tokenizer(config, name))
 
 
-def _find_tokenizer(config: Config, name: str) -> str | None:
+def resumed_run(config: Config, control: ControlPlane) -> dict[str, Any]:
+    """The `config` and `state` of the run to resume, for what has to be known before it loads."""
+
+    def find() -> dict[str, Any]:
+        found = (x.model_dump(include={"config", "state"}) for _, x in _resumable(config))
+        return next(found, {})
+
+    return control.on_first("the settings of the run to resume", find)
+
+
+def _resumable(config: Config) -> Iterator[tuple[Path, Manifest]]:
+    """The newest first."""
     folders = list(CheckpointManager.of_output(config.output_folder).paths().values())
     if not folders and config.engine.save_load.ckpt_dir:
         named = Path(config.engine.save_load.ckpt_dir).expanduser()
@@ -36,12 +49,16 @@ def _find_tokenizer(config: Config, name: str) -> str | None:
         )
     for folder in reversed(folders):
         with suppress(DamagedError):
-            stored = read_manifest(folder)
-            files = {x: stored.files[x] for x in TOKENIZER_FILES if x in stored.files}
-            if not files or stored.setting("Model.tokenizer") != name:
-                return None
-            if not any(fault_of(folder / file, entry) for file, entry in files.items()):
-                return str(folder)
+            yield folder, read_manifest(folder)
+
+
+def _find_tokenizer(config: Config, name: str) -> str | None:
+    for folder, stored in _resumable(config):
+        files = {x: stored.files[x] for x in TOKENIZER_FILES if x in stored.files}
+        if not files or stored.setting("Model.tokenizer") != name:
+            return None
+        if not any(fault_of(folder / file, entry) for file, entry in files.items()):
+            return str(folder)
     return None
 
 

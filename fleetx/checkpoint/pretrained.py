@@ -15,6 +15,7 @@ from fleetx.checkpoint.formats import (
     native,
     paddlenlp,
     pdparams,
+    peft,
 )
 from fleetx.checkpoint.formats.arrays import Array, safetensors_arrays, weight_files
 from fleetx.checkpoint.formats.pickles import read_pickled_arrays
@@ -43,9 +44,22 @@ def open_pretrained(
         if (folder := checkpoint.folder.resolve()) in adapters:
             raise InputError(f"{location} is that LoRA checkpoint itself")
         return native.read(checkpoint, partial(_open_base, control, (*adapters, folder)))
-    model = _open_other_format(location, heads)
+    if _is_peft(location):
+        if (folder := path.resolve()) in adapters:
+            raise InputError(f"{location} is that adapter itself")
+        below = partial(open_pretrained, control=control, adapters=(*adapters, folder))
+        model = peft.read(location, below, with_vocabulary)
+    else:
+        model = _open_other_format(location, heads)
     agree_on_files(control, "the pretrained weights", model.files)
     return model
+
+
+def _is_peft(location: str) -> bool:
+    """A repository with a config.json is taken for a whole model, which saves a request."""
+    if (path := Path(location).expanduser()).exists():
+        return (path / peft.CONFIG).is_file()
+    return lacks_file(location, "config.json") and not lacks_file(location, peft.CONFIG)
 
 
 def _open_other_format(location: str, heads: int | None) -> Pretrained:

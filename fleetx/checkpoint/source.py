@@ -1,6 +1,6 @@
 """Stored tensors, whatever their format."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +28,22 @@ class TensorSource(Protocol):
         """Reads one slice, and no more of the file than that takes."""
 
 
+Factors = tuple[np.ndarray, np.ndarray]  # A is [inputs, rank], and B [rank, outputs...]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """How weights differ from their base: by alpha / rank x A B, and by whole tensors."""
+
+    base: str
+    revision: str | None
+    rank: int
+    alpha: float
+    dropout: float
+    factors: Mapping[str, Callable[[], Factors]]  # by the names of the weights
+    replaced: frozenset[str]
+
+
 @dataclass(frozen=True)
 class Pretrained:
     weights: TensorSource
@@ -41,6 +57,7 @@ class Pretrained:
     lead_in: bool | None = None  # whether those had one, where the format tells
     quantization: QuantizationConfig | None = None  # if the weights come with scales
     files: tuple[Path, ...] = ()  # that hold the weights, where the format has no checksums
+    adapter: Adapter | None = None  # of a LoRA run, whose `weights` have it merged
 
     @property
     def classes(self) -> int:

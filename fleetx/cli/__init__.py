@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from fleetx import __version__
 from fleetx.cli import (
+    chat,
     convert,
     evaluate,
     export,
@@ -14,6 +15,7 @@ from fleetx.cli import (
     inference,
     plan,
     preprocess,
+    serve,
     train,
     verify,
 )
@@ -24,6 +26,8 @@ COMMANDS = {
     "train": train,
     "eval": evaluate,
     "generate": generate,
+    "chat": chat,
+    "serve": serve,
     "preprocess": preprocess,
     "convert": convert,
     "export": export,

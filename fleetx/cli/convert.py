@@ -11,14 +11,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "target", metavar="TARGET", help="a new folder; for gguf, pdparams and gptc, a file"
     )
-    formats = ["fleetx", "hf", "paddlenlp", "gguf", "pdparams", "gptc"]
+    formats = ["fleetx", "hf", "paddlenlp", "gguf", "peft", "pdparams", "gptc"]
     parser.add_argument("--to", required=True, type=str.lower, choices=formats)
     parser.add_argument(
         "--dtype",
         type=str.lower,
         default="float32",
         choices=["float32", "float16", "bfloat16", "q8_0"],
-        help="for hf and gguf; only gguf has q8_0 (default: float32)",
+        help="for hf, peft and gguf; only gguf has q8_0 (default: float32)",
     )
     parser.add_argument("--revision", metavar="NAME", help="a hub model's branch, tag or commit")
     parser.add_argument(

@@ -3,23 +3,21 @@
 import argparse
 import json
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TextIO
 
 from fleetx.cli.options import add_configuration
+from fleetx.common.console import printable
 from fleetx.common.errors import InputError
 from fleetx.config import Config
 
 if TYPE_CHECKING:
     from fleetx.data.finetuning.predictions import Prediction
-    from fleetx.inference.completions import Completion, OnText
+    from fleetx.inference.completions import Completion, OnText, Prompt
 
-Answer = Callable[[list[str], "OnText | None"], Iterator[Any]]
-
-_CONTROL = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")  # all but the tab and the line feed
+Answer = Callable[["list[Prompt]", "OnText | None"], Iterator[Any]]
 
 
 def add_prompts(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +28,8 @@ def add_prompts(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prompt-file",
         metavar="FILE",
-        help="a prompt per line, or JSON Lines with `prompt`; - is standard input, which is also "
-        "read if no prompt is given",
+        help="a prompt per line, or JSON Lines with `prompt` or `messages`; - is standard input, "
+        "which is also read if no prompt is given",
     )
     parser.add_argument(
         "--json",
@@ -74,23 +72,22 @@ class Printer:
         self._write("\t".join([*cells, prediction.prompt]) + "\n")
 
     def _write(self, text: str) -> None:
-        if self._out.isatty():  # a model's text must not steer the terminal
-            text = _CONTROL.sub("\ufffd", text)
+        text = printable(text) if self._out.isatty() else text
         encoding = self._out.encoding
         print(text.encode(encoding, "replace").decode(encoding), end="", file=self._out, flush=True)
 
 
-def _prompts(options: argparse.Namespace) -> list[str]:
+def _prompts(options: argparse.Namespace) -> "list[Prompt]":
     from fleetx.data.readers.prompts import read_prompts
 
     try:  # whatever the locale
-        prompts = [os.fsencode(prompt).decode() for prompt in options.prompt]
+        prompts: list[Prompt] = [os.fsencode(prompt).decode() for prompt in options.prompt]
     except UnicodeError:
         raise InputError("a --prompt is not valid UTF-8") from None
     if options.prompt_file:
-        return prompts + read_prompts(options.prompt_file)
+        return [*prompts, *read_prompts(options.prompt_file)]
     if not prompts and sys.stdin.isatty():
         raise InputError(
             'there is no prompt; pass --prompt TEXT, or --prompt "" to start from nothing'
         )
-    return prompts or read_prompts("-")
+    return prompts or [*read_prompts("-")]

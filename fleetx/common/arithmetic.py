@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 
 def divisors(number: int) -> list[int]:
     small = [n for n in range(1, min(math.isqrt(number), 1 << 16) + 1) if number % n == 0]
@@ -15,3 +17,9 @@ def factorisations(number: int, factors: int) -> Iterator[tuple[int, ...]]:
         return
     for first in divisors(number):
         yield from ((first, *rest) for rest in factorisations(number // first, factors - 1))
+
+
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    """Of the longest beginning that two sequences have in common."""
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())

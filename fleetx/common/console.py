@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
@@ -10,11 +11,12 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from rich.console import Console, RenderableType
-from rich.progress import Progress, ProgressColumn
+from rich.progress import BarColumn, Progress, ProgressColumn, TimeRemainingColumn
 from rich.text import Text
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 log = logging.getLogger("fleetx")
+_CONTROL = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")  # all but the tab and the line feed
 
 
 class _ConsoleHandler(logging.Handler):
@@ -50,6 +52,11 @@ def _labelled(record: logging.LogRecord) -> str:
 log.addHandler(_ConsoleHandler())
 log.setLevel(logging.INFO)
 log.propagate = False  # Paddle gives the root logger a handler of its own
+
+
+def printable(text: str) -> str:
+    """Text from a file or a model must not steer the terminal."""
+    return _CONTROL.sub("\ufffd", text)
 
 
 def hush_libraries() -> None:
@@ -138,3 +145,11 @@ def progress_bars(*columns: ProgressColumn | str) -> Bars:
         redirect_stdout=False,
         refresh_per_second=4,
     )
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
+    """Yields a function that is told the fraction that is done."""
+    with progress_bars(title, BarColumn(), TimeRemainingColumn()) as bars:
+        bar = bars.add_task("", total=1)
+        yield lambda done: bars.update(bar, completed=done)

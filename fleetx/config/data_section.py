@@ -21,6 +21,7 @@ from fleetx.config.fields import (
 Split = Literal["train", "eval", "test"]
 SPLITS: tuple[Split, ...] = ("train", "eval", "test")
 PARTS = {"train": 0, "eval": 1, "test": 2}  # their places in `dataset.split`
+OwnFiles = Literal["GPTDataset", "InstructionDataset", "PreferenceDataset", "TableDataset"]
 GlueName = Literal["CoLA", "SST2", "MRPC", "QQP", "STSB", "MNLI", "QNLI", "RTE", "WNLI"]
 
 
@@ -53,7 +54,7 @@ SplitChoice = Annotated[
 
 
 class DatasetConfig(Section):
-    name: Literal["GPTDataset", "InstructionDataset", "TableDataset", GlueName] = key(
+    name: Literal[OwnFiles, GlueName] = key(
         "GPTDataset", "Text to pretrain on, or a set to [finetune](finetuning.md) on."
     )
     input_dir: Sources | None = key(
@@ -77,7 +78,7 @@ class DatasetConfig(Section):
     text_field: str = key("text", "The field or column that holds the text.")
     text_pair_field: str | None = key(None, "Tables: the column of a second text.")
     label_field: str = key("label", "Tables: the column of the label.")
-    prompt_field: str = key("prompt", "Instructions: the field of the prompt.")
+    prompt_field: str = key("prompt", "Instructions and preferences: the field of the prompt.")
     response_field: str = key("response", "Instructions: the field of the response.")
     pack: bool = key(True, "Instructions: a sample is as many examples as fit, or one.")
     dtype: Literal["uint16", "int32"] | None = key(
@@ -99,7 +100,11 @@ class DatasetConfig(Section):
 
     @property
     def is_labelled(self) -> bool:
-        return self.name not in ("GPTDataset", "InstructionDataset")
+        return self.is_packed and not self.has_answers
+
+    @property
+    def has_answers(self) -> bool:
+        return self.name in ("InstructionDataset", "PreferenceDataset")
 
 
 class SamplerConfig(Section):

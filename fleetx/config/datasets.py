@@ -1,6 +1,8 @@
 """Completes the `Data` section, in which Eval and Test take their unset keys from Train."""
 
-from fleetx.config.data_section import DatasetConfig, SourceConfig
+from typing import get_args
+
+from fleetx.config.data_section import DatasetConfig, OwnFiles, SourceConfig
 from fleetx.config.fields import ConfigError
 from fleetx.config.finetuning import FINETUNE
 from fleetx.config.schema import Config
@@ -9,11 +11,10 @@ _OF_THE_INPUT = {"input_dir", "split", "text_field", "dtype"}
 _OF_THE_TASK = {
     *("text_field", "text_pair_field", "label_field", "prompt_field", "response_field", "pack")
 }
-_OWN_FILES = ("GPTDataset", "InstructionDataset", "TableDataset")
 
 
 def is_glue(dataset: DatasetConfig) -> bool:
-    return dataset.name not in _OWN_FILES
+    return dataset.name not in get_args(OwnFiles)
 
 
 def resolve_data(config: Config) -> Config:

@@ -1,9 +1,9 @@
-"""Checks the keys of classifiers, LoRA and quantization against each other."""
+"""Checks the keys of classifiers, DPO, LoRA and quantization against each other."""
 
 import re
 
 from fleetx.config.fields import ConfigError
-from fleetx.config.model_section import ModelConfig
+from fleetx.config.model_section import DROPOUT_KEYS, DpoConfig, ModelConfig
 from fleetx.config.schema import Config
 
 FINETUNE = "GPTFinetuneModule"
@@ -23,9 +23,17 @@ def resolve_finetuning(config: Config) -> Config:
         )
     if dataset.is_labelled and model.module == "GPTModule":
         model = model.replace(module=FINETUNE)
-    if model.module == "GPTModule" or dataset.name == "InstructionDataset":
+    if model.module == "GPTModule" or dataset.has_answers:
         _refuse_classifier_keys(model, dataset.name)
     _check_labels(model)
+    if dataset.name == "PreferenceDataset":
+        # With dropout the model would differ from its reference before any step.
+        unset = dict.fromkeys(set(DROPOUT_KEYS) - model.model_fields_set, 0.0)
+        model = model.replace(dpo=model.dpo or DpoConfig(), **unset)
+    elif model.dpo:
+        raise ConfigError("Model.dpo", f"needs a PreferenceDataset, but this is {dataset.name}")
+    if config.engine.sample_prompts and (dataset.is_labelled or not model.is_built_in):
+        raise ConfigError("Engine.sample_prompts", "is only for the built-in language models")
     if model.lora and config.quantization:
         raise ConfigError(
             "Model.lora",

@@ -1,9 +1,10 @@
 """The keys of `Model`."""
 
+from datetime import date
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from fleetx.config.fields import (
     NO_EFFECT,
@@ -26,6 +27,7 @@ LinearName = Literal["qkv_proj", "out_proj", "linear1", "linear2"]
 LossName = Literal["CrossEntropyLoss", "MSELoss", "L1Loss"]
 MetricName = Literal["Accuracy", "AccuracyAndF1", "Mcc", "PearsonAndSpearman"]
 MODULES = ["GPTModule", "GPTFinetuneModule", "GPTGenerationModule", "GPTEvalModule"]
+Day = Annotated[str, AfterValidator(lambda text: date.fromisoformat(text).isoformat())]
 ROPE_KEYS = {
     "linear": (),
     "llama3": ("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
@@ -92,6 +94,16 @@ class LoraConfig(Section):
         ["qkv_proj", "out_proj", "linear1", "linear2"],
         "The layers of each block that get one. A gated MLP's gate is part of `linear1`.",
     )
+    dropout: BelowOne = key(0.0, "Dropout of the update's input.")
+    train_embeddings: bool | None = key(
+        None,
+        "Also train the token embedding and the head. If unset, only when `chat_template` adds "
+        "tokens.",
+    )
+
+
+class DpoConfig(Section):
+    beta: Positive = key(0.1, "DPO: the higher, the closer the model stays to its reference.")
 
 
 class LossChoice(Section):
@@ -134,6 +146,15 @@ class ModelConfig(Section):
         None,
         "A hub name, a folder, a `tokenizer.json`, or `bytes`. If unset, GPT-2's in every "
         "architecture, or with `name: GPT-cn` PaddleNLP's `gpt-cpm-large-cn`.",
+    )
+    chat_template: str | None = key(
+        None,
+        "A Jinja file, or a hub name or folder whose [template](chats.md#templates) to take. If "
+        "unset, the tokenizer's own.",
+    )
+    chat_date: Day | None = key(
+        None,
+        "The date that a template is told. If unset, today, or in training the run's first day.",
     )
     vocab_size: Count | None = key(None, "If unset, the tokenizer's size.")
     vocab_size_divisible_unit: Count = key(
@@ -206,6 +227,7 @@ class ModelConfig(Section):
     loss: LossConfig | None = None
     metric: MetricConfig | None = None
     lora: LoraConfig | None = None
+    dpo: DpoConfig | None = None
     options: dict[str, Any] | None = key(None, "The keys of [your own module](modules.md).")
     type_vocab_size: Natural | None = key(None, NO_EFFECT)
     fused_linear: bool = key(False, NO_EFFECT)
@@ -216,6 +238,10 @@ class ModelConfig(Section):
     @property
     def is_built_in(self) -> bool:
         return self.module in MODULES
+
+    @property
+    def chat_day(self) -> date | None:
+        return date.fromisoformat(self.chat_date) if self.chat_date else None
 
     @property
     def family(self) -> Family:

@@ -1,5 +1,11 @@
 """Checks the keys against each other, and returns a copy with the values that follow from them."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from fleetx.common.errors import InputError, suggestion
 from fleetx.config.batches import resolve_batches
 from fleetx.config.data_section import DataConfig
 from fleetx.config.datasets import resolve_data
@@ -66,8 +72,8 @@ def require_training(config: Config) -> None:
     if config.model.module == FINETUNE and config.data.train.dataset.name == "GPTDataset":
         raise ConfigError(
             "Model.module",
-            f"is {FINETUNE}, which needs a GLUE task, TableDataset or InstructionDataset in "
-            "Data.Train.dataset.name; GPTModule trains on plain text",
+            f"is {FINETUNE}, which needs a GLUE task, TableDataset, InstructionDataset or "
+            "PreferenceDataset in Data.Train.dataset.name; GPTModule trains on plain text",
         )
 
 
@@ -90,6 +96,22 @@ def for_inference(config: Config) -> Config:
             "Model.no_recompute_layers": [],
         }
     )
+
+
+def with_options(config: GenerationConfig, options: Mapping[str, Any]) -> GenerationConfig:
+    """Options that only sampling or only beam search has also choose that strategy."""
+    known = GenerationConfig.model_fields
+    if unknown := [name for name in options if name not in known]:
+        hint = suggestion(unknown[0], known) or f"; the options are {', '.join(known)}"
+        raise InputError(f"there is no option {unknown[0]}{hint}")
+    keys = config.model_dump(exclude_unset=True)
+    if not {"temperature", "top_k", "top_p", "num_beams"}.isdisjoint(options):
+        keys |= {"decode_strategy": None, "num_beams": None}
+    try:
+        return _resolve_generation(GenerationConfig.model_validate(keys | dict(options)))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(f"the option {fault['loc'][0]}: {fault['msg']}") from None
 
 
 def _resolve_engine(engine: EngineConfig, finetunes: bool) -> EngineConfig:
@@ -133,8 +155,9 @@ def _resolve_generation(config: GenerationConfig) -> GenerationConfig:
             "Generation.min_dec_len",
             f"is {config.min_dec_len}, above max_dec_len {config.max_dec_len}",
         )
-    longest = max(config.max_dec_len, config.min_dec_len)
-    return config.replace(decode_strategy=strategy, num_beams=beams, max_dec_len=longest)
+    if config.min_dec_len > config.max_dec_len:
+        config = config.replace(max_dec_len=config.min_dec_len)
+    return config.replace(decode_strategy=strategy, num_beams=beams)
 
 
 def _resolve_schedule(lr: ScheduleConfig, endless: bool) -> ScheduleConfig:

@@ -124,6 +124,10 @@ class EngineConfig(Section):
     max_skipped_steps: Limit = key(
         20, "Stop when so many steps in a row have a loss or gradient that is not finite; -1 never."
     )
+    sample_prompts: Annotated[list[str], BeforeValidator(as_list)] = key(
+        [],
+        "Texts that the model continues, or answers, at each validation, by `Generation`'s keys.",
+    )
     mix_precision: MixedPrecisionConfig = MixedPrecisionConfig()
     save_load: SaveLoadConfig = SaveLoadConfig()
     swanlab: SwanLabConfig = SwanLabConfig()
@@ -215,15 +219,21 @@ class GenerationConfig(Section):
         1.0, "Above 1, lowers the tokens that the prompt and the text already have."
     )
     min_dec_len: Natural = key(0, "New tokens before end-of-text is allowed.")
-    max_dec_len: Count = key(20, "The most new tokens.")
+    max_dec_len: Count = key(20, "The most new tokens. If unset, a chat's answer may have 1,024.")
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)] = key(
+        [], "Texts that end a sequence. They are left out of it."
+    )
     num_return_sequences: Count = key(1, "Samples, or best beams, per prompt.")
     num_beams: Count | None = key(None, "Beam search: its width. If unset, 4.")
     length_penalty: Annotated[float, Field(ge=-10, le=10)] = key(
         1.0, "A score is the summed log-probability over the length to this power."
     )
-    batch_size: Count = key(8, "Prompts per batch on one data-parallel rank.")
+    batch_size: Count = key(8, "Prompts, or a server's requests, that one rank decodes at once.")
+    cached_tokens: Natural = key(
+        4096, "On a CPU, the KV cache keeps so many tokens of earlier prompts for later ones."
+    )
     weight_type: Literal["float32", "bfloat16", "int8"] = key(
-        "float32", "The weights' type in memory, for `generate` and for `eval` of a language model."
+        "float32", "The weights' type in memory, wherever a language model infers."
     )
     use_topp_sampling: bool = key(False, NO_EFFECT)
     inference: bool = key(False, NO_EFFECT)

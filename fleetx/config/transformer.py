@@ -24,7 +24,10 @@ def transformer_spec(config: Config) -> TransformerSpec:
         model,
         vocab_size=model.vocab_size or 1,
         num_classes=model.num_classes or (2 if config.data.train.dataset.is_labelled else None),
-        lora=lora and LoraSpec(lora.rank, lora.alpha, tuple(lora.targets)),
+        lora=lora
+        and LoraSpec(
+            lora.rank, lora.alpha, tuple(lora.targets), lora.dropout, bool(lora.train_embeddings)
+        ),
         freezes_embedding=bool(config.quantization and config.quantization.freeze_embedding),
     )
 

@@ -40,6 +40,8 @@ def with_made_up_data(config: Config, folder: Path) -> Config:
     fields = {dataset.text_field: 20}
     if dataset.name == "InstructionDataset":
         fields = {dataset.prompt_field: 1, dataset.response_field: 2}
+    if dataset.name == "PreferenceDataset":
+        fields = {dataset.prompt_field: 1, "chosen": 2, "rejected": 2}
     weights = [source.weight for source in dataset.input_dir or []][:2] or [1.0]
     sources = []
     for number, weight in enumerate(weights):

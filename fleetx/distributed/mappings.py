@@ -145,8 +145,15 @@ def reduce_over_model(x: Tensor, layout: Layout) -> Tensor:
 
     The former all compute the same loss from the result. The latter each compute a part of it.
     """
-    mp, sep = partial(_all_reduce, layout.mp), partial(_all_reduce, layout.sep)
-    x = x if layout.mp.size == 1 else with_backward(x, mp, _identity)
+    mp = partial(_all_reduce, layout.mp)
+    return reduce_over_context(
+        x if layout.mp.size == 1 else with_backward(x, mp, _identity), layout
+    )
+
+
+def reduce_over_context(x: Tensor, layout: Layout) -> Tensor:
+    """The same over only the context-parallel ranks."""
+    sep = partial(_all_reduce, layout.sep)
     return x if layout.sep.size == 1 else with_backward(x, sep, sep)
 
 

@@ -41,7 +41,8 @@ from fleetx.ops.self_check import check_model_ops
 
 _planes: list[ControlPlane] = []  # a process has one, for all its commands
 # Hosts may mount files in different places, so the ranks compare what they read there instead.
-_PATHS = ("input_dir", "root", "eval_path", "tokenizer", "pretrained", "output_dir", "ckpt_dir")
+_PATHS = {"input_dir", "root", "eval_path", "output_dir", "ckpt_dir"}
+_PATHS |= {"pretrained", "tokenizer", "chat_template"}
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from fleetx.common.console import log
+from fleetx.common.console import log, progress_bar
 from fleetx.common.heartbeat import heartbeat
 from fleetx.config.batches import batch_sizes
 from fleetx.config.data_section import Split
@@ -26,7 +26,6 @@ def evaluated_count(config: Config, split: Split, samples: Samples) -> int:
     )
 
 
-@paddle.no_grad()
 def evaluate(
     model: LocalModel,
     split: Split,
@@ -37,7 +36,43 @@ def evaluate(
 ) -> dict[str, Any]:
     """The loss and the module's metrics. The test pass also writes its predictions in `folder`."""
     module, config, control = model.module, model.module.config, model.layout.control
-    size, count = batch_sizes(config, split).whole, evaluated_count(config, split, samples)
+    count = evaluated_count(config, split, samples)
+    results, rows = _forward_only(model, split, samples, count, on_progress, phase)
+    if not rows:
+        return results
+    predictions = np.array(rows)
+
+    def write() -> None:
+        if path := module.write_predictions(
+            folder() if folder else config.output_folder, predictions
+        ):
+            log.info(f"wrote {len(predictions):,} predictions to {path}")
+
+    if split == "test":
+        control.on_first("the writing of the predictions", write)
+    return results | module_metrics(module, split, predictions)
+
+
+def predict_initially(model: LocalModel, samples: Samples) -> np.ndarray:
+    """For `Module.prepare`."""
+    model.initialize()
+    with progress_bar("scoring") as on_progress:
+        phase = "the pass with the initial weights"
+        return np.array(_forward_only(model, "train", samples, len(samples), on_progress, phase)[1])
+
+
+@paddle.no_grad()
+def _forward_only(
+    model: LocalModel,
+    split: Split,
+    samples: Samples,
+    count: int,
+    on_progress: Callable[[float], None],
+    phase: str,
+) -> tuple[dict[str, Any], list[Any]]:
+    """The mean loss with the module's terms, and the predictions, of the first `count` samples."""
+    module, control = model.module, model.layout.control
+    size = batch_sizes(module.config, split).whole
     batches = (range(first, min(first + size, count)) for first in range(0, count, size))
     heartbeat.begin(phase)
     control.barrier(phase)  # so that no collective below pairs up with another phase's
@@ -54,17 +89,4 @@ def evaluate(
         module.model.train()
     loss, targets = model.layout.world.all_reduce(sums).tolist()
     terms, rows = control.decide(f"the end of {phase}", metrics.as_json, reduce_ranks)
-    results = {"loss": loss / targets if targets else None, **terms}
-    if not rows:
-        return results
-    predictions = np.array(rows)
-
-    def write() -> None:
-        if path := module.write_predictions(
-            folder() if folder else config.output_folder, predictions
-        ):
-            log.info(f"wrote {len(predictions):,} predictions to {path}")
-
-    if split == "test":
-        control.on_first("the writing of the predictions", write)
-    return results | module_metrics(module, split, predictions)
+    return {"loss": loss / targets if targets else None, **terms}, rows

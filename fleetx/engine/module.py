@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from fleetx.common.errors import InputError
 from fleetx.config.data_section import Split
 from fleetx.config.options import Options, read_options
 from fleetx.config.parallel import MODEL_AXES, Degrees
+from fleetx.config.precision import PrecisionPolicy
 from fleetx.config.schema import Config
 from fleetx.data.samples import Samples
 from fleetx.distributed.mesh import Layout
@@ -104,6 +105,21 @@ class Module(ABC):
     def write_predictions(self, folder: Path, predictions: np.ndarray) -> Path | None:
         """Is given those of the test pass, on rank 0. Returns the file that it wrote."""
         return None
+
+    def prepare(  # noqa: B027
+        self,
+        data: Mapping[Split, Samples],
+        predict: Callable[[Samples], np.ndarray],
+        resumed: Path | None,
+    ) -> None:
+        """Runs once before training. `predict` gives an epoch's predictions by the initial weights.
+
+        `resumed` is the checkpoint to resume, which holds the `assets`.
+        """
+
+    def sample(self, precision: PrecisionPolicy) -> list[tuple[str, str]]:
+        """For `Engine.sample_prompts`: each of them with the model's text. All ranks call this."""
+        return []
 
     def after_update(self, applied: Tensor) -> None:  # noqa: B027
         """Runs after each step, and once before the first, when `applied` is false."""

@@ -74,10 +74,13 @@ class TrainingSchedule:
         return state.step == self.last_step or _due(state.step, self._config.engine.logging_freq)
 
     def validates_at(self, state: RunState) -> bool:
+        return self.is_validation_step(state) and "eval" in self.data
+
+    def is_validation_step(self, state: RunState) -> bool:
+        """Whether or not there is data to validate on."""
         engine = self._config.engine
         count = self._ended_epoch(state) if engine.run_mode == "epoch" else state.step
-        is_due = state.step == self.last_step or _due(count, engine.eval_freq)
-        return is_due and "eval" in self.data
+        return state.step == self.last_step or _due(count, engine.eval_freq)
 
     def saves_at(self, state: RunState) -> bool:
         rule = self._config.engine.save_load

@@ -7,15 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fleetx.common.console import log
+from fleetx.common.console import log, printable
 from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.machine import uses_kernels
 from fleetx.config.data_section import Split
+from fleetx.config.precision import PrecisionPolicy
 from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.device import on_gpu
 from fleetx.engine import output
-from fleetx.engine.evaluation import evaluate, evaluated_count
+from fleetx.engine.evaluation import evaluate, evaluated_count, predict_initially
 from fleetx.engine.metrics import StepResult, TrainingMetrics
 from fleetx.engine.module import Module
 from fleetx.engine.preemption import PreemptionHandler
@@ -67,6 +68,8 @@ class Trainer:
             self.preemption.request,
         )
         log_settings(schedule, self.train_step, checked.estimate)
+        resumed = schedule.resumed.folder if schedule.resumed else None
+        module.prepare(data, partial(predict_initially, self.train_step), resumed)
         if schedule.resumed:
             log.info(f"resuming from {schedule.resumed.folder}")
             if changes := changed_settings(schedule.resumed, self.config):
@@ -112,6 +115,7 @@ class Trainer:
         if state.owes_validation or (is_empty and "eval" in schedule.data):
             self._save_if(self._validate())
         if not self._is_finished():
+            self._show_samples()  # first of all, so that a prompt that is too long loses nothing
             self._train()
         elif schedule.resumed:
             log.info(
@@ -155,6 +159,8 @@ class Trainer:
 
                 is_best = state.owes_validation and self._validate()
                 self._save_if(is_best or schedule.saves_at(state))
+                if schedule.is_validation_step(state):
+                    self._show_samples()
 
     def _confirm_start(self) -> None:
         """No rank takes a step before all have loaded the same state, and plan the same run."""
@@ -213,6 +219,17 @@ class Trainer:
             return evaluate(
                 self.train_step, split, samples, on_progress, phase, self._predictions_folder
             )
+
+    def _show_samples(self) -> None:
+        if not self.config.engine.sample_prompts:
+            return
+        step, precision = self.state.step, self.train_step.precision
+        heartbeat.begin(phase := f"the samples of step {step}")
+        self.control.barrier(phase)
+        with self.metrics.paused():
+            samples = self.module.sample(precision if on_gpu() else PrecisionPolicy())
+        for prompt, text in samples:
+            log.info(printable(f"[sample] step {step}, {prompt!r}: {text}"))
 
     def _predictions_folder(self) -> Path:
         self._folder.require_own()

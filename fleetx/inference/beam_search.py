@@ -1,23 +1,24 @@
 """Beam search, by the rules that transformers follows with `early_stopping=False`."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from fleetx.config.schema import GenerationConfig
 from fleetx.inference.search import Hypothesis, Logits, Search, log_softmax
+from fleetx.inference.transcript import Transcript
 
 
 class BeamSearch(Search):
     def __init__(
-        self, prompt: list[int], limit: int, ends: Sequence[int], config: GenerationConfig
+        self, prompt: list[int], limit: int, transcript: Transcript, config: GenerationConfig
     ) -> None:
-        super().__init__(prompt, limit, ends, config)
+        super().__init__(prompt, limit, transcript, config)
         self.width = config.num_beams or 1
 
     def extend(self, logits: Logits) -> None:
         # Even if each beam ends in every way that it can, this leaves enough that go on.
-        ranked = self._best_extensions(logits, (1 + len(self.ends)) * self.width)
+        ranked = self._best_extensions(
+            logits, (1 + len(self.ends) + len(self.config.stop)) * self.width
+        )
         self.finished += filter(self.is_over, ranked[: self.width])
         self.finished = sorted(self.finished, key=self.score, reverse=True)[: self.width]
         self.live = [hypothesis for hypothesis in ranked if not self.is_over(hypothesis)]

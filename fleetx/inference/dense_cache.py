@@ -1,5 +1,6 @@
 """The KV cache on a GPU. Each decoding step uploads one small array, and copies no cache."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -7,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from fleetx import ops
+from fleetx.data.batching import padded
 from fleetx.distributed.mesh import Layout
 from fleetx.nn.context import AttentionLayer, Context
 from fleetx.ops import gpu
@@ -17,14 +19,28 @@ _ROOM_STEP = 128  # positions by which the cache grows
 class DenseKVCache(Context):
     """Keys and values are [sequences, key heads, room, head size], which matmuls read in place.
 
-    They are copied only when the room grows, or when sequences end or branch.
+    They are copied only when the room grows, or when sequences join, end or branch.
     """
 
-    def __init__(self, prompt_lengths: list[int]) -> None:
-        self._lengths, self._room = np.array(prompt_lengths, np.int64), max(prompt_lengths)
+    def __init__(self) -> None:
+        self._lengths, self._room = np.empty(0, np.int64), 0
         self._stores: dict[str, list[Tensor]] = {}
-        self._newest: Tensor | None = None  # each sequence's position, after the prefill
+        self._newest: Tensor | None = None  # each sequence's position, except in a prefill
         self._places: Tensor | None = None  # all positions for which there is room
+
+    def prefills(
+        self, prompts: list[list[int]], joins: bool
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """One pass: the prompts padded at their ends, and the places at which they end."""
+        if not joins:
+            self._lengths, self._room, self._stores = self._lengths[:0], 0, {}
+        tokens, lengths = padded(prompts), np.array([len(prompt) for prompt in prompts])
+        self._lengths, self._room = (
+            np.append(self._lengths, lengths),
+            max(self._room, *lengths.tolist()),
+        )
+        self._newest = self._places = None
+        yield tokens, np.arange(len(prompts)) * tokens.shape[1] + lengths - 1
 
     def extend(self, parents: list[int], tokens: list[int]) -> Tensor:
         """In the next pass, sequence i adds `tokens[i]` to the sequence `parents[i]`."""
@@ -41,12 +57,7 @@ class DenseKVCache(Context):
         for site, stores in self._stores.items():
             if is_reordered:
                 stores = [store.gather(order) for store in stores]
-            if growth:
-                more = paddle.zeros(
-                    [*stores[0].shape[:2], growth, stores[0].shape[3]], stores[0].dtype
-                )
-                stores = [paddle.concat([store, more], 2) for store in stores]
-            self._stores[site] = stores
+            self._stores[site] = [self._widened(store) for store in stores]
         return ids.unsqueeze(1)
 
     def positions(self, hidden: Tensor, layout: Layout) -> np.ndarray | Tensor:
@@ -58,13 +69,24 @@ class DenseKVCache(Context):
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         queries, *new = ops.by_head(qkv)
         if self._newest is None:  # the prefill
-            self._stores[layer.site] = [x.clone() for x in new]
+            stores = [self._widened(x.clone()) for x in new]
+            for number, earlier in enumerate(self._stores.get(layer.site, ())):
+                stores[number] = paddle.concat([self._widened(earlier), stores[number]])
+            self._stores[layer.site] = stores
             return super().attend(layer, qkv)
         stores, dim = self._stores[layer.site], qkv.shape[4]
         for store, values in zip(stores, new, strict=True):
             store.reshape([-1, dim]).scatter_(self._slots, values.reshape([-1, dim]))
         bias = gpu.shared(self._newest, ("bias", layer.window), partial(self._bias, layer.window))
         return ops.biased_attention(queries, stores[0], stores[1], bias)
+
+    def _widened(self, store: Tensor) -> Tensor:
+        rows, heads, room, dim = store.shape
+        if room == self._room:
+            return store
+        return paddle.concat(
+            [store, paddle.zeros([rows, heads, self._room - room, dim], store.dtype)], 2
+        )
 
     def _bias(self, window: int | None) -> Tensor:
         ages = paddle.subtract(self._newest, self._places).unsqueeze([1, 2, 3])

@@ -1,6 +1,6 @@
 """Greedy decoding, and sampling with temperature, top-k and top-p."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,26 +8,36 @@ from numpy.typing import NDArray
 from fleetx.common.hashing import mix
 from fleetx.config.schema import GenerationConfig
 from fleetx.inference.search import Hypothesis, Logits, Search, log_softmax
+from fleetx.inference.transcript import Transcript
 
 
 class Sampling(Search):
     def __init__(
-        self, prompt: list[int], limit: int, ends: Sequence[int], config: GenerationConfig, key: int
+        self,
+        prompt: list[int],
+        limit: int,
+        transcript: Transcript,
+        config: GenerationConfig,
+        key: int,
     ) -> None:
         """Every draw is a hash of `key`, so it does not depend on the batch or the rank."""
-        super().__init__(prompt, limit, ends, config)
+        super().__init__(prompt, limit, transcript, config)
         self.width = config.num_return_sequences
         self.live = [Hypothesis([], number=number) for number in range(self.width)]
+        # Is told each longer hypothesis, and the log-probabilities from which its token came.
+        self.on_token: Callable[[Hypothesis, Logits], None] = lambda *_: None
         self._keys = mix(np.array([key], np.uint64), np.arange(self.width))
 
     def extend(self, logits: Logits) -> None:
-        longer = []
+        longer: list[Hypothesis] = []
         for hypothesis in self.live:
             own = logits[hypothesis.row]
             token = self._choose(self.penalised(own, hypothesis), hypothesis)
-            longer.append(hypothesis.extended(token, float(log_softmax(own)[token])))
-        self.finished += filter(self.is_over, longer)
-        self.live = [hypothesis for hypothesis in longer if not self.is_over(hypothesis)]
+            log_probs = log_softmax(own)
+            hypothesis = hypothesis.extended(token, float(log_probs[token]))
+            (self.finished if self.is_over(hypothesis) else longer).append(hypothesis)
+            self.on_token(hypothesis, log_probs)
+        self.live = longer
 
     def results(self) -> list[Hypothesis]:
         return sorted([*self.finished, *self.live], key=lambda hypothesis: hypothesis.number)

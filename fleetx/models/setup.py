@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import date
 
-from fleetx.checkpoint.lookup import find_weights, stored_tokenizer
+from fleetx.checkpoint.lookup import find_weights, resumed_run, stored_tokenizer
 from fleetx.checkpoint.pretrained import (
     log_adaptations,
     open_architecture,
@@ -18,10 +19,12 @@ from fleetx.common.errors import InputError
 from fleetx.common.hub import use_revision
 from fleetx.common.memory import in_units
 from fleetx.config import Config
+from fleetx.config.fields import value_at
 from fleetx.config.model_section import ModelConfig
 from fleetx.config.parallel import Degrees
 from fleetx.config.transformer import check_transformer, transformer_spec, with_architecture
 from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.data.tokenizers.borrowing import with_named_template
 from fleetx.data.tokenizers.library import BYTES
 from fleetx.data.tokenizers.loading import CHINESE, GPT2, load_tokenizer
 from fleetx.distributed.control.agreement import agree
@@ -121,7 +124,9 @@ class ModelSetup:
 
     def _describe_additions(self) -> dict[str, str]:
         if lora := self.config.model.lora:
-            return {"LoRA": f"rank {lora.rank}, alpha {lora.alpha:g}, on {', '.join(lora.targets)}"}
+            facts = f"rank {lora.rank}, alpha {lora.alpha:g}, on {', '.join(lora.targets)}"
+            facts += f", dropout {lora.dropout:g}" * bool(lora.dropout)
+            return {"LoRA": facts + "; the embeddings are trained" * bool(lora.train_embeddings)}
         if rule := self.config.quantization:
             weights = f"{rule.weight_bits}-bit weights by {rule.weight_quantize_type}"
             clip = ", PACT" if rule.activation_preprocess_type else ""
@@ -139,10 +144,14 @@ def set_up(
     if config.model.pretrained:
         config, pretrained = _with_pretrained(config, control, key or _PRETRAINED)
     model = config.model
+    needs_tokenizer |= bool(model.chat_template or config.engine.sample_prompts)
     if needs_tokenizer or model.vocab_size is None or model.tokenizer:
-        tokenizer = _load_tokenizer(config, control, may_resume=key is None)
-        size = model.vocab_size or tokenizer.vocab_size
+        tokenizer, adds_tokens = _load_tokenizer(config, control, may_resume=key is None)
+        size = max(model.vocab_size or 0, tokenizer.vocab_size)
         model = model.replace(tokenizer=tokenizer.name, vocab_size=size)
+        pretrained = pretrained and with_vocabulary(pretrained, size)
+        if key is None:
+            model = _as_the_run_began(config.replace(model=model), control, tokenizer, adds_tokens)
     config = config.replace(model=model.replace(ffn_hidden_size=model.inner_size))
     check_transformer(config, Degrees.of(config).ranks)
     return ModelSetup(config, pretrained, tokenizer)
@@ -199,7 +208,26 @@ def set_up_trained(config: Config, control: ControlPlane, classifier: bool | Non
     return replace(setup, config=config, pretrained=stored)
 
 
-def _load_tokenizer(config: Config, control: ControlPlane, may_resume: bool) -> Tokenizer:
+def _as_the_run_began(
+    config: Config, control: ControlPlane, tokenizer: Tokenizer, adds_tokens: bool
+) -> ModelConfig:
+    """Fills in the unset keys whose first values a resume could not find again."""
+    model, lora = config.model, config.model.lora
+    tells_date = "strftime_now" in str(tokenizer.chat_template) and not model.chat_date
+    may_embed = model.chat_template and lora and lora.train_embeddings is None
+    stored = resumed_run(config, control).get("config") if tells_date or may_embed else None
+    if tells_date and config.data.train.dataset.has_answers:
+        today = control.on_first("the date", lambda: date.today().isoformat())
+        model = model.replace(chat_date=value_at(stored, "Model.chat_date") or today)
+    if may_embed and (adds_tokens or value_at(stored, "Model.lora.train_embeddings")):
+        model = model.updated({"lora.train_embeddings": True})
+    return model
+
+
+def _load_tokenizer(
+    config: Config, control: ControlPlane, may_resume: bool
+) -> tuple[Tokenizer, bool]:
+    """The second result tells whether `Model.chat_template` added tokens to it."""
     model = config.model
     name = model.tokenizer or (GPT2 if model.name == "GPT" else CHINESE[0])
     # A run keeps the tokenizer that it began with, even if its source or its reading has changed.
@@ -207,13 +235,22 @@ def _load_tokenizer(config: Config, control: ControlPlane, may_resume: bool) -> 
     tokenizer = load_tokenizer(own or name)
     if own:
         tokenizer.name = name
-    agree(control, "the tokenizer", {"its checksum": tokenizer.checksum[:12]})
-    if model.vocab_size and model.vocab_size < tokenizer.vocab_size:
+    if (
+        model.vocab_size
+        and model.vocab_size < tokenizer.vocab_size
+        and not (own and model.chat_template)
+    ):
         raise InputError(
             f"Model.vocab_size is {model.vocab_size}, too few for the {tokenizer.vocab_size} "
             f"tokens of the tokenizer {tokenizer.name}; leave it unset, or set Model.tokenizer"
         )
-    return tokenizer
+    size = tokenizer.vocab_size
+    if model.chat_template:
+        tokenizer = with_named_template(tokenizer, model.chat_template)
+    if added := [tokenizer.spelling(number) for number in range(size, tokenizer.vocab_size)]:
+        log.info(f"Model.chat_template adds untrained tokens: {', '.join(added)}")
+    agree(control, "the tokenizer", {"its checksum": tokenizer.checksum[:12]})
+    return tokenizer, bool(added)
 
 
 @contextmanager

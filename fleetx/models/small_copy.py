@@ -31,7 +31,8 @@ def small_transformer(config: Config, folder: Path) -> Config:
     if whole.key_value_heads % degrees.mp:  # ranks then share key heads, which is other code
         spec = replace(spec, num_key_value_heads=1)
     config = config.replace(model=with_architecture(config.model, spec))
-    keys: dict[str, object] = {"Model.revision": None}
+    keys: dict[str, object] = dict.fromkeys(["Model.revision", "Model.chat_template"])
+    keys["Engine.sample_prompts"] = ["a"] * bool(config.engine.sample_prompts)
     keys["Model.tokenizer"] = tokenizer.name
     keys["Model.vocab_size_divisible_unit"] = spec.vocab_size_divisible_unit
     if spec.lora:

@@ -116,6 +116,10 @@ class Transformer(Layer):
         """Summed over the labels that are not negative."""
         return self.head.cross_entropy(self.norm(hidden), labels)
 
+    def log_probs(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
+        """Each label's, with a gradient. A negative label gets 0."""
+        return self.head.log_probs(self.norm(hidden), labels)
+
     def classify(self, hidden: Tensor, places: np.ndarray) -> Tensor:
         """From the tokens at these places of a packed row to [places, classes]."""
         return self.score(self.norm(hidden), places)

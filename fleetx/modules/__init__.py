@@ -9,16 +9,22 @@ from fleetx.config import Config
 from fleetx.config.parallel import KEYS, Degrees
 from fleetx.engine.module import Module
 from fleetx.modules.classify import GPTFinetuneModule
+from fleetx.modules.dpo import DpoModule
 from fleetx.modules.instruct import InstructionModule
 from fleetx.modules.pretrain import GPTModule
 
 _TRAINED: dict[str, type[Module]] = {"GPTModule": GPTModule, "GPTFinetuneModule": GPTFinetuneModule}
+# The data set chooses these.
+ANSWER_MODULES: dict[str, type[InstructionModule | DpoModule]] = {
+    "InstructionDataset": InstructionModule,
+    "PreferenceDataset": DpoModule,
+}
 
 
 def module_class(config: Config) -> type[Module]:
     found = _find(config.model.module)
-    if config.model.module in _TRAINED and config.data.train.dataset.name == "InstructionDataset":
-        found = InstructionModule
+    if config.model.module in _TRAINED:
+        found = ANSWER_MODULES.get(config.data.train.dataset.name, found)
     if beyond := Degrees.of(config).beyond(found.model_axes()):
         raise InputError(
             f"{KEYS[beyond[0]]} is above 1, but {config.model.module} cannot divide its model that "

@@ -8,11 +8,15 @@ from paddle import Tensor
 from fleetx.checkpoint import adapters
 from fleetx.checkpoint.source import TensorSource
 from fleetx.config.fields import Section
+from fleetx.config.precision import PrecisionPolicy
 from fleetx.config.schema import Config
 from fleetx.config.transformer import transformer_spec
+from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.mesh import Layout
 from fleetx.engine.module import Losses, Module
+from fleetx.inference.completions import Completer, Prompt
+from fleetx.inference.decoder import ModelDecoder, borrowed_from_training
 from fleetx.models.setup import ModelSetup, set_up, without_weights
 from fleetx.models.small_copy import small_transformer
 from fleetx.models.transformer import Transformer
@@ -27,12 +31,12 @@ class TransformerModule(Module):
     def __init__(self, setup: ModelSetup, layout: Layout) -> None:
         super().__init__(setup.config, layout)
         self.setup = setup
-        self._base_note: dict[str, bytes] = {}  # made now, so that no save has to read the base
+        self.files = setup.tokenizer.files() if setup.tokenizer else {}  # for the checkpoints
         self._base_fingerprint: str | None = None
         if self.config.model.lora and (base := setup.pretrained):
             self._base_fingerprint = adapters.fingerprint(base)
             folder, revision = self.config.output_folder, self.config.model.revision
-            self._base_note = adapters.base_note(base, self._base_fingerprint, revision, folder)
+            self.files |= adapters.base_note(base, self._base_fingerprint, revision, folder)
 
     @classmethod
     def model_spec(cls, config: Config) -> TransformerSpec:
@@ -51,6 +55,26 @@ class TransformerModule(Module):
 
     def step(self, batch: Any) -> Losses:
         return self.step_chunk(batch, 0, None)  # without a pipeline there is one chunk
+
+    def as_prompt(self, text: str) -> Prompt:
+        return text
+
+    def sample(self, precision: PrecisionPolicy) -> list[tuple[str, str]]:
+        texts, tokenizer = self.config.engine.sample_prompts, self.setup.tokenizer
+        assert tokenizer
+        with borrowed_from_training(self.model):
+            decoder = ModelDecoder(self.model, tokenizer.vocab_size, precision, cached_tokens=0)
+            found = list(self._completer().complete(decoder, range(len(texts))))
+        each = len(found) // len(texts)
+        return [(texts[number // each], x.text) for number, x in enumerate(found)]
+
+    def _completer(self) -> Completer:
+        config, tokenizer = self.config, self.setup.tokenizer
+        assert tokenizer
+        prompts = [self.as_prompt(text) for text in config.engine.sample_prompts]
+        template = ChatTemplate(tokenizer, config.model.chat_day)
+        positions, seed = config.model.max_position_embeddings, config.global_.seed
+        return Completer(prompts, template, positions, config.generation, seed)
 
     def after_update(self, applied: Tensor) -> None:
         if self.config.quantization:
@@ -79,7 +103,7 @@ class TransformerModule(Module):
         return self.setup.initial_weights()
 
     def assets(self) -> dict[str, bytes]:
-        return (self.setup.tokenizer.files() if self.setup.tokenizer else {}) | self._base_note
+        return self.files
 
 
 def _without_defaults(section: Section | None) -> dict[str, Any] | None:

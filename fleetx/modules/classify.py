@@ -64,7 +64,8 @@ class GPTFinetuneModule(TransformerModule):
             return None
         assert self.setup.tokenizer
         encoder = TextEncoder(self.setup.tokenizer, data.length, bool(model.lead_in))
-        return data.samples([[x] for x in labelled.to_examples(rows, model.labels or [], encoder)])
+        examples = labelled.to_examples(rows, model.labels or [], encoder)
+        return data.samples([[example] for example in examples], PackedSamples)
 
     def step_chunk(self, batch: PackedBatch, chunk: int, hidden: Tensor | None) -> Tensor | Losses:
         tokens = context_parallel_slice(batch.tokens[None], self.layout)

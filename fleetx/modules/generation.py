@@ -6,8 +6,10 @@ from dataclasses import asdict
 from fleetx.common.heartbeat import heartbeat
 from fleetx.config import Config
 from fleetx.distributed.mesh import Layout
-from fleetx.inference.completions import Completer, Completion, OnText
+from fleetx.inference.completions import Completer, Completion, OnText, Prompt
 from fleetx.inference.engine import InferenceEngine
+
+_BATCHES_PER_ROUND = 4
 
 
 class GPTGenerationModule:
@@ -15,19 +17,23 @@ class GPTGenerationModule:
         self.config, self.layout = config, layout
         self.engine = InferenceEngine(config, layout)
 
-    def run(self, prompts: Sequence[str], on_text: OnText | None) -> Iterator[Completion]:
-        """Data-parallel ranks each take a batch at a time. All yield every result, in order."""
+    def run(self, prompts: Sequence[Prompt], on_text: OnText | None) -> Iterator[Completion]:
+        """Data-parallel ranks share the prompts in rounds. All yield every result, in order."""
         config, engine, layout = self.config.generation, self.engine, self.layout
         completer = Completer(
-            prompts, engine.tokenizer, engine.positions, config, self.config.global_.seed
+            prompts, engine.template, engine.positions, config, self.config.global_.seed
         )
-        numbers, step = range(len(prompts)), config.batch_size * layout.data_ranks
+        numbers = range(len(prompts))
+        if numbers and layout.world.size == 1:
+            yield from completer.complete(engine.decoder, numbers, on_text)
+            return
+        step = _BATCHES_PER_ROUND * config.batch_size * layout.data_ranks
         for start in numbers[::step]:
             shared = numbers[start : start + step]
             size = -(-len(shared) // layout.data_ranks)
             own = shared[layout.data_rank * size :][:size]
             heartbeat.begin(f"prompt {start + 1}")
-            done = [asdict(completion) for completion in completer.complete(engine, own, on_text)]
+            done = [asdict(completion) for completion in completer.complete(engine.decoder, own)]
             yield from (
                 Completion(**fields) for fields in layout.gather_lists(f"prompt {start + 1}", done)
             )

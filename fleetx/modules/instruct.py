@@ -1,41 +1,57 @@
 """Instruction tuning."""
 
-import numpy as np
+from functools import cached_property
+from typing import Any
+
 from paddle import Tensor
 
+from fleetx.checkpoint.lookup import resumed_run
+from fleetx.common.console import log
 from fleetx.config.data_section import Split
-from fleetx.config.schema import Config
-from fleetx.data.finetuning import instructions
+from fleetx.config.fields import value_at
 from fleetx.data.finetuning.dataset import FinetuneData
-from fleetx.data.finetuning.packing import PackedBatch, PackedSamples, pack
-from fleetx.distributed.mappings import context_parallel_slice
-from fleetx.distributed.mesh import Layout
+from fleetx.data.finetuning.instructions import Lessons, read_rows
+from fleetx.data.finetuning.packing import Example, PackedBatch, PackedSamples, pack
+from fleetx.data.finetuning.released import released_examples
 from fleetx.engine.module import Losses
-from fleetx.models.setup import ModelSetup, set_up
-from fleetx.modules.base import TransformerModule
-from fleetx.nn.context import PackedContext
+from fleetx.modules.answers import AnswerModule
+
+_READING = "tokenized as whole texts"
 
 
-class InstructionModule(TransformerModule):
-    def __init__(self, config: Config, layout: Layout, trained: ModelSetup | None = None) -> None:
-        """`trained` has the weights to evaluate."""
-        super().__init__(trained or set_up(config, layout.control, needs_tokenizer=True), layout)
-
+class InstructionModule(AnswerModule):
     def build_data(self, split: Split) -> PackedSamples | None:
         data = FinetuneData(self.config, split)
-        if not (dialogues := data.rows(instructions.read_dialogues)):
+        if not (rows := data.rows(read_rows)):
             return None
-        assert self.setup.tokenizer
-        examples = instructions.to_examples(dialogues, self.setup.tokenizer, data.length)
-        sequences = pack(examples, data.length) if data.dataset.pack else [[x] for x in examples]
-        return data.samples(sequences)
+        if self._began_in_first_release:
+            return self._as_first_released(data)
+        lessons = Lessons(data.name, data.dataset, self.template)
+        samples = _samples(data, lessons.examples(rows, data.length))
+        self.introduce(lessons, split)
+        return samples
 
-    def step_chunk(self, batch: PackedBatch, chunk: int, hidden: Tensor | None) -> Tensor | Losses:
-        tokens = context_parallel_slice(batch.tokens[None], self.layout)
-        hidden = self.model(tokens, PackedContext.of_examples(batch), chunk, hidden)
-        if not self.layout.is_last_chunk(chunk):
-            return hidden
-        labels = np.full((1, len(batch.tokens)), -1, np.int64)
-        labels[0, batch.scored] = batch.targets
-        labels = context_parallel_slice(labels, self.layout)
+    def losses(self, batch: PackedBatch, hidden: Tensor) -> Losses:
+        labels = self.own_part(batch.labels)
         return Losses(self.model.cross_entropy(hidden, labels), int((labels >= 0).sum()))
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {_READING: not self._began_in_first_release or None}
+
+    @cached_property
+    def _began_in_first_release(self) -> bool:
+        stored = resumed_run(self.config, self.layout.control) if self.trains else {}
+        identity = value_at(stored, "state.identity") or {}
+        began = bool(identity) and not identity.get(_READING)
+        if began:
+            log.info("this run goes on with its examples as version 0.1 tokenized them")
+        return began
+
+    def _as_first_released(self, data: FinetuneData) -> PackedSamples:
+        rows, tokenizer = data.rows(read_rows), self.template.tokenizer
+        return _samples(data, released_examples(rows, data.dataset, tokenizer, data.length))
+
+
+def _samples(data: FinetuneData, examples: list[Example]) -> PackedSamples:
+    sequences = pack(examples, data.length) if data.dataset.pack else [[x] for x in examples]
+    return data.samples(sequences, PackedSamples)

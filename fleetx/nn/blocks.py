@@ -9,7 +9,7 @@ from fleetx import ops
 from fleetx.common.errors import InputError
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.placement import mark_block
-from fleetx.nn.context import WHOLE_ROWS, Context
+from fleetx.nn.context import WHOLE_ROWS, Context, block_context
 from fleetx.nn.layer import Layer, all_replayable, mark_sequence_parallel
 from fleetx.nn.recompute import recomputed
 from fleetx.ops import randomness
@@ -61,11 +61,13 @@ class Blocks(Layer):
         return True
 
     def _run(self, x: Tensor, chunk: int = 0, context: Context = WHOLE_ROWS) -> Tensor:
-        for block in self.chunks[chunk]:
-            if block in self._recomputed:
-                x = recomputed(partial(_call, block, context), x)
-            else:
-                x = block(x, context)
+        token = block_context.set(context)
+        try:
+            for block in self.chunks[chunk]:
+                call = partial(_call, block, context)
+                x = recomputed(call, x) if block in self._recomputed else call(x)
+        finally:
+            block_context.reset(token)
         return x
 
     @cached_property

@@ -3,6 +3,7 @@
 Besides these two, the KV cache is one, and so is the padded batch of an exported model.
 """
 
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 import numpy as np
@@ -54,6 +55,8 @@ class Context:
 
 
 WHOLE_ROWS = Context()
+# That of the running block, for layers that are not given it.
+block_context = ContextVar("context", default=WHOLE_ROWS)
 
 
 class PackedContext(Context):

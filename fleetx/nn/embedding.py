@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import paddle
 from paddle import Tensor
 
 from fleetx import ops
@@ -54,21 +55,39 @@ class VocabParallelEmbedding(Layer):
 
     def cross_entropy(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
         """Summed over the labels that are not negative. No rank holds all the logits."""
-        _require_rows(labels.clip(0), self.spec, "a label")
-        hidden = mappings.copy_to_tensor_parallel(hidden, self.layout, has_one_use=True)
-        if 0 < len(scored := np.flatnonzero(labels >= 0)) < labels.size:  # the rest need no logits
-            hidden, labels = rows_at(hidden, scored), labels.ravel()[scored]
+        hidden, own = self._scored(hidden, labels)
         with zero.gathered(self.weight, self.layout) as table:
-            return ops.head_loss(hidden, table, labels, self.part)
+            return ops.head_loss(hidden, table, own, self.part)
+
+    def log_probs(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
+        """Each label's, in their shape and with a gradient. A negative label gets 0."""
+        hidden, own = self._scored(hidden, labels)
+        with zero.gathered(self.weight, self.layout) as table:
+            found = ops.head_log_probs(hidden, table, own, self.part)
+        if own is not labels:
+            places = np.cumsum(labels >= 0) * (labels.ravel() >= 0)
+            found = paddle.concat([paddle.zeros([1], found.dtype), found]).gather(
+                ops.to_device(places)
+            )
+        return found.reshape(labels.shape)
 
     def own_logits(self, hidden: Tensor) -> Tensor:
         """For inference: [rows, width] to this rank's part of [rows, tokens], with padding."""
-        return ops.head_logits(hidden, self.weight)
+        with zero.gathered(self.weight, self.layout) as table:
+            return ops.head_logits(hidden, table)
 
     def scores(self, hidden: Tensor, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For inference: each row's log-probability of its label, and its likeliest token."""
         _require_rows(labels, self.spec, "a label")
         return ops.head_scores(hidden, self.weight, labels, self.part)
+
+    def _scored(self, hidden: Tensor, labels: np.ndarray) -> tuple[Tensor, np.ndarray]:
+        """The tokens that have a label, since the rest need no logits."""
+        _require_rows(labels.clip(0), self.spec, "a label")
+        hidden = mappings.copy_to_tensor_parallel(hidden, self.layout, has_one_use=True)
+        if 0 < len(scored := np.flatnonzero(labels >= 0)) < labels.size:
+            return rows_at(hidden, scored), labels.ravel()[scored]
+        return hidden, labels
 
 
 def _require_rows(ids: np.ndarray, table: TensorSpec, kind: str) -> None:

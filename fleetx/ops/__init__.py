@@ -12,10 +12,11 @@ from fleetx.ops.attention import (
     packed_attention,
     query_heads,
 )
-from fleetx.ops.cached_attention import cached_attention
+from fleetx.ops.cached_attention import cached_attention, prefill_attention
 from fleetx.ops.dropout import DropoutMask, dropout_add
 from fleetx.ops.embedding import embedding
 from fleetx.ops.linear import linear
+from fleetx.ops.log_probs import head_log_probs
 from fleetx.ops.lora import lora_linear
 from fleetx.ops.loss import VocabularyPart, head_loss
 from fleetx.ops.norm import norm, norm_and_residual
@@ -42,6 +43,7 @@ __all__ = [
     "dropout_add",
     "embedding",
     "fake_quantize",
+    "head_log_probs",
     "head_logits",
     "head_loss",
     "head_scores",
@@ -50,6 +52,7 @@ __all__ = [
     "norm",
     "norm_and_residual",
     "packed_attention",
+    "prefill_attention",
     "query_heads",
     "rope",
     "to_device",

@@ -1,4 +1,4 @@
-"""Attention of one new token per sequence to a KV cache. It has no gradient."""
+"""Attention of new tokens to a KV cache. It has no gradient."""
 
 import numpy as np
 import paddle
@@ -21,26 +21,56 @@ def cached_attention(
     """
     if not native.serves(qkv):
         return reference_cached_attention(qkv, store, table, lengths, window)
-    (batch, width), (slots, key_heads, _, dim), group = table.shape, store.shape, qkv.shape[3] - 2
-    native.require_shape(qkv, batch, 1, key_heads, group + 2, dim)
-    if not (
-        0 <= table.min() <= table.max() < slots and 0 < lengths.min() <= lengths.max() <= width
-    ):
-        raise ValueError("a slot lies outside the cache")
-    out = native.empty(batch, 1, query_heads(qkv) * dim)
-    sizes = batch, width, key_heads, group, dim, window or 0
+    native.require_shape(qkv, len(table), 1, *qkv.shape[2:])
+    out, sizes = _result(qkv), (*_sizes(qkv, store, table, lengths), window or 0)
     native.call("cached_attention", qkv.contiguous(), store, table, lengths, out, *sizes)
     return out
+
+
+def prefill_attention(
+    qkv: Tensor, starts: Slots, store: Tensor, table: Slots, lengths: Slots, window: int | None
+) -> Tensor:
+    """The same for one row, in which sequence i adds the tokens from `starts[i]` to the next."""
+    counts = np.diff(starts)
+    if (
+        qkv.shape[:2] != [1, starts[-1]]
+        or starts[0]
+        or not ((counts > 0) & (counts <= lengths)).all()
+    ):
+        raise ValueError("the sequences do not divide the row")
+    if not native.serves(qkv):
+        spans = zip(qkv.split(counts.tolist(), 1), table, lengths, strict=True)
+        parts = [
+            reference_cached_attention(x, store, row[None], n[None], window) for x, row, n in spans
+        ]
+        return paddle.concat(parts, 1)
+    out, sizes = _result(qkv), (*_sizes(qkv, store, table, lengths), window or 0)
+    native.call("prefill_attention", qkv.contiguous(), starts, store, table, lengths, out, *sizes)
+    return out
+
+
+def _result(qkv: Tensor) -> Tensor:
+    return native.empty(*qkv.shape[:2], query_heads(qkv) * qkv.shape[4])
+
+
+def _sizes(qkv: Tensor, store: Tensor, table: Slots, lengths: Slots) -> tuple[int, ...]:
+    (batch, width), (key_heads, members, dim) = table.shape, qkv.shape[2:]
+    native.require_shape(store, slots := store.shape[0], key_heads, 2, dim)
+    has_slots = 0 <= table.min() <= table.max() < slots and len(lengths) == batch
+    if not (has_slots and 0 < lengths.min() <= lengths.max() <= width):
+        raise ValueError("a slot lies outside the cache")
+    return batch, width, key_heads, members - 2, dim
 
 
 def reference_cached_attention(
     qkv: Tensor, store: Tensor, table: Slots, lengths: Slots, window: int | None
 ) -> Tensor:
     (batch, width), (_, heads, _, dim) = table.shape, store.shape
-    newest = paddle.to_tensor(table[np.arange(batch), lengths - 1])
-    store.scatter_(newest, qkv[:, 0, :, -2:].contiguous())
+    positions = lengths[:, None] + np.arange(-qkv.shape[1], 0)
+    newest = paddle.to_tensor(np.take_along_axis(table, positions, 1).ravel())
+    store.scatter_(newest, qkv[:, :, :, -2:].contiguous().flatten(0, 1))
     known = store.gather(paddle.to_tensor(table.reshape(-1))).reshape([batch, width, heads, 2, dim])
     key, value = known.transpose([3, 0, 2, 1, 4]).unbind()  # [batch, key heads, width, dim]
-    ages = lengths[:, None, None, None, None] - 1 - np.arange(width)
+    ages = positions[:, None, None, :, None] - np.arange(width)
     unseen = np.where((ages >= 0) & (ages < (window or width)), 0, -np.inf)
     return biased_attention(by_head(qkv)[0], key, value, paddle.to_tensor(unseen, qkv.dtype))

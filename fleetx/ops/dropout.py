@@ -14,6 +14,8 @@ from fleetx.ops import native
 from fleetx.ops.differentiable import KernelOp, hand_back, keep
 from fleetx.ops.randomness import current_place, seed_paddle
 
+_COLUMN_STEP = 0x9E3779B9
+
 
 class DropoutMask:
     """Which values one dropout layer drops in the running micro-batch.
@@ -29,9 +31,10 @@ class DropoutMask:
         layer: str,
         samples: NDArray[np.integer],
         *coordinates: NDArray[np.integer],
+        first_column: int = 0,
     ) -> None:
         place, self._layer, self._within = current_place(), layer, (samples, *coordinates)
-        self.probability = float(probability)
+        self.probability, self._first_column = float(probability), first_column
         self._key = key_of(place.seed, "dropout", layer)
         self._coordinates = (samples + place.first_sample, *coordinates)
 
@@ -40,14 +43,21 @@ class DropoutMask:
         keys = np.array([self._key], np.uint64)
         for coordinate in self._coordinates:
             keys = mix(keys, coordinate)
-        return keys.reshape(-1)
+        keys = keys.reshape(-1)
+        # The hash starts from the key's low half plus a multiple of the column.
+        keys.view(np.uint32)[::2] += np.uint32(self._first_column * _COLUMN_STEP % 2**32)
+        return keys
 
     def move_to_current_place(self) -> None:
-        self.row_keys[:] = DropoutMask(self.probability, self._layer, *self._within).row_keys
+        moved = DropoutMask(
+            self.probability, self._layer, *self._within, first_column=self._first_column
+        )
+        self.row_keys[:] = moved.row_keys
 
     def seed_stock_dropout(self) -> None:
         """For GPUs: ranks with the same rows draw the same mask, and others a different one."""
-        seed_paddle(self._key, *(int(axis.flat[0]) for axis in self._coordinates))
+        corner = [int(axis.flat[0]) for axis in self._coordinates]
+        seed_paddle(self._key, *corner, *filter(None, [self._first_column]))
 
     def apply(self, x: Tensor) -> Tensor:
         """The reference implementation of csrc/cpu/dropout.h."""
@@ -55,7 +65,7 @@ class DropoutMask:
             self.seed_stock_dropout()
             return F.dropout(x, self.probability)
         u32, keys = np.uint32, self.row_keys[:, None]
-        bits = np.arange(x.shape[-1], dtype=u32) * u32(0x9E3779B9) + keys.astype(u32)
+        bits = np.arange(x.shape[-1], dtype=u32) * u32(_COLUMN_STEP) + keys.astype(u32)
         bits = (bits ^ (bits >> 16)) * u32(0x85EBCA6B)
         bits = (bits ^ (bits >> 13) ^ (keys >> np.uint64(32)).astype(u32)) * u32(0xC2B2AE35)
         kept = (bits ^ (bits >> 16)) >= u32(self.probability * 2**32)

@@ -48,6 +48,12 @@ def head_loss(hidden: Tensor, table: Tensor, labels: np.ndarray, part: Vocabular
 def reference_head_loss(
     hidden: Tensor, table: Tensor, labels: Tensor, part: VocabularyPart
 ) -> Tensor:
+    return reference_token_losses(hidden, table, labels, part).sum()
+
+
+def reference_token_losses(
+    hidden: Tensor, table: Tensor, labels: Tensor, part: VocabularyPart
+) -> Tensor:
     logits = paddle.matmul(hidden, table, transpose_y=True).flatten(0, -2)
     labels = labels.reshape([-1, 1])
     with paddle.amp.auto_cast(enable=False):
@@ -64,7 +70,7 @@ def reference_head_loss(
         log_sum = top + (logits - top).exp().sum(1, wide, keepdim=True).log().astype(top.dtype)
         parts = part.gather(paddle.stack([log_sum, target]))
         losses = parts[:, 0].logsumexp(0) - parts[:, 1].sum(0)
-        return (losses * (labels >= 0).astype(losses.dtype)).sum()
+        return losses * (labels >= 0).astype(losses.dtype)
 
 
 class _HeadLoss(KernelOp):
@@ -86,9 +92,7 @@ class _HeadLoss(KernelOp):
         flat = hidden.detach().reshape([rows, width])
         native.require_shape(flat, labels.size, table.shape[1])
         native.require_shape(table, max(size, table.shape[0]), width)
-        # Sized by the padded table, which is the same on all ranks that gather together.
-        chunks = -(-rows * table.shape[0] // CHUNK_VALUES)
-        step = -(-rows // chunks)
+        step = rows_per_chunk(rows, table)
         logits = native.empty(step * size + 1)
         d_hidden = native.empty(*hidden.shape) if training and not hidden.stop_gradient else None
         ctx.d_table, ctx.size = WeightGradient(table), size
@@ -104,7 +108,7 @@ class _HeadLoss(KernelOp):
             if d_hidden is not None:
                 ctx.matmul(logits, table, _rows(d_hidden, start, count), (count, width, size))
             if earlier is not None and start + count < rows:
-                _table_gradient(ctx, logits, chunk, earlier, start > 0)
+                table_gradient(ctx.matmul, logits, chunk, size, earlier, start > 0)
 
         keep(ctx, [hidden, table])
         ctx.gradients = d_hidden, earlier, logits if trains_table else None, chunk
@@ -119,7 +123,8 @@ class _HeadLoss(KernelOp):
             if earlier is not None:
                 scale(earlier, factor, out, accumulate)
             scaled = scale(chunk, factor, native.empty(*chunk.shape))
-            _table_gradient(ctx, d_logits, scaled, out, accumulate or earlier is not None)
+            adds = accumulate or earlier is not None
+            table_gradient(ctx.matmul, d_logits, scaled, ctx.size, out, adds)
 
         if d_hidden is not None:
             scale(d_hidden, factor, d_hidden)
@@ -131,11 +136,23 @@ def _rows(x: Tensor, start: int, count: int) -> Tensor:
     return x if count == native.rows_and_width(x)[0] else x.flatten(0, -2)[start : start + count]
 
 
-def _table_gradient(ctx: Any, d_logits: Tensor, chunk: Tensor, out: Tensor, add: bool) -> None:
-    if not add and ctx.size < out.shape[0]:
-        out[ctx.size :].zero_()
+def rows_per_chunk(rows: int, table: Tensor) -> int:
+    """By the padded table, which is the same on all ranks that gather together."""
+    return -(-rows // -(-rows * table.shape[0] // CHUNK_VALUES))
+
+
+def table_gradient(
+    multiply: Callable[..., Tensor],
+    d_logits: Tensor,
+    chunk: Tensor,
+    size: int,
+    out: Tensor,
+    add: bool,
+) -> None:
+    if not add and size < out.shape[0]:
+        out[size:].zero_()
     count, width = chunk.shape
-    ctx.matmul(d_logits, chunk, out, (ctx.size, width, count), transpose_a=True, accumulate=add)
+    multiply(d_logits, chunk, out, (size, width, count), transpose_a=True, accumulate=add)
 
 
 def log_sum_exp(tops: np.ndarray, sums: np.ndarray) -> np.ndarray:
@@ -145,16 +162,34 @@ def log_sum_exp(tops: np.ndarray, sums: np.ndarray) -> np.ndarray:
         return top + np.log((sums * np.exp(tops - top)).sum(0))
 
 
-def _loss_in_place(logits: Tensor, labels: np.ndarray, part: VocabularyPart, grad: bool) -> float:
-    """Returns a chunk's summed loss and, if `grad`, leaves its gradient in `logits`."""
-    counted = labels >= 0
-    targets = np.where(counted, labels - part.first, -1)
-    own = native.empty(3, labels.size)
+def softmax_losses(
+    logits: Tensor, labels: np.ndarray, part: VocabularyPart
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's loss, its log-sum-exp over all ranks, and this rank's largest logit.
+
+    It leaves exp(logit - largest) in `logits`.
+    """
+    own, targets = native.empty(3, labels.size), np.where(labels >= 0, labels - part.first, -1)
     native.call("softmax_statistics", logits, targets, own, labels.size, part.size)
     tops, sums, picked = part.gather(own).numpy().astype(np.float64).transpose(1, 0, 2)
     log_sum = log_sum_exp(tops, sums)
     with np.errstate(all="ignore"):
+        return np.where(labels >= 0, log_sum - picked.sum(0), 0), log_sum, own.numpy()[0]
+
+
+def softmax_gradient(
+    exponentials: Tensor, targets: np.ndarray, shifts: np.ndarray, weights: np.ndarray, size: int
+) -> None:
+    """Turns them into the gradient of the rows' weighted losses. `shifts` make them a softmax."""
+    with np.errstate(all="ignore"):
+        factors = np.stack([np.exp(shifts) * weights, weights]).astype(np.float32)
+    native.call("softmax_gradient", exponentials, targets, factors, len(targets), size)
+
+
+def _loss_in_place(logits: Tensor, labels: np.ndarray, part: VocabularyPart, grad: bool) -> float:
+    """Returns a chunk's summed loss and, if `grad`, leaves its gradient in `logits`."""
+    losses, log_sum, tops = softmax_losses(logits, labels, part)
+    with np.errstate(all="ignore"):
         if grad:
-            factors = (np.exp(own.numpy()[0] - log_sum) * counted).astype(np.float32)
-            native.call("softmax_gradient", logits, targets, factors, labels.size, part.size)
-        return float((log_sum - picked.sum(0))[counted].sum())
+            softmax_gradient(logits, labels - part.first, tops - log_sum, labels >= 0, part.size)
+        return float(losses[labels >= 0].sum())

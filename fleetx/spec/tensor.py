@@ -30,6 +30,8 @@ class LoraSpec:
     rank: int
     alpha: float
     targets: tuple[str, ...]  # keys of `ModelSpec.block_tensors`
+    dropout: float = 0.0
+    trains_vocabulary: bool = False
 
 
 @dataclass(frozen=True)

@@ -216,11 +216,13 @@ class TransformerSpec(ModelSpec):
         return TensorSpec(f"{name}.weight", (width,), "norm", has_bias=not self.family.rms_norm)
 
     def _with_lora(self, tensors: Tensors) -> Tensors:
-        """Under LoRA these are all frozen, and the targets among them get factors."""
+        """Under LoRA these are frozen, and the targets among them get factors."""
         if not (lora := self.lora):
             return tensors
         return {
-            key: replace(
+            key: tensor
+            if lora.trains_vocabulary and tensor.role == "vocabulary"
+            else replace(
                 tensor,
                 trained=False,
                 origin=Origin.FROZEN_BASE,

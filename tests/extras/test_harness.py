@@ -4,6 +4,7 @@ import pytest
 
 from fleetx import InputError
 from tests import tokenizer_kinds
+from tests.chats import CHATML, assistant, prepare_chats, user
 from tests.peers import random_gpt2
 
 lm_eval = pytest.importorskip("lm_eval", reason='needs pip install ".[lm-eval]"')
@@ -103,3 +104,26 @@ def test_answers_go_into_the_request_cache_as_they_come(models, monkeypatch):
     requests = {"loglikelihood": ("a", "b"), "loglikelihood_rolling": ("ab",)}
     requests["generate_until"] = "a", {"max_gen_toks": 2}
     assert {kind: ask(ours, kind, [given])[0] for kind, given in requests.items()} == cached
+
+
+def test_chat_templates_give_the_same_prompts_scores_and_texts():
+    from lm_eval.api.registry import get_model
+
+    import fleetx.harness  # noqa: F401
+
+    prepare_chats()
+    both = [
+        get_model(x).create_from_arg_string("pretrained=hf", {"device": "cpu"})
+        for x in ("fleetx", "hf")
+    ]
+    for chat, is_new_turn in (([user("the"), assistant("cat")], False), ([user("green")], True)):
+        ours, theirs = (model.apply_chat_template(chat, is_new_turn) for model in both)
+        assert ours == theirs
+    scores = (ask(model, "loglikelihood", [(ours, "bottles")])[0][0] for model in both)
+    assert next(scores) == pytest.approx(next(scores), abs=1e-3)
+    texts = (
+        ask(model, "generate_until", [(ours, {"until": [], "max_gen_toks": 6})]) for model in both
+    )
+    assert next(texts) == next(texts)
+    assert both[0].chat_template(True) == CHATML
+    assert both[0].tokenizer_name

@@ -16,6 +16,7 @@ from fleetx import InputError, api
 from fleetx.cli.prompting import Printer
 from fleetx.config.schema import GenerationConfig
 from fleetx.data.readers.prompts import read_prompts
+from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.inference.completions import Completer
 from fleetx.inference.sampling import candidates
@@ -176,17 +177,18 @@ def test_streaming_prints_whole_characters_as_they_come():
         printer.show(prompt, text)
         seen.append(terminal.getvalue())
 
-    completer = Completer(["> "], ByteTokenizer(), 32, GenerationConfig(), seed=0)
+    completer = Completer(["> "], ChatTemplate(ByteTokenizer()), 32, GenerationConfig(), seed=0)
     printer.finish(*completer.complete(Recites("é你🙂\x1b!"), range(1), show))
     assert list(dict.fromkeys(seen))[:4] == ["> ", "> é", "> é你", "> é你🙂"]
     assert terminal.getvalue() == "> é你🙂\ufffd!\n"
 
 
-def test_the_streamed_text_is_the_first_completions(peer):
+def test_the_streamed_text_is_that_of_the_completion_that_comes_next(peer):
     config, seen = trained_config("hf", "Model.tokenizer=bytes", "Generation.min_dec_len=9"), []
-    first, _ = api.stream_completions(config, ["a", "b"], lambda _, text: seen.append(text))
+    found = api.stream_completions(config, ["a", "b"], lambda *shown: seen.append(shown))
+    texts = {completion.prompt: completion.text for completion in found}
     assert len(seen) >= 9
-    assert all(first.text.startswith(text) for text in seen)
+    assert all(texts[prompt].startswith(text) for prompt, text in seen)
 
 
 def test_prompt_files_hold_a_prompt_per_line():

@@ -25,6 +25,8 @@ void fleetx_attention_backward(const void*, const void*, Index, const float*, co
                                const Index*, Index, Index, Index, Index, Index, Index);
 void fleetx_cached_attention(const float*, float*, const Index*, const Index*, float*, Index, Index, Index, Index,
                              Index, Index);
+void fleetx_prefill_attention(const float*, const Index*, float*, const Index*, const Index*, float*, Index, Index, Index,
+                              Index, Index, Index);
 void fleetx_rope_forward(const float*, const float*, const float*, float*, void*, void*, const Index*, const float*,
                          double, double, Index, Index, Index, Index, Index);
 void fleetx_rope_backward(const void*, Index, const float*, const float*, const float*, float*, float*, float*,
@@ -136,6 +138,10 @@ int main() {
     fleetx_cached_attention(qkv.data(), store.data(), table.data(), lengths.data(), mixed.data(), 2, 150, heads, group,
                             dim, window);
     print("cached_attention", mixed), print("cache", store);
+    const Index starts[] = {0, rows - 2, rows};
+    fleetx_prefill_attention(qkv.data(), starts, store.data(), table.data(), lengths.data(), out.data(), 2, 150, heads,
+                             group, dim, window);
+    print("prefill_attention", out);
   }
 
   const Floats frequencies = noise(dim / 2), q_gain = noise(dim), k_gain = noise(dim);
@@ -197,7 +203,7 @@ int main() {
 
   fleetx_scale(x.data(), 9.0, y.data(), 1, size);
   fleetx_softmax_statistics(y.data(), ids.data(), three.data(), rows, width);
-  fleetx_softmax_gradient(y.data(), ids.data(), gain.data(), rows, width);
+  fleetx_softmax_gradient(y.data(), ids.data(), dy.data(), rows, width);
   print("softmax", three), print("softmax_gradient", y);
 
   using namespace fleetx::optimizer;

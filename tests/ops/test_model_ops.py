@@ -67,6 +67,21 @@ def test_linear(rows, inputs, outputs):
     assert_matches_reference(ops.linear, x[None], weight)
 
 
+@pytest.mark.parametrize("chunk_values", [1 << 25, 1000])
+def test_head_log_probs(chunk_values, monkeypatch):
+    monkeypatch.setattr(loss, "CHUNK_VALUES", chunk_values)
+    labels, part = rng.integers(-9, 50, (2, 35)), ops.VocabularyPart(50)
+    hidden, table = normal(2, 35, 6), normal(56, 6)
+    assert_matches_reference(lambda *x: ops.head_log_probs(*x, labels, part), hidden, table)
+    found = ops.head_log_probs(*map(paddle.to_tensor, (hidden, table)), labels, part)
+    logits = torch.tensor(hidden @ table[:50].T).flatten(0, 1)
+    targets = torch.tensor(np.where(labels < 0, -100, labels)).flatten()
+    assert (
+        relative_error(-found, torch.nn.functional.cross_entropy(logits, targets, reduction="none"))
+        < 1e-6
+    )
+
+
 @pytest.mark.parametrize("rows", [3, 70])
 def test_lora_linear(rows):
     weight, bias = normal(33, 18), normal(18)

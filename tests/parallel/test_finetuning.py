@@ -1,9 +1,11 @@
 """Classifiers, instruction tuning, LoRA and quantization on several ranks against one process."""
 
+import re
 from pathlib import Path
 
 import pytest
 
+from tests.chats import CHAT, DPO, prepare_chats
 from tests.finetuning import CLASSIFY, INSTRUCT, QUANTIZE, prepare
 from tests.helpers import column, relative_error, tensors, train
 from tests.parallel.jobs import Case, assert_same_run, run_cases
@@ -13,6 +15,7 @@ from tests.peers import random_model
 pytestmark = pytest.mark.layouts
 
 STEPS = ["Global.micro_batch_size=1"]
+SAMPLES = ["Engine.sample_prompts=[green, the cat]", "Generation.max_dec_len=6"]
 LABELLED = [*CLASSIFY, "Model.metric.train.name=Accuracy", "Data.Test.dataset.input_dir=rows.csv"]
 LABELLED += ["Model.pretrained=classifier"]  # a new head is zero, and so passes no gradient on
 # With 8 bits, a last digit that differs in a sum would now and then round to another value.
@@ -20,6 +23,7 @@ ROUNDED = [
     QUANTIZE,
     "Compress.Quantization={activation_bits: 16, activation_preprocess_type: PACT}",
 ]
+RECOMPUTE = ["Model={use_recompute: true, recompute_granularity: full_attn}"]
 JOBS = {
     "classify": [*LABELLED, "Global={global_batch_size: 8, micro_batch_size: 2}"],
     "instruct": [*INSTRUCT, "Model.use_recompute=true"],
@@ -30,6 +34,10 @@ JOBS = {
         *(*LABELLED, *ROUNDED, "Engine.max_steps=2"),
         "Compress.Quantization={weight_quantize_type: abs_max, freeze_embedding: true}",
     ],
+    "chats": [*CHAT, "Model.pretrained=chatty", "Data.Train.dataset.pack=false", *SAMPLES],
+    "dpo": [*DPO, "Model.pretrained=chatty", "Data.Train.dataset.split=[9, 1, 0]"],
+    "dpo lora": [*DPO, "Model={pretrained: chatty, lora: {rank: 3, dropout: 0.2}}", *RECOMPUTE],
+    "qwen, lora dropout": [*INSTRUCT, "Model={pretrained: qwen, lora: {rank: 3, dropout: 0.2}}"],
     # With one key head, so that two tensor-parallel ranks share it.
     "qwen, lora": [*INSTRUCT, "Model={pretrained: qwen, lora: {rank: 3}}"],
     "qwen, quantize": [*INSTRUCT, *ROUNDED, "Model.pretrained=qwen", "Engine.max_steps=2"],
@@ -48,6 +56,8 @@ def case(job, mode=None, command="record"):
 def folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("finetuning"))
+        prepare_chats()
+        Path("hf").rename("chatty")
         prepare()
         train(*CLASSIFY, out="classifier")
         random_model("qwen2", "qwen", num_key_value_heads=1, max_position_embeddings=64)
@@ -66,6 +76,14 @@ def test_a_layout_makes_the_run_of_one_process(folder, job, mode):
     assert found.keys() == expected.keys()
     for name in (name for name in expected if "_scale" in name):
         assert relative_error(found[name], expected[name]) < 1e-4, name
+    if "dpo" in job:
+        assert column("reward_margin", out) == pytest.approx(
+            column("reward_margin", reference), abs=1e-4
+        )
+    if job == "chats":
+        logs = ((x / "train.log").read_text() for x in (out, reference))
+        first, second = (re.findall(r"\[sample\].*", log) for log in logs)
+        assert first == second != []
     if "classify" in job:
         for split in ("train", "eval", "test"):
             assert column("accuracy", out, split) == column("accuracy", reference, split)

@@ -68,6 +68,14 @@ def test_a_finetuned_classifier_resumes_as_its_own_run_went_on(run, override, lo
     assert column("loss") == pytest.approx(losses, abs=1e-5)
 
 
+def test_instruction_tuning_resumes_on_the_examples_that_it_had():
+    shutil.copytree(FILES, ".", dirs_exist_ok=True)
+    for steps in (3, 4):  # the second time from a checkpoint of this release
+        keys = ["Engine.save_load.ckpt_dir=instruct", f"Engine.max_steps={steps}"]
+        fleetx.train(fleetx.load_config("instruct.yaml", keys))
+    assert column("loss") == pytest.approx([6.882178, 5.092813], abs=1e-5)
+
+
 def test_an_exported_model_runs():
     config = fleetx.load_config(FILES / "finetune.yaml", [f"Inference.model_dir={FILES}/exported"])
     (result,) = fleetx.infer(config, ["two fish"])

@@ -28,7 +28,7 @@ class Unread(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Part:
+class Part:
     """A slice of one of our tensors, whose outputs are some columns of a foreign array."""
 
     shard: Shard
@@ -60,7 +60,7 @@ class _Part:
 
 def array_shapes(spec: TransformerSpec, naming: Naming) -> dict[str, tuple[int, ...]]:
     """By their names, without the prefix."""
-    return {part.array: part.array_shape for part in _parts(spec, naming)}
+    return {part.array: part.array_shape for part in parts(spec, naming)}
 
 
 def from_arrays(
@@ -74,34 +74,49 @@ def from_arrays(
         shape = arrays[SCORE].shape
         classes = max([1, *(shape[:1] if "score" in naming.transposed else shape[1:2])])
     stored = replace(spec, num_classes=classes)
-    parts = list(_parts(stored, naming))
+    listed = list(parts(stored, naming))
     if spec.tie_word_embeddings and HEAD in arrays:
-        head, words = arrays.pop(HEAD), next(x.array for x in parts if x.shard.name == WORDS)
-        if not _looks_equal(head, arrays.setdefault(words, head)):
+        head, words = arrays.pop(HEAD), next(x.array for x in listed if x.shard.name == WORDS)
+        if not looks_equal(head, arrays.setdefault(words, head)):
             raise InputError(
                 f"{location}: {HEAD} differs from the embedding, but tie_word_embeddings is true"
             )
     _require_shapes(location, arrays, array_shapes(stored, naming), spec.family.title)
     dtypes = {str(array.dtype).replace("uint16", "bfloat16") for array in arrays.values()}
-    weights = _Weights(location, arrays, parts)
+    weights = _Weights(location, arrays, listed)
     return Pretrained(weights, spec, fused=fuses_qkv(naming), dtypes=tuple(sorted(dtypes)), **facts)
 
 
 def to_arrays(model: Pretrained, naming: Naming) -> dict[str, Unread]:
     """In float32, by their whole names."""
 
-    def read(parts: list[_Part]) -> np.ndarray:
+    def read(parts: list[Part]) -> np.ndarray:
         blocks = [
             model.weights.read(x.shard).reshape(*x.shard.shape[: x.inputs], -1) for x in parts
         ]
         values = np.concatenate(blocks, -1) if len(blocks) > 1 else blocks[0]
         return np.ascontiguousarray(values.T if parts[0].is_transposed else values, "<f4")
 
-    by_array: dict[str, list[_Part]] = {}
-    for part in _parts(replace(model.spec, num_classes=model.classes or None), naming):
+    by_array = parts_by_array(replace(model.spec, num_classes=model.classes or None), naming)
+    return {name: Unread(x[-1].array_shape, partial(read, x)) for name, x in by_array.items()}
+
+
+def parts_by_array(spec: TransformerSpec, naming: Naming) -> dict[str, list[Part]]:
+    """By the arrays' whole names."""
+    by_array: dict[str, list[Part]] = {}
+    for part in parts(spec, naming):
         prefix = "" if part.shard.name in _HEADS else naming.prefix
         by_array.setdefault(prefix + part.array, []).append(part)
-    return {name: Unread(x[-1].array_shape, partial(read, x)) for name, x in by_array.items()}
+    return by_array
+
+
+def require_shape(location: str, name: str, array: Array, shape: tuple[int, ...]) -> None:
+    if str(array.dtype) not in FLOAT_TYPES:
+        raise InputError(f"{location}: {name} holds {array.dtype} values")
+    if (found := tuple(array.shape)) != shape:
+        raise InputError(
+            f"{location}: {name} has the shape {list(found)}, but the model needs {list(shape)}"
+        )
 
 
 def fuses_qkv(naming: Naming) -> bool:
@@ -114,7 +129,7 @@ def require_float16_range(name: str, values: np.ndarray) -> None:
         raise InputError(f"{name} holds {largest:g}, which float16 cannot store; use bfloat16")
 
 
-def _parts(spec: TransformerSpec, naming: Naming) -> Iterator[_Part]:
+def parts(spec: TransformerSpec, naming: Naming) -> Iterator[Part]:
     blocks = [(index, spec.block_tensors(index)) for index in range(spec.num_layers)]
     for index, tensors in [(0, spec.embedding_tensors()), *blocks, (0, spec.head_tensors())]:
         for key, weight in tensors.items():
@@ -125,7 +140,7 @@ def _parts(spec: TransformerSpec, naming: Naming) -> Iterator[_Part]:
                 yield from _split(tensor, arrays, key in naming.transposed)
 
 
-def _split(tensor: TensorSpec, arrays: list[str], is_transposed: bool) -> Iterator[_Part]:
+def _split(tensor: TensorSpec, arrays: list[str], is_transposed: bool) -> Iterator[Part]:
     """A fused tensor has its members along the last axis but one. Only queries are several."""
     whole, inputs = Shard.whole(tensor.name, tensor.shape), tensor.role not in ("norm", "vector")
     shards = [whole]
@@ -136,7 +151,7 @@ def _split(tensor: TensorSpec, arrays: list[str], is_transposed: bool) -> Iterat
         shards = [whole.narrow(axis, 0, first), *others]
     taken = dict.fromkeys(arrays, 0)
     for array, shard in zip(arrays, shards, strict=True):
-        yield _Part(shard, array, int(inputs), taken[array], is_transposed)
+        yield Part(shard, array, int(inputs), taken[array], is_transposed)
         taken[array] += math.prod(shard.shape[inputs:])
 
 
@@ -146,17 +161,12 @@ def _require_shapes(
     for name, shape in shapes.items():
         if name not in arrays:
             raise InputError(f"{location} lacks the tensor {name}")
-        if str(arrays[name].dtype) not in FLOAT_TYPES:
-            raise InputError(f"{location}: {name} holds {arrays[name].dtype} values")
-        if (found := tuple(arrays[name].shape)) != shape:
-            raise InputError(
-                f"{location}: {name} has the shape {list(found)}, but the model needs {list(shape)}"
-            )
+        require_shape(location, name, arrays[name], shape)
     if surplus := [name for name in arrays if name not in shapes]:
         raise InputError(f"{location} holds {surplus[0]}, for which {family} has no place")
 
 
-def _looks_equal(first: Array, second: Array) -> bool:
+def looks_equal(first: Array, second: Array) -> bool:
     corner = tuple(slice(0, min(16, length)) for length in second.shape)
     same_kind = tuple(first.shape) == tuple(second.shape) and str(first.dtype) in FLOAT_TYPES
     return (
@@ -165,10 +175,10 @@ def _looks_equal(first: Array, second: Array) -> bool:
 
 
 class _Weights:
-    def __init__(self, location: str, arrays: Mapping[str, Array], parts: list[_Part]) -> None:
+    def __init__(self, location: str, arrays: Mapping[str, Array], parts: list[Part]) -> None:
         self.location, self._arrays = location, arrays
         self.shapes = {part.shard.name: part.shard.global_shape for part in parts}
-        self._parts: dict[str, list[_Part]] = {}
+        self._parts: dict[str, list[Part]] = {}
         for part in parts:
             self._parts.setdefault(part.shard.name, []).append(part)
 

@@ -26,7 +26,11 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
     config |= config_json.head_config(model, tokenizer, family.classifier_class)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     _write_weights(folder, foreign.to_arrays(model, family.naming), np.dtype(dtype))
-    for name, content in tokenizer.exported("hf", family.model_type).items() if tokenizer else ():
+    write_tokenizer(folder, tokenizer, family.model_type)
+
+
+def write_tokenizer(folder: Path, tokenizer: Tokenizer | None, model_type: str) -> None:
+    for name, content in tokenizer.exported("hf", model_type).items() if tokenizer else ():
         (folder / name).write_bytes(content)
 
 
@@ -39,14 +43,14 @@ def _write_weights(folder: Path, arrays: Mapping[str, Unread], dtype: np.dtype) 
     places: dict[str, str] = {}
     for number, shard in enumerate(shards.values(), 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else WEIGHTS
-        _write_safetensors(folder / file, shard, dtype)
+        write_safetensors(folder / file, shard, dtype)
         places |= dict.fromkeys(shard, file)
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": places}
         (folder / f"{WEIGHTS}.index.json").write_text(json.dumps(index, indent=2))
 
 
-def _write_safetensors(path: Path, arrays: Mapping[str, Unread], dtype: np.dtype) -> None:
+def write_safetensors(path: Path, arrays: Mapping[str, Unread], dtype: np.dtype) -> None:
     """One tensor at a time. The library's writer needs them all in memory."""
     code = next(code for code, name in SAFETENSORS_TYPES.items() if name == dtype.name)
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}

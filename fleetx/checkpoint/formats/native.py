@@ -47,8 +47,9 @@ def read(
     options = {key: keys[key] for key in OPTION_KEYS if key in keys}
     spec = checked_spec(path, read_sizes(path, keys) | options, model.family)
     weights: TensorSource = checkpoint
+    adapter = None
     if model.lora:
-        weights = adapters.merged(checkpoint, model.lora, partial(open_base, spec))
+        weights, adapter = adapters.merged(checkpoint, model.lora, partial(open_base, spec))
     shapes = replace(spec, num_classes=model.num_classes).shapes()
     found = {item for item in weights.shapes.items() if not item[0].endswith(QUANTIZATION_SUFFIXES)}
     if odd := found ^ set(shapes.items()):
@@ -65,6 +66,7 @@ def read(
         max_length=stored.config.data.train.dataset.max_seq_len,
         lead_in=model.lead_in,
         quantization=stored.config.quantization,
+        adapter=adapter,
     )
 
 

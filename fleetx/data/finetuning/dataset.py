@@ -19,6 +19,7 @@ from fleetx.data.readers.documents import JSON_SUFFIXES, text_files
 from fleetx.data.readers.tables import TABLE_SUFFIXES
 
 Row = TypeVar("Row")
+Packed = TypeVar("Packed", bound=PackedSamples)
 
 
 class FinetuneData:
@@ -45,14 +46,14 @@ class FinetuneData:
             raise InputError(f"{self.name} has no rows for the {self.split} split{cause}")
         return rows[: self.dataset.max_examples if self._is_named else None]
 
-    def samples(self, samples: list[list[Example]]) -> PackedSamples:
+    def samples(self, samples: list[list[Example]], kind: type[Packed]) -> Packed:
         if not samples:
             raise InputError(f"{self.name}: no example fits a max_seq_len of {self.length}")
         shuffles = self.dataset.shuffle and self._config.data.train.sampler.shuffle
         seed = self._config.global_.seed if shuffles and self.split == "train" else None
         degrees = Degrees.of(self._config)
         unit = degrees.sep * (degrees.mp if is_sequence_parallel(self._config) else 1)
-        return PackedSamples(self.name, samples, unit, seed)
+        return kind(self.name, samples, unit, seed)
 
     def _find_files(self) -> list[Path]:
         dataset, is_named = self.dataset, self._is_named

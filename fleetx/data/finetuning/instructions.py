@@ -1,76 +1,109 @@
 """Prompts with responses, and chats. Only what the model is to say has a loss."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from fleetx.common.console import log
+from fleetx.common.console import log, printable
 from fleetx.common.errors import InputError
 from fleetx.config.data_section import DatasetConfig
+from fleetx.data.finetuning import turns
 from fleetx.data.finetuning.packing import Example
-from fleetx.data.readers.documents import find_name, json_records, text_field
-from fleetx.data.tokenizers.base import Ids, Tokenizer
+from fleetx.data.finetuning.turns import MarkedText, MarkedTokens
+from fleetx.data.readers import chats
+from fleetx.data.readers.chats import Chat, Row
+from fleetx.data.readers.documents import json_records
+from fleetx.data.tokenizers.chat_template import ChatTemplate
 
-Dialogue = list[tuple[str, bool]]  # texts, and whether each is a response
-
-_ROLES = ("system", "user", "assistant", "tool")
-
-
-def read_dialogues(path: Path, config: DatasetConfig) -> list[Dialogue]:
-    dialogues = []
-    for where, record in json_records(path):
-        if name := find_name(record, "messages"):
-            dialogues.append(_chat(record[name], where))
-            continue
-        hint = '; set dataset.prompt_field and response_field, or give a list of "messages"'
-        prompt = text_field(record, config.prompt_field, where, hint)
-        response = text_field(record, config.response_field, where, hint)
-        dialogues.append([(prompt, False), (response, True)])
-    return dialogues
+_SHOWN = 500  # characters at each end of the example in the log
+_HINT = (
+    '; a row has "messages", "conversations", "prompt" and "response" or "completion", or '
+    '"instruction" and "output". dataset.prompt_field and response_field name other fields'
+)
 
 
-def to_examples(dialogues: Sequence[Dialogue], tokenizer: Tokenizer, length: int) -> list[Example]:
-    """End-of-text follows each response. An example that is too long loses its end."""
-    encoded = iter(tokenizer.encode([text for dialogue in dialogues for text, _ in dialogue]))
-    end, examples, cut = np.array([tokenizer.end_of_text], np.int32), [], 0
-    for dialogue in dialogues:
-        parts: list[Ids] = []
-        is_target = []
-        for _, is_response in dialogue:
-            ids = next(encoded) if parts else tokenizer.with_prefix(next(encoded))
-            # An empty prompt is the end-of-text token, as in generation.
-            parts.append(np.concatenate([ids, end]) if is_response or not len(ids) else ids)
-            is_target += [is_response] * len(parts[-1])
-        tokens, scored = np.concatenate(parts), np.flatnonzero(is_target[1 : length + 1])
-        if len(scored):
-            cut += any(is_target[length + 1 :])
-            examples.append(
-                Example(tokens[: scored[-1] + 1], scored.astype(np.int32), tokens[scored + 1])
+def read_rows(path: Path, _: DatasetConfig) -> list[Row]:
+    return [Row(where, record) for where, record in json_records(path)]
+
+
+class Lessons:
+    """Turns one split's rows into examples, and tells the log what it could not use."""
+
+    def __init__(self, name: str, dataset: DatasetConfig, template: ChatTemplate) -> None:
+        self.name, self.dataset, self.template = name, dataset, template
+        self.notes: Counter[str] = Counter()
+        self.has_chats = False
+        self.sample = ""  # the first example, for the log
+
+    def examples(self, rows: Sequence[Row], length: int) -> list[Example]:
+        """An example that is too long loses its end."""
+        texts = [text for row in rows for text in self._marked(row)]
+        marked = list(turns.tokenized(texts, self.template))
+        examples = [example for tokens in marked if (example := tokens.example(length))]
+        self.report(rows, marked[:1])
+        self.warn_of_cuts([[x] for x in marked], length, "examples")
+        return examples
+
+    def begin_chats(self) -> None:
+        if not self.has_chats:
+            self.template.require_trainable()
+        self.has_chats = True
+
+    def report(self, rows: Sequence[Row], first: list[MarkedTokens]) -> None:
+        notes = [f"{count:,} {what}" for what, count in self.notes.items() if count]
+        if not first:
+            raise InputError(f"{self.name} has nothing to learn: {'; '.join(notes)}")
+        if notes:
+            log.warning(f"{self.name}: of {len(rows):,} rows, {'; '.join(notes)}")
+        if unused := Counter(name for row in rows for name in row.unused()):
+            log.info(f"{self.name}: these fields are not used: {printable(', '.join(unused))}")
+        shown = (turns.shown(marked, self.template.tokenizer) for marked in first)
+        self.sample = "\n".join(map(_shortened, shown))
+
+    def warn_of_cuts(self, samples: list[list[MarkedTokens]], length: int, unit: str) -> None:
+        kept = [own for own in samples if all(x.is_target[1 : length + 1].any() for x in own)]
+        cut = sum(any(x.is_cut_by(length) for x in own) for own in kept)
+        if cut or len(kept) < len(samples):
+            log.warning(
+                f"of {len(samples):,} {unit}, max_seq_len {length} cuts {cut:,} short, and leaves "
+                f"out {len(samples) - len(kept):,} whose prompt alone is longer"
             )
-    if cut or len(examples) < len(dialogues):
-        log.warning(
-            f"of {len(dialogues):,} examples, max_seq_len {length} cuts {cut:,} short, and leaves "
-            f"out {len(dialogues) - len(examples):,} whose prompt alone is longer"
-        )
-    return examples
+
+    def _marked(self, row: Row) -> list[MarkedText]:
+        if chat := chats.listed_chat(row):
+            return self._marked_chat(chat, 0)
+        prompt_field, response_field = self.dataset.prompt_field, self.dataset.response_field
+        if row.find("instruction") and not row.find(prompt_field):
+            question = chats.alpaca_prompt(row.text("instruction"), row)
+            answer = row.text(row.find(response_field) or "output", _HINT)
+            pair = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+            return self._marked_chat(chats.chat_of(row, chats.alpaca_history(row) + pair), 0)
+        response_field = row.find(response_field, "completion") or response_field
+        if isinstance(row.value(prompt_field), list):
+            prompt = chats.messages_of(row, prompt_field)
+            answers = chats.messages_of(row, response_field)
+            chat = chats.chat_of(row, prompt + answers)
+            return self._marked_chat(chat, len(chat.messages) - len(answers))
+        text, response = row.text(prompt_field, _HINT), row.text(response_field, _HINT)
+        if prompt_field.lower() == "instruction":
+            text = chats.alpaca_prompt(text, row)
+        self.notes["have an empty response, and are skipped"] += not response.strip()
+        return [turns.completed(text, response)] if response.strip() else []
+
+    def _marked_chat(self, chat: Chat, first: int) -> list[MarkedText]:
+        if all(message["role"] != "assistant" for message in chat.messages[first:]):
+            raise InputError(
+                f"{chat.where}: no message is the assistant's, so there is nothing to learn"
+            )
+        self.begin_chats()
+        numbers = turns.trained_turns(chat, first)
+        answers = (message for message in chat.messages if message["role"] == "assistant")
+        has_gap = not all(map(turns.says_something, answers))
+        self.notes["have only empty or masked answers, and are skipped"] += not numbers
+        self.notes["have an empty answer, which gets no loss"] += bool(numbers) and has_gap
+        return turns.marked_chats(self.template, chat, numbers)
 
 
-def _chat(messages: Any, where: str) -> Dialogue:
-    """A message is `role: content`. A line feed ends it, or for the assistant end-of-text."""
-    if not isinstance(messages, list) or not all(isinstance(x, dict) for x in messages):
-        raise InputError(f'{where}: "messages" is a list of objects with "role" and "content"')
-    dialogue: Dialogue = []
-    prompt = ""
-    for message in messages:
-        role = text_field(message, "role", where).strip().lower()
-        content = text_field(message, "content", where)
-        if role not in _ROLES:
-            raise InputError(f"{where}: the role {role!r} is none of {', '.join(_ROLES)}")
-        if role == "assistant":
-            dialogue += [(f"{prompt}assistant:", False), (f" {content}", True)]
-        prompt = "" if role == "assistant" else f"{prompt}{role}: {content}\n"
-    if not dialogue:
-        raise InputError(f"{where}: no message is the assistant's, so there is nothing to learn")
-    return dialogue
+def _shortened(text: str) -> str:
+    is_long = len(text) > 3 * _SHOWN
+    return printable(f"{text[:_SHOWN]} ... {text[-_SHOWN:]}" if is_long else text)

@@ -31,6 +31,18 @@ class PackedBatch:
     scored: Numbers
     targets: NDArray[Any]
 
+    @property
+    def labels(self) -> Numbers:
+        """[1, tokens]: each place's target, or -1."""
+        labels = np.full((1, len(self.tokens)), -1, np.int64)
+        labels[0, self.scored] = self.targets
+        return labels
+
+    @property
+    def examples(self) -> Numbers:
+        """[1, tokens]: the number of each token's example. Padding comes after the last."""
+        return np.cumsum(self.positions == 0)[None] - 1
+
     def padded(self, length: int) -> "PackedBatch":
         """With copies of the first token, whose activations then raise no quantization scale."""
         index = np.arange(length)
@@ -77,7 +89,7 @@ class PackedSamples(Samples):
         return int(self._lengths[self._indices(positions)].sum())
 
     def identity(self) -> dict[str, Any]:
-        content = f"{self.example_count} examples, {self._lengths.sum()} tokens #{self._digest}"
+        content = f"{self.example_count} examples, {self._lengths.sum()} tokens #{self.digest}"
         return {"content": content, "samples": len(self), "shuffle": self._seed is not None}
 
     def describe(self) -> str:
@@ -86,7 +98,7 @@ class PackedSamples(Samples):
         return f"{count}{packed}, {self._lengths.sum():,} tokens, from {self._name}"
 
     @cached_property
-    def _digest(self) -> str:
+    def digest(self) -> str:
         digest = hashlib.sha256()
         for sample in self._samples:
             digest.update(b"".join(part.tobytes() for example in sample for part in example))

@@ -3,7 +3,9 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ class Tokenizer(ABC):
     # What transformers puts before and after each text, such as BOS.
     prefix: tuple[int, ...] = ()
     suffix: tuple[int, ...] = ()
+    chat_template: Any = None  # Jinja source, or a list of `name` and `template`
 
     @property
     def start_of_text(self) -> int:
@@ -45,6 +48,33 @@ class Tokenizer(ABC):
         """Without special tokens."""
         return self.decode([id_ for id_ in ids if id_ != self.end_of_text])
 
+    def spelled(self, ids: list[int]) -> str:
+        """With special tokens."""
+        runs = groupby(ids, lambda id_: id_ == self.end_of_text)
+        end = self.spelling(self.end_of_text)
+        return "".join(end * len([*x]) if is_end else self.decode([*x]) for is_end, x in runs)
+
+    def spelling(self, id_: int) -> str:
+        """As the vocabulary has it."""
+        return self._spellings[id_]
+
+    def bytes_of(self, id_: int) -> bytes:
+        """What a token adds to a text, which may be part of a character."""
+        return self.spelled([id_]).encode()
+
+    def special_tokens(self) -> dict[str, int]:
+        return {self.spelling(self.end_of_text): self.end_of_text}
+
+    def named_tokens(self) -> dict[str, str]:
+        """`eos_token` and the like, for a chat template."""
+        return dict.fromkeys(["bos_token", "eos_token"], self.spelling(self.end_of_text))
+
+    def with_template(
+        self, template: Any, new_tokens: Sequence[str] = (), ends: Sequence[int] = ()
+    ) -> "Tokenizer":
+        """With this chat template, further special tokens and end tokens, if it can store them."""
+        return self
+
     @abstractmethod
     def vocabulary(self) -> dict[str, int]: ...
 
@@ -64,6 +94,10 @@ class Tokenizer(ABC):
     def with_padding(self) -> "Tokenizer":
         """With a pad token, where that can be stored."""
         return self
+
+    @cached_property
+    def _spellings(self) -> dict[int, str]:
+        return {id_: token for token, id_ in self.vocabulary().items()}
 
     @cached_property
     def checksum(self) -> str:

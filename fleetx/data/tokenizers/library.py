@@ -1,8 +1,9 @@
 """Tokenizers that the `tokenizers` library runs, and the byte tokenizer, which it exports."""
 
 import json
+import re
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,9 @@ class ByteTokenizer(Tokenizer):
     def decode(self, ids: list[int]) -> str:
         return bytes(id_ for id_ in ids if id_ < 256).decode(errors="replace")
 
+    def bytes_of(self, id_: int) -> bytes:
+        return bytes([id_]) if id_ < 256 else END_OF_TEXT.encode()
+
     def vocabulary(self) -> dict[str, int]:
         """In GPT-2's spelling, where the bytes that do not print take the letters from U+100."""
         letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
@@ -50,11 +54,19 @@ class ByteTokenizer(Tokenizer):
     def with_padding(self) -> Tokenizer:
         return self.as_library().with_padding()
 
+    def with_template(
+        self, template: Any, new_tokens: Sequence[str] = (), ends: Sequence[int] = ()
+    ) -> Tokenizer:
+        return self.as_library().with_template(template, new_tokens, ends)
+
     def as_library(self) -> "LibraryTokenizer":
         backend = byte_level(tokenizers.models.BPE(self.vocabulary(), []))
         return LibraryTokenizer(
             BYTES, backend, {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT}
         )
+
+
+_BYTES_BY_LETTER = ByteTokenizer().vocabulary()
 
 
 class LibraryTokenizer(Tokenizer):
@@ -70,6 +82,7 @@ class LibraryTokenizer(Tokenizer):
         backend.no_truncation()
         self.name, self.backend = name, backend
         self.settings, self._generation = {**settings, **_AS_WRITTEN}, generation or {}
+        self.chat_template = settings.get("chat_template")
         self.vocab_size = max(backend.get_vocab().values()) + 1
         self.end_of_text = backend.token_to_id(settings["eos_token"])
         if backend.num_special_tokens_to_add(False):
@@ -106,6 +119,37 @@ class LibraryTokenizer(Tokenizer):
 
     def decode_plain(self, ids: list[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=True)
+
+    def spelled(self, ids: list[int]) -> str:
+        return self.decode(ids)
+
+    def bytes_of(self, id_: int) -> bytes:
+        token, text = self.backend.id_to_token(id_) or "", self.decode([id_])
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
+            return bytes.fromhex(byte[1])
+        if "\ufffd" in text and set(token) <= _BYTES_BY_LETTER.keys():
+            return bytes(map(_BYTES_BY_LETTER.__getitem__, token))
+        return (" " * (token.startswith("▁") and not text.startswith(" ")) + text).encode()
+
+    def special_tokens(self) -> dict[str, int]:
+        added = self.backend.get_added_tokens_decoder().items()
+        return {token.content: id_ for id_, token in added if token.special}
+
+    def named_tokens(self) -> dict[str, str]:
+        named = self.settings.items()
+        return {key: x for key, x in named if key.endswith("_token") and isinstance(x, str)}
+
+    def with_template(
+        self, template: Any, new_tokens: Sequence[str] = (), ends: Sequence[int] = ()
+    ) -> Tokenizer:
+        backend, generation = self.backend, self._generation
+        if unknown := [x for x in dict.fromkeys(new_tokens) if x not in self.special_tokens()]:
+            backend = tokenizers.Tokenizer.from_str(backend.to_str())
+            backend.add_special_tokens(unknown)
+        if not set(ends) <= set(self.end_ids):
+            generation = {**generation, "eos_token_id": [*dict.fromkeys([*self.end_ids, *ends])]}
+        settings = self.settings | {"chat_template": template}
+        return LibraryTokenizer(self.name, backend, settings, generation)
 
     def vocabulary(self) -> dict[str, int]:
         return self.backend.get_vocab()

@@ -8,16 +8,18 @@ import numpy as np
 import paddle
 from paddle import Tensor, inference
 
+from fleetx.common.errors import InputError
 from fleetx.common.machine import thread_count
 from fleetx.common.memory import keep_freed_memory
 from fleetx.config import Config
 from fleetx.data.batching import padded
 from fleetx.data.finetuning.labelled import TextEncoder
 from fleetx.data.finetuning.predictions import Prediction
+from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.library import BYTES
 from fleetx.data.tokenizers.loading import load_tokenizer
 from fleetx.distributed.device import choose_device, on_gpu
-from fleetx.inference.completions import Completer, Completion, OnText
+from fleetx.inference.completions import Completer, Completion, OnText, Prompt
 from fleetx.inference.export.description import GRAPH_FILES, Description
 from fleetx.inference.search import Logits
 
@@ -38,20 +40,24 @@ class ExportedModel:
         self._predictor = inference.create_predictor(options)
 
     def run(
-        self, texts: Sequence[str], on_text: OnText | None
+        self, texts: Sequence[Prompt], on_text: OnText | None
     ) -> Iterator[Completion | Prediction]:
         config, numbers = self._config.generation, range(len(texts))
         batches = [numbers[n : n + config.batch_size] for n in numbers[:: config.batch_size]]
         if self.description.kind == "classifier":
+            if not all(isinstance(text, str) for text in texts):
+                raise InputError("the exported model is a classifier, which takes no chats")
             for batch in batches:
-                yield from self._classify([texts[number] for number in batch])
+                yield from self._classify([str(texts[number]) for number in batch])
             return
         length, seed = self.description.max_length, self._config.global_.seed
-        completer = Completer(texts, self.tokenizer, length, config, seed)
+        template = ChatTemplate(self.tokenizer, self._config.model.chat_day)
+        completer = Completer(texts, template, length, config, seed)
         for batch in batches:
             yield from completer.complete(self, batch, on_text)
 
-    def start(self, prompts: list[list[int]], further_tokens: int) -> Logits:
+    def start(self, prompts: list[list[int]], joins: bool) -> Logits:
+        assert not joins, "the graph's cache takes one batch at a time"
         tokens, self._mask = _with_mask(prompts)
         sizes = self.description
         empty = paddle.zeros([2, len(prompts), sizes.heads, 0, sizes.head_size], "float32")

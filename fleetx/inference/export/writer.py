@@ -10,7 +10,7 @@ from fleetx.common.locks import scratch_folder
 from fleetx.common.versioned import with_checksum
 from fleetx.config import Config
 from fleetx.data.tokenizers.base import Tokenizer
-from fleetx.data.tokenizers.library import BYTES
+from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.data.tokenizers.loading import TOKENIZER_FILES
 from fleetx.distributed.device import choose_device
 from fleetx.distributed.mesh import Layout
@@ -73,6 +73,6 @@ def _describe(
         labels=model.labels or [str(number) for number in range(classes) if classes > 1],
         lead_in=bool(classes and model.lead_in),
         quantized=config.quantization is not None,
-        byte_tokenizer=tokenizer.name == BYTES,
+        byte_tokenizer=isinstance(tokenizer, ByteTokenizer),
         files=files,
     )

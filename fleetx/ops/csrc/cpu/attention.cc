@@ -84,20 +84,22 @@ void multiply(MatrixOf<From> a, PackedPairs b, Result c, Index rows, Index cols,
   multiply_pairs(pack_left_pairs(a, rows, depth, scratch.reserve(left_size(rows, depth))), b, c, rows, cols, depth);
 }
 
+// The first `past` tokens have only keys and values, and no row among the queries or in `out`.
 template <class T>
-void forward_head(const Head& head, const T* qkv, float* out, Bf16* rounded_out, float* log_sums, Dropout dropout) {
+void forward_head(const Head& head, std::array<MatrixOf<T>, 3> inputs, Index past, float* out, Bf16* rounded_out,
+                  float* log_sums, Dropout dropout) {
   static thread_local Scratch key_buffer, value_buffer, score_buffer;
   const Index length = head.length, dim = head.dim, stride = head.score_stride();
-  const auto [queries, key_rows, value_rows] = head.queries_keys_values(qkv);
+  const auto [queries, key_rows, value_rows] = inputs;
   const auto keys = pack_as<T>(key_rows.transposed(), dim, length, key_buffer);
   const auto values = pack_as<T>(value_rows, length, dim, value_buffer);
   float* scores = score_buffer.reserve(kBlockQueries * stride);
   float totals[kBlockQueries];
 
-  for (Index first = 0; first < length; first += kBlockQueries) {
+  for (Index first = past; first < length; first += kBlockQueries) {
     const Index rows = std::min(kBlockQueries, length - first);
     const Span met = head.keys_of(first, rows);
-    multiply(queries.from(first, 0), keys.from(0, met.first), {scores, stride}, rows, met.count, dim);
+    multiply(queries.from(first - past, 0), keys.from(0, met.first), {scores, stride}, rows, met.count, dim);
     for (Index query = first; query < first + rows; ++query) {
       const Index key = head.first_key(query);
       const Span seen{key - met.first, query + 1 - key};
@@ -112,9 +114,9 @@ void forward_head(const Head& head, const T* qkv, float* out, Bf16* rounded_out,
       });
       zero_unseen(row - seen.first, seen, met.count);
       totals[query - first] = sum_lanes(sums);
-      log_sums[head.first_row + query] = top * scale + std::log(totals[query - first]);
+      if (log_sums) log_sums[head.first_row + query] = top * scale + std::log(totals[query - first]);
     }
-    const Result mixed = Result{out + head.out_start, head.out_stride}.from(first, 0);
+    const Result mixed = Result{out + head.out_start, head.out_stride}.from(first - past, 0);
     multiply(Matrix{scores, stride, 1}, values.from(met.first, 0), mixed, rows, dim, met.count);
     for (Index row = 0; row < rows; ++row) {
       float* to = mixed.from(row, 0).data;
@@ -207,9 +209,39 @@ FLEETX_KERNEL fleetx_attention_forward(const void* qkv, float* out, Bf16* rounde
   const Shape shape{starts, spans, length, key_heads, group, dim, window};
   parallel_for(spans * shape.heads(), [&](Index number) {
     with_values(qkv, rounded_out != nullptr, [&](auto values) {
-      forward_head({number, shape}, values, out, rounded_out, log_sums, {row_keys, probability});
+      const Head head(number, shape);
+      forward_head(head, head.queries_keys_values(values), 0, out, rounded_out, log_sums, {row_keys, probability});
     });
   });
+}
+
+// For the new tokens of sequences in a KV cache; see cached_attention.cc for store, table and lengths.
+// Sequence i has the rows of qkv from starts[i] to starts[i + 1], whose keys and values are written
+// to its last slots. A query's result has the same bits however many tokens came from the cache.
+FLEETX_KERNEL fleetx_prefill_attention(const float* qkv, const Index* starts, float* store, const Index* table,
+                                       const Index* lengths, float* out, Index spans, Index width, Index key_heads,
+                                       Index group, Index dim, Index window) {
+  static thread_local Scratch scratch;
+  const Index entry = key_heads * 2 * dim, row_size = key_heads * (group + 2) * dim;
+  for (Index span = 0; span < spans; ++span) {
+    const Shape shape{nullptr, 1, lengths[span], key_heads, group, dim, window};
+    const Index past = shape.length - (starts[span + 1] - starts[span]);
+    const float* rows = qkv + starts[span] * row_size;
+    float* known = scratch.reserve(shape.length * entry);
+    for_each_row(shape.length, [&](Index token) {
+      float* slot = store + table[span * width + token] * entry;
+      for (Index head = 0; token >= past && head < key_heads; ++head) {
+        std::copy_n(rows + (token - past) * row_size + (head * (group + 2) + group) * dim, 2 * dim, slot + head * 2 * dim);
+      }
+      std::copy_n(slot, entry, known + token * entry);
+    });
+    parallel_for(shape.heads(), [&](Index number) {
+      const Head head(number, shape);
+      const Matrix keys{known + number / group * 2 * dim, entry, 1};
+      forward_head<float>(head, {head.queries_keys_values(rows)[0], keys, keys.from(0, dim)}, past,
+                          out + starts[span] * head.out_stride, nullptr, nullptr, {});
+    });
+  }
 }
 
 // Each query head is a task, since there may be fewer key heads than threads. In a group, each

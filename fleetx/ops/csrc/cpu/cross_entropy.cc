@@ -17,14 +17,15 @@ FLEETX_KERNEL fleetx_softmax_statistics(float* logits, const Index* targets, flo
   });
 }
 
-// Turns those exponentials into the logits' gradient: factor x exponential, less 1 at the target.
+// Turns those exponentials into the logits' gradient: factors[0] x exponential, less factors[1]
+// at the target. factors is [2, rows].
 FLEETX_KERNEL fleetx_softmax_gradient(float* exponentials, const Index* targets, const float* factors,
                                       Index rows, Index width) {
   parallel_for(rows, [&](Index row) {
     float* values = exponentials + row * width;
     const float factor = factors[row];
     for_each_vector(width, [&](Index i, auto count) { store(values + i, load(values + i, count) * factor, count); });
-    if (targets[row] >= 0 && targets[row] < width) values[targets[row]] -= 1.0f;
+    if (targets[row] >= 0 && targets[row] < width) values[targets[row]] -= factors[rows + row];
   });
 }
 

@@ -1,0 +1,124 @@
+"""Pairs of a chosen and a rejected answer, in TRL's formats."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from operator import eq
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetx.common.errors import InputError
+from fleetx.data.finetuning import turns
+from fleetx.data.finetuning.instructions import Lessons
+from fleetx.data.finetuning.packing import Example, PackedBatch, PackedSamples
+from fleetx.data.finetuning.turns import MarkedText
+from fleetx.data.readers import chats
+from fleetx.data.readers.chats import Message, Row
+
+_SIDES = "chosen", "rejected"
+_HINT = '; a preference has "chosen" and "rejected", and may have "prompt"'
+
+
+@dataclass(frozen=True)
+class PreferenceBatch(PackedBatch):
+    # [pairs, 2], the answers' log-probabilities under the reference model, once they are known
+    reference: NDArray[np.float32] | None = None
+
+
+class PreferenceSamples(PackedSamples):
+    """A sample is two examples: with the chosen answer, and with the rejected one."""
+
+    reference: NDArray[np.float32] | None = None  # in the order of the files
+
+    def batch(self, positions: range) -> PreferenceBatch:
+        batch = PreferenceBatch(**vars(super().batch(positions)))
+        if self.reference is None:
+            return batch
+        return replace(batch, reference=self.reference[self._indices(positions)])
+
+    def __init__(self, *given: Any) -> None:
+        super().__init__(*given)
+        self.example_count = len(self)  # as `eval` reports it
+
+    def describe(self) -> str:
+        return f"{len(self):,} pairs, {self._lengths.sum():,} tokens, from {self._name}"
+
+    def in_file_order(self, of_an_epoch: NDArray[Any]) -> NDArray[Any]:
+        return of_an_epoch[self._indices(range(len(self))).argsort()]
+
+
+class Preferences(Lessons):
+    def pairs(self, rows: Sequence[Row], length: int) -> list[list[Example]]:
+        texts = [text for row in rows for text in self._pair(row)]
+        tokens = turns.tokenized(texts, self.template)
+        marked = [_from_one_border(*pair) for pair in zip(tokens, tokens, strict=True)]
+        self.report(rows, marked[0] if marked else [])
+        self.warn_of_cuts(marked, length, "pairs")
+        examples = (list(filter(None, (x.example(length) for x in pair))) for pair in marked)
+        return [pair for pair in examples if len(pair) == 2]
+
+    def _pair(self, row: Row) -> list[MarkedText]:
+        is_chat = any(isinstance(row.value(side), list | dict) for side in (*_SIDES, "prompt"))
+        if is_chat or row.find("messages", "conversations"):
+            return self._pair_of_chats(row)
+        answers = [row.text(side, _HINT) for side in _SIDES]
+        if row.find(self.dataset.prompt_field):
+            prompt = row.text(self.dataset.prompt_field)
+        else:
+            prompt = commonprefix(answers).removesuffix(" ")
+            answers = [answer[len(prompt) :] for answer in answers]
+        if self._is_useless(answers, all(answer.strip() for answer in answers)):
+            return []
+        return [turns.completed(prompt, answer) for answer in answers]
+
+    def _pair_of_chats(self, row: Row) -> list[MarkedText]:
+        self.begin_chats()
+        prompt, answers = self._prompt_and_answers(row)
+        is_said = all(own and turns.says_something(own[-1]) for own in answers)
+        if self._is_useless(answers, is_said):
+            return []
+        if not prompt or any(own[i]["role"] != "assistant" for own in answers for i in (0, -1)):
+            raise InputError(
+                f"{row.where}: the chats must share a prompt, and part at the assistant's answer"
+            )
+        marked = []
+        for own in answers:
+            chat = chats.chat_of(row, prompt + own)
+            text = self.template.render_whole(chat)
+            first = chat.with_messages(chat.messages[: len(chat.messages) - len(own) + 1])
+            start, _ = turns.answer_in(self.template, first, text)
+            marked.append(MarkedText(text, [(start, len(text))]))  # to the very end, as in TRL
+        return marked
+
+    def _prompt_and_answers(self, row: Row) -> tuple[list[Message], list[list[Message]]]:
+        answers = [
+            chats.messages_of(row, side)
+            if isinstance(row.value(side), list | dict)
+            else [{"role": "assistant", "content": row.text(side, _HINT)}]
+            for side in _SIDES
+        ]
+        if any(own and own[0]["role"] != "assistant" for own in answers):  # each has the prompt
+            agreeing = takewhile(lambda pair: eq(*pair), zip(*answers, strict=False))
+            shared = max(0, min(len([*agreeing]), *(len(own) - 1 for own in answers)))
+            return answers[0][:shared], [own[shared:] for own in answers]
+        name = row.find(self.dataset.prompt_field, "messages", "conversations") or "prompt"
+        if isinstance(row.value(name), list):
+            return chats.messages_of(row, name), answers
+        return [{"role": "user", "content": row.text(name)}], answers
+
+    def _is_useless(self, answers: Sequence[object], are_said: bool) -> bool:
+        is_tie = answers[0] == answers[1]
+        self.notes["have two equal answers, and are skipped"] += is_tie
+        self.notes["have an empty answer, and are skipped"] += not (is_tie or are_said)
+        return is_tie or not are_said
+
+
+def _from_one_border(*pair: turns.MarkedTokens) -> list[turns.MarkedTokens]:
+    """If one answer merges with the prompt's last token, the other scores that token too."""
+    first = min(marked.is_target.argmax() for marked in pair)
+    for marked in pair:
+        marked.is_target[first:] = True
+    return list(pair)

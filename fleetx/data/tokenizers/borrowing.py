@@ -1,0 +1,31 @@
+"""`Model.chat_template`: gives a tokenizer another template, with the special tokens it needs."""
+
+import re
+from pathlib import Path
+
+from fleetx.common.errors import InputError
+from fleetx.common.text import MAX_JSON, read_text
+from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.data.tokenizers.chat_template import ChatTemplate
+from fleetx.data.tokenizers.chinese import ChineseTokenizer
+from fleetx.data.tokenizers.loading import load_tokenizer
+
+_LOOKS_SPECIAL = re.compile(r"<\|[\w/-]+\|>|<(?:start|end)_of_\w+>")
+
+
+def with_named_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
+    """`name` is a Jinja file, or a folder or hub name whose tokenizer has a template."""
+    try:
+        if isinstance(tokenizer, ChineseTokenizer):
+            raise InputError(f"the tokenizer {tokenizer.name} cannot store a template")
+        if (path := Path(name).expanduser()).is_file() and path.suffix != ".json":
+            source = read_text(path, MAX_JSON, "a chat template")
+            template, tokens = source, _LOOKS_SPECIAL.findall(source)
+        else:
+            lender = load_tokenizer(str(path.parent) if path.is_file() else name)
+            if not (template := lender.chat_template):
+                raise InputError(f"{name} has no chat template")
+            tokens = [token for token in lender.special_tokens() if token in str(template)]
+        return ChatTemplate(tokenizer.with_template(template, tokens)).carried()
+    except InputError as error:
+        raise InputError(f"Model.chat_template: {error}") from None

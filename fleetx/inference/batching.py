@@ -1,0 +1,61 @@
+"""Continuous batching: a search joins the batch when there is room, and leaves when it ends."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Protocol
+
+import numpy as np
+
+from fleetx.common.errors import InputError
+from fleetx.inference.search import Logits, Search
+
+_PROMPT_TOKENS = 2048  # that join in one step, while the running sequences wait
+
+
+class Decoder(Protocol):
+    """A model with its KV cache. Both calls return the next token's logits for their sequences."""
+
+    def start(self, prompts: list[list[int]], joins: bool) -> Logits:
+        """If it `joins`, these follow the last `advance`'s sequences. Else they replace all."""
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Logits:
+        """Sequence i is now the former `parents[i]`, followed by `tokens[i]`. The others end."""
+
+
+class Batcher:
+    def __init__(self, decoder: Decoder, size: int, searches: Iterable[Search] = ()) -> None:
+        """`size` searches run at once. One that is stopped leaves with the next step."""
+        self._decoder, self._size = decoder, size
+        self.waiting, self.running = deque(searches), list[Search]()
+
+    def step(self) -> list[Search]:
+        """Extends each running search by a token, and returns those."""
+        self.running = [search for search in self.running if search.live]
+        live, parts = [hypothesis for search in self.running for hypothesis in search.live], []
+        if live:
+            parts.append(self._decoder.advance([x.row for x in live], [x.tokens[-1] for x in live]))
+        for row, hypothesis in enumerate(live):
+            hypothesis.row = row
+        if joining := self._admit(limits_tokens=bool(live)):
+            parts.append(self._decoder.start([search.prompt for search in joining], bool(live)))
+        for row, search in enumerate(joining, len(live)):
+            for hypothesis in search.live:
+                hypothesis.row = row
+        if not parts:
+            return []
+        logits = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if not np.isfinite(logits.max(1)).all():
+            raise InputError("the model's logits are not finite; its weights have diverged")
+        for search in self.running:
+            search.extend(logits)
+        return list(self.running)
+
+    def _admit(self, limits_tokens: bool) -> list[Search]:
+        first, tokens = len(self.running), 0
+        while self.waiting and len(self.running) < self._size:
+            if limits_tokens and tokens >= _PROMPT_TOKENS:
+                break
+            if (search := self.waiting.popleft()).live:
+                self.running.append(search)
+                tokens += len(search.prompt)
+        return self.running[first:]

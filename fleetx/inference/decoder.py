@@ -1,0 +1,106 @@
+"""Decodes with a live transformer: one that was loaded, or one that is being trained."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from fleetx import ops
+from fleetx.common.heartbeat import heartbeat
+from fleetx.config.precision import PrecisionPolicy
+from fleetx.distributed.collectives import Group
+from fleetx.distributed.device import on_gpu
+from fleetx.inference.dense_cache import DenseKVCache
+from fleetx.inference.kv_cache import KVCache
+from fleetx.inference.search import Logits
+from fleetx.models.transformer import Transformer
+from fleetx.nn.layer import all_replayable, rows_at
+from fleetx.ops import amp
+
+
+class ModelDecoder:
+    """The `Decoder` of batching.py. All ranks that divide the model must make the same calls."""
+
+    def __init__(
+        self, model: Transformer, tokens: int, precision: PrecisionPolicy, cached_tokens: int
+    ) -> None:
+        """`tokens` is the tokenizer's size, since some models have rows for ids that it lacks."""
+        self._model, self._tokens, self._precision = model, tokens, precision
+        self.cache = DenseKVCache() if on_gpu() else KVCache(cached_tokens)
+        self._may_replay = model.layout.pp.size == 1 and all_replayable(model.blocks)
+        self._replays: dict[int, ops.Replay] = {}  # only for the cache's present capacity
+
+    def start(self, prompts: list[list[int]], joins: bool) -> Logits:
+        with running(self._precision):
+            passes = self.cache.prefills(prompts, joins)
+            parts = [self._prefill(tokens, places) for tokens, places in passes]
+        return np.concatenate(parts)
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Logits:
+        model, cache = self._model, self.cache
+        ids = cache.extend(parents, tokens)
+        with running(self._precision):
+            if model.layout.pp.size > 1:
+                return self._through_stages(ids, np.arange(len(parents)))
+            hidden = model.embed(ids, cache)
+            if not (self._may_replay and isinstance(cache, KVCache)):
+                return self._gathered(self._own_logits(hidden))
+            if (capacity := cache.pool.capacity) not in self._replays:
+                steady = [*model.parameters(), *cache.stores.values()]
+                self._replays = {capacity: ops.Replay(self._own_logits, steady)}
+            return self._gathered(self._replays[capacity](hidden, *cache.replay_inputs()))
+
+    def _prefill(self, tokens: np.ndarray, places: np.ndarray) -> Logits:
+        heartbeat.beat()
+        model, some = self._model, places if len(places) else np.zeros(1, np.int64)
+        if model.layout.pp.size > 1:
+            return self._through_stages(tokens, some)[: len(places)]
+        hidden = model.forward_at(tokens, some, self.cache)
+        return self._gathered(model.own_logits(hidden))[: len(places)]
+
+    def _own_logits(self, embedded: Tensor) -> Tensor:
+        return self._model.own_logits(self._model.blocks(embedded, context=self.cache).squeeze(1))
+
+    def _gathered(self, own: Tensor) -> Logits:
+        return self._model.gather_logits(own)[:, : self._tokens]
+
+    def _through_stages(self, tokens: np.ndarray, places: np.ndarray) -> Logits:
+        """The stages take turns, which is slow, but enough for a few samples during training."""
+        model, layout = self._model, self._model.layout
+        shape, hidden = [*tokens.shape, model.spec.hidden_size], None
+        for chunk in range(layout.chunk_count):
+            if chunk in layout.own_chunks:
+                hidden = model(tokens, self.cache, chunk, hidden).astype("float32")
+            else:
+                hidden = paddle.zeros(shape)
+            hidden = layout.pp.all_reduce(hidden.contiguous()).astype(self._precision.weights)
+        logits = np.zeros((len(places), self._tokens), np.float32)
+        if layout.is_last_stage:
+            logits[:] = self._gathered(model.own_logits(rows_at(hidden, places)))
+        return layout.pp.all_reduce(ops.to_device(logits)).numpy()
+
+
+@contextmanager
+def running(precision: PrecisionPolicy) -> Iterator[None]:
+    heartbeat.beat()
+    with paddle.no_grad(), amp.autocast(precision):
+        yield
+
+
+@contextmanager
+def borrowed_from_training(model: Transformer) -> Iterator[None]:
+    """In evaluation mode, and with all tokens on each rank, since one cannot be divided."""
+    layout = model.layout
+    layers = [x for x in model.sublayers(include_self=True) if vars(x).get("layout") is layout]
+    for layer in layers:
+        layer.layout = replace(layout, sequence_parallel=False, sep=Group())
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train()
+        for layer in layers:
+            layer.layout = layout

@@ -1,0 +1,1 @@
+"""`fleetx serve`: OpenAI's API for one model."""

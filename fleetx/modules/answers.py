@@ -1,0 +1,70 @@
+"""What the modules share that learn from answers to prompts. A subclass gives data and a loss."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from paddle import Tensor
+
+from fleetx.common.console import log
+from fleetx.config.data_section import Split
+from fleetx.config.schema import Config
+from fleetx.data.finetuning.instructions import Lessons
+from fleetx.data.finetuning.packing import PackedBatch
+from fleetx.data.tokenizers.chat_template import ChatTemplate
+from fleetx.distributed.mappings import context_parallel_slice, reduce_over_context
+from fleetx.distributed.mesh import Layout
+from fleetx.engine.module import Losses
+from fleetx.inference.completions import Prompt
+from fleetx.models.setup import ModelSetup, set_up
+from fleetx.modules.base import TransformerModule
+from fleetx.nn.context import PackedContext
+from fleetx.ops import to_device
+
+
+class AnswerModule(TransformerModule):
+    def __init__(self, config: Config, layout: Layout, trained: ModelSetup | None = None) -> None:
+        """`trained` has the weights to evaluate."""
+        super().__init__(trained or set_up(config, layout.control, needs_tokenizer=True), layout)
+        assert self.setup.tokenizer
+        self.template = ChatTemplate(self.setup.tokenizer, self.config.model.chat_day)
+        self.trains, self._learns_chats = trained is None, False
+
+    @abstractmethod
+    def losses(self, batch: Any, hidden: Tensor) -> Losses:
+        """From the last block's output."""
+
+    def step_chunk(self, batch: PackedBatch, chunk: int, hidden: Tensor | None) -> Tensor | Losses:
+        tokens = self.own_part(batch.tokens[None])
+        hidden = self.model(tokens, PackedContext.of_examples(batch), chunk, hidden)
+        return self.losses(batch, hidden) if self.layout.is_last_chunk(chunk) else hidden
+
+    def own_part(self, of_tokens: np.ndarray) -> np.ndarray:
+        return context_parallel_slice(of_tokens, self.layout)
+
+    def answer_log_probs(self, batch: PackedBatch, hidden: Tensor) -> Tensor:
+        """For each example, the sum over its targets, on every rank."""
+        per_token = self.model.log_probs(hidden, self.own_part(batch.labels))
+        examples = np.arange(batch.examples[0, batch.scored[-1]] + 1)
+        is_its_token = to_device(self.own_part(batch.examples) == examples[:, None])
+        return reduce_over_context((per_token * is_its_token.astype("float32")).sum(1), self.layout)
+
+    def mean_of(self, losses: Tensor, terms: Mapping[str, Tensor]) -> Losses:
+        """From values for each sample. All context-parallel ranks have them; the first counts."""
+        share = int(self.layout.sep.rank == 0)
+        sums = {name: share * values.astype("float32").sum() for name, values in terms.items()}
+        return Losses(share * losses.sum(), share * len(losses), terms=sums)
+
+    def introduce(self, lessons: Lessons, split: Split) -> None:
+        if split != "train":
+            return
+        log.info(f"the first example, with what is learnt in [[brackets]]:\n{lessons.sample}")
+        if lessons.has_chats:
+            self._learns_chats = True
+            self.files |= self.template.carried().files()
+        elif not self.template.is_plain:
+            log.info('texts are used as they are; give "messages" to use the chat template')
+
+    def as_prompt(self, text: str) -> Prompt:
+        return [{"role": "user", "content": text}] if self._learns_chats else text

@@ -1,0 +1,42 @@
+"""Small chats and preferences, and a random model with a chat template."""
+
+from tests import tokenizer_kinds as kinds
+from tests.finetuning import BASE, write_lines
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CHAT = [*BASE, "Data.Train.dataset={name: InstructionDataset, input_dir: chats.jsonl}"]
+DPO = [*BASE, "Data.Train.dataset={name: PreferenceDataset, input_dir: pairs.jsonl}"]
+TOOLS = [{"type": "function", "function": {"name": "tide", "description": "é <b>", "a": 1}}]
+CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Oban"}}}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+CHATS = [
+    {"messages": [user(f"{n} green"), assistant("bottles" * (n % 2 + 1))] * (n % 3 // 2 + 1)}
+    for n in range(20)
+]
+PAIRS = [
+    {"prompt": [user(f"{n} green")], "chosen": [assistant("on the wall" * (n % 2 + 1))]}
+    | {"rejected": [assistant(f"{n * n}")]}
+    for n in range(20)
+]
+
+
+def prepare_chats(kind="llama", template=CHATML, **options):
+    """Returns the model that the folder `hf` holds."""
+    write_lines("chats.jsonl", CHATS)
+    write_lines("pairs.jsonl", PAIRS)
+    backend = kinds.byte_level()
+    backend.add_special_tokens(["<|im_start|>", "<|im_end|>"] * (template == CHATML))
+    settings = {"chat_template": template, "pad_token": "<|endoftext|>"} if template else {}
+    return kinds.model_with(backend, kind, settings, **{"max_position_embeddings": 128} | options)

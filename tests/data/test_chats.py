@@ -1,0 +1,285 @@
+"""From rows to tokens and targets, against transformers' chat templates."""
+
+import json
+from pathlib import Path
+
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fleetx import InputError
+from fleetx.config.data_section import DatasetConfig
+from fleetx.data.finetuning.instructions import Lessons
+from fleetx.data.finetuning.preferences import Preferences
+from fleetx.data.readers.chats import Row
+from fleetx.data.tokenizers.chat_template import ChatTemplate
+from fleetx.data.tokenizers.library import ByteTokenizer
+from fleetx.data.tokenizers.loading import load_tokenizer
+from fleetx.inference.completions import EncodedPrompt
+from tests import tokenizer_kinds as kinds
+from tests.chats import CALL, CHATML, TOOLS, assistant, user
+
+SMOLLM2, GRANITE = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+)
+TURNS = [user("Tide in Oban?"), assistant("High.\n"), user(" é 你"), assistant("Low  ")]
+PLAIN, END = ChatTemplate(ByteTokenizer()), "<|endoftext|>"
+
+
+def with_template(source, *special):
+    return ChatTemplate(ByteTokenizer().with_template(source, special))
+
+
+def examples(rows, template=PLAIN, kind=Lessons, **keys):
+    lessons = kind("rows", DatasetConfig(**keys), template)
+    rows = [Row(f"row {number}", row) for number, row in enumerate(rows, 1)]
+    if kind is Lessons:
+        return lessons.examples(rows, 9999)
+    return [example for pair in lessons.pairs(rows, 9999) for example in pair]
+
+
+def marked(row, template=PLAIN, kind=Lessons, **keys):
+    """Each example's text, with its targets in brackets."""
+    texts = []
+    for example in examples([row], template, kind, **keys):
+        tokens, text = [*example.tokens, example.targets[-1]], ""
+        for place, token in enumerate(tokens):
+            piece = template.tokenizer.bytes_of(int(token)).decode("latin-1")
+            text += f"[{piece}]" if place - 1 in example.scored else piece
+        texts.append(text.replace("][", "").encode("latin-1").decode())
+    return texts
+
+
+@pytest.mark.parametrize(
+    ("name", "tools"), [(SMOLLM2, None), (GRANITE, None), (GRANITE, TOOLS)], ids=str
+)
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
+def test_ids_are_those_of_apply_chat_template(name, tools, system):
+    template, peer = (
+        ChatTemplate(load_tokenizer(name)),
+        transformers.AutoTokenizer.from_pretrained(name),
+    )
+
+    def theirs(messages, **more):
+        return peer.apply_chat_template(system + messages, tools=tools, **more)["input_ids"]
+
+    prompt = EncodedPrompt.of({"messages": system + TURNS[:3], "tools": tools}, template, "it")
+    assert prompt.ids == theirs(TURNS[:3], add_generation_prompt=True)
+    (example,) = examples([{"messages": system + TURNS, "tools": tools}], template)
+    assert [*example.tokens, example.targets[-1]] == theirs(TURNS)[:-1]  # a line feed follows
+    assert (
+        peer.decode(example.targets).strip("\n") == f"High.\n{peer.eos_token}Low  {peer.eos_token}"
+    )
+
+
+def test_tool_calls_are_learnt_through_the_template_as_transformers_renders_them():
+    source = CHATML.replace(
+        "{{ m.content }}",
+        "{% generation %}{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}"
+        "{% endfor %}{% endgeneration %}",
+    )
+    source = "{{ tools | tojson(indent=1) }}" + source
+    backend = kinds.byte_level()
+    backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    kinds.save(
+        backend,
+        chat_template=[
+            {"name": "default", "template": CHATML},
+            {"name": "tool_use", "template": source},
+        ],
+    )
+    chat = [
+        user("Tide?"),
+        assistant("", tool_calls=[CALL]),
+        {"role": "tool", "content": "high"},
+        assistant("High"),
+    ]
+    openai = json.loads(json.dumps(chat))
+    openai[1] |= {"content": None}
+    openai[1]["tool_calls"][0]["function"]["arguments"] = '{"port": "Oban"}'
+    template = ChatTemplate(load_tokenizer("hf"))
+    (example,) = examples([{"messages": openai, "tools": json.dumps(TOOLS)}], template)
+    peer = transformers.AutoTokenizer.from_pretrained("hf")
+    assert [*example.tokens, example.targets[-1]] == peer.apply_chat_template(chat, tools=TOOLS)[
+        "input_ids"
+    ][:-1]
+    assert peer.decode(example.targets) == json.dumps(CALL["function"]) + "<|im_end|>High<|im_end|>"
+
+
+PARTS = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [user("Hi"), assistant("Hello")]},
+        {"Messages": [{"Role": "User", "Content": PARTS}, assistant("Hello"), user("unanswered")]},
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
+        {"instruction": "Hi", "input": "", "output": "Hello"},
+        {"prompt": [user("Hi")], "completion": [assistant("Hello")]},
+    ],
+)
+def test_each_format_gives_the_same_chat(row):
+    assert marked(row) == [f"user: Hi\nassistant:[ Hello{END}]"]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"prompt": "a", "completion": "b"}, "a[b$]"),
+        ({"prompt": "", "response": "b"}, "$[b$]"),
+        (
+            {
+                "system": "s",
+                "history": [["a", "b"]],
+                "instruction": "c",
+                "input": "d",
+                "output": "e",
+            },
+            "system: s\nuser: a\nassistant:[ b$]user: c\n\nd\nassistant:[ e$]",
+        ),
+        (
+            {
+                "messages": [
+                    user("a"),
+                    assistant("b", weight=0),
+                    user("c"),
+                    assistant("d", weight=1),
+                ]
+            },
+            "user: a\nassistant: b$user: c\nassistant:[ d$]",
+        ),
+        (
+            {"prompt": [user("a"), assistant("b"), user("c")], "completion": [assistant("d")]},
+            "user: a\nassistant: b$user: c\nassistant:[ d$]",
+        ),
+        (
+            {
+                "conversations": [
+                    {"from": "function_call", "value": '{"name": "f", "arguments": {}}'}
+                ]
+            },
+            'assistant: [<tool_call>{"name": "f", "arguments": {}}</tool_call>$]',
+        ),
+    ],
+)
+def test_only_what_the_assistant_is_to_learn_is_marked(row, expected):
+    assert marked(row) == [expected.replace("$", END)]
+
+
+def test_alpacas_input_also_joins_a_prompt_that_is_named_as_a_field():
+    row = {"instruction": "Opposite?", "input": "hot", "output": "cold"}
+    keys = {"prompt_field": "instruction", "response_field": "output"}
+    assert marked(row, **keys) == [f"Opposite?\n\nhot[cold{END}]"]
+
+
+def test_what_is_skipped_or_unused_is_named(logged):
+    rows = [{"prompt": "a", "response": x, "id": 1} for x in (None, "", "b")]
+    rows += [{"messages": [user("a"), assistant(None), user("b"), assistant(x)]} for x in ("", "c")]
+    assert len(examples(rows)) == 2
+    assert "2 have an empty response, and are skipped; 1 have only empty or masked" in logged.text
+    assert "1 have an empty answer, which gets no loss" in logged.text
+    assert "these fields are not used: id" in logged.text
+
+
+@pytest.mark.parametrize("backend", [kinds.byte_level, kinds.sentencepiece_like])
+def test_a_border_inside_a_token_keeps_the_tokens_of_the_whole_text(backend):
+    kinds.save(backend())
+    template = ChatTemplate(tokenizer := load_tokenizer("hf"))
+    peer = transformers.AutoTokenizer.from_pretrained("hf")
+
+    @given(st.integers(0, 22))
+    def check(border):
+        text = "the cat sat on the wall"
+        (found,) = examples([{"prompt": text[:border], "response": text[border:]}], template)
+        whole = peer(text)["input_ids"]
+        assert found.tokens.tolist()[-len(whole) :] == whole
+        assert tokenizer.decode(found.targets[:-1].tolist()).strip().endswith(text[border:].strip())
+
+    check()
+    (found,) = examples([{"messages": [user("the"), assistant("cat")]}], template)
+    assert found.tokens.tolist() == peer("user: the\nassistant: cat")["input_ids"]
+
+
+def test_a_turn_that_the_template_rewrites_later_is_learnt_as_it_is_generated():
+    forgets = CHATML.replace("m.content", "m.content if loop.last else m.content.split('|')[-1]")
+    turns = [user("a"), assistant("hm|b"), user("c"), assistant("d"), user("e"), assistant("hm|f")]
+    texts = marked({"messages": turns}, with_template(forgets, "<|im_start|>", "<|im_end|>"))
+    assert [text.replace("<|im_start|>", "").replace("<|im_end|>", "$") for text in texts] == [
+        "user\na$\nassistant\n[hm|b$]",
+        "user\na$\nassistant\nb$\nuser\nc$\nassistant\n[d$]\nuser\ne$\nassistant\n[hm|f$]",
+    ]
+
+
+def test_a_generation_prompt_may_have_more_than_the_answer_keeps():
+    thinks = with_template(CHATML.replace("assistant\n", "assistant\n<think>"), "<|im_end|>")
+    assert marked({"messages": TURNS[:2]}, thinks)[0].endswith("assistant\n[High.\n<|im_end|>]")
+
+
+LINES = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+CALLING = [user("a"), assistant("", tool_calls=[CALL])]
+
+
+@pytest.mark.parametrize(
+    ("source", "row", "message"),
+    [
+        (kinds.TEMPLATE, {}, r"follows an answer with '\\n', .* never learn to stop"),
+        (LINES.replace("messages", "messages[:1]"), {}, "nothing to learn"),
+        (LINES, {"tools": TOOLS}, "row 1: the chat template leaves out the tools"),
+        (LINES, {"messages": CALLING}, "leaves out the tool calls of message 2"),
+        (LINES.replace("messages", "messages[-2:]"), {}, r"leaves out message 1 \(user\)"),
+        ("{{ raise_exception('No.') }}", {}, "the chat template failed: No."),
+        ("{% if %}", {}, "failed in line 1"),
+        ("{{ messages.append(1) }}", {}, "unsafe"),
+        ("{{ messages.__class__.__mro__ }}", {}, "unsafe"),
+        (LINES, {"messages": [user([{"type": "image_url"}])]}, "'image_url', which is not text"),
+        (LINES, {"messages": [user("a"), assistant("b", weight=0.5)]}, "weight is 0.5"),
+        (LINES, {"messages": [assistant("", tool_calls=[{}])]}, "lacks its function's name"),
+        (LINES, {"tools": "[oops"}, '"tools" is not valid JSON'),
+        (LINES, {"messages": [user("a"), assistant("")]}, "rows has nothing to learn"),
+    ],
+)
+def test_what_cannot_be_learnt_is_refused_with_the_reason(source, row, message):
+    with pytest.raises(InputError, match=message):
+        examples([{"messages": TURNS} | row], with_template(source))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [user("a")], "chosen": [assistant("b")], "rejected": [assistant("c")]},
+        {"chosen": [user("a"), assistant("b")], "rejected": [user("a"), assistant("c")]},
+        {
+            "prompt": "a",
+            "chosen": [user("a"), assistant("b")],
+            "rejected": [user("a"), assistant("c")],
+        },
+        {"prompt": [user("a")], "chosen": "b", "rejected": "c"},
+        {"conversations": [{"from": "human", "value": "a"}]}
+        | {"chosen": {"from": "gpt", "value": "b"}, "rejected": {"from": "gpt", "value": "c"}},
+    ],
+)
+def test_each_format_gives_the_same_preference(row):
+    assert marked(row, kind=Preferences) == [f"user: a\nassistant:[ {x}{END}]" for x in "bc"]
+
+
+def test_plain_preferences_share_their_prefix_and_useless_ones_are_counted(logged):
+    expected = [f"The sky is[ {x}{END}]" for x in ("blue", "black")]
+    implicit = {"chosen": "The sky is blue", "rejected": "The sky is green"}
+    assert marked(implicit, kind=Preferences)[0] == expected[0]
+    explicit = {"prompt": "The sky is", "chosen": " blue", "rejected": " black"}
+    assert marked(explicit, kind=Preferences) == expected
+    rows = [explicit, explicit | {"rejected": " blue"}, explicit | {"chosen": None}]
+    assert len(examples(rows, kind=Preferences)) == 2
+    assert "1 have two equal answers, and are skipped; 1 have an empty answer" in logged.text
+    with pytest.raises(InputError, match="row 1: the chats must share a prompt"):
+        examples([{x: [user(x), assistant("a")] for x in ("chosen", "rejected")}], kind=Preferences)
+
+
+def test_a_template_may_be_a_file_beside_the_tokenizer():
+    kinds.save(kinds.byte_level())
+    Path("hf/chat_template.jinja").write_text(LINES + "\n")
+    (text,) = marked({"messages": TURNS[:2]}, ChatTemplate(load_tokenizer("hf")))
+    assert text == f"user: Tide in Oban?{END}[assistant: High.\n{END}]"

@@ -1,0 +1,237 @@
+"""`fleetx serve` with OpenAI's own client."""
+
+import json
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import openai
+import pytest
+import torch
+
+import fleetx
+from fleetx.inference.server import running
+from fleetx.inference.server.app import MOST_BODY_BYTES, MOST_WAITING
+from tests.chats import TOOLS, prepare_chats, user
+from tests.helpers import run_command
+from tests.inference.test_engine import LIMA, PERU, SMOLLM2
+from tests.peers import their_logits
+from tests.serving import serving
+
+KEY = "secret"
+LONG = {"prompt": "the", "max_tokens": 60000}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """The folder, the same model in transformers, and in fleetx."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("served"))
+        peer = prepare_chats(max_position_embeddings=65536)
+    return (
+        folder / "hf",
+        peer,
+        fleetx.load_model(folder / "hf", min_dec_len=65536, max_dec_len=65536),
+    )
+
+
+@pytest.fixture(scope="module")
+def client(model):
+    """Its sequences never end of their own accord."""
+    keys = f"Model.pretrained={model[0]}", "Generation={batch_size: 4, min_dec_len: 65536}"
+    with serving("-c", "gpt_eval", "-o", *keys, "--api-key", KEY, key=KEY) as client:
+        yield client
+
+
+def post(client, route, body, **options):
+    content = json.dumps(body) if isinstance(body, dict) else body
+    headers = {"Authorization": f"Bearer {KEY}"}
+    return client.plain.post(
+        f"{client.base_url}{route}", content=content, headers=headers, **options
+    )
+
+
+def wait_for_open_requests(client, count):
+    for _ in range(3000):
+        if (
+            client.plain.get(str(client.base_url).replace("v1/", "health")).json()["requests"]
+            == count
+        ):
+            return
+        time.sleep(0.01)
+    pytest.fail(f"the server never had {count} open requests")
+
+
+def expected(model, prompt, tokens, **options):
+    return model[2].generate([prompt], min_dec_len=tokens, max_dec_len=tokens, **options)
+
+
+def test_smollm2_answers_as_in_transformers():
+    with serving("-c", "smollm2_chat") as client:
+        reply = client.chat.completions.create(model="any", messages=PERU, temperature=0)
+        assert [model.id for model in client.models.list()] == [SMOLLM2]
+        client.process.send_signal(signal.SIGTERM)
+        assert client.process.wait(30) == 0
+        assert client.process.stderr.read() == ""
+    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (LIMA[1], "stop")
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (37, len(LIMA[0]))
+    assert "anyone" not in client.log
+
+
+def test_a_chat_is_the_same_streamed_whole_and_in_python(client, model):
+    request = {
+        "model": "m",
+        "messages": [user("green")],
+        "n": 2,
+        "seed": 5,
+        "max_completion_tokens": 30,
+    }
+    request |= {"logprobs": True, "top_logprobs": 2}
+    whole = client.chat.completions.create(**request)
+    texts = [x.text for x in expected(model, [user("green")], 30, seed=5, num_return_sequences=2)]
+    assert [choice.message.content for choice in whole.choices] == texts
+    assert texts[0] != texts[1]
+    with client.chat.completions.stream(
+        **request, stream_options={"include_usage": True}
+    ) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    assert streamed.usage == whole.usage
+    assert whole.usage.completion_tokens == 60
+    for ours, theirs in zip(whole.choices, streamed.choices, strict=True):
+        assert (ours.message.role, ours.finish_reason) == ("assistant", "length")
+        assert (theirs.message.role, theirs.message.content) == ("assistant", ours.message.content)
+        assert theirs.logprobs.content == ours.logprobs.content
+        spelt = b"".join(bytes(token.bytes) for token in ours.logprobs.content)
+        assert spelt.decode(errors="replace") == ours.message.content
+
+
+def test_logprobs_are_transformers(client, model):
+    (ids,) = model[2].engine.tokenizer.encode(["the cat"])
+    (greedy,) = expected(model, "the cat", 6, temperature=0)
+    request = {"model": "m", "max_tokens": 6, "temperature": 0, "logprobs": 1}
+    reply = client.completions.create(prompt=["the cat", ids.tolist()], **request)
+    logits = their_logits(model[1], [*ids, *greedy.token_ids[:-1]])[len(ids) - 1 :].log_softmax(1)
+    own = logits[torch.arange(6), greedy.token_ids].tolist()
+    for choice in reply.choices:
+        assert choice.text == greedy.text
+        assert choice.logprobs.token_logprobs == pytest.approx(own, abs=1e-4)
+        best = [max(top.values()) for top in choice.logprobs.top_logprobs]
+        assert best == pytest.approx(logits.max(1).values.tolist(), abs=1e-4)
+    assert reply.usage.prompt_tokens == 2 * len(ids)
+
+
+def test_a_stop_ends_the_text_and_never_shows_in_a_stream(client, model):
+    (free,) = expected(model, "the", 200, seed=1)
+    stop = next(x for at in range(20, 150) if (x := free.text[at : at + 3]).isascii())
+    request = {"model": "m", "prompt": "the", "seed": 1, "max_tokens": 200, "stop": stop}
+    (choice,) = client.completions.create(**request).choices
+    chunks = [chunk.choices[0] for chunk in client.completions.create(**request, stream=True)]
+    assert choice.text == "".join(x.text for x in chunks) == free.text[: free.text.index(stop)]
+    assert choice.finish_reason == chunks[-1].finish_reason == "stop"
+
+
+def test_an_answer_does_not_depend_on_who_else_is_served(client):
+    def ask(number):
+        request = {
+            "prompt": "the cat sat " * (number % 7 + 1),
+            "max_tokens": 5 + number,
+            "seed": number,
+        }
+        (choice,) = client.completions.create(model="m", logprobs=0, **request).choices
+        return choice.text, choice.logprobs.token_logprobs
+
+    alone = list(map(ask, range(24)))
+    with ThreadPoolExecutor(12) as pool:
+        assert list(pool.map(ask, range(24))) == alone
+    unseeded = {
+        client.completions.create(model="m", prompt="a", max_tokens=20).choices[0].text
+        for _ in "ab"
+    }
+    assert len(unseeded) == 2
+
+
+def test_the_queue_has_a_limit_and_clients_that_leave_free_their_places(client):
+    with ExitStack() as stack:
+        for number in range(4 + MOST_WAITING):
+            body = json.dumps(LONG | {"stream": number % 2 == 0})
+            head = f"Host: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
+            line = stack.enter_context(
+                socket.create_connection(("127.0.0.1", client.base_url.port))
+            )
+            line.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        wait_for_open_requests(client, 4 + MOST_WAITING)
+        with pytest.raises(openai.RateLimitError, match="64 requests are waiting"):
+            client.completions.create(model="m", prompt="a", max_tokens=1)
+    wait_for_open_requests(client, 0)
+    assert client.completions.create(model="m", prompt="a", max_tokens=1, timeout=20).choices
+
+
+CHAT = {"messages": [user("a")], "max_tokens": 1}
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "words"),
+    [
+        ("completions", b"{", 400, "Invalid JSON"),
+        ("completions", b"[" * 100000, 400, "Invalid JSON"),
+        ("completions", b"[]", 400, "the body"),
+        ("completions", {}, 400, "prompt: Field required"),
+        ("completions", {"prompt": []}, 400, "prompt"),
+        ("completions", {"prompt": "\ud800"}, 400, "Invalid JSON"),
+        ("completions", {"prompt": [99999]}, 400, "outside the"),
+        ("completions", {"prompt": ["a"] * 9, "n": 2}, 400, "16 prompts x n"),
+        ("completions", {"prompt": "a", "max_tokens": 70000}, 400, "context_length_exceeded"),
+        ("completions", {"prompt": "\x01" * 70000}, 400, "context_length_exceeded"),
+        ("completions", {"prompt": "a", "echo": True}, 400, "echo is not supported"),
+        ("completions", {"prompt": "a", "temperature": "hot"}, 400, "temperature"),
+        ("completions", b" " * (MOST_BODY_BYTES + 1), 413, "may have 2,097,152 bytes"),
+        ("completions", iter([b" " * MOST_BODY_BYTES, b"{}"]), 413, "may have"),
+        ("chat/completions", CHAT | {"tools": TOOLS}, 400, "unsupported_parameter"),
+        ("chat/completions", CHAT | {"presence_penalty": 1}, 400, "unsupported_parameter"),
+        ("chat/completions", CHAT | {"top_logprobs": 2}, 400, "needs logprobs"),
+        ("chat/completions", {"messages": [{"role": "bot", "content": ""}]}, 400, "the role 'bot'"),
+        ("chat/completions", {"messages": [user([{"type": "image_url"}])]}, 400, "not text"),
+        ("embeddings", {}, 404, "Not Found"),
+        ("models", {}, 405, "Not Allowed"),
+    ],
+    ids=lambda value: str(value)[:30] if isinstance(value, str | dict | bytes | int) else "chunks",
+)
+def test_a_bad_request_gets_openais_error(client, route, body, status, words):
+    response = post(client, route, body)
+    assert response.status_code == status
+    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+    assert words in response.text
+
+
+def test_values_that_ask_for_nothing_are_taken(client):
+    idle = {
+        "presence_penalty": 0,
+        "frequency_penalty": 0.0,
+        "tools": None,
+        "logit_bias": {},
+        "user": "x",
+    }
+    assert post(client, "chat/completions", CHAT | idle).status_code == 200
+
+
+def test_only_the_health_check_needs_no_key(client):
+    wait_for_open_requests(client, 0)
+    with pytest.raises(openai.AuthenticationError):
+        client.with_options(api_key="wrong").models.list()
+    assert client.plain.post(f"{client.base_url}completions", json=LONG).status_code == 401
+
+
+def test_a_taken_port_is_named_before_the_model_loads(client):
+    done = run_command("serve", "-c", "gpt_generate", "--port", client.base_url.port)
+    assert (done.returncode, "cannot listen on 127.0.0.1" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "warns"),
+    [("0.0.0.0", None, True), ("0.0.0.0", KEY, False), ("::1", None, False)],
+)
+def test_it_warns_when_it_is_open_to_others_without_a_key(host, key, warns, logged):
+    running.warn_if_open(host, key)
+    assert ("anyone who can reach" in logged.text) == warns
