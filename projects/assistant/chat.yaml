@@ -4,7 +4,7 @@ _base_: smollm2_chat
 Engine:
   num_train_epochs: 12
   eval_freq: 4
-  sample_prompts: [My job died overnight. What should I do?]
+  sample_prompts: ["How can I continue my run?"]
   save_load:
     output_dir: output/assistant_chat
     save_epoch: -1

@@ -9,7 +9,7 @@ from fleetx import InputError, load_config
 from fleetx.config.data_section import DatasetConfig
 from fleetx.data.evaluation_sets import lambada_passages
 from fleetx.data.finetuning import glue
-from fleetx.data.finetuning.instructions import read_dialogues
+from fleetx.data.finetuning.instructions import read_rows
 from fleetx.data.finetuning.labelled import TextEncoder, find_labels, read_labelled, to_examples
 from fleetx.data.readers.documents import json_records, read_documents
 from fleetx.data.readers.prompts import read_prompts
@@ -53,8 +53,10 @@ READERS = {  # the clean file, its reader, and the right result
     ),
     "lessons.jsonl": (
         '{"prompt": "Café", "response": "世界"}\n',
-        lambda path: read_dialogues(path, DatasetConfig()),
-        [[("Café", False), ("世界", True)]],
+        lambda path: [
+            (x.text("prompt"), x.text("response")) for x in read_rows(path, DatasetConfig())
+        ],
+        [("Café", "世界")],
     ),
     "own.csv": ("text,label\nCafé,yes\na b,no\n", labelled, [("Café", 1), ("a b", 0)]),
     "dev.tsv": (

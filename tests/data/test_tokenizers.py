@@ -15,6 +15,7 @@ from fleetx import InputError
 from fleetx.common import hub
 from fleetx.data.pretraining import preprocess
 from fleetx.data.pretraining.token_files import open_token_file
+from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.loading import load_tokenizer
 from fleetx.inference.completions import Completer
 from tests import tokenizer_kinds as kinds
@@ -226,7 +227,7 @@ def test_streamed_text_only_grows_under_byte_fallback():
         advance = start
 
     config = trained_config("hf", GREEDY, "Generation.max_dec_len=30").generation
-    completer = Completer([""], tokenizer, 99, config, 0)
+    completer = Completer([""], ChatTemplate(tokenizer), 99, config, 0)
     (done,) = completer.complete(Scripted(), range(1), lambda _, text: shown.append(text))
     assert done.text.strip() == shown[-1].strip() == "the中文好!"
     assert all(map(str.startswith, shown[1:], shown))

@@ -58,6 +58,6 @@ def test_the_cache_follows_the_source_paddle_and_the_processor(monkeypatch):
     keys.add(build._cache_key(cuda=False))
     monkeypatch.setattr(build.paddle, "__version__", "9.9")
     keys.add(build._cache_key(cuda=False))
-    monkeypatch.setattr(build, "_processor", lambda: ["another"])
+    monkeypatch.setattr(build, "processor", lambda: ["another"])
     keys.add(build._cache_key(cuda=False))
     assert len(keys) == 4
