@@ -11,7 +11,7 @@ from fleetx.common.errors import InputError
 from fleetx.common.files import json_line, write_keeping
 from fleetx.common.hub import use_revision
 from fleetx.common.machine import hush_paddle_import, world_size
-from fleetx.config import Config
+from fleetx.config import Config, load_config
 from fleetx.config.resolve import for_inference, require_training, resolve, with_options
 
 if TYPE_CHECKING:
@@ -78,13 +78,16 @@ def load_module(config: Config) -> "Module":
 
 
 def load_model(source: str | os.PathLike[str] | Config, **generation: Any) -> "LanguageModel":
-    """Loads a language model once, from a hub name, a run, a folder of weights, or a Config.
+    """Loads a language model from a hub name, a run, a folder of weights, or a configuration.
 
-    `generation` sets keys of `Generation`, such as `weight_type`, for all its calls.
+    `generation` sets `seed` and keys of `Generation`, such as `weight_type`, for all its calls.
     """
-    if not isinstance(source, Config):
+    if not isinstance(source, Config) and Path(source).suffix.lower() in (".yaml", ".yml"):
+        source = load_config(source)
+    elif not isinstance(source, Config):
         keys = {"pretrained": os.fspath(source), "module": "GPTGenerationModule"}
         source = resolve(Config.model_validate({"Model": keys}), world_size())
+    source = source.updated({"Global.seed": generation.pop("seed", source.global_.seed)})
     config = for_inference(source.replace(generation=with_options(source.generation, generation)))
     _import_paddle()
     from fleetx.distributed.startup import start
@@ -105,9 +108,10 @@ def stream_completions(
     config = for_inference(config)
     _import_paddle()
     from fleetx.distributed.startup import started
+    from fleetx.inference.completions import as_prompts
     from fleetx.modules.generation import GPTGenerationModule
 
-    given = [prompts] if isinstance(prompts, str) else list(prompts)
+    given = as_prompts(prompts)
     with started(config) as layout:
         module = GPTGenerationModule(config, layout)
         yield from module.run(layout.control.on_first("the prompts", lambda: given), on_text)
@@ -141,9 +145,10 @@ def stream_inferences(
     description = read_description(folder := model_folder(config))
     _warn_of_weight_type(config, "an exported model")
     _import_paddle()
+    from fleetx.inference.completions import as_prompts
     from fleetx.inference.export.runtime import ExportedModel
 
-    given = [prompts] if isinstance(prompts, str) else list(prompts)
+    given = as_prompts(prompts)
     return ExportedModel(folder, description, config).run(given, on_text)
 
 

@@ -30,6 +30,10 @@ PAIRS = [
     | {"rejected": [assistant(f"{n * n}")]}
     for n in range(20)
 ]
+PLAIN_PAIRS = [
+    {"prompt": f"{n} green", "chosen": " bottles" * (n % 2 + 1), "rejected": f" on {n}"}
+    for n in range(20)
+]
 
 
 def prepare_chats(kind="llama", template=CHATML, **options):

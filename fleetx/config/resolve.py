@@ -102,7 +102,11 @@ def with_options(config: GenerationConfig, options: Mapping[str, Any]) -> Genera
     """Options that only sampling or only beam search has also choose that strategy."""
     known = GenerationConfig.model_fields
     if unknown := [name for name in options if name not in known]:
-        hint = suggestion(unknown[0], known) or f"; the options are {', '.join(known)}"
+        is_length = unknown[0] in ("max_tokens", "max_new_tokens", "max_length")
+        hint = (
+            suggestion("max_dec_len" if is_length else unknown[0], known)
+            or f"; the options are {', '.join(known)}"
+        )
         raise InputError(f"there is no option {unknown[0]}{hint}")
     keys = config.model_dump(exclude_unset=True)
     if not {"temperature", "top_k", "top_p", "num_beams"}.isdisjoint(options):

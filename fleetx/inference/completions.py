@@ -62,6 +62,13 @@ class EncodedPrompt(NamedTuple):
         return Transcript(tokenizer, self.ids, ends, config.stop, template.lead)
 
 
+def as_prompts(given: Any) -> list[Prompt]:
+    """One prompt, even a list of messages, becomes a list of one."""
+    listed: list[Any] = [given] if isinstance(given, str | Mapping) else list(given)
+    is_chat = any(isinstance(item, Mapping) and "role" in item for item in listed)
+    return [listed] if is_chat else listed
+
+
 def as_chat(prompt: Prompt, where: str) -> Chat:
     record = dict(prompt) if isinstance(prompt, Mapping) else {"messages": prompt}
     if not (chat := listed_chat(Row(where, record))) or not chat.messages:

@@ -118,6 +118,8 @@ PARTS = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
         {"Messages": [{"Role": "User", "Content": PARTS}, assistant("Hello"), user("unanswered")]},
         {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
         {"instruction": "Hi", "input": "", "output": "Hello"},
+        {"messages": json.dumps([user("Hi"), assistant("Hello")])},
+        {"prompt": [user("Hi")], "completion": "Hello"},
         {"prompt": [user("Hi")], "completion": [assistant("Hello")]},
     ],
 )
@@ -182,6 +184,8 @@ def test_what_is_skipped_or_unused_is_named(logged):
     assert "2 have an empty response, and are skipped; 1 have only empty or masked" in logged.text
     assert "1 have an empty answer, which gets no loss" in logged.text
     assert "these fields are not used: id" in logged.text
+    examples([{"messages": [user("a"), assistant("b", reasoning_content="c", weight=1)]}])
+    assert "not used: a message's reasoning_content\n" in logged.text
 
 
 @pytest.mark.parametrize("backend", [kinds.byte_level, kinds.sentencepiece_like])
@@ -213,9 +217,10 @@ def test_a_turn_that_the_template_rewrites_later_is_learnt_as_it_is_generated():
     ]
 
 
-def test_a_generation_prompt_may_have_more_than_the_answer_keeps():
+def test_a_generation_prompt_may_have_more_than_the_answer_keeps(logged):
     thinks = with_template(CHATML.replace("assistant\n", "assistant\n<think>"), "<|im_end|>")
     assert marked({"messages": TURNS[:2]}, thinks)[0].endswith("assistant\n[High.\n<|im_end|>]")
+    assert "<think>', but does not put that before a plain answer" in logged.text
 
 
 LINES = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -257,6 +262,9 @@ def test_what_cannot_be_learnt_is_refused_with_the_reason(source, row, message):
             "rejected": [user("a"), assistant("c")],
         },
         {"prompt": [user("a")], "chosen": "b", "rejected": "c"},
+        {"system": "", "question": "a", "chosen": "b", "rejected": "c"},
+        {"instruction": "a", "input": "", "chosen": "b", "rejected": "c"},
+        {"messages": [user("a"), assistant("b")], "chosen": "b", "rejected": "c"},
         {"conversations": [{"from": "human", "value": "a"}]}
         | {"chosen": {"from": "gpt", "value": "b"}, "rejected": {"from": "gpt", "value": "c"}},
     ],
@@ -276,6 +284,14 @@ def test_plain_preferences_share_their_prefix_and_useless_ones_are_counted(logge
     assert "1 have two equal answers, and are skipped; 1 have an empty answer" in logged.text
     with pytest.raises(InputError, match="row 1: the chats must share a prompt"):
         examples([{x: [user(x), assistant("a")] for x in ("chosen", "rejected")}], kind=Preferences)
+
+
+def test_a_preference_loses_no_part_of_its_prompt():
+    sides = {side: [user("b"), assistant(side)] for side in ("chosen", "rejected")}
+    (text, _) = marked({"prompt": [{"role": "system", "content": "a"}], **sides}, kind=Preferences)
+    assert text == f"system: a\nuser: b\nassistant:[ chosen{END}]"
+    with pytest.raises(InputError, match="the answers share no beginning; name the prompt's field"):
+        examples([{"asked": "2+2?", "chosen": "Four", "rejected": "Five"}], kind=Preferences)
 
 
 def test_a_template_may_be_a_file_beside_the_tokenizer():

@@ -15,7 +15,7 @@ from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.inference import kv_cache
 from fleetx.inference.slots import SlotPool
 from fleetx.inference.transcript import Transcript
-from tests.chats import assistant, prepare_chats, user
+from tests.chats import CHATML, assistant, prepare_chats, user
 from tests.helpers import TEXT, run_command, trained_config
 from tests.peers import END, random_model, their_logits
 
@@ -134,6 +134,7 @@ def test_logprobs_are_transformers():
     ("options", "message"),
     [
         ({"temprature": 1}, "did you mean temperature"),
+        ({"max_tokens": 1}, "did you mean max_dec_len"),
         ({"top_p": 2}, "the option top_p"),
         ({"weight_type": "int8"}, "give it to load_model"),
     ],
@@ -142,6 +143,20 @@ def test_bad_options_are_named(options, message):
     random_model()
     with pytest.raises(fleetx.InputError, match=message):
         load().generate("a", **options)
+
+
+def test_a_chat_may_be_given_in_any_form_and_one_call_runs_at_a_time():
+    prepare_chats(template="{{ mood }}" + CHATML)
+    model, chat = fleetx.load_model("hf", seed=3, max_dec_len=9), [user("green")]
+    (expected,) = model.generate([chat], seed=3)
+    assert model.generate(chat) == model.generate({"messages": chat}) == [expected]
+    assert model.chat(tuple(chat), tools=None) == expected != model.chat(chat, seed=None)
+    assert (
+        model.chat(chat, chat_template_kwargs={"mood": "calm"}).prompt == "calm" + expected.prompt
+    )
+    with pytest.raises(fleetx.InputError, match="in the middle of another call"):
+        model.chat(chat, on_text=lambda *_: model.chat(chat))
+    assert model.chat(chat) == expected
 
 
 def test_chat_keeps_the_history_until_it_is_cleared_or_full():

@@ -7,14 +7,10 @@ import torch
 import transformers
 
 import fleetx
-from tests.chats import DPO, PAIRS, prepare_chats
+from tests.chats import DPO, PAIRS, PLAIN_PAIRS, prepare_chats
 from tests.finetuning import evaluate, write_lines
 from tests.helpers import assert_same_bits, column, tensors, train
 
-PLAIN = [
-    {"prompt": f"{n} green", "chosen": " bottles" * (n % 3 + 1), "rejected": f" on {n}"}
-    for n in range(20)
-]
 TRL_NAMES = {"loss": "loss", "grad_norm": "grad_norm", "reward_margin": "rewards/margins"}
 TRL_NAMES |= {"reward_chosen": "rewards/chosen", "reward_rejected": "rewards/rejected"}
 
@@ -45,7 +41,7 @@ def trl_reports(model, rows):
 
 @pytest.mark.parametrize(
     ("rows", "both_paths"),
-    [(PAIRS, "kernels"), (PLAIN, "kernels"), (PAIRS, "references")],
+    [(PAIRS, "kernels"), (PLAIN_PAIRS, "kernels"), (PAIRS, "references")],
     indirect=["both_paths"],
 )
 def test_five_steps_match_trl(rows, both_paths):
@@ -80,7 +76,7 @@ def test_the_reference_is_scored_once_and_kept_through_resumes(lora, any_ranks, 
 def test_eval_and_a_new_validation_set_find_the_reference_again():
     prepare_chats()
     held_out = "Data.Eval.dataset.input_dir=held_out.jsonl"
-    write_lines("held_out.jsonl", PLAIN[:5])
+    write_lines("held_out.jsonl", PLAIN_PAIRS[:5])
     train(*DPO, held_out, "Engine.max_steps=3", out="unbroken")
     train(*DPO, "Engine.max_steps=2")
     train(*DPO, held_out, "Engine.max_steps=3")

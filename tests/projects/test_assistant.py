@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -59,4 +60,5 @@ def test_llama_cpp_chats_with_the_same_prompt(followed):
     assert done.returncode == 0, done.stderr[-2000:]
     model = fleetx.load_model("output/assistant_dpo")
     (ids,) = model.engine.template.encode([model.chat([user(words[-1])], max_dec_len=1).prompt])
-    assert f"task.n_tokens = {len(ids)}".encode() in done.stderr + done.stdout
+    read = re.search(rb"prompt eval time = .* (\d+) tokens \(", done.stderr + done.stdout)
+    assert int(read[1]) == len(ids)

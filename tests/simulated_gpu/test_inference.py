@@ -58,6 +58,16 @@ def test_one_and_two_gpus_generate_and_score_as_the_cpu(name):
     assert_same_results(found, references)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_sequences_join_and_leave_a_batch_as_on_the_cpu(name):
+    MODELS[name]()
+    prompts = [TEXT[:length] for length in (9, 1, 140, 30, 5, 70, 2)]
+    keys = "Generation={batch_size: 3, min_dec_len: 0, stop: [a, e, i, o, u, n, r, s, t]}"
+    expected, found = (fleetx.generate(greedy(15, keys, *x), prompts) for x in ([CPU], GPU))
+    assert [x.token_ids for x in found] == [x.token_ids for x in expected]
+    assert len({len(x.token_ids) for x in found}) > 1
+
+
 def test_weights_are_bfloat16_on_request_and_int8_is_refused(learned):
     keys = [f"Model.pretrained={learned / 'llama'}", GREEDY.replace("LENGTH", "9"), *GPU]
 

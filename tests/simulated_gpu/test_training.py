@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import fleetx
+from tests.chats import DPO, PLAIN_PAIRS
 from tests.finetuning import CLASSIFY, INSTRUCT, LESSONS, QUANTIZE, ROWS, write_csv, write_lines
 from tests.helpers import TEXT, assert_same_bits, column, small_config, tensors, train
 from tests.parallel.traps import steps_without_host_waits
@@ -21,6 +22,7 @@ JOBS = {
         f"Model.pretrained={family}",
         "Model.use_recompute=true",
     ],
+    "dpo": lambda family: [*DPO, f"Model.pretrained={family}", "Engine.sample_prompts=a"],
     "lora": lambda family: [*INSTRUCT, f"Model.pretrained={family}", LORA],
     # With 8 bits, a last digit that differs in a sum would now and then round to another value.
     "quantize": lambda family: [
@@ -53,6 +55,7 @@ def shared_folder(tmp_path_factory):
         patch.chdir(tmp_path_factory.mktemp("jobs"))
         write_csv("rows.csv", ROWS)
         write_lines("lessons.jsonl", LESSONS)
+        write_lines("pairs.jsonl", PLAIN_PAIRS)
         write_lines("a.jsonl", [{"text": line[: 3 + len(line) % 9]} for line in TEXT.splitlines()])
         for family, keys in FAMILIES.items():
             train(CPU, *keys, "Model.max_position_embeddings=32", out=family)

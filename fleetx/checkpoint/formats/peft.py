@@ -52,12 +52,12 @@ class _Config(BaseModel):
     base_model_name_or_path: str
     revision: str | None = None
     lora_alpha: float = 8
-    alpha_pattern: dict[str, float] | None = None
+    alpha_pattern: dict[re.Pattern[str], float] | None = None
     use_rslora: bool = False
-    init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal"] = True
+    init_lora_weights: bool | str = True
 
     def scale(self, module: str, rank: int) -> float:
-        patterns = (self.alpha_pattern or {}).items()
+        patterns = ((key.pattern, alpha) for key, alpha in (self.alpha_pattern or {}).items())
         alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
         return next(alphas, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
@@ -66,7 +66,10 @@ def read(location: str, open_base: Callable[[str], Pretrained], resize: Resize) 
     """The base with the update added."""
     path = find_file(location, CONFIG)
     config = validated(_Config, given := read_json_object(path), path)
-    if option := next((name for name in _REFUSED if given.get(name)), None):
+    option = next((name for name in _REFUSED if given.get(name)), None)
+    if config.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"):
+        option = f"init_lora_weights {config.init_lora_weights}, which changes the base,"
+    if option:
         raise InputError(f"{path}: {option} is not supported; merge the adapter in peft instead")
     file = find_file(location, WEIGHTS)
     base = _open_base(path.parent, config, open_base)

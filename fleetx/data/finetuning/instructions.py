@@ -32,7 +32,7 @@ class Lessons:
     def __init__(self, name: str, dataset: DatasetConfig, template: ChatTemplate) -> None:
         self.name, self.dataset, self.template = name, dataset, template
         self.notes: Counter[str] = Counter()
-        self.has_chats = False
+        self.has_chats, self._message_fields = False, set[str]()
         self.sample = ""  # the first example, for the log
 
     def examples(self, rows: Sequence[Row], length: int) -> list[Example]:
@@ -44,10 +44,12 @@ class Lessons:
         self.warn_of_cuts([[x] for x in marked], length, "examples")
         return examples
 
-    def begin_chats(self) -> None:
+    def begin(self, chat: Chat, read: Sequence[str]) -> None:
+        """Before a chat is rendered. `read` has the fields of a message that we look at."""
         if not self.has_chats:
             self.template.require_trainable()
         self.has_chats = True
+        self._message_fields |= {name for x in chat.messages for name in x if name not in read}
 
     def report(self, rows: Sequence[Row], first: list[MarkedTokens]) -> None:
         notes = [f"{count:,} {what}" for what, count in self.notes.items() if count]
@@ -55,7 +57,10 @@ class Lessons:
             raise InputError(f"{self.name} has nothing to learn: {'; '.join(notes)}")
         if notes:
             log.warning(f"{self.name}: of {len(rows):,} rows, {'; '.join(notes)}")
-        if unused := Counter(name for row in rows for name in row.unused()):
+        unused = [*dict.fromkeys(name for row in rows for name in row.unused())]
+        unknown = (x for x in self._message_fields if x not in str(self.template.source))
+        unused += [f"a message's {name}" for name in sorted(unknown)]
+        if unused:
             log.info(f"{self.name}: these fields are not used: {printable(', '.join(unused))}")
         shown = (turns.shown(marked, self.template.tokenizer) for marked in first)
         self.sample = "\n".join(map(_shortened, shown))
@@ -79,9 +84,9 @@ class Lessons:
             pair = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
             return self._marked_chat(chats.chat_of(row, chats.alpaca_history(row) + pair), 0)
         response_field = row.find(response_field, "completion") or response_field
-        if isinstance(row.value(prompt_field), list):
-            prompt = chats.messages_of(row, prompt_field)
-            answers = chats.messages_of(row, response_field)
+        if any(isinstance(row.value(name), list) for name in (prompt_field, response_field)):
+            prompt = chats.messages_or_text(row, prompt_field, "user", _HINT)
+            answers = chats.messages_or_text(row, response_field, "assistant", _HINT)
             chat = chats.chat_of(row, prompt + answers)
             return self._marked_chat(chat, len(chat.messages) - len(answers))
         text, response = row.text(prompt_field, _HINT), row.text(response_field, _HINT)
@@ -95,7 +100,7 @@ class Lessons:
             raise InputError(
                 f"{chat.where}: no message is the assistant's, so there is nothing to learn"
             )
-        self.begin_chats()
+        self.begin(chat, turns.MASKS)
         numbers = turns.trained_turns(chat, first)
         answers = (message for message in chat.messages if message["role"] == "assistant")
         has_gap = not all(map(turns.says_something, answers))

@@ -19,6 +19,8 @@ from fleetx.data.readers import chats
 from fleetx.data.readers.chats import Message, Row
 
 _SIDES = "chosen", "rejected"
+_ASKED = "messages", "conversations", "question", "instruction", "query", "input"  # by a user
+_LEAST_PROMPT = 2  # characters; two answers may share a letter by chance
 _HINT = '; a preference has "chosen" and "rejected", and may have "prompt"'
 
 
@@ -61,24 +63,39 @@ class Preferences(Lessons):
         return [pair for pair in examples if len(pair) == 2]
 
     def _pair(self, row: Row) -> list[MarkedText]:
-        is_chat = any(isinstance(row.value(side), list | dict) for side in (*_SIDES, "prompt"))
-        if is_chat or row.find("messages", "conversations"):
-            return self._pair_of_chats(row)
+        field = self.dataset.prompt_field
+        has_messages = any(isinstance(row.value(x), list | dict) for x in (*_SIDES, field))
+        if (
+            has_messages
+            or row.optional_text("system")
+            or (row.find(*_ASKED) and not row.find(field))
+        ):
+            texts = self._pair_of_chats(row)
+        else:
+            texts = self._pair_of_texts(row)
+        is_tie = len({marked.text for marked in texts}) == 1
+        self.notes["have two equal answers, and are skipped"] += is_tie
+        self.notes["have an empty answer, and are skipped"] += not texts
+        return [] if is_tie else texts
+
+    def _pair_of_texts(self, row: Row) -> list[MarkedText]:
         answers = [row.text(side, _HINT) for side in _SIDES]
         if row.find(self.dataset.prompt_field):
             prompt = row.text(self.dataset.prompt_field)
         else:
             prompt = commonprefix(answers).removesuffix(" ")
-            answers = [answer[len(prompt) :] for answer in answers]
-        if self._is_useless(answers, all(answer.strip() for answer in answers)):
-            return []
-        return [turns.completed(prompt, answer) for answer in answers]
+            if len(prompt.strip()) < _LEAST_PROMPT and all(answers):
+                raise InputError(
+                    f'{row.where}: there is no field "{self.dataset.prompt_field}", and the '
+                    "answers share no beginning; name the prompt's field in dataset.prompt_field"
+                )
+            answers = [x[len(prompt) :] for x in answers] if len(set(answers)) > 1 else answers
+        are_said = all(answer.strip() for answer in answers)
+        return [turns.completed(prompt, answer) for answer in answers] if are_said else []
 
     def _pair_of_chats(self, row: Row) -> list[MarkedText]:
-        self.begin_chats()
         prompt, answers = self._prompt_and_answers(row)
-        is_said = all(own and turns.says_something(own[-1]) for own in answers)
-        if self._is_useless(answers, is_said):
+        if not all(own and turns.says_something(own[-1]) for own in answers):
             return []
         if not prompt or any(own[i]["role"] != "assistant" for own in answers for i in (0, -1)):
             raise InputError(
@@ -86,7 +103,7 @@ class Preferences(Lessons):
             )
         marked = []
         for own in answers:
-            chat = chats.chat_of(row, prompt + own)
+            self.begin(chat := chats.chat_of(row, prompt + own), read=())
             text = self.template.render_whole(chat)
             first = chat.with_messages(chat.messages[: len(chat.messages) - len(own) + 1])
             start, _ = turns.answer_in(self.template, first, text)
@@ -94,26 +111,19 @@ class Preferences(Lessons):
         return marked
 
     def _prompt_and_answers(self, row: Row) -> tuple[list[Message], list[list[Message]]]:
-        answers = [
-            chats.messages_of(row, side)
-            if isinstance(row.value(side), list | dict)
-            else [{"role": "assistant", "content": row.text(side, _HINT)}]
-            for side in _SIDES
-        ]
-        if any(own and own[0]["role"] != "assistant" for own in answers):  # each has the prompt
+        answers = [chats.messages_or_text(row, side, "assistant", _HINT) for side in _SIDES]
+        field = self.dataset.prompt_field
+        if any(own and own[0]["role"] != "assistant" for own in answers):  # each has the question
             agreeing = takewhile(lambda pair: eq(*pair), zip(*answers, strict=False))
             shared = max(0, min(len([*agreeing]), *(len(own) - 1 for own in answers)))
-            return answers[0][:shared], [own[shared:] for own in answers]
-        name = row.find(self.dataset.prompt_field, "messages", "conversations") or "prompt"
-        if isinstance(row.value(name), list):
-            return chats.messages_of(row, name), answers
-        return [{"role": "user", "content": row.text(name)}], answers
-
-    def _is_useless(self, answers: Sequence[object], are_said: bool) -> bool:
-        is_tie = answers[0] == answers[1]
-        self.notes["have two equal answers, and are skipped"] += is_tie
-        self.notes["have an empty answer, and are skipped"] += not (is_tie or are_said)
-        return is_tie or not are_said
+            prompt = answers[0][:shared]
+            earlier = chats.messages_of(row, field) if isinstance(row.value(field), list) else []
+            is_repeated = prompt[: len(earlier)] == earlier
+            return prompt if is_repeated else earlier + prompt, [own[shared:] for own in answers]
+        if (name := row.find(field, *_ASKED) or field).lower() == "instruction":
+            return [{"role": "user", "content": chats.alpaca_prompt(row.text(name), row)}], answers
+        prompt = chats.messages_or_text(row, name, "user", _HINT)
+        return prompt[:-1] if prompt[-1:] in answers else prompt, answers
 
 
 def _from_one_border(*pair: turns.MarkedTokens) -> list[turns.MarkedTokens]:

@@ -15,6 +15,7 @@ from fleetx.data.readers.chats import Chat, Message
 from fleetx.data.tokenizers.base import Ids, Tokenizer
 from fleetx.data.tokenizers.chat_template import ADVICE, MARK, ChatTemplate
 
+MASKS = "weight", "train", "loss_mask"  # a message's fields that turn its loss off
 _BATCH = 256  # texts
 
 
@@ -51,7 +52,7 @@ def trained_turns(chat: Chat, first: int) -> list[int]:
     """The assistant's messages from number `first` on, but for those that are masked or empty."""
     numbers = []
     for number, message in list(enumerate(chat.messages))[first:]:
-        if (weight := message.get("weight", message.get("train", 1))) not in (0, 1):
+        if (weight := next((message[x] for x in MASKS if x in message), 1)) not in (0, 1):
             raise InputError(f"{chat.where}: a message's weight is {weight!r}; use 0 or 1")
         if message["role"] == "assistant" and weight and says_something(message):
             numbers.append(number)

@@ -11,7 +11,11 @@ from fleetx.data.readers.documents import Record, find_name, text_field, whole_c
 Message = dict[str, Any]
 
 ROLES = ("system", "user", "assistant", "tool")
-_OTHER_NAMES = {"developer": "system", "human": "user", "observation": "tool", "function": "tool"}
+_OTHER_NAMES = {
+    "developer": "system",
+    "human": "user",
+}
+_OTHER_NAMES |= dict.fromkeys(["observation", "function", "ipython"], "tool")
 _OTHER_NAMES |= dict.fromkeys(["gpt", "chatgpt", "model", "function_call"], "assistant")
 
 
@@ -87,10 +91,19 @@ def alpaca_history(row: Row) -> list[Message]:
 
 def messages_of(row: Row, name: str) -> list[Message]:
     given = row.value(name)
+    if isinstance(given, str) and given.lstrip().startswith("["):
+        given = _parsed(given, list, row.where, name)
     given = [given] if isinstance(given, dict) else given
-    if not isinstance(given, list) or not all(isinstance(x, dict) for x in given):
+    if not isinstance(given, list | tuple) or not all(isinstance(x, dict) for x in given):
         raise InputError(f'{row.where}: "{name}" is a list of objects with "role" and "content"')
     return [_message(record, row.where) for record in given]
+
+
+def messages_or_text(row: Row, name: str, role: str, hint: str) -> list[Message]:
+    """A text is one message of that role."""
+    if isinstance(row.value(name), list | dict):
+        return messages_of(row, name)
+    return [{"role": role, "content": row.text(name, hint)}]
 
 
 def _message(record: Record, where: str) -> Message:

@@ -10,7 +10,7 @@ from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.chinese import ChineseTokenizer
 from fleetx.data.tokenizers.loading import load_tokenizer
 
-_LOOKS_SPECIAL = re.compile(r"<\|[\w/-]+\|>|<(?:start|end)_of_\w+>")
+_LOOKS_SPECIAL = re.compile(r"<[|\uff5c]?[\w/\u2581-]+[|\uff5c]>|<\|\w+>|<(?:start|end)_of_\w+>")
 
 
 def with_named_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
@@ -20,6 +20,8 @@ def with_named_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
             raise InputError(f"the tokenizer {tokenizer.name} cannot store a template")
         if (path := Path(name).expanduser()).is_file() and path.suffix != ".json":
             source = read_text(path, MAX_JSON, "a chat template")
+            if not source.strip():
+                raise InputError(f"{name} is empty")
             template, tokens = source, _LOOKS_SPECIAL.findall(source)
         else:
             lender = load_tokenizer(str(path.parent) if path.is_file() else name)

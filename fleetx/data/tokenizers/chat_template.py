@@ -13,6 +13,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from fleetx.common.console import log
 from fleetx.common.errors import InputError, first_line
 from fleetx.data.readers.chats import Chat
 from fleetx.data.readers.documents import whole_characters
@@ -105,6 +106,12 @@ class ChatTemplate:
                 f"would never learn to stop; add {{{{ eos_token }}}} there, or {ADVICE}"
             )
 
+        if not self.render(_PROBE).startswith(prompt := self._probing_prompt):
+            log.warning(
+                f"{name} prompts with {prompt[-24:]!r}, but does not put that before a plain "
+                "answer; give the answers their reasoning, or set chat_template_kwargs in the rows"
+            )
+
     def carried(self) -> Tokenizer:
         """The tokenizer to store with a model that was trained on this template."""
         return self.tokenizer.with_template(self.source, ends=[*self.end_tokens.values()])
@@ -112,9 +119,12 @@ class ChatTemplate:
     @cached_property
     def _around_an_answer(self) -> tuple[str, str]:
         """What follows the generation prompt, and what follows the answer."""
-        prompt = self.render(_PROBE.with_messages(_PROBE.messages[:1]), True)
         before, _, after = self.render(_PROBE).partition(MARK)
-        return before.removeprefix(prompt), after
+        return before.removeprefix(self._probing_prompt), after
+
+    @cached_property
+    def _probing_prompt(self) -> str:
+        return self.render(_PROBE.with_messages(_PROBE.messages[:1]), True)
 
     @cached_property
     def _unparsed_end(self) -> str | None:

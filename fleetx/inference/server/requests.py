@@ -11,7 +11,7 @@ MOST_STOPS = 16
 
 Kind = TypeVar("Kind", bound="Parameters")
 
-# fleetx has none of these, so it takes only the values that ask for nothing.
+# Values that ask for nothing, and so are taken even for a parameter that fleetx lacks.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
@@ -25,6 +25,11 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "store": (False,),
+    "functions": ([],),
+    "service_tier": ("auto", "default"),
+    "reasoning_effort": ("none",),
+    "include_obfuscation": (False,),
+    "stop": ("",),
 }
 
 
