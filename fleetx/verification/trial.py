@@ -83,7 +83,7 @@ class Trial:
         yield self.compare(f"resumed on {layout_in_words(resumed)}", resumed, reference)
 
         if self.checks_bfloat16:
-            mixed = self.named(self.small, "bfloat16")
+            mixed = self.named(self.small, "mixed")
             title = f"{layout_in_words(mixed)} in bfloat16"
             comparison = self.compare(title, mixed, reference, TOLERANCES["bfloat16"])
             yield replace(comparison.at_first_step(), reference="one process in float32")
