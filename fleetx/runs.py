@@ -52,7 +52,7 @@ def evaluate_finetuned(config: Config, layout: Layout) -> dict[str, float]:
     agree(layout.control, "the data", data_identities(data))
     if not data:
         raise InputError("there is nothing to score; give Data.Eval a dataset, or Train a split")
-    module.prepare(data, partial(_predict_untrained, kind, config, layout), None)
+    module.use_initial_weights(data, partial(_predict_untrained, kind, config, layout), None)
     log.info(f"loading {setup.describe()['weights']}")
     setup.require_room_for_weights(layout)
     model = LocalModel(module)

@@ -54,7 +54,7 @@ def evaluate(
 
 
 def predict_initially(model: LocalModel, samples: Samples) -> np.ndarray:
-    """For `Module.prepare`."""
+    """For `Module.use_initial_weights`."""
     model.initialize()
     with progress_bar("scoring") as on_progress:
         phase = "the pass with the initial weights"

@@ -106,7 +106,7 @@ class Module(ABC):
         """Is given those of the test pass, on rank 0. Returns the file that it wrote."""
         return None
 
-    def prepare(  # noqa: B027
+    def use_initial_weights(  # noqa: B027
         self,
         data: Mapping[Split, Samples],
         predict: Callable[[Samples], np.ndarray],

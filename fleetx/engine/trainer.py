@@ -69,7 +69,7 @@ class Trainer:
         )
         log_settings(schedule, self.train_step, checked.estimate)
         resumed = schedule.resumed.folder if schedule.resumed else None
-        module.prepare(data, partial(predict_initially, self.train_step), resumed)
+        module.use_initial_weights(data, partial(predict_initially, self.train_step), resumed)
         if schedule.resumed:
             log.info(f"resuming from {schedule.resumed.folder}")
             if changes := changed_settings(schedule.resumed, self.config):

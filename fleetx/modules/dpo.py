@@ -41,7 +41,7 @@ class DpoModule(AnswerModule):
         terms |= {"reward_chosen": chosen, "reward_rejected": rejected}
         return self.mean_of(-F.log_sigmoid(margin), terms)
 
-    def prepare(
+    def use_initial_weights(
         self,
         data: Mapping[Split, Samples],
         predict: Callable[[Samples], np.ndarray],

@@ -25,7 +25,8 @@ class InstructionModule(AnswerModule):
         if not (rows := data.rows(read_rows)):
             return None
         if self._began_in_first_release:
-            return self._as_first_released(data)
+            tokenizer = self.template.tokenizer
+            return _samples(data, released_examples(rows, data.dataset, tokenizer, data.length))
         lessons = Lessons(data.name, data.dataset, self.template)
         samples = _samples(data, lessons.examples(rows, data.length))
         self.introduce(lessons, split)
@@ -46,10 +47,6 @@ class InstructionModule(AnswerModule):
         if began:
             log.info("this run goes on with its examples as version 0.1 tokenized them")
         return began
-
-    def _as_first_released(self, data: FinetuneData) -> PackedSamples:
-        rows, tokenizer = data.rows(read_rows), self.template.tokenizer
-        return _samples(data, released_examples(rows, data.dataset, tokenizer, data.length))
 
 
 def _samples(data: FinetuneData, examples: list[Example]) -> PackedSamples:
