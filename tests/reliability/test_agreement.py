@@ -1,8 +1,10 @@
 """What a rank reads or decides on its own is the same on all, or all stop and name it."""
 
+import errno
 import json
 import os
 import shutil
+import socket
 import threading
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 from fleetx import InputError
 from fleetx.distributed.control import rendezvous
 from fleetx.distributed.control.agreement import agree, agree_on_files
+from fleetx.verification.ranks import free_ports
 from tests.finetuning import CLASSIFY, ROWS, prepare, write_csv
 from tests.helpers import SMALL, TEXT, assert_same_bits, contents, saved_steps, tensors, train
 from tests.parallel.processes import control_planes, on_threads
@@ -189,6 +192,24 @@ def test_rank_0_decides_which_validation_is_the_best(two_ranks):
 def deep_tree(monkeypatch):
     monkeypatch.setattr(rendezvous, "FAN_OUT", 2)
     return control_planes(9)
+
+
+def test_a_rank_that_is_given_rank_0s_port_takes_none_of_its_calls(monkeypatch):
+    (port,), bind, answers = free_ports(1), socket.socket.bind, []
+
+    def bind_to_that_port_first(server, address):
+        if answers:
+            with socket.socket() as caller:
+                answers.append(caller.connect_ex(("127.0.0.1", port)))
+        else:
+            answers.append("bound")
+            address = (address[0], port)
+        bind(server, address)
+
+    monkeypatch.setattr(socket.socket, "bind", bind_to_that_port_first)
+    with rendezvous._own_server("127.0.0.1", port) as server:
+        assert server.getsockname()[1] != port
+    assert answers == ["bound", errno.ECONNREFUSED]
 
 
 def errors_of(work, planes):

@@ -96,17 +96,27 @@ def _absence(missing: Iterable[int], seconds: float) -> str:
 
 
 def _server(host: str, port: int, backlog: int) -> socket.socket:
-    # Other hosts may know this one by an address that it cannot bind.
-    return socket.create_server((host if host.startswith("127.") else "", port), backlog=backlog)
+    return socket.create_server((_own_address(host), port), backlog=backlog)
 
 
 def _own_server(host: str, first_ranks_port: int) -> socket.socket:
-    """On any port but the one that rank 0 may not have taken yet."""
-    server = _server(host, 0, FAN_OUT)
-    if server.getsockname()[1] != first_ranks_port:
-        return server
-    with server:
-        return _server(host, 0, FAN_OUT)
+    """On any port but the one that rank 0 may not have taken yet.
+
+    It listens only once it knows its port, or it would swallow calls that are meant for rank 0.
+    """
+    server = socket.socket()
+    server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # so rank 0 can bind meanwhile
+    server.bind((_own_address(host), 0))
+    if server.getsockname()[1] == first_ranks_port:
+        with server:
+            return _own_server(host, first_ranks_port)
+    server.listen(FAN_OUT)
+    return server
+
+
+def _own_address(host: str) -> str:
+    """Other hosts may know this one by an address that it cannot bind."""
+    return host if host.startswith("127.") else ""
 
 
 def _greeting(rank: int, size: int, port: int) -> bytes:
