@@ -17,6 +17,7 @@ setup(
     include_package_data=False,
     install_requires=[
         f"{PADDLE[device]}>=3.2,<3.4",
+        "chardet>=7.8,<8",
         "filelock>=3.12",
         "gguf>=0.17,<1",
         "huggingface_hub>=0.30",
@@ -25,6 +26,7 @@ setup(
         "ml_dtypes>=0.4",
         "numpy>=1.26",
         "psutil>=5.9",
+        "pyarrow>=14.0.1",  # earlier ones unpickle what a file tells them to
         "pydantic>=2.12,<3",
         "pyyaml>=6",
         "rich>=13",
@@ -34,5 +36,6 @@ setup(
         "setuptools",  # Paddle imports it without declaring it
         "tokenizers>=0.21,<1",
         "visualdl>=2.5.3",
+        "xopen>=2.1",  # has zstd built in
     ],
 )

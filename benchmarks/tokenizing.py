@@ -9,6 +9,7 @@ from benchmarks.turns import end_turn
 from fleetx.common.hub import find_file
 from fleetx.data.pretraining.builtin import builtin_documents
 from fleetx.data.pretraining.preprocess import preprocess_files
+from fleetx.data.readers.formats import GUESSED
 from fleetx.data.tokenizers.loading import GPT2, load_tokenizer
 
 _DOCUMENT_CHARACTERS = 4000  # about a web page
@@ -22,7 +23,7 @@ def preprocess_fleetx(megabytes: int) -> None:
         file.writelines(json.dumps({"text": text}) + "\n" for text in _documents(megabytes))
     end_turn(0)
     while True:
-        counts = preprocess_files([source], "text", tokenizer, Path("tokens"))
+        (counts,) = preprocess_files([source], GUESSED, tokenizer, Path("tokens"))
         end_turn(megabytes, counts.tokens - counts.documents)  # without the ends of texts
 
 

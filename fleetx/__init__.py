@@ -10,6 +10,7 @@ _HOMES = {
     "Completion": "fleetx.inference.completions",
     "Config": "fleetx.config",
     "Dropout": "fleetx.nn",
+    "Event": "fleetx.engine.callbacks",
     "InputError": "fleetx.common.errors",
     "LanguageModel": "fleetx.inference.language_model",
     "Losses": "fleetx.engine.module",

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,8 @@ from fleetx.config.resolve import for_inference, require_training, resolve, with
 
 if TYPE_CHECKING:
     from fleetx.data.finetuning.predictions import Prediction
+    from fleetx.data.readers.formats import Reading
+    from fleetx.engine.callbacks import Callback
     from fleetx.engine.module import Module
     from fleetx.engine.trainer import Outcome
     from fleetx.inference.completions import Completion, OnText, Prompt
@@ -25,13 +28,19 @@ if TYPE_CHECKING:
 _RESULTS = re.compile(rb'\{(".+": [-+.e\w]+, )?"(examples|adjusted_ppl)": .*}\n\Z')
 
 
-def train(config: Config) -> "Outcome":
-    """Runs or resumes the training that `config` describes."""
+def train(config: Config, callbacks: "Iterable[Callback]" = ()) -> "Outcome":
+    """Runs or resumes the training that `config` describes.
+
+    On rank 0, each callback is called with an `Event` for every report, evaluation and save.
+    """
+    began, callbacks = time.monotonic(), list(callbacks)
+    if others := [callback for callback in callbacks if not callable(callback)]:
+        raise InputError(f"a callback is a function of one fleetx.Event, unlike {others[0]!r}")
     require_training(config)
     _import_paddle()
     from fleetx.runs import run_training
 
-    return run_training(config)
+    return run_training(config, None, callbacks, began)
 
 
 def evaluate(config: Config) -> dict[str, float]:
@@ -46,7 +55,7 @@ def evaluate(config: Config) -> dict[str, float]:
     from fleetx.distributed.startup import started
     from fleetx.engine import output
     from fleetx.modules.evaluation import GPTEvalModule
-    from fleetx.runs import evaluate_finetuned, evaluate_own_module
+    from fleetx.runs import evaluate_finetuned, evaluate_own_module, reading_as_its_run
 
     with started(config) as layout:
         folder = config.output_folder
@@ -55,12 +64,29 @@ def evaluate(config: Config) -> dict[str, float]:
             "the check of the output folder", lambda: output.require_writable(folder)
         )
         score_split = evaluate_finetuned if config.model.is_built_in else evaluate_own_module
-        results = module.run() if module else score_split(config, layout)
+        with reading_as_its_run(config, layout):
+            results = module.run() if module else score_split(config, layout)
         if layout.world.rank == 0:
             path = write_keeping(folder / "eval.json", json_line(results).encode(), _RESULTS.match)
             if path.name != "eval.json":
                 log.info(f"{folder / 'eval.json'} is not from fleetx, so the results are in {path}")
     return results
+
+
+def predict(config: Config, source: str, reading: "Reading", output: Path) -> Path:
+    """Copies a table, with a trained classifier's prediction for each row."""
+    from fleetx.data.finetuning.predictions import require_table_name
+
+    require_table_name(output)
+    if not config.model.is_built_in:
+        raise InputError(f"predict is for the built-in classifiers, not {config.model.module}")
+    _warn_of_weight_type(config, "predictions")
+    _import_paddle()
+    from fleetx.distributed.startup import started
+    from fleetx.modules.prediction import predict_table
+
+    with started(config) as layout:
+        return predict_table(config, layout, source, reading, output)
 
 
 def load_module(config: Config) -> "Module":

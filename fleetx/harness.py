@@ -200,6 +200,11 @@ def _sampling(given: dict[str, Any]) -> GenerationConfig:
 
 if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
+    from pytablewriter import MarkdownTableWriter
+
+    # Beside chardet 7, pip can install only a release that has an older name for the headers.
+    if not hasattr(MarkdownTableWriter, "headers"):
+        MarkdownTableWriter.headers = MarkdownTableWriter.header_list
 
     paddle.disable_signal_handler()  # it would report each worker that the harness ends
     cli_evaluate()

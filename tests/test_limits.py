@@ -1,7 +1,6 @@
 """Input beyond the stated limits is refused, in a process that may take 1.5 GiB."""
 
 import codecs
-import gzip
 import io
 import pickle
 import resource
@@ -17,6 +16,7 @@ import pytest
 from fleetx import InputError, load_config
 from fleetx.checkpoint.formats.pickles import read_pickled_arrays
 from fleetx.data.pretraining.token_files import open_token_file
+from tests.data_files import COMPRESSORS
 from tests.helpers import environment
 
 CAP = 3 << 29
@@ -28,19 +28,20 @@ from fleetx.common.text import read_json_object
 from fleetx.data import evaluation_sets
 from fleetx.data.pretraining import preprocess
 from fleetx.data.readers import prompts, tables
+from fleetx.data.readers.formats import GUESSED
 from fleetx.data.tokenizers.library import ByteTokenizer
 
 byte = ByteTokenizer()
 for name, read in {
     "config.yaml": load_config,
     "config.json": read_json_object,
-    "text.txt": lambda path: preprocess.preprocess_files([path], "text", byte, Path("p")),
-    "corpus.jsonl": lambda path: preprocess.preprocess_files([path], "text", byte, Path("p")),
+    "text.txt": lambda path: preprocess.preprocess_files([path], GUESSED, byte, Path("p")),
+    "corpus.jsonl": lambda path: preprocess.preprocess_files([path], GUESSED, byte, Path("p")),
     "lambada.jsonl": lambda path: evaluation_sets.lambada_passages(path, byte, 8),
     "prompts.txt": lambda path: prompts.read_prompts(str(path)),
     "table.csv": lambda path: list(tables.read_table(path, ["text"], 1)),
 }.items():
-    Path(name).symlink_to("endless.gz")
+    Path(name).symlink_to("endless")
     try:
         read(Path(name))
     except InputError as error:
@@ -48,8 +49,9 @@ for name, read in {
 """
 
 
-def test_a_line_of_four_gigabytes_is_refused_by_every_reader():
-    Path("endless.gz").write_bytes(gzip.compress(b"\n") + gzip.compress(b"a" * (1 << 22)) * 1024)
+@pytest.mark.parametrize("compress", COMPRESSORS.values(), ids=COMPRESSORS)
+def test_a_line_of_four_gigabytes_is_refused_by_every_reader(compress):
+    Path("endless").write_bytes(compress(b"\n") + compress(b"a" * (1 << 22)) * 1024)
     done = subprocess.run(
         [sys.executable, "-c", READ],
         env=environment(OPENBLAS_NUM_THREADS="1"),

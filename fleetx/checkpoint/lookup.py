@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fleetx.checkpoint.manager import CheckpointManager
+from fleetx.checkpoint.manager import CheckpointManager, run_of_best
 from fleetx.checkpoint.manifest import FILE_NAME, DamagedError, Manifest, read_manifest
 from fleetx.common.errors import InputError
 from fleetx.common.files import fault_of
@@ -41,6 +41,7 @@ def _resumable(config: Config) -> Iterator[tuple[Path, Manifest]]:
     folders = list(CheckpointManager.of_output(config.output_folder).paths().values())
     if not folders and config.engine.save_load.ckpt_dir:
         named = Path(config.engine.save_load.ckpt_dir).expanduser()
+        named = run_of_best(named) or named  # its checkpoints have the same settings
         runs = CheckpointManager.of_output(named), CheckpointManager(named)
         folders = (
             [named]

@@ -10,13 +10,14 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from fleetx.checkpoint.manifest import FILE_NAME, DamagedError, is_manifest
+from fleetx.checkpoint.manifest import FILE_NAME, DamagedError, is_manifest, read_manifest
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.checkpoint.writer import PARTIAL
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.distributed.control.plane import ControlPlane
 
+_BEST = ":best"
 _NAME = re.compile(r"step_([0-9]+)")
 _TENSOR_FILE = re.compile(r"(model|optimizer)-\d{5,}-\d{3,}\.safetensors")
 _LEFTOVER = re.compile(rf"\.(step_\d{{8,}}(\.[0-9a-f]{{8}})?|old_\d+){re.escape(PARTIAL)}")
@@ -93,7 +94,9 @@ class CheckpointManager:
 def find_checkpoint(
     path: Path, control: ControlPlane, with_optimizer: bool = True
 ) -> Checkpoint | None:
-    """The checkpoint that `path` is, or the newest of the run that it holds."""
+    """The checkpoint that `path` is, or the newest of the run that it holds, or `RUN:best`."""
+    if run := run_of_best(path):
+        path = run / control.on_first("the search for the best", lambda: _best_within(run))
 
     def checkpoints_folder() -> str | None:
         if (path / FILE_NAME).exists():
@@ -103,6 +106,24 @@ def find_checkpoint(
     if place := control.on_first("the search for a run", checkpoints_folder):
         return CheckpointManager(path / place).newest(control, with_optimizer)
     return Checkpoint(path, control, with_optimizer)
+
+
+def run_of_best(path: Path) -> Path | None:
+    is_best = path.name.lower().endswith(_BEST) and not path.exists()
+    return path.parent / path.name[: -len(_BEST)] if is_best else None
+
+
+def _best_within(run: Path) -> str:
+    """As the newest readable manifest has it."""
+    folders = CheckpointManager(run).paths() or CheckpointManager.of_output(run).paths()
+    for folder in reversed(folders.values()):
+        with suppress(DamagedError):
+            if not (best := read_manifest(folder).state.get("best")):
+                raise InputError(f"{run} has had no validation, and so no best checkpoint")
+            if best["step"] not in folders:
+                raise InputError(f"the best checkpoint of {run}, of step {best['step']}, is gone")
+            return str(folders[best["step"]].relative_to(run))
+    raise InputError(f"{run} is no run with a checkpoint")
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -8,14 +8,17 @@ from collections.abc import Sequence
 from fleetx import __version__
 from fleetx.cli import (
     chat,
+    compare,
     convert,
     evaluate,
     export,
     generate,
     inference,
     plan,
+    predict,
     preprocess,
     serve,
+    tokenizer,
     train,
     verify,
 )
@@ -28,6 +31,9 @@ COMMANDS = {
     "generate": generate,
     "chat": chat,
     "serve": serve,
+    "predict": predict,
+    "compare": compare,
+    "tokenizer": tokenizer,
     "preprocess": preprocess,
     "convert": convert,
     "export": export,

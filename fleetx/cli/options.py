@@ -1,8 +1,15 @@
 """Arguments that several commands take."""
 
 import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
+from fleetx.config.data_section import known_encoding, one_character
 from fleetx.config.document import shipped_configs
+from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, Reading
+
+if TYPE_CHECKING:
+    from fleetx.data.readers.finding import Found
 
 
 def add_configuration(parser: argparse.ArgumentParser) -> None:
@@ -28,3 +35,58 @@ def count(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 1 << 24:
         raise argparse.ArgumentTypeError(f"{text!r} is no whole number from 1 to 16 million")
     return int(text)
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    """As the `dataset` keys of these names."""
+    parser.add_argument(
+        "--include",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="PATTERN",
+        help="further files of a folder, such as '*.py'; '!README.md' leaves one out",
+    )
+    parser.add_argument(
+        "--encoding", type=_checked(known_encoding), metavar="NAME", help="default: guessed"
+    )
+    parser.add_argument(
+        "--delimiter",
+        type=_checked(one_character),
+        metavar="CHARACTER",
+        help="of CSV files, or tab (default: the header's)",
+    )
+
+
+def add_corpus(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs", nargs="+", metavar="INPUT", help="files, folders or patterns; - is standard input"
+    )
+    parser.add_argument(
+        "--text-field", default="text", metavar="NAME", help="of records (default: text)"
+    )
+    add_reading(parser)
+
+
+def reading_of(options: argparse.Namespace, text_field: str) -> Reading:
+    return Reading(text_field, tuple(options.include), options.encoding, options.delimiter)
+
+
+def find_corpus(options: argparse.Namespace) -> "tuple[list[Found], Reading]":
+    from fleetx.data.readers.finding import find_files
+
+    reading = reading_of(options, options.text_field)
+    sources = [find_files(name, DOCUMENT_SUFFIXES, reading, "train") for name in options.inputs]
+    for source in sources:
+        source.warn()
+    return sources, reading
+
+
+def _checked(check: Callable[[str], str]) -> Callable[[str], str]:
+    def convert(text: str) -> str:
+        try:
+            return check(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{text!r} {error}") from None
+
+    return convert

@@ -6,9 +6,10 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any, TextIO
 
-from fleetx.cli.options import add_configuration
+from fleetx.cli.options import add_configuration, add_reading, reading_of
 from fleetx.common.console import printable
 from fleetx.common.errors import InputError
 from fleetx.config import Config
@@ -28,9 +29,10 @@ def add_prompts(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prompt-file",
         metavar="FILE",
-        help="a prompt per line, or JSON Lines with `prompt` or `messages`; - is standard input, "
-        "which is also read if no prompt is given",
+        help="a prompt per line, or records with `prompt`, `messages` or the text field; - is "
+        "standard input, which is also read if no prompt is given",
     )
+    add_reading(parser)
     parser.add_argument(
         "--json",
         action="store_true",
@@ -39,7 +41,7 @@ def add_prompts(parser: argparse.ArgumentParser) -> None:
 
 
 def print_results(options: argparse.Namespace, config: Config, answer: Answer) -> None:
-    prompts, out = _prompts(options), sys.stdout
+    prompts, out = _prompts(options, config), sys.stdout
     if options.json:
         for result in answer(prompts, None):
             escapes = out.encoding.lower() != "utf-8"
@@ -77,17 +79,21 @@ class Printer:
         print(text.encode(encoding, "replace").decode(encoding), end="", file=self._out, flush=True)
 
 
-def _prompts(options: argparse.Namespace) -> "list[Prompt]":
+def _prompts(options: argparse.Namespace, config: Config) -> "list[Prompt]":
+    from fleetx.data.finetuning.glue import task_of
     from fleetx.data.readers.prompts import read_prompts
 
+    dataset = config.data.train.dataset
+    columns = task_of(dataset).texts if dataset.is_labelled else ()
+    read = partial(read_prompts, reading=reading_of(options, dataset.text_field), columns=columns)
     try:  # whatever the locale
         prompts: list[Prompt] = [os.fsencode(prompt).decode() for prompt in options.prompt]
     except UnicodeError:
         raise InputError("a --prompt is not valid UTF-8") from None
     if options.prompt_file:
-        return [*prompts, *read_prompts(options.prompt_file)]
+        return [*prompts, *read(options.prompt_file)]
     if not prompts and sys.stdin.isatty():
         raise InputError(
             'there is no prompt; pass --prompt TEXT, or --prompt "" to start from nothing'
         )
-    return prompts or [*read_prompts("-")]
+    return prompts or [*read("-")]

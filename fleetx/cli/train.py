@@ -8,6 +8,8 @@ from fleetx.common.console import outliving_the_terminal
 from fleetx.common.machine import is_first_rank
 from fleetx.config import load_config
 
+_ENDS = {None: "finished", "early_stopping": "finished early", "max_time": "out of time"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_configuration(parser)
@@ -17,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     outcome = api.train(load_config(options.config, options.override))
     if is_first_rank():
-        parts = [f"{'stopped' if outcome.stop_signal else 'finished'} at step {outcome.step}"]
+        parts = [f"{_ENDS.get(outcome.stop_reason, 'stopped')} at step {outcome.step}"]
         parts += [f"{split} loss {loss:.4f}" for split, loss in outcome.losses.items()]
         print(", ".join(parts))
         for split, metrics in outcome.metrics.items():

@@ -16,6 +16,7 @@ from rich.text import Text
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 log = logging.getLogger("fleetx")
+ON_A_TERMINAL = "on_a_terminal"  # in a log call's `extra`, a shorter text for it
 _CONTROL = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")  # all but the tab and the line feed
 
 
@@ -24,7 +25,9 @@ class _ConsoleHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         style = "yellow" if record.levelno >= logging.WARNING else None
-        text = _labelled(record).encode(console.encoding, "replace").decode(console.encoding)
+        text = _labelled(record)
+        text = getattr(record, ON_A_TERMINAL, text) if console.file.isatty() else text
+        text = text.encode(console.encoding, "replace").decode(console.encoding)
         console.print(text, style=style, soft_wrap=True)
 
 

@@ -17,7 +17,7 @@ class RankLostError(Exception):
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """Returns '; did you mean X?' for the nearest choice, or '' if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    near = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    near = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.75)
     return f"; did you mean {by_lower_case[near[0]]}?" if near else ""
 
 
@@ -25,6 +25,11 @@ def either(choices: Iterable[object]) -> str:
     """Returns 'a, b or c'."""
     *first, last = map(str, choices)
     return f"{', '.join(first)} or {last}" if first else last
+
+
+def counted(count: int, noun: str) -> str:
+    """Returns '1 file' or '2,000 files'."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def first_line(error: BaseException) -> str:

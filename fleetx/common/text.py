@@ -1,72 +1,110 @@
-"""Reads users' text files in any of the ways that editors and Windows save them."""
+"""Reads users' text files, however they are compressed and encoded."""
 
 import codecs
-import gzip
 import io
 import json
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fleetx.common.errors import InputError
+from xopen import xopen
+
+from fleetx.common.console import log
+from fleetx.common.errors import InputError, first_line
 from fleetx.common.heartbeat import heartbeat
 
 MAX_LINE = 1 << 26  # characters; a long book has a twentieth of that
 MAX_JSON = 1 << 28
 BLOCK_CHARACTERS = 1 << 16
-_GZIP_MAGIC = b"\x1f\x8b"
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it starts
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
-# Decoders work ahead of the text they return, so an exception would not tell the line. A lone
-# surrogate, which no valid file decodes to, marks the place instead.
-_INVALID = "\udcff"
-codecs.register_error("fleetx.mark", lambda error: (_INVALID, error.end))
+_START_BYTES = 1 << 20  # from which the encoding is guessed
+# With more candidates, chardet guesses wrong on short files.
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_CANDIDATES = ("ascii", *_UNICODE, "cp1252", "gb18030")
+_NAME_IT = "save it as UTF-8, or name a data file's encoding with dataset.encoding or --encoding"
 
 
-def read_blocks(path: Path, on_bytes: Callable[[int], None] | None = None) -> Iterator[str]:
-    """Yields a file's text in blocks, unzipped, without a byte order mark and with \\n line ends.
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[io.BufferedReader, io.BufferedReader]]:
+    """The file's content, decompressed, and the file itself."""
+    # Nameless, so that the content decides: a browser may unpack a download and leave its .gz.
+    with _reading(path), os.fdopen(os.open(path, os.O_RDONLY), "rb") as file:
+        content: Any = xopen(file, "rb", threads=0, format={".zst": "zst"}.get(path.suffix))
+        with io.BufferedReader(content, _START_BYTES + 1) as buffered:
+            yield buffered, file
 
-    `on_bytes` is told how many more bytes of the file have been read.
-    """
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as raw:
-            zipped = raw.peek(2).startswith(_GZIP_MAGIC)
-            binary = gzip.GzipFile(fileobj=raw) if zipped else raw
-            encoding = _detect_encoding(binary.peek(64)[:64])
-            line, position = 1, 0
-            with io.TextIOWrapper(binary, encoding, errors="fleetx.mark") as text:
-                while block := text.read(BLOCK_CHARACTERS):
-                    if (invalid := block.find(_INVALID)) >= 0:
-                        line += block.count("\n", 0, invalid)
-                        name = encoding.removesuffix("-sig").upper()
-                        raise InputError(
-                            f"{path}:{line}: a byte is not valid {name}; save the file as UTF-8"
-                        )
-                    line += block.count("\n")
-                    heartbeat.beat()
-                    if on_bytes and raw.seekable():
-                        on_bytes(raw.tell() - position)
-                        position = raw.tell()
-                    yield block
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path}: the gzip file is damaged or cut short ({error})") from None
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise InputError(f"{path}: {error.strerror}") from None
+        if not _is_from_a_decompressor(error):
+            raise
+        raise InputError(f"{path} is damaged or cut short ({first_line(error)})") from None
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Yields each line's number, from 1, and its text without the line end."""
-    return lines_of(path, read_blocks(path))
+def _is_from_a_decompressor(error: Exception) -> bool:
+    """xopen chooses among libraries whose errors have no common base."""
+    names = ("error", "IsalError", "LZMAError", "ZstdError")
+    return isinstance(error, OSError | EOFError) or type(error).__name__ in names
+
+
+def decoded(path: Path, content: io.BufferedReader, encoding: str | None = None) -> Iterator[str]:
+    """Yields text in blocks, without a byte order mark and with \\n line ends."""
+    encoding = encoding or _guess_encoding(path, content.peek())
+    decoder = io.IncrementalNewlineDecoder(
+        codecs.getincrementaldecoder(encoding or "utf-8")(), True
+    )
+    line, mark, has_ended = 1, "\ufeff", False
+    while not has_ended:
+        with _reading(path):
+            has_ended = not (data := content.read(BLOCK_CHARACTERS))
+        try:
+            block = decoder.decode(data, has_ended).removeprefix(mark)
+        except UnicodeError as error:
+            if encoding is None:
+                raise InputError(f"{path} is not text") from None
+            line += data.count(b"\n", 0, getattr(error, "start", 0))
+            name = encoding.removesuffix("-sig").upper()
+            raise InputError(f"{path}:{line}: a byte is not valid {name}; {_NAME_IT}") from None
+        line, mark = line + block.count("\n"), ""
+        heartbeat.beat()
+        if block:
+            yield block
+
+
+def _guess_encoding(path: Path, start: bytes) -> str | None:
+    """None if it looks binary, as does UTF-8 with many control characters."""
+    import chardet
+
+    guess = chardet.detect(
+        start,
+        max_bytes=_START_BYTES,
+        include_encodings=_CANDIDATES,
+        no_match_encoding="utf-8",
+        compat_names=False,
+    )
+    encoding = "utf-8" if guess["encoding"] == "ascii" else guess["encoding"]
+    if encoding is None and guess["mime_type"] != "application/octet-stream":
+        raise InputError(f"{path} is not text, but {guess['mime_type']}")
+    if encoding and encoding not in _UNICODE:
+        log.warning(
+            f"{path} is not Unicode, and is read as {encoding}; if that is wrong, {_NAME_IT}"
+        )
+    return encoding
+
+
+def read_blocks(path: Path) -> Iterator[str]:
+    with opened(path) as (content, _):
+        yield from decoded(path, content)
 
 
 def lines_of(path: Path, blocks: Iterator[str]) -> Iterator[tuple[int, str]]:
+    """Yields each line's number, from 1, and its text without the line end."""
     number = 0
     pending: list[str] = []
     for block in _with_short_lines(path, blocks):
@@ -80,10 +118,9 @@ def lines_of(path: Path, blocks: Iterator[str]) -> Iterator[tuple[int, str]]:
         yield number + 1, last
 
 
-def read_text(path: Path, limit: int, kind: str, has_lines: bool = False) -> str:
+def read_text(path: Path, limit: int, kind: str) -> str:
     """A whole file of at most `limit` characters. `kind` is what it should be, for messages."""
-    blocks = without_binary(path, read_blocks(path))
-    return joined(path, _with_short_lines(path, blocks) if has_lines else blocks, limit, kind)
+    return joined(path, without_binary(path, read_blocks(path)), limit, kind)
 
 
 def joined(path: Path, blocks: Iterator[str], limit: int, kind: str) -> str:
@@ -112,7 +149,7 @@ def without_binary(path: Path, blocks: Iterator[str]) -> Iterator[str]:
         before, zero, _ = block.partition("\0")
         line += before.count("\n")
         if zero:
-            raise InputError(f"{path}:{line}: holds a zero byte, so this is not a text file")
+            raise InputError(f"{path}:{line}: holds a zero byte, so this is not text")
         yield block
 
 
@@ -139,14 +176,3 @@ def _with_short_lines(path: Path, blocks: Iterator[str]) -> Iterator[str]:
         length = len(block.rpartition("\n")[2]) + (0 if ended else length)
         line += block.count("\n")
         yield block
-
-
-def _detect_encoding(start: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # UTF-16 without a mark shows as a zero in every other byte of its Latin letters.
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) // 4 and min(even, odd) == 0:
-        return "utf-16-be" if even else "utf-16-le"
-    return "utf-8"

@@ -5,7 +5,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from fleetx.config.fields import (
     NO_EFFECT,
@@ -26,7 +26,7 @@ GlueName = Literal["CoLA", "SST2", "MRPC", "QQP", "STSB", "MNLI", "QNLI", "RTE",
 
 
 class SourceConfig(Section):
-    path: str = Field(description="A file or a folder.")
+    path: str = Field(description="A file, a folder or a pattern.")
     weight: Positive = key(1.0, "This source's share of the samples.")
 
     @model_validator(mode="before")
@@ -41,6 +41,21 @@ def _split_at_commas(given: Any) -> Any:
 
 def _kind_of_split(given: Any) -> str:
     return "name" if isinstance(given, str) and given[:1].isalpha() else "weights"
+
+
+def known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("should be an encoding that Python knows, such as cp1251") from None
+    return name
+
+
+def one_character(delimiter: str) -> str:
+    delimiter = "\t" if delimiter.lower() in ("tab", "\\t") else delimiter
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise ValueError("should be one character other than a quote, or tab")
+    return delimiter
 
 
 Sources = Annotated[list[SourceConfig], BeforeValidator(as_list), Field(min_length=1)]
@@ -58,7 +73,9 @@ class DatasetConfig(Section):
         "GPTDataset", "Text to pretrain on, or a set to [finetune](finetuning.md) on."
     )
     input_dir: Sources | None = key(
-        None, "A file, a folder, or a list of `{path, weight}`. If unset, the built-in corpus."
+        None,
+        "A file, a folder, a pattern, or a list of `{path, weight}`. If unset, the built-in "
+        "corpus.",
     )
     root: str | None = key(None, "Another name for `input_dir`. For GLUE, the task's folder.")
     split: SplitChoice | None = key(
@@ -74,6 +91,15 @@ class DatasetConfig(Section):
     shuffle: bool = key(True, "Take each epoch's samples in a new random order.")
     mask_documents: bool = key(
         False, "Pretraining: attention and positions start anew after each end-of-text token."
+    )
+    include: Annotated[list[str], BeforeValidator(as_list)] = key(
+        [], "Patterns for further files of a folder, such as `*.py`. `!README.md` leaves one out."
+    )
+    encoding: Annotated[str, AfterValidator(known_encoding)] | None = key(
+        None, "Of text files, such as `cp1251`. If unset, each file's is guessed."
+    )
+    delimiter: Annotated[str, AfterValidator(one_character)] | None = key(
+        None, "Between a table's cells: a character, or `tab`. If unset, the header tells it."
     )
     text_field: str = key("text", "The field or column that holds the text.")
     text_pair_field: str | None = key(None, "Tables: the column of a second text.")
@@ -149,6 +175,10 @@ class DataConfig(Section):
             return True
         weights = self.section(split).dataset.split_weights
         return weights[PARTS[split]] > 0 if weights else getattr(self, split) is not None
+
+    def files_of(self, split: Split) -> Split:
+        """Whose files a split takes from a folder whose names divide it, as in val.bin."""
+        return "train" if self.section(split).dataset.split_weights else split
 
     def part(self, split: Split, count: int) -> slice:
         """Those of `count` rows that `dataset.split` gives to a split; all, without weights."""

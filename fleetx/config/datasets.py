@@ -7,7 +7,7 @@ from fleetx.config.fields import ConfigError
 from fleetx.config.finetuning import FINETUNE
 from fleetx.config.schema import Config
 
-_OF_THE_INPUT = {"input_dir", "split", "text_field", "dtype"}
+_OF_THE_INPUT = {"input_dir", "split", "text_field", "dtype", "include", "encoding", "delimiter"}
 _OF_THE_TASK = {
     *("text_field", "text_pair_field", "label_field", "prompt_field", "response_field", "pack")
 }
@@ -48,7 +48,7 @@ def _inheriting(key: str, dataset: DatasetConfig, train: DatasetConfig) -> Datas
         raise ConfigError(f"{key}.name", f"is {dataset.name}, but Data.Train has {train.name}")
     inherited = {"mask_documents"} if train.name == "GPTDataset" else set(_OF_THE_TASK)
     if dataset.input_dir in (None, train.input_dir):
-        inherited |= {"input_dir"} if is_glue(train) else _OF_THE_INPUT
+        inherited |= _OF_THE_INPUT - ({"split"} if is_glue(train) else set())
     return dataset.replace(
         name=train.name,
         max_seq_len=dataset.max_seq_len or train.max_seq_len,

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from numbers import Number
+from pathlib import Path, PurePath
 from typing import Any
 
 import yaml
@@ -64,30 +66,52 @@ def locate(name: str, folder: Path) -> Path:
     raise InputError(f"{path} is neither a file nor a shipped configuration{hint}")
 
 
-def read_with_bases(path: Path, children: tuple[Path, ...] = ()) -> Node:
+def read_with_bases(path: Path, children: tuple[Path, ...] = (), distance: int = 1) -> Node:
     text = read_text(path, MAX_CHARACTERS, "a configuration")
-    root = _Parser(str(path), len(children) + 1).parse(text)
+    root = _Parser(str(path), distance).parse(text)
     if root.value is None:
         root.value = {}
     if not isinstance(root.value, dict):
         raise InputError(f"{root.where}: a configuration is a mapping of sections, such as Model:")
+    return _with_base(root, path.parent, (*children, path))
 
+
+def read_mapping(mapping: Mapping[str, Any]) -> Node:
+    """What a YAML file in the working folder would give."""
+    return _with_base(_from_python(mapping, 0), Path(), ())
+
+
+def _from_python(value: Any, depth: int) -> Node:
+    where = "the configuration"
+    if depth > MAX_DEPTH:
+        raise InputError(f"{where}: nested over {MAX_DEPTH} levels deep")
+    if isinstance(value, Mapping):
+        return Node({str(key): _from_python(x, depth + 1) for key, x in value.items()}, where, 1)
+    if isinstance(value, list | tuple):
+        return Node([_from_python(item, depth + 1) for item in value], where, 1)
+    if not isinstance(value, str | PurePath | Number | None):
+        raise InputError(f"{where}: {value!r:.80} is no text, number, path, list or dict")
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    return Node(None if value is None else text, where, 1)
+
+
+def _with_base(root: Node, folder: Path, chain: tuple[Path, ...]) -> Node:
+    assert isinstance(root.value, dict)
     base = root.value.pop("_base_", None)
     if base is None or base.value is None:
         return root
     if not isinstance(base.value, str):
         raise InputError(f"{base.where}: _base_ names one file")
     try:
-        base_path = locate(base.value, path.parent)
+        base_path = locate(base.value, folder)
     except InputError as error:
         raise InputError(f"{base.where}: _base_: {error}") from None
-    chain = (*children, path)
     if any(base_path.samefile(other) for other in chain):
         cycle = " -> ".join(file.name for file in (*chain, base_path))
         raise InputError(f"{base.where}: _base_ forms a cycle: {cycle}")
     if len(chain) > MAX_DEPTH:
         raise InputError(f"{base.where}: _base_ leads through over {MAX_DEPTH} files")
-    return _merge(read_with_bases(base_path, chain), root)
+    return _merge(read_with_bases(base_path, chain, root.distance + 1), root)
 
 
 def apply_override(root: Node, override: str) -> None:

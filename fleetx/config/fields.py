@@ -4,6 +4,7 @@ Values arrive from YAML as text, and a key's type decides how that text is read.
 number where one is wanted, and `output_dir: 2024` stays a name.
 """
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
@@ -13,6 +14,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from fleetx.common.errors import InputError
 
 NO_EFFECT = "No effect."
+_UNITS = {"second": 1, "sec": 1, "minute": 60, "min": 60, "hour": 3600, "day": 86400}
+_SECONDS = {name: n for unit, n in _UNITS.items() for name in (unit[0], unit, f"{unit}s")}
 Own = TypeVar("Own", bound="Section")
 
 
@@ -47,6 +50,23 @@ def _check_timeout(value: float) -> float:
     return value
 
 
+def seconds_in(duration: str) -> float:
+    text = duration.lower().replace(" ", "")
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):  # as Slurm writes it
+        text = "{}d{}h{}m{}s".format(*clock.groups("0"))
+    parts = re.findall(r"(\d{1,9}(?:\.\d{1,9})?)([a-z]+)", text)
+    is_whole = "".join(map("".join, parts)) == text and all(x in _SECONDS for _, x in parts)
+    if not is_whole or not (total := sum(float(n) * _SECONDS[unit] for n, unit in parts)):
+        raise ValueError("should be a time with its unit, such as 45s, 90m, 1h30m, 2d or 1:30:00")
+    return total
+
+
+def _check_duration(duration: str) -> str:
+    seconds_in(duration)
+    return duration
+
+
+Duration = Annotated[str, AfterValidator(_check_duration)]
 Whole = Annotated[int, BeforeValidator(_read_whole_number), Field(lt=2**63)]
 Count = Annotated[Whole, Field(gt=0)]
 Natural = Annotated[Whole, Field(ge=0)]

@@ -1,7 +1,7 @@
 """From a file and overrides to a checked configuration, or to one clear error."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from fleetx.common.errors import InputError, suggestion
 from fleetx.common.machine import world_size
-from fleetx.config.document import Node, apply_override, locate, read_with_bases
+from fleetx.config.document import Node, apply_override, locate, read_mapping, read_with_bases
 from fleetx.config.fields import ConfigError, Section, section_type
 from fleetx.config.parallel import Degrees
 from fleetx.config.resolve import SCHEDULE_KEYS, resolve
@@ -22,12 +22,13 @@ UNSUPPORTED = {
     "Compress.Distillation": "distillation",
     "Model.moe_configs": "a mixture of experts",
 }
+_OTHER_NAMES = (("root", "input_dir"), ("max_length", "max_seq_len"))
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def load_config(
-    path: str | os.PathLike[str], overrides: Iterable[str] = (), *, ranks: int | None = None
-) -> Config:
-    """Reads a YAML file, or a shipped configuration by name, and applies `Key.sub=value` overrides.
+def load_config(path: Source, overrides: Iterable[str] = (), *, ranks: int | None = None) -> Config:
+    """Reads a YAML file, a shipped configuration's name or a dict, with `Key.sub=value` overrides.
 
     The batch arithmetic is done for `ranks` processes, by default those of this launch.
     Raises InputError, naming the file and line.
@@ -62,11 +63,25 @@ def load_config_for_one_process(path: str, overrides: Iterable[str]) -> Config:
     return load_config(path, [*overrides, *undone], ranks=1)
 
 
-def _read_tree(path: str | os.PathLike[str], overrides: Iterable[str]) -> Node:
-    root = read_with_bases(locate(os.fspath(path), Path()))
+def _read_tree(path: Source, overrides: Iterable[str]) -> Node:
+    if isinstance(path, Mapping):
+        root = read_mapping(path)
+    else:
+        root = read_with_bases(locate(os.fspath(path), Path()))
     for override in overrides:
         apply_override(root, override)
+    for split in ("Train", "Eval", "Test"):
+        _keep_nearer_names(root.find(["Data", split, "dataset"]))
     return root
+
+
+def _keep_nearer_names(dataset: Node | None) -> None:
+    """Of two names for one key, an override wins over the file, and the file over its base."""
+    keys = dataset.value if dataset and isinstance(dataset.value, dict) else {}
+    for names in _OTHER_NAMES:
+        given = {keys[name].distance: name for name in names if name in keys and keys[name].value}
+        if len(given) == 2:
+            del keys[given[max(given)]]
 
 
 def _validated(root: Node) -> Config:

@@ -1,6 +1,7 @@
 """Checks the keys against each other, and returns a copy with the values that follow from them."""
 
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from pydantic import ValidationError
@@ -31,6 +32,7 @@ SCHEDULE_KEYS: dict[ScheduleName, tuple[str, ...]] = {
     LINEAR: ("learning_rate", "warmup"),
 }
 _DEFAULT_PEAK = 3e-4
+_TRACKERS = {"tensorboard": "tensorboardX", "wandb": "wandb", "swanlab": "swanlab"}
 _COMMANDS = {"GPTGenerationModule": "generate", "GPTEvalModule": "eval"}
 
 
@@ -67,6 +69,9 @@ def require_training(config: Config) -> None:
         raise ConfigError(
             "Model.module", f"is {config.model.module}, which does not train; use fleetx {command}"
         )
+    for extra, package in _TRACKERS.items():
+        if getattr(config.engine, extra).enable and not find_spec(package):
+            raise ConfigError(f"Engine.{extra}.enable", f'takes `pip install ".[{extra}]"`')
     if config.model.lora and not config.model.pretrained:
         raise ConfigError("Model.lora", "needs weights to adapt; name them in Model.pretrained")
     if config.model.module == FINETUNE and config.data.train.dataset.name == "GPTDataset":

@@ -12,6 +12,7 @@ from fleetx.config.fields import (
     NO_EFFECT,
     BelowOne,
     Count,
+    Duration,
     Limit,
     Natural,
     NonNegative,
@@ -20,6 +21,7 @@ from fleetx.config.fields import (
     Timeout,
     as_list,
     key,
+    seconds_in,
     spelt,
 )
 from fleetx.config.model_section import LinearName, ModelConfig
@@ -100,6 +102,24 @@ class SwanLabConfig(Section):
     project: str = key("fleetx", "The experiment in it is named after the output folder.")
 
 
+class TensorBoardConfig(Section):
+    enable: bool = key(False, "Also write the reports for TensorBoard: the `tensorboard` extra.")
+
+
+class WandbConfig(Section):
+    enable: bool = key(False, "Also send the reports to Weights & Biases: the `wandb` extra.")
+    mode: Literal["offline", "online"] = key(
+        "offline", "`online` takes your W&B login, and has not been run."
+    )
+    project: str = key("fleetx", "The run in it is named after the output folder.")
+
+
+class EarlyStoppingConfig(Section):
+    patience: Count | None = key(
+        None, "End the run after so many validations in a row without a new best."
+    )
+
+
 class EngineConfig(Section):
     run_mode: Literal["step", "epoch"] | None = key(
         None,
@@ -108,6 +128,9 @@ class EngineConfig(Section):
     )
     max_steps: Limit | None = key(
         None, "Stop after this step; -1 for no limit. If unset, 1000, or no limit in epoch mode."
+    )
+    max_time: Duration | None = key(
+        None, "Save and end within this time from the command's start, such as `90m` or `12h`."
     )
     num_train_epochs: Positive = key(1.0, "In epoch mode, passes over the data; may be fractional.")
     accumulate_steps: Count | None = key(None, "Micro-batches per update.")
@@ -130,7 +153,14 @@ class EngineConfig(Section):
     )
     mix_precision: MixedPrecisionConfig = MixedPrecisionConfig()
     save_load: SaveLoadConfig = SaveLoadConfig()
+    early_stopping: EarlyStoppingConfig = EarlyStoppingConfig()
+    tensorboard: TensorBoardConfig = TensorBoardConfig()
+    wandb: WandbConfig = WandbConfig()
     swanlab: SwanLabConfig = SwanLabConfig()
+
+    @property
+    def max_seconds(self) -> float | None:
+        return seconds_in(self.max_time) if self.max_time else None
 
 
 class ScheduleConfig(Section):
@@ -147,7 +177,8 @@ class ScheduleConfig(Section):
     )
     learning_rate: NonNegative | None = key(None, "Linear and constant: the peak. If unset, 3e-4.")
     warmup: NonNegative | None = key(
-        None, "Linear: warm-up steps or, below 1, their share of the run. If unset, 0."
+        None,
+        "Linear: warm-up steps or, below 1, their share of the run, rounded down. If unset, 0.",
     )
     use_increments: bool = key(False, f"{NO_EFFECT} Schedules always count steps.")
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fleetx.common.errors import InputError
-from fleetx.data.readers.documents import json_records, text_field
+from fleetx.data.readers.fields import text_field
+from fleetx.data.readers.records import read_records
 from fleetx.data.tokenizers.base import Ids, Tokenizer
 
 
@@ -57,7 +58,7 @@ def _tighten(text: str, opening: str, closing: str) -> str:
 def lambada_passages(path: Path, tokenizer: Tokenizer, length: int) -> list[Passage]:
     """The target is each text's last word. A context that is too long loses its beginning."""
     passages = []
-    for where, record in json_records(path):
+    for where, record in read_records(path, ["text"]):
         parts = text_field(record, "text", where).strip().rsplit(maxsplit=1)
         if len(parts) < 2:
             raise InputError(f"{where}: the text needs a last word, and some before it")

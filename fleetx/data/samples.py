@@ -43,6 +43,15 @@ class Samples(ABC):
         """A line for the table of settings."""
         return f"{len(self):,} samples"
 
+    def describe_sources(self, taken: int | None) -> list[str]:
+        """More lines, for a run that takes so many samples, if it has an end."""
+        return []
+
+
+def in_epochs(count: float) -> str:
+    shown = f"{count:.3g}" if count < 100 else f"{count:,.0f}"
+    return f"{shown} epoch{'s' * (shown != '1')}"
+
 
 def data_identities(data: Mapping[Any, Samples]) -> dict[str, Any]:
     """What ranks that have read these splits on their own must agree on."""

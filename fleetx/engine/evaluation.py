@@ -38,6 +38,7 @@ def evaluate(
     module, config, control = model.module, model.module.config, model.layout.control
     count = evaluated_count(config, split, samples)
     results, rows = _forward_only(model, split, samples, count, on_progress, phase)
+    results = module.summarize(results)
     if not rows:
         return results
     predictions = np.array(rows)

@@ -102,6 +102,10 @@ class Module(ABC):
         """From all ranks' predictions, in order: of a split, or since the last report."""
         return {}
 
+    def summarize(self, scores: dict[str, Any]) -> dict[str, Any]:
+        """What an evaluation reports, given its mean `loss` and the means of the terms."""
+        return scores
+
     def write_predictions(self, folder: Path, predictions: np.ndarray) -> Path | None:
         """Is given those of the test pass, on rank 0. Returns the file that it wrote."""
         return None

@@ -20,9 +20,9 @@ from fleetx.common.signals import handling, interruptible, ringing
 from fleetx.distributed.control.plane import ControlPlane
 
 _WORK_ENDED = 0
-_NO_SIGNAL = 255  # the run itself asks to stop
+TIME_IS_UP, _SAVE_FAILED = 254, 255  # no signals: the run itself asks to stop
 _PREEMPTIONS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
-_CALLS = (signal.SIGINT, *_PREEMPTIONS, _NO_SIGNAL, _WORK_ENDED)
+_CALLS = (signal.SIGINT, *_PREEMPTIONS, TIME_IS_UP, _SAVE_FAILED, _WORK_ENDED)
 _GRACE_SECONDS = 1  # in which a short step ends by itself, and leaves the process groups usable
 _STUCK_SECONDS = 10
 
@@ -58,7 +58,7 @@ class PreemptionHandler:
             if self._signal and not failure:  # a further SIGTERM must not end a rank before that
                 self._control.leave("stopped")
 
-    def request(self, number: int = _NO_SIGNAL) -> None:
+    def request(self, number: int = _SAVE_FAILED) -> None:
         with suppress(OSError):  # the run has ended
             self._bell.send(bytes([number]))
 
@@ -110,7 +110,9 @@ class PreemptionHandler:
             number = self._next_signal()
             if self._has_failed or not self._agree(number):
                 return
-            if self._signal != _NO_SIGNAL:
+            if self._signal == TIME_IS_UP:
+                log.info("stopping, to end within Engine.max_time")
+            elif self._signal != _SAVE_FAILED:
                 log.info(f"stopping on {signal.Signals(self._signal).name}")
             self._wait(lambda: self._done == self._last or self._has_failed)
             if not self._has_failed:
@@ -123,7 +125,8 @@ class PreemptionHandler:
             if self._control.size > 1 and not self._wait(lambda: self._has_left, _STUCK_SECONDS):
                 log.warning(self._error or "ending within a collective that cannot be left")
                 self._control.flush()
-                os._exit(BAD_INPUT if self._error else 128 + self._signal)
+                status = 0 if self._signal == TIME_IS_UP else 128 + self._signal
+                os._exit(BAD_INPUT if self._error else status)
 
     def _next_signal(self) -> int:
         """0 if the work ends first."""

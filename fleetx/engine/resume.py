@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from fleetx.checkpoint.manager import CheckpointManager, find_checkpoint
-from fleetx.checkpoint.manifest import FILE_NAME
+from fleetx.checkpoint.manifest import FILE_NAME, Manifest
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.common.errors import InputError
 from fleetx.common.versioned import validated
@@ -60,6 +60,8 @@ class RunState(BaseModel):
     owes_validation: bool = False  # the run was stopped before this step's had ended
     loss_scaler: dict[str, float] | None = None
     best: Best | None = None
+    validations_since_best: Natural = 0
+    finds_all_formats: bool = False  # unlike a run that version 0.1 began
     unreported: tuple[float, float, float] = (0, 0, 0)  # StepResult.sums since the last report
     identity: dict[str, Any] = {}
 
@@ -106,12 +108,15 @@ def changes_since(checkpoint: Checkpoint, identity: dict[str, Any]) -> list[str]
 
 def changed_settings(checkpoint: Checkpoint, config: Config) -> list[str]:
     """A line for each key that has another value than in the stored run."""
-    # Through the schema, so that a key which a later release added has its default there.
-    stored = checkpoint.manifest.config
-    with suppress(ValidationError):
-        stored = Config.model_validate(stored, extra="ignore").as_dict()
-    was, now = flattened(stored), flattened(config.as_dict())
+    was, now = stored_settings(checkpoint.manifest), flattened(config.as_dict())
     return _differences(was, dict.fromkeys(was) | now)
+
+
+def stored_settings(manifest: Manifest) -> dict[str, Any]:
+    """Through the schema, so that a key which a later release added has its default."""
+    with suppress(ValidationError):
+        return flattened(Config.model_validate(manifest.config, extra="ignore").as_dict())
+    return flattened(manifest.config)
 
 
 def _differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:

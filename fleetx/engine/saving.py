@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from fleetx.engine.resume import RunState
 from fleetx.engine.train_step import TrainStep
 
 _ROOM = 1.25  # a snapshot must leave some memory free
+_SLOW_DISK = 200e6  # bytes per second
 
 
 class Saver:
@@ -32,6 +34,7 @@ class Saver:
         checkpoints: CheckpointManager,
         sync_reports: Callable[[], None],
         on_failure: Callable[[], None],
+        on_saved: Callable[[int, Path], None],
     ) -> None:
         """`on_failure` is called when a background save fails. `wait` then raises the error."""
         self._train_step, self._control = train_step, train_step.layout.control
@@ -39,6 +42,7 @@ class Saver:
         self._config = train_step.module.config.engine.save_load
         self._pruner = Pruner(checkpoints, self._config.keep_last)
         self._sync_reports, self._on_failure = sync_reports, on_failure
+        self._on_saved, self._longest = on_saved, 0.0
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
         self.step: int | None = None  # of the newest checkpoint, which may still be on its way
@@ -65,6 +69,10 @@ class Saver:
             self._thread.start()
         else:
             self._write(state, contents, started)
+
+    def expected_seconds(self) -> float:
+        """Of the next save: the longest so far, or else what a slow disk would take."""
+        return self._longest or self._train_step.checkpoint_bytes / _SLOW_DISK
 
     def wait(self) -> None:
         if self._thread:
@@ -104,7 +112,9 @@ class Saver:
         # While updates fail, the way back may be an older checkpoint.
         if self._control.rank == 0 and not state.skipped_in_a_row:
             self._prune(state)
-        log.info(f"saved {path} in {time.perf_counter() - started:.2f} s{note}")
+        self._longest = max(self._longest, seconds := time.perf_counter() - started)
+        log.info(f"saved {path} in {seconds:.2f} s{note}")
+        self._on_saved(state.step, path)
 
     def _before_writing(self) -> None:
         self._folder.require_own()

@@ -33,6 +33,11 @@ def read_data(module: Module) -> dict[Split, Samples]:
     agree(module.layout.control, "the data", data_identities(data))
     if "train" not in data:
         raise InputError(f"{module.config.model.module} has no training samples")
+    if engine.early_stopping.patience and "eval" not in data:
+        raise InputError(
+            "Engine.early_stopping needs validations; set Data.Train.dataset.split or Data.Eval, "
+            "and leave Engine.eval_freq and eval_iters on"
+        )
     return data
 
 
@@ -49,12 +54,13 @@ class TrainingSchedule:
         agree(control, "the model", identity | {"Model.pretrained": None})
         self.checkpoints = CheckpointManager.of_output(module.config.output_folder)
         self.resumed = find_resume_point(engine.save_load, self.checkpoints, identity, control)
-        self.start = RunState(identity=identity)
+        self.start = RunState(identity=identity, finds_all_formats=True)
         if self.resumed:
             self.start = RunState.of(self.resumed)
         self.saved_steps: list[int] = control.on_first("the list of checkpoints", self._saved_steps)
         if self.start.best and self.start.best.step not in self.saved_steps:
             self.start.best = None  # it lies in another run's folder
+            self.start.validations_since_best = 0
         self.start.owes_validation &= "eval" in self.data
         left, limit = self.timeline.steps_left(self.start.samples), engine.max_steps
         ends = [] if left is None else [self.start.step + left]
@@ -69,6 +75,20 @@ class TrainingSchedule:
 
         steps = None if self.last_step is None else max(0, self.last_step - self.start.step)
         return read_batches(self._module, "train", self.data["train"], islice(ranges(), steps))
+
+    def samples_in_all(self) -> int | None:
+        """That the run takes from its first step to its last."""
+        if self.last_step is None:
+            return None
+        timeline, steps = self.timeline, max(0, self.last_step - self.start.step)
+        count = self.start.samples + steps * timeline.batch_size
+        return (
+            min(count, round(timeline.epochs * timeline.epoch_size)) if timeline.epochs else count
+        )
+
+    def stops_early_at(self, state: RunState) -> bool:
+        patience = self._config.engine.early_stopping.patience
+        return patience is not None and state.validations_since_best >= patience
 
     def reports_at(self, state: RunState) -> bool:
         return state.step == self.last_step or _due(state.step, self._config.engine.logging_freq)

@@ -1,14 +1,14 @@
 """The training loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fleetx.common.console import log, printable
-from fleetx.common.errors import InputError
+from fleetx.common.errors import InputError, counted
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.machine import uses_kernels
 from fleetx.config.data_section import Split
@@ -16,10 +16,11 @@ from fleetx.config.precision import PrecisionPolicy
 from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.device import on_gpu
 from fleetx.engine import output
+from fleetx.engine.callbacks import Callback, Callbacks, Event
 from fleetx.engine.evaluation import evaluate, evaluated_count, predict_initially
 from fleetx.engine.metrics import StepResult, TrainingMetrics
 from fleetx.engine.module import Module
-from fleetx.engine.preemption import PreemptionHandler
+from fleetx.engine.preemption import TIME_IS_UP, PreemptionHandler
 from fleetx.engine.preflight import preflight
 from fleetx.engine.profiling import profiling
 from fleetx.engine.reporting.progress import ProgressDisplay
@@ -29,11 +30,13 @@ from fleetx.engine.reporting.settings import log_settings
 from fleetx.engine.resume import Best, changed_settings
 from fleetx.engine.saving import Saver
 from fleetx.engine.schedule import TrainingSchedule, read_data
+from fleetx.engine.time_limit import stopping_by
 from fleetx.engine.train_step import Gradients, TrainStep
 from fleetx.ops import native
 from fleetx.optim.schedules import learning_rate
 
 OnGradients = Callable[[int, TrainStep, Gradients], None]  # of a step, before its update
+StopReason = Literal["signal", "max_time", "early_stopping", "callback"]
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,18 @@ class Outcome:
     losses: dict[str, float]  # the last reported, by split; only on rank 0
     checkpoint: Path
     best_checkpoint: Path | None
-    stop_signal: int  # 0 if the run came to its end
+    stop_signal: int  # 0 unless a signal stopped the run
     metrics: dict[str, dict[str, float]]  # the module's own, likewise by split
+    stop_reason: StopReason | None = None  # None if the run came to its last step
 
 
 class Trainer:
     def __init__(
-        self, module: Module, folder: output.OutputFolder, on_gradients: OnGradients | None = None
+        self,
+        module: Module,
+        folder: output.OutputFolder,
+        on_gradients: OnGradients | None = None,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         self.module, self._folder, self._on_gradients = module, folder, on_gradients
         data = read_data(module)
@@ -60,12 +68,15 @@ class Trainer:
         self.reporter: Reporter | None = None  # only rank 0 has one
         self.train_step = TrainStep(module)
         self.preemption = PreemptionHandler(module.layout.control)
+        self.callbacks = Callbacks(callbacks, self.control)
+        self._stop_reason: StopReason | None = None
         self.saver = Saver(
             self.train_step,
             folder,
             schedule.checkpoints,
             self._sync_reports,
             self.preemption.request,
+            lambda step, path: self.callbacks.add(Event("save", step, checkpoint=path)),
         )
         log_settings(schedule, self.train_step, checked.estimate)
         resumed = schedule.resumed.folder if schedule.resumed else None
@@ -80,7 +91,8 @@ class Trainer:
         self._flops_per_token = module.flops_per_token() or checked.flops_per_token
         self._confirm_start()
 
-    def run(self) -> Outcome:
+    def run(self, began: float) -> Outcome:
+        """`Engine.max_time` counts from `began`, a `time.monotonic()`."""
         state, schedule = self.state, self.schedule
         with self.preemption, ExitStack() as stack:
             self.control.on_first("the opening of the reports", lambda: self._open_outputs(stack))
@@ -93,20 +105,31 @@ class Trainer:
                 self._flops_per_token,
                 list(state.unreported),
             )
+            if (limit := self.config.engine.max_seconds) and self.control.rank == 0:
+                stop = partial(self.preemption.request, TIME_IS_UP)
+                stack.enter_context(stopping_by(began + limit, self.saver.expected_seconds, stop))
             try:
                 stop_signal = self.preemption.run(self._run_to_the_end, partial(self._save, False))
             except Exception:
                 with suppress(Exception):
                     self.saver.wait()  # a checkpoint that is under way is worth having
                 raise
+        self.callbacks.deliver()
+        if self.callbacks.error:
+            raise self.callbacks.error
+        if stop_signal:
+            self._stop_reason = "max_time" if stop_signal == TIME_IS_UP else "signal"
+        if self._stop_reason == "max_time" and state.step == schedule.start.step:
+            log.warning("Engine.max_time left no time for a step; raise it")
         latest = self.reporter.latest if self.reporter else {}
         return Outcome(
             state.step,
             {split: r["loss"] for split, r in latest.items() if r["loss"] is not None},
             schedule.checkpoints.path(state.step),
             schedule.checkpoints.path(state.best.step) if state.best else None,
-            stop_signal,
+            0 if stop_signal == TIME_IS_UP else stop_signal,
             {split: metrics_of(record) for split, record in latest.items()},
+            self._stop_reason,
         )
 
     def _run_to_the_end(self) -> None:
@@ -117,14 +140,20 @@ class Trainer:
         if not self._is_finished():
             self._show_samples()  # first of all, so that a prompt that is too long loses nothing
             self._train()
-        elif schedule.resumed:
+        elif schedule.resumed and not schedule.stops_early_at(state):
             log.info(
                 f"step {state.step} is already done, so no step is taken; allow more steps or "
                 "epochs to go on, or start a new run in another Engine.save_load.output_dir"
             )
+        if schedule.stops_early_at(state) and state.step != schedule.last_step:
+            self._stop_reason, count = "early_stopping", state.validations_since_best
+            log.info(
+                f"stopping early: {counted(count, 'validation')} brought no new best; raise "
+                "Engine.early_stopping.patience to go on"
+            )
         with self.preemption.critical_section():
             self._save(False)
-        if "test" in schedule.data and not self._is_tested():
+        if "test" in schedule.data and self._is_finished() and not self._is_tested():
             self._report("test", self._evaluate("test"))
 
     def _train(self) -> None:
@@ -157,10 +186,19 @@ class Trainer:
                         self._check_skips(int(result.skipped_in_a_row.item()))
                 after_step()
 
+                has_news = reports or state.owes_validation or schedule.saves_at(state)
                 is_best = state.owes_validation and self._validate()
                 self._save_if(is_best or schedule.saves_at(state))
                 if schedule.is_validation_step(state):
                     self._show_samples()
+                if has_news and self._is_stopped():
+                    break
+
+    def _is_stopped(self) -> bool:
+        with self.metrics.paused():
+            if self.callbacks.want_to_stop(self.state.step) and not self._is_finished():
+                self._stop_reason = "callback"
+        return self._is_finished() or self._stop_reason is not None
 
     def _confirm_start(self) -> None:
         """No rank takes a step before all have loaded the same state, and plan the same run."""
@@ -191,7 +229,8 @@ class Trainer:
             log.warning(f"step {step} was skipped, since its loss or a gradient is not finite")
 
     def _is_finished(self) -> bool:
-        return self.schedule.last_step is not None and self.state.step >= self.schedule.last_step
+        last, state = self.schedule.last_step, self.state
+        return (last is not None and state.step >= last) or self.schedule.stops_early_at(state)
 
     def _is_tested(self) -> bool:
         latest = self.reporter.latest if self.reporter else {}
@@ -211,6 +250,7 @@ class Trainer:
     def _report(self, split: Split, record: dict[str, Any]) -> None:
         if self.reporter:
             self.reporter.report({"split": split, "step": self.state.step, **record})
+            self.callbacks.add(Event(split, self.state.step, dict(record)))
 
     def _evaluate(self, split: Split) -> dict[str, Any]:
         with self.metrics.paused():
@@ -251,6 +291,9 @@ class Trainer:
         with self.preemption.critical_section():
             self._report("eval", scores)
             self.state.best, self.state.owes_validation = Best(**winner) if winner else best, False
+            self.state.validations_since_best = (
+                0 if winner else self.state.validations_since_best + 1
+            )
         return winner is not None
 
     def _save_if(self, is_due: bool) -> None:

@@ -11,7 +11,7 @@ from fleetx.common.errors import InputError
 from fleetx.common.hashing import key_of
 from fleetx.config.schema import GenerationConfig
 from fleetx.data.readers.chats import Chat, Row, listed_chat
-from fleetx.data.readers.documents import whole_characters
+from fleetx.data.readers.fields import whole_characters
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.inference.batching import Batcher, Decoder
 from fleetx.inference.beam_search import BeamSearch

@@ -11,7 +11,7 @@ from fleetx.common.errors import InputError
 from fleetx.config import Config
 from fleetx.config.resolve import with_options
 from fleetx.data.evaluation_sets import Passage
-from fleetx.data.readers.documents import whole_characters
+from fleetx.data.readers.fields import whole_characters
 from fleetx.distributed.mesh import Layout
 from fleetx.inference.completions import Completer, Completion, OnText, Prompt, as_prompts
 from fleetx.inference.engine import InferenceEngine

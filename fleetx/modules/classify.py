@@ -20,8 +20,9 @@ from fleetx.data.finetuning import glue, labelled
 from fleetx.data.finetuning.dataset import FinetuneData
 from fleetx.data.finetuning.labelled import TextEncoder
 from fleetx.data.finetuning.metrics import METRICS, asks_for_regression, choose_objectives
-from fleetx.data.finetuning.packing import PackedBatch, PackedSamples
+from fleetx.data.finetuning.packing import Example, PackedBatch, PackedSamples
 from fleetx.data.finetuning.predictions import write_predictions
+from fleetx.data.readers.formats import Reading
 from fleetx.distributed.mappings import context_parallel_slice
 from fleetx.distributed.mesh import Layout
 from fleetx.engine.module import Losses
@@ -62,10 +63,15 @@ class GPTFinetuneModule(TransformerModule):
         data, model = FinetuneData(self.config, split), self.config.model
         if not (rows := self._read(data)):
             return None
+        if split != "train":
+            rows = labelled.without_placeholders(rows, model.labels or [])
+        return data.samples(self.samples_of(rows, data.length), PackedSamples)
+
+    def samples_of(self, rows: list[labelled.Labelled], length: int) -> list[list[Example]]:
         assert self.setup.tokenizer
-        encoder = TextEncoder(self.setup.tokenizer, data.length, bool(model.lead_in))
-        examples = labelled.to_examples(rows, model.labels or [], encoder)
-        return data.samples([[example] for example in examples], PackedSamples)
+        model = self.config.model
+        encoder = TextEncoder(self.setup.tokenizer, length, bool(model.lead_in))
+        return [[example] for example in labelled.to_examples(rows, model.labels or [], encoder)]
 
     def step_chunk(self, batch: PackedBatch, chunk: int, hidden: Tensor | None) -> Tensor | Losses:
         tokens = context_parallel_slice(batch.tokens[None], self.layout)
@@ -101,7 +107,8 @@ class GPTFinetuneModule(TransformerModule):
 
     def _read(self, data: FinetuneData) -> list[labelled.Labelled]:
         def read(needs_labels: bool, path: Path, dataset: DatasetConfig) -> list[labelled.Labelled]:
-            return labelled.read_labelled(path, glue.task_of(dataset), needs_labels)
+            task, reading = glue.task_of(dataset), Reading.of(dataset)
+            return labelled.read_labelled(path, task, needs_labels, reading)
 
         if data.split not in self._rows:
             self._rows[data.split] = data.rows(partial(read, data.split != "test"))
@@ -116,6 +123,8 @@ class GPTFinetuneModule(TransformerModule):
             labels = list(self._task.labels)
         elif asks_for_regression(model):
             labels = []
+        elif not self._trains and not config.data.train.dataset.input_dir:
+            labels = [str(number) for number in range(model.num_classes or 0)]
         else:
             data = FinetuneData(config, "train")
             labels = labelled.find_labels(self._read(data))

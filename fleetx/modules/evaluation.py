@@ -15,7 +15,7 @@ from fleetx.common.heartbeat import heartbeat
 from fleetx.common.text import read_text, without_empty_end
 from fleetx.config import Config
 from fleetx.data import evaluation_sets as sets
-from fleetx.data.readers.documents import JSON_SUFFIXES, content_suffix
+from fleetx.data.readers.formats import RECORD_SUFFIXES, content_suffix
 from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.mesh import Layout
 from fleetx.inference.engine import InferenceEngine
@@ -56,9 +56,9 @@ class GPTEvalModule:
                 f"Offline_Eval.overlapping_eval is {stride}, so windows of {self.length} would "
                 "leave tokens out; lower it, or leave it unset"
             )
-        if content_suffix(self.path) in JSON_SUFFIXES:
+        if content_suffix(self.path) in RECORD_SUFFIXES:
             raise InputError(
-                f"{self.path} is JSON Lines, but perplexity takes plain text; for LAMBADA set "
+                f"{self.path} holds records, but perplexity takes plain text; for LAMBADA set "
                 "Offline_Eval.cloze_eval to true"
             )
         text = "".join(without_empty_end([read_text(self.path, _MAX_TEXT, "a perplexity")]))

@@ -17,6 +17,7 @@ from fleetx.checkpoint.reader import Checkpoint
 from fleetx.common.files import describe_file
 from fleetx.data.pretraining.preprocess import preprocess_files
 from fleetx.data.pretraining.token_files import open_token_file
+from fleetx.data.readers.formats import GUESSED
 from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.engine.resume import RunState
@@ -53,7 +54,7 @@ def written(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         fleetx.export(small_config(f"Model.pretrained={FILES}/checkpoint"))
-        preprocess_files([Path("text.txt")], "text", ByteTokenizer(), Path("tokens"))
+        preprocess_files([Path("text.txt")], GUESSED, ByteTokenizer(), Path("tokens"))
     return folder
 
 

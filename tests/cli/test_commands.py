@@ -25,7 +25,7 @@ def test_results_go_to_standard_output_and_the_log_to_standard_error():
         (["train", "-c", SMALL], "text.txt does not exist"),
         (["train", "-c", SMALL, "-o", "Global.device=gpu"], "Global.device is gpu, but"),
         (["verify", "-c", SMALL, "--device", "gpu"], "--device is gpu, but"),
-        (["preprocess", ".", "--tokenizer=bytes", "--output=p"], "holds no text files"),
+        (["preprocess", ".", "--tokenizer=bytes", "--output=p"], "holds no data files"),
         (["preprocess", SMALL, "--tokenizer=./none", "--output=p"], "./none does not exist"),
     ],
 )

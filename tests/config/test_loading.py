@@ -184,3 +184,17 @@ def test_any_text_loads_or_is_refused_clearly(text, override):
             assert load(*arguments).global_.global_batch_size > 0
         except InputError as error:
             assert str(error)
+
+
+def test_an_override_of_either_name_wins():
+    given = "Data.Train.dataset={name: TableDataset, input_dir: rows.csv, max_seq_len: 9}"
+    dataset = load_config("gpt_finetune", [given]).data.train.dataset
+    assert (dataset.paths, dataset.max_seq_len) == ([Path("rows.csv")], 9)
+
+
+@pytest.mark.parametrize(
+    "key", ["Engine.mlflow", "Generation.top_n_sigma", "Model.num_hidden_heads"]
+)
+def test_only_a_near_spelling_is_offered(key):
+    with pytest.raises(InputError, match="the keys here are"):
+        load_config("gpt_tiny", [f"{key}=1"])

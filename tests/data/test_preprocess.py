@@ -14,6 +14,7 @@ from fleetx import InputError
 from fleetx.common import text as text_files
 from fleetx.data.pretraining import token_writer
 from fleetx.data.pretraining.preprocess import preprocess_files
+from fleetx.data.readers.formats import GUESSED
 from fleetx.data.tokenizers.library import ByteTokenizer, LibraryTokenizer
 from fleetx.data.tokenizers.loading import load_tokenizer
 from tests.helpers import TEXT, environment, run_command
@@ -23,7 +24,7 @@ WORDS = "héllo 世界 🙂\n\nsecond  line\n"
 
 def tokenize(name, content, tokenizer=None):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    counts = preprocess_files([Path(name)], "text", tokenizer or ByteTokenizer(), Path("out/p"))
+    (counts,) = preprocess_files([Path(name)], GUESSED, tokenizer or ByteTokenizer(), Path("out/p"))
     return np.load("out/p_ids.npy").tolist(), counts
 
 
@@ -83,7 +84,7 @@ def test_however_a_file_was_saved_it_gives_the_same_ids(encoding, ending, zipped
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", b"fine\n" * 30000 + b"caf\xe9\n", "a.txt:30001: a byte is not valid UTF-8"),
+        ("a.txt", b"fine\n" * 300000 + b"caf\xe9\n", "a.txt:300001: a byte is not valid UTF-8"),
         ("a.txt", b"one\ntwo \0 binary", "a.txt:2: holds a zero byte"),
         ("a.txt", b" \n", "no text was found in a.txt"),
         ("a.txt.gz", gzip.compress(TEXT.encode())[:-30], "damaged or cut short"),

@@ -11,8 +11,9 @@ from fleetx.data.evaluation_sets import lambada_passages
 from fleetx.data.finetuning import glue
 from fleetx.data.finetuning.instructions import read_rows
 from fleetx.data.finetuning.labelled import TextEncoder, find_labels, read_labelled, to_examples
-from fleetx.data.readers.documents import json_records, read_documents
+from fleetx.data.readers.documents import read_documents
 from fleetx.data.readers.prompts import read_prompts
+from fleetx.data.readers.records import read_records
 from fleetx.data.tokenizers.library import ByteTokenizer
 
 TEXTS = ["Café 世界 🙂", "a b"]
@@ -25,7 +26,7 @@ def lines(field):
 
 
 def documents(path):
-    return list(filter(None, ("".join(x.blocks) for x in read_documents(path, "text"))))
+    return list(filter(None, ("".join(x.blocks) for x in read_documents(path))))
 
 
 def labelled(path, task=OWN_TABLE):
@@ -115,7 +116,9 @@ def test_a_json_array_serves_as_json_lines(indent, second_line, monkeypatch):
     monkeypatch.setattr("fleetx.common.text.MAX_LINE", 10)  # json.dump writes one line
     Path("a.json").write_text(json.dumps([{"text": text} for text in TEXTS], indent=indent))
     assert documents(Path("a.json")) == TEXTS
-    assert [where for where, _ in json_records(Path("a.json"))][1] == f"a.json:{second_line}"
+    assert [where for where, _ in read_records(Path("a.json"), ["text"])][
+        1
+    ] == f"a.json:{second_line}"
 
 
 @pytest.mark.parametrize("rest", ["", ",", "\n{}]", ", 5]", "] x"])

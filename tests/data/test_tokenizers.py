@@ -13,8 +13,10 @@ from tokenizers import pre_tokenizers
 import fleetx
 from fleetx import InputError
 from fleetx.common import hub
-from fleetx.data.pretraining import preprocess
+from fleetx.common.text import BLOCK_CHARACTERS
+from fleetx.data.pretraining import pieces, preprocess
 from fleetx.data.pretraining.token_files import open_token_file
+from fleetx.data.readers.formats import GUESSED
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.loading import load_tokenizer
 from fleetx.inference.completions import Completer
@@ -208,10 +210,10 @@ def test_a_long_text_has_the_ids_of_the_whole_under_a_tokenizer_that_marks_its_s
     if language != "English":
         backend.normalizer, backend.pre_tokenizer = None, pre_tokenizers.Metaspace()
     kinds.save(backend)
-    text = "".join(chance.choices(words, k=preprocess.BLOCK_CHARACTERS * 2)).strip()
+    text = "".join(chance.choices(words, k=BLOCK_CHARACTERS * 2)).strip()
     Path("long.txt").write_text(text, "utf-8")
-    monkeypatch.setattr(preprocess, "_MAX_UNBROKEN", 2 * preprocess.BLOCK_CHARACTERS)
-    preprocess.preprocess_files([Path("long.txt")] * 2, "text", load_tokenizer("hf"), Path("t"))
+    monkeypatch.setattr(pieces, "_MAX_UNBROKEN", 2 * BLOCK_CHARACTERS)
+    preprocess.preprocess_files([Path("long.txt")] * 2, GUESSED, load_tokenizer("hf"), Path("t"))
     assert ids_of(open_token_file(Path("t_ids.npy"))) == [*backend.encode(text).ids, 2] * 2
 
 

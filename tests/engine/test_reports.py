@@ -1,9 +1,11 @@
 import json
 import os
 import pty
+import re
 import shutil
 import signal
 import socket
+import struct
 import subprocess
 from pathlib import Path
 
@@ -72,6 +74,43 @@ def test_swanlab_gets_each_step_once_offline_and_leaves_ctrl_c_to_the_engine(mon
         assert found == list(zip(column("step"), column(name), strict=True))
 
 
+def wandb_records(path):
+    """The file has LevelDB's blocks of 32 KiB, behind a header of 7 bytes."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, at, parts = path.read_bytes(), 7, b""
+    while at + 7 <= len(content):
+        _, size, kind = struct.unpack_from("<IHB", content, at)
+        parts, at = parts + content[at + 7 : at + 7 + size], at + 7 + size
+        at += -at % 32768 if -at % 32768 < 7 else 0
+        if kind in (1, 4):  # whole, or the last part
+            yield Record.FromString(parts)
+            parts = b""
+
+
+def test_tensorboard_and_wandb_hold_a_resumed_run_with_each_step_once(monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(Path("home").absolute()))
+    options = [SPLIT, "Engine={tensorboard: {enable: true}, wandb: {enable: true}, eval_freq: 2}"]
+    train(*options, "Engine.max_steps=4")
+    (first,) = Path("out/wandb").glob("offline-run-*/*.wandb")
+    shutil.rmtree("out/checkpoints/step_00000004")  # as if it had been killed before that save
+    train(*options)
+
+    board = EventAccumulator("out/tensorboard", purge_orphaned_data=False).Reload()
+    (file,) = Path("out/wandb").glob("offline-run-*/*.wandb")
+    assert file.name == first.name  # the run's id
+    items = (x.history.item for x in wandb_records(file) if x.HasField("history"))
+    rows = [{x.key or x.nested_key[0]: json.loads(x.value_json) for x in row} for row in items]
+    for split, steps in ("train", [1, 2, 3, 4, 5, 6]), ("eval", [2, 4, 6]), ("test", [6]):
+        tag, losses = f"{split}/loss", column("loss", split=split)
+        expected = list(zip(steps, map(pytest.approx, losses), strict=True))
+        assert [(x.step, x.value) for x in board.Scalars(tag)] == expected
+        assert [(x["_step"], x[tag]) for x in rows if tag in x] == expected
+
+
 def test_the_stored_configuration_runs_again():
     train(SPLIT)
     again = fleetx.load_config("out/config.yaml", ["Engine.save_load.output_dir=again"])
@@ -106,3 +145,5 @@ def test_a_terminal_gets_progress_bars():
     assert process.returncode == 0
     for text in ("━", "this step", " left", "targets=1", "[train] step 400/400"):
         assert text in shown.decode()
+    (line,) = re.findall(r"\[train] step 400/400.*", shown.decode())
+    assert len(line) <= 100 and line.count("/s") == 1, line

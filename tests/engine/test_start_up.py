@@ -63,7 +63,7 @@ def test_a_file_from_windows_with_gaps_makes_the_clean_files_run():
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b'{"text": "caf\xe9"}', "a byte is not valid"), (b'{"body": "a"}', 'no field "text"')],
+    [(b'{"text": "caf\x81"}', "a byte is not valid"), (b'{"body": "a"}', 'no field "text"')],
 )
 def test_a_bad_line_is_named(content, message):
     Path("a.jsonl").write_bytes(b'{"text": "a"}\n' + content)

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 
 import fleetx
 from fleetx.data.pretraining.token_files import open_token_file
+from tests.data_files import write_files, write_records
 from tests.helpers import assert_same_bits, column, ids_of, saved_steps, tensors
 
 FILES = Path(__file__).with_name("v1")
@@ -80,3 +81,23 @@ def test_an_exported_model_runs():
     config = fleetx.load_config(FILES / "finetune.yaml", [f"Inference.model_dir={FILES}/exported"])
     (result,) = fleetx.infer(config, ["two fish"])
     assert result.probabilities == pytest.approx({"few": 0.535114, "many": 0.464886}, abs=1e-5)
+
+
+def write_mixed_folder():
+    texts = {"README.md": "A card. " * 9, "train.txt": "one two " * 9, "val.txt": "three " * 9}
+    write_files({f"mixed/{name}": text for name, text in texts.items()} | {"far/a.txt": "four"})
+    Path("mixed/linked").symlink_to("../far")
+    for name in ("a.jsonl.gz", "b.jsonl.zst", "c.parquet", "d.csv"):
+        write_records(f"mixed/{name}", [{"text": f"{name} " * 5}])
+
+
+def test_a_run_on_a_folder_that_now_gives_other_files_resumes_on_those_that_it_had(logged):
+    shutil.copytree(FILES, ".", dirs_exist_ok=True)
+    write_mixed_folder()
+    options = ["Data.Train.dataset.input_dir=mixed", "Engine.save_load.ckpt_dir=on_a_folder"]
+    for steps in (3, 4):
+        fleetx.train(fleetx.load_config("run.yaml", [*options, f"Engine.max_steps={steps}"]))
+    assert column("loss") == pytest.approx([4.931516, 4.447922], abs=1e-5)
+    assert (
+        "4 files not read (b.jsonl.zst, c.parquet, d.csv and 1 more): the run began" in logged.text
+    )

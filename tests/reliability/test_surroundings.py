@@ -99,9 +99,9 @@ def test_any_name_of_a_metric_reaches_the_dashboards(logged):
 
 @pytest.mark.parametrize("member", ["__init__", "show", "close"])
 def test_no_dashboards_error_ends_a_run(monkeypatch, logged, member):
-    from fleetx.engine.reporting.dashboards import _VisualDL
+    from fleetx.engine.reporting.trackers import VisualDL
 
-    monkeypatch.setattr(_VisualDL, member, lambda *_: 1 / 0)
+    monkeypatch.setattr(VisualDL, member, lambda *_: 1 / 0)
     assert train().step == 6
     assert logged.text.count("VisualDL failed: division by zero") == 1
 

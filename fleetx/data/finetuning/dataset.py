@@ -1,12 +1,13 @@
 """Turns the `Data` section into the rows of a finetuning set, and those into samples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from fleetx.common.errors import InputError
+from fleetx.common.console import log
+from fleetx.common.errors import InputError, counted
 from fleetx.config.data_section import DatasetConfig, Split
 from fleetx.config.datasets import is_glue
 from fleetx.config.parallel import Degrees, is_sequence_parallel
@@ -15,11 +16,18 @@ from fleetx.config.transformer import sample_length
 from fleetx.data.finetuning import glue
 from fleetx.data.finetuning.packing import Example, PackedSamples
 from fleetx.data.order import sample_indices
-from fleetx.data.readers.documents import JSON_SUFFIXES, text_files
-from fleetx.data.readers.tables import TABLE_SUFFIXES
+from fleetx.data.readers.finding import Found, find_files, rereadable
+from fleetx.data.readers.formats import FORMATS, RECORD_SUFFIXES, Reading
+from fleetx.data.readers.released import is_released
 
 Row = TypeVar("Row")
 Packed = TypeVar("Packed", bound=PackedSamples)
+
+
+def token_unit(config: Config) -> int:
+    """The number of ranks that divide a micro-batch's tokens."""
+    degrees = Degrees.of(config)
+    return degrees.sep * (degrees.mp if is_sequence_parallel(config) else 1)
 
 
 class FinetuneData:
@@ -30,12 +38,23 @@ class FinetuneData:
         self._is_named = getattr(config.data, split) is not None
         self.dataset = config.data.section(split).dataset
         self.length = sample_length(config, self.dataset.max_seq_len)
-        self.files = self._find_files()
+        self._sources = self._find_sources()
+        self.files = [file for source in self._sources for file in source.files]
         more = f" and {len(self.files) - 3} more" if len(self.files) > 3 else ""
         self.name = ", ".join(map(str, self.files[:3])) + more
 
     def rows(self, read: Callable[[Path, DatasetConfig], list[Row]]) -> list[Row]:
-        rows = [row for file in self.files for row in read(file, self.dataset)]
+        rows: list[Row] = []
+        is_new = (
+            self.split == "train" or self.dataset.paths != self._config.data.train.dataset.paths
+        )
+        for source in self._sources:
+            if is_new:
+                source.warn()
+            own = [row for file in source.files for row in read(rereadable(file), self.dataset)]
+            if is_new and len(self.files) > 1:
+                log.info(f"{source.name}: {source.describe()}, {counted(len(own), 'row')}")
+            rows += own
         if weights := self.dataset.split_weights:
             part = self._config.data.part(self.split, len(rows))
             # At random, since a file may be sorted by label, but alike for every seed.
@@ -51,22 +70,23 @@ class FinetuneData:
             raise InputError(f"{self.name}: no example fits a max_seq_len of {self.length}")
         shuffles = self.dataset.shuffle and self._config.data.train.sampler.shuffle
         seed = self._config.global_.seed if shuffles and self.split == "train" else None
-        degrees = Degrees.of(self._config)
-        unit = degrees.sep * (degrees.mp if is_sequence_parallel(self._config) else 1)
-        return kind(self.name, samples, unit, seed)
+        return kind(self.name, samples, token_unit(self._config), seed)
 
-    def _find_files(self) -> list[Path]:
-        dataset, is_named = self.dataset, self._is_named
+    def _find_sources(self) -> list[Found]:
+        dataset, is_named, data = self.dataset, self._is_named, self._config.data
         if not dataset.input_dir:
             key = "root=FOLDER" if is_glue(dataset) else "input_dir=FILE"
             raise InputError(f"{dataset.name} has no data; pass -o Data.Train.dataset.{key}")
-        paths = dataset.paths
         if is_glue(dataset):
             name = dataset.split if is_named and isinstance(dataset.split, str) else None
             task = glue.TASKS[dataset.name]
-            found = (glue.find_file(task, root, self.split, name, is_named) for root in paths)
-            return [path for path in found if path]
-        if not self._config.data.has_part(self.split):
+            paths = (glue.find_file(task, x, self.split, name, is_named) for x in dataset.paths)
+            return [Found(str(path), [path]) for path in paths if path]
+        if not data.has_part(self.split):
             return []
-        suffixes = TABLE_SUFFIXES if dataset.is_labelled else JSON_SUFFIXES
-        return [file for path in paths for file in text_files(path, suffixes)]
+        reading, split = Reading.of(dataset), data.files_of(self.split)
+        return [find_files(path, self._suffixes(path), reading, split) for path in dataset.paths]
+
+    def _suffixes(self, path: Path) -> Sequence[str]:
+        was_json_only = self.dataset.has_answers and is_released(path)
+        return [x for x in RECORD_SUFFIXES if FORMATS[x] == "json" or not was_json_only]

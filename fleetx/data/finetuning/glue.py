@@ -6,6 +6,7 @@ from pathlib import Path
 from fleetx.common.errors import InputError, either
 from fleetx.config.data_section import DatasetConfig, Split
 from fleetx.config.model_section import MetricName
+from fleetx.data.readers.formats import plain_name
 
 _ENTAILMENT = ("entailment", "not_entailment")
 _PAIR = ("sentence1", "sentence2")
@@ -57,7 +58,7 @@ def find_file(task: Task, root: Path, split: Split, name: str | None, needed: bo
     if not root.is_dir():
         return root if needed else None
     name = name or {"train": "train", "eval": task.dev}.get(split, task.dev.replace("dev", "test"))
-    files = {path.name.lower().removesuffix(".gz"): path for path in sorted(root.iterdir())}
+    files = {plain_name(path): path for path in sorted(root.iterdir())}
     found = files.get(name.lower().removesuffix(".tsv") + ".tsv")
     if found is None and needed:
         others = [file.removesuffix(".tsv") for file in files if file.endswith(".tsv")]

@@ -12,7 +12,8 @@ from fleetx.data.finetuning.packing import Example
 from fleetx.data.finetuning.turns import MarkedText, MarkedTokens
 from fleetx.data.readers import chats
 from fleetx.data.readers.chats import Chat, Row
-from fleetx.data.readers.documents import json_records
+from fleetx.data.readers.formats import Reading
+from fleetx.data.readers.records import read_records
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 
 _SHOWN = 500  # characters at each end of the example in the log
@@ -22,8 +23,9 @@ _HINT = (
 )
 
 
-def read_rows(path: Path, _: DatasetConfig) -> list[Row]:
-    return [Row(where, record) for where, record in json_records(path)]
+def read_rows(path: Path, dataset: DatasetConfig) -> list[Row]:
+    fields = [dataset.prompt_field, *chats.LISTS, "instruction", "chosen"]
+    return [Row(*item) for item in read_records(path, fields, Reading.of(dataset))]
 
 
 class Lessons:

@@ -16,7 +16,8 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError, either
 from fleetx.data.finetuning.glue import Task
 from fleetx.data.finetuning.packing import Example
-from fleetx.data.readers.documents import refuse
+from fleetx.data.readers.fields import Record, refuse
+from fleetx.data.readers.formats import GUESSED, Reading
 from fleetx.data.readers.tables import read_table
 from fleetx.data.tokenizers.base import Ids, Tokenizer
 
@@ -25,6 +26,7 @@ class Labelled(NamedTuple):
     where: str
     texts: tuple[str, ...]
     label: str  # empty if there is none
+    record: Record | None = None  # all of its columns, for the predictions
 
 
 @dataclass(frozen=True)
@@ -55,18 +57,23 @@ class TextEncoder:
         return inputs
 
 
-def read_labelled(path: Path, task: Task, needs_labels: bool) -> list[Labelled]:
+def read_labelled(
+    path: Path, task: Task, needs_labels: bool, reading: Reading = GUESSED
+) -> list[Labelled]:
+    """Rows that need no labels are there to be predicted, so they keep their other columns."""
     columns, rows = [*task.texts, task.label], []
     required = len(task.texts) + needs_labels
     broken: list[str] = []
     on_fault = broken.append if task.has_broken_rows else refuse
-    for where, (*texts, label) in read_table(path, columns, required, task.header, on_fault):
+    table = read_table(path, columns, required, task.header, on_fault, reading, not needs_labels)
+    for where, (*texts, label), record in table:
         label = (label or "").strip()
         if label == task.no_label:
             continue
         if needs_labels and not label:
             raise InputError(f"{where}: the {task.label} is blank")
-        rows.append(Labelled(where, tuple(text or "" for text in texts), label))
+        kept = None if needs_labels else record
+        rows.append(Labelled(where, tuple(text or "" for text in texts), label, kept))
     if broken:
         log.warning(f"skipped {len(broken):,} broken rows; the first is {broken[0]}")
     if blank := [row.where for row in rows if row.label and not "".join(row.texts).strip()]:
@@ -90,6 +97,16 @@ def find_labels(rows: Sequence[Labelled]) -> list[str]:
     if len(numbers) < len(spellings):
         return [spellings[key] for key in sorted(spellings, key=str)]
     return [str(int(number)) for number in sorted(numbers)]
+
+
+def without_placeholders(rows: Sequence[Labelled], labels: Sequence[str]) -> list[Labelled]:
+    """The hub's data sets give -1 to a row whose label is kept secret."""
+    marked = [_meaning(row.label) == -1 for row in rows]
+    means_none = -1 not in map(_meaning, labels) if labels else all(marked)
+    if not means_none or not any(marked):
+        return list(rows)
+    log.info(f"{sum(marked):,} of {len(rows):,} rows have the label -1, and count as unlabelled")
+    return [x._replace(label="") if mark else x for x, mark in zip(rows, marked, strict=True)]
 
 
 def to_examples(

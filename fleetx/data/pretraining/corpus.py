@@ -16,19 +16,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetx.common.console import log
-from fleetx.common.errors import InputError
+from fleetx.common.errors import InputError, counted
 from fleetx.common.files import blocks_of, cache_folder
 from fleetx.common.locks import locked
-from fleetx.config.data_section import DatasetConfig
+from fleetx.config.data_section import DatasetConfig, Split
 from fleetx.data.pretraining import token_files
 from fleetx.data.pretraining.builtin import builtin_documents
 from fleetx.data.pretraining.preprocess import Counts, preprocess_documents, preprocess_files
-from fleetx.data.pretraining.token_files import IDS_ENDING, INDEX_ENDING, TokenFile, open_token_file
-from fleetx.data.readers.documents import Document, content_suffix, files_in, text_files
+from fleetx.data.pretraining.token_files import (
+    IDS_ENDING,
+    INDEX_ENDING,
+    MEGATRON_INDEX,
+    TokenFile,
+    is_token_file,
+    open_token_file,
+)
+from fleetx.data.readers.documents import Document
+from fleetx.data.readers.finding import Found, find_files, rereadable
+from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, Reading, content_suffix
+from fleetx.data.readers.released import is_released
 from fleetx.data.tokenizers.base import Tokenizer
 
 BUILTIN = "the built-in corpus"
-_READING = 2  # raise it when the same file would give other tokens
+_READING = 3  # raise it when the same file would give other tokens
 
 
 class Survey(NamedTuple):
@@ -39,12 +49,18 @@ class Survey(NamedTuple):
 class Corpus:
     """Token files, end to end."""
 
-    def __init__(self, name: str, files: list[TokenFile]) -> None:
-        self.name, self.files = name, files
+    def __init__(self, name: str, files: list[TokenFile], origin: str = "") -> None:
+        """`origin` describes the files that the user named."""
+        self.name, self.files, self._origin = name, files, origin
         self._starts = [0, *accumulate(len(file.ids) for file in files)]
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def describe(self) -> str:
+        lengths = [file.lengths for file in self.files if file.lengths is not None]
+        documents = counted(sum(map(len, lengths)), "document") * (len(lengths) == len(self.files))
+        return ", ".join(filter(None, [self._origin, documents, f"{len(self):,} tokens"]))
 
     def read(self, starts: Sequence[int], length: int) -> NDArray[np.int64]:
         """`length` tokens from each start, as rows. It opens each file once."""
@@ -88,34 +104,31 @@ class Corpus:
         return [range(start, stop) for start, stop in zip([0, *bounds], bounds, strict=False)]
 
 
-def is_text(location: str | None) -> bool:
-    """Whether the corpus has yet to be tokenized. No location means the built-in corpus."""
-    if location is None:
-        return True
+def find_corpus(location: str, config: DatasetConfig, split: Split) -> Found:
+    """Token files win over text, which is most likely their source."""
     path = Path(location).expanduser()
-    return path.exists() and not _token_paths(path)
+    for index, ids in (INDEX_ENDING, IDS_ENDING), (MEGATRON_INDEX, ".bin"):
+        is_prefix_or_index = not path.exists() or path.name.endswith(index)
+        if is_prefix_or_index and (file := Path(str(path).removesuffix(index) + ids)).is_file():
+            return Found(location, [file])
+    return find_files(location, DOCUMENT_SUFFIXES, Reading.of(config), split, is_token_file)
 
 
-def open_corpus(location: str | None, config: DatasetConfig, tokenizer: Tokenizer | None) -> Corpus:
+def is_text(found: Found | None) -> bool:
+    """Whether the corpus has yet to be tokenized. None is the built-in corpus."""
+    return found is None or not is_token_file(found.files[0])
+
+
+def open_corpus(found: Found | None, config: DatasetConfig, tokenizer: Tokenizer | None) -> Corpus:
     """Only text needs the tokenizer."""
-    if location is not None and (found := _token_paths(Path(location).expanduser())):
-        return Corpus(location, [open_token_file(file, config.dtype) for file in found])
-    files = [] if location is None else text_files(Path(location).expanduser())
+    if found and not is_text(found):
+        files = [open_token_file(file, config.dtype) for file in found.files]
+        return Corpus(found.name, files, found.describe())
     assert tokenizer, "the caller asks is_text first"
-    if location is None:
+    if found is None:
         return Corpus(BUILTIN, [_tokenize_builtin(tokenizer)])
-    return Corpus(location, [_tokenize_files(location, files, config.text_field, tokenizer)])
-
-
-def _token_paths(path: Path) -> list[Path]:
-    if path.is_dir():  # token files win over text, which is most likely their source
-        return [file for file in files_in(path) if token_files.is_token_file(file)]
-    if path.exists() and token_files.is_token_file(path):
-        return [path]
-    if path.exists() and not path.name.endswith(INDEX_ENDING):
-        return []
-    ids = Path(str(path).removesuffix(INDEX_ENDING) + IDS_ENDING)  # a prefix, or the index
-    return [ids] if ids.exists() else []
+    tokens = _tokenize_files(found, Reading.of(config), tokenizer)
+    return Corpus(found.name, [tokens], found.describe())
 
 
 def _tokenize_builtin(tokenizer: Tokenizer) -> TokenFile:
@@ -125,16 +138,20 @@ def _tokenize_builtin(tokenizer: Tokenizer) -> TokenFile:
         documents,
         tokenizer,
         lambda prefix: preprocess_documents(
-            (Document(BUILTIN, [d]) for d in documents), tokenizer, prefix, BUILTIN
+            (Document(BUILTIN, [d]) for d in documents), tokenizer, prefix
         ),
     )
 
 
-def _tokenize_files(name: str, files: list[Path], field: str, tokenizer: Tokenizer) -> TokenFile:
-    content = [field, *(content_suffix(file) + _content_hash(file) for file in files)]
-    return _cached(
-        name, content, tokenizer, lambda prefix: preprocess_files(files, field, tokenizer, prefix)
-    )
+def _tokenize_files(found: Found, reading: Reading, tokenizer: Tokenizer) -> TokenFile:
+    files = [rereadable(file) for file in found.files]
+    content = [repr(reading), str(is_released(files[0]))]
+    content += [f"{content_suffix(x)} {reading.includes(x)} {_content_hash(x)}" for x in files]
+
+    def write(prefix: Path) -> Counts:
+        return Counts.total(preprocess_files(files, reading, tokenizer, prefix))
+
+    return _cached(found.name, content, tokenizer, write)
 
 
 def _cached(
@@ -159,8 +176,6 @@ def _open_if_whole(ids: Path) -> TokenFile | None:
 
 
 def _content_hash(path: Path) -> str:
-    if not path.is_file():
-        raise InputError(f"{path} can be read only once; turn it into token files with preprocess")
     digest = hashlib.sha256()
     for block in blocks_of(path):
         digest.update(block)

@@ -5,8 +5,10 @@ from fleetx.common.errors import InputError
 from fleetx.config.data_section import PARTS, SPLITS, DatasetConfig, Split
 from fleetx.config.schema import Config
 from fleetx.config.transformer import sample_length
-from fleetx.data.pretraining.corpus import Corpus, is_text, open_corpus
+from fleetx.data.pretraining.corpus import Corpus, find_corpus, is_text, open_corpus
 from fleetx.data.pretraining.windows import Source, TokenWindows
+from fleetx.data.readers.finding import Found
+from fleetx.data.readers.formats import Reading
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.distributed.control.agreement import agree_on_files
 from fleetx.distributed.control.plane import ControlPlane
@@ -14,20 +16,24 @@ from fleetx.distributed.control.plane import ControlPlane
 
 def needs_tokenizer(config: Config) -> bool:
     """For text, or to find documents' ends. Token files and a `vocab_size` need no download."""
-    datasets = [config.data.section(x).dataset for x in SPLITS if config.data.has_part(x)]
-    paths = {path for dataset in datasets for path, _ in _weighted_paths(dataset)}
-    return any(map(is_text, paths)) or any(dataset.mask_documents for dataset in datasets)
+    splits = [split for split in SPLITS if config.data.has_part(split)]
+    if any(config.data.section(split).dataset.mask_documents for split in splits):
+        return True
+    return any(is_text(found) for split in splits for found, _ in _find_sources(config, split))
 
 
-def _weighted_paths(dataset: DatasetConfig) -> list[tuple[str | None, float]]:
-    """None is the built-in corpus."""
-    return [(x.path, x.weight) for x in dataset.input_dir] if dataset.input_dir else [(None, 1.0)]
+def _find_sources(config: Config, split: Split) -> list[tuple[Found | None, float]]:
+    """Each with its weight. None is the built-in corpus."""
+    dataset, files_of = config.data.section(split).dataset, config.data.files_of(split)
+    if not dataset.input_dir:
+        return [(None, 1.0)]
+    return [(find_corpus(x.path, dataset, files_of), x.weight) for x in dataset.input_dir]
 
 
 class PretrainData:
     def __init__(self, config: Config, tokenizer: Tokenizer | None, control: ControlPlane) -> None:
         self._config, self._tokenizer, self._control = config, tokenizer, control
-        self._corpora: dict[tuple[str | None, ...], Corpus] = {}
+        self._corpora: dict[tuple[object, ...], Corpus] = {}
 
     def samples(self, split: Split) -> TokenWindows | None:
         config, dataset = self._config, self._config.data.section(split).dataset
@@ -37,8 +43,8 @@ class PretrainData:
         weights = dataset.split_weights
         length = sample_length(config, dataset.max_seq_len)
         sources = []
-        for path, weight in _weighted_paths(dataset):
-            corpus = self._corpus(path, dataset)
+        for found, weight in _find_sources(config, split):
+            corpus = self._corpus(found, dataset)
             part = corpus.split(weights)[PARTS[split]] if weights else range(len(corpus))
             source = Source(corpus, part, weight)
             if source.sample_count(length):
@@ -61,10 +67,12 @@ class PretrainData:
         end = self._tokenizer.end_of_text if self._tokenizer and dataset.mask_documents else None
         return TokenWindows(sources, length, config.model.vocab_size, seed, end)
 
-    def _corpus(self, path: str | None, dataset: DatasetConfig) -> Corpus:
-        key = (path, dataset.text_field, dataset.dtype)
+    def _corpus(self, found: Found | None, dataset: DatasetConfig) -> Corpus:
+        key = (Reading.of(dataset), dataset.dtype, *(found.files if found else ()))
         if key not in self._corpora:
-            self._corpora[key] = corpus = open_corpus(path, dataset, self._tokenizer)
+            if found and self._control.rank == 0:
+                found.warn()
+            self._corpora[key] = corpus = open_corpus(found, dataset, self._tokenizer)
             agree_on_files(self._control, "the token files", [file.path for file in corpus.files])
         tokenizer = self._tokenizer
         for file in self._corpora[key].files:

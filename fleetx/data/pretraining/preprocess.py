@@ -1,100 +1,186 @@
 """Streams documents through a tokenizer into token files, on all cores and in flat memory."""
 
-import re
+import hashlib
+import json
+import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import chain, islice
+from contextlib import contextmanager, suppress
+from dataclasses import astuple
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
+from pydantic import BaseModel, ValidationError
 from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn, TransferSpeedColumn
 
-from fleetx.common.console import progress_bars
-from fleetx.common.errors import InputError
+from fleetx import __version__
+from fleetx.common.console import log, progress_bars
+from fleetx.common.errors import InputError, counted
+from fleetx.common.files import replacing
 from fleetx.common.machine import thread_count
-from fleetx.common.text import BLOCK_CHARACTERS
-from fleetx.data.pretraining.token_writer import TokenWriter, writing_tokens
+from fleetx.data.pretraining.pieces import Piece, pieces_of
+from fleetx.data.pretraining.token_writer import Place, TokenWriter, writing_tokens
 from fleetx.data.readers.documents import Document, read_documents
+from fleetx.data.readers.formats import Reading
 from fleetx.data.tokenizers.base import Ids, Tokenizer
 
 _BATCH_CHARACTERS_PER_CORE = 1 << 19
-_CUT_CONTEXT = 128
-_CUT_TRIES = 8
-_MAX_UNBROKEN = 1 << 23  # characters, of which a tokenizer makes a hundred times as many bytes
-_WORD_END = re.compile(r"(?<=\w)\W|(?<=\S)\s")
-_WITHIN_UNSPACED = re.compile(r"(?<=([^\0-\x7f]))(?!\1)[^\0-\x7f]")  # as in Chinese
+_SECONDS_BETWEEN_NOTES = 2  # of the progress, each of which syncs the files
 
 
-class Piece(NamedTuple):
-    text: str
-    ends_document: bool
-    repeated: int = 0  # its first tokens, which the piece before it has too
-
-
-class Cut(NamedTuple):
-    """The next piece starts at `start`, and its tokens count from the place `end`."""
-
-    end: int
-    start: int
-    repeated: int
-
-
-@dataclass
-class Counts:
+class Counts(NamedTuple):
     documents: int = 0
     tokens: int = 0
     empty: int = 0
 
+    @classmethod
+    def total(cls, parts: Iterable["Counts"]) -> "Counts":
+        return cls(*map(sum, zip(*parts, strict=True)))
+
     def __str__(self) -> str:
         skipped = f", {self.empty:,} empty skipped" if self.empty else ""
-        plural = "" if self.documents == 1 else "s"
-        return f"{self.documents:,} document{plural}, {self.tokens:,} tokens{skipped}"
+        return f"{counted(self.documents, 'document')}, {self.tokens:,} tokens{skipped}"
 
 
-def preprocess_files(files: list[Path], field: str, tokenizer: Tokenizer, prefix: Path) -> Counts:
-    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
-    with progress_bars("tokenizing", *columns) as bars:
-        bar = bars.add_task("", total=sum(file.stat().st_size for file in files) or None)
-        documents = (
-            document
-            for file in files
-            for document in read_documents(file, field, lambda size: bars.advance(bar, size))
-        )
-        source = str(files[0]) if len(files) == 1 else f"{files[0]} and the other files"
-        return preprocess_documents(documents, tokenizer, prefix, source)
+class _Progress(BaseModel):
+    """The first files, which an interrupted job has finished."""
+
+    key: str  # of their names, sizes and times, and of how they were read
+    counts: list[Counts]
+    place: Place
 
 
-def preprocess_documents(
-    documents: Iterable[Document], tokenizer: Tokenizer, prefix: Path, source: str
-) -> Counts:
-    """Writes `<prefix>_ids.npy` and `<prefix>_idx.npz`, or nothing if it fails."""
-    counts = Counts()
-    with writing_tokens(prefix, tokenizer) as writer, ThreadPoolExecutor(2) as pool:
-        # The library spreads a batch over the cores, while this thread reads and writes others.
-        running: deque[tuple[list[Piece], Future[list[Ids]]]] = deque()
-        for batch in _batches(_pieces(documents, tokenizer, counts)):
-            running.append((batch, pool.submit(tokenizer.encode, [piece.text for piece in batch])))
-            if len(running) > 2:
-                _write(writer, *running.popleft())
-        for batch, future in running:
-            _write(writer, batch, future)
-        if not counts.documents:
-            raise InputError(f"no text was found in {source}")
-        counts.tokens = writer.token_count
+class _FileEnd(NamedTuple):
+    empty: int  # documents
+    text: str = ""
+
+
+def preprocess_files(
+    files: Sequence[Path], reading: Reading, tokenizer: Tokenizer, prefix: Path
+) -> list[Counts]:
+    """Writes `<prefix>_ids.npy` and `<prefix>_idx.npz`, and returns each file's counts.
+
+    After an error or a kill, the same call continues behind the last file that was finished.
+    """
+    stamps = [_stamp(file) for file in files]
+    settings = [__version__, tokenizer.checksum, astuple(reading)]
+
+    def key(count: int) -> str:
+        return hashlib.sha256(json.dumps([settings, stamps[:count]]).encode()).hexdigest()
+
+    with writing_tokens(prefix, tokenizer) as writer:
+        counts, noted_at = _finished(writer, key), time.monotonic()
+        if counts:
+            log.info(f"continuing after {len(counts):,} of {counted(len(files), 'file')}")
+
+        def note(place: Place) -> None:
+            writer.sync()
+            with replacing(writer.note) as partial:
+                progress = _Progress(key=key(len(counts)), counts=counts, place=place)
+                partial.write_text(progress.model_dump_json())
+
+        place = writer.place
+        try:
+            with documents_with_progress(files, len(counts), reading, "tokenizing") as documents:
+                for of_file in _tokenize(documents, tokenizer, writer):
+                    counts.append(of_file)
+                    place = writer.place
+                    if time.monotonic() - noted_at > _SECONDS_BETWEEN_NOTES:
+                        note(place)
+                        noted_at = time.monotonic()
+        except (InputError, KeyboardInterrupt):
+            if place.documents and place.tokens == Counts.total(counts).tokens:
+                note(place)
+            raise
+        if not writer.place.documents:
+            writer.note.unlink(missing_ok=True)
+            others = " and the other files" * (len(files) > 1)
+            raise InputError(f"no text was found in {files[0]}{others}")
     return counts
 
 
-def _write(writer: TokenWriter, batch: list[Piece], future: Future[list[Ids]]) -> None:
-    for piece, ids in zip(batch, future.result(), strict=True):
-        writer.extend(ids[piece.repeated :])
-        if piece.ends_document:
-            writer.end_document()
+def preprocess_documents(
+    documents: Iterable[Document], tokenizer: Tokenizer, prefix: Path
+) -> Counts:
+    with writing_tokens(prefix, tokenizer) as writer:
+        writer.rewind(Place())
+        return Counts.total(_tokenize([documents], tokenizer, writer))
 
 
-def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
+@contextmanager
+def documents_with_progress(
+    files: Sequence[Path], done: int, reading: Reading, title: str
+) -> Iterator[Iterator[Iterator[Document]]]:
+    """Those of each file after the first `done`."""
+    sizes = [file.stat().st_size for file in files]
+    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
+    with progress_bars(title, *columns) as bars:
+        bar = bars.add_task("", total=sum(sizes) or None, completed=(before := sum(sizes[:done])))
+
+        def each_file() -> Iterator[Iterator[Document]]:
+            nonlocal before
+            for file, size in zip(files[done:], sizes[done:], strict=True):
+                yield read_documents(file, reading, show)
+                before += size
+
+        def show(position: int) -> None:
+            bars.update(bar, completed=before + position)
+
+        yield each_file()
+
+
+def _stamp(file: Path) -> tuple[str, int, int]:
+    """A pipe never counts as unchanged."""
+    status = file.stat()
+    changed = status.st_mtime_ns if file.is_file() else time.time_ns()
+    return str(file.absolute()), status.st_size, changed
+
+
+def _finished(writer: TokenWriter, key: Callable[[int], str]) -> list[Counts]:
+    """Takes the writer to the end of those files."""
+    with suppress(FileNotFoundError, ValidationError):
+        progress = _Progress.model_validate_json(writer.note.read_bytes())
+        if progress.key == key(len(progress.counts)) and writer.rewind(progress.place):
+            return progress.counts
+        log.info("the files or options differ from the interrupted job's, so it starts anew")
+    writer.note.unlink(missing_ok=True)
+    writer.rewind(Place())
+    return []
+
+
+def _tokenize(
+    files: Iterable[Iterable[Document]], tokenizer: Tokenizer, writer: TokenWriter
+) -> Iterator[Counts]:
+    """Yields as soon as a file's last token is written."""
+    start = writer.place
+    for piece, ids in _encoded(_batches(_pieces(files, tokenizer)), tokenizer):
+        if isinstance(piece, _FileEnd):
+            end = writer.place
+            yield Counts(end.documents - start.documents, end.tokens - start.tokens, piece.empty)
+            start = end
+        else:
+            writer.extend(ids[piece.repeated :])
+            if piece.ends_document:
+                writer.end_document()
+
+
+def _encoded(
+    batches: Iterator[list[Piece | _FileEnd]], tokenizer: Tokenizer
+) -> Iterator[tuple[Piece | _FileEnd, Ids]]:
+    """The library spreads a batch over the cores, while this thread reads and writes others."""
+    running: deque[tuple[list[Piece | _FileEnd], Future[list[Ids]]]] = deque()
+    with ThreadPoolExecutor(2) as pool:
+        for batch in batches:
+            running.append((batch, pool.submit(tokenizer.encode, [piece.text for piece in batch])))
+            if len(running) > 2:
+                batch, future = running.popleft()
+                yield from zip(batch, future.result(), strict=True)
+        for batch, future in running:
+            yield from zip(batch, future.result(), strict=True)
+
+
+def _batches(pieces: Iterator[Piece | _FileEnd]) -> Iterator[list[Piece | _FileEnd]]:
     limit = _BATCH_CHARACTERS_PER_CORE * thread_count()
     batch, size = [], 0
     for piece in pieces:
@@ -107,43 +193,14 @@ def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
         yield batch
 
 
-def _pieces(documents: Iterable[Document], tokenizer: Tokenizer, counts: Counts) -> Iterator[Piece]:
-    for document in documents:
-        held: list[str] = []
-        has_text, repeated = False, 0
-        for block in document.blocks:
-            if len(held) > _MAX_UNBROKEN // BLOCK_CHARACTERS:
-                raise InputError(
-                    f"{document.where}: has over {_MAX_UNBROKEN:,} characters in a row in which "
-                    "no word ends, so this is not text"
-                )
-            cut = _safe_cut(block, tokenizer) if held and has_text else None
-            has_text = has_text or bool(block.strip())
-            if cut is None:
-                held.append(block)
-            else:
-                yield Piece("".join([*held, block[: cut.end]]), False, repeated)
-                held, repeated = [block[cut.start :]], cut.repeated
-        if has_text:
-            counts.documents += 1
-            yield Piece("".join(held), True, repeated)
-        else:
-            counts.empty += 1
-
-
-def _safe_cut(block: str, tokenizer: Tokenizer) -> Cut | None:
-    """A place that no token spans, if one is found."""
-    patterns = _WORD_END, _WITHIN_UNSPACED
-    for match in chain(*(islice(x.finditer(block, _CUT_CONTEXT), _CUT_TRIES) for x in patterns)):
-        at = match.start()
-        left, right = block[at - _CUT_CONTEXT : at], block[at : at + _CUT_CONTEXT]
-        if len(right) < _CUT_CONTEXT:
-            continue
-        together, first, second = tokenizer.encode([left + right, left, right])
-        if not np.array_equal(together[: len(first)], first):
-            continue
-        if np.array_equal(together[len(first) :], second):
-            return Cut(at, at, 0)
-        # This tokenizer marks the start of a text, so the next piece begins a little earlier.
-        return Cut(at, at - _CUT_CONTEXT, len(first))
-    return None
+def _pieces(
+    files: Iterable[Iterable[Document]], tokenizer: Tokenizer
+) -> Iterator[Piece | _FileEnd]:
+    for documents in files:
+        empty = 0
+        for document in documents:
+            piece = None
+            for piece in pieces_of(document, tokenizer):
+                yield piece
+            empty += piece is None
+        yield _FileEnd(empty)

@@ -1,7 +1,8 @@
-"""Reads the token files of PaddleFleetX, llm.c, nanoGPT and gpt.c."""
+"""Reads the token files of PaddleFleetX, Megatron, llm.c, nanoGPT and gpt.c."""
 
 import io
 import os
+import struct
 import tokenize
 import zipfile
 import zlib
@@ -18,12 +19,16 @@ from fleetx.common.errors import InputError, first_line
 from fleetx.common.files import head_of, naming, partial_of
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.versioned import refuse_newer
+from fleetx.data.readers.released import is_released
 
 FORMAT_VERSION = 1
 IDS_ENDING, INDEX_ENDING = "_ids.npy", "_idx.npz"
 
 _LLMC_HEADER_BYTES = 1024
 _LLMC_FORMATS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # magic: version, type
+MEGATRON_INDEX = ".idx"
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, document borders
+_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _BARE_TYPES = {"uint16": "<u2", "int32": "<i4"}
 _LARGEST_VOCABULARY = 1 << 20
 _OTHER_PREFIX = "remove it, or choose another --output"
@@ -88,6 +93,8 @@ def open_token_file(path: Path, dtype: str | None = None) -> TokenFile:
     """`dtype` is for a .bin file without a header."""
     if path.suffix.lower() == ".npy":
         return _open_numpy(path)
+    if path.with_suffix(MEGATRON_INDEX).exists() and not is_released(path):
+        return _open_megatron(path, path.with_suffix(MEGATRON_INDEX))
     magic, version, count = np.frombuffer(head_of(path, 12).ljust(12, b"\0"), "<u4").tolist()
     if magic in _LLMC_FORMATS:
         return TokenFile(path, _open_llmc(path, magic, version, count))
@@ -156,6 +163,26 @@ def _open_numpy(path: Path) -> TokenFile:
 
 def _largest_index(ids: StoredIds) -> int:
     return 4 * (_INDEX_SLACK + 8 * len(ids))
+
+
+def _open_megatron(path: Path, index: Path) -> TokenFile:
+    header = head_of(index, _MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size, b"\0")
+    magic, version, code, count, border_count = _MEGATRON_HEADER.unpack(header)
+    if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_TYPES:
+        raise InputError(f"{index} is no Megatron index of version 1 for whole numbers")
+    if index.stat().st_size < len(header) + 12 * count + 8 * border_count:
+        raise InputError(f"{index} is cut short: its header promises {count:,} sequences")
+    with naming(index), index.open("rb") as file:
+        file.seek(len(header))
+        lengths, offsets = np.fromfile(file, "<i4", count), np.fromfile(file, "<i8", count)
+        borders = np.fromfile(file, "<i8", border_count)
+    ids, width = _open_bare(path, _MEGATRON_TYPES[code]), np.dtype(_MEGATRON_TYPES[code]).itemsize
+    starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    borders = np.concatenate([[0], borders, [count]])
+    is_in_order = lengths.min(initial=0) >= 0 and np.diff(borders).min() >= 0
+    if not is_in_order or starts[-1] != len(ids) or (starts[:-1] * width != offsets).any():
+        raise InputError(f"{index} does not describe the {len(ids):,} tokens of {path.name}")
+    return TokenFile(path, ids, np.diff(starts[np.unique(borders)]))
 
 
 def _open_llmc(path: Path, magic: int, version: int, count: int) -> StoredIds:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fleetx.common.errors import InputError
 from fleetx.data.order import Blend, order_key, sample_indices
 from fleetx.data.pretraining.corpus import Corpus
-from fleetx.data.samples import Samples
+from fleetx.data.samples import Samples, in_epochs
 
 
 class TokenBatch(NamedTuple):
@@ -88,6 +88,14 @@ class TokenWindows(Samples):
         ]
         masked = "" if self._end_of_text is None else ", documents masked"
         return f"{len(self):,} samples of {self.tokens_per_sample} from {', '.join(names)}{masked}"
+
+    def describe_sources(self, taken: int | None) -> list[str]:
+        total, lines = sum(source.weight for source in self.sources), []
+        for source in self.sources:
+            epochs = source.weight / total / source.sample_count(self.tokens_per_sample)
+            use = "" if taken is None else f"; the run takes {in_epochs(taken * epochs)}"
+            lines.append(f"{source.corpus.name}: {source.corpus.describe()}{use}")
+        return lines
 
     def _check_ids(self, ids: NDArray[Any], source: Source) -> None:
         outside = ids[(ids < 0) | (ids.astype(np.int64) >= self._vocab_size)]

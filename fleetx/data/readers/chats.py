@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fleetx.common.errors import InputError
-from fleetx.data.readers.documents import Record, find_name, text_field, whole_characters
+from fleetx.data.readers.fields import Record, find_name, text_field, whole_characters
 
 Message = dict[str, Any]
 
+LISTS = ("messages", "conversations", "conversation")  # the names of a chat's field
 ROLES = ("system", "user", "assistant", "tool")
 _OTHER_NAMES = {
     "developer": "system",
@@ -61,8 +62,7 @@ class Row:
 
 def listed_chat(row: Row) -> Chat | None:
     """From a row with a list of messages."""
-    names = "messages", "conversations", "conversation"
-    return chat_of(row, messages_of(row, name)) if (name := row.find(*names)) else None
+    return chat_of(row, messages_of(row, name)) if (name := row.find(*LISTS)) else None
 
 
 def chat_of(row: Row, messages: list[Message]) -> Chat:

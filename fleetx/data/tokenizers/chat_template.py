@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, first_line
 from fleetx.data.readers.chats import Chat
-from fleetx.data.readers.documents import whole_characters
+from fleetx.data.readers.fields import whole_characters
 from fleetx.data.tokenizers.base import Ids, Tokenizer
 
 MARK = "\ue000"  # of Unicode's private use, so it stands out where a template puts it

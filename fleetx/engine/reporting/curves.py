@@ -48,7 +48,6 @@ class Curves:
 
 def draw_curves(records: Iterable[Record]) -> bytes | None:
     from matplotlib.figure import Figure  # slow to import, and not needed to start a run
-    from matplotlib.ticker import MaxNLocator
 
     series: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
     for record in records:
@@ -71,13 +70,20 @@ def draw_curves(records: Iterable[Record]) -> bytes | None:
         size = 12 if split == "test" else 4
         plots[name].plot(points[0::2], points[1::2], style, label=split, markersize=size)
     for name, plot in plots.items():
-        plot.set_title(_SMALL_PLOTS.get(name, name), fontsize=10, loc="left", parse_math=False)
-        plot.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-        plot.grid(alpha=0.3)
-        if name in _SMALL_PLOTS:
-            plot.set_ylim(0, 1.05 * plot.get_ylim()[1])
+        label_plot(plot, name, name)
     if plots["loss"].lines:
         plots["loss"].legend(fontsize=9)
     figure.supxlabel("step", fontsize=10)
     figure.savefig(picture := BytesIO(), format="png", dpi=100)
     return picture.getvalue()
+
+
+def label_plot(plot: Any, name: str, title: str) -> None:
+    """The engine's measures have titles of their own, and an axis from 0."""
+    from matplotlib.ticker import MaxNLocator
+
+    plot.set_title(_SMALL_PLOTS.get(name, title), fontsize=10, loc="left", parse_math=False)
+    plot.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    plot.grid(alpha=0.3)
+    if name in _SMALL_PLOTS:
+        plot.set_ylim(0, 1.05 * plot.get_ylim()[1])

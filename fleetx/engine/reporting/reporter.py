@@ -2,12 +2,13 @@
 
 from functools import partial
 
-from fleetx.common.console import log
+from fleetx.common.console import ON_A_TERMINAL, log
 from fleetx.common.files import sync
 from fleetx.config import Config
 from fleetx.engine.output import METRICS, OutputFolder
 from fleetx.engine.reporting.dashboards import Dashboards
-from fleetx.engine.reporting.records import ENGINE_FIELDS, MetricsFile, Record, metrics_of
+from fleetx.engine.reporting.lines import full_line, short_line
+from fleetx.engine.reporting.records import MetricsFile, Record
 
 
 class Reporter:
@@ -25,18 +26,15 @@ class Reporter:
         self.metrics = MetricsFile(folder.path / METRICS)
         size = self.metrics.rewind(step, scores_again)
         self.latest = self.metrics.latest()
-        self._dashboards = Dashboards(config, folder, partial(self.metrics.outline, size))
+        self._dashboards = Dashboards(
+            config, folder, partial(self.metrics.outline, size), step >= 0
+        )
 
     def report(self, record: Record) -> None:
         self._folder.require_own()
-        known = {key: value for key, value in record.items() if value is not None}
-        fields = [text.format(known[key]) for key, text in ENGINE_FIELDS.items() if key in known]
-        at = len({"epoch", "loss"} & known.keys())
-        fields[at:at] = [f"{name}: {value:.4f}" for name, value in metrics_of(record).items()]
         of = "" if self._last_step is None else f"/{self._last_step}"
-        log.info(
-            f"[{record['split']}] step {record['step']}{of}, {', '.join(fields) or 'no labels'}"
-        )
+        title = f"[{record['split']}] step {record['step']}{of}"
+        log.info(full_line(title, record), extra={ON_A_TERMINAL: short_line(title, record)})
         self.metrics.append(record)
         self.latest[record["split"]] = record
         self._dashboards.show(record)

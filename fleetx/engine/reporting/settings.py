@@ -7,6 +7,7 @@ from fleetx.common.machine import has_bfloat16, thread_count, uses_kernels
 from fleetx.config.parallel import layout_in_words
 from fleetx.config.resolve import SCHEDULE_KEYS
 from fleetx.config.schema import Config, OptimizerConfig, ScheduleConfig
+from fleetx.data.samples import in_epochs
 from fleetx.distributed.device import on_gpu
 from fleetx.engine.schedule import TrainingSchedule
 from fleetx.engine.train_step import TrainStep
@@ -16,14 +17,16 @@ from fleetx.ops import gpu, native
 def log_settings(schedule: TrainingSchedule, train_step: TrainStep, estimate: str | None) -> None:
     config, count = train_step.module.config, train_step.trained_values
     is_partial = bool(config.model.lora or config.quantization)
+    sources = schedule.data["train"].describe_sources(schedule.samples_in_all())
     rows = {
         **train_step.module.describe(),
         **({"estimate": estimate} if estimate else {}),
         "parameters": f"{count:,} ({count / 1e6:,.1f}M)" + " trained" * is_partial,
         **{f"{split} data": samples.describe() for split, samples in schedule.data.items()},
+        **{f"source {n}" if len(sources) > 1 else "source": x for n, x in enumerate(sources, 1)},
         "batch": _batch(config, schedule.data["train"].tokens_per_sample),
         **({"layout": layout_in_words(config)} if train_step.layout.world.size > 1 else {}),
-        "steps": _steps(config, schedule),
+        "steps": _steps(config, schedule) + _limits(config),
         "optimizer": _optimizer(config.optimizer),
         "schedule": _rate_schedule(config.optimizer.lr),
         "device": _device(str(train_step.precision)),
@@ -50,10 +53,16 @@ def _steps(config: Config, schedule: TrainingSchedule) -> str:
     if schedule.last_step is None:
         return "no limit"
     if schedule.timeline.epochs is None:
-        return f"{schedule.last_step:,}"
+        epochs = (schedule.samples_in_all() or 0) / schedule.timeline.epoch_size
+        return f"{schedule.last_step:,} ({in_epochs(epochs)})"
     if schedule.last_step == config.engine.max_steps:
         return f"{schedule.last_step:,} (Engine.max_steps ends the epochs)"
     return f"{schedule.last_step:,} (epochs: {schedule.timeline.epochs:g})"
+
+
+def _limits(config: Config) -> str:
+    time, patience = config.engine.max_time, config.engine.early_stopping.patience
+    return f", for at most {time}" * bool(time) + f", patience {patience}" * bool(patience)
 
 
 def _optimizer(config: OptimizerConfig) -> str:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import paddle
@@ -15,6 +16,7 @@ from fleetx.config import Config
 from fleetx.data.batching import padded
 from fleetx.data.finetuning.labelled import TextEncoder
 from fleetx.data.finetuning.predictions import Prediction
+from fleetx.data.readers.prompts import Cells
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.library import BYTES
 from fleetx.data.tokenizers.loading import load_tokenizer
@@ -48,7 +50,7 @@ class ExportedModel:
             if not all(isinstance(text, str) for text in texts):
                 raise InputError("the exported model is a classifier, which takes no chats")
             for batch in batches:
-                yield from self._classify([str(texts[number]) for number in batch])
+                yield from self._classify([cast(str, texts[number]) for number in batch])
             return
         length, seed = self.description.max_length, self._config.global_.seed
         template = ChatTemplate(self.tokenizer, self._config.model.chat_day)
@@ -79,11 +81,13 @@ class ExportedModel:
 
     def _classify(self, texts: list[str]) -> list[Prediction]:
         encoder = TextEncoder(self.tokenizer, self.description.max_length, self.description.lead_in)
-        inputs = encoder.encode([text.split("\t", 1) for text in texts])
+        inputs = encoder.encode(
+            [x.cells if isinstance(x, Cells) else x.split("\t", 1) for x in texts]
+        )
         (outputs,) = self._predictor.run(_with_mask(inputs))
         labels = self.description.labels
         return [
-            Prediction.of(text, row, labels)
+            Prediction.of(text[:], row, labels)
             for text, row in zip(texts, outputs.numpy(), strict=True)
         ]
 

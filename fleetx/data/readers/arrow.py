@@ -1,0 +1,105 @@
+"""Records from Parquet and Arrow files, a few rows at a time."""
+
+import io
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from fleetx.common.errors import InputError, first_line
+from fleetx.common.heartbeat import heartbeat
+from fleetx.data.readers.fields import Record, distinct, find_name
+
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff"
+_ROWS_AT_ONCE = 64  # each may be a book
+
+
+def is_arrow(start: bytes) -> bool:
+    return start.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM))
+
+
+def arrow_records(
+    path: Path, content: io.BufferedReader, columns: Sequence[str] | None, encoding: str | None
+) -> Iterator[tuple[str, Record]]:
+    """Each with its place, as `file: row N`. Bytes that are text become text."""
+    import pyarrow
+
+    number = 0
+    try:
+        with ExitStack() as stack:
+            for batch, unread in _batches(path, content, columns, stack):
+                heartbeat.beat()
+                names = distinct(batch.schema.names)
+                for first in range(0, batch.num_rows, _ROWS_AT_ONCE):
+                    part = batch.slice(first, _ROWS_AT_ONCE)
+                    cells = [_values(column, encoding or "utf-8") for column in part.columns]
+                    for row in zip(*cells, strict=True):
+                        number += 1
+                        yield f"{path}: row {number}", unread | dict(zip(names, row, strict=True))
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        cause = first_line(error)
+        raise InputError(f"{path} is damaged, or neither Parquet nor Arrow: {cause}") from None
+
+
+def _batches(
+    path: Path, content: io.BufferedReader, columns: Sequence[str] | None, stack: ExitStack
+) -> Iterator[tuple[Any, Record]]:
+    """Each with the columns that were not read, which a message may have to name."""
+    from pyarrow import ipc, parquet
+
+    def chosen(names: list[str]) -> tuple[list[str], Record]:
+        wanted = dict.fromkeys(filter(None, (find_name(names, x) for x in columns or ())))
+        read = list(wanted) or names[: None if columns is None else 1]
+        return read, dict.fromkeys(name for name in names if name not in read)
+
+    start, file = content.peek()[:8], content.raw
+    if start.startswith((b"PAR1", _ARROW_FILE)) and not _can_seek(file):  # the index is at the end
+        file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(content, file)
+    if start.startswith(b"PAR1"):
+        reader = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        read, unread = chosen(reader.schema_arrow.names)
+        for batch in reader.iter_batches(_ROWS_AT_ONCE, columns=read, use_threads=False):
+            yield batch, unread
+        return
+    if start.startswith(_ARROW_FILE):
+        reader = ipc.open_file(file)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    elif start.startswith(_ARROW_STREAM):
+        batches = reader = ipc.open_stream(content)
+    else:
+        is_pointer = start == b"version "
+        cause = "a Git LFS pointer; run `git lfs pull`" if is_pointer else "not Parquet or Arrow"
+        raise InputError(f"{path} is {cause}")
+    read, unread = chosen(reader.schema.names)
+    for batch in batches:
+        batch.validate(full=True)  # Arrow trusts a file's offsets
+        yield batch if columns is None else batch.select(read), unread
+
+
+def _can_seek(content: Any) -> bool:
+    """A decompressor can only by starting again."""
+    return isinstance(getattr(content, "raw", None), io.FileIO) and content.seekable()
+
+
+def _values(column: Any, encoding: str) -> list[Any]:
+    try:
+        values = column.to_pylist()
+    except OverflowError:  # a date beyond Python's
+        return column.cast("string").to_pylist()
+    return values if str(column.type).endswith("string") else [_plain(x, encoding) for x in values]
+
+
+def _plain(value: Any, encoding: str, depth: int = 0) -> Any:
+    """Arrow gives each object all keys of its column. Below a message, the added ones go again."""
+    if isinstance(value, bytes):
+        with suppress(UnicodeError):
+            return value.decode(encoding)
+    if isinstance(value, list):
+        return [_plain(item, encoding, depth) for item in value]
+    if isinstance(value, dict):
+        items = ((key, x) for key, x in value.items() if x is not None or not depth)
+        return {key: _plain(x, encoding, depth + 1) for key, x in items}
+    return value

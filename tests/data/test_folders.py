@@ -1,0 +1,177 @@
+"""What a folder gives, and what the log says of the rest."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fleetx import InputError
+from fleetx.cli import main
+from fleetx.data.pretraining import preprocess
+from fleetx.data.pretraining.token_files import open_token_file
+from fleetx.data.readers.finding import find_files
+from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, Reading
+from tests.data_files import write_files, write_records
+from tests.helpers import TEXT, assert_same_bits, column, ids_of, tensors, train
+
+INPUT = "Data.Train.dataset.input_dir="
+PREPROCESS = ["preprocess", "in", "--tokenizer", "bytes", "--output", "out/p"]
+
+
+def found(*include, split="train"):
+    result = find_files("in", DOCUMENT_SUFFIXES, Reading(include=include), split)
+    return [str(file.relative_to("in")) for file in result.files], "\n".join(result.notes)
+
+
+def test_a_mixed_folder_is_read_and_the_rest_is_named(logged):
+    for name in ("a.jsonl.zst", "b.jsonl.xz", "c.csv.bz2", "d.parquet"):
+        write_records(f"in/{name}", [{"text": name[0]}])
+    write_files({"in/README.md": "R", "in/e.py": "e", "in/f.map": '{"a": 1}', "other/g.txt": "g"})
+    write_records("w.jsonl", [{"text": "w"}]).rename("in/wiki_00")
+    Path("in/linked").symlink_to("../other")
+    Path("other/circle").symlink_to("../in")
+    Path("in/gone.txt").symlink_to("nowhere")
+
+    def text(*options):
+        assert main([*PREPROCESS, *options]) == 0
+        return "".join("|" if x == 256 else chr(x) for x in np.load("out/p_ids.npy"))
+
+    assert text() == "R|a|b|c|d|g|"
+    for line in (
+        "1 file not read (gone.txt): a broken link",
+        "3 files not read (e.py, f.map, wiki_00): of no known format; dataset.include or "
+        "--include '*.py' '*.map' 'wiki_*' takes them",
+        "README.md is read as a document; dataset.include or --include '!README.md' leaves it out",
+        "in: 6 files (2 .jsonl, 1 .md, 1 .csv, 1 .parquet, 1 .txt), 6 documents, 12 tokens",
+    ):
+        assert line in logged.text
+    assert text("--include", "*.py", "*.map", "wiki_*", "!README.md") == 'a|b|c|d|e|{"a": 1}|g|w|'
+
+
+@pytest.mark.parametrize(
+    ("names", "trained", "validated"),
+    [
+        ("train/00.jsonl val.jsonl.zst test.jsonl", "train/00.jsonl", "val.jsonl.zst"),
+        ("c4-train.0.json c4-validation.0.json", "c4-train.0.json", "c4-validation.0.json"),
+        ("a.txt valid/b.txt test_plan.txt", "a.txt test_plan.txt", "valid/b.txt"),
+        ("README.md test.csv", "README.md test.csv", "README.md test.csv"),
+    ],
+)
+def test_held_out_files_are_not_trained_on_unasked(names, trained, validated):
+    write_files({f"in/{name}": "x" for name in names.split()})
+    files, notes = found()
+    assert (files, "held out" in notes) == (trained.split(), trained != names)
+    assert found(split="eval")[0] == validated.split()
+    assert found("*")[0] == sorted(names.split())
+
+
+def test_a_nanogpt_folder_trains_on_one_file_and_validates_on_the_other(logged):
+    ids = np.frombuffer(TEXT.encode(), np.uint8).astype("<u2")
+    write_files({"in/train.bin": ids[:960].tobytes(), "in/val.bin": ids[960:1200].tobytes()})
+    write_files({"in/input.txt": TEXT})
+    train(f"{INPUT}in", "Data.Eval.dataset.shuffle=false")
+    for line in (
+        "59 samples of 16",
+        "14 samples of 16",
+        "(val.bin): held out",
+        "(input.txt): token",
+    ):
+        assert line in logged.text
+    assert "in: 1 file (train.bin), 960 tokens; the run takes 0.407 epochs" in logged.text
+
+
+def test_text_beside_a_stray_array_can_be_chosen(logged):
+    write_files({"in/book.txt": TEXT})
+    np.save("in/labels.npy", np.ones(99, int))
+    train(f"{INPUT}in", out="labels")
+    assert "(book.txt): token files go first; dataset.include or --include '!*.npy'" in logged.text
+    train(f"{INPUT}in", "Data.Train.dataset.include='!*.npy'", out="book")
+    train()
+    assert_same_bits(tensors("book"), tensors())
+
+
+def test_each_source_of_a_blend_tells_its_epochs(logged):
+    write_files({"a.txt": "a" * 96, "b.txt": "b" * 192})
+    train(INPUT + "[{path: a.txt, weight: 3}, b.txt]")  # 24 samples, of 6 and 12
+    assert "a.txt: 1 file, 1 document, 97 tokens; the run takes 3 epochs" in logged.text
+    assert "b.txt: 1 file, 1 document, 193 tokens; the run takes 0.5 epochs" in logged.text
+
+
+def write_megatron(sequences, borders, dtype="<i8", code=5):
+    np.concatenate(sequences).astype(dtype).tofile("m.bin")
+    lengths = np.array([len(x) for x in sequences], "<i4")
+    offsets = (np.cumsum(lengths) - lengths) * np.dtype(dtype).itemsize
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(borders))
+    arrays = lengths, offsets.astype("<i8"), np.array(borders, "<i8")
+    Path("m.idx").write_bytes(header + b"".join(x.tobytes() for x in arrays))
+
+
+@pytest.mark.parametrize(("dtype", "code"), [("<u2", 8), ("<i4", 4), ("<i8", 5)])
+def test_megatrons_index_gives_the_type_and_the_documents(dtype, code):
+    write_megatron([[1, 2], [3], [4, 5, 6, 7]], [0, 2, 3], dtype, code)
+    tokens = open_token_file(Path("m.bin"))
+    assert (ids_of(tokens), tokens.lengths.tolist()) == ([1, 2, 3, 4, 5, 6, 7], [3, 4])
+
+
+def test_megatrons_files_go_by_any_of_their_names_and_damage_is_named():
+    write_megatron([[*TEXT.encode(), 256]], [0, 1])
+    train()
+    for name in ("m", "m.idx", "m.bin"):
+        train(INPUT + name, out=f"of {name}")
+        assert column("loss", f"of {name}") == column("loss")
+    index = Path("m.idx").read_bytes()
+    for content, message in (
+        (index[:-8], "is cut short"),
+        (b"junk", "is no Megatron index"),
+        (index[:34] + b"\1" + index[35:], "does not describe"),
+    ):
+        Path("m.idx").write_bytes(content)
+        with pytest.raises(InputError, match=f"m.idx {message}"):
+            open_token_file(Path("m.bin"))
+
+
+@pytest.fixture
+def interrupted(monkeypatch):
+    """Stops within the seventh of ten files. Returns the files that are opened afterwards."""
+    write_files({f"in/{n}.txt": f"{n} {TEXT}" for n in range(10)})
+    read, opened = preprocess.read_documents, []
+
+    def spy(path, *rest):
+        opened.append(path.name)
+        yield from read(path, *rest)
+        if opened == [f"{n}.txt" for n in range(7)]:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(preprocess, "_BATCH_CHARACTERS_PER_CORE", 1)
+    monkeypatch.setattr(preprocess, "read_documents", spy)
+    assert main(PREPROCESS) == 130
+    assert not Path("out/p_ids.npy").exists()
+    opened[:] = ["again"]
+    return opened
+
+
+def expected_ids():
+    return [x for path in sorted(Path("in").iterdir()) for x in (*path.read_bytes(), 256)]
+
+
+def test_an_interrupted_preprocess_continues_where_it_stopped(interrupted, capsys):
+    Path("in/9.txt").write_text("a later file may change")
+    assert main(PREPROCESS) == 0
+    assert interrupted[1:] == [f"{n}.txt" for n in range(5, 10)]
+    tokens = open_token_file(Path("out/p_ids.npy"))
+    assert (ids_of(tokens), np.load("out/p_idx.npz")["docs"].tolist()) == (
+        expected_ids(),
+        [*range(11)],
+    )
+    assert capsys.readouterr().out.startswith(f"10 documents, {len(expected_ids()):,} tokens")
+    assert sorted(path.name for path in Path("out").iterdir()) == ["p_ids.npy", "p_idx.npz"]
+
+
+@pytest.mark.parametrize(
+    "changed", ["in/0.txt", "out/.p.partial/ids", "out/.p.partial/progress.json"]
+)
+def test_it_starts_anew_if_what_it_had_is_no_longer_true(interrupted, changed):
+    Path(changed).write_text("changed")
+    assert main(PREPROCESS) == 0
+    assert ids_of(open_token_file(Path("out/p_ids.npy"))) == expected_ids()
