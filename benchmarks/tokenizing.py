@@ -20,7 +20,7 @@ def preprocess_fleetx(megabytes: int) -> None:
     """Reads the file, and writes the token files."""
     source, tokenizer = Path("text.jsonl"), load_tokenizer(GPT2)
     with source.open("w") as file:
-        file.writelines(json.dumps({"text": text}) + "\n" for text in _documents(megabytes))
+        file.writelines(json.dumps({"text": text}) + "\n" for text in documents(megabytes))
     end_turn(0)
     while True:
         (counts,) = preprocess_files([source], GUESSED, tokenizer, Path("tokens"))
@@ -32,7 +32,7 @@ def encode_tokenizers(megabytes: int) -> None:
     from tokenizers import Tokenizer
 
     texts, tokenizer = (
-        [*_documents(megabytes)],
+        [*documents(megabytes)],
         Tokenizer.from_file(str(find_file(GPT2, "tokenizer.json"))),
     )
     end_turn(0)
@@ -42,7 +42,7 @@ def encode_tokenizers(megabytes: int) -> None:
         end_turn(megabytes, sum(len(encoding) for batch in batches for encoding in batch))
 
 
-def _documents(megabytes: int) -> Iterator[str]:
+def documents(megabytes: int) -> Iterator[str]:
     text, size = "".join(builtin_documents()), _DOCUMENT_CHARACTERS
     pieces = (text[start : start + size] for start in range(0, len(text) - size, size))
     return islice(cycle(pieces), megabytes * 10**6 // size)

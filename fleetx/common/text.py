@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -92,10 +93,13 @@ def _guess_encoding(path: Path, start: bytes) -> str | None:
     if encoding is None and guess["mime_type"] != "application/octet-stream":
         raise InputError(f"{path} is not text, but {guess['mime_type']}")
     if encoding and encoding not in _UNICODE:
-        log.warning(
-            f"{path} is not Unicode, and is read as {encoding}; if that is wrong, {_NAME_IT}"
-        )
+        _name_guess(path, encoding, hash(start))
     return encoding
+
+
+@lru_cache(maxsize=1024)  # a run reads a file once for each split
+def _name_guess(path: Path, encoding: str, content: int) -> None:
+    log.warning(f"{path} is not Unicode, and is read as {encoding}; if that is wrong, {_NAME_IT}")
 
 
 def read_blocks(path: Path) -> Iterator[str]:

@@ -1,13 +1,14 @@
-# A Llama of 1.2M weights, on the tutorial's token files.
+# A Llama of 1.3M weights, on the tutorial's token files.
 _base_: llama_tiny
 
 Global:
   global_batch_size: 16
 
 Engine:
-  max_steps: 400
+  max_steps: 1000
   max_time: 10m
-  eval_freq: 100
+  eval_freq: 200
+  eval_iters: -1
   early_stopping: {patience: 3}
   save_load: {output_dir: output/pretrain}
 
@@ -20,4 +21,4 @@ Data:
     dataset: {input_dir: output/tokens, split: [90, 10, 0]}
 
 Optimizer:
-  lr: {max_lr: 1e-3, decay_steps: 400}
+  lr: {max_lr: 1.5e-3}

@@ -77,7 +77,7 @@ def find_files(
     verdicts = {x: reading.includes(x.relative_to(root)) for x in found.files}
     asked = {*matches, *(x for x, verdict in verdicts.items() if verdict)}
     found.leave_out([x for x in found.files if not x.is_file()], "a broken link, or no plain file")
-    found.leave_out([x for x in found.files if verdicts[x] is False], "left out as asked")
+    found.files = [x for x in found.files if verdicts[x] is not False]
 
     if preferred and any(map(preferred, found.files)):
         others = [x for x in found.files if not preferred(x)]
