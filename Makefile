@@ -40,7 +40,7 @@ test-paddlenlp: $(VENV)/paddlenlp/.installed
 	$(VENV)/paddlenlp/bin/pytest -m paddlenlp tests/extras/test_paddlenlp.py
 
 test-llama-cpp: $(VENV)/.test
-	$(BIN)/pytest -m 'llama_cpp and not slow' tests/extras/test_llama_cpp.py tests/projects/test_assistant.py
+	$(BIN)/pytest -m 'llama_cpp and not slow' tests/extras/test_llama_cpp.py tests/projects
 
 drill: $(VENV)/.test
 	$(BIN)/python -m tests.reliability.drill

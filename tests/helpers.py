@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -109,6 +110,11 @@ def our_logits(weights, tokens, *overrides):
 
 def code_in(page, language):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def commands_in(page, *programs):
+    lines = (x for block in code_in(page, "sh") for x in block.replace("\\\n", "").splitlines())
+    return [words for words in map(shlex.split, lines) if words[0] in programs]
 
 
 def ids_of(token_file):

@@ -48,6 +48,12 @@ def test_the_readmes_commands_run_at_a_tiny_size(capsys):
     assert "Once upon" in capsys.readouterr().out
 
 
+def test_the_manuals_callback_stops_its_run():
+    Path("script.py").write_text(code_in("docs/experiments.md", "python")[0])
+    outcome = runpy.run_path("script.py")["outcome"]
+    assert (outcome.stop_reason, outcome.losses["eval"] < 3) == ("callback", True)
+
+
 def test_the_manuals_module_learns_its_line():
     Path("line.py").write_text(code_in("docs/modules.md", "python")[0])
     Path("line.yaml").write_text("Model: {module: line.Line}\nOptimizer: {lr: {max_lr: 0.1}}")

@@ -3,9 +3,9 @@
 import io
 import json
 import re
-import shlex
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,16 +13,13 @@ import pytest
 import fleetx
 from fleetx.cli import main
 from tests.chats import prepare_chats, user
-from tests.helpers import ROOT, code_in
+from tests.helpers import ROOT, commands_in
 from tests.serving import serving
 
 TINY = ["Engine.num_train_epochs=1", "Generation.max_dec_len=4"]
 
 
-def commands(*programs):
-    blocks = code_in("projects/assistant/README.md", "sh")
-    lines = (line for block in blocks for line in block.replace("\\\n", "").splitlines())
-    return [words for words in map(shlex.split, lines) if words[0] in programs]
+commands = partial(commands_in, "projects/assistant/README.md")
 
 
 @pytest.fixture

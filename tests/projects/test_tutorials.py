@@ -1,0 +1,64 @@
+"""The commands of the tutorials on pretraining and classification, at a tiny size."""
+
+import csv
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from gguf import GGUFReader
+
+import fleetx
+from fleetx.cli import main
+from tests.helpers import ROOT, column, commands_in
+from tests.peers import random_gpt2
+
+PRETRAIN = "projects/pretrain/README.md"
+
+
+def follow(page, *tiny):
+    for _, command, *words in commands_in(page, "fleetx"):
+        assert main([command, *words, *["-o", *tiny] * (command == "train")]) == 0
+
+
+@pytest.fixture(autouse=True)
+def in_a_checkout():
+    Path("projects").symlink_to(ROOT / "projects")
+
+
+@pytest.fixture
+def pretrained():
+    ((_, *words),) = commands_in(PRETRAIN, "python")
+    subprocess.run([sys.executable, *words], check=True)
+    for path in sorted(Path("output/corpus/code").iterdir())[3:]:
+        path.unlink()
+    follow(PRETRAIN, "Model={hidden_size: 32, num_layers: 1}", "Engine={max_steps: 2, eval_iters: 1}")
+
+
+def test_from_a_mixed_folder_to_a_gguf_file(pretrained, capsys):
+    tokens = GGUFReader("output/llama.gguf").fields["tokenizer.ggml.tokens"]
+    assert (len(tokens.data), Path("output/compare.png").exists()) == (4096, True)
+    own, plain = (column("bits_per_byte", f"output/{x}", "eval")[0] for x in ("pretrain", "bytes"))
+    assert own < 5 < 7 < plain  # near chance: 12 bits for some bytes, and 8 for one
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp's programs")
+def test_llama_cpp_continues_as_fleetx_does(pretrained):
+    (words,) = commands_in(PRETRAIN, "llama-completion")
+    greedy = [*words[:-1], "4", "--temp", "0"]
+    done = subprocess.run(greedy, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+    (ours,) = fleetx.load_model("output/pretrain").generate([words[-3]], temperature=0, max_dec_len=4)
+    assert done.stdout.decode(errors="replace").strip() == (ours.prompt + ours.text).strip()
+
+
+def test_from_a_csv_to_predictions():
+    random_gpt2(n_positions=128)
+    Path("distilbert").mkdir()
+    Path("hf").rename("distilbert/distilgpt2")  # a folder goes before the hub
+    follow("projects/classify/README.md", "Engine.num_train_epochs=1", "Model.tokenizer=bytes")
+    with Path("output/routed.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [row["Ticket"] for row in rows] == ["301", "302", "303", "304"]
+    assert {row["prediction"] for row in rows} <= {"account", "billing", "shipping"}
