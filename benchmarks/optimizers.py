@@ -21,9 +21,10 @@ def step_fleetx() -> None:
     from fleetx.optim.optimizer import Optimizer
 
     keep_freed_memory()
-    weights = ParameterStore(Transformer(SIZES["124M"].spec(), Layout()), Layout()).weights
-    optimizer = Optimizer(OptimizerConfig(weight_decay=0.1, grad_clip={"clip_norm": 1.0}), weights)
-    gradients = [paddle.full_like(weight.values, 0.01) for weight in weights]
+    store = ParameterStore(Transformer(SIZES["124M"].spec(), Layout()), Layout())
+    config = OptimizerConfig(weight_decay=0.1, grad_clip={"clip_norm": 1.0})
+    optimizer = Optimizer(config, store, Layout())
+    gradients = [paddle.full_like(weight.values, 0.01) for weight in store.weights]
     one = paddle.ones([1], "float64")
     while True:
         for _ in range(_STEPS_PER_TURN):

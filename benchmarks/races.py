@@ -3,12 +3,12 @@
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import inference, int8, limits, optimizers, tokenizing, training
+from benchmarks import inference, int8, limits, optimizers, recipes, tokenizing, training
 from benchmarks.turns import PEER_SETTINGS, Contestant
 from fleetx.common.machine import has_bfloat16
 
@@ -62,6 +62,31 @@ def _training(
     return Race(title, "tokens/s", _own(training.train_fleetx, **work), peers, 7, limit, cost)
 
 
+def _mixture_against_dense() -> Race:
+    """The dense MLP is as wide as a token's two experts together."""
+    race = _training("mixture", 8, 256)
+    dense = Contestant(
+        "dense fleetx", race.own.function, race.own.settings | {"size": "its dense twin"}
+    )
+    return replace(race, peers=[dense])
+
+
+def _time_to_loss() -> Race:
+    path = _public("tinyshakespeare/input.txt")
+    own = _own(recipes.reach_loss, recipe="shakespeare_muon", path=path)
+    peer = Contestant(
+        "the GPT-2 recipe", recipes.reach_loss, {"recipe": "shakespeare", "path": path}
+    )
+    return Race(f"Shakespeare to a loss of {recipes.LOSS:.2f}", "runs/min", own, [peer], 3)
+
+
+def _public(name: str) -> str:
+    path = Path(os.environ.get("FLEETX_DATA", "data"), name).absolute()
+    if not path.exists():
+        raise MissingDataError(f"{path} does not exist; FLEETX_DATA names the folder of data sets")
+    return str(path)
+
+
 def _adamw() -> Race:
     own, peer = _own(optimizers.step_fleetx), _peer("PyTorch fused", optimizers.step_torch)
     cost = optimizers.BYTES_PER_VALUE
@@ -93,12 +118,10 @@ def _int8(size: str, batch: int, prompt: int, new_tokens: int) -> Race:
 
 
 def _lambada() -> Race:
-    path = Path(os.environ.get("FLEETX_DATA", "data"), "lambada/lambada_test.jsonl").absolute()
-    if not path.exists():
-        raise MissingDataError(f"{path} does not exist; FLEETX_DATA names the folder of data sets")
-    own = _own(inference.lambada_fleetx, path=str(path))
-    peer = _peer("transformers", inference.lambada_transformers, path=str(path))
-    head, passages = 2 * _GPT2.vocab_size * _GPT2.hidden_size, inference.lambada_examples(str(path))
+    path = _public("lambada/lambada_test.jsonl")
+    own = _own(inference.lambada_fleetx, path=path)
+    peer = _peer("transformers", inference.lambada_transformers, path=path)
+    head, passages = 2 * _GPT2.vocab_size * _GPT2.hidden_size, inference.lambada_examples(path)
     cost = sum(
         (len(tokens) - 1) * (_GPT2.flops_per_token(len(tokens)) / 3 - head) + targets * head
         for tokens, targets in passages
@@ -135,6 +158,9 @@ RACES: dict[str, Callable[[], Race]] = {
     "bf16-step-long": partial(_training, "124M", 1, 1024, bfloat16=True),
     "bf16-llama-step": partial(_training, "SmolLM2-135M", 4, 256, bfloat16=True),
     "bf16-lora-step": partial(_training, "SmolLM2-135M", 4, 256, bfloat16=True, lora_rank=16),
+    "mixture": partial(_training, "mixture", 8, 256),
+    "mixture-dense": _mixture_against_dense,
+    "time-to-loss": _time_to_loss,
     "adamw": _adamw,
     "decode-1": partial(_decoding, "124M", 1),
     "decode-8": partial(_decoding, "124M", 8),

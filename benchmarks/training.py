@@ -49,7 +49,8 @@ class Size:
         from benchmarks.torch_gpt import GPT, TransformersModel
 
         if self.llama:
-            return TransformersModel(architecture_config(self.spec()))
+            balanced = {"output_router_logits": True} if self.spec().mixture else {}
+            return TransformersModel(architecture_config(self.spec()) | balanced)
         padded = -(-self.vocabulary // 64) * 64  # faster for its matmuls
         return GPT(padded, self.positions, self.width, self.layers, self.heads, dropout)
 
@@ -59,10 +60,16 @@ class Size:
 
 _SMOLLM2 = {"architecture": "llama", "num_key_value_heads": 3, "ffn_hidden_size": 1536}
 _SMOLLM2 |= {"tie_word_embeddings": True, "rope_theta": 1e5, "norm_epsilon": 1e-5}
+_MIXTURE = {"architecture": "mixtral", "ffn_hidden_size": 1024}
+_MIXTURE |= {"moe_configs": {"num_experts": 8, "top_k": 2}}
 SIZES = {
     "124M": Size(50257, 1024, 768, 12, 12, 1),
     "small": Size(257, 64, 128, 4, 4, 50),
     "SmolLM2-135M": Size(49152, 8192, 576, 30, 9, 1, _SMOLLM2),
+    "mixture": Size(8192, 256, 512, 4, 8, 2, _MIXTURE),
+    "its dense twin": Size(
+        8192, 256, 512, 4, 8, 2, {"architecture": "llama", "ffn_hidden_size": 2048}
+    ),
 }
 
 

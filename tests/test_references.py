@@ -6,7 +6,7 @@ import pytest
 
 import fleetx
 from tests.helpers import ROOT, column, train, trained_config
-from tests.parallel.jobs import Case
+from tests.parallel.jobs import Case, run_cases
 
 # transformers' distilgpt2 under torch.optim.AdamW, on the start of tiny Shakespeare.
 LOSSES = [
@@ -201,3 +201,18 @@ def test_a_full_size_configuration_learns_within_memory(name):
     first, second = column("loss")
     assert second < first == pytest.approx(10.9, abs=0.3)
     assert column("memory_gib")[-1] < 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_granites_mixture_continues_as_in_transformers(ranks):
+    keys = [
+        "Model.pretrained=ibm-granite/granite-3.1-1b-a400m-instruct",
+        "Generation={decode_strategy: greedy_search, max_dec_len: 16}",
+        f"Distributed.ep_degree={ranks}",
+    ]
+    prompts = ["The history of the printing press begins"]
+    run_cases(ranks, [case := Case("out", keys, "gpt_base", command="generate", prompts=prompts)])
+    assert case.results()[0]["token_ids"] == [
+        *(328, 322, 225, 35, 39, 349, 9334, 14338, 328, 27268, 32, 886, 28332, 432, 322, 23582)
+    ]

@@ -1,7 +1,7 @@
-"""Deletes a run's older checkpoints, and keeps the newest `keep_last` and the best."""
+"""Deletes a run's older checkpoints, and keeps the newest `keep_last` and those of marked steps."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 
 from fleetx.checkpoint.manager import CheckpointManager
@@ -17,13 +17,13 @@ class Pruner:
         self._checkpoints, self._keep_last = checkpoints, keep_last
         self._spared: set[Path] = set()  # each gets only one warning
 
-    def prune(self, best: int | None, is_own: Callable[[Manifest], bool]) -> None:
+    def prune(self, kept: Container[int | None], is_own: Callable[[Manifest], bool]) -> None:
         """A checkpoint that cannot be pruned gets a warning, and stays."""
         if self._keep_last <= 0:
             return
         older = list(self._checkpoints.paths().items())[: -self._keep_last]
         for step, path in older:
-            if step == best or path in self._spared:
+            if step in kept or path in self._spared:
                 continue
             try:
                 if reason := _reason_to_spare(path, is_own):

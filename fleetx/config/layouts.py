@@ -23,6 +23,7 @@ def check_layout(
         *(model_faults(config, spec, degrees, sequence) if spec else ()),
         *schedule_faults(degrees, config.engine.accumulate_steps or 1),
         *_launch_faults(degrees, ranks),
+        *_expert_faults(config, spec, degrees),
     ]
     if faults:
         key, complaint = faults[0]
@@ -77,6 +78,23 @@ def overrides_for(config: Config, degrees: Degrees, micro: int) -> list[str]:
     return [f"{key}={new}" for key, old, new in changes if old != new]
 
 
+def expert_degrees(spec: ModelSpec | None, data_ranks: int) -> list[int]:
+    return (
+        divisors(math.gcd(spec.mixture.num_experts, data_ranks)) if spec and spec.mixture else [1]
+    )
+
+
+def _expert_faults(config: Config, spec: ModelSpec | None, degrees: Degrees) -> Iterator[Fault]:
+    """Pretrained weights have yet to tell the experts if there is no spec."""
+    ep, ranks = degrees.ep, degrees.data_ranks
+    if ranks % ep:
+        yield KEYS["ep"], f"is {ep}, which does not divide the {ranks} of dp x sharding"
+    elif ep > 1 and not (spec.mixture if spec else config.model.is_built_in):
+        yield KEYS["ep"], f"is {ep}, but the model has no experts"
+    elif spec and spec.mixture and spec.mixture.num_experts % ep:
+        yield KEYS["ep"], f"is {ep}, which does not divide the {spec.mixture.num_experts} experts"
+
+
 def _launch_faults(degrees: Degrees, ranks: int) -> Iterator[Fault]:
     if degrees.ranks != ranks:
         yield (
@@ -90,13 +108,14 @@ def _way_out(config: Config, ranks: int, spec: ModelSpec | None, axes: Collectio
     wanted, wanted_micro = Degrees.of(config), config.global_.micro_batch_size or 1
     splits_model = spec is not None or wanted.ranks > wanted.data_ranks
     candidates = [
-        (degrees, micro)
+        (replace(degrees, ep=ep), micro)
         for factors in factorisations(ranks, 5 if splits_model else 2)
         for virtual in divisors(wanted.virtual)
         if (degrees := replace(Degrees(*factors), virtual=virtual)).pp > 1 or virtual == 1
         if not degrees.beyond(axes)
         if not (spec and model_faults(config, spec, degrees, config.model.sequence_parallel))
         for micro in micro_sizes(config, degrees)
+        for ep in expert_degrees(spec, degrees.data_ranks)
     ]
     if not candidates:
         return f"No layout of {_ranks(ranks)} fits this model and its global batch."

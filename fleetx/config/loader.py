@@ -20,7 +20,6 @@ from fleetx.config.schema import Config
 UNSUPPORTED = {
     "Compress.Prune": "pruning",
     "Compress.Distillation": "distillation",
-    "Model.moe_configs": "a mixture of experts",
 }
 _OTHER_NAMES = (("root", "input_dir"), ("max_length", "max_seq_len"))
 

@@ -1,5 +1,6 @@
 """The keys of `Model`."""
 
+from dataclasses import fields, replace
 from datetime import date
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -19,8 +20,11 @@ from fleetx.config.fields import (
     spelt,
 )
 from fleetx.spec.families import FAMILIES, Family
+from fleetx.spec.mixture import MixtureSpec
 
-Architecture = Literal["gpt2", "llama", "mistral", "qwen2", "qwen3"]
+Architecture = Literal[
+    "gpt2", "llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "granitemoe"
+]
 ActivationName = Literal["gelu_new", "gelu", "relu", "silu"]
 DROPOUT_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 LinearName = Literal["qkv_proj", "out_proj", "linear1", "linear2"]
@@ -94,12 +98,38 @@ class LoraConfig(Section):
         ["qkv_proj", "out_proj", "linear1", "linear2"],
         "The layers of each block that get one. A gated MLP's gate is part of `linear1`.",
     )
-    dropout: BelowOne = key(0.0, "Dropout of the update's input.")
+    dropout: BelowOne = key(0.0, "Dropout of the update's input, except in experts.")
     train_embeddings: bool | None = key(
         None,
         "Also train the token embedding and the head. If unset, only when `chat_template` adds "
         "tokens.",
     )
+
+
+class MixtureConfig(Section):
+    num_experts: Annotated[Count, Field(le=4096)] | None = key(
+        None, "Experts in each block, over all ranks. If unset, 8, or 128 for `qwen3_moe`."
+    )
+    top_k: Count | None = key(
+        None, "Experts for each token. If unset, 2, or 8 for `qwen3_moe`, or 1 with `gate: switch`."
+    )
+    norm_topk_prob: bool | None = key(
+        None,
+        "`qwen3_moe` and `gpt2`: scale the chosen experts' probabilities to a sum of 1, as the "
+        "others always do. If unset, true only for `gpt2` with a `top_k` above 1.",
+    )
+    expert_mode: bool = key(True, "[PaddleFleetX's](paddlefleetx.md): false makes a dense GPT-2.")
+    gate: Literal["naive", "gshard", "switch"] | None = key(
+        None, "PaddleFleetX's. All three are top-k routing that drops no token."
+    )
+
+    def mixture(self, family: Family) -> MixtureSpec | None:
+        """The family's default with these keys."""
+        keys = self.model_dump(include={x.name for x in fields(MixtureSpec)}, exclude_none=True)
+        top_k = keys.setdefault("top_k", 1) if self.gate == "switch" else keys.get("top_k", 2)
+        # One expert's weight would always be 1, and the router would get no gradient.
+        usual = family.mixture or MixtureSpec(8, 2, norm_topk_prob=top_k > 1)
+        return replace(usual, **keys) if self.expert_mode or family.mixture else None
 
 
 class DpoConfig(Section):
@@ -171,15 +201,15 @@ class ModelConfig(Section):
     )
     ffn_hidden_size: Count | None = key(
         None,
-        "The MLP's width. If unset, 4 x `hidden_size`, or for a gated MLP 8/3 x, rounded up to a "
-        "multiple of 64.",
+        "The MLP's width, or an expert's. If unset, 4 x `hidden_size`, or for a gated MLP 8/3 x, "
+        "rounded up to a multiple of 64.",
     )
     activation: ActivationName | None = key(
         None, "`gelu_new` is the tanh approximation. If unset, that for `gpt2`, and else `silu`."
     )
     max_position_embeddings: Count = key(1024, "The longest sequence.")
     rope_theta: Annotated[float, Field(gt=1)] | None = key(
-        None, "The base of the rotary positions' wavelengths. If unset, 10,000."
+        None, "The base of the rotary positions' wavelengths. If unset, 1e4, or 1e6 for `mixtral`."
     )
     rope_scaling: RopeScalingConfig | None = None
     sliding_window: Limit | None = key(
@@ -190,12 +220,21 @@ class ModelConfig(Section):
     full_attention_layers: list[Natural] | None = key(
         None, "Qwen: the blocks, from 0, that ignore `sliding_window`."
     )
-    norm_epsilon: Positive | None = key(None, "If unset, 1e-5 for `gpt2`, and else 1e-6.")
+    norm_epsilon: Positive | None = key(
+        None, "If unset, 1e-5 for `gpt2` and `mixtral`, and else 1e-6."
+    )
     tie_word_embeddings: bool | None = key(
         None, "The output head is the embedding. If unset, true only for `gpt2`."
     )
-    attention_bias: bool | None = key(None, "`llama` and `qwen3`: biases in attention's layers.")
+    attention_bias: bool | None = key(None, "Biases in attention, where the family has the choice.")
     mlp_bias: bool | None = key(None, "`llama`: biases in the MLP's layers.")
+    moe_configs: MixtureConfig | None = None
+    embedding_multiplier: Positive | None = key(None, "`granitemoe`: of the embeddings.")
+    residual_multiplier: Positive | None = key(None, "`granitemoe`: of each branch's result.")
+    attention_multiplier: Positive | None = key(
+        None, "`granitemoe`: of the attention scores. If unset, 1 / sqrt(head size)."
+    )
+    logits_scaling: Positive | None = key(None, "`granitemoe`: divides the logits.")
     initializer_range: Positive = key(0.02, "Standard deviation of the initial weights.")
     hidden_dropout_prob: BelowOne = _dropout("after the embeddings and each sublayer")
     attention_probs_dropout_prob: BelowOne = _dropout("of attention weights")
@@ -235,6 +274,16 @@ class ModelConfig(Section):
     scale_qk_by_layer_num: bool = key(False, NO_EFFECT)
     use_memory_attn: bool = key(False, NO_EFFECT)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_paddlefleetxs_mixture(cls, given: Any) -> Any:
+        """Its module and its name both say that the GPT's blocks have experts."""
+        if not isinstance(given, dict):
+            return given
+        ours = {"module": ("MoEModule", "GPTModule"), "name": ("MoE", "GPT")}
+        named = {k: new for k, (old, new) in ours.items() if spelt(given.get(k), [old]) == old}
+        return given | named | ({"moe_configs": given.get("moe_configs") or {}} if named else {})
+
     @property
     def is_built_in(self) -> bool:
         return self.module in MODULES
@@ -246,6 +295,10 @@ class ModelConfig(Section):
     @property
     def family(self) -> Family:
         return FAMILIES[self.architecture]
+
+    @property
+    def mixture(self) -> MixtureSpec | None:
+        return self.moe_configs.mixture(self.family) if self.moe_configs else self.family.mixture
 
     @property
     def inner_size(self) -> int:

@@ -16,6 +16,7 @@ KEYS = {
     "pp": "Distributed.pp_degree",
     "sep": "Distributed.sep_degree",
     "virtual": "Model.virtual_pp_degree",
+    "ep": "Distributed.ep_degree",
 }
 # These divide the model, so it must be written for them.
 MODEL_AXES: tuple[str, ...] = ("mp", "pp", "sep")
@@ -29,6 +30,7 @@ class Degrees:
     pp: int = 1
     sep: int = 1
     virtual: int = 1  # chunks of the model per pipeline stage
+    ep: int = 1  # the data-parallel ranks that divide a mixture's experts
 
     @classmethod
     def of(cls, config: Config) -> Degrees:
@@ -40,6 +42,7 @@ class Degrees:
             given.pp_degree,
             given.sep_degree,
             config.model.virtual_pp_degree if given.pp_degree > 1 else 1,
+            given.ep_degree,
         )
 
     @property
@@ -57,7 +60,8 @@ class Degrees:
         return self.pp * self.virtual
 
     def above_one(self) -> dict[str, int]:
-        return {name: n for name, n in asdict(self).items() if n > 1 and name != "virtual"}
+        """Of those that add ranks."""
+        return {x: n for x, n in asdict(self).items() if n > 1 and x not in ("virtual", "ep")}
 
     def beyond(self, axes: Collection[str]) -> list[str]:
         """The axes in use that divide the model, but are not among `axes`."""
@@ -93,6 +97,7 @@ def layout_in_words(config: Config) -> str:
         f"ZeRO-{zero_stage(config)}": degrees.sharding > 1,
         "sequence parallel": is_sequence_parallel(config),
         f"{degrees.virtual} chunks per stage": degrees.virtual > 1,
+        f"experts on {degrees.ep} ranks": degrees.ep > 1,
     }
     ranks = f"{degrees.ranks} ranks = " * (degrees.ranks > 1)
     return ", ".join([f"{ranks}{degrees}", *filter(options.get, options)])

@@ -26,10 +26,12 @@ from fleetx.config.transformer import check_transformer, describes_transformer
 COSINE: ScheduleName = "CosineAnnealingWithWarmupDecay"
 LINEAR: ScheduleName = "LinearDecayWithWarmup"
 CONSTANT: ScheduleName = "Constant"
+STABLE: ScheduleName = "WarmupStableDecay"
 SCHEDULE_KEYS: dict[ScheduleName, tuple[str, ...]] = {
     COSINE: ("max_lr", "min_lr", "warmup_rate", "decay_steps"),
     CONSTANT: ("learning_rate",),
     LINEAR: ("learning_rate", "warmup"),
+    STABLE: ("learning_rate", "warmup", "decay", "min_lr"),
 }
 _DEFAULT_PEAK = 3e-4
 _TRACKERS = {"tensorboard": "tensorboardX", "wandb": "wandb", "swanlab": "swanlab"}
@@ -47,8 +49,10 @@ def resolve(config: Config, ranks: int) -> Config:
             "Optimizer.lr": _resolve_schedule(config.optimizer.lr, endless),
         }
     )
-    if config.optimizer.momentum and config.optimizer.name != "SGD":
-        raise ConfigError("Optimizer.momentum", f"is for SGD; {config.optimizer.name} has beta1")
+    if config.optimizer.momentum and config.optimizer.name not in ("SGD", "Muon"):
+        raise ConfigError(
+            "Optimizer.momentum", f"is for SGD and Muon; {config.optimizer.name} has beta1"
+        )
     if config.model.options and config.model.is_built_in:
         raise ConfigError(
             "Model.options", f"is for your own module; {config.model.module} has none"
@@ -178,16 +182,20 @@ def _resolve_schedule(lr: ScheduleConfig, endless: bool) -> ScheduleConfig:
     if peak is None:  # a schedule that replaces another keeps its peak
         peak = lr.max_lr or lr.learning_rate or _DEFAULT_PEAK
     defaults = {"max_lr": peak, "min_lr": peak / 10, "warmup_rate": 0.01}
-    defaults |= {"learning_rate": peak, "warmup": 0.0}
+    defaults |= {"learning_rate": peak, "warmup": 0.0, "decay": 0.2}
+    defaults |= {"min_lr": 0.0} if name == STABLE else {}
     known = defaults | lr.model_dump(exclude_none=True)
-    values = {key: known.get(key) if key in SCHEDULE_KEYS[name] else None for key in every_key}
+    own = SCHEDULE_KEYS[name]
+    values = {key: known.get(key) if key in own else None for key in every_key}
     lr = lr.replace(name=name, **values)
     if lr.min_lr is not None and lr.min_lr > peak:
-        raise ConfigError("Optimizer.lr.min_lr", f"is {lr.min_lr:g}, above max_lr {peak:g}")
-    if endless and name != CONSTANT and lr.decay_steps is None:
+        raise ConfigError("Optimizer.lr.min_lr", f"is {lr.min_lr:g}, above {own[0]} {peak:g}")
+    if endless and name == STABLE and 0 < (lr.warmup or 0) < 1:
+        raise ConfigError("Optimizer.lr.warmup", "is a share of a run without an end; give steps")
+    if endless and name in (COSINE, LINEAR) and lr.decay_steps is None:
         raise ConfigError(
             "Engine.max_steps",
             f"is -1, so {name} has no last step to decay to; set a limit, the cosine's "
-            "decay_steps, or the Constant schedule",
+            "decay_steps, or the Constant or WarmupStableDecay schedule",
         )
     return lr

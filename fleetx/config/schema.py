@@ -26,7 +26,9 @@ from fleetx.config.fields import (
 )
 from fleetx.config.model_section import LinearName, ModelConfig
 
-ScheduleName = Literal["CosineAnnealingWithWarmupDecay", "LinearDecayWithWarmup", "Constant"]
+ScheduleName = Literal[
+    "CosineAnnealingWithWarmupDecay", "LinearDecayWithWarmup", "Constant", "WarmupStableDecay"
+]
 
 
 class GlobalConfig(Section):
@@ -147,6 +149,11 @@ class EngineConfig(Section):
     max_skipped_steps: Limit = key(
         20, "Stop when so many steps in a row have a loss or gradient that is not finite; -1 never."
     )
+    balance_loss_weight: NonNegative | None = key(
+        None,
+        "Of a mixture's [balance loss](mixtures.md#the-balance-loss). If unset, 0.01, or 0 with "
+        "`Model.pretrained`. No effect on a dense model.",
+    )
     sample_prompts: Annotated[list[str], BeforeValidator(as_list)] = key(
         [],
         "Texts that the model continues, or answers, at each validation, by `Generation`'s keys.",
@@ -168,37 +175,49 @@ class ScheduleConfig(Section):
         None, "If unset, the schedule whose keys are given, or else the cosine."
     )
     max_lr: NonNegative | None = key(None, "Cosine: the peak. If unset, 3e-4.")
-    min_lr: NonNegative | None = key(None, "Cosine: the floor. If unset, a tenth of the peak.")
+    min_lr: NonNegative | None = key(
+        None, "Cosine and WSD: the floor. If unset, a tenth of the peak, or 0 for WSD."
+    )
     warmup_rate: Annotated[float, Field(ge=0, le=1)] | None = key(
         None, "Cosine: the share of `decay_steps` spent warming up. If unset, 0.01."
     )
     decay_steps: Count | None = key(
         None, "Cosine: the step that reaches the floor. If unset, the last step."
     )
-    learning_rate: NonNegative | None = key(None, "Linear and constant: the peak. If unset, 3e-4.")
+    learning_rate: NonNegative | None = key(None, "All but the cosine: the peak. If unset, 3e-4.")
     warmup: NonNegative | None = key(
         None,
-        "Linear: warm-up steps or, below 1, their share of the run, rounded down. If unset, 0.",
+        "Linear and WSD: warm-up steps or, below 1, their share of the run, rounded down. If "
+        "unset, 0.",
+    )
+    decay: NonNegative | None = key(
+        None, "WSD: likewise the last steps, in which the rate falls. If unset, 0.2."
     )
     use_increments: bool = key(False, f"{NO_EFFECT} Schedules always count steps.")
 
 
 class ClipConfig(Section):
-    name: Literal["ClipGradByGlobalNorm"] = key("ClipGradByGlobalNorm", "The kind of clipping.")
+    name: Literal["ClipGradByGlobalNorm", "ClipGradForMOEByGlobalNorm"] = key(
+        "ClipGradByGlobalNorm", "The two are the same."
+    )
     clip_norm: NonNegative = key(
         1.0, "The largest norm of all gradients together. 0, or no `grad_clip`, for no clipping."
     )
 
 
 class OptimizerConfig(Section):
-    name: Literal["FusedAdamW", "AdamW", "Adam", "SGD"] = key(
-        "FusedAdamW", "The first two are the same. `Adam` adds the decay to the gradient."
+    name: Literal["FusedAdamW", "AdamW", "Adam", "SGD", "Muon"] = key(
+        "FusedAdamW",
+        "The first two are the same. `Adam` adds the decay to the gradient. `Muon` updates the "
+        "blocks' matrices, and leaves the rest to AdamW.",
     )
     weight_decay: NonNegative = key(0.01, "Applies to matrices and embeddings only.")
     beta1: BelowOne = key(0.9, "Adam's decay of the mean gradient.")
     beta2: BelowOne = key(0.95, "Adam's decay of the mean squared gradient.")
     epsilon: Positive = key(1e-8, "Added to Adam's denominator.")
-    momentum: BelowOne = key(0.0, "For SGD, which holds no state while this is 0.")
+    momentum: BelowOne = key(
+        0.0, "For SGD, which holds no state while this is 0. For Muon, 0 means 0.95."
+    )
     multi_precision: bool = key(True, f"{NO_EFFECT} 16-bit weights always have float32 masters.")
     tensor_fusion: bool = key(False, f"{NO_EFFECT} Gradients are always reduced in flat buckets.")
     lr: ScheduleConfig = ScheduleConfig()
@@ -225,12 +244,16 @@ class DistributedConfig(Section):
     mp_degree: Count = key(1, "Tensor parallelism.")
     pp_degree: Count = key(1, "Pipeline parallelism.")
     sep_degree: Count = key(1, "Context parallelism (Ulysses).")
+    ep_degree: Count = key(
+        1, "Expert parallelism. It divides `dp_degree` x `sharding_degree`, and adds no ranks."
+    )
     start_timeout: Annotated[Positive, Field(le=1e6)] = key(
         120.0, "Seconds to wait for the next rank to start."
     )
     stall_timeout: Timeout = key(
         1800.0, "Seconds without progress on any rank after which the job ends; -1 for never."
     )
+    hcg: Literal["HybridCommunicateGroup", "HybridCommGroupForMoE"] | None = key(None, NO_EFFECT)
     fuse_sequence_parallel_allreduce: bool = key(False, NO_EFFECT)
     sharding: ShardingConfig = ShardingConfig()
 
@@ -354,6 +377,11 @@ class Config(Section):
     compress: CompressConfig = Field(default_factory=CompressConfig, alias="Compress")
     inference: InferenceConfig = Field(InferenceConfig(), alias="Inference")
     profiler: ProfilerConfig = Field(ProfilerConfig(), alias="Profiler")
+
+    @property
+    def balance_loss_weight(self) -> float:
+        weight = self.engine.balance_loss_weight
+        return 0.01 * (not self.model.pretrained) if weight is None else weight
 
     @property
     def output_folder(self) -> Path:

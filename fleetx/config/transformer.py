@@ -7,7 +7,7 @@ from fleetx.config.finetuning import FINETUNE, SKIPPED
 from fleetx.config.layouts import check_layout
 from fleetx.config.model_section import DROPOUT_KEYS, ModelConfig
 from fleetx.config.schema import Config
-from fleetx.spec.families import FAMILIES, OPTION_KEYS
+from fleetx.spec.families import FAMILIES, GPT2, OPTION_KEYS
 from fleetx.spec.tensor import LoraSpec
 from fleetx.spec.transformer import TransformerSpec
 
@@ -57,6 +57,7 @@ def check_architecture(model: ModelConfig) -> None:
                 f"Model.{key}",
                 f"is not an option of {model.architecture}; set Model.architecture to {others}",
             )
+    _check_mixture(model)
     spec, heads = TransformerSpec.of(model), model.num_attention_heads
     if spec.head_dim is None and model.hidden_size % heads:
         usual = [n for n in divisors(model.hidden_size) if n == 1 or model.hidden_size // n >= 8]
@@ -86,9 +87,33 @@ def check_architecture(model: ModelConfig) -> None:
         )
 
 
+def _check_mixture(model: ModelConfig) -> None:
+    family, mixture = model.family, model.mixture
+    if mixture and not family.mixture and family is not GPT2:
+        others = either(name for name, x in FAMILIES.items() if x.mixture or x is GPT2)
+        raise ConfigError(
+            "Model.moe_configs",
+            f"is not for {model.architecture}; set Model.architecture to {others}",
+        )
+    if family.mixture and model.moe_configs and not model.moe_configs.expert_mode:
+        raise ConfigError(
+            "Model.moe_configs.expert_mode", f"is false, but {family.title} has experts"
+        )
+    if mixture and mixture.top_k > mixture.num_experts:
+        raise ConfigError(
+            "Model.moe_configs.top_k",
+            f"is {mixture.top_k}, above the {mixture.num_experts} experts",
+        )
+    is_fixed = family.mixture and "norm_topk_prob" not in family.mixture_keys
+    if is_fixed and mixture and not mixture.norm_topk_prob:
+        raise ConfigError("Model.moe_configs.norm_topk_prob", f"is always true for {family.title}")
+
+
 def check_transformer(config: Config, ranks: int) -> None:
     """With `Model.pretrained`, this has to wait until the weights have supplied the sizes."""
     check_architecture(model := config.model)
+    if model.mixture and config.quantization:
+        raise ConfigError("Compress.Quantization", "is not for mixtures of experts")
     last = model.num_layers - 1
     if (layer := max(model.no_recompute_layers, default=0)) > last:
         raise ConfigError("Model.no_recompute_layers", f"names {layer}, but layers are 0 to {last}")

@@ -5,6 +5,7 @@ decides what it sends.
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ class Kind(NamedTuple):
     dtype: object = None  # of a sharded bucket's parameters
     mp_placement: Placement | None = None  # likewise
     tied_name: str = ""  # both ends of a pipeline must divide a tied tensor alike
+    has_own_axes: bool = False  # they are experts', and expert parallelism is on
 
 
 class Bucket:
@@ -68,7 +70,9 @@ class Bucket:
             for x, start in zip(tensors, starts, strict=True)
         ]
         self.kind, self.block = kind, block_of(tensors[0].parameter)
-        self.name = tensors[0].info.shard.name
+        # Equal on all ranks, whichever experts they have.
+        self.name = re.sub(r"(?<=\.experts)\.\d+", "", tensors[0].info.shard.name)
+        self.layout = layout = tensors[0].info.sees(layout)
         # Under ZeRO a rank owns one equal range of the bucket, wherever that cuts its tensors.
         group = layout.sharding if kind.is_sharded else Group()
         self.own_size = _aligned(-(-end // group.size))
@@ -118,14 +122,14 @@ class BufferPool:
 
 def _kind_of(tensor: Described, layout: Layout) -> Kind:
     parameter, placements = tensor.parameter, placements_of(tensor.parameter)
+    has_own_axes, layout = tensor.info.sees(layout) is not layout, tensor.info.sees(layout)
     axes = tuple(
         axis
         for axis in PARAMETER_AXES
         if placements[axis] is Placement.PARTIAL and layout.holders(axis).size > 1
     )
-    kind = Kind(
-        axes, not parameter.stop_gradient, tied_name=tensor.info.shard.name * ("pp" in axes)
-    )
+    tied_name = tensor.info.shard.name * ("pp" in axes)
+    kind = Kind(axes, not parameter.stop_gradient, tied_name=tied_name, has_own_axes=has_own_axes)
     is_gathered = tensor.info.gathered_shape is not None
     # Vectors are a thousandth of a model, so ZeRO leaves them on all ranks.
     if not (is_gathered or (layout.zero_stage and kind.is_trained and parameter.ndim > 1)):

@@ -67,6 +67,16 @@ class Group:
         )
         return received
 
+    def all_to_all_rows(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """The same with uneven splits: rank r gets the next `sent[r]` rows, at least one."""
+        if self.size == 1:
+            return rows
+        result = paddle.empty([sum(received), *rows.shape[1:]], rows.dtype)
+        dist.stream.alltoall_single(
+            result, rows.contiguous(), received, sent, group=self.handle, use_calc_stream=True
+        )
+        return result
+
 
 def _pending(task: Any, *tensors: Tensor) -> Pending:
     """The first tensor is the result. All stay alive while the collective uses them."""

@@ -7,15 +7,14 @@ from paddle import Tensor
 
 from fleetx.distributed.buckets import Bucket, BufferPool, Member, flat_view
 from fleetx.distributed.collectives import Pending
-from fleetx.distributed.mesh import Layout
 
 
 class GradientBuffer:
     """Under ZeRO-2 and 3 it is whole only during a backward pass, and this rank keeps its range."""
 
-    def __init__(self, bucket: Bucket, layout: Layout, pool: BufferPool) -> None:
-        self.bucket, self._layout, self._pool = bucket, layout, pool
-        self.is_transient = bucket.kind.is_sharded and layout.zero_stage >= 2
+    def __init__(self, bucket: Bucket, pool: BufferPool) -> None:
+        self.bucket, self._pool = bucket, pool
+        self.is_transient = bucket.kind.is_sharded and bucket.layout.zero_stage >= 2
         self._whole = None if self.is_transient else paddle.empty([bucket.size], "float32")
         self.own = (
             paddle.empty([bucket.own_size], "float32")
@@ -57,7 +56,7 @@ class GradientBuffer:
 
     def start(self, axis: str) -> None:
         """Starts the sum over the ranks along one axis."""
-        group = self._layout.holders(axis)
+        group = self.bucket.layout.holders(axis)
         if axis == "sharding" and self.bucket.kind.is_sharded:
             self._pending = group.start_reduce_scatter(
                 self.bucket.own_part(self._whole), self._whole

@@ -31,7 +31,7 @@ class GradientReducer:
         self._store, self._layout = store, layout
         self._weights = [weight for weight in store.weights if weight.is_trained]
         trained = [bucket for bucket in reversed(store.buckets) if bucket.kind.is_trained]
-        self._buffers = [GradientBuffer(bucket, layout, store.pool) for bucket in trained]
+        self._buffers = [GradientBuffer(bucket, store.pool) for bucket in trained]
         self._slots = [slot for buffer in self._buffers for slot in buffer.slots]
         for number, slot in enumerate(self._slots):
             # Python's collector cannot see through Paddle's hooks.

@@ -207,6 +207,12 @@ def ulysses_gather_heads(x: Tensor, sep: Group) -> Tensor:
     return received.transpose([1, 2, 0, 3]).flatten(2)
 
 
+def exchange_rows(rows: Tensor, ep: Group, sent: list[int], received: list[int]) -> Tensor:
+    """Expert parallelism's all-to-all. Rank r gets the next `sent[r]` rows."""
+    there = partial(ep.all_to_all_rows, sent=sent, received=received)
+    return with_backward(rows, there, partial(ep.all_to_all_rows, sent=received, received=sent))
+
+
 def token_places(hidden: Tensor, layout: Layout) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """For each token of `hidden`, its row in the whole micro-batch and its place in that row."""
     batch, length, _ = hidden.shape

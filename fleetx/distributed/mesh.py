@@ -1,6 +1,8 @@
 """The mesh of ranks with its named axes, and the layout: a mesh, and the options of its use."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from fleetx.distributed.collectives import Group
@@ -28,6 +30,9 @@ class Mesh:
     sep: Group = _ALONE  # context parallelism
     replicas: Group = _ALONE  # dp x sep as one axis: ranks with equal weights and optimizer state
     pipeline_ends: Group = _ALONE  # the first and the last stage; alone on the other stages
+    ep: Group = _ALONE  # expert parallelism: data-parallel ranks that hold different experts
+    # What is left of three axes for an expert, without the ranks that have other experts.
+    expert_axes: Mapping[str, Group] = field(default_factory=dict, hash=False)
     hybrid_groups: Any = None  # fleet's HybridCommunicateGroup
 
     def __getitem__(self, axis: str) -> Group:
@@ -65,6 +70,15 @@ class Layout(Mesh):
     overlaps_weights: bool = False  # their all-gathers run ahead of the layers that use them
     control: ControlPlane = field(default_factory=ControlPlane)  # among all ranks
 
+    @cached_property
+    def of_experts(self) -> "Layout":
+        """The layout as an expert's parameters see it."""
+        if not self.expert_axes:
+            return self
+        axes: dict[str, Any] = dict(self.expert_axes)
+        stage = self.zero_stage if axes["sharding"].size > 1 else 0
+        return replace(self, **axes, expert_axes={}, zero_stage=stage)
+
     @property
     def chunk_count(self) -> int:
         """The number of consecutive parts into which the pipeline cuts the model."""
@@ -87,7 +101,7 @@ class Layout(Mesh):
         return None if layer in self.no_recompute_layers else self.recompute
 
     def gather_lists(self, phase: str, own: list[Any]) -> list[Any]:
-        """Joins the data-parallel ranks' lists of JSON values, in the order of those ranks."""
-        reports = self.mp.rank == 0 and self.sep.rank == 0 and self.is_last_stage
-        parts = self.control.all_gather(phase, [self.data_rank, own if reports else []])
+        """Joins the lists of JSON values of the model's whole copies, in their order."""
+        reports = self.mp.rank == self.sep.rank == self.ep.rank == 0 and self.is_last_stage
+        parts = self.control.all_gather(phase, [self.of_experts.data_rank, own if reports else []])
         return [item for _, items in sorted(parts, key=lambda part: part[0]) for item in items]

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import io
+import math
 import os
 import warnings
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import paddle.distributed as dist
 from paddle.distributed import fleet
 
@@ -15,6 +17,8 @@ from fleetx.common.errors import InputError
 from fleetx.config.parallel import Degrees
 from fleetx.distributed.collectives import Group
 from fleetx.distributed.mesh import Layout
+
+_EXPERT_AXES = ("data experts", "sharding experts")
 
 
 @functools.cache
@@ -32,10 +36,48 @@ def join(degrees: Degrees) -> Layout:
         chunks_per_stage=degrees.virtual,
         hybrid_groups=groups,
     )
-    if degrees.sep == 1:
+    if degrees.sep > 1:
+        sep, replicas = groups.get_sep_parallel_group(), groups.get_dp_sep_parallel_group()
+        layout = replace(layout, sep=_group(sep), replicas=_group(replicas))
+    if degrees.ep == 1:
         return layout
-    sep, replicas = groups.get_sep_parallel_group(), groups.get_dp_sep_parallel_group()
-    return replace(layout, sep=_group(sep), replicas=_group(replicas))
+    axes = {"dp": ["data"], "sharding": ["sharding"], "replicas": ["data", "sep"]}
+    expert_axes = {name: _along(groups, degrees.ep, *own) for name, own in axes.items()}
+    return replace(layout, ep=_along(groups, degrees.ep, *_EXPERT_AXES), expert_axes=expert_axes)
+
+
+def sharers(layout: Layout, of_experts: bool) -> Group:
+    """The ranks that hold a part or a copy of one matrix of a block. All ranks call this."""
+    if layout.world.size == 1:
+        return layout.world
+    axes = ["data", "sharding", "sep", "model", *_EXPERT_AXES * (not of_experts)]
+    return _along(layout.hybrid_groups, layout.ep.size, *axes)
+
+
+def _along(groups: Any, ep: int, *axes: str) -> Group:
+    """This rank's group along axes of fleet's topology, from which `ep` has taken two more."""
+    topology = groups.topology()
+    sizes = {name: topology.get_dim(name) for name in topology.get_hybrid_group_names()}
+    of_dp, split = math.gcd(ep, sizes["data"]), dict[str, int]()  # ZeRO's ranks give the rest
+    taken = {"data": of_dp, "sharding": ep // of_dp}
+    for name, size in sizes.items():
+        split |= {name: size // taken.get(name, 1), f"{name} experts": taken.get(name, 1)}
+    inner = [list(split).index(axis) for axis in axes if axis in split]
+    grid = np.arange(dist.get_world_size()).reshape(list(split.values()))
+    grid = np.moveaxis(grid, inner, range(-len(inner), 0))
+    ranks = np.sort(grid.reshape(-1, math.prod(grid.shape[-len(inner) :])))
+    return _own_among(tuple(map(tuple, ranks.tolist())))
+
+
+@functools.cache
+def _own_among(partition: tuple[tuple[int, ...], ...]) -> Group:
+    """All ranks create every group, since fleet numbers them in order."""
+    if len(partition[0]) in (1, dist.get_world_size()):
+        return _group(dist.get_group(0)) if len(partition[0]) > 1 else Group()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Current global rank")  # is not in this group
+        own = [x for x in (dist.new_group(list(ranks)) for ranks in partition) if x.rank >= 0]
+    return _group(own[0]) if own else Group()
 
 
 def _hybrid_groups(degrees: Degrees) -> Any:
@@ -70,9 +112,4 @@ def _group(handle: Any) -> Group:
 def _pipeline_ends(groups: Any) -> Group:
     if groups.get_pipe_parallel_world_size() <= 2:
         return _group(groups.get_pipe_parallel_group())
-    # All ranks create every group, since fleet numbers them in order.
-    pairs = [[ranks[0], ranks[-1]] for ranks in groups.topology().get_comm_list("pipe")]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Current global rank")  # is not in this pair
-        own = [handle for handle in map(dist.new_group, pairs) if handle.rank >= 0]
-    return _group(own[0]) if own else Group()
+    return _own_among(tuple((x[0], x[-1]) for x in groups.topology().get_comm_list("pipe")))

@@ -29,7 +29,8 @@ def gathered(parameter: Tensor, layout: Layout) -> AbstractContextManager[Tensor
 class WholeBucket:
     """Under ZeRO-1 and 2, the flat buffer of which the bucket's parameters become views."""
 
-    def __init__(self, bucket: Bucket, layout: Layout) -> None:
+    def __init__(self, bucket: Bucket) -> None:
+        layout = bucket.layout
         self._group, self._flat = layout.sharding, paddle.zeros([bucket.size], bucket.kind.dtype)
         self.own, self._arriving = bucket.own_part(self._flat), list[Pending]()
         for member in bucket.members:
@@ -116,7 +117,7 @@ class Gatherer:
         for bucket in self._units[unit]:
             if bucket not in self._whole:
                 whole = self._whole[bucket] = self._pool.take(bucket.size, bucket.kind.dtype)
-                self._arriving[bucket] = self._layout.sharding.start_all_gather(
+                self._arriving[bucket] = bucket.layout.sharding.start_all_gather(
                     whole, self.own[bucket]
                 )
 

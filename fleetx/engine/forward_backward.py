@@ -16,6 +16,7 @@ from fleetx.config.parallel import passes_to_run
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.data.batching import Share, prefetched, shares_of
 from fleetx.data.samples import Samples
+from fleetx.distributed import balance
 from fleetx.distributed.parameters.store import ParameterStore
 from fleetx.distributed.pipeline_schedule import PipelineSchedule
 from fleetx.engine.metrics import BatchMetrics
@@ -61,6 +62,8 @@ class ForwardBackward:
 
     def __init__(self, module: Module, precision: PrecisionPolicy, store: ParameterStore) -> None:
         self.module, self.precision, self._store = module, precision, store
+        has_router = any(tensor.info.role == "router" for tensor in store.tensors)
+        self._balance_weight = module.config.balance_loss_weight * has_router
 
     def run(
         self, batches: Sequence[MicroBatch], backward: Backward | None, on_pass: OnPass
@@ -68,7 +71,7 @@ class ForwardBackward:
         """Accumulates the gradient of the scaled loss. With None it runs only forward."""
         metrics = BatchMetrics(self.module.layout)
         for done, batch in enumerate(batches):
-            with self._forward_of(batch):
+            with self._forward_of(batch, backward, metrics):
                 losses = self._checked(self.module.step(batch.data), "step")
             if backward:
                 heartbeat.beat()
@@ -83,13 +86,22 @@ class ForwardBackward:
         return len(batches)
 
     @contextmanager
-    def _forward_of(self, batch: MicroBatch, chunk: int = 0) -> Iterator[None]:
+    def _forward_of(
+        self, batch: MicroBatch, backward: Backward | None, metrics: BatchMetrics, chunk: int = 0
+    ) -> Iterator[None]:
         heartbeat.beat()
         place = randomness.Place(self.module.config.global_.seed, batch.share.samples.start)
         randomness.seed_paddle(place.seed, place.first_sample)  # for a module's stock dropout
         kind = "forward", chunk, self.module.model.training
-        with randomness.at(place), amp.autocast(self.precision), self._store.running(kind):
+        weight = self._balance_weight * batch.share.counts
+        with (
+            randomness.at(place),
+            amp.autocast(self.precision),
+            self._store.running(kind),
+            balance.collecting(backward.scale * weight if backward and weight else None) as found,
+        ):
             yield
+        metrics.add_balance(found, batch.share)
 
     def _checked(self, losses: object, method: str) -> Losses:
         if not isinstance(losses, Losses):
@@ -116,7 +128,7 @@ class PipelinedForwardBackward(ForwardBackward):
             on_pass(sum(done.values()) / len(done) / len(ordered))
             batch = ordered[done[chunk]]
             done[chunk] += 1
-            with self._forward_of(batch, chunk):
+            with self._forward_of(batch, backward, metrics, chunk):
                 result = self.module.step_chunk(batch.data, chunk, hidden)
             if not layout.is_last_chunk(chunk):
                 return result

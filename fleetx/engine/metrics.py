@@ -18,6 +18,7 @@ from fleetx.common.memory import peak_resident_bytes
 from fleetx.config.data_section import Split
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.data.batching import Share
+from fleetx.distributed.balance import Balance
 from fleetx.distributed.device import on_gpu
 from fleetx.distributed.mesh import Layout
 from fleetx.engine.module import Losses, Module
@@ -32,23 +33,32 @@ class Metrics:
         # Of each micro-batch: its first sample, its rows, and whether they count.
         self._predictions: list[tuple[int, Tensor, Tensor | bool]] = []
         self._sums: dict[str, Tensor] = {}
-        self._counts: dict[str, Tensor | int] = {}
+        self._counts: dict[str, Tensor | float] = {}
+        self._loads: dict[str, np.ndarray] = {}  # each expert's tokens, by router
 
     def merge(self, other: "Metrics") -> None:
         self._predictions += other._predictions
         for name, total in other._sums.items():
             self._add_term(name, total, other._counts[name])
+        self._add_loads(other._loads)
 
     def as_json(self) -> dict[str, Any]:
         """For `reduce_ranks`."""
         return {
-            "terms": [(name, x.item(), int(self._counts[name])) for name, x in self._sums.items()],
+            "terms": [
+                (name, x.item(), float(self._counts[name])) for name, x in self._sums.items()
+            ],
             "rows": [(first, rows.tolist()) for first, rows, valid in self._predictions if valid],
+            "loads": {site: counts.tolist() for site, counts in self._loads.items()},
         }
 
-    def _add_term(self, name: str, total: Tensor, count: Tensor | int) -> None:
+    def _add_term(self, name: str, total: Tensor, count: Tensor | float) -> None:
         self._sums[name] = self._sums[name] + total if name in self._sums else total
         self._counts[name] = self._counts.get(name, 0) + count
+
+    def _add_loads(self, loads: dict[str, np.ndarray]) -> None:
+        for site, counts in loads.items():
+            self._loads[site] = self._loads.get(site, 0) + counts
 
 
 class BatchMetrics(Metrics):
@@ -71,6 +81,12 @@ class BatchMetrics(Metrics):
         if self._layout.sep.rank == 0 and losses.predictions is not None:
             self._predictions.append((share.samples.start, losses.predictions.detach(), True))
 
+    def add_balance(self, found: Balance, share: Share) -> None:
+        if self._layout.mp.rank == 0 and share.counts:
+            for total, count in found.losses:
+                self._add_term("balance_loss", total.astype("float64"), count)
+            self._add_loads(found.loads)
+
     def loss_and_count(self) -> Tensor:
         total = paddle.stack(self._losses).astype("float64").sum(keepdim=True)
         return paddle.concat([total, paddle.full([1], self._count, "float64")])
@@ -80,7 +96,7 @@ class BatchMetrics(Metrics):
         self._predictions = [(first, rows, valid) for first, rows, _ in self._predictions]
         for name, total in self._sums.items():
             self._sums[name] = paddle.where(valid, total, paddle.zeros_like(total))
-            self._counts[name] = valid.astype("int64") * self._counts[name]
+            self._counts[name] = valid.astype("float64") * self._counts[name]
 
 
 @dataclass(frozen=True)
@@ -165,6 +181,12 @@ def reduce_ranks(parts: list[dict[str, Any]]) -> tuple[dict[str, float], list[An
     for name, *pair in (term for part in parts for term in part["terms"]):
         totals[name] = totals.get(name, 0) + np.array(pair)
     means = {name: float(total / count) for name, (total, count) in totals.items() if count}
+    loads: dict[str, Any] = {}
+    for site, counts in (item for part in parts for item in part["loads"].items()):
+        loads[site] = loads.get(site, 0) + np.array(counts)
+    if loads:  # of any expert in any block, against an even share
+        shares = np.concatenate([counts / counts.mean() for counts in loads.values()])
+        means |= {"max_expert_load": float(shares.max()), "min_expert_load": float(shares.min())}
     ordered = sorted((item for part in parts for item in part["rows"]), key=lambda x: x[0])
     return means, [row for _, rows in ordered for row in rows]
 

@@ -17,7 +17,8 @@ from fleetx.engine.forward_backward import Batches, read_batches
 from fleetx.engine.module import Module
 from fleetx.engine.output import refuse_foreign
 from fleetx.engine.resume import RunState, find_resume_point
-from fleetx.optim.optimizer import rule_of
+from fleetx.optim.optimizer import state_names
+from fleetx.optim.schedules import last_stable_step, learning_rate
 
 
 def read_data(module: Module) -> dict[Split, Samples]:
@@ -65,6 +66,12 @@ class TrainingSchedule:
         left, limit = self.timeline.steps_left(self.start.samples), engine.max_steps
         ends = [] if left is None else [self.start.step + left]
         self.last_step = min(ends + ([] if limit is None or limit < 0 else [limit]), default=None)
+        self.start.first_planned_steps = self.start.first_planned_steps or self.last_step
+        self._plan_the_decay()
+
+    def rate_at(self, step: int) -> float:
+        lr, first_plan = self._config.optimizer.lr, self.start.first_planned_steps
+        return learning_rate(lr, step, self.last_step, first_plan)
 
     def training_batches(self) -> Batches:
         def ranges() -> Iterator[range]:
@@ -104,7 +111,27 @@ class TrainingSchedule:
 
     def saves_at(self, state: RunState) -> bool:
         rule = self._config.engine.save_load
-        return _due(state.step, rule.save_steps) or _due(self._ended_epoch(state), rule.save_epoch)
+        is_due = _due(state.step, rule.save_steps) or _due(
+            self._ended_epoch(state), rule.save_epoch
+        )
+        return is_due or state.step == state.last_stable_step
+
+    def _plan_the_decay(self) -> None:
+        """The checkpoint before a WSD run's decay is kept, since a longer run starts from it."""
+        start, earlier = self.start, self.start.last_stable_step
+        stable = last_stable_step(self._config.optimizer.lr, self.last_step)
+        goes_on = self.last_step is None or start.step < self.last_step
+        if earlier and earlier < start.step and stable != earlier and goes_on:
+            log.warning(
+                f"the learning rate began to decay after step {earlier}, and now changes course. "
+                "To extend the run without that, name that step's checkpoint in "
+                "Engine.save_load.ckpt_dir, with a new output_dir"
+            )
+        elif stable is not None and stable < start.step and stable != earlier and goes_on:
+            log.warning(
+                f"the decay should have begun after step {stable}, so the rate drops at once"
+            )
+        start.last_stable_step = stable
 
     def _saved_steps(self) -> list[int]:
         """Up to the start. Later ones are damaged."""
@@ -148,7 +175,7 @@ class TrainingSchedule:
             **module.identity(),
             **{f"training data, {key}": value for key, value in data.items()},
             "Global.seed": self._config.global_.seed,
-            "optimizer state": list(rule_of(self._config.optimizer).state_names),
+            "optimizer state": state_names(self._config.optimizer),
         }
 
 

@@ -51,7 +51,7 @@ class TrainStep(LocalModel):
         self._saved = [x for x in self.weights if x.info.origin is not Origin.FROZEN_BASE]
         if on_gpu():
             replace_failed_ops(self.layout.control, check_optimizer_ops(self.precision.weights))
-        self.optimizer = Optimizer(module.config.optimizer, self._trained)
+        self.optimizer = Optimizer(module.config.optimizer, self.store, self.layout)
         self.scaler = LossScaler(self.precision.initial_loss_scale)
         self._reducer = GradientReducer(self.store, self.layout)
         self._skipped_in_a_row = paddle.zeros([1], "float64")
@@ -157,10 +157,11 @@ class TrainStep(LocalModel):
         """
         pieces = [(weight, weight.shard) for weight in self._saved]
         pieces += [(weight, shard) for weight, shard, _ in self.optimizer.state()]
-        replicas, own = self.layout.replicas, set()
-        loads = [0] * replicas.size
+        own, loads_by_size = set(), dict[int, list[int]]()  # experts may have fewer replicas
         for weight, shard in sorted(pieces, key=lambda piece: -piece[1].size):
             if weight.copy_on <= {"replicas"}:
+                replicas = weight.info.sees(self.layout).replicas
+                loads = loads_by_size.setdefault(replicas.size, [0] * replicas.size)
                 # Each replica's batch norms have statistics of their own.
                 writer = 0 if weight.may_change_in_a_pass else loads.index(min(loads))
                 loads[writer] += shard.size

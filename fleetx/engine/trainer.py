@@ -33,7 +33,6 @@ from fleetx.engine.schedule import TrainingSchedule, read_data
 from fleetx.engine.time_limit import stopping_by
 from fleetx.engine.train_step import Gradients, TrainStep
 from fleetx.ops import native
-from fleetx.optim.schedules import learning_rate
 
 OnGradients = Callable[[int, TrainStep, Gradients], None]  # of a step, before its update
 StopReason = Literal["signal", "max_time", "early_stopping", "callback"]
@@ -175,7 +174,7 @@ class Trainer:
 
                 # The update, which all ranks make or none.
                 with self.preemption.critical_section():
-                    rate = learning_rate(self.config.optimizer.lr, step, schedule.last_step)
+                    rate = schedule.rate_at(step)
                     result = train_step.apply_gradients(gradients, rate)
                     state.step, state.samples = step, schedule.timeline.after(batch)
                     state.owes_validation = schedule.validates_at(state)

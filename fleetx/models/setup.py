@@ -98,6 +98,7 @@ class ModelSetup:
             f"{spec.num_attention_heads} heads{groups}, MLP {spec.ffn_hidden_size}, "
             f"{spec.max_position_embeddings} positions",
             **self._describe_architecture(),
+            **self._describe_mixture(),
             **({"weights": self.pretrained.weights.location} if self.pretrained else {}),
             "vocabulary": f"{spec.vocab_size:,} tokens, {padding}"
             + (f", tokenizer {model.tokenizer}" if model.tokenizer else ""),
@@ -122,6 +123,13 @@ class ModelSetup:
         ]
         return {"architecture": ", ".join(str(fact) for fact in facts if fact)}
 
+    def _describe_mixture(self) -> dict[str, str]:
+        if not (mixture := self.spec.mixture):
+            return {}
+        active = self.spec.parameter_count(only_active=True) / 1e6
+        choice = f"{mixture.num_experts} per block, top {mixture.top_k}"
+        return {"experts": f"{choice}, {active:,.1f}M weights per token"}
+
     def _describe_additions(self) -> dict[str, str]:
         if lora := self.config.model.lora:
             facts = f"rank {lora.rank}, alpha {lora.alpha:g}, on {', '.join(lora.targets)}"
@@ -141,6 +149,11 @@ def set_up(
     if config.model.lora or config.quantization:  # they treat QKV as the one weight that is stored
         config = config.updated({"Model.fuse_attn_qkv": True})
     pretrained = tokenizer = None
+    if (keys := config.model.moe_configs) and keys.gate:
+        log.info(
+            "unlike in PaddleFleetX, num_experts counts those of all ranks, only "
+            f"Distributed.ep_degree divides them, and the gate {keys.gate} drops no token"
+        )
     if config.model.pretrained:
         config, pretrained = _with_pretrained(config, control, key or _PRETRAINED)
     model = config.model
@@ -276,6 +289,7 @@ def _with_pretrained(config: Config, control: ControlPlane, key: str) -> tuple[C
         f"{name} {value} -> {after.get(name, 'unset')}"
         for name, value in before.items()
         if name in given.model_fields_set and after.get(name) != value
+        if name != "moe_configs" or given.mixture != model.mixture
     ]
     if replaced:
         log.info(f"{key} replaces {', '.join(replaced)}")

@@ -28,6 +28,9 @@ def small_transformer(config: Config, folder: Path) -> Config:
         log.warning(f"{error}. The small copy has the architecture that the Model keys give")
         whole = transformer_spec(config)
     spec = replace(whole.shrunk(degrees.chunks), vocab_size=tokenizer.vocab_size)
+    if spec.mixture and config.engine.mix_precision.enable:
+        # Rounding would send a few tokens to other experts, so all go to all.
+        spec = replace(spec, mixture=replace(spec.mixture, top_k=spec.mixture.num_experts))
     if whole.key_value_heads % degrees.mp:  # ranks then share key heads, which is other code
         spec = replace(spec, num_key_value_heads=1)
     config = config.replace(model=with_architecture(config.model, spec))

@@ -10,7 +10,11 @@ from fleetx.nn.classifier import ClassifierHead
 from fleetx.nn.context import WHOLE_ROWS, Context
 from fleetx.nn.embedding import VocabParallelEmbedding
 from fleetx.nn.layer import Layer, mark_sequence_parallel, rows_at
+from fleetx.nn.moe import MixtureOfExperts
 from fleetx.nn.norm import Norm, PreNorm
+from fleetx.spec.mixture import expert_key
+from fleetx.spec.model import Tensors
+from fleetx.spec.tensor import TensorSpec
 from fleetx.spec.transformer import BLOCKS, EMBEDDINGS, TransformerSpec
 
 
@@ -20,6 +24,7 @@ class Block(Layer):
     ) -> None:
         super().__init__()
         tensors, dropout = spec.block_tensors(index), spec.hidden_dropout_prob
+        scale = spec.residual_multiplier
         qk_norms = [tensors[key] for key in ("q_norm", "k_norm") if key in tensors]
         self.norm1 = PreNorm(tensors["norm1"], layout, spec.norm_epsilon)
         self.attention = SelfAttention(
@@ -33,10 +38,10 @@ class Block(Layer):
             flash=flash,
             recompute=layout.recompute_of(index),
         )
-        self.add_attention = Residual(f"{BLOCKS}.{index}.dropout1", dropout, layout)
+        self.add_attention = Residual(f"{BLOCKS}.{index}.dropout1", dropout, layout, scale)
         self.norm2 = PreNorm(tensors["norm2"], layout, spec.norm_epsilon)
-        self.mlp = MLP(tensors["linear1"], tensors["linear2"], layout, spec.activation)
-        self.add_mlp = Residual(f"{BLOCKS}.{index}.dropout2", dropout, layout)
+        self.mlp = _feed_forward(spec, tensors, layout)
+        self.add_mlp = Residual(f"{BLOCKS}.{index}.dropout2", dropout, layout, scale)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:  # [batch, length, width]
         x = self.add_attention(x, self.attention(self.norm1(x), context), context)
@@ -50,6 +55,18 @@ class Block(Layer):
 
     def is_replayable(self) -> bool:
         return True
+
+
+def _feed_forward(spec: TransformerSpec, tensors: Tensors, layout: Layout) -> Layer:
+    def layers(expert: int | None) -> tuple[TensorSpec, TensorSpec]:
+        return tensors[expert_key(expert, "linear1")], tensors[expert_key(expert, "linear2")]
+
+    if spec.mixture is None:
+        return MLP(*layers(None), layout, spec.activation)
+    experts = [layers(expert) for expert in range(spec.mixture.num_experts)]
+    return MixtureOfExperts(
+        spec.mixture, tensors["router"], experts, layout, spec.activation, spec.num_layers
+    )
 
 
 class Transformer(Layer):
@@ -67,7 +84,8 @@ class Transformer(Layer):
         if layout.is_first_stage and "positions" in first:
             self.positions = Embedding(first["positions"], layout)
             mark_sequence_parallel(self.positions, layout)
-        self.dropout = Residual(f"{EMBEDDINGS}.dropout", spec.hidden_dropout_prob, layout)
+        dropout, scale = spec.hidden_dropout_prob, spec.embedding_multiplier
+        self.dropout = Residual(f"{EMBEDDINGS}.dropout", dropout, layout, scale)
         self.blocks = Blocks(
             spec.num_layers,
             lambda index: Block(spec, index, layout, fuses_qkv, flash),
@@ -114,19 +132,21 @@ class Transformer(Layer):
 
     def cross_entropy(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
         """Summed over the labels that are not negative."""
-        return self.head.cross_entropy(self.norm(hidden), labels)
+        return self.head.cross_entropy(self._for_head(hidden), labels)
 
     def log_probs(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
         """Each label's, with a gradient. A negative label gets 0."""
-        return self.head.log_probs(self.norm(hidden), labels)
+        return self.head.log_probs(self._for_head(hidden), labels)
 
     def classify(self, hidden: Tensor, places: np.ndarray) -> Tensor:
         """From the tokens at these places of a packed row to [places, classes]."""
-        return self.score(self.norm(hidden), places)
+        return self.score(self._for_head(hidden), places)
 
     def own_logits(self, hidden: Tensor) -> Tensor:
         """From [rows, width] to this rank's part of the logits, of tokens or of classes."""
-        return (self.score if self.spec.num_classes else self.head).own_logits(self.norm(hidden))
+        return (self.score if self.spec.num_classes else self.head).own_logits(
+            self._for_head(hidden)
+        )
 
     def logits(self, hidden: Tensor) -> np.ndarray:
         """From [rows, width] to [rows, tokens], on every rank."""
@@ -139,4 +159,8 @@ class Transformer(Layer):
 
     def scores(self, hidden: Tensor, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each row of [rows, width], its label's log-probability and the likeliest token."""
-        return self.head.scores(self.norm(hidden), labels)
+        return self.head.scores(self._for_head(hidden), labels)
+
+    def _for_head(self, hidden: Tensor) -> Tensor:
+        scaling = 1 if self.spec.num_classes else self.spec.logits_scaling
+        return self.norm(hidden) if scaling == 1 else self.norm(hidden) * (1 / scaling)

@@ -96,7 +96,8 @@ def score_all(
     agree(layout.control, "the text to score", {"the checksum of its tokens": checksum})
     # The longest come first, so that a lack of memory shows at once.
     order = sorted(range(len(passages)), key=lambda number: -len(passages[number].tokens))
-    own = order[layout.data_rank :: layout.data_ranks]
+    copies = layout.of_experts  # ranks that divide the experts work on the same passages
+    own = order[copies.data_rank :: copies.data_ranks]
     results: list[tuple[int, tuple[float, bool]]] = []
     batches, started = [own[i : i + size] for i in range(0, len(own), size)], time.monotonic()
     with progress_bars("scoring", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()) as bars:

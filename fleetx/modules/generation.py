@@ -27,11 +27,12 @@ class GPTGenerationModule:
         if numbers and layout.world.size == 1:
             yield from completer.complete(engine.decoder, numbers, on_text)
             return
-        step = _BATCHES_PER_ROUND * config.batch_size * layout.data_ranks
+        copies = layout.of_experts  # ranks that divide the experts work on the same prompts
+        step = _BATCHES_PER_ROUND * config.batch_size * copies.data_ranks
         for start in numbers[::step]:
             shared = numbers[start : start + step]
-            size = -(-len(shared) // layout.data_ranks)
-            own = shared[layout.data_rank * size :][:size]
+            size = -(-len(shared) // copies.data_ranks)
+            own = shared[copies.data_rank * size :][:size]
             heartbeat.begin(f"prompt {start + 1}")
             done = [asdict(completion) for completion in completer.complete(engine.decoder, own)]
             yield from (

@@ -12,6 +12,7 @@ from paddle import Tensor
 from fleetx import ops
 from fleetx.data.finetuning.packing import PackedBatch
 from fleetx.distributed import mappings
+from fleetx.distributed.balance import TokenSamples
 from fleetx.distributed.mesh import Layout
 
 
@@ -35,6 +36,10 @@ class Context:
     def dropout_places(self, hidden: Tensor, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
         """Each token's sample within the micro-batch, and its place in that sample."""
         return mappings.token_places(hidden, layout)
+
+    def token_samples(self, batch: int, length: int, layout: Layout) -> TokenSamples:
+        """For the tokens of a tensor-parallel region."""
+        return TokenSamples(np.arange(batch).repeat(length), batch)
 
     def rotary_positions(self) -> Any:
         """The positions of all tokens that `attend` gets, or None if each row starts at 0."""
@@ -62,14 +67,23 @@ block_context = ContextVar("context", default=WHOLE_ROWS)
 class PackedContext(Context):
     """Rows hold sequences end to end. Each has its own positions, and attends only to itself."""
 
-    def __init__(self, positions: np.ndarray, samples: np.ndarray, offsets: np.ndarray) -> None:
-        """Each is [batch, length]: a token's position, its sample, and its place in that sample."""
+    def __init__(
+        self,
+        positions: np.ndarray,
+        samples: np.ndarray,
+        offsets: np.ndarray,
+        targets: np.ndarray | None = None,
+    ) -> None:
+        """Three are [batch, length]: a token's position, its sample, and its place in that."""
+        self._targets = targets
         self._positions, self._samples, self._offsets = positions, samples, offsets
         self._starts = np.append(np.flatnonzero(positions == 0), positions.size)
 
     @classmethod
     def of_examples(cls, batch: PackedBatch) -> "PackedContext":
-        return cls(batch.positions[None], batch.samples[None], batch.offsets[None])
+        return cls(
+            batch.positions[None], batch.samples[None], batch.offsets[None], batch.target_counts
+        )
 
     @classmethod
     def of_documents(cls, tokens: np.ndarray, end_of_text: int) -> "PackedContext":
@@ -80,6 +94,12 @@ class PackedContext(Context):
 
     def positions(self, hidden: Tensor, layout: Layout) -> np.ndarray:
         return self._positions[mappings.token_places(hidden, layout)]
+
+    def token_samples(self, batch: int, length: int, layout: Layout) -> TokenSamples:
+        is_padding = (self._samples == 0) & (self._offsets == 0)  # it repeats the first token
+        is_padding[0, 0] = False
+        own = mappings.context_parallel_slice(np.where(is_padding, -1, self._samples), layout)
+        return TokenSamples(own.ravel(), self._samples.max() + 1, self._targets)
 
     def rotary_positions(self) -> np.ndarray:
         return self._positions

@@ -34,14 +34,18 @@ class Dropout(nn.Layer):
 class Residual(Layer):
     """x + dropout(branch) in one op, for hidden states that may be divided among ranks."""
 
-    def __init__(self, name: str, probability: float, layout: Layout) -> None:
+    def __init__(self, name: str, probability: float, layout: Layout, scale: float = 1.0) -> None:
+        """`scale` multiplies the branch."""
         super().__init__()
+        self.scale = scale
         self.site, self.probability, self.layout = name, probability, layout
 
     def forward(
         self, x: Tensor | None, branch: Tensor | BiasPending, context: Context = WHOLE_ROWS
     ) -> Tensor:
         output, bias = branch if isinstance(branch, BiasPending) else (branch, None)
+        if self.scale != 1:
+            output, bias = output * self.scale, None if bias is None else bias * self.scale
         mask = None
         if self.training and self.probability:
             places = context.dropout_places(output, self.layout)
@@ -49,4 +53,4 @@ class Residual(Layer):
         return ops.dropout_add(output, bias, skip_connection(x), mask)
 
     def is_replayable(self) -> bool:
-        return True
+        return self.scale == 1

@@ -19,6 +19,7 @@ from fleetx.ops.linear import linear
 from fleetx.ops.log_probs import head_log_probs
 from fleetx.ops.lora import lora_linear
 from fleetx.ops.loss import VocabularyPart, head_loss
+from fleetx.ops.mixture import Grouping, combine
 from fleetx.ops.norm import norm, norm_and_residual
 from fleetx.ops.quantize import column_abs_max, fake_quantize
 from fleetx.ops.replay import Replay, TrainingReplay
@@ -29,6 +30,7 @@ from fleetx.ops.transfer import to_device
 __all__ = [
     "Activation",
     "DropoutMask",
+    "Grouping",
     "Replay",
     "Rotation",
     "TrainingReplay",
@@ -40,6 +42,7 @@ __all__ = [
     "cached_attention",
     "causal_attention",
     "column_abs_max",
+    "combine",
     "dropout_add",
     "embedding",
     "fake_quantize",

@@ -1,12 +1,13 @@
 """Carries out a precision policy, with Paddle's autocast on a GPU and bfloat16.py on a CPU."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import paddle
 from paddle import nn
 
 from fleetx.config.precision import PrecisionPolicy
-from fleetx.ops import bfloat16
+from fleetx.ops import bfloat16, gpu
 from fleetx.spec.tensor import Origin
 
 # Paddle would otherwise cast the whole embedding table to float32 for every look-up.
@@ -25,7 +26,15 @@ def cast_weights(model: nn.Layer, policy: PrecisionPolicy) -> None:
 
 def _is_frozen_matrix(parameter: paddle.Tensor) -> bool:
     info = getattr(parameter, "info", None)
-    return info is not None and info.origin is Origin.FROZEN_BASE and parameter.ndim > 1
+    is_frozen = info is not None and info.origin is Origin.FROZEN_BASE and info.role != "router"
+    return is_frozen and parameter.ndim > 1
+
+
+@contextmanager
+def in_float32() -> Iterator[None]:
+    without_casts = nullcontext() if gpu.index() is None else paddle.amp.auto_cast(False)
+    with bfloat16.switched(False), without_casts:
+        yield
 
 
 def autocast(policy: PrecisionPolicy) -> AbstractContextManager[None]:

@@ -61,6 +61,7 @@ class Candidates:
     pp: Column
     sep: Column
     virtual: Column
+    ep: Column
     zero_stage: Column
     sequence_parallel: Column  # 0 or 1
     micro: Column
@@ -108,3 +109,8 @@ class Candidates:
     def sharded_from(self, stage: int) -> Column:
         """The divisor of the state that ZeRO shards from this stage on."""
         return np.where(self.zero_stage >= stage, self.sharding, 1.0)
+
+    @property
+    def ep_of_sharding(self) -> Column:
+        """ZeRO's ranks that hold different experts, and so shard none among them."""
+        return self.ep / np.gcd(self.ep.astype(np.int64), self.dp.astype(np.int64))

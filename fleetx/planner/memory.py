@@ -43,7 +43,7 @@ def block_activations(work: Workload, layouts: Candidates, recompute: Column | i
     exchanged = (not work.device.is_gpu) * (layouts.sep > 1) * kept.input
     inside = kept.mlp + (kept.attention + exchanged) * (recompute < FULL_ATTN)
     inside += work.keeps_scores * kept.scores * work.span * (recompute < CORE_ATTN)
-    per_token = kept.outside / layouts.token_split + inside / layouts.mp
+    per_token = kept.routed + kept.outside / layouts.token_split + inside / layouts.mp
     only_input = kept.input / layouts.token_split
     return work.tokens(layouts) * np.where(recompute == FULL, only_input, per_token)
 
@@ -60,9 +60,9 @@ def blocks_in_flight(stage: Stage) -> Column:
 
 def _stage_memory(stage: Stage) -> Memory:
     work, layouts, size = stage.work, stage.layouts, stage.work.weight_bytes
-    weights = stage.bytes_of_weights / layouts.sharded_from(3)
-    gradients = GRADIENT_BYTES * stage.trained / layouts.sharded_from(2)
-    optimizer = 4 * work.optimizer_values * stage.trained / layouts.sharded_from(1)
+    weights = stage.bytes_of_weights * stage.held(False, 3) / np.maximum(stage.values, 1)
+    gradients = GRADIENT_BYTES * stage.held(True, 2)
+    optimizer = 4 * work.optimizer_values * stage.held(True, 1)
 
     whole = block_activations(work, layouts, NONE)
     kept = whole + work.recomputed_share * (

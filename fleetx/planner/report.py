@@ -128,7 +128,7 @@ class Report:
         candidate, degrees = estimate.candidate, estimate.candidate.degrees
         sizes = [estimate.peak, *estimate.memory.values()]
         return [
-            str(degrees.dp),
+            f"{degrees.dp}" + f" (ep {degrees.ep})" * (degrees.ep > 1),
             f"{degrees.sharding}" + f" ZeRO-{candidate.zero_stage}" * bool(candidate.zero_stage),
             f"{degrees.mp}" + " seq" * candidate.sequence_parallel,
             f"{degrees.pp}" + f" x {degrees.virtual}" * (degrees.virtual > 1),

@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 
 from fleetx.common.arithmetic import divisors, factorisations
-from fleetx.config.layouts import micro_sizes, model_faults
+from fleetx.config.layouts import expert_degrees, micro_sizes, model_faults
 from fleetx.config.parallel import Degrees
 from fleetx.planner.candidates import CORE_ATTN, FULL, FULL_ATTN, NONE, Candidate, Candidates
 from fleetx.planner.memory import memory_of
@@ -73,7 +73,7 @@ def devices_that_fit(
     ]
     # No layout takes less than ZeRO-3 with single samples that are recomputed.
     rows = [
-        (1, sharding, mp, 1, sep, 1, 3 * (sharding > 1), sequence, 1, FULL)
+        (1, sharding, mp, 1, sep, 1, 1, 3 * (sharding > 1), sequence, 1, FULL)
         for sharding, (mp, sep, sequence) in product(divisors(work.batch), splits)
     ]
     stages = np.arange(1.0, min(_most_stages(work), 256) + 1)
@@ -100,6 +100,7 @@ def _valid_layouts(work: Workload, devices: int) -> Candidates:
         for virtual in _interleavings(_most_stages(work), pp):
             rows += product(
                 *([degree] for degree in (dp, sharding, mp, pp, sep, virtual)),
+                expert_degrees(work.spec, dp * sharding),
                 (1, 2, 3) if sharding > 1 else (0,),
                 sequence_options(mp, sep),
                 micro_batches(dp * sharding, pp, virtual),

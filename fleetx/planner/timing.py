@@ -83,7 +83,7 @@ def _compute(stage: Stage) -> Column:
     matmuls = 2 + any(weight.trained for weight in work.spec.block_matrices())
     projections = stage.attention_matrices
     per_token = projections * (matmuls + _recomputed(stage, FULL_ATTN))
-    per_token += (stage.block_matrices - projections) * (matmuls + _recomputed(stage, FULL))
+    per_token += (stage.active_matrices - projections) * (matmuls + _recomputed(stage, FULL))
     # Fused attention skips the future, and computes its scores again in backward.
     span = 2 * work.span if work.keeps_scores else work.spec.attended_span(work.span)
     attention = work.spec.attention_width * span / layouts.mp
@@ -134,13 +134,20 @@ def _traffic_of_a_pass(stage: Stage, computing: Column) -> _Cost:
         2 + _recomputed(stage, FULL_ATTN)
     )  # of QKV, and of attention's result
     cost += _gather(work, layouts, "sep", all_to_alls * 4 * attended / layouts.mp, 2 * all_to_alls)
+    if spec.mixture:  # to the experts and back, each way
+        exchanges = stage.layers * (4 + 2 * _recomputed(stage, FULL))
+        cost += _gather(
+            work, layouts, "ep", exchanges * spec.mixture.top_k * hidden, 1.5 * exchanges
+        )
     # To two neighbours, but for the ends of two stages. Tensor-parallel ranks each send a part.
     sends = layouts.virtual * np.minimum(layouts.pp - 1, 2)
     cost += _send(work, layouts, "pp", sends * hidden / layouts.mp, sends)
 
     # ZeRO-2 reduces the gradients in every pass. ZeRO-3 also gathers the weights, each way.
     reduces, gathers = layouts.zero_stage >= 2, 2 * (layouts.zero_stage == 3)
-    gradients, weights = stage.trained * GRADIENT_BYTES, stage.bytes_of_weights
+    sharded = _shared(stage, layouts.sharding / layouts.ep_of_sharding)
+    gradients = sharded * GRADIENT_BYTES
+    weights = stage.bytes_of_weights - (stage.trained - sharded) * work.weight_bytes
     reduced = _gather(work, layouts, "sharding", reduces * gradients, reduces * stage.buckets)
     gathered = _gather(work, layouts, "sharding", gathers * weights, gathers * stage.buckets)
     of_gradients, of_weights = _overlapping(stage)
@@ -154,24 +161,57 @@ def _traffic_of_a_pass(stage: Stage, computing: Column) -> _Cost:
 
 def _update(stage: Stage, computing: Column) -> _Cost:
     """With the collectives of the whole step, which only one pass can hide."""
-    work, layouts, gradients = stage.work, stage.layouts, stage.trained * GRADIENT_BYTES
-    own, (of_gradients, of_weights) = gradients / layouts.sharded_from(1), _overlapping(stage)
+    work, layouts = stage.work, stage.layouts
+    sharded = _shared(stage, layouts.sharding / layouts.ep_of_sharding)
+    gradients, (of_gradients, of_weights) = sharded * GRADIENT_BYTES, _overlapping(stage)
+    own = stage.held(True, 1) * GRADIENT_BYTES
+    replicated = _shared(stage, layouts.dp * layouts.sep * layouts.ep_of_sharding / layouts.ep)
     reduces, gathers = layouts.zero_stage == 1, np.isin(layouts.zero_stage, (1, 2))
     reduced = _gather(work, layouts, "sharding", reduces * gradients, reduces * stage.buckets)
     cost = reduced.behind(_BACKWARD * computing, of_gradients)
-    reduced = _gather(work, layouts, "replicas", 2 * own, stage.buckets)
+    reduced = _gather(
+        work,
+        layouts,
+        "replicas",
+        2 * own * replicated / np.maximum(stage.trained, 1),
+        stage.buckets,
+    )
     cost += reduced.behind(_BACKWARD * computing, of_gradients * (layouts.zero_stage == 0))
-    weights = stage.trained * work.weight_bytes
+    weights = sharded * work.weight_bytes
     gathered = _gather(work, layouts, "sharding", gathers * weights, gathers * stage.buckets)
     cost += gathered.behind(_FORWARD * computing, of_weights)
     tied = stage.tied * GRADIENT_BYTES / layouts.sharded_from(1)
     cost += _send(work, layouts, "pp", tied, np.sign(tied))
     touched = own / GRADIENT_BYTES * (8 * work.optimizer_values + 8 + 2 * work.weight_bytes)
-    return cost + _Cost(touched / work.device.bandwidth)
+    return cost + _Cost(touched / work.device.bandwidth) + _orthogonalization(stage, own)
+
+
+def _shared(stage: Stage, holders_of_an_expert: Column) -> Column:
+    """The trained values that take part in an axis's collectives."""
+    return stage.trained - stage.trained_experts * (holders_of_an_expert == 1)
+
+
+def _orthogonalization(stage: Stage, own_bytes: Column) -> _Cost:
+    """Muon's fifteen float32 matmuls for each matrix, and the way to its owner and back."""
+    work, layouts, device = stage.work, stage.layouts, stage.work.device
+    # Nearly all have the width as their shorter side.
+    values = sum(matrix.size for matrix in work.muon_matrices)
+    flops = 25 * stage.layers * values * work.spec.hidden_size * layouts.pp / layouts.ranks
+    rate = (device.float32_flops or device.flops) * device.matmul_share
+    is_spread = np.where(layouts.ranks > layouts.pp, float(bool(values)), 0.0)
+    return _Cost(flops / rate) + _transfer(
+        work, is_spread * own_bytes, 2.0 * is_spread, layouts.ranks, 1
+    )
 
 
 def _size_and_reach(layouts: Candidates, group: str) -> tuple[Column, Column]:
     """A group's ranks, and how far apart its ends lie. fleet numbers mp first, and dp last."""
+    if group == "ep":
+        near = layouts.mp * layouts.sep * layouts.sharding
+        is_near = layouts.ep == layouts.ep_of_sharding
+        return layouts.ep, np.where(
+            is_near, near, near * layouts.pp * layouts.ep / layouts.ep_of_sharding
+        )
     reach = np.ones_like(layouts.dp)
     for name in ("mp", "sep", "sharding", "pp"):
         reach = reach * getattr(layouts, name)
@@ -186,7 +226,7 @@ def _gather(work: Workload, layouts: Candidates, group: str, whole: Column, call
     """All-gathers, reduce-scatters or all-to-alls of `whole` bytes in all."""
     (size, reach), device = _size_and_reach(layouts, group), work.device
     # A ring leaves a node once, and may use the adapters of all its members there.
-    together = np.clip(device.per_node * size / reach, 1, size) if group != "sep" else 1
+    together = np.clip(device.per_node * size / reach, 1, size) if group not in ("sep", "ep") else 1
     return _transfer(work, whole * (size - 1) / size, calls * (size > 1), reach, together)
 
 

@@ -71,11 +71,19 @@ class Workload:
     def weight_bytes(self) -> int:
         return bytes_of(self.precision.weights)
 
-    @property
-    def optimizer_values(self) -> int:
-        """For each trained weight, with its master."""
-        rule = self.config.optimizer
-        return (2 if rule.name != "SGD" else bool(rule.momentum)) + self.precision.has_masters
+    @cached_property
+    def optimizer_values(self) -> float:
+        """For each trained weight on average, with its master."""
+        rule, spec = self.config.optimizer, self.spec
+        values: float = 2 if rule.name != "SGD" else bool(rule.momentum)
+        values -= spec.num_layers * sum(x.size for x in self.muon_matrices) / spec.parameter_count()
+        return values + self.precision.has_masters
+
+    @cached_property
+    def muon_matrices(self) -> list[TensorSpec]:
+        """Of one block."""
+        is_muon = self.config.optimizer.name == "Muon"
+        return [matrix for matrix in self.spec.block_matrices() if is_muon and matrix.trained]
 
     @property
     def keeps_scores(self) -> bool:
@@ -137,6 +145,13 @@ class Stage:
         return self._size_of(self.work.spec.block_matrices())
 
     @cached_property
+    def active_matrices(self) -> Column:
+        """Those of them that a token meets, wherever they lie."""
+        spec, (degrees, of_layout) = self.work.spec, self.layouts.mp_degrees
+        sizes = (x.shard_size(degrees) * spec.used_share(x) for x in spec.block_matrices())
+        return sum(sizes, np.zeros_like(degrees))[of_layout]
+
+    @cached_property
     def attention_matrices(self) -> Column:
         return self._size_of(x for x in self.work.spec.block_matrices() if x.role == "attention")
 
@@ -152,6 +167,19 @@ class Stage:
     def bytes_of_weights(self) -> Column:
         frozen = bytes_of(self.work.precision.frozen_base) * (self.values - self.trained)
         return self.work.weight_bytes * self.trained + frozen
+
+    @cached_property
+    def trained_experts(self) -> Column:
+        return self._count(lambda tensor: tensor.trained and tensor.expert is not None)
+
+    def held(self, trained_only: bool, zero_stage: int) -> Column:
+        """A rank's count of all values, or the trained ones, if ZeRO shards from that stage."""
+        layouts, values = self.layouts, self.trained if trained_only else self.values
+        experts = (
+            self.trained_experts if trained_only else self._count(lambda x: x.expert is not None)
+        )
+        again = experts * (layouts.ep_of_sharding - 1) * (layouts.zero_stage >= zero_stage)
+        return (values + again) / layouts.sharded_from(zero_stage)
 
     @cached_property
     def largest_table(self) -> Column:
@@ -200,4 +228,7 @@ class Stage:
 
     def _size_of(self, tensors: Iterable[TensorSpec]) -> Column:
         degrees, of_layout = self.layouts.mp_degrees
-        return sum((x.shard_size(degrees) for x in tensors), np.zeros_like(degrees))[of_layout]
+        sizes = np.zeros((2, len(degrees)))  # the second are the experts'
+        for tensor in tensors:
+            sizes[int(tensor.expert is not None)] += tensor.shard_size(degrees)
+        return sizes[0, of_layout] + sizes[1, of_layout] / self.layouts.ep

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 from fleetx.common.arithmetic import divisors
 from fleetx.common.errors import either
+from fleetx.spec.mixture import MixtureSpec
 from fleetx.spec.tensor import TensorSpec
 
 Spec = TypeVar("Spec", bound="ModelSizes")
@@ -29,6 +30,7 @@ class ModelSizes:
     def of(cls: type[Spec], model: Any, **given: Any) -> Spec:
         """Fields that are not `given` come from `config.model`, if it has a key of that name."""
         keys = {x.name: getattr(model, x.name) for x in fields(cls) if hasattr(model, x.name)}
+        keys.pop("mixture", None)  # only a spec that lists experts has one
         return cls(**keys | {"ffn_hidden_size": model.inner_size} | given)
 
     def size_keys(self) -> dict[str, int]:
@@ -57,6 +59,7 @@ class Activations:
     attention: float  # queries, keys, values and the result
     scores: float  # for each token that this one attends to, unless attention is fused
     mlp: float
+    routed: float = 0.0  # what a mixture keeps besides; no rank divides it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +67,7 @@ class ModelSpec(ModelSizes, ABC):
     """A subclass lists the tensors. The costs follow from them, for pre-norm blocks."""
 
     hidden_dropout_prob: float = 0.0
+    mixture: MixtureSpec | None = None
 
     fuses_attention: ClassVar[bool] = False  # it is causal, and stores no score matrix
     recomputes_attention: ClassVar[bool] = False  # else recompute always takes whole blocks
@@ -111,17 +115,23 @@ class ModelSpec(ModelSizes, ABC):
     def block_matrices(self) -> list[TensorSpec]:
         return [tensor for tensor in self.block_tensors(0).values() if tensor.is_block_matrix]
 
+    def used_share(self, tensor: TensorSpec) -> float:
+        """Of the tokens, those that pass through it."""
+        mixture = self.mixture
+        return mixture.top_k / mixture.num_experts if mixture and tensor.expert is not None else 1
+
     def output_table(self) -> TensorSpec | None:
         """The table that turns each token's hidden state into logits, if the model has one."""
         tied = (tensor for tensor in self.embedding_tensors().values() if tensor.tied)
         tables = (x for x in (*self.head_tensors().values(), *tied) if x.role == "vocabulary")
         return next(tables, None)
 
-    def parameter_count(self) -> int:
-        """Without padding and adapters."""
+    def parameter_count(self, only_active: bool = False) -> int:
+        """Without padding and adapters. The active ones are those that one token meets."""
 
         def count(tensors: Tensors) -> int:
-            return sum(x.size for x in with_companions(tensors) if x.role != "adapter")
+            own = [x for x in with_companions(tensors) if x.role != "adapter"]
+            return round(sum(x.size * (self.used_share(x) if only_active else 1) for x in own))
 
         ends = count(self.embedding_tensors()) + count(self.head_tensors())
         return ends + self.num_layers * count(self.block_tensors(0))
@@ -133,7 +143,7 @@ class ModelSpec(ModelSizes, ABC):
             return (6.0 if weight.trained else 4.0) * weight.size if weight else 0.0
 
         matrices = self.block_matrices()
-        block = sum(map(flops, matrices))
+        block = sum(flops(matrix) * self.used_share(matrix) for matrix in matrices)
         if any(matrix.role == "attention" for matrix in matrices):
             block += (6.0 if self.fuses_attention else 12.0) * (
                 self.attention_width * self.attended_span(span)
@@ -146,7 +156,9 @@ class ModelSpec(ModelSizes, ABC):
 
         def inner_bytes(role: str) -> int:
             """The outputs of the first matmuls, and the input of the last."""
-            if not (matrices := [x for x in self.block_matrices() if x.role == role]):
+            if not (
+                matrices := [x for x in self.block_matrices() if x.role == role and not x.expert]
+            ):
                 return 0
             *first, last = matrices
             return value_bytes * (sum(math.prod(x.shape[1:]) for x in first) + last.shape[0])

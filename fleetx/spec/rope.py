@@ -35,6 +35,7 @@ class RopeSpec:
     head_size: int
     theta: float = 1e4
     scaling: RopeScaling | None = None
+    gain: float = 1.0  # multiplies queries and keys
 
     def frequencies(self) -> Floats:
         """Each pair's angle per position. In float32, which is what published models learnt."""
@@ -49,8 +50,8 @@ class RopeSpec:
     def amplitude(self) -> float:
         """YaRN lengthens queries and keys, to keep attention as sharp over more positions."""
         if (scaling := self.scaling) is None or scaling.rope_type != "yarn":
-            return 1.0
-        return scaling.attention_factor or yarn_amplitude(scaling.factor)
+            return self.gain
+        return self.gain * (scaling.attention_factor or yarn_amplitude(scaling.factor))
 
     def _slowed_share(self, scaling: RopeScaling, plain: Floats) -> NDArray[Any]:
         """For each pair: 1 where its frequency is divided by the factor, and 0 where it is kept."""

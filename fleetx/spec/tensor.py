@@ -8,7 +8,9 @@ from enum import Enum
 from typing import Any, Literal
 
 # `vocabulary` is a table with a row per token. `attention` and `mlp` are a block's matrices.
-Role = Literal["vocabulary", "embedding", "attention", "mlp", "head", "adapter", "norm", "vector"]
+Role = Literal[
+    "vocabulary", "embedding", "attention", "mlp", "router", "head", "adapter", "norm", "vector"
+]
 
 # These follow a linear layer's name, in the names of the tensors that it gains.
 LORA_A, LORA_B = ".lora_A", ".lora_B"
@@ -49,6 +51,7 @@ class TensorSpec:
     trained: bool = True
     origin: Origin = Origin.PRETRAINED
     lora: LoraSpec | None = None
+    expert: int | None = None  # whose it is, in a mixture
 
     @property
     def layer_name(self) -> str:
@@ -79,12 +82,14 @@ class TensorSpec:
             split_axis=self.split_axis - 1 if self.split_axis else None,
             trained=self.trained,
             origin=self.origin,
+            expert=self.expert,
         )
 
     def lora_factors(self, rank: int) -> tuple[TensorSpec, TensorSpec]:
         """A and B. The one that has the weight's split axis is sharded along it."""
         (inputs, *outputs), axis = self.shape, self.split_axis
         a = TensorSpec(self.layer_name + LORA_A, (inputs, rank), "adapter", origin=Origin.ADDED)
+        a = replace(a, expert=self.expert)
         b = replace(a, name=self.layer_name + LORA_B, shape=(rank, *outputs))
         a = replace(a, std=1 / math.sqrt(3 * inputs))  # that of peft's uniform values
         return (replace(a, split_axis=0), b) if axis == 0 else (a, replace(b, split_axis=axis))

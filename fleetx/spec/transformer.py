@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
 from fleetx.spec.families import FAMILIES, GPT2, OPTION_KEYS, Family
+from fleetx.spec.mixture import expert_key, layer_of
 from fleetx.spec.model import Activations, ModelSpec, Tensors
 from fleetx.spec.rope import RopeScaling, RopeSpec
 from fleetx.spec.tensor import LoraSpec, Origin, Role, TensorSpec
@@ -24,6 +25,7 @@ HEAD = "lm_head.weight"  # a language model's, unless it is tied to the embeddin
 SCORE = "score.weight"  # a classifier's head
 DEFAULT_LENGTH = 2048  # of samples, where positions are rotary and may number 131,072
 _SMALL_LENGTH, _SMALL_WINDOW, _SMALL_PADDING, _SMALL_LORA_RANK = 16, 5, 8, 4
+_SMALL_EXPERTS, _SMALL_TOP_K = 4, 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +46,10 @@ class TransformerSpec(ModelSpec):
     rope_scaling: RopeScaling | None = None
     sliding_window: int | None = None
     full_attention_layers: tuple[int, ...] = ()  # the blocks that ignore the window
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0  # of each branch
+    attention_multiplier: float | None = None  # of the scores, in place of head_size ** -0.5
+    logits_scaling: float = 1.0  # divides them
     num_classes: int | None = None  # None for a language model
     vocab_size_divisible_unit: int = 1
     initializer_range: float = 0.02
@@ -67,6 +73,7 @@ class TransformerSpec(ModelSpec):
             "sliding_window": None if window == -1 else window,
             "full_attention_layers": tuple(sorted(set(options["full_attention_layers"] or ()))),
         }
+        options["mixture"] = model.mixture
         return super().of(model, **{"family": family, **options, **given})
 
     def model_keys(self) -> dict[str, Any]:
@@ -74,11 +81,13 @@ class TransformerSpec(ModelSpec):
         values = {key: getattr(self, key) for key in OPTION_KEYS} | {
             "num_key_value_heads": self.key_value_heads,
             "head_dim": self.head_size,
+            "attention_multiplier": self.attention_multiplier or self.head_size**-0.5,
             "rope_scaling": self.rope_scaling and self.rope_scaling.as_dict(),
             "sliding_window": self.sliding_window or -1,
             "full_attention_layers": list(self.full_attention_layers) or None,
         }
         options = {key: values[key] if key in self.family.options else None for key in OPTION_KEYS}
+        options["moe_configs"] = self.mixture and asdict(self.mixture)
         return {"architecture": self.family.model_type, **self.size_keys(), **options}
 
     def size_keys(self) -> dict[str, int]:
@@ -100,8 +109,9 @@ class TransformerSpec(ModelSpec):
 
     @property
     def rope(self) -> RopeSpec | None:
-        theta = self.rope_theta
-        return RopeSpec(self.head_size, theta, self.rope_scaling) if theta else None
+        theta, scale = self.rope_theta, self.attention_multiplier
+        gain = math.sqrt(scale * math.sqrt(self.head_size)) if scale else 1.0
+        return RopeSpec(self.head_size, theta, self.rope_scaling, gain) if theta else None
 
     def window_of(self, index: int) -> int | None:
         return None if index in self.full_attention_layers else self.sliding_window
@@ -118,20 +128,31 @@ class TransformerSpec(ModelSpec):
     def block_tensors(self, index: int) -> Tensors:
         block, width, inner = f"{BLOCKS}.{index}", self.hidden_size, self.ffn_hidden_size
 
-        def linear(key: str, role: Role, shape: tuple[int, ...], split_axis: int) -> TensorSpec:
-            name = f"{block}.{'self_attn.' * (role == 'attention')}{key}.weight"
+        def linear(
+            key: str, role: Role, shape: tuple[int, ...], split_axis: int, expert: int | None = None
+        ) -> TensorSpec:
+            name = f"{block}.{'self_attn.' * (role == 'attention')}{expert_key(expert, key)}.weight"
             wants_bias = self.attention_bias if role == "attention" else self.mlp_bias
             # The row-parallel layers write to the residual stream, whose variance must not grow
             # with the depth.
             std = self.initializer_range / math.sqrt(1 if split_axis else 2 * self.num_layers)
             has_bias = wants_bias or key in self.family.biased
-            return TensorSpec(name, shape, role, std, split_axis, has_bias)
+            return TensorSpec(name, shape, role, std, split_axis, has_bias, expert=expert)
 
         # Each key head has its group of queries, then its key, then its value.
         heads, size = self.key_value_heads, self.head_size
         qkv = width, heads, self.num_attention_heads // heads + 2, size
         up = (width, 2, inner) if self.family.gated_mlp else (width, inner)  # the gate comes first
         qk_norms = ("q_norm", "k_norm") if self.family.qk_norm else ()
+        mlp: Tensors = {}
+        if self.mixture:
+            shape = width, self.mixture.num_experts
+            mlp["router"] = TensorSpec(
+                f"{block}.router.weight", shape, "router", self.initializer_range
+            )
+        for expert in range(self.mixture.num_experts) if self.mixture else [None]:
+            mlp[expert_key(expert, "linear1")] = linear("linear1", "mlp", up, len(up) - 1, expert)
+            mlp[expert_key(expert, "linear2")] = linear("linear2", "mlp", (inner, width), 0, expert)
         return self._with_lora(
             {
                 "norm1": self._norm(f"{block}.norm1", width),
@@ -139,8 +160,7 @@ class TransformerSpec(ModelSpec):
                 **{key: self._norm(f"{block}.self_attn.{key}", size) for key in qk_norms},
                 "out_proj": linear("out_proj", "attention", (self.attention_width, width), 0),
                 "norm2": self._norm(f"{block}.norm2", width),
-                "linear1": linear("linear1", "mlp", up, len(up) - 1),
-                "linear2": linear("linear2", "mlp", (inner, width), 0),
+                **mlp,
             }
         )
 
@@ -174,11 +194,15 @@ class TransformerSpec(ModelSpec):
         before_qk_norm = self.family.qk_norm * (heads + 2 * self.key_value_heads) * self.head_size
         # The CPU kernel recomputes the activation. A GPU also keeps the gate's.
         inner = self.family.gated_mlp if on_gpu else 0 if self.lora else -1
+        chosen = self.mixture.top_k if self.mixture else 1
+        # Each chosen expert's input and result, of which all tensor-parallel ranks have all.
+        routed = chosen * (value_bytes + (value_bytes if on_gpu else 4)) * self.hidden_size
         return replace(
             usual,
+            routed=routed if self.mixture else 0,
             attention=usual.attention + value_bytes * before_qk_norm,
             scores=usual.scores + dropped,
-            mlp=usual.mlp + value_bytes * self.ffn_hidden_size * inner,
+            mlp=chosen * (usual.mlp + value_bytes * self.ffn_hidden_size * inner),
         )
 
     def layout_faults(
@@ -195,6 +219,11 @@ class TransformerSpec(ModelSpec):
             scaling = replace(scaling, original_max_position_embeddings=_SMALL_LENGTH // 2)
         is_grouped = self.key_value_heads < self.num_attention_heads
         has_own_size = self.attention_width != self.hidden_size
+        if mixture := self.mixture:
+            top_k = min(mixture.top_k, _SMALL_TOP_K)
+            small = replace(
+                small, mixture=replace(mixture, num_experts=_SMALL_EXPERTS, top_k=top_k)
+            )
         return replace(
             small,
             max_position_embeddings=_SMALL_LENGTH,
@@ -226,7 +255,7 @@ class TransformerSpec(ModelSpec):
                 tensor,
                 trained=False,
                 origin=Origin.FROZEN_BASE,
-                lora=lora if key in lora.targets else None,
+                lora=lora if layer_of(key) in lora.targets else None,
             )
             for key, tensor in tensors.items()
         }

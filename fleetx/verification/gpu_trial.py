@@ -84,4 +84,6 @@ def _on_at_most(gpus: int, config: Config) -> Config:
     for name in ("dp", "sep", "pp", "mp", "sharding"):
         if Degrees.of(config).ranks > gpus:
             config = config.updated({KEYS[name]: 1})
+    if (degrees := Degrees.of(config)).data_ranks % degrees.ep:
+        config = config.updated({KEYS["ep"]: 1})
     return with_batch(config, sizes.whole, sizes.micro)

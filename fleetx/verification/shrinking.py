@@ -3,7 +3,12 @@
 from fleetx.config import Config
 from fleetx.config.batches import batch_sizes, with_batch
 from fleetx.config.parallel import KEYS, Degrees
-from fleetx.config.schema import DistributedConfig, EngineConfig, ScheduleConfig
+from fleetx.config.schema import (
+    DistributedConfig,
+    EarlyStoppingConfig,
+    EngineConfig,
+    ScheduleConfig,
+)
 
 STEPS, SAVED_STEP = 4, 2
 _LEAST_RATE = 1e-3  # so that a wrong update shows in the next gradient
@@ -61,7 +66,11 @@ def _short_run(engine: EngineConfig) -> EngineConfig:
         eval_iters=int(bool(engine.eval_iters)),
         test_iters=int(bool(engine.test_iters)),
         save_load=engine.save_load.replace(save_steps=SAVED_STEP, keep_last=-1, ckpt_dir=None),
-        swanlab=engine.swanlab.replace(enable=False),
+        max_time=None,
+        early_stopping=EarlyStoppingConfig(),
+        **{
+            x: getattr(engine, x).replace(enable=False) for x in ("tensorboard", "wandb", "swanlab")
+        },
     )
 
 
@@ -69,6 +78,7 @@ def _visible_rate(rate: ScheduleConfig) -> ScheduleConfig:
     return rate.replace(
         decay_steps=None,
         warmup=rate.warmup and min(rate.warmup, 1 / STEPS),
+        decay=rate.decay and 2 / STEPS,
         max_lr=rate.max_lr and max(rate.max_lr, _LEAST_RATE),
         learning_rate=rate.learning_rate and max(rate.learning_rate, _LEAST_RATE),
     )

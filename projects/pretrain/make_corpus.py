@@ -17,7 +17,9 @@ folder, library = Path(sys.argv[1]), Path(sysconfig.get_path("stdlib"))
 with xopen(folder / "reference.jsonl.zst", "w") as file:
     file.writelines(json.dumps({"text": text}) + "\n" for text in dict.fromkeys(topics.values()))
 
-packages = [x for name in ("asyncio", "email", "http") for x in sorted(library.glob(f"{name}/*.py"))]
+packages = [
+    x for name in ("asyncio", "email", "http") for x in sorted(library.glob(f"{name}/*.py"))
+]
 rows = [{"name": path.name, "text": path.read_text("utf-8")} for path in packages]
 parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "packages.parquet")
 

@@ -104,7 +104,7 @@ def test_a_file_from_windows(encoding):
         ("Model:\n\t x: 1", "my.yaml:2: invalid YAML"),
         ("Model: !!python/object/apply:os.getcwd []", "is not allowed"),
         ("Model: &a {name: *a}", "nested over 32"),
-        ("Model: {moe_configs: {a: 1}}", "Model.moe_configs asks for a mixture of experts"),
+        ("Compress: {Distillation: {a: 1}}", "Compress.Distillation asks for distillation"),
         ("Model: {num_attention_heads: 5}", "does not divide the hidden size 768; use 1, 2, 3"),
         ("Model: {no_recompute_layers: [12]}", "layers are 0 to 11"),
         ("Data: {Eval: {dataset: {max_seq_len: 2000}}}", "beyond the model's 1024 positions"),

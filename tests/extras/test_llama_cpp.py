@@ -20,7 +20,7 @@ from fleetx.data.tokenizers.pipelines import QWEN2_WORDS, split_then_bytes
 from fleetx.verification.ranks import free_ports
 from tests import tokenizer_kinds as kinds
 from tests.helpers import TEXT, train, trained_config
-from tests.peers import LLAMA3, YARN
+from tests.peers import GRANITE, LLAMA3, YARN
 from tests.test_references import SMOLLM2
 
 pytestmark = [
@@ -97,6 +97,9 @@ def plain_text_model(make, kind, **options):
     ("make", "kind", "options"),
     [
         (kinds.byte_level, "qwen3", {"head_dim": 24}),
+        (kinds.byte_level, "mixtral", {}),
+        (kinds.byte_level, "qwen3_moe", {"norm_topk_prob": True}),
+        (kinds.byte_level, "granitemoe", GRANITE),
         (
             kinds.byte_level,
             "qwen3",

@@ -26,7 +26,7 @@ from tests.helpers import (
     train,
     trained_config,
 )
-from tests.peers import END, LLAMA3, YARN, random_model, their_logits
+from tests.peers import END, GRANITE, LLAMA3, YARN, random_model, their_logits
 
 TOKENS = b"\0To be, or not to be\xff"
 WINDOWED = {"use_sliding_window": True, "sliding_window": 5}
@@ -55,6 +55,10 @@ MODELS = {
     ),
     "untied gpt2": ("gpt2", {"tie_word_embeddings": False, "activation_function": "relu"}),
     "exact gelu": ("gpt2", {"activation_function": "gelu", "layer_norm_epsilon": 0.1}),
+    "mixtral": ("mixtral", {"sliding_window": 5}),
+    "qwen3_moe": ("qwen3_moe", {"head_dim": 10}),
+    "qwen3_moe with a sum of 1": ("qwen3_moe", {"norm_topk_prob": True, "num_experts_per_tok": 3}),
+    "granitemoe": ("granitemoe", GRANITE | {"tie_word_embeddings": True, "attention_bias": True}),
 }
 NO_DROPOUT = "Model={hidden_dropout_prob: 0, attention_probs_dropout_prob: 0}"
 ONE_PLAIN_STEP = "Optimizer={name: SGD, grad_clip: , weight_decay: 0, lr: {learning_rate: 1}}"
@@ -116,7 +120,9 @@ def test_logits_and_gradients_match_before_and_after_a_round_trip(name):
 
 
 @pytest.mark.usefixtures("both_paths")
-@pytest.mark.parametrize("name", ["llama3", "mistral", "qwen3 with an early window", "untied gpt2"])
+@pytest.mark.parametrize(
+    "name", ["llama3", "mistral", "qwen3 with an early window", "untied gpt2", "granitemoe"]
+)
 def test_decoding_continues_as_transformers_does(name):
     peer, prompts = peer_of(name), ["To be, or", "a"]
     greedy = "Generation={decode_strategy: greedy_search, max_dec_len: 16}"
@@ -128,7 +134,9 @@ def test_decoding_continues_as_transformers_does(name):
     assert [x.token_ids for x in fleetx.generate(config, prompts)] == expected
 
 
-@pytest.mark.parametrize("name", ["yarn", "qwen3 with an early window", "untied gpt2"])
+@pytest.mark.parametrize(
+    "name", ["yarn", "qwen3 with an early window", "untied gpt2", "granitemoe"]
+)
 def test_an_exported_model_continues_as_generate_does(name):
     peer_of(name)
     beams = "Generation={decode_strategy: beam_search, num_beams: 2, max_dec_len: 12}"
@@ -191,7 +199,7 @@ def test_a_setting_that_we_lack_is_refused_by_name(changes, message):
     ("keys", "message"),
     [
         ("{num_key_value_heads: 2}", "is not an option of gpt2; set Model.architecture to llama"),
-        ("{architecture: llama, sliding_window: 4}", "to mistral, qwen2 or qwen3"),
+        ("{architecture: llama, sliding_window: 4}", "to mistral, qwen2, qwen3 or mixtral"),
         ("{architecture: llama, num_key_value_heads: 3}", "use 1, 2 or 4"),
         ("{architecture: llama, head_dim: 7}", "need an even size"),
         ("{architecture: llama, rope_scaling: {type: yarn, factor: 2}}", "needs original_max"),

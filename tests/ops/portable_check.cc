@@ -15,6 +15,9 @@ void fleetx_set_threads(Index);
 void fleetx_matmul(const float*, Index, const float*, Index, const float*, float*, Index, Index, Index, Index);
 void fleetx_matmul_bfloat16(const void*, Index, const void*, Index, const float*, float*, Index, Index, Index, Index,
                             Index, Index);
+void fleetx_combine_forward(const float*, const Index*, const float*, float*, Index, Index, Index);
+void fleetx_combine_backward(const float*, const Index*, const float*, const float*, float*, float*, Index, Index, Index);
+void fleetx_orthogonalize(float*, double, double, Index, Index, Index);
 void fleetx_round(const float*, void*, Index, Index);
 void fleetx_pack(const float*, Index, void*, Index, Index, Index);
 void fleetx_packed_matmul(const float*, const void*, const float*, float*, Index, Index, Index, Index);
@@ -195,6 +198,19 @@ int main() {
   fleetx_embedding_forward(x.data(), 0, ids.data(), y.data(), rows, rows, width);
   fleetx_embedding_backward(dy.data(), ids.data(), dx.data(), 0, rows, rows, width);
   print("embedding", y), print("embedding_gradient", dx);
+
+  const std::vector<Index> places{4, 0, 2, 5, 1, 3};
+  Floats of_experts = noise(6 * width), d_experts(6 * width), shares = noise(6), d_shares(6), combined(3 * width);
+  fleetx_combine_forward(of_experts.data(), places.data(), shares.data(), combined.data(), 3, 2, width);
+  fleetx_combine_backward(of_experts.data(), places.data(), shares.data(), combined.data(), d_experts.data(),
+                          d_shares.data(), 3, 2, width);
+  print("combined", combined), print("combined_gradient", d_experts), print("combined_weights", d_shares);
+
+  for (const Index height : {7, 53}) {
+    Floats matrices = noise(3 * height * 19);
+    fleetx_orthogonalize(matrices.data(), 1e-7, 0.5, 3, height, 19);
+    print("orthogonal", matrices);
+  }
 
   fleetx_column_abs_max(x.data(), d_gain.data(), rows, width);
   fleetx_fake_quantize(x.data(), d_gain.data(), width, 7, 0.9, y.data(), rows, width);

@@ -48,17 +48,25 @@ def assert_same_results(several, references):
 
 
 @pytest.mark.parametrize(
-    "save_model",
-    [random_gpt2, partial(random_model, "qwen3", num_key_value_heads=1)],
-    ids=["gpt2", "qwen3"],
+    ("save_model", "layouts"),
+    [
+        (random_gpt2, LAYOUTS),
+        (partial(random_model, "qwen3", num_key_value_heads=1), LAYOUTS),
+        # One token goes to one expert, so the other rank gets none.
+        (
+            partial(random_model, "qwen3_moe", num_experts_per_tok=1),
+            {"ep": "Distributed.ep_degree=2"},
+        ),
+    ],
+    ids=["gpt2", "qwen3", "qwen3_moe"],
 )
-def test_two_ranks_generate_and_score_as_one_process(save_model):
+def test_two_ranks_generate_and_score_as_one_process(save_model, layouts):
     save_model()
     Path("short.txt").write_text(TEXT[:150])
     lines = [json.dumps({"text": text}) for text in TEXT.splitlines()[:5]]
     Path("five.jsonl").write_text("\n".join(lines))
     run_cases(1, one := cases("one"))
-    several = [case for name, layout in LAYOUTS.items() for case in cases(name, layout)]
+    several = [case for name, layout in layouts.items() for case in cases(name, layout)]
     run_cases(2, several := [*several, *cases("plain", LAYOUTS["mp"], trap="no_kernels")])
     assert_same_results(several, one)
 

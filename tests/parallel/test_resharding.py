@@ -41,6 +41,20 @@ def test_a_run_that_changes_its_layout_matches_an_unbroken_one():
             assert relative_error(found[name], expected[name]) < 1e-4, name
 
 
+def test_a_mixture_under_muon_changes_its_layout_three_times():
+    model = ["Model={architecture: qwen3_moe, moe_configs: {num_experts: 4, top_k: 2}}"]
+    model += ["Optimizer={name: Muon, epsilon: 1e-4}"]
+    sharded = "Distributed={ep_degree: 4, sharding: {sharding_degree: 2, sharding_stage: 3}}"
+    run_cases(2, [until(2, *model, "Distributed.ep_degree=2")])
+    run_cases(4, [until(4, *model, HYBRID), until(6, *model, sharded)])
+    run_cases(1, [until(8, *model), until(8, *model, out="unbroken")])
+    for name in ("loss", "balance_loss"):
+        assert column(name, "hops") == pytest.approx(column(name, "unbroken"), abs=1e-4)
+    found = tensors("hops")
+    for name, expected in tensors("unbroken").items():
+        assert relative_error(found[name], expected) < 1e-4, name
+
+
 def test_grouped_queries_move_between_more_and_fewer_ranks_than_key_heads():
     model = "Model={architecture: qwen3, num_key_value_heads: 2, head_dim: 6}"
     run_cases(4, [until(2, model, "Distributed.mp_degree=4")])

@@ -33,7 +33,9 @@ def pretrained():
     subprocess.run([sys.executable, *words], check=True)
     for path in sorted(Path("output/corpus/code").iterdir())[3:]:
         path.unlink()
-    follow(PRETRAIN, "Model={hidden_size: 32, num_layers: 1}", "Engine={max_steps: 2, eval_iters: 1}")
+    follow(
+        PRETRAIN, "Model={hidden_size: 32, num_layers: 1}", "Engine={max_steps: 2, eval_iters: 1}"
+    )
 
 
 def test_from_a_mixed_folder_to_a_gguf_file(pretrained, capsys):
@@ -49,7 +51,9 @@ def test_llama_cpp_continues_as_fleetx_does(pretrained):
     (words,) = commands_in(PRETRAIN, "llama-completion")
     greedy = [*words[:-1], "4", "--temp", "0"]
     done = subprocess.run(greedy, stdin=subprocess.DEVNULL, capture_output=True, check=True)
-    (ours,) = fleetx.load_model("output/pretrain").generate([words[-3]], temperature=0, max_dec_len=4)
+    (ours,) = fleetx.load_model("output/pretrain").generate(
+        [words[-3]], temperature=0, max_dec_len=4
+    )
     assert done.stdout.decode(errors="replace").strip() == (ours.prompt + ours.text).strip()
 
 

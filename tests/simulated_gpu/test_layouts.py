@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from tests.parallel.jobs import Case, assert_same_run, run_cases
-from tests.parallel.test_layouts import GROUPED, INTERLEAVED, MODES, OPTIONS
+from tests.parallel.test_layouts import EP, GROUPED, INTERLEAVED, MODES, OPTIONS
 from tests.simulated_gpu.runs import CPU, FAMILIES, PRECISIONS, SHORT, assert_near, on_gpu
 
 RUN = [
@@ -14,18 +14,21 @@ RUN = [
     "Engine={max_steps: 2, eval_freq: 2, eval_iters: 1, test_iters: 0}",
     "Data.Train.dataset.split=[9, 1, 0]",
 ]
+MIXTURE = ["Model={architecture: granitemoe, moe_configs: {num_experts: 4}}", "Optimizer.name=Muon"]
 MODELS = {
     **FAMILIES,
     "qwen3": [*GROUPED[:2], "Model={head_dim: 8, num_key_value_heads: 1}"],
     "lora": ["Model={pretrained: llama, lora: {rank: 2}}"],
     "deep": ["Model.num_layers=8"],
+    "mixture": [*MIXTURE, "Model.moe_configs.top_k=2"],
+    "all experts": [*MIXTURE, "Model.moe_configs.top_k=4"],  # so that rounding changes no choice
 }
 LAYOUTS = {}  # name: ranks, model, precision, the case
 
 
 def add(ranks, modes, model, precision, *options, trap=None):
     name = ", ".join([" x ".join(modes), model, precision, *[trap] * bool(trap)])
-    keys = [key for mode in modes for key in {**MODES, "interleaved": INTERLEAVED}[mode]]
+    keys = [key for mode in modes for key in {**MODES, "interleaved": INTERLEAVED, "ep": EP}[mode]]
     keys = [*RUN, *MODELS[model], *keys, *on_gpu(precision), *options]
     LAYOUTS[name] = ranks, model, precision, Case(name, keys, trap=trap)
 
@@ -50,6 +53,11 @@ for number, modes in enumerate(
     add(4, modes, "qwen3", "float32")
     add(4, modes, list(FAMILIES)[number % 2], PRECISIONS[1 + number % 4], *OPTIONS[1])
 add(4, ["interleaved"], "deep", "bfloat16 O2")
+add(2, ["ep"], "mixture", "float32")
+add(2, ["ep"], "all experts", "float16 O1")
+add(4, ["ep", "mp-sequence"], "all experts", "bfloat16 O2", *OPTIONS[1])
+add(4, ["ep", "sharding-3"], "mixture", "float32")
+add(4, ["ep", "sep"], "mixture", "float32")
 SOUND = list(LAYOUTS)
 add(2, ["dp"], "llama", "float32", trap="swiglu_is_wrong_on_the_last_gpu")
 

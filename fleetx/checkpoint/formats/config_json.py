@@ -46,6 +46,11 @@ def read_spec(where: object, config: Json) -> TransformerSpec:
         options |= _read_qwen_windows(where, config, sizes["num_layers"])
     if "sliding_window" in options:
         options["sliding_window"] = options["sliding_window"] or -1
+    if "attention_multiplier" in options:
+        options["attention_multiplier"] = config.get("attention_multiplier", 1.0)
+    if family.mixture:
+        given = {"num_experts": config.get("num_local_experts")} | config  # Qwen's has both names
+        options["moe_configs"] = {ours: given.get(x) for ours, x in family.mixture_keys.items()}
     return checked_spec(where, sizes | options, family)
 
 
@@ -107,6 +112,7 @@ def architecture_config(spec: TransformerSpec) -> Json:
     config: Json = {"model_type": family.model_type, "architectures": [family.language_model_class]}
     config |= {key: allowed[0] for key, allowed in family.fixed.items() if allowed[0] is not None}
     config |= {x.theirs: keys[ours] for ours, x in {**family.sizes, **family.options}.items()}
+    config |= {theirs: keys["moe_configs"][ours] for ours, theirs in family.mixture_keys.items()}
     if spec.rope_scaling and spec.rope_scaling.rope_type == "llama3":  # they have no defaults
         factors = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
         config |= {"rope_scaling": factors | spec.rope_scaling.as_dict()}

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from fleetx.checkpoint.source import Pretrained
 from fleetx.common.errors import InputError
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.families import Naming
+from fleetx.spec.mixture import layer_of
 from fleetx.spec.tensor import TensorSpec
 from fleetx.spec.transformer import HEAD, SCORE, WORDS, TransformerSpec
 
@@ -36,13 +38,14 @@ class Part:
     inputs: int  # the number of input axes: 1 for a matrix, 0 for a vector
     first_column: int
     is_transposed: bool
+    stacked: tuple[int, ...] = ()  # an expert's number, if the array has all along a first axis
 
     @property
     def array_shape(self) -> tuple[int, ...]:
         """Of the array, if this part is its last."""
         rows, outputs = self.shard.shape[: self.inputs], self.shard.shape[self.inputs :]
         shape = (*rows, self.first_column + math.prod(outputs))
-        return shape[::-1] if self.is_transposed else shape
+        return *(n + 1 for n in self.stacked), *(shape[::-1] if self.is_transposed else shape)
 
     def read(self, array: Array, wanted: Shard) -> np.ndarray:
         index, shape = wanted.within(self.shard), self.shard.shape
@@ -51,9 +54,9 @@ class Part:
         first, stride = self.first_column, math.prod(shape[axis + 1 :])
         columns = slice(first + index[axis].start * stride, first + index[axis].stop * stride)
         stored = (*index[: self.inputs], columns)
-        values = (
-            read_floats(array, stored[::-1]).T if self.is_transposed else read_floats(array, stored)
-        )
+        order, expert = -1 if self.is_transposed else 1, (slice(n, n + 1) for n in self.stacked)
+        values = read_floats(array, (*expert, *stored[::order]))[(0,) * len(self.stacked)]
+        values = values.T if self.is_transposed else values
         values = values.reshape(*wanted.shape[: axis + 1], *shape[axis + 1 :])
         return values[(slice(None),) * (axis + 1) + index[axis + 1 :]]
 
@@ -97,8 +100,12 @@ def to_arrays(model: Pretrained, naming: Naming) -> dict[str, Unread]:
         values = np.concatenate(blocks, -1) if len(blocks) > 1 else blocks[0]
         return np.ascontiguousarray(values.T if parts[0].is_transposed else values, "<f4")
 
+    def read_all(parts: list[Part]) -> np.ndarray:
+        experts = [read(list(own)) for _, own in groupby(parts, lambda part: part.stacked)]
+        return np.stack(experts) if parts[0].stacked else experts[0]
+
     by_array = parts_by_array(replace(model.spec, num_classes=model.classes or None), naming)
-    return {name: Unread(x[-1].array_shape, partial(read, x)) for name, x in by_array.items()}
+    return {name: Unread(x[-1].array_shape, partial(read_all, x)) for name, x in by_array.items()}
 
 
 def parts_by_array(spec: TransformerSpec, naming: Naming) -> dict[str, list[Part]]:
@@ -133,11 +140,16 @@ def parts(spec: TransformerSpec, naming: Naming) -> Iterator[Part]:
     blocks = [(index, spec.block_tensors(index)) for index in range(spec.num_layers)]
     for index, tensors in [(0, spec.embedding_tensors()), *blocks, (0, spec.head_tensors())]:
         for key, weight in tensors.items():
-            names = naming.layers.get(key, weight.layer_name)
-            layers = [name.format(index) for name in ([names] if isinstance(names, str) else names)]
+            names = naming.layers.get(layer_of(key), weight.layer_name)
+            names = (names,) if isinstance(names, str) else names
+            layers = [name.format(index, weight.expert) for name in names]
+            stacked = (
+                (weight.expert,) if weight.expert is not None and names[0].count("{}") == 1 else ()
+            )
             for tensor in weight.with_companions():
                 arrays = [layer + tensor.name.removeprefix(weight.layer_name) for layer in layers]
-                yield from _split(tensor, arrays, key in naming.transposed)
+                for part in _split(tensor, arrays, layer_of(key) in naming.transposed):
+                    yield replace(part, stacked=stacked)
 
 
 def _split(tensor: TensorSpec, arrays: list[str], is_transposed: bool) -> Iterator[Part]:

@@ -18,7 +18,7 @@ from fleetx.checkpoint.source import Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.data.tokenizers.base import Tokenizer
-from fleetx.spec.families import GPT2, QWEN2, QWEN3, Naming
+from fleetx.spec.families import GPT2, GRANITE_MOE, QWEN2, QWEN3, QWEN3_MOE, Naming
 from fleetx.spec.rope import RopeScaling
 from fleetx.spec.transformer import TransformerSpec
 
@@ -43,12 +43,21 @@ _LAYERS: dict[str, str | tuple[str, ...]] = {
     "lm_head": "output",
 }
 _GPT2_LAYERS = dict(_LAYERS, qkv_proj=("blk.{}.attn_qkv",) * 3, linear1="blk.{}.ffn_up")
-_TRANSPOSED = ("qkv_proj", "out_proj", "linear1", "linear2")
+_MIXTURE_LAYERS: dict[str, str | tuple[str, ...]] = {
+    **_LAYERS,
+    "router": "blk.{}.ffn_gate_inp",
+    "linear1": ("blk.{}.ffn_gate_exps", "blk.{}.ffn_up_exps"),
+    "linear2": "blk.{}.ffn_down_exps",
+}
+_TRANSPOSED = ("qkv_proj", "out_proj", "linear1", "linear2", "router")
+_ARCHITECTURES = {
+    x: x.model_type.replace("_", "") for x in (GPT2, QWEN2, QWEN3, QWEN3_MOE, GRANITE_MOE)
+}
 
 
 def write(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
     spec = model.spec
-    architecture = spec.family.model_type if spec.family in (GPT2, QWEN2, QWEN3) else "llama"
+    architecture = _ARCHITECTURES.get(spec.family, "llama")
     _require_support(model, architecture)
     if tokenizer is None:
         raise InputError("a GGUF file needs a tokenizer; name one with --tokenizer")
@@ -86,7 +95,9 @@ def _require_support(model: Pretrained, architecture: str) -> None:
         f"the activation {spec.activation}": spec.activation
         != spec.family.options["activation"].default,
         "a head_dim of its own": spec.family is QWEN2 and spec.attention_width != spec.hidden_size,
-        "attention_bias": spec.family is QWEN3 and spec.attention_bias,
+        "attention_bias": spec.family.qk_norm and spec.attention_bias,
+        "experts": spec.family is GPT2 and spec.mixture,
+        "norm_topk_prob false": spec.mixture and not spec.mixture.norm_topk_prob,
         "the rope_scaling llama3": scaling.rope_type == "llama3" and architecture != "llama",
         "YaRN with options of its own": ramp != (1, 32, True) or scaling.attention_factor,
     }
@@ -107,6 +118,15 @@ def _add_sizes(writer: gguf.GGUFWriter, spec: TransformerSpec) -> None:
     writer.add_block_count(spec.num_layers)
     writer.add_feed_forward_length(spec.ffn_hidden_size)
     writer.add_head_count(spec.num_attention_heads)
+    if spec.mixture:
+        writer.add_expert_count(spec.mixture.num_experts)
+        writer.add_expert_used_count(spec.mixture.top_k)
+        writer.add_expert_feed_forward_length(spec.ffn_hidden_size)
+    if spec.family is GRANITE_MOE:
+        writer.add_embedding_scale(spec.embedding_multiplier)
+        writer.add_residual_scale(spec.residual_multiplier)
+        writer.add_attention_scale(spec.model_keys()["attention_multiplier"])
+        writer.add_logit_scale(spec.logits_scaling)
     if spec.rope is None:
         writer.add_layer_norm_eps(spec.norm_epsilon)
         return
@@ -125,9 +145,11 @@ def _add_sizes(writer: gguf.GGUFWriter, spec: TransformerSpec) -> None:
 
 def _arrays(model: Pretrained, architecture: str) -> dict[str, Unread]:
     spec = model.spec
-    naming = Naming(_GPT2_LAYERS if architecture == "gpt2" else _LAYERS, _TRANSPOSED)
-    arrays = foreign.to_arrays(model, naming)
-    if architecture != "llama":
+    layers = (
+        _GPT2_LAYERS if architecture == "gpt2" else _MIXTURE_LAYERS if spec.mixture else _LAYERS
+    )
+    arrays = foreign.to_arrays(model, Naming(layers, _TRANSPOSED))
+    if architecture not in ("llama", "granitemoe"):
         return arrays
     for name, (shape, read) in arrays.items():
         if ".attn_q." in name or ".attn_k." in name:
@@ -146,9 +168,10 @@ def _interleaved(read: Callable[[], np.ndarray], head_size: int) -> np.ndarray:
 
 
 def _type_of(name: str, shape: tuple[int, ...], wanted: TensorType) -> TensorType:
-    if len(shape) == 1 or name.startswith("position_embd"):  # llama.cpp adds these to float32
+    # llama.cpp adds positions to float32, and a rounded router would choose other experts.
+    if len(shape) == 1 or name.startswith("position_embd") or "ffn_gate_inp" in name:
         return TensorType.F32
-    return TensorType.F16 if shape[1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
+    return TensorType.F16 if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
 
 
 def _encoded(name: str, values: np.ndarray, kind: TensorType) -> np.ndarray:

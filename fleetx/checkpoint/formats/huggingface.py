@@ -11,6 +11,7 @@ from fleetx.checkpoint.formats import config_json, foreign
 from fleetx.checkpoint.formats.arrays import SAFETENSORS_TYPES
 from fleetx.checkpoint.formats.foreign import Unread
 from fleetx.checkpoint.source import Pretrained
+from fleetx.common.errors import InputError
 from fleetx.common.files import naming
 from fleetx.data.tokenizers.base import Tokenizer
 
@@ -20,8 +21,12 @@ SHARD_BYTES = 1 << 32
 
 
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
-    folder.mkdir()
     family = model.spec.family
+    if model.spec.mixture and not family.mixture:
+        raise InputError(f"transformers has no {family.title} with experts; convert it to fleetx")
+    if model.classes and not family.classifier_class:
+        raise InputError(f"transformers has no {family.title} classifier; convert it to fleetx")
+    folder.mkdir()
     config = config_json.architecture_config(model.spec) | {"torch_dtype": dtype}
     config |= config_json.head_config(model, tokenizer, family.classifier_class)
     (folder / "config.json").write_text(json.dumps(config, indent=2))

@@ -44,7 +44,7 @@ def read(
     if not all(manifest.setting(f"Model.{key}") for key in SIZE_KEYS):
         raise InputError(f"{folder} was written by {model.module}, and is not a GPT")
     keys = model.model_dump(exclude_none=True)
-    options = {key: keys[key] for key in OPTION_KEYS if key in keys}
+    options = {key: keys[key] for key in (*OPTION_KEYS, "moe_configs") if key in keys}
     spec = checked_spec(path, read_sizes(path, keys) | options, model.family)
     weights: TensorSource = checkpoint
     adapter = None

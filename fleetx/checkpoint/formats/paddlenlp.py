@@ -67,6 +67,8 @@ def read(
 
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
     spec, fused = model.spec, model.fused is not False
+    if spec.family.mixture:
+        raise InputError("fleetx writes no mixture of experts for PaddleNLP; convert it to hf")
     if spec.family is GPT2:
         pdparams.require_standard_gpt2(spec, "PaddleNLP's GPT")
         config = {key: allowed[0] for key, allowed in _GPT_FIXED.items()}

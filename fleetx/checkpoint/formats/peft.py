@@ -97,6 +97,13 @@ def read(location: str, open_base: Callable[[str], Pretrained], resize: Resize) 
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
     if not (adapter := model.adapter):
         raise InputError(f"{model.weights.location} is no LoRA run, so it has no adapter; use hf")
+    if any(
+        x.expert is not None and name in adapter.factors for name, x in model.spec.tensors().items()
+    ):
+        raise InputError(
+            "the adapter updates experts, which fleetx does not write for peft; convert it to hf, "
+            "or train with Model.lora.targets set to [qkv_proj, out_proj]"
+        )
     if lacks_file(adapter.base, "config.json"):
         log.warning(f"peft cannot load the base {adapter.base}; convert that with --to hf")
     spec, naming = replace(model.spec, num_classes=model.classes or None), model.spec.family.naming

@@ -39,6 +39,11 @@ class PackedBatch:
         return labels
 
     @property
+    def target_counts(self) -> Numbers:
+        """What each sample adds to the count by which the loss is divided."""
+        return np.bincount(self.samples[self.scored], minlength=self.samples.max() + 1)
+
+    @property
     def examples(self) -> Numbers:
         """[1, tokens]: the number of each token's example. Padding comes after the last."""
         return np.cumsum(self.positions == 0)[None] - 1

@@ -29,6 +29,10 @@ class PreferenceBatch(PackedBatch):
     # [pairs, 2], the answers' log-probabilities under the reference model, once they are known
     reference: NDArray[np.float32] | None = None
 
+    @property
+    def target_counts(self) -> NDArray[np.int64]:
+        return np.ones(self.samples.max() + 1, np.int64)
+
 
 class PreferenceSamples(PackedSamples):
     """A sample is two examples: with the chosen answer, and with the rejected one."""

@@ -5,6 +5,7 @@ import math
 import socket
 from collections.abc import Callable
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,8 @@ class ProcessGroup:
     def all_to_all_single_on_calc_stream(
         self, out: Tensor, x: Tensor, out_sizes: list[int], in_sizes: list[int]
     ) -> _Done:
-        assert not out_sizes and not in_sizes, "the parts are equal"
+        if in_sizes:
+            return self._trade(_rows(x, in_sizes), _rows(out, out_sizes))
         return self._trade(_parts(x, self._size), _parts(out, self._size))
 
     def all_gather_into_tensor(self, out: Tensor, x: Tensor, sync_op: bool = True) -> _Done:
@@ -164,6 +166,12 @@ def _bytes(x: Tensor) -> memoryview:
 
 def _values(x: Tensor) -> np.ndarray:
     return np.frombuffer(_bytes(x), x.dtype.name.lower())
+
+
+def _rows(x: Tensor, counts: list[int]) -> list[memoryview]:
+    whole = _bytes(x)
+    borders = (len(whole) // x.shape[0] * row for row in accumulate(counts, initial=0))
+    return [whole[start:stop] for start, stop in pairwise(borders)]
 
 
 def _parts(x: Tensor, count: int) -> list[memoryview]:

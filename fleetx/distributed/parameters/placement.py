@@ -14,7 +14,7 @@ from paddle import Tensor, nn
 from fleetx.common.errors import InputError
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.shard import Shard
-from fleetx.spec.tensor import Origin, TensorSpec
+from fleetx.spec.tensor import Origin, Role, TensorSpec
 
 
 class Placement(Enum):
@@ -42,6 +42,12 @@ class ParameterInfo:
     origin: Origin = Origin.PRETRAINED
     # Under ZeRO-3 the parameter is a placeholder of one value, for a matrix of this shape.
     gathered_shape: tuple[int, ...] | None = None
+    role: Role | None = None
+    is_expert: bool = False
+
+    def sees(self, layout: Layout) -> Layout:
+        """Its placements are on these axes."""
+        return layout.of_experts if self.is_expert else layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,12 +97,14 @@ def create_parameter(spec: TensorSpec, layout: Layout, shard: Shard | None = Non
     if spec.role not in ("norm", "vector"):
         rows = spec.shard_length(layout.mp.size) if spec.split_axis == 0 else shard.shape[0]
         shape = [rows, math.prod(shard.shape[1:])]
-        if layout.zero_stage == 3:
+        if (layout if spec.expert is None else layout.of_experts).zero_stage == 3:
             gathered_shape, shape = tuple(shape), [1, 1]
     constant = paddle.nn.initializer.Constant(float(spec.role == "norm"))
     parameter = paddle.create_parameter(shape, "float32", default_initializer=constant)
     parameter.stop_gradient = not spec.trained
-    parameter.info = ParameterInfo(shard, spec.std, spec.origin, gathered_shape)
+    parameter.info = ParameterInfo(
+        shard, spec.std, spec.origin, gathered_shape, spec.role, spec.expert is not None
+    )
     if spec.split_axis is not None:
         place(parameter, "mp", Placement.SHARDED)
     if spec.tied:

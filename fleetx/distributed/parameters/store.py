@@ -26,7 +26,7 @@ class ParameterStore:
         self, model: nn.Layer, layout: Layout, precision: PrecisionPolicy | None = None
     ) -> None:
         self._layout, self.pool = layout, BufferPool()
-        tensors = _described(model)
+        self.tensors = tensors = _described(model)
         self.has_frozen_base = any(x.info.origin is Origin.FROZEN_BASE for x in tensors)
         # The masters start from these, since stock layers have their initial values already.
         self._uncast: dict[int, Tensor] = {}
@@ -98,7 +98,7 @@ class ParameterStore:
         if self.gatherer and bucket.kind.is_gathered:
             own = self.gatherer.own[bucket]
         else:
-            self._whole_buckets.append(WholeBucket(bucket, self._layout))
+            self._whole_buckets.append(WholeBucket(bucket))
             own = self._whole_buckets[-1].own
 
         def pieces(tensor: Described, first: int) -> Iterator[Weight]:
@@ -129,13 +129,13 @@ class ParameterStore:
         copy: Tensor | None = None,
         start: int | None = None,
     ) -> Weight:
-        placements = placements_of(tensor.parameter)
+        placements, layout = placements_of(tensor.parameter), tensor.info.sees(self._layout)
         if start is not None:
             placements = {**placements, "sharding": Placement.SHARDED}
         copy_on = frozenset(
             axis
             for axis, placement in placements.items()
-            if placement is not Placement.SHARDED and self._layout.holders(axis).rank > 0
+            if placement is not Placement.SHARDED and layout.holders(axis).rank > 0
         )
         return Weight(*tensor, shard, values, placements, copy_on, copy, start or 0)
 

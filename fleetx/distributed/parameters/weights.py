@@ -59,10 +59,12 @@ def require_equal_replicas(weights: list[Weight], layout: Layout) -> None:
         return
     checksums: dict[str, int] = {}
     for weight in weights:
-        holders = [
-            f"{title} {layout[axis].rank}"
+        axes = weight.info.sees(layout)
+        holders = [f"expert-parallel rank {layout.ep.rank}"] * (axes is not layout)
+        holders += [
+            f"{title} {axes[axis].rank}"
             for axis, title in PARAMETER_AXES.items()
-            if weight.placements[axis] is Placement.SHARDED and layout[axis].size > 1
+            if weight.placements[axis] is Placement.SHARDED and axes[axis].size > 1
         ]
         part = " of ".join(["their checksum", *holders])
         described = zlib.crc32(repr(weight.shard).encode(), checksums.get(part, 0))

@@ -12,6 +12,7 @@ from fleetx.distributed.device import on_gpu
 from fleetx.engine.schedule import TrainingSchedule
 from fleetx.engine.train_step import TrainStep
 from fleetx.ops import gpu, native
+from fleetx.optim.muon import MOMENTUM
 
 
 def log_settings(schedule: TrainingSchedule, train_step: TrainStep, estimate: str | None) -> None:
@@ -28,6 +29,11 @@ def log_settings(schedule: TrainingSchedule, train_step: TrainStep, estimate: st
         **({"layout": layout_in_words(config)} if train_step.layout.world.size > 1 else {}),
         "steps": _steps(config, schedule) + _limits(config),
         "optimizer": _optimizer(config.optimizer),
+        **(
+            {"balance": f"loss weight {config.balance_loss_weight:g}"}
+            if config.model.mixture
+            else {}
+        ),
         "schedule": _rate_schedule(config.optimizer.lr),
         "device": _device(str(train_step.precision)),
         "seed": str(config.global_.seed),
@@ -68,6 +74,8 @@ def _limits(config: Config) -> str:
 def _optimizer(config: OptimizerConfig) -> str:
     betas = f"betas {config.beta1:g} and {config.beta2:g}"
     moments = f"momentum {config.momentum:g}" if config.name == "SGD" else betas
+    if config.name == "Muon":
+        moments = f"momentum {config.momentum or MOMENTUM:g}, the rest by AdamW with {betas}"
     limit = config.grad_clip.clip_norm if config.grad_clip else 0
     clip = f"clip norm {limit:g}" if limit else "no clipping"
     return f"{config.name}, {moments}, weight decay {config.weight_decay:g}, {clip}"

@@ -1,8 +1,10 @@
 """A family is a preset of the one transformer, with Hugging Face's names for its parts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from fleetx.spec.mixture import MixtureSpec
 
 
 class Setting(NamedTuple):
@@ -16,7 +18,7 @@ class Naming:
 
     # Their name for each of our layers, with {} for the block's number. The default is our own.
     # A tuple names the parts of a fused layer: Q, K and V, or gate and up. Parts with one name lie
-    # side by side in it.
+    # side by side in it. A second {} is an expert's number; without it, the experts are stacked.
     layers: Mapping[str, str | tuple[str, ...]]
     transposed: tuple[str, ...] = ()  # the layers whose weight is the transpose of ours
     prefix: str = ""  # of all layers but a head; some files leave it out
@@ -38,6 +40,10 @@ class Family:
     qk_norm: bool = False
     biased: tuple[str, ...] = ()  # the linear layers that always have a bias
     dropout: float = 0.0  # the default
+    mixture: MixtureSpec | None = None  # the default, if it always is one
+    mixture_keys: Mapping[str, str] = field(
+        default_factory=dict
+    )  # in config.json; others are fixed
 
     def default_inner_size(self, width: int) -> int:
         """A gated MLP has three matrices, so with 8/3 it has as many weights as a plain one."""

@@ -1,0 +1,83 @@
+"""Muon (Jordan et al., 2024): momentum whose update of each hidden matrix is made orthogonal."""
+
+import math
+from collections.abc import Sequence
+
+import paddle
+from paddle import Tensor
+
+from fleetx.distributed import topology
+from fleetx.distributed.buckets import Described
+from fleetx.distributed.mesh import Layout
+from fleetx.distributed.parameters.placement import ParameterInfo
+from fleetx.distributed.parameters.shard import Shard
+from fleetx.distributed.parameters.weights import Weight
+from fleetx.distributed.whole_matrices import WholeMatrices
+from fleetx.ops import native
+from fleetx.ops.linear import scale
+from fleetx.ops.orthogonalize import orthogonalize
+
+MOMENTUM = 0.95
+_EPSILON = 1e-7
+
+
+def is_hidden(info: ParameterInfo) -> bool:
+    return info.role in ("attention", "mlp")
+
+
+def matrices_of(name: str, shape: tuple[int, ...]) -> list[Shard]:
+    """Q, K and V, or the gate and the up matrix, are fused along the last axis but one."""
+    whole, axis = Shard.whole(name, shape), len(shape) - 2
+    if len(shape) not in (3, 4):
+        return [whole]
+    first = shape[axis] - 2 if len(shape) == 4 else 1  # only queries are several
+    return [
+        whole.narrow(axis, 0, first),
+        *(whole.narrow(axis, n, 1) for n in range(first, shape[axis])),
+    ]
+
+
+class Muon:
+    def __init__(self, weights: list[Weight], tensors: Sequence[Described], layout: Layout) -> None:
+        """`weights` are this rank's pieces of the hidden `tensors`. All ranks call this."""
+        self._exchanges = []
+        for of_experts in (False, True)[: 1 + (layout.ep.size > 1)]:
+
+            def belongs(info: ParameterInfo, wanted: bool = of_experts) -> bool:
+                return (info.sees(layout) is not layout) == wanted
+
+            shapes = {
+                x.info.shard.name: x.info.shard.global_shape for x in tensors if belongs(x.info)
+            }
+            matrices = [matrix for item in shapes.items() for matrix in matrices_of(*item)]
+            pieces = {n: x.shard for n, x in enumerate(weights) if belongs(x.info)}
+            group = topology.sharers(layout, of_experts)
+            self._exchanges.append(WholeMatrices(matrices, pieces, group, _cost))
+
+    def turn_into_updates(
+        self, gradients: list[Tensor], velocities: list[Tensor], factor: float, momentum: float
+    ) -> None:
+        """In place. The true gradients are `factor` times these."""
+        for gradient, velocity in zip(gradients, velocities, strict=True):
+            _blend(velocity, momentum, gradient, factor)
+            _blend(gradient, factor, velocity, momentum)  # Nesterov's look-ahead
+
+        def orthogonal(matrices: Tensor) -> Tensor:
+            # The gain gives the update the size of AdamW's, so that one rate serves both.
+            gain = 0.2 * math.sqrt(max(matrices.shape[1:]))
+            return orthogonalize(matrices, _EPSILON / (1 - momentum), gain)
+
+        for exchange in self._exchanges:
+            exchange.transform(gradients, orthogonal)
+
+
+def _cost(rows: int, columns: int) -> int:
+    return min(rows, columns) ** 2 * (2 * max(rows, columns) + min(rows, columns))
+
+
+def _blend(x: Tensor, own: float, y: Tensor, other: float) -> None:
+    """x = own x + other y"""
+    if native.serves(x):
+        scale(y, other, scale(x, own, x), accumulate=True)
+    else:
+        paddle.assign(own * x + other * y, x)
