@@ -23,7 +23,7 @@ def check_layout(
         *(model_faults(config, spec, degrees, sequence) if spec else ()),
         *schedule_faults(degrees, config.engine.accumulate_steps or 1),
         *_launch_faults(degrees, ranks),
-        *_expert_faults(config, spec, degrees),
+        *_expert_faults(spec, degrees),
     ]
     if faults:
         key, complaint = faults[0]
@@ -84,12 +84,12 @@ def expert_degrees(spec: ModelSpec | None, data_ranks: int) -> list[int]:
     )
 
 
-def _expert_faults(config: Config, spec: ModelSpec | None, degrees: Degrees) -> Iterator[Fault]:
-    """Pretrained weights have yet to tell the experts if there is no spec."""
+def _expert_faults(spec: ModelSpec | None, degrees: Degrees) -> Iterator[Fault]:
+    """Without a spec, as before pretrained weights are opened, only the ranks are checked."""
     ep, ranks = degrees.ep, degrees.data_ranks
     if ranks % ep:
         yield KEYS["ep"], f"is {ep}, which does not divide the {ranks} of dp x sharding"
-    elif ep > 1 and not (spec.mixture if spec else config.model.is_built_in):
+    elif ep > 1 and spec and not spec.mixture:
         yield KEYS["ep"], f"is {ep}, but the model has no experts"
     elif spec and spec.mixture and spec.mixture.num_experts % ep:
         yield KEYS["ep"], f"is {ep}, which does not divide the {spec.mixture.num_experts} experts"
