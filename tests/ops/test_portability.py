@@ -19,6 +19,7 @@ FILES = [
 ]
 ARM = ["-static", "-march=armv8.2-a+dotprod"]  # without dotprod, int8 takes the code of sse2
 AMX = ["-include", Path(__file__).with_name("simulated_amx.h")]
+ZEN_3 = "-D__znver3__"  # its matmul has other blocks
 SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
@@ -44,7 +45,7 @@ def expected(tmp_path_factory):
         pytest.param("g++", ["-march=x86-64"], [], id="sse2"),
         pytest.param("aarch64-linux-gnu-g++", ARM, ["qemu-aarch64"], id="arm"),
         pytest.param("g++", ["-march=native", *SANITIZERS], [], id="sanitizers"),
-        pytest.param("g++", ["-march=haswell", *AMX, *SANITIZERS], [], id="simulated amx"),
+        pytest.param("g++", ["-march=haswell", ZEN_3, *AMX, *SANITIZERS], [], id="simulated amx"),
     ],
 )
 def test_another_build_agrees(compiler, flags, emulator, expected, tmp_path):

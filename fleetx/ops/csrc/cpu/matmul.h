@@ -7,6 +7,14 @@
 
 namespace fleetx {
 
+// Zen 3 has a small L2, and an L3 that keeps up with AVX2. Large blocks are a tenth faster there.
+#if defined(__znver3__)
+constexpr bool kBlocksInL3 = kLanes == 8;
+#else
+constexpr bool kBlocksInL3 = false;
+#endif
+constexpr Index kLongestInL3 = 512;
+
 // c[rows, cols] = a[rows, depth] b[depth, cols].
 struct Matmul {
   Matrix a, b;
@@ -16,7 +24,7 @@ struct Matmul {
   // The depth is summed in equal blocks, each added to c in turn. Shorter ones allow wider
   // blocks of b, which share the cost of copying a transposed a.
   Index k_block() const {
-    const Index longest = a.col_stride == 1 ? 384 : 192;
+    const Index longest = kBlocksInL3 ? kLongestInL3 : a.col_stride == 1 ? 384 : 192;
     return round_up(ceil_div(depth, ceil_div(depth, longest)), 16);
   }
 };
@@ -27,7 +35,7 @@ inline bool is_trivial(const Result& c, Index rows, Index cols, Index depth) {
   return rows == 0 || cols == 0 || depth == 0;
 }
 
-// The size of a packed block of the right factor: under half of L2.
+// The size of a packed block of the right factor: under half of L2, or a part of L3.
 Index block_floats();
 
 // Calls body(rows, columns) for parts of a result, each of which needs one such block.
