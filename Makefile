@@ -15,9 +15,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(VENV)/.fleetx
 	rm -rf output/demo
-	$(BIN)/python tools/train.py -c configs/gpt_tiny.yaml -o Engine.save_load.output_dir=output/demo
+	$(BIN)/python tools/train.py -c configs/llama_tiny_muon.yaml -o Engine.save_load.output_dir=output/demo
 	@echo "The loss curves are in output/demo/curves.png. This is how the model writes:"
-	$(BIN)/python tools/generate.py -c configs/gpt_tiny.yaml -o Model.pretrained=output/demo \
+	$(BIN)/python tools/generate.py -c configs/llama_tiny_muon.yaml -o Model.pretrained=output/demo \
 		--prompt "def " "The value of " "class "
 
 test: $(VENV)/.test

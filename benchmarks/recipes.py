@@ -1,5 +1,6 @@
 """The training time that a recipe needs for a validation loss on tiny Shakespeare."""
 
+import sys
 from itertools import count
 
 from benchmarks.turns import ROOT, end_turn, report_turn
@@ -20,11 +21,10 @@ def reach_loss(recipe: str, path: str) -> None:
         keys += [f"Engine.save_load.output_dir={seed}"]
         config = fleetx.load_config(ROOT / f"projects/gpt/{recipe}.yaml", keys)
         loss = fleetx.train(config, [reports.append]).losses["eval"]
+        print(f"  {recipe}, seed {seed}: loss {loss:.3f}", file=sys.stderr)
         assert loss < LOSS + _SPREAD, loss
         done, seconds = 0, 0.0
         for report in (x for x in reports if x.kind == "train"):
-            done, seconds = (
-                report.step,
-                seconds + (report.step - done) * report.metrics["avg_batch_cost"],
-            )
+            seconds += (report.step - done) * report.metrics["avg_batch_cost"]
+            done = report.step
         report_turn(60 / seconds, peak_resident_bytes())

@@ -29,6 +29,7 @@ from fleetx.verification.recording import gradients_of
 from fleetx.verification.shrinking import SAVED_STEP, in_layout, shrunk
 
 ALONE = DistributedConfig(dp_degree=1)
+_FLOAT32 = {"Engine.mix_precision.enable": False}
 
 
 @dataclass(frozen=True)
@@ -63,14 +64,17 @@ class Trial:
                 f"these modes take {Degrees.of(small).ranks} ranks and {in_units(needed)}, and "
                 f"this machine has {in_units(rank_memory())} free; verify some modes at a time"
             )
-        self._in_float32 = small.updated({"Engine.mix_precision.enable": False})
+        self._in_float32 = small.updated(_FLOAT32)
+        if small.model.mixture and small.engine.mix_precision.enable:  # that copy does not route
+            (routed := folder / "routed").mkdir()
+            self._in_float32 = module.small_copy(shrunk(config).updated(_FLOAT32), routed)
         mixed = small.engine.mix_precision
         self.checks_bfloat16 = mixed.enable and mixed.dtype == "bfloat16" and native.available()
         self.keeps_micro_batch = False  # whether one process had to divide its batches alike
 
     def comparisons(self) -> Iterator[Comparison]:
         """Raises JobFailedError if a job does not end well."""
-        reference = self._run_references()
+        reference = self._run_references(self._in_float32)
         own = self.named(self._in_float32, "layout")
         yield self.compare(f"{layout_in_words(own)} as configured", own, reference)
 
@@ -83,18 +87,17 @@ class Trial:
         yield self.compare(f"resumed on {layout_in_words(resumed)}", resumed, reference)
 
         if self.checks_bfloat16:
+            if (plain := self.small.updated(_FLOAT32)) != self._in_float32:
+                reference = self._run_references(plain, "unrouted_")
             mixed = self.named(self.small, "mixed")
             title = f"{layout_in_words(mixed)} in bfloat16"
             comparison = self.compare(title, mixed, reference, TOLERANCES["bfloat16"])
             yield replace(comparison.at_first_step(), reference="one process in float32")
 
-    def _run_references(self) -> Path:
-        plain, sizes = (
-            self._in_float32.updated({"Model.use_recompute": False}),
-            batch_sizes(self.small, "train"),
-        )
-        whole = self.named(in_layout(plain, ALONE, sizes.whole), "whole")
-        divided = self.named(in_layout(plain, ALONE, sizes.micro), "divided")
+    def _run_references(self, config: Config, prefix: str = "") -> Path:
+        plain, sizes = config.updated({"Model.use_recompute": False}), batch_sizes(config, "train")
+        whole = self.named(in_layout(plain, ALONE, sizes.whole), f"{prefix}whole")
+        divided = self.named(in_layout(plain, ALONE, sizes.micro), f"{prefix}divided")
         log.info("training on one process")
         try:
             self.run(whole)
