@@ -20,6 +20,8 @@ from fleetx.common.machine import processor, thread_count
 
 SOURCES = Path(__file__).parent / "csrc"
 CXX_FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fopenmp", "-fno-math-errno", "-ffp-contract=fast"]
+# For some processors GCC would split the multiply-adds of some loops, whose bits would then differ.
+CXX_FLAGS += ["--param=avoid-fma-max-bits=0"]
 
 
 class BuildError(Exception):
