@@ -1,6 +1,7 @@
 """Arguments that several commands take."""
 
 import argparse
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -73,12 +74,18 @@ def reading_of(options: argparse.Namespace, text_field: str) -> Reading:
 
 
 def find_corpus(options: argparse.Namespace) -> "tuple[list[Found], Reading]":
+    from fleetx.common.console import log
     from fleetx.data.readers.finding import find_files
 
     reading = reading_of(options, options.text_field)
     sources = [find_files(name, DOCUMENT_SUFFIXES, reading, "train") for name in options.inputs]
     for source in sources:
         source.warn()
+    counts = Counter(file.resolve() for source in sources for file in source.files)
+    if repeated := next((file for file, count in counts.items() if count > 1), None):
+        log.warning(f"{repeated} is among the inputs more than once, and is read each time")
+    if tokens := next((file for file in counts if file.suffix == ".bin"), None):
+        log.warning(f"{tokens} is read as text; if it holds tokens, train on it as it is")
     return sources, reading
 
 

@@ -31,6 +31,8 @@ def opened(path: Path) -> Iterator[tuple[io.BufferedReader, io.BufferedReader]]:
     """The file's content, decompressed, and the file itself."""
     # Nameless, so that the content decides: a browser may unpack a download and leave its .gz.
     with _reading(path), os.fdopen(os.open(path, os.O_RDONLY), "rb") as file:
+        if file.peek().startswith(b"version https://git-lfs."):
+            raise InputError(f"{path} is a Git LFS pointer; run `git lfs pull`")
         content: Any = xopen(file, "rb", threads=0, format={".zst": "zst"}.get(path.suffix))
         with io.BufferedReader(content, _START_BYTES + 1) as buffered:
             yield buffered, file

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_CLOSING_SECONDS = 4  # to leave the step, draw the curves and exit
+_CLOSING_SECONDS = 6  # for Python's start, and to leave the step, draw the curves and exit
+_SPARE_SHARE, _MOST_SPARE_SECONDS = 0.01, 60  # for a busy machine
 _POLL_SECONDS = 0.1
 
 
@@ -15,6 +16,7 @@ def stopping_by(
 ) -> Iterator[None]:
     """`deadline` is a `time.monotonic()`."""
     has_ended = threading.Event()
+    deadline -= min(_SPARE_SHARE * (deadline - time.monotonic()), _MOST_SPARE_SECONDS)
 
     def watch() -> None:
         # The last save may have to wait for one that is under way.

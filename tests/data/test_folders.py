@@ -61,7 +61,7 @@ def test_a_mixed_folder_is_read_and_the_rest_is_named(logged):
 def test_held_out_files_are_not_trained_on_unasked(names, trained, validated):
     write_files({f"in/{name}": "x" for name in names.split()})
     files, notes = found()
-    assert (files, "held out" in notes) == (trained.split(), trained != names)
+    assert (files, "held out, by" in notes) == (trained.split(), trained != names)
     assert found(split="eval")[0] == validated.split()
     assert found("*")[0] == sorted(names.split())
 
@@ -175,3 +175,30 @@ def test_it_starts_anew_if_what_it_had_is_no_longer_true(interrupted, changed):
     Path(changed).write_text("changed")
     assert main(PREPROCESS) == 0
     assert ids_of(open_token_file(Path("out/p_ids.npy"))) == expected_ids()
+
+
+def test_a_split_without_files_takes_the_other_held_out_ones_or_warns(logged):
+    write_files({"in/train.txt": TEXT, "in/test.txt": TEXT[:200]})
+    train(f"{INPUT}in", "Data.Eval.dataset.shuffle=false", out="held out")
+    assert "the eval split is in: 1 file (test.txt)" in logged.text
+    assert "scores the training file" not in logged.text
+    Path("in/test.txt").unlink()
+    train(f"{INPUT}in", "Data.Eval.dataset.shuffle=false")
+    assert "the eval split scores the training file in/train.txt" in logged.text
+
+
+def test_what_looks_like_a_slip_is_named(logged, capsys):
+    write_files({"in/a.txt": '{"text": "a"}', "in/m.bin": "m", "in/m.idx": "m"})
+    write_records("in/val_00.jsonl", [{"text": "v"}])
+    assert main([*PREPROCESS[:2], "in/a.txt", *PREPROCESS[2:], "--include", "*.pyy"]) == 0
+    for line in (
+        "val_00.jsonl is read too, but its name looks held out",
+        "no file matches '*.pyy'",
+        "(m.bin, m.idx): token files, not text",
+        "a.txt is among the inputs more than once",
+        "a.txt starts like a table or JSON Lines",
+    ):
+        assert line in logged.text
+    write_files({"in/package.json": '{\n"name": "a"\n}'})
+    assert main([*PREPROCESS, "--include", "*.py"]) == 2
+    assert "include '!*.json'" in capsys.readouterr().err

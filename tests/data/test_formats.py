@@ -63,6 +63,7 @@ def test_a_name_that_tells_nothing_leaves_the_format_to_the_content():
     for name in NAMES:
         assert documents(write_records(name, RECORDS).rename("part-00")) == TEXTS, name
     assert documents(write_records("c.jsonl", RECORDS).rename("c.jsonl.1")) == TEXTS
+    assert documents(write_records("c.csv", RECORDS).rename("c.dat")) == TEXTS
     assert documents(write_records("c.jsonl", RECORDS).rename("unpacked.jsonl.gz")) == TEXTS
     with pytest.raises(InputError, match='part-00:1: no field "text" among body'):
         documents(write_records("c.jsonl", [{"body": "a"}]).rename("part-00"))
@@ -172,6 +173,8 @@ def test_a_streamed_table_comes_back_wherever_its_start_ends(texts, delimiter, s
         ("a.pdf", b"%PDF-1.4\n1 0 obj\n", "a.pdf is not text, but application/pdf"),
         ("a.txt", bytes(range(128, 256)) + bytes(range(32)), "a.txt is not text"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("a.jsonl.zst", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("a.csv", b"id,body,type\n1,a,text\n2,b,image\n", "no header names the column text"),
         ("a.parquet", b"PAR1\x15 and no more", "a.parquet is damaged"),
         ("a.csv", b"id,body\n1,a\n", "no header names the column text; .* --text-field"),
         *((f"a.txt{x}", y(TEXT.encode())[:-30], "damaged or cut") for x, y in COMPRESSORS.items()),
@@ -180,7 +183,7 @@ def test_a_streamed_table_comes_back_wherever_its_start_ends(texts, delimiter, s
             for x, y in COMPRESSORS.items()
         ),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_what_cannot_be_read_is_named(name, content, message):
     write_files({name: content})

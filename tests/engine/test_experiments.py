@@ -47,7 +47,7 @@ def test_early_stopping_ends_the_run_also_across_resumes(any_ranks):
 
 
 def test_the_time_limit_saves_a_run_that_then_goes_on_unchanged(any_ranks):
-    outcome = train("Engine={max_steps: -1, max_time: 6s}")
+    outcome = train("Engine={max_steps: -1, max_time: 8s}")
     assert (outcome.stop_reason, outcome.stop_signal) == ("max_time", 0)
     assert saved_steps()[-1] == outcome.step
     train(steps := f"Engine.max_steps={outcome.step + 2}")
@@ -55,7 +55,7 @@ def test_the_time_limit_saves_a_run_that_then_goes_on_unchanged(any_ranks):
     assert_same_bits(tensors(), tensors("unbroken"))
 
 
-@pytest.mark.parametrize(("save_seconds", "stops"), [(0, False), (47, False), (49, True)])
+@pytest.mark.parametrize(("save_seconds", "stops"), [(0, False), (46, False), (47, True)])
 def test_the_limit_leaves_time_for_two_saves(save_seconds, stops, monkeypatch):
     monkeypatch.setattr(time_limit, "time", type("Clock", (), {"monotonic": lambda: 0}))
     calls = []

@@ -2,6 +2,7 @@ import csv
 import json
 from pathlib import Path
 
+import pyarrow
 import pytest
 import torch
 from pyarrow import parquet
@@ -52,6 +53,15 @@ def test_every_row_and_column_comes_back_with_transformers_prediction(logged):
         assert [(x["id"], x["price"]) for x in rows] == [(x["id"], x["price"]) for x in NEW]
         assert "'=1+1" in rows[0].values()
     assert "no prediction, in 1 row; the first is new.csv:3" in logged.text
+
+
+def test_odd_values_do_not_cost_the_predictions():
+    rows = {"text": ["a"], "id": pyarrow.array([2**63], "uint64"), "size": [float("nan")]}
+    parquet.write_table(pyarrow.table(rows), "odd.parquet")
+    for name in ("a.jsonl", "a.parquet"):
+        assert main(["predict", "odd.parquet", "--output", name, *RUN]) == 0
+    assert parquet.read_table("a.parquet")["id"].to_pylist() == [str(2**63)]
+    assert json.loads(Path("a.jsonl").read_text())["size"] is None
 
 
 def test_no_file_is_lost(capsys):

@@ -45,12 +45,14 @@ class FinetuneData:
 
     def rows(self, read: Callable[[Path, DatasetConfig], list[Row]]) -> list[Row]:
         rows: list[Row] = []
-        is_new = (
-            self.split == "train" or self.dataset.paths != self._config.data.train.dataset.paths
-        )
+        train = self._config.data.train.dataset
+        is_undivided = self.split != "train" and not self.dataset.split_weights
+        is_new = self.split == "train" or is_undivided or self.dataset.paths != train.paths
         for source in self._sources:
             if is_new:
                 source.warn()
+            if is_undivided and self.dataset.paths == train.paths and not is_glue(train):
+                source.warn_if_among(FinetuneData(self._config, "train").files, self.split)
             own = [row for file in source.files for row in read(rereadable(file), self.dataset)]
             if is_new and len(self.files) > 1:
                 log.info(f"{source.name}: {source.describe()}, {counted(len(own), 'row')}")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fleetx.common.console import log
 from fleetx.common.errors import InputError, either, first_line
 from fleetx.common.files import write_keeping
 from fleetx.data.finetuning.glue import Task
@@ -80,6 +81,7 @@ def write_table(
     if suffix == ".parquet":
         content = _parquet(path, table)
     elif suffix == ".jsonl":
+        table = [{name: x if x == x else None for name, x in row.items()} for row in table]  # NaN
         content = "".join(as_cell(row) + "\n" for row in table).encode(errors="backslashreplace")
     else:
         content = _delimited(table, "," if suffix == ".csv" else "\t", columns)
@@ -132,9 +134,17 @@ def _parquet(path: Path, table: list[Record]) -> bytes:
     import pyarrow
     from pyarrow import parquet
 
+    def column(name: str) -> pyarrow.Array:
+        values = [row[name] for row in table]
+        try:
+            return pyarrow.array(values)
+        except (pyarrow.ArrowException, OverflowError):
+            log.warning(f"{path}: no one type holds the column {name}, so it is written as text")
+            return pyarrow.array([None if x is None else as_cell(x) for x in values])
+
     try:
-        parquet.write_table(pyarrow.Table.from_pylist(table), file := io.BytesIO())
-    except (pyarrow.ArrowException, OverflowError, UnicodeError) as error:
+        parquet.write_table(pyarrow.table({x: column(x) for x in table[0]}), file := io.BytesIO())
+    except (pyarrow.ArrowException, UnicodeError) as error:
         raise InputError(f"{path}: {first_line(error)}; write .jsonl instead") from None
     return file.getvalue()
 

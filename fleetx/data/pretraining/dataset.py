@@ -1,5 +1,7 @@
 """Turns the `Data` section into pretraining samples."""
 
+from pathlib import Path
+
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.config.data_section import PARTS, SPLITS, DatasetConfig, Split
@@ -34,6 +36,7 @@ class PretrainData:
     def __init__(self, config: Config, tokenizer: Tokenizer | None, control: ControlPlane) -> None:
         self._config, self._tokenizer, self._control = config, tokenizer, control
         self._corpora: dict[tuple[object, ...], Corpus] = {}
+        self._trained: list[Path] = []
 
     def samples(self, split: Split) -> TokenWindows | None:
         config, dataset = self._config, self._config.data.section(split).dataset
@@ -45,6 +48,11 @@ class PretrainData:
         sources = []
         for found, weight in _find_sources(config, split):
             corpus = self._corpus(found, dataset)
+            if found and split == "train":
+                self._trained += found.files
+            elif found and not weights and self._control.rank == 0:
+                log.info(f"the {split} split is {corpus.name}: {corpus.describe()}")
+                found.warn_if_among(self._trained, split)
             part = corpus.split(weights)[PARTS[split]] if weights else range(len(corpus))
             source = Source(corpus, part, weight)
             if source.sample_count(length):

@@ -70,9 +70,7 @@ def _batches(
     elif start.startswith(_ARROW_STREAM):
         batches = reader = ipc.open_stream(content)
     else:
-        is_pointer = start == b"version "
-        cause = "a Git LFS pointer; run `git lfs pull`" if is_pointer else "not Parquet or Arrow"
-        raise InputError(f"{path} is {cause}")
+        raise InputError(f"{path} is not Parquet or Arrow")
     read, unread = chosen(reader.schema.names)
     for batch in batches:
         batch.validate(full=True)  # Arrow trusts a file's offsets

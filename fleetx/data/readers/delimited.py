@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from fleetx.common.console import log
 from fleetx.common.errors import InputError, either
 from fleetx.common.text import MAX_LINE, lines_of, without_binary
 from fleetx.data.readers.fields import OnFault, Record, distinct
@@ -92,6 +93,10 @@ def _find_header(path: Path, lines: list[str], header: Header) -> tuple[list[str
         where = f"{path}:{number}"
         has_one = not header.one_of or any(_has(where, names, x) for x in header.one_of)
         if has_one and all(_has(where, names, column) for column in header.required):
+            if _may_be_a_row(
+                where, names, [_cells(x, delimiter) for x in lines[: number - 1]], header
+            ):
+                break
             if len(names) == 1 and not header.delimiter:  # it may hold any character but a tab
                 delimiter = "," if content_suffix(path) in (".csv", "") else delimiter
             return _without_empty_end(names), delimiter, number
@@ -106,6 +111,19 @@ def _find_header(path: Path, lines: list[str], header: Header) -> tuple[list[str
         f"{path}: no header names the column{'s' * (len(header.required) > 1)} {wanted}; "
         f"the file starts with {first[:80]!r}{header.hint}"
     )
+
+
+def _may_be_a_row(where: str, names: list[str], above: list[list[str]], header: Header) -> bool:
+    """A cell such as "text" in a column of types must not make its row the header."""
+    width = len(_without_empty_end(names))
+    as_wide = sum(len(_without_empty_end(cells)) == width for cells in above)
+    wanted = {x.lower() for x in (*header.required, *header.one_of, *header.optional)}
+    if width == 1 or not as_wide or len(wanted & {x.strip().lower() for x in names}) > 1:
+        return False
+    if as_wide == 1 and width == 2:  # a title may hold a comma
+        log.warning(f"{where} is taken for the header, and what is above it for a title")
+        return False
+    return True
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

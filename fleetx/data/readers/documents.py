@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from fleetx.common.console import log
+from fleetx.common.errors import InputError
 from fleetx.common.text import BLOCK_CHARACTERS, without_binary, without_empty_end
 from fleetx.data.readers import released
 from fleetx.data.readers.fields import text_field
@@ -26,11 +28,23 @@ def read_documents(
     with open_data(path, reading, [field], may_be_text=bool(reading.includes(path))) as file:
         was_text = FORMATS.get(released.released_suffix(path)) != "json"
         if file.format == "text" or (was_text and released.is_released(path)):
+            if file.looks_like_records and not reading.includes(path):
+                log.warning(
+                    f"{path} starts like a table or JSON Lines, but by its name is one text"
+                )
             blocks = without_empty_end(without_binary(path, file.blocks))
             yield Document(str(path), file.with_progress(blocks, on_bytes))
             return
         records = file.records([field], columns=[field], hint=_FIELD_HINT)
-        for where, record in file.with_progress(records, on_bytes):
-            text = "" if record is None else text_field(record, field, where, _FIELD_HINT)
-            starts = range(0, len(text), BLOCK_CHARACTERS)
-            yield Document(where, [text[start : start + BLOCK_CHARACTERS] for start in starts])
+        try:
+            for where, record in file.with_progress(records, on_bytes):
+                text = "" if record is None else text_field(record, field, where, _FIELD_HINT)
+                starts = range(0, len(text), BLOCK_CHARACTERS)
+                yield Document(where, [text[start : start + BLOCK_CHARACTERS] for start in starts])
+        except InputError as error:
+            if not reading.include:
+                raise
+            # Such as a source tree's package.json.
+            raise InputError(
+                f"{error}. To leave such files out, include '!*{path.suffix}'"
+            ) from None

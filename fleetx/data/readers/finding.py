@@ -25,6 +25,7 @@ _SPLITS: dict[str, Split] = {
     **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "eval"),
     "test": "test",
 }
+_TOKEN_FILES = (".bin", ".idx", ".npy", ".npz")
 _OPTION = "dataset.include or --include"
 
 
@@ -37,6 +38,13 @@ class Found:
     def warn(self) -> None:
         for note in self.notes:
             log.warning(printable(f"{self.name}: {note}"))
+
+    def warn_if_among(self, trained: Collection[Path], split: Split) -> None:
+        if both := set(self.files).intersection(trained):
+            advice = "name other files, or divide these with dataset.split"
+            log.warning(
+                printable(f"the {split} split scores the training file {min(both)}; {advice}")
+            )
 
     def describe(self) -> str:
         kinds = Counter(content_suffix(file) or "other" for file in self.files)
@@ -77,6 +85,9 @@ def find_files(
     verdicts = {x: reading.includes(x.relative_to(root)) for x in found.files}
     asked = {*matches, *(x for x, verdict in verdicts.items() if verdict)}
     found.leave_out([x for x in found.files if not x.is_file()], "a broken link, or no plain file")
+    for pattern in (x for x in reading.include if not x.startswith("!")):
+        if not any(Reading(include=(pattern,)).includes(x.relative_to(root)) for x in found.files):
+            found.notes.append(f"no file matches {shlex.quote(pattern)} of {_OPTION}")
     found.files = [x for x in found.files if verdicts[x] is not False]
 
     if preferred and any(map(preferred, found.files)):
@@ -93,9 +104,13 @@ def find_files(
         found.leave_out(newer, "the run began without them, in version 0.1")
     else:
         unknown = [x for x in found.files if content_suffix(x) not in suffixes and x not in asked]
+        found.leave_out([x for x in unknown if x.suffix in _TOKEN_FILES], "token files, not text")
+        unknown = [x for x in unknown if x.suffix not in _TOKEN_FILES]
         found.leave_out(unknown, f"of no known format; {_OPTION} {_patterns(unknown)} takes them")
         if split:
             _keep_split(found, split, root, asked)
+        if split == "train":
+            _name_held_out(found, [x for x in found.files if not verdicts[x]], root)
         _name_a_card(found)
     if not found.files:
         causes = "".join(f"; {note}" for note in found.notes)
@@ -164,11 +179,28 @@ def _keep_split(found: Found, split: Split, root: Path, asked: set[Path]) -> Non
         # Without a training file beside it, test_plan.txt is a text like any other.
         named = _splits_in(names, "[-_.]" if has_train else r"\..*")
         groups["train" if file in asked or not named else named[-1]].append(file)
+    other: Split = "eval" if split == "test" else "test"
     if split != "train" and groups[split]:
         found.files = groups[split]
+    elif split != "train" and groups[other]:
+        found.files = groups[other]
+        found.notes.append(
+            f"no file is named for the {split} split, so it takes the {other} split's"
+        )
     elif not all(map(_is_card, groups["train"])):
         advice = f"name them in Data.Eval or Data.Test, or in {_OPTION}"
         found.leave_out(groups["eval"] + groups["test"], f"held out, by their names; {advice}")
+
+
+def _name_held_out(found: Found, files: list[Path], root: Path) -> None:
+    """Those that a pattern matches, or that have no training file beside them."""
+    for file in files if len(files) > 1 else ():
+        is_prose = FORMATS.get(content_suffix(file)) == "text"
+        names = [x.lower() for x in file.relative_to(root).parts]
+        if _splits_in(names, "[.]" if is_prose else "[-_.]")[-1:] not in ([], ["train"]):
+            advice = f"{_OPTION} {shlex.quote(f'!{file.relative_to(root)}')} leaves it out"
+            found.notes.append(f"{file.name} is read too, but its name looks held out; {advice}")
+            return
 
 
 def _splits_in(names: list[str], border: str) -> list[Split]:

@@ -38,6 +38,7 @@ class DataFile:
             self._start = next(self.blocks, "")
             self.blocks = chain([self._start], self.blocks)
         self.format: Format = named or self._format_of_content(fields, may_be_text, suffix)
+        self.looks_like_records = self._format_of_content(fields, True, "") != "text"
 
     def records(
         self,
@@ -75,7 +76,10 @@ class DataFile:
         if _JSON_START.match(self._start):
             has_field = any(f'"{field.lower()}"' in line.lower() for field in fields)
             return "json" if has_field or not may_be_text else "text"
-        is_header = not suffix and any(names_a_column(line, field) for field in fields)
+        if suffix and may_be_text:
+            return "text"
+        is_header = any(names_a_column(line, field) for field in fields)
+        is_header |= bool(self._reading.delimiter) and not may_be_text
         return "delimited" if is_header else "text"
 
 
