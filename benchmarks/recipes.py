@@ -1,13 +1,12 @@
 """The training time that a recipe needs for a validation loss on tiny Shakespeare."""
 
-import sys
 from itertools import count
 
 from benchmarks.turns import ROOT, end_turn, report_turn
 from fleetx.common.memory import peak_resident_bytes
 
 LOSS = 1.88
-_SPREAD = 0.03  # by which a seed may miss it
+_SPREAD = 0.03  # by which a seed of the GPT-2 recipe may miss it
 
 
 def reach_loss(recipe: str, path: str) -> None:
@@ -21,7 +20,6 @@ def reach_loss(recipe: str, path: str) -> None:
         keys += [f"Engine.save_load.output_dir={seed}"]
         config = fleetx.load_config(ROOT / f"projects/gpt/{recipe}.yaml", keys)
         loss = fleetx.train(config, [reports.append]).losses["eval"]
-        print(f"  {recipe}, seed {seed}: loss {loss:.3f}", file=sys.stderr)
         assert loss < LOSS + _SPREAD, loss
         done, seconds = 0, 0.0
         for report in (x for x in reports if x.kind == "train"):

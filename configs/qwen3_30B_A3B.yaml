@@ -3,7 +3,6 @@ _base_: qwen3_0.6B.yaml
 
 Global:
   global_batch_size: 1024
-  micro_batch_size: 1
 
 Engine:
   save_load:
@@ -23,7 +22,8 @@ Optimizer:
   name: Muon
 
 Distributed:
-  dp_degree: 8
+  dp_degree: 1
+  pp_degree: 8
   ep_degree: 8
   sharding:
     sharding_degree: 8

@@ -63,6 +63,10 @@ class ForwardBackward:
     def __init__(self, module: Module, precision: PrecisionPolicy, store: ParameterStore) -> None:
         self.module, self.precision, self._store = module, precision, store
         has_router = any(tensor.info.role == "router" for tensor in store.tensors)
+        if module.layout.ep.size > 1 and not has_router:
+            raise InputError(
+                f"Distributed.ep_degree is {module.layout.ep.size}, but the model has no experts"
+            )
         self._balance_weight = module.config.balance_loss_weight * has_router
 
     def run(

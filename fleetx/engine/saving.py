@@ -126,7 +126,7 @@ class Saver:
             return bool(manifest.state.get("identity") == state.identity)
 
         best = state.best.step if state.best else None
-        self._pruner.prune([best, state.last_stable_step], is_own)
+        self._pruner.prune([best, state.last_stable_step, *state.earlier_stable_steps], is_own)
 
 
 def _snapshot(stored: Stored) -> Stored:

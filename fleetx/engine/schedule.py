@@ -122,6 +122,7 @@ class TrainingSchedule:
         stable = last_stable_step(self._config.optimizer.lr, self.last_step)
         goes_on = self.last_step is None or start.step < self.last_step
         if earlier and earlier < start.step and stable != earlier and goes_on:
+            start.earlier_stable_steps = [*start.earlier_stable_steps, earlier]
             log.warning(
                 f"the learning rate began to decay after step {earlier}, and now changes course. "
                 "To extend the run without that, name that step's checkpoint in "

@@ -62,11 +62,17 @@ class ModelSetup:
             * layout.pp.size
             * (layout.sharding.size if layout.zero_stage == 3 else 1)
         )
-        needed = bytes_each * self.spec.parameter_count() / ranks
+        experts = sum(x.size for x in self.spec.tensors().values() if x.expert is not None)
+        # ZeRO-3 shards an expert only among the ranks that hold it.
+        expert_ranks = layout.mp.size * layout.pp.size * layout.ep.size
+        expert_ranks *= layout.of_experts.sharding.size if layout.zero_stage == 3 else 1
+        others = self.spec.parameter_count() - experts
+        needed = bytes_each * (others / ranks + experts / expert_ranks)
         if needed > (available := device_memory(layout.control)):
             raise InputError(
                 f"the weights take {in_units(needed)} per device, and a device has room for "
-                f"{in_units(available)}; Distributed.mp_degree divides them among ranks"
+                f"{in_units(available)}; Distributed.mp_degree{' or ep_degree' * bool(experts)} "
+                "divides them among ranks"
             )
 
     def initial_weights(self) -> TensorSource | None:

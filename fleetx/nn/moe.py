@@ -17,7 +17,7 @@ from fleetx.nn.context import block_context
 from fleetx.nn.layer import Layer
 from fleetx.nn.linear import Linear
 from fleetx.ops import amp
-from fleetx.ops.mixture import Numbers
+from fleetx.ops.mixture import Numbers, top_k
 from fleetx.spec.mixture import MixtureSpec
 from fleetx.spec.tensor import TensorSpec
 
@@ -94,8 +94,8 @@ class MixtureOfExperts(Layer):
     def _route(self, tokens: Tensor, batch: int, length: int) -> tuple[Numbers, Tensor]:
         """Each token's experts and their weights, as [tokens, top k]."""
         probabilities = self.router(tokens)
-        # On the host, which has to know the counts anyway. Of equals, the first expert wins.
-        chosen = np.argsort(-probabilities.numpy(), axis=1, kind="stable")[:, : self.spec.top_k]
+        # On the host, which has to know the counts anyway.
+        chosen = top_k(probabilities.numpy(), self.spec.top_k)
         if collected := balance.current.get():
             samples = block_context.get().token_samples(batch, length, self.layout)
             probabilities = collected.add(

@@ -1,4 +1,4 @@
-"""Sorts tokens by expert, and adds up each token's results."""
+"""Chooses experts, sorts the tokens by them, and adds up each token's results."""
 
 from typing import Any
 
@@ -11,6 +11,16 @@ from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.transfer import to_device
 
 Numbers = NDArray[np.int64]
+
+
+def top_k(scores: NDArray[np.float32], count: int) -> Numbers:
+    """The places of each row's highest scores. Of equals the first wins. A sort is slower."""
+    rest, rows = scores.copy(), np.arange(len(scores))
+    chosen = np.empty((len(scores), count), np.int64)
+    for place in chosen.T:
+        place[:] = rest.argmax(1)
+        rest[rows, place] = -np.inf
+    return chosen
 
 
 class Grouping:

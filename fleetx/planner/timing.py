@@ -21,6 +21,7 @@ class _Efficiency:
 
 _CPU = _Efficiency(half_rate_rows=20, streamed=60, launch=1e-3, latency=4e-4)
 _GPU = _Efficiency(half_rate_rows=100, streamed=220, launch=1.5e-3, latency=2e-5)
+_ROUTING = 4e-10  # seconds in which the host passes over one probability, while the device waits
 _LINK_SHARE = 0.8  # of its nominal speed
 _OVERLAP_COST = 0.25  # the share of a hidden collective's time that the kernels beside it lose
 _FORWARD, _BACKWARD = 1 / 3, 2 / 3  # of a pass's computation
@@ -102,7 +103,16 @@ def _compute(stage: Stage) -> Column:
     seconds += bytes_ / device.bandwidth
     # A GPU computes while its host launches the next kernels.
     launches = stage.layers * efficiency.launch * (passes + 0.1 * _recomputed(stage, CORE_ATTN))
-    return np.maximum(seconds, launches) if device.is_gpu else seconds + launches
+    routing: Column | float = 0.0
+    if mixture := work.spec.mixture:
+        launches += stage.layers * passes * mixture.num_experts / layouts.ep * efficiency.launch / 3
+        # An expert's matmuls have fewer rows than a dense layer's.
+        rows = tokens * mixture.top_k * layouts.ep / mixture.num_experts
+        share = (stage.active_matrices - projections) * matmuls / per_token
+        seconds *= 1 + share * efficiency.half_rate_rows * (1 / rows - 1 / tokens)
+        routing = stage.layers * tokens * mixture.num_experts * (mixture.top_k + 8) * _ROUTING
+        routing *= 1 + _recomputed(stage, FULL)
+    return routing + (np.maximum(seconds, launches) if device.is_gpu else seconds + launches)
 
 
 def _overlapping(stage: Stage) -> tuple[Column, Column]:

@@ -57,7 +57,7 @@ def test_a_layout_that_cannot_work_is_refused(overrides, ranks, message):
 
 
 @given(
-    st.lists(st.sampled_from([1, 1, 2, 3, 4]), min_size=6, max_size=6),
+    st.lists(st.sampled_from([1, 1, 2, 3, 4]), min_size=len(KEYS), max_size=len(KEYS)),
     st.sampled_from([1, 2, 4, 6, 8, 12, 16]),
     st.sampled_from(["", "Global.micro_batch_size=2", "Engine.accumulate_steps=3"]),
     st.booleans(),
@@ -66,6 +66,7 @@ def test_the_nearest_layout_works_and_keeps_the_batch(degrees, ranks, batch, seq
     overrides = [f"{key}={degree}" for key, degree in zip(KEYS.values(), degrees, strict=True)]
     overrides += ["Global.global_batch_size=864", "Model.num_layers=8", *filter(None, [batch])]
     overrides += [f"Model.sequence_parallel={sequence_parallel}"]
+    overrides += ["Model.moe_configs.num_experts=4"] * (batch == "")
     try:
         config = small_config(*overrides, ranks=ranks)
     except InputError as error:

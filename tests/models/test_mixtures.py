@@ -1,6 +1,7 @@
 """Routing and the balance loss. test_families.py compares the three families with transformers."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -12,8 +13,10 @@ from hypothesis import strategies as st
 import fleetx
 from fleetx import InputError, ops
 from fleetx.distributed.mesh import Layout
+from fleetx.models import setup
 from fleetx.modules import GPTModule
 from fleetx.nn.moe import Expert
+from fleetx.ops.mixture import top_k
 from tests.finetuning import CLASSIFY, INSTRUCT, QUANTIZE, prepare
 from tests.helpers import column, our_logits, records, relative_error, small_config, tensors, train
 from tests.models.test_families import ONE_PLAIN_STEP, TOKENS, assert_close, loaded
@@ -30,6 +33,28 @@ def test_grouping_keeps_every_item_once_and_in_order(groups, least):
         own = [item for item, its in enumerate(groups) if its == group]
         assert rows.tolist() == own + [-1] * (len(rows) - len(own))
     assert grouping.items[grouping.places].tolist() == list(range(len(groups)))
+
+
+@given(st.lists(st.lists(st.integers(0, 3), min_size=6, max_size=6), min_size=1), st.integers(1, 6))
+def test_the_top_k_are_those_of_a_stable_sort(scores, count):
+    expected = [sorted(range(6), key=lambda n: -row[n])[:count] for row in scores]
+    assert top_k(np.array(scores, np.float32), count).tolist() == expected
+
+
+def test_expert_parallelism_counts_in_the_room_for_the_weights(monkeypatch):
+    model = setup.set_up(small_config(MIXTURE), Layout().control, False)
+    monkeypatch.setattr(setup, "device_memory", lambda _: 3 * model.spec.parameter_count())
+    with pytest.raises(InputError, match="mp_degree or ep_degree divides them"):
+        model.require_room_for_weights(Layout())
+    model.require_room_for_weights(
+        SimpleNamespace(**vars(Layout()) | {"ep": SimpleNamespace(size=4)})
+    )
+
+
+def test_experts_that_transformers_saved_fused_are_named():
+    random_model("mixtral").save_pretrained("fused", save_original_format=False)
+    with pytest.raises(InputError, match="save_original_format=True"):
+        fleetx.convert("fused", "ours", "fleetx")
 
 
 @pytest.mark.usefixtures("both_paths")

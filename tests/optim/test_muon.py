@@ -144,3 +144,4 @@ def test_a_wsd_run_is_extended_or_branched_as_if_it_had_been_planned_so(logged):
     assert "decay" not in "".join(x.message for x in logged.records if x.levelname == "WARNING")
     run("short", 12)
     assert "began to decay after step 4, and now changes course" in logged.text
+    assert saved_steps("short") == [4, 8, 12]  # before each decay, and the last

@@ -72,6 +72,11 @@ def from_arrays(
     """Checks that the arrays are exactly the spec's. `facts` are further fields of the result."""
     renamed = ((name.removeprefix(naming.prefix), array) for name, array in arrays.items())
     arrays = {name: array for name, array in renamed if not re.fullmatch(naming.ignored, name)}
+    if any(name.endswith("experts.gate_up_proj") for name in arrays):
+        raise InputError(
+            f"{location} has its experts fused as transformers holds them in memory; load it "
+            "there, and save it with save_original_format=True"
+        )
     classes = None
     if SCORE in arrays:
         shape = arrays[SCORE].shape

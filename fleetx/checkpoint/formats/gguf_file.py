@@ -102,7 +102,8 @@ def _require_support(model: Pretrained, architecture: str) -> None:
         "YaRN with options of its own": ramp != (1, 32, True) or scaling.attention_factor,
     }
     if lacking := next((what for what, is_needed in lacks.items() if is_needed), None):
-        raise InputError(f"llama.cpp's {architecture} cannot have {lacking}; convert it to hf")
+        other = "fleetx" if lacks["experts"] else "hf"
+        raise InputError(f"llama.cpp's {architecture} cannot have {lacking}; convert it to {other}")
 
 
 def _add_sizes(writer: gguf.GGUFWriter, spec: TransformerSpec) -> None:
