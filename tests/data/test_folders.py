@@ -55,7 +55,7 @@ def test_a_mixed_folder_is_read_and_the_rest_is_named(logged):
         ("train/00.jsonl val.jsonl.zst test.jsonl", "train/00.jsonl", "val.jsonl.zst"),
         ("c4-train.0.json c4-validation.0.json", "c4-train.0.json", "c4-validation.0.json"),
         ("a.txt valid/b.txt test_plan.txt", "a.txt test_plan.txt", "valid/b.txt"),
-        ("README.md test.csv", "README.md test.csv", "README.md test.csv"),
+        ("README.md test.csv", "README.md test.csv", "test.csv"),
     ],
 )
 def test_held_out_files_are_not_trained_on_unasked(names, trained, validated):

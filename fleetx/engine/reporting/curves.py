@@ -54,6 +54,8 @@ def draw_curves(records: Iterable[Record]) -> bytes | None:
         for name in ("loss", *_SMALL_PLOTS, *metrics_of(record)):
             if record.get(name) is not None:
                 series[record["split"], name].extend((record["step"], record[name]))
+    if set(series.get(("train", "loss_scale"), [])[1::2]) == {1}:  # only float16 has another
+        del series["train", "loss_scale"]
     if not series:
         return None
 
