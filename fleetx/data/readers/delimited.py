@@ -55,7 +55,7 @@ def delimited_records(
             if is_table:
                 raise InputError(f"{path} is too long for a table: over {_MAX_TABLE:,} characters")
             break
-    names, delimiter, above = _find_header(path, ahead[:_LINES_ABOVE_HEADER], header)
+    names, delimiter, above = _find_header(path, ahead[:_LINES_ABOVE_HEADER], header, is_table)
     for column in (*header.one_of, *header.optional):
         _has(f"{path}:{above}", names, column)
     title = ahead[above - 1] if above else ""
@@ -82,7 +82,9 @@ def delimited_records(
             )
 
 
-def _find_header(path: Path, lines: list[str], header: Header) -> tuple[list[str], str, int]:
+def _find_header(
+    path: Path, lines: list[str], header: Header, is_table: bool
+) -> tuple[list[str], str, int]:
     """The columns' names, the delimiter, and the number of lines above the first row."""
     splits = [
         (_cells(line, delimiter), delimiter, number)
@@ -93,10 +95,10 @@ def _find_header(path: Path, lines: list[str], header: Header) -> tuple[list[str
         where = f"{path}:{number}"
         has_one = not header.one_of or any(_has(where, names, x) for x in header.one_of)
         if has_one and all(_has(where, names, column) for column in header.required):
-            if _may_be_a_row(
-                where, names, [_cells(x, delimiter) for x in lines[: number - 1]], header
-            ):
-                break
+            if _may_be_a_row(names, [_cells(x, delimiter) for x in lines[: number - 1]], header):
+                if not is_table and len(names) > 2:  # with two, a title may just hold a comma
+                    break
+                log.warning(f"{where} is taken for the header, and what is above it for a title")
             if len(names) == 1 and not header.delimiter:  # it may hold any character but a tab
                 delimiter = "," if content_suffix(path) in (".csv", "") else delimiter
             return _without_empty_end(names), delimiter, number
@@ -113,17 +115,12 @@ def _find_header(path: Path, lines: list[str], header: Header) -> tuple[list[str
     )
 
 
-def _may_be_a_row(where: str, names: list[str], above: list[list[str]], header: Header) -> bool:
-    """A cell such as "text" in a column of types must not make its row the header."""
+def _may_be_a_row(names: list[str], above: list[list[str]], header: Header) -> bool:
+    """As when a column of types has the cell "text", and the true header lacks that name."""
     width = len(_without_empty_end(names))
-    as_wide = sum(len(_without_empty_end(cells)) == width for cells in above)
     wanted = {x.lower() for x in (*header.required, *header.one_of, *header.optional)}
-    if width == 1 or not as_wide or len(wanted & {x.strip().lower() for x in names}) > 1:
-        return False
-    if as_wide == 1 and width == 2:  # a title may hold a comma
-        log.warning(f"{where} is taken for the header, and what is above it for a title")
-        return False
-    return True
+    is_lone = len(wanted & {x.strip().lower() for x in names}) == 1
+    return width > 1 and is_lone and any(len(_without_empty_end(x)) == width for x in above)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
