@@ -13,6 +13,7 @@ namespace fleetx {
 namespace {
 
 constexpr Index kSide = kPairUnit, kBlock = 2 * kSide, kBytes = sizeof(float);
+constexpr Index kMostLinesPerStep = 8;  // of prefetches, which share buffers with the loads of tiles
 static_assert(kTileCols % kSide == 0);
 
 // A constant, since GCC 12 would drop stores to a configuration on the stack.
@@ -22,75 +23,98 @@ alignas(64) const struct {
   std::uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
 } kConfiguration;
 
+// Compilers do not all know that tile loads and stores touch memory.
+FLEETX_INLINE void memory_barrier() { asm volatile("" ::: "memory"); }
+
+// A finished block. Its rows go to the result a few at a time, while the next block is multiplied.
+struct Finished {
+  const float* sums;
+  Result to;
+  Index rows, cols;
+
+  FLEETX_INLINE void put_rows(Index count) {
+    for (; count > 0 && rows > 0; --count, --rows, sums += kBlock, to.data += to.row_stride) {
+      if (cols == kBlock) {
+        for (Index i = 0; i < kBlock; i += kLanes) to.put(i, load(sums + i));
+      } else {
+        for_each_vector(cols, [&](Index i, auto lanes) { to.put(i, load(sums + i), lanes); });
+      }
+    }
+  }
+};
+
+// It calls between() after each step of the depth, and only then writes sums[kBlock, kBlock].
+template <class Between>
+FLEETX_INLINE void multiply_block(const float* a, PackedPairs b, Index pairs, bool is_tall, bool is_wide,
+                                  Between between, float* sums) {
+  constexpr Index kRowBytes = kSide * kBytes;
+  const float *lower = a + kSide * pairs, *second = b.from(0, kSide).data;
+  _tile_zero(0);
+  _tile_zero(1);
+  _tile_zero(2);
+  _tile_zero(3);
+  for (Index at = 0; at < pairs * kSide; at += kSide * kSide) {
+    // The right factor streams from L2, past the left one in L1.
+    _tile_loadd(4, a + at, kRowBytes);
+    _tile_stream_loadd(6, b.data + at, kRowBytes);
+    _tile_dpbf16ps(0, 4, 6);
+    if (is_wide) _tile_stream_loadd(7, second + at, kRowBytes);
+    if (is_wide) _tile_dpbf16ps(1, 4, 7);
+    if (is_tall) _tile_loadd(5, lower + at, kRowBytes);
+    if (is_tall) _tile_dpbf16ps(2, 5, 6);
+    if (is_tall && is_wide) _tile_dpbf16ps(3, 5, 7);
+    between();
+  }
+  memory_barrier();
+  _tile_stored(0, sums, kBlock * kBytes);
+  _tile_stored(1, sums + kSide, kBlock * kBytes);
+  _tile_stored(2, sums + kSide * kBlock, kBlock * kBytes);
+  _tile_stored(3, sums + kSide * kBlock + kSide, kBlock * kBytes);
+  memory_barrier();
+}
+
+}  // namespace
+
 // Linux gives a process the tiles' state only on request.
-bool is_permitted() {
+bool uses_amx() {
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
   static const bool permitted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
   return permitted;
 }
 
-// Compilers do not all know that tile loads and stores touch memory.
-FLEETX_INLINE void memory_barrier() { asm volatile("" ::: "memory"); }
-
-template <bool IsTall, bool IsWide>
-void multiply_block(Matrix a, const float* first, const float* second, Index pairs, float (&sums)[kBlock][kBlock]) {
-  const Index a_bytes = a.row_stride * kBytes, b_bytes = kTileCols * kBytes, c_bytes = kBlock * kBytes;
-  _tile_zero(0);
-  _tile_zero(1);
-  _tile_zero(2);
-  _tile_zero(3);
-  for (Index k = 0; k < pairs; k += kSide) {
-    // The right factor streams from L2, past the left one in L1.
-    _tile_loadd(4, a.from(0, k).data, a_bytes);
-    _tile_stream_loadd(6, first + k * kTileCols, b_bytes);
-    _tile_dpbf16ps(0, 4, 6);
-    if (IsWide) _tile_stream_loadd(7, second + k * kTileCols, b_bytes);
-    if (IsWide) _tile_dpbf16ps(1, 4, 7);
-    if (IsTall) _tile_loadd(5, a.from(kSide, k).data, a_bytes);
-    if (IsTall) _tile_dpbf16ps(2, 5, 6);
-    if (IsTall && IsWide) _tile_dpbf16ps(3, 5, 7);
-  }
-  memory_barrier();
-  _tile_stored(0, &sums[0][0], c_bytes);
-  _tile_stored(1, &sums[0][kSide], c_bytes);
-  _tile_stored(2, &sums[kSide][0], c_bytes);
-  _tile_stored(3, &sums[kSide][kSide], c_bytes);
-  memory_barrier();
-}
-
-constexpr decltype(&multiply_block<true, true>) kBlockKernels[2][2] = {
-    {multiply_block<false, false>, multiply_block<false, true>},
-    {multiply_block<true, false>, multiply_block<true, true>}};
-
-}  // namespace
-
-bool multiply_on_amx(Matrix a, Packed b, Result c, Index rows, Index cols, Index pairs) {
-  if (!is_permitted()) return false;
-  alignas(64) float sums[kBlock][kBlock];
+void multiply_on_amx(const float* a, PackedPairs b, Result c, Index rows, Index cols, Index pairs, Upcoming after) {
+  alignas(64) float sums[kBlock * kBlock];
+  const Index steps = pairs / kSide, rows_per_step = ceil_div(kBlock, steps);
+  Finished last{};
   memory_barrier();
   _tile_loadconfig(&kConfiguration);  // each time, since oneDNN may use this thread's tiles too
   for (Index row = 0; row < rows; row += kBlock) {
     const Index height = std::min(kBlock, rows - row);
+    const float* left = a + row * pairs;
+    Upcoming next = row + kBlock < rows ? Upcoming{left + kBlock * pairs, 0, 1, kBlock * pairs} : after;
+    const Index lines = next.rows * ceil_div(next.cols, kLineFloats);
+    const Index lines_per_step = std::min(kMostLinesPerStep, ceil_div(lines, steps * ceil_div(cols, kBlock)));
     for (Index col = 0; col < cols; col += kBlock) {
       const Index width = std::min(kBlock, cols - col);
-      for (Index r = 0; r < height; ++r) {
-        for (Index i = 0; i < width; i += kLineFloats) prefetch(c.from(row + r, col + i).data);
-      }
-      kBlockKernels[height > kSide][width > kSide](a.from(row, 0), b.at(0, col), b.at(0, col + kSide), pairs, sums);
-      for (Index r = 0; r < height; ++r) {
-        const Result out = c.from(row + r, col);
-        for_each_vector(width, [&](Index i, auto count) { out.put(i, load(sums[r] + i), count); });
-      }
+      const float* ahead = c.from(row, col).data;
+      const auto between = [&]() __attribute__((always_inline)) {
+        last.put_rows(rows_per_step);
+        for (Index r = 0; r < rows_per_step; ++r, ahead += c.row_stride) prefetch(ahead), prefetch(ahead + kLineFloats);
+        for (Index i = 0; i < lines_per_step && next.rows > 0; ++i) next.fetch_line();
+      };
+      multiply_block(left, b.from(0, col), pairs, height > kSide, width > kSide, between, sums);
+      last = {sums, c.from(row, col), height, width};
     }
   }
+  last.put_rows(kBlock);
   _tile_release();
-  return true;
 }
 
 }  // namespace fleetx
 
 #else
 
-bool fleetx::multiply_on_amx(Matrix, Packed, Result, Index, Index, Index) { return false; }
+bool fleetx::uses_amx() { return false; }
+void fleetx::multiply_on_amx(const float*, PackedPairs, Result, Index, Index, Index, Upcoming) {}
 
 #endif

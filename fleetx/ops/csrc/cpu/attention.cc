@@ -12,8 +12,14 @@
 namespace fleetx {
 namespace {
 
-constexpr Index kBlockQueries = 8 * kTileRows;
+constexpr Index kMostQueries = 4 * kPairUnit;
 constexpr Index kKeyUnit = std::max(kTileCols, 2 * kPairUnit);  // whole panels, and whole tiles of AMX
+
+// The queries of a block fill whole tiles.
+template <class T>
+Index block_queries() {
+  return std::is_same_v<T, Bf16> && uses_amx() ? kMostQueries : 8 * kTileRows;
+}
 
 // With `starts`, the batch is one row of `spans` sequences, and sequence i has its tokens from
 // starts[i] to starts[i + 1]. `group` queries share a key head. A `window` of 0 is none.
@@ -57,7 +63,7 @@ struct Head {
 
   float scale() const { return 1.0f / std::sqrt(static_cast<float>(dim)); }
   // The extra cache line keeps a column of scores from falling into one cache set.
-  Index score_stride() const { return round_up(std::min(length, window + kBlockQueries + kKeyUnit), 32) + 16; }
+  Index score_stride() const { return round_up(std::min(length, window + kMostQueries + kKeyUnit), 32) + 16; }
 };
 
 // Zeroes a row of `width` scores around those that for_each_vector has stored for `seen`.
@@ -89,15 +95,15 @@ template <class T>
 void forward_head(const Head& head, std::array<MatrixOf<T>, 3> inputs, Index past, float* out, Bf16* rounded_out,
                   float* log_sums, Dropout dropout) {
   static thread_local Scratch key_buffer, value_buffer, score_buffer;
-  const Index length = head.length, dim = head.dim, stride = head.score_stride();
+  const Index length = head.length, dim = head.dim, stride = head.score_stride(), block = block_queries<T>();
   const auto [queries, key_rows, value_rows] = inputs;
   const auto keys = pack_as<T>(key_rows.transposed(), dim, length, key_buffer);
   const auto values = pack_as<T>(value_rows, length, dim, value_buffer);
-  float* scores = score_buffer.reserve(kBlockQueries * stride);
-  float totals[kBlockQueries];
+  float* scores = score_buffer.reserve(block * stride);
+  float totals[kMostQueries];
 
-  for (Index first = past; first < length; first += kBlockQueries) {
-    const Index rows = std::min(kBlockQueries, length - first);
+  for (Index first = past; first < length; first += block) {
+    const Index rows = std::min(block, length - first);
     const Span met = head.keys_of(first, rows);
     multiply(queries.from(first - past, 0), keys.from(0, met.first), {scores, stride}, rows, met.count, dim);
     for (Index query = first; query < first + rows; ++query) {
@@ -140,22 +146,22 @@ template <class T>
 void backward_head(const Head& head, const T* qkv, const T* out, const float* log_sums, const float* d_out,
                    Result d_queries, Result d_keys, Dropout dropout) {
   static thread_local Scratch buffers[6];
-  const Index length = head.length, dim = head.dim, stride = head.score_stride();
+  const Index length = head.length, dim = head.dim, stride = head.score_stride(), block = block_queries<T>();
   const auto [queries, keys, values] = head.queries_keys_values(qkv);
   const MatrixOf<T> outputs{out + head.out_start, head.out_stride, 1};
   const Matrix d_outputs{d_out + head.out_start, head.out_stride, 1};
   const auto key_rows = pack_as<T>(keys, length, dim, buffers[0]);
   const auto key_columns = pack_as<T>(keys.transposed(), dim, length, buffers[1]);
   const auto value_columns = pack_as<T>(values.transposed(), dim, length, buffers[2]);
-  float* weights = buffers[4].reserve(kBlockQueries * stride);
-  float* d_scores = buffers[5].reserve(kBlockQueries * stride);
+  float* weights = buffers[4].reserve(block * stride);
+  float* d_scores = buffers[5].reserve(block * stride);
   const float scale = head.scale();
 
   // Going backwards lets the last block set the gradients of all keys that it meets.
-  const Index last = (length - 1) / kBlockQueries * kBlockQueries;
+  const Index last = (length - 1) / block * block;
   for (Index key = 0; key < head.keys_of(last, 0).first; ++key) std::fill_n(d_keys.from(key, 0).data, 2 * dim, 0.0f);
-  for (Index first = last; first >= 0; first -= kBlockQueries, d_keys.accumulate = true) {
-    const Index rows = std::min(kBlockQueries, length - first);
+  for (Index first = last; first >= 0; first -= block, d_keys.accumulate = true) {
+    const Index rows = std::min(block, length - first);
     const Span met = head.keys_of(first, rows);
     multiply(queries.from(first, 0), key_columns.from(0, met.first), {weights, stride}, rows, met.count, dim);
     multiply(d_outputs.from(first, 0), value_columns.from(0, met.first), {d_scores, stride}, rows, met.count, dim);

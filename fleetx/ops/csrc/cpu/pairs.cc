@@ -7,7 +7,14 @@
 namespace fleetx {
 namespace {
 
-FLEETX_INLINE Vec paired(Vec even, Vec odd) { return (Vec)(round_high(even) >> 16 | (round_high(odd) & kHighHalf)); }
+FLEETX_INLINE Vec paired(Vec even, Vec odd) {
+#if defined(__AVX512BF16__)
+  const Bits in_turns = lane_numbers() * 0x10001u + 0x100000u;
+  return (Vec)_mm512_permutexvar_epi16((__m512i)in_turns, (__m512i)_mm512_cvtne2ps_pbh(odd, even));
+#else
+  return (Vec)(round_high(even) >> 16 | (round_high(odd) & kHighHalf));
+#endif
+}
 
 // Up to kLanes values. A `count` beyond that, or below 0, is for a vector that passes the edge.
 template <class T>
@@ -18,7 +25,11 @@ FLEETX_INLINE Vec load_some(const T* from, Index offset, Index count) {
 // The pairs of `count` neighbouring values.
 FLEETX_INLINE Vec pairs_along(const float* from, Index count) {
   const Vec first = load_some(from, 0, count), second = load_some(from, kLanes, count - kLanes);
+#if defined(__AVX512BF16__)
+  return (Vec)_mm512_cvtne2ps_pbh(second, first);  // it flushes subnormals, as the matmuls would
+#else
   return paired(every_other<0>(first, second, Lanes{}), every_other<1>(first, second, Lanes{}));
+#endif
 }
 
 FLEETX_INLINE Vec pairs_along(const Bf16* from, Index count) {
@@ -63,7 +74,7 @@ FLEETX_INLINE void pack_squares(MatrixOf<T> m, Index lines, Index depth, Index s
       const T* from = m.from(line, 2 * (pair + i)).data;
       const Index ahead = line + kAhead < lines ? kAhead : kAhead - lines + 2 * kLanes * m.col_stride;
       prefetch(from + ahead), prefetch(from + m.col_stride + ahead);
-      if (ByLine) prefetch(place(line + i, pair + kLanes));  // no processor foresees these writes
+      if (ByLine) prefetch(place(line, pair + kLanes) + i * stride);  // no processor foresees these writes
       square[i] = 2 * i < width ? pairs_across(from, m.col_stride, width - 2 * i, height) : Vec{};
     }
     put(square, false, place(line, pair));
@@ -91,27 +102,38 @@ FLEETX_INLINE void pack_squares(MatrixOf<T> m, Index lines, Index depth, Index s
 }  // namespace
 
 template <class T>
-Matrix pack_left_pairs(MatrixOf<T> a, Index rows, Index depth, float* buffer) {
-  const Index stride = padded_pairs(depth);
-  pack_squares<true>(a, rows, depth, stride, [=](Index row, Index pair) { return buffer + row * stride + pair; });
-  return {buffer, stride, 1};
+const float* pack_left_pairs(MatrixOf<T> a, Index rows, Index depth, float* buffer) {
+  const Index pairs = padded_pairs(depth);
+  if (uses_amx()) {
+    pack_squares<true>(a, rows, depth, kPairUnit, [=](Index row, Index pair) {
+      const Index down = row % kPairUnit, along = pair % kPairUnit;
+      return buffer + (row - down) * pairs + (pair - along + down) * kPairUnit + along;
+    });
+  } else {
+    pack_squares<true>(a, rows, depth, pairs, [=](Index row, Index pair) { return buffer + row * pairs + pair; });
+  }
+  return buffer;
 }
 
 template <class T>
 PackedPairs pack_right_pairs(MatrixOf<T> b, Index depth, Index cols, float* buffer) {
-  const Packed to{buffer, padded_pairs(depth)};
-  pack_squares<false>(b.transposed(), cols, depth, kTileCols, [=](Index col, Index pair) { return to.at(pair, col); });
-  return {to};
+  const Index pairs = padded_pairs(depth), width = uses_amx() ? kPairUnit : kTileCols;
+  pack_squares<false>(b.transposed(), cols, depth, width, [=](Index col, Index pair) {
+    const Index along = col & (width - 1);
+    return buffer + (col - along) * pairs + pair * width + along;
+  });
+  return {buffer, pairs, width};
 }
 
-template Matrix pack_left_pairs(MatrixOf<float>, Index, Index, float*);
-template Matrix pack_left_pairs(MatrixOf<Bf16>, Index, Index, float*);
+template const float* pack_left_pairs(MatrixOf<float>, Index, Index, float*);
+template const float* pack_left_pairs(MatrixOf<Bf16>, Index, Index, float*);
 template PackedPairs pack_right_pairs(MatrixOf<float>, Index, Index, float*);
 template PackedPairs pack_right_pairs(MatrixOf<Bf16>, Index, Index, float*);
 
-void multiply_pairs(Matrix a, PackedPairs b, Result c, Index rows, Index cols, Index depth) {
-  const Index pairs = ceil_div(depth, 2);
-  if (!multiply_on_amx(a, b.pairs, c, rows, cols, pairs)) multiply_in_place<true>(a, b.pairs, c, rows, cols, pairs);
+void multiply_pairs(const float* a, PackedPairs b, Result c, Index rows, Index cols, Index depth) {
+  const Index pairs = padded_pairs(depth);
+  if (uses_amx()) return multiply_on_amx(a, b, c, rows, cols, pairs, {});
+  multiply_in_place<true>({a, pairs, 1}, {b.data, b.pairs}, c, rows, cols, ceil_div(depth, 2));
 }
 
 }  // namespace fleetx

@@ -12,26 +12,31 @@ constexpr Index kPairUnit = 16;
 constexpr Index padded_pairs(Index depth) { return round_up(ceil_div(depth, 2), kPairUnit); }
 constexpr Index left_size(Index rows, Index depth) { return round_up(rows, kPairUnit) * padded_pairs(depth); }
 
-// A right-hand factor, as panels of [pairs, kTileCols].
-struct PackedPairs {
-  Packed pairs;
+// Whether there is AMX, and the system lets us use it. If so, each tile of a packed factor is contiguous.
+bool uses_amx();
 
-  // `k` is even, and `col` a multiple of kTileCols.
-  PackedPairs from(Index k, Index col) const { return {pairs.from(k / 2, col)}; }
+// A right-hand factor, as panels of [pairs, panel_cols].
+struct PackedPairs {
+  float* data;
+  Index pairs, panel_cols;
+
+  // `k` is a multiple of 2 kPairUnit, and `col` of panel_cols.
+  PackedPairs from(Index k, Index col) const { return {data + col * pairs + k / 2 * panel_cols, pairs, panel_cols}; }
 };
 
-// Packs a[rows, depth] as rows of pairs into `buffer`, which holds left_size(rows, depth) of them.
+// Packs a[rows, depth] into `buffer`, which holds left_size(rows, depth) pairs. Every 16th row starts
+// at row x padded_pairs(depth).
 template <class T>
-Matrix pack_left_pairs(MatrixOf<T> a, Index rows, Index depth, float* buffer);
+const float* pack_left_pairs(MatrixOf<T> a, Index rows, Index depth, float* buffer);
 
 // `buffer` holds packed_size(padded_pairs(depth), cols) pairs.
 template <class T>
 PackedPairs pack_right_pairs(MatrixOf<T> b, Index depth, Index cols, float* buffer);
 
 // c[rows, cols] = a[rows, depth] b[depth, cols], for packed factors.
-void multiply_pairs(Matrix a, PackedPairs b, Result c, Index rows, Index cols, Index depth);
+void multiply_pairs(const float* a, PackedPairs b, Result c, Index rows, Index cols, Index depth);
 
-// The same on AMX. It returns false if there is none, or if the system does not let us use it.
-bool multiply_on_amx(Matrix a, Packed b, Result c, Index rows, Index cols, Index pairs);
+// The same, if uses_amx(). `pairs` is padded. It fetches `after` during its last rows.
+void multiply_on_amx(const float* a, PackedPairs b, Result c, Index rows, Index cols, Index pairs, Upcoming after);
 
 }  // namespace fleetx
