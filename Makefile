@@ -11,7 +11,7 @@ TWO_AT_A_TIME := --numprocesses 2 --dist loadfile
 # The tests start hundreds of processes, which would each compile fleetx again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-layouts test-reliability test-simulated-gpu test-slow test-paddlenlp test-llama-cpp drill lint docs bench bench-scaling gpu-kernels
+.PHONY: demo test test-layouts test-portability test-reliability test-simulated-gpu test-slow test-paddlenlp test-llama-cpp drill lint docs bench bench-scaling gpu-kernels
 
 demo: $(VENV)/.fleetx
 	rm -rf output/demo
@@ -25,6 +25,9 @@ test: $(VENV)/.test
 
 test-layouts: $(VENV)/.test
 	$(BIN)/pytest -m 'layouts and not slow'
+
+test-portability: $(VENV)/.test
+	$(BIN)/pytest $(TWO_AT_A_TIME) -m 'portability and not slow' tests/ops
 
 test-reliability: $(VENV)/.test
 	$(BIN)/pytest -m 'reliability and not slow'

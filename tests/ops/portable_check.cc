@@ -102,6 +102,12 @@ int main() {
                            width, depth, left.is_16, right.is_16);
     print("matmul_of_pairs", y);
   }
+  for (Index cols : {77, 1030}) {  // several blocks of the depth, in both of AMX's loops
+    const Index deep = 1201;
+    Floats left = noise(rows * deep), right = noise(deep * cols), product(rows * cols);
+    fleetx_matmul_bfloat16(left.data(), 0, right.data(), 0, nullptr, product.data(), 0, rows, cols, deep, 0, 0);
+    print("deep_matmul_of_pairs", product);
+  }
   for (Index transposed : {0, 1}) {
     Floats few(5 * width);
     fleetx_matmul(a.data(), 0, b.data(), transposed, bias.data(), few.data(), 0, 5, width, depth);

@@ -48,7 +48,7 @@ def test_rounding_is_to_the_nearest_and_ties_to_even():
 
 @given(
     st.sampled_from([1, 5, 16, 33, 97, 200]),
-    st.sampled_from([1, 15, 64, 77, 401]),
+    st.sampled_from([1, 15, 64, 77, 401, 1030]),
     st.sampled_from([1, 2, 31, 64, 769, 1601]),
     st.lists(st.booleans(), min_size=5, max_size=5),
 )

@@ -9,6 +9,8 @@ import pytest
 
 from fleetx.ops import build
 
+pytestmark = pytest.mark.portability
+
 SOURCES = build.SOURCES / "optimizer"
 HARNESS = [SOURCES / "harness.cu", SOURCES / "cuda.cu"]
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

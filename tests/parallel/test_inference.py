@@ -14,6 +14,8 @@ from tests.parallel.jobs import Case, run_cases
 from tests.peers import random_gpt2, random_model
 from tests.test_references import assert_gptcs_loss, assert_reproduced, gptc_step, reference_cases
 
+pytestmark = pytest.mark.layouts
+
 MODEL = ["Model={pretrained: hf, tokenizer: bytes}"]
 PROMPTS = ["a", "To be, ", "", "or not", "a"]
 JOBS = {

@@ -14,6 +14,8 @@ from tests.test_references import (
     shakespeare,
 )
 
+pytestmark = pytest.mark.layouts
+
 HYBRID = "Distributed={mp_degree: 2, pp_degree: 2}"
 
 
