@@ -41,10 +41,15 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
-    """The kernels are built afresh, and the user's cache is left alone."""
+def own_cache(request, tmp_path_factory):
+    """The user's cache is left alone. Only the kernels are kept, keyed by their source."""
     own = tmp_path_factory.getbasetemp()
-    os.environ["FLEETX_CACHE"] = str((own.parent if IS_WORKER else own) / "cache")
+    folder = (own.parent if IS_WORKER else own) / "cache"
+    folder.mkdir(exist_ok=True)
+    if "SIMULATED_GPU" not in os.environ:  # the key does not cover the simulation's own source
+        with suppress(FileExistsError):
+            (folder / "kernels").symlink_to(request.config.cache.mkdir("kernels"))
+    os.environ["FLEETX_CACHE"] = str(folder)
 
 
 @pytest.fixture(scope="session", autouse=True)
