@@ -55,7 +55,7 @@ def evaluate(config: Config) -> dict[str, float]:
     from fleetx.distributed.startup import started
     from fleetx.engine import output
     from fleetx.modules.evaluation import GPTEvalModule
-    from fleetx.runs import evaluate_finetuned, evaluate_own_module, reading_as_its_run
+    from fleetx.runs import evaluate_finetuned, evaluate_own_module
 
     with started(config) as layout:
         folder = config.output_folder
@@ -64,8 +64,7 @@ def evaluate(config: Config) -> dict[str, float]:
             "the check of the output folder", lambda: output.require_writable(folder)
         )
         score_split = evaluate_finetuned if config.model.is_built_in else evaluate_own_module
-        with reading_as_its_run(config, layout):
-            results = module.run() if module else score_split(config, layout)
+        results = module.run() if module else score_split(config, layout)
         if layout.world.rank == 0:
             path = write_keeping(folder / "eval.json", json_line(results).encode(), _RESULTS.match)
             if path.name != "eval.json":

@@ -3,21 +3,17 @@
 import math
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fleetx.checkpoint.lookup import find_weights, resumed_run
+from fleetx.checkpoint.lookup import find_weights
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.common.console import log, outliving_the_terminal, progress_bar
 from fleetx.common.errors import InputError
 from fleetx.config import Config
-from fleetx.config.data_section import SPLITS, Split
-from fleetx.config.fields import value_at
-from fleetx.data.readers.released import reading_as_released
+from fleetx.config.data_section import Split
 from fleetx.data.samples import Samples, data_identities
 from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.mesh import Layout
@@ -49,22 +45,9 @@ def run_training(
         outliving_the_terminal(),
         started(config, watches_one_process=True) as layout,
         output.claimed(config.output_folder, layout.control) as folder,
-        reading_as_its_run(config, layout, trains=True),
     ):
         module = build_module(config.model_copy(deep=True), layout)  # a user's may assign to it
         return Trainer(module, folder, on_gradients, callbacks).run(began or time.monotonic())
-
-
-def reading_as_its_run(
-    config: Config, layout: Layout, trains: bool = False
-) -> AbstractContextManager[None]:
-    """A run that version 0.1 began keeps the files that it had, and so its split."""
-    stored, paths = resumed_run(config, layout.control), []
-    if stored and not value_at(stored, "state.finds_all_formats"):
-        sections = (value_at(stored, f"config.Data.{x.title()}.dataset.input_dir") for x in SPLITS)
-        paths = [Path(x["path"]).expanduser() for sources in sections for x in sources or ()]
-        paths += config.data.train.dataset.paths * trains  # the folder may have moved
-    return reading_as_released(paths)
 
 
 def evaluate_finetuned(config: Config, layout: Layout) -> dict[str, float]:

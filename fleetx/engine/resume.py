@@ -64,7 +64,6 @@ class RunState(BaseModel):
     first_planned_steps: Natural | None = None  # of which WSD's warm-up is a share
     last_stable_step: Natural | None = None  # before WSD's decay
     earlier_stable_steps: list[Natural] = []  # before decays that an extension broke off
-    finds_all_formats: bool = False  # unlike a run that version 0.1 began
     unreported: tuple[float, float, float] = (0, 0, 0)  # StepResult.sums since the last report
     identity: dict[str, Any] = {}
 

@@ -55,7 +55,7 @@ class TrainingSchedule:
         agree(control, "the model", identity | {"Model.pretrained": None})
         self.checkpoints = CheckpointManager.of_output(module.config.output_folder)
         self.resumed = find_resume_point(engine.save_load, self.checkpoints, identity, control)
-        self.start = RunState(identity=identity, finds_all_formats=True)
+        self.start = RunState(identity=identity)
         if self.resumed:
             self.start = RunState.of(self.resumed)
         self.saved_steps: list[int] = control.on_first("the list of checkpoints", self._saved_steps)

@@ -1,6 +1,6 @@
 """Turns the `Data` section into the rows of a finetuning set, and those into samples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,8 +17,7 @@ from fleetx.data.finetuning import glue
 from fleetx.data.finetuning.packing import Example, PackedSamples
 from fleetx.data.order import sample_indices
 from fleetx.data.readers.finding import Found, find_files, rereadable
-from fleetx.data.readers.formats import FORMATS, RECORD_SUFFIXES, Reading
-from fleetx.data.readers.released import is_released
+from fleetx.data.readers.formats import RECORD_SUFFIXES, Reading
 
 Row = TypeVar("Row")
 Packed = TypeVar("Packed", bound=PackedSamples)
@@ -87,8 +86,4 @@ class FinetuneData:
         if not data.has_part(self.split):
             return []
         reading, split = Reading.of(dataset), data.files_of(self.split)
-        return [find_files(path, self._suffixes(path), reading, split) for path in dataset.paths]
-
-    def _suffixes(self, path: Path) -> Sequence[str]:
-        was_json_only = self.dataset.has_answers and is_released(path)
-        return [x for x in RECORD_SUFFIXES if FORMATS[x] == "json" or not was_json_only]
+        return [find_files(path, RECORD_SUFFIXES, reading, split) for path in dataset.paths]

@@ -136,7 +136,7 @@ def _with_beginnings(
 
 def _framed(marked: MarkedTokens, tokenizer: Tokenizer) -> MarkedTokens:
     tokens, end = tokenizer.with_prefix(marked.tokens), tokenizer.end_of_text
-    is_target = np.concatenate([np.zeros(len(tokenizer.prefix), bool), marked.is_target])
+    is_target = np.concatenate([np.zeros(len(tokens) - len(marked.tokens), bool), marked.is_target])
     if is_target[-1:].any() and tokens[-1] == end:  # the response spelt it out
         return MarkedTokens(tokens, is_target)
     return MarkedTokens(np.append(tokens, np.int32(end)), np.append(is_target, True))

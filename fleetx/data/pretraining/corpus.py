@@ -34,7 +34,6 @@ from fleetx.data.pretraining.token_files import (
 from fleetx.data.readers.documents import Document
 from fleetx.data.readers.finding import Found, find_files, rereadable
 from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, Reading, content_suffix
-from fleetx.data.readers.released import is_released
 from fleetx.data.tokenizers.base import Tokenizer
 
 BUILTIN = "the built-in corpus"
@@ -145,7 +144,7 @@ def _tokenize_builtin(tokenizer: Tokenizer) -> TokenFile:
 
 def _tokenize_files(found: Found, reading: Reading, tokenizer: Tokenizer) -> TokenFile:
     files = [rereadable(file) for file in found.files]
-    content = [repr(reading), str(is_released(files[0]))]
+    content = [repr(reading)]
     content += [f"{content_suffix(x)} {reading.includes(x)} {_content_hash(x)}" for x in files]
 
     def write(prefix: Path) -> Counts:

@@ -19,7 +19,6 @@ from fleetx.common.errors import InputError, first_line
 from fleetx.common.files import head_of, naming, partial_of
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.versioned import refuse_newer
-from fleetx.data.readers.released import is_released
 
 FORMAT_VERSION = 1
 IDS_ENDING, INDEX_ENDING = "_ids.npy", "_idx.npz"
@@ -93,7 +92,7 @@ def open_token_file(path: Path, dtype: str | None = None) -> TokenFile:
     """`dtype` is for a .bin file without a header."""
     if path.suffix.lower() == ".npy":
         return _open_numpy(path)
-    if path.with_suffix(MEGATRON_INDEX).exists() and not is_released(path):
+    if path.with_suffix(MEGATRON_INDEX).exists():
         return _open_megatron(path, path.with_suffix(MEGATRON_INDEX))
     magic, version, count = np.frombuffer(head_of(path, 12).ljust(12, b"\0"), "<u4").tolist()
     if magic in _LLMC_FORMATS:

@@ -7,9 +7,8 @@ from typing import NamedTuple
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.text import BLOCK_CHARACTERS, without_binary, without_empty_end
-from fleetx.data.readers import released
 from fleetx.data.readers.fields import text_field
-from fleetx.data.readers.formats import FORMATS, GUESSED, Reading
+from fleetx.data.readers.formats import GUESSED, Reading
 from fleetx.data.readers.records import open_data
 
 _FIELD_HINT = "; name the right one with --text-field or dataset.text_field"
@@ -26,8 +25,7 @@ def read_documents(
     """A blank line of JSON Lines is an empty one. `on_bytes` is told how far the file is read."""
     field = reading.text_field
     with open_data(path, reading, [field], may_be_text=bool(reading.includes(path))) as file:
-        was_text = FORMATS.get(released.released_suffix(path)) != "json"
-        if file.format == "text" or (was_text and released.is_released(path)):
+        if file.format == "text":
             if file.looks_like_records and not reading.includes(path):
                 log.warning(
                     f"{path} starts like a table or JSON Lines, but by its name is one text"

@@ -16,7 +16,6 @@ from fleetx.common.console import log, printable
 from fleetx.common.errors import InputError, counted
 from fleetx.common.text import read_json_object
 from fleetx.config.data_section import Split
-from fleetx.data.readers import released
 from fleetx.data.readers.formats import FORMATS, GUESSED, Reading, content_suffix
 
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}  # of `datasets`
@@ -81,7 +80,7 @@ def find_files(
     matches = [path] if path.exists() else _matches(path)
     walked = (file for match in matches for file in _walk(match))
     found = Found(name, sorted(set(walked), key=lambda file: file.parts))
-    root, is_old = _root(name), released.is_released(path) and path.exists()
+    root = _root(name)
     verdicts = {x: reading.includes(x.relative_to(root)) for x in found.files}
     asked = {*matches, *(x for x, verdict in verdicts.items() if verdict)}
     found.leave_out([x for x in found.files if not x.is_file()], "a broken link, or no plain file")
@@ -97,21 +96,17 @@ def find_files(
         found.leave_out(unread, f"token files go first; {_OPTION} {kinds} reads the text instead")
         found.files = [x for x in found.files if preferred(x)]
         suffixes = {x.suffix.lower() for x in found.files}
-    elif not is_old:
-        found.leave_out(_bookkeeping(found.files), "a data set's metadata or cache")
-    if is_old:
-        newer = [x for x in found.files if not released.was_found(x, path, suffixes)]
-        found.leave_out(newer, "the run began without them, in version 0.1")
     else:
-        unknown = [x for x in found.files if content_suffix(x) not in suffixes and x not in asked]
-        found.leave_out([x for x in unknown if x.suffix in _TOKEN_FILES], "token files, not text")
-        unknown = [x for x in unknown if x.suffix not in _TOKEN_FILES]
-        found.leave_out(unknown, f"of no known format; {_OPTION} {_patterns(unknown)} takes them")
-        if split:
-            _keep_split(found, split, root, asked)
-        if split == "train":
-            _name_held_out(found, [x for x in found.files if not verdicts[x]], root)
-        _name_a_card(found)
+        found.leave_out(_bookkeeping(found.files), "a data set's metadata or cache")
+    unknown = [x for x in found.files if content_suffix(x) not in suffixes and x not in asked]
+    found.leave_out([x for x in unknown if x.suffix in _TOKEN_FILES], "token files, not text")
+    unknown = [x for x in unknown if x.suffix not in _TOKEN_FILES]
+    found.leave_out(unknown, f"of no known format; {_OPTION} {_patterns(unknown)} takes them")
+    if split:
+        _keep_split(found, split, root, asked)
+    if split == "train":
+        _name_held_out(found, [x for x in found.files if not verdicts[x]], root)
+    _name_a_card(found)
     if not found.files:
         causes = "".join(f"; {note}" for note in found.notes)
         raise InputError(f"{name} holds no data files ({', '.join(suffixes)}){causes}")

@@ -38,7 +38,10 @@ class Tokenizer(ABC):
         """Without the prefix, so also for the later parts of a text."""
 
     def with_prefix(self, ids: Ids) -> Ids:
-        return np.concatenate([np.array(self.prefix, np.int32), ids]) if self.prefix else ids
+        """A text that spells the prefix out does not get it again."""
+        if tuple(ids[: len(self.prefix)]) == self.prefix:
+            return ids
+        return np.concatenate([np.array(self.prefix, np.int32), ids])
 
     @abstractmethod
     def decode(self, ids: list[int]) -> str:
