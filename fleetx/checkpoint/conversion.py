@@ -1,6 +1,6 @@
 """Rewrites weights in another format. The target appears whole, or not at all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -35,14 +35,39 @@ class _Format(NamedTuple):
     has_tokenizer: bool = False
     chooses_qkv: bool = False
     dtypes: tuple[str, ...] = ("float32",)
+    # How the written model would behave otherwise than the source, each as a clause.
+    differences: Callable[[Pretrained, Tokenizer | None], Iterable[str]] = lambda *_: ()
 
 
 _FORMATS = {
     "fleetx": _Format(native.write, is_folder=True, has_tokenizer=True),
-    "hf": _Format(huggingface.write, is_folder=True, has_tokenizer=True, dtypes=huggingface.DTYPES),
-    "paddlenlp": _Format(paddlenlp.write, is_folder=True, has_tokenizer=True, chooses_qkv=True),
-    "gguf": _Format(gguf_file.write, has_tokenizer=True, dtypes=tuple(gguf_file.DTYPES)),
-    "peft": _Format(peft.write, is_folder=True, has_tokenizer=True, dtypes=huggingface.DTYPES),
+    "hf": _Format(
+        huggingface.write,
+        is_folder=True,
+        has_tokenizer=True,
+        dtypes=huggingface.DTYPES,
+        differences=huggingface.differences,
+    ),
+    "paddlenlp": _Format(
+        paddlenlp.write,
+        is_folder=True,
+        has_tokenizer=True,
+        chooses_qkv=True,
+        differences=paddlenlp.differences,
+    ),
+    "gguf": _Format(
+        gguf_file.write,
+        has_tokenizer=True,
+        dtypes=tuple(gguf_file.DTYPES),
+        differences=gguf_file.differences,
+    ),
+    "peft": _Format(
+        peft.write,
+        is_folder=True,
+        has_tokenizer=True,
+        dtypes=huggingface.DTYPES,
+        differences=peft.differences,
+    ),
     "pdparams": _Format(pdparams.write, chooses_qkv=True),
     "gptc": _Format(gptc.write),
 }
@@ -58,6 +83,7 @@ def convert(
     tokenizer_name: str | None,
     vocab_size: int | None,
     dtype: str,
+    allow_differences: bool = False,
 ) -> None:
     form = _check_request(target, to, qkv, dtype)
     stored = open_pretrained(source, ControlPlane(), heads)
@@ -73,12 +99,13 @@ def convert(
     log_adaptations(stored, fused, min(size, rows), size, dtype)
     if tokenizer and stored.classes and to != "fleetx":
         tokenizer = tokenizer.with_padding()  # transformers needs that for a batch of texts
-    model = _storable(replace(with_vocabulary(stored, size), fused=fused), to)
+    model = replace(with_vocabulary(stored, size), fused=fused)
+    _require_same_behaviour([*_differences(model, tokenizer, to)], allow_differences)
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with scratch_folder(target.parent, ".converting-") as scratch:
         written = scratch / "model"
-        form.write(written, model, tokenizer, dtype)
+        form.write(written, _storable(model, to), tokenizer, dtype)
         for path in [*written.glob("*"), written]:
             sync(path)
         _require_free(target, to)  # it may have been taken meanwhile
@@ -114,19 +141,36 @@ def _require_free(target: Path, to: str) -> None:
         raise InputError(f"{target} exists; remove it, or name another target")
 
 
-def _storable(model: Pretrained, to: str) -> Pretrained:
-    if model.quantization and to != "fleetx":
-        log.warning(f"{to} has no quantization scales, so the weights are written unrounded")
-        model = replace(model, weights=Without(model.weights, *QUANTIZATION_SUFFIXES))
+def _differences(model: Pretrained, tokenizer: Tokenizer | None, to: str) -> Iterator[str]:
+    if to == "fleetx":
+        return
+    if model.quantization:
+        yield f"the format {to} has no quantization scales, so nothing would be rounded"
     if model.classes and to == "gptc":
-        log.warning("the format gptc cannot store a classifier's head, so it is left out")
-        model = replace(model, weights=Without(model.weights, SCORE))
-    elif model.lead_in and to != "fleetx":
-        log.warning(
-            f"the format {to} cannot store Model.lead_in. Put a space before each text yourself, "
-            "and before that the end-of-text token, unless the tokenizer adds BOS"
+        yield "the format gptc has no classifier's head, so it would hold a language model"
+    elif model.classes and model.lead_in:
+        yield (
+            f"the format {to} has no Model.lead_in, so you would have to put a space before each "
+            "text, and before that the end-of-text token, unless the tokenizer adds BOS"
         )
-    return model
+    yield from _FORMATS[to].differences(model, tokenizer)
+
+
+def _require_same_behaviour(differences: list[str], allows_differences: bool) -> None:
+    """Names them all at once, so that the flag overrules nothing that the user has not read."""
+    if differences and not allows_differences:
+        raise InputError(
+            f"the converted model would behave otherwise: {'; '.join(differences)}. "
+            "Pass --allow-differences to write it all the same"
+        )
+    for difference in differences:
+        log.warning(f"as --allow-differences permits: {difference}")
+
+
+def _storable(model: Pretrained, to: str) -> Pretrained:
+    scales = () if to == "fleetx" else QUANTIZATION_SUFFIXES
+    head = (SCORE,) if to == "gptc" else ()
+    return replace(model, weights=Without(model.weights, *scales, *head))
 
 
 def _tokenizer(name: str | None, rows: int) -> Tokenizer | None:

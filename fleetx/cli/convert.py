@@ -39,6 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--vocab-size", type=count, metavar="N", help="cut or pad the embedding to this many rows"
     )
+    parser.add_argument(
+        "--allow-differences",
+        action="store_true",
+        help="write the model even if it will behave otherwise in that format",
+    )
 
 
 def run(options: argparse.Namespace) -> int:

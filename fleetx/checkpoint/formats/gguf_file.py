@@ -1,7 +1,7 @@
 """GGUF, the format of llama.cpp. fleetx writes it, but does not read it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -55,6 +55,15 @@ _ARCHITECTURES = {
 }
 
 
+def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
+    spec = model.spec
+    if (length := _context_length(spec)) < spec.max_position_embeddings:
+        yield (
+            f"llama.cpp has no sliding window for {spec.family.title}, so the context would be "
+            f"cut from {spec.max_position_embeddings:,} tokens to the window's {length:,}"
+        )
+
+
 def write(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
     spec = model.spec
     architecture = _ARCHITECTURES.get(spec.family, "llama")
@@ -106,15 +115,14 @@ def _require_support(model: Pretrained, architecture: str) -> None:
         raise InputError(f"llama.cpp's {architecture} cannot have {lacking}; convert it to {other}")
 
 
+def _context_length(spec: TransformerSpec) -> int:
+    """Within its window, a model computes the same without it."""
+    windows = filter(None, map(spec.window_of, range(spec.num_layers)))
+    return min([spec.max_position_embeddings, *windows])
+
+
 def _add_sizes(writer: gguf.GGUFWriter, spec: TransformerSpec) -> None:
-    length = spec.max_position_embeddings
-    if spec.sliding_window and spec.sliding_window < length:
-        length = spec.sliding_window
-        log.warning(
-            f"llama.cpp has no sliding window for {spec.family.title}, so the context length is "
-            f"set to the window's {length:,} tokens"
-        )
-    writer.add_context_length(length)
+    writer.add_context_length(_context_length(spec))
     writer.add_embedding_length(spec.hidden_size)
     writer.add_block_count(spec.num_layers)
     writer.add_feed_forward_length(spec.ffn_hidden_size)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,10 @@ from fleetx.data.tokenizers.base import Tokenizer
 WEIGHTS = "model.safetensors"
 DTYPES = ("float32", "float16", "bfloat16")
 SHARD_BYTES = 1 << 32
+
+
+def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
+    yield from ()
 
 
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:

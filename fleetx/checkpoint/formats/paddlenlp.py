@@ -1,7 +1,7 @@
 """GPT, Llama and Qwen2 as PaddleNLP saves them: config.json, and pickles or safetensors."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,10 @@ def read(
         spec = config_json.read_spec(location, config | {"rope_scaling": scaling})
     fused = [any(f".{x}." in name for name in arrays) for x in ("qkv_proj", "gate_up_fused_proj")]
     return foreign.from_arrays(location, arrays, spec, _naming(spec.family, *fused))
+
+
+def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
+    yield from ()
 
 
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:

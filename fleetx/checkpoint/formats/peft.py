@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from fleetx.checkpoint.formats import foreign
+from fleetx.checkpoint.formats import foreign, huggingface
 from fleetx.checkpoint.formats.arrays import Array, Index, read_floats, safetensors_arrays
 from fleetx.checkpoint.formats.foreign import Unread
 from fleetx.checkpoint.formats.huggingface import write_safetensors, write_tokenizer
@@ -94,6 +94,12 @@ def read(location: str, open_base: Callable[[str], Pretrained], resize: Resize) 
     )
 
 
+def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
+    if model.adapter and lacks_file(model.adapter.base, "config.json"):
+        yield f"peft cannot load the base {model.adapter.base}; convert that with --to hf"
+    yield from huggingface.differences(model, tokenizer)
+
+
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
     if not (adapter := model.adapter):
         raise InputError(f"{model.weights.location} is no LoRA run, so it has no adapter; use hf")
@@ -104,8 +110,6 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
             "the adapter updates experts, which fleetx does not write for peft; convert it to hf, "
             "or train with Model.lora.targets set to [qkv_proj, out_proj]"
         )
-    if lacks_file(adapter.base, "config.json"):
-        log.warning(f"peft cannot load the base {adapter.base}; convert that with --to hf")
     spec, naming = replace(model.spec, num_classes=model.classes or None), model.spec.family.naming
     arrays: dict[str, Unread] = {}
     for name, parts in foreign.parts_by_array(spec, naming).items():
