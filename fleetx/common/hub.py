@@ -1,92 +1,140 @@
 """Finds a model's files in a local folder or on the Hugging Face hub."""
 
+import glob
+import logging
 import re
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from fleetx.common.console import log
 from fleetx.common.errors import InputError, first_line
 from fleetx.common.heartbeat import heartbeat
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+# A model may lack any of these. They come in one download, which fails unless all arrive.
+_SETTINGS = (
+    *("config.json", "adapter_config.json", "generation_config.json", "tokenizer_config.json"),
+    *("special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+_QUIET_SECONDS = 2  # of a download, before its progress is shown
 
-_wanted: dict[str, str | None] = {}  # the revision that the user named for a repository
-_revisions: dict[str, str] = {}  # the commit of each repository's first file, for all its files
+_revisions: dict[str, str | None] = {}  # what the user named for a repository
+_snapshots: dict[str, Path] = {}  # the cache's folder of the one commit that all files come from
 
 
 class MissingFileError(InputError):
-    """The folder or hub repository does not have the file, or cannot be reached."""
+    """The folder or hub repository does not have the file. A failed download is not this error."""
 
 
-class UnreachableError(MissingFileError):
-    """The hub may have the file."""
+def refresh() -> None:
+    """Begins a command: the hub is asked again where each repository's main branch stands."""
+    _revisions.clear()
+    _snapshots.clear()
 
 
 def use_revision(location: str, revision: str | None) -> None:
     """This repository's files now come from that branch, tag or commit, or else from main."""
     if revision and Path(location).expanduser().exists():
         raise InputError(f"{location} is a local path, so it has no revision {revision}")
-    if _wanted.get(location) != revision:
-        _wanted[location] = revision
-        _revisions.pop(location, None)
+    if _revisions.get(location) != revision:
+        _revisions[location] = revision
+        _snapshots.pop(location, None)
+
+
+def commit_of(location: str) -> str | None:
+    """The commit that a repository's files come from. None for a local path."""
+    return folder_of(location).name if _is_on_hub(location) else None
+
+
+def use_commit(location: str, commit: str | None) -> None:
+    """Takes another process's `commit_of` for the revision in use."""
+    if commit and _is_on_hub(location):
+        _snapshots[location] = _download(location, commit, _SETTINGS)
+
+
+def folder_of(location: str) -> Path:
+    """For a repository, the folder has the settings and templates, and what `find_file` adds."""
+    if not _is_on_hub(location):
+        return Path(location).expanduser()
+    if location not in _snapshots:
+        _snapshots[location] = _download(location, _revisions.get(location), _SETTINGS)
+    return _snapshots[location]
+
+
+def find_file(location: str, name: str) -> Path:
+    """Returns the file `name` of a folder or hub repository, and downloads it if need be."""
+    return find_files(location, [name])[0]
+
+
+def find_files(location: str, names: Sequence[str]) -> list[Path]:
+    """As `find_file`, but the files are downloaded side by side."""
+    folder = folder_of(location)
+    wanted = [name for name in names if name not in _SETTINGS and not (folder / name).is_file()]
+    if wanted and _is_on_hub(location):
+        _download(location, folder.name, [glob.escape(name) for name in wanted])
+    if absent := next((name for name in names if not (folder / name).is_file()), None):
+        if _is_on_hub(location):
+            raise MissingFileError(f"{location} on the Hugging Face hub has no {absent}")
+        cause = f"holds no {absent}" if folder.exists() else "does not exist"
+        raise MissingFileError(f"{location} {cause}")
+    return [folder / name for name in names]
 
 
 def optional_file(location: str, name: str) -> Path | None:
     try:
         return find_file(location, name)
-    except UnreachableError as error:
-        log.warning(f"{error}; going on without that file")
     except MissingFileError:
-        pass
-    return None
+        return None
 
 
 def lacks_file(location: str, name: str) -> bool:
-    """True only if that is certain."""
+    return optional_file(location, name) is None
+
+
+def _is_on_hub(location: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(location)) and not Path(location).exists()
+
+
+def _download(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """Where the hub cannot be reached, its client answers from the cache."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Progress(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": _QUIET_SECONDS})
+
+        def update(self, n: float | None = 1) -> Any:
+            heartbeat.beat()
+            return super().update(n)
+
+        def display(self, *arguments: Any, **options: Any) -> Any:  # the client ignores `delay`
+            is_due = self.format_dict["elapsed"] >= _QUIET_SECONDS
+            return is_due and super().display(*arguments, **options)
+
+    logging.getLogger(snapshot_download.__module__).setLevel(logging.ERROR)  # "No files matched"
     try:
-        find_file(location, name)
-    except MissingFileError as error:
-        return not isinstance(error, UnreachableError)
-    return False
-
-
-def find_file(location: str, name: str) -> Path:
-    """Returns the file `name` of a folder or hub repository, downloading it once if need be."""
-    folder = Path(location).expanduser()
-    if folder.exists():
-        if not (folder / name).is_file():
-            raise MissingFileError(f"{location} holds no {name}")
-        return folder / name
-    if not _HUB_NAME.fullmatch(location):
-        raise MissingFileError(f"{location} does not exist")
-
-    path = _download(location, name, _revisions.get(location) or _wanted.get(location))
-    _revisions.setdefault(location, path.parent.name)  # it lies in snapshots/<commit>/
-    heartbeat.beat()
-    return path
-
-
-def _download(repository: str, name: str, revision: str | None) -> Path:
-    from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import GatedRepoError
-
-    with suppress(OSError, ValueError):
-        return Path(hf_hub_download(repository, name, revision=revision, local_files_only=True))
-    if try_to_load_from_cache(repository, name, revision=revision) is _CACHED_NO_EXIST:
-        raise MissingFileError(f"{repository} on the Hugging Face hub has no {name}")
-    try:
-        return Path(hf_hub_download(repository, name, revision=revision))
-    except GatedRepoError:
-        raise UnreachableError(
-            f"{repository} is a gated model: accept its terms on its page of the Hugging Face hub, "
-            f"then {_LOG_IN}"
+        return Path(
+            snapshot_download(
+                repository, revision=revision, allow_patterns=[*patterns], tqdm_class=Progress
+            )
+        )
+    except Exception as error:  # the type depends on the client's HTTP library
+        raise InputError(
+            f"{repository} is not a local path, and could not be fetched from the Hugging Face "
+            f"hub: {_cause(error, revision)}"
         ) from None
-    except Exception as error:  # the type depends on the hub client's HTTP library
-        response = getattr(error, "response", getattr(error.__cause__, "response", None))
-        status = getattr(response, "status_code", None)
-        cause = f"the name is wrong, or you must {_LOG_IN}" if status == 401 else first_line(error)
-        raise (MissingFileError if status == 404 else UnreachableError)(
-            f"{repository} is not a local path, and its {name} could not be fetched from the "
-            f"Hugging Face hub: {cause}"
-        ) from None
+
+
+def _cause(error: Exception, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return f"it is a gated model, so accept the terms on its page, then {_LOG_IN}"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return f"the name is wrong, or you must {_LOG_IN}"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"it has no revision {revision}"
+    return first_line(error)

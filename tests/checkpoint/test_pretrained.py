@@ -1,6 +1,5 @@
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +8,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fleetx import InputError
-from fleetx.data.tokenizers.loading import tokenizer_beside
 from tests.helpers import assert_same_bits, column, tensors, train
 
 AS_LOADED = ["Engine.max_steps=0", "Optimizer.name=SGD"]
@@ -78,14 +76,3 @@ def test_an_earlier_run_supplies_weights_architecture_and_tokenizer():
     assert column("step", "further")[0] == 1
     with pytest.raises(InputError, match=r"Model\.pretrained: was not set"):
         train("Optimizer.name=SGD", blank, out="first")
-
-
-@pytest.mark.parametrize(("status", "expected"), [(404, None), (503, "some/model")])
-def test_a_hub_model_has_no_tokenizer_only_if_the_hub_says_so(monkeypatch, status, expected):
-    def download(*_, **__):
-        error = OSError("refused")
-        error.response = SimpleNamespace(status_code=status)
-        raise error
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    assert tokenizer_beside("some/model") == expected

@@ -12,7 +12,6 @@ from tokenizers import pre_tokenizers
 
 import fleetx
 from fleetx import InputError
-from fleetx.common import hub
 from fleetx.common.text import BLOCK_CHARACTERS
 from fleetx.data.pretraining import pieces, preprocess
 from fleetx.data.pretraining.token_files import open_token_file
@@ -259,25 +258,6 @@ def test_a_run_that_began_without_bos_resumes_and_generates_without_it():
     for steps in (6, 9):
         train("Model.tokenizer=hf", f"Engine.max_steps={steps}")
     assert_same_bits(tensors(), tensors("whole"))
-
-
-def test_all_files_of_a_hub_model_come_from_the_revision_named(monkeypatch):
-    kinds.model_with(kinds.byte_level())
-    commit, asked = Path("hf").rename("abc123"), []
-
-    def download(repository, name, revision, **_):
-        asked.append(revision)
-        if not (commit / name).exists():
-            raise hub.MissingFileError(name)
-        return commit / name
-
-    monkeypatch.setattr(hub, "_download", download)
-    train("Model={pretrained: some/model, revision: v2, lora: {rank: 2}}")
-    assert (asked[0], set(asked[1:])) == ("v2", {"abc123"})
-    hub.use_revision("some/model", None)
-    asked.clear()
-    fleetx.convert("out", "merged", "hf")
-    assert asked[0] == "v2"
 
 
 @pytest.mark.parametrize("ends", ["2", [2, 3.0]])

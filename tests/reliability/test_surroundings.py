@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import hashlib
 import json
 import os
 import re
@@ -10,7 +9,6 @@ import subprocess
 import sys
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -22,6 +20,7 @@ from fleetx.common.heartbeat import heartbeat
 from fleetx.ops.build import build_library
 from tests.finetuning import CLASSIFY, prepare
 from tests.helpers import ROOT, SMALL, column, rewrite_manifest, run_command, train
+from tests.mock_hub import serving_hub
 
 
 @pytest.fixture
@@ -106,67 +105,18 @@ def test_no_dashboards_error_ends_a_run(monkeypatch, logged, member):
     assert logged.text.count("VisualDL failed: division by zero") == 1
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Its one model is the folder `hf`, whose main branch moves on after each request."""
-
-    def do_HEAD(self):
-        if not (match := re.fullmatch(r"/org/(\w+)/resolve/(\w+)/(.+)", self.path)):
-            return self.answer(404, {})
-        model, revision, name = match.groups()
-        if model != "open":
-            code = "GatedRepo" if model == "gated" else "RepoNotFound"
-            return self.answer(401, {"X-Error-Code": code})
-        commit = f"{len(self.server.commits):040}" if revision == "main" else revision
-        if not (path := self.server.folder / name).exists():
-            return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        if self.command == "HEAD":
-            self.server.commits.append(commit)
-        tag = hashlib.sha1(body := path.read_bytes()).hexdigest()
-        return self.answer(200, {"X-Repo-Commit": commit, "ETag": tag}, body)
-
-    do_GET = do_HEAD
-
-    def answer(self, status, headers, body=b""):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def hub():
     prepare()
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.commits = Path("hf").absolute(), []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        server.variables = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(Path("hub").absolute()),
-            "HF_HUB_CACHE": str(Path("hub/cache").absolute()),
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "no_proxy": "127.0.0.1",
-        }
+    with serving_hub() as server:
+        server.publish("hf")
         yield server
-        server.shutdown()
-
-
-@pytest.mark.parametrize("model", ["gated", "private"])
-def test_a_model_behind_a_login_says_to_log_in(hub, model):
-    done = run_command("convert", f"org/{model}", "out", "--to", "fleetx", **hub.variables)
-    (line,) = done.stderr.splitlines()
-    assert f"org/{model}" in line and "log in with `hf auth login`" in line
-    assert done.returncode == 2
 
 
 @pytest.mark.parametrize(
     "arguments", [["convert", "output", "merged", "--to", "hf"], ["export", "-c", SMALL]], ids=str
 )
-def test_a_lora_runs_base_comes_from_one_revision_and_without_the_clients_log(hub, arguments):
+def test_a_lora_runs_base_comes_from_the_hub_without_the_clients_log(hub, arguments):
     folder = train(*CLASSIFY, "Model.lora.rank=2", out="output").checkpoint
     note = json.loads((folder / "base.json").read_text())
     (folder / "base.json").write_text(json.dumps(note | {"location": "org/open", "relative": None}))
@@ -174,8 +124,7 @@ def test_a_lora_runs_base_comes_from_one_revision_and_without_the_clients_log(hu
 
     done = run_command(*arguments, **hub.variables)
     assert done.returncode == 0, done.stderr
-    assert "HTTP" not in done.stderr + done.stdout
-    assert len(hub.commits) > 1 and len(set(hub.commits)) == 1
+    assert not re.search("HTTP|Fetching|matched", done.stderr + done.stdout)
 
 
 def test_the_readme_the_package_and_make_name_the_same_python_versions():

@@ -1,13 +1,12 @@
 """The files that transformers reads beside a vocabulary: special tokens, templates, end tokens."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, processors
 
 from fleetx.common.errors import InputError
-from fleetx.common.hub import optional_file
+from fleetx.common.hub import folder_of, optional_file
 from fleetx.common.text import MAX_JSON, read_json_object, read_text
 from fleetx.data.tokenizers.library import GENERATION, SETTINGS
 
@@ -41,9 +40,7 @@ def read_settings(location: str) -> Settings:
                 for x, number in added
             }
     files = {"default": optional_file(location, "chat_template.jinja")}
-    files |= {
-        x.stem: x for x in Path(location).expanduser().glob("additional_chat_templates/*.jinja")
-    }
+    files |= {x.stem: x for x in folder_of(location).glob("additional_chat_templates/*.jinja")}
     templates = {
         x: read_text(path, MAX_JSON, "a chat template") for x, path in files.items() if path
     }

@@ -10,6 +10,7 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.files import describe_file
 from fleetx.common.hashing import key_of
+from fleetx.common.hub import commit_of, use_commit
 from fleetx.distributed.control.plane import ControlPlane
 
 _ADVICE = "give every host the same files, arguments and packages"
@@ -41,6 +42,12 @@ def agree_among_holders(
             _require_equal(subject, name, values, advice)
 
     control.decide(f"the check of {subject}", lambda: dict(facts), compare)
+
+
+def agree_on_commit(control: ControlPlane, location: str) -> None:
+    """All ranks take a hub repository's files from rank 0's commit, even if the branch moves on."""
+    if control.size > 1:
+        use_commit(location, control.on_first("the hub's commit", lambda: commit_of(location)))
 
 
 def agree_on_files(control: ControlPlane, subject: str, paths: Sequence[Path]) -> None:

@@ -1,0 +1,95 @@
+"""A Hugging Face hub on loopback, whose one open model is org/open."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from fleetx.common import hub
+
+_API = r"/api/models/org/(\w+)(?:/(revision|tree)/(\w+))?"
+_FILE = r"/org/(\w+)/(resolve)/(\w+)/(.+)"
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.commits, self.branches = {}, {}
+        self.failing = set()  # the files that get an error; with "", all requests do
+        self.variables = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
+            "HF_HUB_CACHE": str(Path("hub").absolute()),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "no_proxy": "127.0.0.1",
+        }
+
+    def publish(self, folder, branch="main"):
+        """Returns the new commit."""
+        paths = (path for path in Path(folder).rglob("*") if path.is_file())
+        self.branches[branch] = commit = f"{len(self.commits):040}"
+        self.commits[commit] = {str(x.relative_to(folder)): x.read_bytes() for x in paths}
+        return commit
+
+
+@contextmanager
+def serving_hub():
+    """This process's client uses it. Other processes do if they get its `variables`."""
+    with MockHub() as server, pytest.MonkeyPatch.context() as patch:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        patch.setattr(constants, "ENDPOINT", endpoint := server.variables["HF_ENDPOINT"])
+        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        patch.setattr(constants, "HF_HUB_CACHE", server.variables["HF_HUB_CACHE"])
+        patch.setenv("no_proxy", "127.0.0.1")
+        try:
+            yield server
+        finally:
+            server.shutdown()
+            hub.refresh()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        if not (match := re.fullmatch(_API, path) or re.fullmatch(_FILE, path)):
+            return self.answer(404)
+        model, kind, revision, name = (*match.groups(), "")[:4]
+        if self.server.failing & {"", name}:
+            return self.answer(424)  # the client would retry a 503 for half a minute
+        if model != "open" and (model != "gated" or name):
+            code = "GatedRepo" if model == "gated" else "RepoNotFound"
+            return self.answer(401, {"X-Error-Code": code})
+        commit = self.server.branches.get(revision or "main", revision)
+        if (files := self.server.commits.get(commit)) is None:
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        tags = {x: hashlib.sha1(body).hexdigest() for x, body in files.items()}
+        if kind == "tree":
+            tree = [
+                {"type": "file", "path": x, "size": len(files[x]), "oid": tags[x]} for x in tags
+            ]
+            return self.answer(200, body=json.dumps(tree).encode())
+        if kind != "resolve":
+            about = {"id": model, "sha": commit, "siblings": [{"rfilename": x} for x in files]}
+            return self.answer(200, body=json.dumps(about).encode())
+        if name not in files:
+            return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        return self.answer(200, {"X-Repo-Commit": commit, "ETag": tags[name]}, files[name])
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers=(), body=b""):
+        self.send_response(status)
+        for name, value in (dict(headers) | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
