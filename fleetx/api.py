@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fleetx.common import hub
 from fleetx.common.console import hush_libraries, log
 from fleetx.common.errors import InputError
 from fleetx.common.files import json_line, write_keeping
-from fleetx.common.hub import use_revision
 from fleetx.common.machine import hush_paddle_import, world_size
 from fleetx.config import Config, load_config
 from fleetx.config.resolve import for_inference, require_training, resolve, with_options
@@ -37,7 +37,7 @@ def train(config: Config, callbacks: "Iterable[Callback]" = ()) -> "Outcome":
     if others := [callback for callback in callbacks if not callable(callback)]:
         raise InputError(f"a callback is a function of one fleetx.Event, unlike {others[0]!r}")
     require_training(config)
-    _import_paddle()
+    _begin_command()
     from fleetx.runs import run_training
 
     return run_training(config, None, callbacks, began)
@@ -51,7 +51,7 @@ def evaluate(config: Config) -> dict[str, float]:
         config = for_inference(config)
     else:
         _warn_of_weight_type(config, "the evaluation of a validation split")
-    _import_paddle()
+    _begin_command()
     from fleetx.distributed.startup import started
     from fleetx.engine import output
     from fleetx.modules.evaluation import GPTEvalModule
@@ -80,7 +80,7 @@ def predict(config: Config, source: str, reading: "Reading", output: Path) -> Pa
     if not config.model.is_built_in:
         raise InputError(f"predict is for the built-in classifiers, not {config.model.module}")
     _warn_of_weight_type(config, "predictions")
-    _import_paddle()
+    _begin_command()
     from fleetx.distributed.startup import started
     from fleetx.modules.prediction import predict_table
 
@@ -92,7 +92,7 @@ def load_module(config: Config) -> "Module":
     """Your own module with the weights that `eval` would score, ready for inference."""
     if config.model.is_built_in:
         raise InputError("load_module is for your own modules; for GPTs, use generate")
-    _import_paddle()
+    _begin_command()
     from fleetx.distributed.startup import start
     from fleetx.runs import load_own_module
 
@@ -114,7 +114,7 @@ def load_model(source: str | os.PathLike[str] | Config, **generation: Any) -> "L
         source = resolve(Config.model_validate({"Model": keys}), world_size())
     source = source.updated({"Global.seed": generation.pop("seed", source.global_.seed)})
     config = for_inference(source.replace(generation=with_options(source.generation, generation)))
-    _import_paddle()
+    _begin_command()
     from fleetx.distributed.startup import start
     from fleetx.inference.language_model import LanguageModel
 
@@ -131,7 +131,7 @@ def stream_completions(
 ) -> "Iterator[Completion]":
     """With several ranks, all continue the prompts that rank 0 was given."""
     config = for_inference(config)
-    _import_paddle()
+    _begin_command()
     from fleetx.distributed.startup import started
     from fleetx.inference.completions import as_prompts
     from fleetx.modules.generation import GPTGenerationModule
@@ -146,7 +146,7 @@ def export(config: Config) -> Path:
     """Writes the weights that `generate` would use as a static graph. Returns its folder."""
     config = for_inference(config).updated({"Model.vocab_size_divisible_unit": 1})  # no padding
     _warn_of_weight_type(config, "an exported model")
-    _import_paddle(also_warnings=True)
+    _begin_command(also_warnings=True)
     from fleetx.distributed.control.plane import ControlPlane
     from fleetx.inference.export.description import model_folder
     from fleetx.inference.export.writer import export_model
@@ -169,7 +169,7 @@ def stream_inferences(
 
     description = read_description(folder := model_folder(config))
     _warn_of_weight_type(config, "an exported model")
-    _import_paddle()
+    _begin_command()
     from fleetx.inference.completions import as_prompts
     from fleetx.inference.export.runtime import ExportedModel
 
@@ -188,14 +188,20 @@ def convert(
     vocab_size: int | None = None,
     dtype: str = "float32",
     revision: str | None = None,
+    allow_differences: bool = False,
 ) -> None:
-    """Rewrites any `Model.pretrained` as fleetx, hf, paddlenlp, gguf, peft, pdparams or gptc."""
-    _import_paddle()
+    """Rewrites any `Model.pretrained` as fleetx, hf, paddlenlp, gguf, peft, pdparams or gptc.
+
+    A model that would behave otherwise in that format is refused without `allow_differences`.
+    """
+    _begin_command()
     from fleetx.checkpoint import conversion
 
     path = Path(target).expanduser()
-    use_revision(os.fspath(source), revision)
-    conversion.convert(os.fspath(source), path, to, qkv, heads, tokenizer, vocab_size, dtype)
+    hub.use_revision(os.fspath(source), revision)
+    conversion.convert(
+        os.fspath(source), path, to, qkv, heads, tokenizer, vocab_size, dtype, allow_differences
+    )
 
 
 def _warn_of_weight_type(config: Config, work: str) -> None:
@@ -203,8 +209,9 @@ def _warn_of_weight_type(config: Config, work: str) -> None:
         log.warning(f"Generation.weight_type is {weight_type}, which has no effect on {work}")
 
 
-def _import_paddle(also_warnings: bool = False) -> None:
+def _begin_command(also_warnings: bool = False) -> None:
     hush_paddle_import(also_warnings)
     import paddle  # noqa: F401
 
     hush_libraries()
+    hub.refresh()

@@ -22,7 +22,7 @@ from fleetx.cli import (
     train,
     verify,
 )
-from fleetx.common.console import discard
+from fleetx.common.console import discard, printable
 from fleetx.common.errors import BAD_INPUT, InputError, RankLostError, explain_os_error, first_line
 
 COMMANDS = {
@@ -58,7 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except (InputError, RankLostError, OSError) as error:
         message = explain_os_error(error) if isinstance(error, OSError) else error
-        print(f"error: {message}", file=sys.stderr)
+        print(printable(f"error: {message}"), file=sys.stderr)
         return BAD_INPUT
     except UnicodeEncodeError as error:
         if sys.getfilesystemencoding() == "utf-8":

@@ -27,7 +27,7 @@ class _ConsoleHandler(logging.Handler):
         style = "yellow" if record.levelno >= logging.WARNING else None
         text = _labelled(record)
         text = getattr(record, ON_A_TERMINAL, text) if console.file.isatty() else text
-        text = text.encode(console.encoding, "replace").decode(console.encoding)
+        text = printable(text).encode(console.encoding, "replace").decode(console.encoding)
         console.print(text, style=style, soft_wrap=True)
 
 
@@ -44,7 +44,7 @@ class _FileHandler(logging.FileHandler):
 
 class _FileFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return f"[{self.formatTime(record, '%Y-%m-%d %H:%M:%S')}] {_labelled(record)}"
+        return f"[{self.formatTime(record, '%Y-%m-%d %H:%M:%S')}] {printable(_labelled(record))}"
 
 
 def _labelled(record: logging.LogRecord) -> str:

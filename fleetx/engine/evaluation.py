@@ -37,7 +37,7 @@ def evaluate(
     """The loss and the module's metrics. The test pass also writes its predictions in `folder`."""
     module, config, control = model.module, model.module.config, model.layout.control
     count = evaluated_count(config, split, samples)
-    results, rows = _forward_only(model, split, samples, count, on_progress, phase)
+    results, rows = _forward_only(model, split, samples, range(count), on_progress, phase)
     results = module.summarize(results)
     if not rows:
         return results
@@ -59,7 +59,14 @@ def predict_initially(model: LocalModel, samples: Samples) -> np.ndarray:
     model.initialize()
     with progress_bar("scoring") as on_progress:
         phase = "the pass with the initial weights"
-        return np.array(_forward_only(model, "train", samples, len(samples), on_progress, phase)[1])
+        return np.array(
+            _forward_only(model, "train", samples, range(len(samples)), on_progress, phase)[1]
+        )
+
+
+def predict(model: LocalModel, samples: Samples, positions: range, phase: str) -> list[list[float]]:
+    """The module's predictions for these samples, on all ranks."""
+    return _forward_only(model, "train", samples, positions, lambda _: None, phase)[1]
 
 
 @paddle.no_grad()
@@ -67,14 +74,14 @@ def _forward_only(
     model: LocalModel,
     split: Split,
     samples: Samples,
-    count: int,
+    positions: range,
     on_progress: Callable[[float], None],
     phase: str,
 ) -> tuple[dict[str, Any], list[Any]]:
-    """The mean loss with the module's terms, and the predictions, of the first `count` samples."""
+    """The mean loss with the module's terms, and the predictions."""
     module, control = model.module, model.layout.control
     size = batch_sizes(module.config, split).whole
-    batches = (range(first, min(first + size, count)) for first in range(0, count, size))
+    batches = (positions[first : first + size] for first in range(0, len(positions), size))
     heartbeat.begin(phase)
     control.barrier(phase)  # so that no collective below pairs up with another phase's
 
@@ -82,7 +89,7 @@ def _forward_only(
     module.model.eval()
     try:
         for batch, micro_batches in read_batches(module, split, samples, batches):
-            on_progress(batch.start / count)
+            on_progress((batch.start - positions.start) / len(positions))
             of_batch = model.forward_backward.run(micro_batches, None, lambda done: None)
             sums += of_batch.loss_and_count()
             metrics.merge(of_batch)
