@@ -107,6 +107,9 @@ class DatasetConfig(Section):
     prompt_field: str = key("prompt", "Instructions and preferences: the field of the prompt.")
     response_field: str = key("response", "Instructions: the field of the response.")
     pack: bool = key(True, "Instructions: a sample is as many examples as fit, or one.")
+    allow_truncation: bool = key(
+        False, "Instructions and preferences: go on even if `max_seq_len` loses most targets."
+    )
     dtype: Literal["uint16", "int32"] | None = key(
         None, "The type of a `.bin` file without a header. If unset, the content decides."
     )

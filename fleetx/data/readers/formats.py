@@ -10,6 +10,7 @@ from fleetx.config.data_section import DatasetConfig
 
 Format = Literal["text", "json", "delimited", "arrow"]
 
+READING_VERSION = 4  # in the keys of caches; raise it when the same file would give other rows
 FORMATS: dict[str, Format] = {
     **dict.fromkeys([".txt", ".text", ".md", ".rst", ".raw", ".tokens"], "text"),
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),

@@ -62,6 +62,14 @@ class DataFile:
         header = Header(required, one_of, columns or (), stand_in, self._reading.delimiter, hint)
         return delimited_records(self.path, self.blocks, header, is_table, on_fault)
 
+    def rows(self, one_of: Sequence[str]) -> Iterator[tuple[str, Record]]:
+        """The records without blank lines, and with a table's lists of messages decoded."""
+        for where, record in self.records(one_of=one_of):
+            if record and self.format == "delimited":
+                record = {name: _with_messages(cell) for name, cell in record.items()}
+            if record is not None:
+                yield where, record
+
     def with_progress(self, items: Iterable[Item], tell: Callable[[int], None]) -> Iterator[Item]:
         """`tell` gets the number of the file's bytes that have been read."""
         told = 0
@@ -100,11 +108,7 @@ def read_records(
 ) -> Iterator[tuple[str, Record]]:
     """Each with its place. A table's header is the line that names one of these fields."""
     with open_data(path, reading, one_of) as file:
-        for where, record in file.records(one_of=one_of):
-            if record and file.format == "delimited":
-                record = {name: _with_messages(cell) for name, cell in record.items()}
-            if record is not None:
-                yield where, record
+        yield from file.rows(one_of)
 
 
 def _with_messages(cell: str) -> Any:
