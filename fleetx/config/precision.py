@@ -7,6 +7,8 @@ from fleetx.config.schema import MixedPrecisionConfig
 
 _FULL = "float32"
 NEEDS_KERNELS = "bfloat16 on a CPU needs fleetx's kernels"
+# The first compute capability with each type. On an older GPU Paddle's autocast turns itself off.
+_FIRST_CAPABILITY = {"float16": (7, 0), "bfloat16": (8, 0)}
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,17 @@ def why_float32_on_cpu(config: MixedPrecisionConfig) -> str | None:
     if mode != "emulate" and not has_bfloat16():
         return "this CPU has no bfloat16 instructions"
     return None if uses_kernels() else NEEDS_KERNELS
+
+
+def why_float32_on_gpu(config: MixedPrecisionConfig, capability: tuple[int, int]) -> str | None:
+    if config.dtype in gpu_types(capability):
+        return None
+    return f"this GPU (sm_{capability[0]}{capability[1]}) has no {config.dtype}"
+
+
+def gpu_types(capability: tuple[int, int]) -> frozenset[str]:
+    """The 16-bit types that such a GPU computes in."""
+    return frozenset(dtype for dtype, first in _FIRST_CAPABILITY.items() if capability >= first)
 
 
 def bytes_of(dtype: str) -> int:

@@ -1,5 +1,7 @@
 """The device that this process computes on."""
 
+import os
+
 import paddle
 
 from fleetx.common.errors import InputError
@@ -22,10 +24,19 @@ def choose_device(wish: str) -> None:
     if wish == "gpu" and (cause := lack_of_gpus()):
         raise InputError(f"Global.device is gpu, but {cause}; pass -o Global.device=auto")
     if wish != "cpu" and not lack_of_gpus():
+        _turn_off_tf32()
         paddle.device.set_device("gpu")  # the one that the launcher gave this rank
         return
     paddle.device.set_device("cpu")
     paddle.base.core.set_num_threads(thread_count())
+
+
+def _turn_off_tf32() -> None:
+    """It rounds the inputs of float32 matmuls to 10 bits, and Paddle 3.2 has it on."""
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # for all of NVIDIA's libraries, when they start
+    # The user's program may have started them already.
+    paddle.base.core.set_cublas_switch(False)
+    paddle.base.core.set_cudnn_switch(False)
 
 
 def device_memory(control: ControlPlane) -> float:

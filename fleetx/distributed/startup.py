@@ -26,7 +26,6 @@ from fleetx.common.signals import terminate_quietly, terminate_with_parent
 from fleetx.config import Config
 from fleetx.config.fields import flattened
 from fleetx.config.parallel import Degrees, is_sequence_parallel, overlaps_gradients, zero_stage
-from fleetx.config.precision import PrecisionPolicy
 from fleetx.distributed import gloo, topology
 from fleetx.distributed.collectives import Group
 from fleetx.distributed.control.agreement import agree
@@ -35,9 +34,8 @@ from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.control.rendezvous import meet
 from fleetx.distributed.control.watchdog import watching
 from fleetx.distributed.device import choose_device, on_gpu
-from fleetx.distributed.gpu_startup import make_deterministic, replace_failed_ops
+from fleetx.distributed.gpu_startup import make_deterministic
 from fleetx.distributed.mesh import Layout
-from fleetx.ops.self_check import check_model_ops
 
 _planes: list[ControlPlane] = []  # a process has one, for all its commands
 # Hosts may mount files in different places, so the ranks compare what they read there instead.
@@ -104,9 +102,6 @@ def _join(config: Config, control: ControlPlane) -> Layout:
         if not on_gpu():
             gloo.install()
         layout = topology.join(Degrees.of(config))
-    if on_gpu():
-        precision = PrecisionPolicy.of(config.engine.mix_precision, on_gpu=True)
-        replace_failed_ops(control, check_model_ops(precision.matmuls))
     return replace(
         layout,
         zero_stage=zero_stage(config),

@@ -18,7 +18,9 @@ from fleetx.config.layouts import check_layout, micro_sizes
 from fleetx.data.samples import Samples
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.device import device_memory, on_gpu
+from fleetx.distributed.precision import why_float32
 from fleetx.engine.module import Module
+from fleetx.ops import gpu
 from fleetx.planner import devices
 from fleetx.planner.candidates import Candidates
 from fleetx.planner.report import duration, peak_in_words
@@ -41,7 +43,10 @@ def preflight(module: Module, samples: Samples) -> Preflight:
     if (spec := module.model_spec(config)) is None:
         return Preflight(config)
     check_layout(config, control.size, spec, module.model_axes())
-    work = Workload.of(config, spec, _own_device(control), samples)
+    device = _own_device(control)
+    if why_float32(config.engine.mix_precision, control):  # perhaps for another rank's sake
+        device = replace(device, narrow_types=frozenset())
+    work = Workload.of(config, spec, device, samples)
     if config.global_.chooses_micro_batch:
         longest = replace(work, length=spec.sample_length(config.data.train.dataset.max_seq_len))
         size = control.on_first(
@@ -65,7 +70,8 @@ def preflight(module: Module, samples: Samples) -> Preflight:
 def _own_device(control: ControlPlane) -> devices.Device:
     memory = device_memory(control)
     if on_gpu():
-        return devices.gpu(paddle.device.cuda.get_device_name(), memory, local_size())
+        name = paddle.device.cuda.get_device_name()
+        return devices.gpu(name, memory, local_size(), gpu.capability())
     return replace(devices.cpu(local_size()), memory=memory)
 
 

@@ -25,7 +25,11 @@ def linear(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = None)
 
 
 def reference_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return F.linear(x, weight, bias)
+    # For a bias, a GPU takes another matmul kernel.
+    if bias is None or not gpu.holds(x) or gpu.fuses("linear_v2", x):
+        return F.linear(x, weight, bias)
+    y = F.linear(x, weight)
+    return y + bias.astype(y.dtype)
 
 
 def matmul(
@@ -131,7 +135,7 @@ class _GpuLinear(KernelOp):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        y = F.linear(x, weight, bias)  # whose type is AMP's choice
+        y = reference_linear(x, weight, bias)  # whose type is AMP's choice
         # An input that backward gathers again costs no memory, but a cast of it would.
         kept = x if weight.stop_gradient or hasattr(x, "is_regathered") else x.astype(y.dtype)
         keep(ctx, [x, weight, bias], weight, *([] if weight.stop_gradient else [kept]))

@@ -30,9 +30,7 @@ def norm_and_residual(
 
 
 def reference_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
-    # The backward pass of Paddle's CPU kernel leaves out a frozen weight.
-    is_wrong = weight.stop_gradient and not x.stop_gradient and not gpu.holds(x)
-    if bias is not None and epsilon <= _STOCK_EPSILON and not is_wrong:
+    if bias is not None and epsilon <= _STOCK_EPSILON and _trusts_layer_norm(x, weight):
         return F.layer_norm(x, x.shape[-1], weight, bias, epsilon)
     with paddle.amp.auto_cast(enable=False):
         wide = x.astype(weight.dtype)  # a norm's weight is never 16-bit
@@ -41,12 +39,19 @@ def reference_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: floa
         return (normed * weight if bias is None else normed * weight + bias).astype(x.dtype)
 
 
+def _trusts_layer_norm(x: Tensor, weight: Tensor) -> bool:
+    if gpu.holds(x):
+        return gpu.fuses("layer_norm", x)
+    # The backward pass of Paddle's CPU kernel leaves out a frozen weight.
+    return x.stop_gradient or not weight.stop_gradient
+
+
 def _fused_rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """Every version of the kernel takes a matrix and a weight of one type, though not float16."""
+    """The kernel takes a matrix, though not in float16. Its result has the weight's type."""
     dtype = paddle.float32 if x.dtype == paddle.float16 else x.dtype
     with paddle.amp.auto_cast(enable=False):
         rows = x.astype(dtype).flatten(0, -2)
-        y, _ = paddle._C_ops.fused_rms_norm_ext(rows, weight.astype(dtype), epsilon)
+        y, _ = paddle._C_ops.fused_rms_norm_ext(rows, weight, epsilon)
         return y.reshape(x.shape).astype(x.dtype)
 
 

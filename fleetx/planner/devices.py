@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from fleetx.common.machine import has_bfloat16, processor, usable_cores
 from fleetx.common.memory import rank_memory
+from fleetx.config.precision import gpu_types
 from fleetx.planner.gpus import peak_tflops
 
 CPU = "cpu"
@@ -27,25 +28,23 @@ class Device:
     float32_flops: float | None = None  # if that is less
     matmul_share: float = 0.92  # of the peak, which large matmuls sustain
     attention_share: float = 0.92  # likewise for fused attention
+    narrow_types: frozenset[str] = frozenset({"float16", "bfloat16"})  # that it may compute in
 
     @property
     def is_gpu(self) -> bool:
         return self.name != CPU
 
-    @property
-    def has_bfloat16(self) -> bool:
-        return self.is_gpu and not re.search(r"\b([PV]100|T4|RTX 20\d\d|GTX)\b", self.name)
-
 
 _PCIE = 25e9
-# GiB; TFLOP/s of 16 and of 32 bits; GB/s of the memory, the link and the network; and the shares.
-# All but those are NVIDIA's figures. In a DGX each GPU has an InfiniBand adapter; others share one.
+# GiB; TFLOP/s of 16 bits, and of float32 without TF32; GB/s of the memory, the link and the
+# network; and the shares. All but those are NVIDIA's figures. In a DGX each GPU has an InfiniBand
+# adapter; others share one.
 _PRESETS = {
-    "A100": (80, 312, 156, 2000, 300, 25, 0.77, 0.62),
-    "H100": (80, 989, 495, 3350, 450, 50, 0.65, 0.3),
-    "H200": (140, 989, 495, 4800, 450, 50, 0.65, 0.3),
-    "B200": (179, 2250, 1100, 7700, 900, 50, 0.6, 0.18),
-    "L40S": (45, 362, 183, 864, 25, 25 / 8, 0.6, 0.45),
+    "A100": (80, 312, 19.5, 2000, 300, 25, 0.77, 0.62),
+    "H100": (80, 989, 67, 3350, 450, 50, 0.65, 0.3),
+    "H200": (140, 989, 67, 4800, 450, 50, 0.65, 0.3),
+    "B200": (179, 2250, 75, 7700, 900, 50, 0.6, 0.18),
+    "L40S": (45, 362, 91.6, 864, 25, 25 / 8, 0.6, 0.45),
     "RTX4090": (24, 165, 83, 1008, 25, 25 / 8, 0.85, 0.75),
 }
 GPUS = {
@@ -80,7 +79,7 @@ def cpu(per_node: int) -> Device:
     )
 
 
-def gpu(name: str, memory: float, per_node: int) -> Device:
+def gpu(name: str, memory: float, per_node: int, capability: tuple[int, int]) -> Device:
     """By the name that CUDA gives it. It counts as its kin, or an A100 on PCIe, at its own rate."""
     preset = next((GPUS[x] for x, kin in _KIN.items() if re.search(rf"\b({kin})\b", name)), None)
     like = preset or GPUS["A100"]
@@ -93,17 +92,20 @@ def gpu(name: str, memory: float, per_node: int) -> Device:
         float32_flops=(like.float32_flops or like.flops) * scale,
         link=like.link if preset and "PCIE" not in name.upper() else _PCIE,
         per_node=per_node,
+        narrow_types=gpu_types(capability),
     )
 
 
 def own_gpu() -> Device | None:
     """This machine's first GPU."""
-    query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
+    fields = "--query-gpu=name,memory.total,compute_cap"
+    query = ["nvidia-smi", fields, "--format=csv,noheader,nounits"]
     with suppress(OSError, subprocess.SubprocessError, ValueError, IndexError):
         done = subprocess.run(query, capture_output=True, text=True, check=True, timeout=5)
         lines = done.stdout.splitlines()
-        name, mebibytes = lines[0].rsplit(",", 1)
-        return gpu(name, float(mebibytes) * 2**20, len(lines))
+        name, mebibytes, capability = lines[0].rsplit(",", 2)
+        major, minor = map(int, capability.split("."))
+        return gpu(name, float(mebibytes) * 2**20, len(lines), (major, minor))
     return None
 
 

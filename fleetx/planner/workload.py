@@ -51,7 +51,10 @@ class Workload:
 
     @cached_property
     def precision(self) -> PrecisionPolicy:
-        return PrecisionPolicy.of(self.config.engine.mix_precision, self.device.is_gpu)
+        wish = self.config.engine.mix_precision
+        if wish.dtype not in self.device.narrow_types:
+            return PrecisionPolicy()
+        return PrecisionPolicy.of(wish, self.device.is_gpu)
 
     @property
     def peak_flops(self) -> float:

@@ -32,8 +32,7 @@ def rank_environments(size: int, on_gpus: bool = False) -> list[dict[str, str]]:
     paths = [str(Path(fleetx.__file__).parents[1]), os.environ.get("PYTHONPATH")]
     shared = {name: text for name, text in os.environ.items() if not name.startswith("PADDLE_")}
     shared |= {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    # TF32 would round float32 matmuls to 10 bits.
-    shared |= {"NVIDIA_TF32_OVERRIDE": "0"} if on_gpus else {"CUDA_VISIBLE_DEVICES": ""}
+    shared |= {} if on_gpus else {"CUDA_VISIBLE_DEVICES": ""}
     shared.pop("OMP_NUM_THREADS", None)  # importing Paddle has set it to 1
     if size == 1:
         return [shared]

@@ -1,0 +1,44 @@
+"""The precision that all ranks' devices can compute in."""
+
+from fleetx.common.console import log
+from fleetx.config.precision import (
+    NEEDS_KERNELS,
+    PrecisionPolicy,
+    why_float32_on_cpu,
+    why_float32_on_gpu,
+)
+from fleetx.config.schema import MixedPrecisionConfig
+from fleetx.distributed.control.plane import ControlPlane
+from fleetx.distributed.device import on_gpu
+from fleetx.distributed.gpu_startup import replace_failed_ops
+from fleetx.ops import gpu, native
+from fleetx.ops.self_check import Sizes, check_model_ops
+from fleetx.spec.model import ModelSpec
+
+
+def settle_precision(
+    config: MixedPrecisionConfig, spec: ModelSpec | None, control: ControlPlane
+) -> PrecisionPolicy:
+    """All ranks call this before they build a model. GPUs also check their fused ops for it."""
+    reason = why_float32(config, control)
+    # The default type is meant for GPUs, so that one configuration serves a CPU too.
+    if reason and (on_gpu() or "dtype" in config.model_fields_set):
+        log.info(f"{reason}, so this run uses float32")
+    precision = PrecisionPolicy() if reason else PrecisionPolicy.of(config, on_gpu())
+    if on_gpu():
+        replace_failed_ops(control, check_model_ops(precision.matmuls, Sizes.of(spec)))
+    return precision
+
+
+def why_float32(config: MixedPrecisionConfig, control: ControlPlane) -> str | None:
+    """Hosts may have different devices. They compute in 16 bits only if all of them can."""
+    if not config.enable:
+        return None
+    if on_gpu():
+        own = why_float32_on_gpu(config, gpu.capability())
+    else:
+        own = why_float32_on_cpu(config) or (None if native.available() else NEEDS_KERNELS)
+    for rank, reason in enumerate(control.all_gather("the precision", own)):
+        if reason:
+            return f"on rank {rank} {reason}" if rank else reason
+    return None
