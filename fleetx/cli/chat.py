@@ -55,16 +55,23 @@ def _lines() -> Iterator[str]:
         log.info(_HELP)
     with suppress(EOFError):
         while True:
-            yield input("\n> " * is_terminal).strip()
+            yield input("\n> " if is_terminal else "").strip()
 
 
 def _fitting(model: "LanguageModel", system: Messages, turns: Messages) -> Messages:
     """Without as many of the first exchanges as it takes to leave room for an answer."""
-    from fleetx.inference.completions import EncodedPrompt
+    from fleetx.inference.completions import EncodedPrompt, TooLongError
 
     engine = model.engine
     for first in range(0, len(turns), 2):
-        prompt = EncodedPrompt.of(system + turns[first:], engine.template, "the conversation")
+        try:
+            prompt = EncodedPrompt.of(
+                system + turns[first:], engine.template, "the message", engine.positions
+            )
+        except TooLongError:
+            if first + 1 == len(turns):
+                raise
+            continue
         room = min(prompt.wanted_tokens(model.config.generation), engine.positions // 4)
         if len(prompt.ids) + room <= engine.positions:
             break
@@ -74,16 +81,20 @@ def _fitting(model: "LanguageModel", system: Messages, turns: Messages) -> Messa
 
 
 def _answer(model: "LanguageModel", messages: Messages) -> str:
-    printer, text = Printer(sys.stdout, labelled=False), ""
+    printer, text, is_cut = Printer(sys.stdout, labelled=False), "", False
 
     def show(_: str, so_far: str) -> None:
         nonlocal text
         printer.show("", text := so_far)
 
     try:
-        show("", model.chat(messages, on_text=show).text)
+        answer = model.chat(messages, on_text=show, num_return_sequences=1)
+        show("", answer.text)
+        is_cut = answer.finish_reason == "length"
     except KeyboardInterrupt:
         if not sys.stdin.isatty():
             raise
     print(flush=True)
+    if is_cut:
+        log.info(f"the answer was cut off after {len(answer.token_ids):,} tokens")
     return text

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from fleetx.inference.completions import Completion, OnText, Prompt
 
 Answer = Callable[["list[Prompt]", "OnText | None"], Iterator[Any]]
+_UNESCAPED = re.compile("[\x7f-\x9f\u2028\u2029]")  # controls and line breaks that JSON allows
 
 
 def add_prompts(parser: argparse.ArgumentParser) -> None:
@@ -29,14 +31,15 @@ def add_prompts(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prompt-file",
         metavar="FILE",
-        help="a prompt per line, or records with `prompt`, `messages` or the text field; - is "
-        "standard input, which is also read if no prompt is given",
+        help="a prompt per line, or rows as finetuning takes them, whose final answers are cut "
+        "off; - is standard input, which is also read if no prompt is given",
     )
     add_reading(parser)
     parser.add_argument(
         "--json",
         action="store_true",
-        help="print a line per result: prompt, text, token_ids and score, or a classifier's label",
+        help="print a line per result: prompt, text, token_ids, score, finish_reason and "
+        "reference, or a classifier's label",
     )
 
 
@@ -44,8 +47,8 @@ def print_results(options: argparse.Namespace, config: Config, answer: Answer) -
     prompts, out = _prompts(options, config), sys.stdout
     if options.json:
         for result in answer(prompts, None):
-            escapes = out.encoding.lower() != "utf-8"
-            print(json.dumps(asdict(result), ensure_ascii=escapes), flush=True)
+            line = json.dumps(asdict(result), ensure_ascii=out.encoding.lower() != "utf-8")
+            print(_UNESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", line), flush=True)
         return
     printer = Printer(out, labelled=len(prompts) * config.generation.num_return_sequences > 1)
     for result in answer(prompts, printer.show if out.isatty() else None):
@@ -65,8 +68,11 @@ class Printer:
     def finish(self, completion: "Completion") -> None:
         self.show(completion.prompt, completion.text)
         self._shown, self._count = 0, self._count + 1
-        label = f"--- end of sequence {self._count}, score {completion.score:.3f}\n"
-        self._write("\n" + label * self._labelled)
+        self._write("\n")
+        if completion.reference is not None:
+            self._write(f"--- reference: {completion.reference}\n")
+        if self._labelled:
+            self._write(f"--- end of sequence {self._count}, score {completion.score:.3f}\n")
 
     def label(self, prediction: "Prediction") -> None:
         shares = prediction.probabilities.values()
@@ -74,7 +80,10 @@ class Printer:
         self._write("\t".join([*cells, prediction.prompt]) + "\n")
 
     def _write(self, text: str) -> None:
-        text = printable(text) if self._out.isatty() else text
+        # A pipe may lead to a terminal too, but what is saved keeps its Windows line ends.
+        text = (
+            printable(text) if self._out.isatty() else "\r".join(map(printable, text.split("\r")))
+        )
         encoding = self._out.encoding
         print(text.encode(encoding, "replace").decode(encoding), end="", file=self._out, flush=True)
 
@@ -85,7 +94,8 @@ def _prompts(options: argparse.Namespace, config: Config) -> "list[Prompt]":
 
     dataset = config.data.train.dataset
     columns = task_of(dataset).texts if dataset.is_labelled else ()
-    read = partial(read_prompts, reading=reading_of(options, dataset.text_field), columns=columns)
+    reading = reading_of(options, dataset.text_field)
+    read = partial(read_prompts, reading=reading, columns=columns, dataset=dataset)
     try:  # whatever the locale
         prompts: list[Prompt] = [os.fsencode(prompt).decode() for prompt in options.prompt]
     except UnicodeError:

@@ -6,7 +6,6 @@ from typing import Protocol
 
 import numpy as np
 
-from fleetx.common.errors import InputError
 from fleetx.inference.search import Logits, Search
 
 _PROMPT_TOKENS = 2048  # that join in one step, while the running sequences wait
@@ -44,10 +43,8 @@ class Batcher:
         if not parts:
             return []
         logits = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        if not np.isfinite(logits.max(1)).all():
-            raise InputError("the model's logits are not finite; its weights have diverged")
         for search in self.running:
-            search.extend(logits)
+            search.advance(logits)
         return list(self.running)
 
     def _admit(self, limits_tokens: bool) -> list[Search]:

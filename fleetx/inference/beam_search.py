@@ -19,9 +19,11 @@ class BeamSearch(Search):
         ranked = self._best_extensions(
             logits, (1 + len(self.ends) + len(self.config.stop)) * self.width
         )
-        self.finished += filter(self.is_over, ranked[: self.width])
+        self.finished += [
+            hypothesis for hypothesis in ranked[: self.width] if hypothesis.finish_reason
+        ]
         self.finished = sorted(self.finished, key=self.score, reverse=True)[: self.width]
-        self.live = [hypothesis for hypothesis in ranked if not self.is_over(hypothesis)]
+        self.live = [hypothesis for hypothesis in ranked if not hypothesis.finish_reason]
         del self.live[self.width :]
         is_full = self.live and len(self.finished) == self.width
         if is_full and self.score(self.live[0]) <= self.score(self.finished[-1]):
@@ -36,5 +38,6 @@ class BeamSearch(Search):
             values = self.penalised(log_softmax(logits[hypothesis.row]), hypothesis)
             best = np.argpartition(-values, min(count, len(values)) - 1)[:count]
             allowed = np.sort(best[values[best] > -np.inf]).tolist()
-            extensions += [hypothesis.extended(token, float(values[token])) for token in allowed]
-        return sorted(extensions, key=lambda hypothesis: -hypothesis.log_probability)[:count]
+            extensions += [(hypothesis, token, float(values[token])) for token in allowed]
+        extensions.sort(key=lambda extension: -(extension[0].log_probability + extension[2]))
+        return [self.extended(*extension) for extension in extensions[:count]]

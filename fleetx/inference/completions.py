@@ -1,30 +1,36 @@
 """Text or a chat in, text out."""
 
+import sys
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
 from fleetx.common.console import log
-from fleetx.common.errors import InputError
+from fleetx.common.errors import InputError, counted
 from fleetx.common.hashing import key_of
+from fleetx.config.data_section import DatasetConfig
 from fleetx.config.schema import GenerationConfig
 from fleetx.data.readers.chats import Chat, Row, listed_chat
 from fleetx.data.readers.fields import whole_characters
+from fleetx.data.readers.prompts import split_answer
+from fleetx.data.tokenizers.base import Ids
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.inference.batching import Batcher, Decoder
 from fleetx.inference.beam_search import BeamSearch
 from fleetx.inference.sampling import Sampling
-from fleetx.inference.search import Search
+from fleetx.inference.search import FinishReason, Search
 from fleetx.inference.transcript import Transcript
 
-# A text, a chat's messages, or a mapping with `messages` and `tools`.
+# A text, a chat's messages, or a row in any form that finetuning takes.
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 # Is told the prompt and the text so far of the sequence that comes next. That text only grows.
 OnText = Callable[[str, str], None]
 
 ANSWER_TOKENS = 1024  # of a chat, unless max_dec_len is set
+_PIECE = 1 << 16  # characters
+_TOKENS_OF_A_CUT = 64  # ample for the word or special token that it may divide
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,15 @@ class Completion:
     text: str  # what follows the prompt
     token_ids: list[int]  # the new ones, with the end token if one stopped them
     score: float  # their summed log-probability / count ** length_penalty
+    finish_reason: FinishReason  # `stop` at an end token or a stop text, else `length`
+    reference: str | None = None  # the answer that the prompt's row had
+
+
+class TooLongError(InputError):
+    def __init__(self, where: str, tokens: str, positions: int) -> None:
+        super().__init__(
+            f"{where} has {tokens} tokens, too many for the model's {positions:,} positions"
+        )
 
 
 class EncodedPrompt(NamedTuple):
@@ -41,14 +56,22 @@ class EncodedPrompt(NamedTuple):
     is_chat: bool = False
 
     @classmethod
-    def of(cls, prompt: Prompt, template: ChatTemplate, where: str) -> "EncodedPrompt":
+    def of(
+        cls, prompt: Prompt | Chat, template: ChatTemplate, where: str, positions: int = sys.maxsize
+    ) -> "EncodedPrompt":
+        """Raises TooLongError unless the positions hold it and a new token."""
         tokenizer = template.tokenizer
         if isinstance(prompt, str):
-            (ids,) = map(tokenizer.with_prefix, tokenizer.encode([whole_characters(prompt, where)]))
-            return cls(prompt, ids.tolist() or [tokenizer.start_of_text])
-        text = template.render_whole(as_chat(prompt, where), add_generation_prompt=True)
-        ids = template.encode([text])[0]
-        return cls(text + template.lead, ids.tolist() or [tokenizer.start_of_text], True)
+            text, lead = whole_characters(prompt, where), ""
+            ids = tokenizer.with_prefix(encode_within(positions, text, tokenizer.encode, where))
+        else:
+            chat = prompt if isinstance(prompt, Chat) else as_chat(prompt, where)
+            text, lead = template.render_whole(chat, add_generation_prompt=True), template.lead
+            ids = encode_within(positions, text, template.encode, where)
+        if len(ids) >= positions:
+            raise TooLongError(where, f"{len(ids):,}", positions)
+        is_chat = not isinstance(prompt, str)
+        return cls(text + lead, ids.tolist() or [tokenizer.start_of_text], is_chat)
 
     def wanted_tokens(self, config: GenerationConfig) -> int:
         has_default = self.is_chat and "max_dec_len" not in config.model_fields_set
@@ -57,9 +80,32 @@ class EncodedPrompt(NamedTuple):
     def transcript(self, template: ChatTemplate, config: GenerationConfig) -> Transcript:
         tokenizer = template.tokenizer
         if not self.is_chat:
-            return Transcript(tokenizer, self.ids, tokenizer.end_ids, config.stop)
+            return Transcript.after(self.ids, tokenizer, tokenizer.end_ids, config.stop)
         ends = [*template.end_tokens.values()]
-        return Transcript(tokenizer, self.ids, ends, config.stop, template.lead)
+        return Transcript.after(self.ids, tokenizer, ends, config.stop, template.lead)
+
+
+def encode_within(
+    positions: int, text: str, encode: Callable[[list[str]], list[Ids]], where: str
+) -> Ids:
+    """Refuses a text that is clearly too long, and stops reading it as soon as that is known.
+
+    A tokenizer takes hundreds of bytes for each token, so a long text is first counted in pieces.
+    """
+    least = 0
+    for start in range(0, len(text), _PIECE) if len(text) > _PIECE else ():
+        least += len(encode([text[start : start + _PIECE]])[0]) - _TOKENS_OF_A_CUT
+        if least > positions:
+            raise TooLongError(where, f"over {least:,}", positions)
+    return encode([text])[0]
+
+
+def sampling_keys(prompts: Iterable[EncodedPrompt], seed: int) -> Iterator[int]:
+    """So that a prompt continues as it does alone, and anew when it repeats."""
+    seen: Counter[str] = Counter()
+    for prompt in prompts:
+        yield key_of(seed, "sampling", prompt.text, seen[prompt.text])
+        seen[prompt.text] += 1
 
 
 def as_prompts(given: Any) -> list[Prompt]:
@@ -86,56 +132,55 @@ class Completer:
         positions: int,
         config: GenerationConfig,
         seed: int,
+        dataset: DatasetConfig | None = None,
     ) -> None:
+        """`dataset` names the fields of rows."""
         self._template, self._positions, self._config = template, positions, config
-        self._prompts = [
-            EncodedPrompt.of(prompt, template, f"prompt {number}")
-            for number, prompt in enumerate(prompts, 1)
-        ]
-        for number, (text, ids, _) in enumerate(self._prompts, 1):
-            if len(ids) >= positions:
-                raise InputError(
-                    f"prompt {number} ({text[:24]!r}...) has {len(ids):,} tokens, "
-                    f"but the model's {positions:,} positions must hold it and a new token"
-                )
-        limited = (x for x in self._prompts if x.wanted_tokens(config) == config.max_dec_len)
-        if cut := sum(len(prompt.ids) + config.max_dec_len > positions for prompt in limited):
-            log.warning(
-                f"{cut} of {len(prompts)} prompts reach the model's {positions:,} positions before "
-                f"max_dec_len {config.max_dec_len}, and stop there"
-            )
-        seen: Counter[str] = Counter()
-        self._keys = []
-        for text, *_ in self._prompts:  # it continues as it does alone, and anew when it repeats
-            self._keys.append(key_of(seed, "sampling", text, seen[text]))
-            seen[text] += 1
+        self._prompts: list[EncodedPrompt] = []
+        self._references: list[str | None] = []
+        dataset = dataset or DatasetConfig()
+        for number, given in enumerate(prompts, 1):
+            prompt, reference = split_answer(given, where := f"prompt {number}", dataset)
+            self._prompts.append(EncodedPrompt.of(prompt, template, where, positions))
+            self._references.append(reference)
+        self._keys = list(sampling_keys(self._prompts, seed))
 
     def complete(
         self, decoder: Decoder, numbers: range, on_text: OnText | None = None
     ) -> Iterator[Completion]:
         """Continues the prompts of these numbers, and yields the results in their order."""
         size, coming = self._config.batch_size, iter(numbers)
-        batcher, begun = Batcher(decoder, size), deque[Search]()
+        batcher, begun, cut = Batcher(decoder, size), deque[Search](), 0
         for number in numbers:
-            prompt, shown = self._prompts[number].text, ""
+            prompt, reference = self._prompts[number], self._references[number]
             while not begun or begun[0].live:
                 added = [self._search(n) for n in islice(coming, size - len(batcher.waiting))]
                 begun += added
                 batcher.waiting += added
                 batcher.step()
                 if on_text and isinstance(first := begun[0], Sampling):
-                    # With byte fallback, half a character also hides the ones before it.
-                    text = first.transcript.settled(first.results()[0].tokens)
-                    on_text(prompt, shown := max(shown, text, key=len))
+                    on_text(prompt.text, first.results()[0].text)
             search = begun.popleft()
             for result in search.results():
-                text = search.transcript.text(result.tokens)
-                yield Completion(prompt, text, result.tokens, search.score(result))
+                reason = result.finish_reason
+                assert reason
+                cut += reason == "length" and search.limit < prompt.wanted_tokens(self._config)
+                score = search.score(result)
+                yield Completion(prompt.text, result.text, result.tokens, score, reason, reference)
+        if cut:
+            log.warning(
+                f"{counted(cut, 'sequence')} ended early, at the last of the model's "
+                f"{self._positions:,} positions"
+            )
 
     def _search(self, number: int) -> Search:
+        def name_the_prompt(error: Exception) -> None:
+            raise InputError(f"prompt {number + 1}: {error}")
+
         prompt, config = self._prompts[number], self._config
         limit = min(prompt.wanted_tokens(config), self._positions - len(prompt.ids))
         common = prompt.ids, limit, prompt.transcript(self._template, config), config
-        if config.decode_strategy == "beam_search":
-            return BeamSearch(*common)
-        return Sampling(*common, self._keys[number])
+        is_beams = config.decode_strategy == "beam_search"
+        search = BeamSearch(*common) if is_beams else Sampling(*common, self._keys[number])
+        search.on_failure = name_the_prompt
+        return search

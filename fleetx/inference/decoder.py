@@ -29,15 +29,23 @@ class ModelDecoder:
     ) -> None:
         """`tokens` is the tokenizer's size, since some models have rows for ids that it lacks."""
         self._model, self._tokens, self._precision = model, tokens, precision
-        self.cache = DenseKVCache() if on_gpu() else KVCache(cached_tokens)
+        self._cached_tokens = cached_tokens
         self._may_replay = model.layout.pp.size == 1 and all_replayable(model.blocks)
+        self.clear()
+
+    def clear(self) -> None:
+        """Ends all sequences, and starts with an empty cache."""
+        self.cache = DenseKVCache() if on_gpu() else KVCache(self._cached_tokens)
         self._replays: dict[int, ops.Replay] = {}  # only for the cache's present capacity
 
     def start(self, prompts: list[list[int]], joins: bool) -> Logits:
         with running(self._precision):
             passes = self.cache.prefills(prompts, joins)
-            parts = [self._prefill(tokens, places) for tokens, places in passes]
-        return np.concatenate(parts)
+            logits = np.concatenate([self._prefill(tokens, places) for tokens, places in passes])
+        if isinstance(self.cache, KVCache) and not np.isfinite(logits.max(1)).all():
+            # A mask does not hide a NaN, so it also spoils earlier tokens, which others share.
+            self.cache.pool.forget_prompts()
+        return logits
 
     def advance(self, parents: list[int], tokens: list[int]) -> Logits:
         model, cache = self._model, self.cache

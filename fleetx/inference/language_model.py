@@ -1,19 +1,28 @@
 """What `fleetx.load_model` returns."""
 
+import math
 import secrets
 import threading
 from collections.abc import Mapping, Sequence
+from itertools import chain, count
 from typing import Any
 
-import numpy as np
-
 from fleetx.common.errors import InputError
+from fleetx.common.hashing import key_of
 from fleetx.config import Config
 from fleetx.config.resolve import with_options
 from fleetx.data.evaluation_sets import Passage
 from fleetx.data.readers.fields import whole_characters
 from fleetx.distributed.mesh import Layout
-from fleetx.inference.completions import Completer, Completion, OnText, Prompt, as_prompts
+from fleetx.inference.completions import (
+    Completer,
+    Completion,
+    OnText,
+    Prompt,
+    TooLongError,
+    as_prompts,
+    encode_within,
+)
 from fleetx.inference.engine import InferenceEngine
 from fleetx.ops import native
 
@@ -23,13 +32,18 @@ _OF_THE_LOAD = ("weight_type", "cached_tokens")
 class LanguageModel:
     """A model in memory, for one call at a time.
 
-    The `options` of a call are keys of `Generation`, and `seed`, which None makes random.
+    The `options` of a call are keys of `Generation`, and `seed`. Without a seed, calls differ.
     """
 
-    def __init__(self, config: Config, layout: Layout) -> None:
-        self.config, self.engine = config, InferenceEngine(config, layout)
+    def __init__(self, config: Config, layout: Layout, seed: int | None = None) -> None:
+        """`seed` is for each call that gives none."""
+        self.config, self.engine, self._seed = config, InferenceEngine(config, layout), seed
         self._decoder = self.engine.decoder  # which loads the weights
         self._in_use = threading.Lock()
+        first = config.global_.seed
+        if "seed" not in config.global_.model_fields_set:  # ranks must draw the same tokens
+            first = layout.control.on_first("the seed", lambda: secrets.randbits(63))
+        self._fresh_seeds = chain([first], (key_of(first, call) for call in count(1)))
         native.available()  # which builds the kernels, so that the first call need not wait
 
     def generate(
@@ -38,13 +52,14 @@ class LanguageModel:
         """`num_return_sequences` completions of each prompt, in the prompts' order."""
         if fixed := [name for name in _OF_THE_LOAD if name in options]:
             raise InputError(f"{fixed[0]} is fixed once a model is loaded; give it to load_model")
-        seed, given = options.pop("seed", self.config.global_.seed), as_prompts(prompts)
-        seed = secrets.randbits(63) if seed is None else seed
+        seed, given = options.pop("seed", self._seed), as_prompts(prompts)
         settings, engine = with_options(self.config.generation, options), self.engine
-        completer = Completer(given, engine.template, engine.positions, settings, seed)
         if not self._in_use.acquire(blocking=False):
             raise InputError("this model is in the middle of another call, and takes one at a time")
         try:
+            seed = next(self._fresh_seeds) if seed is None else seed
+            rest = settings, seed, self.config.data.train.dataset
+            completer = Completer(given, engine.template, engine.positions, *rest)
             return list(completer.complete(self._decoder, range(len(given)), on_text))
         finally:
             self._in_use.release()
@@ -59,22 +74,27 @@ class LanguageModel:
         """The assistant's next answer. The earlier turns of a conversation stay in the KV cache."""
         variables = dict(chat_template_kwargs or {})
         chat = {"messages": messages, "tools": [*(tools or ())], "chat_template_kwargs": variables}
-        options["num_return_sequences"] = 1
+        wanted = options.get("num_return_sequences", self.config.generation.num_return_sequences)
+        if wanted != 1:
+            raise InputError(
+                f"num_return_sequences is {wanted}, but chat returns one answer; for several, "
+                "call generate(messages)"
+            )
         return self.generate([chat], **options)[0]
 
     def logprobs(self, texts: str | Sequence[str]) -> list[list[float]]:
-        """For each text, one for each token. The first follows BOS, or else end-of-text."""
-        tokenizer, positions = self.engine.tokenizer, self.engine.positions
-        start, found = tokenizer.prefix or (tokenizer.start_of_text,), list[list[float]]()
+        """For each text, one for each token. The first is NaN, unless it follows an added BOS."""
         given = [texts] if isinstance(texts, str) else list(texts)
         if not all(isinstance(text, str) for text in given):
             raise InputError("logprobs takes a text, or a list of texts")
-        for ids in tokenizer.encode([whole_characters(text, "a text") for text in given]):
-            if len(start) + len(ids) - 1 > positions:
-                raise InputError(
-                    f"text {len(found) + 1} has {len(ids):,} tokens, beyond the model's "
-                    f"{positions:,} positions"
-                )
-            passage = Passage(np.concatenate([start, ids]), len(ids))
-            found.append(self.engine.token_scores([passage])[0].tolist() if len(ids) else [])
-        return found
+        return [self._logprobs(text, f"text {number}") for number, text in enumerate(given, 1)]
+
+    def _logprobs(self, text: str, where: str) -> list[float]:
+        tokenizer, positions = self.engine.tokenizer, self.engine.positions
+        own = encode_within(positions, whole_characters(text, where), tokenizer.encode, where)
+        ids = tokenizer.with_prefix(own)
+        if len(ids) - 1 > positions:  # the last token is no input
+            raise TooLongError(where, f"{len(ids):,}", positions)
+        targets = min(len(own), max(0, len(ids) - 1))
+        scores = self.engine.token_scores([Passage(ids, targets)])[0].tolist() if targets else []
+        return [math.nan] * (len(own) - targets) + scores

@@ -23,7 +23,7 @@ class Sampling(Search):
         """Every draw is a hash of `key`, so it does not depend on the batch or the rank."""
         super().__init__(prompt, limit, transcript, config)
         self.width = config.num_return_sequences
-        self.live = [Hypothesis([], number=number) for number in range(self.width)]
+        self.live = [Hypothesis([], transcript, number=number) for number in range(self.width)]
         # Is told each longer hypothesis, and the log-probabilities from which its token came.
         self.on_token: Callable[[Hypothesis, Logits], None] = lambda *_: None
         self._keys = mix(np.array([key], np.uint64), np.arange(self.width))
@@ -34,8 +34,8 @@ class Sampling(Search):
             own = logits[hypothesis.row]
             token = self._choose(self.penalised(own, hypothesis), hypothesis)
             log_probs = log_softmax(own)
-            hypothesis = hypothesis.extended(token, float(log_probs[token]))
-            (self.finished if self.is_over(hypothesis) else longer).append(hypothesis)
+            hypothesis = self.extended(hypothesis, token, float(log_probs[token]))
+            (self.finished if hypothesis.finish_reason else longer).append(hypothesis)
             self.on_token(hypothesis, log_probs)
         self.live = longer
 

@@ -1,27 +1,35 @@
 """What sampling and beam search share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetx.common.errors import InputError
 from fleetx.config.schema import GenerationConfig
 from fleetx.inference.transcript import Transcript
 
 Logits = NDArray[np.float32]
+FinishReason = Literal["stop", "length"]
+
+NOT_FINITE = "the model's logits are not finite, so its weights have diverged or are damaged"
 
 
 @dataclass
 class Hypothesis:
     tokens: list[int]  # the new ones
+    transcript: Transcript
     log_probability: float = 0.0
     row: int = 0  # its place in the decoder's latest batch
     number: int = 0  # which of its prompt's samples it is
+    finish_reason: FinishReason | None = None
 
-    def extended(self, token: int, log_probability: float) -> "Hypothesis":
-        total = self.log_probability + log_probability
-        return Hypothesis([*self.tokens, token], total, self.row, self.number)
+    @property
+    def text(self) -> str:
+        return self.transcript.text
 
 
 class Search(ABC):
@@ -34,9 +42,19 @@ class Search(ABC):
     ) -> None:
         """A sequence stops after `limit` new tokens, or where `transcript` stops it."""
         self.prompt, self.limit, self.config = prompt, limit, config
-        self.transcript, self.ends = transcript, transcript.ends
-        self.live = [Hypothesis([])]
+        self.ends, self.live = transcript.ends, [Hypothesis([], transcript)]
         self.finished: list[Hypothesis] = []
+        self.on_failure: Callable[[Exception], None] = _raise
+
+    def advance(self, logits: Logits) -> None:
+        if all(np.isfinite(logits[hypothesis.row].max()) for hypothesis in self.live):
+            self.extend(logits)
+        else:
+            self.fail(InputError(NOT_FINITE))
+
+    def fail(self, error: Exception) -> None:
+        self.live = []
+        self.on_failure(error)
 
     @abstractmethod
     def extend(self, logits: Logits) -> None:
@@ -48,8 +66,12 @@ class Search(ABC):
     def score(self, hypothesis: Hypothesis) -> float:
         return hypothesis.log_probability / len(hypothesis.tokens) ** self.config.length_penalty
 
-    def is_over(self, hypothesis: Hypothesis) -> bool:
-        return len(hypothesis.tokens) >= self.limit or self.transcript.is_stopped(hypothesis.tokens)
+    def extended(self, hypothesis: Hypothesis, token: int, log_probability: float) -> Hypothesis:
+        tokens, total = [*hypothesis.tokens, token], hypothesis.log_probability + log_probability
+        transcript = hypothesis.transcript.extended(token, is_last := len(tokens) >= self.limit)
+        reason: FinishReason | None = "length" if is_last else None
+        reason = "stop" if transcript.is_stopped else reason
+        return Hypothesis(tokens, transcript, total, hypothesis.row, hypothesis.number, reason)
 
     def penalised(self, values: Logits, hypothesis: Hypothesis) -> Logits:
         values, penalty = values.copy(), self.config.repetition_penalty
@@ -59,6 +81,10 @@ class Search(ABC):
         if len(hypothesis.tokens) < self.config.min_dec_len:
             values[self.ends] = -np.inf
         return values
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 def log_softmax(logits: Logits) -> Logits:

@@ -46,6 +46,9 @@ class SlotPool:
         starts = (kept.slots[: shared_length(kept.tokens, prompt[:-1])] for kept in self._kept)
         return max(starts, key=len, default=self._free[:0])
 
+    def forget_prompts(self) -> None:
+        self._kept = []
+
     def keep(self, prompt: NDArray[np.int64], slots: Slots) -> None:
         """It replaces the prompts that it continues, and pushes out the oldest."""
         new = _Kept(prompt[: self._most_kept], slots[: self._most_kept])

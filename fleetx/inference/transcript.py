@@ -1,51 +1,78 @@
-"""The text of a sequence as it grows."""
+"""The text of a sequence as it grows. Each token is decoded once, next to the one before it."""
 
-from collections.abc import Sequence
+import codecs
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from fleetx.data.tokenizers.base import Tokenizer
 
 _HALF_CHARACTER = "\ufffd"
 
 
+@dataclass(frozen=True)
 class Transcript:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
+    tokenizer: Tokenizer
+    ends: list[int]
+    stops: Sequence[str]
+    hidden: frozenset[int]
+    lead: str  # while the text may yet start with it
+    previous: list[int]  # the latest token, if there is one
+
+    text: str = ""  # what no further token can take back
+    held: str = ""  # follows `text`, and may turn out to be the lead or a stop
+    unfinished: bytes = b""  # follows `held`, and may become a character
+    token_start: int = 0  # where the latest token begins, or would but for a stop
+    is_stopped: bool = False
+
+    @classmethod
+    def after(
+        cls,
         prompt: list[int],
+        tokenizer: Tokenizer,
         ends: Sequence[int],
         stops: Sequence[str] = (),
         lead: str = "",
-    ) -> None:
-        """The text leaves out the tokens `ends`, a `lead` at its start, and all from a stop on."""
-        self.tokenizer, self.ends, self.stops, self._lead = tokenizer, list(ends), stops, lead
-        # Some tokenizers drop a space at the start, so a few whole characters go before the text.
-        tails = (prompt[-count:] for count in range(1, 9))
-        is_whole = (x for x in tails if not tokenizer.decode(x).startswith(_HALF_CHARACTER))
-        self._context = next(is_whole, prompt)
-        self._skipped = len(tokenizer.decode(self._context))
+        hidden: Iterable[int] = (),
+    ) -> "Transcript":
+        """The text leaves out `ends`, `hidden`, a `lead` at its start, and all from a stop on."""
+        return cls(tokenizer, list(ends), stops, frozenset([*ends, *hidden]), lead, prompt[-1:])
 
-    def text(self, tokens: list[int]) -> str:
-        text = self.uncut(tokens)
-        return text[: min((text.index(stop) for stop in self.stops if stop in text), default=None)]
-
-    def is_stopped(self, tokens: list[int]) -> bool:
-        if tokens[-1] in self.ends or not self.stops:
-            return tokens[-1] in self.ends
-        text = self.uncut(tokens)
-        return any(stop in text for stop in self.stops)
-
-    def settled(self, tokens: list[int]) -> str:
-        """What no further token can take back: without half a character, or a stop's beginning."""
-        text = self.text(tokens).rstrip(_HALF_CHARACTER)
-        first = max(0, len(text) - max(map(len, self.stops), default=0))
-        places = range(first, len(text))
-        return text[: next((i for i in places if self._may_stop(text[i:])), None)]
-
-    def _may_stop(self, tail: str) -> bool:
-        return any(stop.startswith(tail) for stop in self.stops)
-
-    def uncut(self, tokens: list[int]) -> str:
-        shown = [token for token in tokens if token not in self.ends]
-        return self.tokenizer.decode(self._context + shown)[self._skipped :].removeprefix(
-            self._lead
+    def extended(self, token: int, is_last: bool = False) -> "Transcript":
+        is_end, is_shown = token in self.ends, token not in self.hidden
+        is_last, own = is_last or is_end, self._bytes_of(token) if is_shown else b""
+        data = self.unfinished + own
+        new, used = codecs.utf_8_decode(data, "replace", is_last)
+        tail, lead = self.held + new, self.lead
+        may_be_lead = len(tail) < len(lead) and lead.startswith(tail) and not is_last
+        if not may_be_lead:
+            tail, lead = tail.removeprefix(lead), ""
+        stops = [] if may_be_lead else [tail.index(stop) for stop in self.stops if stop in tail]
+        if stops or is_last:
+            settled = min(stops, default=len(tail))
+        else:
+            settled = 0 if may_be_lead else self._start_of_a_stop(tail)
+        breaks_off = bool(self.unfinished) and not b"\x80" <= own < b"\xc0"  # which leaves a U+FFFD
+        return replace(
+            self,
+            lead=lead,
+            previous=[token] if is_shown else self.previous,
+            text=self.text + tail[:settled],
+            held=tail[settled:],
+            unfinished=data[used:],
+            token_start=len(self.text) + (0 if self.lead else len(self.held)) + breaks_off,
+            is_stopped=is_end or bool(stops),
         )
+
+    def _bytes_of(self, token: int) -> bytes:
+        """Some tokenizers drop a space at the start of a text, or put one between tokens."""
+        before = self.tokenizer.decode(self.previous)
+        both = self.tokenizer.decode([*self.previous, token])
+        if _HALF_CHARACTER in before + both:
+            return self.tokenizer.bytes_of(token)
+        return both[len(before) :].encode()
+
+    def _start_of_a_stop(self, tail: str) -> int:
+        """The first place from which further text could complete a stop, or else the end."""
+        places = range(max(0, len(tail) - max(map(len, self.stops), default=0)), len(tail))
+        found = (at for at in places if any(stop.startswith(tail[at:]) for stop in self.stops))
+        return next(found, len(tail))

@@ -20,9 +20,8 @@ class GPTGenerationModule:
     def run(self, prompts: Sequence[Prompt], on_text: OnText | None) -> Iterator[Completion]:
         """Data-parallel ranks share the prompts in rounds. All yield every result, in order."""
         config, engine, layout = self.config.generation, self.engine, self.layout
-        completer = Completer(
-            prompts, engine.template, engine.positions, config, self.config.global_.seed
-        )
+        seed, dataset = self.config.global_.seed, self.config.data.train.dataset
+        completer = Completer(prompts, engine.template, engine.positions, config, seed, dataset)
         numbers = range(len(prompts))
         if numbers and layout.world.size == 1:
             yield from completer.complete(engine.decoder, numbers, on_text)

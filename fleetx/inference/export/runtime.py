@@ -54,7 +54,8 @@ class ExportedModel:
             return
         length, seed = self.description.max_length, self._config.global_.seed
         template = ChatTemplate(self.tokenizer, self._config.model.chat_day)
-        completer = Completer(texts, template, length, config, seed)
+        dataset = self._config.data.train.dataset
+        completer = Completer(texts, template, length, config, seed, dataset)
         for batch in batches:
             yield from completer.complete(self, batch, on_text)
 

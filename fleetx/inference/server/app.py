@@ -5,21 +5,23 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import anyio
 from fastapi import Depends, FastAPI, Request
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from fleetx.common.errors import InputError, first_line
-from fleetx.common.hashing import key_of
+from fleetx.common.console import log
+from fleetx.common.errors import InputError, counted, first_line
 from fleetx.config.resolve import with_options
-from fleetx.inference.completions import EncodedPrompt
+from fleetx.inference.completions import EncodedPrompt, TooLongError, sampling_keys
 from fleetx.inference.language_model import LanguageModel
 from fleetx.inference.sampling import Sampling
-from fleetx.inference.server.replies import ChatReply, CompletionReply, Json
+from fleetx.inference.server.access import Access
+from fleetx.inference.server.replies import ChatReply, CompletionReply, Json, Reply
 from fleetx.inference.server.requests import (
     MOST_SEQUENCES,
     ApiError,
@@ -30,36 +32,79 @@ from fleetx.inference.server.requests import (
 from fleetx.inference.server.worker import Job, Token, Worker
 
 MOST_BODY_BYTES = 1 << 21
+MOST_BODY_SECONDS = 60.0  # since a request holds its place while it arrives
 MOST_WAITING = 64  # requests beyond those that are being decoded
 
 Parameters = ChatParameters | CompletionParameters
-Events = asyncio.Queue[Token | Exception]
+
+
+class Exchange:
+    """What a request's response waits for: its reply, and then its tokens. Or an error."""
+
+    def __init__(self) -> None:
+        self._loop, self.sequences = asyncio.get_running_loop(), 0
+        self.events: asyncio.Queue[Reply | Token | ApiError] = asyncio.Queue()
+
+    def report(self, event: Token | Exception) -> None:
+        """For the worker's thread."""
+        told = event if isinstance(event, Token) else ApiError(500, first_line(event))
+        with suppress(RuntimeError):  # the server has just stopped
+            self._loop.call_soon_threadsafe(self.events.put_nowait, told)
+
+    async def reply(self) -> Reply:
+        reply = await self._next()
+        assert isinstance(reply, Reply)
+        return reply
+
+    async def tokens(self) -> AsyncIterator[Token]:
+        while self.sequences:
+            token = await self._next()
+            assert isinstance(token, Token)
+            self.sequences -= token.finish_reason is not None
+            yield token
+
+    async def _next(self) -> Reply | Token:
+        if isinstance(event := await self.events.get(), ApiError):
+            raise event
+        return event
 
 
 class Service:
-    def __init__(self, model: LanguageModel, worker: Worker, api_key: str | None) -> None:
-        self._engine, self._worker, self._api_key = model.engine, worker, api_key
+    def __init__(self, model: LanguageModel, worker: Worker, access: Access) -> None:
+        self._engine, self._worker, self._access = model.engine, worker, access
         self._defaults = defaults = model.config.generation
         if defaults.decode_strategy == "greedy_search":  # which would refuse an n above 1
             self._defaults = defaults.replace(decode_strategy="sampling", temperature=0.0)
         self._open: set[asyncio.Task[None]] = set()  # one for each request that is not over
         self._most_open = model.config.generation.batch_size + MOST_WAITING
+        # Parsing and tokenizing take many times a body's size, so the bodies take turns.
+        self._reader = ThreadPoolExecutor(1, "reader")
         self._description: Json = {"id": model.engine.name, "object": "model", "owned_by": "fleetx"}
         self._description |= {"created": int(time.time()), "max_model_len": model.engine.positions}
 
     def app(self) -> FastAPI:
-        app, guarded = FastAPI(openapi_url=None), [Depends(self._require_key)]
+        app, guarded = FastAPI(openapi_url=None), [Depends(self._access.require_key)]
+        self._access.guard(app)
         app.get("/health")(self._health)
         app.get("/v1/models", dependencies=guarded)(self._models)
         app.get("/v1/models/{name:path}", dependencies=guarded)(self._one_model)
         app.post("/v1/completions", dependencies=guarded)(self._complete)
         app.post("/v1/chat/completions", dependencies=guarded)(self._chat)
-        for kind in (ApiError, HTTPException, InputError, ClientDisconnect, Exception):
+        for kind in (ApiError, HTTPException, Exception):
             app.add_exception_handler(kind, _error_response)
         return app
 
-    async def _health(self) -> Json:
-        return {"status": "ok", "requests": len(self._open)}
+    def break_off(self) -> None:
+        """Each open request gets a 503."""
+        if self._open:
+            log.warning(f"the server stops, and breaks off {counted(len(self._open), 'request')}")
+        for task in self._open:
+            task.cancel()
+
+    async def _health(self) -> Response:
+        fault = self._worker.fault
+        state = {"status": "error" if fault else "ok", "requests": len(self._open)}
+        return JSONResponse(state, 503 if fault else 200)
 
     async def _models(self) -> Json:
         return {"object": "list", "data": [self._description]}
@@ -68,147 +113,141 @@ class Service:
         return self._description
 
     async def _complete(self, request: Request) -> Response:
-        return await self._answer(request, parsed(CompletionParameters, await _body(request)))
+        return await self._answer(request, CompletionParameters)
 
     async def _chat(self, request: Request) -> Response:
-        return await self._answer(request, parsed(ChatParameters, await _body(request)))
+        return await self._answer(request, ChatParameters)
 
-    async def _require_key(self, request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if self._api_key and not (
-            scheme.lower() == "bearer"
-            and secrets.compare_digest(given.encode("latin-1"), self._api_key.encode())
-        ):
-            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-
-    async def _answer(self, request: Request, given: Parameters) -> Response:
-        searches = await run_in_threadpool(self._searches, given)
+    async def _answer(self, request: Request, kind: type[Parameters]) -> Response:
         if len(self._open) >= self._most_open:
             message = f"{MOST_WAITING} requests are waiting already; try again later"
             raise ApiError(429, message, code="rate_limit_exceeded")
-        reply = (ChatReply if isinstance(given, ChatParameters) else CompletionReply)(
-            self._engine.name,
-            self._engine.tokenizer,
-            sum(len(search.prompt) for search in searches),
-            given.alternatives is not None,
-        )
-        tokens = self._start(request, searches, given.alternatives or 0)
-
-        async def stream() -> AsyncIterator[str]:
-            try:
-                async for token in tokens:
-                    reply.add(token)
-                    yield "".join(map(_event, reply.chunks(token)))
-            except Exception as error:  # the status has been sent
-                yield _event(_as_api_error(error).body)
-                return
-            if given.stream_options.include_usage:
-                yield _event(reply.usage_chunk())
-            yield "data: [DONE]\n\n"
-
-        if given.stream:
-            headers = {"Cache-Control": "no-cache"}
-            return StreamingResponse(stream(), headers=headers, media_type="text/event-stream")
-        async for token in tokens:
+        exchange = Exchange()
+        self._open.add(task := asyncio.create_task(self._attend(request, kind, exchange)))
+        task.add_done_callback(self._open.discard)
+        reply = await exchange.reply()
+        if reply.stream:
+            events, headers = _stream(reply, exchange), {"Cache-Control": "no-cache"}
+            return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+        async for token in exchange.tokens():
             reply.add(token)
         return JSONResponse(reply.whole())
 
-    def _start(
-        self, request: Request, searches: list[Sampling], alternatives: int
-    ) -> AsyncIterator[Token]:
-        events, sequences = Events(), sum(search.width for search in searches)
-        loop = asyncio.get_running_loop()
-
-        def report(event: Token | Exception) -> None:
-            with suppress(RuntimeError):  # the server has just stopped
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        job = Job(searches, alternatives, report)
-
-        async def cancel_when_closed() -> None:
-            """A response that is complete counts as a disconnect too."""
+    async def _attend(self, request: Request, kind: type[Parameters], exchange: Exchange) -> None:
+        """Holds a request's place, from before its body is read until its client is done."""
+        job = None
+        try:
+            reply, job = await asyncio.wrap_future(
+                self._reader.submit(self._prepare, kind, await _body(request), exchange)
+            )
+            exchange.sequences = sum(search.width for search in job.searches)
+            exchange.events.put_nowait(reply)
+            self._worker.submit(job)
             while (await request.receive())["type"] != "http.disconnect":
-                pass
-            job.is_cancelled = True
-            events.put_nowait(ClientDisconnect())
+                pass  # a response that is complete counts as a disconnect too
+            raise ClientDisconnect
+        except (Exception, asyncio.CancelledError) as error:
+            exchange.events.put_nowait(_as_api_error(error))
+            if job:
+                job.is_cancelled = True
 
-        self._open.add(task := asyncio.create_task(cancel_when_closed()))
-        task.add_done_callback(self._open.discard)
-        self._worker.submit(job)
-        return _tokens(events, sequences)
+    def _prepare(
+        self, kind: type[Parameters], body: bytes, exchange: Exchange
+    ) -> tuple[Reply, Job]:
+        given, engine = parsed(kind, body), self._engine
+        is_chat = isinstance(given, ChatParameters)
+        try:
+            searches = self._searches(given)
+        except TooLongError as error:
+            param = "messages" if is_chat else "prompt"
+            raise ApiError(400, str(error), param, "context_length_exceeded") from None
+        reply = (ChatReply if is_chat else CompletionReply)(
+            engine.name,
+            engine.tokenizer,
+            sum(len(search.prompt) for search in searches),
+            given.alternatives is not None,
+            given.stream_options if given.stream else None,
+        )
+        return reply, Job(searches, given.alternatives or 0, exchange.report)
 
     def _searches(self, given: Parameters) -> list[Sampling]:
         template, positions = self._engine.template, self._engine.positions
         config = with_options(self._defaults, given.options)
         seed = secrets.randbits(63) if given.seed is None else given.seed
         prompts, searches = self._prompts(given), []
-        texts = [prompt.text for prompt in prompts]
-        for number, prompt in enumerate(prompts):
-            room = positions - len(prompt.ids)
-            if room < (given.max_tokens or 1):
-                raise ApiError(
-                    400,
-                    f"the model has {positions:,} positions, but the prompt has "
-                    f"{len(prompt.ids):,} tokens, and {given.max_tokens or 1:,} more are wanted",
-                    "messages" if prompt.is_chat else "prompt",
-                    "context_length_exceeded",
-                )
+        for prompt, key in zip(prompts, sampling_keys(prompts, seed), strict=True):
+            room, least = positions - len(prompt.ids), given.max_tokens or 1
+            if room < least:
+                tokens = f"{len(prompt.ids):,} + {least:,}"
+                raise TooLongError("the prompt with its completion", tokens, positions)
             limit = given.max_tokens or min(room, prompt.wanted_tokens(config))
-            key = key_of(seed, "sampling", prompt.text, texts[:number].count(prompt.text))
-            searches.append(
-                Sampling(prompt.ids, limit, prompt.transcript(template, config), config, key)
-            )
+            transcript = prompt.transcript(template, config)
+            searches.append(Sampling(prompt.ids, limit, transcript, config, key))
         return searches
 
     def _prompts(self, given: Parameters) -> list[EncodedPrompt]:
-        template, size = self._engine.template, self._engine.tokenizer.vocab_size
+        template, positions = self._engine.template, self._engine.positions
         if isinstance(given, ChatParameters):
-            chat = given.model_dump(include={"messages", "chat_template_kwargs"})
-            return [EncodedPrompt.of(chat, template, "messages")]
+            chat = {"messages": given.messages, "chat_template_kwargs": given.chat_template_kwargs}
+            return [EncodedPrompt.of(chat, template, "the chat", positions)]
         if len(given.prompt) * given.n > MOST_SEQUENCES:
             raise ApiError(400, f"a request may have {MOST_SEQUENCES} prompts x n", "prompt")
+        size = self._engine.tokenizer.vocab_size
         if any(not 0 <= x < size for ids in given.prompt if isinstance(ids, list) for x in ids):
             raise ApiError(400, f"a token id lies outside the {size:,} of the vocabulary", "prompt")
         return [
-            EncodedPrompt.of(x, template, "prompt") if isinstance(x, str) else EncodedPrompt("", x)
+            EncodedPrompt.of(x, template, "the prompt", positions)
+            if isinstance(x, str)
+            else EncodedPrompt("", x)
             for x in given.prompt
         ]
 
 
-async def _tokens(events: Events, sequences: int) -> AsyncIterator[Token]:
-    while sequences:
-        if isinstance(event := await events.get(), Exception):
-            raise event if isinstance(event, ClientDisconnect) else ApiError(500, first_line(event))
-        sequences -= event.finish_reason is not None
-        yield event
+async def _stream(reply: Reply, exchange: Exchange) -> AsyncIterator[str]:
+    try:
+        async for token in exchange.tokens():
+            yield "".join(map(_event, reply.chunks(token)))
+    except ApiError as error:  # the status has been sent
+        yield _event(error.body)
+        return
+    if reply.stream and reply.stream.include_usage:
+        yield _event(reply.usage_chunk())
+    yield "data: [DONE]\n\n"
 
 
 async def _body(request: Request) -> bytes:
-    too_large = ApiError(413, f"a request may have {MOST_BODY_BYTES:,} bytes")
+    too_large = f"a request may have {MOST_BODY_BYTES:,} bytes"
     if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
-        raise too_large
+        raise ApiError(413, too_large)
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MOST_BODY_BYTES:
-            raise too_large
-    return bytes(body)
+    with anyio.move_on_after(MOST_BODY_SECONDS):
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MOST_BODY_BYTES:
+                raise ApiError(413, too_large)
+        return bytes(body)
+    raise ApiError(408, f"a request must arrive within {MOST_BODY_SECONDS:.0f} seconds")
 
 
 def _event(body: Json) -> str:
     return f"data: {json.dumps(body)}\n\n"
 
 
-def _as_api_error(error: Exception) -> ApiError:
+def _as_api_error(error: BaseException) -> ApiError:
+    """A new one, without the traceback, whose frames hold the request's text."""
     if isinstance(error, ApiError):
-        return error
+        return ApiError(error.status, str(error), error.param, error.code)
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, error.detail)
-    return ApiError(
-        400 if isinstance(error, InputError | ClientDisconnect) else 500, first_line(error)
-    )
+    if isinstance(error, asyncio.CancelledError):
+        return ApiError(503, "the server is shutting down")
+    if isinstance(error, InputError | ClientDisconnect):
+        return ApiError(400, first_line(error))
+    log.error(f"a request failed: {first_line(error)}")
+    return ApiError(500, first_line(error))
 
 
 async def _error_response(_: Request, error: Exception) -> Response:
     fault = _as_api_error(error)
-    return Response(json.dumps(fault.body), fault.status, media_type="application/json")
+    headers = {"WWW-Authenticate": "Bearer"} if fault.status == 401 else None
+    return Response(json.dumps(fault.body), fault.status, headers, "application/json")

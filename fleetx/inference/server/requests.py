@@ -24,12 +24,16 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "parallel_tool_calls": (True, False),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
-    "store": (False,),
+    "function_call": ("none", "auto"),
+    "verbosity": ("medium",),
     "functions": ([],),
-    "service_tier": ("auto", "default"),
     "reasoning_effort": ("none",),
-    "include_obfuscation": (False,),
     "stop": ("",),
+}
+# These are for OpenAI's own records, billing and caches, and never change an answer.
+_WITHOUT_EFFECT = {
+    *("user", "safety_identifier", "metadata", "store", "service_tier", "include_obfuscation"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction"),
 }
 
 
@@ -38,8 +42,9 @@ class ApiError(Exception):
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        kind = {429: "rate_limit_error", 500: "server_error"}.get(status, "invalid_request_error")
-        self.status = status
+        kind = "rate_limit_error" if status == 429 else "invalid_request_error"
+        kind = "server_error" if status >= 500 else kind
+        self.status, self.param, self.code = status, param, code
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
@@ -51,7 +56,11 @@ class _Strict(BaseModel):
     def _without_unset(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {k: x for k, x in given.items() if x is not None and x not in _NEUTRAL.get(k, ())}
+        return {
+            name: value
+            for name, value in given.items()
+            if name not in _WITHOUT_EFFECT and value not in (None, *_NEUTRAL.get(name, ()))
+        }
 
 
 class StreamOptions(_Strict):
@@ -60,10 +69,9 @@ class StreamOptions(_Strict):
 
 class Parameters(_Strict):
     model: str | None = None  # any name means the one model
-    user: str | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=0)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0.1, le=10)] | None = None
     n: Annotated[int, Field(ge=1, le=MOST_SEQUENCES)] = 1
@@ -71,8 +79,8 @@ class Parameters(_Strict):
     stop: (
         Annotated[
             list[Annotated[str, Field(min_length=1, max_length=256)]],
+            Field(max_length=MOST_STOPS, fail_fast=True),
             BeforeValidator(as_list),
-            Field(max_length=MOST_STOPS),
         ]
         | None
     ) = None
@@ -83,7 +91,10 @@ class Parameters(_Strict):
     def options(self) -> dict[str, Any]:
         """As keys of `Generation`."""
         names = {"temperature", "top_p", "top_k", "repetition_penalty", "stop"}
-        return self.model_dump(include=names, exclude_none=True) | {"num_return_sequences": self.n}
+        options = self.model_dump(include=names, exclude_none=True)
+        if self.top_p == 0:  # only the likeliest token is left
+            options |= {"top_p": 1.0, "temperature": 0.0}
+        return options | {"num_return_sequences": self.n}
 
 
 def _as_prompts(given: Any) -> Any:
@@ -93,9 +104,9 @@ def _as_prompts(given: Any) -> Any:
 
 class CompletionParameters(Parameters):
     prompt: Annotated[
-        list[str | Annotated[list[int], Field(min_length=1)]],
+        list[str | Annotated[list[int], Field(min_length=1, fail_fast=True)]],
+        Field(min_length=1, fail_fast=True),  # or a body could make a million errors
         BeforeValidator(_as_prompts),
-        Field(min_length=1),
     ]
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
 
@@ -106,7 +117,7 @@ class CompletionParameters(Parameters):
 
 
 class ChatParameters(Parameters):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
@@ -128,7 +139,7 @@ def parsed(kind: type[Kind], body: bytes) -> Kind:
     try:
         return kind.model_validate_json(body)
     except ValidationError as error:
-        fault = error.errors()[0]
+        fault = error.errors(include_url=False, include_input=False)[0]
     param = str(fault["loc"][0]) if fault["loc"] else None
     if fault["type"] == "extra_forbidden":
         name = ".".join(map(str, fault["loc"]))

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,11 +11,13 @@ import numpy as np
 
 from fleetx.common.console import log
 from fleetx.common.errors import first_line
-from fleetx.inference.batching import Batcher, Decoder
+from fleetx.inference.batching import Batcher
+from fleetx.inference.engine import InferenceEngine
 from fleetx.inference.sampling import Sampling
-from fleetx.inference.search import Hypothesis, Logits
+from fleetx.inference.search import NOT_FINITE, FinishReason, Hypothesis, Logits
 
 _IDLE_SECONDS = 0.2  # between looks at the signal to stop
+_LEAST_LOG_PROBABILITY = -9999.0  # as OpenAI's, since JSON has no infinity
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,11 @@ class Token:
 
     index: int  # of the sequence
     id: int
+    start: int  # of its own characters in the sequence's text
     text: str  # what became certain with it
     log_probability: float
     alternatives: list[tuple[int, float]]  # the likeliest, if they were asked for
-    finish_reason: str | None  # for the last: `stop` or `length`
+    finish_reason: FinishReason | None
 
 
 @dataclass(eq=False)
@@ -35,33 +39,37 @@ class Job:
     alternatives: int
     report: Callable[[Token | Exception], None]  # is called on the worker's thread
     is_cancelled: bool = False
-    _sent: dict[int, str] = field(default_factory=dict)
+    _sent: Counter[int] = field(default_factory=Counter)  # characters of each sequence
 
-    def on_token(self, number: int, hypothesis: Hypothesis, log_probs: Logits) -> None:
-        search, tokens, reason = self.searches[number], hypothesis.tokens, None
-        if search.finished and search.finished[-1] is hypothesis:
-            reason = "stop" if search.transcript.is_stopped(tokens) else "length"
-        text = (search.transcript.text if reason else search.transcript.settled)(tokens)
-        sent = self._sent.get(index := number * search.width + hypothesis.number, "")
-        self._sent[index] = max(sent, text, key=len)
-        best = (
-            np.argpartition(-log_probs, self.alternatives)[: self.alternatives]
-            if self.alternatives
-            else ()
-        )
-        pairs = sorted(((int(x), float(log_probs[x])) for x in best), key=lambda pair: -pair[1])
-        own = float(log_probs[tokens[-1]])
-        self.report(Token(index, tokens[-1], text[len(sent) :], own, pairs, reason))
+    def on_token(self, first_index: int, hypothesis: Hypothesis, log_probs: Logits) -> None:
+        def value(token: int) -> float:
+            return max(float(log_probs[token]), _LEAST_LOG_PROBABILITY)
+
+        index, token = first_index + hypothesis.number, hypothesis.tokens[-1]
+        text, self._sent[index] = hypothesis.text[self._sent[index] :], len(hypothesis.text)
+        count = min(self.alternatives, len(log_probs))
+        best = np.argpartition(-log_probs, count - 1)[:count].tolist() if count else []
+        pairs = sorted(((x, value(x)) for x in best), key=lambda pair: -pair[1])
+        start, reason = hypothesis.transcript.token_start, hypothesis.finish_reason
+        self.report(Token(index, token, start, text, value(token), pairs, reason))
+
+    def on_failure(self, error: Exception) -> None:
+        if not self.is_cancelled:
+            self.is_cancelled = True
+            log.error(f"a request failed: {first_line(error)}")
+            self.report(error)
 
 
 class Worker:
-    def __init__(self, decoder: Decoder, size: int) -> None:
-        self._decoder, self._size = decoder, size
+    def __init__(self, engine: InferenceEngine, size: int) -> None:
+        self._tokenizer, self._decoder, self._size = engine.tokenizer, engine.decoder, size
         self._arrivals: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self.fault = self._trial()  # why the model can answer no request at all
 
     def submit(self, job: Job) -> None:
         for number, search in enumerate(job.searches):
-            search.on_token = partial(job.on_token, number)
+            search.on_token = partial(job.on_token, number * search.width)
+            search.on_failure = job.on_failure
         self._arrivals.put(job)
 
     def run(self, stop: threading.Event) -> None:
@@ -73,16 +81,30 @@ class Worker:
             for job in jobs:
                 for search in job.searches if job.is_cancelled else ():
                     search.live = []
-            try:
-                batcher.step()
-            except Exception as error:  # the server outlives the requests that met it
-                log.error(f"a step failed: {first_line(error)}")
-                for job in jobs:
-                    job.report(error)
-                    job.is_cancelled = True
+            self._step(batcher)
             for job in [job for job in jobs if not any(search.live for search in job.searches)]:
                 jobs.remove(job)
                 job.searches.clear()  # they refer to the job, which would wait for the collector
+
+    def _step(self, batcher: Batcher) -> None:
+        try:
+            if batcher.step():
+                self.fault = None
+        except Exception as error:  # the cache is in doubt, but the requests that wait can go on
+            self._decoder.clear()
+            self.fault = self._trial()
+            for failed in batcher.running:
+                if failed.live:
+                    failed.fail(error)
+
+    def _trial(self) -> str | None:
+        """What goes wrong with each of a few prompts of one token. It ends all sequences."""
+        size = self._tokenizer.vocab_size
+        try:
+            logits = self._decoder.start([[size * part // 4] for part in range(4)], joins=False)
+        except Exception as error:
+            return first_line(error)
+        return None if np.isfinite(logits.max(1)).any() else NOT_FINITE
 
     def _arrived(self, waits: bool) -> list[Job]:
         try:
