@@ -1,23 +1,23 @@
 """Continuous batching, the KV cache's slots, stop texts, `load_model` and `chat`."""
 
 import json
+import math
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fleetx
 from fleetx import ops
-from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.inference import kv_cache
 from fleetx.inference.slots import SlotPool
-from fleetx.inference.transcript import Transcript
+from tests import tokenizer_kinds as kinds
 from tests.chats import CHATML, assistant, prepare_chats, user
 from tests.helpers import TEXT, run_command, trained_config
-from tests.peers import END, random_model, their_logits
+from tests.peers import random_model, their_logits
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PERU = [user("What is the capital of Peru?")]
@@ -25,8 +25,15 @@ LIMA = [504, 3575, 282, 17093, 314, 40781, 30, 2], "The capital of Peru is Lima.
 PROMPTS = [TEXT[:length] for length in (200, 1, 70, 150, 5, 201)] + ["other", TEXT[9:99]]
 
 
-def load(*overrides):
-    return fleetx.load_model(trained_config("hf", "Model.tokenizer=bytes", *overrides))
+def load(*overrides, **options):
+    return fleetx.load_model(trained_config("hf", "Model.tokenizer=bytes", *overrides), **options)
+
+
+def poisoned_model(**sizes):
+    """Its logits are NaN after a tilde."""
+    peer = random_model(**sizes)
+    peer.model.embed_tokens.weight.data[ord("~")] = math.nan
+    peer.save_pretrained("hf")
 
 
 def test_smollm2_answers_as_in_transformers():
@@ -47,7 +54,7 @@ def test_neither_company_nor_the_cache_nor_chunks_change_a_bit(
 ):
     random_model("mistral", sliding_window=window, max_position_embeddings=256)
     options, stored = (
-        {"max_dec_len": 40, "stop": ["a", "\x07"]},
+        {"seed": 1024, "max_dec_len": 40, "stop": ["a", "\x07"]},
         f"Generation.weight_type={weight_type}",
     )
     alone = load(stored, "Generation.cached_tokens=0").generate(PROMPTS, batch_size=1, **options)
@@ -104,30 +111,59 @@ def test_a_slot_that_is_named_keeps_its_token(requests):
             assert slots.max() < pool.capacity
 
 
-@given(st.text("abé", max_size=12), st.lists(st.text("abé", min_size=1, max_size=3), max_size=3))
-def test_streamed_text_is_never_taken_back_by_a_stop(text, stops):
-    transcript, tokens, shown = Transcript(ByteTokenizer(), [*"é".encode()], [END], stops), [], []
-    for token in [*text.encode(), END]:
-        tokens.append(token)
-        if transcript.is_stopped(tokens):
-            break
-        shown.append(transcript.settled(tokens))
-    final, read = transcript.text(tokens), bytes(x for x in tokens if x != END).decode()
-    assert all(final.startswith(part) for part in shown)
-    assert not any(stop in final for stop in stops)
-    assert final == text or any(read[len(final) :].startswith(stop) for stop in stops)
+@pytest.mark.parametrize("backend", [kinds.byte_level, kinds.sentencepiece_like])
+def test_logprobs_are_transformers_with_nan_for_a_token_that_follows_nothing(backend):
+    peer, model = kinds.model_with(backend()), fleetx.load_model("hf")
+    theirs = transformers.AutoTokenizer.from_pretrained("hf")
+    for text in ("the cat sat.", "the", ""):
+        ids, own = theirs(text).input_ids, theirs(text, add_special_tokens=False).input_ids
+        log_probs = their_logits(peer, ids).log_softmax(1) if ids else None
+        expected = [math.nan, *(log_probs[at, x].item() for at, x in enumerate(ids[1:]))]
+        expected = expected[len(ids) - len(own) : len(ids)]
+        assert model.logprobs(text) == [pytest.approx(expected, abs=1e-4, nan_ok=True)]
+    with pytest.raises(fleetx.InputError, match=r"text 2 has \d+ tokens"):
+        model.logprobs(["a", "\x01" * 34])
 
 
-def test_logprobs_are_transformers():
-    peer, model = random_model(), load()
-    (found, empty) = model.logprobs(["The cat.", ""])
-    logits = their_logits(peer, [END, *b"The cat"])
-    expected = -torch.nn.functional.cross_entropy(
-        logits, torch.tensor([*b"The cat."]), reduction="none"
-    )
-    assert (found, empty) == (pytest.approx(expected.tolist(), abs=1e-4), [])
-    with pytest.raises(fleetx.InputError, match="text 1 has 33 tokens"):
-        model.logprobs("a" * 33)
+def test_a_bos_that_a_prompt_spells_out_is_not_doubled():
+    kinds.model_with(kinds.sentencepiece_like())
+    model = fleetx.load_model("hf", temperature=0, max_dec_len=3)
+    plain, spelt = model.generate(["the cat", "<s>the cat"])
+    assert (spelt.token_ids, spelt.score) == (plain.token_ids, plain.score)
+    plain, spelt = model.logprobs(["the cat", "<s>the cat"])
+    assert spelt == pytest.approx([math.nan, *plain], nan_ok=True)
+
+
+def test_calls_differ_unless_they_have_a_seed():
+    random_model()
+
+    def two_texts(model, **options):
+        return [model.generate("a", min_dec_len=9, **options)[0].text for _ in range(2)]
+
+    assert len({*two_texts(load()), *two_texts(load())}) == 4
+    assert len({*two_texts(load(), seed=5), *two_texts(load(seed=5))}) == 1
+    assert len({*two_texts(load(seed=5), seed=None)}) == 2
+    first, second = two_texts(load("Global.seed=5"))
+    assert first != second
+    assert two_texts(load("Global.seed=5")) == [first, second]
+
+
+def test_chat_refuses_to_drop_answers():
+    prepare_chats()
+    model = fleetx.load_model("hf", max_dec_len=3)
+    with pytest.raises(fleetx.InputError, match=r"returns one answer; .* generate\(messages\)"):
+        model.chat([user("a")], num_return_sequences=4)
+    assert len(model.generate([user("a")], num_return_sequences=4)) == 4
+
+
+@pytest.mark.usefixtures("both_paths")
+def test_a_prompt_with_nan_is_named_and_leaves_none_in_the_cache():
+    poisoned_model()
+    model = load(temperature=0)
+    expected = load(temperature=0).generate("the cat sat")
+    with pytest.raises(fleetx.InputError, match="prompt 2: the model's logits are not finite"):
+        model.generate(["a", "the cat ~ sat"])
+    assert model.generate("the cat sat") == expected
 
 
 @pytest.mark.parametrize(

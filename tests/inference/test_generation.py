@@ -70,6 +70,7 @@ def test_greedy_batches_continue_as_transformers_does_alone(peer, penalty, minim
         )
         assert (completion.prompt, completion.token_ids) == (prompt, expected)
         assert completion.text == bytes(x for x in expected if x != END).decode(errors="replace")
+        assert completion.finish_reason == ("stop" if END in expected else "length")
 
 
 @pytest.mark.usefixtures("both_paths")
@@ -142,11 +143,9 @@ def test_an_id_that_the_tokenizer_lacks_is_never_generated():
 
 def test_text_stops_at_the_last_position_and_a_longer_prompt_is_refused(peer, logged):
     (completion,) = generate(["x" * 29], min_dec_len=12)
-    assert len(completion.token_ids) == 3
-    assert "reach the model's 32 positions" in logged.text
-    with pytest.raises(
-        InputError, match=r"prompt 2 .* has 40 tokens, but the model's 32 positions"
-    ):
+    assert (len(completion.token_ids), completion.finish_reason) == (3, "length")
+    assert "1 sequence ended early, at the last of the model's 32 positions" in logged.text
+    with pytest.raises(InputError, match="prompt 2 has 40 tokens, too many for the model's 32"):
         generate(["a", "x" * 40])
 
 

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import fleetx
-from fleetx.inference.server import running
 from fleetx.inference.server.app import MOST_BODY_BYTES, MOST_WAITING
 from tests.chats import TOOLS, prepare_chats, user
 from tests.helpers import run_command
@@ -21,6 +20,7 @@ from tests.peers import their_logits
 from tests.serving import serving
 
 KEY = "secret"
+LISTED = "--allowed-hosts", "*.Listed.test", "--allowed-origins", "https://Listed.test:443/"
 LONG = {"prompt": "the", "max_tokens": 60000}
 
 
@@ -41,7 +41,7 @@ def model(tmp_path_factory):
 def client(model):
     """Its sequences never end of their own accord."""
     keys = f"Model.pretrained={model[0]}", "Generation={batch_size: 4, min_dec_len: 65536}"
-    with serving("-c", "gpt_eval", "-o", *keys, "--api-key", KEY, key=KEY) as client:
+    with serving("-c", "gpt_eval", "-o", *keys, "--api-key", KEY, *LISTED, key=KEY) as client:
         yield client
 
 
@@ -77,7 +77,6 @@ def test_smollm2_answers_as_in_transformers():
         assert client.process.stderr.read() == ""
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (LIMA[1], "stop")
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (37, len(LIMA[0]))
-    assert "anyone" not in client.log
 
 
 def test_a_chat_is_the_same_streamed_whole_and_in_python(client, model):
@@ -132,6 +131,32 @@ def test_a_stop_ends_the_text_and_never_shows_in_a_stream(client, model):
     assert choice.finish_reason == chunks[-1].finish_reason == "stop"
 
 
+def test_logprobs_list_the_tokens_of_the_text_with_the_sampled_one_among_the_top(client, model):
+    request = {"model": "m", "prompt": "the", "seed": 1, "max_tokens": 200, "logprobs": 1}
+    (free,) = client.completions.create(**request).choices
+    given = free.logprobs
+    rows = list(zip(given.tokens, given.token_logprobs, given.top_logprobs, strict=True))
+    assert all(top[token] == value for token, value, top in rows)
+    assert {len(top) for *_, top in rows} == {1, 2}
+    assert all(
+        free.text.startswith(token, start)
+        for token, start in zip(given.tokens, given.text_offset, strict=True)
+        if "\\x" not in token
+    )
+    pairs = ("".join(given.tokens[at : at + 2]) for at in range(20, 199))
+    at, request["stop"] = next(
+        (at, x) for at, x in enumerate(pairs, 20) if free.text.find(x) == given.text_offset[at]
+    )
+    (whole,) = client.completions.create(**request).choices
+    chunks = [x.choices[0].logprobs for x in client.completions.create(**request, stream=True)]
+    assert whole.logprobs.tokens == [x for own in chunks for x in own.tokens] == given.tokens[:at]
+
+
+def test_a_top_p_of_zero_leaves_the_likeliest_token(client, model):
+    reply = client.completions.create(model="m", prompt="the", max_tokens=9, top_p=0)
+    assert reply.choices[0].text == expected(model, "the", 9, temperature=0)[0].text
+
+
 def test_an_answer_does_not_depend_on_who_else_is_served(client):
     def ask(number):
         request = {
@@ -156,7 +181,7 @@ def test_the_queue_has_a_limit_and_clients_that_leave_free_their_places(client):
     with ExitStack() as stack:
         for number in range(4 + MOST_WAITING):
             body = json.dumps(LONG | {"stream": number % 2 == 0})
-            head = f"Host: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
+            head = f"Host: localhost\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
             line = stack.enter_context(
                 socket.create_connection(("127.0.0.1", client.base_url.port))
             )
@@ -212,6 +237,11 @@ def test_values_that_ask_for_nothing_are_taken(client):
         "tools": None,
         "logit_bias": {},
         "user": "x",
+        "metadata": {"a": "b"},
+        "store": True,
+        "prompt_cache_key": "k",
+        "safety_identifier": "s",
+        "service_tier": "flex",
     }
     assert post(client, "chat/completions", CHAT | idle).status_code == 200
 
@@ -223,15 +253,34 @@ def test_only_the_health_check_needs_no_key(client):
     assert client.plain.post(f"{client.base_url}completions", json=LONG).status_code == 401
 
 
+@pytest.mark.parametrize(
+    ("header", "value", "status"),
+    [
+        ("Host", "other.test", 403),
+        ("Host", "localhost.other.test", 403),
+        ("Host", "localhost:1", 200),
+        ("Host", "[::1]:1", 200),
+        ("Host", "llm.listed.test", 200),
+        ("Origin", "http://other.test", 403),
+        ("Origin", "http://localhost.other.test", 403),
+        ("Origin", "null", 403),
+        ("Origin", "http://localhost:3000", 200),
+        ("Origin", "https://listed.test", 200),
+    ],
+)
+def test_foreign_hosts_and_origins_are_refused_unless_listed(client, header, value, status):
+    headers, url = {header: value, "Authorization": f"Bearer {KEY}"}, client.base_url
+    response = client.plain.post(f"{url}chat/completions", json=CHAT, headers=headers)
+    assert response.status_code == client.plain.get(f"{url}models", headers=headers).status_code
+    assert response.status_code == status
+    assert status == 200 or "--allowed-" in response.json()["error"]["message"]
+    if header == "Origin":
+        asking = {"Origin": value, "Access-Control-Request-Method": "POST"}
+        asking |= {"Access-Control-Request-Headers": "authorization"}
+        for own in (response, client.plain.options(f"{url}completions", headers=asking)):
+            assert (own.headers.get("access-control-allow-origin") == value) == (status == 200)
+
+
 def test_a_taken_port_is_named_before_the_model_loads(client):
     done = run_command("serve", "-c", "gpt_generate", "--port", client.base_url.port)
     assert (done.returncode, "cannot listen on 127.0.0.1" in done.stderr) == (2, True)
-
-
-@pytest.mark.parametrize(
-    ("host", "key", "warns"),
-    [("0.0.0.0", None, True), ("0.0.0.0", KEY, False), ("::1", None, False)],
-)
-def test_it_warns_when_it_is_open_to_others_without_a_key(host, key, warns, logged):
-    running.warn_if_open(host, key)
-    assert ("anyone who can reach" in logged.text) == warns

@@ -75,7 +75,8 @@ def _prompts(
         if file.format == "text":
             yield from (line for _, line in lines_of(path, file.blocks) if line.strip())
             return
-        for where, record in file.records(one_of=fields, is_table=bool(columns)):
+        records = file.records(one_of=fields, is_table=True) if columns else file.rows(fields)
+        for where, record in records:
             if record is not None:
                 yield _prompt(Row(where, record), columns, dataset)
 
