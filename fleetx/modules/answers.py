@@ -1,17 +1,19 @@
 """What the modules share that learn from answers to prompts. A subclass gives data and a loss."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from paddle import Tensor
 
 from fleetx.common.console import log
-from fleetx.config.data_section import Split
+from fleetx.config.data_section import DatasetConfig, Split
 from fleetx.config.schema import Config
-from fleetx.data.finetuning.instructions import Lessons
-from fleetx.data.finetuning.packing import PackedBatch
+from fleetx.data.finetuning.dataset import FinetuneData, Packed, RowReader
+from fleetx.data.finetuning.instructions import Lessons, read_rows
+from fleetx.data.finetuning.packing import Example, Examples, PackedBatch
+from fleetx.data.readers.chats import LISTS, Row
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.distributed.mappings import context_parallel_slice, reduce_over_context
 from fleetx.distributed.mesh import Layout
@@ -22,6 +24,11 @@ from fleetx.modules.base import TransformerModule
 from fleetx.nn.context import PackedContext
 from fleetx.ops import to_device
 
+Maker = TypeVar("Maker", bound=Lessons)
+# With the configured fields, these hold all that a row says.
+_BEFORE_THE_PROMPT = "system", "history", *LISTS, "instruction", "question", "query"
+_ANSWERS = "completion", "output", "chosen", "rejected"
+
 
 class AnswerModule(TransformerModule):
     def __init__(self, config: Config, layout: Layout, trained: ModelSetup | None = None) -> None:
@@ -30,6 +37,7 @@ class AnswerModule(TransformerModule):
         assert self.setup.tokenizer
         self.template = ChatTemplate(self.setup.tokenizer, self.config.model.chat_day)
         self.trains, self._learns_chats = trained is None, False
+        self._reader = RowReader(lambda path, dataset, _: read_rows(path, dataset), _texts_of)
 
     @abstractmethod
     def losses(self, batch: Any, hidden: Tensor) -> Losses:
@@ -56,11 +64,35 @@ class AnswerModule(TransformerModule):
         sums = {name: share * values.astype("float32").sum() for name, values in terms.items()}
         return Losses(share * losses.sum(), share * len(losses), terms=sums)
 
-    def introduce(self, lessons: Lessons, split: Split) -> None:
-        if split != "train":
-            return
-        log.info(f"the first example, with what is learnt in [[brackets]]:\n{lessons.sample}")
-        if lessons.has_chats:
+    def samples_of(
+        self,
+        split: Split,
+        maker: type[Maker],
+        make: Callable[[Maker, Iterable[Row], int], Iterable[list[Example]]],
+        kind: type[Packed],
+        packs: bool = False,
+    ) -> Packed | None:
+        """`make` turns rows into samples of a length, unless the cache has them."""
+        data, template = FinetuneData(self.config, split, self._reader), self.template
+        if not data.files:
+            return None
+
+        def made() -> tuple[Examples, dict[str, Any]]:
+            lessons = maker(data.name, data.dataset, template)
+            examples = Examples.of(make(lessons, list(data), data.length))
+            facts = {"first": lessons.sample, "has_chats": lessons.has_chats}
+            return examples.packed(data.length) if packs else examples, facts
+
+        tokenizer, day = template.tokenizer, self.config.model.chat_date
+        what = [maker.__name__, packs, tokenizer.name, tokenizer.checksum, template.source, day]
+        samples, facts = data.samples(kind, what, made)
+        if split == "train":
+            self._introduce(**facts)
+        return samples
+
+    def _introduce(self, first: str, has_chats: bool) -> None:
+        log.info(f"the first example, with what is learnt in [[brackets]]:\n{first}")
+        if has_chats:
             self._learns_chats = True
             self.files |= self.template.carried().files()
         elif not self.template.is_plain:
@@ -68,3 +100,21 @@ class AnswerModule(TransformerModule):
 
     def as_prompt(self, text: str) -> Prompt:
         return [{"role": "user", "content": text}] if self._learns_chats else text
+
+
+def _texts_of(row: Row, dataset: DatasetConfig) -> Iterator[str]:
+    """Alike for a row that is saved in another format, or with another id or source."""
+    fields = [*_BEFORE_THE_PROMPT, dataset.prompt_field, "input", dataset.response_field, *_ANSWERS]
+    record = {name.strip().lower(): value for name, value in row._record.items()}
+    return _texts_in([record[x] for x in dict.fromkeys(map(str.lower, fields)) if x in record])
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    waiting = [value]
+    while waiting:
+        if isinstance(value := waiting.pop(), list):
+            waiting += reversed(value)
+        elif isinstance(value, dict):
+            waiting += [x for name, x in sorted(value.items()) if name not in ("role", "from")]
+        elif value is not None:
+            yield str(value)

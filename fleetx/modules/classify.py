@@ -1,9 +1,9 @@
 """Classification and regression, from each text's last token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import paddle
@@ -17,11 +17,12 @@ from fleetx.config.data_section import DatasetConfig, Split
 from fleetx.config.model_section import LossName
 from fleetx.config.schema import Config
 from fleetx.data.finetuning import glue, labelled
-from fleetx.data.finetuning.dataset import FinetuneData
-from fleetx.data.finetuning.labelled import TextEncoder
+from fleetx.data.finetuning.dataset import FinetuneData, RowReader
+from fleetx.data.finetuning.labelled import Labelled, TextEncoder
 from fleetx.data.finetuning.metrics import METRICS, asks_for_regression, choose_objectives
-from fleetx.data.finetuning.packing import Example, PackedBatch, PackedSamples
-from fleetx.data.finetuning.predictions import write_predictions
+from fleetx.data.finetuning.packing import Examples, PackedBatch, PackedSamples
+from fleetx.data.finetuning.predictions import as_lines, write_predictions
+from fleetx.data.finetuning.store import Entry
 from fleetx.data.readers.formats import Reading
 from fleetx.distributed.mappings import context_parallel_slice
 from fleetx.distributed.mesh import Layout
@@ -44,7 +45,8 @@ class GPTFinetuneModule(TransformerModule):
         """`trained` has the weights to evaluate."""
         setup = trained or set_up(config, layout.control, needs_tokenizer=True)
         self._trains, self._task = trained is None, glue.task_of(config.data.train.dataset)
-        self._rows: dict[Split, list[labelled.Labelled]] = {}
+        self._reader = RowReader(_read, lambda row, _: row.texts if row.label else ())
+        self._test_lines = b""
         labels, model = self._find_labels(setup.config), setup.config.model
         # The checkpoints store these, so that later commands need not guess them.
         model = model.replace(
@@ -60,18 +62,32 @@ class GPTFinetuneModule(TransformerModule):
         return super().initial_weights()
 
     def build_data(self, split: Split) -> PackedSamples | None:
-        data, model = FinetuneData(self.config, split), self.config.model
-        if not (rows := self._read(data)):
+        data, model = FinetuneData(self.config, split, self._reader), self.config.model
+        if not data.files:
             return None
-        if split != "train":
-            rows = labelled.without_placeholders(rows, model.labels or [])
-        return data.samples(self.samples_of(rows, data.length), PackedSamples)
 
-    def samples_of(self, rows: list[labelled.Labelled], length: int) -> list[list[Example]]:
+        def make() -> tuple[Examples, dict[str, Any]]:
+            rows: Iterable[Labelled] = (row for row in data if row.label or split == "test")
+            if split != "train" and labelled.has_placeholders(data, model.labels or []):
+                rows = labelled.without_placeholders(rows)
+            return self.examples_of(rows, data.length), {}
+
+        def repeated() -> Entry:
+            return Entry({"lines": np.frombuffer(as_lines(data, columns), np.uint8)}, {})
+
+        assert self.setup.tokenizer
+        what = ["examples", self.setup.tokenizer.checksum, model.labels, model.lead_in]
+        samples, _ = data.samples(PackedSamples, what, make)
+        if split == "test" and data.dataset.name not in glue.TASKS:
+            columns = glue.task_of(data.dataset)
+            self._test_lines = data.derived("columns", repeated).arrays["lines"].tobytes()
+        return samples
+
+    def examples_of(self, rows: Iterable[Labelled], length: int) -> Examples:
         assert self.setup.tokenizer
         model = self.config.model
         encoder = TextEncoder(self.setup.tokenizer, length, bool(model.lead_in))
-        return [[example] for example in labelled.to_examples(rows, model.labels or [], encoder)]
+        return Examples.of([x] for x in labelled.to_examples(rows, model.labels or [], encoder))
 
     def step_chunk(self, batch: PackedBatch, chunk: int, hidden: Tensor | None) -> Tensor | Losses:
         tokens = context_parallel_slice(batch.tokens[None], self.layout)
@@ -95,24 +111,15 @@ class GPTFinetuneModule(TransformerModule):
         dataset = self.config.data.section("test").dataset
         columns = None if dataset.name in glue.TASKS else glue.task_of(dataset)
         labels = self.config.model.labels or []
-        rows, outputs = self._rows["test"], predictions[:, :-1]
-        return write_predictions(folder, outputs, labels, rows, columns, supersedes=self._trains)
+        lines, outputs = self._test_lines, predictions[:, :-1]
+        return write_predictions(folder, outputs, labels, lines, columns, supersedes=self._trains)
 
     def describe(self) -> dict[str, str]:
         labels = self.config.model.labels or []
-        shown = ", ".join(labels[:8]) + ", ..." * (len(labels) > 8)
+        shown = ", ".join(labels[:8]) + (", ..." if len(labels) > 8 else "")
         kind = f"{len(labels)} classes ({shown})" if labels else "regression"
         task = f"{kind}, {self._losses['train']}, best by {self.best_metric}"
         return super().describe() | {"task": task}
-
-    def _read(self, data: FinetuneData) -> list[labelled.Labelled]:
-        def read(needs_labels: bool, path: Path, dataset: DatasetConfig) -> list[labelled.Labelled]:
-            task, reading = glue.task_of(dataset), Reading.of(dataset)
-            return labelled.read_labelled(path, task, needs_labels, reading)
-
-        if data.split not in self._rows:
-            self._rows[data.split] = data.rows(partial(read, data.split != "test"))
-        return self._rows[data.split]
 
     def _find_labels(self, config: Config) -> list[str]:
         """From the keys, or else the task, or else the training set. Regression has none."""
@@ -126,16 +133,21 @@ class GPTFinetuneModule(TransformerModule):
         elif not self._trains and not config.data.train.dataset.input_dir:
             labels = [str(number) for number in range(model.num_classes or 0)]
         else:
-            data = FinetuneData(config, "train")
-            labels = labelled.find_labels(self._read(data))
+            data = FinetuneData(config, "train", self._reader)
+            found = data.derived("labels", lambda: Entry({}, {"all": labelled.find_labels(data)}))
+            labels = found.facts["all"]
             numbers = [str(number) for number in range(min(model.num_classes or 0, 1 << 20))]
             labels = numbers if labels and set(labels) <= set(numbers) else labels
             if len(labels) == 1:
                 raise InputError(f"{data.name}: every training label is {labels[0]!r}")
         if model.num_classes not in (None, len(labels) or 1):
-            found = f"{len(labels)} classes" if labels else "one value to predict"
+            kind = f"{len(labels)} classes" if labels else "one value to predict"
             raise InputError(
-                f"Model.num_classes is {model.num_classes}, but {name} has {found}; leave it "
+                f"Model.num_classes is {model.num_classes}, but {name} has {kind}; leave it "
                 "unset, or list the classes in Model.labels"
             )
         return labels
+
+
+def _read(path: Path, dataset: DatasetConfig, is_test: bool) -> Iterator[Labelled]:
+    return labelled.read_labelled(path, glue.task_of(dataset), not is_test, Reading.of(dataset))

@@ -10,8 +10,6 @@ from paddle import Tensor
 
 from fleetx.common.console import log
 from fleetx.config.data_section import Split
-from fleetx.data.finetuning.dataset import FinetuneData
-from fleetx.data.finetuning.instructions import read_rows
 from fleetx.data.finetuning.preferences import PreferenceBatch, Preferences, PreferenceSamples
 from fleetx.data.samples import Samples
 from fleetx.engine.module import Losses
@@ -21,13 +19,7 @@ from fleetx.ops import to_device
 
 class DpoModule(AnswerModule):
     def build_data(self, split: Split) -> PreferenceSamples | None:
-        data = FinetuneData(self.config, split)
-        if not (rows := data.rows(read_rows)):
-            return None
-        preferences = Preferences(data.name, data.dataset, self.template)
-        samples = data.samples(preferences.pairs(rows, data.length), PreferenceSamples)
-        self.introduce(preferences, split)
-        return samples
+        return self.samples_of(split, Preferences, Preferences.pairs, PreferenceSamples)
 
     def losses(self, batch: PreferenceBatch, hidden: Tensor) -> Losses:
         log_probs = self.answer_log_probs(batch, hidden).reshape([-1, 2])  # chosen, rejected
@@ -48,6 +40,7 @@ class DpoModule(AnswerModule):
         resumed: Path | None,
     ) -> None:
         """The reference is the model before training. The checkpoints keep its scores."""
+        super().use_initial_weights(data, predict, resumed)
         for split, samples in data.items():
             assert isinstance(samples, PreferenceSamples)
             name = f"reference-{samples.digest}.bin"

@@ -34,7 +34,11 @@ def test_the_shipped_layouts_load(name, ranks, billions, degrees):
         (["Distributed.mp_degree=3"], 3, "mp_degree is 3, .* 4 attention heads; use 1, 2 or 4"),
         (["Distributed.mp_degree=4", "Model.ffn_hidden_size=6"], 4, "MLP's width; use 1 or 2"),
         (["Distributed={mp_degree: 4, sep_degree: 2}"], 8, "a rank's 1 attention heads"),
-        (["Distributed.sep_degree=2", "Data.Eval.dataset.max_seq_len=7"], 2, "eval length of 7"),
+        (
+            ["Distributed.sep_degree=2", "Data.Eval.dataset={input_dir: v, max_seq_len: 7}"],
+            2,
+            "eval length of 7",
+        ),
         (["Distributed.pp_degree=4"], 4, "4 parts of only 2 layers. .* Distributed.pp_degree=2"),
         (["Distributed.mp_degree=2"], 1, r"2 ranks \(mp 2\), .* is: -o Distributed.mp_degree=1$"),
         (["Distributed.dp_degree=2"], 4, "but this launch has 4"),

@@ -145,6 +145,7 @@ def test_the_metrics_follow_their_formulas():
     )
     assert METRICS["Mcc"].of(guesses, truth) == {"mcc": pytest.approx(4 / 240**0.5)}
     assert METRICS["Mcc"].of(np.zeros((8, 2)), truth) == {"mcc": 0}
+    assert np.isnan(METRICS["Accuracy"].of(np.full((8, 2), np.nan), truth)["accuracy"])
     found = METRICS["PearsonAndSpearman"].of(np.c_[[0.0, 0, 3]], np.array([1.0, 2, 6]))
     pearson, spearman = 9 / 84**0.5, 0.75**0.5
     assert list(found.values()) == pytest.approx([pearson, spearman, (pearson + spearman) / 2])
@@ -162,7 +163,7 @@ def test_the_metrics_follow_their_formulas():
         ("Data.Train.dataset.label_field=more", "rows.csv:2: the more is blank"),
         ("Data.Train.dataset.max_seq_len= Data.Train.dataset.max_length=99", "max_length is 99"),
         ("Data.Train.dataset.max_examples=1", "every training label is 'x'"),
-        ("Data.Train.dataset.split=dev", "TableDataset takes three weights"),
+        ("Data.Train.dataset={name: RTE, split: [1, 1, 0]}", "RTE takes a file's name"),
         ("Data.Eval.dataset.name=RTE", "is RTE, but Data.Train has TableDataset"),
         ("Data.Train.dataset.name=GPTDataset Model.module=GPTFinetuneModule", "needs a GLUE task"),
         ("Data.Train.dataset.name=GPTDataset Model.num_classes=2", "is for classifiers"),
@@ -233,6 +234,9 @@ def test_qqp_and_mnli(logged):
     )
     assert "f1" in run_glue("QQP", ".", "Data.Eval.dataset.split=train").metrics["eval"]
     assert re.search(r"skipped 2 broken rows; the first is \S+:3: ", logged.text)
+    with pytest.raises(fleetx.InputError, match=r"train\.tsv:3: "):  # or the indices would shift
+        run_glue("QQP", ".", "Data.Test.dataset.split=train")
+    Path("train.tsv").unlink()
 
     header, row = "index\tsentence1_parse\tsentence1\tsentence2\tgold_label\n", "0\t(S)\ta\tb\t{}\n"
     for name, count in (("train", 1), ("dev_matched", 2), ("dev_mismatched", 3)):
@@ -240,6 +244,7 @@ def test_qqp_and_mnli(logged):
         Path(f"{name}.tsv").write_text(header + "".join(rows))
     run_glue("MNLI", ".", "Engine.save_load.output_dir=a")
     assert "3 examples, 9 tokens, from dev_matched.tsv" in logged.text
+    assert "dev_matched.tsv: not using 1 row whose labellers did not agree" in logged.text
     run_glue("MNLI", ".", "Engine.save_load.output_dir=b", "Data.Eval.dataset.split=dev_mismatched")
     assert "4 examples, 12 tokens, from dev_mismatched.tsv" in logged.text
     with pytest.raises(fleetx.InputError, match=r"no dev\.tsv; dataset\.split may be dev_matched"):

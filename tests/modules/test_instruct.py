@@ -1,11 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import fleetx
-from fleetx.data.finetuning.packing import Example, pack
 from tests.finetuning import INSTRUCT, LESSONS, NO_DROPOUT, evaluate, prepare, write_lines
 from tests.helpers import column, train
 from tests.peers import END
@@ -69,13 +66,3 @@ def test_bad_examples_are_named(record, message):
     write_lines("lessons.jsonl", [record])
     with pytest.raises(fleetx.InputError, match=message):
         train(*INSTRUCT)
-
-
-@given(st.lists(st.integers(1, 20), min_size=1, max_size=80))
-def test_packing_keeps_each_example_and_wastes_no_sequence(lengths):
-    examples = [Example(np.full(length, n), None, None) for n, length in enumerate(lengths)]
-    sequences = pack(examples, 20)
-    assert sorted(x.tokens[0] for own in sequences for x in own) == list(range(len(lengths)))
-    sizes = sorted(sum(len(x.tokens) for x in own) for own in sequences)
-    assert sizes[-1] <= 20
-    assert len(sizes) == 1 or sizes[0] + sizes[1] > 20

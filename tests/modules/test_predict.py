@@ -64,6 +64,20 @@ def test_odd_values_do_not_cost_the_predictions():
     assert json.loads(Path("a.jsonl").read_text())["size"] is None
 
 
+def test_rows_and_types_carry_over_from_batch_to_batch(monkeypatch):
+    rows = [{"text": "a" * n, "size": n, "mixed": n} for n in range(1, 12)]
+    rows[-1] |= {"size": 0.5, "mixed": "x", "late": "yes"}
+    write_records("many.jsonl", rows)
+    assert main(["predict", "many.jsonl", "--output", "whole.jsonl", *RUN]) == 0
+    monkeypatch.setattr("fleetx.modules.prediction._BATCHES", 1)
+    monkeypatch.setattr("fleetx.data.finetuning.predictions._PARQUET_ROWS", 3)
+    assert main(["predict", "many.jsonl", "--output", "parts.parquet", *RUN]) == 0
+    whole = [json.loads(line) for line in Path("whole.jsonl").read_text().splitlines()]
+    expected = [row | {"mixed": str(row["mixed"])} for row in whole]
+    assert parquet.read_table("parts.parquet").to_pylist() == expected
+    assert [row["late"] for row in whole] == [None] * 10 + ["yes"]
+
+
 def test_no_file_is_lost(capsys):
     Path("old.csv").write_text("mine")
     codes = [

@@ -1,5 +1,6 @@
 """A classifier's metrics, and which losses and metrics the configuration chooses."""
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +22,9 @@ class Metric:
     def of(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # a model that always says the same is scored as such
-            return {name: float(value) for name, value in self.compute(outputs, targets).items()}
+            results = self.compute(outputs, targets)
+        is_finite = np.isfinite(outputs).all()  # else argmax would credit the first class
+        return {name: float(value) if is_finite else math.nan for name, value in results.items()}
 
 
 def _accuracy(outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:

@@ -1,14 +1,18 @@
 """Finetuning samples. A micro-batch holds its examples end to end, so nothing is padding."""
 
 import hashlib
+from array import array
 from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetx.common.errors import counted
 from fleetx.data.order import sample_order
 from fleetx.data.samples import Samples
 from fleetx.data.tokenizers.base import Ids
@@ -20,6 +24,45 @@ class Example(NamedTuple):
     tokens: Ids
     scored: Ids  # the places at which the model predicts
     targets: NDArray[Any]  # for each of those
+
+
+class Examples(NamedTuple):
+    """The examples of all samples, end to end. Each array of bounds starts with 0."""
+
+    tokens: Ids
+    scored: Ids
+    targets: NDArray[Any]
+    token_bounds: Numbers  # where each example ends in `tokens`,
+    target_bounds: Numbers  # and in `scored` and `targets`
+    sample_bounds: Numbers  # where each sample ends among the examples
+    sha256: NDArray[np.uint8]  # of the examples in order
+
+    @classmethod
+    def of(cls, samples: Iterable[Iterable[Example]]) -> "Examples":
+        parts, digest = [bytearray() for _ in Example._fields], hashlib.sha256()
+        tokens, targets, examples = bounds = [array("q", [0]) for _ in range(3)]
+        example = Example(*np.zeros((3, 0), np.int32))  # gives the types if there is none
+        for sample in samples:
+            for example in sample:
+                for part, values in zip(parts, example, strict=True):
+                    part += (content := values.tobytes())
+                    digest.update(content)
+                tokens.append(tokens[-1] + len(example.tokens))
+                targets.append(targets[-1] + len(example.targets))
+            examples.append(len(tokens) - 1)
+        flat = [np.frombuffer(x, last.dtype) for x, last in zip(parts, example, strict=True)]
+        flat += [np.frombuffer(x, np.int64) for x in bounds]
+        return cls(*flat, sha256=np.frombuffer(digest.digest(), np.uint8))
+
+    def at(self, number: int) -> Example:
+        tokens = slice(self.token_bounds[number], self.token_bounds[number + 1])
+        targets = slice(self.target_bounds[number], self.target_bounds[number + 1])
+        return Example(self.tokens[tokens], self.scored[targets], self.targets[targets])
+
+    def packed(self, length: int) -> "Examples":
+        """As few samples as `pack` makes of them."""
+        sequences = pack(np.diff(self.token_bounds), length)
+        return Examples.of(map(self.at, numbers) for numbers in sequences)
 
 
 @dataclass(frozen=True)
@@ -57,23 +100,22 @@ class PackedBatch:
 
 
 class PackedSamples(Samples):
-    def __init__(
-        self, name: str, samples: list[list[Example]], unit: int, shuffle_seed: int | None
-    ) -> None:
+    def __init__(self, name: str, examples: Examples, unit: int, shuffle_seed: int | None) -> None:
         """A batch's length is a multiple of `unit`, for the ranks that divide its tokens."""
-        self._name, self._samples, self._unit = name, samples, unit
+        self._name, self.examples, self._unit = name, examples, unit
         self._seed = shuffle_seed
-        self._lengths = np.array([sum(len(x.tokens) for x in sample) for sample in samples])
-        self.example_count = sum(map(len, samples))
+        self._lengths = np.diff(examples.token_bounds[examples.sample_bounds])
+        self.digest = examples.sha256.tobytes().hex()[:12]
+        self.example_count = int(examples.sample_bounds[-1])
         self.tokens_per_sample = round(self._lengths.mean())
         self.attention_span = int(self._lengths.sum()) // self.example_count
 
     def __len__(self) -> int:
-        return len(self._samples)
+        return len(self._lengths)
 
     def batch(self, positions: range) -> PackedBatch:
-        chosen = self._indices(positions)
-        examples = [example for index in chosen for example in self._samples[index]]
+        chosen, bounds = self._indices(positions), self.examples.sample_bounds
+        examples = [self.examples.at(n) for x in chosen for n in range(bounds[x], bounds[x + 1])]
         lengths = [len(example.tokens) for example in examples]
         starts = np.cumsum([0, *lengths[:-1]])
         batch = PackedBatch(
@@ -99,29 +141,33 @@ class PackedSamples(Samples):
 
     def describe(self) -> str:
         packed = f" in {len(self):,} sequences" if len(self) < self.example_count else ""
-        count = f"{self.example_count:,} example{'s' * (self.example_count > 1)}"
+        count = counted(self.example_count, "example")
         return f"{count}{packed}, {self._lengths.sum():,} tokens, from {self._name}"
-
-    @cached_property
-    def digest(self) -> str:
-        digest = hashlib.sha256()
-        for sample in self._samples:
-            digest.update(b"".join(part.tobytes() for example in sample for part in example))
-        return digest.hexdigest()[:12]
 
     def _indices(self, positions: range) -> Numbers:
         return sample_order(positions, len(self), self._seed)
 
 
-def pack(examples: list[Example], length: int) -> list[list[Example]]:
-    """From the longest down, each goes to the fullest sequence that has room for it."""
-    sequences: list[list[Example]] = []
-    free: list[tuple[int, int]] = []  # the room in a sequence and its number, in order
-    for example in sorted(examples, key=lambda example: -len(example.tokens)):
-        place = bisect_left(free, (len(example.tokens), 0))
-        room, number = free.pop(place) if place < len(free) else (length, len(sequences))
-        if number == len(sequences):
-            sequences.append([])
+def pack(lengths: Numbers, length: int) -> Sequence[Sequence[int]]:
+    """The numbers of each sequence's examples.
+
+    From the longest down, each goes to the first of the fullest sequences that have room for it.
+    """
+    sequences: list[array[int]] = []
+    by_room: dict[int, list[int]] = defaultdict(list)  # heaps of the sequences' numbers
+    rooms: list[int] = []  # those that some sequence has, in order
+    for example in np.argsort(-lengths, kind="stable"):
+        size = int(lengths[example])
+        if (place := bisect_left(rooms, size)) < len(rooms):
+            room = rooms[place]
+            number = heappop(by_room[room])
+            if not by_room[room]:
+                del rooms[place]
+        else:
+            room, number = length, len(sequences)
+            sequences.append(array("q"))
         sequences[number].append(example)
-        insort(free, (room - len(example.tokens), number))
+        if not by_room[room - size]:
+            insort(rooms, room - size)
+        heappush(by_room[room - size], number)
     return sequences

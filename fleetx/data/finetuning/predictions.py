@@ -1,12 +1,15 @@
 """A classifier's outputs under the names of its labels."""
 
+import codecs
 import csv
 import io
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import islice, zip_longest
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +17,13 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError, either, first_line
 from fleetx.common.files import write_keeping
 from fleetx.data.finetuning.glue import Task
-from fleetx.data.finetuning.labelled import Labelled
+from fleetx.data.finetuning.labelled import Labelled, has_text
 from fleetx.data.readers.fields import Record, distinct, find_name
 from fleetx.data.readers.tables import as_cell
 
+Table = Callable[[], Iterable[Sequence[Any]]]  # gives the rows anew, so that none is held
+
+_PARQUET_ROWS = 8192  # at a time
 _OUTPUTS = (".csv", ".tsv", ".jsonl", ".parquet")
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\n]")
 _HEADER = re.compile(rb"(\xef\xbb\xbf)?index[,\t]prediction[,\n]")
@@ -33,6 +39,8 @@ class Prediction:
 
     @classmethod
     def of(cls, prompt: str, outputs: np.ndarray, labels: Sequence[str]) -> "Prediction":
+        if not np.isfinite(outputs).all():
+            raise InputError("the classifier's outputs are not finite; take an earlier checkpoint")
         if not labels:
             return cls(prompt, float(f"{outputs[0]:.7g}"), {})
         weights = np.exp(outputs.astype(np.float64) - outputs.max())
@@ -40,23 +48,40 @@ class Prediction:
         return cls(prompt, labels[int(outputs.argmax())], shares)
 
 
+def as_lines(rows: Iterable[Labelled], columns: Task) -> bytearray:
+    """What the test pass repeats of each row, as JSON: the texts, the label, and then the rest."""
+    lines = bytearray()
+    for row in rows:
+        rest = {name: as_cell(value) for name, value in (row.record or {}).items()}
+        own = {x: rest.pop(find_name(rest, x) or "", "") for x in (*columns.texts, columns.label)}
+        lines += json.dumps(own | rest).encode() + b"\n"
+    return lines
+
+
 def write_predictions(
     folder: Path,
     outputs: np.ndarray,
     labels: Sequence[str],
-    rows: Sequence[Labelled],
+    lines: bytes,
     columns: Task | None,
     supersedes: bool,
 ) -> Path:
-    """With `columns` it repeats the rows. Without, it is the file that GLUE's leaderboard takes.
+    """With `columns` it repeats the `lines`. Without, it is the file that GLUE's leaderboard takes.
 
     Earlier predictions keep their name unless this `supersedes` them. Then they get a number.
     """
+
+    def records() -> Iterator[Record]:
+        return map(json.loads, io.BytesIO(lines))
+
+    def table() -> Iterator[list[Any]]:
+        for index, (own, record) in enumerate(zip_longest(outputs, records(), fillvalue={})):
+            yield [index, *_result(own, labels)[: len(added)], *map(record.get, given)]
+
     path = folder / ("predictions.csv" if columns else "predictions.tsv")
-    table = [{"index": n} | x for n, x in enumerate(_results(outputs, labels, bool(columns)))]
-    if columns:
-        table = _joined(table, [_in_order(row, columns) for row in rows])
-    content = _delimited(table, "," if columns else "\t", columns or Task(()))
+    added, given = _result_names(labels if columns else ()), _names(records())
+    names = distinct(["index", *added, *given])
+    content = _delimited(names, table, "," if columns else "\t", columns or Task(()))
     return write_keeping(path, content, lambda head: supersedes and _HEADER.match(head))
 
 
@@ -65,85 +90,100 @@ def require_table_name(path: Path) -> None:
         raise InputError(f"{path}: the name of the output ends in {either(_OUTPUTS)}")
 
 
-def write_table(
+def table_with_results(
     path: Path,
     outputs: np.ndarray,
     labels: Sequence[str],
-    rows: Sequence[Labelled],
+    rows: Callable[[], Iterable[Labelled]],
     columns: Task,
-) -> Path:
-    """The rows as they came, and then the results. An earlier file gets a numbered name."""
-    results = _results(outputs, labels, True)
-    for row, result in zip(rows, results, strict=True):
-        if not "".join(row.texts).strip():
-            result.update(dict.fromkeys(result))
-    table, suffix = _joined([row.record or {} for row in rows], results), path.suffix.lower()
+) -> bytes:
+    """The content for `path`: the rows as they came, and then the results."""
+
+    def table() -> Iterator[list[Any]]:
+        for row, own in zip(rows(), outputs, strict=False):
+            result = _result(own, labels) if has_text(row.texts) else [None] * len(added)
+            yield [*map((row.record or {}).get, given), *result]
+
+    added, given = _result_names(labels), _names(row.record or {} for row in rows())
+    names, suffix = distinct([*given, *added]), path.suffix.lower()
     if suffix == ".parquet":
-        content = _parquet(path, table)
-    elif suffix == ".jsonl":
-        table = [{name: x if x == x else None for name, x in row.items()} for row in table]  # NaN
-        content = "".join(as_cell(row) + "\n" for row in table).encode(errors="backslashreplace")
-    else:
-        content = _delimited(table, "," if suffix == ".csv" else "\t", columns)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return write_keeping(path, content, lambda head: True)
+        return _parquet(path, names, table)
+    if suffix == ".jsonl":
+        return _json_lines(names, table)
+    return _delimited(names, table, "," if suffix == ".csv" else "\t", columns)
 
 
-def _results(outputs: np.ndarray, labels: Sequence[str], with_probability: bool) -> list[Record]:
-    results: list[Record] = []
-    for prediction in (Prediction.of("", own, labels) for own in outputs):
-        results.append({"prediction": prediction.label})
-        if labels and with_probability:
-            results[-1]["probability"] = round(max(prediction.probabilities.values()), 4)
-    return results
+def _names(records: Iterable[Record]) -> list[str]:
+    return list(dict.fromkeys(name for record in records for name in record))
 
 
-def _in_order(row: Labelled, columns: Task) -> Record:
-    """The texts, the label, and then the other columns."""
-    own = dict(zip([*columns.texts, columns.label], [*row.texts, row.label], strict=True))
-    record = row.record or {}
-    taken = {find_name(record, name) for name in own}
-    return own | {name: value for name, value in record.items() if name not in taken}
+def _result_names(labels: Sequence[str]) -> list[str]:
+    return ["prediction", "probability"] if labels else ["prediction"]
 
 
-def _joined(left: list[Record], right: list[Record]) -> list[Record]:
-    """Side by side. A name on the right that the left has too gets a number."""
-    first, second = (list(dict.fromkeys(chain(*side))) for side in (left, right))
-    names = distinct([*first, *second])
-    rows = ([*map(a.get, first), *map(b.get, second)] for a, b in zip(left, right, strict=True))
-    return [dict(zip(names, values, strict=True)) for values in rows]
+def _result(outputs: np.ndarray, labels: Sequence[str]) -> list[Any]:
+    found = Prediction.of("", outputs, labels)
+    return [found.label, round(max(found.probabilities.values()), 4)] if labels else [found.label]
 
 
-def _delimited(table: list[Record], delimiter: str, columns: Task) -> bytes:
-    names = list(table[0])
+def _delimited(names: list[str], table: Table, delimiter: str, columns: Task) -> bytes:
     special = dict.fromkeys(["prediction", columns.label], _as_label)
     special |= dict.fromkeys(columns.texts, _as_text)
     by_name = {find_name(names, name): style for name, style in special.items()}
     styles = [by_name.get(name, _as_value) for name in names]
-    file = io.StringIO(newline="")
+    file = codecs.getwriter("utf-8")(buffer := io.BytesIO(), "backslashreplace")
     writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
     writer.writerow(map(_as_value, names))
-    for row in table:
-        writer.writerow(style(as_cell(x)) for style, x in zip(styles, row.values(), strict=True))
+    for row in table():
+        writer.writerow(style(as_cell(x)) for style, x in zip(styles, row, strict=True))
     # Without a byte order mark, Excel takes the file to be in the system's code page.
-    encoding = "ascii" if file.getvalue().isascii() else "utf-8-sig"
-    return file.getvalue().encode(encoding, "backslashreplace")
+    content = buffer.getvalue()
+    return content if content.isascii() else codecs.BOM_UTF8 + content
 
 
-def _parquet(path: Path, table: list[Record]) -> bytes:
+def _json_lines(names: list[str], table: Table) -> bytes:
+    file = io.BytesIO()
+    for row in table():
+        record = {name: x if x == x else None for name, x in zip(names, row, strict=True)}  # NaN
+        file.write(f"{as_cell(record)}\n".encode(errors="backslashreplace"))
+    return file.getvalue()
+
+
+def _parquet(path: Path, names: list[str], table: Table) -> bytes:
     import pyarrow
     from pyarrow import parquet
 
-    def column(name: str) -> pyarrow.Array:
-        values = [row[name] for row in table]
-        try:
-            return pyarrow.array(values)
-        except (pyarrow.ArrowException, OverflowError):
-            log.warning(f"{path}: no one type holds the column {name}, so it is written as text")
-            return pyarrow.array([None if x is None else as_cell(x) for x in values])
+    def batches() -> Iterator[Iterable[Sequence[Any]]]:
+        """Each as its columns."""
+        rows = iter(table())
+        while batch := list(islice(rows, _PARQUET_ROWS)):
+            yield zip(*batch, strict=True)
 
+    # A column's type must suit all batches, so one pass finds the types and the next one writes.
+    types = dict.fromkeys(names, pyarrow.null())
+    for columns in batches():
+        for name, values in zip(names, columns, strict=True):
+            if name not in types:
+                continue
+            try:
+                found = pyarrow.array(values).type
+                both = [pyarrow.schema({name: kind}) for kind in (types[name], found)]
+                types[name] = pyarrow.unify_schemas(both, promote_options="permissive").types[0]
+            except (pyarrow.ArrowException, OverflowError, UnicodeError):
+                log.warning(
+                    f"{path}: no one type holds the column {name}, so it is written as text"
+                )
+                del types[name]
+
+    schema = pyarrow.schema({name: types.get(name, pyarrow.string()) for name in names})
     try:
-        parquet.write_table(pyarrow.table({x: column(x) for x in table[0]}), file := io.BytesIO())
+        with parquet.ParquetWriter(file := io.BytesIO(), schema) as writer:
+            for columns in batches():
+                typed = [
+                    values if name in types else [x if x is None else as_cell(x) for x in values]
+                    for name, values in zip(names, columns, strict=True)
+                ]
+                writer.write_table(pyarrow.table(dict(zip(names, typed, strict=True)), schema))
     except (pyarrow.ArrowException, UnicodeError) as error:
         raise InputError(f"{path}: {first_line(error)}; write .jsonl instead") from None
     return file.getvalue()
