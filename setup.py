@@ -26,7 +26,7 @@ setup(
         "ml_dtypes>=0.4",
         "numpy>=1.26",
         "psutil>=5.9",
-        "pyarrow>=14.0.1",  # earlier ones unpickle what a file tells them to
+        "pyarrow>=21",  # reads Parquet's JSON type
         "pydantic>=2.12,<3",
         "pyyaml>=6",
         "rich>=13",
@@ -37,5 +37,6 @@ setup(
         "tokenizers>=0.21,<1",
         "visualdl>=2.5.3",
         "xopen>=2.1",  # has zstd built in
+        "xxhash>=3",
     ],
 )

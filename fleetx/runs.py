@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from fleetx.engine.local_model import LocalModel
 from fleetx.engine.module import Module
 from fleetx.engine.resume import RunState, changes_since
 from fleetx.engine.trainer import OnGradients, Outcome, Trainer
-from fleetx.models.setup import set_up_trained
+from fleetx.models.setup import set_up_reference, set_up_trained
 from fleetx.modules import ANSWER_MODULES, module_class
 from fleetx.modules.classify import GPTFinetuneModule
 from fleetx.modules.instruct import InstructionModule
@@ -61,7 +61,14 @@ def evaluate_finetuned(config: Config, layout: Layout) -> dict[str, float]:
     agree(layout.control, "the data", data_identities(data))
     if not data:
         raise InputError("there is nothing to score; give Data.Eval a dataset, or Train a split")
-    module.use_initial_weights(data, partial(_predict_untrained, kind, config, layout), None)
+
+    def predict_untrained(samples: Samples) -> np.ndarray:
+        """That model is gone again before the trained one loads."""
+        reference = set_up_reference(config, setup, layout.control)
+        return predict_initially(LocalModel(kind(config, layout, reference)), samples)
+
+    assert setup.pretrained
+    module.use_initial_weights(data, predict_untrained, Path(setup.pretrained.weights.location))
     log.info(f"loading {setup.describe()['weights']}")
     setup.require_room_for_weights(layout)
     model = LocalModel(module)
@@ -74,13 +81,6 @@ def evaluate_finetuned(config: Config, layout: Layout) -> dict[str, float]:
         prefix = "test_" if split == "test" else ""
         results |= {prefix + name: value for name, value in scores.items() if value is not None}
     return results
-
-
-def _predict_untrained(
-    kind: type[Module], config: Config, layout: Layout, samples: Samples
-) -> np.ndarray:
-    """That model is gone again before the trained one loads."""
-    return predict_initially(LocalModel(kind(config, layout)), samples)
 
 
 def evaluate_own_module(config: Config, layout: Layout) -> dict[str, float]:

@@ -1,82 +1,56 @@
 """A LoRA checkpoint holds only what was trained, and a note of the weights that it adapts."""
 
-import hashlib
-import json
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel
 
+from fleetx.checkpoint.bases import BaseNote
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.checkpoint.source import Adapter, Factors, Pretrained, TensorSource
-from fleetx.common.errors import InputError
-from fleetx.common.hub import use_revision
-from fleetx.common.text import read_json_object
-from fleetx.common.versioned import validated
 from fleetx.config.model_section import LoraConfig
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.tensor import LORA_A, LORA_B
-from fleetx.spec.transformer import SCORE
+from fleetx.spec.transformer import HEAD, SCORE, WORDS
 
-_NOTE = "base.json"
-
-
-class _Note(BaseModel):
-    location: str
-    relative: str | None
-    fingerprint: str
-    revision: str | None = None  # of a hub model
+_ALIKE = 0.99  # a cosine
+_ROWS_AT_ONCE = 8192
 
 
-def fingerprint(model: Pretrained) -> str:
-    """From each tensor's first row, which any further training changes."""
-    digest = hashlib.sha256()
-    for name, shape in model.spec.shapes().items():
-        if name in model.weights.shapes:  # a classifier has no language-model head
-            digest.update(model.weights.read(Shard.whole(name, shape).narrow(0, 0, 1)).tobytes())
-    return digest.hexdigest()[:12]
+def untrained_rows(base: Pretrained, tokens: np.ndarray) -> list[int]:
+    """Those of `tokens` that the head cannot tell from another, or has zeros for.
 
+    Tokens that never occur all get the same gradient, so their rows end up alike.
+    """
+    name = HEAD if HEAD in base.weights.shapes else WORDS
+    table = Shard.whole(name, base.weights.shapes[name])
+    if not len(tokens):
+        return []
 
-def base_note(
-    base: Pretrained, its_fingerprint: str, revision: str | None, output_folder: Path
-) -> dict[str, bytes]:
-    """The relative path serves when the run and its base have moved together."""
-    location, relative = base.weights.location, None
-    if (path := Path(location).expanduser()).exists():
-        location = str(path.resolve())
-        relative = os.path.relpath(location, output_folder.resolve() / "checkpoints/step")
-    note = {"location": location, "relative": relative, "fingerprint": its_fingerprint}
-    note |= {"revision": revision} if revision else {}
-    return {_NOTE: json.dumps(note).encode()}
+    def directions(start: int, count: int) -> np.ndarray:
+        rows = base.weights.read(table.narrow(0, start, min(count, table.shape[0] - start)))
+        return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-8)
+
+    own = np.concatenate([directions(token, 1) for token in tokens.tolist()])
+    starts = range(0, table.shape[0], _ROWS_AT_ONCE)
+    alike = sum((directions(start, _ROWS_AT_ONCE) @ own.T > _ALIKE).sum(0) for start in starts)
+    return tokens[alike != 1].tolist()  # a row of zeros is not even like itself
 
 
 def merged(
     checkpoint: Checkpoint, config: LoraConfig, open_base: Callable[[str], Pretrained]
 ) -> tuple[TensorSource, Adapter]:
-    path = checkpoint.folder / _NOTE
-    note = validated(_Note, read_json_object(path), path)
-    location = note.location
-    if note.relative and not Path(location).exists():
-        beside = (checkpoint.folder / note.relative).resolve()
-        location = str(beside) if beside.exists() else location
-    try:
-        use_revision(location, note.revision)
-        base = open_base(location)
-    except InputError as error:
-        raise InputError(
-            f"{checkpoint.folder} holds LoRA updates, but their base model cannot be read: {error}"
-        ) from None
-    if fingerprint(base) != note.fingerprint:
-        raise InputError(
-            f"{checkpoint.folder} holds LoRA updates, but their base {location} has changed"
-        )
+    note = BaseNote.read(checkpoint.folder)
+    base = note.open(checkpoint.folder, checkpoint.control, open_base)
     weights = _Merged(checkpoint, base, config)
     own = Adapter(
-        location, note.revision, config.rank, config.alpha, config.dropout, *weights.differences()
+        base.weights.location,
+        note.revision,
+        config.rank,
+        config.alpha,
+        config.dropout,
+        *weights.differences(),
     )
     return weights, _stacked(base.adapter, own) if base.adapter else own
 

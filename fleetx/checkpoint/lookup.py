@@ -1,18 +1,25 @@
 """What a configuration's own run supplies: weights for the commands that infer, and a tokenizer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+from fleetx.checkpoint.bases import NOTE
 from fleetx.checkpoint.manager import CheckpointManager, run_of_best
 from fleetx.checkpoint.manifest import FILE_NAME, DamagedError, Manifest, read_manifest
+from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.files import fault_of
 from fleetx.config import Config
 from fleetx.config.fields import value_at
 from fleetx.data.tokenizers.loading import TOKENIZER_FILES
 from fleetx.distributed.control.plane import ControlPlane
+
+OWN_RUN, CHECKPOINT, PRETRAINED = _KEYS = (
+    "Engine.save_load.output_dir",
+    "Engine.save_load.ckpt_dir",
+    "Model.pretrained",
+)
 
 
 def find_weights(config: Config, control: ControlPlane) -> tuple[str, str]:
@@ -26,14 +33,19 @@ def stored_tokenizer(config: Config, name: str, control: ControlPlane) -> str | 
     return control.on_first("the choice of the tokenizer", lambda: _find_tokenizer(config, name))
 
 
-def resumed_run(config: Config, control: ControlPlane) -> dict[str, Any]:
-    """The `config` and `state` of the run to resume, for what has to be known before it loads."""
+def resumed_checkpoint(config: Config, control: ControlPlane) -> Path | None:
+    """Of the run to resume, for what has to be known before it loads. Its tensors are unchecked."""
 
-    def find() -> dict[str, Any]:
-        found = (x.model_dump(include={"config", "state"}) for _, x in _resumable(config))
-        return next(found, {})
+    def find() -> str | None:
+        found = (x for x, stored in _resumable(config) if _has_whole(x, stored, [NOTE]))
+        return next(map(str, found), None)
 
-    return control.on_first("the settings of the run to resume", find)
+    folder = control.on_first("the search for the run to resume", find)
+    return Path(folder) if folder else None
+
+
+def _has_whole(folder: Path, stored: Manifest, names: Iterable[str]) -> bool:
+    return not any(fault_of(folder / x, stored.files[x]) for x in names if x in stored.files)
 
 
 def _resumable(config: Config) -> Iterator[tuple[Path, Manifest]]:
@@ -55,32 +67,34 @@ def _resumable(config: Config) -> Iterator[tuple[Path, Manifest]]:
 
 def _find_tokenizer(config: Config, name: str) -> str | None:
     for folder, stored in _resumable(config):
-        files = {x: stored.files[x] for x in TOKENIZER_FILES if x in stored.files}
-        if not files or stored.setting("Model.tokenizer") != name:
+        if (
+            stored.files.keys().isdisjoint(TOKENIZER_FILES)
+            or stored.setting("Model.tokenizer") != name
+        ):
             return None
-        if not any(fault_of(folder / file, entry) for file, entry in files.items()):
+        if _has_whole(folder, stored, TOKENIZER_FILES):
             return str(folder)
     return None
 
 
 def _key_of_the_weights(config: Config) -> str:
-    pretrained, folder = config.model.pretrained, config.output_folder
-    named, saved = (
-        config.engine.save_load.ckpt_dir,
-        CheckpointManager.of_output(folder).paths().values(),
-    )
-    if any(_continues(path, config) for path in reversed(saved)) or (
-        saved and not named and not pretrained
-    ):
-        return "Engine.save_load.output_dir"
-    if named:
-        return "Engine.save_load.ckpt_dir"
-    if pretrained:
-        return "Model.pretrained"
-    raise InputError(
-        f"no weights are named, and {folder} holds no checkpoint; train first, or pass "
-        "-o Model.pretrained=NAME_OR_PATH"
-    )
+    folder, settings = config.output_folder, config.as_dict()
+    saved = CheckpointManager.of_output(folder).paths().values()
+    keys = [key for key in _KEYS if (saved if key == OWN_RUN else value_at(settings, key))]
+    if not keys:
+        raise InputError(
+            f"no weights are named, and {folder} holds no checkpoint; train first, or pass "
+            "-o Model.pretrained=NAME_OR_PATH"
+        )
+    is_its_run = any(_continues(path, config) for path in reversed(saved))
+    keys = [key for key in keys if config.origins.is_override(key)] or keys
+    key = keys[1] if keys[0] == OWN_RUN and keys[1:] and not is_its_run else keys[0]
+    if is_its_run and key != OWN_RUN:
+        log.warning(
+            f"this takes {value_at(settings, key)}, which -o names, and not the run that was "
+            f"trained from it; for that, add -o {OWN_RUN}={folder}"
+        )
+    return key
 
 
 def _continues(checkpoint: Path, config: Config) -> bool:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from fleetx.checkpoint.manifest import FILE_NAME, DamagedError, is_manifest, read_manifest
+from fleetx.checkpoint.manifest import FILE_NAME, DamagedError, Manifest, is_manifest, read_manifest
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.checkpoint.writer import PARTIAL
 from fleetx.common.console import log
@@ -40,7 +40,10 @@ class CheckpointManager:
         return {step: path for step, path in self._numbered() if _is_checkpoint(path)}
 
     def newest(self, control: ControlPlane, with_optimizer: bool = True) -> Checkpoint | None:
-        """The newest whole checkpoint, on all ranks. It is an error if all are damaged."""
+        """The newest whole checkpoint, on all ranks. It is an error if all are damaged.
+
+        A resume makes up for the steps of a damaged one. A reader of weights alone cannot.
+        """
         names = control.on_first(
             "the search for checkpoints", lambda: [path.name for path in self.paths().values()]
         )
@@ -52,6 +55,8 @@ class CheckpointManager:
                 faults.append(error)
                 self._damaged.append(self.folder / name)
                 continue
+            if faults and not with_optimizer:
+                raise InputError(f"{faults[0]}. To take older weights, name {checkpoint.folder}")
             for fault in faults:
                 log.warning(f"{fault}; falling back to {name}")
             return checkpoint
@@ -94,7 +99,10 @@ class CheckpointManager:
 def find_checkpoint(
     path: Path, control: ControlPlane, with_optimizer: bool = True
 ) -> Checkpoint | None:
-    """The checkpoint that `path` is, or the newest of the run that it holds, or `RUN:best`."""
+    """The checkpoint that `path` is, or the newest of the run that it holds, or `RUN:best`.
+
+    The weights of a run that stopped early are its best.
+    """
     if run := run_of_best(path):
         path = run / control.on_first("the search for the best", lambda: _best_within(run))
 
@@ -104,13 +112,27 @@ def find_checkpoint(
         return "." if CheckpointManager(path).paths() else "checkpoints"
 
     if place := control.on_first("the search for a run", checkpoints_folder):
-        return CheckpointManager(path / place).newest(control, with_optimizer)
+        newest = CheckpointManager(path / place).newest(control, with_optimizer)
+        if with_optimizer or not (newest and _has_stopped_early(newest.manifest)):
+            return newest
+        path /= control.on_first("the search for the best", lambda: _best_within(path))
     return Checkpoint(path, control, with_optimizer)
+
+
+def is_run(path: Path) -> bool:
+    """Whether the weights that `path` stands for may change as training goes on."""
+    runs = CheckpointManager(path), CheckpointManager.of_output(path)
+    return bool(run_of_best(path)) or any(run.paths() for run in runs)
 
 
 def run_of_best(path: Path) -> Path | None:
     is_best = path.name.lower().endswith(_BEST) and not path.exists()
     return path.parent / path.name[: -len(_BEST)] if is_best else None
+
+
+def _has_stopped_early(manifest: Manifest) -> bool:
+    patience = manifest.setting("Engine.early_stopping.patience")
+    return bool(patience and manifest.state.get("validations_since_best", 0) >= patience)
 
 
 def _best_within(run: Path) -> str:

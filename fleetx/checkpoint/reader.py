@@ -30,7 +30,7 @@ class Checkpoint:
         That is DamagedError only if they agree that a file has a wrong size or checksum. A failed
         read is an InputError, since the checkpoint may well be whole.
         """
-        self.folder, self.location, self._control = folder, str(folder), control
+        self.folder, self.location, self.control = folder, str(folder), control
         self._require_whole("the reading of a manifest", self._read_manifest)
         agree(control, "the checkpoint to load", {f"its {FILE_NAME}": self.manifest.crc32})
         names = [x for x in self.manifest.files if with_optimizer or OPTIMIZER_FILES not in x]
@@ -82,7 +82,7 @@ class Checkpoint:
 
     def _verify(self, names: list[str]) -> None:
         """Each file is checksummed by one rank, and a damaged one again by the first and last."""
-        control = self._control
+        control = self.control
         copies = find_copies(control, "a checkpoint", [self.folder / FILE_NAME])
         own = names[share_of_copy(copies, control.rank)]
 
@@ -110,7 +110,7 @@ class Checkpoint:
                 raise _disagreement(fault, rank, faults.index(None))
             return faults[0]
 
-        if fault := self._control.decide(phase, find_fault, conclude):
+        if fault := self.control.decide(phase, find_fault, conclude):
             raise DamagedError(fault)
 
 

@@ -4,7 +4,7 @@ import argparse
 
 from fleetx import api
 from fleetx.cli.options import add_configuration
-from fleetx.common.console import outliving_the_terminal
+from fleetx.common.console import outliving_the_terminal, printable
 from fleetx.common.machine import is_first_rank
 from fleetx.config import load_config
 
@@ -25,7 +25,8 @@ def run(options: argparse.Namespace) -> int:
         for split, metrics in outcome.metrics.items():
             if metrics:
                 print(f"{split} " + ", ".join(f"{k} {v:.4f}" for k, v in metrics.items()))
-        print(f"checkpoint: {outcome.checkpoint}")
+        if outcome.checkpoint:
+            print(printable(f"checkpoint: {outcome.checkpoint}"))
         if outcome.best_checkpoint not in (None, outcome.checkpoint):
-            print(f"best by validation: {outcome.best_checkpoint}")
+            print(printable(f"best by validation: {outcome.best_checkpoint}"))
     return 128 + outcome.stop_signal if outcome.stop_signal else 0

@@ -34,6 +34,15 @@ class Node:
             return [node.plain() for node in self.value]
         return self.value
 
+    def distances(self, prefix: str = "") -> dict[str, int]:
+        """Of each key that is set, by its dotted name."""
+        found: dict[str, int] = {}
+        for key, node in self.value.items() if isinstance(self.value, dict) else ():
+            if node.value:
+                inner = node.distances(f"{prefix}{key}.")
+                found |= inner | {prefix + key: min(inner.values(), default=node.distance)}
+        return found
+
     def find(self, path: list[str]) -> Node | None:
         node: Node | None = self
         for part in path:

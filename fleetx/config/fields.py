@@ -7,6 +7,7 @@ number where one is wanted, and `output_dir: 2024` stays a name.
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -25,6 +26,21 @@ class ConfigError(InputError):
     def __init__(self, key: str, complaint: str) -> None:
         super().__init__(f"{key} {complaint}")
         self.key, self.complaint = key, complaint
+
+
+@dataclass(frozen=True)
+class Origins:
+    """Where keys were set: 0 is an override, 1 the file, 2 its base, and so on."""
+
+    distances: Mapping[str, int] = field(default_factory=dict, compare=False)
+
+    def is_override(self, key: str) -> bool:
+        return self.distances.get(key) == 0
+
+    def since(self, key: str | None) -> set[str]:
+        """The keys that were set in the same place as `key` or later. For None, the overrides."""
+        limit = self.distances.get(key, -1) if key else 0
+        return {name for name, distance in self.distances.items() if distance <= limit}
 
 
 def as_list(given: Any) -> Any:

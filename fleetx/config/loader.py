@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from fleetx.common.errors import InputError, suggestion
 from fleetx.common.machine import world_size
 from fleetx.config.document import Node, apply_override, locate, read_mapping, read_with_bases
-from fleetx.config.fields import ConfigError, Section, section_type
+from fleetx.config.fields import ConfigError, Origins, Section, section_type
 from fleetx.config.parallel import Degrees
 from fleetx.config.resolve import SCHEDULE_KEYS, resolve
 from fleetx.config.schema import Config
@@ -84,8 +84,11 @@ def _keep_nearer_names(dataset: Node | None) -> None:
 
 
 def _validated(root: Node) -> Config:
+    distances = root.distances()
+    if "Compress.pretrained" in distances:
+        distances["Model.pretrained"] = distances["Compress.pretrained"]
     try:
-        return Config.model_validate(root.plain())
+        return Config.model_validate(root.plain()).with_origins(Origins(distances))
     except ValidationError as error:
         raise InputError(_explain(root, error.errors()[0])) from None
 

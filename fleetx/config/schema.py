@@ -16,6 +16,7 @@ from fleetx.config.fields import (
     Limit,
     Natural,
     NonNegative,
+    Origins,
     Positive,
     Section,
     Timeout,
@@ -87,6 +88,11 @@ class SaveLoadConfig(Section):
         None,
         "A checkpoint or output folder elsewhere to resume from. For `eval`, `generate` and "
         "`export`, any weights.",
+    )
+    new_data: bool = key(
+        False,
+        "Resume [with other training data](checkpoints.md#changing-the-data), and keep the "
+        "optimizer, the schedule and the step.",
     )
     save_steps: Limit = key(1000, "Steps between checkpoints; -1 for never.")
     save_epoch: Limit = key(1, "In epoch mode, epochs between checkpoints; -1 for never.")
@@ -377,6 +383,16 @@ class Config(Section):
     compress: CompressConfig = Field(default_factory=CompressConfig, alias="Compress")
     inference: InferenceConfig = Field(InferenceConfig(), alias="Inference")
     profiler: ProfilerConfig = Field(ProfilerConfig(), alias="Profiler")
+    _origins: Origins = Origins()
+
+    @property
+    def origins(self) -> Origins:
+        return self._origins
+
+    def with_origins(self, origins: Origins) -> "Config":
+        config = self.replace()
+        config._origins = origins
+        return config
 
     @property
     def balance_loss_weight(self) -> float:

@@ -1,5 +1,7 @@
 """From the `Model` keys to the built-in transformer's spec, and the checks that need it."""
 
+from collections.abc import Collection
+
 from fleetx.common.arithmetic import divisors
 from fleetx.common.errors import either
 from fleetx.config.fields import ConfigError
@@ -46,6 +48,36 @@ def with_architecture(model: ModelConfig, spec: TransformerSpec) -> ModelConfig:
     typed = ModelConfig.model_validate(keys := spec.model_keys())
     unset = [key for key in DROPOUT_KEYS if key not in model.model_fields_set]
     return model.replace(**{key: getattr(typed, key) for key in (*keys, *unset)})
+
+
+def with_weights(
+    given: ModelConfig, spec: TransformerSpec, written: Collection[str]
+) -> ModelConfig:
+    """The keys for pretrained weights. Those in `written` stay, unless the weights forbid it."""
+    model = own = with_architecture(given, spec)
+    for key in (x for x in spec.model_keys() if f"Model.{x}" in written):
+        value, stored = getattr(given, key), getattr(own, key)
+        if key == "moe_configs" and stored:
+            inner = (x for x in value.model_fields_set if f"Model.{key}.{x}" in written)
+            value = stored.replace(**{x: getattr(value, x) for x in inner})
+        model = model.replace(**{key: value})
+        if value != stored and key != "vocab_size" and not _fits(own.replace(**{key: value}), spec):
+            shown = "set" if key == "moe_configs" else value
+            raise ConfigError(
+                f"Model.{key}",
+                f"is {shown}, but the weights of {given.pretrained} need "
+                f"{spec.model_keys()[key] or 'it unset'}; remove the key",
+            )
+    scaling = model.rope_scaling
+    if scaling != own.rope_scaling and scaling and "Model.max_position_embeddings" not in written:
+        before = scaling.original_max_position_embeddings or model.max_position_embeddings
+        positions = max(model.max_position_embeddings, int(scaling.factor * before))
+        model = model.replace(max_position_embeddings=positions)
+    return model
+
+
+def _fits(model: ModelConfig, spec: TransformerSpec) -> bool:
+    return model.family is spec.family and architecture_of(model).shapes() == spec.shapes()
 
 
 def check_architecture(model: ModelConfig) -> None:

@@ -24,6 +24,18 @@ class Timeline:
     batch_size: int
     epochs: float | None = None  # None lets batches run on across the ends of epochs
     drop_last: bool = False
+    earlier_epochs: Fraction = Fraction(0)  # on other data; they count among `epochs`
+
+    @property
+    def end(self) -> int | None:
+        """The position at which the epochs are done."""
+        if self.epochs is None:
+            return None
+        left = max(Fraction(str(self.epochs)) - self.earlier_epochs, Fraction(0))
+        return math.ceil(left * self.epoch_size)
+
+    def epochs_at(self, position: int) -> float:
+        return float(self.earlier_epochs) + position / self.epoch_size
 
     def batch_at(self, position: int) -> range:
         """The next batch after `position` samples were consumed."""
@@ -40,10 +52,9 @@ class Timeline:
 
     def steps_left(self, position: int) -> int | None:
         """Steps until the epochs are done; a fractional epoch is rounded up to a whole step."""
-        if self.epochs is None:
+        if (end := self.end) is None:
             return None
         position = self.batch_at(position).start
-        end = math.ceil(Fraction(str(self.epochs)) * self.epoch_size)
         epoch_end = position + self.epoch_size - position % self.epoch_size
         if end <= epoch_end:
             return self._steps(max(0, end - position), epoch_end - position)

@@ -1,8 +1,18 @@
 """What the engine needs of a data set."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
+
+
+@dataclass(frozen=True)
+class EarlierData:
+    """What a run trained on until `Engine.save_load.new_data` gave it other data."""
+
+    identity: dict[str, Any]
+    taken: int  # samples
+    epoch_size: int
 
 
 class Samples(ABC):
@@ -38,6 +48,9 @@ class Samples(ABC):
     def identity(self) -> dict[str, Any]:
         """JSON values that a resumed run must share with the stored one."""
         return {"samples": len(self)}
+
+    def follow(self, earlier: Sequence[EarlierData]) -> None:  # noqa: B027
+        """Lets a blend go on where the earlier data left the sources that it keeps."""
 
     def describe(self) -> str:
         """A line for the table of settings."""

@@ -38,7 +38,8 @@ class PreemptionHandler:
         self._control, self._turn = control, threading.Condition()
         self._begun = self._done = 0  # critical sections
         self._last: float | None = math.inf  # None while the ranks are agreeing on it
-        self._signal = self._ctrl_c_count = 0
+        self.signal = 0  # that the ranks have agreed to stop on
+        self._ctrl_c_count = 0
         self._has_left = self._has_failed = False  # the main thread
         self._error: Exception | None = None
 
@@ -55,7 +56,7 @@ class PreemptionHandler:
 
     def __exit__(self, failure: object, *_: object) -> None:
         with self._stack:
-            if self._signal and not failure:  # a further SIGTERM must not end a rank before that
+            if self.signal and not failure:  # a further SIGTERM must not end a rank before that
                 self._control.leave("stopped")
 
     def request(self, number: int = _SAVE_FAILED) -> None:
@@ -98,7 +99,7 @@ class PreemptionHandler:
         watcher.join()
         if self._error:
             raise self._error
-        return self._signal if cut_short else 0
+        return self.signal if cut_short else 0
 
     def _count_ctrl_c(self) -> None:
         self._ctrl_c_count += 1
@@ -110,10 +111,10 @@ class PreemptionHandler:
             number = self._next_signal()
             if self._has_failed or not self._agree(number):
                 return
-            if self._signal == TIME_IS_UP:
+            if self.signal == TIME_IS_UP:
                 log.info("stopping, to end within Engine.max_time")
-            elif self._signal != _SAVE_FAILED:
-                log.info(f"stopping on {signal.Signals(self._signal).name}")
+            elif self.signal != _SAVE_FAILED:
+                log.info(f"stopping on {signal.Signals(self.signal).name}")
             self._wait(lambda: self._done == self._last or self._has_failed)
             if not self._has_failed:
                 threading.current_thread().name = "save"  # the watchdog shows its stack from now on
@@ -125,7 +126,7 @@ class PreemptionHandler:
             if self._control.size > 1 and not self._wait(lambda: self._has_left, _STUCK_SECONDS):
                 log.warning(self._error or "ending within a collective that cannot be left")
                 self._control.flush()
-                status = 0 if self._signal == TIME_IS_UP else 128 + self._signal
+                status = 0 if self.signal == TIME_IS_UP else 128 + self.signal
                 os._exit(BAD_INPUT if self._error else status)
 
     def _next_signal(self) -> int:
@@ -141,7 +142,7 @@ class PreemptionHandler:
             last, self._last = self._begun, None
         try:
             own = [last, number]
-            last, self._signal = self._control.decide(
+            last, self.signal = self._control.decide(
                 "the stop",
                 lambda: own,
                 lambda ranks: list(map(max, zip(*ranks, strict=True))),
@@ -151,7 +152,7 @@ class PreemptionHandler:
             with self._turn:
                 self._last = last
                 self._turn.notify_all()
-        return bool(self._signal)
+        return bool(self.signal)
 
     def _wait(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
         with self._turn:

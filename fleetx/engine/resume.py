@@ -15,7 +15,10 @@ from fleetx.common.errors import InputError
 from fleetx.common.versioned import validated
 from fleetx.config.fields import Natural, flattened
 from fleetx.config.schema import Config, SaveLoadConfig
+from fleetx.data.samples import EarlierData
 from fleetx.distributed.control.plane import ControlPlane
+
+DATA = "training data, "  # starts those keys of a run's identity that `Samples.identity` gives
 
 
 class Best(BaseModel):
@@ -43,7 +46,9 @@ class Best(BaseModel):
         return best
 
     def beats(self, other: "Best | None") -> bool:
-        return other is None or other.data != self.data or self.merit > other.merit
+        if other is None or _differences(other.data, dict.fromkeys(other.data) | self.data):
+            return True
+        return self.merit > other.merit
 
     @property
     def merit(self) -> tuple[float, float]:
@@ -54,7 +59,9 @@ class RunState(BaseModel):
     """The `state` of a checkpoint's manifest. With the tensors, it is all that a resume needs."""
 
     step: Natural = 0
-    samples: Natural = 0  # consumed by the whole job
+    samples: Natural = 0  # of the present data, consumed by the whole job
+    epoch_size: Natural | None = None
+    earlier_data: list[EarlierData] = []
     updates: Natural = 0  # steps that were not skipped
     skipped_in_a_row: Natural = 0  # the latest steps
     owes_validation: bool = False  # the run was stopped before this step's had ended
@@ -70,6 +77,17 @@ class RunState(BaseModel):
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "RunState":
         return validated(cls, checkpoint.manifest.state, checkpoint.folder / FILE_NAME)
+
+    def on_data(self, identity: dict[str, Any], epoch_size: int) -> "RunState":
+        """With the data that `identity` has. If that is new, at its first sample."""
+        was, now = _data_of(self.identity), _data_of(identity)
+        changes = {"identity": without_data(self.identity) | now, "epoch_size": epoch_size}
+        if _differences(was, now):
+            was = {key.removeprefix(DATA): value for key, value in was.items()}
+            its_size = self.epoch_size or was.get("samples") or epoch_size
+            earlier = [*self.earlier_data, EarlierData(was, self.samples, its_size)]
+            changes |= {"earlier_data": earlier, "samples": 0, "validations_since_best": 0}
+        return self.model_copy(update=changes)
 
 
 def find_resume_point(
@@ -92,7 +110,7 @@ def find_resume_point(
                 f"{checkpoint.folder.name}; choose another output_dir, or leave ckpt_dir unset"
             )
     if checkpoint:
-        _require_same_run(checkpoint, identity)
+        _require_same_run(checkpoint, identity, config.new_data)
     return checkpoint
 
 
@@ -126,20 +144,31 @@ def _differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
         f"  {key}: was {_shown(stored.get(key))}, is now {_shown(value)}"
         for key, value in current.items()
         if stored.get(key) != value
+        if key in stored or not key.endswith("checksum")  # earlier releases stored none
     ]
 
 
-def _require_same_run(checkpoint: Checkpoint, identity: dict[str, Any]) -> None:
-    if changes := changes_since(checkpoint, identity):
+def without_data(identity: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in identity.items() if not key.startswith(DATA)}
+
+
+def _data_of(identity: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in identity.items() if key.startswith(DATA)}
+
+
+def _require_same_run(checkpoint: Checkpoint, identity: dict[str, Any], new_data: bool) -> None:
+    changes = changes_since(checkpoint, without_data(identity) if new_data else identity)
+    anew = "start a new run with -o Engine.save_load.output_dir=FOLDER"
+    if changes_since(checkpoint, without_data(identity)):
+        advice = f"Restore those settings, or {anew} (Model.pretrained can take its weights)"
+    else:
+        advice = (
+            "Its data has changed, or this version of fleetx reads it differently. Restore the "
+            f"data, go on with the new data with -o Engine.save_load.new_data=true, or {anew}"
+        )
+    if changes:
         raise InputError(
-            "\n".join(
-                [
-                    f"{checkpoint.folder} belongs to a different run:",
-                    *changes,
-                    "Restore those settings to resume it, or start a new run with "
-                    "-o Engine.save_load.output_dir=FOLDER (Model.pretrained can take its weights)",
-                ]
-            )
+            "\n".join([f"{checkpoint.folder} belongs to a different run:", *changes, advice])
         )
 
 

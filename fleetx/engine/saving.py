@@ -18,8 +18,9 @@ from fleetx.common.console import log
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.machine import thread_count
 from fleetx.common.memory import in_units, rank_memory
+from fleetx.engine.initial_pass import discard_initial_passes
 from fleetx.engine.output import OutputFolder
-from fleetx.engine.resume import RunState
+from fleetx.engine.resume import RunState, without_data
 from fleetx.engine.train_step import TrainStep
 
 _ROOM = 1.25  # a snapshot must leave some memory free
@@ -123,8 +124,9 @@ class Saver:
     def _prune(self, state: RunState) -> None:
         def is_own(manifest: Manifest) -> bool:
             self._folder.require_own()
-            return bool(manifest.state.get("identity") == state.identity)
+            return without_data(manifest.state.get("identity", {})) == without_data(state.identity)
 
+        discard_initial_passes(self._folder)
         best = state.best.step if state.best else None
         self._pruner.prune([best, state.last_stable_step, *state.earlier_stable_steps], is_own)
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from fractions import Fraction
 from itertools import islice
 from typing import Any
 
@@ -11,12 +12,12 @@ from fleetx.common.errors import InputError
 from fleetx.config.batches import batch_sizes
 from fleetx.config.data_section import PARTS, Split
 from fleetx.data.batching import Timeline
-from fleetx.data.samples import Samples, data_identities
+from fleetx.data.samples import Samples, data_identities, in_epochs
 from fleetx.distributed.control.agreement import agree
 from fleetx.engine.forward_backward import Batches, read_batches
 from fleetx.engine.module import Module
 from fleetx.engine.output import refuse_foreign
-from fleetx.engine.resume import RunState, find_resume_point
+from fleetx.engine.resume import DATA, RunState, find_resume_point
 from fleetx.optim.optimizer import state_names
 from fleetx.optim.schedules import last_stable_step, learning_rate
 
@@ -48,16 +49,19 @@ class TrainingSchedule:
     def __init__(self, module: Module, data: dict[Split, Samples]) -> None:
         self._module, self._config, self.data = module, module.config, data
         engine, control = module.config.engine, module.layout.control
-        self.timeline = self._make_timeline()
-        self._warn_of_an_ignored_split()
+        self._refuse_an_ignored_split()
 
         identity = json.loads(json.dumps(self._identity(module)))  # as it will be stored
         agree(control, "the model", identity | {"Model.pretrained": None})
         self.checkpoints = CheckpointManager.of_output(module.config.output_folder)
         self.resumed = find_resume_point(engine.save_load, self.checkpoints, identity, control)
-        self.start = RunState(identity=identity)
-        if self.resumed:
-            self.start = RunState.of(self.resumed)
+        stored = RunState.of(self.resumed) if self.resumed else RunState(identity=identity)
+        self.start = stored.on_data(identity, len(data["train"]))
+        self.timeline = self._make_timeline()
+        data["train"].follow(self.start.earlier_data)
+        if self.start.earlier_data != stored.earlier_data:
+            done = in_epochs(self.timeline.epochs_at(0))
+            log.info(f"the new data follows step {stored.step}, and {done} on the earlier data")
         self.saved_steps: list[int] = control.on_first("the list of checkpoints", self._saved_steps)
         if self.start.best and self.start.best.step not in self.saved_steps:
             self.start.best = None  # it lies in another run's folder
@@ -89,9 +93,7 @@ class TrainingSchedule:
             return None
         timeline, steps = self.timeline, max(0, self.last_step - self.start.step)
         count = self.start.samples + steps * timeline.batch_size
-        return (
-            min(count, round(timeline.epochs * timeline.epoch_size)) if timeline.epochs else count
-        )
+        return count if timeline.end is None else min(count, timeline.end)
 
     def stops_early_at(self, state: RunState) -> bool:
         patience = self._config.engine.early_stopping.patience
@@ -146,26 +148,30 @@ class TrainingSchedule:
     def _make_timeline(self) -> Timeline:
         config = self._config
         count, size = len(self.data["train"]), batch_sizes(config, "train").whole
+        earlier = sum(
+            (Fraction(x.taken, x.epoch_size) for x in self.start.earlier_data), Fraction(0)
+        )
         if config.engine.run_mode == "step":
-            return Timeline(count, size)
+            return Timeline(count, size, earlier_epochs=earlier)
         drop_last = config.data.train.sampler.drop_last
         if drop_last and count < size:
             raise InputError(
                 f"Data.Train.sampler.drop_last leaves no batch of {size} among {count} samples"
             )
-        return Timeline(count, size, config.engine.num_train_epochs, drop_last)
+        return Timeline(count, size, config.engine.num_train_epochs, drop_last, earlier)
 
-    def _warn_of_an_ignored_split(self) -> None:
+    def _refuse_an_ignored_split(self) -> None:
         data, count = self._config.data, len(self.data["train"])
         weights = data.train.dataset.split_weights
-        if not weights or self._module.follows_split or self._module.layout.world.rank:
+        if not weights or self._module.follows_split:
             return
         for split, samples in self.data.items():
             is_part = split != "train" and getattr(data, split) is None
             if is_part and len(samples) == count and weights[PARTS[split]] != weights[0]:
-                log.warning(
+                raise InputError(
                     f"the {split} data has as many samples as the training data, in spite of "
-                    "dataset.split; build_data must take config.data.part(split, count) of its rows"
+                    "dataset.split; build_data must take config.data.part(split, count) of its "
+                    "rows. If the equal counts are chance, set follows_split = True in the module"
                 )
 
     def _identity(self, module: Module) -> dict[str, Any]:
@@ -174,7 +180,7 @@ class TrainingSchedule:
             "Model.module": self._config.model.module,
             "Model.pretrained": self._config.model.pretrained,
             **module.identity(),
-            **{f"training data, {key}": value for key, value in data.items()},
+            **{DATA + key: value for key, value in data.items()},
             "Global.seed": self._config.global_.seed,
             "optimizer state": state_names(self._config.optimizer),
         }

@@ -118,8 +118,11 @@ class TrainStep(LocalModel):
         self._skipped_in_a_row += state.skipped_in_a_row
         self.scaler.restore(state.loss_scaler)
         self.initialize(only_frozen_base=True)
-        load_shards(source, [(weight.shard, weight.values) for weight in self._saved])
         load_shards(source, [(shard, tensor) for _, shard, tensor in self.optimizer.state()])
+        self.load_weights(source)
+
+    def load_weights(self, source: TensorSource) -> None:
+        load_shards(source, [(weight.shard, weight.values) for weight in self._saved])
         weight_tools.require_equal_replicas(self._saved, self.layout)
         self.store.refresh()
         self._copy_buffers()

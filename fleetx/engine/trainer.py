@@ -1,13 +1,14 @@
 """The training loop."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from fleetx.common.console import log, printable
+from fleetx.checkpoint.reader import Checkpoint
+from fleetx.common.console import log
 from fleetx.common.errors import InputError, counted
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.machine import uses_kernels
@@ -17,7 +18,8 @@ from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.device import on_gpu
 from fleetx.engine import output
 from fleetx.engine.callbacks import Callback, Callbacks, Event
-from fleetx.engine.evaluation import evaluate, evaluated_count, predict_initially
+from fleetx.engine.evaluation import evaluate, evaluated_count
+from fleetx.engine.initial_pass import InitialPass, InitialPassStoppedError
 from fleetx.engine.metrics import StepResult, TrainingMetrics
 from fleetx.engine.module import Module
 from fleetx.engine.preemption import TIME_IS_UP, PreemptionHandler
@@ -42,7 +44,7 @@ StopReason = Literal["signal", "max_time", "early_stopping", "callback"]
 class Outcome:
     step: int
     losses: dict[str, float]  # the last reported, by split; only on rank 0
-    checkpoint: Path
+    checkpoint: Path | None  # None if the run was stopped while it prepared its first step
     best_checkpoint: Path | None
     stop_signal: int  # 0 unless a signal stopped the run
     metrics: dict[str, dict[str, float]]  # the module's own, likewise by split
@@ -78,21 +80,18 @@ class Trainer:
             lambda step, path: self.callbacks.add(Event("save", step, checkpoint=path)),
         )
         log_settings(schedule, self.train_step, checked.estimate)
-        resumed = schedule.resumed.folder if schedule.resumed else None
-        module.use_initial_weights(data, partial(predict_initially, self.train_step), resumed)
-        if schedule.resumed:
-            log.info(f"resuming from {schedule.resumed.folder}")
-            if changes := changed_settings(schedule.resumed, self.config):
-                log.info("\n".join(["these settings differ from the checkpoint's:", *changes]))
-            self.train_step.load(schedule.resumed, self.state)
-        else:
-            self.train_step.start()
         self._flops_per_token = module.flops_per_token() or checked.flops_per_token
-        self._confirm_start()
 
     def run(self, began: float) -> Outcome:
         """`Engine.max_time` counts from `began`, a `time.monotonic()`."""
-        state, schedule = self.state, self.schedule
+        state, schedule, self._began = self.state, self.schedule, began
+        try:
+            self._load()
+        except InitialPassStoppedError as stopped:
+            log.info("the scores so far are kept, and the same command goes on from them")
+            return self._outcome(
+                stopped.signal, schedule.resumed.folder if schedule.resumed else None
+            )
         with self.preemption, ExitStack() as stack:
             self.control.on_first("the opening of the reports", lambda: self._open_outputs(stack))
             if state.step in schedule.saved_steps:
@@ -104,9 +103,7 @@ class Trainer:
                 self._flops_per_token,
                 list(state.unreported),
             )
-            if (limit := self.config.engine.max_seconds) and self.control.rank == 0:
-                stop = partial(self.preemption.request, TIME_IS_UP)
-                stack.enter_context(stopping_by(began + limit, self.saver.expected_seconds, stop))
+            stack.enter_context(self._time_limit(self.preemption, self.saver.expected_seconds))
             try:
                 stop_signal = self.preemption.run(self._run_to_the_end, partial(self._save, False))
             except Exception:
@@ -116,15 +113,42 @@ class Trainer:
         self.callbacks.deliver()
         if self.callbacks.error:
             raise self.callbacks.error
+        if stop_signal == TIME_IS_UP and state.step == schedule.start.step:
+            log.warning("Engine.max_time left no time for a step; raise it")
+        return self._outcome(stop_signal, schedule.checkpoints.path(state.step))
+
+    def _load(self) -> None:
+        schedule, resumed = self.schedule, self.schedule.resumed
+        initial_pass = InitialPass(self.train_step, self._folder, self._time_limit)
+        self.module.use_initial_weights(
+            schedule.data, initial_pass, resumed.folder if resumed else None
+        )
+        if resumed:
+            log.info(f"resuming from {resumed.folder}")
+            if changes := changed_settings(resumed, self.config):
+                log.info("\n".join(["these settings differ from the checkpoint's:", *changes]))
+            self.train_step.load(resumed, self.state)
+        else:
+            self.train_step.start()
+        self._confirm_start()
+
+    def _time_limit(
+        self, preemption: PreemptionHandler, save_seconds: Callable[[], float] = lambda: 0
+    ) -> AbstractContextManager[None]:
+        if not (limit := self.config.engine.max_seconds) or self.control.rank:
+            return nullcontext()
+        stop = partial(preemption.request, TIME_IS_UP)
+        return stopping_by(self._began + limit, save_seconds, stop)
+
+    def _outcome(self, stop_signal: int, checkpoint: Path | None) -> Outcome:
+        state, schedule = self.state, self.schedule
         if stop_signal:
             self._stop_reason = "max_time" if stop_signal == TIME_IS_UP else "signal"
-        if self._stop_reason == "max_time" and state.step == schedule.start.step:
-            log.warning("Engine.max_time left no time for a step; raise it")
         latest = self.reporter.latest if self.reporter else {}
         return Outcome(
             state.step,
             {split: r["loss"] for split, r in latest.items() if r["loss"] is not None},
-            schedule.checkpoints.path(state.step),
+            checkpoint,
             schedule.checkpoints.path(state.best.step) if state.best else None,
             0 if stop_signal == TIME_IS_UP else stop_signal,
             {split: metrics_of(record) for split, record in latest.items()},
@@ -148,12 +172,22 @@ class Trainer:
             self._stop_reason, count = "early_stopping", state.validations_since_best
             log.info(
                 f"stopping early: {counted(count, 'validation')} brought no new best; raise "
-                "Engine.early_stopping.patience to go on"
+                "Engine.early_stopping.patience to go on. Other commands take the best checkpoint"
             )
         with self.preemption.critical_section():
             self._save(False)
+        if self._is_finished() and 0 < state.step == state.skipped_in_a_row:
+            self._refuse_skips(state.step)
         if "test" in schedule.data and self._is_finished() and not self._is_tested():
-            self._report("test", self._evaluate("test"))
+            self._test()
+
+    def _test(self) -> None:
+        """After the last save, so the weights may be replaced."""
+        if self.schedule.stops_early_at(self.state) and (best := self.state.best):
+            log.info(f"the test pass takes the best weights, of step {best.step}")
+            folder = self.schedule.checkpoints.path(best.step)
+            self.train_step.load_weights(Checkpoint(folder, self.control, with_optimizer=False))
+        self._report("test", self._evaluate("test"))
 
     def _train(self) -> None:
         state, schedule, train_step = self.state, self.schedule, self.train_step
@@ -211,21 +245,24 @@ class Trainer:
         agree(self.control, "the start of the run", start)
 
     def _check_skips(self, in_a_row: int) -> None:
-        step, limit = self.state.step, self.config.engine.max_skipped_steps
-        if 0 < limit <= in_a_row:
-            self.saver.wait()
-            saved = self.control.on_first(
-                "the stop", lambda: list(self.schedule.checkpoints.paths())
-            )
-            good = [self.schedule.checkpoints.path(n) for n in saved if n <= step - in_a_row]
-            raise InputError(
-                f"the loss or a gradient has not been finite since step {step - in_a_row + 1}, for "
-                f"{in_a_row} in a row (Engine.max_skipped_steps); lower the learning rate, or "
-                "check the data"
-                + (f". The last checkpoint before that is {good[-1]}" if good else "")
-            )
+        if in_a_row >= self.config.engine.max_skipped_steps:
+            self._refuse_skips(in_a_row)
         if in_a_row and self.control.rank == 0 and not self.train_step.scaler.is_dynamic:
+            step = self.state.step
             log.warning(f"step {step} was skipped, since its loss or a gradient is not finite")
+
+    def _refuse_skips(self, in_a_row: int) -> None:
+        if self.config.engine.max_skipped_steps < 0:
+            return
+        self.saver.wait()
+        step, checkpoints = self.state.step, self.schedule.checkpoints
+        saved = self.control.on_first("the stop", lambda: list(checkpoints.paths()))
+        good = [checkpoints.path(n) for n in saved if n <= step - in_a_row]
+        raise InputError(
+            f"the loss or a gradient has not been finite since step {step - in_a_row + 1}, for "
+            f"{in_a_row} in a row (Engine.max_skipped_steps); lower the learning rate, or "
+            "check the data" + (f". The last checkpoint before that is {good[-1]}" if good else "")
+        )
 
     def _is_finished(self) -> bool:
         last, state = self.schedule.last_step, self.state
@@ -241,7 +278,7 @@ class Trainer:
             "lr": rate,
             "grad_norm": result.grad_norm.item(),
             "loss_scale": self.train_step.scaler.scale.item(),
-            "epoch": self.state.samples / self.schedule.timeline.epoch_size,
+            "epoch": self.schedule.timeline.epochs_at(self.state.samples),
         }
         self.progress.show(record["loss"], metrics_of(record))
         self._report("train", record)
@@ -268,7 +305,7 @@ class Trainer:
         with self.metrics.paused():
             samples = self.module.sample(precision if on_gpu() else PrecisionPolicy())
         for prompt, text in samples:
-            log.info(printable(f"[sample] step {step}, {prompt!r}: {text}"))
+            log.info(f"[sample] step {step}, {prompt!r}: {text}")
 
     def _predictions_folder(self) -> Path:
         self._folder.require_own()

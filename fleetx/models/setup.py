@@ -1,49 +1,56 @@
 """Resolves the transformer's sizes and tokenizer, from the `Model` keys and pretrained weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import date
+from pathlib import Path
 
-from fleetx.checkpoint.lookup import find_weights, resumed_run, stored_tokenizer
+from fleetx.checkpoint.formats import native
+from fleetx.checkpoint.lookup import (
+    OWN_RUN,
+    PRETRAINED,
+    find_weights,
+    resumed_checkpoint,
+    stored_tokenizer,
+)
+from fleetx.checkpoint.manifest import FILE_NAME, is_manifest, read_manifest
 from fleetx.checkpoint.pretrained import (
     log_adaptations,
     open_architecture,
-    open_pretrained,
     with_labels,
     with_vocabulary,
 )
 from fleetx.checkpoint.source import Pretrained, TensorSource, Without
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
-from fleetx.common.hub import use_revision
 from fleetx.common.memory import in_units
 from fleetx.config import Config
 from fleetx.config.fields import value_at
 from fleetx.config.model_section import ModelConfig
 from fleetx.config.parallel import Degrees
-from fleetx.config.transformer import check_transformer, transformer_spec, with_architecture
+from fleetx.config.transformer import check_transformer, transformer_spec, with_weights
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.borrowing import with_named_template
 from fleetx.data.tokenizers.library import BYTES
 from fleetx.data.tokenizers.loading import CHINESE, GPT2, load_tokenizer
-from fleetx.distributed.control.agreement import agree
+from fleetx.distributed.control.agreement import agree, agree_on_commit
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.device import device_memory
 from fleetx.distributed.mesh import Layout
+from fleetx.models.base_model import Base, new_base, open_named, opening, resumed_base, stored_base
 from fleetx.models.transformer import Transformer
 from fleetx.nn.quantization import add_quantizers
 from fleetx.spec.tensor import WEIGHT_SCALE
 from fleetx.spec.transformer import SCORE, TransformerSpec
 
-_PRETRAINED = "Model.pretrained"
+_MOST_GPT2_ROWS = 51_200  # its 50,257 tokens, padded for 16 ranks
 
 
 @dataclass(frozen=True)
 class ModelSetup:
     config: Config  # with the sizes and the tokenizer filled in
-    pretrained: Pretrained | None
+    pretrained: Pretrained | None  # None on a resume
     tokenizer: Tokenizer | None
+    base: Base | None = None  # of a training run
 
     @property
     def spec(self) -> TransformerSpec:
@@ -77,10 +84,10 @@ class ModelSetup:
 
     def initial_weights(self) -> TensorSource | None:
         """The pretrained ones, without a head or scales that were made for something else."""
-        if (stored := self.pretrained) is None:
+        if (stored := self.base.open() if self.base else self.pretrained) is None:
             return None
         model, wanted, unfit = self.config.model, self.config.quantization, []
-        stored = with_labels(stored, model.labels or ())
+        stored = with_labels(with_vocabulary(stored, self.spec.vocab_size), model.labels or ())
         has_its_labels = stored.labels in ((), tuple(model.labels or ()))
         is_its_head = stored.classes == model.num_classes and has_its_labels
         if model.num_classes and stored.classes and not is_its_head:
@@ -97,6 +104,7 @@ class ModelSetup:
         padded = spec.padded_vocabulary(self.config.distributed.mp_degree)
         padding = f"padded to {padded:,}" if padded > spec.vocab_size else "no padding"
         recompute = f"recompute {model.recompute_granularity}"
+        weights = self.pretrained.weights.location if self.pretrained else model.pretrained
         title = model.name if model.architecture == "gpt2" else spec.family.title
         groups = f" ({spec.key_value_heads} KV)" * (spec.key_value_heads < spec.num_attention_heads)
         return {
@@ -105,7 +113,7 @@ class ModelSetup:
             f"{spec.max_position_embeddings} positions",
             **self._describe_architecture(),
             **self._describe_mixture(),
-            **({"weights": self.pretrained.weights.location} if self.pretrained else {}),
+            **({"weights": weights} if weights else {}),
             "vocabulary": f"{spec.vocab_size:,} tokens, {padding}"
             + (f", tokenizer {model.tokenizer}" if model.tokenizer else ""),
             "options": f"dropout {model.hidden_dropout_prob:g}, attention dropout "
@@ -154,40 +162,42 @@ def set_up(
     """For training, unless `key` is given, which is the one that named the weights to run."""
     if config.model.lora or config.quantization:  # they treat QKV as the one weight that is stored
         config = config.updated({"Model.fuse_attn_qkv": True})
-    pretrained = tokenizer = None
+    pretrained = tokenizer = base = None
     if (keys := config.model.moe_configs) and keys.gate:
         log.info(
             "unlike in PaddleFleetX, num_experts counts those of all ranks, only "
             f"Distributed.ep_degree divides them, and the gate {keys.gate} drops no token"
         )
-    if config.model.pretrained:
-        config, pretrained = _with_pretrained(config, control, key or _PRETRAINED)
+    resumed = None if key else resumed_checkpoint(config, control)
+    if resumed and config.model.pretrained and (base := resumed_base(resumed, config, control)):
+        stored, spec = native.read_settings(resumed, read_manifest(resumed))
+        config = _with_weights(config, spec, stored.config.model.tokenizer, PRETRAINED)
+    elif config.model.pretrained:
+        config, pretrained = _with_pretrained(config, control, key or PRETRAINED)
+        base = None if key else new_base(config, pretrained, control)
     model = config.model
     needs_tokenizer |= bool(model.chat_template or config.engine.sample_prompts)
     if needs_tokenizer or model.vocab_size is None or model.tokenizer:
         tokenizer, adds_tokens = _load_tokenizer(config, control, may_resume=key is None)
         size = max(model.vocab_size or 0, tokenizer.vocab_size)
         model = model.replace(tokenizer=tokenizer.name, vocab_size=size)
-        pretrained = pretrained and with_vocabulary(pretrained, size)
         if key is None:
-            model = _as_the_run_began(config.replace(model=model), control, tokenizer, adds_tokens)
+            model = _as_the_run_began(
+                config.replace(model=model), control, tokenizer, adds_tokens, resumed
+            )
+    pretrained = pretrained and with_vocabulary(pretrained, model.vocab_size or 0)
     config = config.replace(model=model.replace(ffn_hidden_size=model.inner_size))
     check_transformer(config, Degrees.of(config).ranks)
-    return ModelSetup(config, pretrained, tokenizer)
+    return ModelSetup(config, pretrained, tokenizer, base)
 
 
 def without_weights(config: Config) -> Config:
     """The pretrained model's architecture and tokenizer in its place. It downloads no weights."""
     if not (location := config.model.pretrained):
         return config
-    with _opening(config.model, _PRETRAINED) as heads:
+    with opening(config.model, PRETRAINED) as heads:
         spec, tokenizer = open_architecture(location, heads)
-    if spec.vocab_size in _paddings(config.model):
-        spec = replace(spec, vocab_size=config.model.vocab_size or 0)
-    model = with_architecture(config.model, spec)
-    return config.replace(
-        model=model.replace(pretrained=None, tokenizer=tokenizer or model.tokenizer)
-    )
+    return _with_weights(config, spec, tokenizer, PRETRAINED).updated({PRETRAINED: None})
 
 
 def set_up_trained(config: Config, control: ControlPlane, classifier: bool | None) -> ModelSetup:
@@ -197,7 +207,7 @@ def set_up_trained(config: Config, control: ControlPlane, classifier: bool | Non
     # LoRA updates come merged into the weights, and quantization follows the weights.
     keys: dict[str, object] = {
         "Model.pretrained": location,
-        "Model.revision": config.model.revision if key == _PRETRAINED else None,
+        "Model.revision": config.model.revision if key == PRETRAINED else None,
         "Model.lora": None,
         "Compress.Quantization.enable": None,
     }
@@ -227,17 +237,41 @@ def set_up_trained(config: Config, control: ControlPlane, classifier: bool | Non
     return replace(setup, config=config, pretrained=stored)
 
 
+def set_up_reference(config: Config, trained: ModelSetup, control: ControlPlane) -> ModelSetup:
+    """DPO's reference for the weights that `set_up_trained` found: what their run started from."""
+    assert trained.pretrained
+    location = trained.pretrained.weights.location
+    if _setting_of(location, "Model.dpo"):
+        base = stored_base(Path(location), config.model.pretrained, control)
+        return replace(trained, pretrained=None, base=base)
+    if not config.model.pretrained or find_weights(config, control)[0] == PRETRAINED:
+        raise InputError(
+            f"{location} is no DPO run, so it has no reference model to be compared with. Name "
+            f"it in Engine.save_load.ckpt_dir, and the reference in {PRETRAINED}"
+        )
+    return replace(trained, pretrained=open_named(config.model, control))
+
+
+def _setting_of(location: str, key: str) -> object:
+    """None unless that is a checkpoint."""
+    is_checkpoint = is_manifest(Path(location, FILE_NAME))
+    return read_manifest(Path(location)).setting(key) if is_checkpoint else None
+
+
 def _as_the_run_began(
-    config: Config, control: ControlPlane, tokenizer: Tokenizer, adds_tokens: bool
+    config: Config,
+    control: ControlPlane,
+    tokenizer: Tokenizer,
+    adds_tokens: bool,
+    resumed: Path | None,
 ) -> ModelConfig:
     """Fills in the unset keys whose first values a resume could not find again."""
-    model, lora = config.model, config.model.lora
+    model, stored = config.model, read_manifest(resumed).config if resumed else None
     tells_date = "strftime_now" in str(tokenizer.chat_template) and not model.chat_date
-    may_embed = model.chat_template and lora and lora.train_embeddings is None
-    stored = resumed_run(config, control).get("config") if tells_date or may_embed else None
     if tells_date and config.data.train.dataset.has_answers:
         today = control.on_first("the date", lambda: date.today().isoformat())
         model = model.replace(chat_date=value_at(stored, "Model.chat_date") or today)
+    may_embed = model.lora and model.lora.train_embeddings is None
     if may_embed and (adds_tokens or value_at(stored, "Model.lora.train_embeddings")):
         model = model.updated({"lora.train_embeddings": True})
     return model
@@ -251,6 +285,13 @@ def _load_tokenizer(
     name = model.tokenizer or (GPT2 if model.name == "GPT" else CHINESE[0])
     # A run keeps the tokenizer that it began with, even if its source or its reading has changed.
     own = stored_tokenizer(config, name, control) if may_resume and name.lower() != BYTES else None
+    if not (model.tokenizer or own) and name == GPT2 and (model.vocab_size or 0) > _MOST_GPT2_ROWS:
+        raise InputError(
+            f"Model.vocab_size is {model.vocab_size:,}, so the tokenizer is not the default, "
+            "GPT-2's; name it in Model.tokenizer"
+        )
+    if not own and name.lower() not in (BYTES, *CHINESE):
+        agree_on_commit(control, name)
     tokenizer = load_tokenizer(own or name)
     if own:
         tokenizer.name = name
@@ -265,6 +306,7 @@ def _load_tokenizer(
         )
     size = tokenizer.vocab_size
     if model.chat_template:
+        agree_on_commit(control, model.chat_template)
         tokenizer = with_named_template(tokenizer, model.chat_template)
     if added := [tokenizer.spelling(number) for number in range(size, tokenizer.vocab_size)]:
         log.info(f"Model.chat_template adds untrained tokens: {', '.join(added)}")
@@ -272,37 +314,36 @@ def _load_tokenizer(
     return tokenizer, bool(added)
 
 
-@contextmanager
-def _opening(model: ModelConfig, key: str) -> Iterator[int | None]:
-    """Yields the number of heads if the keys give it, for formats that do not store it."""
-    try:
-        use_revision(model.pretrained or "", model.revision)
-        yield model.num_attention_heads if "num_attention_heads" in model.model_fields_set else None
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from None
-
-
 def _with_pretrained(config: Config, control: ControlPlane, key: str) -> tuple[Config, Pretrained]:
-    """The weights' architecture and tokenizer replace those of the keys."""
-    with _opening(given := config.model, key) as heads:
-        pretrained = stored = open_pretrained(given.pretrained or "", control, heads)
-    if given.vocab_size and stored.spec.vocab_size in _paddings(given):
-        pretrained = with_vocabulary(stored, given.vocab_size)
-    model = with_architecture(given, pretrained.spec)
-    model = model.replace(tokenizer=pretrained.tokenizer or model.tokenizer)
-    before, after = (x.model_dump(exclude_none=True) for x in (given, model))
+    stored = open_named(given := config.model, control, key)
+    if given.tokenizer and given.tokenizer == _setting_of(
+        stored.weights.location, "Model.tokenizer"
+    ):
+        config = config.updated({"Model.tokenizer": None})  # the checkpoint has its own copy
+    config = _with_weights(config, stored.spec, stored.tokenizer, key)
+    before, after = (x.model_dump(exclude_none=True) for x in (given, config.model))
     replaced = [
         f"{name} {value} -> {after.get(name, 'unset')}"
         for name, value in before.items()
         if name in given.model_fields_set and after.get(name) != value
-        if name != "moe_configs" or given.mixture != model.mixture
+        if name != "moe_configs" or given.mixture != config.model.mixture
     ]
     if replaced:
         log.info(f"{key} replaces {', '.join(replaced)}")
-    config = config.replace(model=model)
-    padded = transformer_spec(config).padded_vocabulary(config.distributed.mp_degree)
-    log_adaptations(stored, model.fuse_attn_qkv, pretrained.spec.vocab_size, padded)
-    return config, pretrained
+    spec = transformer_spec(config)
+    padded = spec.padded_vocabulary(config.distributed.mp_degree)
+    log_adaptations(stored, given.fuse_attn_qkv, spec.vocab_size, padded)
+    return config, stored
+
+
+def _with_weights(config: Config, spec: TransformerSpec, tokenizer: str | None, key: str) -> Config:
+    """The weights that `key` names replace the architecture and the tokenizer of earlier files."""
+    given, written = config.model, config.origins.since(None if key == OWN_RUN else key)
+    if spec.vocab_size in _paddings(given):
+        spec = replace(spec, vocab_size=given.vocab_size or 0)
+    names = [given.tokenizer, tokenizer]
+    name = next(filter(None, names if "Model.tokenizer" in written else reversed(names)), None)
+    return config.replace(model=with_weights(given, spec, written).replace(tokenizer=name))
 
 
 def _paddings(model: ModelConfig) -> set[int]:

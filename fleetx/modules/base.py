@@ -1,16 +1,23 @@
 """What the modules that train the built-in transformer share."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from paddle import Tensor
 
-from fleetx.checkpoint import adapters
+from fleetx.checkpoint.adapters import untrained_rows
 from fleetx.checkpoint.source import TensorSource
+from fleetx.common.console import log
+from fleetx.config.data_section import Split
 from fleetx.config.fields import Section
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.config.schema import Config
 from fleetx.config.transformer import transformer_spec
+from fleetx.data.samples import Samples
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.mesh import Layout
@@ -32,11 +39,7 @@ class TransformerModule(Module):
         super().__init__(setup.config, layout)
         self.setup = setup
         self.files = setup.tokenizer.files() if setup.tokenizer else {}  # for the checkpoints
-        self._base_fingerprint: str | None = None
-        if self.config.model.lora and (base := setup.pretrained):
-            self._base_fingerprint = adapters.fingerprint(base)
-            folder, revision = self.config.output_folder, self.config.model.revision
-            self.files |= adapters.base_note(base, self._base_fingerprint, revision, folder)
+        self.files |= setup.base.files() if setup.base else {}
 
     @classmethod
     def model_spec(cls, config: Config) -> TransformerSpec:
@@ -55,6 +58,30 @@ class TransformerModule(Module):
 
     def step(self, batch: Any) -> Losses:
         return self.step_chunk(batch, 0, None)  # without a pipeline there is one chunk
+
+    def use_initial_weights(
+        self,
+        data: Mapping[Split, Samples],
+        predict: Callable[[Samples], np.ndarray],
+        resumed: Path | None,
+    ) -> None:
+        base, model = self.setup.base, self.config.model
+        if base and base.note and (model.lora or model.dpo):
+            hold = partial(base.note.hold, base.checkpoint, self.config.output_folder)
+            self.layout.control.on_first("the keeping of the base", hold)
+
+    def train_untrained_tokens(self, targets: np.ndarray) -> None:
+        """Under LoRA the head is frozen, so a token whose row was never trained is never said."""
+        lora, base, tokenizer = self.config.model.lora, self.setup.pretrained, self.setup.tokenizer
+        if not (lora and lora.train_embeddings is None and base and tokenizer):
+            return
+        special = {*tokenizer.special_tokens().values(), *tokenizer.end_ids}
+        find = partial(untrained_rows, base, np.intersect1d(targets, [*special]))
+        if found := self.layout.control.on_first("the search for untrained tokens", find):
+            names = ", ".join(map(tokenizer.spelling, found))
+            log.info(f"the base has not learnt {names}, so the embeddings are trained too")
+            self.config = self.config.updated({"Model.lora.train_embeddings": True})
+            self.setup = replace(self.setup, config=self.config)
 
     def as_prompt(self, text: str) -> Prompt:
         return text
@@ -91,8 +118,8 @@ class TransformerModule(Module):
             }
         )
         return {f"Model.{key}": value for key, value in keys.items()} | {
+            "Model.pretrained": self.setup.base.name if self.setup.base else model.pretrained,
             "Model.lora": _without_defaults(model.lora),
-            "frozen weights": self._base_fingerprint,
             "Compress.Quantization": _without_defaults(self.config.quantization),
         }
 

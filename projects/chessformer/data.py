@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,11 @@ class Positions(fleetx.Samples):
     def identity(self) -> dict[str, object]:
         sample = self._rows[:: len(self) // 1000 + 1].tobytes()
         content = f"{len(self)} rows #{hashlib.sha256(sample).hexdigest()[:12]}"
-        return {"content": content, "shuffle": self._seed is not None}
+        return {"content": content, "checksum": self._checksum, "shuffle": self._seed is not None}
+
+    @cached_property
+    def _checksum(self) -> str:
+        return hashlib.sha256(np.ascontiguousarray(self._rows).view(np.uint8)).hexdigest()[:12]
 
     def describe(self) -> str:
         return f"{len(self):,} positions from {self._source}"

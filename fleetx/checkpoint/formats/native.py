@@ -9,7 +9,7 @@ from pydantic import BaseModel, NonNegativeInt
 
 from fleetx.checkpoint import adapters
 from fleetx.checkpoint.formats.config_json import checked_spec, read_sizes
-from fleetx.checkpoint.manifest import FILE_NAME
+from fleetx.checkpoint.manifest import FILE_NAME, Manifest
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.checkpoint.source import Pretrained, TensorSource
 from fleetx.checkpoint.writer import Contents, write_checkpoint
@@ -34,10 +34,7 @@ class _Stored(BaseModel):
     config: Config
 
 
-def read(
-    checkpoint: Checkpoint, open_base: Callable[[TransformerSpec, str], Pretrained]
-) -> Pretrained:
-    manifest, folder = checkpoint.manifest, checkpoint.folder
+def read_settings(folder: Path, manifest: Manifest) -> tuple[_Stored, TransformerSpec]:
     path = folder / FILE_NAME
     stored = validated(_Stored, {"state": manifest.state, "config": manifest.config}, path)
     model = stored.config.model
@@ -45,7 +42,14 @@ def read(
         raise InputError(f"{folder} was written by {model.module}, and is not a GPT")
     keys = model.model_dump(exclude_none=True)
     options = {key: keys[key] for key in (*OPTION_KEYS, "moe_configs") if key in keys}
-    spec = checked_spec(path, read_sizes(path, keys) | options, model.family)
+    return stored, checked_spec(path, read_sizes(path, keys) | options, model.family)
+
+
+def read(
+    checkpoint: Checkpoint, open_base: Callable[[TransformerSpec, str], Pretrained]
+) -> Pretrained:
+    stored, spec = read_settings(folder := checkpoint.folder, checkpoint.manifest)
+    model = stored.config.model
     weights: TensorSource = checkpoint
     adapter = None
     if model.lora:
@@ -66,6 +70,7 @@ def read(
         max_length=stored.config.data.train.dataset.max_seq_len,
         lead_in=model.lead_in,
         quantization=stored.config.quantization,
+        files=(folder / FILE_NAME,),  # it has the checksums of the others
         adapter=adapter,
     )
 

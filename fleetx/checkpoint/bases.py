@@ -1,0 +1,131 @@
+"""A run's base: the pretrained weights that it started from. LoRA and DPO need them later, too.
+
+Each checkpoint has a note of the base. A base that is a checkpoint is also linked into the run's
+`bases` folder, since the run that wrote it may prune it.
+"""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from fleetx.checkpoint.manifest import FILE_NAME, read_manifest
+from fleetx.checkpoint.reader import OPTIMIZER_FILES
+from fleetx.checkpoint.source import Pretrained
+from fleetx.common.errors import InputError
+from fleetx.common.files import FileName, describe_file, partial_of, sync
+from fleetx.common.hub import commit_of, use_revision
+from fleetx.common.text import read_json_object
+from fleetx.common.versioned import refuse_newer, validated
+from fleetx.distributed.control.plane import ControlPlane
+from fleetx.distributed.parameters.shard import Shard
+
+NOTE = "base.json"
+VERSION = 2
+
+
+class BaseNote(BaseModel):
+    version: int = 1
+    location: str
+    relative: str | None  # to a checkpoint, for when the run and its base have moved together
+    fingerprint: FileName
+    revision: str | None = None  # of a hub model
+
+    @classmethod
+    def of(cls, base: Pretrained, output_folder: Path, control: ControlPlane) -> "BaseNote":
+        location, relative = base.weights.location, None
+        if (path := Path(location).expanduser()).exists():
+            location = str(path.resolve())
+            relative = os.path.relpath(location, output_folder.resolve() / "checkpoints/step")
+        return cls(
+            version=VERSION,
+            location=location,
+            relative=relative,
+            fingerprint=_fingerprint(base, control),
+            revision=commit_of(location),
+        )
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "BaseNote":
+        note = validated(cls, read_json_object(checkpoint / NOTE), checkpoint / NOTE)
+        refuse_newer(checkpoint / NOTE, note.version, VERSION)
+        return note
+
+    def describes(self, model: Pretrained, control: ControlPlane) -> bool:
+        found = _fingerprint(model, control) if self.version > 1 else _first_rows(model)
+        return found == self.fingerprint
+
+    def open(
+        self,
+        checkpoint: Path,
+        control: ControlPlane,
+        open_model: Callable[[str], Pretrained],
+        named: str | None = None,
+    ) -> Pretrained:
+        """From the first place that still has the base. `named` is one more to try."""
+        places = [str(path) for path in self._paths(checkpoint, named)]
+        faults = []
+        for place in places if self.relative and places else [self.location, *places]:
+            try:
+                use_revision(place, None if Path(place).exists() else self.revision)
+                base = open_model(place)
+            except InputError as error:
+                faults.append(f"cannot be read: {error}")
+                continue
+            if self.describes(base, control):
+                return base
+            faults.append(f"{place} has changed")
+        raise InputError(f"{checkpoint} holds finetuned weights, but their base {faults[0]}")
+
+    def hold(self, checkpoint: Path, output_folder: Path) -> None:
+        """Keeps the base in `output_folder` if it is a checkpoint, and likewise a base below it."""
+        source = next(self._paths(checkpoint), None)
+        if source is None or not (source / FILE_NAME).is_file():
+            return
+        manifest, held = read_manifest(source), output_folder / "bases" / self.fingerprint
+        if not held.exists():
+            _link(
+                source, [FILE_NAME, *(x for x in manifest.files if OPTIMIZER_FILES not in x)], held
+            )
+        if manifest.setting("Model.lora"):
+            BaseNote.read(source).hold(source, output_folder)
+
+    def _paths(self, checkpoint: Path, named: str | None = None) -> Iterator[Path]:
+        places = [f"../../bases/{self.fingerprint}"]
+        places += [self.location, self.relative] if self.relative else []
+        paths = [checkpoint / x for x in places] + ([Path(named).expanduser()] if named else [])
+        return (path for path in dict.fromkeys(x.resolve() for x in paths) if path.exists())
+
+
+def _fingerprint(model: Pretrained, control: ControlPlane) -> str:
+    """Of the files, since merged weights differ in their last bits from one CPU to the next."""
+    files = [x for x in model.files if x.name != "config.json"]  # the run has its own sizes
+    own = [str(describe_file(path)) for path in files[control.rank :: control.size]]
+    ranks = control.all_gather("the fingerprint of the base", own)
+    checksums = [ranks[n % control.size][n // control.size] for n in range(len(files))]
+    return hashlib.sha256(str(checksums).encode()).hexdigest()[:16]
+
+
+def _first_rows(model: Pretrained) -> str:
+    """The fingerprint in a note of version 1."""
+    digest = hashlib.sha256()
+    for name, shape in model.spec.shapes().items():
+        if name in model.weights.shapes:  # a classifier has no language-model head
+            digest.update(model.weights.read(Shard.whole(name, shape).narrow(0, 0, 1)).tobytes())
+    return digest.hexdigest()[:12]
+
+
+def _link(source: Path, names: list[str], target: Path) -> None:
+    """A checkpoint's files never change, so hard links serve as copies that take no room."""
+    shutil.rmtree(scratch := partial_of(target), ignore_errors=True)
+    scratch.mkdir(parents=True)
+    for name in names:
+        try:
+            (scratch / name).hardlink_to(source / name)
+        except OSError:  # another file system, or one without links
+            sync(shutil.copyfile(source / name, scratch / name))
+    sync(scratch)
+    sync(scratch.rename(target).parent)

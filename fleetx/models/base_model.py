@@ -1,0 +1,108 @@
+"""The model that a run starts from. A resume takes the one it had, whatever its name means now."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from fleetx.checkpoint.bases import NOTE, BaseNote
+from fleetx.checkpoint.lookup import PRETRAINED
+from fleetx.checkpoint.manager import is_run
+from fleetx.checkpoint.manifest import Manifest, read_manifest
+from fleetx.checkpoint.pretrained import open_pretrained
+from fleetx.checkpoint.source import Pretrained
+from fleetx.common.errors import InputError
+from fleetx.common.hub import use_revision
+from fleetx.config import Config
+from fleetx.config.model_section import ModelConfig
+from fleetx.distributed.control.plane import ControlPlane
+
+
+@dataclass(frozen=True)
+class Base:
+    name: str  # as the run's identity has it
+    open: Callable[[], Pretrained]  # a resumed run may never need it
+    note: BaseNote | None  # earlier releases wrote one only for LoRA
+    checkpoint: Path  # to which the note's paths are relative
+
+    def files(self) -> dict[str, bytes]:
+        """For each checkpoint."""
+        return {NOTE: self.note.model_dump_json().encode()} if self.note else {}
+
+    def found_in(self, model: Pretrained, config: Config, control: ControlPlane) -> "Base":
+        note = BaseNote.of(model, config.output_folder, control)
+        return replace(self, open=lambda: model, note=note)
+
+
+@contextmanager
+def opening(model: ModelConfig, key: str) -> Iterator[int | None]:
+    """Yields the number of heads if the keys give it, for formats that do not store it."""
+    try:
+        use_revision(model.pretrained or "", model.revision)
+        yield model.num_attention_heads if "num_attention_heads" in model.model_fields_set else None
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+
+
+def open_named(model: ModelConfig, control: ControlPlane, key: str = PRETRAINED) -> Pretrained:
+    with opening(model, key) as heads:
+        return open_pretrained(model.pretrained or "", control, heads)
+
+
+def new_base(config: Config, model: Pretrained, control: ControlPlane) -> Base:
+    folder = config.output_folder
+    note = BaseNote.of(model, folder, control)
+    return Base(config.model.pretrained or "", lambda: model, note, folder / "checkpoints/step")
+
+
+def stored_base(checkpoint: Path, named: str | None, control: ControlPlane) -> Base | None:
+    """None for a run from random weights. `named` is where the user says that the base is."""
+    manifest = read_manifest(checkpoint)
+    if not (name := manifest.state.get("identity", {}).get(PRETRAINED)):
+        return None
+    heads = manifest.setting("Model.num_attention_heads")
+    open_model = partial(open_pretrained, control=control, heads=heads)
+    if NOTE in manifest.files:
+        note = BaseNote.read(checkpoint)
+        return Base(
+            name, partial(note.open, checkpoint, control, open_model, named), note, checkpoint
+        )
+
+    def open_by_name() -> Pretrained:
+        location = named if named and _lies_within(named, name) else name
+        if is_run(Path(location).expanduser()):
+            raise InputError(
+                f"{checkpoint} does not say which checkpoint of {name} its run started from. Name "
+                f"that one in {PRETRAINED}, and the run in Engine.save_load.ckpt_dir"
+            )
+        use_revision(location, manifest.setting("Model.revision"))
+        return open_model(location)
+
+    return Base(name, open_by_name, None, checkpoint)
+
+
+def resumed_base(checkpoint: Path, config: Config, control: ControlPlane) -> Base | None:
+    """None if the configuration names another model, and so is not this run's."""
+    model, manifest = config.model, read_manifest(checkpoint)
+    if not (base := stored_base(checkpoint, model.pretrained, control)):
+        return None
+    if _is_named_alike(model, manifest, base):
+        return base.found_in(base.open(), config, control) if model.lora else base
+    if base.note and base.note.describes(named := open_named(model, control), control):
+        return base.found_in(named, config, control)
+    if model.pretrained == base.name:  # so the run's identity would not show the difference
+        raise InputError(
+            f"{checkpoint} started from other weights than Model.revision gives; restore that key, "
+            "or start a new run with -o Engine.save_load.output_dir=FOLDER"
+        )
+    return base if not base.note and _lies_within(model.pretrained or "", base.name) else None
+
+
+def _is_named_alike(model: ModelConfig, stored: Manifest, base: Base) -> bool:
+    has_its_revision = model.revision == stored.setting("Model.revision")
+    return has_its_revision and model.pretrained in (base.name, stored.setting(PRETRAINED))
+
+
+def _lies_within(location: str, run: str) -> bool:
+    return Path(location).is_relative_to(run.removesuffix(":best"))
