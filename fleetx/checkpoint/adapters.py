@@ -14,7 +14,8 @@ from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.tensor import LORA_A, LORA_B
 from fleetx.spec.transformer import HEAD, SCORE, WORDS
 
-_ALIKE = 0.99  # a cosine
+# A cosine. <|im_end|> has 0.9999 with another row in SmolLM2-135M, and 0.991 after its chat tuning.
+_ALIKE = 0.995
 _ROWS_AT_ONCE = 8192
 
 
@@ -23,13 +24,13 @@ def untrained_rows(base: Pretrained, tokens: np.ndarray) -> list[int]:
 
     Tokens that never occur all get the same gradient, so their rows end up alike.
     """
-    name = HEAD if HEAD in base.weights.shapes else WORDS
-    table = Shard.whole(name, base.weights.shapes[name])
     if not len(tokens):
         return []
+    name = HEAD if HEAD in base.weights.shapes else WORDS
+    table = Shard.whole(name, base.weights.shapes[name])
 
     def directions(start: int, count: int) -> np.ndarray:
-        rows = base.weights.read(table.narrow(0, start, min(count, table.shape[0] - start)))
+        rows = base.weights.read(table.narrow(0, start, count))
         return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-8)
 
     own = np.concatenate([directions(token, 1) for token in tokens.tolist()])

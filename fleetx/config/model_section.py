@@ -101,8 +101,8 @@ class LoraConfig(Section):
     dropout: BelowOne = key(0.0, "Dropout of the update's input, except in experts.")
     train_embeddings: bool | None = key(
         None,
-        "Also train the token embedding and the head. If unset, only when `chat_template` adds "
-        "tokens.",
+        "Also train the token embedding and the head. If unset, only when the run has to learn "
+        "a special token that the base has not.",
     )
 
 
@@ -165,8 +165,9 @@ class ModelConfig(Section):
     name: Literal["GPT", "GPT-cn"] = key("GPT", "`GPT-cn` has a Chinese tokenizer by default.")
     pretrained: str | None = key(
         None,
-        "A hub name, or a folder or file in any [weight format](weights.md). Its weights, "
-        "architecture and tokenizer replace those named here, and training starts at step 0.",
+        "A hub name, or a folder or file in any [weight format](weights.md). Its architecture and "
+        "tokenizer [replace those of earlier files](weights.md#keys-beside-the-weights), and "
+        "training starts at step 0.",
     )
     revision: str | None = key(None, "The branch, tag or commit, where `pretrained` is a hub name.")
     architecture: Architecture = key(

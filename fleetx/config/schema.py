@@ -308,7 +308,9 @@ class OfflineEvalConfig(Section):
     overlapping_eval: Count | None = key(
         None, "Perplexity: the tokens by which a window advances. If unset, half a window."
     )
-    detokenize: bool = key(True, "Perplexity: undo WikiText's spacing. Turn it off for other text.")
+    detokenize: bool | None = key(
+        None, "Perplexity: undo WikiText's spacing and marks. If unset, only in text of that form."
+    )
     batch_size: Count = key(8, "Windows or examples per batch on one data-parallel rank.")
     logging_freq: Limit = key(50, "Batches between log lines; -1 for none.")
 

@@ -90,7 +90,7 @@ def test_the_base_may_move_with_the_run_but_not_change():
     random_gpt2("moved/hf", seed=1)
     with pytest.raises(fleetx.InputError, match=r"their base .*hf has changed"):
         our_logits("moved/out", b"1+1")
-    with pytest.raises(fleetx.InputError, match="frozen weights: was"):
+    with pytest.raises(fleetx.InputError, match=r"their base .*hf has changed"):
         shutil.move("moved/hf", "hf")
         train(*INSTRUCT, LORA, out="moved/out")
     shutil.rmtree("hf")

@@ -69,12 +69,20 @@ def test_a_finetuned_classifier_resumes_as_its_own_run_went_on(run, override, lo
     assert column("loss") == pytest.approx(losses, abs=1e-5)
 
 
-def test_instruction_tuning_resumes_on_the_examples_that_it_had():
+def test_instructions_that_now_read_differently_go_on_as_new_data():
     shutil.copytree(FILES, ".", dirs_exist_ok=True)
-    for steps in (3, 4):  # the second time from a checkpoint of this release
-        keys = ["Engine.save_load.ckpt_dir=instruct", f"Engine.max_steps={steps}"]
-        fleetx.train(fleetx.load_config("instruct.yaml", keys))
-    assert column("loss") == pytest.approx([6.882178, 5.092813], abs=1e-5)
+    assert_goes_on_only_with_new_data("instruct.yaml", "instruct")
+
+
+def assert_goes_on_only_with_new_data(file, run, *keys):
+    keys = [*keys, f"Engine.save_load.ckpt_dir={run}"]
+    with pytest.raises(fleetx.InputError, match=r"(?s)training data, content: was.*new_data=true"):
+        fleetx.train(fleetx.load_config(file, keys))
+    keys += ["Engine.save_load.new_data=true"]
+    fleetx.train(fleetx.load_config(file, [*keys, "Engine.max_steps=2"]))
+    assert_same_bits(tensors(), tensors(run))
+    fleetx.train(fleetx.load_config(file, keys))
+    assert column("step") == [3, 4]
 
 
 def test_an_exported_model_runs():
@@ -91,13 +99,9 @@ def write_mixed_folder():
         write_records(f"mixed/{name}", [{"text": f"{name} " * 5}])
 
 
-def test_a_run_on_a_folder_that_now_gives_other_files_resumes_on_those_that_it_had(logged):
+def test_a_folder_that_now_gives_other_files_goes_on_as_new_data():
     shutil.copytree(FILES, ".", dirs_exist_ok=True)
     write_mixed_folder()
-    options = ["Data.Train.dataset.input_dir=mixed", "Engine.save_load.ckpt_dir=on_a_folder"]
-    for steps in (3, 4):
-        fleetx.train(fleetx.load_config("run.yaml", [*options, f"Engine.max_steps={steps}"]))
-    assert column("loss") == pytest.approx([4.931516, 4.447922], abs=1e-5)
-    assert (
-        "4 files not read (b.jsonl.zst, c.parquet, d.csv and 1 more): the run began" in logged.text
+    assert_goes_on_only_with_new_data(
+        "run.yaml", "on_a_folder", "Data.Train.dataset.input_dir=mixed"
     )
