@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from fleetx.checkpoint.finite import finite
 from fleetx.checkpoint.formats import (
     foreign,
     gguf_file,
@@ -20,11 +21,11 @@ from fleetx.checkpoint.source import Pretrained, Without
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, either
 from fleetx.common.files import sync
-from fleetx.common.hub import MissingFileError
 from fleetx.common.locks import scratch_folder
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.loading import GPT2, load_tokenizer
 from fleetx.distributed.control.plane import ControlPlane
+from fleetx.spec import families
 from fleetx.spec.tensor import QUANTIZATION_SUFFIXES
 from fleetx.spec.transformer import SCORE
 
@@ -86,10 +87,12 @@ def convert(
     allow_differences: bool = False,
 ) -> None:
     form = _check_request(target, to, qkv, dtype)
-    stored = open_pretrained(source, ControlPlane(), heads)
+    stored = finite(open_pretrained(source, ControlPlane(), heads))
     rows = stored.spec.vocab_size
     size = vocab_size or rows
-    tokenizer = _tokenizer(tokenizer_name or stored.tokenizer, rows) if form.has_tokenizer else None
+    tokenizer = (
+        _tokenizer(tokenizer_name or stored.tokenizer, stored) if form.has_tokenizer else None
+    )
     if tokenizer and tokenizer.vocab_size > size:
         raise InputError(
             f"the tokenizer {tokenizer.name} has {tokenizer.vocab_size:,} tokens, but the model "
@@ -98,7 +101,7 @@ def convert(
     fused = _fuses_qkv(stored, to, qkv)
     log_adaptations(stored, fused, min(size, rows), size, dtype)
     if tokenizer and stored.classes and to != "fleetx":
-        tokenizer = tokenizer.with_padding()  # transformers needs that for a batch of texts
+        tokenizer = _for_batches(tokenizer)
     model = replace(with_vocabulary(stored, size), fused=fused)
     _require_same_behaviour([*_differences(model, tokenizer, to)], allow_differences)
 
@@ -173,14 +176,20 @@ def _storable(model: Pretrained, to: str) -> Pretrained:
     return replace(model, weights=Without(model.weights, *scales, *head))
 
 
-def _tokenizer(name: str | None, rows: int) -> Tokenizer | None:
+def _for_batches(tokenizer: Tokenizer) -> Tokenizer:
+    """transformers classifies a batch only with a pad token, and by the last token that is none."""
+    ends_each_text = tokenizer.end_of_text in tokenizer.suffix[-1:]
+    return tokenizer if ends_each_text else tokenizer.with_padding()
+
+
+def _tokenizer(name: str | None, model: Pretrained) -> Tokenizer | None:
     if name:
         return load_tokenizer(name)
-    if rows in _GPT2_ROWS:
+    if model.spec.family is families.GPT2 and model.spec.vocab_size in _GPT2_ROWS:
         try:
             tokenizer = load_tokenizer(GPT2)
-        except MissingFileError as error:
-            log.warning(str(error))
+        except InputError as error:
+            log.warning(f"GPT-2's tokenizer would fit, but cannot be loaded: {error}")
         else:
             log.info("the source has no tokenizer, and its size is GPT-2's, so that one is written")
             return tokenizer

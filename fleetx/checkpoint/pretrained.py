@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fleetx.checkpoint.finite import finite
 from fleetx.checkpoint.formats import (
     config_json,
     foreign,
@@ -26,7 +27,7 @@ from fleetx.common.errors import InputError
 from fleetx.common.hub import find_file, lacks_file
 from fleetx.common.text import read_json_object
 from fleetx.data.tokenizers.loading import tokenizer_beside
-from fleetx.distributed.control.agreement import agree_on_files
+from fleetx.distributed.control.agreement import agree_on_commit, agree_on_files
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.transformer import HEAD, SCORE, WORDS, TransformerSpec
@@ -39,27 +40,30 @@ def open_pretrained(
 
     `adapters` are the LoRA checkpoints that led here.
     """
+    location = _with_ending(location)
+    agree_on_commit(control, location)
     path = Path(location).expanduser()
     if checkpoint := find_checkpoint(path, control, with_optimizer=False):
         if (folder := checkpoint.folder.resolve()) in adapters:
             raise InputError(f"{location} is that LoRA checkpoint itself")
-        return native.read(checkpoint, partial(_open_base, control, (*adapters, folder)))
-    if _is_peft(location):
+        model = native.read(checkpoint, partial(_open_base, control, (*adapters, folder)))
+        return finite(model, spares_tokens=True)
+    if not lacks_file(location, peft.CONFIG):
         if (folder := path.resolve()) in adapters:
             raise InputError(f"{location} is that adapter itself")
         below = partial(open_pretrained, control=control, adapters=(*adapters, folder))
-        model = peft.read(location, below, with_vocabulary)
+        model = peft.read(location, below, _open_folder, with_vocabulary)
     else:
         model = _open_other_format(location, heads)
     agree_on_files(control, "the pretrained weights", model.files)
-    return model
+    return finite(model, spares_tokens=True)
 
 
-def _is_peft(location: str) -> bool:
-    """A repository with a config.json is taken for a whole model, which saves a request."""
-    if (path := Path(location).expanduser()).exists():
-        return (path / peft.CONFIG).is_file()
-    return lacks_file(location, "config.json") and not lacks_file(location, peft.CONFIG)
+def _with_ending(location: str) -> str:
+    """A .pdparams file without its ending would be taken for a hub name."""
+    path = Path(location).expanduser()
+    is_short = not path.exists() and Path(f"{path}.pdparams").exists()
+    return f"{location}.pdparams" if is_short else location
 
 
 def _open_other_format(location: str, heads: int | None) -> Pretrained:
@@ -94,8 +98,11 @@ def _open_folder(location: str) -> Pretrained:
         model = paddlenlp.read(location, config, spec, arrays)
     else:
         model = foreign.from_arrays(location, arrays, spec, spec.family.naming)
+    config_json.require_one_label(config_path, config, model.classes)
+    settings = paddlenlp.regularization_keys(config, spec.family)
     return replace(
         model,
+        regularization=config_json.read_regularization(config_path, config, settings),
         tokenizer=tokenizer_beside(location),
         labels=config_json.read_labels(config, model.classes),
         files=(config_path, *files),
@@ -114,8 +121,8 @@ def _read_config(location: str) -> tuple[Path, config_json.Json, TransformerSpec
 
 def open_architecture(location: str, heads: int | None) -> tuple[TransformerSpec, str | None]:
     """The spec and the tokenizer's name. Where a config.json tells them, no weights are needed."""
-    path = Path(location).expanduser()
-    if not lacks_file(location, "config.json") and not Path(f"{path}.pdparams").exists():
+    location = _with_ending(location)
+    if lacks_file(location, peft.CONFIG) and not lacks_file(location, "config.json"):
         return _read_config(location)[2], tokenizer_beside(location)
     model = open_pretrained(location, ControlPlane(), heads)
     return model.spec, model.tokenizer

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from fleetx.checkpoint.regularization import Regularization
 from fleetx.common.errors import InputError, first_line
 from fleetx.config.schema import QuantizationConfig
 from fleetx.distributed.parameters.shard import Shard
@@ -58,6 +59,7 @@ class Pretrained:
     quantization: QuantizationConfig | None = None  # if the weights come with scales
     files: tuple[Path, ...] = ()  # that hold the weights, where the format has no checksums
     adapter: Adapter | None = None  # of a LoRA run, whose `weights` have it merged
+    regularization: Regularization = field(default_factory=Regularization)
 
     @property
     def classes(self) -> int:

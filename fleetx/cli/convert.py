@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    keys = ("qkv", "heads", "tokenizer", "vocab_size", "dtype", "revision")
+    keys = ("qkv", "heads", "tokenizer", "vocab_size", "dtype", "revision", "allow_differences")
     choices = {key: getattr(options, key) for key in keys}
     api.convert(options.source, options.target, options.to, **choices)
     print(f"wrote {options.target}")

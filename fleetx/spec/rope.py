@@ -24,6 +24,13 @@ class RopeScaling:
     beta_slow: float | None = None
     truncate: bool | None = None
 
+    def stretched(self, positions: int) -> int:
+        """The length that a model with these `max_position_embeddings` is scaled to."""
+        original = self.original_max_position_embeddings or positions
+        if self.rope_type == "llama3" and positions > original:
+            return positions  # Llama 3.2's factor reaches beyond the length that it learnt
+        return max(positions, int(self.factor * original))
+
     def as_dict(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}
 

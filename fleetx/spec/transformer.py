@@ -113,6 +113,12 @@ class TransformerSpec(ModelSpec):
         gain = math.sqrt(scale * math.sqrt(self.head_size)) if scale else 1.0
         return RopeSpec(self.head_size, theta, self.rope_scaling, gain) if theta else None
 
+    @property
+    def context_length(self) -> int:
+        """The longest sequence. A config.json that scales RoPE often keeps its old positions."""
+        positions = self.max_position_embeddings
+        return self.rope_scaling.stretched(positions) if self.rope_scaling else positions
+
     def window_of(self, index: int) -> int | None:
         return None if index in self.full_attention_layers else self.sliding_window
 
@@ -131,7 +137,8 @@ class TransformerSpec(ModelSpec):
         def linear(
             key: str, role: Role, shape: tuple[int, ...], split_axis: int, expert: int | None = None
         ) -> TensorSpec:
-            name = f"{block}.{'self_attn.' * (role == 'attention')}{expert_key(expert, key)}.weight"
+            module = f"{block}.self_attn" if role == "attention" else block
+            name = f"{module}.{expert_key(expert, key)}.weight"
             wants_bias = self.attention_bias if role == "attention" else self.mlp_bias
             # The row-parallel layers write to the residual stream, whose variance must not grow
             # with the depth.

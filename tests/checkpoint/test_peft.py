@@ -1,6 +1,7 @@
 """peft loads our adapters, and we load its."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ import fleetx
 from tests.chats import CHAT, CHATML, prepare_chats
 from tests.finetuning import CLASSIFY, prepare
 from tests.helpers import our_logits, tensors, train
-from tests.models.test_families import assert_close, loaded
+from tests.mock_hub import serving_hub
+from tests.models.test_families import assert_close, edit_config, loaded
 from tests.peers import random_model, their_logits
 
 TOKENS = b"To be, or not"
@@ -67,11 +69,15 @@ def test_a_classifiers_head_comes_with_the_adapter():
         assert_close(their_logits(model, TOKENS), their_logits(load("merged"), TOKENS))
 
 
-def their_adapter(kind="llama", **options):
-    random_model(kind)
-    model = peft.get_peft_model(
-        loaded("hf"), peft.LoraConfig(task_type="CAUSAL_LM", r=4, **options)
-    )
+def edit_adapter(folder="adapter", **changes):
+    path = Path(folder, "adapter_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def their_adapter(kind="llama", tied=None, rows=257, **options):
+    random_model(kind, **{"tie_word_embeddings": tied} if tied else {})
+    (base := loaded("hf")).resize_token_embeddings(rows, mean_resizing=False)
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", r=4, **options))
     with torch.no_grad():
         for parameter in (x for x in model.parameters() if x.requires_grad):
             parameter += 0.2 * torch.randn_like(parameter)
@@ -89,6 +95,9 @@ def their_adapter(kind="llama", **options):
         {"target_modules": ["up_proj"], "layers_to_transform": [1], "modules_to_save": ["lm_head"]},
         {"target_modules": ["k_proj", "lm_head"]},
         {"kind": "qwen2", "bias": "all"},
+        {"target_modules": ["lm_head"], "alpha_pattern": {"^lm_head": 30}},
+        {"target_modules": r".*\.[qk]_proj", "exclude_modules": ["0.self_attn.k_proj"]},
+        {"init_lora_weights": "mica"},
     ],
     ids=str,
 )
@@ -99,11 +108,80 @@ def test_we_load_pefts_adapter(options):
     assert_close(our_logits("out", TOKENS), expected)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("rows", [257, 260])
+@pytest.mark.parametrize(
+    ("options", "stays_tied"),
+    [
+        ({}, True),
+        ({"modules_to_save": ["embed_tokens"]}, False),
+        ({"modules_to_save": ["lm_head"]}, False),
+        ({"modules_to_save": ["embed_tokens", "lm_head"]}, False),
+        ({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, True),
+        ({"target_modules": ["lm_head"]}, False),
+        ({"kind": "gpt2", "modules_to_save": ["wte"]}, False),
+    ],
+    ids=str,
+)
+def test_a_tied_base_is_untied_where_peft_unties_it(options, stays_tied, rows):
+    expected = their_logits(their_adapter(tied=True, rows=rows, **options), TOKENS)
+    assert_close(our_logits("adapter", TOKENS), expected)
+    fleetx.convert("adapter", "merged", "hf")
+    merged = loaded("merged")
+    assert merged.config.tie_word_embeddings == stays_tied
+    assert_close(their_logits(merged, TOKENS), expected)
+
+
+def test_an_adapter_beside_a_config_json_is_applied_once():
+    expected = their_logits(adapted := their_adapter(), TOKENS)
+    shutil.copy("hf/config.json", "adapter")
+    edit_adapter(base_model_name_or_path=str(Path("hf").resolve()))
+    with serving_hub() as hub:
+        hub.publish("adapter")
+        assert_close(our_logits("org/open", TOKENS), expected)
+    adapted.merge_and_unload().save_pretrained("merged")
+    random_model(folder="other", initializer_range=0.5)
+    for source in ("hf", "merged"):
+        shutil.copy(f"{source}/model.safetensors", "adapter")
+        assert_close(our_logits("adapter", TOKENS), expected)
+    shutil.copy("other/model.safetensors", "adapter")
+    with pytest.raises(fleetx.InputError, match="and also another model"):
+        our_logits("adapter", TOKENS)
+    for itself in ("adapter", None):
+        edit_adapter(base_model_name_or_path=itself)
+        assert_close(our_logits("adapter", TOKENS), their_logits(loaded("adapter"), TOKENS))
+
+
+@pytest.mark.parametrize("base", ["fleetx", "paddlenlp", "adapter"])
+def test_a_base_that_peft_cannot_load_is_refused(base):
+    their_adapter()
+    if base != "adapter":
+        fleetx.convert("hf", base, base)
+    train(*RUN, f"Model.pretrained={base}", "Engine.max_steps=1")
+    with pytest.raises(fleetx.InputError, match=r"peft cannot load the base.*--allow-differences"):
+        fleetx.convert("out", "ours", "peft")
+    fleetx.convert("out", "ours", "peft", allow_differences=True)
+    assert_close(our_logits("ours", TOKENS), our_logits("out", TOKENS))
+
+
+def test_a_run_whose_architecture_is_not_its_bases_is_refused():
+    random_model()
+    train(*RUN, "Engine.max_steps=1")
+    edit_config(rms_norm_eps=0.5)
+    with pytest.raises(fleetx.InputError, match=r"base's norm_epsilon of 0\.5, not the run's"):
+        fleetx.convert("out", "adapter", "peft")
+
+
 @pytest.mark.parametrize(
     ("options", "changes", "message"),
     [
         ({"use_dora": True}, {}, "use_dora is not supported"),
         ({"target_modules": ["embed_tokens"]}, {}, "embed_tokens.lora_embedding_A, which fleetx"),
+        ({}, {"kasa_config": {"beta": 1}}, "kasa_config is not supported"),
+        ({}, {"a_later_variant": True}, "a_later_variant is not supported"),
+        ({}, {"target_modules": ["q_proj"]}, r"v_proj, which adapter_config\.json does not target"),
+        ({}, {"layers_to_transform": 0}, r"update of model\.layers\.1\."),
+        ({}, {"exclude_modules": ".*q_proj"}, "does not target"),
         ({}, {"peft_type": "IA3"}, "peft_type"),
         ({}, {"init_lora_weights": "pissa"}, "pissa, which changes the base, is not supported"),
         ({}, {"alpha_pattern": {"*q": 2}}, "alpha_pattern"),
@@ -115,8 +193,7 @@ def test_we_load_pefts_adapter(options):
 def test_an_adapter_that_is_no_plain_sum_is_refused(options, changes, message):
     random_model(folder="wider", hidden_size=32)
     their_adapter(**options)
-    path = Path("adapter/adapter_config.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    edit_adapter(**changes)
     with pytest.raises(fleetx.InputError, match=message):
         our_logits("adapter", TOKENS)
 

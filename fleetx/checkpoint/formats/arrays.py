@@ -9,7 +9,7 @@ import numpy as np
 
 from fleetx.checkpoint.source import opened_safetensors, read_slice
 from fleetx.common.errors import InputError
-from fleetx.common.hub import MissingFileError, find_file
+from fleetx.common.hub import MissingFileError, find_file, find_files
 from fleetx.common.text import read_json_object
 
 Index = tuple[slice, ...]
@@ -73,7 +73,7 @@ def weight_files(location: str, *names: str) -> list[Path]:
         shards = read_json_object(index).get("weight_map")
         if not isinstance(shards, dict) or any(Path(str(x)).name != x for x in shards.values()):
             raise InputError(f"{index}: weight_map must name files in the same folder")
-        return [find_file(location, shard) for shard in sorted(set(shards.values()))]
+        return find_files(location, sorted(set(shards.values())))
     raise missing[0]
 
 

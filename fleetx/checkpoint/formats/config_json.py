@@ -1,10 +1,12 @@
 """config.json, as transformers writes it. PaddleNLP's is much the same."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
 
+from fleetx.checkpoint.regularization import Regularization
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.errors import InputError, either
 from fleetx.config.fields import ConfigError
@@ -23,6 +25,8 @@ _FIXED: dict[str, list[Any]] = {
     "quantization_config": [None],
     "is_causal": [True, None],
     "partial_rotary_factor": [1.0, None],
+    "per_layer_config": [None, {}],
+    "transformers_weights": [None, "model.safetensors", "model.safetensors.index.json"],
 }
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _QWEN_WINDOW, _QWEN_FULL_LAYERS = 4096, 28  # the defaults under use_sliding_window
@@ -36,6 +40,7 @@ def read_spec(where: object, config: Json) -> TransformerSpec:
             + ", ".join(FAMILIES)
         )
     family = FAMILIES[model_type]
+    config = config | {key: config[x] for x, key in family.aliases.items() if x in config}
     require_fixed(where, config, {**_FIXED, **family.fixed}, family)
     sizes = read_sizes(where, config, family.sizes)
     options = {ours: config.get(x.theirs, x.default) for ours, x in family.options.items()}
@@ -49,8 +54,7 @@ def read_spec(where: object, config: Json) -> TransformerSpec:
     if "attention_multiplier" in options:
         options["attention_multiplier"] = config.get("attention_multiplier", 1.0)
     if family.mixture:
-        given = {"num_experts": config.get("num_local_experts")} | config  # Qwen's has both names
-        options["moe_configs"] = {ours: given.get(x) for ours, x in family.mixture_keys.items()}
+        options["moe_configs"] = {ours: config.get(x) for ours, x in family.mixture_keys.items()}
     return checked_spec(where, sizes | options, family)
 
 
@@ -97,6 +101,33 @@ def checked_spec(where: object, keys: Mapping[str, Any], family: Family = GPT2) 
     raise InputError(f"{where}: {'.'.join([theirs, *inner])} {cause}")
 
 
+def read_regularization(
+    where: object, config: Json, settings: Mapping[str, Setting]
+) -> Regularization:
+    found = {}
+    for ours, (theirs, default) in settings.items():
+        value = found[ours] = default if config.get(theirs) is None else config[theirs]
+        limit = 1 if "dropout" in ours else math.inf
+        if not (isinstance(value, int | float) and 0 <= value < limit):
+            raise InputError(f"{where}: {theirs} is {value!r}, which is not a valid value")
+    return Regularization(**found)
+
+
+def regularization_config(model: Pretrained, settings: Mapping[str, Setting]) -> Json:
+    values = {x.theirs: getattr(model.regularization, ours) for ours, x in settings.items()}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def require_one_label(where: object, config: Json, classes: int) -> None:
+    """Our classifiers take a softmax over their outputs."""
+    kind = config.get("problem_type")
+    if classes > 1 and kind not in (None, "single_label_classification"):
+        raise InputError(
+            f"{where}: problem_type {kind!r} is not supported for a head with {classes} outputs; "
+            "to train the model anew for one label per text, remove that key"
+        )
+
+
 def read_labels(config: Json, classes: int) -> tuple[str, ...]:
     """The names in `id2label`, unless they are the placeholders of transformers and PaddleNLP."""
     names = config.get("id2label")
@@ -130,11 +161,12 @@ def architecture_config(spec: TransformerSpec) -> Json:
 
 def head_config(model: Pretrained, tokenizer: Tokenizer | None, classifier_class: str) -> Json:
     """The special tokens, and what makes the model a classifier, if it is one."""
-    config: Json = {f"{kind}_token_id": None for kind in ("bos", "eos")}
+    config: Json = {f"{kind}_token_id": None for kind in ("bos", "eos", "pad")}
     config |= tokenizer.special_ids() if tokenizer else {}
     if not model.classes:
-        return config
-    config.setdefault("pad_token_id", tokenizer.end_of_text if tokenizer else None)
+        # transformers never trains the pad token's embedding, and the end token's must be.
+        pads_with_end = tokenizer and config["pad_token_id"] in tokenizer.end_ids
+        return config | ({"pad_token_id": None} if pads_with_end else {})
     labels = model.labels or [f"LABEL_{n}" for n in range(model.classes)]
     return config | {
         "architectures": [classifier_class],
@@ -148,6 +180,8 @@ def _read_rope(where: object, config: Json, positions: int) -> Json:
     name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     if not isinstance(given := config.get(name) or {}, dict):
         raise InputError(f"{where}: {name} is {given!r}, but should be an object")
+    if any(isinstance(value, dict) for value in given.values()):
+        raise InputError(f"{where}: {name} is given by the type of layer, which is not supported")
     given = {key: value for key, value in given.items() if value is not None}
     require_fixed(where, given, _FIXED, FAMILIES[config["model_type"]])
     theta = given.get("rope_theta", config.get("rope_theta"))

@@ -20,6 +20,7 @@ from fleetx.spec.tensor import TensorSpec
 from fleetx.spec.transformer import HEAD, SCORE, WORDS, TransformerSpec
 
 _HEADS = (HEAD, SCORE)  # they have these names in every format, without its prefix
+_COMPARED_ROWS = 4096
 
 
 class Unread(NamedTuple):
@@ -85,9 +86,10 @@ def from_arrays(
     listed = list(parts(stored, naming))
     if spec.tie_word_embeddings and HEAD in arrays:
         head, words = arrays.pop(HEAD), next(x.array for x in listed if x.shard.name == WORDS)
-        if not looks_equal(head, arrays.setdefault(words, head)):
+        if not are_equal(head, arrays.setdefault(words, head)):
             raise InputError(
-                f"{location}: {HEAD} differs from the embedding, but tie_word_embeddings is true"
+                f"{location}: {HEAD} differs from the embedding, but tie_word_embeddings is true; "
+                "set that to false in config.json to use both"
             )
     _require_shapes(location, arrays, array_shapes(stored, naming), spec.family.title)
     dtypes = {str(array.dtype).replace("uint16", "bfloat16") for array in arrays.values()}
@@ -136,11 +138,6 @@ def fuses_qkv(naming: Naming) -> bool:
     return isinstance(names, str) or len(set(names)) == 1
 
 
-def require_float16_range(name: str, values: np.ndarray) -> None:
-    if (largest := max(values.max(), -values.min())) > np.finfo(np.float16).max:
-        raise InputError(f"{name} holds {largest:g}, which float16 cannot store; use bfloat16")
-
-
 def parts(spec: TransformerSpec, naming: Naming) -> Iterator[Part]:
     blocks = [(index, spec.block_tensors(index)) for index in range(spec.num_layers)]
     for index, tensors in [(0, spec.embedding_tensors()), *blocks, (0, spec.head_tensors())]:
@@ -183,12 +180,15 @@ def _require_shapes(
         raise InputError(f"{location} holds {surplus[0]}, for which {family} has no place")
 
 
-def looks_equal(first: Array, second: Array) -> bool:
-    corner = tuple(slice(0, min(16, length)) for length in second.shape)
-    same_kind = tuple(first.shape) == tuple(second.shape) and str(first.dtype) in FLOAT_TYPES
-    return (
-        same_kind and read_floats(first, corner).tobytes() == read_floats(second, corner).tobytes()
-    )
+def are_equal(first: Array, second: Array) -> bool:
+    """Of two tables, which are read some rows at a time."""
+    shape = tuple(first.shape)
+    are_floats = all(str(x.dtype) in FLOAT_TYPES for x in (first, second))
+    if not are_floats or len(shape) != 2 or shape != tuple(second.shape):
+        return False
+    starts = range(0, shape[0], _COMPARED_ROWS)
+    blocks = ((slice(start, min(start + _COMPARED_ROWS, shape[0])),) for start in starts)
+    return all(read_floats(first, x).tobytes() == read_floats(second, x).tobytes() for x in blocks)
 
 
 class _Weights:

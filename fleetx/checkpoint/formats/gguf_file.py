@@ -11,6 +11,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 from gguf import LlamaFileType as FileType
 
+from fleetx.checkpoint.finite import require_range
 from fleetx.checkpoint.formats import foreign
 from fleetx.checkpoint.formats.foreign import Unread
 from fleetx.checkpoint.formats.gguf_tokenizer import add_tokenizer
@@ -57,10 +58,10 @@ _ARCHITECTURES = {
 
 def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
     spec = model.spec
-    if (length := _context_length(spec)) < spec.max_position_embeddings:
+    if (length := _context_length(spec)) < spec.context_length:
         yield (
             f"llama.cpp has no sliding window for {spec.family.title}, so the context would be "
-            f"cut from {spec.max_position_embeddings:,} tokens to the window's {length:,}"
+            f"cut from {spec.context_length:,} tokens to the window's {length:,}"
         )
 
 
@@ -73,7 +74,7 @@ def write(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str
     arrays, (wanted, file_type) = _arrays(model, architecture), DTYPES[dtype]
     types = {name: _type_of(name, array.shape, wanted) for name, array in arrays.items()}
     if odd := [name for name, kind in types.items() if kind not in (wanted, TensorType.F32)]:
-        log.warning(
+        log.info(
             f"{len(odd)} matrices, such as {odd[0]}, are written in float16, since {dtype} needs "
             "rows that are a multiple of 32 long"
         )
@@ -118,7 +119,7 @@ def _require_support(model: Pretrained, architecture: str) -> None:
 def _context_length(spec: TransformerSpec) -> int:
     """Within its window, a model computes the same without it."""
     windows = filter(None, map(spec.window_of, range(spec.num_layers)))
-    return min([spec.max_position_embeddings, *windows])
+    return min([spec.context_length, *windows])
 
 
 def _add_sizes(writer: gguf.GGUFWriter, spec: TransformerSpec) -> None:
@@ -184,8 +185,5 @@ def _type_of(name: str, shape: tuple[int, ...], wanted: TensorType) -> TensorTyp
 
 
 def _encoded(name: str, values: np.ndarray, kind: TensorType) -> np.ndarray:
-    if kind == TensorType.F32:
-        return values
-    if kind == TensorType.F16:
-        foreign.require_float16_range(name, values)
+    require_range(name, values, next(x for x, (its, _) in DTYPES.items() if its == kind))
     return gguf.quantize(values, kind)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fleetx.checkpoint.finite import require_range
 from fleetx.checkpoint.formats import config_json, foreign
 from fleetx.checkpoint.formats.arrays import SAFETENSORS_TYPES
 from fleetx.checkpoint.formats.foreign import Unread
@@ -14,6 +15,7 @@ from fleetx.checkpoint.source import Pretrained
 from fleetx.common.errors import InputError
 from fleetx.common.files import naming
 from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.spec.families import LLAMA
 
 WEIGHTS = "model.safetensors"
 DTYPES = ("float32", "float16", "bfloat16")
@@ -21,6 +23,18 @@ SHARD_BYTES = 1 << 32
 
 
 def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
+    spec = model.spec
+    if spec.family is LLAMA and spec.hidden_size % spec.num_attention_heads:
+        yield (
+            f"transformers 5 does not load a Llama whose {spec.num_attention_heads} heads do not "
+            f"divide its width of {spec.hidden_size}, though it does load such a Mistral"
+        )
+    pad = tokenizer and tokenizer.special_ids().get("pad_token_id")
+    if model.classes and tokenizer and pad in tokenizer.suffix[-1:]:
+        yield (
+            f"the tokenizer {tokenizer.name} ends each text with its pad token, so transformers "
+            "would classify by the token before that one"
+        )
     yield from ()
 
 
@@ -32,6 +46,7 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
         raise InputError(f"transformers has no {family.title} classifier; convert it to fleetx")
     folder.mkdir()
     config = config_json.architecture_config(model.spec) | {"torch_dtype": dtype}
+    config |= config_json.regularization_config(model, family.regularization)
     config |= config_json.head_config(model, tokenizer, family.classifier_class)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     _write_weights(folder, foreign.to_arrays(model, family.naming), np.dtype(dtype))
@@ -73,6 +88,5 @@ def write_safetensors(path: Path, arrays: Mapping[str, Unread], dtype: np.dtype)
         file.write(len(header).to_bytes(8, "little") + header)
         for name, array in arrays.items():
             values = array.read()
-            if dtype == np.float16:
-                foreign.require_float16_range(name, values)
+            require_range(name, values, dtype.name)
             file.write(values.astype(dtype, copy=False).view(np.uint8).data)

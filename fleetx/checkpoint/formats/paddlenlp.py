@@ -31,6 +31,9 @@ _GPT_FIXED: dict[str, list[Any]] = {
     "hidden_activation": ["gelu"],
     "normalize_before": [True],
 }
+_GPT_DROPOUT = {
+    key: Setting(key, 0.1) for key in ("hidden_dropout_prob", "attention_probs_dropout_prob")
+}
 _LLAMA_FIXED: dict[str, list[Any]] = {
     "alibi": [False],
     "rope_scaling_type": [None, "linear"],
@@ -46,6 +49,10 @@ def has_its_names(spec: TransformerSpec, names: Iterable[str]) -> bool:
 def read_gpt_spec(where: object, config: Json) -> TransformerSpec:
     config_json.require_fixed(where, config, _GPT_FIXED, GPT2)
     return config_json.checked_spec(where, config_json.read_sizes(where, config, _GPT_SIZES))
+
+
+def regularization_keys(config: Json, family: Family) -> Mapping[str, Setting]:
+    return _GPT_DROPOUT if config.get("model_type") == GPT else family.regularization
 
 
 def read(
@@ -83,7 +90,7 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
         config, naming = _llama_config(model), _naming(spec.family, fused, fuses_gate=False)
         classifier = spec.family.classifier_class
     config |= {"dtype": dtype, "fuse_attention_qkv": fused}
-    config |= {"pad_token_id": tokenizer.end_of_text} if tokenizer else {}
+    config |= config_json.regularization_config(model, regularization_keys(config, spec.family))
     config |= config_json.head_config(model, tokenizer, classifier)
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config, indent=2))

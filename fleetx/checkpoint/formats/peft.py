@@ -1,27 +1,31 @@
 """LoRA adapters in the folders of Hugging Face's peft library."""
 
 import json
-import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
 
-from fleetx.checkpoint.formats import foreign, huggingface
-from fleetx.checkpoint.formats.arrays import Array, Index, read_floats, safetensors_arrays
+from fleetx.checkpoint.formats import config_json, foreign, huggingface, paddlenlp
+from fleetx.checkpoint.formats.arrays import (
+    Array,
+    Index,
+    read_floats,
+    safetensors_arrays,
+    weight_files,
+)
 from fleetx.checkpoint.formats.foreign import Unread
 from fleetx.checkpoint.formats.huggingface import write_safetensors, write_tokenizer
+from fleetx.checkpoint.formats.peft_config import AdapterConfig, read_adapter_config
 from fleetx.checkpoint.source import Pretrained, TensorSource
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.hub import find_file, lacks_file, use_revision
 from fleetx.common.text import read_json_object
-from fleetx.common.versioned import validated
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.loading import tokenizer_beside
 from fleetx.distributed.parameters.shard import Shard
@@ -29,74 +33,59 @@ from fleetx.spec.transformer import HEAD, SCORE, WORDS, TransformerSpec
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
-# With these, the update is not a plain B A, or the base was changed as the adapter was made.
-_REFUSED = (
-    *(
-        "use_dora",
-        "use_qalora",
-        "use_bdlora",
-        "lora_bias",
-        "target_parameters",
-        "layer_replication",
-    ),
-    *("trainable_token_indices", "alora_invocation_tokens", "arrow_config", "loftq_config"),
-)
+_WRAPPERS = re.compile(r"\.(base_layer|modules_to_save)(?=\.)")
 
+Open = Callable[[str], Pretrained]
 Resize = Callable[[Pretrained, int], Pretrained]
 
 
-class _Config(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    peft_type: Literal["LORA"]
-    base_model_name_or_path: str
-    revision: str | None = None
-    lora_alpha: float = 8
-    alpha_pattern: dict[re.Pattern[str], float] | None = None
-    use_rslora: bool = False
-    init_lora_weights: bool | str = True
-
-    def scale(self, module: str, rank: int) -> float:
-        patterns = ((key.pattern, alpha) for key, alpha in (self.alpha_pattern or {}).items())
-        alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
-        return next(alphas, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
-
-
-def read(location: str, open_base: Callable[[str], Pretrained], resize: Resize) -> Pretrained:
-    """The base with the update added."""
-    path = find_file(location, CONFIG)
-    config = validated(_Config, given := read_json_object(path), path)
-    option = next((name for name in _REFUSED if given.get(name)), None)
-    if config.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"):
-        option = f"init_lora_weights {config.init_lora_weights}, which changes the base,"
-    if option:
-        raise InputError(f"{path}: {option} is not supported; merge the adapter in peft instead")
-    file = find_file(location, WEIGHTS)
-    base = _open_base(path.parent, config, open_base)
-    naming, stored = base.spec.family.naming, safetensors_arrays(file).items()
-    arrays = {
-        name.removeprefix(_PREFIX).removeprefix(naming.prefix).replace(".base_layer", ""): array
-        for name, array in stored
-    }
-    if (words := arrays.get(_array_of(base.spec, WORDS))) is not None:
-        base = resize(base, words.shape[0])
-    head = arrays.pop(HEAD, None) if base.spec.tie_word_embeddings else None
-    if head and not (words and foreign.looks_equal(head, words)):
-        raise InputError(f"{file}: {HEAD} differs from the embedding, to which it is tied")
-    spec = replace(base.spec, num_classes=arrays[SCORE].shape[0] if SCORE in arrays else None)
+def read(location: str, open_base: Open, open_beside: Open, resize: Resize) -> Pretrained:
+    """The base with the update added. `open_beside` reads a folder without its adapter."""
+    config = read_adapter_config(path := find_file(location, CONFIG))
+    file, named = find_file(location, WEIGHTS), _base_location(path.parent, config) or location
+    has_config = not lacks_file(location, "config.json")
+    is_own_base = has_config and Path(named).resolve() == Path(location).expanduser().resolve()
+    base = open_beside(location) if is_own_base else _open_base(path, named, config, open_base)
+    arrays = _arrays(file, base.spec, config)
+    if tables := [arrays[x] for x in (_array_of(base.spec, WORDS), HEAD) if x in arrays]:
+        base = resize(base, tables[0].shape[0])
+    classes = arrays[SCORE].shape[0] if SCORE in arrays else base.classes
+    if base.spec.tie_word_embeddings and not classes:
+        base, arrays = _tied_as_in_peft(file, base, arrays, config)
+    spec = replace(base.spec, num_classes=classes or None)
     weights = _Adapted(location, base.weights, spec, arrays, config)
+    if (
+        has_config
+        and not is_own_base
+        and any(Path(location).expanduser().glob("model*.safetensors"))
+    ):
+        _require_same_base(open_beside(location), base, weights.changed)
     return replace(
         base,
         weights=weights,
         tokenizer=tokenizer_beside(location) or base.tokenizer,
+        labels=base.labels if classes == base.classes else (),
         files=(*base.files, path, file),
         adapter=None,
     )
 
 
 def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
-    if model.adapter and lacks_file(model.adapter.base, "config.json"):
-        yield f"peft cannot load the base {model.adapter.base}; convert that with --to hf"
+    if not (adapter := model.adapter):
+        return
+    if not (base := _as_transformers_loads(adapter.base)):
+        yield (
+            f"peft cannot load the base {adapter.base}, so you would have to convert that with "
+            "--to hf and load the adapter onto the result"
+        )
+    else:
+        theirs, ours = base.model_keys(), model.spec.model_keys()
+        if WORDS in adapter.replaced or model.spec.vocab_size < base.vocab_size:
+            del ours["vocab_size"]
+        del ours["max_position_embeddings"]  # it limits the length, and changes no result
+        for key, value in ours.items():
+            if value != theirs[key]:
+                yield f"peft would use the base's {key} of {theirs[key]}, not the run's {value}"
     yield from huggingface.differences(model, tokenizer)
 
 
@@ -151,18 +140,90 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
     write_tokenizer(folder, tokenizer, spec.family.model_type)
 
 
-def _open_base(folder: Path, config: _Config, open_base: Callable[[str], Pretrained]) -> Pretrained:
-    name = config.base_model_name_or_path
+def _as_transformers_loads(location: str) -> TransformerSpec | None:
+    """None for another format, and for an adapter, whose place the new one would take."""
+    try:
+        spec = config_json.read_spec(location, read_json_object(find_file(location, "config.json")))
+        names = safetensors_arrays(weight_files(location, huggingface.WEIGHTS)[0])
+    except InputError:
+        return None
+    is_plain = lacks_file(location, CONFIG) and not paddlenlp.has_its_names(spec, names)
+    return spec if is_plain else None
+
+
+def _base_location(folder: Path, config: AdapterConfig) -> str | None:
+    if not (name := config.base_model_name_or_path):
+        return None
     beside = (x / name for x in (folder, folder.parent) if (x / name).exists())
-    location = name if Path(name).exists() else str(next(beside, name))
+    return name if Path(name).exists() else str(next(beside, name))
+
+
+def _open_base(path: Path, location: str, config: AdapterConfig, open_base: Open) -> Pretrained:
     try:
         use_revision(location, config.revision)
         return open_base(location)
     except InputError as error:
+        own = ", or set it to null if the model beside it is the base"
         raise InputError(
             f"the base of the adapter cannot be read: {error}; correct base_model_name_or_path in "
-            f"{folder / CONFIG}"
+            f"{path}{own if path.with_name('config.json').exists() else ''}"
         ) from None
+
+
+def _require_same_base(beside: Pretrained, base: Pretrained, changed: set[str]) -> None:
+    """transformers adds a folder's adapter to the weights beside it, and peft to the named base.
+
+    The latter is right both beside a copy of the base and beside the merged model.
+    """
+    for name, shape in beside.weights.shapes.items():
+        if name in changed or name not in base.weights.shapes:
+            continue
+        pair = (x.weights.read(Shard.whole(name, shape)) for x in (beside, base))
+        # One of them may have been rounded to 16 bits.
+        if shape != base.weights.shapes[name] or not np.allclose(*pair, rtol=2**-7, atol=1e-6):
+            raise InputError(
+                f"{beside.weights.location} holds an adapter of {base.weights.location}, and also "
+                f"another model. To adapt that one, set base_model_name_or_path in {CONFIG} to "
+                "null; to use either alone, move the adapter to a folder of its own"
+            )
+
+
+def _arrays(file: Path, spec: TransformerSpec, config: AdapterConfig) -> dict[str, Array]:
+    """By the names that the base has for them, without its prefix."""
+    arrays = {}
+    for key, array in safetensors_arrays(file).items():
+        name = _WRAPPERS.sub("", key.removeprefix(_PREFIX))
+        module, is_factor, _ = name.partition(".lora_")
+        if is_factor and not config.adapts(module):
+            raise InputError(f"{file} holds an update of {module}, which {CONFIG} does not target")
+        if ".original_module." not in name:
+            arrays[name.removeprefix(spec.family.naming.prefix)] = array
+    return arrays
+
+
+def _tied_as_in_peft(
+    file: Path, base: Pretrained, arrays: dict[str, Array], config: AdapterConfig
+) -> tuple[Pretrained, dict[str, Array]]:
+    """The embedding and the head share one weight, until either has a copy or an update."""
+    words = _array_of(base.spec, WORDS)
+    sharing = [x for x in (words, HEAD) if not config.copies(_module_of(base.spec, x))]
+    shared = [arrays[name] for name in sharing if name in arrays]
+    if len(shared) > 1 and not foreign.are_equal(*shared):
+        raise InputError(f"{file}: {HEAD} differs from the embedding, to which it is tied")
+    arrays = arrays | (dict.fromkeys(sharing, shared[0]) if shared else {})
+    if len(sharing) == 2 and _factors_of(HEAD)[0] not in arrays:
+        return base, {name: array for name, array in arrays.items() if name != HEAD}
+    spec = replace(base.spec, tie_word_embeddings=False)
+    return replace(base, spec=spec, weights=_Untied(base.weights)), arrays
+
+
+def _module_of(spec: TransformerSpec, array: str) -> str:
+    prefix = "" if array in (HEAD, SCORE) else spec.family.naming.prefix
+    return prefix + array.removesuffix(".weight")
+
+
+def _factors_of(array: str) -> list[str]:
+    return [array.replace(".weight", f".lora_{key}.weight") for key in "AB"]
 
 
 def _array_of(spec: TransformerSpec, tensor: str) -> str:
@@ -172,6 +233,15 @@ def _array_of(spec: TransformerSpec, tensor: str) -> str:
 def _whole_names(spec: TransformerSpec, tensors: frozenset[str]) -> list[str]:
     by_array = foreign.parts_by_array(spec, spec.family.naming).items()
     return [name for name, parts in by_array if parts[0].shard.name in tensors]
+
+
+class _Untied:
+    def __init__(self, source: TensorSource) -> None:
+        self._source, self.location = source, source.location
+        self.shapes = source.shapes | {HEAD: source.shapes[WORDS]}
+
+    def read(self, shard: Shard) -> np.ndarray:
+        return self._source.read(replace(shard, name=WORDS) if shard.name == HEAD else shard)
 
 
 class _Update:
@@ -196,19 +266,19 @@ class _Adapted:
         base: TensorSource,
         spec: TransformerSpec,
         arrays: Mapping[str, Array],
-        config: _Config,
+        config: AdapterConfig,
     ) -> None:
         self.location, self._base, naming = location, base, spec.family.naming
         unused, updates, parts = dict(arrays), dict[str, Array](), list(foreign.parts(spec, naming))
         whole = {x.array: arrays[x.array] for x in parts if x.array in arrays}
         for name, last in {part.array: part for part in parts}.items():
             unused.pop(name, None)
-            keys = [name.replace(".weight", f".lora_{key}.weight") for key in "AB"]
+            keys = _factors_of(name)
             if last.inputs and name.endswith(".weight") and all(key in unused for key in keys):
                 a, b = (read_floats(unused.pop(key), (slice(None),)) for key in keys)
                 if a.ndim != 2 or b.ndim != 2 or b.shape[1] != len(a) or not len(a):
                     raise InputError(f"{location}: {keys[0]} and its lora_B do not fit together")
-                scale = config.scale(naming.prefix + name.removesuffix(".weight"), len(a))
+                scale = config.scale(_module_of(spec, name), len(a))
                 is_transposed = last.is_transposed or name == HEAD
                 updates[name] = _Update(a, b, scale, is_transposed)
             for array in filter(None, (whole.get(name), updates.get(name))):
@@ -217,6 +287,7 @@ class _Adapted:
             raise InputError(f"{location} holds {min(unused)}, which fleetx cannot add to its base")
         self._parts = [(x, whole.get(x.array), updates.get(x.array)) for x in parts]
         self._parts = [entry for entry in self._parts if any(entry[1:])]
+        self.changed = {part.shard.name for part, *_ in self._parts}
         self.shapes = base.shapes | {x.shard.name: x.shard.global_shape for x, *_ in self._parts}
 
     def read(self, shard: Shard) -> np.ndarray:

@@ -40,6 +40,9 @@ class Family:
     qk_norm: bool = False
     biased: tuple[str, ...] = ()  # the linear layers that always have a bias
     dropout: float = 0.0  # the default
+    # By the fields of `Regularization`, with transformers' defaults.
+    regularization: Mapping[str, Setting] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)  # other names for their keys
     mixture: MixtureSpec | None = None  # the default, if it always is one
     mixture_keys: Mapping[str, str] = field(
         default_factory=dict

@@ -43,4 +43,15 @@ GPT2 = Family(
     ),
     biased=("qkv_proj", "out_proj", "linear1", "linear2"),
     dropout=0.1,
+    regularization={
+        "hidden_dropout_prob": Setting("resid_pdrop", 0.1),
+        "embedding_dropout_prob": Setting("embd_pdrop", 0.1),
+        "attention_probs_dropout_prob": Setting("attn_pdrop", 0.1),
+    },
+    aliases={
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    },
 )

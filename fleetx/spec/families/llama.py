@@ -51,4 +51,5 @@ LLAMA = Family(
     ),
     rms_norm=True,
     gated_mlp=True,
+    regularization={"attention_probs_dropout_prob": Setting("attention_dropout", 0.0)},
 )

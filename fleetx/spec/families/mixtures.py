@@ -9,6 +9,11 @@ from fleetx.spec.families.qwen import QWEN3
 from fleetx.spec.mixture import MixtureSpec
 
 _KEYS = {"num_experts": "num_local_experts", "top_k": "num_experts_per_tok"}
+_REGULARIZATION = {
+    **LLAMA.regularization,
+    "router_aux_loss_coef": Setting("router_aux_loss_coef", 0.001),
+    "output_router_logits": Setting("output_router_logits", False),
+}
 
 
 def _naming(module: str, router: str, gate: str, up: str, down: str) -> Naming:
@@ -31,8 +36,10 @@ MIXTRAL = replace(
     },
     fixed={**MISTRAL.fixed, "router_jitter_noise": [0.0, None]},
     naming=_naming("block_sparse_moe", "gate", *(f"experts.{{}}.w{n}" for n in (1, 3, 2))),
+    regularization=_REGULARIZATION,
     mixture=MixtureSpec(8, 2, True),
     mixture_keys=_KEYS,
+    aliases={"num_experts": "num_local_experts"},
 )
 
 QWEN3_MOE = replace(
@@ -49,8 +56,10 @@ QWEN3_MOE = replace(
         "use_sliding_window": [False],
     },
     naming=_naming("mlp", "gate", *(f"experts.{{}}.{x}_proj" for x in ("gate", "up", "down"))),
+    regularization=_REGULARIZATION,
     mixture=MixtureSpec(128, 8, False),
     mixture_keys={**_KEYS, "num_experts": "num_experts", "norm_topk_prob": "norm_topk_prob"},
+    aliases={"num_local_experts": "num_experts"},
 )
 
 GRANITE_MOE = replace(
@@ -70,6 +79,7 @@ GRANITE_MOE = replace(
     naming=_naming(
         "block_sparse_moe", "router.layer", "input_linear", "input_linear", "output_linear"
     ),
+    regularization=_REGULARIZATION,
     mixture=MixtureSpec(8, 2, True),
     mixture_keys=_KEYS,
 )
