@@ -3,7 +3,11 @@
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+from fleetx.common.launcher import erase_logged_environment
+
+__version__ = "0.2.0"
+
+erase_logged_environment()  # on import, so that it happens before anything can fail
 
 # Imported on first use, so that `--help` and configuration errors answer before Paddle loads.
 _HOMES = {

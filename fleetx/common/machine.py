@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fleetx.common.errors import InputError, either
+from fleetx.common.launcher import LAUNCHER
 
 # Importing Paddle sets OMP_NUM_THREADS to 1 where it is unset, also in the launcher. There a 1
 # is therefore not the user's wish.
@@ -40,7 +41,7 @@ def master_address() -> tuple[str, int]:
     """Where the ranks meet."""
     host, _, port = os.environ.get("PADDLE_MASTER", "").rpartition(":")
     if not host or not port.isdecimal():
-        raise InputError("PADDLE_MASTER is not HOST:PORT; use python -m paddle.distributed.launch")
+        raise InputError(f"PADDLE_MASTER is not HOST:PORT; start the ranks with {LAUNCHER}")
     return host, int(port)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import asdict, astuple, replace
 
 from fleetx.common.arithmetic import divisors, factorisations
+from fleetx.common.launcher import LAUNCHER
 from fleetx.config.data_section import SPLITS
 from fleetx.config.fields import ConfigError
 from fleetx.config.parallel import KEYS, MODEL_AXES, Degrees, passes_to_run
@@ -100,7 +101,7 @@ def _launch_faults(degrees: Degrees, ranks: int) -> Iterator[Fault]:
         yield (
             KEYS[next(iter(degrees.above_one()), "dp")],
             f"asks for {_ranks(degrees.ranks)} ({degrees}), but this launch has {ranks}; "
-            "python -m paddle.distributed.launch starts several",
+            f"{LAUNCHER} starts several",
         )
 
 
