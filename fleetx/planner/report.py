@@ -7,7 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fleetx.common.launcher import LAUNCHER
 from fleetx.common.memory import in_units
+from fleetx.common.tables import table
 from fleetx.config import Config
 from fleetx.config.fields import value_at
 from fleetx.planner.candidates import Candidate
@@ -68,7 +70,6 @@ class Report:
     def as_text(self) -> str:
         best, ranking = list(enumerate(self.ranking.best, 1)), self.ranking
         rows = [_HEADER, *((str(number), *self._cells(x)) for number, x in best)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         is_spread = self.devices > self.work.device.per_node
         return "\n".join(
             [
@@ -76,10 +77,10 @@ class Report:
                 f"{ranking.fitting:,} of {ranking.valid:,} layouts fit. Sizes are GiB on the "
                 "fullest device, and all figures are estimates.",
                 "",
-                *("  ".join(map(str.rjust, row, widths)) for row in rows),
+                table(rows, justify="right"),
                 "",
                 "Run on each node, with the first node's address:" if is_spread else "Run:",
-                *(f"{number:>{widths[0]}}  {self._command(x.candidate)}" for number, x in best),
+                table([(str(number), self._command(x.candidate)) for number, x in best]),
                 *self._advice(),
             ]
         )
@@ -103,20 +104,22 @@ class Report:
 
     def _advice(self) -> list[str]:
         work = self.work
-        if work.precision.matmuls == "bfloat16" or not work.device.has_bfloat16:
+        has_bfloat16 = work.device.is_gpu and "bfloat16" in work.device.narrow_types
+        if work.precision.matmuls == "bfloat16" or not has_bfloat16:
             return []
         gain = "is as fast as float16, and needs no loss scaling"
         if not work.precision.is_mixed:
-            gain = "takes half the time for matmuls, and half the memory for activations"
-        keys = "Engine.mix_precision.enable=true " * (not work.precision.is_mixed)
+            gain = "makes matmuls faster, and takes half the memory for activations"
+        keys = "" if work.precision.is_mixed else "Engine.mix_precision.enable=true "
         return ["", f"bfloat16 {gain}. For it, add -o {keys}Engine.mix_precision.dtype=bfloat16"]
 
     def _premises(self) -> list[str]:
         work, device = self.work, self.work.device
         steps = f", {self.steps:,} steps" if self.steps else ""
         nodes = -(-self.devices // device.per_node)
-        links = f", {device.link / 1e9:g} GB/s within a node" * (self.devices > 1)
-        links += f", {device.network / 1e9:g} GB/s between the {nodes:,} nodes" * (nodes > 1)
+        links = f", {device.link / 1e9:g} GB/s within a node" if self.devices > 1 else ""
+        if nodes > 1:
+            links += f", {device.network / 1e9:g} GB/s between the {nodes:,} nodes"
         return [
             f"{work.spec.parameter_count() / 1e6:,.1f}M parameters in {work.precision.matmuls}, "
             f"batches of {work.batch:,} x {work.length:,} tokens{steps}",
@@ -128,10 +131,11 @@ class Report:
         candidate, degrees = estimate.candidate, estimate.candidate.degrees
         sizes = [estimate.peak, *estimate.memory.values()]
         return [
-            f"{degrees.dp}" + f" (ep {degrees.ep})" * (degrees.ep > 1),
-            f"{degrees.sharding}" + f" ZeRO-{candidate.zero_stage}" * bool(candidate.zero_stage),
-            f"{degrees.mp}" + " seq" * candidate.sequence_parallel,
-            f"{degrees.pp}" + f" x {degrees.virtual}" * (degrees.virtual > 1),
+            f"{degrees.dp}" + (f" (ep {degrees.ep})" if degrees.ep > 1 else ""),
+            f"{degrees.sharding}"
+            + (f" ZeRO-{candidate.zero_stage}" if candidate.zero_stage else ""),
+            f"{degrees.mp}" + (" seq" if candidate.sequence_parallel else ""),
+            f"{degrees.pp}" + (f" x {degrees.virtual}" if degrees.virtual > 1 else ""),
             str(degrees.sep),
             str(candidate.micro),
             candidate.recompute or "no",
@@ -158,23 +162,23 @@ class Report:
             if written is not None or key not in _FOLLOWING
         }
         file, *overrides = [*self.arguments, *_as_overrides(changes)]
-        script = [_SCRIPT] if _in_own_checkout() else ["fleetx", "train"]
-        start = self._launcher() if self.devices > 1 else ["python"] * (script == [_SCRIPT])
-        return shlex.join([*start, *script, "-c", file, *["-o"] * bool(overrides), *overrides])
+        arguments = shlex.join(["-c", file, *(["-o", *overrides] if overrides else [])])
+        script = _SCRIPT if _in_own_checkout() else "fleetx train"
+        if self.devices > 1:
+            return f"{self._launcher()} {script} {arguments}"
+        return f"python {script} {arguments}" if script == _SCRIPT else f"{script} {arguments}"
 
     @cached_property
     def _written_keys(self) -> dict[str, Any]:
         return self.written.as_dict()
 
-    def _launcher(self) -> list[str]:
+    def _launcher(self) -> str:
         device = self.work.device
         ranks, nodes = min(device.per_node, self.devices), self.devices // device.per_node
-        where = ["--nnodes", str(nodes), "--master", "FIRST_NODE:8090"] * (nodes > 1)
+        hosts = f" --nnodes {nodes} --master FIRST_NODE:8090" if nodes > 1 else ""
         if device.is_gpu:
-            where += ["--devices", ",".join(map(str, range(ranks)))]
-        else:
-            where += ["--host", "127.0.0.1"] * (nodes < 2) + ["--nproc_per_node", str(ranks)]
-        return ["python", "-m", "paddle.distributed.launch", *where]
+            return f"{LAUNCHER}{hosts} --devices {','.join(map(str, range(ranks)))}"
+        return f"{LAUNCHER}{hosts or ' --host 127.0.0.1'} --nproc_per_node {ranks}"
 
 
 def _in_own_checkout() -> bool:

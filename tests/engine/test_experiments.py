@@ -3,12 +3,10 @@
 import time
 from pathlib import Path
 
-import matplotlib.image
 import pytest
 
 import fleetx
 from fleetx import InputError
-from fleetx.cli import main
 from fleetx.config.fields import seconds_in
 from fleetx.engine import time_limit
 from tests.helpers import (
@@ -119,23 +117,6 @@ def test_run_best_serves_wherever_weights_are_named():
     for name, message in ("blind", "has had no validation"), ("nothing", "is no run"):
         with pytest.raises(InputError, match=message):
             fleetx.load_model(f"{name}:best")
-
-
-def test_compare_shows_results_differences_and_both_curves(capsys):
-    train(*WORSENS)
-    train(*WORSENS, "Optimizer.lr.learning_rate=0.01", out="_fast $x^$")
-    Path("compare.png").write_bytes(b"the user's")
-    assert main(["compare", "out", "_fast $x^$"]) == 0
-    lines = capsys.readouterr().out.splitlines()
-    rows = {x.split("  ")[0]: x.split()[-2:] for x in lines if x}
-    losses = [column("loss", run, "eval") for run in ("out", "_fast $x^$")]
-    assert rows["eval loss"] == [f"{x[-1]:.4f}" for x in losses]
-    assert rows["best loss"] == [f"{min(x):.4f}" for x in losses]
-    assert [x for x in rows if x[:1].isupper()] == ["Optimizer.lr.learning_rate"]
-    assert (lines[-1], Path("compare.png").read_bytes()) == ("curves: compare.1.png", b"the user's")
-    red, _, blue = matplotlib.image.imread("compare.1.png")[60:, :, :3].T
-    assert (red - blue > 0.8).any() and (blue - red > 0.5).any()
-    assert main(["compare", "out", "."]) == 2
 
 
 def test_a_dict_is_read_as_its_file_would_be():

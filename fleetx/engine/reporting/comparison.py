@@ -6,21 +6,28 @@ from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from fleetx.checkpoint.manager import CheckpointManager, run_of_best
-from fleetx.checkpoint.manifest import DamagedError, read_manifest
-from fleetx.common.console import log, printable
+from fleetx.checkpoint.manifest import DamagedError, Manifest, read_manifest
+from fleetx.common.console import printable
 from fleetx.common.errors import InputError
 from fleetx.common.files import write_keeping
+from fleetx.common.tables import table
 from fleetx.config.fields import flattened
 from fleetx.config.loader import read_config
 from fleetx.engine.output import CONFIG, METRICS
 from fleetx.engine.reporting.curves import label_plot
+from fleetx.engine.reporting.likeness import Basis, why_unlike
 from fleetx.engine.reporting.records import MetricsFile, Record, metrics_of
 from fleetx.engine.resume import stored_settings
 
 _COLUMNS = 2
+
+
+class _Row(NamedTuple):
+    title: str
+    figure: tuple[str, str] | None = None  # the split and the name of a measured one
 
 
 class _Run:
@@ -28,14 +35,13 @@ class _Run:
         self.name, folder = str(path), run_of_best(path) or path
         if not (metrics := MetricsFile(folder / METRICS)).path.is_file():
             raise InputError(f"{folder} is no run's output folder: it holds no {METRICS}")
-        self.best_step, settings = None, None
-        for checkpoint in reversed(CheckpointManager.of_output(folder).paths().values()):
-            with suppress(DamagedError):
-                manifest = read_manifest(checkpoint)
-                self.best_step = (manifest.state.get("best") or {}).get("step")
-                settings = stored_settings(manifest)
-                break
-        self.settings = settings or flattened(read_config(str(folder / CONFIG), []).as_dict())
+        self._manifest = manifest = _newest_manifest(folder)
+        self.best_step = (manifest.state.get("best") or {}).get("step") if manifest else None
+        self.settings = (
+            stored_settings(manifest)
+            if manifest
+            else flattened(read_config(str(folder / CONFIG), []).as_dict())
+        )
         self.records = metrics.outline(metrics.path.stat().st_size)
         if folder != path:
             if self.best_step is None:
@@ -46,18 +52,21 @@ class _Run:
         own = (record for record in self.records if record["split"] == split)
         return {x["step"]: x[name] for x in own if isinstance(x.get(name), int | float)}
 
-    def results(self) -> dict[str, str]:
+    def basis(self, split: str) -> Basis:
+        return Basis.of(split, self.settings, self._manifest)
+
+    def results(self) -> dict[_Row, str]:
         latest = {record["split"]: record for record in self.records}
-        results = {"steps": f"{max((x['step'] for x in self.records), default=0):,}"}
+        results = {_Row("steps"): f"{max((x['step'] for x in self.records), default=0):,}"}
         for split, record in latest.items():
             results |= _scores(split, record)
         if self.best_step is not None:
-            results["best step"] = f"{self.best_step:,}"
+            results[_Row("best step")] = f"{self.best_step:,}"
         for record in self.records:
             if (record["split"], record["step"]) == ("eval", self.best_step):
                 results |= _scores("best", record)
-        if speeds := self.series("train", "tokens_per_s"):
-            results["median tokens/s"] = f"{median(speeds.values()):,.0f}"
+        if speeds := self.series(*(speed := ("train", "tokens_per_s"))):
+            results[_Row("median tokens/s", speed)] = f"{median(speeds.values()):,.0f}"
         return results
 
 
@@ -66,27 +75,41 @@ def compare(paths: Sequence[Path], picture: Path) -> str:
     if picture.suffix.lower() != ".png":
         raise InputError(f"{picture}: the name of the picture ends in .png")
     runs = [_Run(path) for path in paths]
+    results = [run.results() for run in runs]
+    rows = [["", *(run.name for run in runs)]]
+    for row in dict.fromkeys(row for own in results for row in own):
+        having = [run for run, own in zip(runs, results, strict=True) if row in own]
+        reason = row.figure and _why_unlike(having, *row.figure)
+        note = f"not comparable: {reason}" if reason else ""
+        rows.append([row.title, *(own.get(row, "-") for own in results), note])
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     keys.pop("Engine.save_load.output_dir", None)
     differing = [x for x in keys if any(r.settings.get(x) != runs[0].settings.get(x) for r in runs)]
-    if {"Model.tokenizer", "Model.vocab_size"} & set(differing):
-        log.warning("the tokenizers differ, so compare bits_per_byte, and not the losses")
-    results = [run.results() for run in runs]
-    names = dict.fromkeys(name for own in results for name in own)
-    rows = [["", *(run.name for run in runs)]]
-    rows += [[name, *(own.get(name, "-") for own in results)] for name in names]
-    rows += [[""] * len(rows[0])] * bool(differing)
+    rows += [[""]] if differing else []
     rows += [[key, *(_shown(run.settings.get(key)) for run in runs)] for key in differing]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     picture.parent.mkdir(parents=True, exist_ok=True)
     written = write_keeping(picture, _draw(runs), lambda head: b"Matplotlib" in head[:256])
-    return printable("\n".join([*lines, "", f"curves: {written}"]))
+    return f"{table(rows)}\n\ncurves: {printable(str(written))}"
 
 
-def _scores(title: str, record: Record) -> dict[str, str]:
+def _newest_manifest(folder: Path) -> Manifest | None:
+    for checkpoint in reversed(CheckpointManager.of_output(folder).paths().values()):
+        with suppress(DamagedError):
+            return read_manifest(checkpoint)
+    return None
+
+
+def _why_unlike(runs: Sequence[_Run], split: str, name: str) -> str | None:
+    return why_unlike(split, name, [run.basis(split) for run in runs]) if len(runs) > 1 else None
+
+
+def _scores(title: str, record: Record) -> dict[_Row, str]:
     scores = {"loss": record["loss"]} | metrics_of(record)
-    return {f"{title} {x}": f"{y:.4f}" for x, y in scores.items() if isinstance(y, int | float)}
+    return {
+        _Row(f"{title} {name}", (record["split"], name)): f"{value:.4f}"
+        for name, value in scores.items()
+        if isinstance(value, int | float)
+    }
 
 
 def _shown(value: Any) -> str:
@@ -111,7 +134,8 @@ def _draw(runs: Sequence[_Run]) -> bytes:
         plot = figure.add_subplot(rows, _COLUMNS, number)
         for points in (run.series(split, name) for run in runs):
             plot.plot(list(points), list(points.values()), ".-" if len(points) < 30 else "-")
-        label_plot(plot, name, f"{split} {name}")
+        is_unlike = _why_unlike([run for run in runs if run.series(split, name)], split, name)
+        label_plot(plot, name, f"{split} {name}{', not comparable' if is_unlike else ''}")
     names = [run.name.replace("$", r"\$") for run in runs]
     figure.legend(figure.axes[0].lines, names, loc="outside upper center", ncols=3)
     figure.supxlabel("step", fontsize=10)

@@ -2,11 +2,16 @@
 
 import math
 import time
-from datetime import timedelta
 
-from rich.progress import BarColumn, SpinnerColumn, TextColumn
+from rich.progress import (
+    BarColumn,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 
-from fleetx.common.console import progress_bars
+from fleetx.common.console import printable, progress_bars
 
 _LONG_SECONDS = 1.0
 _SECONDS_PER_FRAME = 0.1
@@ -15,12 +20,20 @@ _SECONDS_PER_FRAME = 0.1
 class ProgressDisplay:
     def __init__(self, step: int, last_step: int | None) -> None:
         self._bars = progress_bars(
-            SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), "{task.fields[note]}"
+            SpinnerColumn(),
+            TextColumn("{task.description}"),
+            BarColumn(),
+            "{task.fields[note]}",
+            TimeElapsedColumn(),
+            "elapsed",
+            *([] if last_step is None else [TimeRemainingColumn(), "left"]),
         )
-        self._first, self._last, self._loss = step, last_step, ""
-        self._run = self._bars.add_task("", total=last_step, note="")
+        self._bars.speed_estimate_period = math.inf  # a step may outlast rich's 30 seconds
+        self._first, self._last = step, last_step
+        self._run = self._bars.add_task("", total=last_step, completed=step, note="")
         self._part = self._bars.add_task("", total=1, note="", visible=False)
-        self._started = self._step_started = time.monotonic()
+        self._part_done = 0.0
+        self._step_started = time.monotonic()
         self._steps_are_long = True  # until one has been timed
         self._shown = -math.inf
         self.within_step(step, 0)
@@ -41,17 +54,16 @@ class ProgressDisplay:
         if now - self._shown < _SECONDS_PER_FRAME and steps_done + 1 != self._last:
             return
         self._shown = now
-        done, elapsed = steps_done + fraction, now - self._started
-        note = f"{self._loss}{_clock(elapsed)} elapsed"
-        if self._last is not None and done > self._first:
-            note += f", {_clock(elapsed * (self._last - done) / (done - self._first))} left"
         of = "" if self._last is None else f"/{self._last}"
         self._bars.update(
-            self._run, description=f"step {steps_done}{of}", completed=done, note=note
+            self._run, description=f"step {steps_done}{of}", completed=steps_done + fraction
         )
         self.within("this step", fraction, visible=self._steps_are_long)
 
     def within(self, task: str, fraction: float, visible: bool = True) -> None:
+        if visible and (fraction == 0 or fraction < self._part_done):  # its clocks start anew
+            self._bars.reset(self._part, note="")
+        self._part_done = fraction
         self._bars.update(
             self._part,
             description=task,
@@ -61,9 +73,5 @@ class ProgressDisplay:
         )
 
     def show(self, loss: float, metrics: dict[str, float]) -> None:
-        self._loss = f"loss {loss:.4f}, "
-        self._bars.caption = ", ".join(f"{name}={value:.4g}" for name, value in metrics.items())
-
-
-def _clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
+        self._bars.update(self._run, note=f"loss {loss:.4f}")
+        self._bars.caption = printable(", ".join(f"{name}={x:.4g}" for name, x in metrics.items()))

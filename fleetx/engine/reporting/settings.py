@@ -3,7 +3,9 @@
 import paddle
 
 from fleetx.common.console import log
+from fleetx.common.errors import counted
 from fleetx.common.machine import has_bfloat16, thread_count, uses_kernels
+from fleetx.common.tables import table
 from fleetx.config.parallel import layout_in_words
 from fleetx.config.resolve import SCHEDULE_KEYS
 from fleetx.config.schema import Config, OptimizerConfig, ScheduleConfig
@@ -14,6 +16,8 @@ from fleetx.engine.train_step import TrainStep
 from fleetx.ops import gpu, native
 from fleetx.optim.muon import MOMENTUM
 
+_RULE = "-" * 80
+
 
 def log_settings(schedule: TrainingSchedule, train_step: TrainStep, estimate: str | None) -> None:
     config, count = train_step.module.config, train_step.trained_values
@@ -22,7 +26,7 @@ def log_settings(schedule: TrainingSchedule, train_step: TrainStep, estimate: st
     rows = {
         **train_step.module.describe(),
         **({"estimate": estimate} if estimate else {}),
-        "parameters": f"{count:,} ({count / 1e6:,.1f}M)" + " trained" * is_partial,
+        "parameters": f"{count:,} ({count / 1e6:,.1f}M)" + (" trained" if is_partial else ""),
         **{f"{split} data": samples.describe() for split, samples in schedule.data.items()},
         **{f"source {n}" if len(sources) > 1 else "source": x for n, x in enumerate(sources, 1)},
         "batch": _batch(config, schedule.data["train"].tokens_per_sample),
@@ -39,10 +43,7 @@ def log_settings(schedule: TrainingSchedule, train_step: TrainStep, estimate: st
         "seed": str(config.global_.seed),
         "output": str(config.output_folder),
     }
-    width = max(map(len, rows))
-    lines = [f"{name:<{width}}  {value}" for name, value in rows.items()]
-    rule = "-" * min(80, max(map(len, lines)))
-    log.info("\n".join([rule, *lines, rule]))
+    log.info("\n".join([_RULE, table([(x, str(text)) for x, text in rows.items()]), _RULE]))
 
 
 def _batch(config: Config, tokens_per_sample: int) -> str:
@@ -68,7 +69,8 @@ def _steps(config: Config, schedule: TrainingSchedule) -> str:
 
 def _limits(config: Config) -> str:
     time, patience = config.engine.max_time, config.engine.early_stopping.patience
-    return f", for at most {time}" * bool(time) + f", patience {patience}" * bool(patience)
+    limit = f", for at most {time}" if time else ""
+    return f"{limit}, patience {patience}" if patience else limit
 
 
 def _optimizer(config: OptimizerConfig) -> str:
@@ -89,10 +91,10 @@ def _rate_schedule(config: ScheduleConfig) -> str:
 
 def _device(precision: str) -> str:
     if on_gpu():
-        replaced = f", without {', '.join(sorted(gpu.replaced))}" * bool(gpu.replaced)
+        replaced = f", without {', '.join(sorted(gpu.replaced))}" if gpu.replaced else ""
         kernels = f"fused ops{replaced}" if uses_kernels() else "stock Paddle ops"
         return f"{paddle.device.cuda.get_device_name()}, {precision}, {kernels}"
     kernels = "fleetx kernels" if native.available() else "stock Paddle ops"
     if precision == "bfloat16" and not has_bfloat16():
         precision = "emulated bfloat16"
-    return f"CPU, {thread_count()} thread{'s' * (thread_count() > 1)}, {precision}, {kernels}"
+    return f"CPU, {counted(thread_count(), 'thread')}, {precision}, {kernels}"
