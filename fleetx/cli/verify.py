@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 from fleetx.cli.options import add_configuration, count
+from fleetx.common.console import printable
 from fleetx.common.machine import hush_paddle_import
 from fleetx.config.loader import load_config_for_any_launch
 from fleetx.config.resolve import require_training
@@ -41,16 +42,16 @@ def run(options: argparse.Namespace) -> int:
         planned = trial.comparisons()
         try:
             if gpus:
-                gpu_trial = GpuTrial(trial, gpus)
+                gpu_trial = GpuTrial(config, trial, gpus)
                 print(gpu_trial.describe_machine(), end="\n\n", flush=True)
                 planned = chain(planned, gpu_trial.comparisons())
             for comparison in planned:
-                print(report.differences(comparison), end="\n\n", flush=True)
+                print(printable(report.differences(comparison)), end="\n\n", flush=True)
                 comparisons.append(comparison)
                 if comparison.mismatches:
                     break
         except JobFailedError as error:
-            print(f"FAILED: that job did not finish:\n{error}")
+            print(printable(f"FAILED: that job did not finish:\n{error}"))
             return 1
-    print(report.verdict(trial, comparisons, on_gpus=bool(gpus)))
+    print(printable(report.verdict(trial, comparisons, on_gpus=bool(gpus))))
     return int(any(comparison.mismatches for comparison in comparisons))

@@ -2,23 +2,20 @@
 
 from fleetx.checkpoint.loading import load_shards
 from fleetx.checkpoint.source import TensorSource
-from fleetx.common.console import log
-from fleetx.config.precision import NEEDS_KERNELS, PrecisionPolicy, why_float32_on_cpu
-from fleetx.config.schema import MixedPrecisionConfig
-from fleetx.distributed.device import on_gpu
-from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters import weights as weight_tools
 from fleetx.distributed.parameters.store import ParameterStore
+from fleetx.distributed.precision import settle_precision
 from fleetx.engine.forward_backward import ForwardBackward, PipelinedForwardBackward
 from fleetx.engine.module import Module
-from fleetx.ops import native, randomness
+from fleetx.ops import randomness
 from fleetx.spec.tensor import Origin
 
 
 class LocalModel:
     def __init__(self, module: Module) -> None:
         config, self.layout, self.module = module.config, module.layout, module
-        self.precision = _agreed_precision(config.engine.mix_precision, self.layout)
+        wish, spec = config.engine.mix_precision, module.model_spec(config)
+        self.precision = settle_precision(wish, spec, self.layout.control)
         randomness.seed_paddle(config.global_.seed)
         module.model = module.build_model()
         self.store = ParameterStore(module.model, self.layout, self.precision)
@@ -48,14 +45,3 @@ class LocalModel:
         weight_tools.require_equal_replicas(weights, self.layout)
         self.store.refresh()
         return source
-
-
-def _agreed_precision(config: MixedPrecisionConfig, layout: Layout) -> PrecisionPolicy:
-    """Hosts may have different CPUs. They compute in bfloat16 only if all of them can."""
-    if config.enable and not on_gpu():
-        own = why_float32_on_cpu(config) or (None if native.available() else NEEDS_KERNELS)
-        for rank, reason in enumerate(layout.control.all_gather("the precision", own)):
-            if reason:
-                log.info(f"{f'on rank {rank} ' * (rank > 0)}{reason}, so this run uses float32")
-                return PrecisionPolicy()
-    return PrecisionPolicy.of(config, on_gpu())

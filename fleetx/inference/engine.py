@@ -9,17 +9,20 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.config import Config
 from fleetx.config.precision import PrecisionPolicy
+from fleetx.config.schema import MixedPrecisionConfig
 from fleetx.data.batching import padded
 from fleetx.data.evaluation_sets import Passage
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.distributed.device import on_gpu
 from fleetx.distributed.mesh import Layout
+from fleetx.distributed.precision import settle_precision
 from fleetx.inference.decoder import ModelDecoder, running
 from fleetx.inference.loading import load_packed_transformer, load_transformer
 from fleetx.models.setup import set_up_trained
 from fleetx.models.transformer import Transformer
 from fleetx.nn.quantization import round_weights
 from fleetx.ops import amp, native, packed
+from fleetx.spec.model import ModelSpec
 
 
 class InferenceEngine:
@@ -27,7 +30,7 @@ class InferenceEngine:
 
     def __init__(self, config: Config, layout: Layout) -> None:
         self._layout, self._setup = layout, set_up_trained(config, layout.control, classifier=False)
-        self._precision, self._packing = _number_types(config)
+        self._precision, self._packing = _number_types(config, self._setup.spec, layout)
         bytes_each = packed.bytes_per_weight(self._packing) if self._packing else 4
         self._setup.require_room_for_weights(layout, bytes_each)
         assert self._setup.tokenizer
@@ -77,17 +80,18 @@ class InferenceEngine:
         return scores, likeliest == labels
 
 
-def _number_types(config: Config) -> tuple[PrecisionPolicy, str | None]:
+def _number_types(
+    config: Config, spec: ModelSpec, layout: Layout
+) -> tuple[PrecisionPolicy, str | None]:
     """The precision policy, and the type into which a CPU packs the weights."""
     weight_type = config.generation.weight_type
     if on_gpu():
-        if weight_type == "float32":
-            return PrecisionPolicy.of(config.engine.mix_precision, on_gpu=True), None
         if weight_type == "int8":
             raise InputError("Generation.weight_type is int8, which needs a CPU; use bfloat16")
-        return PrecisionPolicy(
-            weights=weight_type, matmuls=weight_type, frozen_base=weight_type
-        ), None
+        wish = config.engine.mix_precision
+        if weight_type != "float32":
+            wish = MixedPrecisionConfig(enable=True, dtype=weight_type, level="O2")
+        return settle_precision(wish, spec, layout.control), None
     if weight_type == "float32":
         return PrecisionPolicy(), None
     if not native.available():

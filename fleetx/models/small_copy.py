@@ -25,7 +25,12 @@ def small_transformer(config: Config, folder: Path) -> Config:
     try:
         whole = transformer_spec(without_weights(config))
     except InputError as error:  # they may be on the cluster alone
-        log.warning(f"{error}. The small copy has the architecture that the Model keys give")
+        if "architecture" not in config.model.model_fields_set:
+            raise InputError(
+                f"{error}. To verify without those weights, describe their model with "
+                "Model.architecture and its keys"
+            ) from None
+        log.info(f"{error}. The small copy has the architecture that the Model keys give")
         whole = transformer_spec(config)
     spec = replace(whole.shrunk(degrees.chunks), vocab_size=tokenizer.vocab_size)
     if spec.mixture and config.engine.mix_precision.enable:
@@ -35,7 +40,7 @@ def small_transformer(config: Config, folder: Path) -> Config:
         spec = replace(spec, num_key_value_heads=1)
     config = config.replace(model=with_architecture(config.model, spec))
     keys: dict[str, object] = dict.fromkeys(["Model.revision", "Model.chat_template"])
-    keys["Engine.sample_prompts"] = ["a"] * bool(config.engine.sample_prompts)
+    keys["Engine.sample_prompts"] = ["a"] if config.engine.sample_prompts else []
     keys["Model.tokenizer"] = tokenizer.name
     keys["Model.vocab_size_divisible_unit"] = spec.vocab_size_divisible_unit
     if spec.lora:

@@ -47,7 +47,7 @@ class Sizes:
             getattr(spec, "attention_probs_dropout_prob", 0.0),
             spec.hidden_size,
             spec.ffn_hidden_size,
-            table.shape[0] if table else cls.vocabulary,
+            max(table.shape[0] if table else 0, cls.vocabulary),
         )
 
     def __str__(self) -> str:

@@ -1,5 +1,6 @@
 """Writes what a bug report needs: the GPU, the versions, and the self-check of each op."""
 
+import json
 import platform
 import sys
 from pathlib import Path
@@ -8,16 +9,17 @@ import paddle
 
 from fleetx import __version__
 from fleetx.common.signals import terminate_with_parent
+from fleetx.common.tables import table
 from fleetx.distributed.device import choose_device
 from fleetx.ops import gpu
-from fleetx.ops.self_check import check_model_ops, check_optimizer_ops
+from fleetx.ops.self_check import Sizes, check_model_ops, check_optimizer_ops
 
 
-def describe(matmuls: str, weights: str) -> str:
+def describe(matmuls: str, weights: str, sizes: Sizes) -> str:
     cuda, version, (major, minor) = paddle.device.cuda, paddle.version, gpu.capability()
     memory = cuda.get_device_properties().total_memory / 2**30
-    verdicts = check_model_ops(matmuls) + check_optimizer_ops(weights)
-    width = max(len(verdict.op) for verdict in verdicts)
+    verdicts = check_model_ops(matmuls, sizes) + check_optimizer_ops(weights)
+    rows = [(x.op, f"{x.text}; training replaces it" if x.has_failed else x.text) for x in verdicts]
     return "\n".join(
         [
             "Machine:",
@@ -27,11 +29,8 @@ def describe(matmuls: str, weights: str) -> str:
             f"NCCL {version.nccl()}",
             f"  fleetx {__version__}, Python {platform.python_version()}, {platform.platform()}",
             "",
-            f"Each fused op against its reference, in {matmuls}:",
-            *(
-                f"  {x.op:<{width}}  {x.text}" + "; training replaces it" * x.has_failed
-                for x in verdicts
-            ),
+            f"Each fused op against its reference, in {matmuls}, with {sizes}:",
+            table(rows, indent=2),
         ]
     )
 
@@ -39,4 +38,5 @@ def describe(matmuls: str, weights: str) -> str:
 if __name__ == "__main__":
     terminate_with_parent()
     choose_device("gpu")
-    Path(sys.argv[1]).write_text(describe(*sys.argv[2:]), "utf-8")
+    path, matmuls, weights, sizes = sys.argv[1:]
+    Path(path).write_text(describe(matmuls, weights, Sizes(**json.loads(sizes))), "utf-8")

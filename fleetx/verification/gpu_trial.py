@@ -1,8 +1,10 @@
 """Runs the small copy on this machine's GPUs, and compares it with one process on the CPU."""
 
+import json
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import asdict, replace
 
 import paddle
 
@@ -12,8 +14,11 @@ from fleetx.common.errors import InputError
 from fleetx.config import Config
 from fleetx.config.batches import batch_sizes, with_batch
 from fleetx.config.parallel import KEYS, Degrees, layout_in_words
-from fleetx.config.precision import PrecisionPolicy
+from fleetx.config.precision import PrecisionPolicy, why_float32_on_gpu
 from fleetx.distributed.device import lack_of_gpus
+from fleetx.modules import module_class
+from fleetx.ops import gpu
+from fleetx.ops.self_check import Sizes
 from fleetx.verification.comparison import TOLERANCES
 from fleetx.verification.ranks import run_ranks
 from fleetx.verification.shrinking import in_layout
@@ -29,9 +34,11 @@ def visible_gpus() -> int:
 
 
 class GpuTrial:
-    def __init__(self, trial: Trial, gpus: int) -> None:
-        self._trial, self._gpus = trial, gpus
-        self._precision = PrecisionPolicy.of(trial.small.engine.mix_precision, on_gpu=True)
+    def __init__(self, config: Config, trial: Trial, gpus: int) -> None:
+        self._trial, self._gpus, self._sizes = trial, gpus, _full_sizes(config)
+        wish = config.engine.mix_precision
+        self._lack = why_float32_on_gpu(wish, gpu.capability()) if wish.enable else None
+        self._precision = PrecisionPolicy() if self._lack else PrecisionPolicy.of(wish, on_gpu=True)
         self._small = _on_at_most(gpus, trial.small).updated(
             {
                 "Model.hidden_dropout_prob": 0.0,
@@ -46,9 +53,12 @@ class GpuTrial:
         """A process of its own runs the self-check, so that even a crash ends in a report."""
         folder, types = self._trial.folder / "machine", self._precision
         command = [sys.executable, "-m", "fleetx.verification.gpu_report", folder / "report"]
+        command += [types.matmuls, types.weights, json.dumps(asdict(self._sizes))]
         log.info("checking the GPU's ops")
-        run_ranks(1, [*command, types.matmuls, types.weights], folder, self._trial.seconds, True)
+        run_ranks(1, command, folder, self._trial.seconds, True)
         report = (folder / "report").read_text("utf-8")
+        if self._lack:
+            report += f"\n\nSince {self._lack}, training on it uses float32."
         if (wanted := Degrees.of(self._trial.small).ranks) > self._gpus:
             report += (
                 f"\n\nThe layout's modes take {wanted} GPUs, and this machine has {self._gpus}, so "
@@ -76,6 +86,14 @@ class GpuTrial:
             comparison = trial.compare(title, config, reference.output_folder, TOLERANCES[dtype])
             comparison = comparison.at_first_step() if precision.is_mixed else comparison
             yield replace(comparison, reference="the CPU")
+
+
+def _full_sizes(config: Config) -> Sizes:
+    """The small copy's would choose other kernels than the run's."""
+    module = module_class(config := config.replace(distributed=ALONE))
+    with suppress(InputError):  # the tokenizer or the weights may be on the cluster alone
+        config = module.with_model_sizes(config)
+    return Sizes.of(module.model_spec(config))
 
 
 def _on_at_most(gpus: int, config: Config) -> Config:

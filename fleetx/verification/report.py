@@ -1,5 +1,7 @@
 """What `verify` prints."""
 
+from fleetx.common.errors import counted
+from fleetx.common.tables import table
 from fleetx.config import Config
 from fleetx.config.fields import flattened
 from fleetx.verification.comparison import Difference
@@ -15,7 +17,7 @@ A CPU cannot check:
 _NOT_CHECKED_ON_GPUS = """\
 Not checked:
   the network between hosts
-  the GPU's dropout, whose masks differ from the CPU's
+  dropout outside attention, whose masks differ from the CPU's
   whether the full size fits: see `fleetx plan`"""
 
 
@@ -34,8 +36,7 @@ def what_was_shrunk(config: Config, trial: Trial) -> str:
         # The weights would have replaced the file's sizes.
         sizes = (f"Model.{key}" for key in trial.spec.size_keys()) if trial.spec else ()
         changes |= {key: f"the weights' -> {new[key]}" for key in sizes}
-    width = max(map(len, changes), default=0)
-    return "\n".join(["Shrunk:", *(f"  {key:<{width}}  {text}" for key, text in changes.items())])
+    return f"Shrunk:\n{table(list(changes.items()), indent=2)}"
 
 
 def differences(comparison: Comparison) -> str:
@@ -58,8 +59,7 @@ def verdict(trial: Trial, comparisons: list[Comparison], on_gpus: bool = False) 
         lines.append(
             "The module uses Paddle's dropout or a batch norm, so its results depend on the "
             "micro-batch size, and the one process kept that size."
-            + " Paddle's dropout must be off for a GPU to agree with a CPU."
-            * on_gpus
+            + (" Paddle's dropout must be off for a GPU to agree with a CPU." if on_gpus else "")
         )
     failed = next((comparison for comparison in comparisons if comparison.mismatches), None)
     if failed is None:
@@ -75,12 +75,11 @@ def verdict(trial: Trial, comparisons: list[Comparison], on_gpus: bool = False) 
             "",
             f"FAILED: {failed.title}: {what} differs in step {first.step}, by {first.size:.1e} of "
             f"its size, where {failed.tolerance:.0e} is allowed"
-            + f"; so do those of {others} more tensor{'s' * (others > 1)}"
-            * bool(others),
+            + (f"; so do those of {counted(others, 'more tensor')}" if others else ""),
         ]
     )
 
 
 def _largest(differences: list[Difference]) -> str:
     worst = max(differences, key=lambda difference: difference.size)
-    return f"{worst.size:.1e}" + f" ({worst.name}, step {worst.step})" * bool(worst.size)
+    return f"{worst.size:.1e}" + (f" ({worst.name}, step {worst.step})" if worst.size else "")

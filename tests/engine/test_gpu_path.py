@@ -3,11 +3,11 @@
 import paddle
 import pytest
 
-from fleetx.engine import local_model, metrics
+from fleetx.engine import metrics
 from fleetx.planner.gpus import peak_tflops
 from tests import finetuning
 from tests.helpers import column, records, train
-from tests.parallel.traps import gpu_ops_without_host_waits
+from tests.parallel.traps import gpu_ops_without_host_waits, precision_as_on_a_gpu
 
 
 @pytest.mark.parametrize("task", [[], finetuning.CLASSIFY, finetuning.INSTRUCT])
@@ -44,8 +44,8 @@ def test_gpus_with_like_names_are_told_apart(name, peak):
 
 @pytest.mark.parametrize("is_mixed", [True, False])
 def test_the_log_shows_mfu_for_a_known_gpu_in_mixed_precision(is_mixed, monkeypatch, logged):
-    for home in (local_model, metrics):
-        monkeypatch.setattr(home, "on_gpu", lambda: True)
+    precision_as_on_a_gpu(monkeypatch)
+    monkeypatch.setattr(metrics, "on_gpu", lambda: True)
     monkeypatch.setattr(paddle.device.cuda, "get_device_name", lambda: "NVIDIA A100-SXM4-80GB")
     monkeypatch.setattr(paddle.device.cuda, "max_memory_allocated", lambda: 0)
     train(f"Engine.mix_precision={{enable: {is_mixed}, level: O1}}")

@@ -50,10 +50,11 @@ def test_masters_and_the_scale_survive_a_resume(any_ranks):
     assert (state["loss_scaler"], state["updates"]) == ({"scale": 65536, "good_steps": 8}, 8)
 
 
-def test_a_cpu_says_once_that_it_uses_float32(logged):
-    train("Engine.mix_precision.enable=true")
+@pytest.mark.parametrize(("keys", "lines"), [("", 0), (", dtype: float16", 1)])
+def test_a_cpu_uses_float32_and_says_so_if_a_type_was_named(keys, lines, logged):
+    train(f"Engine.mix_precision={{enable: true{keys}}}")
     train(out="plain")
-    assert logged.text.count("this run uses float32") == 1
+    assert logged.text.count("float16") == logged.text.count("this run uses float32") == lines
     assert_same_bits(tensors(), tensors("plain"))
 
 

@@ -16,6 +16,7 @@ from fleetx.checkpoint import reader, writer
 from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.common import files
 from fleetx.common.machine import own_rank, world_size
+from fleetx.config.precision import PrecisionPolicy
 from fleetx.data.pretraining import preprocess
 from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.distributed import buckets
@@ -23,7 +24,6 @@ from fleetx.distributed.collectives import Group
 from fleetx.distributed.parameters.placement import Placement, place, placements_of
 from fleetx.distributed.parameters.store import ParameterStore
 from fleetx.distributed.pipeline_schedule import PipelineSchedule
-from fleetx.engine import local_model
 from fleetx.engine.metrics import TrainingMetrics
 from fleetx.engine.train_step import TrainStep
 from fleetx.engine.trainer import Trainer
@@ -157,8 +157,15 @@ def validation_is_best_at_step_2(patch):
     patch.setattr(Trainer, "_evaluate", lambda trainer, _: {"loss": losses[trainer.state.step - 1]})
 
 
+def precision_as_on_a_gpu(patch):
+    patch.setattr(
+        "fleetx.engine.local_model.settle_precision",
+        lambda config, *_: PrecisionPolicy.of(config, on_gpu=True),
+    )
+
+
 def float16_as_on_a_gpu(patch):
-    patch.setattr(local_model, "on_gpu", lambda: True)
+    precision_as_on_a_gpu(patch)
     patch.setattr(amp, "cast_weights", lambda model, _: model.to(dtype="float16"))
 
 

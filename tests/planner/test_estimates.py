@@ -113,7 +113,7 @@ def test_the_head_holds_as_many_logits_as_its_kernel():
 
 def test_an_unknown_gpu_is_scaled_from_a_preset():
     names = ["H100 80GB HBM3", "H200", "A800-SXM4-80GB", "A100-PCIE-40GB", "RTX A1000"]
-    links = [devices.gpu(f"NVIDIA {name}", 80 * 2**30, 8).link / 1e9 for name in names]
+    links = [devices.gpu(f"NVIDIA {name}", 80 * 2**30, 8, (8, 0)).link / 1e9 for name in names]
     assert links == [450, 450, 300, 25, 25]
-    small = devices.gpu("Tesla T4", 16 * 2**30, 4)
+    small = devices.gpu("Tesla T4", 16 * 2**30, 4, (7, 5))
     assert (small.flops, small.link, small.per_node) == (65e12, 25e9, 4)

@@ -24,6 +24,7 @@ def device(monkeypatch):
 
     monkeypatch.setattr(cuda_build.card, "capability", cuda_build.card.capability)
     monkeypatch.setattr(gpu, "replaced", set())
+    monkeypatch.setattr(self_check, "_LENGTH", 128)  # the real length takes a CPU seconds
     paddle.device.set_device("gpu")
     forget()
     yield cuda_build

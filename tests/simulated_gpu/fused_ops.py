@@ -23,6 +23,7 @@ def install(card):
         setattr(_C_ops, name, functools.partial(_call, getattr(_C_ops, name), name, stand_in))
     _C_ops.masked_fill = functools.partial(_masked_fill, _C_ops.masked_fill)
     _C_ops.layer_norm = functools.partial(_layer_norm, _C_ops.layer_norm)
+    _C_ops.linear_v2 = functools.partial(_linear, _C_ops.linear_v2)
     _C_ops.cross_entropy_with_softmax = functools.partial(
         _cross_entropy, _C_ops.cross_entropy_with_softmax
     )
@@ -109,11 +110,11 @@ def memory_efficient_attention(q, k, v, *options):
 
 @stands_in
 def fused_rms_norm_ext(x, scale, epsilon):
-    require(_one_type(x, scale) != paddle.float16, "there is no kernel for float16")
+    require(paddle.float16 not in (x.dtype, scale.dtype), "there is no kernel for float16")
     require(x.ndim == 2 and scale.shape == x.shape[1:], "it takes a matrix, and a row's scales")
     wide = x.astype("float32")
     factor = ((wide * wide).sum(1, keepdim=True) / x.shape[1] + epsilon) ** -0.5
-    return (wide * factor * scale.astype("float32")).astype(x.dtype), factor.flatten()
+    return (wide * factor * scale.astype("float32")).astype(scale.dtype), factor.flatten()
 
 
 @stands_in
@@ -163,6 +164,18 @@ def _masked_fill(kernel, x, mask, value):
 
 def _layer_norm(kernel, x, scale, *options):
     """Unlike the CPU's backward kernel, the GPU's also uses a scale that is frozen."""
-    if isinstance(x, paddle.Tensor) and x.place.is_custom_place() and scale.stop_gradient:
-        scale = scale.detach().requires_grad_(not x.stop_gradient)
+    if _is_on_gpu(x):
+        calls["layer_norm"] += 1
+        if scale.stop_gradient:
+            scale = scale.detach().requires_grad_(not x.stop_gradient)
     return kernel(x, scale, *options)
+
+
+def _linear(kernel, x, *others):
+    if _is_on_gpu(x):
+        calls["linear_v2"] += 1
+    return kernel(x, *others)
+
+
+def _is_on_gpu(x):
+    return isinstance(x, paddle.Tensor) and x.place.is_custom_place()

@@ -115,7 +115,7 @@ def test_deterministic_sets_paddles_flags(device):
 @pytest.mark.parametrize(
     ("family", "ops"),
     [
-        ("gpt2", set()),
+        ("gpt2", {"layer_norm", "linear_v2"}),
         ("llama", {"fused_rms_norm_ext", "fused_rotary_position_embedding", "swiglu"}),
     ],
 )

@@ -14,22 +14,23 @@ from tests.simulated_gpu.runs import CPU, FAMILIES, on_gpu, record
 
 pytestmark = pytest.mark.usefixtures("device")
 
-OPS = [*self_check._MODEL_CASES, "adamw_"]
+OPS = [*self_check.MODEL_OPS, "adamw_"]
 
 
-def failed(dtype="float16"):
-    verdicts = self_check.check_model_ops(dtype) + self_check.check_optimizer_ops(dtype)
+def failed(dtype="float16", **sizes):
+    verdicts = self_check.check_model_ops(dtype, self_check.Sizes(**sizes))
+    verdicts = verdicts + self_check.check_optimizer_ops(dtype)
     return {verdict.op: verdict.text for verdict in verdicts if verdict.has_failed}
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_sound_ops_pass(dtype):
-    assert failed(dtype) == {}
+    assert failed(dtype, dropout=0.1) == {}
 
 
 def test_in_float16_every_op_is_checked(device):
     failed()
-    assert set(device.fused_ops.calls) >= set(self_check._MODEL_CASES)
+    assert set(device.fused_ops.calls) >= set(self_check.MODEL_OPS)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -55,7 +56,7 @@ def test_a_run_replaces_ops_that_fail_and_a_kernel_that_cannot_be_built(monkeypa
 
     Path("text.txt").write_text(TEXT)
     reference = record("cpu", CPU, *FAMILIES["llama"])
-    for op in self_check._MODEL_CASES:
+    for op in self_check.MODEL_OPS:
         monkeypatch.setattr(paddle._C_ops, op, fail)
     monkeypatch.setattr(native, "_library", lambda: None)
     assert_same_run(record("gpu", *on_gpu("float32"), *FAMILIES["llama"]), reference)
