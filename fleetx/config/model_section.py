@@ -208,7 +208,9 @@ class ModelConfig(Section):
     activation: ActivationName | None = key(
         None, "`gelu_new` is the tanh approximation. If unset, that for `gpt2`, and else `silu`."
     )
-    max_position_embeddings: Count = key(1024, "The longest sequence.")
+    max_position_embeddings: Count = key(
+        1024, "The longest sequence, unless `rope_scaling` stretches it."
+    )
     rope_theta: Annotated[float, Field(gt=1)] | None = key(
         None, "The base of the rotary positions' wavelengths. If unset, 1e4, or 1e6 for `mixtral`."
     )

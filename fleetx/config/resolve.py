@@ -132,6 +132,11 @@ def _resolve_engine(engine: EngineConfig, finetunes: bool) -> EngineConfig:
         raise ConfigError("Engine.save_load.keep_last", "is 0; keep at least 1, or -1 for all")
     if engine.max_skipped_steps == 0:
         raise ConfigError("Engine.max_skipped_steps", "is 0; use 1 or more, or -1 for no limit")
+    if None not in (engine.router_aux_loss_coef, engine.balance_loss_weight):
+        raise ConfigError(
+            "Engine.router_aux_loss_coef",
+            "and Engine.balance_loss_weight set the same weight; unset one",
+        )
     counts_epochs = finetunes or "num_train_epochs" in engine.model_fields_set
     mode = engine.run_mode or (
         "epoch" if counts_epochs and engine.max_steps in (None, -1) else "step"

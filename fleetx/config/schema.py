@@ -157,8 +157,12 @@ class EngineConfig(Section):
     )
     balance_loss_weight: NonNegative | None = key(
         None,
-        "Of a mixture's [balance loss](mixtures.md#the-balance-loss). If unset, 0.01, or 0 with "
-        "`Model.pretrained`. No effect on a dense model.",
+        "Of a mixture's [balance loss](mixtures.md#the-balance-loss). If unset, 0.01, or with "
+        "`Model.pretrained` what its `config.json` turns on. No effect on a dense model.",
+    )
+    router_aux_loss_coef: NonNegative | None = key(
+        None,
+        "That weight as `transformers` has it, `top_k` times smaller. Set only one of the two.",
     )
     sample_prompts: Annotated[list[str], BeforeValidator(as_list)] = key(
         [],
@@ -398,8 +402,12 @@ class Config(Section):
 
     @property
     def balance_loss_weight(self) -> float:
-        weight = self.engine.balance_loss_weight
-        return 0.01 * (not self.model.pretrained) if weight is None else weight
+        engine, mixture = self.engine, self.model.mixture
+        if engine.router_aux_loss_coef is not None:
+            return engine.router_aux_loss_coef * (mixture.top_k if mixture else 0)
+        if engine.balance_loss_weight is not None:
+            return engine.balance_loss_weight
+        return 0.0 if self.model.pretrained else 0.01
 
     @property
     def output_folder(self) -> Path:

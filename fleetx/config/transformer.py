@@ -68,11 +68,6 @@ def with_weights(
                 f"is {shown}, but the weights of {given.pretrained} need "
                 f"{spec.model_keys()[key] or 'it unset'}; remove the key",
             )
-    scaling = model.rope_scaling
-    if scaling != own.rope_scaling and scaling and "Model.max_position_embeddings" not in written:
-        before = scaling.original_max_position_embeddings or model.max_position_embeddings
-        positions = max(model.max_position_embeddings, int(scaling.factor * before))
-        model = model.replace(max_position_embeddings=positions)
     return model
 
 
@@ -152,13 +147,14 @@ def check_transformer(config: Config, ranks: int) -> None:
     for block in config.quantization.skip_tensor_map if config.quantization else ():
         if int(block.removeprefix("block_")) > last:
             raise ConfigError(f"{SKIPPED}.{block}", f"names no block; they are 0 to {last}")
+    positions = transformer_spec(config).context_length
     for split in ("train", "eval", "test"):
         dataset = config.data.section(split).dataset
-        if (length := dataset.max_seq_len or 0) > model.max_position_embeddings:
+        if (length := dataset.max_seq_len or 0) > positions:
             name = "max_length" if "max_length" in dataset.model_fields_set else "max_seq_len"
             raise ConfigError(
                 f"Data.{split.title()}.dataset.{name}",
-                f"is {length}, beyond the model's {model.max_position_embeddings} positions; "
+                f"is {length}, beyond the model's {positions} positions; "
                 f"lower it{'' if model.pretrained else ' or raise Model.max_position_embeddings'}",
             )
     check_layout(config, ranks, transformer_spec(config))

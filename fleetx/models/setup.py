@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 
+from fleetx.checkpoint.finite import finite
 from fleetx.checkpoint.formats import native
 from fleetx.checkpoint.lookup import (
     OWN_RUN,
@@ -19,6 +20,7 @@ from fleetx.checkpoint.pretrained import (
     with_labels,
     with_vocabulary,
 )
+from fleetx.checkpoint.regularization import Regularization
 from fleetx.checkpoint.source import Pretrained, TensorSource, Without
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -97,7 +99,7 @@ class ModelSetup:
             log.info("the weights come with quantization scales, but are used in float")
         if made and wanted and made.weight_quantize_type != wanted.weight_quantize_type:
             unfit.append(WEIGHT_SCALE)
-        return Without(stored.weights, *unfit)
+        return Without(finite(stored).weights, *unfit)
 
     def describe(self) -> dict[str, str]:
         model, spec = self.config.model, self.spec
@@ -110,7 +112,7 @@ class ModelSetup:
         return {
             "model": f"{title}, {spec.num_layers} layers, width {spec.hidden_size}, "
             f"{spec.num_attention_heads} heads{groups}, MLP {spec.ffn_hidden_size}, "
-            f"{spec.max_position_embeddings} positions",
+            f"{spec.context_length} positions",
             **self._describe_architecture(),
             **self._describe_mixture(),
             **({"weights": weights} if weights else {}),
@@ -168,13 +170,11 @@ def set_up(
             "unlike in PaddleFleetX, num_experts counts those of all ranks, only "
             f"Distributed.ep_degree divides them, and the gate {keys.gate} drops no token"
         )
-    resumed = None if key else resumed_checkpoint(config, control)
-    if resumed and config.model.pretrained and (base := resumed_base(resumed, config, control)):
-        stored, spec = native.read_settings(resumed, read_manifest(resumed))
-        config = _with_weights(config, spec, stored.config.model.tokenizer, PRETRAINED)
+    if key:
+        pretrained = open_named(config.model, control, key)
+        config = _with_pretrained(config, pretrained, key)
     elif config.model.pretrained:
-        config, pretrained = _with_pretrained(config, control, key or PRETRAINED)
-        base = None if key else new_base(config, pretrained, control)
+        config, pretrained, base = _with_base(config, control)
     model = config.model
     needs_tokenizer |= bool(model.chat_template or config.engine.sample_prompts)
     if needs_tokenizer or model.vocab_size is None or model.tokenizer:
@@ -182,9 +182,7 @@ def set_up(
         size = max(model.vocab_size or 0, tokenizer.vocab_size)
         model = model.replace(tokenizer=tokenizer.name, vocab_size=size)
         if key is None:
-            model = _as_the_run_began(
-                config.replace(model=model), control, tokenizer, adds_tokens, resumed
-            )
+            model = _as_the_run_began(config.replace(model=model), control, tokenizer, adds_tokens)
     pretrained = pretrained and with_vocabulary(pretrained, model.vocab_size or 0)
     config = config.replace(model=model.replace(ffn_hidden_size=model.inner_size))
     check_transformer(config, Degrees.of(config).ranks)
@@ -259,19 +257,17 @@ def _setting_of(location: str, key: str) -> object:
 
 
 def _as_the_run_began(
-    config: Config,
-    control: ControlPlane,
-    tokenizer: Tokenizer,
-    adds_tokens: bool,
-    resumed: Path | None,
+    config: Config, control: ControlPlane, tokenizer: Tokenizer, adds_tokens: bool
 ) -> ModelConfig:
     """Fills in the unset keys whose first values a resume could not find again."""
-    model, stored = config.model, read_manifest(resumed).config if resumed else None
+    model, lora = config.model, config.model.lora
     tells_date = "strftime_now" in str(tokenizer.chat_template) and not model.chat_date
+    may_embed = lora and lora.train_embeddings is None
+    resumed = resumed_checkpoint(config, control) if tells_date or may_embed else None
+    stored = read_manifest(resumed).config if resumed else None
     if tells_date and config.data.train.dataset.has_answers:
         today = control.on_first("the date", lambda: date.today().isoformat())
         model = model.replace(chat_date=value_at(stored, "Model.chat_date") or today)
-    may_embed = model.lora and model.lora.train_embeddings is None
     if may_embed and (adds_tokens or value_at(stored, "Model.lora.train_embeddings")):
         model = model.updated({"lora.train_embeddings": True})
     return model
@@ -314,8 +310,24 @@ def _load_tokenizer(
     return tokenizer, bool(added)
 
 
-def _with_pretrained(config: Config, control: ControlPlane, key: str) -> tuple[Config, Pretrained]:
-    stored = open_named(given := config.model, control, key)
+def _with_base(config: Config, control: ControlPlane) -> tuple[Config, Pretrained | None, Base]:
+    """A resumed run has its architecture from its checkpoint, and so may not need its base."""
+    resumed = resumed_checkpoint(config, control)
+    if resumed and (base := resumed_base(resumed, config, control)):
+        stored, spec = native.read_settings(resumed, read_manifest(resumed))
+        has_coef = stored.config.engine.router_aux_loss_coef is not None
+        own = replace(Regularization.of_run(stored.config), output_router_logits=has_coef)
+        config = _with_weights(
+            own.applied_to(config), spec, stored.config.model.tokenizer, PRETRAINED
+        )
+        return config, None, base
+    pretrained = open_named(config.model, control)
+    config = _with_pretrained(pretrained.regularization.applied_to(config), pretrained, PRETRAINED)
+    return config, pretrained, new_base(config, pretrained, control)
+
+
+def _with_pretrained(config: Config, stored: Pretrained, key: str) -> Config:
+    given = config.model
     if given.tokenizer and given.tokenizer == _setting_of(
         stored.weights.location, "Model.tokenizer"
     ):
@@ -333,7 +345,7 @@ def _with_pretrained(config: Config, control: ControlPlane, key: str) -> tuple[C
     spec = transformer_spec(config)
     padded = spec.padded_vocabulary(config.distributed.mp_degree)
     log_adaptations(stored, given.fuse_attn_qkv, spec.vocab_size, padded)
-    return config, stored
+    return config
 
 
 def _with_weights(config: Config, spec: TransformerSpec, tokenizer: str | None, key: str) -> Config:

@@ -100,7 +100,7 @@ class TransformerModule(Module):
         assert tokenizer
         prompts = [self.as_prompt(text) for text in config.engine.sample_prompts]
         template = ChatTemplate(tokenizer, config.model.chat_day)
-        positions, seed = config.model.max_position_embeddings, config.global_.seed
+        positions, seed = self.setup.spec.context_length, config.global_.seed
         return Completer(prompts, template, positions, config.generation, seed)
 
     def after_update(self, applied: Tensor) -> None:

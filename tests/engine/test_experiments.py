@@ -39,6 +39,10 @@ def test_early_stopping_ends_the_run_also_across_resumes(any_ranks):
     losses = column("loss", split="eval")
     assert (len(losses), losses.index(min(losses))) == (4, 1)
     assert (outcome.best_checkpoint.name, column("step", split="test")) == ("step_00000004", [8])
+    assert column("loss", split="test") == [pytest.approx(min(losses), rel=1e-6)]
+    fleetx.convert("out", "taken", "fleetx")
+    best = {name: x for name, x in tensors(outcome.best_checkpoint).items() if "/" not in name}
+    assert_same_bits(tensors("taken"), best)
     assert train(*WORSENS, f"{patience}3").step == 10
     with pytest.raises(InputError, match="early_stopping needs validations"):
         train(f"{patience}2", out="blind")

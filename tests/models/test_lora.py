@@ -8,6 +8,7 @@ import transformers
 
 import fleetx
 from fleetx.ops import native
+from tests.chats import CHAT, prepare_chats
 from tests.finetuning import CLASSIFY, INSTRUCT, NO_DROPOUT, QUANTIZE, evaluate, prepare
 from tests.helpers import TEXT, assert_same_bits, column, our_logits, tensors, train
 from tests.peers import names_in_transformers, random_gpt2, their_logits
@@ -96,6 +97,18 @@ def test_the_base_may_move_with_the_run_but_not_change():
     shutil.rmtree("hf")
     with pytest.raises(fleetx.InputError, match=r"cannot be read: .*hf does not exist"):
         fleetx.convert("moved/out", "merged", "hf")
+
+
+@pytest.mark.parametrize("row", ["trained", "shared", "zero"])
+def test_an_end_token_that_the_base_never_learnt_is_trained(row):
+    model = prepare_chats(tie_word_embeddings=False)
+    head = model.lm_head.weight.data
+    end = transformers.AutoTokenizer.from_pretrained("hf").convert_tokens_to_ids("<|im_end|>")
+    head[end] = {"trained": head[end], "shared": head[end - 1] * 1.01, "zero": 0}[row]
+    model.save_pretrained("hf")
+    for steps in (1, 2):
+        train(*CHAT, LORA, f"Engine.max_steps={steps}")
+    assert ("lm_head.weight" in tensors()) == (row != "trained")
 
 
 def test_it_needs_a_base_and_float_weights():

@@ -11,6 +11,7 @@ from fleetx.checkpoint import adapters
 from fleetx.checkpoint.formats.config_json import checked_spec, read_sizes
 from fleetx.checkpoint.manifest import FILE_NAME, Manifest
 from fleetx.checkpoint.reader import Checkpoint
+from fleetx.checkpoint.regularization import Regularization
 from fleetx.checkpoint.source import Pretrained, TensorSource
 from fleetx.checkpoint.writer import Contents, write_checkpoint
 from fleetx.common.errors import InputError
@@ -72,6 +73,7 @@ def read(
         quantization=stored.config.quantization,
         files=(folder / FILE_NAME,),  # it has the checksums of the others
         adapter=adapter,
+        regularization=Regularization.of_run(stored.config),
     )
 
 
@@ -79,7 +81,7 @@ def write(
     folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str = "float32"
 ) -> None:
     keys = model.spec.model_keys() | {"tokenizer": tokenizer.name if tokenizer else None}
-    config = Config.model_validate({"Model": keys})
+    config = Config.model_validate({"Model": keys}).updated(model.regularization.stored_keys())
     if model.classes:
         config = config.updated(
             {
