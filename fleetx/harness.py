@@ -4,13 +4,18 @@
 """
 
 import json
+import os
+import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
 
-from fleetx.common.errors import InputError, either
+from fleetx.common import hub
+from fleetx.common.console import log, printable
+from fleetx.common.errors import BAD_INPUT, InputError, either
 from fleetx.common.hashing import key_of
 from fleetx.common.machine import hush_paddle_import
 from fleetx.config import load_config
@@ -18,6 +23,7 @@ from fleetx.config.fields import as_list
 from fleetx.config.resolve import for_inference
 from fleetx.config.schema import GenerationConfig
 from fleetx.data.evaluation_sets import Passage
+from fleetx.data.tokenizers.base import Tokenizer
 
 try:
     import lm_eval.models  # noqa: F401  (it would skip its own models once ours is registered)
@@ -43,6 +49,12 @@ __all__ = ["FleetxLM"]
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "repetition_penalty")
 _LENGTH_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+# Arguments of `--model hf` that cannot change a result here. fleetx runs no model's own code.
+_WITHOUT_EFFECT = ("trust_remote_code", "use_fast_tokenizer", "logits_cache", "attn_implementation")
+_WEIGHT_TYPES = {
+    **dict.fromkeys(["float32", "float", "float16", "half"], "float32"),
+    "bfloat16": "bfloat16",
+}
 
 
 @register_model("fleetx")
@@ -55,13 +67,33 @@ class FleetxLM(TemplateLM):
         max_batch_size: int | None = None,
         device: str | None = None,
         max_length: int | None = None,
+        revision: str | None = None,
+        tokenizer: str | None = None,
+        dtype: str = "auto",
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        think_end_token: str | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: dict[str, Any] | None = None,
+        **others: Any,
     ) -> None:
-        """`pretrained` replaces the weights of `config`. `Global.device` there picks the device.
-
-        `max_length` limits every context, and is the window of a rolling log-likelihood.
-        """
+        """The arguments are those of `--model hf`. They replace the keys of `config`."""
         super().__init__()
-        overrides = [f"Model.pretrained={json.dumps(str(pretrained))}"] if pretrained else []
+        if unknown := [name for name, x in others.items() if x and name not in _WITHOUT_EFFECT]:
+            raise InputError(f"--model_args: fleetx does not take {either(unknown)}")
+        if enable_thinking and not think_end_token:
+            raise InputError(
+                "--model_args: enable_thinking needs think_end_token, such as </think>"
+            )
+        keys = {
+            "Model.pretrained": pretrained,
+            "Model.revision": None if revision == "main" else revision,  # a folder has none
+            "Model.tokenizer": tokenizer,
+            "Generation.weight_type": _weight_type(str(dtype).removeprefix("torch.")),
+            "Global.device": _select_device(device),
+        }
+        hub.refresh()
+        overrides = [f"{key}={json.dumps(str(value))}" for key, value in keys.items() if value]
         self._config = for_inference(load_config(config, overrides))
         self._size = int(batch_size) if str(batch_size).isdecimal() else max_batch_size or 8
         self._is_chatting = False
@@ -71,7 +103,13 @@ class FleetxLM(TemplateLM):
             raise InputError(
                 f"max_length is {max_length}; the model has {engine.positions} positions"
             )
-        self._positions, self._window = max_length or engine.positions, max_length or engine.window
+        self.max_length = max_length or engine.positions
+        self._start, self._prefix_token = _start(engine.tokenizer, add_bos_token), prefix_token_id
+        self._think_end = str(think_end_token or "")
+        if self._think_end.isdecimal():  # a token's id
+            self._think_end = engine.tokenizer.decode([int(self._think_end)])
+        thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self._template_arguments = (chat_template_args or {}) | thinking
 
     @property
     def eot_token_id(self) -> int:
@@ -79,18 +117,17 @@ class FleetxLM(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        return self._engine.tokenizer.start_of_text
+        given = self._prefix_token
+        return self._engine.tokenizer.start_of_text if given is None else given
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
-        tokenizer = self._engine.tokenizer
-        (ids,) = (self._engine.template if self._is_chatting else tokenizer).encode([string])
+        encoder = self._engine.template if self._is_chatting else self._engine.tokenizer
+        ids = encoder.encode([string])[0].tolist()
         if add_special_tokens is None:  # a text that spells out BOS gets no second one
-            add_special_tokens = not self._is_chatting and ids[:1].tolist() != [
-                self.prefix_token_id
-            ]
-        return (tokenizer.with_prefix(ids) if add_special_tokens else ids).tolist()
+            add_special_tokens = ids[:1] != [self.prefix_token_id]
+        return [*self._start, *ids] if add_special_tokens else ids
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """A context of spaces has no tokens, and a continuation may merge into its context."""
@@ -105,7 +142,7 @@ class FleetxLM(TemplateLM):
         owners, windows, totals = [], [], [0.0] * len(requests)
         for number, request in enumerate(requests):
             tokens, first = self.tok_encode(request.args[0]), self.prefix_token_id
-            for window in utils.get_rolling_token_windows(tokens, first, self._window, 1):
+            for window in utils.get_rolling_token_windows(tokens, first, self.max_length, 1):
                 owners.append(number)
                 windows.append(utils.make_disjoint_window(window))
         for number, (score, _is_likeliest) in zip(owners, self._score(windows), strict=True):
@@ -118,7 +155,11 @@ class FleetxLM(TemplateLM):
         for search, request in zip(searches, requests, strict=True):
             while search.live:
                 batcher.step()
-            text = search.transcript.text(search.results()[0].tokens)
+            text = search.results()[0].text
+            if self._think_end:  # the stops count only after the reasoning
+                text = text.rpartition(self._think_end)[2].lstrip()
+                for stop in _stops(request.args[1]):
+                    text = text.partition(stop)[0]
             texts += self._cached("generate_until", [request.args], [text])
         return texts
 
@@ -136,7 +177,8 @@ class FleetxLM(TemplateLM):
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         """Without the generation prompt, the last message is left open for the model to go on."""
-        chat, self._is_chatting = as_chat(chat_history, "a task's chat"), True
+        record = {"messages": chat_history, "chat_template_kwargs": self._template_arguments}
+        chat, self._is_chatting = as_chat(record, "a task's chat"), True
         text = self._engine.template.render_whole(chat, add_generation_prompt)
         last = chat.messages[-1]["content"].strip()
         return text if add_generation_prompt else text[: text.rindex(last) + len(last)]
@@ -148,7 +190,7 @@ class FleetxLM(TemplateLM):
         return results
 
     def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
-        length = self._positions
+        length = self.max_length
         if (longest := max((len(target) for _, target in pairs), default=0)) > length:
             raise InputError(
                 f"a target has {longest} tokens, beyond the model's {length} positions"
@@ -162,22 +204,50 @@ class FleetxLM(TemplateLM):
     def _search(self, number: int, context: str, given: dict[str, Any]) -> Sampling:
         given = {key: value for key, value in given.items() if value is not None}
         wanted = int(next((given[key] for key in _LENGTH_KEYS if key in given), 256))
-        tokens, positions = self.tok_encode(context) or [self.prefix_token_id], self._positions
-        # A long context loses its beginning, but keeps at least half of the positions.
-        prompt = tokens[-max(positions - wanted, positions // 2) :]
+        tokens, positions = self.tok_encode(context) or [self.prefix_token_id], self.max_length
+        # A long context loses its beginning. If the answer may fill all positions, it gets half.
+        prompt = tokens[-(positions - wanted if wanted < positions else positions // 2) :]
         limit, key = min(wanted, positions - len(prompt)), key_of(self._config.global_.seed, number)
-        stops = [stop for stop in as_list(given.get("until") or []) if stop]
         template, tokenizer = self._engine.template, self._engine.tokenizer
         ends = [*template.end_tokens.values()] if self._is_chatting else tokenizer.end_ids
-        transcript = _PlainTranscript(tokenizer, [], ends, stops)
-        return Sampling(prompt, limit, transcript, _sampling(given), key)
+        stops, hidden = [] if self._think_end else _stops(given), tokenizer.special_tokens()
+        hidden.pop(self._think_end, None)
+        transcript = Transcript.after([], tokenizer, ends, stops, hidden=hidden.values())
+        # As transformers does, take what the task leaves open from generation_config.json.
+        stored = {x: tokenizer.generation.get(x) for x in ("top_k", "top_p", "repetition_penalty")}
+        defaults = {"top_k": 50} | {key: x for key, x in stored.items() if x is not None}
+        return Sampling(prompt, limit, transcript, _sampling(defaults | given), key)
 
 
-class _PlainTranscript(Transcript):
-    """As the harness decodes for transformers: by itself, and without special tokens."""
+def _start(tokenizer: Tokenizer, add_bos_token: bool | None) -> tuple[int, ...]:
+    """The tokens that go before each text."""
+    if add_bos_token is None:
+        return tokenizer.prefix
+    has_bos = "bos_token" in tokenizer.named_tokens()
+    return (tokenizer.start_of_text,) if add_bos_token and has_bos else ()
 
-    def uncut(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode_plain(tokens)
+
+def _weight_type(dtype: str) -> str | None:
+    if dtype not in ("auto", *_WEIGHT_TYPES):
+        raise InputError(f"--model_args: dtype is {dtype}; use {either(['auto', *_WEIGHT_TYPES])}")
+    if dtype in ("float16", "half"):
+        log.info(f"dtype is {dtype}: fleetx computes in float32, which holds such weights exactly")
+    return _WEIGHT_TYPES.get(dtype)
+
+
+def _select_device(device: str | None) -> str | None:
+    """Returns `Global.device`. The harness passes cuda:0 if the user names none."""
+    if device in (None, "cuda:0"):
+        return None
+    if not (match := re.fullmatch(r"cpu|cuda(?::(\d+))?", str(device))):
+        raise InputError(f"--device is {device}; use cpu, cuda or cuda:N")
+    if match[1]:
+        os.environ["FLAGS_selected_gpus"] = match[1]  # noqa: SIM112  (as Paddle's launcher does)
+    return "cpu" if device == "cpu" else "gpu"
+
+
+def _stops(given: dict[str, Any]) -> list[str]:
+    return [stop for stop in as_list(given.get("until") or []) if stop]
 
 
 def _sampling(given: dict[str, Any]) -> GenerationConfig:
@@ -207,4 +277,8 @@ if __name__ == "__main__":
         MarkdownTableWriter.headers = MarkdownTableWriter.header_list
 
     paddle.disable_signal_handler()  # it would report each worker that the harness ends
-    cli_evaluate()
+    try:
+        cli_evaluate()
+    except InputError as error:
+        print(printable(f"error: {error}"), file=sys.stderr)
+        sys.exit(BAD_INPUT)

@@ -47,6 +47,14 @@ def sentencepiece_like():
     return backend
 
 
+def spacing_only_the_start():
+    """As Mistral's, which puts no space after a special token."""
+    backend = sentencepiece_like()
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    return backend
+
+
 def byte_level(splitter=None):
     """As Qwen's, or with another pre-tokenizer."""
     backend = Tokenizer(models.BPE())
@@ -74,6 +82,14 @@ def save(backend, folder="hf", **settings):
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", **roles, **settings}
     Path(folder, "tokenizer_config.json").write_text(json.dumps(settings))
     return backend.get_vocab_size()
+
+
+def ascii_model_with(backend, kind="llama", **options):
+    """A random model that writes only ASCII, since peers garble or hold back half a character."""
+    peer = model_with(backend, kind, **options)
+    odd = [n for n in range(backend.get_vocab_size()) if not backend.decode([n]).isascii()]
+    peer.lm_head.weight.data[odd] = 0
+    peer.save_pretrained("hf")
 
 
 def model_with(backend, kind="llama", settings=(), **options):

@@ -33,6 +33,13 @@ def count_words(text: str) -> int:
     return text.strip().count(" ") + 1
 
 
+def is_wikitext(text: str) -> bool:
+    """Whether it has WikiText's headings or marks, and mostly a space before punctuation."""
+    has_marks = re.search(r"^ ?= .* = ?$| @[-,.]@ ", text, re.MULTILINE)
+    loose, attached = (len(re.findall(rf"{before}[,.](?!\S)", text)) for before in (" ", r"\w"))
+    return bool(has_marks) and loose >= attached
+
+
 def detokenize_wikitext(text: str) -> str:
     """Undoes the spaces and marks that WikiText puts around punctuation."""
     text = text.replace("s '", "s'")

@@ -63,7 +63,9 @@ class GPTEvalModule:
             )
         text = "".join(without_empty_end([read_text(self.path, _MAX_TEXT, "a perplexity")]))
         words = sets.count_words(text)
-        text = sets.detokenize_wikitext(text) if self.config.detokenize else text
+        if sets.is_wikitext(text) if self.config.detokenize is None else self.config.detokenize:
+            log.info(f"undoing WikiText's spacing in {self.path} (Offline_Eval.detokenize)")
+            text = sets.detokenize_wikitext(text)
         tokenizer = self.engine.tokenizer
         tokens = tokenizer.with_prefix(tokenizer.encode([text])[0])
         if len(tokens) < 2:

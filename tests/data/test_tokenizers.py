@@ -4,11 +4,12 @@ import json
 import random
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import torch
 import transformers
-from tokenizers import pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers, processors
 
 import fleetx
 from fleetx import InputError
@@ -18,6 +19,7 @@ from fleetx.data.pretraining.token_files import open_token_file
 from fleetx.data.readers.formats import GUESSED
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.loading import load_tokenizer
+from fleetx.data.tokenizers.pipelines import QWEN2_WORDS, split_then_bytes
 from fleetx.inference.completions import Completer
 from tests import tokenizer_kinds as kinds
 from tests.helpers import (
@@ -37,8 +39,8 @@ GREEDY = "Generation={decode_strategy: greedy_search, max_dec_len: 8}"
 DIGITS = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)])
 
 
-def assert_ids_of_transformers(location):
-    ours, theirs = load_tokenizer(location), transformers.AutoTokenizer.from_pretrained(location)
+def assert_ids_of_transformers(location, loader=transformers.AutoTokenizer):
+    ours, theirs = load_tokenizer(location), loader.from_pretrained(location)
     found = [ours.with_prefix(ids).tolist() for ids in ours.encode(TEXTS)]
     assert found == theirs(TEXTS)["input_ids"]
     assert [ours.decode(ids) for ids in found] == [theirs.decode(ids) for ids in found]
@@ -54,26 +56,99 @@ def write_json(path, body):
     [
         (kinds.sentencepiece_like, "llama", {}),
         (kinds.sentencepiece_like, "llama", {"tokenizer_class": "LlamaTokenizer"}),
-        (
-            kinds.sentencepiece_like,
-            "llama",
-            {"tokenizer_class": "LlamaTokenizerFast", "legacy": True},
-        ),
-        (kinds.sentencepiece_like, "mistral", {"tokenizer_class": "LlamaTokenizer"}),
         (kinds.sentencepiece_like, "llama", {"add_bos_token": False, "sep_token": "<|sep|>"}),
         (kinds.byte_level, "qwen2", {"tokenizer_class": "Qwen2Tokenizer"}),
         (kinds.byte_level, "qwen3", {"additional_special_tokens": ["<|sep|>"]}),
         (lambda: kinds.byte_level(DIGITS), "llama", {"tokenizer_class": "GPT2Tokenizer"}),
+        (kinds.byte_level, "llama", {"split_special_tokens": True, "pad_token": None}),
     ],
 )
-def test_ids_are_those_of_transformers_also_after_a_round_trip(make, kind, settings):
+def test_tokenizer_json_is_used_and_exported_as_it_is_written(make, kind, settings):
     kinds.model_with(make(), kind, settings, vocab_size=400)
-    assert_ids_of_transformers("hf")
+    assert_ids_of_transformers("hf", transformers.PreTrainedTokenizerFast)
     fleetx.convert("hf", "ours", "fleetx")
     fleetx.convert("ours", "back", "hf")
     assert_ids_of_transformers("back")
-    first, last = (transformers.AutoTokenizer.from_pretrained(x)(TEXTS) for x in ("hf", "back"))
-    assert first == last
+    first, last = (json.loads(Path(x, "tokenizer.json").read_text()) for x in ("hf", "back"))
+    assert first | {"added_tokens": []} == last | {"added_tokens": []}
+    assert transformers.AutoTokenizer.from_pretrained("back").pad_token is None
+
+
+def test_an_export_has_the_settings_that_transformers_4_needs():
+    kinds.model_with(kinds.byte_level(pre_tokenizers.ByteLevel(add_prefix_space=True)))
+    kinds.save(load_tokenizer("hf").backend, extra_special_tokens=["<|endoftext|>"])
+    fleetx.convert("hf", "back", "hf")
+    settings = json.loads(Path("back/tokenizer_config.json").read_text())
+    assert settings["add_prefix_space"] and "extra_special_tokens" not in settings
+    assert settings["additional_special_tokens"] == ["<|endoftext|>"]
+    assert_ids_of_transformers("back")
+
+
+def changed(backend, **parts):
+    for name, part in parts.items():
+        setattr(backend, name, part)
+    return backend
+
+
+def with_stripping_token():
+    (backend := kinds.byte_level()).add_special_tokens([AddedToken("<|sep|>", rstrip=True)])
+    return backend
+
+
+TWO_STARTS = processors.TemplateProcessing("<s> <s> $A", special_tokens=[("<s>", 1)])
+TWO_DIGITS = split_then_bytes(QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,2}|"))
+
+
+@pytest.mark.parametrize(
+    ("make", "to", "message"),
+    [
+        (lambda: kinds.byte_level(DIGITS), "hf", "AutoTokenizer splits text by Qwen's rules"),
+        (kinds.sentencepiece_like, "paddlenlp", "PaddleNLP splits text by Qwen's rules"),
+        (lambda: kinds.byte_level(TWO_DIGITS), "gguf", "no rule that splits text"),
+        (lambda: changed(kinds.byte_level(), normalizer=normalizers.NFKC()), "gguf", "no rule"),
+        (kinds.spacing_only_the_start, "gguf", "the spaces after special tokens"),
+        (with_stripping_token, "gguf", "the text beside '<.sep.>'"),
+        (lambda: changed(kinds.sentencepiece_like(), post_processor=TWO_STARTS), "gguf", "has 2"),
+    ],
+)
+def test_a_conversion_that_would_change_the_ids_is_refused_unless_allowed(make, to, message):
+    kinds.model_with(make(), "qwen2")
+    with pytest.raises(InputError, match=message):
+        fleetx.convert("hf", "written", to)
+    fleetx.convert("hf", "written", to, allow_differences=True)
+    assert Path("written").exists()
+
+
+def test_gguf_takes_three_end_tokens():
+    kinds.model_with(kinds.sentencepiece_like(), eos_token_id=[2, 1, 0])
+    fleetx.convert("hf", "three.gguf", "gguf")
+    write_json("hf/generation_config.json", {"eos_token_id": [2, 1, 0, 13]})
+    with pytest.raises(InputError, match="might not stop at '<0x0A>'"):
+        fleetx.convert("hf", "four.gguf", "gguf")
+
+
+@pytest.mark.parametrize(("ignores_merges", "rule"), [(True, "llama-bpe"), (False, "dbrx")])
+def test_gguf_takes_a_word_that_no_merge_makes_as_the_tokenizer_does(ignores_merges, rule):
+    splitter = split_then_bytes(QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|"))
+    definition = json.loads(kinds.byte_level(splitter).to_str())
+    definition["model"]["merges"].pop()
+    definition["model"]["ignore_merges"] = ignores_merges
+    kinds.model_with(Tokenizer.from_str(json.dumps(definition)))
+    fleetx.convert("hf", "model.gguf", "gguf")
+    assert gguf.GGUFReader("model.gguf").fields["tokenizer.ggml.pre"].contents() == rule
+
+
+def test_a_character_cut_short_costs_no_whole_one():
+    kinds.save(kinds.sentencepiece_like())
+    (ids,) = (tokenizer := load_tokenizer("hf")).encode(["潮風雲"])
+    assert tokenizer.decode(ids[:-2].tolist()) == "潮風\ufffd"
+
+
+def test_qwens_vocab_json_is_split_by_qwens_rules():
+    Path("hf").mkdir()
+    kinds.byte_level().model.save("hf")
+    write_json("hf/tokenizer_config.json", {"tokenizer_class": "Qwen2Tokenizer"})
+    assert_ids_of_transformers("hf")
 
 
 @pytest.mark.parametrize("listed_in", ["tokenizer_config.json", "added_tokens.json"])
@@ -101,11 +176,13 @@ def test_added_tokens_that_cannot_be_are_refused(added):
         load_tokenizer("hf")
 
 
-def test_smollm2_instruct_has_one_end_token_by_name_and_from_a_copy():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    transformers.AutoTokenizer.from_pretrained(name).save_pretrained("copy")
+def test_smollm2_instruct_splits_digits_and_has_one_end_token_by_name_and_from_a_copy():
+    name, loader = "HuggingFaceTB/SmolLM2-135M-Instruct", transformers.PreTrainedTokenizerFast
+    loader.from_pretrained(name).save_pretrained("copy")
     for location in (name, "copy"):
-        assert_ids_of_transformers(location)
+        assert_ids_of_transformers(location, loader)
+        words = load_tokenizer(location).backend.encode("Steps:\n\n1.").tokens
+        assert words == ["Steps", ":", "ĊĊ", "1", "."]
         assert load_tokenizer(location).end_ids == (2,)
         assert "<|im_start|>" in load_tokenizer(location).settings["chat_template"]
 

@@ -16,7 +16,7 @@ from tokenizers import pre_tokenizers
 import fleetx
 from fleetx import InputError
 from fleetx.data.tokenizers.loading import load_tokenizer
-from fleetx.data.tokenizers.pipelines import QWEN2_WORDS, split_then_bytes
+from fleetx.data.tokenizers.pipelines import PROBE, QWEN2_WORDS, split_then_bytes
 from fleetx.verification.ranks import free_ports
 from tests import tokenizer_kinds as kinds
 from tests.helpers import TEXT, train, trained_config
@@ -77,20 +77,16 @@ def trained(tokenizer, model):
 
 def test_smollm2_continues_as_generate_does():
     assert_continues_alike(SMOLLM2, "The history of the printing press begins")
+    assert gguf.GGUFReader("model.gguf").fields["tokenizer.ggml.pre"].contents() == "smollm"
+    with served("model.gguf") as post:
+        found = post("tokenize", {"content": PROBE})["tokens"]
+    assert found == load_tokenizer(SMOLLM2).encode([PROBE])[0].tolist()
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "openai-community/gpt2"])
 def test_a_gpt2_trained_here_continues_as_generate_does(tokenizer):
     train(f"Model={{tokenizer: {tokenizer}, max_position_embeddings: 64}}", "Engine.max_steps=40")
     assert_continues_alike("out")
-
-
-def plain_text_model(make, kind, **options):
-    """A random model that writes only ASCII, since the server holds back half a character."""
-    peer = kinds.model_with(backend := make(), kind, **WIDE | options)
-    odd = [n for n in range(backend.get_vocab_size()) if not backend.decode([n]).isascii()]
-    peer.lm_head.weight.data[odd] = 0
-    peer.save_pretrained("hf")
 
 
 @pytest.mark.parametrize(
@@ -113,7 +109,7 @@ def plain_text_model(make, kind, **options):
     ],
 )
 def test_each_family_continues_as_generate_does(make, kind, options):
-    plain_text_model(make, kind, **json.loads(json.dumps(options)))
+    kinds.ascii_model_with(make(), kind, **WIDE | json.loads(json.dumps(options)))
     assert_continues_alike("hf")
 
 
@@ -138,9 +134,18 @@ def test_a_tokenizer_that_it_has_never_seen_gives_our_ids(splitter, name):
     assert fields["tokenizer.ggml.pre"].contents() == name
     assert fields["tokenizer.chat_template"].contents() == kinds.TEMPLATE
     with served("model.gguf") as post:
-        for text in (TEXT[-300:], "it's  12345 o'clock,\n\n\tcafé 今天很好 🙂"):
+        for text in (TEXT[-300:], "it's  12345 o'clock,\n\n\tcafé 今天很好 🙂", PROBE):
             expected = tokenizer.with_prefix(tokenizer.encode([text])[0]).tolist()
             assert post("tokenize", {"content": text, "add_special": True})["tokens"] == expected
+
+
+def test_a_chat_models_turns_keep_their_tokens_where_only_a_texts_start_gets_a_space():
+    kinds.model_with(kinds.spacing_only_the_start(), settings={"chat_template": kinds.TEMPLATE})
+    fleetx.convert("hf", "model.gguf", "gguf", allow_differences=True)
+    text = "<s>the cat</s> sat<s>on"
+    with served("model.gguf") as post:
+        found = post("tokenize", {"content": text})["tokens"]
+    assert found == load_tokenizer("hf").encode([text])[0].tolist()
 
 
 def perplexity(source, dtype, text, length):

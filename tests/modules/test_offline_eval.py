@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,12 @@ from hypothesis import strategies as st
 
 import fleetx
 from fleetx import InputError
-from fleetx.data.evaluation_sets import count_words, detokenize_wikitext, sliding_windows
+from fleetx.data.evaluation_sets import (
+    count_words,
+    detokenize_wikitext,
+    is_wikitext,
+    sliding_windows,
+)
 from fleetx.data.tokenizers.loading import GPT2, load_tokenizer
 from tests.helpers import TEXT, run_command, trained_config
 from tests.peers import random_gpt2, their_logits
@@ -60,11 +66,26 @@ def test_wikitexts_spacing_is_undone_unless_asked_not_to(peer):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "Pick N items ( or so ) : the ladies ' room .",
+        "= Title =\nPick N items, then stop ( please ).",
+        "WikiText writes well @-@ known for a hyphen, and N for nothing. Odd.",
+    ],
+)
+def test_other_text_is_scored_as_it_is_unless_asked_not_to(peer, text):
+    Path("text.txt").write_text(text)
+    assert evaluate("text.txt") == evaluate("text.txt", detokenize=False)
+    assert evaluate("text.txt") != evaluate("text.txt", detokenize=True)
+
+
+@pytest.mark.parametrize(
     ("name", "words", "tokens"), [("valid", 217_642, 236_892), ("test", 245_566, 270_330)]
 )
 def test_wikitext_103_has_its_published_counts(public_data, name, words, tokens):
     text = (public_data / f"wikitext-103/wiki.{name}.tokens").read_text("utf-8")
     assert count_words(text) == words
+    assert all(map(is_wikitext, [text, *re.split(r"\n(?= = [^=\n]* = \n \n)", text)[1:]]))
     assert len(load_tokenizer(GPT2).encode([detokenize_wikitext(text)])[0]) == tokens
 
 

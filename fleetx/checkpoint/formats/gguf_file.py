@@ -14,7 +14,7 @@ from gguf import LlamaFileType as FileType
 from fleetx.checkpoint.finite import require_range
 from fleetx.checkpoint.formats import foreign
 from fleetx.checkpoint.formats.foreign import Unread
-from fleetx.checkpoint.formats.gguf_tokenizer import add_tokenizer
+from fleetx.checkpoint.formats.gguf_tokenizer import add_tokenizer, tokenizer_differences
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -63,6 +63,8 @@ def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]
             f"llama.cpp has no sliding window for {spec.family.title}, so the context would be "
             f"cut from {spec.context_length:,} tokens to the window's {length:,}"
         )
+    if tokenizer:
+        yield from tokenizer_differences(tokenizer)
 
 
 def write(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:

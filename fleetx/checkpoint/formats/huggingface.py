@@ -35,7 +35,8 @@ def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]
             f"the tokenizer {tokenizer.name} ends each text with its pad token, so transformers "
             "would classify by the token before that one"
         )
-    yield from ()
+    if tokenizer:
+        yield from tokenizer.export_differences("hf", model.spec.family.model_type)
 
 
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:

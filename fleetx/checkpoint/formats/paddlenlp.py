@@ -73,7 +73,8 @@ def read(
 
 
 def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
-    yield from ()
+    if tokenizer:
+        yield from tokenizer.export_differences("paddlenlp", model.spec.family.model_type)
 
 
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:

@@ -3,9 +3,10 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ class Tokenizer(ABC):
     prefix: tuple[int, ...] = ()
     suffix: tuple[int, ...] = ()
     chat_template: Any = None  # Jinja source, or a list of `name` and `template`
+    generation: Mapping[str, Any] = MappingProxyType({})  # generation_config.json
 
     @property
     def start_of_text(self) -> int:
@@ -46,10 +48,6 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: list[int]) -> str:
         """Bytes that make no character become U+FFFD."""
-
-    def decode_plain(self, ids: list[int]) -> str:
-        """Without special tokens."""
-        return self.decode([id_ for id_ in ids if id_ != self.end_of_text])
 
     def spelled(self, ids: list[int]) -> str:
         """With special tokens."""
@@ -88,6 +86,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def exported(self, library: str, model_type: str) -> dict[str, bytes]:
         """The files from which `hf` or `paddlenlp` loads it, beside a model of that type."""
+
+    def export_differences(self, library: str, model_type: str) -> Iterator[str]:
+        """How that library would tokenize otherwise with those files, each as a clause."""
+        yield from ()
 
     def special_ids(self) -> dict[str, Any]:
         """As config.json has them."""

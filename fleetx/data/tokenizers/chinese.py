@@ -3,6 +3,7 @@
 import json
 import logging
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -47,9 +48,13 @@ class ChineseTokenizer(Tokenizer):
 
     def exported(self, library: str, model_type: str) -> dict[str, bytes]:
         files = self.files()
-        if library == "hf":  # transformers has no class for it, but fleetx reads it back
+        if library == "hf":  # only fleetx can read it there
             del files["tokenizer_config.json"]
         return files
+
+    def export_differences(self, library: str, model_type: str) -> Iterator[str]:
+        if library == "hf":
+            yield f"transformers has no class for the tokenizer {self.name}"
 
 
 def _load(name: str) -> Any:

@@ -1,17 +1,24 @@
 """Tokenizers that the `tokenizers` library runs, and the byte tokenizer, which it exports."""
 
+import hashlib
 import json
-import re
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import tokenizers
 
-from fleetx.common.console import log
 from fleetx.data.tokenizers.base import Ids, Tokenizer
-from fleetx.data.tokenizers.pipelines import is_byte_level, merges_of, splits_as_qwen2
+from fleetx.data.tokenizers.pipelines import (
+    GPT2_SPLITTER,
+    QWEN2_SPLITTER,
+    is_byte_level,
+    merges_of,
+    splits_like,
+)
 
 BYTES = "bytes"
 END_OF_TEXT = "<|endoftext|>"
@@ -67,6 +74,7 @@ class ByteTokenizer(Tokenizer):
 
 
 _BYTES_BY_LETTER = ByteTokenizer().vocabulary()
+FALLBACK_BYTES = {f"<0x{byte:02X}>": byte for byte in range(256)}  # SentencePiece's spelling
 
 
 class LibraryTokenizer(Tokenizer):
@@ -80,8 +88,9 @@ class LibraryTokenizer(Tokenizer):
         """`settings` and `generation` are the contents of SETTINGS and GENERATION."""
         backend.no_padding()
         backend.no_truncation()
+        backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
         self.name, self.backend = name, backend
-        self.settings, self._generation = {**settings, **_AS_WRITTEN}, generation or {}
+        self.settings, self.generation = {**settings, **_AS_WRITTEN}, generation or {}
         self.chat_template = settings.get("chat_template")
         self.vocab_size = max(backend.get_vocab().values()) + 1
         self.end_of_text = backend.token_to_id(settings["eos_token"])
@@ -100,7 +109,7 @@ class LibraryTokenizer(Tokenizer):
 
     @property
     def end_ids(self) -> tuple[int, ...]:
-        given = self._generation.get("eos_token_id")
+        given = self.generation.get("eos_token_id")
         listed = given if isinstance(given, list) else [given]
         usable = (x for x in listed if type(x) is int and 0 <= x < self.vocab_size)
         return tuple(dict.fromkeys([self.end_of_text, *usable]))
@@ -115,21 +124,22 @@ class LibraryTokenizer(Tokenizer):
         return [np.frombuffer(array("I", encoding.ids), np.int32) for encoding in encodings]
 
     def decode(self, ids: list[int]) -> str:
-        return self.backend.decode(ids, skip_special_tokens=False)
-
-    def decode_plain(self, ids: list[int]) -> str:
-        return self.backend.decode(ids, skip_special_tokens=True)
+        text = self.backend.decode(ids, skip_special_tokens=False)
+        if "\ufffd" in text and self._fallback_ids:
+            return self.backend.decode([*self._with_whole_characters(ids)], False)
+        return text
 
     def spelled(self, ids: list[int]) -> str:
         return self.decode(ids)
 
     def bytes_of(self, id_: int) -> bytes:
         token, text = self.backend.id_to_token(id_) or "", self.decode([id_])
-        if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
-            return bytes.fromhex(byte[1])
+        if token in FALLBACK_BYTES:
+            return bytes([FALLBACK_BYTES[token]])
         if "\ufffd" in text and set(token) <= _BYTES_BY_LETTER.keys():
             return bytes(map(_BYTES_BY_LETTER.__getitem__, token))
-        return (" " * (token.startswith("▁") and not text.startswith(" ")) + text).encode()
+        has_lost_space = token.startswith("▁") and not text.startswith(" ")
+        return (f" {text}" if has_lost_space else text).encode()
 
     def special_tokens(self) -> dict[str, int]:
         added = self.backend.get_added_tokens_decoder().items()
@@ -142,7 +152,7 @@ class LibraryTokenizer(Tokenizer):
     def with_template(
         self, template: Any, new_tokens: Sequence[str] = (), ends: Sequence[int] = ()
     ) -> Tokenizer:
-        backend, generation = self.backend, self._generation
+        backend, generation = self.backend, self.generation
         if unknown := [x for x in dict.fromkeys(new_tokens) if x not in self.special_tokens()]:
             backend = tokenizers.Tokenizer.from_str(backend.to_str())
             backend.add_special_tokens(unknown)
@@ -159,15 +169,35 @@ class LibraryTokenizer(Tokenizer):
 
     def files(self) -> dict[str, bytes]:
         files = {"tokenizer.json": self.backend.to_str().encode(), SETTINGS: _json(self.settings)}
-        return files | ({GENERATION: _json(self._generation)} if self._generation else {})
+        return files | ({GENERATION: _json(self.generation)} if self.generation else {})
+
+    @cached_property
+    def checksum(self) -> str:
+        """A cache from a version that ignored `split_special_tokens` must not match."""
+        mark = b"split" if self.backend.encode_special_tokens else b""
+        return hashlib.sha256(b"".join([*self.files().values(), mark])).hexdigest()
 
     def exported(self, library: str, model_type: str) -> dict[str, bytes]:
-        if model_type == "qwen2" and not splits_as_qwen2(self.backend):
-            log.warning(
-                f"for a Qwen2, {library} would split text by Qwen's rules, which the tokenizer "
-                f"{self.name} does not follow; load it with the class for any tokenizer.json"
+        own = self._for_transformers() if library == "hf" else self._for_paddlenlp(model_type)
+        return self.files() | own
+
+    def export_differences(self, library: str, model_type: str) -> Iterator[str]:
+        """In these cases the library's class takes only the vocabulary from the files."""
+        if library == "hf" and model_type == "qwen2":
+            loader, rules, splitter = "transformers 5's AutoTokenizer", "Qwen", QWEN2_SPLITTER
+        elif library == "paddlenlp" and model_type == "gpt2":
+            loader, rules, splitter = "PaddleNLP", "GPT-2", GPT2_SPLITTER
+        elif library == "paddlenlp" and model_type != "llama":
+            loader, rules, splitter = "PaddleNLP", "Qwen", QWEN2_SPLITTER
+        else:
+            return
+        if not splits_like(self.definition(), splitter):
+            yield (
+                f"beside a {model_type} model, {loader} splits text by {rules}'s rules, which the "
+                f"tokenizer {self.name} does not follow, so some texts would get other tokens"
             )
-        return self.files() | (self._for_paddlenlp(model_type) if library == "paddlenlp" else {})
+        elif library == "paddlenlp" and (self.prefix or self.suffix):
+            yield f"PaddleNLP would not add the tokens that {self.name} puts around each text"
 
     def special_ids(self) -> dict[str, Any]:
         pad = self.id_of("pad")
@@ -175,7 +205,35 @@ class LibraryTokenizer(Tokenizer):
 
     def with_padding(self) -> Tokenizer:
         settings = {"pad_token": self.settings["eos_token"]} | self.settings
-        return LibraryTokenizer(self.name, self.backend, settings, self._generation)
+        return LibraryTokenizer(self.name, self.backend, settings, self.generation)
+
+    @cached_property
+    def _fallback_ids(self) -> list[int]:
+        """The token of each byte, if the vocabulary has SentencePiece's byte fallback."""
+        ids = [self.backend.token_to_id(token) for token in FALLBACK_BYTES]
+        return [] if None in ids else ids
+
+    def _with_whole_characters(self, ids: list[int]) -> Iterator[int]:
+        """For one stray byte, the library would give up a whole run of fallback bytes."""
+        byte_of = {id_: byte for byte, id_ in enumerate(self._fallback_ids)}
+        for is_bytes, run in groupby(ids, byte_of.__contains__):
+            if is_bytes:
+                text = bytes(byte_of[id_] for id_ in run).decode(errors="replace")
+                yield from (self._fallback_ids[byte] for byte in text.encode())
+            else:
+                yield from run
+
+    def _for_transformers(self) -> dict[str, bytes]:
+        """Settings with which versions 4 and 5 both leave tokenizer.json as it is."""
+        # Without a null, a class would fill in its default token.
+        settings = dict.fromkeys(["bos_token", "pad_token", "unk_token"]) | self.settings
+        settings.pop("fix_mistral_regex", None)
+        if isinstance(settings.get("extra_special_tokens"), list):  # version 4 fails on a list
+            listed = settings.get("additional_special_tokens") or []
+            settings["additional_special_tokens"] = listed + settings.pop("extra_special_tokens")
+        if getattr(self.backend.pre_tokenizer, "add_prefix_space", False):
+            settings["add_prefix_space"] = True  # version 4 would turn it off
+        return {SETTINGS: _json(settings)}
 
     def _for_paddlenlp(self, model_type: str) -> dict[str, bytes]:
         """Only its class for Llama reads tokenizer.json."""
@@ -184,8 +242,7 @@ class LibraryTokenizer(Tokenizer):
             adds = {"add_bos_token": bool(self.prefix), "add_eos_token": bool(self.suffix)}
             return {SETTINGS: _json(settings | adds | {"tokenizer_class": "LlamaTokenizerFast"})}
         definition = self.definition()
-        if not (is_byte_level(definition) and definition["model"]["type"] == "BPE"):
-            log.warning(f"PaddleNLP has no class for the tokenizer {self.name} with this model")
+        if not is_byte_level(definition):
             return {}
         merges = (" ".join(pair) for pair in merges_of(definition["model"]))
         added = {str(token.pop("id")): token for token in definition["added_tokens"]}
@@ -207,5 +264,6 @@ def byte_level(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens([END_OF_TEXT] * (backend.token_to_id(END_OF_TEXT) is not None))
+    if backend.token_to_id(END_OF_TEXT) is not None:
+        backend.add_special_tokens([END_OF_TEXT])
     return backend

@@ -19,7 +19,7 @@ from fleetx.data.tokenizers.library import (
     LibraryTokenizer,
     byte_level,
 )
-from fleetx.data.tokenizers.pipelines import follow_class
+from fleetx.data.tokenizers.pipelines import PROBE
 
 GPT2 = "openai-community/gpt2"
 CHINESE = ("gpt-cpm-large-cn", "gpt-cpm-small-cn-distill")  # PaddleNLP's names
@@ -57,9 +57,8 @@ def load_tokenizer(name: str) -> Tokenizer:
     else:
         companions.add_tokens(location, backend, settings)
     if not has_json:
+        companions.add_splitting(backend, settings, config)
         companions.add_template(backend, settings)
-    if not path.is_file() and config.get("model_type") != "mistral":  # as transformers decides
-        follow_class(backend, settings)
     settings = _with_end_token(name, companions.lasting(settings), backend)
     tokenizer = LibraryTokenizer(
         name, backend, settings, companions.read_generation(location, config)
@@ -115,8 +114,8 @@ def _with_end_token(
 
 def _is_plain_bytes(tokenizer: LibraryTokenizer) -> bool:
     """Whether it is the byte tokenizer, as `convert` wrote it."""
-    has_more = (
-        tokenizer.prefix or len(tokenizer.end_ids) > 1 or "chat_template" in tokenizer.settings
-    )
-    is_small = tokenizer.vocab_size == ByteTokenizer.vocab_size
-    return is_small and not has_more and tokenizer.vocabulary() == ByteTokenizer().vocabulary()
+    plain = ByteTokenizer()
+    if tokenizer.vocab_size != plain.vocab_size or tokenizer.vocabulary() != plain.vocabulary():
+        return False
+    has_more = tokenizer.prefix or len(tokenizer.end_ids) > 1 or tokenizer.chat_template
+    return not has_more and tokenizer.encode([PROBE])[0].tolist() == [*PROBE.encode()]

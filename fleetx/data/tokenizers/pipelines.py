@@ -1,25 +1,23 @@
-"""The steps around a vocabulary: normalizing, splitting into words, and decoding."""
+"""The steps before a vocabulary, which normalize a text and split it into words."""
 
 import json
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# The usual ways to split a text into words all differ on this one.
-PROBE = "It's 12345 km,  7 (or 80%) I'LL say!\n\n\tcamelCase(x);\r\n  café 中文。 3.14 a_b/c \n"
-
-
-def is_byte_level(definition: Mapping[str, Any]) -> bool:
-    return '"ByteLevel"' in json.dumps(definition.get("pre_tokenizer"))
-
-
-def merges_of(model: Mapping[str, Any]) -> list[list[str]]:
-    return [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+_PIECES = (
+    *("the", "Cat", "USA", "'s", "'LL", "'", "é", "Жук", "中文", "かな", "한글", "हिन्दी", "🙂"),
+    *("7", "1234567", "½", " ", "  ", " " * 9, "\t", "\n", "\n\n", "\r\n", "\u00a0"),
+    *(".", "...", ",", "(", "/", "_", "-", "$", "+", "。"),
+)
+# Each kind of character beside each other, so that two ways to split a text differ on this one.
+PROBE = "".join(first + second for first, second in product(_PIECES, repeat=2))
 
 
 def split_then_bytes(words: str, adds_space: bool = False) -> pre_tokenizers.PreTokenizer:
@@ -27,26 +25,34 @@ def split_then_bytes(words: str, adds_space: bool = False) -> pre_tokenizers.Pre
     return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(words), "isolated"), as_bytes])
 
 
-def follow_class(backend: Tokenizer, settings: Mapping[str, Any]) -> None:
-    """For these classes, transformers 5 takes only the vocabulary from tokenizer.json."""
-    name = str(settings.get("tokenizer_class")).removesuffix("Fast")
-    adds_space = settings.get("add_prefix_space")
-    if type(backend.model).__name__ != "BPE":
-        return
-    if name == "GPT2Tokenizer":
-        backend.normalizer, backend.decoder = None, decoders.ByteLevel()
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(adds_space))
-    elif name == "Qwen2Tokenizer":
-        backend.normalizer, backend.decoder = normalizers.NFC(), decoders.ByteLevel()
-        backend.pre_tokenizer = split_then_bytes(QWEN2_WORDS, bool(adds_space))
-    elif name == "LlamaTokenizer" and "ByteLevel" not in repr(backend.pre_tokenizer):
-        scheme = "never" if adds_space is False else "always" if settings.get("legacy") else "first"
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * (scheme != "never"))
+GPT2_SPLITTER = pre_tokenizers.ByteLevel(add_prefix_space=False)
+QWEN2_SPLITTER = split_then_bytes(QWEN2_WORDS)
 
 
-def splits_as_qwen2(backend: Tokenizer) -> bool:
-    words = backend.pre_tokenizer and backend.pre_tokenizer.pre_tokenize_str(PROBE)
-    return bool(words == split_then_bytes(QWEN2_WORDS).pre_tokenize_str(PROBE))
+def is_byte_level(definition: Mapping[str, Any]) -> bool:
+    """Whether this tokenizer.json has BPE on bytes, as GPT-2's has."""
+    has_bytes = '"ByteLevel"' in json.dumps(definition.get("pre_tokenizer"))
+    return has_bytes and definition["model"]["type"] == "BPE"
+
+
+def merges_of(model: Mapping[str, Any]) -> list[list[str]]:
+    return [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+
+
+def splits_like(definition: Mapping[str, Any], splitter: pre_tokenizers.PreTokenizer) -> bool:
+    """Whether this is byte-level BPE whose ids stay if `splitter` replaces its first steps.
+
+    Unicode's composed form (NFC) passes for no step: nearly all text is in that form already.
+    """
+    model, normalizer = definition["model"], definition["normalizer"]
+    if not is_byte_level(definition) or model["end_of_word_suffix"]:
+        return False
+    steps = normalizer.get("normalizers", [normalizer]) if normalizer else []
+    if model["continuing_subword_prefix"] or any(step["type"] != "NFC" for step in steps):
+        return False
+    bare = {"model": {"type": "BPE", "vocab": {}, "merges": []}}
+    own = Tokenizer.from_str(json.dumps(bare | {"pre_tokenizer": definition["pre_tokenizer"]}))
+    ours, theirs = (
+        [word for word, _ in x.pre_tokenize_str(PROBE)] for x in (own.pre_tokenizer, splitter)
+    )
+    return ours == theirs if model["merges"] else "".join(ours) == "".join(theirs)

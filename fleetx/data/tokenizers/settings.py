@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, processors
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers, processors
 
 from fleetx.common.errors import InputError
 from fleetx.common.hub import folder_of, optional_file
 from fleetx.common.text import MAX_JSON, read_json_object, read_text
 from fleetx.data.tokenizers.library import GENERATION, SETTINGS
+from fleetx.data.tokenizers.pipelines import QWEN2_WORDS, split_then_bytes
 
 Settings = dict[str, Any]
 
@@ -78,6 +79,16 @@ def add_tokens(location: str, backend: Tokenizer, settings: Settings) -> None:
         backend.add_tokens([_added(token, special=True) for token in new])
     except (AttributeError, KeyError, TypeError, ValueError):
         raise InputError(f"{location}: the added tokens of {SETTINGS} are not valid") from None
+
+
+def add_splitting(backend: Tokenizer, settings: Settings, config: Settings) -> None:
+    """For a vocabulary without tokenizer.json, which would say how to split a text into words."""
+    adds_space = bool(settings.get("add_prefix_space"))
+    if "qwen" in str(settings.get("tokenizer_class") or config.get("model_type")).lower():
+        backend.normalizer = normalizers.NFC()
+        backend.pre_tokenizer = split_then_bytes(QWEN2_WORDS, adds_space)
+    else:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=adds_space)
 
 
 def add_template(backend: Tokenizer, settings: Settings) -> None:
