@@ -103,7 +103,7 @@ class FleetxLM(TemplateLM):
             raise InputError(
                 f"max_length is {max_length}; the model has {engine.positions} positions"
             )
-        self.max_length = max_length or engine.positions
+        self.max_length = max_length or engine.model.spec.max_position_embeddings
         self._start, self._prefix_token = _start(engine.tokenizer, add_bos_token), prefix_token_id
         self._think_end = str(think_end_token or "")
         if self._think_end.isdecimal():  # a token's id

@@ -89,7 +89,8 @@ def both_models(arguments):
     ],
 )
 def test_the_peers_arguments_give_its_scores_and_texts(make, arguments):
-    tokenizer_kinds.ascii_model_with(make(), settings={"bos_token": "<s>"}, vocab_size=400)
+    (backend := make()).add_special_tokens(["<s>", "</s>", "<unk>"])
+    tokenizer_kinds.ascii_model_with(backend)
     both = both_models(f"pretrained=./hf,{arguments}")
     pairs = [("the cat", " sat"), ("", "the mat"), ("<s>the", " cat")]
     # Asked together, the peer would score the last pair with logits that it made for the second.

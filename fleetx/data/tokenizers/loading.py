@@ -117,5 +117,6 @@ def _is_plain_bytes(tokenizer: LibraryTokenizer) -> bool:
     plain = ByteTokenizer()
     if tokenizer.vocab_size != plain.vocab_size or tokenizer.vocabulary() != plain.vocabulary():
         return False
-    has_more = tokenizer.prefix or len(tokenizer.end_ids) > 1 or tokenizer.chat_template
+    around = tokenizer.prefix + tokenizer.suffix
+    has_more = around or len(tokenizer.end_ids) > 1 or tokenizer.chat_template
     return not has_more and tokenizer.encode([PROBE])[0].tolist() == [*PROBE.encode()]
