@@ -162,7 +162,7 @@ class EngineConfig(Section):
     )
     router_aux_loss_coef: NonNegative | None = key(
         None,
-        "That weight as `transformers` has it, `top_k` times smaller. Set only one of the two.",
+        "That weight as `transformers` has it, `top_k` times smaller. Set only one.",
     )
     sample_prompts: Annotated[list[str], BeforeValidator(as_list)] = key(
         [],

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import fleetx
+from fleetx.cli import main
 from tests.helpers import ROOT, SMALL, environment, run_command, small_config
 
 
@@ -54,3 +56,16 @@ def test_help_and_configuration_errors_come_before_paddle(arguments):
 
 def test_the_public_names_exist():
     assert all(getattr(fleetx, name) for name in fleetx.__all__)
+
+
+def test_escape_sequences_in_a_file_reach_neither_the_terminal_nor_the_log(capfd):
+    clear = "\x1b[2J"
+    Path("rows.csv").write_text("text,label\n" + f"good,a{clear}\nbad,b\n" * 4)
+    Path("rows.jsonl").write_text(json.dumps({f"q{clear}": "a"}))
+    for kind, file, status in (("Table", "rows.csv", 0), ("Instruction", "rows.jsonl", 2)):
+        data = f"Data.Train.dataset={{name: {kind}Dataset, input_dir: {file}}}"
+        folder = f"Engine.save_load.output_dir={kind}"
+        assert main(["train", "-c", str(SMALL), "-o", data, folder]) == status
+        for text in ("".join(capfd.readouterr()), Path(kind, "train.log").read_text()):
+            assert "\ufffd[2J" in text
+            assert "\x1b" not in text

@@ -54,3 +54,10 @@ def test_a_skipped_step_leaves_no_trace_in_a_batch_norm(monkeypatch):
     train("Model.module=tests.toy_module.WithStockLayers", "Engine.eval_freq=-1")
     assert sum(column("found_inf")) == 1
     assert all(np.isfinite(values).all() for values in tensors().values())
+
+
+def test_a_run_that_skips_every_step_fails_however_short_it_is():
+    Path("bad_steps").write_text("1 2")
+    for _ in range(2):
+        with pytest.raises(InputError, match="has not been finite since step 1, for 2 in a row"):
+            train(*DIVERGES, "Engine.max_steps=2")
