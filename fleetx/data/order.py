@@ -51,6 +51,14 @@ class Blend:
         # Each source's share of what the sources before it leave.
         self._shares = [(w / sum(exact[i:])).as_integer_ratio() for i, w in enumerate(exact)]
 
+    def taken(self, count: int) -> list[int]:
+        """How many of the first `count` places each source has."""
+        counts = []
+        for part, whole in self._shares:
+            counts.append((2 * count * part + whole) // (2 * whole))
+            count -= counts[-1]
+        return counts
+
     def locate(self, position: int) -> tuple[int, int]:
         """The source of a place in the run, and how many samples that source has given before."""
         for source, (part, whole) in enumerate(self._shares):
