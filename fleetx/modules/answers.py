@@ -88,6 +88,8 @@ class AnswerModule(TransformerModule):
         samples, facts = data.samples(kind, what, made)
         if split == "train":
             self._introduce(**facts)
+            if self.trains:
+                self.train_untrained_tokens(samples.examples.targets)
         return samples
 
     def _introduce(self, first: str, has_chats: bool) -> None:
