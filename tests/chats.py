@@ -1,5 +1,10 @@
 """Small chats and preferences, and a random model with a chat template."""
 
+from fleetx.config.data_section import DatasetConfig
+from fleetx.data.finetuning.instructions import Lessons
+from fleetx.data.readers.chats import Row
+from fleetx.data.tokenizers.chat_template import ChatTemplate
+from fleetx.data.tokenizers.library import ByteTokenizer
 from tests import tokenizer_kinds as kinds
 from tests.finetuning import BASE, write_lines
 
@@ -7,6 +12,7 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+PLAIN = ChatTemplate(ByteTokenizer())
 CHAT = [*BASE, "Data.Train.dataset={name: InstructionDataset, input_dir: chats.jsonl}"]
 DPO = [*BASE, "Data.Train.dataset={name: PreferenceDataset, input_dir: pairs.jsonl}"]
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "é <b>", "a": 1}}]
@@ -44,3 +50,11 @@ def prepare_chats(kind="llama", template=CHATML, **options):
     backend.add_special_tokens(["<|im_start|>", "<|im_end|>"] * (template == CHATML))
     settings = {"chat_template": template, "pad_token": "<|endoftext|>"} if template else {}
     return kinds.model_with(backend, kind, settings, **{"max_position_embeddings": 128} | options)
+
+
+def examples(rows, template=PLAIN, kind=Lessons, length=99999, **keys):
+    lessons = kind("rows", DatasetConfig(**keys), template)
+    rows = (Row(f"row {number}", row) for number, row in enumerate(rows, 1))
+    if kind is Lessons:
+        return list(lessons.examples(rows, length))
+    return [example for pair in lessons.pairs(rows, length) for example in pair]

@@ -79,7 +79,7 @@ class AnswerModule(TransformerModule):
 
         def made() -> tuple[Examples, dict[str, Any]]:
             lessons = maker(data.name, data.dataset, template)
-            examples = Examples.of(make(lessons, list(data), data.length))
+            examples = Examples.of(make(lessons, data, data.length))
             facts = {"first": lessons.sample, "has_chats": lessons.has_chats}
             return examples.packed(data.length) if packs else examples, facts
 
@@ -107,7 +107,7 @@ class AnswerModule(TransformerModule):
 def _texts_of(row: Row, dataset: DatasetConfig) -> Iterator[str]:
     """Alike for a row that is saved in another format, or with another id or source."""
     fields = [*_BEFORE_THE_PROMPT, dataset.prompt_field, "input", dataset.response_field, *_ANSWERS]
-    record = {name.strip().lower(): value for name, value in row._record.items()}
+    record = {name.strip().lower(): value for name, value in row.record.items()}
     return _texts_in([record[x] for x in dict.fromkeys(map(str.lower, fields)) if x in record])
 
 

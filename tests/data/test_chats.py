@@ -9,35 +9,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetx import InputError
-from fleetx.config.data_section import DatasetConfig
 from fleetx.data.finetuning.instructions import Lessons
 from fleetx.data.finetuning.preferences import Preferences
-from fleetx.data.readers.chats import Row
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.data.tokenizers.loading import load_tokenizer
 from fleetx.inference.completions import EncodedPrompt
 from tests import tokenizer_kinds as kinds
-from tests.chats import CALL, CHATML, TOOLS, assistant, user
+from tests.chats import CALL, CHATML, PLAIN, TOOLS, assistant, examples, user
 
 SMOLLM2, GRANITE = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "ibm-granite/granite-3.1-1b-a400m-instruct",
 )
 TURNS = [user("Tide in Oban?"), assistant("High.\n"), user(" é 你"), assistant("Low  ")]
-PLAIN, END = ChatTemplate(ByteTokenizer()), "<|endoftext|>"
+END = "<|endoftext|>"
 
 
 def with_template(source, *special):
     return ChatTemplate(ByteTokenizer().with_template(source, special))
-
-
-def examples(rows, template=PLAIN, kind=Lessons, **keys):
-    lessons = kind("rows", DatasetConfig(**keys), template)
-    rows = [Row(f"row {number}", row) for number, row in enumerate(rows, 1)]
-    if kind is Lessons:
-        return lessons.examples(rows, 9999)
-    return [example for pair in lessons.pairs(rows, 9999) for example in pair]
 
 
 def marked(row, template=PLAIN, kind=Lessons, **keys):
@@ -59,7 +49,7 @@ def marked(row, template=PLAIN, kind=Lessons, **keys):
 def test_ids_are_those_of_apply_chat_template(name, tools, system):
     template, peer = (
         ChatTemplate(load_tokenizer(name)),
-        transformers.AutoTokenizer.from_pretrained(name),
+        transformers.PreTrainedTokenizerFast.from_pretrained(name),
     )
 
     def theirs(messages, **more):
@@ -217,10 +207,136 @@ def test_a_turn_that_the_template_rewrites_later_is_learnt_as_it_is_generated():
     ]
 
 
-def test_a_generation_prompt_may_have_more_than_the_answer_keeps(logged):
-    thinks = with_template(CHATML.replace("assistant\n", "assistant\n<think>"), "<|im_end|>")
-    assert marked({"messages": TURNS[:2]}, thinks)[0].endswith("assistant\n[High.\n<|im_end|>]")
-    assert "<think>', but does not put that before a plain answer" in logged.text
+REASONER = (
+    "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' and loop.last %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content + eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:"
+    "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)
+# Keeps only what follows the reasoning, and prompts with its start
+FORGETS = (
+    "{% for m in messages %}{{ m.role }}:{{ m.content.split('</think>')[-1] + eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}assistant:<think>\n{% endif %}"
+)
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "thinking"])
+def test_reasoning_reaches_the_template_under_any_of_its_names(field, logged):
+    row = {"messages": [user("a"), assistant("b", **{field: "hm"})]}
+    expected = f"user:a{END}assistant:[<think>hm</think>b{END}]"
+    assert marked(row, with_template(REASONER)) == [expected]
+    assert "not used" not in logged.text
+
+
+@pytest.mark.parametrize(
+    ("answer", "learnt"),
+    [
+        (assistant("<think>\nhm\n</think>\n\nb"), "hm\n</think>\n\nb"),
+        (assistant("hm</think> b"), "hm</think> b"),
+        (assistant("b", reasoning="hm"), "hm\n</think>\n\nb"),
+        (assistant("b"), "\n</think>\n\nb"),
+    ],
+)
+def test_the_generation_prompt_is_followed_by_the_whole_answer(answer, learnt, logged):
+    expected = f"user:a{END}assistant:<think>\n[{learnt}{END}]"
+    assert marked({"messages": [user("a"), answer]}, with_template(FORGETS)) == [expected]
+    pair = {"prompt": [user("a")], "chosen": [answer], "rejected": [assistant("c")]}
+    assert marked(pair, with_template(FORGETS), Preferences)[0] == expected
+    assert "WARNING" not in logged.text
+
+
+def test_reasoning_turns_thinking_on_unless_the_row_turns_it_off(logged):
+    template = with_template(REASONER.replace("enable_thinking is false", "not enable_thinking"))
+    row = {"messages": [user("a"), assistant("b", reasoning="hm")]}
+    assert marked(row, template) == [f"user:a{END}assistant:[<think>hm</think>b{END}]"]
+    assert "1 of 1 rows have reasoning, so they are rendered with enable_thinking" in logged.text
+    assert marked({"messages": [user("a"), assistant("b")]}, template)[0].endswith(f">[b{END}]")
+    with pytest.raises(
+        InputError, match="message 2 has reasoning, but the row turns reasoning off"
+    ):
+        examples([row | {"chat_template_kwargs": {"enable_thinking": False}}], template)
+
+
+def test_a_field_is_used_if_it_changes_the_text(logged):
+    source = CHATML.replace("m.role }}", "m.role }}{{ m.name }}{# id, source #}")
+    messages = [user("a") | {"name": "Ann", "id": 1}, assistant("b", source="c")]
+    examples([{"messages": messages}], with_template(source, "<|im_end|>"))
+    assert "these fields are not used: a message's id, a message's source\n" in logged.text
+
+
+CALLS = (
+    "{% for m in messages %}{% if m.tool_calls %}{{ m.tool_calls[0].function.arguments | tojson }}"
+    "{% else %}{{ m.content }}{% endif %}{{ eos_token if m.role == 'assistant' else ';' }}"
+    "{% endfor %}"
+)
+WITH_A_CALL = [
+    user("a"),
+    assistant(None, tool_calls=[CALL]),
+    {"role": "tool", "content": "high"},
+    assistant("b"),
+]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+        "{{ raise_exception('Take turns.') if m.role != loop.cycle('user', 'assistant') }}"
+        "{% endfor %}" + CALLS,
+        "{{ raise_exception('A call needs a result.') if messages[-1].tool_calls }}" + CALLS,
+        "{{ raise_exception('No answer.') if messages[-1].role != 'assistant' }}" + CALLS,
+        "{{ raise_exception('No day.') if not day }}" + CALLS,
+        CALLS.replace("if m.tool_calls", "if m.content is none"),
+        CALLS.replace("| tojson", "+ ''"),
+        CALLS.replace("| tojson", ""),
+        CALLS.replace("m.content", "m.content[0].text"),
+    ],
+    ids=["turns", "result", "answer", "variable", "null", "text", "unquoted", "parts"],
+)
+def test_a_template_gets_the_row_in_the_form_that_it_insists_on(source):
+    row = {"messages": WITH_A_CALL, "chat_template_kwargs": {"day": 1}}
+    assert marked(row, with_template(source)) == [f'a;[{{"port": "Oban"}}{END}]high;[b{END}]']
+
+
+def test_arguments_and_results_reach_the_template_as_they_are_written():
+    call = {"function": {"name": "tide", "arguments": '{"a":1}'}}
+    result = {"role": "tool", "content": {"high": 6}}
+    row = {"messages": [user("a"), assistant(None, tool_calls=[call]), result, assistant("b")]}
+    source = CALLS.replace("| tojson", "+ ''").replace("m.content", "m.content.high or m.content")
+    assert marked(row, with_template(source)) == [f'a;[{{"a":1}}{END}]6;[b{END}]']
+
+
+def test_the_token_that_opens_the_next_message_can_end_an_answer():
+    source = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
+    source += "{{ '<|assistant|>' if add_generation_prompt }}"
+    template = with_template(source, "<|user|>", "<|assistant|>")
+    row = {"messages": [user("a"), assistant("b"), user("c"), assistant("d")]}
+    assert marked(row, template) == ["<|user|>a<|assistant|>[b<|user|>]c<|assistant|>[d<|user|>]"]
+    assert template.tokenizer.special_tokens()["<|user|>"] in template.carried().end_ids
+
+
+def test_messages_after_the_last_answer_are_counted(logged):
+    examples([{"messages": TURNS}, {"messages": [*TURNS, user("a"), user("b")]}])
+    assert "of 2 rows, 1 have messages after the last answer, which are left out" in logged.text
+
+
+def test_a_text_that_spells_out_bos_gets_one():
+    kinds.save(kinds.sentencepiece_like())
+    template = ChatTemplate(load_tokenizer("hf"))
+    (bos,) = template.tokenizer.prefix
+    prompt = template.tokenizer.spelling(bos) + "the"
+    found = examples([{"prompt": prompt, "completion": " cat"}], template)
+    found += examples([{"prompt": prompt, "chosen": " a", "rejected": " b"}], template, Preferences)
+    for ids in [*(x.tokens.tolist() for x in found), EncodedPrompt.of(prompt, template, "it").ids]:
+        assert (ids[0], ids.count(bos)) == (bos, 1)
+
+
+def test_an_end_token_is_learnt_though_the_tokenizer_splits_special_tokens():
+    backend = kinds.byte_level()
+    backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    kinds.save(backend, chat_template=CHATML, split_special_tokens=True)
+    (example,) = examples([{"messages": TURNS}], ChatTemplate(load_tokenizer("hf")))
+    assert example.targets.tolist().count(backend.token_to_id("<|im_end|>")) == 2
 
 
 LINES = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -235,6 +351,23 @@ CALLING = [user("a"), assistant("", tool_calls=[CALL])]
         (LINES, {"tools": TOOLS}, "row 1: the chat template leaves out the tools"),
         (LINES, {"messages": CALLING}, "leaves out the tool calls of message 2"),
         (LINES.replace("messages", "messages[-2:]"), {}, r"leaves out message 1 \(user\)"),
+        (LINES.replace("m.content", "m.content[-3:]"), {}, "leaves out"),
+        (
+            LINES.replace("m.content", "m.content | replace('gh', '')"),
+            {},
+            r"leaves out a part of message 2 \(assistant\)",
+        ),
+        (
+            "{{ tools[0] | tojson if tools }}" + LINES,
+            {"tools": TOOLS * 2},
+            r"leaves out the tools \(number 2\)",
+        ),
+        (
+            "{{ documents | map(attribute='title') | join if documents }}" + LINES,
+            {"documents": [{"title": "a", "text": "The tide is high."}]},
+            "leaves out the documents",
+        ),
+        (CALLS, {"messages": [user("a"), assistant("", tool_calls=[CALL] * 2)]}, "the tool calls"),
         ("{{ raise_exception('No.') }}", {}, "the chat template failed: No."),
         ("{% if %}", {}, "failed in line 1"),
         ("{{ messages.append(1) }}", {}, "unsafe"),

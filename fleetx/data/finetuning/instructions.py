@@ -1,21 +1,28 @@
 """Prompts with responses, and chats. Only what the model is to say has a loss."""
 
+import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from fleetx.common.console import log, printable
 from fleetx.common.errors import InputError
+from fleetx.common.heartbeat import heartbeat
 from fleetx.config.data_section import DatasetConfig
-from fleetx.data.finetuning import turns
+from fleetx.data.finetuning import targets, turns
+from fleetx.data.finetuning.generated import Answers
 from fleetx.data.finetuning.packing import Example
-from fleetx.data.finetuning.turns import MarkedText, MarkedTokens
+from fleetx.data.finetuning.targets import MarkedText, MarkedTokens
+from fleetx.data.finetuning.truncation import Truncation, said_length
 from fleetx.data.readers import chats
-from fleetx.data.readers.chats import Chat, Row
+from fleetx.data.readers.chats import Chat, Message, Row
 from fleetx.data.readers.formats import Reading
 from fleetx.data.readers.records import read_records
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 
+_BATCH = 1 << 18  # characters that are tokenized at once
 _SHOWN = 500  # characters at each end of the example in the log
 _HINT = (
     '; a row has "messages", "conversations", "prompt" and "response" or "completion", or '
@@ -23,9 +30,18 @@ _HINT = (
 )
 
 
-def read_rows(path: Path, dataset: DatasetConfig) -> list[Row]:
+def read_rows(path: Path, dataset: DatasetConfig) -> Iterator[Row]:
     fields = [dataset.prompt_field, *chats.LISTS, "instruction", "chosen"]
-    return [Row(*item) for item in read_records(path, fields, Reading.of(dataset))]
+    return (Row(*item) for item in read_records(path, fields, Reading.of(dataset)))
+
+
+class Lesson(NamedTuple):
+    """What a row gives."""
+
+    texts: list[MarkedText]
+    # The answers that were not rendered since they start beyond the length, per answer that was
+    beyond: float = 0
+    left_out: int = 0  # the examples that they would have made
 
 
 class Lessons:
@@ -33,82 +49,142 @@ class Lessons:
 
     def __init__(self, name: str, dataset: DatasetConfig, template: ChatTemplate) -> None:
         self.name, self.dataset, self.template = name, dataset, template
+        self.answers = Answers(template)
         self.notes: Counter[str] = Counter()
-        self.has_chats, self._message_fields = False, set[str]()
+        self.has_chats = False
         self.sample = ""  # the first example, for the log
+        self._row_count, self._switched = 0, Counter[str]()
+        self._unused: dict[str, None] = {}  # fields of the rows, in order
+        self._is_used: dict[str, bool] = {}  # for each field of the messages
 
-    def examples(self, rows: Sequence[Row], length: int) -> list[Example]:
+    def examples(self, rows: Iterable[Row], length: int) -> Iterator[Example]:
         """An example that is too long loses its end."""
-        texts = [text for row in rows for text in self._marked(row)]
-        marked = list(turns.tokenized(texts, self.template))
-        examples = [example for tokens in marked if (example := tokens.example(length))]
-        self.report(rows, marked[:1])
-        self.warn_of_cuts([[x] for x in marked], length, "examples")
-        return examples
+        cuts = Truncation(self.template, length, "examples")
+        for lesson, own in self.tokenized(rows, lambda row: self._marked(row, cuts)):
+            cuts.count_beyond(own, lesson.beyond, lesson.left_out)
+            for marked in own:
+                example = marked.example(length)
+                cuts.count([marked], is_kept=example is not None)
+                if example:
+                    self.show([marked], length)
+                    yield example
+        self.report(cuts)
 
-    def begin(self, chat: Chat, read: Sequence[str]) -> None:
-        """Before a chat is rendered. `read` has the fields of a message that we look at."""
+    def tokenized(
+        self, rows: Iterable[Row], read: Callable[[Row], Lesson]
+    ) -> Iterator[tuple[Lesson, list[MarkedTokens]]]:
+        """Of the rows that give any text."""
+        batch: list[Lesson] = []
+        size = 0
+        for row in rows:
+            if (lesson := read(row)).texts:
+                batch.append(lesson)
+                size += sum(len(marked.text) for marked in lesson.texts)
+            self._row_count += 1
+            self._unused |= dict.fromkeys(row.unused())
+            if size >= _BATCH:
+                yield from self._tokenized(batch)
+                batch, size = [], 0
+        yield from self._tokenized(batch)
+
+    def begin(self, chat: Chat, answers: Iterable[Message]) -> Chat:
+        """The chat, as it is rendered to learn these answers."""
         if not self.has_chats:
             self.template.require_trainable()
         self.has_chats = True
-        self._message_fields |= {name for x in chat.messages for name in x if name not in read}
+        return chat.with_variables(self.answers.switch_for(chat, answers))
 
-    def report(self, rows: Sequence[Row], first: list[MarkedTokens]) -> None:
+    def note_switch(self, given: Chat, used: Chat) -> None:
+        for name in used.variables.keys() - given.variables.keys():
+            self._switched[f"{name}: {json.dumps(used.variables[name])}"] += 1
+
+    def note_fields(self, chat: Chat, read: Sequence[str], lost: Iterable[str]) -> None:
+        """A message's field is used if we `read` it, or if the text differs without it."""
+
+        def matters(names: set[str]) -> bool:
+            bare = [{key: x[key] for key in x if key not in names} for x in chat.messages]
+            return self.template.try_render(chat.with_messages(bare)) != text
+
+        self._unused |= dict.fromkeys(f"a message's {name}" for name in sorted(lost))
+        known = {"role", "content", "tool_calls", *chats.REASONING, *read}
+        names = {name for message in chat.messages for name in message} - known
+        if doubtful := {name for name in names if not self._is_used.get(name)}:
+            text = self.template.try_render(chat)
+            any_matters = matters(doubtful)
+            self._is_used |= {name: any_matters and matters({name}) for name in doubtful}
+
+    def show(self, example: list[MarkedTokens], length: int) -> None:
+        if not self.sample:
+            shown = (targets.shown(x.cut(length), self.template.tokenizer) for x in example)
+            self.sample = "\n".join(map(_shortened, shown))
+
+    def report(self, cuts: Truncation) -> None:
         notes = [f"{count:,} {what}" for what, count in self.notes.items() if count]
-        if not first:
-            raise InputError(f"{self.name} has nothing to learn: {'; '.join(notes)}")
+        if not cuts.total:
+            raise InputError(f"{self.name} has nothing to learn: {'; '.join(notes) or 'no rows'}")
         if notes:
-            log.warning(f"{self.name}: of {len(rows):,} rows, {'; '.join(notes)}")
-        unused = [*dict.fromkeys(name for row in rows for name in row.unused())]
-        unknown = (x for x in self._message_fields if x not in str(self.template.source))
-        unused += [f"a message's {name}" for name in sorted(unknown)]
-        if unused:
-            log.info(f"{self.name}: these fields are not used: {printable(', '.join(unused))}")
-        shown = (turns.shown(marked, self.template.tokenizer) for marked in first)
-        self.sample = "\n".join(map(_shortened, shown))
-
-    def warn_of_cuts(self, samples: list[list[MarkedTokens]], length: int, unit: str) -> None:
-        kept = [own for own in samples if all(x.is_target[1 : length + 1].any() for x in own)]
-        cut = sum(any(x.is_cut_by(length) for x in own) for own in kept)
-        if cut or len(kept) < len(samples):
-            log.warning(
-                f"of {len(samples):,} {unit}, max_seq_len {length} cuts {cut:,} short, and leaves "
-                f"out {len(samples) - len(kept):,} whose prompt alone is longer"
+            log.warning(f"{self.name}: of {self._row_count:,} rows, {'; '.join(notes)}")
+        for switch, count in self._switched.items():
+            log.info(
+                f"{self.name}: {count:,} of {self._row_count:,} rows have reasoning, so they are "
+                f"rendered with {switch}; put that in a prompt's chat_template_kwargs to get it"
             )
+        unknown = sorted(name for name, is_used in self._is_used.items() if not is_used)
+        if unused := [*self._unused, *(f"a message's {name}" for name in unknown)]:
+            log.info(f"{self.name}: these fields are not used: {printable(', '.join(unused))}")
+        cuts.report(self.name, self.dataset.allow_truncation)
 
-    def _marked(self, row: Row) -> list[MarkedText]:
+    def _tokenized(self, batch: list[Lesson]) -> Iterator[tuple[Lesson, list[MarkedTokens]]]:
+        marked = targets.tokenized([text for x in batch for text in x.texts], self.template)
+        heartbeat.beat()
+        return ((lesson, list(islice(marked, len(lesson.texts)))) for lesson in batch)
+
+    def _marked(self, row: Row, cuts: Truncation) -> Lesson:
         if chat := chats.listed_chat(row):
-            return self._marked_chat(chat, 0)
+            return self._marked_chat(chat, 0, cuts)
         prompt_field, response_field = self.dataset.prompt_field, self.dataset.response_field
         if row.find("instruction") and not row.find(prompt_field):
             question = chats.alpaca_prompt(row.text("instruction"), row)
             answer = row.text(row.find(response_field) or "output", _HINT)
             pair = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-            return self._marked_chat(chats.chat_of(row, chats.alpaca_history(row) + pair), 0)
+            return self._marked_chat(chats.chat_of(row, chats.alpaca_history(row) + pair), 0, cuts)
         response_field = row.find(response_field, "completion") or response_field
         if any(isinstance(row.value(name), list) for name in (prompt_field, response_field)):
             prompt = chats.messages_or_text(row, prompt_field, "user", _HINT)
             answers = chats.messages_or_text(row, response_field, "assistant", _HINT)
             chat = chats.chat_of(row, prompt + answers)
-            return self._marked_chat(chat, len(chat.messages) - len(answers))
+            return self._marked_chat(chat, len(chat.messages) - len(answers), cuts)
         text, response = row.text(prompt_field, _HINT), row.text(response_field, _HINT)
         if prompt_field.lower() == "instruction":
             text = chats.alpaca_prompt(text, row)
         self.notes["have an empty response, and are skipped"] += not response.strip()
-        return [turns.completed(text, response)] if response.strip() else []
+        return Lesson([targets.completed(text, response)] if response.strip() else [])
 
-    def _marked_chat(self, chat: Chat, first: int) -> list[MarkedText]:
-        if all(message["role"] != "assistant" for message in chat.messages[first:]):
+    def _marked_chat(self, given: Chat, first: int, cuts: Truncation) -> Lesson:
+        messages = given.messages
+        if all(message["role"] != "assistant" for message in messages[first:]):
             raise InputError(
-                f"{chat.where}: no message is the assistant's, so there is nothing to learn"
+                f"{given.where}: no message is the assistant's, so there is nothing to learn"
             )
-        self.begin(chat, turns.MASKS)
-        numbers = turns.trained_turns(chat, first)
-        answers = (message for message in chat.messages if message["role"] == "assistant")
-        has_gap = not all(map(turns.says_something, answers))
+        numbers = turns.trained_turns(given, first)
+        chat = self.begin(given, (messages[number] for number in numbers))
+        self.note_switch(given, chat)
         self.notes["have only empty or masked answers, and are skipped"] += not numbers
-        self.notes["have an empty answer, which gets no loss"] += bool(numbers) and has_gap
-        return turns.marked_chats(self.template, chat, numbers)
+        if not numbers:
+            return Lesson([])
+        has_gap = not all(turns.says_something(x) for x in messages if x["role"] == "assistant")
+        self.notes["have an empty answer, which gets no loss"] += has_gap
+        is_open = messages[-1]["role"] != "assistant"
+        self.notes["have messages after the last answer, which are left out"] += is_open
+        texts, done, lost = turns.marked_chat(self.answers, chat, numbers, cuts.length)
+        self.note_fields(chat.with_messages(messages[: done[-1] + 1]), turns.MASKS, lost)
+        if len(done) == len(numbers):
+            return Lesson(texts)
+        cuts.remember(chat.with_messages(messages[: numbers[-1] + 1]))
+        sizes = [said_length(messages[number]) for number in numbers]
+        beyond = sum(sizes[len(done) :]) / sum(sizes[: len(done)])
+        is_apart = len(texts) > 1 and len(texts[-1].spans) == 1
+        return Lesson(texts, beyond, len(numbers) - len(done) if is_apart else 0)
 
 
 def _shortened(text: str) -> str:

@@ -1,6 +1,6 @@
 """Pairs of a chosen and a rejected answer, in TRL's formats."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from operator import eq
@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from fleetx.common.errors import InputError
 from fleetx.data.finetuning import turns
-from fleetx.data.finetuning.instructions import Lessons
+from fleetx.data.finetuning.instructions import Lesson, Lessons
 from fleetx.data.finetuning.packing import Example, PackedBatch, PackedSamples
-from fleetx.data.finetuning.turns import MarkedText
+from fleetx.data.finetuning.targets import MarkedText, MarkedTokens, completed
+from fleetx.data.finetuning.truncation import Truncation
 from fleetx.data.readers import chats
 from fleetx.data.readers.chats import Message, Row
 
@@ -57,14 +58,17 @@ class PreferenceSamples(PackedSamples):
 
 
 class Preferences(Lessons):
-    def pairs(self, rows: Sequence[Row], length: int) -> list[list[Example]]:
-        texts = [text for row in rows for text in self._pair(row)]
-        tokens = turns.tokenized(texts, self.template)
-        marked = [_from_one_border(*pair) for pair in zip(tokens, tokens, strict=True)]
-        self.report(rows, marked[0] if marked else [])
-        self.warn_of_cuts(marked, length, "pairs")
-        examples = (list(filter(None, (x.example(length) for x in pair))) for pair in marked)
-        return [pair for pair in examples if len(pair) == 2]
+    def pairs(self, rows: Iterable[Row], length: int) -> Iterator[list[Example]]:
+        cuts = Truncation(self.template, length, "pairs")
+        for _, marked in self.tokenized(rows, lambda row: Lesson(self._pair(row))):
+            _from_one_border(marked)
+            pair = [example for x in marked if (example := x.example(length))]
+            is_tie = len(pair) == 2 and all(map(np.array_equal, *pair))
+            cuts.count(marked, is_kept := len(pair) == 2 and not is_tie, is_tie)
+            if is_kept:
+                self.show(marked, length)
+                yield pair
+        self.report(cuts)
 
     def _pair(self, row: Row) -> list[MarkedText]:
         field = self.dataset.prompt_field
@@ -95,7 +99,7 @@ class Preferences(Lessons):
                 )
             answers = [x[len(prompt) :] for x in answers] if len(set(answers)) > 1 else answers
         are_said = all(answer.strip() for answer in answers)
-        return [turns.completed(prompt, answer) for answer in answers] if are_said else []
+        return [completed(prompt, answer) for answer in answers] if are_said else []
 
     def _pair_of_chats(self, row: Row) -> list[MarkedText]:
         prompt, answers = self._prompt_and_answers(row)
@@ -105,13 +109,17 @@ class Preferences(Lessons):
             raise InputError(
                 f"{row.where}: the chats must share a prompt, and part at the assistant's answer"
             )
-        marked = []
+        given = chats.chat_of(row, prompt)
+        asked = self.begin(given, (own[0] for own in answers))
+        self.note_switch(given, asked)
+        marked, first = [], len(asked.messages)
         for own in answers:
-            self.begin(chat := chats.chat_of(row, prompt + own), read=())
-            text = self.template.render_whole(chat)
-            first = chat.with_messages(chat.messages[: len(chat.messages) - len(own) + 1])
-            start, _ = turns.answer_in(self.template, first, text)
-            marked.append(MarkedText(text, [(start, len(text))]))  # to the very end, as in TRL
+            chat = asked.with_messages(asked.messages + own)
+            answer = self.answers.answer(chat, first, len(chat.messages))
+            self.note_fields(chat, (), filter(None, [answer.unused]))
+            text = answer.prompt + answer.said  # scored to the very end, as in TRL
+            marked.append(MarkedText(text, [(len(answer.prompt), len(text))]))
+        self.template.require_whole(asked, add_generation_prompt=True)
         return marked
 
     def _prompt_and_answers(self, row: Row) -> tuple[list[Message], list[list[Message]]]:
@@ -130,9 +138,8 @@ class Preferences(Lessons):
         return prompt[:-1] if prompt[-1:] in answers else prompt, answers
 
 
-def _from_one_border(*pair: turns.MarkedTokens) -> list[turns.MarkedTokens]:
+def _from_one_border(pair: list[MarkedTokens]) -> None:
     """If one answer merges with the prompt's last token, the other scores that token too."""
     first = min(marked.is_target.argmax() for marked in pair)
     for marked in pair:
         marked.is_target[first:] = True
-    return list(pair)

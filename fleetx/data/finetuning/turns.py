@@ -1,51 +1,24 @@
-"""Finds the tokens that the model is to say. A text is always tokenized whole, as in inference."""
+"""Which turns of a chat are learnt, and the texts that hold them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from os.path import commonprefix
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from fleetx.common.arithmetic import shared_length
 from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
-from fleetx.data.finetuning.packing import Example
+from fleetx.data.finetuning.generated import Answer, Answers
+from fleetx.data.finetuning.targets import MarkedText
 from fleetx.data.readers.chats import Chat, Message
-from fleetx.data.tokenizers.base import Ids, Tokenizer
-from fleetx.data.tokenizers.chat_template import ADVICE, MARK, ChatTemplate
+from fleetx.data.tokenizers.chat_template import ChatTemplate
 
 MASKS = "weight", "train", "loss_mask"  # a message's fields that turn its loss off
-_BATCH = 256  # texts
-
-
-class MarkedText(NamedTuple):
-    text: str
-    spans: list[tuple[int, int]]  # of the characters to learn
-    is_rendered: bool = True  # else it lacks BOS and end-of-text, of which the latter is learnt
-
-
-class MarkedTokens(NamedTuple):
-    tokens: Ids
-    is_target: NDArray[np.bool_]
-
-    def example(self, length: int) -> Example | None:
-        """Of at most `length` inputs; None if those predict no target."""
-        scored = np.flatnonzero(self.is_target[1 : length + 1]).astype(np.int32)
-        if not len(scored):
-            return None
-        return Example(self.tokens[: scored[-1] + 1], scored, self.tokens[scored + 1])
-
-    def is_cut_by(self, length: int) -> bool:
-        return bool(self.is_target[length + 1 :].any())
-
-
-def completed(prompt: str, response: str) -> MarkedText:
-    return MarkedText(prompt + response, [(len(prompt), len(prompt + response))], False)
+_SHORT_CHAT = 9  # messages, which are as quickly rendered whole
+_SLACK = 32  # tokens at the end of a prompt that a later one may lack
 
 
 def says_something(message: Message) -> bool:
-    return bool(message["content"].strip() or "tool_calls" in message)
+    return bool(str(message["content"]).strip() or "tool_calls" in message)
 
 
 def trained_turns(chat: Chat, first: int) -> list[int]:
@@ -59,84 +32,92 @@ def trained_turns(chat: Chat, first: int) -> list[int]:
     return numbers
 
 
-def marked_chats(template: ChatTemplate, chat: Chat, turns: Sequence[int]) -> list[MarkedText]:
+class MarkedChat(NamedTuple):
+    texts: list[MarkedText]
+    turns: Sequence[int]  # those that the texts hold; the others start beyond the length
+    unused: set[str]  # fields with reasoning
+
+
+def marked_chat(answers: Answers, chat: Chat, turns: Sequence[int], length: int) -> MarkedChat:
     """Usually one text. But a template may rewrite a turn once others follow, as to drop its
     reasoning. That turn then gets a text of its own, so it is learnt as it is generated."""
-    marked: list[MarkedText] = []
-    for number in reversed(turns):
-        so_far = chat.with_messages(chat.messages[: number + 1])
-        text = template.render(so_far) if marked else template.render_whole(so_far)
-        start, end = answer_in(template, so_far, text)
-        if marked and marked[0].text.startswith(text[:end]):
-            marked[0].spans.insert(0, (start, end))
-        else:
-            marked.insert(0, MarkedText(text[:end], [(start, end)]))
+    try:
+        marked = _joined(
+            answers.template, chat, turns, _from_excerpts(answers, chat, turns), length
+        )
+        last = marked.turns[-1]
+        is_right = last < _SHORT_CHAT or (
+            marked.texts[-1].text == _text_of(answers.answer(chat, last, last + 1))
+        )
+    except InputError:
+        is_right = False
+    if not is_right:  # the template counts the turns, say, or the error must name the message
+        whole = (answers.answer(chat, number, number + 1) for number in turns)
+        marked = _joined(answers.template, chat, turns, whole, length)
+    if last := marked.turns[-1]:
+        answers.template.require_whole(chat.with_messages(chat.messages[:last]), True)
     return marked
 
 
-def answer_in(template: ChatTemplate, chat: Chat, text: str) -> tuple[int, int]:
-    """Where the last message lies in the chat's rendering, with the token that ends it."""
-    earlier = chat.messages[:-1]
-    other = template.render(chat.with_messages([*earlier, {"role": "assistant", "content": MARK}]))
-    prompt = template.render(chat.with_messages(earlier), True) if earlier else MARK
-    # Some templates prompt with more than they later keep, such as an opening <think>.
-    start = len(prompt if text.startswith(prompt) else commonprefix([text, other]))
-    closing = commonprefix([text[::-1], other[::-1]])
-    if (end := template.end_of_turn(text, max(start, len(text) - len(closing)))) is None:
-        raise InputError(
-            f"{chat.where}: the chat template puts no end token after message "
-            f"{len(chat.messages)}, so the model would never learn to stop there; {ADVICE}"
-        )
-    return start, end
+def _from_excerpts(answers: Answers, chat: Chat, turns: Sequence[int]) -> Iterator[Answer]:
+    """Rendering all of the chat for each answer would take quadratic time. An excerpt shows as
+    well how the prompt changes from one answer to the next: the first question, then the latest."""
+    messages, prompt = chat.messages, ""
+    head = next((n + 1 for n, x in enumerate(messages) if x["role"] == "user"), 0)
+    for previous, number in pairwise([0, *turns]):
+        is_long = previous and number >= _SHORT_CHAT
+        start = max(head, _excerpt_start(chat, previous, number) if is_long else 0)
+        excerpt = messages[:head] + messages[start : _next_answer(chat, number) + 1]
+        own, gap = chat.with_messages(excerpt), start - head
+        answer = answers.answer(own, number - gap, number - gap + 1)
+        if is_long:
+            before = answers.prompt(own, previous - gap)
+            kept = len(commonprefix([before, answer.prompt]))
+            prompt = prompt.removesuffix(before[kept:]) + answer.prompt[kept:]
+        else:
+            prompt = answer.prompt
+        yield answer._replace(prompt=prompt)
 
 
-def tokenized(texts: Sequence[MarkedText], template: ChatTemplate) -> Iterator[MarkedTokens]:
-    """A token that straddles the start of an answer is a target."""
-    tokenizer = template.tokenizer
-    for first in range(0, len(texts), _BATCH):
-        batch = texts[first : first + _BATCH]
-        rendered = _with_beginnings([x for x in batch if x.is_rendered], template.encode)
-        plain = _with_beginnings([x for x in batch if not x.is_rendered], tokenizer.encode)
-        for text in batch:
-            marked = next(rendered) if text.is_rendered else _framed(next(plain), tokenizer)
-            if marked.is_target[0]:  # an empty prompt is the end-of-text token, as in generation
-                tokens = np.insert(marked.tokens, 0, tokenizer.end_of_text)
-                marked = MarkedTokens(tokens, np.insert(marked.is_target, 0, False))
-            yield marked
+def _excerpt_start(chat: Chat, previous: int, number: int) -> int:
+    """An answer that lies before all that may change from one answer's prompt to the next's."""
+    start = previous
+    if any(message["role"] == "user" for message in chat.messages[start:number]):
+        start = _last_before(chat, start, "user")  # a new question rewrites all since the last
+    return _last_before(chat, start, "assistant")
+
+
+def _last_before(chat: Chat, number: int, role: str) -> int:
+    return next((n for n in range(number - 1, 0, -1) if chat.messages[n]["role"] == role), 0)
+
+
+def _next_answer(chat: Chat, number: int) -> int:
+    later = range(number + 1, len(chat.messages))
+    return next((n for n in later if chat.messages[n]["role"] == "assistant"), len(chat.messages))
+
+
+def _text_of(answer: Answer) -> str:
+    return answer.prompt + answer.said[: answer.end]
+
+
+def _joined(
+    template: ChatTemplate, chat: Chat, turns: Sequence[int], found: Iterable[Answer], length: int
+) -> MarkedChat:
+    """Stops once the prompts are longer than `length` tokens for good."""
+    texts: list[MarkedText] = []
+    unused: set[str] = set()
+    last_question, limit, count = _last_before(chat, turns[-1], "user"), 2 * length, 0
+    for count, (number, answer) in enumerate(zip(turns, found, strict=True), 1):
+        text = _text_of(answer)
+        spans = texts.pop().spans if texts and text.startswith(texts[-1].text) else []
+        spans.append((len(answer.prompt), len(text)))
+        texts.append(MarkedText(text, spans))
+        unused |= {answer.unused} if answer.unused else set()
+        may_shrink = number < last_question and chat.messages[number - 1]["role"] != "user"
+        if len(answer.prompt) > limit and count < len(turns) and not may_shrink:
+            tokens = len(template.encode([answer.prompt])[0])
+            if tokens > length + _SLACK:
+                break
+            limit = len(answer.prompt) * (length + _SLACK) * 5 // (4 * max(tokens, 1))
         heartbeat.beat()
-
-
-def shown(marked: MarkedTokens, tokenizer: Tokenizer) -> str:
-    """The text, with the targets in double brackets."""
-    borders = [*np.flatnonzero(np.diff(marked.is_target)) + 1, len(marked.tokens)]
-    text, done = "", 0
-    for border in borders:
-        whole = tokenizer.spelled(marked.tokens[:border].tolist())
-        text += f"[[{whole[done:]}]]" if marked.is_target[border - 1] else whole[done:]
-        done = len(whole)
-    return text
-
-
-def _with_beginnings(
-    texts: list[MarkedText], encode: Callable[[list[str]], list[Ids]]
-) -> Iterator[MarkedTokens]:
-    """A border lies where the tokens of the text up to there part from the whole text's."""
-    cuts = [sorted({len(x.text), *(cut for span in x.spans for cut in span)}) for x in texts]
-    encoded = iter(
-        encode([x.text[:cut] for x, own in zip(texts, cuts, strict=True) for cut in own])
-    )
-    for text, own in zip(texts, cuts, strict=True):
-        beginnings = {cut: next(encoded) for cut in own}
-        tokens = beginnings[len(text.text)]
-        is_target = np.zeros(len(tokens), bool)
-        for span in text.spans:
-            is_target[slice(*(shared_length(beginnings[cut], tokens) for cut in span))] = True
-        yield MarkedTokens(tokens, is_target)
-
-
-def _framed(marked: MarkedTokens, tokenizer: Tokenizer) -> MarkedTokens:
-    tokens, end = tokenizer.with_prefix(marked.tokens), tokenizer.end_of_text
-    is_target = np.concatenate([np.zeros(len(tokens) - len(marked.tokens), bool), marked.is_target])
-    if is_target[-1:].any() and tokens[-1] == end:  # the response spelt it out
-        return MarkedTokens(tokens, is_target)
-    return MarkedTokens(np.append(tokens, np.int32(end)), np.append(is_target, True))
+    return MarkedChat(texts, turns[:count], unused)

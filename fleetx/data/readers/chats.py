@@ -11,11 +11,10 @@ from fleetx.data.readers.fields import Record, find_name, text_field, whole_char
 Message = dict[str, Any]
 
 LISTS = ("messages", "conversations", "conversation")  # the names of a chat's field
+REASONING = ("reasoning_content", "reasoning", "thinking", "thought")  # names of an answer's field
+THINK, END_THINK = "<think>", "</think>"  # around reasoning that is part of the content
 ROLES = ("system", "user", "assistant", "tool")
-_OTHER_NAMES = {
-    "developer": "system",
-    "human": "user",
-}
+_OTHER_NAMES = {"developer": "system", "human": "user"}
 _OTHER_NAMES |= dict.fromkeys(["observation", "function", "ipython"], "tool")
 _OTHER_NAMES |= dict.fromkeys(["gpt", "chatgpt", "model", "function_call"], "assistant")
 
@@ -23,41 +22,49 @@ _OTHER_NAMES |= dict.fromkeys(["gpt", "chatgpt", "model", "function_call"], "ass
 @dataclass(frozen=True)
 class Chat:
     where: str  # for messages
-    messages: list[Message]  # `content` is text, and a tool call's `arguments` an object
+    # `content` is text, though a tool's may be an object. A tool call's `arguments` are an object.
+    messages: list[Message]
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as `tools`
 
     def with_messages(self, messages: list[Message]) -> "Chat":
         return replace(self, messages=messages)
 
+    def with_variables(self, variables: Mapping[str, Any]) -> "Chat":
+        return replace(self, variables={**self.variables, **variables})
+
     def as_record(self) -> Record:
         return {"messages": self.messages, "chat_template_kwargs": dict(self.variables)}
+
+
+class ParsedArguments(dict[str, Any]):
+    """A tool call's arguments that came as JSON text, which some templates want."""
+
+    as_written: str
 
 
 class Row:
     """A record that remembers which of its fields were asked for."""
 
     def __init__(self, where: str, record: Record) -> None:
-        self.where, self._record, self._used = where, record, set[str]()
+        self.where, self.record, self._used = where, record, set[str]()
 
     def find(self, *names: str) -> str | None:
         """The first of these fields that it has, in its own letter case."""
-        return next(filter(None, (find_name(self._record, name) for name in names)), None)
+        return next(filter(None, (find_name(self.record, name) for name in names)), None)
 
     def value(self, *names: str) -> Any:
         self._used.add(name := self.find(*names) or "")
-        return self._record.get(name)
+        return self.record.get(name)
 
     def text(self, name: str, hint: str = "") -> str:
         self.value(name)
-        return text_field(self._record, name, self.where, hint)
+        return text_field(self.record, name, self.where, hint)
 
     def optional_text(self, name: str) -> str:
         return self.text(name) if self.find(name) else ""
 
     def unused(self) -> list[str]:
-        return [
-            name for name, x in self._record.items() if name not in self._used and x is not None
-        ]
+        return [name for name, x in self.record.items() if name not in self._used and x is not None]
 
 
 def listed_chat(row: Row) -> Chat | None:
@@ -106,6 +113,18 @@ def messages_or_text(row: Row, name: str, role: str, hint: str) -> list[Message]
     return [{"role": role, "content": row.text(name, hint)}]
 
 
+def reasoning_field(message: Message) -> str | None:
+    """The name of the field that holds its reasoning."""
+    texts = (name for name in REASONING if isinstance(message.get(name), str))
+    return next((name for name in texts if message[name].strip()), None)
+
+
+def split_at_reasoning(content: str) -> tuple[str, str]:
+    """The reasoning with its tags, and the rest."""
+    thought, tag, rest = content.rpartition(END_THINK)
+    return thought + tag, rest
+
+
 def _message(record: Record, where: str) -> Message:
     """Further fields, such as `name`, go to the template as they are."""
     row = Row(where, record)
@@ -117,9 +136,10 @@ def _message(record: Record, where: str) -> Message:
     if old_call := row.value("function_call"):
         calls = [*calls, old_call]
     content_name = row.find("content", "value") or "content"
-    if isinstance(parts := row.value(content_name), list):
-        content = "".join(_text_of_part(part, where) for part in parts)
-    else:
+    content = row.value(content_name)
+    if isinstance(content, list):
+        content = "".join(_text_of_part(part, where) for part in content)
+    elif role != "tool" or not isinstance(content, dict):
         content = row.optional_text(content_name) if calls else row.text(content_name)
     if name == "function_call":
         calls, content = _parsed(f"[{content.strip().strip('[]')}]", list, where, name), ""
@@ -146,6 +166,9 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InputError(f"{where}: a tool call lacks its function's name")
     arguments = _parsed(function.get("arguments"), dict, where, "arguments")
+    if isinstance(text := function.get("arguments"), str) and text:
+        arguments = ParsedArguments(arguments)
+        arguments.as_written = text
     outer = {} if function is call else call
     return {"type": "function", **outer, "function": function | {"arguments": arguments}}
 

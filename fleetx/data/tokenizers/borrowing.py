@@ -9,8 +9,10 @@ from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.chinese import ChineseTokenizer
 from fleetx.data.tokenizers.loading import load_tokenizer
+from fleetx.data.tokenizers.sandbox import compiled
 
 _LOOKS_SPECIAL = re.compile(r"<[|\uff5c]?[\w/\u2581-]+[|\uff5c]>|<\|\w+>|<(?:start|end)_of_\w+>")
+_TAG = re.compile(r"\s*(<[^<>\s]+>|\[\S+)")
 
 
 def with_named_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
@@ -22,7 +24,7 @@ def with_named_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
             source = read_text(path, MAX_JSON, "a chat template")
             if not source.strip():
                 raise InputError(f"{name} is empty")
-            template, tokens = source, _LOOKS_SPECIAL.findall(source)
+            template, tokens = source, _special_tokens_in(source, tokenizer)
         else:
             lender = load_tokenizer(str(path.parent) if path.is_file() else name)
             if not (template := lender.chat_template):
@@ -31,3 +33,14 @@ def with_named_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
         return ChatTemplate(tokenizer.with_template(template, tokens)).carried()
     except InputError as error:
         raise InputError(f"Model.chat_template: {error}") from None
+
+
+def _special_tokens_in(source: str, tokenizer: Tokenizer) -> list[str]:
+    """Those that look special. If none of them ends an answer, also the tag that does."""
+    compiled(source)
+    tokens = _LOOKS_SPECIAL.findall(source)
+    template = ChatTemplate(tokenizer.with_template(source, tokens))
+    if template.with_end(template.closing, has_calls=False)[1] is not None:
+        return tokens
+    tag = _TAG.match(template.closing.strip() or template.after_an_answer)
+    return [*tokens, tag[1]] if tag else tokens

@@ -1,26 +1,33 @@
-"""A model's chat template, rendered in Jinja's sandbox as transformers renders it."""
+"""A model's chat template, rendered as transformers renders it."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import date, datetime, time
-from functools import cache, cached_property
-from typing import Any, NoReturn
+from functools import cached_property
+from itertools import product
+from os.path import commonprefix
+from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from fleetx.common.console import log
 from fleetx.common.errors import InputError, first_line
-from fleetx.data.readers.chats import Chat
+from fleetx.data.readers.chats import REASONING, Chat, Message
 from fleetx.data.readers.fields import whole_characters
 from fleetx.data.tokenizers.base import Ids, Tokenizer
+from fleetx.data.tokenizers.dialect import Dialect
+from fleetx.data.tokenizers.sandbox import compiled
+from fleetx.data.tokenizers.tracing import Part, TaggedChat
 
 MARK = "\ue000"  # of Unicode's private use, so it stands out where a template puts it
 ADVICE = "name another in Model.chat_template"
+# The variables with which templates turn reasoning on
+THINKING_SWITCHES: tuple[Mapping[str, Any], ...] = (
+    {"enable_thinking": True},
+    {"thinking": True},
+    {"reasoning_effort": "high"},
+)
 
 # For a model without a template: `role: content` lines. End-of-text ends the assistant's.
 _PLAIN = r"""
@@ -34,82 +41,124 @@ _PLAIN = r"""
 {%- endfor %}
 {%- if add_generation_prompt %}{{ 'assistant:' }}{% endif %}""".lstrip()
 
+# A template's habits are found by rendering trial chats of these messages.
+QUESTION = {"role": "user", "content": "Hello"}
+_ANSWER = {"role": "assistant", "content": MARK}
+_NAME, _ID, _WORD = "tide", "123456789", "Tobermory"
+_FUNCTION = {"name": _NAME, "arguments": {"port": _WORD}}
+_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"type": "function", "id": _ID, "function": _FUNCTION}],
+}
+_RESULT = {"role": "tool", "name": _NAME, "tool_call_id": _ID, "content": "high"}
+_PORT = {"port": {"type": "string", "description": "A port"}}
+_PARAMETERS = {"type": "object", "properties": _PORT, "required": ["port"]}
+_TOOL = {"name": _NAME, "description": "The tide", "parameters": _PARAMETERS}
+_TOOLS = {"tools": [{"type": "function", "function": _TOOL}]}
+
+
+class Ending(NamedTuple):
+    """How a template ends an answer."""
+
+    written: str = ""  # after the last one of a chat
+    withheld: str = ""  # up to the end token, if that only comes with the next message
+    token: str = ""  # a special token that ends it, but is none of the model's end tokens
+
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, day: date | None = None) -> None:
         """`day` is the date that the template is told, in place of the present one."""
         self.tokenizer, self._day = tokenizer, day
         start = f"{{{{ {json.dumps(tokenizer.decode([*tokenizer.prefix]))} }}}}\n"
-        self.source = tokenizer.chat_template or start * bool(tokenizer.prefix) + _PLAIN
+        self.source = tokenizer.chat_template or (start if tokenizer.prefix else "") + _PLAIN
         self.is_plain = not tokenizer.chat_template or str(self.source).endswith(_PLAIN)
 
     def render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
-        def strftime_now(pattern: str) -> str:
-            now = datetime.combine(self._day, time()) if self._day else datetime.now()
-            return now.strftime(pattern)
+        return self._render(chat, add_generation_prompt, self.dialect)
 
-        variables: dict[str, Any] = {"tools": None, "documents": None, "strftime_now": strftime_now}
-        variables |= {**self.tokenizer.named_tokens(), **chat.variables}
-        variables |= {"messages": chat.messages, "add_generation_prompt": add_generation_prompt}
+    def try_render(self, chat: Chat, add_generation_prompt: bool = False) -> str | None:
+        """For a chat that is not the user's own, so that the template's refusal says nothing."""
         try:
-            text = _compiled(self._source_for(chat)).render(variables)
-        except Exception as error:  # a template can raise anything
-            line = f" in line {error.lineno}" if hasattr(error, "lineno") else ""
-            raise InputError(
-                f"{chat.where}: the chat template failed{line}: {first_line(error)}"
-            ) from None
-        return whole_characters(text, chat.where)
+            return self.render(chat, add_generation_prompt)
+        except InputError:
+            return None
 
     def render_whole(self, chat: Chat, add_generation_prompt: bool = False) -> str:
         """Refuses a chat of which the template would leave something out."""
         text = self.render(chat, add_generation_prompt)
-        for what, altered in _doubtful_parts(chat, text):
-            if self.render(altered, add_generation_prompt) == text:
-                raise InputError(f"{chat.where}: the chat template leaves out {what}; {ADVICE}")
+        self.require_whole(chat, add_generation_prompt)
         return text
+
+    def require_whole(self, chat: Chat, add_generation_prompt: bool) -> None:
+        tagged = TaggedChat(chat)
+        if (text := self.try_render(tagged.chat, add_generation_prompt)) is None:
+            return
+        for part in tagged.missing_from_prompt(text):
+            if not self._is_shown_at_first(tagged.chat, part):
+                raise left_out(chat, part.name)
 
     def encode(self, texts: list[str]) -> list[Ids]:
         """A template spells out all special tokens, BOS too, so nothing is added."""
-        if (end := self._unparsed_end) is None:
+        if not (ends := self._unparsed_ends):
             return self.tokenizer.encode(texts)
-        between = np.array([self.tokenizer.end_of_text], np.int32)
-        split = (self.tokenizer.encode(text.split(end)) for text in texts)
-        return [np.concatenate([x for ids in parts for x in (between, ids)])[1:] for parts in split]
+        pattern, encoded = any_of(ends), []
+        for text in texts:
+            first, *others = self.tokenizer.encode(pattern.split(text))
+            pairs = zip(map(ends.get, pattern.findall(text)), others, strict=True)
+            rest = (part for end, ids in pairs for part in (np.array([end], np.int32), ids))
+            encoded.append(np.concatenate([first, *rest]))
+        return encoded
 
     @cached_property
     def end_tokens(self) -> dict[str, int]:
-        """The model's, and the special token with which the template closes an answer."""
-        ends = {self.tokenizer.spelling(number): number for number in self.tokenizer.end_ids}
-        closing, specials = self._around_an_answer[1].lstrip(), self.tokenizer.special_tokens()
-        return ends | {x: number for x, number in specials.items() if closing.startswith(x)}
+        """The model's, and the special tokens with which the template ends an answer or a call."""
+        specials = self.tokenizer.special_tokens()
+        own = (ending.token for ending in (self._ending, self._call_ending) if ending.token)
+        return self._model_ends | {token: specials[token] for token in own}
 
-    @property
+    @cached_property
+    def end_pattern(self) -> re.Pattern[str]:
+        return any_of(self.end_tokens)
+
+    @cached_property
     def lead(self) -> str:
         """Spaces that come between the generation prompt and an answer, and belong to neither."""
-        before = self._around_an_answer[0]
-        return before if before.isspace() else ""
+        return self._before_an_answer if self._before_an_answer.isspace() else ""
 
-    def end_of_turn(self, text: str, answer_end: int) -> int | None:
-        """Where the first end token stops that reaches beyond the answer."""
-        found = re.finditer("|".join(map(re.escape, self.end_tokens)), text)
-        return next((match.end() for match in found if match.end() > answer_end), None)
+    @property
+    def closing(self) -> str:
+        """What the template writes after a chat's last answer."""
+        return self._ending.written
+
+    @property
+    def after_an_answer(self) -> str:
+        """The rest of a chat in which another question follows."""
+        return self._tried([QUESTION, _ANSWER, QUESTION]).partition(MARK)[2]
+
+    def with_end(self, said: str, has_calls: bool) -> tuple[str, int | None]:
+        """What follows a prompt, ended if the template would do so later, and where it stops."""
+        if not self.end_pattern.search(said):
+            said += (self._call_ending if has_calls else self._ending).withheld
+        ends = [match.end() for match in self.end_pattern.finditer(said)]
+        # The answer may spell out an end token, and the template may write two.
+        closing = commonprefix([said[::-1], self.closing[::-1]])
+        return said, next(
+            (x for x in ends if x > len(said) - len(closing)), max(ends, default=None)
+        )
 
     def require_trainable(self) -> None:
         name = f"the chat template of {self.tokenizer.name}"
-        if MARK not in self.render(_PROBE):
+        if not self.trial([QUESTION, _ANSWER]):
+            return  # it needs something that only the rows have
+        if MARK not in self._tried([QUESTION, _ANSWER]):
             raise InputError(
                 f"{name} leaves out what the assistant says, so there is nothing to learn; {ADVICE}"
             )
-        if self.end_of_turn(closing := self._around_an_answer[1], 0) is None:
+        if self.with_end(self.closing, False)[1] is None:
             raise InputError(
-                f"{name} follows an answer with {closing!r}, which has no end token, so the model "
-                f"would never learn to stop; add {{{{ eos_token }}}} there, or {ADVICE}"
-            )
-
-        if not self.render(_PROBE).startswith(prompt := self._probing_prompt):
-            log.warning(
-                f"{name} prompts with {prompt[-24:]!r}, but does not put that before a plain "
-                "answer; give the answers their reasoning, or set chat_template_kwargs in the rows"
+                f"{name} follows an answer with {self.closing!r}, which has no end token, so the "
+                f"model would never learn to stop; add {{{{ eos_token }}}} there, or {ADVICE}"
             )
 
     def carried(self) -> Tokenizer:
@@ -117,78 +166,148 @@ class ChatTemplate:
         return self.tokenizer.with_template(self.source, ends=[*self.end_tokens.values()])
 
     @cached_property
-    def _around_an_answer(self) -> tuple[str, str]:
-        """What follows the generation prompt, and what follows the answer."""
-        before, _, after = self.render(_PROBE).partition(MARK)
-        return before.removeprefix(self._probing_prompt), after
+    def dialect(self) -> Dialect:
+        def shows(dialect: Dialect, message: Message, word: str, **variables: Any) -> bool:
+            text = self._tried([QUESTION, message], dialect=dialect, variables=variables)
+            return word in text and str(_FUNCTION["arguments"]) not in text  # Python's, not JSON
+
+        def reads(field: str) -> bool:
+            answers = (_ANSWER | {"content": "Hi", field: MARK}, _CALL | {field: MARK})
+            settings = product(answers, ({}, *THINKING_SWITCHES))
+            return any(shows(found, answer, MARK, **switch) for answer, switch in settings)
+
+        found = next((x for x in map(Dialect, (False, True)) if shows(x, _ANSWER, MARK)), Dialect())
+        forms = (Dialect(found.has_parts, *x) for x in product((False, True), repeat=2))
+        found = next((x for x in forms if shows(x, _CALL, _WORD)), found)
+        return found._replace(reasoning_fields=tuple(filter(reads, REASONING)))
+
+    def trial(
+        self,
+        messages: list[Message],
+        variables: Mapping[str, Any] | None = None,
+        dialect: Dialect | None = None,
+    ) -> Chat | None:
+        """These messages, with whatever else the template insists on."""
+        chat = Chat("a trial of the template", messages, variables or {})
+        thinking = [{REASONING[0]: ""} | x if x["role"] == "assistant" else x for x in messages]
+        system = [{"role": "system", "content": "Be brief."}, *messages]
+        has_calls = any("tool_calls" in message for message in messages)
+        for own, tools in product((messages, system, thinking), (has_calls, not has_calls)):
+            trial = chat.with_messages(own).with_variables(_TOOLS if tools else {})
+            with suppress(InputError):
+                self._render(trial, False, dialect or self.dialect)
+                return trial
+        return None
+
+    def _tried(
+        self,
+        messages: list[Message],
+        add_generation_prompt: bool = False,
+        variables: Mapping[str, Any] | None = None,
+        dialect: Dialect | None = None,
+    ) -> str:
+        """A trial's rendering, which is empty if the template refuses it."""
+        with suppress(InputError):
+            if chat := self.trial(messages, variables, dialect):
+                return self._render(chat, add_generation_prompt, dialect or self.dialect)
+        return ""
+
+    def _render(self, chat: Chat, add_generation_prompt: bool, dialect: Dialect) -> str:
+        variables = {"tools": None, "documents": None, "strftime_now": self._strftime_now}
+        variables |= {**self._named_tokens, **chat.variables}
+        messages = list(map(dialect.translated, chat.messages))
+        variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        template = compiled(self._source_for(chat))
+        try:
+            text = template.render(variables)
+        except Exception as error:  # a template can raise anything
+            raise InputError(
+                f"{chat.where}: the chat template failed: {first_line(error)}"
+            ) from None
+        return whole_characters(text, chat.where)
+
+    def _is_shown_at_first(self, tagged: Chat, part: Part) -> bool:
+        """Some of Mistral's show the system text only while the user has the last word."""
+        if part.number != 0 or tagged.messages[0]["role"] != "system":
+            return False
+        text = self.try_render(tagged.with_messages(tagged.messages[:2]), True) or ""
+        return part.opening in text and part.tag in text
+
+    def _strftime_now(self, pattern: str) -> str:
+        now = datetime.combine(self._day, time()) if self._day else datetime.now()
+        return now.strftime(pattern)
 
     @cached_property
-    def _probing_prompt(self) -> str:
-        return self.render(_PROBE.with_messages(_PROBE.messages[:1]), True)
+    def _named_tokens(self) -> dict[str, str]:
+        return self.tokenizer.named_tokens()
 
     @cached_property
-    def _unparsed_end(self) -> str | None:
-        """The end-of-text token's spelling, if the tokenizer takes that for ordinary text."""
-        end = self.tokenizer.end_of_text
-        spelling = self.tokenizer.spelling(end)
-        return None if self.tokenizer.encode([spelling])[0].tolist() == [end] else spelling
+    def _model_ends(self) -> dict[str, int]:
+        return {self.tokenizer.spelling(number): number for number in self.tokenizer.end_ids}
+
+    @cached_property
+    def _before_an_answer(self) -> str:
+        """What follows the generation prompt."""
+        before = self._tried([QUESTION, _ANSWER]).partition(MARK)[0]
+        return before.removeprefix(self._tried([QUESTION], True))
+
+    @cached_property
+    def _ending(self) -> Ending:
+        before, _, written = self._tried([QUESTION, _ANSWER]).partition(MARK)
+        # A token that also comes before the answer closes a part of it, such as its reasoning.
+        opening = before[len(commonprefix([before, self._tried([QUESTION], True)])) :]
+        tokens = [x for x in self._specials.findall(written) if x not in opening]
+        if tokens and written.lstrip().startswith(tokens[0]):
+            return Ending(written, token=tokens[0])
+        if any(token in written for token in self._model_ends):
+            return Ending(written)
+        if tokens:
+            return Ending(written, token=tokens[-1])
+        return self._withheld(written, self.after_an_answer)
+
+    @cached_property
+    def _call_ending(self) -> Ending:
+        written = self._tried([QUESTION, _CALL]).partition(_WORD)[2]
+        if any(token in written for token in filter(None, (*self._model_ends, self._ending.token))):
+            return Ending(written)
+        tokens = self._specials.findall(written)
+        if shared := [token for token in tokens if token in self.closing]:
+            return Ending(written, token=shared[0])
+        followed = self._tried([QUESTION, _CALL, _RESULT]).partition(_WORD)[2]
+        if self._ending.withheld and (ending := self._withheld(written, followed)).token:
+            return ending
+        return Ending(written, token=tokens[-1]) if tokens else self._ending
+
+    def _withheld(self, written: str, followed: str) -> Ending:
+        """As in GLM's, where the token that opens the next message ends the answer."""
+        rest = followed[len(written) :] if written and followed.startswith(written) else followed
+        if match := self._specials.match(rest, len(rest) - len(rest.lstrip())):
+            return Ending(written, rest[: match.end()], match[0])
+        return Ending(written)
+
+    @cached_property
+    def _specials(self) -> re.Pattern[str]:
+        return any_of(self.tokenizer.special_tokens())
+
+    @cached_property
+    def _unparsed_ends(self) -> dict[str, int]:
+        """The end tokens that the tokenizer takes for ordinary text."""
+        ends = self.end_tokens.items()
+        return {x: end for x, end in ends if self.tokenizer.encode([x])[0].tolist() != [end]}
 
     def _source_for(self, chat: Chat) -> str:
         if isinstance(self.source, str):
             return self.source
         named = {entry["name"]: entry["template"] for entry in self.source}
         if "default" not in named:
-            raise ValueError(f"none of the templates {', '.join(named)} is called default")
+            raise InputError(f"none of the chat templates {', '.join(named)} is called default")
         return named.get("tool_use" if "tools" in chat.variables else "", named["default"])
 
 
-_PROBE = Chat(
-    "a trial with one question and its answer",
-    [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}],
-)
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest, as tokenizers do."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
-def _doubtful_parts(chat: Chat, text: str) -> Iterator[tuple[str, Chat]]:
-    """Each part that does not stand in `text` as it is, with a chat in which it differs."""
-    for name in ("tools", "documents"):
-        if name in chat.variables:
-            others = {key: value for key, value in chat.variables.items() if key != name}
-            yield f"the {name}", Chat(chat.where, chat.messages, others)
-    for number, message in enumerate(chat.messages):
-        before, after = chat.messages[:number], chat.messages[number + 1 :]
-        if message["content"].strip() not in text:
-            altered = message | {"content": MARK}
-            what = f"message {number + 1} ({message['role']})"
-            yield what, chat.with_messages([*before, altered, *after])
-        if "tool_calls" in message:
-            altered = {key: value for key, value in message.items() if key != "tool_calls"}
-            what = f"the tool calls of message {number + 1}"
-            yield what, chat.with_messages([*before, altered, *after])
-
-
-class _GenerationTag(Extension):
-    """transformers' mark for what the assistant says. fleetx finds that without it."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _as_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would sort the keys, and escape for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-@cache
-def _compiled(source: str) -> jinja2.Template:
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = _as_json
-    return sandbox.from_string(source, globals={"raise_exception": _refuse})
+def left_out(chat: Chat, what: str) -> InputError:
+    return InputError(f"{chat.where}: the chat template leaves out {what}; {ADVICE}")

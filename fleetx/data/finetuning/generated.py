@@ -1,0 +1,225 @@
+"""An answer as the model would generate it: the generation prompt, and then all of the answer.
+
+A template's rendering of a finished chat is often something else. It may lack an opening <think>
+that the prompt has, drop the reasoning, or leave the end token to the next message.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from itertools import islice
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from fleetx.common.errors import InputError
+from fleetx.data.readers.chats import (
+    END_THINK,
+    REASONING,
+    THINK,
+    Chat,
+    Message,
+    reasoning_field,
+    split_at_reasoning,
+)
+from fleetx.data.tokenizers.chat_template import (
+    ADVICE,
+    MARK,
+    QUESTION,
+    THINKING_SWITCHES,
+    ChatTemplate,
+    left_out,
+)
+from fleetx.data.tokenizers.tracing import TaggedChat
+
+_EMPTY_THOUGHT = re.compile(rf"\A\s*(?:{THINK})?\s*{END_THINK}")
+_WORD = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|\S")  # a tag counts as one
+
+
+class Answer(NamedTuple):
+    prompt: str
+    said: str  # the rest of the rendering
+    end: int  # where in that the model stops
+    unused: str | None  # a field with reasoning, for which the template has no place
+
+
+class _Draft(NamedTuple):
+    prompt: str
+    said: str
+    unmet: str = ""  # the end of the prompt, if the finished chat has something else there
+
+    def has_room_for(self, reasoning: str) -> bool:
+        is_closed = self.unmet or self.prompt.rstrip().endswith(END_THINK)
+        return reasoning in self.said and not is_closed
+
+
+def reasoning_of(message: Message) -> str:
+    if field := reasoning_field(message):
+        return str(message[field]).strip()
+    thought = split_at_reasoning(message["content"])[0]
+    return thought.strip().removeprefix(THINK).removesuffix(END_THINK).strip()
+
+
+class Answers:
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template = template
+
+    def switch_for(self, chat: Chat, answers: Iterable[Message]) -> Mapping[str, Any]:
+        """The variable that lets the model reason, if these answers do and the row is silent."""
+        if not any(map(reasoning_of, answers)) or not self._switch:
+            return {}
+        return {} if self._switch.keys() & chat.variables.keys() else self._switch
+
+    def prompt(self, chat: Chat, number: int) -> str:
+        """What comes before that message."""
+        earlier = chat.messages[:number]
+        if earlier and (text := self.template.try_render(chat.with_messages(earlier), True)):
+            return text
+        # There is no generation prompt, so the answer starts where another would differ from it.
+        blank = {"role": "assistant", "content": MARK}
+        other = self.template.try_render(chat.with_messages([*earlier, blank])) or ""
+        return commonprefix([self._text(chat, number + 1), other])
+
+    def answer(self, chat: Chat, first: int, stop: int) -> Answer:
+        """For the messages from number `first` to before `stop`, which is usually one."""
+        message = chat.messages[first]
+        draft, unused = self._draft(chat, first, stop), None
+        if (reasoning := reasoning_of(message)) and not draft.has_room_for(reasoning):
+            if self._switch is not None:
+                raise InputError(
+                    f"{chat.where}: message {first + 1} has reasoning, but the row turns reasoning "
+                    "off; remove it, or change the row's chat_template_kwargs or system text"
+                )
+            if reasoning not in draft.said and not (unused := reasoning_field(message)):
+                raise left_out(chat, f"the reasoning of message {first + 1}")
+        self._require_whole(chat, first, stop, draft.said)
+        said, end = self.template.with_end(draft.said, "tool_calls" in chat.messages[stop - 1])
+        if end is None:
+            raise InputError(
+                f"{chat.where}: the chat template puts no end token after message {stop}, so the "
+                f"model would never learn to stop there; {ADVICE}"
+            )
+        return Answer(draft.prompt, said, end, unused)
+
+    @cached_property
+    def _switch(self) -> Mapping[str, Any] | None:
+        """The variables under which an answer can have reasoning: none, mostly. None if never."""
+        messages = [QUESTION, {"role": "assistant", "content": "Hi", REASONING[0]: MARK}]
+        for switch in ({}, *THINKING_SWITCHES):
+            if chat := self.template.trial(messages, switch):
+                stop = len(chat.messages)
+                if self._draft(chat, stop - 1, stop).has_room_for(MARK):
+                    return switch
+        return None
+
+    def _draft(self, chat: Chat, first: int, stop: int) -> _Draft:
+        message, prompt = chat.messages[first], self.prompt(chat, first)
+        draft, reasoning = self._after(prompt, chat, first, stop), reasoning_of(message)
+        if not reasoning:
+            return self._without_thought(draft, chat, first, stop)
+        thought, rest = split_at_reasoning(message["content"])
+        is_doubled = draft.said.count(END_THINK) > max(thought.count(END_THINK), 1)
+        if draft.has_room_for(reasoning) and not is_doubled:
+            is_reopened = draft.said.lstrip().startswith(THINK) and _is_open(prompt)
+            return _with_thought(_Draft(prompt, ""), draft.said) if is_reopened else draft
+        if field := reasoning_field(message):
+            thought, rest = f"{THINK}\n{reasoning}\n{END_THINK}", "\n\n"
+        elif self.template.dialect.reasoning_fields:
+            moved = message | {REASONING[0]: reasoning, "content": rest.lstrip()}
+            other = self._after(prompt, _with_message(chat, first, moved), first, stop)
+            if reasoning in other.said:
+                return other
+        knows_tags = END_THINK in str(self.template.source) or _is_open(prompt)
+        if reasoning in draft.said or (field and not knows_tags):
+            return draft
+        return _with_thought(draft, thought + rest[: len(rest) - len(rest.lstrip())])
+
+    def _without_thought(self, draft: _Draft, chat: Chat, first: int, stop: int) -> _Draft:
+        """If the prompt opens the reasoning, the model has to close it."""
+        if not draft.unmet:
+            return draft
+        if self.template.dialect.reasoning_fields:
+            thinking = _with_message(chat, first, chat.messages[first] | {REASONING[0]: MARK})
+            text = self.template.try_render(thinking.with_messages(thinking.messages[:stop])) or ""
+            if text.startswith(draft.prompt) and MARK in (said := text[len(draft.prompt) :]):
+                return _Draft(draft.prompt, said.replace(MARK, "", 1))
+        return (
+            _with_thought(draft, f"{THINK}\n\n{END_THINK}\n\n") if _is_open(draft.prompt) else draft
+        )
+
+    def _after(self, prompt: str, chat: Chat, first: int, stop: int) -> _Draft:
+        """What the finished chat has in the place of what follows the prompt."""
+        text = self._text(chat, stop)
+        if text.startswith(prompt):
+            return _Draft(prompt, text[len(prompt) :])
+        # Even the earlier messages may differ, so the two are compared from the last of those on.
+        tagged = TaggedChat(chat)
+        asked, text = self.prompt(tagged.chat, first), self._text(tagged.chat, stop)
+        if last := next((x for x in reversed(tagged.tags_in(asked)) if x in text), None):
+            asked, text = asked.rpartition(last)[2], text.rpartition(last)[2]
+        unmet, said = _parted(asked, text)
+        return _Draft(prompt, tagged.without_tags(said), unmet)
+
+    def _text(self, chat: Chat, stop: int) -> str:
+        """The rendering of the messages before number `stop`."""
+        own = chat.with_messages(chat.messages[:stop])
+        if (text := self.template.try_render(own)) is not None:
+            return text
+        # The template may insist on what follows, such as a call's result.
+        tagged = TaggedChat(chat, "fLyq")  # the chat may be tagged already
+        tags = [part.tag for part in tagged.parts if part.number == stop - 1]
+        for last in range(stop, len(chat.messages)):
+            longer = tagged.chat.with_messages(tagged.chat.messages[: last + 1])
+            text = self.template.try_render(longer) or ""
+            at = max(map(text.rfind, tags), default=-1)
+            if at >= 0 and (end := self.template.end_pattern.search(text, at)):
+                return tagged.without_tags(text[: end.end()])
+            if chat.messages[last]["role"] == "assistant":
+                break
+        return self.template.render(own)
+
+    def _require_whole(self, chat: Chat, first: int, stop: int, said: str) -> None:
+        message = chat.messages[first]
+        is_simple = stop == first + 1 and "tool_calls" not in message
+        if is_simple and split_at_reasoning(message["content"])[1].strip() in said:
+            return
+        tagged = TaggedChat(chat.with_messages(chat.messages[:stop]))
+        if (text := self.template.try_render(tagged.chat)) is not None:
+            for part in tagged.missing_from_answer(text, first):
+                raise left_out(chat, part.name)
+
+
+def _parted(asked: str, text: str) -> tuple[str, str]:
+    """What is left of a prompt and of a text once they part. Spaces may differ before that."""
+    ours, theirs = _WORD.findall(asked), _WORD.findall(text)
+    shared = len(commonprefix([ours, theirs]))
+    # The prompt may have more in its middle, such as a last instruction.
+    sizes = range(len(ours) - shared, 0, -1)
+    again = next((n for n in sizes if ours[-n:] == theirs[shared : shared + n]), 0)
+    unmet, said = (
+        _after_words(asked, len(ours) if again else shared),
+        _after_words(text, shared + again),
+    )
+    return unmet.strip(), said[len(commonprefix([unmet, said[: len(said) - len(said.lstrip())]])) :]
+
+
+def _after_words(text: str, count: int) -> str:
+    return text[max((word.end() for word in islice(_WORD.finditer(text), count)), default=0) :]
+
+
+def _is_open(prompt: str) -> bool:
+    return prompt.rstrip().endswith(THINK)
+
+
+def _with_message(chat: Chat, number: int, message: Message) -> Chat:
+    return chat.with_messages([*chat.messages[:number], message, *chat.messages[number + 1 :]])
+
+
+def _with_thought(draft: _Draft, thought: str) -> _Draft:
+    """`thought` is reasoning with its tags, of which the prompt may have the start."""
+    prompt = draft.prompt
+    if prompt.rstrip().endswith(END_THINK):
+        return draft
+    if _is_open(prompt):
+        spaces = prompt[len(prompt.rstrip()) :]
+        thought = thought.lstrip().removeprefix(THINK).removeprefix(spaces)
+    return _Draft(prompt, thought + _EMPTY_THOUGHT.sub("", draft.said).lstrip())
