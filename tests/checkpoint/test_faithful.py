@@ -1,6 +1,7 @@
 """A model is loaded and written as its files describe it, or refused."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import gguf
@@ -17,7 +18,7 @@ from fleetx.checkpoint.formats import foreign
 from fleetx.data.tokenizers.library import END_OF_TEXT, ByteTokenizer
 from fleetx.spec.rope import RopeScaling
 from tests.finetuning import CLASSIFY, QUANTIZE, prepare
-from tests.helpers import our_logits, train, trained_config
+from tests.helpers import assert_same_bits, our_logits, tensors, train, trained_config
 from tests.models.test_families import TOKENS, assert_close, edit_config, loaded
 from tests.peers import END, YARN, random_model, their_logits
 
@@ -177,6 +178,40 @@ def test_a_classifier_of_several_labels_for_a_text_is_refused():
     random_model(task=CLASSIFIER, problem_type="multi_label_classification")
     with pytest.raises(InputError, match="problem_type 'multi_label_classification'"):
         fleetx.convert("hf", "target", "fleetx")
+
+
+@pytest.mark.parametrize(
+    ("kind", "formats", "settings"),
+    [
+        ("gpt2", ["paddlenlp", "fleetx"], {"resid_pdrop": 0.2, "embd_pdrop": 0.2, "attn_pdrop": 0}),
+        ("gpt2", [], {"resid_pdrop": 0.2, "embd_pdrop": 0.3}),
+        ("qwen3_moe", ["fleetx"], {"attention_dropout": 0.3, "router_aux_loss_coef": 0.02}),
+    ],
+)
+def test_dropout_and_the_balance_coefficient_survive_conversions(kind, formats, settings):
+    random_model(kind, "source", **settings)
+    for source, to in pairwise(["source", *formats, "hf"]):
+        fleetx.convert(source, to, to)
+    assert settings.items() <= config_of("hf").items()
+
+
+def test_a_run_takes_the_dropout_that_it_leaves_unset_from_its_base():
+    random_model("gpt2", resid_pdrop=0.2, embd_pdrop=0.3, attn_pdrop=0.4)
+    with pytest.raises(InputError, match=r"one rate for both; set it as Model\.hidden_dropout"):
+        train("Model.pretrained=hf")
+    train("Model={pretrained: hf, hidden_dropout_prob: 0.5}", "Engine.max_steps=0")
+    fleetx.convert("out", "exported", "hf")
+    expected = {"resid_pdrop": 0.5, "embd_pdrop": 0.5, "attn_pdrop": 0.4}
+    assert expected.items() <= config_of("exported").items()
+
+
+def test_a_resumed_run_keeps_the_dropout_and_the_coefficient_that_it_began_with():
+    random_model("mixtral")
+    train("Model.pretrained=hf", "Engine.max_steps=2", out="whole")
+    train("Model.pretrained=hf", "Engine.max_steps=1")
+    edit_config(attention_dropout=0.5, router_aux_loss_coef=1.0, output_router_logits=True)
+    train("Model.pretrained=hf", "Engine.max_steps=2")
+    assert_same_bits(tensors(), tensors("whole"))
 
 
 def test_gpt2s_other_names_for_its_sizes_count():

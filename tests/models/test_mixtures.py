@@ -83,6 +83,40 @@ def test_the_balance_loss_and_its_gradient_are_the_formulas():
         assert relative_error((parameter - stepped[name]).detach(), parameter.grad) < 1e-4, name
 
 
+def test_config_jsons_coefficient_gives_transformers_gradient():
+    """With one block and one sample, counting within each sample makes no difference."""
+    balanced = {"router_aux_loss_coef": 0.3, "output_router_logits": True}
+    peer = random_model("mixtral", num_hidden_layers=1, num_experts_per_tok=3, **balanced)
+    keys = ["Model.pretrained=hf", "Data.Train.dataset.max_seq_len=16", ONE_PLAIN_STEP]
+    keys += ["Global={global_batch_size: 1, local_batch_size: 1, micro_batch_size: 1}"]
+    train(*keys, "Engine.max_steps=1")
+    fleetx.convert("out", "stepped", "hf")
+    batch = GPTModule(small_config(*keys), Layout()).build_data("train").batch(range(1))
+    tokens, labels = map(torch.tensor, batch[:2])
+    peer(tokens, labels=labels, shift_labels=labels).loss.backward()
+    stepped = loaded("stepped")
+    assert stepped.config.router_aux_loss_coef == pytest.approx(0.3)
+    for name, parameter in peer.named_parameters():
+        step = (parameter - stepped.state_dict()[name]).detach()
+        assert relative_error(step, parameter.grad) < 1e-4, name
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ([MIXTURE], 0.005),
+        ([MIXTURE, "Engine.balance_loss_weight=0.5"], 0.25),
+        (["Model.pretrained=hf", "Engine.router_aux_loss_coef=0.5"], 0.5),
+        (["Model.pretrained=hf"], 0),  # transformers too needs output_router_logits
+    ],
+)
+def test_an_export_states_the_runs_coefficient(keys, expected):
+    random_model("mixtral", router_aux_loss_coef=0.02)
+    train(*keys, "Engine.max_steps=0")
+    fleetx.convert("out", "exported", "hf")
+    assert loaded("exported").config.router_aux_loss_coef == expected
+
+
 @pytest.mark.parametrize("job", [CLASSIFY, INSTRUCT], ids=["classifier", "instructions"])
 def test_finetuning_does_not_depend_on_the_micro_batch_or_on_recompute(job):
     prepare()
@@ -174,6 +208,7 @@ def test_paddlefleetxs_keys_give_gpt2_blocks_with_experts(logged):
         (["Model={architecture: llama, moe_configs: {top_k: 1}}"], "is not for llama; set"),
         ([MIXTURE, "Model.moe_configs.top_k=5"], "is 5, above the 4 experts"),
         ([MIXTURE, "Model.moe_configs.norm_topk_prob=false"], "always true for Mixtral"),
+        (["Engine={balance_loss_weight: 1, router_aux_loss_coef: 1}"], "the same weight"),
         ([MIXTURE, QUANTIZE], "is not for mixtures"),
         ([MIXTURE, "Distributed.ep_degree=4"], "does not divide the 2 of dp x sharding. The near"),
         ([MIXTURE, "Model.moe_configs.num_experts=3", "Distributed.ep_degree=2"], "the 3 experts"),

@@ -97,7 +97,7 @@ def test_scales_survive_a_resume_and_a_conversion_and_are_honoured():
     fleetx.convert("out", "copy", "fleetx")
     assert evaluate(*INSTRUCT, "Model.pretrained=copy", out="other")["loss"] == loss
 
-    fleetx.convert("out", "unrounded", "hf")
+    fleetx.convert("out", "unrounded", "hf", allow_differences=True)
     in_float = evaluate(*INSTRUCT, "Compress.Quantization.enable=false")["loss"]
     assert (
         evaluate(*INSTRUCT, "Model.pretrained=unrounded", out="other")["loss"] == in_float != loss
