@@ -36,7 +36,8 @@ class Batcher:
         for row, hypothesis in enumerate(live):
             hypothesis.row = row
         if joining := self._admit(limits_tokens=bool(live)):
-            parts.append(self._decoder.start([search.prompt for search in joining], bool(live)))
+            prompts = [search.prompt.tolist() for search in joining]
+            parts.append(self._decoder.start(prompts, bool(live)))
         for row, search in enumerate(joining, len(live)):
             for hypothesis in search.live:
                 hypothesis.row = row

@@ -48,6 +48,7 @@ class TooLongError(InputError):
         super().__init__(
             f"{where} has {tokens} tokens, too many for the model's {positions:,} positions"
         )
+        self.tokens = tokens
 
 
 class EncodedPrompt(NamedTuple):
@@ -95,7 +96,7 @@ def encode_within(
     least = 0
     for start in range(0, len(text), _PIECE) if len(text) > _PIECE else ():
         least += len(encode([text[start : start + _PIECE]])[0]) - _TOKENS_OF_A_CUT
-        if least > positions:
+        if least > max(0, positions):
             raise TooLongError(where, f"over {least:,}", positions)
     return encode([text])[0]
 

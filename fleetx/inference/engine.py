@@ -38,7 +38,7 @@ class InferenceEngine:
         self.template = ChatTemplate(self.tokenizer, config.model.chat_day)
         self.name = self._setup.config.model.pretrained or ""
         self._cached_tokens = config.generation.cached_tokens
-        self.positions = self._setup.spec.max_position_embeddings
+        self.positions = self._setup.spec.context_length
         self.window = self._setup.spec.sample_length(None)  # the default for scoring long texts
 
     @cached_property

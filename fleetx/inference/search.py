@@ -41,7 +41,8 @@ class Search(ABC):
         self, prompt: list[int], limit: int, transcript: Transcript, config: GenerationConfig
     ) -> None:
         """A sequence stops after `limit` new tokens, or where `transcript` stops it."""
-        self.prompt, self.limit, self.config = prompt, limit, config
+        self.prompt = np.array(prompt, np.int32)  # a tenth of a list's size, while it waits
+        self.limit, self.config = limit, config
         self.ends, self.live = transcript.ends, [Hypothesis([], transcript)]
         self.finished: list[Hypothesis] = []
         self.on_failure: Callable[[Exception], None] = _raise
@@ -76,7 +77,7 @@ class Search(ABC):
     def penalised(self, values: Logits, hypothesis: Hypothesis) -> Logits:
         values, penalty = values.copy(), self.config.repetition_penalty
         if penalty != 1:
-            seen = self.prompt + hypothesis.tokens
+            seen = np.concatenate([self.prompt, np.array(hypothesis.tokens, np.int32)])
             values[seen] *= np.where(values[seen] < 0, penalty, 1 / penalty)
         if len(hypothesis.tokens) < self.config.min_dec_len:
             values[self.ends] = -np.inf

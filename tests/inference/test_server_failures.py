@@ -1,6 +1,5 @@
 """A server that is overloaded, meets a fault or is stopped. It runs here, on loopback."""
 
-import math
 import socket
 import threading
 import time
@@ -104,7 +103,7 @@ def test_a_failed_step_spares_those_that_wait_and_health_tells_if_it_lasts(model
 
 def test_a_model_that_cannot_answer_is_not_served():
     peer = random_model()
-    peer.model.norm.weight.data[0] = math.nan
+    peer.model.norm.weight.data[:] = 3e38  # finite, but the logits are not
     peer.save_pretrained("hf")
     with pytest.raises(fleetx.InputError, match=r"cannot be served: .* not finite"):
         running.serve(load(), None, LOCAL)

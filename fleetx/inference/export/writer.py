@@ -1,14 +1,15 @@
 """Writes the graph, its weights, the tokenizer and the description."""
 
+from dataclasses import replace
 from pathlib import Path
 
+from fleetx.checkpoint.finite import finite
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.files import FileEntry, describe_file, sync
 from fleetx.common.locks import scratch_folder
 from fleetx.common.versioned import with_checksum
-from fleetx.config import Config
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.data.tokenizers.loading import TOKENIZER_FILES
@@ -29,8 +30,8 @@ from fleetx.nn.quantization import store_as_int8
 
 def export_model(folder: Path, setup: ModelSetup) -> None:
     """Replaces an earlier export, and leaves the folder's other files."""
-    stored, tokenizer = setup.pretrained, setup.tokenizer
-    assert stored and tokenizer
+    assert setup.pretrained and setup.tokenizer
+    stored, tokenizer = finite(setup.pretrained), setup.tokenizer
     log.info(f"exporting {stored.weights.location}")
     earlier, assets = exported_files(folder), tokenizer.files()
     # A tokenizer's file that this export lacks would still be loaded with it.
@@ -43,13 +44,13 @@ def export_model(folder: Path, setup: ModelSetup) -> None:
     choose_device("cpu")  # a graph that was traced on a GPU would have copies to that GPU in it
     folder.mkdir(parents=True, exist_ok=True)
     with scratch_folder(folder, ".exporting-") as scratch:
-        model = load_transformer(setup, Layout())
+        model = load_transformer(replace(setup, pretrained=stored), Layout())
         store_as_int8(model)
         save_graph(model, scratch / STEM)
         for file, content in assets.items():
             (scratch / file).write_bytes(content)
         files = {file: describe_file(scratch / file) for file in (*GRAPH_FILES, *assets)}
-        description = _describe(setup.config, stored, tokenizer, files)
+        description = _describe(setup, stored, tokenizer, files)
         (scratch / FILE_NAME).write_text(with_checksum(description.model_dump()))
         for stale in earlier & set(TOKENIZER_FILES) - set(files):
             (folder / stale).unlink(missing_ok=True)
@@ -60,10 +61,11 @@ def export_model(folder: Path, setup: ModelSetup) -> None:
 
 
 def _describe(
-    config: Config, stored: Pretrained, tokenizer: Tokenizer, files: dict[str, FileEntry]
+    setup: ModelSetup, stored: Pretrained, tokenizer: Tokenizer, files: dict[str, FileEntry]
 ) -> Description:
-    model, spec = config.model, stored.spec
-    classes, positions = model.num_classes or 0, model.max_position_embeddings
+    config, spec = setup.config, stored.spec
+    model = config.model
+    classes, positions = model.num_classes or 0, setup.spec.context_length
     return Description(
         kind="classifier" if classes else "language_model",
         layers=model.num_layers,

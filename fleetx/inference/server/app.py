@@ -159,8 +159,13 @@ class Service:
         try:
             searches = self._searches(given)
         except TooLongError as error:
-            param = "messages" if is_chat else "prompt"
-            raise ApiError(400, str(error), param, "context_length_exceeded") from None
+            raise ApiError(
+                400,
+                f"the model has {engine.positions:,} positions, but the prompt has "
+                f"{error.tokens} tokens, and {given.max_tokens or 1:,} more are wanted",
+                "messages" if is_chat else "prompt",
+                "context_length_exceeded",
+            ) from None
         reply = (ChatReply if is_chat else CompletionReply)(
             engine.name,
             engine.tokenizer,
@@ -176,17 +181,16 @@ class Service:
         seed = secrets.randbits(63) if given.seed is None else given.seed
         prompts, searches = self._prompts(given), []
         for prompt, key in zip(prompts, sampling_keys(prompts, seed), strict=True):
-            room, least = positions - len(prompt.ids), given.max_tokens or 1
-            if room < least:
-                tokens = f"{len(prompt.ids):,} + {least:,}"
-                raise TooLongError("the prompt with its completion", tokens, positions)
+            if (room := positions - len(prompt.ids)) < (given.max_tokens or 1):
+                raise TooLongError("the prompt", f"{len(prompt.ids):,}", positions)
             limit = given.max_tokens or min(room, prompt.wanted_tokens(config))
             transcript = prompt.transcript(template, config)
             searches.append(Sampling(prompt.ids, limit, transcript, config, key))
         return searches
 
     def _prompts(self, given: Parameters) -> list[EncodedPrompt]:
-        template, positions = self._engine.template, self._engine.positions
+        template = self._engine.template
+        positions = self._engine.positions - (given.max_tokens or 1) + 1  # with one new token
         if isinstance(given, ChatParameters):
             chat = {"messages": given.messages, "chat_template_kwargs": given.chat_template_kwargs}
             return [EncodedPrompt.of(chat, template, "the chat", positions)]
