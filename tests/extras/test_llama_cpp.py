@@ -58,8 +58,8 @@ def served(path):
             server.kill()
 
 
-def assert_continues_alike(source, prompt=PROMPT):
-    fleetx.convert(source, "model.gguf", "gguf")
+def assert_continues_alike(source, prompt=PROMPT, **options):
+    fleetx.convert(source, "model.gguf", "gguf", **options)
     greedy = f"Generation={{decode_strategy: greedy_search, max_dec_len: {NEW_TOKENS}}}"
     (ours,) = fleetx.generate(trained_config(source, greedy), [prompt])
     # Any byte may come from a random model, and the server refuses to show those that are no text.
@@ -110,7 +110,7 @@ def test_a_gpt2_trained_here_continues_as_generate_does(tokenizer):
 )
 def test_each_family_continues_as_generate_does(make, kind, options):
     kinds.ascii_model_with(make(), kind, **WIDE | json.loads(json.dumps(options)))
-    assert_continues_alike("hf")
+    assert_continues_alike("hf", allow_differences="sliding_window" in options)
 
 
 @pytest.mark.parametrize(
