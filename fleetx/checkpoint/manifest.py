@@ -122,6 +122,12 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
+def setting_of(location: str, dotted_key: str) -> Any:
+    """None unless `location` is a checkpoint."""
+    is_checkpoint = is_manifest(Path(location, FILE_NAME))
+    return read_manifest(Path(location)).setting(dotted_key) if is_checkpoint else None
+
+
 def _excess(size: int) -> str | None:
     return f"{FILE_NAME} has over {MAX_BYTES:,} bytes" if size > MAX_BYTES else None
 

@@ -7,16 +7,21 @@ from functools import partial
 from pathlib import Path
 
 from fleetx.checkpoint.bases import NOTE, BaseNote
-from fleetx.checkpoint.lookup import PRETRAINED
+from fleetx.checkpoint.formats import native
+from fleetx.checkpoint.lookup import OWN_RUN, PRETRAINED, resumed_checkpoint
 from fleetx.checkpoint.manager import is_run
-from fleetx.checkpoint.manifest import Manifest, read_manifest
-from fleetx.checkpoint.pretrained import open_pretrained
+from fleetx.checkpoint.manifest import Manifest, read_manifest, setting_of
+from fleetx.checkpoint.pretrained import log_adaptations, open_pretrained
+from fleetx.checkpoint.regularization import Regularization
 from fleetx.checkpoint.source import Pretrained
+from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.hub import use_revision
 from fleetx.config import Config
 from fleetx.config.model_section import ModelConfig
+from fleetx.config.transformer import transformer_spec, with_weights
 from fleetx.distributed.control.plane import ControlPlane
+from fleetx.spec.transformer import TransformerSpec
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ def open_named(model: ModelConfig, control: ControlPlane, key: str = PRETRAINED)
         return open_pretrained(model.pretrained or "", control, heads)
 
 
-def new_base(config: Config, model: Pretrained, control: ControlPlane) -> Base:
+def _new_base(config: Config, model: Pretrained, control: ControlPlane) -> Base:
     folder = config.output_folder
     note = BaseNote.of(model, folder, control)
     return Base(config.model.pretrained or "", lambda: model, note, folder / "checkpoints/step")
@@ -82,7 +87,7 @@ def stored_base(checkpoint: Path, named: str | None, control: ControlPlane) -> B
     return Base(name, open_by_name, None, checkpoint)
 
 
-def resumed_base(checkpoint: Path, config: Config, control: ControlPlane) -> Base | None:
+def _resumed_base(checkpoint: Path, config: Config, control: ControlPlane) -> Base | None:
     """None if the configuration names another model, and so is not this run's."""
     model, manifest = config.model, read_manifest(checkpoint)
     if not (base := stored_base(checkpoint, model.pretrained, control)):
@@ -106,3 +111,58 @@ def _is_named_alike(model: ModelConfig, stored: Manifest, base: Base) -> bool:
 
 def _lies_within(location: str, run: str) -> bool:
     return Path(location).is_relative_to(run.removesuffix(":best"))
+
+
+def with_base(config: Config, control: ControlPlane) -> tuple[Config, Pretrained | None, Base]:
+    """A resumed run has its architecture from its checkpoint, and so may not need its base."""
+    resumed = resumed_checkpoint(config, control)
+    if resumed and (base := _resumed_base(resumed, config, control)):
+        stored, spec = native.read_settings(resumed, read_manifest(resumed))
+        has_coef = stored.config.engine.router_aux_loss_coef is not None
+        own = replace(Regularization.of_run(stored.config), output_router_logits=has_coef)
+        config = with_sizes_of(
+            own.applied_to(config), spec, stored.config.model.tokenizer, PRETRAINED
+        )
+        return config, None, base
+    pretrained = open_named(config.model, control)
+    config = with_pretrained(pretrained.regularization.applied_to(config), pretrained, PRETRAINED)
+    return config, pretrained, _new_base(config, pretrained, control)
+
+
+def with_pretrained(config: Config, stored: Pretrained, key: str) -> Config:
+    """The keys with these weights' architecture and tokenizer. The log says what that changes."""
+    given, location = config.model, stored.weights.location
+    if given.tokenizer and given.tokenizer == setting_of(location, "Model.tokenizer"):
+        config = config.updated({"Model.tokenizer": None})  # the checkpoint has its own copy
+    config = with_sizes_of(config, stored.spec, stored.tokenizer, key)
+    before, after = (x.model_dump(exclude_none=True) for x in (given, config.model))
+    replaced = [
+        f"{name} {value} -> {after.get(name, 'unset')}"
+        for name, value in before.items()
+        if name in given.model_fields_set and after.get(name) != value
+        if name != "moe_configs" or given.mixture != config.model.mixture
+    ]
+    if replaced:
+        log.info(f"{key} replaces {', '.join(replaced)}")
+    spec = transformer_spec(config)
+    padded = spec.padded_vocabulary(config.distributed.mp_degree)
+    log_adaptations(stored, given.fuse_attn_qkv, spec.vocab_size, padded)
+    return config
+
+
+def with_sizes_of(config: Config, spec: TransformerSpec, tokenizer: str | None, key: str) -> Config:
+    """The weights that `key` names replace the architecture and the tokenizer of earlier files."""
+    given, written = config.model, config.origins.since(None if key == OWN_RUN else key)
+    if spec.vocab_size in _paddings(given):
+        spec = replace(spec, vocab_size=given.vocab_size or 0)
+    names = [given.tokenizer, tokenizer]
+    name = next(filter(None, names if "Model.tokenizer" in written else reversed(names)), None)
+    return config.replace(model=with_weights(given, spec, written).replace(tokenizer=name))
+
+
+def _paddings(model: ModelConfig) -> set[int]:
+    """The numbers of rows that other trainers store for this vocabulary."""
+    units = [
+        unit * mp for unit in (model.vocab_size_divisible_unit, 128) for mp in (1, 2, 4, 8, 16)
+    ]
+    return {-(-(model.vocab_size or 0) // unit) * unit for unit in units}

@@ -5,22 +5,18 @@ from datetime import date
 from pathlib import Path
 
 from fleetx.checkpoint.finite import finite
-from fleetx.checkpoint.formats import native
 from fleetx.checkpoint.lookup import (
-    OWN_RUN,
     PRETRAINED,
     find_weights,
     resumed_checkpoint,
     stored_tokenizer,
 )
-from fleetx.checkpoint.manifest import FILE_NAME, is_manifest, read_manifest
+from fleetx.checkpoint.manifest import read_manifest
 from fleetx.checkpoint.pretrained import (
-    log_adaptations,
     open_architecture,
     with_labels,
     with_vocabulary,
 )
-from fleetx.checkpoint.regularization import Regularization
 from fleetx.checkpoint.source import Pretrained, TensorSource, Without
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -29,7 +25,7 @@ from fleetx.config import Config
 from fleetx.config.fields import value_at
 from fleetx.config.model_section import ModelConfig
 from fleetx.config.parallel import Degrees
-from fleetx.config.transformer import check_transformer, transformer_spec, with_weights
+from fleetx.config.transformer import check_transformer, transformer_spec
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.borrowing import with_named_template
 from fleetx.data.tokenizers.library import BYTES
@@ -38,7 +34,7 @@ from fleetx.distributed.control.agreement import agree, agree_on_commit
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.device import device_memory
 from fleetx.distributed.mesh import Layout
-from fleetx.models.base_model import Base, new_base, open_named, opening, resumed_base, stored_base
+from fleetx.models.base_model import Base, open_named, opening, stored_base
 from fleetx.models.transformer import Transformer
 from fleetx.nn.quantization import add_quantizers
 from fleetx.spec.tensor import WEIGHT_SCALE
@@ -172,9 +168,9 @@ def set_up(
         )
     if key:
         pretrained = open_named(config.model, control, key)
-        config = _with_pretrained(config, pretrained, key)
+        config = with_pretrained(config, pretrained, key)
     elif config.model.pretrained:
-        config, pretrained, base = _with_base(config, control)
+        config, pretrained, base = with_base(config, control)
     model = config.model
     needs_tokenizer |= bool(model.chat_template or config.engine.sample_prompts)
     if needs_tokenizer or model.vocab_size is None or model.tokenizer:
@@ -195,7 +191,7 @@ def without_weights(config: Config) -> Config:
         return config
     with opening(config.model, PRETRAINED) as heads:
         spec, tokenizer = open_architecture(location, heads)
-    return _with_weights(config, spec, tokenizer, PRETRAINED).updated({PRETRAINED: None})
+    return with_sizes_of(config, spec, tokenizer, PRETRAINED).updated({PRETRAINED: None})
 
 
 def set_up_trained(config: Config, control: ControlPlane, classifier: bool | None) -> ModelSetup:
@@ -239,7 +235,7 @@ def set_up_reference(config: Config, trained: ModelSetup, control: ControlPlane)
     """DPO's reference for the weights that `set_up_trained` found: what their run started from."""
     assert trained.pretrained
     location = trained.pretrained.weights.location
-    if _setting_of(location, "Model.dpo"):
+    if setting_of(location, "Model.dpo"):
         base = stored_base(Path(location), config.model.pretrained, control)
         return replace(trained, pretrained=None, base=base)
     if not config.model.pretrained or find_weights(config, control)[0] == PRETRAINED:
@@ -248,12 +244,6 @@ def set_up_reference(config: Config, trained: ModelSetup, control: ControlPlane)
             f"it in Engine.save_load.ckpt_dir, and the reference in {PRETRAINED}"
         )
     return replace(trained, pretrained=open_named(config.model, control))
-
-
-def _setting_of(location: str, key: str) -> object:
-    """None unless that is a checkpoint."""
-    is_checkpoint = is_manifest(Path(location, FILE_NAME))
-    return read_manifest(Path(location)).setting(key) if is_checkpoint else None
 
 
 def _as_the_run_began(
@@ -308,59 +298,3 @@ def _load_tokenizer(
         log.info(f"Model.chat_template adds untrained tokens: {', '.join(added)}")
     agree(control, "the tokenizer", {"its checksum": tokenizer.checksum[:12]})
     return tokenizer, bool(added)
-
-
-def _with_base(config: Config, control: ControlPlane) -> tuple[Config, Pretrained | None, Base]:
-    """A resumed run has its architecture from its checkpoint, and so may not need its base."""
-    resumed = resumed_checkpoint(config, control)
-    if resumed and (base := resumed_base(resumed, config, control)):
-        stored, spec = native.read_settings(resumed, read_manifest(resumed))
-        has_coef = stored.config.engine.router_aux_loss_coef is not None
-        own = replace(Regularization.of_run(stored.config), output_router_logits=has_coef)
-        config = _with_weights(
-            own.applied_to(config), spec, stored.config.model.tokenizer, PRETRAINED
-        )
-        return config, None, base
-    pretrained = open_named(config.model, control)
-    config = _with_pretrained(pretrained.regularization.applied_to(config), pretrained, PRETRAINED)
-    return config, pretrained, new_base(config, pretrained, control)
-
-
-def _with_pretrained(config: Config, stored: Pretrained, key: str) -> Config:
-    given = config.model
-    if given.tokenizer and given.tokenizer == _setting_of(
-        stored.weights.location, "Model.tokenizer"
-    ):
-        config = config.updated({"Model.tokenizer": None})  # the checkpoint has its own copy
-    config = _with_weights(config, stored.spec, stored.tokenizer, key)
-    before, after = (x.model_dump(exclude_none=True) for x in (given, config.model))
-    replaced = [
-        f"{name} {value} -> {after.get(name, 'unset')}"
-        for name, value in before.items()
-        if name in given.model_fields_set and after.get(name) != value
-        if name != "moe_configs" or given.mixture != config.model.mixture
-    ]
-    if replaced:
-        log.info(f"{key} replaces {', '.join(replaced)}")
-    spec = transformer_spec(config)
-    padded = spec.padded_vocabulary(config.distributed.mp_degree)
-    log_adaptations(stored, given.fuse_attn_qkv, spec.vocab_size, padded)
-    return config
-
-
-def _with_weights(config: Config, spec: TransformerSpec, tokenizer: str | None, key: str) -> Config:
-    """The weights that `key` names replace the architecture and the tokenizer of earlier files."""
-    given, written = config.model, config.origins.since(None if key == OWN_RUN else key)
-    if spec.vocab_size in _paddings(given):
-        spec = replace(spec, vocab_size=given.vocab_size or 0)
-    names = [given.tokenizer, tokenizer]
-    name = next(filter(None, names if "Model.tokenizer" in written else reversed(names)), None)
-    return config.replace(model=with_weights(given, spec, written).replace(tokenizer=name))
-
-
-def _paddings(model: ModelConfig) -> set[int]:
-    """The numbers of rows that other trainers store for this vocabulary."""
-    units = [
-        unit * mp for unit in (model.vocab_size_divisible_unit, 128) for mp in (1, 2, 4, 8, 16)
-    ]
-    return {-(-(model.vocab_size or 0) // unit) * unit for unit in units}
