@@ -13,7 +13,7 @@ Engine:
 
 Model:
   architecture: qwen3
-  tokenizer:  # name one of at most vocab_size tokens; unset means GPT-2's
+  tokenizer:  # required: the one that made your token files, of at most vocab_size tokens
   vocab_size: 151936
   num_layers: 28
   hidden_size: 1024

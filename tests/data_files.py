@@ -5,8 +5,10 @@ import csv
 import gzip
 import json
 import lzma
+import struct
 from pathlib import Path
 
+import numpy as np
 import pyarrow
 from pyarrow import feather, parquet
 
@@ -51,3 +53,12 @@ def write_files(contents):
     for name, content in contents.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_megatron(sequences, borders, dtype="<i8", code=5):
+    np.concatenate(sequences).astype(dtype).tofile("m.bin")
+    lengths = np.array([len(x) for x in sequences], "<i4")
+    offsets = (np.cumsum(lengths) - lengths) * np.dtype(dtype).itemsize
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(borders))
+    arrays = lengths, offsets.astype("<i8"), np.array(borders, "<i8")
+    Path("m.idx").write_bytes(header + b"".join(x.tobytes() for x in arrays))

@@ -3,8 +3,10 @@
 import argparse
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fleetx.common.errors import InputError
 from fleetx.config.data_section import known_encoding, one_character
 from fleetx.config.document import shipped_configs
 from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, Reading
@@ -46,7 +48,7 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="PATTERN",
-        help="further files of a folder, such as '*.py'; '!README.md' leaves one out",
+        help="further files of a folder, such as '*.py'; '!notes.md' leaves one out",
     )
     parser.add_argument(
         "--encoding", type=_checked(known_encoding), metavar="NAME", help="default: guessed"
@@ -74,19 +76,25 @@ def reading_of(options: argparse.Namespace, text_field: str) -> Reading:
 
 
 def find_corpus(options: argparse.Namespace) -> "tuple[list[Found], Reading]":
-    from fleetx.common.console import log
     from fleetx.data.readers.finding import find_files
 
     reading = reading_of(options, options.text_field)
     sources = [find_files(name, DOCUMENT_SUFFIXES, reading, "train") for name in options.inputs]
     for source in sources:
         source.warn()
-    counts = Counter(file.resolve() for source in sources for file in source.files)
+    counts = Counter(x for source in sources for x in {file.resolve() for file in source.files})
     if repeated := next((file for file, count in counts.items() if count > 1), None):
-        log.warning(f"{repeated} is among the inputs more than once, and is read each time")
-    if tokens := next((file for file in counts if file.suffix == ".bin"), None):
-        log.warning(f"{tokens} is read as text; if it holds tokens, train on it as it is")
+        raise InputError(f"{repeated} is among the inputs more than once; name it only once")
+    if tokens := next((file for file in counts if _may_be_tokens(file, reading)), None):
+        raise InputError(
+            f"{tokens} is named like a token file, on which fleetx trains as it is; if it is text, "
+            "pass --include '*.bin'"
+        )
     return sources, reading
+
+
+def _may_be_tokens(file: Path, reading: Reading) -> bool:
+    return file.suffix == ".bin" and not reading.includes(file)
 
 
 def _checked(check: Callable[[str], str]) -> Callable[[str], str]:

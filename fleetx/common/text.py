@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -20,9 +21,10 @@ MAX_LINE = 1 << 26  # characters; a long book has a twentieth of that
 MAX_JSON = 1 << 28
 BLOCK_CHARACTERS = 1 << 16
 _START_BYTES = 1 << 20  # from which the encoding is guessed
-# With more candidates, chardet guesses wrong on short files.
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-_CANDIDATES = ("ascii", *_UNICODE, "cp1252", "gb18030")
+# Right guesses on a single line reach 0.03, and Russian or Chinese UTF-8 with a stray byte 0.01.
+_LEAST_CONFIDENCE = 0.02
+_BY_CHANCE = 8  # characters of UTF-8 that a block in another encoding may seem to have
+_BEYOND_ASCII = re.compile(rb"[\0\x80-\xff]|\x1b\$")  # with UTF-16's zeros and ISO-2022's escapes
 _NAME_IT = "save it as UTF-8, or name a data file's encoding with dataset.encoding or --encoding"
 
 
@@ -58,7 +60,12 @@ def _is_from_a_decompressor(error: Exception) -> bool:
 
 def decoded(path: Path, content: io.BufferedReader, encoding: str | None = None) -> Iterator[str]:
     """Yields text in blocks, without a byte order mark and with \\n line ends."""
-    encoding = encoding or _guess_encoding(path, content.peek())
+    is_doubtful = False
+    if encoding is None:
+        encoding = _guess_encoding(path, start := content.peek())
+        if is_doubtful := encoding is not None and not encoding.startswith("utf"):
+            _refuse_utf_8(path, 1, start, 0)
+            _name_guess(path, encoding, hash(start))
     decoder = io.IncrementalNewlineDecoder(
         codecs.getincrementaldecoder(encoding or "utf-8")(), True
     )
@@ -66,14 +73,14 @@ def decoded(path: Path, content: io.BufferedReader, encoding: str | None = None)
     while not has_ended:
         with _reading(path):
             has_ended = not (data := content.read(BLOCK_CHARACTERS))
+        if is_doubtful:
+            _refuse_utf_8(path, line, data, _BY_CHANCE)
         try:
             block = decoder.decode(data, has_ended).removeprefix(mark)
         except UnicodeError as error:
             if encoding is None:
                 raise InputError(f"{path} is not text") from None
-            line += data.count(b"\n", 0, getattr(error, "start", 0))
-            name = encoding.removesuffix("-sig").upper()
-            raise InputError(f"{path}:{line}: a byte is not valid {name}; {_NAME_IT}") from None
+            raise _invalid(path, line, data, error, encoding) from None
         line, mark = line + block.count("\n"), ""
         heartbeat.beat()
         if block:
@@ -84,19 +91,35 @@ def _guess_encoding(path: Path, start: bytes) -> str | None:
     """None if it looks binary, as does UTF-8 with many control characters."""
     import chardet
 
+    if len(start) > _START_BYTES:  # it may end within a character
+        start = start.rstrip(bytes(range(0x80, 0x100)))
+    # chardet weighs only its first 16 KB, which lines of plain ASCII would use up.
+    lines = b"".join(filter(_BEYOND_ASCII.search, start.splitlines(keepends=True)))
     guess = chardet.detect(
-        start,
-        max_bytes=_START_BYTES,
-        include_encodings=_CANDIDATES,
-        no_match_encoding="utf-8",
-        compat_names=False,
+        lines, max_bytes=2 * _START_BYTES, prefer_superset=True, compat_names=False
     )
-    encoding = "utf-8" if guess["encoding"] == "ascii" else guess["encoding"]
-    if encoding is None and guess["mime_type"] != "application/octet-stream":
+    if guess["encoding"] is None and guess["mime_type"] != "application/octet-stream":
         raise InputError(f"{path} is not text, but {guess['mime_type']}")
-    if encoding and encoding not in _UNICODE:
-        _name_guess(path, encoding, hash(start))
-    return encoding
+    # UTF-8 is strict, so a weak guess ends in an error that names the line.
+    return guess["encoding"] if guess["confidence"] >= _LEAST_CONFIDENCE else "utf-8"
+
+
+def _refuse_utf_8(path: Path, line: int, data: bytes, allowed: int) -> None:
+    """chardet is sure of cp1252 for English or French in UTF-8 that has one stray byte."""
+    text = data.decode(errors="ignore")
+    characters = len(text) - len(text.encode("ascii", "ignore"))
+    if characters >= max(len(data) - len(text.encode()), 1) + allowed:  # against the stray bytes
+        try:
+            data.decode()
+        except UnicodeError as error:
+            raise _invalid(path, line, data, error, "utf-8") from None
+        raise InputError(f"{path}:{line}: UTF-8 follows another encoding; {_NAME_IT}")
+
+
+def _invalid(path: Path, line: int, data: bytes, error: UnicodeError, encoding: str) -> InputError:
+    line += data.count(b"\n", 0, getattr(error, "start", 0))
+    name = encoding.removesuffix("-sig").upper()
+    return InputError(f"{path}:{line}: a byte is not valid {name}; {_NAME_IT}")
 
 
 @lru_cache(maxsize=1024)  # a run reads a file once for each split

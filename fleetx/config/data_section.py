@@ -3,7 +3,7 @@
 from fractions import Fraction
 from itertools import accumulate
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
@@ -23,6 +23,12 @@ SPLITS: tuple[Split, ...] = ("train", "eval", "test")
 PARTS = {"train": 0, "eval": 1, "test": 2}  # their places in `dataset.split`
 OwnFiles = Literal["GPTDataset", "InstructionDataset", "PreferenceDataset", "TableDataset"]
 GlueName = Literal["CoLA", "SST2", "MRPC", "QQP", "STSB", "MNLI", "QNLI", "RTE", "WNLI"]
+
+
+class SplitName(NamedTuple):
+    """A folder's split that the user chose, such as `train_sft`."""
+
+    name: str
 
 
 class SourceConfig(Section):
@@ -80,8 +86,8 @@ class DatasetConfig(Section):
     root: str | None = key(None, "Another name for `input_dir`. For GLUE, the task's folder.")
     split: SplitChoice | None = key(
         None,
-        "Weights of the train, validation and test parts. If unset, all of the input is used. "
-        "For GLUE it is a file's name, by default `train`, `dev` or `test`.",
+        "Weights of the train, validation and test parts, or the name of a folder's split, such "
+        "as `train_sft`. For GLUE it is a file's name, by default `train`, `dev` or `test`.",
     )
     max_seq_len: Count | None = key(
         None, "Tokens per sample. If unset, the model's positions; of rotary ones at most 2,048."
@@ -90,10 +96,10 @@ class DatasetConfig(Section):
     max_examples: Count | None = key(None, "Finetuning: take only the first so many.")
     shuffle: bool = key(True, "Take each epoch's samples in a new random order.")
     mask_documents: bool = key(
-        False, "Pretraining: attention and positions start anew after each end-of-text token."
+        False, "Pretraining: attention and positions start anew with each document."
     )
     include: Annotated[list[str], BeforeValidator(as_list)] = key(
-        [], "Patterns for further files of a folder, such as `*.py`. `!README.md` leaves one out."
+        [], "Patterns for further files of a folder, such as `*.py`. `!notes.md` leaves one out."
     )
     encoding: Annotated[str, AfterValidator(known_encoding)] | None = key(
         None, "Of text files, such as `cp1251`. If unset, each file's is guessed."
@@ -179,9 +185,12 @@ class DataConfig(Section):
         weights = self.section(split).dataset.split_weights
         return weights[PARTS[split]] > 0 if weights else getattr(self, split) is not None
 
-    def files_of(self, split: Split) -> Split:
+    def files_of(self, split: Split) -> Split | SplitName:
         """Whose files a split takes from a folder whose names divide it, as in val.bin."""
-        return "train" if self.section(split).dataset.split_weights else split
+        chosen = self.section(split).dataset.split
+        if isinstance(chosen, str):
+            return SplitName(chosen)
+        return "train" if chosen else split
 
     def part(self, split: Split, count: int) -> slice:
         """Those of `count` rows that `dataset.split` gives to a split; all, without weights."""

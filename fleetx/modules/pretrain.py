@@ -30,8 +30,7 @@ class GPTModule(TransformerModule):
 
     def step_chunk(self, batch: TokenBatch, chunk: int, hidden: Tensor | None) -> Tensor | Losses:
         tokens, labels = (context_parallel_slice(ids, self.layout) for ids in batch[:2])
-        end = batch.end_of_text
-        context = WHOLE_ROWS if end is None else PackedContext.of_documents(batch.tokens, end)
+        context = WHOLE_ROWS if batch.starts is None else PackedContext.of_documents(batch.starts)
         hidden = self.model(tokens, context, chunk, hidden)
         if not self.layout.is_last_chunk(chunk):
             return hidden  # [batch, length, width]

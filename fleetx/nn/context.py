@@ -86,11 +86,10 @@ class PackedContext(Context):
         )
 
     @classmethod
-    def of_documents(cls, tokens: np.ndarray, end_of_text: int) -> "PackedContext":
-        """A sequence starts with each row, and after each end-of-text token."""
-        samples, offsets = np.meshgrid(*map(np.arange, tokens.shape), indexing="ij")
-        follows_end = np.roll(tokens == end_of_text, 1, axis=1)
-        return cls(offsets - np.maximum.accumulate(offsets * follows_end, 1), samples, offsets)
+    def of_documents(cls, is_start: np.ndarray) -> "PackedContext":
+        """A sequence starts with each row, and at each token that is marked."""
+        samples, offsets = np.meshgrid(*map(np.arange, is_start.shape), indexing="ij")
+        return cls(offsets - np.maximum.accumulate(offsets * is_start, 1), samples, offsets)
 
     def positions(self, hidden: Tensor, layout: Layout) -> np.ndarray:
         return self._positions[mappings.token_places(hidden, layout)]

@@ -91,7 +91,7 @@ def test_however_a_file_was_saved_it_gives_the_same_ids(encoding, ending, zipped
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', 'a.jsonl:2: no field "text" among body'),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "a.jsonl:3: invalid JSON"),
         ("a.jsonl", b'{"text": 5}', "a.jsonl:1: the field"),
-        ("a.jsonl", b'["text"]', "a.jsonl:1: each line holds one JSON object"),
+        ("a.jsonl", b'["text"]', "a.jsonl: row 1 is no JSON object"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "half of a character"),
     ],
     ids=range(9),

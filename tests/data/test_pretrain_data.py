@@ -9,8 +9,11 @@ import pytest
 
 from fleetx import InputError
 from fleetx.cli import main
+from fleetx.data.pretraining import stored_ids
 from fleetx.distributed.mesh import Layout
 from fleetx.modules import GPTModule
+from fleetx.nn.context import PackedContext
+from tests.data_files import write_files, write_megatron, write_records
 from tests.helpers import TEXT, small_config
 
 DATASET = "Data.Train.dataset"
@@ -130,9 +133,72 @@ def test_an_id_beyond_the_vocabulary_is_an_error_wherever_it_lies():
     ids = np.ones(1_000_000, "<i4")
     ids[5000] = 257
     ids.tofile("a.bin")
-    data = samples(input_dir="a.bin", shuffle=False)
     with pytest.raises(InputError, match=r"a\.bin holds the token id 257"):
-        data.batch(range(310, 315))
+        samples(input_dir="a.bin")
+
+
+def test_one_changed_token_anywhere_changes_the_identity(monkeypatch):
+    ids = np.ones(3_000_000, "<u2")
+    np.save("a.npy", ids)
+    monkeypatch.setattr(stored_ids, "_SETTLED_SECONDS", -1)
+    before, stamp = samples(input_dir="a.npy").identity(), Path("a.npy").stat()
+    with monkeypatch.context() as patch:  # the second start takes the cache
+        patch.delattr(stored_ids, "scan")
+        assert samples(input_dir="a.npy").identity() == before
+    ids[5000] = 2
+    np.save("a.npy", ids)
+    os.utime("a.npy", ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    after = samples(input_dir="a.npy").identity()
+    assert [key for key in before if before[key] != after[key]] == ["checksum"]
+
+
+@pytest.mark.parametrize("name", ["m", "p"])
+def test_documents_are_masked_at_the_borders_of_the_index(name, monkeypatch):
+    sentences, borders = [[1] * 5, [2] * 4, [3] * 7, [4, 4, 256, 4], [5] * 13], [0, 2, 3, 4, 5]
+    write_megatron(sentences, borders)
+    np.save("p_ids.npy", np.concatenate(sentences))
+    np.savez("p_idx.npz", lens=[len(x) for x in sentences], docs=borders)
+    monkeypatch.setattr(stored_ids, "_BLOCK_IDS", 4)
+    data = samples(input_dir=name, shuffle=False, mask_documents=True)
+    positions = PackedContext.of_documents(data.batch(range(2)).starts).rotary_positions()
+    assert positions.tolist() == [[*range(9), *range(7)], [*range(3), 0, *range(12)]]
+    assert data.identity()["mask_documents"] is not True  # a run without them must not resume
+
+
+def validate(*overrides, **keys):
+    overrides += tuple(f"{DATASET}.{key}={value}" for key, value in keys.items())
+    module = GPTModule(small_config(*overrides), Layout())
+    return [module.build_data(split) for split in ("train", "eval")]
+
+
+@pytest.mark.parametrize(
+    ("trained", "validated"),
+    [
+        ("input_dir: in", "input_dir: in/a.txt"),
+        ("input_dir: in", "input_dir: ./in/"),
+        ("input_dir: null", "shuffle: false"),
+        ("input_dir: in/*.txt", "input_dir: in/b*"),
+        ("input_dir: in/a.txt, split: [9, 1, 0]", "input_dir: link.txt"),
+        ("input_dir: in/a.txt, split: [9, 1, 0]", "input_dir: link.txt, split: [1, 1, 0]"),
+    ],
+)
+def test_validation_on_files_that_are_trained_on_is_refused(trained, validated):
+    write_files({"in/a.txt": TEXT, "in/b.txt": TEXT[1:]})
+    Path("link.txt").symlink_to("in/a.txt")
+    with pytest.raises(InputError, match=r"train(ed on|ing)"):
+        validate(f"{DATASET}={{{trained}}}", f"Data.Eval.dataset={{{validated}}}")
+
+
+def test_validation_documents_that_are_trained_on_are_counted(logged, monkeypatch):
+    monkeypatch.setattr(stored_ids, "_BLOCK_IDS", 7)
+    write_records("a.jsonl", [{"text": letter * 20} for letter in "abcdefgbhb"])
+    write_records("b.csv", [{"text": letter * 20} for letter in "xcyz"])
+    validate(input_dir="a.jsonl", split="[7, 3, 0]")
+    assert "2 of the eval split's 3 documents are also trained on" in logged.text
+    validate("Data.Eval.dataset.input_dir=b.csv", input_dir="a.jsonl")
+    assert "1 of the eval split's 4 documents is also trained on" in logged.text
+    validate(input_dir="b.csv", split="[1, 1, 0]")
+    assert logged.text.count("also trained on") == 2
 
 
 def test_the_builtin_corpus_has_prose_and_code_in_every_split():

@@ -30,7 +30,7 @@ def documents(path):
 
 
 def labelled(path, task=OWN_TABLE):
-    rows = read_labelled(path, task, True)
+    rows = list(read_labelled(path, task, True))
     examples = to_examples(rows, find_labels(rows) if task is OWN_TABLE else task.labels, ENCODER)
     return [(*row.texts, x[2].item()) for row, x in zip(rows, examples, strict=True)]
 
@@ -111,18 +111,19 @@ def test_decimal_commas_and_a_total_are_named(logged):
     assert "a.csv:4: the row has a label but no text" in logged.text
 
 
-@pytest.mark.parametrize(("indent", "second_line"), [(None, 1), (2, 5)])
-def test_a_json_array_serves_as_json_lines(indent, second_line, monkeypatch):
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_serves_as_json_lines(indent, monkeypatch):
     monkeypatch.setattr("fleetx.common.text.MAX_LINE", 10)  # json.dump writes one line
     Path("a.json").write_text(json.dumps([{"text": text} for text in TEXTS], indent=indent))
     assert documents(Path("a.json")) == TEXTS
-    assert [where for where, _ in read_records(Path("a.json"), ["text"])][
-        1
-    ] == f"a.json:{second_line}"
+    places = [where for where, _ in read_records(Path("a.json"), ["text"])]
+    assert places == ["a.json: row 1", "a.json: row 2"]
 
 
-@pytest.mark.parametrize("rest", ["", ",", "\n{}]", ", 5]", "] x"])
-def test_a_broken_json_array_is_refused(rest):
+@pytest.mark.parametrize(
+    ("rest", "place"), [("", "1"), (",", "1"), ("\n{}]", "2"), (", 5]", " row 2"), ("] x", "1")]
+)
+def test_a_broken_json_array_is_refused(rest, place):
     Path("a.json").write_text('[{"text": "a"}' + rest)
-    with pytest.raises(InputError, match=r"a\.json:[12]: "):
+    with pytest.raises(InputError, match=rf"a\.json:{place}\b"):
         documents(Path("a.json"))

@@ -22,6 +22,7 @@ def cells(content, name="t.csv", encoding="utf-8"):
         ('text,label\n"a, é",1\nb,0\n', "t.csv", "utf-8-sig"),
         ("Label;Text\r\n1;a, é\r\n0;b\r\n;\r\n\r\n", "t.csv", "utf-16"),
         ('Reviews of May\n\nid, text, label,\n7, "a, é", 1,\n8, b, 0,', "t.csv", "utf-8"),
+        ('Reviews, May\n\ntext,label\n"a, é",1\ntext,label\nb,0', "t.csv", "utf-8"),
         ("text\tlabel\na, é\t1\nb\t0", "t.tsv", "utf-8"),
         ('"text"\t"label"\n"a, é"\t"1"\n"b"\t"0"', "t.txt", "utf-8"),
         ('{"TEXT": "a, é", "label": 1}\n\n{"label": "0", "text": "b"}', "t.jsonl", "utf-8"),
@@ -39,6 +40,12 @@ def test_bare_quotes_in_tab_separated_text_are_characters():
 def test_two_bare_quotes_do_not_join_the_rows_between_them():
     rows = [['"Best ever', "1"], ["meh", "0"], ['I said no"', "0"]]
     assert cells("text\tlabel\n" + "\n".join(map("\t".join, rows)), "t.tsv") == rows
+
+
+def test_a_faulty_first_row_of_a_table_without_a_header_is_no_title():
+    Path("t.tsv").write_text("a\tb\t1\nc\t0\n")
+    with pytest.raises(InputError, match=r"t\.tsv:1: has 3 cells"):
+        list(read_table(Path("t.tsv"), ["text", "label"], 2, header=["text", "label"]))
 
 
 def test_a_single_column_may_hold_commas():
@@ -66,6 +73,9 @@ def test_what_pythons_writer_saves_comes_back(texts, delimiter, quoting):
         ('text,label\na,1\n"b,0\nc,1\n', "t.csv:3: a quoted cell is malformed"),
         ("text,text,label\na,b,1", "t.csv:1: the header names the column text more than once"),
         ("a,1\nb,0", "no header names the column text; the file starts with 'a,1'"),
+        ("a,1\ntext,label\nz,0", "t.csv:2 may be the header, but a line above it may be a row"),
+        ("body,kind\na,text\nb,code", "t.csv:2 may be the header"),
+        ("review\ngood\ntext\nbad", "t.csv:3 may be the header"),
         ("\n", "t.csv is empty"),
     ],
 )

@@ -6,7 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetx import InputError
-from fleetx.data.pretraining.token_files import open_token_file
+from fleetx.data.pretraining.token_files import numpy_ids, open_token_file, sample_checksum
+from fleetx.data.pretraining.token_writer import Place, writing_tokens
+from fleetx.data.tokenizers.library import ByteTokenizer
 from tests.helpers import ids_of
 
 IDS = np.array([50256, 0, 13, 262, 40000, 7])
@@ -41,6 +43,27 @@ def test_a_small_vocabulary_as_uint16_is_not_taken_for_int32():
     ids = np.random.default_rng(0).integers(65, size=1000).astype("<u2")
     ids.tofile("a.bin")
     assert read("a.bin") == ids.tolist()
+
+
+@pytest.mark.parametrize(("dtype", "odd"), [("<i8", 5), ("<i4", -100), ("<i4", 1 << 30)])
+def test_a_wide_type_is_not_taken_for_a_narrow_one(dtype, odd):
+    ids = np.random.default_rng(0).integers(128_000, size=1000).astype(dtype)
+    ids[77] = odd
+    ids.tofile("a.bin")
+    assert read("a.bin") == ids.tolist()
+
+
+def test_an_altered_token_is_found_wherever_it_lies():
+    with writing_tokens(Path("p"), ByteTokenizer()) as writer:
+        writer.rewind(Place())
+        writer.extend(np.ones(3_000_000, np.int32))
+        writer.end_document()
+    ids = np.load("p_ids.npy")
+    ids[20_000] = 2
+    np.save("p_ids.npy", ids)
+    assert np.load("p_idx.npz")["fleetx_crc32"] == sample_checksum(numpy_ids(Path("p_ids.npy")))
+    with pytest.raises(InputError, match="was altered"):
+        read("p_ids.npy")
 
 
 def test_an_ambiguous_file_asks_for_its_type():

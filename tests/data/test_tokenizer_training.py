@@ -46,6 +46,13 @@ def test_it_replaces_no_tokenizer_and_names_bad_input(texts, capsys):
         assert message in errors
 
 
+def test_no_merge_is_spent_on_the_end_token():
+    Path("in").write_text("The cat sat.\n<|endoftext|>\n" * 3)
+    assert main(TRAIN) == 0
+    merged = {token for token in load_tokenizer("own").vocabulary() if len(token) > 1}
+    assert merged == {"at", "Th", "cat", "sat", "Ġcat", "Ġsat", "The", "<|endoftext|>"}
+
+
 def test_bits_per_byte_is_the_summed_loss_over_the_texts_bytes(texts, any_ranks):
     main(TRAIN)
     tokenizer, text = load_tokenizer("own"), "return the value of é世界 " * 9

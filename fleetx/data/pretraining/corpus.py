@@ -1,7 +1,6 @@
 """A path's tokens as one stream, whether it holds token files or text."""
 
 import hashlib
-import json
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,19 +9,18 @@ from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, counted
-from fleetx.common.files import blocks_of, cache_folder
-from fleetx.common.locks import locked
-from fleetx.config.data_section import DatasetConfig, Split
+from fleetx.config.data_section import DatasetConfig, Split, SplitName
+from fleetx.data.cache import cached, content_hash
 from fleetx.data.pretraining import token_files
 from fleetx.data.pretraining.builtin import builtin_documents
 from fleetx.data.pretraining.preprocess import Counts, preprocess_documents, preprocess_files
+from fleetx.data.pretraining.stored_ids import spread_sample
 from fleetx.data.pretraining.token_files import (
     IDS_ENDING,
     INDEX_ENDING,
@@ -33,16 +31,10 @@ from fleetx.data.pretraining.token_files import (
 )
 from fleetx.data.readers.documents import Document
 from fleetx.data.readers.finding import Found, find_files, rereadable
-from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, Reading, content_suffix
+from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, READING_VERSION, Reading, content_suffix
 from fleetx.data.tokenizers.base import Tokenizer
 
 BUILTIN = "the built-in corpus"
-_READING = 3  # raise it when the same file would give other tokens
-
-
-class Survey(NamedTuple):
-    fingerprint: str  # of the content, not the names
-    extremes: NDArray[np.int64]  # the lowest and the highest id seen
 
 
 class Corpus:
@@ -52,13 +44,15 @@ class Corpus:
         """`origin` describes the files that the user named."""
         self.name, self.files, self._origin = name, files, origin
         self._starts = [0, *accumulate(len(file.ids) for file in files)]
+        # The shards of a format without documents are too coarse to stand in for them.
+        self._has_documents = all(file.lengths is not None for file in files)
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def describe(self) -> str:
-        lengths = [file.lengths for file in self.files if file.lengths is not None]
-        documents = counted(sum(map(len, lengths)), "document") * (len(lengths) == len(self.files))
+        count = sum(len(file.ends) for file in self.files)
+        documents = counted(count, "document") if self._has_documents else ""
         return ", ".join(filter(None, [self._origin, documents, f"{len(self):,} tokens"]))
 
     def read(self, starts: Sequence[int], length: int) -> NDArray[np.int64]:
@@ -78,14 +72,49 @@ class Corpus:
         return rows
 
     @cached_property
-    def survey(self) -> Survey:
-        """From a sample of each file, so that large files cost no more."""
-        digest, extremes = hashlib.sha256(), []
+    def fingerprint(self) -> str:
+        """Of a sample of each file. Runs from before there was a `checksum` know only this."""
+        digest = hashlib.sha256()
         for file in self.files:
-            sample = token_files.spread_sample(file.ids).astype("<i8")
-            digest.update(sample.tobytes())
-            extremes += [sample.min(initial=0), sample.max(initial=0)]
-        return Survey(digest.hexdigest()[:12], np.array([min(extremes), max(extremes)]))
+            digest.update(spread_sample(file.ids).astype("<i8").tobytes())
+        return digest.hexdigest()[:12]
+
+    @cached_property
+    def checksum(self) -> str:
+        """Of all tokens, and not of the files' names."""
+        each = np.array([file.survey.checksum for file in self.files], "<u8")
+        return hashlib.sha256(each.tobytes()).hexdigest()[:12]
+
+    @property
+    def extremes(self) -> NDArray[np.int64]:
+        """The lowest and the highest id of each file."""
+        return np.concatenate([file.survey.extremes for file in self.files])
+
+    def has_borders_beyond(self, end_of_text: int) -> bool:
+        """Whether an index ends a document where there is no such token."""
+        return any((file.survey.last_ids != end_of_text).any() for file in self.files)
+
+    def starts_of_documents(self, start: int, length: int) -> NDArray[np.int64]:
+        """The places in a window at which an index starts a document."""
+        first, last = np.searchsorted(self._document_ends, [start, start + length])
+        return self._document_ends[first:last] - start
+
+    def document_hashes(self, tokens: range) -> NDArray[np.uint64]:
+        """Of the documents wholly among these tokens. A file without an index counts as one."""
+        kept = []
+        for file, origin in zip(self.files, self._starts, strict=False):
+            ends, hashes = file.ends, file.survey.documents
+            if not len(ends):
+                ends, hashes = np.array([len(file.ids)]), np.array([file.survey.checksum], "u8")
+            borders = origin + np.concatenate([[0], ends])
+            kept.append(hashes[(borders[:-1] >= tokens.start) & (borders[1:] <= tokens.stop)])
+        return np.concatenate(kept)
+
+    @cached_property
+    def _document_ends(self) -> NDArray[np.int64]:
+        return np.concatenate(
+            [x.ends + at for x, at in zip(self.files, self._starts, strict=False)]
+        )
 
     def split(self, weights: Sequence[float]) -> list[range]:
         """Divides the tokens at documents' ends, or anywhere if a part would get no document."""
@@ -94,16 +123,14 @@ class Corpus:
         lengths = [[len(f.ids)] if f.lengths is None else f.lengths for f in self.files]
         ends = np.cumsum(np.concatenate([[0], *lengths]), dtype=np.int64)
         documents = len(ends) - 1
-        # The shards of a format without documents are too coarse to stand in for them.
-        has_documents = all(file.lengths is not None for file in self.files)
-        if has_documents and documents * min(filter(None, shares)) >= 1:
+        if self._has_documents and documents * min(filter(None, shares)) >= 1:
             bounds = [int(ends[int(share * documents)]) for share in accumulate(shares)]
         else:
             bounds = [int(share * len(self)) for share in accumulate(shares)]
         return [range(start, stop) for start, stop in zip([0, *bounds], bounds, strict=False)]
 
 
-def find_corpus(location: str, config: DatasetConfig, split: Split) -> Found:
+def find_corpus(location: str, config: DatasetConfig, split: Split | SplitName) -> Found:
     """Token files win over text, which is most likely their source."""
     path = Path(location).expanduser()
     for index, ids in (INDEX_ENDING, IDS_ENDING), (MEGATRON_INDEX, ".bin"):
@@ -145,7 +172,7 @@ def _tokenize_builtin(tokenizer: Tokenizer) -> TokenFile:
 def _tokenize_files(found: Found, reading: Reading, tokenizer: Tokenizer) -> TokenFile:
     files = [rereadable(file) for file in found.files]
     content = [repr(reading)]
-    content += [f"{content_suffix(x)} {reading.includes(x)} {_content_hash(x)}" for x in files]
+    content += [f"{content_suffix(x)} {reading.includes(x)} {content_hash(x)}" for x in files]
 
     def write(prefix: Path) -> Counts:
         return Counts.total(preprocess_files(files, reading, tokenizer, prefix))
@@ -156,15 +183,13 @@ def _tokenize_files(found: Found, reading: Reading, tokenizer: Tokenizer) -> Tok
 def _cached(
     name: str, content: list[str], tokenizer: Tokenizer, write: Callable[[Path], Counts]
 ) -> TokenFile:
-    key = json.dumps([token_files.FORMAT_VERSION, _READING, tokenizer.checksum, content])
-    prefix = cache_folder("tokens") / hashlib.sha256(key.encode()).hexdigest()[:24]
-    ids = Path(f"{prefix}{IDS_ENDING}")
-    if found := _open_if_whole(ids):
-        return found
-    with locked(Path(f"{prefix}.lock"), f"to tokenize {name}"):
-        if not _open_if_whole(ids):
-            log.info(f"tokenized {name}: {write(prefix)}")
-        return open_token_file(ids)
+    return cached(
+        "tokens",
+        [token_files.FORMAT_VERSION, READING_VERSION, tokenizer.checksum, content],
+        f"to tokenize {name}",
+        lambda prefix: _open_if_whole(Path(f"{prefix}{IDS_ENDING}")),
+        lambda prefix: log.info(f"tokenized {name}: {write(prefix)}"),
+    )
 
 
 def _open_if_whole(ids: Path) -> TokenFile | None:
@@ -172,10 +197,3 @@ def _open_if_whole(ids: Path) -> TokenFile | None:
     with suppress(InputError, FileNotFoundError):
         return open_token_file(ids)
     return None
-
-
-def _content_hash(path: Path) -> str:
-    digest = hashlib.sha256()
-    for block in blocks_of(path):
-        digest.update(block)
-    return digest.hexdigest()

@@ -1,13 +1,16 @@
 """Turns the `Data` section into pretraining samples."""
 
+from glob import has_magic
 from pathlib import Path
 
+import numpy as np
+
 from fleetx.common.console import log
-from fleetx.common.errors import InputError
+from fleetx.common.errors import InputError, counted
 from fleetx.config.data_section import PARTS, SPLITS, DatasetConfig, Split
 from fleetx.config.schema import Config
 from fleetx.config.transformer import sample_length
-from fleetx.data.pretraining.corpus import Corpus, find_corpus, is_text, open_corpus
+from fleetx.data.pretraining.corpus import BUILTIN, Corpus, find_corpus, is_text, open_corpus
 from fleetx.data.pretraining.windows import Source, TokenWindows
 from fleetx.data.readers.finding import Found
 from fleetx.data.readers.formats import Reading
@@ -32,11 +35,15 @@ def _find_sources(config: Config, split: Split) -> list[tuple[Found | None, floa
     return [(find_corpus(x.path, dataset, files_of), x.weight) for x in dataset.input_dir]
 
 
+def _real_names(found: Found | None) -> list[str]:
+    return [str(file.resolve()) for file in found.files] if found else [BUILTIN]
+
+
 class PretrainData:
     def __init__(self, config: Config, tokenizer: Tokenizer | None, control: ControlPlane) -> None:
         self._config, self._tokenizer, self._control = config, tokenizer, control
         self._corpora: dict[tuple[object, ...], Corpus] = {}
-        self._trained: list[Path] = []
+        self._trained: list[tuple[list[str], Source]] = []  # each with its files
 
     def samples(self, split: Split) -> TokenWindows | None:
         config, dataset = self._config, self._config.data.section(split).dataset
@@ -48,13 +55,14 @@ class PretrainData:
         sources = []
         for found, weight in _find_sources(config, split):
             corpus = self._corpus(found, dataset)
-            if found and split == "train":
-                self._trained += found.files
-            elif found and not weights and self._control.rank == 0:
-                log.info(f"the {split} split is {corpus.name}: {corpus.describe()}")
-                found.warn_if_among(self._trained, split)
             part = corpus.split(weights)[PARTS[split]] if weights else range(len(corpus))
             source = Source(corpus, part, weight)
+            if split == "train":
+                self._trained.append((_real_names(found), source))
+            else:
+                self._refuse_trained_files(split, found, source)
+                if not weights and self._control.rank == 0:
+                    log.info(f"the {split} split is {corpus.name}: {corpus.describe()}")
             if source.sample_count(length):
                 sources.append(source)
                 continue
@@ -70,10 +78,39 @@ class PretrainData:
             log.warning(f"{shortage}, so it is left out")
         if not sources:
             return None
+        if split != "train" and self._control.rank == 0:
+            self._count_trained_documents(split, sources)
         assert config.model.vocab_size
         seed = config.global_.seed if dataset.shuffle else None
         end = self._tokenizer.end_of_text if self._tokenizer and dataset.mask_documents else None
         return TokenWindows(sources, length, config.model.vocab_size, seed, end)
+
+    def _refuse_trained_files(self, split: Split, found: Found | None, source: Source) -> None:
+        """Only the very file that Data.Train names may be scored on purpose."""
+        files = _real_names(found)
+        is_file = found and not (Path(found.name).expanduser().is_dir() or has_magic(found.name))
+        for trained_files, trained in self._trained:
+            if files == trained_files:
+                ours, theirs = source.tokens, trained.tokens
+                is_apart = max(ours.start, theirs.start) >= min(ours.stop, theirs.stop)
+                if is_apart or (is_file and len(ours) == len(theirs) == len(source.corpus)):
+                    continue
+            if both := set(files).intersection(trained_files):
+                raise InputError(
+                    f"the {split} split would score {min(both)}, which is trained on; name other "
+                    f"files in Data.{split.title()}, or divide these with Data.Train.dataset.split"
+                )
+
+    def _count_trained_documents(self, split: Split, sources: list[Source]) -> None:
+        own = np.concatenate([x.corpus.document_hashes(x.tokens) for x in sources])
+        is_trained = np.zeros(len(own), bool)
+        for _, source in self._trained:
+            is_trained |= np.isin(own, source.corpus.document_hashes(source.tokens))
+        if shared := is_trained.sum():
+            log.warning(
+                f"{shared:,} of the {split} split's {counted(len(own), 'document')} "
+                f"{'is' if shared == 1 else 'are'} also trained on"
+            )
 
     def _corpus(self, found: Found | None, dataset: DatasetConfig) -> Corpus:
         key = (Reading.of(dataset), dataset.dtype, *(found.files if found else ()))

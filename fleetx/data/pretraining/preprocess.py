@@ -95,7 +95,7 @@ def preprocess_files(
             raise
         if not writer.place.documents:
             writer.note.unlink(missing_ok=True)
-            others = " and the other files" * (len(files) > 1)
+            others = " and the other files" if files[1:] else ""
             raise InputError(f"no text was found in {files[0]}{others}")
     return counts
 

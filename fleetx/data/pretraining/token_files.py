@@ -1,14 +1,13 @@
 """Reads the token files of PaddleFleetX, Megatron, llm.c, nanoGPT and gpt.c."""
 
 import io
-import os
 import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,14 @@ from numpy.typing import NDArray
 
 from fleetx.common.errors import InputError, first_line
 from fleetx.common.files import head_of, naming, partial_of
-from fleetx.common.heartbeat import heartbeat
 from fleetx.common.versioned import refuse_newer
+from fleetx.data.pretraining.stored_ids import (
+    NO_DOCUMENTS,
+    StoredIds,
+    Survey,
+    spread_sample,
+    survey_of,
+)
 
 FORMAT_VERSION = 1
 IDS_ENDING, INDEX_ENDING = "_ids.npy", "_idx.npz"
@@ -39,49 +44,19 @@ _DAMAGE = (
 )
 
 
-class StoredIds:
-    """A file's ids. It is opened for each read, and refused once it has changed.
-
-    A memory map would hold a descriptor for each of 10,000 files, follow a file that is
-    overwritten, and end the process with SIGBUS if it is cut short.
-    """
-
-    def __init__(self, path: Path, dtype: Any, offset: int = 0, count: int | None = None) -> None:
-        self._path, self._dtype, self._offset = path, np.dtype(dtype), offset
-        self._stamp = _stamp(path.stat())
-        self._count = (self._stamp[0] - offset) // self._dtype.itemsize if count is None else count
-
-    def __len__(self) -> int:
-        return self._count
-
-    def read(self, spans: Iterable[tuple[int, int]]) -> list[NDArray[Any]]:
-        """The ids from each start to its stop."""
-        width = self._dtype.itemsize
-        with naming(self._path), self._path.open("rb", buffering=0) as file:
-            descriptor = file.fileno()
-            parts = [
-                os.pread(descriptor, (stop - start) * width, self._offset + start * width)
-                for start, stop in spans
-            ]
-            if _stamp(os.fstat(descriptor)) != self._stamp:  # afterwards, so that it covers them
-                raise InputError(
-                    f"{self._path} has changed since the run opened it; restore it, and resume"
-                )
-        heartbeat.beat()
-        return [np.frombuffer(part, self._dtype) for part in parts]
-
-
-def _stamp(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
-
-
 @dataclass(frozen=True)
 class TokenFile:
     path: Path
     ids: StoredIds
-    lengths: NDArray[Any] | None = None  # of the documents, where the format has them
+    lengths: NDArray[Any] | None = None  # of the index's entries, between which a split may fall
+    # Of the documents. One of PaddleFleetX's may have an entry for each sentence.
+    ends: NDArray[np.int64] = field(default_factory=lambda: NO_DOCUMENTS)
     tokenizer: str | None = None  # known for files that fleetx wrote
     tokenizer_fingerprint: str | None = None
+
+    @cached_property
+    def survey(self) -> Survey:
+        return survey_of(self.ids, self.ends)
 
 
 def is_token_file(path: Path) -> bool:
@@ -97,19 +72,11 @@ def open_token_file(path: Path, dtype: str | None = None) -> TokenFile:
     magic, version, count = np.frombuffer(head_of(path, 12).ljust(12, b"\0"), "<u4").tolist()
     if magic in _LLMC_FORMATS:
         return TokenFile(path, _open_llmc(path, magic, version, count))
-    return TokenFile(path, _open_bare(path, _BARE_TYPES[dtype or _tell_bare_type(path)]))
-
-
-def spread_sample(ids: StoredIds, runs: int = 64, length: int = 1024) -> NDArray[Any]:
-    """Runs of ids from all over a file, at a cost that does not grow with it."""
-    if len(ids) <= runs * length:
-        return ids.read([(0, len(ids))])[0]
-    starts = (run * (len(ids) - length) // (runs - 1) for run in range(runs))
-    return np.concatenate(ids.read((start, start + length) for start in starts))
+    return TokenFile(path, _open_bare(path, _BARE_TYPES[dtype] if dtype else _tell_bare_type(path)))
 
 
 def sample_checksum(ids: StoredIds) -> int:
-    """Of all ids up to a million, and of a million from all over a longer file."""
+    """`fleetx_crc32`, the only checksum in older indexes. It covers a million ids at most."""
     return zlib.crc32(spread_sample(ids, length=1 << 14).astype("<i4").tobytes())
 
 
@@ -142,22 +109,40 @@ def _open_numpy(path: Path) -> TokenFile:
                     raise ValueError(f"{entry.filename} is too large for {len(ids):,} tokens")
             lengths = index["lens"]
             checksum = int(index["fleetx_crc32"]) if "fleetx_crc32" in index else None
+            whole_checksum = int(index["fleetx_xxh3"]) if "fleetx_xxh3" in index else None
             version = int(index.get("fleetx_version", 0))
             notes = [index.get(name) for name in ("tokenizer", "tokenizer_fingerprint")]
-            whole = lengths.ndim == 1 and lengths.dtype.kind in "iu" and lengths.min(initial=0) >= 0
+            borders = index.get("docs", np.arange(lengths.size))
+            are_counts = _are_counts(lengths) and _are_counts(borders)
     except (*_DAMAGE, AttributeError) as error:
         raise InputError(f"{index_path} is damaged: {first_line(error)}") from None
     refuse_newer(index_path, version, FORMAT_VERSION)
-    if not whole or lengths.sum(dtype=np.int64) != len(ids):
+    if not are_counts or lengths.sum(dtype=np.int64) != len(ids):
         raise InputError(
             f"{index_path} does not describe the {len(ids):,} tokens of {path.name}; "
             "preprocess the text again"
         )
-    if checksum not in (None, sample_checksum(ids)):
+    name, fingerprint = (None if note is None else str(note) for note in notes)
+    tokens = TokenFile(path, ids, lengths, _document_ends(lengths, borders), name, fingerprint)
+    is_whole = whole_checksum in (None, tokens.survey.checksum)
+    if not is_whole or checksum not in (None, sample_checksum(ids)):
         raise InputError(
             f"{path} was altered, or belongs to another index; preprocess the text again"
         )
-    return TokenFile(path, ids, lengths, *(None if note is None else str(note) for note in notes))
+    return tokens
+
+
+def _are_counts(values: NDArray[Any]) -> bool:
+    return values.ndim == 1 and values.dtype.kind in "iu" and values.min(initial=0) >= 0
+
+
+def _document_ends(lengths: NDArray[Any], borders: NDArray[Any]) -> NDArray[np.int64]:
+    """`borders` counts the entries before each document."""
+    starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    is_border = np.zeros(len(starts), bool)
+    is_border[borders[borders < len(starts)]] = is_border[-1] = True
+    ends = starts[is_border]
+    return ends[np.diff(ends, prepend=0) > 0]
 
 
 def _largest_index(ids: StoredIds) -> int:
@@ -181,7 +166,9 @@ def _open_megatron(path: Path, index: Path) -> TokenFile:
     is_in_order = lengths.min(initial=0) >= 0 and np.diff(borders).min() >= 0
     if not is_in_order or starts[-1] != len(ids) or (starts[:-1] * width != offsets).any():
         raise InputError(f"{index} does not describe the {len(ids):,} tokens of {path.name}")
-    return TokenFile(path, ids, np.diff(starts[np.unique(borders)]))
+    return TokenFile(
+        path, ids, np.diff(starts[np.unique(borders)]), _document_ends(lengths, borders)
+    )
 
 
 def _open_llmc(path: Path, magic: int, version: int, count: int) -> StoredIds:
@@ -202,15 +189,21 @@ def _open_bare(path: Path, dtype: str, offset: int = 0) -> StoredIds:
 
 
 def _tell_bare_type(path: Path) -> str:
-    if path.stat().st_size % 4:
-        return "uint16"
-    pairs = spread_sample(_open_bare(path, "<u4"))
-    high, low = pairs >> 16, pairs & 0xFFFF
-    if pairs.max() >= _LARGEST_VOCABULARY:
-        return "uint16"
+    """From a sample. If a wide type is wrong anywhere else, the check of all ids finds that."""
+    size = path.stat().st_size
+    if size % 4:
+        return "<u2"
+    pairs = spread_sample(_open_bare(path, "<i4"))
+    # A few wrong ids, or a mark such as -100, must not pass a file of int32 off as uint16.
+    is_large = (pairs >= _LARGEST_VOCABULARY) | (pairs < -(1 << 16))
+    usual = pairs[~is_large & (pairs >= 0)]
+    high, low = usual >> 16, usual & 0xFFFF
     # As uint16, every second token would be 0, or far smaller than its neighbours.
-    if low.any() and (not high.any() or low.max() > 64 * high.max()):
-        return "int32"
+    if is_large.mean() < 0.01 and low.any() and (not high.any() or low.max() > 64 * high.max()):
+        is_wider = size % 8 == 0 and spread_sample(_open_bare(path, "<i8")).max() < 1 << 32
+        return "<i8" if is_wider else "<i4"  # int64 is NumPy's default
+    if is_large.any():
+        return "<u2"
     raise InputError(f"{path} could hold uint16 or int32 tokens; set dataset.dtype to say which")
 
 

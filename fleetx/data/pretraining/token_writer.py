@@ -16,6 +16,7 @@ from fleetx.common.errors import InputError
 from fleetx.common.files import naming, partial_of, replacing
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.locks import stale_lock_advice
+from fleetx.data.pretraining.stored_ids import scan
 from fleetx.data.pretraining.token_files import (
     FORMAT_VERSION,
     IDS_ENDING,
@@ -90,9 +91,11 @@ class TokenWriter:
         self._ids.seek(0)
         _write_header(self._ids, self._dtype, self._tokens)  # NumPy leaves room to grow
         self.sync()
+        ids = numpy_ids(Path(self._ids.name))
         notes = {
             "fleetx_version": FORMAT_VERSION,
-            "fleetx_crc32": sample_checksum(numpy_ids(Path(self._ids.name))),
+            "fleetx_crc32": sample_checksum(ids),
+            "fleetx_xxh3": scan(ids).checksum,
             "tokenizer": self._tokenizer.name,
             "tokenizer_fingerprint": self._tokenizer.fingerprint,
         }

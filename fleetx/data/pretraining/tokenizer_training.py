@@ -43,7 +43,9 @@ class _Passages:
         for done, documents in enumerate(self._files):
             end = self.size + (self._most - self.size) / (self._count - done)
             pieces = (x for document in documents for x in pieces_of(document, ByteTokenizer()))
-            for passage in (x for piece in pieces for x in _PASSAGE.findall(piece.text)):
+            # The end token is always one token, so no merge is spent on its letters.
+            texts = (x for piece in pieces for x in piece.text.split(END_OF_TEXT))
+            for passage in (x for text in texts for x in _PASSAGE.findall(text)):
                 if self.size >= end:
                     self.cut_files += 1
                     break
@@ -72,9 +74,8 @@ def train_tokenizer(
             passages := _Passages(documents, len(files), most_bytes), trainer
         )
     if not passages.size:
-        raise InputError(
-            f"no text was found in {files[0]}{' and the other files' * bool(files[1:])}"
-        )
+        others = " and the other files" if files[1:] else ""
+        raise InputError(f"no text was found in {files[0]}{others}")
     if passages.cut_files:
         log.info(f"of {passages.cut_files:,} files only the start was read; --max-mb allows more")
     roles = dict.fromkeys(["bos_token", "eos_token"], END_OF_TEXT)

@@ -15,7 +15,7 @@ from fleetx.data.samples import Samples, in_epochs
 class TokenBatch(NamedTuple):
     tokens: NDArray[np.int64]  # [batch, length]
     labels: NDArray[np.int64]  # the tokens that follow; a negative one does not count
-    end_of_text: int | None = None  # given if each document attends only to itself
+    starts: NDArray[np.bool_] | None = None  # of the documents, if each attends only to itself
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class TokenWindows(Samples):
         self.sources, self.tokens_per_sample = sources, length
         self._vocab_size, self._seed = vocab_size, shuffle_seed
         self._blend = Blend([source.weight for source in sources])
-        for source in sources:  # most wrong files fail here, before any training
-            self._check_ids(source.corpus.survey.extremes, source)
+        for source in sources:
+            self._check_ids(source.corpus)
 
     def __len__(self) -> int:
         return sum(source.sample_count(self.tokens_per_sample) for source in self.sources)
@@ -53,14 +53,19 @@ class TokenWindows(Samples):
         length = self.tokens_per_sample
         owners, places = np.array([self._blend.locate(position) for position in positions]).T
         windows = np.empty((len(positions), length + 1), np.int64)
+        is_start = np.zeros((len(positions), length), bool)
         for number in np.unique(owners).tolist():
             source, rows = self.sources[number], np.flatnonzero(owners == number)
             key = None if self._seed is None else order_key(self._seed, number)
             indices = sample_indices(places[rows], source.sample_count(length), key)
             starts = source.tokens.start + indices * length
             windows[rows] = source.corpus.read(starts.tolist(), length + 1)
-            self._check_ids(windows[rows], source)
-        return TokenBatch(windows[:, :-1].copy(), windows[:, 1:].copy(), self._end_of_text)
+            if self._end_of_text is not None:
+                is_start[rows, 1:] = windows[rows, :-2] == self._end_of_text
+                for row, start in zip(rows, starts, strict=True):
+                    is_start[row, source.corpus.starts_of_documents(start, length)] = True
+        tokens, labels = windows[:, :-1].copy(), windows[:, 1:].copy()
+        return TokenBatch(tokens, labels, None if self._end_of_text is None else is_start)
 
     def shape_of(self, batch: TokenBatch) -> tuple[int, ...]:
         return batch.tokens.shape
@@ -68,14 +73,13 @@ class TokenWindows(Samples):
     def identity(self) -> dict[str, Any]:
         total = sum(source.weight for source in self.sources)
         return {
-            "content": [
-                f"{len(s.corpus)} tokens #{s.corpus.survey.fingerprint}" for s in self.sources
-            ],
+            "content": [f"{len(s.corpus)} tokens #{s.corpus.fingerprint}" for s in self.sources],
+            "checksum": [source.corpus.checksum for source in self.sources],
             "split": [f"tokens {s.tokens.start} to {s.tokens.stop}" for s in self.sources],
             "weights": [round(source.weight / total, 12) for source in self.sources],
             "max_seq_len": self.tokens_per_sample,
             "shuffle": self._seed is not None,
-            "mask_documents": self._end_of_text is not None or None,  # as runs without the key
+            "mask_documents": self._masking(),
         }
 
     def describe(self) -> str:
@@ -97,10 +101,16 @@ class TokenWindows(Samples):
             lines.append(f"{source.corpus.name}: {source.corpus.describe()}{use}")
         return lines
 
-    def _check_ids(self, ids: NDArray[Any], source: Source) -> None:
-        outside = ids[(ids < 0) | (ids.astype(np.int64) >= self._vocab_size)]
-        if outside.size:
+    def _masking(self) -> str | bool | None:
+        if self._end_of_text is None:
+            return None  # as runs without the key
+        by_index = any(x.corpus.has_borders_beyond(self._end_of_text) for x in self.sources)
+        return "also at the index's borders" if by_index else True
+
+    def _check_ids(self, corpus: Corpus) -> None:
+        ids = corpus.extremes
+        if (outside := ids[(ids < 0) | (ids >= self._vocab_size)]).size:
             raise InputError(
-                f"{source.corpus.name} holds the token id {outside.max()}, outside the model's "
+                f"{corpus.name} holds the token id {outside.max()}, outside the model's "
                 f"vocabulary of {self._vocab_size}; check Model.tokenizer and Model.vocab_size"
             )

@@ -1,6 +1,7 @@
 """Records from Parquet and Arrow files, a few rows at a time."""
 
 import io
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from fleetx.common.heartbeat import heartbeat
 from fleetx.data.readers.fields import Record, distinct, find_name
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff"
-_ROWS_AT_ONCE = 64  # each may be a book
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 64, 1 << 24
 
 
 def is_arrow(start: bytes) -> bool:
@@ -32,13 +33,11 @@ def arrow_records(
             for batch, unread in _batches(path, content, columns, stack):
                 heartbeat.beat()
                 names = distinct(batch.schema.names)
-                for first in range(0, batch.num_rows, _ROWS_AT_ONCE):
-                    part = batch.slice(first, _ROWS_AT_ONCE)
-                    cells = [_values(column, encoding or "utf-8") for column in part.columns]
-                    for row in zip(*cells, strict=True):
-                        number += 1
-                        yield f"{path}: row {number}", unread | dict(zip(names, row, strict=True))
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
+                for row in zip(*batch.columns, strict=True):  # one at a time, as each may be a book
+                    number += 1
+                    cells = (_value(cell, encoding or "utf-8") for cell in row)
+                    yield f"{path}: row {number}", unread | dict(zip(names, cells, strict=True))
+    except (pyarrow.ArrowException, OSError, ValueError, RecursionError) as error:
         cause = first_line(error)
         raise InputError(f"{path} is damaged, or neither Parquet nor Arrow: {cause}") from None
 
@@ -59,10 +58,15 @@ def _batches(
         file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(content, file)
     if start.startswith(b"PAR1"):
-        reader = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        reader = parquet.ParquetFile(
+            file, buffer_size=1 << 20, pre_buffer=False, arrow_extensions_enabled=True
+        )
         read, unread = chosen(reader.schema_arrow.names)
-        for batch in reader.iter_batches(_ROWS_AT_ONCE, columns=read, use_threads=False):
-            yield batch, unread
+        for group in range(reader.num_row_groups):
+            row_bytes = _row_bytes(reader.metadata.row_group(group), read)
+            rows = min(max(_BYTES_AT_ONCE // row_bytes, 1), _ROWS_AT_ONCE)
+            for batch in reader.iter_batches(rows, [group], read, use_threads=False):
+                yield batch, unread
         return
     if start.startswith(_ARROW_FILE):
         reader = ipc.open_file(file)
@@ -77,27 +81,47 @@ def _batches(
         yield batch if columns is None else batch.select(read), unread
 
 
+def _row_bytes(group: Any, names: list[str]) -> int:
+    """An estimate. A text that is stored once, in a dictionary, may be all of that dictionary."""
+    total = 1
+    for column in map(group.column, range(group.num_columns)):
+        if any(f"{column.path_in_schema}.".startswith(f"{name}.") for name in names):
+            share = 1 / max(group.num_rows, 1)
+            if column.has_dictionary_page:
+                dictionary = column.data_page_offset - column.dictionary_page_offset
+                share = max(share, dictionary / max(column.total_compressed_size, 1))
+            total += int(share * column.total_uncompressed_size)
+    return max(total, 1)
+
+
 def _can_seek(content: Any) -> bool:
     """A decompressor can only by starting again."""
     return isinstance(getattr(content, "raw", None), io.FileIO) and content.seekable()
 
 
-def _values(column: Any, encoding: str) -> list[Any]:
+def _value(cell: Any, encoding: str) -> Any:
     try:
-        values = column.to_pylist()
+        value = cell.as_py()
     except OverflowError:  # a date beyond Python's
-        return column.cast("string").to_pylist()
-    return values if str(column.type).endswith("string") else [_plain(x, encoding) for x in values]
+        return cell.cast("string").as_py()
+    return _plain(value, cell.type, encoding)
 
 
-def _plain(value: Any, encoding: str, depth: int = 0) -> Any:
-    """Arrow gives each object all keys of its column. Below a message, the added ones go again."""
+def _plain(value: Any, kind: Any, encoding: str, depth: int = 0) -> Any:
+    """The value as JSON Lines would give it. `kind` is its Arrow type."""
+    if isinstance(value, str):
+        is_json = getattr(kind, "extension_name", None) == "arrow.json"
+        return json.loads(value) if is_json else value
+    kind = getattr(kind, "storage_type", kind)
     if isinstance(value, bytes):
         with suppress(UnicodeError):
             return value.decode(encoding)
+    if isinstance(value, list) and hasattr(kind, "item_type"):  # a map
+        return {key: _plain(x, kind.item_type, encoding, depth + 1) for key, x in value}
     if isinstance(value, list):
-        return [_plain(item, encoding, depth) for item in value]
+        return [_plain(item, kind.value_type, encoding, depth) for item in value]
     if isinstance(value, dict):
+        # Arrow gives each object all keys of its column. Below a message, the added ones go again.
         items = ((key, x) for key, x in value.items() if x is not None or not depth)
-        return {key: _plain(x, encoding, depth + 1) for key, x in items}
+        return {key: _plain(x, kind[key].type, encoding, depth + 1) for key, x in items}
     return value

@@ -4,12 +4,11 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from fleetx.common.console import log
-from fleetx.common.errors import InputError, either
+from fleetx.common.errors import InputError, counted, either
 from fleetx.common.text import MAX_LINE, lines_of, without_binary
 from fleetx.data.readers.fields import OnFault, Record, distinct
 from fleetx.data.readers.formats import content_suffix
@@ -34,57 +33,56 @@ class Header(NamedTuple):
     hint: str
 
 
-def names_a_column(line: str, field: str) -> bool:
+def names_a_column(line: str, field: str, delimiter: str | None, fewest: int) -> bool:
     """Whether a line of unknown kind is a header. Unlike a sentence, that has no spaces."""
-    names = re.split(f"[{_DELIMITERS}]", line.lower().replace('"', ""))
-    return field.lower() in names and not any(name.startswith(" ") for name in names)
+    names = re.split(f"[{re.escape(delimiter or _DELIMITERS)}]", line.lower().replace('"', ""))
+    is_sentence = any(name.startswith(" ") for name in names)
+    return field.lower() in names and len(names) >= fewest and not is_sentence
 
 
 def delimited_records(
     path: Path, blocks: Iterator[str], header: Header, is_table: bool, on_fault: OnFault
 ) -> Iterator[tuple[str, Record]]:
-    """`is_table` reads the whole file first, and drops the spaces that start an unquoted cell.
-
-    Otherwise the start decides what quotes mean, and only a header with such spaces drops them.
-    """
+    """`is_table` drops the spaces that start an unquoted cell, as does a header with some."""
     rest = lines_of(path, without_binary(path, blocks))
-    ahead, size = [], 0
-    for _, line in rest:
-        ahead.append(line)
-        if (size := size + len(line) + 1) > (_MAX_TABLE if is_table else _LOOKAHEAD):
-            if is_table:
-                raise InputError(f"{path} is too long for a table: over {_MAX_TABLE:,} characters")
-            break
-    names, delimiter, above = _find_header(path, ahead[:_LINES_ABOVE_HEADER], header, is_table)
+    if is_table:
+        rest = _within_limit(path, rest)
+    top = list(islice(rest, _LINES_ABOVE_HEADER))
+    names, delimiter, above = _find_header(path, [line for _, line in top], header)
     for column in (*header.one_of, *header.optional):
         _has(f"{path}:{above}", names, column)
-    title = ahead[above - 1] if above else ""
-    lines = chain(enumerate(ahead[above:], above + 1), rest)
-    is_cut = size > _LOOKAHEAD and not is_table
-    may_be_plain = delimiter == "\t" and not title.startswith('"')  # as the header, so the rows
-    if may_be_plain and _has_plain_quotes(ahead[above:], is_table, is_cut):
-        rows: Rows = ((number, line.split("\t")) for number, line in lines)
+    title, lines = top[above - 1][1] if above else "", chain(top[above:], rest)
+    trims = is_table or f"{delimiter} " in title
+    if delimiter == "\t" and not title.startswith('"'):  # as the header, so the rows
+        rows = _tabbed_rows(path, lines, is_table, trims, on_fault)
     else:
-        rows = _quoted_rows(path, lines, delimiter, is_table or f"{delimiter} " in title, on_fault)
-    names = distinct(names)
+        rows = _quoted_rows(path, lines, delimiter, trims, on_fault)
+    keys = distinct(names)
     for number, cells in rows:
-        if not any(cell.strip() for cell in cells):
+        is_header_again = len(names) > 1 and cells == names  # in files that were joined
+        if is_header_again or not any(cell.strip() for cell in cells):
             continue
-        if len(cells) >= len(names) and not any(cell.strip() for cell in cells[len(names) :]):
-            yield f"{path}:{number}", dict(zip(names, cells, strict=False))
+        if len(cells) >= len(keys) and not any(cell.strip() for cell in cells[len(keys) :]):
+            yield f"{path}:{number}", dict(zip(keys, cells, strict=False))
         else:
             breaks = sum(cell.count("\n") for cell in cells)
-            found = f"has {len(cells)} cell{'s' * (len(cells) > 1)}"
+            found = f"has {counted(len(cells), 'cell')}"
             found = f"runs on to line {number + breaks} and {found}" if breaks else found
             on_fault(
-                f"{path}:{number}: {found}, but the table has {len(names)} columns; "
+                f"{path}:{number}: {found}, but the table has {len(keys)} columns; "
                 f'put a cell that holds {delimiter!r} or a line break in "quotes"'
             )
 
 
-def _find_header(
-    path: Path, lines: list[str], header: Header, is_table: bool
-) -> tuple[list[str], str, int]:
+def _within_limit(path: Path, lines: Lines) -> Lines:
+    size = 0
+    for number, line in lines:
+        if (size := size + len(line) + 1) > _MAX_TABLE:
+            raise InputError(f"{path} is too long for a table: over {_MAX_TABLE:,} characters")
+        yield number, line
+
+
+def _find_header(path: Path, lines: list[str], header: Header) -> tuple[list[str], str, int]:
     """The columns' names, the delimiter, and the number of lines above the first row."""
     splits = [
         (_cells(line, delimiter), delimiter, number)
@@ -95,32 +93,38 @@ def _find_header(
         where = f"{path}:{number}"
         has_one = not header.one_of or any(_has(where, names, x) for x in header.one_of)
         if has_one and all(_has(where, names, column) for column in header.required):
-            if _may_be_a_row(names, [_cells(x, delimiter) for x in lines[: number - 1]], header):
-                if not is_table and len(names) > 2:  # with two, a title may just hold a comma
-                    break
-                log.warning(f"{where} is taken for the header, and what is above it for a title")
+            names = _without_empty_end(names)
+            if _follows_a_row(names, [_cells(x, delimiter) for x in lines[: number - 1]]):
+                raise InputError(
+                    f"{where} may be the header, but a line above it may be a row or a header too; "
+                    f"remove a title, or put an empty line below it{header.hint}"
+                )
             if len(names) == 1 and not header.delimiter:  # it may hold any character but a tab
                 delimiter = "," if content_suffix(path) in (".csv", "") else delimiter
-            return _without_empty_end(names), delimiter, number
+            return names, delimiter, number
     for names, delimiter, number in splits:
         if header.stand_in and len(_without_empty_end(names)) == len(header.stand_in):
-            return list(header.stand_in), delimiter, number - 1
+            # A line above with several cells is a faulty row, and no title.
+            widths = (len(_without_empty_end(_cells(x, delimiter))) for x in lines)
+            first_row = next((at for at, width in enumerate(widths) if width > 1), number)
+            return list(header.stand_in), delimiter, min(first_row, number - 1)
     first = next((line for line in lines if line.strip()), None)
     if first is None:
         raise InputError(f"{path} is empty")
+    columns = "columns" if len(header.required) > 1 else "column"
     wanted = " and ".join(header.required) or either(header.one_of)
     raise InputError(
-        f"{path}: no header names the column{'s' * (len(header.required) > 1)} {wanted}; "
+        f"{path}: no header names the {columns} {wanted}; "
         f"the file starts with {first[:80]!r}{header.hint}"
     )
 
 
-def _may_be_a_row(names: list[str], above: list[list[str]], header: Header) -> bool:
-    """As when a column of types has the cell "text", and the true header lacks that name."""
-    width = len(_without_empty_end(names))
-    wanted = {x.lower() for x in (*header.required, *header.one_of, *header.optional)}
-    is_lone = len(wanted & {x.strip().lower() for x in names}) == 1
-    return width > 1 and is_lone and any(len(_without_empty_end(x)) == width for x in above)
+def _follows_a_row(names: list[str], above: list[list[str]]) -> bool:
+    """As when a column of types has the cell "text", or a file was sorted with its header."""
+    if not above or not _without_empty_end(above[-1]):
+        return False
+    rows = (cells for cells in above if cells and not cells[0].startswith("#"))
+    return any(len(_without_empty_end(cells)) == len(names) for cells in rows)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -138,18 +142,42 @@ def _has(where: str, names: Sequence[str], column: str) -> bool:
     return bool(alike)
 
 
+def _tabbed_rows(path: Path, lines: Lines, is_table: bool, trims: bool, on_fault: OnFault) -> Rows:
+    """Whether quotes enclose cells shows from the first one on: in all of a table, or else in the
+    next few megabytes, which the rest must bear out."""
+    ahead: list[tuple[int, str]] = []
+    size, is_cut = 0, False
+    for number, line in lines:
+        if not (is_table or ahead or '"' in line):
+            yield number, line.split("\t")
+            continue
+        ahead.append((number, line))
+        if is_cut := not is_table and (size := size + len(line) + 1) > _LOOKAHEAD:
+            break
+    if _has_plain_quotes([line for _, line in ahead], is_table, is_cut):
+        yield from ((number, line.split("\t")) for number, line in chain(ahead, lines))
+    else:
+        yield from _quoted_rows(path, chain(ahead, lines), "\t", trims, on_fault, is_cut)
+
+
 def _has_plain_quotes(lines: list[str], is_table: bool, is_cut: bool) -> bool:
     """GLUE's quotes are ordinary characters. A writer that quotes leaves none outside its cells."""
     tab_counts = {line.count("\t") for line in lines if line.strip()}
     has_whole_rows = is_table and len(tab_counts - {0}) == len(tab_counts) == 1
     inner = '[^"\t\n]' if has_whole_rows else '[^"]'
     text = "\n".join(lines)
-    text += '"' * (is_cut and text.count('"') % 2)  # it ends within a cell
+    if is_cut and text.count('"') % 2:  # it ends within a cell
+        text += '"'
     return '"' in re.sub(f'(?<![^\t\n])"{inner}*(""{inner}*)*"(?![^\t\n])', "", text)
 
 
-def _quoted_rows(path: Path, lines: Lines, delimiter: str, trims: bool, on_fault: OnFault) -> Rows:
-    """Each row's first line and its cells. After a stray quote it goes on with the next line."""
+def _quoted_rows(
+    path: Path, lines: Lines, delimiter: str, trims: bool, on_fault: OnFault, is_guess: bool = False
+) -> Rows:
+    """Each row's first line and its cells. After a stray quote it goes on with the next line.
+
+    With `is_guess`, a row that shows quotes to be ordinary characters is an error.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     row: list[tuple[int, str]] = []  # the lines that the reader has taken for it
     again: deque[tuple[int, str]] = deque()
@@ -168,6 +196,8 @@ def _quoted_rows(path: Path, lines: Lines, delimiter: str, trims: bool, on_fault
             for cells in csv.reader(
                 feed(), delimiter=delimiter, skipinitialspace=trims, strict=True
             ):
+                if is_guess and _has_plain_quotes([line for _, line in row], False, False):
+                    raise csv.Error("its quotes are ordinary characters, unlike those above")
                 yield row[0][0], cells
                 row.clear()
             return

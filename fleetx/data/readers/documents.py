@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.text import BLOCK_CHARACTERS, without_binary, without_empty_end
 from fleetx.data.readers.fields import text_field
-from fleetx.data.readers.formats import GUESSED, Reading
+from fleetx.data.readers.formats import FORMATS, GUESSED, Reading, content_suffix
 from fleetx.data.readers.records import open_data
 
 _FIELD_HINT = "; name the right one with --text-field or dataset.text_field"
@@ -26,10 +25,6 @@ def read_documents(
     field = reading.text_field
     with open_data(path, reading, [field], may_be_text=bool(reading.includes(path))) as file:
         if file.format == "text":
-            if file.looks_like_records and not reading.includes(path):
-                log.warning(
-                    f"{path} starts like a table or JSON Lines, but by its name is one text"
-                )
             blocks = without_empty_end(without_binary(path, file.blocks))
             yield Document(str(path), file.with_progress(blocks, on_bytes))
             return
@@ -40,6 +35,8 @@ def read_documents(
                 starts = range(0, len(text), BLOCK_CHARACTERS)
                 yield Document(where, [text[start : start + BLOCK_CHARACTERS] for start in starts])
         except InputError as error:
+            if FORMATS.get(content_suffix(path)) == "text":
+                raise InputError(f"{error}. To read it as one text, rename it to .raw") from None
             if not reading.include:
                 raise
             # Such as a source tree's package.json.

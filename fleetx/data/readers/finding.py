@@ -6,24 +6,25 @@ import re
 import shlex
 import shutil
 import tempfile
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from logging import INFO, WARNING
 from pathlib import Path
 
 from fleetx.common.console import log, printable
 from fleetx.common.errors import InputError, counted
 from fleetx.common.text import read_json_object
-from fleetx.config.data_section import Split
+from fleetx.config.data_section import Split, SplitName
 from fleetx.data.readers.formats import FORMATS, GUESSED, Reading, content_suffix
+from fleetx.data.readers.splits import files_named, require_one_split, split_in, splits_of
 
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}  # of `datasets`
-_SPLITS: dict[str, Split] = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "eval"),
-    "test": "test",
-}
+_CARD = re.compile(
+    r"(?i:readme)([-_.*].*)?|(LICEN[CS]E|COPYING)[-_].*"
+    r"|(?i:licen[cs]e|copying|notice|citation|dataset_?card)([.*].*)?"
+)
 _TOKEN_FILES = (".bin", ".idx", ".npy", ".npz")
 _OPTION = "dataset.include or --include"
 
@@ -32,85 +33,139 @@ _OPTION = "dataset.include or --include"
 class Found:
     name: str
     files: list[Path]
-    notes: list[str] = field(default_factory=list)  # on what is not read
+    notes: dict[str, int] = field(default_factory=dict)  # on what is not read, with log levels
 
     def warn(self) -> None:
-        for note in self.notes:
-            log.warning(printable(f"{self.name}: {note}"))
-
-    def warn_if_among(self, trained: Collection[Path], split: Split) -> None:
-        if both := set(self.files).intersection(trained):
-            advice = "name other files, or divide these with dataset.split"
-            log.warning(
-                printable(f"the {split} split scores the training file {min(both)}; {advice}")
-            )
+        for note, level in self.notes.items():
+            log.log(level, printable(f"{self.name}: {note}"))
 
     def describe(self) -> str:
         kinds = Counter(content_suffix(file) or "other" for file in self.files)
         shown = ", ".join(f"{count:,} {suffix}" for suffix, count in kinds.most_common())
         if len(self.files) == 1:
-            return "1 file" + f" ({self.files[0].name})" * (Path(self.name) != self.files[0])
+            return (
+                "1 file" if Path(self.name) == self.files[0] else f"1 file ({self.files[0].name})"
+            )
         return f"{counted(len(self.files), 'file')} ({shown})"
 
-    def leave_out(self, files: Collection[Path], cause: str) -> None:
-        if files:
-            gone = set(files)
+    def leave_out(self, files: Collection[Path], cause: str, level: int = WARNING) -> None:
+        if gone := set(files):
             self.files = [file for file in self.files if file not in gone]
-            names = ", ".join(os.path.relpath(x, _root(self.name)) for x in sorted(gone)[:3])
-            more = f" and {len(gone) - 3:,} more" * (len(gone) > 3)
-            self.notes.append(f"{counted(len(gone), 'file')} not read ({names}{more}): {cause}")
+            root = _root(self.name)
+            names = ", ".join(os.path.relpath(x, root) for x in sorted(gone)[:3])
+            more = f" and {len(gone) - 3:,} more" if len(gone) > 3 else ""
+            self.notes[f"{counted(len(gone), 'file')} not read ({names}{more}): {cause}"] = level
 
 
 def find_files(
     location: str | os.PathLike[str],
     suffixes: Collection[str],
     reading: Reading = GUESSED,
-    split: Split | None = None,
+    split: Split | SplitName | None = None,
     preferred: Callable[[Path], bool] | None = None,
 ) -> Found:
     """A file itself, whatever its name, a pattern's matches, or a folder's files of known formats.
 
-    If a folder's names divide it into splits, it gives those of `split`. If it holds `preferred`
+    If the names divide them into splits, it gives those of `split`. If there are `preferred`
     files, it gives only those. The order is by name, and no locale changes it.
     """
     name = os.fspath(location)
     path = Path("/dev/stdin" if name == "-" else name).expanduser()
     if path.exists() and not path.is_dir():
+        if isinstance(split, SplitName):
+            raise InputError(f"dataset.split is {split.name}, but {name} is a file, not a folder")
         return Found(name, [path])
     matches = [path] if path.exists() else _matches(path)
     walked = (file for match in matches for file in _walk(match))
     found = Found(name, sorted(set(walked), key=lambda file: file.parts))
     root = _root(name)
     verdicts = {x: reading.includes(x.relative_to(root)) for x in found.files}
-    asked = {*matches, *(x for x, verdict in verdicts.items() if verdict)}
+    included = {x for x, verdict in verdicts.items() if verdict}
     found.leave_out([x for x in found.files if not x.is_file()], "a broken link, or no plain file")
+    named: set[Path] = set()  # by a pattern that asks for more than their format
     for pattern in (x for x in reading.include if not x.startswith("!")):
-        if not any(Reading(include=(pattern,)).includes(x.relative_to(root)) for x in found.files):
-            found.notes.append(f"no file matches {shlex.quote(pattern)} of {_OPTION}")
+        own = [x for x in found.files if Reading(include=(pattern,)).includes(x.relative_to(root))]
+        is_for_them = split_in(pattern) or _is_card(Path(pattern))
+        named.update(x for x in own if is_for_them or content_suffix(x) in FORMATS)
+        if not own:
+            found.notes[f"no file matches {shlex.quote(pattern)} of {_OPTION}"] = WARNING
     found.files = [x for x in found.files if verdicts[x] is not False]
 
-    if preferred and any(map(preferred, found.files)):
-        others = [x for x in found.files if not preferred(x)]
-        kinds = _patterns([x for x in found.files if preferred(x)], "!")
-        unread = [x for x in others if content_suffix(x) in suffixes or x in asked]
-        found.leave_out(unread, f"token files go first; {_OPTION} {kinds} reads the text instead")
-        found.files = [x for x in found.files if preferred(x)]
-        suffixes = {x.suffix.lower() for x in found.files}
-    else:
-        found.leave_out(_bookkeeping(found.files), "a data set's metadata or cache")
-    unknown = [x for x in found.files if content_suffix(x) not in suffixes and x not in asked]
-    found.leave_out([x for x in unknown if x.suffix in _TOKEN_FILES], "token files, not text")
-    unknown = [x for x in unknown if x.suffix not in _TOKEN_FILES]
-    found.leave_out(unknown, f"of no known format; {_OPTION} {_patterns(unknown)} takes them")
-    if split:
-        _keep_split(found, split, root, asked)
-    if split == "train":
-        _name_held_out(found, [x for x in found.files if not verdicts[x]], root)
-    _name_a_card(found)
+    if not _is_card(path):
+        cards = [x for x in found.files if _is_card(x) and x not in named]
+        found.leave_out(cards, f"a README or licence, unless named in {_OPTION}", INFO)
+    _keep_formats(found, suffixes, included.union(matches), preferred)
+    if isinstance(split, SplitName) and found.files:
+        found.files = files_named(split.name, found.files, root)
+    elif split == "train":
+        _leave_held_out(found, root, named, included)
+    elif split in ("eval", "test"):
+        _keep_held_out(found, split, root)
+    if split and path.exists():  # a pattern asks for all that it matches
+        require_one_split([x for x in found.files if x not in named], root)
     if not found.files:
         causes = "".join(f"; {note}" for note in found.notes)
         raise InputError(f"{name} holds no data files ({', '.join(suffixes)}){causes}")
     return found
+
+
+def _keep_formats(
+    found: Found,
+    suffixes: Collection[str],
+    asked: set[Path],
+    preferred: Callable[[Path], bool] | None,
+) -> None:
+    found.leave_out(_bookkeeping(found.files), "a data set's metadata or cache", INFO)
+    if preferred and (tokens := [x for x in found.files if preferred(x)]):
+        others = [x for x in found.files if not preferred(x)]
+        texts = [x for x in others if content_suffix(x) in suffixes or x in asked]
+        choice = f"{_OPTION} {_patterns(tokens, '!')} reads the text"
+        if texts and all(map(_may_hold_anything, tokens)):
+            raise InputError(
+                f"{found.name} holds both text and arrays such as {tokens[0].name}; {choice}, and "
+                f"{_patterns(texts, '!')} the arrays"
+            )
+        found.leave_out(texts, f"token files go first; {choice} instead")
+        found.files = tokens
+        return
+    unknown = [x for x in found.files if content_suffix(x) not in suffixes and x not in asked]
+    found.leave_out([x for x in unknown if x.suffix in _TOKEN_FILES], "token files, not text")
+    unknown = [x for x in unknown if x.suffix not in _TOKEN_FILES]
+    found.leave_out(unknown, f"of no known format; {_OPTION} {_patterns(unknown)} takes them")
+
+
+def _may_hold_anything(file: Path) -> bool:
+    """As labels.npy, whose numbers would pass for tokens."""
+    return (
+        file.suffix == ".npy" and not re.search("ids|token", file.name) and not split_in(file.name)
+    )
+
+
+def _leave_held_out(found: Found, root: Path, named: set[Path], included: set[Path]) -> None:
+    splits = splits_of(found.files, root)
+    if "train" not in splits.values():
+        named = named | included  # as for a source tree's test/
+    held_out = [x for x, split in splits.items() if split in ("eval", "test") and x not in named]
+    # A folder val/ or a pattern test-* names them, if it has nothing else.
+    if len(held_out) < len(splits) or split_in(Path(found.name).name) in (None, "train"):
+        advice = f"name them in Data.Eval or Data.Test, or in {_OPTION}"
+        found.leave_out(held_out, f"held out, by their names; {advice}", INFO)
+
+
+def _keep_held_out(found: Found, split: Split, root: Path) -> None:
+    """If there are only validation files, the test takes those too, and the other way round."""
+    splits = splits_of(found.files, root)
+    present = [x for x in (split, "eval", "test") if x in splits.values()]
+    if present and "train" in splits.values():
+        found.files = [x for x in found.files if splits[x] == present[0]]
+    elif present:
+        others = [x for x in found.files if splits[x] != present[0]]
+        found.leave_out(others, f"not named for the {split} split", INFO)
+    elif "train" in splits.values():
+        raise InputError(
+            f"{found.name} has training files, but none for the {split} split; name other files in "
+            f"Data.{split.title()}, or divide these with Data.Train.dataset.split"
+        )
 
 
 def rereadable(path: Path) -> Path:
@@ -165,52 +220,10 @@ def _bookkeeping(files: Sequence[Path]) -> list[Path]:
     return others
 
 
-def _keep_split(found: Found, split: Split, root: Path, asked: set[Path]) -> None:
-    """As in train.bin and val.bin, c4-validation.json, or test/."""
-    parts = {x: [y.lower() for y in x.relative_to(root).parts] for x in found.files}
-    has_train = any("train" in _splits_in(names, "[-_.]") for names in parts.values())
-    groups: dict[Split, list[Path]] = defaultdict(list)
-    for file, names in parts.items():
-        # Without a training file beside it, test_plan.txt is a text like any other.
-        named = _splits_in(names, "[-_.]" if has_train else r"\..*")
-        groups["train" if file in asked or not named else named[-1]].append(file)
-    other: Split = "eval" if split == "test" else "test"
-    if split != "train" and groups[split]:
-        found.files = groups[split]
-    elif split != "train" and groups[other]:
-        found.files = groups[other]
-        found.notes.append(
-            f"no file is named for the {split} split, so it takes the {other} split's"
-        )
-    elif not all(map(_is_card, groups["train"])):
-        advice = f"name them in Data.Eval or Data.Test, or in {_OPTION}"
-        found.leave_out(groups["eval"] + groups["test"], f"held out, by their names; {advice}")
-
-
-def _name_held_out(found: Found, files: list[Path], root: Path) -> None:
-    """Those that a pattern matches, or that have no training file beside them."""
-    for file in files if len(files) > 1 else ():
-        is_prose = FORMATS.get(content_suffix(file)) == "text"
-        names = [x.lower() for x in file.relative_to(root).parts]
-        if _splits_in(names, "[.]" if is_prose else "[-_.]")[-1:] not in ([], ["train"]):
-            advice = f"{_OPTION} {shlex.quote(f'!{file.relative_to(root)}')} leaves it out"
-            found.notes.append(f"{file.name} is read too, but its name looks held out; {advice}")
-            return
-
-
-def _splits_in(names: list[str], border: str) -> list[Split]:
-    return [_SPLITS[word] for name in names for word in re.split(border, name) if word in _SPLITS]
-
-
 def _is_card(file: Path) -> bool:
-    return file.name.lower().startswith(("readme.", "license."))
-
-
-def _name_a_card(found: Found) -> None:
-    has_records = any(FORMATS.get(content_suffix(x), "text") != "text" for x in found.files)
-    if has_records and (card := next(filter(_is_card, found.files), None)):
-        advice = f"{_OPTION} {shlex.quote(f'!{card.name}')} leaves it out"
-        found.notes.append(f"{card.name} is read as a document; {advice}")
+    """A table of licence plates is none."""
+    is_prose = FORMATS.get(content_suffix(file), "text") == "text"
+    return is_prose and file.suffix not in _TOKEN_FILES and bool(_CARD.fullmatch(file.name))
 
 
 def _patterns(files: Sequence[Path], sign: str = "") -> str:

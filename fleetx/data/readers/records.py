@@ -18,6 +18,7 @@ from fleetx.data.readers.json_lines import json_records
 
 Item = TypeVar("Item")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_ANY_TEXT = (".txt", ".text")  # what editors and spreadsheets also call JSON Lines and tables
 
 
 class DataFile:
@@ -37,8 +38,9 @@ class DataFile:
         if named != "arrow":
             self._start = next(self.blocks, "")
             self.blocks = chain([self._start], self.blocks)
-        self.format: Format = named or self._format_of_content(fields, may_be_text, suffix)
-        self.looks_like_records = self._format_of_content(fields, True, "") != "text"
+        if named is None or suffix in _ANY_TEXT:
+            named = self._format_of_content(fields, may_be_text, suffix)
+        self.format: Format = named
 
     def records(
         self,
@@ -79,15 +81,20 @@ class DataFile:
             yield item
 
     def _format_of_content(self, fields: Sequence[str], may_be_text: bool, suffix: str) -> Format:
-        """For a pipe, or a name such as wiki_00."""
-        line = self._start.lstrip().partition("\n")[0]
+        """For a pipe, or a name such as wiki_00 or export.txt."""
         if _JSON_START.match(self._start):
-            has_field = any(f'"{field.lower()}"' in line.lower() for field in fields)
+            start = self._start.lstrip().lower()
+            first = start.partition("}" if start.startswith("[") else "\n")[0]
+            has_field = any(f'"{field.lower()}"' in first for field in fields)
             return "json" if has_field or not may_be_text else "text"
-        if suffix and may_be_text:
+        line = self._start.lstrip().partition("\n")[0]
+        if suffix in _ANY_TEXT:  # a text's first line may be the word Text
+            is_header = any(names_a_column(line, x, self._reading.delimiter, 2) for x in fields)
+        elif suffix and may_be_text:
             return "text"
-        is_header = any(names_a_column(line, field) for field in fields)
-        is_header |= bool(self._reading.delimiter) and not may_be_text
+        else:
+            is_header = any(names_a_column(line, x, self._reading.delimiter, 1) for x in fields)
+            is_header |= bool(self._reading.delimiter) and not may_be_text
         return "delimited" if is_header else "text"
 
 
