@@ -17,6 +17,7 @@ _LOOKUPS = frozenset({"lookup_table", "lookup_table_v2"})
 def cast_weights(model: nn.Layer, policy: PrecisionPolicy) -> None:
     if policy.has_masters:
         kept = [layer for layer in model.sublayers() if getattr(layer, "keeps_float32", False)]
+        kept.append(nn.LayerNorm)  # and so all our norms, which Paddle spares only in float16
         paddle.amp.decorate(model, level="O2", dtype=policy.weights, excluded_layers=kept)
     elif policy.frozen_base != policy.weights:
         for parameter in filter(_is_frozen_matrix, model.parameters()):

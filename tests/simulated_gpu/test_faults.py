@@ -1,11 +1,15 @@
 """Faults that only a GPU shows. Each test passes, and fails once its fault is put back."""
 
+import os
+import re
 from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
 
+import fleetx
+from fleetx import ops
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.weights import read_values
@@ -14,11 +18,13 @@ from fleetx.modules import module_class
 from fleetx.ops import gpu, gpu_loss
 from fleetx.verification.comparison import gradient_differences
 from tests.finetuning import INSTRUCT, prepare
-from tests.helpers import TEXT, small_config, train
+from tests.helpers import TEXT, assert_same_bits, relative_error, small_config, tensors, train
 from tests.simulated_gpu import faults
 from tests.simulated_gpu.runs import CPU, FAMILIES, assert_near, on_gpu, record
 
 pytestmark = pytest.mark.usefixtures("device", "text")
+
+TYPES = ("float32", "bfloat16")
 
 
 @pytest.fixture
@@ -63,6 +69,66 @@ def test_attention_takes_a_kernel_that_suits_the_type_the_card_and_the_head(
             record("wrong", *on_gpu(precision), *keys)
 
 
+@pytest.mark.parametrize(
+    ("capability", "dtype", "kernels"),
+    [((7, 0), "bfloat16", {"memory_efficient_attention"}), ((6, 0), "float16", set())],
+)
+def test_a_gpu_that_lacks_the_type_runs_in_float32(device, capability, dtype, kernels, logged):
+    device.card.capability = capability
+    keys = ["Global.global_batch_size=256", "Engine.max_steps=1", "Model.hidden_size=256"]
+    train(*on_gpu(f"{dtype} O2"), *keys)
+    assert {name for name in device.fused_ops.calls if "att" in name} == kernels
+    train(*on_gpu("float32"), *keys, out="plain")
+    assert_same_bits(tensors(), tensors("plain"))
+    (line,) = [message for message in logged.messages if dtype in message]
+    assert line == f"this GPU (sm_{capability[0]}0) has no {dtype}, so this run uses float32"
+    first, second = re.findall("estimate .*", logged.text)
+    assert first == second and not gpu.replaced
+
+
+def test_a_gpu_without_bfloat16_generates_in_float32(device, logged):
+    device.card.capability = (7, 5)
+    train(CPU)
+    scores = [fleetx.load_model("out", weight_type=x).logprobs("green") for x in TYPES]
+    assert repr(scores[0]) == repr(scores[1]) and logged.text.count("has no bfloat16") == 1
+
+
+def test_tf32_is_turned_off(monkeypatch):
+    core = paddle.base.core
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
+    core.set_cublas_switch(True)
+    core.set_cudnn_switch(True)
+    train(*on_gpu("bfloat16 O2"), "Engine.max_steps=1")
+    assert os.environ["NVIDIA_TF32_OVERRIDE"] == "0"
+    assert not (core.get_cublas_switch() or core.get_cudnn_switch())
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_layer_norm_gets_a_float32_gradient_under_autocast(dtype):
+    rows = np.random.default_rng(0).integers(-64, 65, (50, 256)) / 64
+    weight, bias = (paddle.full([256], x).requires_grad_() for x in (1.0, 0.0))
+    with paddle.amp.auto_cast(level="O2", dtype=dtype):
+        y = ops.norm(paddle.to_tensor(rows.astype(np.float32)).astype(dtype), weight, bias, 1e-5)
+    y.astype("float32").sum().backward()
+    normed = (rows - rows.mean(1, keepdims=True)) / np.sqrt(rows.var(1, keepdims=True) + 1e-5)
+    assert relative_error(weight.grad.numpy(), normed.sum(0)) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_rms_norm_keeps_its_weight_and_that_gradient_in_float32(dtype, device):
+    random = np.random.default_rng(0)
+    rows, scales = random.integers(-64, 65, (50, 256)) / 64, 1 + random.random(256) / 300
+    weight = paddle.to_tensor(scales.astype(np.float32), stop_gradient=False)
+    y = ops.norm(paddle.to_tensor(rows.astype(np.float32)).astype(dtype), weight, None, 1e-5)
+    y.astype("float32").sum().backward()
+    normed = rows / np.sqrt((rows**2).mean(1, keepdims=True) + 1e-5)
+    assert device.fused_ops.calls["fused_rms_norm_ext"] and y.dtype == getattr(paddle, dtype)
+    assert relative_error(weight.grad.numpy(), normed.sum(0)) < 1e-5
+    # bfloat16 would round all of these weights to 1.
+    gain = (y.astype("float32").numpy() * normed).sum() / (normed**2).sum()
+    assert gain == pytest.approx(scales.mean(), abs=2e-4)
+
+
 def test_1536_micro_batches_in_bfloat16_are_within_a_hundredth_of_float32(monkeypatch):
     def error(out):
         record(out, *keys, *on_gpu("bfloat16 O2"), "Global.micro_batch_size=1")
@@ -90,6 +156,15 @@ def test_frozen_weights_have_no_masters():
     weights = LocalModel(module(module.with_model_sizes(config), Layout())).weights
     matrices = {(x.is_trained, x.values.dtype) for x in weights if x.values.ndim == 2}
     assert matrices == {(False, paddle.bfloat16), (True, paddle.float32)}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_only_the_norms_keep_float32_weights(dtype, family):
+    config = small_config(*FAMILIES[family], *on_gpu(f"{dtype} O2"))
+    weights = LocalModel(module_class(config)(config, Layout())).weights
+    types = {("norm" in x.shard.name, x.parameter.dtype) for x in weights}
+    assert types == {(True, paddle.float32), (False, getattr(paddle, dtype))}
 
 
 def test_reading_a_view_downloads_only_the_view(device):
