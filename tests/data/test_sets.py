@@ -266,3 +266,9 @@ def test_whole_numbers_that_never_recur_are_no_classes():
     with pytest.raises(InputError, match="30 of 30 rows have a label that no other has"):
         build(TABLE)
     assert build(TABLE, "Model.num_classes=1").examples.targets[2] == 1014
+
+
+def test_a_gap_among_numbered_classes_is_no_class():
+    write_lines("a.jsonl", [row(n) | {"label": [0, 1, float("nan")][n % 3]} for n in range(9)])
+    with pytest.raises(InputError, match=r"a\.jsonl:3: the label is 'nan', but should be 0 or 1"):
+        build(TABLE)

@@ -26,6 +26,7 @@ from fleetx.data.tokenizers.base import Ids, Tokenizer
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 1024, 1 << 18  # a tokenizer takes many times a batch's size
 _FEW_LABELS = 20
+_MISSING = {"nan", "na", "n/a", "#n/a", "null"}  # as pandas, R, spreadsheets and SQL write a gap
 
 
 class Labelled(NamedTuple):
@@ -160,7 +161,8 @@ def find_labels(rows: Iterable[Labelled]) -> list[str]:
                 "classes in Model.labels"
             )
         log.warning(f"{lone.where}: no other row has the label {lone.label!r}; is it misspelt?")
-    if len(numbers) < len(spellings):
+    words = spellings.keys() - numbers
+    if words and not (len(numbers) > 1 and words <= _MISSING):  # such a gap is then an error
         return [spellings[key] for key in sorted(spellings, key=str)]
     return [str(int(number)) for number in sorted(numbers)]
 
