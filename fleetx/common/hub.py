@@ -13,9 +13,9 @@ from fleetx.common.heartbeat import heartbeat
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 # A model may lack any of these. They come in one download, which fails unless all arrive.
-_SETTINGS = (
+_OPTIONAL = (
     *("config.json", "adapter_config.json", "generation_config.json", "tokenizer_config.json"),
-    *("special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
 _QUIET_SECONDS = 2  # of a download, before its progress is shown
@@ -51,15 +51,15 @@ def commit_of(location: str) -> str | None:
 def use_commit(location: str, commit: str | None) -> None:
     """Takes another process's `commit_of` for the revision in use."""
     if commit and _is_on_hub(location):
-        _snapshots[location] = _download(location, commit, _SETTINGS)
+        _snapshots[location] = _download(location, commit, _OPTIONAL)
 
 
 def folder_of(location: str) -> Path:
-    """For a repository, the folder has the settings and templates, and what `find_file` adds."""
+    """For a repository, the folder has the settings and tokenizer, and what `find_file` adds."""
     if not _is_on_hub(location):
         return Path(location).expanduser()
     if location not in _snapshots:
-        _snapshots[location] = _download(location, _revisions.get(location), _SETTINGS)
+        _snapshots[location] = _download(location, _revisions.get(location), _OPTIONAL)
     return _snapshots[location]
 
 
@@ -71,7 +71,7 @@ def find_file(location: str, name: str) -> Path:
 def find_files(location: str, names: Sequence[str]) -> list[Path]:
     """As `find_file`, but the files are downloaded side by side."""
     folder = folder_of(location)
-    wanted = [name for name in names if name not in _SETTINGS and not (folder / name).is_file()]
+    wanted = [name for name in names if name not in _OPTIONAL and not (folder / name).is_file()]
     if wanted and _is_on_hub(location):
         _download(location, folder.name, [glob.escape(name) for name in wanted])
     if absent := next((name for name in names if not (folder / name).is_file()), None):
