@@ -11,7 +11,7 @@ from fleetx.checkpoint.lookup import (
     resumed_checkpoint,
     stored_tokenizer,
 )
-from fleetx.checkpoint.manifest import read_manifest
+from fleetx.checkpoint.manifest import read_manifest, setting_of
 from fleetx.checkpoint.pretrained import (
     open_architecture,
     with_labels,
@@ -34,7 +34,15 @@ from fleetx.distributed.control.agreement import agree, agree_on_commit
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.device import device_memory
 from fleetx.distributed.mesh import Layout
-from fleetx.models.base_model import Base, open_named, opening, stored_base
+from fleetx.models.base_model import (
+    Base,
+    open_named,
+    opening,
+    stored_base,
+    with_base,
+    with_pretrained,
+    with_sizes_of,
+)
 from fleetx.models.transformer import Transformer
 from fleetx.nn.quantization import add_quantizers
 from fleetx.spec.tensor import WEIGHT_SCALE
@@ -281,19 +289,18 @@ def _load_tokenizer(
     tokenizer = load_tokenizer(own or name)
     if own:
         tokenizer.name = name
-    if (
-        model.vocab_size
-        and model.vocab_size < tokenizer.vocab_size
-        and not (own and model.chat_template)
-    ):
+    size, template = tokenizer.vocab_size, model.chat_template
+    has_template = template and template == setting_of(own or name, "Model.chat_template")
+    if model.vocab_size and model.vocab_size < size and not has_template:
         raise InputError(
-            f"Model.vocab_size is {model.vocab_size}, too few for the {tokenizer.vocab_size} "
-            f"tokens of the tokenizer {tokenizer.name}; leave it unset, or set Model.tokenizer"
+            f"Model.vocab_size is {model.vocab_size}, too few for the {size} tokens of the "
+            f"tokenizer {tokenizer.name}; {'raise it' if model.pretrained else 'leave it unset'}, "
+            "or set Model.tokenizer"
         )
-    size = tokenizer.vocab_size
-    if model.chat_template:
-        agree_on_commit(control, model.chat_template)
-        tokenizer = with_named_template(tokenizer, model.chat_template)
+    # The user may have edited a file. Other sources may have moved on, or be gone.
+    if template and (not has_template or Path(template).expanduser().is_file()):
+        agree_on_commit(control, template)
+        tokenizer = with_named_template(tokenizer, template)
     if added := [tokenizer.spelling(number) for number in range(size, tokenizer.vocab_size)]:
         log.info(f"Model.chat_template adds untrained tokens: {', '.join(added)}")
     agree(control, "the tokenizer", {"its checksum": tokenizer.checksum[:12]})
