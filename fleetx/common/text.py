@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -91,17 +92,22 @@ def _guess_encoding(path: Path, start: bytes) -> str | None:
     """None if it looks binary, as does UTF-8 with many control characters."""
     import chardet
 
-    if len(start) > _START_BYTES:  # it may end within a character
-        start = start.rstrip(bytes(range(0x80, 0x100)))
-    # chardet weighs only its first 16 KB, which lines of plain ASCII would use up.
-    lines = b"".join(filter(_BEYOND_ASCII.search, start.splitlines(keepends=True)))
     guess = chardet.detect(
-        lines, max_bytes=2 * _START_BYTES, prefer_superset=True, compat_names=False
+        _evidence(start), max_bytes=2 * _START_BYTES, prefer_superset=True, compat_names=False
     )
     if guess["encoding"] is None and guess["mime_type"] != "application/octet-stream":
         raise InputError(f"{path} is not text, but {guess['mime_type']}")
     # UTF-8 is strict, so a weak guess ends in an error that names the line.
     return guess["encoding"] if guess["confidence"] >= _LEAST_CONFIDENCE else "utf-8"
+
+
+def _evidence(start: bytes) -> bytes:
+    """chardet weighs only 16 KB, which plain ASCII would use up. A little tells the language."""
+    if len(start) > _START_BYTES:  # it may end within a character
+        start = start.rstrip(bytes(range(0x80, 0x100)))
+    lines = start.splitlines(keepends=True)
+    telling = b"".join(filter(_BEYOND_ASCII.search, lines))
+    return telling and telling + b"".join(filterfalse(_BEYOND_ASCII.search, lines))[:300]
 
 
 def _refuse_utf_8(path: Path, line: int, data: bytes, allowed: int) -> None:

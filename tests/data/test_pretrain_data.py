@@ -178,8 +178,9 @@ def validate(*overrides, **keys):
         ("input_dir: in", "input_dir: ./in/"),
         ("input_dir: null", "shuffle: false"),
         ("input_dir: in/*.txt", "input_dir: in/b*"),
-        ("input_dir: in/a.txt, split: [9, 1, 0]", "input_dir: link.txt"),
-        ("input_dir: in/a.txt, split: [9, 1, 0]", "input_dir: link.txt, split: [1, 1, 0]"),
+        ("input_dir: in, split: [9, 1, 0]", "input_dir: link.txt, split: [9, 1, 0]"),
+        ("input_dir: in, split: [9, 1, 0]", "input_dir: in/*.txt"),
+        ("input_dir: in, split: [9, 1, 0]", "input_dir: in/*.txt, split: [1, 1, 0]"),
     ],
 )
 def test_validation_on_files_that_are_trained_on_is_refused(trained, validated):
