@@ -90,9 +90,7 @@ def convert(
     stored = finite(open_pretrained(source, ControlPlane(), heads))
     rows = stored.spec.vocab_size
     size = vocab_size or rows
-    tokenizer = (
-        _tokenizer(tokenizer_name or stored.tokenizer, stored) if form.has_tokenizer else None
-    )
+    tokenizer = _tokenizer(stored, tokenizer_name) if form.has_tokenizer else None
     if tokenizer and tokenizer.vocab_size > size:
         raise InputError(
             f"the tokenizer {tokenizer.name} has {tokenizer.vocab_size:,} tokens, but the model "
@@ -182,8 +180,8 @@ def _for_batches(tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer if ends_each_text else tokenizer.with_padding()
 
 
-def _tokenizer(name: str | None, model: Pretrained) -> Tokenizer | None:
-    if name:
+def _tokenizer(model: Pretrained, given: str | None) -> Tokenizer | None:
+    if name := given or model.tokenizer:
         return load_tokenizer(name)
     if model.spec.family is families.GPT2 and model.spec.vocab_size in _GPT2_ROWS:
         try:

@@ -56,6 +56,7 @@ class Pretrained:
     labels: tuple[str, ...] = ()  # a classifier's, where the format tells
     max_length: int | None = None  # of the texts that it was trained on
     lead_in: bool | None = None  # whether those had one, where the format tells
+    reads_pairs: bool = False  # of texts, which the end-of-text token joins
     quantization: QuantizationConfig | None = None  # if the weights come with scales
     files: tuple[Path, ...] = ()  # that hold the weights, where the format has no checksums
     adapter: Adapter | None = None  # of a LoRA run, whose `weights` have it merged

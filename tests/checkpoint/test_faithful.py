@@ -174,6 +174,13 @@ def test_a_classifier_keeps_the_end_token_that_it_classifies_by():
     assert_needs_the_flag("source", "hf", "ends each text with its pad token")
 
 
+def test_paddlenlp_is_refused_a_classifier_of_pairs():
+    Path("rows.csv").write_text("a,b,label\ngood,fine,yes\nbad,poor,no\n")
+    table = "{name: TableDataset, input_dir: rows.csv, text_field: a, text_pair_field: b}"
+    train(f"Data.Train.dataset={table}", "Engine.max_steps=0")
+    assert_needs_the_flag("out", "paddlenlp", "joins a pair of texts")
+
+
 def test_a_classifier_of_several_labels_for_a_text_is_refused():
     random_model(task=CLASSIFIER, problem_type="multi_label_classification")
     with pytest.raises(InputError, match="problem_type 'multi_label_classification'"):

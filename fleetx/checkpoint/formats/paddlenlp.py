@@ -73,8 +73,17 @@ def read(
 
 
 def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
-    if tokenizer:
-        yield from tokenizer.export_differences("paddlenlp", model.spec.family.model_type)
+    if not tokenizer:
+        return
+    # Its GPT takes every end-of-text token for padding, and its Qwen2 stops at the first pad token.
+    end, pad = tokenizer.end_of_text, tokenizer.special_ids().get("pad_token_id")
+    added = (*tokenizer.prefix, *tokenizer.suffix, *([end] if model.reads_pairs else []))
+    if model.classes and (end if model.spec.family is GPT2 else pad) in added:
+        yield (
+            "PaddleNLP would take a special token in the classifier's input for padding, such as "
+            "the one that joins a pair of texts, and so classify by another token than the last"
+        )
+    yield from tokenizer.export_differences("paddlenlp", model.spec.family.model_type)
 
 
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:

@@ -69,9 +69,15 @@ def read_adapter_config(path: Path) -> AdapterConfig:
     known = _WITHOUT_EFFECT | AdapterConfig.model_fields.keys()
     option = next((name for name, value in given.items() if value and name not in known), None)
     if config.init_lora_weights not in _LEAVE_THE_BASE:
-        option = f"init_lora_weights {config.init_lora_weights}, which changes the base,"
+        raise InputError(
+            f"{path}: init_lora_weights {config.init_lora_weights}, which changes the base, is not "
+            "supported; merge the adapter in peft instead"
+        )
     if option:
-        raise InputError(f"{path}: {option} is not supported; merge the adapter in peft instead")
+        raise InputError(
+            f"{path}: {option} is not supported; merge the adapter in peft instead, or remove that "
+            "key if it changes no result"
+        )
     return config
 
 
