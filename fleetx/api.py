@@ -112,13 +112,13 @@ def load_model(source: str | os.PathLike[str] | Config, **generation: Any) -> "L
     elif not isinstance(source, Config):
         keys = {"pretrained": os.fspath(source), "module": "GPTGenerationModule"}
         source = resolve(Config.model_validate({"Model": keys}), world_size())
-    source = source.updated({"Global.seed": generation.pop("seed", source.global_.seed)})
+    seed = generation.pop("seed", None)
     config = for_inference(source.replace(generation=with_options(source.generation, generation)))
     _begin_command()
     from fleetx.distributed.startup import start
     from fleetx.inference.language_model import LanguageModel
 
-    return LanguageModel(config, start(config))
+    return LanguageModel(config, start(config), seed)
 
 
 def generate(config: Config, prompts: "Sequence[Prompt]") -> "list[Completion]":

@@ -175,8 +175,8 @@ class ModelConfig(Section):
     )
     tokenizer: str | None = key(
         None,
-        "A hub name, a folder, a `tokenizer.json`, or `bytes`. If unset, GPT-2's in every "
-        "architecture, or with `name: GPT-cn` PaddleNLP's `gpt-cpm-large-cn`.",
+        "A hub name, a folder, a `tokenizer.json`, or `bytes`. If unset, GPT-2's, unless "
+        "`vocab_size` is larger, or with `name: GPT-cn` PaddleNLP's `gpt-cpm-large-cn`.",
     )
     chat_template: str | None = key(
         None,

@@ -9,9 +9,17 @@ from safetensors.numpy import load_file, save_file
 
 import fleetx
 from fleetx import InputError
-from tests.chats import PLAIN_PAIRS
+from tests.chats import CHAT, CHATML, PLAIN_PAIRS, prepare_chats, user
 from tests.finetuning import LESSONS, evaluate, write_lines
-from tests.helpers import assert_same_bits, column, our_logits, saved_steps, tensors, train
+from tests.helpers import (
+    assert_same_bits,
+    column,
+    our_logits,
+    saved_steps,
+    small_config,
+    tensors,
+    train,
+)
 from tests.mock_hub import serving_hub
 
 LORA = "Model.lora.rank=2"
@@ -61,6 +69,19 @@ def test_another_name_for_the_base_is_accepted_but_not_another_base(run):
     train("Model.max_position_embeddings=32", out="other")
     with pytest.raises(InputError, match=r"Model\.pretrained: was base, is now other"):
         train(*run, "Model.pretrained=other")
+
+
+def test_a_run_keeps_a_template_whose_file_is_gone():
+    prepare_chats(template=None)
+    Path("chat.jinja").write_text(CHATML)
+    run = [*CHAT, LORA, "Model.chat_template=chat.jinja"]
+    train(*run, "Engine.max_steps=2", out="unbroken")
+    train(*run, "Engine.max_steps=1")
+    Path("chat.jinja").unlink()
+    train(*run, "Engine.max_steps=2")
+    assert_same_bits(tensors(), tensors("unbroken"))
+    (answer,) = fleetx.generate(small_config(*run), [[user("1 green")]])
+    assert answer.prompt.endswith("<|im_start|>assistant\n")
 
 
 def test_an_adapter_on_an_adapter_keeps_both_bases_also_where_files_cannot_be_linked(monkeypatch):

@@ -1,5 +1,6 @@
 """Pretraining samples: consecutive windows of one or more token streams."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from fleetx.common.errors import InputError
 from fleetx.data.order import Blend, order_key, sample_indices
 from fleetx.data.pretraining.corpus import Corpus
-from fleetx.data.samples import Samples, in_epochs
+from fleetx.data.samples import EarlierData, Samples, in_epochs
 
 
 class TokenBatch(NamedTuple):
@@ -42,6 +43,7 @@ class TokenWindows(Samples):
         self._end_of_text = end_of_text
         self.sources, self.tokens_per_sample = sources, length
         self._vocab_size, self._seed = vocab_size, shuffle_seed
+        self._orders, self._skipped = list(range(len(sources))), [0] * len(sources)
         self._blend = Blend([source.weight for source in sources])
         for source in sources:
             self._check_ids(source.corpus)
@@ -56,8 +58,9 @@ class TokenWindows(Samples):
         is_start = np.zeros((len(positions), length), bool)
         for number in np.unique(owners).tolist():
             source, rows = self.sources[number], np.flatnonzero(owners == number)
-            key = None if self._seed is None else order_key(self._seed, number)
-            indices = sample_indices(places[rows], source.sample_count(length), key)
+            key = None if self._seed is None else order_key(self._seed, self._orders[number])
+            own = places[rows] + self._skipped[number]
+            indices = sample_indices(own, source.sample_count(length), key)
             starts = source.tokens.start + indices * length
             windows[rows] = source.corpus.read(starts.tolist(), length + 1)
             if self._end_of_text is not None:
@@ -81,6 +84,16 @@ class TokenWindows(Samples):
             "shuffle": self._seed is not None,
             "mask_documents": self._masking(),
         }
+
+    def follow(self, earlier: Sequence[EarlierData]) -> None:
+        """A source that the run has read before goes on in the order that it first had."""
+        own = _parts_of(self.identity())
+        for data in reversed(earlier):
+            taken = Blend(data.identity.get("weights", [])).taken(data.taken)
+            for order, part in enumerate(_parts_of(data.identity)):
+                if part in own:
+                    self._orders[own.index(part)] = order
+                    self._skipped[own.index(part)] += taken[order]
 
     def describe(self) -> str:
         total = sum(source.weight for source in self.sources)
@@ -114,3 +127,9 @@ class TokenWindows(Samples):
                 f"{corpus.name} holds the token id {outside.max()}, outside the model's "
                 f"vocabulary of {self._vocab_size}; check Model.tokenizer and Model.vocab_size"
             )
+
+
+def _parts_of(identity: dict[str, Any]) -> list[tuple[Any, ...]]:
+    """What decides each source's samples. A run may have begun on data of another kind."""
+    sources = zip(identity["content"], identity.get("split", []), strict=False)
+    return [(*source, identity["max_seq_len"], identity["shuffle"]) for source in sources]
