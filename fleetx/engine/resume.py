@@ -127,9 +127,10 @@ def changes_since(checkpoint: Checkpoint, identity: dict[str, Any]) -> list[str]
 
 
 def changed_settings(checkpoint: Checkpoint, config: Config) -> list[str]:
-    """A line for each key that has another value than in the stored run."""
+    """A line for each key of training that has another value than in the stored run."""
     was, now = stored_settings(checkpoint.manifest), flattened(config.as_dict())
-    return _differences(was, dict.fromkeys(was) | now)
+    keys = (key for key in was | now if not key.startswith(("Offline_Eval.", "Inference.")))
+    return _differences(was, {key: now.get(key) for key in keys})
 
 
 def stored_settings(manifest: Manifest) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from fleetx.checkpoint.writer import Contents, write_checkpoint
 from fleetx.common.errors import InputError
 from fleetx.common.versioned import validated
 from fleetx.config.schema import Config
+from fleetx.data.finetuning.glue import task_of
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.loading import tokenizer_beside
 from fleetx.distributed.control.plane import ControlPlane
@@ -73,6 +74,7 @@ def read(
         quantization=stored.config.quantization,
         files=(folder / FILE_NAME,),  # it has the checksums of the others
         adapter=adapter,
+        reads_pairs=len(task_of(stored.config.data.train.dataset).texts) > 1,
         regularization=Regularization.of_run(stored.config),
     )
 
