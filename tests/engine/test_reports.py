@@ -8,12 +8,15 @@ import socket
 import struct
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import matplotlib.image
 import pytest
 from visualdl import LogReader
 
 import fleetx
+from fleetx.common.console import console
+from fleetx.engine.reporting import progress
 from tests.helpers import SMALL, column, command, environment, records, small_config, train
 from tests.toy_module import Weighted
 
@@ -147,3 +150,18 @@ def test_a_terminal_gets_progress_bars():
         assert text in shown.decode()
     (line,) = re.findall(r"\[train] step 400/400.*", shown.decode())
     assert len(line) <= 100 and line.count("/s") == 1, line
+
+
+def test_a_resumed_runs_time_left_comes_from_its_own_steps_however_long(monkeypatch):
+    now = 0.0
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(console, "get_time", lambda: now)
+    display = progress.ProgressDisplay(90, 100)
+    for done in (91, 92, 93):
+        now += 120
+        display.within_step(done, 0)
+    display.show(1.5, {"[red]a\x1b": 2})
+    with console.capture() as shown:
+        console.print(display._bars)
+    assert re.search(r"step 93/100 .* loss 1.5000 0:06:00 elapsed 0:14:00 left", shown.get())
+    assert "[red]a\ufffd=2" in shown.get()

@@ -194,3 +194,23 @@ def test_weights_that_cannot_fit_are_refused_for_generation(monkeypatch):
     with_memory(monkeypatch, 1e-5)
     with pytest.raises(InputError, match="the weights take"):
         fleetx.generate(trained_config("out"), ["a"])
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [("7.5", "float32"), ("8.6", "bfloat16")])
+def test_this_machines_gpu_is_planned_in_the_type_that_it_has(plan, capability, dtype, monkeypatch):
+    answer = subprocess.CompletedProcess([], 0, f"Quadro RTX 8000, 49152, {capability}\n")
+    monkeypatch.setattr("fleetx.planner.devices.subprocess.run", lambda *_, **__: answer)
+    text = plan("gpt_345M", "-o", "Engine.mix_precision.dtype=bfloat16", "--top", 1)[0]
+    assert f"parameters in {dtype}," in text and "For it, add" not in text
+
+
+def test_float32_is_planned_without_tf32(plan):
+    text = plan("gpt_345M", "--device", "A100", "-o", "Engine.mix_precision.enable=false")[0]
+    assert " 19.5 TFLOP/s" in text
+
+
+def test_the_command_has_a_private_log_folder_and_the_users_text(plan):
+    override = "Engine.save_load.output_dir=a[bold]b[/x] :smile:"
+    text = plan("gpt_345M", "--device", "A100", "--devices", 2, "--top", 1, "-o", override)[0]
+    (line,) = [line for line in text.splitlines() if "launch" in line]
+    assert '--log_dir "$(mktemp -d)"' in line and override in shlex.split(line)

@@ -108,3 +108,13 @@ def test_the_small_copy_loads_and_has_the_same_modes(degrees, batch):
     assert small.model.sequence_parallel and small.model.use_recompute
     assert small.distributed.sharding.sharding_stage == 3
     assert small.global_.global_batch_size % 2 == 0
+
+
+def test_weights_that_cannot_be_read_are_not_replaced_by_another_architecture():
+    def copy(*overrides):
+        config = load_config("gpt_finetune", ["Model.pretrained=./absent", *overrides])
+        return GPTModule.small_copy(shrunk(config), Path())
+
+    with pytest.raises(InputError, match=r"absent.* describe their model with Model\.architecture"):
+        copy()
+    assert copy("Model.architecture=llama").model.architecture == "llama"
