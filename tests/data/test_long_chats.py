@@ -119,7 +119,7 @@ def test_losing_most_targets_is_refused_with_the_length_that_keeps_all(logged):
     rows, template = [{"messages": exchanges(n)} for n in (2, 50, 40)], with_template("keeps")
     with pytest.raises(InputError, match=r"cuts 2 short, which loses 8\d% of the targets") as error:
         examples(rows, template, length=100)
-    needed = int(re.search(r"needs a dataset.max_seq_len of (\d+)", str(error.value))[1])
+    needed = int(re.search(r"raise dataset.max_seq_len to (\d+)", str(error.value))[1])
     whole = examples(rows, template, length=needed)
     assert "max_seq_len" not in logged.text
     assert needed - 1 <= max(len(example.tokens) for example in whole)
@@ -141,5 +141,5 @@ def test_pairs_that_are_equal_once_cut_are_left_out(logged):
     early = {"prompt": "a", "chosen": "c" * 6, "rejected": "d" * 6}
     assert len(examples([late, early, early], kind=Preferences, length=8)) == 4
     assert "of 3 pairs, max_seq_len 8 leaves out 1 whose answers are equal up to" in logged.text
-    with pytest.raises(InputError, match=r"the longest needs a dataset\.max_seq_len of 12"):
+    with pytest.raises(InputError, match=r"raise dataset\.max_seq_len to 12$"):
         examples([late], kind=Preferences, length=8, allow_truncation=True)

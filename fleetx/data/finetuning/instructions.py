@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fleetx.common.console import log, printable
-from fleetx.common.errors import InputError
+from fleetx.common.errors import InputError, counted
 from fleetx.common.heartbeat import heartbeat
 from fleetx.config.data_section import DatasetConfig
 from fleetx.data.finetuning import targets, turns
@@ -59,7 +59,7 @@ class Lessons:
 
     def examples(self, rows: Iterable[Row], length: int) -> Iterator[Example]:
         """An example that is too long loses its end."""
-        cuts = Truncation(self.template, length, "examples")
+        cuts = Truncation(self.template, length, "example")
         for lesson, own in self.tokenized(rows, lambda row: self._marked(row, cuts)):
             cuts.count_beyond(own, lesson.beyond, lesson.left_out)
             for marked in own:
@@ -123,7 +123,7 @@ class Lessons:
         if not cuts.total:
             raise InputError(f"{self.name} has nothing to learn: {'; '.join(notes) or 'no rows'}")
         if notes:
-            log.warning(f"{self.name}: of {self._row_count:,} rows, {'; '.join(notes)}")
+            log.warning(f"{self.name}: of {counted(self._row_count, 'row')}, {'; '.join(notes)}")
         for switch, count in self._switched.items():
             log.info(
                 f"{self.name}: {count:,} of {self._row_count:,} rows have reasoning, so they are "

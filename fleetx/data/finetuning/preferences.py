@@ -59,7 +59,7 @@ class PreferenceSamples(PackedSamples):
 
 class Preferences(Lessons):
     def pairs(self, rows: Iterable[Row], length: int) -> Iterator[list[Example]]:
-        cuts = Truncation(self.template, length, "pairs")
+        cuts = Truncation(self.template, length, "pair")
         for _, marked in self.tokenized(rows, lambda row: Lesson(self._pair(row))):
             _from_one_border(marked)
             pair = [example for x in marked if (example := x.example(length))]

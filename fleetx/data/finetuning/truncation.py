@@ -3,7 +3,7 @@
 import numpy as np
 
 from fleetx.common.console import log
-from fleetx.common.errors import InputError
+from fleetx.common.errors import InputError, counted
 from fleetx.data.finetuning.targets import MarkedTokens
 from fleetx.data.readers.chats import Chat, Message
 from fleetx.data.tokenizers.chat_template import ChatTemplate
@@ -56,18 +56,16 @@ class Truncation:
             return
         lost = 1 - self._kept_targets / self._targets
         what = (
-            f"{name}: of {self.total:,} {self._unit}, max_seq_len {self.length} "
+            f"{name}: of {counted(self.total, self._unit)}, max_seq_len {self.length} "
             f"{', and '.join(filter(None, costs))}, which loses {lost:.0%} of the targets"
         )
         if lost > 0.5 and not (is_allowed and self._kept_targets):
-            way_out = ", or set dataset.allow_truncation to train on the rest" if lost < 1 else ""
-            raise InputError(
-                f"{what}; the longest needs a dataset.max_seq_len of {self._measured()}. "
-                f"Raise it{way_out}"
-            )
+            way_out = ", or set dataset.allow_truncation to go on with the rest" if lost < 1 else ""
+            raise InputError(f"{what}; raise dataset.max_seq_len to {self._measured()}{way_out}")
         log.warning(what)
 
     def _measured(self) -> int:
+        """The length of the longest sample."""
         chat = self._longest[1]
         text = (chat and self._template.try_render(chat)) or ""
         return max(self._needed, len(self._template.encode([text])[0]))

@@ -10,7 +10,7 @@ from fleetx.common.heartbeat import heartbeat
 from fleetx.data.finetuning.generated import Answer, Answers
 from fleetx.data.finetuning.targets import MarkedText
 from fleetx.data.readers.chats import Chat, Message
-from fleetx.data.tokenizers.chat_template import ChatTemplate
+from fleetx.data.tokenizers.chat_template import QUESTION, ChatTemplate
 
 MASKS = "weight", "train", "loss_mask"  # a message's fields that turn its loss off
 _SHORT_CHAT = 9  # messages, which are as quickly rendered whole
@@ -113,9 +113,13 @@ def _joined(
         spans.append((len(answer.prompt), len(text)))
         texts.append(MarkedText(text, spans))
         unused |= {answer.unused} if answer.unused else set()
-        may_shrink = number < last_question and chat.messages[number - 1]["role"] != "user"
-        if len(answer.prompt) > limit and count < len(turns) and not may_shrink:
-            tokens = len(template.encode([answer.prompt])[0])
+        if len(answer.prompt) > limit and count < len(turns):
+            shortest = answer.prompt
+            if number < last_question and chat.messages[number - 1]["role"] != "user":
+                # The next question may drop the reasoning of the tool calls so far.
+                asked = chat.with_messages([*chat.messages[: number + 1], QUESTION])
+                shortest = template.try_render(asked, True) or shortest
+            tokens = len(template.encode([shortest])[0])
             if tokens > length + _SLACK:
                 break
             limit = len(answer.prompt) * (length + _SLACK) * 5 // (4 * max(tokens, 1))
