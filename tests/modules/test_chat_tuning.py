@@ -133,7 +133,7 @@ def test_samples_are_the_checkpoints_and_change_no_bit(task, any_ranks, logged):
     assert_same_bits(tensors(), tensors("quiet"))
     assert logged.text.count("[sample]") == 2 * 3
     (expected,) = fleetx.generate(small_config(*run), [[user("the")] if task else "the"])
-    assert fleetx.common.console.printable(f"step 4, 'the': {expected.text}") in logged.text
+    assert f"step 4, 'the': {expected.text}" in logged.text
 
 
 def test_a_sample_prompt_that_is_too_long_is_refused_before_the_first_step():
