@@ -100,11 +100,12 @@ def _is_on_hub(location: str) -> bool:
 def _download(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:
     """Where the hub cannot be reached, its client answers from the cache."""
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm
+    from huggingface_hub.utils.tqdm import tqdm
 
     class Progress(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"delay": _QUIET_SECONDS})
+            options["delay"] = _QUIET_SECONDS
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> Any:
             heartbeat.beat()

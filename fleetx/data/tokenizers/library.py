@@ -226,7 +226,8 @@ class LibraryTokenizer(Tokenizer):
     def _for_transformers(self) -> dict[str, bytes]:
         """Settings with which versions 4 and 5 both leave tokenizer.json as it is."""
         # Without a null, a class would fill in its default token.
-        settings = dict.fromkeys(["bos_token", "pad_token", "unk_token"]) | self.settings
+        settings: dict[str, Any] = dict.fromkeys(["bos_token", "pad_token", "unk_token"])
+        settings |= self.settings
         settings.pop("fix_mistral_regex", None)
         if isinstance(settings.get("extra_special_tokens"), list):  # version 4 fails on a list
             listed = settings.get("additional_special_tokens") or []
