@@ -190,6 +190,12 @@ def test_validation_on_files_that_are_trained_on_is_refused(trained, validated):
         validate(f"{DATASET}={{{trained}}}", f"Data.Eval.dataset={{{validated}}}")
 
 
+def test_an_evaluation_alone_does_not_fall_back_to_the_training_folder():
+    write_files({"in/a.txt": TEXT})
+    with pytest.raises(InputError, match=r"a\.txt, which is trained on"):
+        samples("Data.Eval.dataset.shuffle=false", input_dir="in", split="eval")
+
+
 def test_validation_documents_that_are_trained_on_are_counted(logged, monkeypatch):
     monkeypatch.setattr(stored_ids, "_BLOCK_IDS", 7)
     write_records("a.jsonl", [{"text": letter * 20} for letter in "abcdefgbhb"])

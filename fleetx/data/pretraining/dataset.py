@@ -89,7 +89,7 @@ class PretrainData:
         """Only the very file that Data.Train names may be scored on purpose."""
         files = _real_names(found)
         is_file = found and not (Path(found.name).expanduser().is_dir() or has_magic(found.name))
-        for trained_files, trained in self._trained:
+        for trained_files, trained in self._trained or self._same_input(split, source):
             if files == trained_files:
                 ours, theirs = source.tokens, trained.tokens
                 is_apart = max(ours.start, theirs.start) >= min(ours.stop, theirs.stop)
@@ -100,6 +100,13 @@ class PretrainData:
                     f"the {split} split would score {min(both)}, which is trained on; name other "
                     f"files in Data.{split.title()}, or divide these with Data.Train.dataset.split"
                 )
+
+    def _same_input(self, split: Split, source: Source) -> list[tuple[list[str], Source]]:
+        """For a command that opens no training data: Train's files, if `split` has its input."""
+        train, own = (self._config.data.section(x).dataset for x in ("train", split))
+        if own.split_weights or own.input_dir != train.input_dir:
+            return []
+        return [(_real_names(found), source) for found, _ in _find_sources(self._config, "train")]
 
     def _count_trained_documents(self, split: Split, sources: list[Source]) -> None:
         own = np.concatenate([x.corpus.document_hashes(x.tokens) for x in sources])

@@ -33,10 +33,10 @@ def arrow_records(
             for batch, unread in _batches(path, content, columns, stack):
                 heartbeat.beat()
                 names = distinct(batch.schema.names)
-                for row in zip(*batch.columns, strict=True):  # one at a time, as each may be a book
+                cells = [_values(column, encoding or "utf-8") for column in batch.columns]
+                for row in zip(*cells, strict=True):
                     number += 1
-                    cells = (_value(cell, encoding or "utf-8") for cell in row)
-                    yield f"{path}: row {number}", unread | dict(zip(names, cells, strict=True))
+                    yield f"{path}: row {number}", unread | dict(zip(names, row, strict=True))
     except (pyarrow.ArrowException, OSError, ValueError, RecursionError) as error:
         cause = first_line(error)
         raise InputError(f"{path} is damaged, or neither Parquet nor Arrow: {cause}") from None
@@ -45,7 +45,7 @@ def arrow_records(
 def _batches(
     path: Path, content: io.BufferedReader, columns: Sequence[str] | None, stack: ExitStack
 ) -> Iterator[tuple[Any, Record]]:
-    """Each with the columns that were not read, which a message may have to name."""
+    """A few rows each, with the columns that were not read, which a message may have to name."""
     from pyarrow import ipc, parquet
 
     def chosen(names: list[str]) -> tuple[list[str], Record]:
@@ -63,8 +63,7 @@ def _batches(
         )
         read, unread = chosen(reader.schema_arrow.names)
         for group in range(reader.num_row_groups):
-            row_bytes = _row_bytes(reader.metadata.row_group(group), read)
-            rows = min(max(_BYTES_AT_ONCE // row_bytes, 1), _ROWS_AT_ONCE)
+            rows = _rows_at_once(_parquet_row_bytes(reader.metadata.row_group(group), read))
             for batch in reader.iter_batches(rows, [group], read, use_threads=False):
                 yield batch, unread
         return
@@ -78,12 +77,27 @@ def _batches(
     read, unread = chosen(reader.schema.names)
     for batch in batches:
         batch.validate(full=True)  # Arrow trusts a file's offsets
-        yield batch if columns is None else batch.select(read), unread
+        batch = batch if columns is None else batch.select(read)
+        rows = _rows_at_once(sum(map(_arrow_row_bytes, batch.columns)))
+        for first in range(0, batch.num_rows, rows):
+            yield batch.slice(first, rows), unread
 
 
-def _row_bytes(group: Any, names: list[str]) -> int:
+def _rows_at_once(row_bytes: int) -> int:
+    """A row may be a book."""
+    return min(max(_BYTES_AT_ONCE // max(row_bytes, 1), 1), _ROWS_AT_ONCE)
+
+
+def _arrow_row_bytes(column: Any) -> int:
     """An estimate. A text that is stored once, in a dictionary, may be all of that dictionary."""
-    total = 1
+    if hasattr(column, "dictionary"):
+        return column.dictionary.nbytes
+    return column.nbytes // max(len(column), 1)
+
+
+def _parquet_row_bytes(group: Any, names: list[str]) -> int:
+    """The same estimate, from the sizes in the file's footer."""
+    total = 0
     for column in map(group.column, range(group.num_columns)):
         if any(f"{column.path_in_schema}.".startswith(f"{name}.") for name in names):
             share = 1 / max(group.num_rows, 1)
@@ -91,7 +105,7 @@ def _row_bytes(group: Any, names: list[str]) -> int:
                 dictionary = column.data_page_offset - column.dictionary_page_offset
                 share = max(share, dictionary / max(column.total_compressed_size, 1))
             total += int(share * column.total_uncompressed_size)
-    return max(total, 1)
+    return total
 
 
 def _can_seek(content: Any) -> bool:
@@ -99,12 +113,12 @@ def _can_seek(content: Any) -> bool:
     return isinstance(getattr(content, "raw", None), io.FileIO) and content.seekable()
 
 
-def _value(cell: Any, encoding: str) -> Any:
+def _values(column: Any, encoding: str) -> list[Any]:
     try:
-        value = cell.as_py()
+        values, kind = column.to_pylist(), column.type
     except OverflowError:  # a date beyond Python's
-        return cell.cast("string").as_py()
-    return _plain(value, cell.type, encoding)
+        return column.cast("string").to_pylist()
+    return values if str(kind).endswith("string") else [_plain(x, kind, encoding) for x in values]
 
 
 def _plain(value: Any, kind: Any, encoding: str, depth: int = 0) -> Any:
