@@ -55,10 +55,15 @@ def tokenizer_differences(given: Tokenizer) -> Iterator[str]:
     name = f"the tokenizer {tokenizer.name}"
     if not is_byte_level(definition):
         yield from _sentencepiece_differences(tokenizer, definition)
-    elif not _exact_rule(definition):
+    elif not (rule := _matching_rule(definition)):
         yield (
             f"llama.cpp has no rule that splits text as {name} does, so some texts would get "
             f"other tokens under the nearest, {_nearest_rule(tokenizer)}"
+        )
+    elif rule == "tekken":
+        yield (
+            f"llama.cpp's rule tekken splits words at combining marks, unlike {name}, so text in "
+            "scripts such as Devanagari would get other tokens"
         )
     for added in definition["added_tokens"]:
         if added["lstrip"] or added["rstrip"] or added["single_word"]:
@@ -102,7 +107,7 @@ def _runnable(given: Tokenizer) -> tuple[LibraryTokenizer, Definition]:
     )
 
 
-def _exact_rule(definition: Definition) -> str | None:
+def _matching_rule(definition: Definition) -> str | None:
     """llama.cpp's converter knows tokenizers by a hash. This goes by how they split a text."""
     for name, rule in _RULES.items():
         if splits_like(definition, rule.splitter) and (
@@ -128,7 +133,7 @@ def _add_byte_level(
     writer: gguf.GGUFWriter, tokenizer: LibraryTokenizer, definition: Definition
 ) -> None:
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_exact_rule(definition) or _nearest_rule(tokenizer))
+    writer.add_tokenizer_pre(_matching_rule(definition) or _nearest_rule(tokenizer))
     # It refuses a file without merges, and no text has these two pieces.
     writer.add_token_merges([" ".join(pair) for pair in merges_of(definition["model"])] or ["▁ ▁"])
 
