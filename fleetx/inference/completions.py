@@ -112,7 +112,8 @@ def sampling_keys(prompts: Iterable[EncodedPrompt], seed: int) -> Iterator[int]:
 def as_prompts(given: Any) -> list[Prompt]:
     """One prompt, even a list of messages, becomes a list of one."""
     listed: list[Any] = [given] if isinstance(given, str | Mapping) else list(given)
-    is_chat = any(isinstance(item, Mapping) and "role" in item for item in listed)
+    names = (item.keys() for item in listed if isinstance(item, Mapping))
+    is_chat = any("role" in own or {"from", "value"} <= own for own in names)
     return [listed] if is_chat else listed
 
 

@@ -22,6 +22,7 @@ SHAREGPT = [{"from": "human", "value": "sky?"}, {"from": "gpt", "value": "blue"}
 ROWS = [  # each with its prompt, and its reference
     ({"messages": [*EARLIER, ASKED, SAID]}, [*EARLIER, ASKED], "blue"),
     ({"messages": [*EARLIER, ASKED]}, [*EARLIER, ASKED], None),
+    ({"messages": [ASKED], "response": "blue"}, [ASKED], "blue"),
     ({"messages": [ASKED, assistant("")]}, [ASKED], ""),
     (
         {"messages": [ASKED, assistant("", tool_calls=[CALL])]},

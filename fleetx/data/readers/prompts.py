@@ -6,6 +6,7 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
+from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.text import lines_of
 from fleetx.config.data_section import DatasetConfig
@@ -76,9 +77,13 @@ def _prompts(
             yield from (line for _, line in lines_of(path, file.blocks) if line.strip())
             return
         records = file.records(one_of=fields, is_table=True) if columns else file.rows(fields)
+        unused: dict[str, None] = {}
         for where, record in records:
             if record is not None:
-                yield _prompt(Row(where, record), columns, dataset)
+                yield _prompt(row := Row(where, record), columns, dataset)
+                unused |= dict.fromkeys(row.unused())
+    if unused and not columns:
+        log.info(f"{path}: these fields are not used: {', '.join(unused)}")
 
 
 def _prompt(row: Row, columns: Sequence[str], dataset: DatasetConfig) -> str | Record:
@@ -89,7 +94,7 @@ def _prompt(row: Row, columns: Sequence[str], dataset: DatasetConfig) -> str | R
     if isinstance(content := _content(row, dataset), Chat):
         return content.as_record()
     text, answer = content
-    return text if answer is None else {"prompt": text, "completion": answer}
+    return text if answer is None or columns else {"prompt": text, "completion": answer}
 
 
 def _content(row: Row, dataset: DatasetConfig) -> Chat | Answered:
@@ -99,7 +104,7 @@ def _content(row: Row, dataset: DatasetConfig) -> Chat | Answered:
     if row.find("chosen") and row.find("rejected"):
         return _preference(row, asked)
     if chat := chats.listed_chat(row):
-        return chat
+        return chat.with_messages(_answered(chat.messages, row, answered))
     if row.find("instruction") and not asked:
         question = chats.alpaca_prompt(row.text("instruction"), row)
         messages = [*chats.alpaca_history(row), {"role": "user", "content": question}]
@@ -137,8 +142,13 @@ def _preference(row: Row, asked: str | None) -> Chat | Answered:
         messages = [{"role": "user", "content": chats.alpaca_prompt(row.text(name), row)}]
     else:
         messages = chats.messages_or_text(row, name or "prompt", "user", _HINT)
-    is_answered = bool(messages) and messages[-1]["role"] == "assistant"
-    return chats.chat_of(row, messages if is_answered else messages + answers)
+    return chats.chat_of(row, _answered(messages, row, "chosen"))
+
+
+def _answered(messages: list[Message], row: Row, name: str | None) -> list[Message]:
+    """With the answer in that field, unless they end with one already."""
+    has_answer = bool(messages) and messages[-1]["role"] == "assistant"
+    return messages if has_answer else messages + _answers(row, name)
 
 
 def _answers(row: Row, name: str | None) -> list[Message]:
