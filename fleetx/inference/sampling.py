@@ -65,7 +65,8 @@ def candidates(
     else:
         tokens = np.arange(len(logits))
     weights = (logits - logits.max()).astype(np.float64)
-    weights /= config.temperature
+    with np.errstate(over="ignore"):  # minus infinity is right for a tiny temperature
+        weights /= config.temperature
     np.exp(weights, out=weights)
     if config.top_p == 1:
         return tokens, weights

@@ -20,6 +20,8 @@ from tests.chats import user
 from tests.inference.test_engine import load, poisoned_model
 from tests.peers import random_model
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client calls completions that
+
 ENDLESS = {"model": "m", "prompt": "the", "max_tokens": 200_000}
 SHORT = {"model": "m", "prompt": "the cat", "max_tokens": 5, "temperature": 0}
 LOCAL = Access.at("127.0.0.1", "127.0.0.1", None)

@@ -63,7 +63,8 @@ class Job:
 class Worker:
     def __init__(self, engine: InferenceEngine, size: int) -> None:
         self._tokenizer, self._decoder, self._size = engine.tokenizer, engine.decoder, size
-        self._arrivals: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        # A SimpleQueue can miss its timeout after a signal, and then waits for ever.
+        self._arrivals: queue.Queue[Job] = queue.Queue()
         self.fault = self._trial()  # why the model can answer no request at all
 
     def submit(self, job: Job) -> None:
