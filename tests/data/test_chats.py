@@ -234,6 +234,8 @@ def test_reasoning_reaches_the_template_under_any_of_its_names(field, logged):
         (assistant("<think>\nhm\n</think>\n\nb"), "hm\n</think>\n\nb"),
         (assistant("hm</think> b"), "hm</think> b"),
         (assistant("b", reasoning="hm"), "hm\n</think>\n\nb"),
+        (assistant("42", reasoning="42"), "42\n</think>\n\n42"),
+        (assistant("<think>42</think>42"), "42</think>42"),
         (assistant("b"), "\n</think>\n\nb"),
     ],
 )
@@ -251,9 +253,7 @@ def test_reasoning_turns_thinking_on_unless_the_row_turns_it_off(logged):
     assert marked(row, template) == [f"user:a{END}assistant:[<think>hm</think>b{END}]"]
     assert "1 of 1 rows have reasoning, so they are rendered with enable_thinking" in logged.text
     assert marked({"messages": [user("a"), assistant("b")]}, template)[0].endswith(f">[b{END}]")
-    with pytest.raises(
-        InputError, match="message 2 has reasoning, but the row turns reasoning off"
-    ):
+    with pytest.raises(InputError, match="message 2 has reasoning, but the chat template has that"):
         examples([row | {"chat_template_kwargs": {"enable_thinking": False}}], template)
 
 
@@ -366,6 +366,11 @@ CALLING = [user("a"), assistant("", tool_calls=[CALL])]
             "{{ documents | map(attribute='title') | join if documents }}" + LINES,
             {"documents": [{"title": "a", "text": "The tide is high."}]},
             "leaves out the documents",
+        ),
+        (
+            FORGETS,
+            {"messages": [user("a"), assistant("<think>one</think>b", reasoning="two")]},
+            "leaves out the reasoning of message 2",
         ),
         (CALLS, {"messages": [user("a"), assistant("", tool_calls=[CALL] * 2)]}, "the tool calls"),
         ("{{ raise_exception('No.') }}", {}, "the chat template failed: No."),

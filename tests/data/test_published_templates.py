@@ -42,12 +42,12 @@ def exchange(n, **more):
     return [user(f"Query {n}?"), assistant(f"Reply {n}.", **more)]
 
 
-def with_a_call(n):
+def with_a_call(n, **more):
     function = {"name": "tide", "arguments": {"port": f"Oban{n}"}}
     call = {"type": "function", "id": f"call0000{n}", "function": function}
     result = {"role": "tool", "name": "tide", "tool_call_id": call["id"], "content": f"High {n}"}
-    question, answer = exchange(n)
-    return [question, assistant("", tool_calls=[call]), result, answer]
+    question, answer = exchange(n, **more)
+    return [question, assistant("", tool_calls=[call], **more), result, answer]
 
 
 CHATS = {
@@ -56,6 +56,10 @@ CHATS = {
     "turns": {"messages": [x for n in range(6) for x in exchange(n)]},
     "tools": {"messages": [x for n in range(3) for x in with_a_call(n)], "tools": TOOLS},
     "reasoning": {"messages": exchange(1, reasoning_content="Ponder.")},
+    "reasoning_and_tools": {
+        "messages": [x for n in range(3) for x in with_a_call(n, thinking="Ponder.")],
+        "tools": TOOLS,
+    },
     "inline": {"messages": [user("Query?"), assistant("<think>\nPonder.\n</think>\n\nReply.")]},
 }
 
@@ -69,6 +73,8 @@ def words_of(message):
 def forms_of(messages):
     """As they are, and as some templates want them."""
     yield messages
+    for field in ("reasoning_content", "reasoning"):
+        yield [{field if key == "thinking" else key: x[key] for key in x} for x in messages]
     yield [x | {"content": [{"type": "text", "text": x["content"]}]} for x in messages]
     as_text = json.loads(json.dumps(messages))
     for call in (call for message in as_text for call in message.get("tool_calls", [])):
@@ -124,7 +130,7 @@ def check(template, peer, row, logged):
         assert all(word in text for word in words_of(messages[number]))
         assert said[-1] in template.carried().end_ids
         if "Ponder." in str(messages[number]):
-            assert "Ponder." in text or "not used: a message's reasoning_content" in logged.text
+            assert "Ponder." in text or "not used: a message's" in logged.text
         else:  # if the finished chat goes on from the prompt, those are the ids
             whole = peer.ids(next(peer.texts(messages[: number + 1], **more)))
             if whole[: len(prompt)] == prompt and len(whole) >= len(prompt + said):
@@ -140,5 +146,5 @@ def test_each_answer_is_learnt_as_it_would_be_generated(path, logged, record_pro
             check(template, peer, row, logged)
         except InputError as error:
             record_property(name, str(error))  # for --junitxml
-            has_no_end = "has no end token" in str(error) and not template.closing.strip()
+            has_no_end = "has no end token" in str(error) and "<" not in template.after_an_answer
             assert has_no_end or not peer.renders_whole(**row), f"{name}: {error}"

@@ -47,16 +47,29 @@ class _Draft(NamedTuple):
     said: str
     unmet: str = ""  # the end of the prompt, if the finished chat has something else there
 
-    def has_room_for(self, reasoning: str) -> bool:
-        is_closed = self.unmet or self.prompt.rstrip().endswith(END_THINK)
-        return reasoning in self.said and not is_closed
+    def shows(self, message: Message) -> bool:
+        """Its reasoning, which the rest of the answer may repeat."""
+        before, _, after = self.said.rpartition(_final_text(message) or MARK)
+        return reasoning_of(message) in before + after
+
+    def has_room_for(self, message: Message) -> bool:
+        """Whether its reasoning is there, and the prompt has not closed that already."""
+        return self.shows(message) and not self.unmet and not _is_closed(self.prompt)
 
 
 def reasoning_of(message: Message) -> str:
     if field := reasoning_field(message):
         return str(message[field]).strip()
+    return _inline_reasoning(message)
+
+
+def _inline_reasoning(message: Message) -> str:
     thought = split_at_reasoning(message["content"])[0]
     return thought.strip().removeprefix(THINK).removesuffix(END_THINK).strip()
+
+
+def _final_text(message: Message) -> str:
+    return split_at_reasoning(message["content"])[1].strip()
 
 
 class Answers:
@@ -82,15 +95,14 @@ class Answers:
     def answer(self, chat: Chat, first: int, stop: int) -> Answer:
         """For the messages from number `first` to before `stop`, which is usually one."""
         message = chat.messages[first]
-        draft, unused = self._draft(chat, first, stop), None
-        if (reasoning := reasoning_of(message)) and not draft.has_room_for(reasoning):
-            if self._switch is not None:
-                raise InputError(
-                    f"{chat.where}: message {first + 1} has reasoning, but the row turns reasoning "
-                    "off; remove it, or change the row's chat_template_kwargs or system text"
-                )
-            if reasoning not in draft.said and not (unused := reasoning_field(message)):
-                raise left_out(chat, f"the reasoning of message {first + 1}")
+        draft = self._draft(chat, first, stop)
+        if reasoning_of(message) and self._switch is not None and not draft.has_room_for(message):
+            raise InputError(
+                f"{chat.where}: message {first + 1} has reasoning, but the chat template has that "
+                "turned off; remove it, or change the row's chat_template_kwargs or system text"
+            )
+        if _inline_reasoning(message) not in draft.said:
+            raise left_out(chat, f"the reasoning of message {first + 1}")
         self._require_whole(chat, first, stop, draft.said)
         said, end = self.template.with_end(draft.said, "tool_calls" in chat.messages[stop - 1])
         if end is None:
@@ -98,27 +110,30 @@ class Answers:
                 f"{chat.where}: the chat template puts no end token after message {stop}, so the "
                 f"model would never learn to stop there; {ADVICE}"
             )
+        unused = None if draft.shows(message) else reasoning_field(message)
         return Answer(draft.prompt, said, end, unused)
 
     @cached_property
     def _switch(self) -> Mapping[str, Any] | None:
         """The variables under which an answer can have reasoning: none, mostly. None if never."""
-        messages = [QUESTION, {"role": "assistant", "content": "Hi", REASONING[0]: MARK}]
+        messages = [QUESTION, {"role": "assistant", "content": "Hi", REASONING[0]: "Hm"}]
         for switch in ({}, *THINKING_SWITCHES):
             if chat := self.template.trial(messages, switch):
                 stop = len(chat.messages)
-                if self._draft(chat, stop - 1, stop).has_room_for(MARK):
+                if self._draft(chat, stop - 1, stop).has_room_for(messages[-1]):
                     return switch
         return None
 
     def _draft(self, chat: Chat, first: int, stop: int) -> _Draft:
+        """Reasoning stays as it is written if the template takes it so. Else it moves to the
+        template's field, and failing that, fleetx puts it before the answer."""
         message, prompt = chat.messages[first], self.prompt(chat, first)
         draft, reasoning = self._after(prompt, chat, first, stop), reasoning_of(message)
         if not reasoning:
             return self._without_thought(draft, chat, first, stop)
         thought, rest = split_at_reasoning(message["content"])
         is_doubled = draft.said.count(END_THINK) > max(thought.count(END_THINK), 1)
-        if draft.has_room_for(reasoning) and not is_doubled:
+        if draft.has_room_for(message) and not is_doubled:
             is_reopened = draft.said.lstrip().startswith(THINK) and _is_open(prompt)
             return _with_thought(_Draft(prompt, ""), draft.said) if is_reopened else draft
         if field := reasoning_field(message):
@@ -126,10 +141,10 @@ class Answers:
         elif self.template.dialect.reasoning_fields:
             moved = message | {REASONING[0]: reasoning, "content": rest.lstrip()}
             other = self._after(prompt, _with_message(chat, first, moved), first, stop)
-            if reasoning in other.said:
+            if other.shows(message):
                 return other
         knows_tags = END_THINK in str(self.template.source) or _is_open(prompt)
-        if reasoning in draft.said or (field and not knows_tags):
+        if draft.shows(message) or (field and not knows_tags):
             return draft
         return _with_thought(draft, thought + rest[: len(rest) - len(rest.lstrip())])
 
@@ -142,9 +157,9 @@ class Answers:
             text = self.template.try_render(thinking.with_messages(thinking.messages[:stop])) or ""
             if text.startswith(draft.prompt) and MARK in (said := text[len(draft.prompt) :]):
                 return _Draft(draft.prompt, said.replace(MARK, "", 1))
-        return (
-            _with_thought(draft, f"{THINK}\n\n{END_THINK}\n\n") if _is_open(draft.prompt) else draft
-        )
+        if _is_open(draft.prompt):
+            return _with_thought(draft, f"{THINK}\n\n{END_THINK}\n\n")
+        return draft
 
     def _after(self, prompt: str, chat: Chat, first: int, stop: int) -> _Draft:
         """What the finished chat has in the place of what follows the prompt."""
@@ -180,7 +195,7 @@ class Answers:
     def _require_whole(self, chat: Chat, first: int, stop: int, said: str) -> None:
         message = chat.messages[first]
         is_simple = stop == first + 1 and "tool_calls" not in message
-        if is_simple and split_at_reasoning(message["content"])[1].strip() in said:
+        if is_simple and _final_text(message) in said:
             return
         tagged = TaggedChat(chat.with_messages(chat.messages[:stop]))
         if (text := self.template.try_render(tagged.chat)) is not None:
@@ -195,11 +210,10 @@ def _parted(asked: str, text: str) -> tuple[str, str]:
     # The prompt may have more in its middle, such as a last instruction.
     sizes = range(len(ours) - shared, 0, -1)
     again = next((n for n in sizes if ours[-n:] == theirs[shared : shared + n]), 0)
-    unmet, said = (
-        _after_words(asked, len(ours) if again else shared),
-        _after_words(text, shared + again),
-    )
-    return unmet.strip(), said[len(commonprefix([unmet, said[: len(said) - len(said.lstrip())]])) :]
+    unmet = _after_words(asked, len(ours) if again else shared)
+    said = _after_words(text, shared + again)
+    spaces = said[: len(said) - len(said.lstrip())]
+    return unmet.strip(), said.removeprefix(commonprefix([unmet, spaces]))
 
 
 def _after_words(text: str, count: int) -> str:
@@ -210,6 +224,10 @@ def _is_open(prompt: str) -> bool:
     return prompt.rstrip().endswith(THINK)
 
 
+def _is_closed(prompt: str) -> bool:
+    return prompt.rstrip().endswith(END_THINK)
+
+
 def _with_message(chat: Chat, number: int, message: Message) -> Chat:
     return chat.with_messages([*chat.messages[:number], message, *chat.messages[number + 1 :]])
 
@@ -217,7 +235,7 @@ def _with_message(chat: Chat, number: int, message: Message) -> Chat:
 def _with_thought(draft: _Draft, thought: str) -> _Draft:
     """`thought` is reasoning with its tags, of which the prompt may have the start."""
     prompt = draft.prompt
-    if prompt.rstrip().endswith(END_THINK):
+    if _is_closed(prompt):
         return draft
     if _is_open(prompt):
         spaces = prompt[len(prompt.rstrip()) :]

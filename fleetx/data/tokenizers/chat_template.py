@@ -124,7 +124,9 @@ class ChatTemplate:
     @cached_property
     def lead(self) -> str:
         """Spaces that come between the generation prompt and an answer, and belong to neither."""
-        return self._before_an_answer if self._before_an_answer.isspace() else ""
+        text, prompt = self._tried([QUESTION, _ANSWER]), self._tried([QUESTION], True)
+        before = text.partition(MARK)[0].removeprefix(prompt)
+        return before if before.isspace() else ""
 
     @property
     def closing(self) -> str:
@@ -143,9 +145,8 @@ class ChatTemplate:
         ends = [match.end() for match in self.end_pattern.finditer(said)]
         # The answer may spell out an end token, and the template may write two.
         closing = commonprefix([said[::-1], self.closing[::-1]])
-        return said, next(
-            (x for x in ends if x > len(said) - len(closing)), max(ends, default=None)
-        )
+        beyond = (end for end in ends if end > len(said) - len(closing))
+        return said, next(beyond, max(ends, default=None))
 
     def require_trainable(self) -> None:
         name = f"the chat template of {self.tokenizer.name}"
@@ -244,12 +245,6 @@ class ChatTemplate:
     @cached_property
     def _model_ends(self) -> dict[str, int]:
         return {self.tokenizer.spelling(number): number for number in self.tokenizer.end_ids}
-
-    @cached_property
-    def _before_an_answer(self) -> str:
-        """What follows the generation prompt."""
-        before = self._tried([QUESTION, _ANSWER]).partition(MARK)[0]
-        return before.removeprefix(self._tried([QUESTION], True))
 
     @cached_property
     def _ending(self) -> Ending:
