@@ -9,7 +9,8 @@ import pytest
 
 import fleetx
 from tests.finetuning import CLASSIFY, QUANTIZE, ROWS, prepare
-from tests.helpers import SMALL, environment, run_command, small_config, train
+from tests.helpers import SMALL, environment, run_command, small_config, train, trained_config
+from tests.inference.test_engine import poisoned_model
 from tests.peers import their_logits
 
 PROMPTS = ["a", "To be, ", "", "or not"]
@@ -50,9 +51,18 @@ def test_a_language_model_continues_as_generate_does_and_runs_on_paddle_alone(ba
     model = ["Model.pretrained=hf", "Inference.model_dir=m"]
     assert fleetx.export(small_config(*model)) == Path("m")
     assert_same_completions(*model)
+    (answered,) = fleetx.infer(small_config(*model), [{"prompt": "a", "completion": "b"}])
+    assert (answered.prompt, answered.reference) == ("a", "b")
     subprocess.run([sys.executable, "-c", WITHOUT_FLEETX], check=True, capture_output=True)
     expected = [their_logits(base, tokens)[-1] for tokens in ([7, 8], [1, 2, 3, 4])]
     np.testing.assert_allclose(np.load("logits.npy"), expected, atol=1e-4)
+
+
+def test_weights_that_are_not_finite_are_not_exported():
+    poisoned_model()
+    with pytest.raises(fleetx.InputError, match="holds nan, and weights must be finite"):
+        fleetx.export(trained_config("hf", "Model.tokenizer=bytes", "Inference.model_dir=m"))
+    assert not list(Path("m").glob("*"))
 
 
 def test_the_command_loads_none_of_the_models_code():
