@@ -35,13 +35,14 @@ def test_the_readmes_commands_run_at_a_tiny_size(capsys):
     lines = [demo.replace("\\\n", ""), *code_in("README.md", "sh")]
     commands = [shlex.split(line, comments=True) for text in lines for line in text.splitlines()]
     tiny = "Model={hidden_size: 16, num_layers: 1, num_attention_heads: 2, tokenizer: bytes}"
-    tiny = [tiny, "Engine={max_steps: 2, eval_iters: 1, test_iters: 1}"]
+    short = ["Engine={max_steps: 2, eval_iters: 1, test_iters: 1}"]
     Path("configs").symlink_to(ROOT / "configs")
     Path("book.txt").write_text(TEXT)
     ran = []
     for words in commands:
         if tool := len(words) > 1 and re.fullmatch(r"tools/(\w+)\.py", words[1]):
-            options = ["-o", *tiny] if tool[1] == "train" else []
+            options = ["-o", *short] if tool[1] == "train" else []
+            options += [tiny] if options and "smollm2" not in words[3] else []
             assert tool[1] == "verify" or main([tool[1], *words[2:], *options]) == 0, words
             ran.append(tool[1])
     assert ran == ["train", "generate"] * 2 + ["train", "convert", "train", "plan", "verify"]

@@ -93,7 +93,11 @@ def _guess_encoding(path: Path, start: bytes) -> str | None:
     import chardet
 
     guess = chardet.detect(
-        _evidence(start), max_bytes=2 * _START_BYTES, prefer_superset=True, compat_names=False
+        _evidence(start),
+        max_bytes=2 * _START_BYTES,
+        prefer_superset=True,
+        compat_names=False,
+        exclude_encodings=["iso8859-15"],  # it is rare, and would turn the ½ of cp1252 into œ
     )
     if guess["encoding"] is None and guess["mime_type"] != "application/octet-stream":
         raise InputError(f"{path} is not text, but {guess['mime_type']}")

@@ -119,6 +119,14 @@ def test_a_folder_with_several_training_splits_needs_the_name_of_one(layout):
         found(split=SplitName("sft"))
 
 
+def test_views_of_one_set_are_splits_without_shard_numbers_too_but_its_parts_are_not():
+    write_files({f"in/train_{part}.jsonl": '{"text": "a"}' for part in ("de", "en", "sft")})
+    assert len(found()[0]) == 3
+    write_files({"in/train_prefs.jsonl": '{"text": "a"}'})
+    with pytest.raises(InputError, match=r"set dataset\.split to train_prefs or train_sft"):
+        found()
+
+
 def test_a_run_takes_the_split_that_it_names(logged):
     for name, length in ("train_a", 96), ("train_b", 192), ("test_a", 48), ("test_b", 64):
         write_records(f"in/data/{name}-00000-of-00001.parquet", [{"text": name[-1] * length}])

@@ -144,7 +144,7 @@ def test_an_encoding_that_is_not_unicode_is_read_and_named(encoding, logged):
     assert "a.csv is not Unicode, and is read as" in logged.text
 
 
-@pytest.mark.parametrize("word", ["café", "It’s", "£5", "20°C", "naïve", "—"])
+@pytest.mark.parametrize("word", ["café", "It’s", "£5", "20°C", "naïve", "—", "½"])
 def test_english_with_one_character_of_cp1252(word):
     text = "The king speaks to his people, and they listen.\n" * 50 + f"Third Citizen: {word}\n"
     write_files({"a.txt": text.encode("cp1252")})

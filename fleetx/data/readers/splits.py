@@ -22,6 +22,8 @@ _WITHIN_A_NAME = re.compile(f"(?<![a-z])(?:{_WORD})(set|data|split)?(?![a-z])")
 # As in testset, test2, test (1) and wiki.test.raw, but not in test_plan.
 _WHOLE_NAME = re.compile(rf"(?<![^.])[\d_]*(?:{_WORD})([-_ ()\d]|set|data|split|copy|of)*(?![^.])")
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")  # as the hub names a split's files
+# The same rows for several kinds of training. Other words, as in train_de, name parts of one set.
+_VIEW = re.compile(r"(train_(?:sft|gen|prefs?|dpo|rm|rl))(?![a-z])")
 _MAX_CARD = 1 << 24
 
 
@@ -87,7 +89,8 @@ def _names(files: Sequence[Path]) -> list[str]:
     """Those that `datasets` gave, on the hub or in a saved DatasetDict."""
     folders = {file.parent for file in files}
     saved = {x.name for x in folders if (x.parent / "dataset_dict.json").exists()}
-    return sorted(saved or {shard[1] for x in files if (shard := _SHARD.match(x.name))})
+    matches = (_SHARD.match(x.name) or _VIEW.match(x.name) for x in files)
+    return sorted(saved or {match[1] for match in matches if match})
 
 
 def _subsets(card: Path) -> set[str]:
