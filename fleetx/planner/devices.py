@@ -49,9 +49,18 @@ _PRESETS = {
 }
 GPUS = {
     name: Device(
-        name, gib * 2**30, half * 1e12, own * 1e9, link * 1e9, net * 1e9, 8, full * 1e12, *shares
+        name,
+        gib * 2**30,
+        half * 1e12,
+        own * 1e9,
+        link * 1e9,
+        net * 1e9,
+        8,
+        full * 1e12,
+        matmul,
+        attention,
     )
-    for name, (gib, half, full, own, link, net, *shares) in _PRESETS.items()
+    for name, (gib, half, full, own, link, net, matmul, attention) in _PRESETS.items()
 }
 _KIN = {  # the GPUs that are like each preset
     "A100": "A[18]00",

@@ -24,7 +24,7 @@ def shrunk(config: Config) -> Config:
             "Engine": _short_run(config.engine),
             "Optimizer.lr": _visible_rate(config.optimizer.lr),
             "Optimizer.epsilon": max(config.optimizer.epsilon, LEAST_EPSILON),
-            "Model.no_recompute_layers": [0] * bool(config.model.no_recompute_layers),
+            "Model.no_recompute_layers": [0] if config.model.no_recompute_layers else [],
             "Profiler.enable": False,
             "Data.Train.sampler.batch_size": None,
             **{f"Data.{name}.sampler.batch_size": None for name, section in sections if section},

@@ -5,6 +5,7 @@ import time
 
 from rich.progress import (
     BarColumn,
+    ProgressColumn,
     SpinnerColumn,
     TextColumn,
     TimeElapsedColumn,
@@ -19,6 +20,7 @@ _SECONDS_PER_FRAME = 0.1
 
 class ProgressDisplay:
     def __init__(self, step: int, last_step: int | None) -> None:
+        left: list[ProgressColumn | str] = [TimeRemainingColumn(), "left"]
         self._bars = progress_bars(
             SpinnerColumn(),
             TextColumn("{task.description}"),
@@ -26,7 +28,7 @@ class ProgressDisplay:
             "{task.fields[note]}",
             TimeElapsedColumn(),
             "elapsed",
-            *([] if last_step is None else [TimeRemainingColumn(), "left"]),
+            *([] if last_step is None else left),
         )
         self._bars.speed_estimate_period = math.inf  # a step may outlast rich's 30 seconds
         self._first, self._last = step, last_step
