@@ -2,12 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 from paddle import Tensor
 
 from fleetx.common.console import log
+from fleetx.common.errors import InputError
 from fleetx.config.data_section import DatasetConfig, Split
 from fleetx.config.schema import Config
 from fleetx.data.finetuning.dataset import FinetuneData, Packed, RowReader
@@ -83,14 +85,21 @@ class AnswerModule(TransformerModule):
             facts = {"first": lessons.sample, "has_chats": lessons.has_chats}
             return examples.packed(data.length) if packs else examples, facts
 
-        tokenizer, day = template.tokenizer, self.config.model.chat_date
-        what = [maker.__name__, packs, tokenizer.name, tokenizer.checksum, template.source, day]
+        what = [maker.__name__, packs, self._tokenizer_checksum, self.config.model.chat_date]
         samples, facts = data.samples(kind, what, made)
         if split == "train":
             self._introduce(**facts)
             if self.trains:
                 self.train_untrained_tokens(samples.examples.targets)
         return samples
+
+    @cached_property
+    def _tokenizer_checksum(self) -> str:
+        """With the template, as a checkpoint stores both, since a resume takes them from there."""
+        try:
+            return self.template.carried().checksum + str(self.template.source)
+        except InputError:  # plain texts need no template that works
+            return self.template.tokenizer.checksum
 
     def _introduce(self, first: str, has_chats: bool) -> None:
         log.info(f"the first example, with what is learnt in [[brackets]]:\n{first}")

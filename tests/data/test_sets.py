@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from fleetx import InputError
 from fleetx.common.console import log
+from fleetx.common.files import cache_folder
 from fleetx.data.finetuning import store
 from fleetx.data.finetuning.glue import Task
 from fleetx.data.finetuning.labelled import TextEncoder, read_labelled, to_examples
@@ -21,7 +22,7 @@ from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.distributed.mesh import Layout
 from fleetx.modules import module_class
 from tests.finetuning import write_csv, write_lines
-from tests.helpers import small_config
+from tests.helpers import small_config, train
 
 CHATS = "Data.Train.dataset={name: InstructionDataset, input_dir: a.jsonl}"
 PAIRS = "Data.Train.dataset={name: PreferenceDataset, input_dir: a.jsonl}"
@@ -38,6 +39,8 @@ def row(n):
 
 @pytest.fixture(autouse=True)
 def files(monkeypatch):
+    Path("cache").mkdir()
+    Path("cache/kernels").symlink_to(cache_folder("kernels"))
     monkeypatch.setenv("FLEETX_CACHE", "cache")
     write_lines("a.jsonl", map(row, range(20)))
 
@@ -124,6 +127,20 @@ def test_a_second_start_tokenizes_nothing_and_logs_the_same(kind, tokenized, log
     build(kind)
     assert said == logged.messages
     assert any("32" in line for line in said)  # the length that is too short for the last row
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "own"])
+@KINDS
+def test_a_resume_finds_the_first_starts_entries(kind, tokenizer):
+    """Although it takes the tokenizer and the template from its checkpoint."""
+    Path("own").mkdir()
+    for name, content in ByteTokenizer().as_library().files().items():
+        Path("own", name).write_bytes(content)
+    run = [kind, f"Model={{tokenizer: {tokenizer}, max_position_embeddings: 32}}"]
+    train(*run, "Engine.max_steps=1")
+    entries = set(Path("cache/examples").iterdir())
+    assert train(*run, "Engine.max_steps=2").step == 2
+    assert set(Path("cache/examples").iterdir()) == entries
 
 
 @pytest.mark.parametrize(
@@ -272,3 +289,10 @@ def test_a_gap_among_numbered_classes_is_no_class():
     write_lines("a.jsonl", [row(n) | {"label": [0, 1, float("nan")][n % 3]} for n in range(9)])
     with pytest.raises(InputError, match=r"a\.jsonl:3: the label is 'nan', but should be 0 or 1"):
         build(TABLE)
+
+
+def test_a_text_that_spells_bos_out_gets_it_once():
+    tokenizer = ByteTokenizer()
+    tokenizer.prefix = (ord("^"),)
+    found = TextEncoder(tokenizer, 9, False).encode([["^a"], ["a"]])
+    assert [bytes(ids.tolist()) for ids in found] == [b"^a", b"^a"]

@@ -86,7 +86,7 @@ class FinetuneData(Generic[Row]):
         def entry() -> Entry:
             examples, facts = make()
             if not len(examples.tokens):
-                raise InputError(f"{self.name}: no example fits a max_seq_len of {self.length}")
+                raise InputError(f"{self.name}: no row of the {self.split} split has a text")
             return Entry(examples._asdict(), facts)
 
         self._describe_sources()

@@ -58,6 +58,8 @@ class TextEncoder:
             encoded = iter(tokenizer.encode([space + text for texts in batch for text in texts]))
             for texts in batch:
                 first, *rest = (next(encoded) for _ in texts)
+                if tokenizer.prefix:  # a text that spells BOS out does not get it twice
+                    first = tokenizer.with_prefix(first)[len(start) :]
                 cut += len(first) + sum(len(part) + 1 for part in rest) > room
                 if rest:
                     first = first[: max(room // 2, room - 1 - len(rest[0]))]
