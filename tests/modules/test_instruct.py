@@ -58,7 +58,7 @@ def test_chats_count_each_of_the_assistants_turns(logged):
         ({"messages": "hi"}, "is a list of objects"),
         ({"messages": [{"role": "bot", "content": ""}]}, "the role 'bot' is none of"),
         ({"messages": [{"role": "user", "content": "hi"}]}, "nothing to learn"),
-        ({"prompt": "a" * 99, "response": "b"}, "needs a dataset.max_seq_len of 100"),
+        ({"prompt": "a" * 99, "response": "b"}, "raise dataset.max_seq_len to 100"),
     ],
 )
 def test_bad_examples_are_named(record, message):
