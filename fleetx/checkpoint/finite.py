@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 
 from fleetx.checkpoint.formats import foreign
@@ -13,7 +12,7 @@ from fleetx.spec.transformer import WORDS
 
 _LARGEST = {
     "float32": float(np.finfo(np.float32).max),
-    "bfloat16": float(ml_dtypes.finfo(ml_dtypes.bfloat16).max),
+    "bfloat16": (2 - 2**-7) * 2.0**127,
     "float16": float(np.finfo(np.float16).max),
     "q8_0": 127 * float(np.finfo(np.float16).max),  # a block's scale is a float16
 }

@@ -38,7 +38,7 @@ class Positions(fleetx.Samples):
 
     @cached_property
     def _checksum(self) -> str:
-        return hashlib.sha256(np.ascontiguousarray(self._rows).view(np.uint8)).hexdigest()[:12]
+        return hashlib.sha256(np.ascontiguousarray(self._rows).data).hexdigest()[:12]
 
     def describe(self) -> str:
         return f"{len(self):,} positions from {self._source}"

@@ -178,9 +178,9 @@ def _require_same_base(beside: Pretrained, base: Pretrained, changed: set[str]) 
     for name, shape in beside.weights.shapes.items():
         if name in changed or name not in base.weights.shapes:
             continue
-        pair = (x.weights.read(Shard.whole(name, shape)) for x in (beside, base))
+        own, other = (x.weights.read(Shard.whole(name, shape)) for x in (beside, base))
         # One of them may have been rounded to 16 bits.
-        if shape != base.weights.shapes[name] or not np.allclose(*pair, rtol=2**-7, atol=1e-6):
+        if shape != base.weights.shapes[name] or not np.allclose(own, other, rtol=2**-7, atol=1e-6):
             raise InputError(
                 f"{beside.weights.location} holds an adapter of {base.weights.location}, and also "
                 f"another model. To adapt that one, set base_model_name_or_path in {CONFIG} to "

@@ -178,7 +178,7 @@ class ChatTemplate:
             return any(shows(found, answer, MARK, **switch) for answer, switch in settings)
 
         found = next((x for x in map(Dialect, (False, True)) if shows(x, _ANSWER, MARK)), Dialect())
-        forms = (Dialect(found.has_parts, *x) for x in product((False, True), repeat=2))
+        forms = (Dialect(found.has_parts, x, y) for x, y in product((False, True), repeat=2))
         found = next((x for x in forms if shows(x, _CALL, _WORD)), found)
         return found._replace(reasoning_fields=tuple(filter(reads, REASONING)))
 
@@ -214,8 +214,8 @@ class ChatTemplate:
         return ""
 
     def _render(self, chat: Chat, add_generation_prompt: bool, dialect: Dialect) -> str:
-        variables = {"tools": None, "documents": None, "strftime_now": self._strftime_now}
-        variables |= {**self._named_tokens, **chat.variables}
+        variables: dict[str, Any] = {"tools": None, "documents": None}
+        variables |= {"strftime_now": self._strftime_now, **self._named_tokens, **chat.variables}
         messages = list(map(dialect.translated, chat.messages))
         variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
         template = compiled(self._source_for(chat))
