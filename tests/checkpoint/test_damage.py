@@ -130,7 +130,7 @@ def test_a_manifest_cannot_point_outside_its_folder(name):
 
 def test_lora_updates_that_are_their_own_base_are_refused():
     folder = copy_of("lora/checkpoints/step_00000002")
-    note = {"location": str(folder), "relative": None, "fingerprint": ""}
+    note = {"location": str(folder), "relative": None, "fingerprint": "0"}
     (folder / "base.json").write_text(json.dumps(note))
     rewrite_manifest(folder, "base.json")
     with pytest.raises(InputError, match="is that LoRA checkpoint itself"):

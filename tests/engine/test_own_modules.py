@@ -84,8 +84,9 @@ class IgnoresTheSplit(toy_module.Weighted):
     pass
 
 
-@pytest.mark.parametrize(("name", "count"), [("TakesItsPart", 2), ("IgnoresTheSplit", 10)])
-def test_validating_on_all_rows_in_spite_of_a_split_gets_a_warning(name, count, logged):
-    run(name, "Data={Train: {dataset: {split: [8, 2, 0]}}, Eval: }", "Engine.eval_freq=9")
-    assert f"eval data   {count} samples" in logged.text
-    assert ("in spite of dataset.split" in logged.text) == (count == 10)
+def test_validating_on_all_rows_in_spite_of_a_split_is_refused(logged):
+    keys = "Data={Train: {dataset: {split: [8, 2, 0]}}, Eval: }", "Engine.eval_freq=9"
+    with pytest.raises(fleetx.InputError, match=r"in spite of dataset\.split"):
+        run("IgnoresTheSplit", *keys)
+    run("TakesItsPart", *keys)
+    assert "eval data   2 samples" in logged.text

@@ -52,7 +52,7 @@ class Examples(NamedTuple):
             examples.append(len(tokens) - 1)
         flat = [np.frombuffer(x, last.dtype) for x, last in zip(parts, example, strict=True)]
         flat += [np.frombuffer(x, np.int64) for x in bounds]
-        return cls(*flat, sha256=np.frombuffer(digest.digest(), np.uint8))
+        return cls._make([*flat, np.frombuffer(digest.digest(), np.uint8)])
 
     def at(self, number: int) -> Example:
         tokens = slice(self.token_bounds[number], self.token_bounds[number + 1])

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, zip_longest
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +75,8 @@ def write_predictions(
         return map(json.loads, io.BytesIO(lines))
 
     def table() -> Iterator[list[Any]]:
-        for index, (own, record) in enumerate(zip_longest(outputs, records(), fillvalue={})):
+        rows = chain(records(), repeat({}))
+        for index, (own, record) in enumerate(zip(outputs, rows, strict=False)):
             yield [index, *_result(own, labels)[: len(added)], *map(record.get, given)]
 
     path = folder / ("predictions.csv" if columns else "predictions.tsv")

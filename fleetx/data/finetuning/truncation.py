@@ -24,8 +24,8 @@ class Truncation:
 
     def count(self, sample: list[MarkedTokens], is_kept: bool, is_tie: bool = False) -> None:
         """`is_tie` tells of a pair that is left out because its answers are equal once cut."""
-        targets = sum(np.count_nonzero(x.is_target) for x in sample)
-        kept = sum(np.count_nonzero(x.is_target[: self.length + 1]) for x in sample)
+        targets = sum(int(x.is_target.sum()) for x in sample)
+        kept = sum(int(x.is_target[: self.length + 1].sum()) for x in sample)
         self.total += 1
         self._cut += is_kept and kept < targets
         self._left_out += not is_kept and not is_tie
