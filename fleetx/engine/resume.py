@@ -175,5 +175,7 @@ def _require_same_run(checkpoint: Checkpoint, identity: dict[str, Any], new_data
 
 def _shown(value: Any) -> str:
     if isinstance(value, list):
-        return ", ".join(map(str, value)) or "none"
+        return ", ".join(map(_shown, value)) or "none"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_shown(x)}" for key, x in value.items()) + "}"
     return "not set" if value is None else str(value)

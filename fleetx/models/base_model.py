@@ -145,8 +145,9 @@ def with_pretrained(config: Config, stored: Pretrained, key: str) -> Config:
     if replaced:
         log.info(f"{key} replaces {', '.join(replaced)}")
     spec = transformer_spec(config)
-    padded = spec.padded_vocabulary(config.distributed.mp_degree)
-    log_adaptations(stored, given.fuse_attn_qkv, spec.vocab_size, padded)
+    is_own = bool(setting_of(location, "Model"))  # every checkpoint is stored without its padding
+    rows = spec.vocab_size if is_own else spec.padded_vocabulary(config.distributed.mp_degree)
+    log_adaptations(stored, given.fuse_attn_qkv, spec.vocab_size, rows)
     return config
 
 

@@ -110,7 +110,8 @@ class ModelSetup:
         padded = spec.padded_vocabulary(self.config.distributed.mp_degree)
         padding = f"padded to {padded:,}" if padded > spec.vocab_size else "no padding"
         recompute = f"recompute {model.recompute_granularity}"
-        weights = self.pretrained.weights.location if self.pretrained else model.pretrained
+        weights = self.base.note.location if self.base and self.base.note else model.pretrained
+        weights = self.pretrained.weights.location if self.pretrained else weights
         title = model.name if model.architecture == "gpt2" else spec.family.title
         groups = f" ({spec.key_value_heads} KV)" * (spec.key_value_heads < spec.num_attention_heads)
         return {

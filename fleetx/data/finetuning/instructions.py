@@ -113,10 +113,10 @@ class Lessons:
             any_matters = matters(doubtful)
             self._is_used |= {name: any_matters and matters({name}) for name in doubtful}
 
-    def show(self, example: list[MarkedTokens], length: int) -> None:
+    def show(self, example: list[MarkedTokens], length: int, labels: Sequence[str] = ("",)) -> None:
         if not self.sample:
             shown = (targets.shown(x.cut(length), self.template.tokenizer) for x in example)
-            self.sample = "\n".join(map(_shortened, shown))
+            self.sample = "\n".join(x + _shortened(y) for x, y in zip(labels, shown, strict=True))
 
     def report(self, cuts: Truncation) -> None:
         notes = [f"{count:,} {what}" for what, count in self.notes.items() if count]

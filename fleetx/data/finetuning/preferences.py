@@ -66,7 +66,7 @@ class Preferences(Lessons):
             is_tie = len(pair) == 2 and all(map(np.array_equal, *pair))
             cuts.count(marked, is_kept := len(pair) == 2 and not is_tie, is_tie)
             if is_kept:
-                self.show(marked, length)
+                self.show(marked, length, [f"{side}: " for side in _SIDES])
                 yield pair
         self.report(cuts)
 

@@ -148,8 +148,8 @@ def _leave_held_out(found: Found, root: Path, named: set[Path], included: set[Pa
     held_out = [x for x, split in splits.items() if split in ("eval", "test") and x not in named]
     # A folder val/ or a pattern test-* names them, if it has nothing else.
     if len(held_out) < len(splits) or split_in(Path(found.name).name) in (None, "train"):
-        advice = f"name them in Data.Eval or Data.Test, or in {_OPTION}"
-        found.leave_out(held_out, f"held out, by their names; {advice}", INFO)
+        advice = f"Data.Eval and Data.Test may score them, and {_OPTION} would train on them"
+        found.leave_out(held_out, f"held out, by their names, from training; {advice}", INFO)
 
 
 def _keep_held_out(found: Found, split: Split, root: Path) -> None:
