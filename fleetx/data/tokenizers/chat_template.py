@@ -173,7 +173,10 @@ class ChatTemplate:
             return word in text and str(_FUNCTION["arguments"]) not in text  # Python's, not JSON
 
         def reads(field: str) -> bool:
-            answers = (_ANSWER | {"content": "Hi", field: MARK}, _CALL | {field: MARK})
+            answers: list[Message] = [
+                _ANSWER | {"content": "Hi", field: MARK},
+                _CALL | {field: MARK},
+            ]
             settings = product(answers, ({}, *THINKING_SWITCHES))
             return any(shows(found, answer, MARK, **switch) for answer, switch in settings)
 
