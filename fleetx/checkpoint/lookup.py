@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fleetx.checkpoint.bases import NOTE
 from fleetx.checkpoint.manager import CheckpointManager, run_of_best
-from fleetx.checkpoint.manifest import FILE_NAME, DamagedError, Manifest, read_manifest
+from fleetx.checkpoint.manifest import FILE_NAME, DamagedError, Manifest, read_manifest, setting_of
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.files import fault_of
@@ -89,12 +89,26 @@ def _key_of_the_weights(config: Config) -> str:
     is_its_run = any(_continues(path, config) for path in reversed(saved))
     keys = [key for key in keys if config.origins.is_override(key)] or keys
     key = keys[1] if keys[0] == OWN_RUN and keys[1:] and not is_its_run else keys[0]
+    if key == PRETRAINED and OWN_RUN in keys and OWN_RUN in config.origins.since(PRETRAINED):
+        _refuse_another_base(config, [*saved][-1])
     if is_its_run and key != OWN_RUN:
         log.warning(
             f"this takes {value_at(settings, key)}, which -o names, and not the run that was "
             f"trained from it; for that, add -o {OWN_RUN}={folder}"
         )
     return key
+
+
+def _refuse_another_base(config: Config, checkpoint: Path) -> None:
+    """The base may have moved, or have been named with -o. Then the user means the run."""
+    named, folder = config.model.pretrained or "", config.output_folder
+    base = setting_of(str(checkpoint), PRETRAINED)
+    is_within = Path(named.removesuffix(":best")).expanduser().is_relative_to(folder)
+    if base and not is_within and not config.origins.is_override(PRETRAINED):
+        raise InputError(
+            f"{PRETRAINED} is {named}, but the run in {folder} started from {base}. Choose the "
+            f"weights with -o {OWN_RUN}={folder} or -o {PRETRAINED}={named}"
+        )
 
 
 def _continues(checkpoint: Path, config: Config) -> bool:

@@ -148,3 +148,7 @@ def test_what_the_command_line_names_is_loaded(peer, logged):
     assert loaded("run.yaml", "Model.pretrained=hf") == "hf"
     assert f"for that, add -o {own}" in logged.text
     assert loaded("run.yaml", "Engine.save_load.ckpt_dir=other") == "other"
+    write_run(model="pretrained: other")
+    with pytest.raises(InputError, match=r"the run in out started from hf\. Choose"):
+        loaded("run.yaml")
+    assert [loaded("run.yaml", x) for x in (own, "Model.pretrained=other")] == [run, "other"]
