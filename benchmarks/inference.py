@@ -26,7 +26,7 @@ def decode_fleetx(pretrained: str, batch: int) -> None:
     import fleetx
     from fleetx.config.resolve import for_inference
     from fleetx.distributed.startup import start
-    from fleetx.modules.generation import GPTGenerationModule
+    from fleetx.inference.generation import GPTGenerationModule
 
     keys = [
         "decode_strategy=greedy_search",
@@ -62,7 +62,7 @@ def lambada_fleetx(path: str) -> None:
     import fleetx
     from fleetx.config.resolve import for_inference
     from fleetx.distributed.startup import start
-    from fleetx.modules.evaluation import GPTEvalModule
+    from fleetx.evaluation.text import GPTEvalModule
 
     own = _first_examples(path)
     config = for_inference(

@@ -9,8 +9,7 @@ import time
 import numpy as np
 
 from benchmarks.turns import report_turn
-from fleetx.common.machine import thread_count
-from fleetx.common.memory import peak_resident_bytes
+from fleetx.common.machine import peak_resident_bytes, thread_count
 
 PROGRAM = "llama-batched-bench"
 

@@ -46,7 +46,7 @@ import sys
 from pathlib import Path
 from fleetx.cli import main
 from fleetx.common.machine import own_rank
-from fleetx.common.memory import peak_resident_bytes
+from fleetx.common.machine import peak_resident_bytes
 code = main(sys.argv[1:])
 Path(f"peak-{own_rank()}").write_text(str(peak_resident_bytes()))
 sys.exit(code)

@@ -13,7 +13,7 @@ BYTES_PER_VALUE = 4 * (1 + 4 + 3)
 def step_fleetx() -> None:
     import paddle
 
-    from fleetx.common.memory import keep_freed_memory
+    from fleetx.common.machine import keep_freed_memory
     from fleetx.config.schema import OptimizerConfig
     from fleetx.distributed.mesh import Layout
     from fleetx.distributed.parameters.store import ParameterStore

@@ -62,9 +62,9 @@ def _training(
     return Race(title, "tokens/s", _own(training.train_fleetx, **work), peers, 7, limit, cost)
 
 
-def _mixture_against_dense() -> Race:
+def _moe_against_dense() -> Race:
     """The dense MLP is as wide as a token's two experts together."""
-    race = _training("mixture", 8, 256)
+    race = _training("moe", 8, 256)
     dense = Contestant(
         "dense fleetx", race.own.function, race.own.settings | {"size": "its dense twin"}
     )
@@ -158,8 +158,8 @@ RACES: dict[str, Callable[[], Race]] = {
     "bf16-step-long": partial(_training, "124M", 1, 1024, bfloat16=True),
     "bf16-llama-step": partial(_training, "SmolLM2-135M", 4, 256, bfloat16=True),
     "bf16-lora-step": partial(_training, "SmolLM2-135M", 4, 256, bfloat16=True, lora_rank=16),
-    "mixture": partial(_training, "mixture", 8, 256),
-    "mixture-dense": _mixture_against_dense,
+    "moe": partial(_training, "moe", 8, 256),
+    "moe-dense": _moe_against_dense,
     "time-to-loss": _time_to_loss,
     "adamw": _adamw,
     "decode-1": partial(_decoding, "124M", 1),

@@ -3,7 +3,7 @@
 from itertools import count
 
 from benchmarks.turns import ROOT, end_turn, report_turn
-from fleetx.common.memory import peak_resident_bytes
+from fleetx.common.machine import peak_resident_bytes
 
 LOSS = 1.88
 _SPREAD = 0.03  # by which a seed of the GPT-2 recipe may miss it

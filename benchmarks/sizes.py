@@ -24,8 +24,7 @@ import psutil
 
 from fleetx import load_config
 from fleetx.common.files import json_line
-from fleetx.common.machine import hush_paddle_import
-from fleetx.common.memory import peak_resident_bytes, resident_bytes
+from fleetx.common.machine import hush_paddle_import, peak_resident_bytes, resident_bytes
 from fleetx.common.versioned import with_checksum
 from fleetx.config.fields import flattened
 from fleetx.distributed.control.agreement import agree

@@ -49,7 +49,7 @@ class Size:
         from benchmarks.torch_gpt import GPT, TransformersModel
 
         if self.llama:
-            balanced = {"output_router_logits": True} if self.spec().mixture else {}
+            balanced = {"output_router_logits": True} if self.spec().moe else {}
             return TransformersModel(architecture_config(self.spec()) | balanced)
         padded = -(-self.vocabulary // 64) * 64  # faster for its matmuls
         return GPT(padded, self.positions, self.width, self.layers, self.heads, dropout)
@@ -60,13 +60,13 @@ class Size:
 
 _SMOLLM2 = {"architecture": "llama", "num_key_value_heads": 3, "ffn_hidden_size": 1536}
 _SMOLLM2 |= {"tie_word_embeddings": True, "rope_theta": 1e5, "norm_epsilon": 1e-5}
-_MIXTURE = {"architecture": "mixtral", "ffn_hidden_size": 1024}
-_MIXTURE |= {"moe_configs": {"num_experts": 8, "top_k": 2}}
+_MOE = {"architecture": "mixtral", "ffn_hidden_size": 1024}
+_MOE |= {"moe_configs": {"num_experts": 8, "top_k": 2}}
 SIZES = {
     "124M": Size(50257, 1024, 768, 12, 12, 1),
     "small": Size(257, 64, 128, 4, 4, 50),
     "SmolLM2-135M": Size(49152, 8192, 576, 30, 9, 1, _SMOLLM2),
-    "mixture": Size(8192, 256, 512, 4, 8, 2, _MIXTURE),
+    "moe": Size(8192, 256, 512, 4, 8, 2, _MOE),
     "its dense twin": Size(
         8192, 256, 512, 4, 8, 2, {"architecture": "llama", "ffn_hidden_size": 2048}
     ),
@@ -85,15 +85,15 @@ def train_fleetx(
     lora_rank: int = 0,
 ) -> None:
     import fleetx
-    from fleetx.modules.pretrain import GPTModule
+    from fleetx.objectives.pretrain import Pretrain
 
     sizes, steps = SIZES[size], count(-untimed_steps)
 
-    def after_update(module: GPTModule, applied: object) -> None:
+    def after_update(module: Pretrain, applied: object) -> None:
         if sizes.ends_turn(next(steps)):
             end_turn(sizes.steps_per_turn * batch * length)
 
-    GPTModule.after_update = after_update  # so a turn is whole rounds of the engine's loop
+    Pretrain.after_update = after_update  # so a turn is whole rounds of the engine's loop
     tokens, settings = Path(f"{os.getpid()}.npy"), Path(f"{os.getpid()}.yaml")  # for each rank
     _write_tokens(tokens, sizes.vocabulary, corpus_tokens)
     config = {

@@ -19,8 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from fleetx.common.machine import hush_paddle_import, thread_count
-from fleetx.common.memory import peak_resident_bytes
+from fleetx.common.machine import hush_paddle_import, peak_resident_bytes, thread_count
 
 ROOT = Path(__file__).resolve().parents[1]
 # fleetx makes these settings for itself.

@@ -19,6 +19,7 @@ _HOMES = {
     "LanguageModel": "fleetx.inference.language_model",
     "Losses": "fleetx.engine.module",
     "Module": "fleetx.engine.module",
+    "Objective": "fleetx.objectives.objective",
     "Prediction": "fleetx.data.finetuning.predictions",
     "Samples": "fleetx.data.samples",
     "cache_folder": "fleetx.common.files",
@@ -31,7 +32,7 @@ _HOMES = {
     "load_model": "fleetx.api",
     "load_module": "fleetx.api",
     "read_rows": "fleetx.data.readers.tables",
-    "sample_order": "fleetx.data.order",
+    "sample_order": "fleetx.data.samples",
     "table_files": "fleetx.data.readers.tables",
     "train": "fleetx.api",
 }

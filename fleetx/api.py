@@ -38,14 +38,15 @@ def train(config: Config, callbacks: "Iterable[Callback]" = ()) -> "Outcome":
         raise InputError(f"a callback is a function of one fleetx.Event, unlike {others[0]!r}")
     require_training(config)
     _begin_command()
-    from fleetx.runs import run_training
+    from fleetx.engine.trainer import run_training
+    from fleetx.objectives import module_class
 
-    return run_training(config, None, callbacks, began)
+    return run_training(module_class(config), config, None, callbacks, began)
 
 
 def evaluate(config: Config) -> dict[str, float]:
     """Scores `Offline_Eval.eval_path`, or else the validation split. Also writes eval.json."""
-    is_text = config.model.is_built_in and config.data.train.dataset.name == "GPTDataset"
+    is_text = config.model.is_built_in and config.objective == "pretrain"
     is_offline = config.offline_eval.eval_path or is_text
     if is_offline:
         config = for_inference(config)
@@ -54,8 +55,8 @@ def evaluate(config: Config) -> dict[str, float]:
     _begin_command()
     from fleetx.distributed.startup import started
     from fleetx.engine import output
-    from fleetx.modules.evaluation import GPTEvalModule
-    from fleetx.runs import evaluate_finetuned, evaluate_own_module
+    from fleetx.evaluation.splits import evaluate_finetuned, evaluate_own_module
+    from fleetx.evaluation.text import GPTEvalModule
 
     with started(config) as layout:
         folder = config.output_folder
@@ -82,7 +83,7 @@ def predict(config: Config, source: str, reading: "Reading", output: Path) -> Pa
     _warn_of_weight_type(config, "predictions")
     _begin_command()
     from fleetx.distributed.startup import started
-    from fleetx.modules.prediction import predict_table
+    from fleetx.evaluation.prediction import predict_table
 
     with started(config) as layout:
         return predict_table(config, layout, source, reading, output)
@@ -94,7 +95,7 @@ def load_module(config: Config) -> "Module":
         raise InputError("load_module is for your own modules; for GPTs, use generate")
     _begin_command()
     from fleetx.distributed.startup import start
-    from fleetx.runs import load_own_module
+    from fleetx.evaluation.splits import load_own_module
 
     config = config.updated({"Engine.mix_precision.enable": False})  # the caller has no autocast
     module = load_own_module(config, start(config)).module
@@ -134,7 +135,7 @@ def stream_completions(
     _begin_command()
     from fleetx.distributed.startup import started
     from fleetx.inference.completions import as_prompts
-    from fleetx.modules.generation import GPTGenerationModule
+    from fleetx.inference.generation import GPTGenerationModule
 
     given = as_prompts(prompts)
     with started(config) as layout:

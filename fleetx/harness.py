@@ -38,12 +38,12 @@ hush_paddle_import()
 import paddle  # noqa: E402
 
 from fleetx.distributed.startup import start  # noqa: E402
+from fleetx.evaluation.text import score_all  # noqa: E402
 from fleetx.inference.batching import Batcher  # noqa: E402
 from fleetx.inference.completions import as_chat  # noqa: E402
 from fleetx.inference.engine import InferenceEngine  # noqa: E402
 from fleetx.inference.sampling import Sampling  # noqa: E402
 from fleetx.inference.transcript import Transcript  # noqa: E402
-from fleetx.modules.evaluation import score_all  # noqa: E402
 
 __all__ = ["FleetxLM"]
 

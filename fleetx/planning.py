@@ -65,7 +65,7 @@ def _spec_in_the_file(config: Config) -> ModelSpec | None:
 
 def _module_class(config: Config) -> "type[Module]":
     hush_paddle_import()
-    from fleetx.modules import module_class
+    from fleetx.objectives import module_class
 
     hush_libraries()
     return module_class(config)

@@ -1,7 +1,7 @@
 """Small chats and preferences, and a random model with a chat template."""
 
 from fleetx.config.data_section import DatasetConfig
-from fleetx.data.finetuning.instructions import Lessons
+from fleetx.data.finetuning.instructions import SftExamples
 from fleetx.data.readers.chats import Row
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.library import ByteTokenizer
@@ -52,9 +52,9 @@ def prepare_chats(kind="llama", template=CHATML, **options):
     return kinds.model_with(backend, kind, settings, **{"max_position_embeddings": 128} | options)
 
 
-def examples(rows, template=PLAIN, kind=Lessons, length=99999, **keys):
+def examples(rows, template=PLAIN, kind=SftExamples, length=99999, **keys):
     lessons = kind("rows", DatasetConfig(**keys), template)
     rows = (Row(f"row {number}", row) for number, row in enumerate(rows, 1))
-    if kind is Lessons:
+    if kind is SftExamples:
         return list(lessons.examples(rows, length))
     return [example for pair in lessons.pairs(rows, length) for example in pair]

@@ -106,7 +106,7 @@ def started():
 @pytest.fixture
 def replays(monkeypatch):
     """A list that grows with each replayed pass."""
-    from fleetx.ops.recording import Recording
+    from fleetx.ops.runtime.recording import Recording
 
     runs, run = [], Recording.run
     monkeypatch.setattr(Recording, "run", lambda *a: runs.append(run(*a)))
@@ -115,7 +115,7 @@ def replays(monkeypatch):
 
 @pytest.fixture
 def kernels():
-    from fleetx.ops import native
+    from fleetx.ops.runtime import native
 
     assert native._library(), "these tests need a C++ compiler"
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import paddle
 
-from fleetx.modules.pretrain import GPTModule
+from fleetx.objectives.pretrain import Pretrain
 from fleetx.ops.randomness import current_place
 from tests.parallel.processes import wait_until
 from tests.toy_module import Weighted, WithStockLayers
 
 
-class Faulty(GPTModule):
+class Faulty(Pretrain):
     """In step 3 the last rank does what the file `fault` says: raise, die, wait or sleep."""
 
     updates = -1
@@ -39,7 +39,7 @@ class Faulty(GPTModule):
         return super().step_chunk(batch, chunk, hidden)
 
 
-class Diverges(GPTModule):
+class Diverges(Pretrain):
     """The last rank's loss is NaN in the steps that the file `bad_steps` lists."""
 
     def step_chunk(self, batch, chunk, hidden):

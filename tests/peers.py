@@ -6,7 +6,7 @@ import torch
 import transformers
 
 END = 256
-MIXTURES = ("mixtral", "qwen3_moe", "granitemoe")
+MOES = ("mixtral", "qwen3_moe", "granitemoe")
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4}
 GRANITE |= {"attention_multiplier": 0.1, "logits_scaling": 2.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
@@ -36,7 +36,7 @@ def random_model(kind="llama", folder="hf", task=transformers.AutoModelForCausal
     if kind != "gpt2":
         sizes |= {"num_key_value_heads": 2, "intermediate_size": 40}
     sizes |= {"head_dim": 10} if kind == "qwen3" else {}
-    if kind in MIXTURES:
+    if kind in MOES:
         sizes |= {"num_local_experts": 4, "num_experts_per_tok": 2}
         sizes |= {"moe_intermediate_size": 12} if kind == "qwen3_moe" else {}
     ends = {"bos_token_id": END, "eos_token_id": END}

@@ -205,7 +205,7 @@ def test_a_full_size_configuration_learns_within_memory(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_granites_mixture_continues_as_in_transformers(ranks):
+def test_granites_moe_continues_as_in_transformers(ranks):
     keys = [
         "Model.pretrained=ibm-granite/granite-3.1-1b-a400m-instruct",
         "Generation={decode_strategy: greedy_search, max_dec_len: 16}",

@@ -19,12 +19,12 @@ class Regularization:
 
     @classmethod
     def of_run(cls, config: Config) -> "Regularization":
-        model, mixture = config.model, config.model.mixture
+        model, moe = config.model, config.model.moe
         return cls(
             hidden_dropout_prob=model.hidden_dropout_prob,
             embedding_dropout_prob=model.hidden_dropout_prob,
             attention_probs_dropout_prob=model.attention_probs_dropout_prob,
-            router_aux_loss_coef=config.balance_loss_weight / mixture.top_k if mixture else None,
+            router_aux_loss_coef=config.balance_loss_weight / moe.top_k if moe else None,
         )
 
     def stored_keys(self) -> dict[str, Any]:

@@ -93,7 +93,7 @@ def _prompts(options: argparse.Namespace, config: Config) -> "list[Prompt]":
     from fleetx.data.readers.prompts import read_prompts
 
     dataset = config.data.train.dataset
-    columns = task_of(dataset).texts if dataset.is_labelled else ()
+    columns = task_of(dataset).texts if dataset.rows == "labelled" else ()
     reading = reading_of(options, dataset.text_field)
     read = partial(read_prompts, reading=reading, columns=columns, dataset=dataset)
     try:  # whatever the locale

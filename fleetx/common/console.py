@@ -5,19 +5,22 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from io import StringIO
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Literal, TextIO
 
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, ProgressColumn, TimeRemainingColumn
+from rich.table import Column, Table
 from rich.text import Text
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 log = logging.getLogger("fleetx")
 ON_A_TERMINAL = "on_a_terminal"  # in a log call's `extra`, a shorter text for it
 _CONTROL = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")  # all but the tab and the line feed
+_WIDTH = 1 << 20  # so that no path or command is wrapped or cut
 
 
 class _ConsoleHandler(logging.Handler):
@@ -156,3 +159,16 @@ def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
     with progress_bars(title, BarColumn(), TimeRemainingColumn()) as bars:
         bar = bars.add_task("", total=1)
         yield lambda done: bars.update(bar, completed=done)
+
+
+def table(
+    rows: Sequence[Iterable[str]], justify: Literal["left", "right"] = "left", indent: int = 0
+) -> str:
+    """A cell is text: neither markup nor escape sequences take effect."""
+    cells = [[Text(printable(cell)) for cell in row] for row in rows]
+    columns = (Column(justify=justify) for _ in max(cells, key=len, default=()))
+    grid = Table.grid(*columns, padding=(0, 2, 0, 0))
+    for row in cells:
+        grid.add_row(*row)
+    Console(file=(text := StringIO()), width=_WIDTH, color_system=None).print(grid)
+    return "\n".join(" " * indent + line.rstrip() for line in text.getvalue().splitlines())

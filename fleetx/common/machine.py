@@ -1,13 +1,17 @@
 """This process's share of the machine."""
 
+import ctypes
 import math
 import os
 import platform
 import resource
 import sys
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from fleetx.common.errors import InputError, either
 from fleetx.common.launcher import LAUNCHER
@@ -17,6 +21,12 @@ from fleetx.common.launcher import LAUNCHER
 _requested_threads = os.environ.get("OMP_NUM_THREADS", "")
 if _requested_threads == "1" and ("paddle" in sys.modules or "PADDLE_TRAINER_ID" in os.environ):
     _requested_threads = ""
+_CGROUP = Path("/sys/fs/cgroup")
+# A container's limit, and the entries of memory.stat that it cannot drop: version 2, then 1.
+_CGROUP_FILES = {
+    "memory.max": ("anon", "shmem"),
+    "memory/memory.limit_in_bytes": ("total_rss", "total_shmem"),
+}
 
 
 def world_size() -> int:
@@ -102,3 +112,50 @@ def _switch(variable: str, *choices: str) -> str:
     if (value := os.environ.get(variable) or choices[0]) not in choices:
         raise InputError(f"{variable} is {value!r}; use {either(choices)}")
     return value
+
+
+def in_units(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**28 else f"{size / 2**20:,.1f} MiB"
+
+
+def rank_memory(ranks: int | None = None) -> int:
+    """A rank's share of the bytes that its host, or its container, still has free."""
+    free = min([psutil.virtual_memory().available, *_container_room()])
+    share = free // (ranks or local_size())
+    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if address_space != resource.RLIM_INFINITY:
+        share = min(share, address_space - psutil.Process().memory_info().vms)
+    return max(0, share)
+
+
+def _container_room() -> Iterator[int]:
+    for name, held in _CGROUP_FILES.items():
+        with suppress(OSError, ValueError, KeyError):
+            limit = _CGROUP / name
+            stat = dict(map(str.split, limit.with_name("memory.stat").read_text().splitlines()))
+            yield int(limit.read_text()) - sum(int(stat[entry]) for entry in held)
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning large blocks, which every step would then fault in again."""
+    trim_threshold, mmap_max = -1, -4  # from <malloc.h>
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, -1)
+
+
+def return_freed_memory() -> None:
+    """For the holes that building a model leaves, which later blocks may never fit."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_resident_bytes() -> int:
+    # getrusage would start from the parent's peak.
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes on macOS

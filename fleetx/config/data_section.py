@@ -22,6 +22,13 @@ Split = Literal["train", "eval", "test"]
 SPLITS: tuple[Split, ...] = ("train", "eval", "test")
 PARTS = {"train": 0, "eval": 1, "test": 2}  # their places in `dataset.split`
 OwnFiles = Literal["GPTDataset", "InstructionDataset", "PreferenceDataset", "TableDataset"]
+RowKind = Literal["text", "chats", "preferences", "labelled"]
+DATASETS: dict[RowKind, OwnFiles] = {
+    "text": "GPTDataset",
+    "chats": "InstructionDataset",
+    "preferences": "PreferenceDataset",
+    "labelled": "TableDataset",
+}
 GlueName = Literal["CoLA", "SST2", "MRPC", "QQP", "STSB", "MNLI", "QNLI", "RTE", "WNLI"]
 
 
@@ -76,7 +83,7 @@ SplitChoice = Annotated[
 
 class DatasetConfig(Section):
     name: Literal[OwnFiles, GlueName] = key(
-        "GPTDataset", "Text to pretrain on, or a set to [finetune](finetuning.md) on."
+        "GPTDataset", "The kind of rows, or a GLUE task. If unset, what `Model.objective` reads."
     )
     input_dir: Sources | None = key(
         None,
@@ -129,17 +136,13 @@ class DatasetConfig(Section):
         return self.split if isinstance(self.split, list) else None
 
     @property
+    def rows(self) -> RowKind:
+        return next((kind for kind, name in DATASETS.items() if name == self.name), "labelled")
+
+    @property
     def is_packed(self) -> bool:
         """Whether a micro-batch holds its examples end to end, padded to suit the layout."""
-        return self.name != "GPTDataset"
-
-    @property
-    def is_labelled(self) -> bool:
-        return self.is_packed and not self.has_answers
-
-    @property
-    def has_answers(self) -> bool:
-        return self.name in ("InstructionDataset", "PreferenceDataset")
+        return self.rows != "text"
 
 
 class SamplerConfig(Section):

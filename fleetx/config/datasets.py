@@ -7,7 +7,6 @@ from typing import get_args
 
 from fleetx.config.data_section import DatasetConfig, OwnFiles, SourceConfig
 from fleetx.config.fields import ConfigError
-from fleetx.config.finetuning import FINETUNE
 from fleetx.config.schema import Config
 
 _OF_THE_INPUT = {"input_dir", "split", "text_field", "dtype", "include", "encoding", "delimiter"}
@@ -22,8 +21,6 @@ def is_glue(dataset: DatasetConfig) -> bool:
 
 def resolve_data(config: Config) -> Config:
     train = _with_main_names("Data.Train.dataset", config.data.train.dataset)
-    if config.model.module == FINETUNE and "name" not in train.model_fields_set and train.input_dir:
-        train = train.replace(name="TableDataset")
     _check("Data.Train.dataset", train)
     datasets = {"Data.Train.dataset": train}
     for name, section in (("Eval", config.data.eval), ("Test", config.data.test)):
@@ -53,7 +50,7 @@ def _with_main_names(key: str, dataset: DatasetConfig) -> DatasetConfig:
 def _inheriting(key: str, dataset: DatasetConfig, train: DatasetConfig) -> DatasetConfig:
     if "name" in dataset.model_fields_set and dataset.name != train.name:
         raise ConfigError(f"{key}.name", f"is {dataset.name}, but Data.Train has {train.name}")
-    inherited = {"mask_documents"} if train.name == "GPTDataset" else set(_OF_THE_TASK)
+    inherited = set(_OF_THE_TASK) if train.is_packed else {"mask_documents"}
     if not dataset.input_dir or _places(dataset) == _places(train):
         inherited |= _OF_THE_INPUT - (set() if train.split_weights else {"split"})
     return dataset.replace(
@@ -103,7 +100,7 @@ def _check(key: str, dataset: DatasetConfig) -> None:
         )
     if split is not None and not any(split):
         raise ConfigError(f"{key}.split", "has no weight above 0")
-    if dataset.name != "GPTDataset" and any(source.weight != 1 for source in sources):
+    if dataset.is_packed and any(source.weight != 1 for source in sources):
         raise ConfigError(f"{key}.input_dir", f"has weights, but {dataset.name} blends nothing")
-    if dataset.name == "GPTDataset" and dataset.max_examples:
+    if not dataset.is_packed and dataset.max_examples:
         raise ConfigError(f"{key}.max_examples", "is for finetuning sets; set Engine.max_steps")

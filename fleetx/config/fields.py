@@ -7,17 +7,27 @@ number where one is wanted, and `output_dir: 2024` stays a name.
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
-from fleetx.common.errors import InputError
+from fleetx.common.errors import InputError, suggestion
 
 NO_EFFECT = "No effect."
 _UNITS = {"second": 1, "sec": 1, "minute": 60, "min": 60, "hour": 3600, "day": 86400}
 _SECONDS = {name: n for unit, n in _UNITS.items() for name in (unit[0], unit, f"{unit}s")}
 Own = TypeVar("Own", bound="Section")
+Options = TypeVar("Options")
 
 
 class ConfigError(InputError):
@@ -172,3 +182,19 @@ def spelt(value: Any, words: list[str]) -> Any:
         plain = value.strip().lower().replace("-", "")  # as in SST-2
         return next((word for word in words if word.lower().replace("-", "") == plain), value)
     return value
+
+
+def read_options(given: dict[str, Any] | None, kind: type[Options]) -> Options:
+    """A field's type decides how its text is read, and an unset key takes the default."""
+    dataclass: Any = kind
+    names = [field.name for field in fields(dataclass)]
+    values = {name: value for name, value in (given or {}).items() if value not in (None, "")}
+    for name in values.keys() - names:
+        hint = suggestion(name, names) or f"; the keys here are {', '.join(names)}"
+        raise InputError(f"unknown key Model.options.{name}{hint}")
+    try:
+        return TypeAdapter(kind).validate_python(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, ("Model.options", *first["loc"])))
+        raise InputError(f"{key} is not valid: {first['msg']}") from None

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from fleetx.config.data_section import RowKind
 from fleetx.config.fields import (
     NO_EFFECT,
     BelowOne,
@@ -19,8 +20,8 @@ from fleetx.config.fields import (
     key,
     spelt,
 )
+from fleetx.spec.block import MoeSpec
 from fleetx.spec.families import FAMILIES, Family
-from fleetx.spec.mixture import MixtureSpec
 
 Architecture = Literal[
     "gpt2", "llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "granitemoe"
@@ -31,6 +32,13 @@ LinearName = Literal["qkv_proj", "out_proj", "linear1", "linear2"]
 LossName = Literal["CrossEntropyLoss", "MSELoss", "L1Loss"]
 MetricName = Literal["Accuracy", "AccuracyAndF1", "Mcc", "PearsonAndSpearman"]
 MODULES = ["GPTModule", "GPTFinetuneModule", "GPTGenerationModule", "GPTEvalModule"]
+# Each of ours, with the rows that it reads.
+OBJECTIVES: dict[str, RowKind] = {
+    "pretrain": "text",
+    "sft": "chats",
+    "dpo": "preferences",
+    "classify": "labelled",
+}
 Day = Annotated[str, AfterValidator(lambda text: date.fromisoformat(text).isoformat())]
 ROPE_KEYS = {
     "linear": (),
@@ -106,7 +114,7 @@ class LoraConfig(Section):
     )
 
 
-class MixtureConfig(Section):
+class MoeConfig(Section):
     num_experts: Annotated[Count, Field(le=4096)] | None = key(
         None, "Experts in each block, over all ranks. If unset, 8, or 128 for `qwen3_moe`."
     )
@@ -123,13 +131,13 @@ class MixtureConfig(Section):
         None, "PaddleFleetX's. All three are top-k routing that drops no token."
     )
 
-    def mixture(self, family: Family) -> MixtureSpec | None:
+    def moe(self, family: Family) -> MoeSpec | None:
         """The family's default with these keys."""
-        keys = self.model_dump(include={x.name for x in fields(MixtureSpec)}, exclude_none=True)
+        keys = self.model_dump(include={x.name for x in fields(MoeSpec)}, exclude_none=True)
         top_k = keys.setdefault("top_k", 1) if self.gate == "switch" else keys.get("top_k", 2)
         # One expert's weight would always be 1, and the router would get no gradient.
-        usual = family.mixture or MixtureSpec(8, 2, norm_topk_prob=top_k > 1)
-        return replace(usual, **keys) if self.expert_mode or family.mixture else None
+        usual = family.moe or MoeSpec(8, 2, norm_topk_prob=top_k > 1)
+        return replace(usual, **keys) if self.expert_mode or family.moe else None
 
 
 class DpoConfig(Section):
@@ -161,6 +169,11 @@ class ModelConfig(Section):
         "GPTModule",
         "`GPTModule`, `GPTFinetuneModule`, `GPTGenerationModule`, `GPTEvalModule`, or your own as "
         "`package.file.Class`. The four serve every architecture.",
+    )
+    objective: Annotated[str, BeforeValidator(partial(spelt, words=[*OBJECTIVES]))] | None = key(
+        None,
+        "`pretrain`, `sft`, `dpo`, `classify`, or [your own](objectives.md) as "
+        "`package.file.Class`. If unset, the one that suits `dataset.name`.",
     )
     name: Literal["GPT", "GPT-cn"] = key("GPT", "`GPT-cn` has a Chinese tokenizer by default.")
     pretrained: str | None = key(
@@ -231,7 +244,7 @@ class ModelConfig(Section):
     )
     attention_bias: bool | None = key(None, "Biases in attention, where the family has the choice.")
     mlp_bias: bool | None = key(None, "`llama`: biases in the MLP's layers.")
-    moe_configs: MixtureConfig | None = None
+    moe_configs: MoeConfig | None = None
     embedding_multiplier: Positive | None = key(None, "`granitemoe`: of the embeddings.")
     residual_multiplier: Positive | None = key(None, "`granitemoe`: of each branch's result.")
     attention_multiplier: Positive | None = key(
@@ -270,7 +283,7 @@ class ModelConfig(Section):
     metric: MetricConfig | None = None
     lora: LoraConfig | None = None
     dpo: DpoConfig | None = None
-    options: dict[str, Any] | None = key(None, "The keys of [your own module](modules.md).")
+    options: dict[str, Any] | None = key(None, "The keys of your own objective or module.")
     type_vocab_size: Natural | None = key(None, NO_EFFECT)
     fused_linear: bool = key(False, NO_EFFECT)
     fused_softmax_with_triangular: bool = key(False, NO_EFFECT)
@@ -279,7 +292,7 @@ class ModelConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_paddlefleetxs_mixture(cls, given: Any) -> Any:
+    def _from_paddlefleetxs_moe(cls, given: Any) -> Any:
         """Its module and its name both say that the GPT's blocks have experts."""
         if not isinstance(given, dict):
             return given
@@ -292,6 +305,10 @@ class ModelConfig(Section):
         return self.module in MODULES
 
     @property
+    def own_objective(self) -> str | None:
+        return None if self.objective in OBJECTIVES else self.objective
+
+    @property
     def chat_day(self) -> date | None:
         return date.fromisoformat(self.chat_date) if self.chat_date else None
 
@@ -300,8 +317,8 @@ class ModelConfig(Section):
         return FAMILIES[self.architecture]
 
     @property
-    def mixture(self) -> MixtureSpec | None:
-        return self.moe_configs.mixture(self.family) if self.moe_configs else self.family.mixture
+    def moe(self) -> MoeSpec | None:
+        return self.moe_configs.moe(self.family) if self.moe_configs else self.family.moe
 
     @property
     def inner_size(self) -> int:

@@ -30,7 +30,7 @@ class Degrees:
     pp: int = 1
     sep: int = 1
     virtual: int = 1  # chunks of the model per pipeline stage
-    ep: int = 1  # the data-parallel ranks that divide a mixture's experts
+    ep: int = 1  # the data-parallel ranks that divide an MoE's experts
 
     @classmethod
     def of(cls, config: Config) -> Degrees:

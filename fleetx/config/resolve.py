@@ -11,8 +11,8 @@ from fleetx.config.batches import resolve_batches
 from fleetx.config.data_section import DataConfig
 from fleetx.config.datasets import resolve_data
 from fleetx.config.fields import ConfigError
-from fleetx.config.finetuning import FINETUNE, resolve_finetuning
 from fleetx.config.layouts import check_layout
+from fleetx.config.objectives import FINETUNE, resolve_objective, with_rows
 from fleetx.config.parallel import KEYS, Degrees, resolve_degrees
 from fleetx.config.schema import (
     Config,
@@ -39,7 +39,7 @@ _COMMANDS = {"GPTGenerationModule": "generate", "GPTEvalModule": "eval"}
 
 
 def resolve(config: Config, ranks: int) -> Config:
-    config = resolve_finetuning(resolve_data(config))
+    config = resolve_objective(resolve_data(with_rows(config)))
     engine = _resolve_engine(config.engine, finetunes=config.data.train.dataset.is_packed)
     endless = engine.run_mode == "step" and engine.max_steps == -1
     config = config.updated(
@@ -53,9 +53,9 @@ def resolve(config: Config, ranks: int) -> Config:
         raise ConfigError(
             "Optimizer.momentum", f"is for SGD and Muon; {config.optimizer.name} has beta1"
         )
-    if config.model.options and config.model.is_built_in:
+    if config.model.options and config.model.is_built_in and not config.model.own_objective:
         raise ConfigError(
-            "Model.options", f"is for your own module; {config.model.module} has none"
+            "Model.options", f"is for your own module or objective; {config.objective} has none"
         )
     start, stop = config.profiler.scheduler
     if start >= stop:
@@ -78,11 +78,11 @@ def require_training(config: Config) -> None:
             raise ConfigError(f"Engine.{extra}.enable", f'takes `pip install ".[{extra}]"`')
     if config.model.lora and not config.model.pretrained:
         raise ConfigError("Model.lora", "needs weights to adapt; name them in Model.pretrained")
-    if config.model.module == FINETUNE and config.data.train.dataset.name == "GPTDataset":
+    if config.model.module == FINETUNE and config.objective == "pretrain":
         raise ConfigError(
             "Model.module",
-            f"is {FINETUNE}, which needs a GLUE task, TableDataset, InstructionDataset or "
-            "PreferenceDataset in Data.Train.dataset.name; GPTModule trains on plain text",
+            f"is {FINETUNE}, which needs sft, dpo or classify in Model.objective; GPTModule trains "
+            "on plain text",
         )
 
 

@@ -25,7 +25,7 @@ from fleetx.config.fields import (
     seconds_in,
     spelt,
 )
-from fleetx.config.model_section import LinearName, ModelConfig
+from fleetx.config.model_section import OBJECTIVES, LinearName, ModelConfig
 
 ScheduleName = Literal[
     "CosineAnnealingWithWarmupDecay", "LinearDecayWithWarmup", "Constant", "WarmupStableDecay"
@@ -157,7 +157,7 @@ class EngineConfig(Section):
     )
     balance_loss_weight: NonNegative | None = key(
         None,
-        "Of a mixture's [balance loss](mixtures.md#the-balance-loss). If unset, 0.01, or with "
+        "Of an MoE's [balance loss](mixtures.md#the-balance-loss). If unset, 0.01, or with "
         "`Model.pretrained` what its `config.json` turns on. No effect on a dense model.",
     )
     router_aux_loss_coef: NonNegative | None = key(
@@ -401,10 +401,15 @@ class Config(Section):
         return config
 
     @property
+    def objective(self) -> str:
+        rows = self.data.train.dataset.rows
+        return self.model.objective or next(name for name, x in OBJECTIVES.items() if x == rows)
+
+    @property
     def balance_loss_weight(self) -> float:
-        engine, mixture = self.engine, self.model.mixture
+        engine, moe = self.engine, self.model.moe
         if engine.router_aux_loss_coef is not None:
-            return engine.router_aux_loss_coef * (mixture.top_k if mixture else 0)
+            return engine.router_aux_loss_coef * (moe.top_k if moe else 0)
         if engine.balance_loss_weight is not None:
             return engine.balance_loss_weight
         return 0.0 if self.model.pretrained else 0.01

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from fleetx.common.arithmetic import divisors
 from fleetx.common.errors import either
 from fleetx.config.fields import ConfigError
-from fleetx.config.finetuning import FINETUNE, SKIPPED
 from fleetx.config.layouts import check_layout
 from fleetx.config.model_section import DROPOUT_KEYS, ModelConfig
+from fleetx.config.objectives import FINETUNE, SKIPPED
 from fleetx.config.schema import Config
 from fleetx.spec.families import FAMILIES, GPT2, OPTION_KEYS
 from fleetx.spec.tensor import LoraSpec
@@ -25,7 +25,8 @@ def transformer_spec(config: Config) -> TransformerSpec:
     return TransformerSpec.of(
         model,
         vocab_size=model.vocab_size or 1,
-        num_classes=model.num_classes or (2 if config.data.train.dataset.is_labelled else None),
+        num_classes=model.num_classes
+        or (2 if config.data.train.dataset.rows == "labelled" else None),
         lora=lora
         and LoraSpec(
             lora.rank, lora.alpha, tuple(lora.targets), lora.dropout, bool(lora.train_embeddings)
@@ -84,7 +85,7 @@ def check_architecture(model: ModelConfig) -> None:
                 f"Model.{key}",
                 f"is not an option of {model.architecture}; set Model.architecture to {others}",
             )
-    _check_mixture(model)
+    _check_moe(model)
     spec, heads = TransformerSpec.of(model), model.num_attention_heads
     if spec.head_dim is None and model.hidden_size % heads:
         usual = [n for n in divisors(model.hidden_size) if n == 1 or model.hidden_size // n >= 8]
@@ -114,33 +115,33 @@ def check_architecture(model: ModelConfig) -> None:
         )
 
 
-def _check_mixture(model: ModelConfig) -> None:
-    family, mixture = model.family, model.mixture
-    if mixture and not family.mixture and family is not GPT2:
-        others = either(name for name, x in FAMILIES.items() if x.mixture or x is GPT2)
+def _check_moe(model: ModelConfig) -> None:
+    family, moe = model.family, model.moe
+    if moe and not family.moe and family is not GPT2:
+        others = either(name for name, x in FAMILIES.items() if x.moe or x is GPT2)
         raise ConfigError(
             "Model.moe_configs",
             f"is not for {model.architecture}; set Model.architecture to {others}",
         )
-    if family.mixture and model.moe_configs and not model.moe_configs.expert_mode:
+    if family.moe and model.moe_configs and not model.moe_configs.expert_mode:
         raise ConfigError(
             "Model.moe_configs.expert_mode", f"is false, but {family.title} has experts"
         )
-    if mixture and mixture.top_k > mixture.num_experts:
+    if moe and moe.top_k > moe.num_experts:
         raise ConfigError(
             "Model.moe_configs.top_k",
-            f"is {mixture.top_k}, above the {mixture.num_experts} experts",
+            f"is {moe.top_k}, above the {moe.num_experts} experts",
         )
-    is_fixed = family.mixture and "norm_topk_prob" not in family.mixture_keys
-    if is_fixed and mixture and not mixture.norm_topk_prob:
+    is_fixed = family.moe and "norm_topk_prob" not in family.moe_keys
+    if is_fixed and moe and not moe.norm_topk_prob:
         raise ConfigError("Model.moe_configs.norm_topk_prob", f"is always true for {family.title}")
 
 
 def check_transformer(config: Config, ranks: int) -> None:
     """With `Model.pretrained`, this has to wait until the weights have supplied the sizes."""
     check_architecture(model := config.model)
-    if model.mixture and config.quantization:
-        raise ConfigError("Compress.Quantization", "is not for mixtures of experts")
+    if model.moe and config.quantization:
+        raise ConfigError("Compress.Quantization", "is not for MoE models")
     last = model.num_layers - 1
     if (layer := max(model.no_recompute_layers, default=0)) > last:
         raise ConfigError("Model.no_recompute_layers", f"names {layer}, but layers are 0 to {last}")

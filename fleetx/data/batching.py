@@ -6,10 +6,12 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
+# What a loss is a mean over. The examples of a pair, or of a generated group, have one prompt.
+Unit = Literal["targets", "examples", "prompts"]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 

@@ -1,4 +1,4 @@
-"""The balance loss of a mixture, which every pipeline stage adds to its own backward pass.
+"""The balance loss of an MoE, which every pipeline stage adds to its own backward pass.
 
 For one sample it is E x the sum over the experts of f P, where f is an expert's share of the
 sample's choices and P its mean probability. So it is 1 at an even load. A sample weighs as much as
@@ -17,7 +17,7 @@ from paddle import Tensor
 from fleetx import ops
 from fleetx.distributed.mappings import with_backward
 from fleetx.distributed.mesh import Layout
-from fleetx.ops.mixture import Numbers
+from fleetx.ops.moe import Numbers
 
 
 class TokenSamples(NamedTuple):
@@ -36,7 +36,7 @@ class Balance:
 
     def add(
         self,
-        site: str,
+        layer_name: str,
         probabilities: Tensor,
         chosen: Numbers,
         samples: TokenSamples,
@@ -47,7 +47,7 @@ class Balance:
         experts, is_real = probabilities.shape[1], samples.of_tokens >= 0
         slots = (samples.of_tokens[:, None] * experts + chosen)[is_real].ravel()
         counts = np.bincount(slots, minlength=samples.size * experts).reshape(-1, experts)
-        self.loads[site] = counts.sum(0)
+        self.loads[layer_name] = counts.sum(0)
         if layout.sep.size > 1:
             counts = layout.sep.all_reduce(ops.to_device(counts)).numpy()
         choices = counts.sum(1)

@@ -5,8 +5,7 @@ import os
 import paddle
 
 from fleetx.common.errors import InputError
-from fleetx.common.machine import thread_count
-from fleetx.common.memory import rank_memory, resident_bytes
+from fleetx.common.machine import rank_memory, resident_bytes, thread_count
 from fleetx.distributed.control.plane import ControlPlane
 
 

@@ -1,4 +1,8 @@
-"""The precision that all ranks' devices can compute in."""
+"""What the ranks settle before they build a model: the precision, and their GPUs' ops."""
+
+import os
+
+import paddle
 
 from fleetx.common.console import log
 from fleetx.config.precision import (
@@ -10,9 +14,9 @@ from fleetx.config.precision import (
 from fleetx.config.schema import MixedPrecisionConfig
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.device import on_gpu
-from fleetx.distributed.gpu_startup import replace_failed_ops
-from fleetx.ops import gpu, native
-from fleetx.ops.self_check import Sizes, check_model_ops
+from fleetx.ops import gpu
+from fleetx.ops.gpu.self_check import Sizes, Verdict, check_model_ops
+from fleetx.ops.runtime import native
 from fleetx.spec.model import ModelSpec
 
 
@@ -42,3 +46,29 @@ def why_float32(config: MixedPrecisionConfig, control: ControlPlane) -> str | No
         if reason:
             return f"on rank {rank} {reason}" if rank else reason
     return None
+
+
+def make_deterministic() -> None:
+    """Attention's and the embedding's gradients otherwise use atomic adds, in any order."""
+    paddle.set_flags({"FLAGS_cudnn_deterministic": True, "FLAGS_embedding_deterministic": 1})
+    os.environ.setdefault("NCCL_ALGO", "Ring")  # NCCL's own choice may differ between launches
+
+
+def replace_failed_ops(control: ControlPlane, verdicts: list[Verdict]) -> None:
+    """An op that failed its self-check on any rank is replaced on all, so that replicas agree."""
+
+    def first_faults(ranks: list[dict[str, str]]) -> dict[str, str]:
+        by_rank = reversed(list(enumerate(ranks)))
+        return {
+            op: f"on rank {n} it {text}" for n, faults in by_rank for op, text in faults.items()
+        }
+
+    own = {verdict.op: verdict.text for verdict in verdicts if verdict.has_failed}
+    faults = control.decide("the self-check of the GPU's ops", lambda: own, first_faults)
+    for op, fault in faults.items():
+        if op not in gpu.replaced and control.rank == 0:
+            log.warning(
+                f"{op} is replaced by slower ops, since {fault}; please report this with the "
+                "output of `fleetx verify -c FILE --device gpu`"
+            )
+        gpu.replaced.add(op)

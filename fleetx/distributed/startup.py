@@ -17,11 +17,11 @@ from fleetx.common.errors import InputError
 from fleetx.common.machine import (
     allow_more_open_files,
     is_first_rank,
+    keep_freed_memory,
     master_address,
     own_rank,
     world_size,
 )
-from fleetx.common.memory import keep_freed_memory
 from fleetx.common.signals import terminate_quietly, terminate_with_parent
 from fleetx.config import Config
 from fleetx.config.fields import flattened
@@ -34,8 +34,8 @@ from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.control.rendezvous import meet
 from fleetx.distributed.control.watchdog import watching
 from fleetx.distributed.device import choose_device, on_gpu
-from fleetx.distributed.gpu_startup import make_deterministic
 from fleetx.distributed.mesh import Layout
+from fleetx.distributed.precision import make_deterministic
 
 _planes: list[ControlPlane] = []  # a process has one, for all its commands
 # Hosts may mount files in different places, so the ranks compare what they read there instead.

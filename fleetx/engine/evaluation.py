@@ -85,10 +85,11 @@ def _forward_only(
     heartbeat.begin(phase)
     control.barrier(phase)  # so that no collective below pairs up with another phase's
 
+    prepares = split != "train"  # predictions are of the samples as they are
     sums, metrics = paddle.zeros([2], "float64"), Metrics()
     module.model.eval()
     try:
-        for batch, micro_batches in read_batches(module, split, samples, batches):
+        for batch, micro_batches in read_batches(module, split, samples, batches, prepares):
             on_progress((batch.start - positions.start) / len(positions))
             of_batch = model.forward_backward.run(micro_batches, None, lambda done: None)
             sums += of_batch.loss_and_count()

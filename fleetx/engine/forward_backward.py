@@ -1,11 +1,12 @@
 """Reads a batch as micro-batches, and runs their forward and backward passes."""
 
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
+import paddle
 from paddle import Tensor
 
 from fleetx.common.errors import InputError
@@ -43,18 +44,25 @@ Batches = Generator[tuple[range, list[MicroBatch]], None, None]
 
 
 def read_batches(
-    module: Module, split: Split, samples: Samples, batches: Iterable[range]
+    module: Module, split: Split, samples: Samples, batches: Iterable[range], prepares: bool = True
 ) -> Batches:
     """Each batch, with this rank's micro-batches of it."""
     config, layout, size = module.config, module.layout, batch_sizes(module.config, split).micro
 
-    def read(batch: range) -> tuple[range, list[MicroBatch]]:
+    def read(batch: range) -> tuple[range, list[Share], list[Any]]:
         shares = shares_of(batch, size, layout.data_rank, layout.data_ranks)
-        data = [samples.batch(share.samples) for share in shares]
-        data = samples.same_shape(data) if layout.pp.size > 1 else data
-        return batch, list(map(MicroBatch, shares, data, map(samples.shape_of, data)))
+        return batch, shares, [samples.batch(share.samples) for share in shares]
 
-    return prefetched(read, batches, config.data.section(split).loader.num_workers)
+    workers = config.data.section(split).loader.num_workers
+    with closing(prefetched(read, batches, workers)) as ahead:
+        for batch, shares, data in ahead:
+            with paddle.no_grad():
+                data = module.prepare(data) if prepares else data
+            if not isinstance(data, list) or len(data) != len(shares):
+                name = type(module).__name__
+                raise InputError(f"{name}.prepare must return a list of as many batches as it gets")
+            data = samples.same_shape(data) if layout.pp.size > 1 else data
+            yield batch, list(map(MicroBatch, shares, data, map(samples.shape_of, data)))
 
 
 class ForwardBackward:

@@ -15,7 +15,7 @@ class LocalModel:
     def __init__(self, module: Module) -> None:
         config, self.layout, self.module = module.config, module.layout, module
         wish, spec = config.engine.mix_precision, module.model_spec(config)
-        self.precision = settle_precision(wish, spec, self.layout.control)
+        self.precision = module.precision = settle_precision(wish, spec, self.layout.control)
         randomness.seed_paddle(config.global_.seed)
         module.model = module.build_model()
         self.store = ParameterStore(module.model, self.layout, self.precision)

@@ -14,7 +14,7 @@ import paddle
 from paddle import Tensor
 
 from fleetx.common.errors import InputError
-from fleetx.common.memory import peak_resident_bytes
+from fleetx.common.machine import peak_resident_bytes
 from fleetx.config.data_section import Split
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.data.batching import Share
@@ -23,7 +23,7 @@ from fleetx.distributed.device import on_gpu
 from fleetx.distributed.mesh import Layout
 from fleetx.engine.module import Losses, Module
 from fleetx.engine.reporting.records import OWN_FIELDS, Record
-from fleetx.planner.gpus import peak_tflops
+from fleetx.planner.devices import peak_tflops
 
 
 class Metrics:
@@ -49,7 +49,7 @@ class Metrics:
                 (name, x.item(), float(self._counts[name])) for name, x in self._sums.items()
             ],
             "rows": [(first, rows.tolist()) for first, rows, valid in self._predictions if valid],
-            "loads": {site: counts.tolist() for site, counts in self._loads.items()},
+            "loads": {layer_name: counts.tolist() for layer_name, counts in self._loads.items()},
         }
 
     def _add_term(self, name: str, total: Tensor, count: Tensor | float) -> None:
@@ -57,8 +57,8 @@ class Metrics:
         self._counts[name] = self._counts.get(name, 0) + count
 
     def _add_loads(self, loads: dict[str, np.ndarray]) -> None:
-        for site, counts in loads.items():
-            self._loads[site] = self._loads.get(site, 0) + counts
+        for layer_name, counts in loads.items():
+            self._loads[layer_name] = self._loads.get(layer_name, 0) + counts
 
 
 class BatchMetrics(Metrics):
@@ -182,8 +182,8 @@ def reduce_ranks(parts: list[dict[str, Any]]) -> tuple[dict[str, float], list[An
         totals[name] = totals.get(name, 0) + np.array(pair)
     means = {name: float(total / count) for name, (total, count) in totals.items() if count}
     loads: dict[str, Any] = {}
-    for site, counts in (item for part in parts for item in part["loads"].items()):
-        loads[site] = loads.get(site, 0) + np.array(counts)
+    for layer_name, counts in (item for part in parts for item in part["loads"].items()):
+        loads[layer_name] = loads.get(layer_name, 0) + np.array(counts)
     if loads:  # of any expert in any block, against an even share
         shares = np.concatenate([counts / counts.mean() for counts in loads.values()])
         means |= {"max_expert_load": float(shares.max()), "min_expert_load": float(shares.min())}

@@ -14,7 +14,7 @@ from fleetx.checkpoint.manager import find_checkpoint
 from fleetx.checkpoint.source import TensorSource
 from fleetx.common.errors import InputError
 from fleetx.config.data_section import Split
-from fleetx.config.options import Options, read_options
+from fleetx.config.fields import Options, read_options
 from fleetx.config.parallel import MODEL_AXES, Degrees
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.config.schema import Config
@@ -49,6 +49,7 @@ class Module(ABC):
     """Subclass this and name the class in `Model.module`. Three methods are required."""
 
     model: nn.Layer  # what `build_model` returned
+    precision: PrecisionPolicy  # that the ranks have settled on
     splits_model: bool | tuple[str, ...] = False  # its axes among mp, pp and sep; True for all
     follows_split = False  # True spares it the check that `build_data` heeds dataset.split
     best_metric: str | None = None  # its highest marks the best checkpoint; else the lowest loss
@@ -98,6 +99,10 @@ class Module(ABC):
         """In a pipeline, one chunk of `step`. The first gets None, and the last returns Losses."""
         raise InputError(f"{type(self).__name__} needs a step_chunk method to run in a pipeline")
 
+    def prepare(self, batches: list[Any]) -> list[Any]:
+        """Runs without gradients before a step's passes, which get these micro-batches instead."""
+        return batches
+
     def metrics(self, split: Split, predictions: np.ndarray) -> dict[str, float]:
         """From all ranks' predictions, in order: of a split, or since the last report."""
         return {}
@@ -121,7 +126,7 @@ class Module(ABC):
         `resumed` is the checkpoint to resume, which holds the `assets`.
         """
 
-    def sample(self, precision: PrecisionPolicy) -> list[tuple[str, str]]:
+    def sample(self) -> list[tuple[str, str]]:
         """For `Engine.sample_prompts`: each of them with the model's text. All ranks call this."""
         return []
 

@@ -17,7 +17,7 @@ from fleetx.common.console import log, logging_to
 from fleetx.common.errors import InputError, explain_os_error
 from fleetx.common.files import head_of, replacing, set_aside, write_keeping
 from fleetx.common.locks import stale_lock_advice
-from fleetx.common.memory import in_units
+from fleetx.common.machine import in_units
 from fleetx.config import Config
 from fleetx.distributed.control.failures import first_cause
 from fleetx.distributed.control.plane import ControlPlane

@@ -10,8 +10,7 @@ from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.checkpoint.manifest import DamagedError, read_manifest
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
-from fleetx.common.machine import local_size
-from fleetx.common.memory import in_units
+from fleetx.common.machine import in_units, local_size
 from fleetx.config import Config
 from fleetx.config.batches import with_batch
 from fleetx.config.layouts import check_layout, micro_sizes

@@ -16,8 +16,7 @@ from fleetx.checkpoint.pruning import Pruner
 from fleetx.checkpoint.writer import Contents, Stored, write_checkpoint
 from fleetx.common.console import log
 from fleetx.common.heartbeat import heartbeat
-from fleetx.common.machine import thread_count
-from fleetx.common.memory import in_units, rank_memory
+from fleetx.common.machine import in_units, rank_memory, thread_count
 from fleetx.engine.initial_pass import discard_initial_passes
 from fleetx.engine.output import OutputFolder
 from fleetx.engine.resume import RunState, without_data

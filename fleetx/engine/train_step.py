@@ -15,16 +15,16 @@ from fleetx.checkpoint.loading import load_shards
 from fleetx.checkpoint.source import TensorSource
 from fleetx.checkpoint.writer import Stored
 from fleetx.distributed.device import on_gpu
-from fleetx.distributed.gpu_startup import replace_failed_ops
 from fleetx.distributed.gradient_reduction import GradientReducer
 from fleetx.distributed.parameters import weights as weight_tools
 from fleetx.distributed.parameters.shard import Shard
+from fleetx.distributed.precision import replace_failed_ops
 from fleetx.engine.forward_backward import Backward, MicroBatch, OnPass
 from fleetx.engine.local_model import LocalModel
 from fleetx.engine.metrics import BatchMetrics, StepResult
 from fleetx.engine.module import Module
 from fleetx.engine.resume import RunState
-from fleetx.ops.self_check import check_optimizer_ops
+from fleetx.ops.gpu.self_check import check_optimizer_ops
 from fleetx.optim.loss_scaler import LossScaler
 from fleetx.optim.optimizer import Optimizer
 from fleetx.spec.tensor import Origin

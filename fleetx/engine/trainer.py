@@ -1,5 +1,6 @@
 """The training loop."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
@@ -8,14 +9,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fleetx.checkpoint.reader import Checkpoint
-from fleetx.common.console import log
+from fleetx.common.console import log, outliving_the_terminal
 from fleetx.common.errors import InputError, counted
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.machine import uses_kernels
+from fleetx.config import Config
 from fleetx.config.data_section import Split
-from fleetx.config.precision import PrecisionPolicy
 from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.device import on_gpu
+from fleetx.distributed.startup import started
 from fleetx.engine import output
 from fleetx.engine.callbacks import Callback, Callbacks, Event
 from fleetx.engine.evaluation import evaluate, evaluated_count
@@ -34,7 +36,7 @@ from fleetx.engine.saving import Saver
 from fleetx.engine.schedule import TrainingSchedule, read_data
 from fleetx.engine.time_limit import stopping_by
 from fleetx.engine.train_step import Gradients, TrainStep
-from fleetx.ops import native
+from fleetx.ops.runtime import native
 
 OnGradients = Callable[[int, TrainStep, Gradients], None]  # of a step, before its update
 StopReason = Literal["signal", "max_time", "early_stopping", "callback"]
@@ -49,6 +51,23 @@ class Outcome:
     stop_signal: int  # 0 unless a signal stopped the run
     metrics: dict[str, dict[str, float]]  # the module's own, likewise by split
     stop_reason: StopReason | None = None  # None if the run came to its last step
+
+
+def run_training(
+    build_module: type[Module],
+    config: Config,
+    on_gradients: OnGradients | None = None,
+    callbacks: Sequence[Callback] = (),
+    began: float | None = None,
+) -> Outcome:
+    """`began` is the `time.monotonic()` from which `Engine.max_time` counts."""
+    with (
+        outliving_the_terminal(),
+        started(config, watches_one_process=True) as layout,
+        output.claimed(config.output_folder, layout.control) as folder,
+    ):
+        module = build_module(config.model_copy(deep=True), layout)  # a user's may assign to it
+        return Trainer(module, folder, on_gradients, callbacks).run(began or time.monotonic())
 
 
 class Trainer:
@@ -299,11 +318,11 @@ class Trainer:
     def _show_samples(self) -> None:
         if not self.config.engine.sample_prompts:
             return
-        step, precision = self.state.step, self.train_step.precision
+        step = self.state.step
         heartbeat.begin(phase := f"the samples of step {step}")
         self.control.barrier(phase)
         with self.metrics.paused():
-            samples = self.module.sample(precision if on_gpu() else PrecisionPolicy())
+            samples = self.module.sample()
         for prompt, text in samples:
             log.info(f"[sample] step {step}, {prompt!r}: {text}")
 

@@ -55,6 +55,7 @@ class EncodedPrompt(NamedTuple):
     text: str
     ids: list[int]
     is_chat: bool = False
+    reference: str | None = None
 
     @classmethod
     def of(
@@ -125,27 +126,34 @@ def as_chat(prompt: Prompt, where: str) -> Chat:
 
 
 class Completer:
-    """Making one checks all prompts."""
-
     def __init__(
         self,
+        prompts: Sequence[EncodedPrompt],
+        keys: Iterable[int],  # of each prompt's draws
+        template: ChatTemplate,
+        positions: int,
+        config: GenerationConfig,
+    ) -> None:
+        self._prompts, self._keys = prompts, list(keys)
+        self._template, self._positions, self._config = template, positions, config
+
+    @classmethod
+    def of(
+        cls,
         prompts: Sequence[Prompt],
         template: ChatTemplate,
         positions: int,
         config: GenerationConfig,
         seed: int,
         dataset: DatasetConfig | None = None,
-    ) -> None:
-        """`dataset` names the fields of rows."""
-        self._template, self._positions, self._config = template, positions, config
-        self._prompts: list[EncodedPrompt] = []
-        self._references: list[str | None] = []
-        dataset = dataset or DatasetConfig()
+    ) -> "Completer":
+        """Checks all prompts. `dataset` names the fields of rows."""
+        encoded, dataset = [], dataset or DatasetConfig()
         for number, given in enumerate(prompts, 1):
             prompt, reference = split_answer(given, where := f"prompt {number}", dataset)
-            self._prompts.append(EncodedPrompt.of(prompt, template, where, positions))
-            self._references.append(reference)
-        self._keys = list(sampling_keys(self._prompts, seed))
+            found = EncodedPrompt.of(prompt, template, where, positions)
+            encoded.append(found._replace(reference=reference))
+        return cls(encoded, sampling_keys(encoded, seed), template, positions, config)
 
     def complete(
         self, decoder: Decoder, numbers: range, on_text: OnText | None = None
@@ -154,7 +162,7 @@ class Completer:
         size, coming = self._config.batch_size, iter(numbers)
         batcher, begun, cut = Batcher(decoder, size), deque[Search](), 0
         for number in numbers:
-            prompt, reference = self._prompts[number], self._references[number]
+            prompt = self._prompts[number]
             while not begun or begun[0].live:
                 added = [self._search(n) for n in islice(coming, size - len(batcher.waiting))]
                 begun += added
@@ -168,7 +176,9 @@ class Completer:
                 assert reason
                 cut += reason == "length" and search.limit < prompt.wanted_tokens(self._config)
                 score = search.score(result)
-                yield Completion(prompt.text, result.text, result.tokens, score, reason, reference)
+                yield Completion(
+                    prompt.text, result.text, result.tokens, score, reason, prompt.reference
+                )
         if cut:
             log.warning(
                 f"{counted(cut, 'sequence')} ended early, at the last of the model's "

@@ -17,6 +17,7 @@ from fleetx.inference.dense_cache import DenseKVCache
 from fleetx.inference.kv_cache import KVCache
 from fleetx.inference.search import Logits
 from fleetx.models.transformer import Transformer
+from fleetx.nn.context import Context
 from fleetx.nn.layer import all_replayable, rows_at
 from fleetx.ops import amp
 
@@ -76,19 +77,27 @@ class ModelDecoder:
         return self._model.gather_logits(own)[:, : self._tokens]
 
     def _through_stages(self, tokens: np.ndarray, places: np.ndarray) -> Logits:
-        """The stages take turns, which is slow, but enough for a few samples during training."""
         model, layout = self._model, self._model.layout
-        shape, hidden = [*tokens.shape, model.spec.hidden_size], None
-        for chunk in range(layout.chunk_count):
-            if chunk in layout.own_chunks:
-                hidden = model(tokens, self.cache, chunk, hidden).astype("float32")
-            else:
-                hidden = paddle.zeros(shape)
-            hidden = layout.pp.all_reduce(hidden.contiguous()).astype(self._precision.weights)
+        hidden = through_stages(model, tokens, self.cache, self._precision)
         logits = np.zeros((len(places), self._tokens), np.float32)
         if layout.is_last_stage:
             logits[:] = self._gathered(model.own_logits(rows_at(hidden, places)))
         return layout.pp.all_reduce(ops.to_device(logits)).numpy()
+
+
+def through_stages(
+    model: Transformer, tokens: np.ndarray, context: Context, precision: PrecisionPolicy
+) -> Tensor:
+    """The last hidden states, on all stages. Those take turns, so only one works at a time."""
+    layout, (rows, length), hidden = model.layout, tokens.shape, None
+    length //= layout.mp.size if layout.sequence_parallel else 1
+    for chunk in range(layout.chunk_count):
+        if chunk in layout.own_chunks:
+            hidden = model(tokens, context, chunk, hidden).astype("float32")
+        else:
+            hidden = paddle.zeros([rows, length, model.spec.hidden_size])
+        hidden = layout.pp.all_reduce(hidden.contiguous()).astype(precision.weights)
+    return hidden
 
 
 @contextmanager
@@ -105,10 +114,12 @@ def borrowed_from_training(model: Transformer) -> Iterator[None]:
     layers = [x for x in model.sublayers(include_self=True) if vars(x).get("layout") is layout]
     for layer in layers:
         layer.layout = replace(layout, sequence_parallel=False, sep=Group())
+    trains = model.training
     model.eval()
     try:
         yield
     finally:
-        model.train()
+        if trains:
+            model.train()
         for layer in layers:
             layer.layout = layout

@@ -54,10 +54,10 @@ class DenseKVCache(Context):
         uploaded = ops.to_device(np.concatenate([tokens, positions, parents, slots]))
         ids, newest, order, self._slots = uploaded.split([rows, rows, rows, rows * heads])
         self._newest = newest.unsqueeze(1)
-        for site, stores in self._stores.items():
+        for layer_name, stores in self._stores.items():
             if is_reordered:
                 stores = [store.gather(order) for store in stores]
-            self._stores[site] = [self._widened(store) for store in stores]
+            self._stores[layer_name] = [self._widened(store) for store in stores]
         return ids.unsqueeze(1)
 
     def positions(self, hidden: Tensor, layout: Layout) -> np.ndarray | Tensor:
@@ -70,11 +70,11 @@ class DenseKVCache(Context):
         queries, *new = ops.by_head(qkv)
         if self._newest is None:  # the prefill
             stores = [self._widened(x.clone()) for x in new]
-            for number, earlier in enumerate(self._stores.get(layer.site, ())):
+            for number, earlier in enumerate(self._stores.get(layer.layer_name, ())):
                 stores[number] = paddle.concat([self._widened(earlier), stores[number]])
-            self._stores[layer.site] = stores
+            self._stores[layer.layer_name] = stores
             return super().attend(layer, qkv)
-        stores, dim = self._stores[layer.site], qkv.shape[4]
+        stores, dim = self._stores[layer.layer_name], qkv.shape[4]
         for store, values in zip(stores, new, strict=True):
             store.reshape([-1, dim]).scatter_(self._slots, values.reshape([-1, dim]))
         bias = gpu.shared(self._newest, ("bias", layer.window), partial(self._bias, layer.window))

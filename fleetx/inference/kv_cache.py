@@ -11,7 +11,7 @@ from fleetx import ops
 from fleetx.distributed.mesh import Layout
 from fleetx.inference.slots import SlotPool, Slots
 from fleetx.nn.context import AttentionLayer, Context
-from fleetx.ops import native
+from fleetx.ops.runtime import native
 
 Numbers = NDArray[np.int64]
 
@@ -70,11 +70,11 @@ class KVCache(Context):
         return self._positions
 
     def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        if layer.site not in self.stores:
-            self.stores[layer.site] = native.empty(
+        if layer.layer_name not in self.stores:
+            self.stores[layer.layer_name] = native.empty(
                 self.pool.capacity, qkv.shape[2], 2, qkv.shape[4]
             )
-        known = self.stores[layer.site], self._table, self._lengths
+        known = self.stores[layer.layer_name], self._table, self._lengths
         if self._starts is None:
             return ops.cached_attention(qkv, *known, layer.window)
         return ops.prefill_attention(qkv, self._starts, *known, layer.window)
@@ -104,8 +104,8 @@ class KVCache(Context):
 
     def _take(self, count: int) -> Slots:
         slots = self.pool.take(count, self._sequences)
-        for site, store in self.stores.items():
+        for layer_name, store in self.stores.items():
             if len(store) < self.pool.capacity:
-                self.stores[site] = native.empty(self.pool.capacity, *store.shape[1:])
-                paddle.assign(store, self.stores[site][: len(store)])
+                self.stores[layer_name] = native.empty(self.pool.capacity, *store.shape[1:])
+                paddle.assign(store, self.stores[layer_name][: len(store)])
         return slots

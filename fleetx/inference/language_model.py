@@ -24,7 +24,7 @@ from fleetx.inference.completions import (
     encode_within,
 )
 from fleetx.inference.engine import InferenceEngine
-from fleetx.ops import native
+from fleetx.ops.runtime import native
 
 _OF_THE_LOAD = ("weight_type", "cached_tokens")
 
@@ -59,7 +59,7 @@ class LanguageModel:
         try:
             seed = next(self._fresh_seeds) if seed is None else seed
             rest = settings, seed, self.config.data.train.dataset
-            completer = Completer(given, engine.template, engine.positions, *rest)
+            completer = Completer.of(given, engine.template, engine.positions, *rest)
             return list(completer.complete(self._decoder, range(len(given)), on_text))
         finally:
             self._in_use.release()

@@ -7,7 +7,7 @@ from paddle import nn
 
 from fleetx.checkpoint.loading import load_shards, read_shard
 from fleetx.checkpoint.source import TensorSource
-from fleetx.common.memory import return_freed_memory
+from fleetx.common.machine import return_freed_memory
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.store import ParameterStore

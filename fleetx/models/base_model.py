@@ -140,7 +140,7 @@ def with_pretrained(config: Config, stored: Pretrained, key: str) -> Config:
         f"{name} {value} -> {after.get(name, 'unset')}"
         for name, value in before.items()
         if name in given.model_fields_set and after.get(name) != value
-        if name != "moe_configs" or given.mixture != config.model.mixture
+        if name != "moe_configs" or given.moe != config.model.moe
     ]
     if replaced:
         log.info(f"{key} replaces {', '.join(replaced)}")

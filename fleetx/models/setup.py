@@ -20,16 +20,16 @@ from fleetx.checkpoint.pretrained import (
 from fleetx.checkpoint.source import Pretrained, TensorSource, Without
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
-from fleetx.common.memory import in_units
+from fleetx.common.machine import in_units
 from fleetx.config import Config
 from fleetx.config.fields import value_at
 from fleetx.config.model_section import ModelConfig
 from fleetx.config.parallel import Degrees
 from fleetx.config.transformer import check_transformer, transformer_spec
 from fleetx.data.tokenizers.base import Tokenizer
-from fleetx.data.tokenizers.borrowing import with_named_template
 from fleetx.data.tokenizers.library import BYTES
 from fleetx.data.tokenizers.loading import CHINESE, GPT2, load_tokenizer
+from fleetx.data.tokenizers.template_source import with_named_template
 from fleetx.distributed.control.agreement import agree, agree_on_commit
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.device import device_memory
@@ -48,6 +48,7 @@ from fleetx.nn.quantization import add_quantizers
 from fleetx.spec.tensor import WEIGHT_SCALE
 from fleetx.spec.transformer import SCORE, TransformerSpec
 
+REFERENCE_SCORES = "reference-{}.bin"  # in a checkpoint, by the digest of the examples
 _MOST_GPT2_ROWS = 51_200  # its 50,257 tokens, padded for 16 ranks
 
 
@@ -119,7 +120,7 @@ class ModelSetup:
             f"{spec.num_attention_heads} heads{groups}, MLP {spec.ffn_hidden_size}, "
             f"{spec.context_length} positions",
             **self._describe_architecture(),
-            **self._describe_mixture(),
+            **self._describe_moe(),
             **({"weights": weights} if weights else {}),
             "vocabulary": f"{spec.vocab_size:,} tokens, {padding}"
             + (f", tokenizer {model.tokenizer}" if model.tokenizer else ""),
@@ -144,11 +145,11 @@ class ModelSetup:
         ]
         return {"architecture": ", ".join(str(fact) for fact in facts if fact)}
 
-    def _describe_mixture(self) -> dict[str, str]:
-        if not (mixture := self.spec.mixture):
+    def _describe_moe(self) -> dict[str, str]:
+        if not (moe := self.spec.moe):
             return {}
         active = self.spec.parameter_count(only_active=True) / 1e6
-        choice = f"{mixture.num_experts} per block, top {mixture.top_k}"
+        choice = f"{moe.num_experts} per block, top {moe.top_k}"
         return {"experts": f"{choice}, {active:,.1f}M weights per token"}
 
     def _describe_additions(self) -> dict[str, str]:
@@ -241,15 +242,15 @@ def set_up_trained(config: Config, control: ControlPlane, classifier: bool | Non
 
 
 def set_up_reference(config: Config, trained: ModelSetup, control: ControlPlane) -> ModelSetup:
-    """DPO's reference for the weights that `set_up_trained` found: what their run started from."""
+    """The reference for the weights that `set_up_trained` found: what their run started from."""
     assert trained.pretrained
     location = trained.pretrained.weights.location
-    if setting_of(location, "Model.dpo"):
+    if any(Path(location).glob(REFERENCE_SCORES.format("*"))):
         base = stored_base(Path(location), config.model.pretrained, control)
         return replace(trained, pretrained=None, base=base)
     if not config.model.pretrained or find_weights(config, control)[0] == PRETRAINED:
         raise InputError(
-            f"{location} is no DPO run, so it has no reference model to be compared with. Name "
+            f"{location} was not trained against a reference model, as DPO is. Name "
             f"it in Engine.save_load.ckpt_dir, and the reference in {PRETRAINED}"
         )
     return replace(trained, pretrained=open_named(config.model, control))
@@ -264,7 +265,7 @@ def _as_the_run_began(
     may_embed = lora and lora.train_embeddings is None
     resumed = resumed_checkpoint(config, control) if tells_date or may_embed else None
     stored = read_manifest(resumed).config if resumed else None
-    if tells_date and config.data.train.dataset.has_answers:
+    if tells_date and config.data.train.dataset.rows in ("chats", "preferences"):
         today = control.on_first("the date", lambda: date.today().isoformat())
         model = model.replace(chat_date=value_at(stored, "Model.chat_date") or today)
     if may_embed and (adds_tokens or value_at(stored, "Model.lora.train_embeddings")):

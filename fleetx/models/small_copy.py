@@ -1,4 +1,4 @@
-"""For `verify`: a small transformer with made-up data and weights, so that it needs no files."""
+"""For `verify`: a small transformer with synthetic data and weights, so that it needs no files."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from fleetx.common.errors import InputError
 from fleetx.config import Config
 from fleetx.config.parallel import Degrees
 from fleetx.config.transformer import transformer_spec, with_architecture
-from fleetx.data.made_up import with_made_up_data
+from fleetx.data.synthetic import with_synthetic_data
 from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.distributed.parameters.initialization import normal_values
 from fleetx.distributed.parameters.shard import Shard
@@ -33,9 +33,9 @@ def small_transformer(config: Config, folder: Path) -> Config:
         log.info(f"{error}. The small copy has the architecture that the Model keys give")
         whole = transformer_spec(config)
     spec = replace(whole.shrunk(degrees.chunks), vocab_size=tokenizer.vocab_size)
-    if spec.mixture and config.engine.mix_precision.enable:
+    if spec.moe and config.engine.mix_precision.enable:
         # Rounding would send a few tokens to other experts, so all go to all.
-        spec = replace(spec, mixture=replace(spec.mixture, top_k=spec.mixture.num_experts))
+        spec = replace(spec, moe=replace(spec.moe, top_k=spec.moe.num_experts))
     if whole.key_value_heads % degrees.mp:  # ranks then share key heads, which is other code
         spec = replace(spec, num_key_value_heads=1)
     config = config.replace(model=with_architecture(config.model, spec))
@@ -56,7 +56,7 @@ def small_transformer(config: Config, folder: Path) -> Config:
         base = replace(spec, num_classes=None, lora=None)
         native.write(folder / "pretrained", Pretrained(_RandomWeights(base), base), tokenizer)
         keys["Model.pretrained"] = str(folder / "pretrained")
-    return with_made_up_data(config.updated(keys), folder / "data")
+    return with_synthetic_data(config.updated(keys), folder / "data")
 
 
 class _RandomWeights:

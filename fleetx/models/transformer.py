@@ -4,15 +4,17 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from fleetx.distributed.mappings import context_parallel_slice, reduce_over_context
 from fleetx.distributed.mesh import Layout
 from fleetx.nn import MLP, Blocks, Embedding, Residual, Rotary, SelfAttention
 from fleetx.nn.classifier import ClassifierHead
 from fleetx.nn.context import WHOLE_ROWS, Context
 from fleetx.nn.embedding import VocabParallelEmbedding
 from fleetx.nn.layer import Layer, mark_sequence_parallel, rows_at
-from fleetx.nn.moe import MixtureOfExperts
+from fleetx.nn.moe import MoE
 from fleetx.nn.norm import Norm, PreNorm
-from fleetx.spec.mixture import expert_key
+from fleetx.ops import to_device
+from fleetx.spec.block import expert_key
 from fleetx.spec.model import Tensors
 from fleetx.spec.tensor import TensorSpec
 from fleetx.spec.transformer import BLOCKS, EMBEDDINGS, TransformerSpec
@@ -61,12 +63,10 @@ def _feed_forward(spec: TransformerSpec, tensors: Tensors, layout: Layout) -> La
     def layers(expert: int | None) -> tuple[TensorSpec, TensorSpec]:
         return tensors[expert_key(expert, "linear1")], tensors[expert_key(expert, "linear2")]
 
-    if spec.mixture is None:
+    if spec.moe is None:
         return MLP(*layers(None), layout, spec.activation)
-    experts = [layers(expert) for expert in range(spec.mixture.num_experts)]
-    return MixtureOfExperts(
-        spec.mixture, tensors["router"], experts, layout, spec.activation, spec.num_layers
-    )
+    experts = [layers(expert) for expert in range(spec.moe.num_experts)]
+    return MoE(spec.moe, tensors["router"], experts, layout, spec.activation, spec.num_layers)
 
 
 class Transformer(Layer):
@@ -137,6 +137,16 @@ class Transformer(Layer):
     def log_probs(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
         """Each label's, with a gradient. A negative label gets 0."""
         return self.head.log_probs(self._for_head(hidden), labels)
+
+    def target_log_probs(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
+        """[targets], on every context-parallel rank, from the labels of all of them."""
+        own = context_parallel_slice(labels, self.layout)
+        rows, columns = np.nonzero(labels >= 0)
+        owners, columns = np.divmod(columns, own.shape[1])
+        places = to_device(rows * own.shape[1] + columns)
+        is_own = to_device((owners == self.layout.sep.rank).astype(np.float32))
+        found = self.log_probs(hidden, own).flatten().gather(places)
+        return reduce_over_context(found * is_own, self.layout)
 
     def classify(self, hidden: Tensor, places: np.ndarray) -> Tensor:
         """From the tokens at these places of a packed row to [places, classes]."""

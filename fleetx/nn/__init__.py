@@ -5,7 +5,6 @@ The names in `__all__` are public. docs/modules.md shows how to build a model fr
 
 from fleetx.distributed.mappings import gather_from_sequence_parallel, scatter_to_sequence_parallel
 from fleetx.distributed.mesh import Layout
-from fleetx.nn.attention import SelfAttention
 from fleetx.nn.blocks import Blocks
 from fleetx.nn.dropout import Dropout, Residual
 from fleetx.nn.embedding import Embedding, VocabParallelEmbedding
@@ -15,6 +14,7 @@ from fleetx.nn.linear import (
     MergedColumnParallelLinear,
     RowParallelLinear,
 )
+from fleetx.nn.mixers.attention import SelfAttention
 from fleetx.nn.mlp import MLP
 from fleetx.nn.norm import LayerNorm, RMSNorm
 from fleetx.nn.rope import Rotary

@@ -10,14 +10,18 @@ import numpy as np
 from paddle import Tensor
 
 from fleetx import ops
+from fleetx.data.batching import Unit
 from fleetx.data.finetuning.packing import PackedBatch
+from fleetx.data.pretraining.windows import TokenBatch
 from fleetx.distributed import mappings
 from fleetx.distributed.balance import TokenSamples
 from fleetx.distributed.mesh import Layout
 
+Batch = TokenBatch | PackedBatch
+
 
 class AttentionLayer(Protocol):
-    site: str  # its name in the model
+    layer_name: str  # its name in the model
     flash: bool
     window: int | None
 
@@ -79,18 +83,6 @@ class PackedContext(Context):
         self._positions, self._samples, self._offsets = positions, samples, offsets
         self._starts = np.append(np.flatnonzero(positions == 0), positions.size)
 
-    @classmethod
-    def of_examples(cls, batch: PackedBatch) -> "PackedContext":
-        return cls(
-            batch.positions[None], batch.samples[None], batch.offsets[None], batch.target_counts
-        )
-
-    @classmethod
-    def of_documents(cls, is_start: np.ndarray) -> "PackedContext":
-        """A sequence starts with each row, and at each token that is marked."""
-        samples, offsets = np.meshgrid(*map(np.arange, is_start.shape), indexing="ij")
-        return cls(offsets - np.maximum.accumulate(offsets * is_start, 1), samples, offsets)
-
     def positions(self, hidden: Tensor, layout: Layout) -> np.ndarray:
         return self._positions[mappings.token_places(hidden, layout)]
 
@@ -117,3 +109,16 @@ class PackedContext(Context):
         row = qkv if batch == 1 else qkv.reshape([1, batch * length, *head])
         mixed = ops.packed_attention(row, self._starts, mask_of, layer.flash, layer.window)
         return mixed if batch == 1 else mixed.reshape([batch, length, -1])
+
+
+def context_of(batch: Batch, mean_over: Unit = "targets") -> Context:
+    """An MoE's balance loss weighs each sample by what it adds to the loss's count."""
+    if isinstance(batch, PackedBatch):
+        places = batch.positions[None], batch.samples[None], batch.offsets[None]
+        return PackedContext(*places, batch.counts(mean_over))
+    counts = None if mean_over == "targets" else batch.counts(mean_over)
+    if batch.starts is None and counts is None:
+        return WHOLE_ROWS
+    samples, offsets = np.meshgrid(*map(np.arange, batch.tokens.shape), indexing="ij")
+    firsts = offsets * (False if batch.starts is None else batch.starts)  # of the documents
+    return PackedContext(offsets - np.maximum.accumulate(firsts, 1), samples, offsets, counts)

@@ -18,14 +18,14 @@ class Dropout(nn.Layer):
 
     def __init__(self, name: str, probability: float) -> None:
         super().__init__()
-        self.site, self.probability = name, probability
+        self.layer_name, self.probability = name, probability
 
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and self.probability):
             return x
         rows = x if x.ndim > 1 else x.unsqueeze(1)
         mask = ops.DropoutMask(
-            self.probability, self.site, *np.indices(rows.shape[:-1], sparse=True)
+            self.probability, self.layer_name, *np.indices(rows.shape[:-1], sparse=True)
         )
         dropped = ops.dropout_add(rows, None, None, mask)
         return dropped if x.ndim > 1 else dropped.squeeze(1)
@@ -38,7 +38,7 @@ class Residual(Layer):
         """`scale` multiplies the branch."""
         super().__init__()
         self.scale = scale
-        self.site, self.probability, self.layout = name, probability, layout
+        self.layer_name, self.probability, self.layout = name, probability, layout
 
     def forward(
         self, x: Tensor | None, branch: Tensor | BiasPending, context: Context = WHOLE_ROWS
@@ -49,7 +49,7 @@ class Residual(Layer):
         mask = None
         if self.training and self.probability:
             places = context.dropout_places(output, self.layout)
-            mask = ops.DropoutMask(self.probability, self.site, *places)
+            mask = ops.DropoutMask(self.probability, self.layer_name, *places)
         return ops.dropout_add(output, bias, skip_connection(x), mask)
 
     def is_replayable(self) -> bool:

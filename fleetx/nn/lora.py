@@ -35,6 +35,6 @@ class LoRA(Layer):
             x, replace(self.layout, sequence_parallel=False)
         )
         first = self.layout.mp.rank * x.shape[-1] * self._weight.is_row_parallel
-        site = f"{self._weight.layer_name}.lora_dropout"
-        mask = ops.DropoutMask(self.dropout, site, *places, first_column=first)
+        layer_name = f"{self._weight.layer_name}.lora_dropout"
+        mask = ops.DropoutMask(self.dropout, layer_name, *places, first_column=first)
         return ops.dropout_add(x, None, None, mask)

@@ -1,4 +1,4 @@
-"""A mixture of experts: a router sends each token to its top k of several MLPs, and drops none."""
+"""An MoE: a router sends each token to its top k of several MLPs, and drops none."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,8 +17,8 @@ from fleetx.nn.context import block_context
 from fleetx.nn.layer import Layer
 from fleetx.nn.linear import Linear
 from fleetx.ops import amp
-from fleetx.ops.mixture import Numbers, top_k
-from fleetx.spec.mixture import MixtureSpec
+from fleetx.ops.moe import Numbers, top_k
+from fleetx.spec.block import MoeSpec
 from fleetx.spec.tensor import TensorSpec
 
 
@@ -29,7 +29,7 @@ class Router(Layer):
 
     def __init__(self, spec: TensorSpec, layout: Layout) -> None:
         super().__init__()
-        self.site, self.layout = spec.layer_name, layout
+        self.layer_name, self.layout = spec.layer_name, layout
         self.weight = create_parameter(spec, layout)
         place(self.weight, "mp", Placement.PARTIAL)  # it weighs the ranks' partial results
 
@@ -59,12 +59,12 @@ class Expert(Layer):
         return ops.dropout_add(y, self.down.bias * self.bias_share, None, None)
 
 
-class MixtureOfExperts(Layer):
+class MoE(Layer):
     """Expert-parallel ranks each hold some experts, and tensor-parallel ranks a part of each."""
 
     def __init__(
         self,
-        spec: MixtureSpec,
+        spec: MoeSpec,
         router: TensorSpec,
         experts: Sequence[tuple[TensorSpec, TensorSpec]],  # each one's two layers
         layout: Layout,
@@ -99,7 +99,7 @@ class MixtureOfExperts(Layer):
         if collected := balance.current.get():
             samples = block_context.get().token_samples(batch, length, self.layout)
             probabilities = collected.add(
-                self.router.site, probabilities, chosen, samples, self.layout, self.blocks
+                self.router.layer_name, probabilities, chosen, samples, self.layout, self.blocks
             )
         places = chosen + self.spec.num_experts * np.arange(len(chosen))[:, None]
         weights = probabilities.flatten().gather(ops.to_device(places.ravel()))

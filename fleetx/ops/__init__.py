@@ -15,17 +15,17 @@ from fleetx.ops.attention import (
 from fleetx.ops.cached_attention import cached_attention, prefill_attention
 from fleetx.ops.dropout import DropoutMask, dropout_add
 from fleetx.ops.embedding import embedding
+from fleetx.ops.gpu import to_device
 from fleetx.ops.linear import linear
 from fleetx.ops.log_probs import head_log_probs
 from fleetx.ops.lora import lora_linear
 from fleetx.ops.loss import VocabularyPart, head_loss
-from fleetx.ops.mixture import Grouping, combine
+from fleetx.ops.moe import Grouping, combine
 from fleetx.ops.norm import norm, norm_and_residual
 from fleetx.ops.quantize import column_abs_max, fake_quantize
-from fleetx.ops.replay import Replay, TrainingReplay
 from fleetx.ops.rope import Rotation, rope
+from fleetx.ops.runtime.replay import Replay, TrainingReplay
 from fleetx.ops.scores import head_logits, head_scores
-from fleetx.ops.transfer import to_device
 
 __all__ = [
     "Activation",

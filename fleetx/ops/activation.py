@@ -8,10 +8,11 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops import bfloat16, gpu, native
+from fleetx.ops import bfloat16, gpu
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
 from fleetx.ops.linear import input_gradient, linear, linear_forward, weight_gradient
 from fleetx.ops.packed import PackedWeight
+from fleetx.ops.runtime import native
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_new": partial(F.gelu, approximate=True),

@@ -12,11 +12,12 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops import bfloat16, native
+from fleetx.ops import bfloat16
 from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.dropout import DropoutMask, kernel_arguments
-from fleetx.ops.gpu_attention import fused_attention, kernel_for
-from fleetx.ops.transfer import to_device
+from fleetx.ops.gpu import to_device
+from fleetx.ops.gpu.attention import fused_attention, kernel_for
+from fleetx.ops.runtime import native
 
 MaskOf = Callable[[np.ndarray], DropoutMask | None]  # for the tokens at [sequences, length]
 

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 import paddle
 from paddle import Tensor
 
-from fleetx.ops import native
+from fleetx.ops.runtime import native
 
 _is_on = ContextVar("computes in bfloat16", default=False)
 

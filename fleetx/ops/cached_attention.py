@@ -5,8 +5,8 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from fleetx.ops import native
 from fleetx.ops.attention import biased_attention, by_head, query_heads
+from fleetx.ops.runtime import native
 
 Slots = NDArray[np.int64]
 

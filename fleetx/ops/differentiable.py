@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from fleetx.ops import native
+from fleetx.ops.runtime import native
 
 
 class KernelOp(paddle.autograd.PyLayer):

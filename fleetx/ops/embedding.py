@@ -6,10 +6,11 @@ import numpy as np
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops import bfloat16, native
+from fleetx.ops import bfloat16
 from fleetx.ops.differentiable import KernelOp, WeightGradient
+from fleetx.ops.gpu import to_device
 from fleetx.ops.packed import PackedWeight
-from fleetx.ops.transfer import to_device
+from fleetx.ops.runtime import native
 
 
 def embedding(table: Tensor | PackedWeight, ids: np.ndarray) -> Tensor:

@@ -9,9 +9,10 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops import bfloat16, gpu, native
+from fleetx.ops import bfloat16, gpu
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
 from fleetx.ops.packed import PackedWeight
+from fleetx.ops.runtime import native
 
 
 def linear(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = None) -> Tensor:

@@ -8,11 +8,12 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from fleetx.ops import bfloat16, loss, native
+from fleetx.ops import bfloat16, loss
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
+from fleetx.ops.gpu import to_device
 from fleetx.ops.linear import matmul
 from fleetx.ops.loss import VocabularyPart, reference_token_losses, softmax_losses
-from fleetx.ops.transfer import to_device
+from fleetx.ops.runtime import native
 
 
 def head_log_probs(

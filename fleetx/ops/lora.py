@@ -4,9 +4,10 @@ from typing import Any
 
 from paddle import Tensor
 
-from fleetx.ops import bfloat16, native
+from fleetx.ops import bfloat16
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
 from fleetx.ops.linear import input_gradient, linear, linear_forward, scale, weight_gradient
+from fleetx.ops.runtime import native
 
 
 def lora_linear(

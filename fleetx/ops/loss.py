@@ -9,11 +9,12 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from fleetx.ops import bfloat16, gpu, native
+from fleetx.ops import bfloat16, gpu
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep
-from fleetx.ops.gpu_loss import ChunkedHeadLoss
+from fleetx.ops.gpu import to_device
+from fleetx.ops.gpu.loss import ChunkedHeadLoss
 from fleetx.ops.linear import matmul, scale
-from fleetx.ops.transfer import to_device
+from fleetx.ops.runtime import native
 
 CHUNK_VALUES = 1 << 25  # the most logits that the kernel holds at once: 128 MiB
 

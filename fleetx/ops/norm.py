@@ -6,8 +6,9 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops import bfloat16, gpu, native
+from fleetx.ops import bfloat16, gpu
 from fleetx.ops.differentiable import KernelOp, alias, hand_back, keep, take_saved
+from fleetx.ops.runtime import native
 
 _STOCK_EPSILON = 1e-3  # the most that Paddle's LayerNorm takes
 

@@ -11,8 +11,9 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from fleetx.ops import gpu, native
-from fleetx.ops.build import BuildError
+from fleetx.ops import gpu
+from fleetx.ops.runtime import native
+from fleetx.ops.runtime.build import BuildError
 
 _OWN, _STOCK = GPU_OPS = "fleetx_optimizer_step", "adamw_"  # the second serves without nvcc
 

@@ -3,7 +3,7 @@
 import paddle
 from paddle import Tensor
 
-from fleetx.ops import native
+from fleetx.ops.runtime import native
 
 _STEPS, _COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from paddle import Tensor
 
-from fleetx.ops import native
+from fleetx.ops.runtime import native
 
 BLOCK = 32  # inputs
 BLOCK_BYTES = {"bfloat16": 2 * BLOCK, "int8": BLOCK + 2}  # of one output

@@ -8,10 +8,11 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from fleetx.ops import bfloat16, gpu, native
+from fleetx.ops import bfloat16, gpu
 from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
+from fleetx.ops.gpu import to_device
 from fleetx.ops.norm import norm, reference_norm
-from fleetx.ops.transfer import to_device
+from fleetx.ops.runtime import native
 
 
 class Rotation(NamedTuple):

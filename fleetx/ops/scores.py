@@ -5,10 +5,10 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from fleetx.ops import native
 from fleetx.ops.linear import matmul
 from fleetx.ops.loss import CHUNK_VALUES, VocabularyPart, log_sum_exp
 from fleetx.ops.packed import PackedWeight
+from fleetx.ops.runtime import native
 
 Ids = NDArray[np.int64]
 

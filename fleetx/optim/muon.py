@@ -13,9 +13,9 @@ from fleetx.distributed.parameters.placement import ParameterInfo
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.weights import Weight
 from fleetx.distributed.whole_matrices import WholeMatrices
-from fleetx.ops import native
 from fleetx.ops.linear import scale
 from fleetx.ops.orthogonalize import orthogonalize
+from fleetx.ops.runtime import native
 
 MOMENTUM = 0.95
 _EPSILON = 1e-7

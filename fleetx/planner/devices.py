@@ -6,12 +6,32 @@ import subprocess
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from fleetx.common.machine import has_bfloat16, processor, usable_cores
-from fleetx.common.memory import rank_memory
+from fleetx.common.machine import has_bfloat16, processor, rank_memory, usable_cores
 from fleetx.config.precision import gpu_types
-from fleetx.planner.gpus import peak_tflops
 
+# NVIDIA's figures for dense 16-bit matmuls with float32 sums. The first match counts.
+_PEAK_TFLOPS = {
+    "B200": 2250,
+    "H[128]00 NVL": 835,
+    "H[18]00 PCIe": 756,
+    "G?H[128]00": 989,
+    "H20": 148,
+    "A[18]00": 312,
+    "A10": 125,
+    "L40S": 362,
+    "L4": 121,
+    "V100-PCIE": 112,
+    "V100": 125,
+    "T4": 65,
+    "RTX 4090$": 165,
+    "RTX 3090$": 71,
+}
 CPU = "cpu"
+
+
+def peak_tflops(name: str) -> float | None:
+    """By the name that CUDA gives the GPU; None for an unknown one."""
+    return next((v for kind, v in _PEAK_TFLOPS.items() if re.search(rf"\b{kind}\b", name)), None)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fleetx.common.console import table
 from fleetx.common.launcher import LAUNCHER
-from fleetx.common.memory import in_units
-from fleetx.common.tables import table
+from fleetx.common.machine import in_units
 from fleetx.config import Config
 from fleetx.config.fields import value_at
 from fleetx.planner.candidates import Candidate

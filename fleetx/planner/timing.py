@@ -104,13 +104,13 @@ def _compute(stage: Stage) -> Column:
     # A GPU computes while its host launches the next kernels.
     launches = stage.layers * efficiency.launch * (passes + 0.1 * _recomputed(stage, CORE_ATTN))
     routing: Column | float = 0.0
-    if mixture := work.spec.mixture:
-        launches += stage.layers * passes * mixture.num_experts / layouts.ep * efficiency.launch / 3
+    if moe := work.spec.moe:
+        launches += stage.layers * passes * moe.num_experts / layouts.ep * efficiency.launch / 3
         # An expert's matmuls have fewer rows than a dense layer's.
-        rows = tokens * mixture.top_k * layouts.ep / mixture.num_experts
+        rows = tokens * moe.top_k * layouts.ep / moe.num_experts
         share = (stage.active_matrices - projections) * matmuls / per_token
         seconds *= 1 + share * efficiency.half_rate_rows * (1 / rows - 1 / tokens)
-        routing = stage.layers * tokens * mixture.num_experts * (mixture.top_k + 8) * _ROUTING
+        routing = stage.layers * tokens * moe.num_experts * (moe.top_k + 8) * _ROUTING
         routing *= 1 + _recomputed(stage, FULL)
     return routing + (np.maximum(seconds, launches) if device.is_gpu else seconds + launches)
 
@@ -144,11 +144,9 @@ def _traffic_of_a_pass(stage: Stage, computing: Column) -> _Cost:
         2 + _recomputed(stage, FULL_ATTN)
     )  # of QKV, and of attention's result
     cost += _gather(work, layouts, "sep", all_to_alls * 4 * attended / layouts.mp, 2 * all_to_alls)
-    if spec.mixture:  # to the experts and back, each way
+    if spec.moe:  # to the experts and back, each way
         exchanges = stage.layers * (4 + 2 * _recomputed(stage, FULL))
-        cost += _gather(
-            work, layouts, "ep", exchanges * spec.mixture.top_k * hidden, 1.5 * exchanges
-        )
+        cost += _gather(work, layouts, "ep", exchanges * spec.moe.top_k * hidden, 1.5 * exchanges)
     # To two neighbours, but for the ends of two stages. Tensor-parallel ranks each send a part.
     sends = layouts.virtual * np.minimum(layouts.pp - 1, 2)
     cost += _send(work, layouts, "pp", sends * hidden / layouts.mp, sends)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 from fleetx.common.arithmetic import divisors
 from fleetx.common.errors import either
-from fleetx.spec.mixture import MixtureSpec
+from fleetx.spec.block import MoeSpec
 from fleetx.spec.tensor import TensorSpec
 
 Spec = TypeVar("Spec", bound="ModelSizes")
@@ -30,7 +30,7 @@ class ModelSizes:
     def of(cls: type[Spec], model: Any, **given: Any) -> Spec:
         """Fields that are not `given` come from `config.model`, if it has a key of that name."""
         keys = {x.name: getattr(model, x.name) for x in fields(cls) if hasattr(model, x.name)}
-        keys.pop("mixture", None)  # only a spec that lists experts has one
+        keys.pop("moe", None)  # only a spec that lists experts has one
         return cls(**keys | {"ffn_hidden_size": model.inner_size} | given)
 
     def size_keys(self) -> dict[str, int]:
@@ -59,7 +59,7 @@ class Activations:
     attention: float  # queries, keys, values and the result
     scores: float  # for each token that this one attends to, unless attention is fused
     mlp: float
-    routed: float = 0.0  # what a mixture keeps besides; no rank divides it
+    routed: float = 0.0  # what an MoE keeps besides; no rank divides it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +67,7 @@ class ModelSpec(ModelSizes, ABC):
     """A subclass lists the tensors. The costs follow from them, for pre-norm blocks."""
 
     hidden_dropout_prob: float = 0.0
-    mixture: MixtureSpec | None = None
+    moe: MoeSpec | None = None
 
     fuses_attention: ClassVar[bool] = False  # it is causal, and stores no score matrix
     recomputes_attention: ClassVar[bool] = False  # else recompute always takes whole blocks
@@ -117,8 +117,8 @@ class ModelSpec(ModelSizes, ABC):
 
     def used_share(self, tensor: TensorSpec) -> float:
         """Of the tokens, those that pass through it."""
-        mixture = self.mixture
-        return mixture.top_k / mixture.num_experts if mixture and tensor.expert is not None else 1
+        moe = self.moe
+        return moe.top_k / moe.num_experts if moe and tensor.expert is not None else 1
 
     def output_table(self) -> TensorSpec | None:
         """The table that turns each token's hidden state into logits, if the model has one."""

@@ -51,7 +51,7 @@ class TensorSpec:
     trained: bool = True
     origin: Origin = Origin.PRETRAINED
     lora: LoraSpec | None = None
-    expert: int | None = None  # whose it is, in a mixture
+    expert: int | None = None  # whose it is, in an MoE
 
     @property
     def layer_name(self) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
+from fleetx.spec.block import expert_key, layer_of
 from fleetx.spec.families import FAMILIES, GPT2, OPTION_KEYS, Family
-from fleetx.spec.mixture import expert_key, layer_of
 from fleetx.spec.model import Activations, ModelSpec, Tensors
 from fleetx.spec.rope import RopeScaling, RopeSpec
 from fleetx.spec.tensor import LoraSpec, Origin, Role, TensorSpec
@@ -73,7 +73,7 @@ class TransformerSpec(ModelSpec):
             "sliding_window": None if window == -1 else window,
             "full_attention_layers": tuple(sorted(set(options["full_attention_layers"] or ()))),
         }
-        options["mixture"] = model.mixture
+        options["moe"] = model.moe
         return super().of(model, **{"family": family, **options, **given})
 
     def model_keys(self) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class TransformerSpec(ModelSpec):
             "full_attention_layers": list(self.full_attention_layers) or None,
         }
         options = {key: values[key] if key in self.family.options else None for key in OPTION_KEYS}
-        options["moe_configs"] = self.mixture and asdict(self.mixture)
+        options["moe_configs"] = self.moe and asdict(self.moe)
         return {"architecture": self.family.model_type, **self.size_keys(), **options}
 
     def size_keys(self) -> dict[str, int]:
@@ -152,12 +152,12 @@ class TransformerSpec(ModelSpec):
         up = (width, 2, inner) if self.family.gated_mlp else (width, inner)  # the gate comes first
         qk_norms = ("q_norm", "k_norm") if self.family.qk_norm else ()
         mlp: Tensors = {}
-        if self.mixture:
-            shape = width, self.mixture.num_experts
+        if self.moe:
+            shape = width, self.moe.num_experts
             mlp["router"] = TensorSpec(
                 f"{block}.router.weight", shape, "router", self.initializer_range
             )
-        for expert in range(self.mixture.num_experts) if self.mixture else [None]:
+        for expert in range(self.moe.num_experts) if self.moe else [None]:
             mlp[expert_key(expert, "linear1")] = linear("linear1", "mlp", up, len(up) - 1, expert)
             mlp[expert_key(expert, "linear2")] = linear("linear2", "mlp", (inner, width), 0, expert)
         return self._with_lora(
@@ -201,12 +201,12 @@ class TransformerSpec(ModelSpec):
         before_qk_norm = self.family.qk_norm * (heads + 2 * self.key_value_heads) * self.head_size
         # The CPU kernel recomputes the activation. A GPU also keeps the gate's.
         inner = self.family.gated_mlp if on_gpu else 0 if self.lora else -1
-        chosen = self.mixture.top_k if self.mixture else 1
+        chosen = self.moe.top_k if self.moe else 1
         # Each chosen expert's input and result, of which all tensor-parallel ranks have all.
         routed = chosen * (value_bytes + (value_bytes if on_gpu else 4)) * self.hidden_size
         return replace(
             usual,
-            routed=routed if self.mixture else 0,
+            routed=routed if self.moe else 0,
             attention=usual.attention + value_bytes * before_qk_norm,
             scores=usual.scores + dropped,
             mlp=chosen * (usual.mlp + value_bytes * self.ffn_hidden_size * inner),
@@ -226,11 +226,9 @@ class TransformerSpec(ModelSpec):
             scaling = replace(scaling, original_max_position_embeddings=_SMALL_LENGTH // 2)
         is_grouped = self.key_value_heads < self.num_attention_heads
         has_own_size = self.attention_width != self.hidden_size
-        if mixture := self.mixture:
-            top_k = min(mixture.top_k, _SMALL_TOP_K)
-            small = replace(
-                small, mixture=replace(mixture, num_experts=_SMALL_EXPERTS, top_k=top_k)
-            )
+        if moe := self.moe:
+            top_k = min(moe.top_k, _SMALL_TOP_K)
+            small = replace(small, moe=replace(moe, num_experts=_SMALL_EXPERTS, top_k=top_k))
         return replace(
             small,
             max_position_embeddings=_SMALL_LENGTH,

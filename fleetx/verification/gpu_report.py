@@ -8,11 +8,11 @@ from pathlib import Path
 import paddle
 
 from fleetx import __version__
+from fleetx.common.console import table
 from fleetx.common.signals import terminate_with_parent
-from fleetx.common.tables import table
 from fleetx.distributed.device import choose_device
 from fleetx.ops import gpu
-from fleetx.ops.self_check import Sizes, check_model_ops, check_optimizer_ops
+from fleetx.ops.gpu.self_check import Sizes, check_model_ops, check_optimizer_ops
 
 
 def describe(matmuls: str, weights: str, sizes: Sizes) -> str:

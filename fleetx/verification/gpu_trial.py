@@ -16,9 +16,9 @@ from fleetx.config.batches import batch_sizes, with_batch
 from fleetx.config.parallel import KEYS, Degrees, layout_in_words
 from fleetx.config.precision import PrecisionPolicy, why_float32_on_gpu
 from fleetx.distributed.device import lack_of_gpus
-from fleetx.modules import module_class
+from fleetx.objectives import module_class
 from fleetx.ops import gpu
-from fleetx.ops.self_check import Sizes
+from fleetx.ops.gpu.self_check import Sizes
 from fleetx.verification.comparison import TOLERANCES
 from fleetx.verification.ranks import run_ranks
 from fleetx.verification.shrinking import in_layout

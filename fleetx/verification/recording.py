@@ -9,8 +9,9 @@ from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.checkpoint.writer import Contents, write_checkpoint
 from fleetx.config import Config
 from fleetx.engine.train_step import Gradients, TrainStep
+from fleetx.engine.trainer import run_training
+from fleetx.objectives import module_class
 from fleetx.ops.randomness import paddle_seed
-from fleetx.runs import run_training
 
 
 def gradients_of(output: Path) -> CheckpointManager:
@@ -25,7 +26,7 @@ def record(config: Config) -> None:
         contents = Contents(train_step.own_gradients(gradients), [], state, {}, {})
         write_checkpoint(checkpoints.path(step), contents, train_step.layout.control)
 
-    run_training(config, write)
+    run_training(module_class(config), config, write)
 
 
 def _depends_on_micro_batch(model: nn.Layer) -> bool:

@@ -1,7 +1,7 @@
 """What `verify` prints."""
 
+from fleetx.common.console import table
 from fleetx.common.errors import counted
-from fleetx.common.tables import table
 from fleetx.config import Config
 from fleetx.config.fields import flattened
 from fleetx.verification.comparison import Difference

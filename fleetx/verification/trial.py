@@ -9,13 +9,13 @@ from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.checkpoint.manifest import read_manifest
 from fleetx.common.console import log
 from fleetx.common.errors import BAD_INPUT, InputError
-from fleetx.common.memory import in_units, rank_memory
+from fleetx.common.machine import in_units, rank_memory
 from fleetx.config import Config
 from fleetx.config.batches import batch_sizes
 from fleetx.config.parallel import Degrees, layout_in_words
 from fleetx.config.schema import DistributedConfig, ShardingConfig
-from fleetx.modules import module_class
-from fleetx.ops import native
+from fleetx.objectives import module_class
+from fleetx.ops.runtime import native
 from fleetx.planner.memory import CPU_RUNTIME
 from fleetx.verification.comparison import (
     TOLERANCE,
@@ -65,7 +65,7 @@ class Trial:
                 f"this machine has {in_units(rank_memory())} free; verify some modes at a time"
             )
         self._in_float32 = small.updated(_FLOAT32)
-        if small.model.mixture and small.engine.mix_precision.enable:  # that copy does not route
+        if small.model.moe and small.engine.mix_precision.enable:  # that copy does not route
             (routed := folder / "routed").mkdir()
             self._in_float32 = module.small_copy(shrunk(config).updated(_FLOAT32), routed)
         mixed = small.engine.mix_precision

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetx import InputError
-from fleetx.data.finetuning.instructions import Lessons
+from fleetx.data.finetuning.instructions import SftExamples
 from fleetx.data.finetuning.preferences import Preferences
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.library import ByteTokenizer
@@ -30,7 +30,7 @@ def with_template(source, *special):
     return ChatTemplate(ByteTokenizer().with_template(source, special))
 
 
-def marked(row, template=PLAIN, kind=Lessons, **keys):
+def marked(row, template=PLAIN, kind=SftExamples, **keys):
     """Each example's text, with its targets in brackets."""
     texts = []
     for example in examples([row], template, kind, **keys):

@@ -141,7 +141,7 @@ def test_memory_does_not_grow_with_the_input(name):
         script = (
             # The threads' timing decides how many batches are held, so keep each one small.
             "import fleetx.data.pretraining.preprocess as p; p._BATCH_CHARACTERS_PER_CORE //= 8;"
-            "from fleetx.cli import main; from fleetx.common.memory import peak_resident_bytes;"
+            "from fleetx.cli import main; from fleetx.common.machine import peak_resident_bytes;"
             f"main(['preprocess', '{name}', '--tokenizer=bytes', '--output=p']);"
             "print(peak_resident_bytes())"
         )

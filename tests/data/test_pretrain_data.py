@@ -11,8 +11,8 @@ from fleetx import InputError
 from fleetx.cli import main
 from fleetx.data.pretraining import stored_ids
 from fleetx.distributed.mesh import Layout
-from fleetx.modules import GPTModule
-from fleetx.nn.context import PackedContext
+from fleetx.nn.context import context_of
+from fleetx.objectives.pretrain import Pretrain
 from tests.data_files import write_files, write_megatron, write_records
 from tests.helpers import TEXT, small_config
 
@@ -21,7 +21,7 @@ DATASET = "Data.Train.dataset"
 
 def samples(*overrides, split="train", **keys):
     overrides += tuple(f"{DATASET}.{key.rstrip('_')}={value}" for key, value in keys.items())
-    return GPTModule(small_config(*overrides), Layout()).build_data(split)
+    return Pretrain(small_config(*overrides), Layout()).build_data(split)
 
 
 def stream(data):
@@ -160,14 +160,14 @@ def test_documents_are_masked_at_the_borders_of_the_index(name, monkeypatch):
     np.savez("p_idx.npz", lens=[len(x) for x in sentences], docs=borders)
     monkeypatch.setattr(stored_ids, "_BLOCK_IDS", 4)
     data = samples(input_dir=name, shuffle=False, mask_documents=True)
-    positions = PackedContext.of_documents(data.batch(range(2)).starts).rotary_positions()
+    positions = context_of(data.batch(range(2))).rotary_positions()
     assert positions.tolist() == [[*range(9), *range(7)], [*range(3), 0, *range(12)]]
     assert data.identity()["mask_documents"] is not True  # a run without them must not resume
 
 
 def validate(*overrides, **keys):
     overrides += tuple(f"{DATASET}.{key}={value}" for key, value in keys.items())
-    module = GPTModule(small_config(*overrides), Layout())
+    module = Pretrain(small_config(*overrides), Layout())
     return [module.build_data(split) for split in ("train", "eval")]
 
 

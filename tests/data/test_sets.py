@@ -20,7 +20,7 @@ from fleetx.data.finetuning.labelled import TextEncoder, read_labelled, to_examp
 from fleetx.data.finetuning.packing import Example, Examples, PackedSamples, pack
 from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.distributed.mesh import Layout
-from fleetx.modules import module_class
+from fleetx.objectives import module_class
 from tests.finetuning import write_csv, write_lines
 from tests.helpers import small_config, train
 

@@ -307,7 +307,7 @@ def test_streamed_text_only_grows_under_byte_fallback():
         advance = start
 
     config = trained_config("hf", GREEDY, "Generation.max_dec_len=30").generation
-    completer = Completer([""], ChatTemplate(tokenizer), 99, config, 0)
+    completer = Completer.of([""], ChatTemplate(tokenizer), 99, config, 0)
     (done,) = completer.complete(Scripted(), range(1), lambda _, text: shown.append(text))
     assert done.text.strip() == shown[-1].strip() == "the中文好!"
     assert all(map(str.startswith, shown[1:], shown))

@@ -10,8 +10,9 @@ import fleetx
 from fleetx.common import machine
 from fleetx.distributed.mesh import Layout
 from fleetx.engine.local_model import LocalModel
-from fleetx.modules import GPTModule
-from fleetx.ops import amp, replay
+from fleetx.objectives.pretrain import Pretrain
+from fleetx.ops import amp
+from fleetx.ops.runtime import replay
 from tests.finetuning import CLASSIFY, INSTRUCT, NO_DROPOUT, QUANTIZE, prepare
 from tests.helpers import assert_same_bits, column, small_config, tensors, train
 from tests.models.test_families import ONE_PLAIN_STEP, loaded
@@ -31,8 +32,8 @@ def test_gradients_are_no_further_from_float32_than_under_pytorchs_autocast(kind
     autocast = copy.deepcopy(exact)
     train(*run)
     fleetx.convert("out", "stepped", "hf")
-    batch = GPTModule(small_config(*run), Layout()).build_data("train").batch(range(4))
-    tokens, labels = map(torch.tensor, batch[:2])
+    batch = Pretrain(small_config(*run), Layout()).build_data("train").batch(range(4))
+    tokens, labels = torch.tensor(batch.tokens), torch.tensor(batch.labels)
     for model in (exact, autocast):
         with torch.autocast("cpu", torch.bfloat16, enabled=model is autocast):
             logits = model(tokens).logits
@@ -49,13 +50,13 @@ def test_gradients_are_no_further_from_float32_than_under_pytorchs_autocast(kind
 @pytest.mark.parametrize("family", [[], [QWEN3], ["Model.pretrained=hf", LORA]])
 def test_saved_activations_are_16_bit(family):
     prepare()
-    module = GPTModule(small_config(MIXED, *family), Layout())
+    module = Pretrain(small_config(MIXED, *family), Layout())
     local, saved = LocalModel(module), []
     batch = module.build_data("train").batch(range(4))
     hooks = paddle.autograd.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x)
     with amp.autocast(local.precision), hooks:
         module.step(batch)
-    of_tokens = [x for x in saved if x is not None and x.shape[:2] == [*batch[0].shape]]
+    of_tokens = [x for x in saved if x is not None and x.shape[:2] == [*batch.tokens.shape]]
     assert len(of_tokens) > 2 * 6
     assert {x.dtype for x in of_tokens} == {paddle.bfloat16}
 
@@ -64,7 +65,7 @@ def test_saved_activations_are_16_bit(family):
 def test_o2_keeps_the_matrices_under_an_adapter_in_16_bits(level):
     prepare()
     config = small_config(MIXED, "Model.pretrained=hf", LORA, f"Engine.mix_precision.level={level}")
-    for weight in LocalModel(GPTModule(config, Layout())).weights:
+    for weight in LocalModel(Pretrain(config, Layout())).weights:
         is_narrow = level == "O2" and weight.parameter.ndim == 2 and not weight.is_trained
         assert weight.values.dtype == weight.parameter.dtype
         assert weight.values.dtype == (paddle.bfloat16 if is_narrow else paddle.float32)

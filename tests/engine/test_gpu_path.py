@@ -4,7 +4,7 @@ import paddle
 import pytest
 
 from fleetx.engine import metrics
-from fleetx.planner.gpus import peak_tflops
+from fleetx.planner.devices import peak_tflops
 from tests import finetuning
 from tests.helpers import column, records, train
 from tests.parallel.traps import gpu_ops_without_host_waits, precision_as_on_a_gpu

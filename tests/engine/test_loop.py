@@ -113,7 +113,7 @@ def test_start_up_does_not_grow_with_max_steps(monkeypatch):
     def stop(*_):
         raise InputError("far enough")
 
-    monkeypatch.setattr("fleetx.modules.GPTModule.step", stop)
+    monkeypatch.setattr("fleetx.objectives.Pretrain.step", stop)
     peaks = []
     for steps in (10, 10, 10**15):
         tracemalloc.start()

@@ -176,7 +176,7 @@ def test_streaming_prints_whole_characters_as_they_come():
         printer.show(prompt, text)
         seen.append(terminal.getvalue())
 
-    completer = Completer(["> "], ChatTemplate(ByteTokenizer()), 32, GenerationConfig(), seed=0)
+    completer = Completer.of(["> "], ChatTemplate(ByteTokenizer()), 32, GenerationConfig(), seed=0)
     printer.finish(*completer.complete(Recites("é你🙂\x1b!"), range(1), show))
     assert list(dict.fromkeys(seen))[:4] == ["> ", "> é", "> é你", "> é你🙂"]
     assert terminal.getvalue() == "> é你🙂\ufffd!\n"

@@ -126,7 +126,7 @@ def test_no_float32_copy_of_the_model_is_made():
         keys = [f"Model.pretrained={SMOLLM2}", f"Generation.weight_type={weight_type}"]
         program = (
             f"import fleetx; fleetx.generate(fleetx.load_config('gpt_generate', {keys}), ['a']); "
-            "from fleetx.common.memory import peak_resident_bytes as peak; print(peak())"
+            "from fleetx.common.machine import peak_resident_bytes as peak; print(peak())"
         )
         return int(subprocess.check_output([sys.executable, "-c", program], env=environment()))
 

@@ -15,7 +15,7 @@ from fleetx.checkpoint.formats import huggingface
 from fleetx.checkpoint.pretrained import open_pretrained
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.mesh import Layout
-from fleetx.modules import GPTModule
+from fleetx.objectives.pretrain import Pretrain
 from tests.helpers import (
     assert_same_bits,
     column,
@@ -93,8 +93,8 @@ def assert_same_gradients(peer, *overrides, logits_of=None):
     ]
     train(*overrides, "Engine.max_steps=1")
     fleetx.convert("out", "stepped", "hf")
-    batch = GPTModule(small_config(*overrides), Layout()).build_data("train").batch(range(4))
-    tokens, labels = map(torch.tensor, batch[:2])
+    batch = Pretrain(small_config(*overrides), Layout()).build_data("train").batch(range(4))
+    tokens, labels = torch.tensor(batch.tokens), torch.tensor(batch.labels)
     logits = logits_of(tokens) if logits_of else peer(tokens).logits
     (loss := torch.nn.functional.cross_entropy(logits.mT, labels)).backward()
     assert column("loss") == [pytest.approx(loss.item(), abs=1e-5)]
@@ -240,13 +240,13 @@ def test_only_gpt2_has_dropout_by_default():
         (["Model={pretrained: hf, hidden_dropout_prob: 0.1}"], 0.1),
     ]:
         assert (
-            GPTModule(small_config(*overrides), Layout()).setup.spec.hidden_dropout_prob == expected
+            Pretrain(small_config(*overrides), Layout()).setup.spec.hidden_dropout_prob == expected
         )
 
 
 def test_no_default_takes_all_of_131072_positions():
     random_model(max_position_embeddings=131072)
-    module = GPTModule(small_config("Model.pretrained=hf"), Layout())
+    module = Pretrain(small_config("Model.pretrained=hf"), Layout())
     assert module.build_data("train").tokens_per_sample == 2048
     assert max(max(shape) for shape in module.setup.spec.shapes().values()) == 257
 

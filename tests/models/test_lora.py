@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import fleetx
-from fleetx.ops import native
+from fleetx.ops.runtime import native
 from tests.chats import CHAT, prepare_chats
 from tests.finetuning import CLASSIFY, INSTRUCT, NO_DROPOUT, QUANTIZE, evaluate, prepare
 from tests.helpers import TEXT, assert_same_bits, column, our_logits, tensors, train

@@ -10,8 +10,8 @@ from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.weights import read_values
 from fleetx.distributed.startup import start
 from fleetx.engine.train_step import TrainStep
-from fleetx.modules import GPTModule
 from fleetx.nn.context import Context
+from fleetx.objectives.pretrain import Pretrain
 from tests.helpers import assert_same_bits, column, relative_error, small_config, tensors, train
 
 # One step of this leaves the gradient in the optimizer's state.
@@ -21,7 +21,7 @@ HEAVY_DROPOUT = "Model={hidden_dropout_prob: 0.5, attention_probs_dropout_prob: 
 
 def build(*overrides):
     config = small_config(*overrides)
-    module = GPTModule(config, start(config))
+    module = Pretrain(config, start(config))
     train_step = TrainStep(module)
     train_step.initialize()
     return module, train_step
@@ -44,11 +44,12 @@ def test_training_matches_transformers(fused):
     ]
     train(*overrides)
 
-    data = GPTModule(small_config(*overrides), Layout()).build_data("train")
+    data = Pretrain(small_config(*overrides), Layout()).build_data("train")
     groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in peer.parameters()]
     optimizer = torch.optim.AdamW(groups, 3e-3, (0.9, 0.95), 1e-5)
     for step, (loss, norm) in enumerate(zip(column("loss"), column("grad_norm"), strict=True)):
-        tokens, labels = map(torch.tensor, data.batch(range(4 * step, 4 * step + 4))[:2])
+        batch = data.batch(range(4 * step, 4 * step + 4))
+        tokens, labels = torch.tensor(batch.tokens), torch.tensor(batch.labels)
         theirs = torch.nn.functional.cross_entropy(peer(tokens).logits.mT, labels)
         theirs.backward()
         assert loss == pytest.approx(theirs.item(), abs=1e-5)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetx.ops import build
+from fleetx.ops.runtime import build
 from tests.helpers import SMALL, column, environment, run_command, train
 
 PROBE = [sys.executable, "-c", "from fleetx.ops import native; print(native.available())"]

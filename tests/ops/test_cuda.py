@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetx.ops import build
+from fleetx.ops.runtime import build
 
 pytestmark = pytest.mark.portability
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fleetx.ops import build
+from fleetx.ops.runtime import build
 from tests.helpers import relative_error
 
 pytestmark = pytest.mark.portability

@@ -71,7 +71,7 @@ def test_orthogonalization_is_the_formula_in_float64(shape):
 def test_four_steps_of_a_llama_match(muon, dtype, of_weights, of_updates):
     """There Q, K, V, the gate and the up matrix are tensors of their own."""
     from fleetx.distributed.mesh import Layout
-    from fleetx.modules import GPTModule
+    from fleetx.objectives.pretrain import Pretrain
 
     peer = random_model().to(dtype)
     keys = ["Model.pretrained=hf", "Data.Train.dataset.max_seq_len=16", "Optimizer.epsilon=1e-4"]
@@ -87,9 +87,10 @@ def test_four_steps_of_a_llama_match(muon, dtype, of_weights, of_updates):
         muon([x for name, x in named.items() if name.endswith("proj.weight")]),
         torch.optim.AdamW(groups, RATE, (0.9, 0.95), 1e-4, DECAY),
     )
-    samples = GPTModule(small_config(*keys), Layout()).build_data("train")
+    samples = Pretrain(small_config(*keys), Layout()).build_data("train")
     for step in range(4):
-        tokens, labels = map(torch.tensor, samples.batch(range(4 * step, 4 * step + 4))[:2])
+        batch = samples.batch(range(4 * step, 4 * step + 4))
+        tokens, labels = torch.tensor(batch.tokens), torch.tensor(batch.labels)
         peer.zero_grad()
         torch.nn.functional.cross_entropy(peer(tokens).logits.mT, labels).backward()
         torch.nn.utils.clip_grad_norm_(named.values(), CLIP)

@@ -10,11 +10,11 @@ import numpy as np
 from fleetx import Losses, nn
 from fleetx.distributed.parameters.placement import Placement, placements_of
 from fleetx.distributed.parameters.weights import read_values
-from fleetx.modules.pretrain import GPTModule
+from fleetx.objectives.pretrain import Pretrain
 from tests.toy_module import Rows, Weighted
 
 
-class Uneven(GPTModule):
+class Uneven(Pretrain):
     """Digits are no targets, so counts differ between samples, ranks and stretches."""
 
     def step_chunk(self, batch, chunk, hidden):
@@ -34,7 +34,7 @@ class ShowsReplicas(Uneven):
         return {}
 
 
-class OverflowsOnOneRank(GPTModule):
+class OverflowsOnOneRank(Pretrain):
     """In the second step, one gradient of the last rank is infinite."""
 
     passes = 0
@@ -77,7 +77,7 @@ class ScoresFive(Weighted):
         return [10.0**position]
 
 
-class Sleeps(GPTModule):
+class Sleeps(Pretrain):
     """Each rank in turn keeps the others waiting for SLEEP_SECONDS."""
 
     passes = 0

@@ -43,12 +43,12 @@ JOBS = {
     "qwen, quantize": [*INSTRUCT, *ROUNDED, "Model.pretrained=qwen", "Engine.max_steps=2"],
     "qwen, classify, lora": [*LABELLED, "Model={pretrained: qwen-classifier, lora: {rank: 3}}"],
 }
-EXPERTS = ["Engine.balance_loss_weight=0.3", "Model.pretrained=mixture"]
-JOBS["mixture, lora"] = [*INSTRUCT, *EXPERTS, "Model.lora={rank: 3, dropout: 0.2}", *SAMPLES]
+EXPERTS = ["Engine.balance_loss_weight=0.3", "Model.pretrained=moe"]
+JOBS["moe, lora"] = [*INSTRUCT, *EXPERTS, "Model.lora={rank: 3, dropout: 0.2}", *SAMPLES]
 MODES = MODES | {"ep": ["Distributed.ep_degree=2"]}
 SOME = ("mp-sequence", "pp", "sharding-3")
 CASES = [(job, mode) for job in JOBS for mode in (SOME if "," in job else [*MODES][:-1])]
-CASES += [("mixture, lora", mode) for mode in ("ep", "sep")]
+CASES += [("moe, lora", mode) for mode in ("ep", "sep")]
 
 
 def case(job, mode=None, command="record"):
@@ -60,7 +60,7 @@ def case(job, mode=None, command="record"):
 def folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("finetuning"))
-        random_model("mixtral", "mixture")
+        random_model("mixtral", "moe")
         prepare_chats()
         Path("hf").rename("chatty")
         prepare()

@@ -135,7 +135,7 @@ for mode in ("dp", "sharding-1", "sharding-2", "sharding-3"):
     both = MODES[mode], MODES["pp"], OPTIONS[1]
     add(f"{mode} x pp, late collectives", 4, *both, reference="epochs", trap="late_collectives")
 # Muon and the balance loss are on. With 16 experts for 16 tokens, some get none in every pass.
-MIXTURE = [
+MOE = [
     *RUN,
     "Model={architecture: mixtral, num_key_value_heads: 2, ffn_hidden_size: 24}",
     "Model={moe_configs: {num_experts: 16}, hidden_dropout_prob: 0.1}",
@@ -143,23 +143,23 @@ MIXTURE = [
     "Engine.balance_loss_weight=0.1",
     "Global.global_batch_size=8",
 ]
-REFERENCES["mixture"], REFERENCES["mixture epochs"] = MIXTURE, [*MIXTURE, *EPOCHS[len(RUN) :]]
+REFERENCES["moe"], REFERENCES["moe epochs"] = MOE, [*MOE, *EPOCHS[len(RUN) :]]
 # GPT-2's experts have biases.
 REFERENCES["switch"] = [*RUN, "Model.moe_configs={num_experts: 4, top_k: 1}", "Optimizer.name=Muon"]
 EP = ["Distributed.ep_degree=2"]
 for size in (1, 2):
     micro = [f"Global.micro_batch_size={size}"]
-    add(f"ep, micro-batch {size}", 2, EP, micro, reference="mixture")
+    add(f"ep, micro-batch {size}", 2, EP, micro, reference="moe")
     for number, (mode, overrides) in enumerate(MODES.items()):
         option = OPTIONS[(number + 2 * size) % 5]
         both = EP, overrides * (mode != "dp"), option, micro
-        add(f"ep x {mode}, micro-batch {size}", 4, *both, reference="mixture")
+        add(f"ep x {mode}, micro-batch {size}", 4, *both, reference="moe")
 for mode in ("mp", "sharding-1", "sharding-3"):
     add(f"{mode}, biased experts", 2, MODES[mode], EP * (mode != "mp"), reference="switch")
 add("ep 4", 4, ["Distributed.ep_degree=4"], trap="no_kernels", reference="switch")
 ZERO_3_OF_4 = ["Distributed.sharding={sharding_degree: 4, sharding_stage: 3}"]
-add("ep within sharding 4", 4, ZERO_3_OF_4, EP, reference="mixture", trap="late_collectives")
-add("ep x pp, short batches", 4, EP, MODES["pp"], reference="mixture epochs")
+add("ep within sharding 4", 4, ZERO_3_OF_4, EP, reference="moe", trap="late_collectives")
+add("ep x pp, short batches", 4, EP, MODES["pp"], reference="moe epochs")
 SOUND = [pytest.param(x, marks=pytest.mark.slow) if x.startswith(SLOW) else x for x in LAYOUTS]
 
 add("trap 1", 2, MODES["pp"], trap="tied_weight_counts_twice")

@@ -43,7 +43,7 @@ def test_a_run_that_changes_its_layout_matches_an_unbroken_one():
             assert relative_error(found[name], expected[name]) < 1e-4, name
 
 
-def test_a_mixture_under_muon_changes_its_layout_three_times():
+def test_an_moe_under_muon_changes_its_layout_three_times():
     model = ["Model={architecture: qwen3_moe, moe_configs: {num_experts: 4, top_k: 2}}"]
     model += ["Optimizer={name: Muon, epsilon: 1e-4}"]
     sharded = "Distributed={ep_degree: 4, sharding: {sharding_degree: 2, sharding_stage: 3}}"

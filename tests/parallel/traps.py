@@ -27,8 +27,9 @@ from fleetx.distributed.pipeline_schedule import PipelineSchedule
 from fleetx.engine.metrics import TrainingMetrics
 from fleetx.engine.train_step import TrainStep
 from fleetx.engine.trainer import Trainer
-from fleetx.modules.pretrain import GPTModule
-from fleetx.ops import amp, gpu, self_check
+from fleetx.objectives.pretrain import Pretrain
+from fleetx.ops import amp, gpu
+from fleetx.ops.gpu import self_check
 from fleetx.optim.optimizer import Optimizer
 from tests.helpers import saved_steps
 from tests.parallel.processes import wait_until
@@ -92,7 +93,7 @@ def _slow_down(patch, owner, name, seconds):
 
 
 def slow_passes(patch):
-    _slow_down(patch, GPTModule, "step", 0.55)
+    _slow_down(patch, Pretrain, "step", 0.55)
 
 
 def slow_files(patch):
@@ -117,7 +118,7 @@ def busy_module(patch):
         while time.monotonic() < end:
             pass
 
-    patch.setattr(GPTModule, "after_update", after_update)
+    patch.setattr(Pretrain, "after_update", after_update)
 
 
 def _on_the_last_ranks_disk(patch, before_sync):
@@ -278,7 +279,9 @@ def steps_without_host_waits(patch):
     def refusing(name, function):
         def refuse(*arguments, **options):
             caller = sys._getframe(1).f_code.co_filename  # these two have a branch for GPUs
-            assert caller.endswith(("ops/transfer.py", "ops/dropout.py")), f"{caller} calls {name}"
+            assert caller.endswith(("ops/gpu/__init__.py", "ops/dropout.py")), (
+                f"{caller} calls {name}"
+            )
             return function(*arguments, **options)
 
         return refuse

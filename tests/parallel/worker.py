@@ -10,7 +10,7 @@ hush_paddle_import()
 
 import pytest  # noqa: E402
 
-from fleetx.ops import self_check  # noqa: E402
+from fleetx.ops.gpu import self_check  # noqa: E402
 from tests.parallel import traps  # noqa: E402
 from tests.parallel.jobs import Case  # noqa: E402
 

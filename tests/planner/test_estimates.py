@@ -8,8 +8,9 @@ import pytest
 from fleetx import load_config
 from fleetx.config.parallel import Degrees
 from fleetx.distributed.mesh import Layout
-from fleetx.modules import module_class
-from fleetx.ops import gpu_loss, loss
+from fleetx.objectives import module_class
+from fleetx.ops import loss
+from fleetx.ops.gpu import loss as gpu_loss
 from fleetx.planner import devices, memory
 from fleetx.planner.candidates import Candidate, Candidates
 from fleetx.planner.search import estimates

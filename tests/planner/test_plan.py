@@ -17,7 +17,7 @@ from fleetx import InputError, load_config
 from fleetx.cli import main
 from fleetx.distributed.mesh import Layout
 from fleetx.engine.preflight import preflight
-from fleetx.modules import GPTModule
+from fleetx.objectives.pretrain import Pretrain
 from fleetx.planner.candidates import Candidate
 from fleetx.planner.devices import GPUS
 from tests import finetuning
@@ -174,7 +174,7 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_built(size):
 
 
 def test_on_a_gpu_only_a_clear_excess_is_refused(logged, monkeypatch):
-    module = GPTModule(small_config("Global.global_batch_size=4096"), Layout())
+    module = Pretrain(small_config("Global.global_batch_size=4096"), Layout())
 
     def fit(memory):
         gpu = replace(GPUS["A100"], memory=memory)

@@ -228,7 +228,7 @@ def test_a_rerun_removes_what_a_killed_command_left(arguments, folder):
 
 @pytest.mark.parametrize("change", ["overwritten", "cut short", "replaced", "deleted"])
 def test_a_token_file_that_changes_during_a_run_is_named(change, monkeypatch):
-    from fleetx.modules.pretrain import GPTModule
+    from fleetx.objectives.pretrain import Pretrain
 
     def write_tokens(name, shift):
         np.save(name, (np.arange(50_000) + shift) % 250)
@@ -248,7 +248,7 @@ def test_a_token_file_that_changes_during_a_run_is_named(change, monkeypatch):
     write_tokens("tokens.npy", 0)
     run = ["Data.Train.dataset.input_dir=tokens.npy", "Engine.max_steps=30"]
     train(*run, out="unbroken")
-    monkeypatch.setattr(GPTModule, "after_update", after_update)
+    monkeypatch.setattr(Pretrain, "after_update", after_update)
     with pytest.raises((InputError, FileNotFoundError), match=r"tokens\.npy"):
         train(*run)
     assert column("loss") == column("loss", "unbroken")[: len(column("loss"))]

@@ -17,7 +17,7 @@ from visualdl import LogReader
 from fleetx import InputError
 from fleetx.common import locks
 from fleetx.common.heartbeat import heartbeat
-from fleetx.ops.build import build_library
+from fleetx.ops.runtime.build import build_library
 from tests.finetuning import CLASSIFY, prepare
 from tests.helpers import ROOT, SMALL, column, rewrite_manifest, run_command, train
 from tests.mock_hub import serving_hub

@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from fleetx.ops import gpu, self_check
+from fleetx.ops import gpu
+from fleetx.ops.gpu import self_check
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -97,7 +97,7 @@ def _as_one_group(*_):
 
 def _run_custom_ops_on_the_host():
     """The optimizer's CPU build stands in for its CUDA build, which has the same arithmetic."""
-    from fleetx.ops import native
+    from fleetx.ops.runtime import native
 
     build_library, run = native.build_library, paddle._C_ops._run_custom_op
     native.build_library = lambda cuda: build_library(False)

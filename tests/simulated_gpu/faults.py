@@ -6,7 +6,7 @@ import paddle
 from fleetx import Losses
 from fleetx.distributed.device import on_gpu
 from fleetx.distributed.grad_buffer import GradientBuffer
-from fleetx.modules.pretrain import GPTModule
+from fleetx.objectives.pretrain import Pretrain
 from fleetx.ops import attention, to_device
 from tests.toy_module import Weighted
 
@@ -25,7 +25,7 @@ class WithBatchNorm(Weighted):
         return Losses((outputs - 1).square().sum(), len(outputs))
 
 
-class WrongOnGpus(GPTModule):
+class WrongOnGpus(Pretrain):
     def build_model(self):
         model = super().build_model()
         model.norm.bias.register_hook(lambda gradient: gradient * (1.01 if on_gpu() else 1))

@@ -14,8 +14,9 @@ from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.weights import read_values
 from fleetx.engine.local_model import LocalModel
-from fleetx.modules import module_class
-from fleetx.ops import gpu, gpu_loss
+from fleetx.objectives import module_class
+from fleetx.ops import gpu
+from fleetx.ops.gpu import loss as gpu_loss
 from fleetx.verification.comparison import gradient_differences
 from tests.finetuning import INSTRUCT, prepare
 from tests.helpers import TEXT, assert_same_bits, relative_error, small_config, tensors, train

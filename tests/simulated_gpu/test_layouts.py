@@ -14,14 +14,14 @@ RUN = [
     "Engine={max_steps: 2, eval_freq: 2, eval_iters: 1, test_iters: 0}",
     "Data.Train.dataset.split=[9, 1, 0]",
 ]
-MIXTURE = ["Model={architecture: granitemoe, moe_configs: {num_experts: 4}}", "Optimizer.name=Muon"]
+MOE = ["Model={architecture: granitemoe, moe_configs: {num_experts: 4}}", "Optimizer.name=Muon"]
 MODELS = {
     **FAMILIES,
     "qwen3": [*GROUPED[:2], "Model={head_dim: 8, num_key_value_heads: 1}"],
     "lora": ["Model={pretrained: llama, lora: {rank: 2}}"],
     "deep": ["Model.num_layers=8"],
-    "mixture": [*MIXTURE, "Model.moe_configs.top_k=2"],
-    "all experts": [*MIXTURE, "Model.moe_configs.top_k=4"],  # so that rounding changes no choice
+    "moe": [*MOE, "Model.moe_configs.top_k=2"],
+    "all experts": [*MOE, "Model.moe_configs.top_k=4"],  # so that rounding changes no choice
 }
 LAYOUTS = {}  # name: ranks, model, precision, the case
 
@@ -53,11 +53,11 @@ for number, modes in enumerate(
     add(4, modes, "qwen3", "float32")
     add(4, modes, list(FAMILIES)[number % 2], PRECISIONS[1 + number % 4], *OPTIONS[1])
 add(4, ["interleaved"], "deep", "bfloat16 O2")
-add(2, ["ep"], "mixture", "float32")
+add(2, ["ep"], "moe", "float32")
 add(2, ["ep"], "all experts", "float16 O1")
 add(4, ["ep", "mp-sequence"], "all experts", "bfloat16 O2", *OPTIONS[1])
-add(4, ["ep", "sharding-3"], "mixture", "float32")
-add(4, ["ep", "sep"], "mixture", "float32")
+add(4, ["ep", "sharding-3"], "moe", "float32")
+add(4, ["ep", "sep"], "moe", "float32")
 SOUND = list(LAYOUTS)
 add(2, ["dp"], "llama", "float32", trap="swiglu_is_wrong_on_the_last_gpu")
 

@@ -7,7 +7,9 @@ import pytest
 
 import fleetx
 from fleetx.cli import main
-from fleetx.ops import gpu, native, self_check
+from fleetx.ops import gpu
+from fleetx.ops.gpu import self_check
+from fleetx.ops.runtime import native
 from fleetx.verification.comparison import TOLERANCES
 from tests.helpers import SMALL, TEXT, train
 from tests.parallel.jobs import assert_same_run

@@ -10,7 +10,7 @@ from fleetx import InputError, load_config
 from fleetx.cli import main
 from fleetx.config.loader import load_config_for_any_launch
 from fleetx.config.parallel import Degrees
-from fleetx.modules import GPTModule
+from fleetx.objectives.pretrain import Pretrain
 from fleetx.verification.shrinking import shrunk
 from tests.helpers import ROOT
 
@@ -100,7 +100,7 @@ def test_the_small_copy_loads_and_has_the_same_modes(degrees, batch):
     except InputError:
         assume(False)
     large = Degrees.of(config)
-    config = GPTModule.small_copy(shrunk(config), Path(tempfile.mkdtemp(dir=".")))
+    config = Pretrain.small_copy(shrunk(config), Path(tempfile.mkdtemp(dir=".")))
     Path("config.yaml").write_text(config.as_yaml())
     small = load_config("config.yaml", ranks=Degrees.of(config).ranks)
     assert Degrees.of(small).above_one().keys() == large.above_one().keys()
@@ -113,7 +113,7 @@ def test_the_small_copy_loads_and_has_the_same_modes(degrees, batch):
 def test_weights_that_cannot_be_read_are_not_replaced_by_another_architecture():
     def copy(*overrides):
         config = load_config("gpt_finetune", ["Model.pretrained=./absent", *overrides])
-        return GPTModule.small_copy(shrunk(config), Path())
+        return Pretrain.small_copy(shrunk(config), Path())
 
     with pytest.raises(InputError, match=r"absent.* describe their model with Model\.architecture"):
         copy()

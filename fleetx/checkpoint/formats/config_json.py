@@ -53,8 +53,8 @@ def read_spec(where: object, config: Json) -> TransformerSpec:
         options["sliding_window"] = options["sliding_window"] or -1
     if "attention_multiplier" in options:
         options["attention_multiplier"] = config.get("attention_multiplier", 1.0)
-    if family.mixture:
-        options["moe_configs"] = {ours: config.get(x) for ours, x in family.mixture_keys.items()}
+    if family.moe:
+        options["moe_configs"] = {ours: config.get(x) for ours, x in family.moe_keys.items()}
     return checked_spec(where, sizes | options, family)
 
 
@@ -143,7 +143,7 @@ def architecture_config(spec: TransformerSpec) -> Json:
     config: Json = {"model_type": family.model_type, "architectures": [family.language_model_class]}
     config |= {key: allowed[0] for key, allowed in family.fixed.items() if allowed[0] is not None}
     config |= {x.theirs: keys[ours] for ours, x in {**family.sizes, **family.options}.items()}
-    config |= {theirs: keys["moe_configs"][ours] for ours, theirs in family.mixture_keys.items()}
+    config |= {theirs: keys["moe_configs"][ours] for ours, theirs in family.moe_keys.items()}
     if spec.rope_scaling and spec.rope_scaling.rope_type == "llama3":  # they have no defaults
         factors = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
         config |= {"rope_scaling": factors | spec.rope_scaling.as_dict()}

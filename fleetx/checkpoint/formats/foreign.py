@@ -14,8 +14,8 @@ from fleetx.checkpoint.formats.arrays import FLOAT_TYPES, Array, read_floats
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.errors import InputError
 from fleetx.distributed.parameters.shard import Shard
+from fleetx.spec.block import layer_of
 from fleetx.spec.families import Naming
-from fleetx.spec.mixture import layer_of
 from fleetx.spec.tensor import TensorSpec
 from fleetx.spec.transformer import HEAD, SCORE, WORDS, TransformerSpec
 

@@ -44,7 +44,7 @@ _LAYERS: dict[str, str | tuple[str, ...]] = {
     "lm_head": "output",
 }
 _GPT2_LAYERS = dict(_LAYERS, qkv_proj=("blk.{}.attn_qkv",) * 3, linear1="blk.{}.ffn_up")
-_MIXTURE_LAYERS: dict[str, str | tuple[str, ...]] = {
+_MOE_LAYERS: dict[str, str | tuple[str, ...]] = {
     **_LAYERS,
     "router": "blk.{}.ffn_gate_inp",
     "linear1": ("blk.{}.ffn_gate_exps", "blk.{}.ffn_up_exps"),
@@ -108,8 +108,8 @@ def _require_support(model: Pretrained, architecture: str) -> None:
         != spec.family.options["activation"].default,
         "a head_dim of its own": spec.family is QWEN2 and spec.attention_width != spec.hidden_size,
         "attention_bias": spec.family.qk_norm and spec.attention_bias,
-        "experts": spec.family is GPT2 and spec.mixture,
-        "norm_topk_prob false": spec.mixture and not spec.mixture.norm_topk_prob,
+        "experts": spec.family is GPT2 and spec.moe,
+        "norm_topk_prob false": spec.moe and not spec.moe.norm_topk_prob,
         "the rope_scaling llama3": scaling.rope_type == "llama3" and architecture != "llama",
         "YaRN with options of its own": ramp != (1, 32, True) or scaling.attention_factor,
     }
@@ -130,9 +130,9 @@ def _add_sizes(writer: gguf.GGUFWriter, spec: TransformerSpec) -> None:
     writer.add_block_count(spec.num_layers)
     writer.add_feed_forward_length(spec.ffn_hidden_size)
     writer.add_head_count(spec.num_attention_heads)
-    if spec.mixture:
-        writer.add_expert_count(spec.mixture.num_experts)
-        writer.add_expert_used_count(spec.mixture.top_k)
+    if spec.moe:
+        writer.add_expert_count(spec.moe.num_experts)
+        writer.add_expert_used_count(spec.moe.top_k)
         writer.add_expert_feed_forward_length(spec.ffn_hidden_size)
     if spec.family is GRANITE_MOE:
         writer.add_embedding_scale(spec.embedding_multiplier)
@@ -157,9 +157,7 @@ def _add_sizes(writer: gguf.GGUFWriter, spec: TransformerSpec) -> None:
 
 def _arrays(model: Pretrained, architecture: str) -> dict[str, Unread]:
     spec = model.spec
-    layers = (
-        _GPT2_LAYERS if architecture == "gpt2" else _MIXTURE_LAYERS if spec.mixture else _LAYERS
-    )
+    layers = _GPT2_LAYERS if architecture == "gpt2" else _MOE_LAYERS if spec.moe else _LAYERS
     arrays = foreign.to_arrays(model, Naming(layers, _TRANSPOSED))
     if architecture not in ("llama", "granitemoe"):
         return arrays

@@ -41,7 +41,7 @@ def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]
 
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
     family = model.spec.family
-    if model.spec.mixture and not family.mixture:
+    if model.spec.moe and not family.moe:
         raise InputError(f"transformers has no {family.title} with experts; convert it to fleetx")
     if model.classes and not family.classifier_class:
         raise InputError(f"transformers has no {family.title} classifier; convert it to fleetx")

@@ -88,8 +88,8 @@ def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]
 
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
     spec, fused = model.spec, model.fused is not False
-    if spec.family.mixture:
-        raise InputError("fleetx writes no mixture of experts for PaddleNLP; convert it to hf")
+    if spec.family.moe:
+        raise InputError("fleetx writes no MoE for PaddleNLP; convert it to hf")
     if spec.family is GPT2:
         pdparams.require_standard_gpt2(spec, "PaddleNLP's GPT")
         config = {key: allowed[0] for key, allowed in _GPT_FIXED.items()}

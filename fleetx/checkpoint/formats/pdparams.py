@@ -64,7 +64,7 @@ def require_standard_gpt2(spec: TransformerSpec, holder: str) -> None:
         if value is not None:
             raise InputError(
                 f"{holder} holds only the standard GPT-2, and this model has {key}: {value}; "
-                f"convert it to {'fleetx' if spec.mixture and not spec.family.mixture else 'hf'}"
+                f"convert it to {'fleetx' if spec.moe and not spec.family.moe else 'hf'}"
             )
 
 

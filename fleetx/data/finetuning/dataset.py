@@ -24,9 +24,9 @@ from fleetx.config.transformer import sample_length
 from fleetx.data.finetuning import glue
 from fleetx.data.finetuning.packing import Examples, PackedSamples
 from fleetx.data.finetuning.store import Entry, Store
-from fleetx.data.order import sample_indices
 from fleetx.data.readers.finding import Found, find_files, rereadable
 from fleetx.data.readers.formats import RECORD_SUFFIXES, Reading
+from fleetx.data.samples import sample_indices
 
 Row = TypeVar("Row")
 Packed = TypeVar("Packed", bound=PackedSamples)

@@ -3,27 +3,36 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fleetx.common.console import log, printable
 from fleetx.common.errors import InputError, counted
 from fleetx.common.heartbeat import heartbeat
-from fleetx.config.data_section import DatasetConfig
+from fleetx.config import Config
+from fleetx.config.data_section import DatasetConfig, Split
 from fleetx.data.finetuning import targets, turns
+from fleetx.data.finetuning.dataset import FinetuneData, RowReader
 from fleetx.data.finetuning.generated import Answers
-from fleetx.data.finetuning.packing import Example
+from fleetx.data.finetuning.packing import Example, Examples, PackedSamples
 from fleetx.data.finetuning.targets import MarkedText, MarkedTokens
 from fleetx.data.finetuning.truncation import Truncation, said_length
 from fleetx.data.readers import chats
 from fleetx.data.readers.chats import Chat, Message, Row
 from fleetx.data.readers.formats import Reading
 from fleetx.data.readers.records import read_records
+from fleetx.data.samples import Dataset
+from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.chat_template import ChatTemplate
+from fleetx.distributed.control.plane import ControlPlane
 
 _BATCH = 1 << 18  # characters that are tokenized at once
 _SHOWN = 500  # characters at each end of the example in the log
+# With the configured fields, these hold all that a row says.
+_BEFORE_THE_PROMPT = "system", "history", *chats.LISTS, "instruction", "question", "query"
+_ANSWERS = "completion", "output", "chosen", "rejected"
 _HINT = (
     '; a row has "messages", "conversations", "prompt" and "response" or "completion", or '
     '"instruction" and "output". dataset.prompt_field and response_field name other fields'
@@ -35,7 +44,7 @@ def read_rows(path: Path, dataset: DatasetConfig) -> Iterator[Row]:
     return (Row(*item) for item in read_records(path, fields, Reading.of(dataset)))
 
 
-class Lesson(NamedTuple):
+class MarkedRow(NamedTuple):
     """What a row gives."""
 
     texts: list[MarkedText]
@@ -44,7 +53,7 @@ class Lesson(NamedTuple):
     left_out: int = 0  # the examples that they would have made
 
 
-class Lessons:
+class SftExamples:
     """Turns one split's rows into examples, and tells the log what it could not use."""
 
     def __init__(self, name: str, dataset: DatasetConfig, template: ChatTemplate) -> None:
@@ -56,6 +65,10 @@ class Lessons:
         self._row_count, self._switched = 0, Counter[str]()
         self._unused: dict[str, None] = {}  # fields of the rows, in order
         self._is_used: dict[str, bool] = {}  # for each field of the messages
+
+    def samples(self, rows: Iterable[Row], length: int) -> Examples:
+        examples = Examples.of([example] for example in self.examples(rows, length))
+        return examples.packed(length) if self.dataset.pack else examples
 
     def examples(self, rows: Iterable[Row], length: int) -> Iterator[Example]:
         """An example that is too long loses its end."""
@@ -71,10 +84,10 @@ class Lessons:
         self.report(cuts)
 
     def tokenized(
-        self, rows: Iterable[Row], read: Callable[[Row], Lesson]
-    ) -> Iterator[tuple[Lesson, list[MarkedTokens]]]:
+        self, rows: Iterable[Row], read: Callable[[Row], MarkedRow]
+    ) -> Iterator[tuple[MarkedRow, list[MarkedTokens]]]:
         """Of the rows that give any text."""
-        batch: list[Lesson] = []
+        batch: list[MarkedRow] = []
         size = 0
         for row in rows:
             if (lesson := read(row)).texts:
@@ -134,12 +147,12 @@ class Lessons:
             log.info(f"{self.name}: these fields are not used: {printable(', '.join(unused))}")
         cuts.report(self.name, self.dataset.allow_truncation)
 
-    def _tokenized(self, batch: list[Lesson]) -> Iterator[tuple[Lesson, list[MarkedTokens]]]:
+    def _tokenized(self, batch: list[MarkedRow]) -> Iterator[tuple[MarkedRow, list[MarkedTokens]]]:
         marked = targets.tokenized([text for x in batch for text in x.texts], self.template)
         heartbeat.beat()
         return ((lesson, list(islice(marked, len(lesson.texts)))) for lesson in batch)
 
-    def _marked(self, row: Row, cuts: Truncation) -> Lesson:
+    def _marked(self, row: Row, cuts: Truncation) -> MarkedRow:
         if chat := chats.listed_chat(row):
             return self._marked_chat(chat, 0, cuts)
         prompt_field, response_field = self.dataset.prompt_field, self.dataset.response_field
@@ -158,9 +171,9 @@ class Lessons:
         if prompt_field.lower() == "instruction":
             text = chats.alpaca_prompt(text, row)
         self.notes["have an empty response, and are skipped"] += not response.strip()
-        return Lesson([targets.completed(text, response)] if response.strip() else [])
+        return MarkedRow([targets.completed(text, response)] if response.strip() else [])
 
-    def _marked_chat(self, given: Chat, first: int, cuts: Truncation) -> Lesson:
+    def _marked_chat(self, given: Chat, first: int, cuts: Truncation) -> MarkedRow:
         messages = given.messages
         if all(message["role"] != "assistant" for message in messages[first:]):
             raise InputError(
@@ -171,7 +184,7 @@ class Lessons:
         self.note_switch(given, chat)
         self.notes["have only empty or masked answers, and are skipped"] += not numbers
         if not numbers:
-            return Lesson([])
+            return MarkedRow([])
         has_gap = not all(turns.says_something(x) for x in messages if x["role"] == "assistant")
         self.notes["have an empty answer, which gets no loss"] += has_gap
         is_open = messages[-1]["role"] != "assistant"
@@ -179,12 +192,72 @@ class Lessons:
         texts, done, lost = turns.marked_chat(self.answers, chat, numbers, cuts.length)
         self.note_fields(chat.with_messages(messages[: done[-1] + 1]), turns.MASKS, lost)
         if len(done) == len(numbers):
-            return Lesson(texts)
+            return MarkedRow(texts)
         cuts.remember(chat.with_messages(messages[: numbers[-1] + 1]))
         sizes = [said_length(messages[number]) for number in numbers]
         beyond = sum(sizes[len(done) :]) / sum(sizes[: len(done)])
         is_apart = len(texts) > 1 and len(texts[-1].spans) == 1
-        return Lesson(texts, beyond, len(numbers) - len(done) if is_apart else 0)
+        return MarkedRow(texts, beyond, len(numbers) - len(done) if is_apart else 0)
+
+
+class ChatData(Dataset):
+    maker, kind = SftExamples, PackedSamples
+
+    def __init__(self, config: Config, tokenizer: Tokenizer | None, control: ControlPlane) -> None:
+        super().__init__(config, tokenizer, control)
+        assert tokenizer
+        self._template = ChatTemplate(tokenizer, config.model.chat_day)
+        self._reader = RowReader(lambda path, dataset, _: read_rows(path, dataset), _texts_of)
+
+    def samples(self, split: Split) -> PackedSamples | None:
+        data = FinetuneData(self.config, split, self._reader)
+        if not data.files:
+            return None
+
+        def make() -> tuple[Examples, dict[str, Any]]:
+            maker = self.maker(data.name, data.dataset, self._template)
+            examples = maker.samples(data, data.length)
+            return examples, {"first": maker.sample, "has_chats": maker.has_chats}
+
+        what = [self.maker.__name__, self._tokenizer_checksum, self.config.model.chat_date]
+        samples, facts = data.samples(self.kind, what, make)
+        if split == "train":
+            self._introduce(**facts)
+        return samples
+
+    @cached_property
+    def _tokenizer_checksum(self) -> str:
+        """With the template, as a checkpoint stores both, since a resume takes them from there."""
+        try:
+            return self._template.carried().checksum + str(self._template.source)
+        except InputError:  # plain texts need no template that works
+            return self._template.tokenizer.checksum
+
+    def _introduce(self, first: str, has_chats: bool) -> None:
+        log.info(f"the first example, with what is learnt in [[brackets]]:\n{first}")
+        self.has_chats = has_chats
+        if has_chats:
+            self.files |= self._template.carried().files()
+        elif not self._template.is_plain:
+            log.info('texts are used as they are; give "messages" to use the chat template')
+
+
+def _texts_of(row: Row, dataset: DatasetConfig) -> Iterator[str]:
+    """Alike for a row that is saved in another format, or with another id or source."""
+    fields = [*_BEFORE_THE_PROMPT, dataset.prompt_field, "input", dataset.response_field, *_ANSWERS]
+    record = {name.strip().lower(): value for name, value in row.record.items()}
+    return _texts_in([record[x] for x in dict.fromkeys(map(str.lower, fields)) if x in record])
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    waiting = [value]
+    while waiting:
+        if isinstance(value := waiting.pop(), list):
+            waiting += reversed(value)
+        elif isinstance(value, dict):
+            waiting += [x for name, x in sorted(value.items()) if name not in ("role", "from")]
+        elif value is not None:
+            yield str(value)
 
 
 def _shortened(text: str) -> str:

@@ -71,7 +71,7 @@ def asks_for_regression(model: ModelConfig) -> bool:
     return model.num_classes == 1 or loss in _REGRESSION
 
 
-def choose_objectives(
+def choose_losses_and_metrics(
     model: ModelConfig, usual_metric: MetricName
 ) -> tuple[dict[str, LossName], dict[str, MetricName]]:
     """The losses and the metrics for `train` and `eval`. Training may have no metric."""

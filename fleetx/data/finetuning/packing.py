@@ -4,8 +4,8 @@ import hashlib
 from array import array
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetx.common.errors import counted
-from fleetx.data.order import sample_order
-from fleetx.data.samples import Samples
+from fleetx.data.batching import Unit
+from fleetx.data.samples import Samples, sample_order
 from fleetx.data.tokenizers.base import Ids
 
 Numbers = NDArray[np.int64]
@@ -73,6 +73,31 @@ class PackedBatch:
     positions: Numbers  # and its place in its example
     scored: Numbers
     targets: NDArray[Any]
+    contents: Mapping[int, Sequence[Example]]  # of each sample, by its position in the run
+    group_size: int = 1  # so many examples in a row have one prompt
+    reference: NDArray[np.float32] | None = None  # each example's log-probability before training
+    values: dict[str, Any] = field(default_factory=dict)  # from an objective's `prepare`
+
+    @classmethod
+    def of(
+        cls, contents: Mapping[int, Sequence[Example]], unit: int, group_size: int
+    ) -> "PackedBatch":
+        """Its length is a multiple of `unit`, for the ranks that divide its tokens."""
+        examples = [example for sample in contents.values() for example in sample]
+        lengths = [len(example.tokens) for example in examples]
+        sizes = [sum(len(example.tokens) for example in sample) for sample in contents.values()]
+        starts = np.cumsum([0, *lengths[:-1]])
+        batch = cls(
+            tokens=np.concatenate([example.tokens for example in examples], dtype=np.int64),
+            samples=np.repeat(np.arange(len(sizes)), sizes),
+            offsets=np.concatenate([np.arange(size) for size in sizes]),
+            positions=np.concatenate([np.arange(length) for length in lengths]),
+            scored=np.concatenate([x.scored + at for x, at in zip(examples, starts, strict=True)]),
+            targets=np.concatenate([example.targets for example in examples]),
+            contents=contents,
+            group_size=group_size,
+        )
+        return batch.padded(-(-sum(lengths) // unit) * unit)
 
     @property
     def labels(self) -> Numbers:
@@ -82,14 +107,16 @@ class PackedBatch:
         return labels
 
     @property
-    def target_counts(self) -> Numbers:
-        """What each sample adds to the count by which the loss is divided."""
-        return np.bincount(self.samples[self.scored], minlength=self.samples.max() + 1)
-
-    @property
     def examples(self) -> Numbers:
         """[1, tokens]: the number of each token's example. Padding comes after the last."""
         return np.cumsum(self.positions == 0)[None] - 1
+
+    def counts(self, unit: Unit) -> Numbers:
+        """For each sample."""
+        if unit == "targets":
+            return np.bincount(self.samples[self.scored], minlength=len(self.contents))
+        examples = np.array([len(sample) for sample in self.contents.values()])
+        return examples // self.group_size if unit == "prompts" else examples
 
     def padded(self, length: int) -> "PackedBatch":
         """With copies of the first token, whose activations then raise no quantization scale."""
@@ -100,33 +127,32 @@ class PackedBatch:
 
 
 class PackedSamples(Samples):
+    group_size, noun = 1, "example"
+    reference: NDArray[np.float32] | None = None  # for each example, in the order of the files
+
     def __init__(self, name: str, examples: Examples, unit: int, shuffle_seed: int | None) -> None:
-        """A batch's length is a multiple of `unit`, for the ranks that divide its tokens."""
         self._name, self.examples, self._unit = name, examples, unit
         self._seed = shuffle_seed
         self._lengths = np.diff(examples.token_bounds[examples.sample_bounds])
         self.digest = examples.sha256.tobytes().hex()[:12]
-        self.example_count = int(examples.sample_bounds[-1])
+        self.example_count = int(examples.sample_bounds[-1]) // self.group_size
         self.tokens_per_sample = round(self._lengths.mean())
-        self.attention_span = int(self._lengths.sum()) // self.example_count
+        self.attention_span = int(self._lengths.sum()) // int(examples.sample_bounds[-1])
 
     def __len__(self) -> int:
         return len(self._lengths)
 
     def batch(self, positions: range) -> PackedBatch:
-        chosen, bounds = self._indices(positions), self.examples.sample_bounds
-        examples = [self.examples.at(n) for x in chosen for n in range(bounds[x], bounds[x + 1])]
-        lengths = [len(example.tokens) for example in examples]
-        starts = np.cumsum([0, *lengths[:-1]])
-        batch = PackedBatch(
-            tokens=np.concatenate([example.tokens for example in examples], dtype=np.int64),
-            samples=np.repeat(np.arange(len(chosen)), self._lengths[chosen]),
-            offsets=np.concatenate([np.arange(length) for length in self._lengths[chosen]]),
-            positions=np.concatenate([np.arange(length) for length in lengths]),
-            scored=np.concatenate([x.scored + at for x, at in zip(examples, starts, strict=True)]),
-            targets=np.concatenate([example.targets for example in examples]),
-        )
-        return batch.padded(-(-sum(lengths) // self._unit) * self._unit)
+        numbers = self._examples_at(positions)
+        contents = {p: [*map(self.examples.at, x)] for p, x in zip(positions, numbers, strict=True)}
+        batch = PackedBatch.of(contents, self._unit, self.group_size)
+        if self.reference is None:
+            return batch
+        return replace(batch, reference=self.reference[np.concatenate(numbers)])
+
+    def in_file_order(self, of_an_epoch: NDArray[Any]) -> NDArray[Any]:
+        """From a value for each example."""
+        return of_an_epoch[np.concatenate(self._examples_at(range(len(self)))).argsort()]
 
     def same_shape(self, batches: list[PackedBatch]) -> list[PackedBatch]:
         longest = max(len(batch.tokens) for batch in batches)
@@ -141,8 +167,12 @@ class PackedSamples(Samples):
 
     def describe(self) -> str:
         packed = f" in {len(self):,} sequences" if len(self) < self.example_count else ""
-        count = counted(self.example_count, "example")
+        count = counted(self.example_count, self.noun)
         return f"{count}{packed}, {self._lengths.sum():,} tokens, from {self._name}"
+
+    def _examples_at(self, positions: range) -> list[range]:
+        bounds = self.examples.sample_bounds
+        return [range(bounds[x], bounds[x + 1]) for x in self._indices(positions)]
 
     def _indices(self, positions: range) -> Numbers:
         return sample_order(positions, len(self), self._seed)

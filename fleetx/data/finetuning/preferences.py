@@ -1,19 +1,16 @@
 """Pairs of a chosen and a rejected answer, in TRL's formats."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
 from itertools import takewhile
 from operator import eq
 from os.path import commonprefix
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fleetx.common.errors import InputError
 from fleetx.data.finetuning import turns
-from fleetx.data.finetuning.instructions import Lesson, Lessons
-from fleetx.data.finetuning.packing import Example, PackedBatch, PackedSamples
+from fleetx.data.finetuning.instructions import ChatData, MarkedRow, SftExamples
+from fleetx.data.finetuning.packing import Example, Examples, PackedSamples
 from fleetx.data.finetuning.targets import MarkedText, MarkedTokens, completed
 from fleetx.data.finetuning.truncation import Truncation
 from fleetx.data.readers import chats
@@ -25,42 +22,17 @@ _LEAST_PROMPT = 2  # characters; two answers may share a letter by chance
 _HINT = '; a preference has "chosen" and "rejected", and may have "prompt"'
 
 
-@dataclass(frozen=True)
-class PreferenceBatch(PackedBatch):
-    # [pairs, 2], the answers' log-probabilities under the reference model, once they are known
-    reference: NDArray[np.float32] | None = None
-
-    @property
-    def target_counts(self) -> NDArray[np.int64]:
-        return np.ones(self.samples.max() + 1, np.int64)
-
-
 class PreferenceSamples(PackedSamples):
-    """A sample is two examples: with the chosen answer, and with the rejected one."""
-
-    reference: NDArray[np.float32] | None = None  # in the order of the files
-
-    def batch(self, positions: range) -> PreferenceBatch:
-        batch = PreferenceBatch(**vars(super().batch(positions)))
-        if self.reference is None:
-            return batch
-        return replace(batch, reference=self.reference[self._indices(positions)])
-
-    def __init__(self, *given: Any) -> None:
-        super().__init__(*given)
-        self.example_count = len(self)  # as `eval` reports it
-
-    def describe(self) -> str:
-        return f"{len(self):,} pairs, {self._lengths.sum():,} tokens, from {self._name}"
-
-    def in_file_order(self, of_an_epoch: NDArray[Any]) -> NDArray[Any]:
-        return of_an_epoch[self._indices(range(len(self))).argsort()]
+    group_size, noun = 2, "pair"  # the chosen answer, and then the rejected one
 
 
-class Preferences(Lessons):
+class Preferences(SftExamples):
+    def samples(self, rows: Iterable[Row], length: int) -> Examples:
+        return Examples.of(self.pairs(rows, length))
+
     def pairs(self, rows: Iterable[Row], length: int) -> Iterator[list[Example]]:
         cuts = Truncation(self.template, length, "pair")
-        for _, marked in self.tokenized(rows, lambda row: Lesson(self._pair(row))):
+        for _, marked in self.tokenized(rows, lambda row: MarkedRow(self._pair(row))):
             _from_one_border(marked)
             pair = [example for x in marked if (example := x.example(length))]
             is_tie = len(pair) == 2 and all(map(np.array_equal, *pair))
@@ -136,6 +108,10 @@ class Preferences(Lessons):
             return [{"role": "user", "content": chats.alpaca_prompt(row.text(name), row)}], answers
         prompt = chats.messages_or_text(row, name, "user", _HINT)
         return prompt[:-1] if prompt[-1:] in answers else prompt, answers
+
+
+class PreferenceData(ChatData):
+    maker, kind = Preferences, PreferenceSamples
 
 
 def _from_one_border(pair: list[MarkedTokens]) -> None:

@@ -14,6 +14,7 @@ from fleetx.data.pretraining.corpus import BUILTIN, Corpus, find_corpus, is_text
 from fleetx.data.pretraining.windows import Source, TokenWindows
 from fleetx.data.readers.finding import Found
 from fleetx.data.readers.formats import Reading
+from fleetx.data.samples import Dataset
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.distributed.control.agreement import agree_on_files
 from fleetx.distributed.control.plane import ControlPlane
@@ -39,14 +40,14 @@ def _real_names(found: Found | None) -> list[str]:
     return [str(file.resolve()) for file in found.files] if found else [BUILTIN]
 
 
-class PretrainData:
+class PretrainData(Dataset):
     def __init__(self, config: Config, tokenizer: Tokenizer | None, control: ControlPlane) -> None:
-        self._config, self._tokenizer, self._control = config, tokenizer, control
+        super().__init__(config, tokenizer, control)
         self._corpora: dict[tuple[object, ...], Corpus] = {}
         self._trained: list[tuple[list[str], Source]] = []  # each with its files
 
     def samples(self, split: Split) -> TokenWindows | None:
-        config, dataset = self._config, self._config.data.section(split).dataset
+        config, dataset = self.config, self.config.data.section(split).dataset
         if not config.data.has_part(split):
             return None
 
@@ -103,10 +104,10 @@ class PretrainData:
 
     def _same_input(self, split: Split, source: Source) -> list[tuple[list[str], Source]]:
         """For a command that opens no training data: Train's files, if `split` has its input."""
-        train, own = (self._config.data.section(x).dataset for x in ("train", split))
+        train, own = (self.config.data.section(x).dataset for x in ("train", split))
         if own.split_weights or own.input_dir != train.input_dir:
             return []
-        return [(_real_names(found), source) for found, _ in _find_sources(self._config, "train")]
+        return [(_real_names(found), source) for found, _ in _find_sources(self.config, "train")]
 
     def _count_trained_documents(self, split: Split, sources: list[Source]) -> None:
         own = np.concatenate([x.corpus.document_hashes(x.tokens) for x in sources])

@@ -1,22 +1,34 @@
 """Pretraining samples: consecutive windows of one or more token streams."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fleetx.common.errors import InputError
-from fleetx.data.order import Blend, order_key, sample_indices
+from fleetx.data.batching import Unit
 from fleetx.data.pretraining.corpus import Corpus
-from fleetx.data.samples import EarlierData, Samples, in_epochs
+from fleetx.data.samples import Blend, EarlierData, Samples, in_epochs, order_key, sample_indices
 
 
-class TokenBatch(NamedTuple):
+@dataclass(frozen=True)
+class TokenBatch:
     tokens: NDArray[np.int64]  # [batch, length]
     labels: NDArray[np.int64]  # the tokens that follow; a negative one does not count
     starts: NDArray[np.bool_] | None = None  # of the documents, if each attends only to itself
+    values: dict[str, Any] = field(default_factory=dict)  # from an objective's `prepare`
+    group_size: ClassVar[int] = 1
+
+    @property
+    def examples(self) -> NDArray[np.int64]:
+        """The number of each token's example, which is its row."""
+        return np.indices(self.tokens.shape)[0]
+
+    def counts(self, unit: Unit) -> NDArray[np.int64]:
+        """For each sample."""
+        return (self.labels >= 0).sum(1) if unit == "targets" else np.ones(len(self.tokens), int)
 
 
 @dataclass(frozen=True)

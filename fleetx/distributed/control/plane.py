@@ -15,8 +15,7 @@ from typing import Any
 
 from fleetx.common.errors import InputError, RankLostError, explain_os_error
 from fleetx.common.heartbeat import heartbeat
-from fleetx.distributed.control.peer import Peer, encoded
-from fleetx.distributed.control.sockets import lost
+from fleetx.distributed.control.peer import Peer, encoded, lost
 
 FAILURE, LOSS = "failure", "loss"  # the topics that end every wait, with a rank and a message
 _FLUSH_SECONDS = 5

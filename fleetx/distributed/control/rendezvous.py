@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from fleetx.common.errors import InputError, explain_os_error
-from fleetx.distributed.control import sockets
+from fleetx.distributed.control import peer
 from fleetx.distributed.control.peer import Peer, encoded, framed
 from fleetx.distributed.control.plane import ControlPlane
 
@@ -130,7 +130,7 @@ def _next_caller(
     deadline = time.monotonic() + seconds
     while True:
         server.settimeout(max(deadline - time.monotonic(), 0.001))
-        caller, greeting = sockets.accept(server, len(_greeting(0, 0, 0)))
+        caller, greeting = peer.accept(server, len(_greeting(0, 0, 0)))
         match = _GREETING.fullmatch(greeting)
         if match and int(match[1]) in missing and int(match[2]) == size:
             missing.remove(int(match[1]))

@@ -13,7 +13,7 @@ from typing import Any
 
 from fleetx.common.errors import RankLostError
 from fleetx.common.heartbeat import heartbeat
-from fleetx.distributed.control.sockets import accept, lost, tune
+from fleetx.distributed.control.peer import accept, lost, tune
 
 Transfer = tuple[int, memoryview]  # a peer, and the bytes to send or to fill
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import paddle
 from paddle import Tensor, nn
 
-from fleetx.common.memory import return_freed_memory
+from fleetx.common.machine import return_freed_memory
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.distributed.buckets import Bucket, BufferPool, Described, flat_view, plan_buckets
 from fleetx.distributed.mesh import Layout

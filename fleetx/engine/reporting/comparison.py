@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 from fleetx.checkpoint.manager import CheckpointManager, run_of_best
 from fleetx.checkpoint.manifest import DamagedError, Manifest, read_manifest
-from fleetx.common.console import printable
+from fleetx.common.console import printable, table
 from fleetx.common.errors import InputError
 from fleetx.common.files import write_keeping
-from fleetx.common.tables import table
 from fleetx.config.fields import flattened
 from fleetx.config.loader import read_config
 from fleetx.engine.output import CONFIG, METRICS

@@ -2,10 +2,9 @@
 
 import paddle
 
-from fleetx.common.console import log
+from fleetx.common.console import log, table
 from fleetx.common.errors import counted
 from fleetx.common.machine import has_bfloat16, thread_count, uses_kernels
-from fleetx.common.tables import table
 from fleetx.config.parallel import layout_in_words
 from fleetx.config.resolve import SCHEDULE_KEYS
 from fleetx.config.schema import Config, OptimizerConfig, ScheduleConfig
@@ -13,7 +12,8 @@ from fleetx.data.samples import in_epochs
 from fleetx.distributed.device import on_gpu
 from fleetx.engine.schedule import TrainingSchedule
 from fleetx.engine.train_step import TrainStep
-from fleetx.ops import gpu, native
+from fleetx.ops import gpu
+from fleetx.ops.runtime import native
 from fleetx.optim.muon import MOMENTUM
 
 _RULE = "-" * 80
@@ -33,11 +33,7 @@ def log_settings(schedule: TrainingSchedule, train_step: TrainStep, estimate: st
         **({"layout": layout_in_words(config)} if train_step.layout.world.size > 1 else {}),
         "steps": _steps(config, schedule) + _limits(config),
         "optimizer": _optimizer(config.optimizer),
-        **(
-            {"balance": f"loss weight {config.balance_loss_weight:g}"}
-            if config.model.mixture
-            else {}
-        ),
+        **({"balance": f"loss weight {config.balance_loss_weight:g}"} if config.model.moe else {}),
         "schedule": _rate_schedule(config.optimizer.lr),
         "device": _device(str(train_step.precision)),
         "seed": str(config.global_.seed),

@@ -10,8 +10,7 @@ import paddle
 from paddle import Tensor, inference
 
 from fleetx.common.errors import InputError
-from fleetx.common.machine import thread_count
-from fleetx.common.memory import keep_freed_memory
+from fleetx.common.machine import keep_freed_memory, thread_count
 from fleetx.config import Config
 from fleetx.data.batching import padded
 from fleetx.data.finetuning.labelled import TextEncoder
@@ -55,7 +54,7 @@ class ExportedModel:
         length, seed = self.description.max_length, self._config.global_.seed
         template = ChatTemplate(self.tokenizer, self._config.model.chat_day)
         dataset = self._config.data.train.dataset
-        completer = Completer(texts, template, length, config, seed, dataset)
+        completer = Completer.of(texts, template, length, config, seed, dataset)
         for batch in batches:
             yield from completer.complete(self, batch, on_text)
 

@@ -4,7 +4,7 @@ from fleetx.spec.families.family import Family, Naming, Setting
 from fleetx.spec.families.gpt2 import GPT2
 from fleetx.spec.families.llama import LLAMA
 from fleetx.spec.families.mistral import MISTRAL
-from fleetx.spec.families.mixtures import GRANITE_MOE, MIXTRAL, QWEN3_MOE
+from fleetx.spec.families.moe import GRANITE_MOE, MIXTRAL, QWEN3_MOE
 from fleetx.spec.families.qwen import QWEN2, QWEN3
 
 __all__ = [

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fleetx.spec.mixture import MixtureSpec
+from fleetx.spec.block import MoeSpec
 
 
 class Setting(NamedTuple):
@@ -43,10 +43,8 @@ class Family:
     # By the fields of `Regularization`, with transformers' defaults.
     regularization: Mapping[str, Setting] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)  # other names for their keys
-    mixture: MixtureSpec | None = None  # the default, if it always is one
-    mixture_keys: Mapping[str, str] = field(
-        default_factory=dict
-    )  # in config.json; others are fixed
+    moe: MoeSpec | None = None  # the default, if it always is one
+    moe_keys: Mapping[str, str] = field(default_factory=dict)  # in config.json; others are fixed
 
     def default_inner_size(self, width: int) -> int:
         """A gated MLP has three matrices, so with 8/3 it has as many weights as a plain one."""

@@ -1,0 +1,1 @@
+"""Scores stored weights: on plain text, on LAMBADA, or on an objective's own rows."""

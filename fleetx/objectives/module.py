@@ -1,0 +1,170 @@
+"""The built-in transformer as a module: its weights, its rows, and what its checkpoints hold."""
+
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from paddle import Tensor
+
+from fleetx.checkpoint.adapters import untrained_rows
+from fleetx.checkpoint.source import TensorSource
+from fleetx.common.console import log
+from fleetx.common.errors import InputError
+from fleetx.config.data_section import RowKind, Split
+from fleetx.config.fields import Section
+from fleetx.config.precision import PrecisionPolicy
+from fleetx.config.schema import Config
+from fleetx.config.transformer import transformer_spec
+from fleetx.data.finetuning.classes import LabelledData
+from fleetx.data.finetuning.instructions import ChatData
+from fleetx.data.finetuning.packing import PackedSamples
+from fleetx.data.finetuning.preferences import PreferenceData
+from fleetx.data.pretraining.dataset import PretrainData, needs_tokenizer
+from fleetx.data.samples import Dataset, Samples
+from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.data.tokenizers.chat_template import ChatTemplate
+from fleetx.distributed.control.plane import ControlPlane
+from fleetx.distributed.device import on_gpu
+from fleetx.distributed.mesh import Layout
+from fleetx.engine.module import Module
+from fleetx.inference.completions import Completer, Completion
+from fleetx.inference.decoder import ModelDecoder, borrowed_from_training
+from fleetx.inference.frozen import FrozenModel
+from fleetx.models.setup import ModelSetup, set_up, without_weights
+from fleetx.models.small_copy import small_transformer
+from fleetx.models.transformer import Transformer
+from fleetx.nn.quantization import update_scales
+from fleetx.spec.transformer import TransformerSpec
+
+_DATASETS: dict[RowKind, type[Dataset]] = {
+    "text": PretrainData,
+    "chats": ChatData,
+    "preferences": PreferenceData,
+    "labelled": LabelledData,
+}
+
+
+class TransformerModule(Module):
+    rows: ClassVar[RowKind]
+    splits_model = True
+    follows_split = True
+
+    def __init__(self, config: Config, layout: Layout, trained: ModelSetup | None = None) -> None:
+        """`trained` has the weights to evaluate."""
+        setup = trained or set_up(
+            config, layout.control, self.rows != "text" or needs_tokenizer(config)
+        )
+        self.data = _DATASETS[self.rows](setup.config, setup.tokenizer, layout.control)
+        super().__init__(self.data.config, layout)
+        self.setup, self.trains = replace(setup, config=self.config), trained is None
+        self.files = setup.tokenizer.files() if setup.tokenizer else {}  # for the checkpoints
+        self.files |= setup.base.files() if setup.base else {}
+        self._frozen: dict[str, FrozenModel] = {}
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if not self.setup.tokenizer:
+            raise InputError(f"{self.config.objective} needs a tokenizer; set Model.tokenizer")
+        return self.setup.tokenizer
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.config.model.chat_day)
+
+    @property
+    def inference_precision(self) -> PrecisionPolicy:
+        return self.precision if on_gpu() else PrecisionPolicy()
+
+    @classmethod
+    def model_spec(cls, config: Config) -> TransformerSpec:
+        return transformer_spec(config)
+
+    @classmethod
+    def with_model_sizes(cls, config: Config) -> Config:
+        return set_up(without_weights(config), ControlPlane(), needs_tokenizer=False).config
+
+    @classmethod
+    def small_copy(cls, config: Config, folder: Path) -> Config:
+        return small_transformer(config, folder)
+
+    def build_model(self) -> Transformer:
+        return self.setup.build(self.layout)
+
+    def build_data(self, split: Split) -> Samples | None:
+        samples = self.data.samples(split)
+        learns_tokens = split == "train" and self.trains and self.rows != "labelled"
+        if learns_tokens and isinstance(samples, PackedSamples):
+            self._train_untrained_tokens(samples.examples.targets)
+        return samples
+
+    def keep_base(self) -> None:
+        """For a run that needs the model it started from, whatever happens to that model's run."""
+        if (base := self.setup.base) and base.note:
+            hold = partial(base.note.hold, base.checkpoint, self.config.output_folder)
+            self.layout.control.on_first("the keeping of the base", hold)
+
+    def _train_untrained_tokens(self, targets: np.ndarray) -> None:
+        """Under LoRA the head is frozen, so a token whose row was never trained is never said."""
+        lora, base, tokenizer = self.config.model.lora, self.setup.pretrained, self.setup.tokenizer
+        if not (lora and lora.train_embeddings is None and base and tokenizer):
+            return
+        special = {*tokenizer.special_tokens().values(), *tokenizer.end_ids}
+        find = partial(untrained_rows, base, np.intersect1d(targets, [*special]))
+        if found := self.layout.control.on_first("the search for untrained tokens", find):
+            names = ", ".join(map(tokenizer.spelling, found))
+            log.info(f"the base has not learnt {names}, so the embeddings are trained too")
+            self.config = self.config.updated({"Model.lora.train_embeddings": True})
+            self.setup = replace(self.setup, config=self.config)
+
+    def complete(self, completer: Completer, count: int) -> list[Completion]:
+        """With the current weights."""
+        tokens, precision = self.tokenizer.vocab_size, self.inference_precision
+        with borrowed_from_training(self.model):
+            decoder = ModelDecoder(self.model, tokens, precision, cached_tokens=0)
+            return list(completer.complete(decoder, range(count)))
+
+    def sample(self) -> list[tuple[str, str]]:
+        config, texts = self.config, self.config.engine.sample_prompts
+        prompts = [[{"role": "user", "content": x}] if self.data.has_chats else x for x in texts]
+        positions, seed = self.setup.spec.context_length, config.global_.seed
+        completer = Completer.of(prompts, self.template, positions, config.generation, seed)
+        found, each = self.complete(completer, len(texts)), config.generation.num_return_sequences
+        return [(texts[number // each], x.text) for number, x in enumerate(found)]
+
+    def after_update(self, applied: Tensor) -> None:
+        if self.config.quantization:
+            update_scales(self.model, self.layout, applied)
+
+    def identity(self) -> dict[str, Any]:
+        model, spec = self.config.model, self.setup.spec
+        keys = (
+            spec.size_keys()
+            | spec.keys_beyond_gpt2()
+            | {
+                "num_classes": model.num_classes,
+                "labels": model.labels,
+            }
+        )
+        return {f"Model.{key}": value for key, value in keys.items()} | {
+            "Model.pretrained": self.setup.base.name if self.setup.base else model.pretrained,
+            "Model.objective": model.own_objective,  # the data tells ours apart
+            "Model.lora": _without_defaults(model.lora),
+            "Compress.Quantization": _without_defaults(self.config.quantization),
+        }
+
+    def describe(self) -> dict[str, str]:
+        own = self.config.model.own_objective
+        return self.setup.describe() | ({"objective": own} if own else {})
+
+    def initial_weights(self) -> TensorSource | None:
+        return self.setup.initial_weights()
+
+    def assets(self) -> dict[str, bytes]:
+        return self.files | self.data.files
+
+
+def _without_defaults(section: Section | None) -> dict[str, Any] | None:
+    """So that a key which a later release adds does not make an old run a different one."""
+    return None if section is None else section.model_dump(exclude_defaults=True)

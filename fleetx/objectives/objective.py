@@ -1,0 +1,216 @@
+"""`fleetx.Objective`: a loss on the built-in transformer, and what it may ask of that model.
+
+Each value that it hands to a loss is whole, and the same on all ranks that divide the model.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, get_args
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from fleetx.common.console import log
+from fleetx.common.errors import InputError, counted, either
+from fleetx.common.hashing import key_of
+from fleetx.config.data_section import Split
+from fleetx.config.resolve import with_options
+from fleetx.data.batching import Unit
+from fleetx.data.finetuning.dataset import token_unit
+from fleetx.data.finetuning.packing import Example, PackedBatch, PackedSamples
+from fleetx.data.samples import Samples
+from fleetx.distributed.mappings import context_parallel_slice, reduce_over_context
+from fleetx.engine.module import Losses
+from fleetx.inference.completions import Completer, EncodedPrompt
+from fleetx.inference.frozen import FrozenModel
+from fleetx.models.setup import REFERENCE_SCORES
+from fleetx.nn.context import Batch, context_of
+from fleetx.objectives.module import TransformerModule
+from fleetx.ops import to_device
+
+
+class Objective(TransformerModule):
+    """Subclass this, set `rows`, write `loss`, and name the class in `Model.objective`."""
+
+    has_reference: ClassVar[bool] = False  # True scores each example before training
+    mean_over: ClassVar[Unit | None] = None  # if None, a pair's prompt, and else the targets
+
+    @abstractmethod
+    def loss(self, batch: Any, hidden: Tensor) -> Losses:
+        """From this rank's part of the last block's output."""
+
+    def cross_entropy(self, batch: Batch, hidden: Tensor) -> Losses:
+        """The mean over the targets. It never holds all logits at once."""
+        self._require_unit(batch, int(batch.counts("targets").sum()))
+        labels = self.own_part(batch.labels)
+        return Losses(self.model.cross_entropy(hidden, labels), int((labels >= 0).sum()))
+
+    def token_log_probs(self, batch: Batch, hidden: Tensor) -> Tensor:
+        """[targets], in the order of the batch."""
+        return self.model.target_log_probs(hidden, batch.labels)
+
+    def log_probs(self, batch: Batch, hidden: Tensor) -> Tensor:
+        """Each example's sum over its targets: [examples], or for pairs [2, pairs]."""
+        return _by_group(batch, self._example_log_probs(batch, hidden))
+
+    def mean_log_probs(self, batch: Batch, hidden: Tensor) -> Tensor:
+        """The same, divided by each example's number of targets."""
+        lengths = np.bincount(batch.examples[batch.labels >= 0]).astype(np.float32)
+        return self.log_probs(batch, hidden) / _by_group(batch, to_device(lengths))
+
+    def reference_log_probs(self, batch: PackedBatch) -> Tensor:
+        """What `log_probs` gave before training."""
+        if not self.has_reference:
+            raise InputError(f"{self._name} needs has_reference = True for reference_log_probs")
+        assert batch.reference is not None
+        return _by_group(batch, to_device(batch.reference))
+
+    def class_logits(self, batch: PackedBatch, hidden: Tensor) -> Tensor:
+        """For labelled rows: [examples, classes], from each text's last token."""
+        return self.model.classify(hidden, batch.scored)
+
+    def mean_of(self, losses: Tensor, **terms: Tensor | np.ndarray) -> Losses:
+        """From a value for each target, example or pair. Terms are reported as their means."""
+        count = int(losses.size)
+        self._require_unit(self._batch, count)
+        if odd := [name for name, values in terms.items() if values.size != count]:
+            raise InputError(f"{self._name}: the term {odd[0]} needs a value for each loss")
+        share = int(self.layout.sep.rank == 0)  # all context-parallel ranks have them
+        sums = {name: share * values.astype("float32").sum() for name, values in terms.items()}
+        return Losses(share * losses.sum(), share * count, terms=sums)
+
+    def own_part(self, of_tokens: np.ndarray) -> np.ndarray:
+        """Of [rows, length], the positions that this context-parallel rank has."""
+        return context_parallel_slice(of_tokens, self.layout)
+
+    def frozen(self, name: str) -> FrozenModel:
+        """For `prepare`: any `Model.pretrained` with our tokenizer. It is loaded once."""
+        if name not in self._frozen:
+            run = self.config, self.layout, self.inference_precision, self.setup.tokenizer
+            self._frozen[name] = FrozenModel(name, *run)
+        return self._frozen[name]
+
+    def generate(self, batches: list[PackedBatch], **options: Any) -> list[PackedBatch]:
+        """For `prepare`: the same prompts, with answers by the current weights as the targets.
+
+        `options` are keys of `Generation`. The draws follow from each sample's place in the run.
+        """
+        if self.rows not in ("chats", "preferences") or self.has_reference:
+            raise InputError(
+                f"{self._name} generates only for chats or preferences without has_reference"
+            )
+        config = with_options(self.config.generation, options)
+        seed = key_of(self.config.global_.seed, "generate", self.model.training)
+        prompts = [
+            (key_of(seed, position, number), _prompt_of(example))
+            for batch in batches
+            for position, sample in batch.contents.items()
+            for number, example in enumerate(sample)
+        ]
+        asked = self._with_those_in_step(prompts)
+        encoded = [EncodedPrompt("", ids, self.data.has_chats) for ids in asked.values()]
+        completer = Completer(encoded, asked, self.template, self.setup.spec.context_length, config)
+        found, each = iter(self.complete(completer, len(asked))), config.num_return_sequences
+        answers = {key: [next(found).token_ids for _ in range(each)] for key in asked}
+        made = ([_example(ids, answer) for answer in answers[key]] for key, ids in prompts)
+        return [
+            PackedBatch.of(
+                {at: [x for _ in own for x in next(made)] for at, own in batch.contents.items()},
+                token_unit(self.config),
+                batch.group_size * each,
+            )
+            for batch in batches
+        ]
+
+    def answers(self, batch: PackedBatch) -> list[str]:
+        """The text of each example's targets."""
+        examples = (example for sample in batch.contents.values() for example in sample)
+        ends = {*self.tokenizer.end_ids, *self.template.end_tokens.values()}
+        targets = ([x for x in example.targets.tolist() if x not in ends] for example in examples)
+        return [self.tokenizer.decode(ids) for ids in targets]
+
+    def step(self, batch: Batch) -> Losses:
+        return self.step_chunk(batch, 0, None)  # without a pipeline there is one chunk
+
+    def step_chunk(self, batch: Batch, chunk: int, hidden: Tensor | None) -> Tensor | Losses:
+        tokens, self._batch = self.own_part(np.atleast_2d(batch.tokens)), batch
+        hidden = self.model(tokens, context_of(batch, self._unit), chunk, hidden)
+        if not self.layout.is_last_chunk(chunk):
+            return hidden
+        if self.has_reference and isinstance(batch, PackedBatch) and batch.reference is None:
+            return Losses(paddle.zeros([]), 0, self._example_log_probs(batch, hidden)[:, None])
+        if not isinstance(losses := self.loss(batch, hidden), Losses):
+            raise InputError(f"{self._name}.loss must return self.mean_of(...) or fleetx.Losses")
+        return losses
+
+    def use_initial_weights(
+        self,
+        data: Mapping[Split, Samples],
+        predict: Callable[[Samples], np.ndarray],
+        resumed: Path | None,
+    ) -> None:
+        """The checkpoints keep the reference's scores, so it is never loaded beside the model."""
+        if self.config.model.lora or self.has_reference:
+            self.keep_base()
+        for split, samples in data.items() if self.has_reference else ():
+            if self.rows == "labelled" or not isinstance(samples, PackedSamples):
+                raise InputError(f"{self._name}: has_reference is for chats or preferences")
+            name = REFERENCE_SCORES.format(samples.digest)
+            if resumed and (resumed / name).exists():
+                scores = np.fromfile(resumed / name, "<f4")
+            else:
+                what = counted(samples.example_count, f"{split} {samples.noun}")
+                log.info(f"scoring {what} with the reference model")
+                scores = samples.in_file_order(predict(samples).ravel()).astype("<f4")
+            samples.reference, self.files[name] = scores, scores.tobytes()
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def _unit(self) -> Unit:
+        return self.mean_over or ("prompts" if self.rows == "preferences" else "targets")
+
+    def _require_unit(self, batch: Batch, count: int) -> None:
+        """A mean over anything else would depend on how the batch is divided."""
+        fitting = [unit for unit in get_args(Unit) if batch.counts(unit).sum() == count]
+        if not fitting:
+            raise InputError(
+                f"{self._name} gave mean_of {counted(count, 'value')}; give one for each of the "
+                f"batch's {either(get_args(Unit))}, and leave the mean to it"
+            )
+        if self._unit not in fitting and self.config.model.moe and self.config.balance_loss_weight:
+            raise InputError(
+                f'{self._name} needs mean_over = "{fitting[0]}", since the balance loss is '
+                "weighed before the loss is known"
+            )
+
+    def _example_log_probs(self, batch: Batch, hidden: Tensor) -> Tensor:
+        per_token = self.model.log_probs(hidden, self.own_part(batch.labels)).reshape([1, -1])
+        examples = np.arange(batch.counts("examples").sum())
+        is_its_token = to_device(self.own_part(batch.examples).ravel() == examples[:, None])
+        return reduce_over_context((per_token * is_its_token.astype("float32")).sum(1), self.layout)
+
+    def _with_those_in_step(self, prompts: list[tuple[int, list[int]]]) -> dict[int, list[int]]:
+        """Ranks that exchange weights or experts' inputs must all decode the same tokens."""
+        if self.layout.zero_stage < 3 and self.layout.ep.size == 1:
+            return dict(prompts)
+        parts = self.layout.control.all_gather("the prompts", prompts)
+        return {key: ids for part in parts for key, ids in part}
+
+
+def _by_group(batch: Batch, values: Tensor) -> Tensor:
+    return values if batch.group_size == 1 else values.reshape([-1, batch.group_size]).T
+
+
+def _prompt_of(example: Example) -> list[int]:
+    return example.tokens[: example.scored[0] + 1].tolist()
+
+
+def _example(prompt: list[int], answer: list[int]) -> Example:
+    tokens = np.array(prompt + answer, np.int32)
+    scored = np.arange(len(prompt) - 1, len(tokens) - 1, dtype=np.int32)
+    return Example(tokens[:-1], scored, tokens[len(prompt) :])

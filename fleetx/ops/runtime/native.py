@@ -1,0 +1,154 @@
+"""Loads the kernel library and calls into it."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.pir import Value
+from paddle.profiler import RecordEvent
+from paddle.profiler.utils import in_profiler_mode
+from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
+
+from fleetx.common.console import log
+from fleetx.common.heartbeat import heartbeat
+from fleetx.common.machine import thread_count, uses_kernels
+from fleetx.ops import gpu
+from fleetx.ops.runtime.build import BuildError, build_library
+from fleetx.ops.runtime.recording import Memory, Recording, address
+
+_LARGE = 1 << 19  # values in a large tensor
+_LINE_BYTES = 64
+_CPU = paddle.CPUPlace()
+_ARRAY_TYPES = {paddle.float32: "float32", paddle.bfloat16: "uint16"}
+_NUMBERS: dict[type, Any] = {bool: ctypes.c_int64, int: ctypes.c_int64, float: ctypes.c_double}
+
+_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)  # per thread
+
+
+def available() -> bool:
+    """Whether the kernels are switched on and could be built. The first call builds them."""
+    return uses_kernels() and _library() is not None
+
+
+def serves(tensor: Tensor, or_bfloat16: bool = False) -> bool:
+    """Whether the model's CPU kernels can take this tensor."""
+    if type(tensor) is Value:  # a static graph is being traced
+        return False
+    has_type = tensor.dtype == paddle.float32 or (or_bfloat16 and tensor.dtype == paddle.bfloat16)
+    return tensor.place.is_cpu_place() and has_type and available()
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    try:
+        path = str(build_library(cuda=gpu.index() is not None))
+        library = ctypes.CDLL(path)
+    except (BuildError, OSError) as error:
+        log.warning(f"{error}; using the slower stock Paddle ops")
+        return None
+    load_op_meta_info_and_register_op(path)
+    library.fleetx_set_threads(ctypes.c_int64(thread_count()))
+    return library
+
+
+def call(kernel: str, *arguments: Tensor | np.ndarray | float | None) -> None:
+    """Runs `fleetx_<kernel>` of csrc/cpu, and lets other Python threads run meanwhile.
+
+    Tensors and arrays become pointers, None a null pointer, ints int64 and floats doubles.
+    """
+    function = _function(kernel)
+    if function.argtypes is None:
+        function.argtypes = [_NUMBERS.get(type(a), ctypes.c_void_p) for a in arguments]
+    values = [_pointer(a) if isinstance(a, Memory) else a for a in arguments]
+    if recording := _recording.get():
+        recording.add_call(function, values, arguments)
+    if in_profiler_mode():
+        with RecordEvent(f"fleetx::{kernel}"):
+            function(*values)
+    else:
+        function(*values)
+    heartbeat.beat()
+
+
+def _pointer(memory: Memory) -> int:
+    if isinstance(memory, np.ndarray):
+        assert memory.flags.c_contiguous
+    else:
+        assert memory.is_contiguous() and memory.dtype in _ARRAY_TYPES
+    return address(memory)
+
+
+@functools.cache
+def _function(kernel: str) -> Any:
+    return getattr(_library(), f"fleetx_{kernel}")
+
+
+def empty(*shape: int, dtype: paddle.dtype = paddle.float32) -> Tensor:
+    if (size := math.prod(shape)) < _LARGE:
+        buffer = paddle._C_ops.empty(shape, dtype, _CPU)  # a third of paddle.empty's time
+    else:
+        # Paddle asks for page-aligned blocks, and glibc cannot put one where another just was.
+        kind = np.dtype(_ARRAY_TYPES[dtype])
+        array = aligned_bytes(kind.itemsize * size).view(kind).reshape(shape)
+        buffer = Tensor(array, _CPU, zero_copy=True)
+    if recording := _recording.get():
+        recording.add_buffer(buffer)
+    return buffer
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    """Uninitialized memory that starts on a cache line."""
+    memory = np.empty(size + _LINE_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % _LINE_BYTES :][:size]
+
+
+def empty_like(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else empty(*tensor.shape)
+
+
+def new_recording() -> Recording:
+    return Recording(lambda table: call("run_calls", table, len(table)))
+
+
+@contextmanager
+def recorded_in(recording: Recording) -> Iterator[None]:
+    token = _recording.set(recording)
+    try:
+        yield
+    finally:
+        _recording.reset(token)
+
+
+def refresh_on_replay(array: np.ndarray, refresh: Callable[[], None]) -> None:
+    """For an argument of kernels that changes from pass to pass."""
+    if recording := _recording.get():
+        recording.refreshers[address(array)] = refresh
+
+
+def constant_on_replay(array: np.ndarray) -> None:
+    """For an argument of kernels that never changes."""
+    refresh_on_replay(array, lambda: None)
+
+
+def pair_on_replay(result: Tensor, copy: Tensor) -> None:
+    """For a kernel's result and its rounded copy, of which later kernels may read either."""
+    if recording := _recording.get():
+        recording.originals[address(copy)] = address(result)
+
+
+def rows_and_width(x: Tensor) -> tuple[int, int]:
+    *leading, width = x.shape
+    return math.prod(leading), width
+
+
+def require_shape(tensor: Tensor | None, *shape: int) -> None:
+    """Kernels trust their sizes, so a mismatch has to stop here."""
+    if tensor is not None and tuple(tensor.shape) != shape:
+        raise ValueError(f"expected a tensor of shape {shape}, got {tuple(tensor.shape)}")
