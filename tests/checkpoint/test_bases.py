@@ -136,5 +136,5 @@ def test_dpo_is_scored_against_its_own_reference(lora):
         assert evaluate(*DPO, *lora, *keys)["reward_margin"] == expected
         by_name = evaluate(*DPO, *lora, *keys, "Model.pretrained=out", out="elsewhere")
         assert by_name["reward_margin"] == expected
-    with pytest.raises(InputError, match="no DPO run, so it has no reference"):
+    with pytest.raises(InputError, match="not trained against a reference model"):
         evaluate(*DPO, out="elsewhere")
