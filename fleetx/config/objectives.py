@@ -48,7 +48,7 @@ def require_rows(config: Config, rows: RowKind) -> None:
     if (dataset := config.data.train.dataset).rows != rows:
         raise ConfigError(
             OBJECTIVE,
-            f"is {config.objective}, which reads a {DATASETS[rows]}, but {DATASET} is "
+            f"is {config.objective}, whose rows are {rows}, but {DATASET} is "
             f"{dataset.name}; leave that name unset",
         )
 

@@ -52,6 +52,7 @@ class Module(ABC):
     precision: PrecisionPolicy  # that the ranks have settled on
     splits_model: bool | tuple[str, ...] = False  # its axes among mp, pp and sep; True for all
     follows_split = False  # True spares it the check that `build_data` heeds dataset.split
+    is_small_copy = False  # true under `verify`
     best_metric: str | None = None  # its highest marks the best checkpoint; else the lowest loss
 
     def __init__(self, config: Config, layout: Layout) -> None:

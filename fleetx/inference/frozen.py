@@ -8,18 +8,20 @@ from paddle import Tensor
 
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
-from fleetx.config import Config
 from fleetx.config.fields import Origins
 from fleetx.config.model_section import ModelConfig
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.config.schema import CompressConfig
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.distributed.collectives import Group
+from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.mappings import context_parallel_slice
 from fleetx.distributed.mesh import Layout
+from fleetx.distributed.parameters.store import ParameterStore
+from fleetx.distributed.parameters.weights import initialize
 from fleetx.inference.decoder import running, through_stages
 from fleetx.inference.loading import load_transformer
-from fleetx.models.setup import set_up
+from fleetx.models.setup import ModelSetup, set_up
 from fleetx.nn.context import Batch, context_of
 from fleetx.ops import amp
 
@@ -27,26 +29,18 @@ from fleetx.ops import amp
 class FrozenModel:
     """The run's tensor-parallel ranks and pipeline stages divide it. Each replica has a copy."""
 
-    def __init__(
-        self,
-        name: str,
-        run: Config,
-        layout: Layout,
-        precision: PrecisionPolicy,
-        tokenizer: Tokenizer | None,
-    ) -> None:
-        keys = run.model.model_dump(include={"sequence_parallel", "virtual_pp_degree"})
-        keys["revision"] = run.model.revision if name == run.model.pretrained else None
-        config = run.replace(model=ModelConfig(pretrained=name, **keys), compress=CompressConfig())
-        config = config.updated({"Distributed.ep_degree": 1}).with_origins(Origins())
-        setup = set_up(config, layout.control, tokenizer is not None, key="the frozen model")
-        if tokenizer and setup.tokenizer:
-            _require_same_tokens(name, setup.tokenizer, tokenizer)
+    def __init__(self, setup: ModelSetup, layout: Layout, precision: PrecisionPolicy) -> None:
+        """Without pretrained weights it is random, but unlike the run's initial model."""
         alone = Group()
         layout = replace(layout, sharding=alone, ep=alone, expert_axes={}, zero_stage=0)
         setup.require_room_for_weights(layout)
-        log.info(f"loading the frozen model {setup.describe()['weights']}")
-        self._model, self._precision = load_transformer(setup, layout), precision
+        if setup.pretrained:
+            log.info(f"loading the frozen model {setup.pretrained.weights.location}")
+            model = load_transformer(setup, layout)
+        else:
+            (model := setup.build(layout)).eval()
+            initialize(ParameterStore(model, layout).weights, setup.config.global_.seed + 1)
+        self._model, self._precision = model, precision
         amp.cast_weights(self._model, precision)
 
     def token_log_probs(self, batch: Batch) -> Tensor:
@@ -58,6 +52,26 @@ class FrozenModel:
             if not layout.is_last_stage:
                 return layout.pp.all_reduce(paddle.zeros([int((labels >= 0).sum())]))
             return layout.pp.all_reduce(model.target_log_probs(hidden, labels))
+
+
+def set_up_frozen(name: str, run: ModelSetup, control: ControlPlane) -> ModelSetup:
+    model = run.config.model
+    keys = model.model_dump(include={"sequence_parallel", "virtual_pp_degree"})
+    keys["revision"] = model.revision if name == model.pretrained else None
+    config = run.config.replace(
+        model=ModelConfig(pretrained=name, **keys), compress=CompressConfig()
+    )
+    config = config.updated({"Distributed.ep_degree": 1}).with_origins(Origins())
+    setup = set_up(config, control, run.tokenizer is not None, key="the frozen model")
+    if run.tokenizer and setup.tokenizer:
+        _require_same_tokens(name, setup.tokenizer, run.tokenizer)
+    return setup
+
+
+def stand_in_for(run: ModelSetup) -> ModelSetup:
+    """For `verify`, whose small model fits no real teacher."""
+    config = run.config.replace(compress=CompressConfig()).updated({"Model.lora": None})
+    return replace(run, config=config, pretrained=None)
 
 
 def _require_same_tokens(name: str, its: Tokenizer, ours: Tokenizer) -> None:

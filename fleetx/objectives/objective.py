@@ -24,7 +24,7 @@ from fleetx.data.samples import Samples
 from fleetx.distributed.mappings import context_parallel_slice, reduce_over_context
 from fleetx.engine.module import Losses
 from fleetx.inference.completions import Completer, EncodedPrompt
-from fleetx.inference.frozen import FrozenModel
+from fleetx.inference.frozen import FrozenModel, set_up_frozen, stand_in_for
 from fleetx.models.setup import REFERENCE_SCORES
 from fleetx.nn.context import Batch, context_of
 from fleetx.objectives.module import TransformerModule
@@ -88,8 +88,9 @@ class Objective(TransformerModule):
     def frozen(self, name: str) -> FrozenModel:
         """For `prepare`: any `Model.pretrained` with our tokenizer. It is loaded once."""
         if name not in self._frozen:
-            run = self.config, self.layout, self.inference_precision, self.setup.tokenizer
-            self._frozen[name] = FrozenModel(name, *run)
+            run, control = self.setup, self.layout.control
+            setup = stand_in_for(run) if self.is_small_copy else set_up_frozen(name, run, control)
+            self._frozen[name] = FrozenModel(setup, self.layout, self.inference_precision)
         return self._frozen[name]
 
     def generate(self, batches: list[PackedBatch], **options: Any) -> list[PackedBatch]:

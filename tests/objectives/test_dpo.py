@@ -89,5 +89,5 @@ def test_eval_and_a_new_validation_set_find_the_reference_again():
 
 
 def test_beta_needs_preferences():
-    with pytest.raises(fleetx.InputError, match=r"Model\.dpo needs a PreferenceDataset"):
+    with pytest.raises(fleetx.InputError, match=r"Model\.dpo is for the objective dpo"):
         train("Model.dpo.beta=0.2")
