@@ -35,7 +35,7 @@ class BaseNote(BaseModel):
     revision: str | None = None  # of a hub model
 
     @classmethod
-    def of(cls, base: Pretrained, output_folder: Path, control: ControlPlane) -> "BaseNote":
+    def of(cls, base: Pretrained, fingerprint: str, output_folder: Path) -> "BaseNote":
         location, relative = base.weights.location, None
         if (path := Path(location).expanduser()).exists():
             location = str(path.resolve())
@@ -44,7 +44,7 @@ class BaseNote(BaseModel):
             version=VERSION,
             location=location,
             relative=relative,
-            fingerprint=_fingerprint(base, control),
+            fingerprint=fingerprint,
             revision=commit_of(location),
         )
 
@@ -55,7 +55,7 @@ class BaseNote(BaseModel):
         return note
 
     def describes(self, model: Pretrained, control: ControlPlane) -> bool:
-        found = _fingerprint(model, control) if self.version > 1 else _first_rows(model)
+        found = fingerprint_of(model, control) if self.version > 1 else _first_rows(model)
         return found == self.fingerprint
 
     def open(
@@ -100,7 +100,7 @@ class BaseNote(BaseModel):
         return (path for path in dict.fromkeys(x.resolve() for x in paths) if path.exists())
 
 
-def _fingerprint(model: Pretrained, control: ControlPlane) -> str:
+def fingerprint_of(model: Pretrained, control: ControlPlane) -> str:
     """Of the files, since merged weights differ in their last bits from one CPU to the next."""
     files = [x for x in model.files if x.name != "config.json"]  # the run has its own sizes
     own = [str(describe_file(path)) for path in files[control.rank :: control.size]]

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from fleetx.checkpoint.bases import NOTE, BaseNote
+from fleetx.checkpoint.bases import NOTE, BaseNote, fingerprint_of
 from fleetx.checkpoint.formats import native
 from fleetx.checkpoint.lookup import OWN_RUN, PRETRAINED, resumed_checkpoint
-from fleetx.checkpoint.manager import is_run
+from fleetx.checkpoint.manager import is_run, run_of_best
 from fleetx.checkpoint.manifest import Manifest, read_manifest, setting_of
 from fleetx.checkpoint.pretrained import log_adaptations, open_pretrained
 from fleetx.checkpoint.regularization import Regularization
@@ -36,7 +36,9 @@ class Base:
         return {NOTE: self.note.model_dump_json().encode()} if self.note else {}
 
     def found_in(self, model: Pretrained, config: Config, control: ControlPlane) -> "Base":
-        note = BaseNote.of(model, config.output_folder, control)
+        """The note must describe `model`, whose files then need no second reading."""
+        known = self.note.fingerprint if self.note and self.note.version > 1 else None
+        note = BaseNote.of(model, known or fingerprint_of(model, control), config.output_folder)
         return replace(self, open=lambda: model, note=note)
 
 
@@ -55,15 +57,10 @@ def open_named(model: ModelConfig, control: ControlPlane, key: str = PRETRAINED)
         return open_pretrained(model.pretrained or "", control, heads)
 
 
-def _new_base(config: Config, model: Pretrained, control: ControlPlane) -> Base:
-    folder = config.output_folder
-    note = BaseNote.of(model, folder, control)
-    return Base(config.model.pretrained or "", lambda: model, note, folder / "checkpoints/step")
-
-
-def stored_base(checkpoint: Path, named: str | None, control: ControlPlane) -> Base | None:
+def stored_base(
+    checkpoint: Path, manifest: Manifest, named: str | None, control: ControlPlane
+) -> Base | None:
     """None for a run from random weights. `named` is where the user says that the base is."""
-    manifest = read_manifest(checkpoint)
     if not (name := manifest.state.get("identity", {}).get(PRETRAINED)):
         return None
     heads = manifest.setting("Model.num_attention_heads")
@@ -87,12 +84,15 @@ def stored_base(checkpoint: Path, named: str | None, control: ControlPlane) -> B
     return Base(name, open_by_name, None, checkpoint)
 
 
-def _resumed_base(checkpoint: Path, config: Config, control: ControlPlane) -> Base | None:
+def _resumed_base(
+    checkpoint: Path, manifest: Manifest, config: Config, control: ControlPlane
+) -> Base | None:
     """None if the configuration names another model, and so is not this run's."""
-    model, manifest = config.model, read_manifest(checkpoint)
-    if not (base := stored_base(checkpoint, model.pretrained, control)):
+    model = config.model
+    if not (base := stored_base(checkpoint, manifest, model.pretrained, control)):
         return None
-    if _is_named_alike(model, manifest, base):
+    has_its_name = model.pretrained in (base.name, manifest.setting(PRETRAINED))
+    if has_its_name and model.revision == manifest.setting("Model.revision"):
         return base.found_in(base.open(), config, control) if model.lora else base
     if base.note and base.note.describes(named := open_named(model, control), control):
         return base.found_in(named, config, control)
@@ -104,35 +104,31 @@ def _resumed_base(checkpoint: Path, config: Config, control: ControlPlane) -> Ba
     return base if not base.note and _lies_within(model.pretrained or "", base.name) else None
 
 
-def _is_named_alike(model: ModelConfig, stored: Manifest, base: Base) -> bool:
-    has_its_revision = model.revision == stored.setting("Model.revision")
-    return has_its_revision and model.pretrained in (base.name, stored.setting(PRETRAINED))
-
-
 def _lies_within(location: str, run: str) -> bool:
-    return Path(location).is_relative_to(run.removesuffix(":best"))
+    return Path(location).is_relative_to(run_of_best(Path(run)) or run)
 
 
 def with_base(config: Config, control: ControlPlane) -> tuple[Config, Pretrained | None, Base]:
     """A resumed run has its architecture from its checkpoint, and so may not need its base."""
-    resumed = resumed_checkpoint(config, control)
-    if resumed and (base := _resumed_base(resumed, config, control)):
-        stored, spec = native.read_settings(resumed, read_manifest(resumed))
-        has_coef = stored.config.engine.router_aux_loss_coef is not None
-        own = replace(Regularization.of_run(stored.config), output_router_logits=has_coef)
-        config = with_sizes_of(
-            own.applied_to(config), spec, stored.config.model.tokenizer, PRETRAINED
-        )
-        return config, None, base
-    pretrained = open_named(config.model, control)
-    config = with_pretrained(pretrained.regularization.applied_to(config), pretrained, PRETRAINED)
-    return config, pretrained, _new_base(config, pretrained, control)
+    if resumed := resumed_checkpoint(config, control):
+        manifest = read_manifest(resumed)
+        if base := _resumed_base(resumed, manifest, config, control):
+            stored, spec = native.read_settings(resumed, manifest)
+            has_coef = stored.config.engine.router_aux_loss_coef is not None
+            own = replace(Regularization.of_run(stored.config), output_router_logits=has_coef)
+            tokenizer = stored.config.model.tokenizer
+            return with_sizes_of(own.applied_to(config), spec, tokenizer, PRETRAINED), None, base
+    model, folder = open_named(config.model, control), config.output_folder
+    config = with_pretrained(model.regularization.applied_to(config), model, PRETRAINED)
+    note = BaseNote.of(model, fingerprint_of(model, control), folder)
+    base = Base(config.model.pretrained or "", lambda: model, note, folder / "checkpoints/step")
+    return config, model, base
 
 
 def with_pretrained(config: Config, stored: Pretrained, key: str) -> Config:
     """The keys with these weights' architecture and tokenizer. The log says what that changes."""
-    given, location = config.model, stored.weights.location
-    if given.tokenizer and given.tokenizer == setting_of(location, "Model.tokenizer"):
+    given, its_keys = config.model, setting_of(stored.weights.location, "Model") or {}
+    if given.tokenizer and given.tokenizer == its_keys.get("tokenizer"):
         config = config.updated({"Model.tokenizer": None})  # the checkpoint has its own copy
     config = with_sizes_of(config, stored.spec, stored.tokenizer, key)
     before, after = (x.model_dump(exclude_none=True) for x in (given, config.model))
@@ -145,8 +141,8 @@ def with_pretrained(config: Config, stored: Pretrained, key: str) -> Config:
     if replaced:
         log.info(f"{key} replaces {', '.join(replaced)}")
     spec = transformer_spec(config)
-    is_own = bool(setting_of(location, "Model"))  # every checkpoint is stored without its padding
-    rows = spec.vocab_size if is_own else spec.padded_vocabulary(config.distributed.mp_degree)
+    # Our own checkpoints are stored without their padding.
+    rows = spec.vocab_size if its_keys else spec.padded_vocabulary(config.distributed.mp_degree)
     log_adaptations(stored, given.fuse_attn_qkv, spec.vocab_size, rows)
     return config
 

@@ -5,18 +5,9 @@ from datetime import date
 from pathlib import Path
 
 from fleetx.checkpoint.finite import finite
-from fleetx.checkpoint.lookup import (
-    PRETRAINED,
-    find_weights,
-    resumed_checkpoint,
-    stored_tokenizer,
-)
+from fleetx.checkpoint.lookup import PRETRAINED, find_weights, resumed_checkpoint, stored_tokenizer
 from fleetx.checkpoint.manifest import read_manifest, setting_of
-from fleetx.checkpoint.pretrained import (
-    open_architecture,
-    with_labels,
-    with_vocabulary,
-)
+from fleetx.checkpoint.pretrained import open_architecture, with_labels, with_vocabulary
 from fleetx.checkpoint.source import Pretrained, TensorSource, Without
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -43,6 +34,7 @@ from fleetx.models.base_model import (
     with_pretrained,
     with_sizes_of,
 )
+from fleetx.models.description import describe_model
 from fleetx.models.transformer import Transformer
 from fleetx.nn.quantization import add_quantizers
 from fleetx.spec.tensor import WEIGHT_SCALE
@@ -71,22 +63,19 @@ class ModelSetup:
         return model
 
     def require_room_for_weights(self, layout: Layout, bytes_each: float = 4) -> None:
-        ranks = (
-            layout.mp.size
-            * layout.pp.size
-            * (layout.sharding.size if layout.zero_stage == 3 else 1)
-        )
+        ranks = layout.mp.size * layout.pp.size
+        expert_ranks = ranks * layout.ep.size
+        if layout.zero_stage == 3:  # it shards an expert only among the ranks that hold it
+            ranks *= layout.sharding.size
+            expert_ranks *= layout.of_experts.sharding.size
         experts = sum(x.size for x in self.spec.tensors().values() if x.expert is not None)
-        # ZeRO-3 shards an expert only among the ranks that hold it.
-        expert_ranks = layout.mp.size * layout.pp.size * layout.ep.size
-        expert_ranks *= layout.of_experts.sharding.size if layout.zero_stage == 3 else 1
         others = self.spec.parameter_count() - experts
         needed = bytes_each * (others / ranks + experts / expert_ranks)
         if needed > (available := device_memory(layout.control)):
+            degrees = "mp_degree or ep_degree" if experts else "mp_degree"
             raise InputError(
                 f"the weights take {in_units(needed)} per device, and a device has room for "
-                f"{in_units(available)}; Distributed.mp_degree{' or ep_degree' * bool(experts)} "
-                "divides them among ranks"
+                f"{in_units(available)}; Distributed.{degrees} divides them among ranks"
             )
 
     def initial_weights(self) -> TensorSource | None:
@@ -107,61 +96,10 @@ class ModelSetup:
         return Without(finite(stored).weights, *unfit)
 
     def describe(self) -> dict[str, str]:
-        model, spec = self.config.model, self.spec
-        padded = spec.padded_vocabulary(self.config.distributed.mp_degree)
-        padding = f"padded to {padded:,}" if padded > spec.vocab_size else "no padding"
-        recompute = f"recompute {model.recompute_granularity}"
-        weights = self.base.note.location if self.base and self.base.note else model.pretrained
-        weights = self.pretrained.weights.location if self.pretrained else weights
-        title = model.name if model.architecture == "gpt2" else spec.family.title
-        groups = f" ({spec.key_value_heads} KV)" * (spec.key_value_heads < spec.num_attention_heads)
-        return {
-            "model": f"{title}, {spec.num_layers} layers, width {spec.hidden_size}, "
-            f"{spec.num_attention_heads} heads{groups}, MLP {spec.ffn_hidden_size}, "
-            f"{spec.context_length} positions",
-            **self._describe_architecture(),
-            **self._describe_moe(),
-            **({"weights": weights} if weights else {}),
-            "vocabulary": f"{spec.vocab_size:,} tokens, {padding}"
-            + (f", tokenizer {model.tokenizer}" if model.tokenizer else ""),
-            "options": f"dropout {model.hidden_dropout_prob:g}, attention dropout "
-            f"{model.attention_probs_dropout_prob:g}, {'' if model.fuse_attn_qkv else 'un'}fused "
-            f"QKV, {recompute if model.use_recompute else 'no recompute'}",
-            **self._describe_additions(),
-        }
-
-    def _describe_architecture(self) -> dict[str, str]:
-        spec = self.spec
-        if not any(spec.keys_beyond_gpt2().values()) and spec.tie_word_embeddings:
-            return {}
-        scaling = spec.rope_scaling
-        facts = [
-            f"head size {spec.head_size}",
-            spec.rope and f"RoPE theta {spec.rope.theta:,.0f}",
-            scaling and f"{scaling.rope_type} scaling x{scaling.factor:g}",
-            spec.sliding_window and f"window {spec.sliding_window:,}",
-            spec.activation,
-            f"{'' if spec.tie_word_embeddings else 'un'}tied head",
-        ]
-        return {"architecture": ", ".join(str(fact) for fact in facts if fact)}
-
-    def _describe_moe(self) -> dict[str, str]:
-        if not (moe := self.spec.moe):
-            return {}
-        active = self.spec.parameter_count(only_active=True) / 1e6
-        choice = f"{moe.num_experts} per block, top {moe.top_k}"
-        return {"experts": f"{choice}, {active:,.1f}M weights per token"}
-
-    def _describe_additions(self) -> dict[str, str]:
-        if lora := self.config.model.lora:
-            facts = f"rank {lora.rank}, alpha {lora.alpha:g}, on {', '.join(lora.targets)}"
-            facts += f", dropout {lora.dropout:g}" * bool(lora.dropout)
-            return {"LoRA": facts + "; the embeddings are trained" * bool(lora.train_embeddings)}
-        if rule := self.config.quantization:
-            weights = f"{rule.weight_bits}-bit weights by {rule.weight_quantize_type}"
-            clip = ", PACT" if rule.activation_preprocess_type else ""
-            return {"quantization": f"{weights}, {rule.activation_bits}-bit inputs{clip}"}
-        return {}
+        if self.pretrained:
+            return describe_model(self.config, self.pretrained.weights.location)
+        note = self.base.note if self.base else None
+        return describe_model(self.config, note.location if note else self.config.model.pretrained)
 
 
 def set_up(
@@ -245,8 +183,8 @@ def set_up_reference(config: Config, trained: ModelSetup, control: ControlPlane)
     """The reference for the weights that `set_up_trained` found: what their run started from."""
     assert trained.pretrained
     location = trained.pretrained.weights.location
-    if any(Path(location).glob(REFERENCE_SCORES.format("*"))):
-        base = stored_base(Path(location), config.model.pretrained, control)
+    if any((folder := Path(location)).glob(REFERENCE_SCORES.format("*"))):
+        base = stored_base(folder, read_manifest(folder), config.model.pretrained, control)
         return replace(trained, pretrained=None, base=base)
     if not config.model.pretrained or find_weights(config, control)[0] == PRETRAINED:
         raise InputError(

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import fleetx
 from fleetx import InputError
+from fleetx.checkpoint import bases
 from tests.chats import CHAT, CHATML, PLAIN_PAIRS, prepare_chats, user
 from tests.finetuning import LESSONS, evaluate, write_lines
 from tests.helpers import (
@@ -105,6 +106,16 @@ def test_one_changed_value_of_the_base_is_noticed():
         fleetx.convert("out", "merged", "hf")
     with pytest.raises(InputError, match=r"their base .*hf has changed"):
         train(*TUNE, LORA, "Model.pretrained=hf")
+
+
+@pytest.mark.parametrize("name", ["hf", "./hf"])
+def test_a_lora_resume_checksums_its_base_once(name, monkeypatch):
+    fleetx.convert("base", "hf", "hf")
+    train(*TUNE, LORA, "Model.pretrained=hf", "Engine.max_steps=1")
+    read, describe = [], bases.describe_file
+    monkeypatch.setattr(bases, "describe_file", lambda x: read.append(x.name) or describe(x))
+    train(*TUNE, LORA, f"Model.pretrained={name}", "Engine.max_steps=2")
+    assert read == ["model.safetensors"]
 
 
 def test_a_base_on_the_hub_is_pinned_to_its_commit():
