@@ -23,9 +23,6 @@ from fleetx.config.fields import (
 from fleetx.spec.block import MoeSpec
 from fleetx.spec.families import FAMILIES, Family
 
-Architecture = Literal[
-    "gpt2", "llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "granitemoe"
-]
 ActivationName = Literal["gelu_new", "gelu", "relu", "silu"]
 DROPOUT_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 LinearName = Literal["qkv_proj", "out_proj", "linear1", "linear2"]
@@ -183,7 +180,7 @@ class ModelConfig(Section):
         "training starts at step 0.",
     )
     revision: str | None = key(None, "The branch, tag or commit, where `pretrained` is a hub name.")
-    architecture: Architecture = key(
+    architecture: Literal[tuple(FAMILIES)] = key(  # type: ignore[valid-type]
         "gpt2", "The [family](models.md), which sets the defaults of the keys below."
     )
     tokenizer: str | None = key(
@@ -245,6 +242,14 @@ class ModelConfig(Section):
     attention_bias: bool | None = key(None, "Biases in attention, where the family has the choice.")
     mlp_bias: bool | None = key(None, "`llama`: biases in the MLP's layers.")
     moe_configs: MoeConfig | None = None
+    mlp_only_layers: list[Natural] | None = key(
+        None, "`qwen3_moe`: the blocks, from 0, that have a dense MLP in place of experts."
+    )
+    dense_ffn_hidden_size: Count | None = key(
+        None,
+        "The MLP's width in `mlp_only_layers`. If unset, 8/3 x `hidden_size`, rounded up to a "
+        "multiple of 64.",
+    )
     embedding_multiplier: Positive | None = key(None, "`granitemoe`: of the embeddings.")
     residual_multiplier: Positive | None = key(None, "`granitemoe`: of each branch's result.")
     attention_multiplier: Positive | None = key(
