@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 
 from fleetx.config.fields import (
     NO_EFFECT,
+    BelowOne,
     Count,
     Natural,
     NonNegative,
@@ -95,6 +96,11 @@ class DatasetConfig(Section):
         None,
         "Weights of the train, validation and test parts, or the name of a folder's split, such "
         "as `train_sft`. For GLUE it is a file's name, by default `train`, `dev` or `test`.",
+    )
+    hold_out: BelowOne = key(
+        0.0,
+        "Finetuning without a `split` or `Eval` validates on the folder's validation files, or "
+        "else on this share of the rows, at most 1,000.",
     )
     max_seq_len: Count | None = key(
         None, "Tokens per sample. If unset, the model's positions; of rotary ones at most 2,048."

@@ -22,6 +22,8 @@ def is_glue(dataset: DatasetConfig) -> bool:
 def resolve_data(config: Config) -> Config:
     train = _with_main_names("Data.Train.dataset", config.data.train.dataset)
     _check("Data.Train.dataset", train)
+    if train.hold_out and config.model.is_built_in and not train.is_packed:
+        raise ConfigError("Data.Train.dataset.hold_out", "is for finetuning sets; set split")
     datasets = {"Data.Train.dataset": train}
     for name, section in (("Eval", config.data.eval), ("Test", config.data.test)):
         if section is not None:

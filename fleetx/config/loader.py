@@ -43,12 +43,12 @@ def load_config(path: Source, overrides: Iterable[str] = (), *, ranks: int | Non
     return config
 
 
-def read_config(path: str, overrides: Iterable[str]) -> Config:
+def read_config(path: Source, overrides: Iterable[str]) -> Config:
     """As it is written: what is unset stays so."""
     return _validated(_read_tree(path, overrides))
 
 
-def load_config_for_any_launch(path: str, overrides: Sequence[str], ranks: int = 0) -> Config:
+def load_config_for_any_launch(path: Source, overrides: Sequence[str], ranks: int = 0) -> Config:
     """For `ranks` if its layout suits so many, and else for the fewest that it does suit."""
     if ranks:
         with suppress(InputError):
@@ -56,7 +56,7 @@ def load_config_for_any_launch(path: str, overrides: Sequence[str], ranks: int =
     return load_config(path, overrides, ranks=Degrees.of(read_config(path, overrides)).ranks)
 
 
-def load_config_for_one_process(path: str, overrides: Iterable[str]) -> Config:
+def load_config_for_one_process(path: Source, overrides: Iterable[str]) -> Config:
     """For commands that never launch ranks, and take a training run's file as it is."""
     undone = ["Distributed={_inherited_: false}", "Global.global_batch_size="]
     return load_config(path, [*overrides, *undone], ranks=1)

@@ -76,9 +76,15 @@ def require_training(config: Config) -> None:
     for extra, package in _TRACKERS.items():
         if getattr(config.engine, extra).enable and not find_spec(package):
             raise ConfigError(f"Engine.{extra}.enable", f'takes `pip install ".[{extra}]"`')
-    if config.model.lora and not config.model.pretrained:
-        raise ConfigError("Model.lora", "needs weights to adapt; name them in Model.pretrained")
-    if config.model.module == FINETUNE and config.objective == "pretrain":
+    model = config.model
+    is_described = model.model_fields_set & {"architecture", "hidden_size", "num_layers"}
+    finetunes = model.objective and config.data.train.dataset.is_packed and not is_described
+    if not model.pretrained and (model.lora or finetunes):
+        raise InputError(
+            f"{'Model.lora' if model.lora else config.objective} needs weights to adapt; name "
+            "them with --model NAME_OR_PATH, or in Model.pretrained"
+        )
+    if model.module == FINETUNE and config.objective == "pretrain":
         raise ConfigError(
             "Model.module",
             f"is {FINETUNE}, which needs sft, dpo or classify in Model.objective; GPTModule trains "
