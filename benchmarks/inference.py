@@ -26,7 +26,7 @@ def decode_fleetx(pretrained: str, batch: int) -> None:
     import fleetx
     from fleetx.config.resolve import for_inference
     from fleetx.distributed.startup import start
-    from fleetx.inference.generation import GPTGenerationModule
+    from fleetx.inference.engine import InferenceEngine
 
     keys = [
         "decode_strategy=greedy_search",
@@ -36,9 +36,9 @@ def decode_fleetx(pretrained: str, batch: int) -> None:
     ]
     overrides = [f"Model.pretrained={pretrained}", *(f"Generation.{key}" for key in keys)]
     config = for_inference(fleetx.load_config("gpt_generate", overrides))
-    module = GPTGenerationModule(config, start(config))
+    engine = InferenceEngine(config, start(config))
     while True:
-        tokens = [completion.token_ids for completion in module.run(_prompts(batch), None)]
+        tokens = [completion.token_ids for completion in engine.generate(_prompts(batch))]
         end_turn(batch * NEW_TOKENS, tokens)
 
 

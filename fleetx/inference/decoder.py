@@ -13,8 +13,9 @@ from fleetx.common.heartbeat import heartbeat
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.distributed.collectives import Group
 from fleetx.distributed.device import on_gpu
-from fleetx.inference.dense_cache import DenseKVCache
-from fleetx.inference.kv_cache import KVCache
+from fleetx.inference.cache import Cache
+from fleetx.inference.cache.dense import DenseCache
+from fleetx.inference.cache.paged import PagedCache
 from fleetx.inference.search import Logits
 from fleetx.models.transformer import Transformer
 from fleetx.nn.context import Context
@@ -31,36 +32,31 @@ class ModelDecoder:
         """`tokens` is the tokenizer's size, since some models have rows for ids that it lacks."""
         self._model, self._tokens, self._precision = model, tokens, precision
         self._cached_tokens = cached_tokens
-        self._may_replay = model.layout.pp.size == 1 and all_replayable(model.blocks)
+        self._may_replay, self._weights = all_replayable(model.blocks), model.parameters()
         self.clear()
 
     def clear(self) -> None:
-        """Ends all sequences, and starts with an empty cache."""
-        self.cache = DenseKVCache() if on_gpu() else KVCache(self._cached_tokens)
-        self._replays: dict[int, ops.Replay] = {}  # only for the cache's present capacity
+        """Ends all sequences, and frees the cache."""
+        self.cache: Cache = DenseCache() if on_gpu() else PagedCache(self._cached_tokens)
 
     def start(self, prompts: list[list[int]], joins: bool) -> Logits:
         with running(self._precision):
             passes = self.cache.prefills(prompts, joins)
             logits = np.concatenate([self._prefill(tokens, places) for tokens, places in passes])
-        if isinstance(self.cache, KVCache) and not np.isfinite(logits.max(1)).all():
+        if not np.isfinite(logits.max(1)).all():
             # A mask does not hide a NaN, so it also spoils earlier tokens, which others share.
-            self.cache.pool.forget_prompts()
+            self.cache.forget_prompts()
         return logits
 
     def advance(self, parents: list[int], tokens: list[int]) -> Logits:
-        model, cache = self._model, self.cache
-        ids = cache.extend(parents, tokens)
+        ids = self.cache.extend(parents, tokens)
         with running(self._precision):
-            if model.layout.pp.size > 1:
+            if self._model.layout.pp.size > 1:
                 return self._through_stages(ids, np.arange(len(parents)))
-            hidden = model.embed(ids, cache)
-            if not (self._may_replay and isinstance(cache, KVCache)):
-                return self._gathered(self._own_logits(hidden))
-            if (capacity := cache.pool.capacity) not in self._replays:
-                steady = [*model.parameters(), *cache.stores.values()]
-                self._replays = {capacity: ops.Replay(self._own_logits, steady)}
-            return self._gathered(self._replays[capacity](hidden, *cache.replay_inputs()))
+            hidden = self._model.embed(ids, self.cache)
+            if self._may_replay:
+                return self._gathered(self.cache.run(self._own_logits, hidden, self._weights))
+            return self._gathered(self._own_logits(hidden))
 
     def _prefill(self, tokens: np.ndarray, places: np.ndarray) -> Logits:
         heartbeat.beat()

@@ -1,21 +1,24 @@
 """The inference engine: a transformer with stored weights, which scores and decodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from functools import cached_property
 
 import numpy as np
 
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
+from fleetx.common.heartbeat import heartbeat
 from fleetx.config import Config
 from fleetx.config.precision import PrecisionPolicy
-from fleetx.config.schema import MixedPrecisionConfig
+from fleetx.config.schema import GenerationConfig, MixedPrecisionConfig
 from fleetx.data.batching import padded
 from fleetx.data.evaluation_sets import Passage
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.distributed.device import on_gpu
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.precision import settle_precision
+from fleetx.inference.completions import Completer, Completion, OnText, Prompt
 from fleetx.inference.decoder import ModelDecoder, running
 from fleetx.inference.loading import load_packed_transformer, load_transformer
 from fleetx.models.setup import set_up_trained
@@ -25,12 +28,15 @@ from fleetx.ops import amp, packed
 from fleetx.ops.runtime import native
 from fleetx.spec.model import ModelSpec
 
+_BATCHES_PER_ROUND = 4
+
 
 class InferenceEngine:
     """It builds the model on first use, so that bad input is found before that."""
 
     def __init__(self, config: Config, layout: Layout) -> None:
-        self._layout, self._setup = layout, set_up_trained(config, layout.control, classifier=False)
+        self._config, self._layout = config, layout
+        self._setup = set_up_trained(config, layout.control, classifier=False)
         self._precision, self._packing = _number_types(config, self._setup.spec, layout)
         bytes_each = packed.bytes_per_weight(self._packing) if self._packing else 4
         self._setup.require_room_for_weights(layout, bytes_each)
@@ -38,7 +44,6 @@ class InferenceEngine:
         self.tokenizer = self._setup.tokenizer
         self.template = ChatTemplate(self.tokenizer, config.model.chat_day)
         self.name = self._setup.config.model.pretrained or ""
-        self._cached_tokens = config.generation.cached_tokens
         self.positions = self._setup.spec.context_length
         self.window = self._setup.spec.sample_length(None)  # the default for scoring long texts
 
@@ -57,8 +62,31 @@ class InferenceEngine:
 
     @cached_property
     def decoder(self) -> ModelDecoder:
-        tokens = self.tokenizer.vocab_size
-        return ModelDecoder(self.model, tokens, self._precision, self._cached_tokens)
+        tokens, cached = self.tokenizer.vocab_size, self._config.generation.cached_tokens
+        return ModelDecoder(self.model, tokens, self._precision, cached)
+
+    def completer(self, prompts: Sequence[Prompt], keys: GenerationConfig, seed: int) -> Completer:
+        dataset = self._config.data.train.dataset
+        return Completer.of(prompts, self.template, self.positions, keys, seed, dataset)
+
+    def generate(
+        self, prompts: Sequence[Prompt], on_text: OnText | None = None
+    ) -> Iterator[Completion]:
+        """Data-parallel ranks share the prompts in rounds. All yield every result, in order."""
+        keys, layout, numbers = self._config.generation, self._layout, range(len(prompts))
+        completer = self.completer(prompts, keys, self._config.global_.seed)
+        if numbers and layout.world.size == 1:
+            yield from completer.complete(self.decoder, numbers, on_text)
+            return
+        copies = layout.of_experts  # ranks that divide the experts work on the same prompts
+        step = _BATCHES_PER_ROUND * keys.batch_size * copies.data_ranks
+        for start in numbers[::step]:
+            shared = numbers[start : start + step]
+            size = -(-len(shared) // copies.data_ranks)
+            own = shared[copies.data_rank * size :][:size]
+            heartbeat.begin(phase := f"prompt {start + 1}")
+            done = [asdict(completion) for completion in completer.complete(self.decoder, own)]
+            yield from (Completion(**fields) for fields in layout.gather_lists(phase, done))
 
     def score(self, passages: Sequence[Passage]) -> list[tuple[float, bool]]:
         """For each, its targets' summed log-probability, and whether all were the likeliest."""

@@ -15,7 +15,6 @@ from fleetx.data.evaluation_sets import Passage
 from fleetx.data.readers.fields import whole_characters
 from fleetx.distributed.mesh import Layout
 from fleetx.inference.completions import (
-    Completer,
     Completion,
     OnText,
     Prompt,
@@ -53,13 +52,12 @@ class LanguageModel:
         if fixed := [name for name in _OF_THE_LOAD if name in options]:
             raise InputError(f"{fixed[0]} is fixed once a model is loaded; give it to load_model")
         seed, given = options.pop("seed", self._seed), as_prompts(prompts)
-        settings, engine = with_options(self.config.generation, options), self.engine
+        settings = with_options(self.config.generation, options)
         if not self._in_use.acquire(blocking=False):
             raise InputError("this model is in the middle of another call, and takes one at a time")
         try:
             seed = next(self._fresh_seeds) if seed is None else seed
-            rest = settings, seed, self.config.data.train.dataset
-            completer = Completer.of(given, engine.template, engine.positions, *rest)
+            completer = self.engine.completer(given, settings, seed)
             return list(completer.complete(self._decoder, range(len(given)), on_text))
         finally:
             self._in_use.release()

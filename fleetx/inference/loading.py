@@ -1,6 +1,7 @@
-"""Builds a transformer with its stored weights, in float32 or packed for a CPU."""
+"""Builds a transformer with its stored weights, in float32 or packed, or on another's weights."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import paddle
 from paddle import nn
@@ -8,6 +9,7 @@ from paddle import nn
 from fleetx.checkpoint.loading import load_shards, read_shard
 from fleetx.checkpoint.source import TensorSource
 from fleetx.common.machine import return_freed_memory
+from fleetx.distributed.collectives import Group
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.store import ParameterStore
@@ -15,6 +17,7 @@ from fleetx.models.setup import ModelSetup
 from fleetx.models.transformer import Transformer
 from fleetx.nn.embedding import VocabParallelEmbedding
 from fleetx.nn.linear import Linear
+from fleetx.ops import randomness
 from fleetx.ops.packed import OUTPUT_UNIT, PackedWeight
 
 _TABLE_ROWS = 64 * OUTPUT_UNIT  # read at a time
@@ -39,6 +42,24 @@ def load_packed_transformer(setup: ModelSetup, layout: Layout, weight_type: str)
         fill(layer, shard, setup.pretrained.weights)
     return_freed_memory()
     return model
+
+
+def decoding_view(model: Transformer, setup: ModelSetup) -> Transformer:
+    """A second model on the very parameters of one that is being trained.
+
+    It is in evaluation mode, and each rank has all tokens, since a single one cannot be divided.
+    """
+    states = [(generator, generator.get_state()) for generator in randomness.generators()]
+    with paddle.LazyGuard():
+        view = setup.build(replace(model.layout, sequence_parallel=False, sep=Group()))
+    for generator, state in states:  # building seeds them, and a resumed run builds at another step
+        generator.set_state(state)
+    layers = dict(model.named_sublayers(include_self=True))
+    for path, layer in view.named_sublayers(include_self=True):
+        for name, _ in [*layer.named_parameters(include_sublayers=False)]:
+            setattr(layer, name, getattr(layers[path], name))
+    view.eval()
+    return view
 
 
 def _loaded(model: Transformer, setup: ModelSetup, layout: Layout) -> Transformer:

@@ -14,10 +14,9 @@ from fleetx.nn.linear import (
     MergedColumnParallelLinear,
     RowParallelLinear,
 )
-from fleetx.nn.mixers.attention import SelfAttention
+from fleetx.nn.mixers.attention import Rotary, SelfAttention
 from fleetx.nn.mlp import MLP
 from fleetx.nn.norm import LayerNorm, RMSNorm
-from fleetx.nn.rope import Rotary
 from fleetx.spec.model import ModelSpec
 from fleetx.spec.rope import RopeSpec
 from fleetx.spec.tensor import TensorSpec

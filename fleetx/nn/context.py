@@ -1,13 +1,15 @@
 """A context tells the layers how a micro-batch's tokens form sequences.
 
-Besides these two, the KV cache is one, and so is the padded batch of an exported model.
+It knows no mixer's maths: it calls the mixer's method for its own form of sequences. Those of
+training are here, and the caches of decoding are in inference/cache/.
 """
 
+from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
-from paddle import Tensor
+from paddle import Tensor, nn
 
 from fleetx import ops
 from fleetx.data.batching import Unit
@@ -20,22 +22,38 @@ from fleetx.distributed.mesh import Layout
 Batch = TokenBatch | PackedBatch
 
 
-class AttentionLayer(Protocol):
-    layer_name: str  # its name in the model
-    flash: bool
-    window: int | None
+@runtime_checkable
+class Mixer(Protocol):
+    """A layer in which tokens see each other. Only the mixer reads its `x` and its state."""
 
-    def dropout_mask(
-        self, heads: int, samples: np.ndarray, queries: np.ndarray
-    ) -> ops.DropoutMask | None: ...
+    layer_name: str  # in the model; a cache keeps the state by it
+    state_shape: tuple[int, int, int]  # of a token on this rank: heads, parts, and a part's size
+
+    def mix_rows(self, x: Any) -> Any:
+        """Each row is one sequence, from its start."""
+
+    def mix_packed(self, x: Any, context: "PackedContext") -> Any: ...
+
+    def mix_paged(self, x: Any, store: Tensor, pages: ops.Pages) -> Tensor:
+        """`store` is [slots, *state_shape]. It writes the new tokens' slots, and reads all."""
+
+    def mix_dense(self, x: Any, context: "DenseContext") -> Tensor: ...
+
+
+def mixers_of(model: nn.Layer) -> list[Mixer]:
+    return [layer for layer in model.sublayers() if isinstance(layer, Mixer)]
 
 
 class Context:
     """Each row of the batch is one sequence, from its start."""
 
+    _positions: Any = None
+
     def positions(self, hidden: Tensor, layout: Layout) -> Any:
         """Each token's position in its sequence."""
-        return mappings.token_places(hidden, layout)[1]
+        if self._positions is None:
+            return mappings.token_places(hidden, layout)[1]
+        return self._positions
 
     def dropout_places(self, hidden: Tensor, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
         """Each token's sample within the micro-batch, and its place in that sample."""
@@ -46,14 +64,11 @@ class Context:
         return TokenSamples(np.arange(batch).repeat(length), batch)
 
     def rotary_positions(self) -> Any:
-        """The positions of all tokens that `attend` gets, or None if each row starts at 0."""
-        return None
+        """The positions of all tokens that a mixer gets, or None if each row starts at 0."""
+        return self._positions
 
-    def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        """From [batch, length, key heads, group + 2, head size] to [batch, length, width]."""
-        (batch, length), heads = qkv.shape[:2], ops.query_heads(qkv)
-        mask = layer.dropout_mask(heads, np.arange(batch)[:, None], np.arange(length)[None])
-        return ops.causal_attention(qkv, mask, layer.flash, layer.window)
+    def mix(self, mixer: Mixer, x: Any) -> Any:
+        return mixer.mix_rows(x)
 
     def replay_inputs(self) -> tuple[np.ndarray, ...] | None:
         """The arrays that it gives to kernels and that change between passes of one shape.
@@ -79,36 +94,47 @@ class PackedContext(Context):
         targets: np.ndarray | None = None,
     ) -> None:
         """Three are [batch, length]: a token's position, its sample, and its place in that."""
-        self._targets = targets
-        self._positions, self._samples, self._offsets = positions, samples, offsets
-        self._starts = np.append(np.flatnonzero(positions == 0), positions.size)
+        self._positions, self._targets = positions, targets
+        self.samples, self.offsets = samples, offsets
+        self.starts = np.append(np.flatnonzero(positions == 0), positions.size)
 
     def positions(self, hidden: Tensor, layout: Layout) -> np.ndarray:
         return self._positions[mappings.token_places(hidden, layout)]
 
     def token_samples(self, batch: int, length: int, layout: Layout) -> TokenSamples:
-        is_padding = (self._samples == 0) & (self._offsets == 0)  # it repeats the first token
+        is_padding = (self.samples == 0) & (self.offsets == 0)  # it repeats the first token
         is_padding[0, 0] = False
-        own = mappings.context_parallel_slice(np.where(is_padding, -1, self._samples), layout)
-        return TokenSamples(own.ravel(), self._samples.max() + 1, self._targets)
-
-    def rotary_positions(self) -> np.ndarray:
-        return self._positions
+        own = mappings.context_parallel_slice(np.where(is_padding, -1, self.samples), layout)
+        return TokenSamples(own.ravel(), self.samples.max() + 1, self._targets)
 
     def dropout_places(self, hidden: Tensor, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
         places = mappings.token_places(hidden, layout)
-        return self._samples[places], self._offsets[places]
+        return self.samples[places], self.offsets[places]
 
-    def attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        (batch, length, *head), heads = qkv.shape, ops.query_heads(qkv)
+    def mix(self, mixer: Mixer, x: Any) -> Any:
+        return mixer.mix_packed(x, self)
 
-        def mask_of(tokens: np.ndarray) -> ops.DropoutMask | None:
-            return layer.dropout_mask(heads, self._samples.flat[tokens], self._offsets.flat[tokens])
 
-        # A reshaped tensor would lose the bfloat16 copy that a CPU's kernel left on it.
-        row = qkv if batch == 1 else qkv.reshape([1, batch * length, *head])
-        mixed = ops.packed_attention(row, self._starts, mask_of, layer.flash, layer.window)
-        return mixed if batch == 1 else mixed.reshape([batch, length, -1])
+class DenseContext(Context):
+    """Each row continues one sequence, whose earlier tokens' state stock ops can read."""
+
+    _places: Tensor  # [rows or 1, tokens]: the position of each token of that state
+    _biases: dict[int | None, Tensor]  # of this pass, by window
+
+    def mix(self, mixer: Mixer, x: Any) -> Tensor:
+        return mixer.mix_dense(x, self)
+
+    def extended(self, layer_name: str, new: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        """Adds the parts of the new tokens' state, each [rows, heads, tokens, size].
+
+        Returns those of all tokens, or None if the rows start with these.
+        """
+        raise NotImplementedError
+
+    def bias(self, window: int | None) -> Tensor:
+        if window not in self._biases:
+            self._biases[window] = ops.window_bias(self._positions, self._places, window)
+        return self._biases[window]
 
 
 def context_of(batch: Batch, mean_over: Unit = "targets") -> Context:
@@ -120,5 +146,5 @@ def context_of(batch: Batch, mean_over: Unit = "targets") -> Context:
     if batch.starts is None and counts is None:
         return WHOLE_ROWS
     samples, offsets = np.meshgrid(*map(np.arange, batch.tokens.shape), indexing="ij")
-    firsts = offsets * (False if batch.starts is None else batch.starts)  # of the documents
+    firsts = np.where(False if batch.starts is None else batch.starts, offsets, 0)  # of documents
     return PackedContext(offsets - np.maximum.accumulate(firsts, 1), samples, offsets, counts)

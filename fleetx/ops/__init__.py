@@ -12,7 +12,7 @@ from fleetx.ops.attention import (
     packed_attention,
     query_heads,
 )
-from fleetx.ops.cached_attention import cached_attention, prefill_attention
+from fleetx.ops.cached_attention import Pages, cached_attention, prefill_attention, window_bias
 from fleetx.ops.dropout import DropoutMask, dropout_add
 from fleetx.ops.embedding import embedding
 from fleetx.ops.gpu import to_device
@@ -31,6 +31,7 @@ __all__ = [
     "Activation",
     "DropoutMask",
     "Grouping",
+    "Pages",
     "Replay",
     "Rotation",
     "TrainingReplay",
@@ -59,4 +60,5 @@ __all__ = [
     "query_heads",
     "rope",
     "to_device",
+    "window_bias",
 ]

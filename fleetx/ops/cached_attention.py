@@ -1,5 +1,7 @@
 """Attention of new tokens to a KV cache. It has no gradient."""
 
+from typing import NamedTuple
+
 import numpy as np
 import paddle
 from numpy.typing import NDArray
@@ -9,6 +11,21 @@ from fleetx.ops.attention import biased_attention, by_head, query_heads
 from fleetx.ops.runtime import native
 
 Slots = NDArray[np.int64]
+
+
+class Pages(NamedTuple):
+    """Where a pass's sequences lie in a store. The functions below explain the three."""
+
+    table: Slots
+    lengths: Slots
+    starts: Slots | None  # None unless it is a prefill
+
+
+def window_bias(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
+    """From their positions, each [batch or 1, tokens], the mask for `biased_attention`."""
+    ages = paddle.subtract(queries.unsqueeze([1, 2, 4]), keys.unsqueeze([1, 2, 3]))
+    is_unseen = paddle.logical_or(ages < 0, ages >= window) if window else ages < 0
+    return is_unseen.astype("float32") * -1e30  # which 16 bits round to minus infinity
 
 
 def cached_attention(
@@ -71,6 +88,5 @@ def reference_cached_attention(
     store.scatter_(newest, qkv[:, :, :, -2:].contiguous().flatten(0, 1))
     known = store.gather(paddle.to_tensor(table.reshape(-1))).reshape([batch, width, heads, 2, dim])
     key, value = known.transpose([3, 0, 2, 1, 4]).unbind()  # [batch, key heads, width, dim]
-    ages = positions[:, None, None, :, None] - np.arange(width)
-    unseen = np.where((ages >= 0) & (ages < (window or width)), 0, -np.inf)
-    return biased_attention(by_head(qkv)[0], key, value, paddle.to_tensor(unseen, qkv.dtype))
+    bias = window_bias(paddle.to_tensor(positions), paddle.arange(width)[None], window)
+    return biased_attention(by_head(qkv)[0], key, value, bias)

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 import fleetx
 from fleetx import ops
-from fleetx.inference import kv_cache
-from fleetx.inference.slots import SlotPool
+from fleetx.inference.cache import paged
 from tests import tokenizer_kinds as kinds
 from tests.chats import CHATML, assistant, prepare_chats, user
 from tests.helpers import TEXT, run_command, trained_config
@@ -59,7 +58,7 @@ def test_neither_company_nor_the_cache_nor_chunks_change_a_bit(
     )
     alone = load(stored, "Generation.cached_tokens=0").generate(PROMPTS, batch_size=1, **options)
     assert len({len(completion.token_ids) for completion in alone}) > 2
-    monkeypatch.setattr(kv_cache, "_PASS_TOKENS", 50)
+    monkeypatch.setattr(paged, "_PASS_TOKENS", 50)
     model = load(stored)
     for size in (3, 8):
         assert model.generate(PROMPTS, batch_size=size, **options) == alone
@@ -98,7 +97,7 @@ def test_slots_are_used_again():
 
 @given(st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=300), st.booleans())))
 def test_a_slot_that_is_named_keeps_its_token(requests):
-    pool, live, held = SlotPool(400), [], {}
+    pool, live, held = paged.SlotPool(400), [], {}
     for tokens, makes_room in requests:
         prompt, live = np.array(tokens), live[makes_room:]
         known = pool.known_start(prompt)

@@ -2,9 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, Field, PositiveInt
 
 from fleetx.common.errors import InputError
 from fleetx.common.files import FileEntry, FileName, fault_of, head_of
@@ -18,14 +18,17 @@ GRAPH_FILES = (f"{STEM}.json", f"{STEM}.pdiparams")  # the graph and its weights
 VERSION = 1
 _LISTED = re.compile(r'"([\w.-]+)": *\{\s*"size"')
 
+StateShape = Annotated[list[PositiveInt], Field(min_length=3, max_length=3)]  # heads, parts, size
+
 
 class Description(BaseModel):
     format: Literal["fleetx-export"] = "fleetx-export"
     version: int = VERSION
     kind: Literal["language_model", "classifier"]
     layers: PositiveInt
-    heads: PositiveInt  # of the KV cache
+    heads: PositiveInt  # of the first layer's KV cache
     head_size: PositiveInt
+    states: list[StateShape] | None = None  # of each layer; if absent, all are as the first
     max_length: PositiveInt
     labels: list[str]  # none for regression
     lead_in: bool = False

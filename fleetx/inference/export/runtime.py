@@ -62,8 +62,11 @@ class ExportedModel:
         assert not joins, "the graph's cache takes one batch at a time"
         tokens, self._mask = _with_mask(prompts)
         sizes = self.description
-        empty = paddle.zeros([2, len(prompts), sizes.heads, 0, sizes.head_size], "float32")
-        self._cache = [empty] * sizes.layers
+        states = sizes.states or [[sizes.heads, 2, sizes.head_size]] * sizes.layers
+        self._cache = [
+            paddle.zeros([parts, len(prompts), heads, 0, size], "float32")
+            for heads, parts, size in states
+        ]
         return self._step(tokens)
 
     def advance(self, parents: list[int], tokens: list[int]) -> Logits:

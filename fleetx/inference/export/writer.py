@@ -1,7 +1,11 @@
-"""Writes the graph, its weights, the tokenizer and the description."""
+"""Writes a static graph of stock ops, with its weights, the tokenizer and the description."""
 
 from dataclasses import replace
 from pathlib import Path
+
+import paddle
+from paddle import Tensor, nn
+from paddle.static import InputSpec
 
 from fleetx.checkpoint.finite import finite
 from fleetx.checkpoint.source import Pretrained
@@ -10,11 +14,11 @@ from fleetx.common.errors import InputError
 from fleetx.common.files import FileEntry, describe_file, sync
 from fleetx.common.locks import scratch_folder
 from fleetx.common.versioned import with_checksum
-from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.data.tokenizers.loading import TOKENIZER_FILES
 from fleetx.distributed.device import choose_device
 from fleetx.distributed.mesh import Layout
+from fleetx.inference.cache.dense import GraphCache
 from fleetx.inference.export.description import (
     FILE_NAME,
     GRAPH_FILES,
@@ -22,9 +26,10 @@ from fleetx.inference.export.description import (
     Description,
     exported_files,
 )
-from fleetx.inference.export.tracing import save_graph
 from fleetx.inference.loading import load_transformer
 from fleetx.models.setup import ModelSetup
+from fleetx.models.transformer import Transformer
+from fleetx.nn.context import mixers_of
 from fleetx.nn.quantization import store_as_int8
 
 
@@ -46,11 +51,11 @@ def export_model(folder: Path, setup: ModelSetup) -> None:
     with scratch_folder(folder, ".exporting-") as scratch:
         model = load_transformer(replace(setup, pretrained=stored), Layout())
         store_as_int8(model)
-        save_graph(model, scratch / STEM)
+        _save_graph(model, scratch / STEM)
         for file, content in assets.items():
             (scratch / file).write_bytes(content)
         files = {file: describe_file(scratch / file) for file in (*GRAPH_FILES, *assets)}
-        description = _describe(setup, stored, tokenizer, files)
+        description = _describe(setup, stored, model, files)
         (scratch / FILE_NAME).write_text(with_checksum(description.model_dump()))
         for stale in earlier & set(TOKENIZER_FILES) - set(files):
             (folder / stale).unlink(missing_ok=True)
@@ -61,20 +66,59 @@ def export_model(folder: Path, setup: ModelSetup) -> None:
 
 
 def _describe(
-    setup: ModelSetup, stored: Pretrained, tokenizer: Tokenizer, files: dict[str, FileEntry]
+    setup: ModelSetup, stored: Pretrained, model: Transformer, files: dict[str, FileEntry]
 ) -> Description:
-    config, spec = setup.config, stored.spec
-    model = config.model
-    classes, positions = model.num_classes or 0, setup.spec.context_length
+    config, keys, spec = setup.config, setup.config.model, stored.spec
+    states = [list(mixer.state_shape) for mixer in mixers_of(model)]
+    classes, positions = keys.num_classes or 0, setup.spec.context_length
     return Description(
         kind="classifier" if classes else "language_model",
-        layers=model.num_layers,
-        heads=spec.key_value_heads,
-        head_size=spec.head_size,
+        layers=keys.num_layers,
+        heads=states[0][0],
+        head_size=states[0][2],
+        states=states,
         max_length=spec.sample_length(stored.max_length) if classes else positions,
-        labels=model.labels or [str(number) for number in range(classes) if classes > 1],
-        lead_in=bool(classes and model.lead_in),
+        labels=keys.labels or [str(number) for number in range(classes) if classes > 1],
+        lead_in=bool(classes and keys.lead_in),
         quantized=config.quantization is not None,
-        byte_tokenizer=isinstance(tokenizer, ByteTokenizer),
+        byte_tokenizer=isinstance(setup.tokenizer, ByteTokenizer),
         files=files,
     )
+
+
+def _save_graph(model: Transformer, stem: Path) -> None:
+    """For any batch and length."""
+    tokens = [InputSpec([None, None], "int64", name) for name in ("input_ids", "attention_mask")]
+    shapes = [] if model.spec.num_classes else [mixer.state_shape for mixer in mixers_of(model)]
+    pasts = [
+        InputSpec([parts, None, heads, None, size], "float32", f"past_{number}")
+        for number, (heads, parts, size) in enumerate(shapes)
+    ]
+    # Only Paddle's own attribute look-up turns a parameter into a value of the graph.
+    for layer in model.sublayers():
+        for name, _ in layer.named_parameters(include_sublayers=False):
+            vars(layer).pop(name, None)
+    graph = _Graph(model)
+    graph.eval()
+    paddle.jit.save(graph, str(stem), input_spec=[*tokens, pasts])
+
+
+class _Graph(nn.Layer):
+    def __init__(self, model: Transformer) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, pasts: list[Tensor]
+    ) -> list[Tensor]:
+        return _trace(self.model, input_ids, attention_mask, pasts)
+
+
+@paddle.jit.not_to_static  # no branch depends on a tensor, so Paddle need not rewrite the code
+def _trace(model: Transformer, tokens: Tensor, mask: Tensor, pasts: list[Tensor]) -> list[Tensor]:
+    """The logits at each row's last real token, and a language model's longer states."""
+    names = [mixer.layer_name for mixer in mixers_of(model)] if pasts else []
+    cache = GraphCache(tokens, mask, dict(zip(names, pasts, strict=True)))
+    hidden = model(tokens, cache)
+    last = paddle.stack([paddle.arange(paddle.shape(hidden)[0]), cache.counts.argmax(1)], 1)
+    return [model.own_logits(paddle.gather_nd(hidden, last)), *cache.states.values()]

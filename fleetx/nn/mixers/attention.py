@@ -1,5 +1,7 @@
-"""Causal self-attention."""
+"""Causal self-attention. Its state is each token's keys and values."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,13 +12,39 @@ from paddle import Tensor, nn
 from fleetx import ops
 from fleetx.distributed import mappings
 from fleetx.distributed.mesh import Layout
-from fleetx.distributed.parameters.placement import Placement, place
-from fleetx.nn.context import WHOLE_ROWS, Context
+from fleetx.distributed.parameters.placement import Placement, create_parameter, place
+from fleetx.nn.context import WHOLE_ROWS, Context, DenseContext, PackedContext
 from fleetx.nn.layer import BiasPending, Layer
 from fleetx.nn.linear import Linear, RowParallelLinear
 from fleetx.nn.recompute import recomputed
-from fleetx.nn.rope import Rotary
+from fleetx.spec.rope import RopeSpec
 from fleetx.spec.tensor import TensorSpec
+
+
+class Rotary(Layer):
+    """RoPE, with Qwen3's norm of queries and keys. It has no table, so positions cost nothing."""
+
+    keeps_float32 = True
+
+    def __init__(
+        self,
+        spec: RopeSpec,
+        layout: Layout,
+        qk_norms: Sequence[TensorSpec] = (),  # the queries' and the keys'
+        epsilon: float = 1e-6,
+    ) -> None:
+        super().__init__()
+        self.rotation = ops.Rotation(spec.frequencies(), spec.amplitude, epsilon)
+        weights: list[Tensor | None] = [create_parameter(x, layout) for x in qk_norms]
+        self.q_norm, self.k_norm = weights or [None, None]
+        for weight in self.parameters():  # each rank applies them to its own heads
+            place(weight, "mp", Placement.PARTIAL)
+
+    def forward(self, qkv: Tensor, context: Context) -> Tensor:
+        return ops.rope(qkv, context.rotary_positions(), self.rotation, self.q_norm, self.k_norm)
+
+    def is_replayable(self) -> bool:
+        return True
 
 
 class SelfAttention(Layer):
@@ -43,6 +71,7 @@ class SelfAttention(Layer):
         self.layer_name, self.layout = qkv.layer_name.rpartition(".")[0] or qkv.layer_name, layout
         self.window, self.dropout, self.flash, self.recompute = window, dropout, flash, recompute
         _, key_heads, members, size = qkv.shape
+        self.state_shape = key_heads // math.gcd(key_heads, layout.mp.size), 2, size
         self.splits_inputs = key_heads % layout.mp.size > 0
         if self.splits_inputs:
             qkv = replace(qkv, split_axis=0)
@@ -74,7 +103,7 @@ class SelfAttention(Layer):
         return self.out_proj(mappings.ulysses_gather_heads(y, self.layout.sep), add_bias=False)
 
     def _core(self, qkv: Tensor, context: Context) -> Tensor:
-        return context.attend(self, qkv if self.rotary is None else self.rotary(qkv, context))
+        return context.mix(self, qkv if self.rotary is None else self.rotary(qkv, context))
 
     def _project(self, x: Tensor) -> Tensor:
         if not self.splits_inputs:
@@ -91,12 +120,41 @@ class SelfAttention(Layer):
         parts = [x.reshape(shape) for x, shape in zip(parts, self.part_shapes, strict=True)]
         return parts[0] if len(parts) == 1 else paddle.concat(parts, axis=3)
 
-    def dropout_mask(
-        self, heads: int, samples: np.ndarray, queries: np.ndarray
+    def mix_rows(self, qkv: Tensor) -> Tensor:
+        """From [batch, length, key heads, group + 2, head size] to [batch, length, width]."""
+        batch, length = qkv.shape[:2]
+        mask = self._dropout_mask(qkv, np.arange(batch)[:, None], np.arange(length)[None])
+        return ops.causal_attention(qkv, mask, self.flash, self.window)
+
+    def mix_packed(self, qkv: Tensor, context: PackedContext) -> Tensor:
+        batch, length, *head = qkv.shape
+
+        def mask_of(at: np.ndarray) -> ops.DropoutMask | None:
+            return self._dropout_mask(qkv, context.samples.flat[at], context.offsets.flat[at])
+
+        row = qkv if batch == 1 else qkv.reshape([1, batch * length, *head])
+        mixed = ops.packed_attention(row, context.starts, mask_of, self.flash, self.window)
+        return mixed if batch == 1 else mixed.reshape([batch, length, -1])
+
+    def mix_paged(self, qkv: Tensor, store: Tensor, pages: ops.Pages) -> Tensor:
+        known = store, pages.table, pages.lengths
+        if pages.starts is None:
+            return ops.cached_attention(qkv, *known, self.window)
+        return ops.prefill_attention(qkv, pages.starts, *known, self.window)
+
+    def mix_dense(self, qkv: Tensor, context: DenseContext) -> Tensor:
+        queries, *new = ops.by_head(qkv)
+        if (known := context.extended(self.layer_name, new)) is None:
+            return self.mix_rows(qkv)
+        return ops.biased_attention(queries, known[0], known[1], context.bias(self.window))
+
+    def _dropout_mask(
+        self, qkv: Tensor, samples: np.ndarray, queries: np.ndarray
     ) -> ops.DropoutMask | None:
-        """For the `heads` that this rank attends with. The arrays broadcast to [batch, length]."""
+        """For this rank's heads. The arrays broadcast to [batch, length]."""
         if not (self.training and self.dropout):
             return None
+        heads = ops.query_heads(qkv)
         first = (self.layout.mp.rank * self.layout.sep.size + self.layout.sep.rank) * heads
         own = np.arange(first, first + heads)[:, None]
         return ops.DropoutMask(

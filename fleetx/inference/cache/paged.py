@@ -1,0 +1,156 @@
+"""The cache on a CPU, whose kernels find each token through a table."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from fleetx import ops
+from fleetx.common.arithmetic import shared_length
+from fleetx.inference.cache import Cache
+from fleetx.inference.search import Search
+from fleetx.nn.context import Mixer
+from fleetx.ops.runtime import native
+
+Numbers = NDArray[np.int64]
+
+_TABLE_STEP = 128  # columns; a pass can be replayed for as long as the table keeps its shape
+_PASS_TOKENS = 1024  # of a prefill, which bounds its activations
+_MOST_PROMPTS = 64  # each new prompt is compared with all that are kept
+_LEAST_SPARE = 256  # slots
+
+
+class PagedCache(Cache):
+    """Each token takes any free slot, and a table lists each sequence's slots.
+
+    So sequences that branch share their past, and nothing moves when one joins or ends. Only
+    prompts are kept for later: a prefill gives the same bits wherever it starts, but other last
+    bits than decoding does.
+    """
+
+    def __init__(self, cached_tokens: int) -> None:
+        self.pool = SlotPool(cached_tokens)
+        self._stores: dict[str, Tensor] = {}  # [slots, *state_shape] for each mixer
+        self._sequences: list[Numbers] = []
+        self._replay: ops.Replay | None = None  # on the present stores
+
+    def prefills(self, prompts: list[list[int]], joins: bool) -> Iterator[tuple[Numbers, Numbers]]:
+        """Each pass is one row."""
+        self._sequences = self._sequences if joins else []
+        first, arrays = len(self._sequences), [np.array(prompt, np.int64) for prompt in prompts]
+        self._sequences += map(self.pool.known_start, arrays)
+        pieces, room = [], _PASS_TOKENS  # of the next pass: a prompt's slots and its new tokens
+        for row, prompt in enumerate(arrays, first):
+            done = len(self._sequences[row])
+            self._add_slots(row, self._take(len(prompt) - done))
+            while done < len(prompt):
+                tokens = prompt[done:][:room]
+                done, room = done + len(tokens), room - len(tokens)
+                pieces.append((self._sequences[row][:done], tokens, done == len(prompt)))
+                if not room:
+                    yield self._prefill(pieces)
+                    pieces, room = [], _PASS_TOKENS
+        if pieces:
+            yield self._prefill(pieces)
+        for prompt, slots in zip(arrays, self._sequences[first:], strict=True):
+            self.pool.keep(prompt, slots)
+
+    def extend(self, parents: list[int], tokens: list[int]) -> Numbers:
+        self._sequences = [self._sequences[parent] for parent in parents]
+        for row, slot in enumerate(self._take(len(parents))[:, None]):
+            self._add_slots(row, slot)
+        self._pages = _pages(self._sequences, None)
+        self._positions = self._pages.lengths[:, None] - 1
+        return np.array(tokens, np.int64)[:, None]
+
+    def mix(self, mixer: Mixer, x: Any) -> Tensor:
+        if (name := mixer.layer_name) not in self._stores:
+            self._stores[name] = native.empty(self.pool.capacity, *mixer.state_shape)
+        return mixer.mix_paged(x, self._stores[name], self._pages)
+
+    def most_tokens(self, searches: Sequence[Search]) -> int:
+        return sum(len(x.prompt) + x.width * x.limit for x in searches)
+
+    def run(self, step: Callable[[Tensor], Tensor], x: Tensor, weights: list[Tensor]) -> Tensor:
+        self._replay = self._replay or ops.Replay(step, [*weights, *self._stores.values()])
+        return self._replay(x, *self.replay_inputs())
+
+    def replay_inputs(self) -> tuple[np.ndarray, ...]:
+        assert self._pages.starts is None, "a prefill is not replayed"
+        return self._pages.table, self._pages.lengths, self._positions
+
+    def forget_prompts(self) -> None:
+        self.pool.kept = []
+
+    def _prefill(self, pieces: list[tuple[Numbers, Numbers, bool]]) -> tuple[Numbers, Numbers]:
+        slots, tokens, are_last = zip(*pieces, strict=True)
+        self._pages = _pages(slots, starts := np.cumsum([0, *map(len, tokens)]))
+        spans = zip(self._pages.lengths, tokens, strict=True)
+        self._positions = np.concatenate([np.arange(n - len(new), n) for n, new in spans])[None]
+        return np.concatenate(tokens)[None], starts[1:][np.array(are_last)] - 1
+
+    def _add_slots(self, row: int, slots: Numbers) -> None:
+        self._sequences[row] = np.concatenate([self._sequences[row], slots])
+
+    def _take(self, count: int) -> Numbers:
+        before, slots = self.pool.capacity, self.pool.take(count, self._sequences)
+        if self.pool.capacity > before:
+            self._replay = None
+            for name, store in self._stores.items():
+                self._stores[name] = native.empty(self.pool.capacity, *store.shape[1:])
+                paddle.assign(store, self._stores[name][:before])
+        return slots
+
+
+def _pages(sequences: Sequence[Numbers], starts: Numbers | None) -> ops.Pages:
+    lengths = np.array([len(slots) for slots in sequences], np.int64)
+    table = np.empty((len(sequences), -(-lengths.max() // _TABLE_STEP) * _TABLE_STEP), np.int64)
+    for row, slots in zip(table, sequences, strict=True):
+        # The reference reads the padding too, so that must name a slot that was written.
+        row[: len(slots)], row[len(slots) :] = slots, slots[0]
+    return ops.Pages(table, lengths, starts)
+
+
+class _Kept(NamedTuple):
+    tokens: Numbers
+    slots: Numbers
+
+
+class SlotPool:
+    """Beams and prompts share slots, so none has an owner. When the free ones run out, all become
+    free again that neither a live sequence nor a kept prompt names."""
+
+    def __init__(self, most_kept: int) -> None:
+        self.capacity, self._most_kept = 0, most_kept
+        self._free: Numbers = np.empty(0, np.int64)
+        self.kept: list[_Kept] = []  # the latest last
+
+    def take(self, count: int, in_use: list[Numbers]) -> Numbers:
+        """It may raise `capacity`."""
+        if count > len(self._free):
+            is_used = np.zeros(self.capacity, bool)
+            for slots in (*in_use, *(kept.slots for kept in self.kept)):
+                is_used[slots] = True
+            needed = int(is_used.sum()) + count
+            if needed + needed // 8 > self.capacity:  # else it would sweep in every step
+                self.capacity = needed + max(needed // 2, _LEAST_SPARE)
+            more = np.arange(len(is_used), self.capacity)
+            self._free = np.concatenate([np.flatnonzero(~is_used), more])
+        taken, self._free = self._free[:count], self._free[count:]
+        return taken
+
+    def known_start(self, prompt: Numbers) -> Numbers:
+        """The slots of its longest kept beginning. The last token is left to give the logits."""
+        starts = (kept.slots[: shared_length(kept.tokens, prompt[:-1])] for kept in self.kept)
+        return max(starts, key=len, default=self._free[:0])
+
+    def keep(self, prompt: Numbers, slots: Numbers) -> None:
+        """It replaces the prompts that it continues, and pushes out the oldest."""
+        new = _Kept(prompt[: self._most_kept], slots[: self._most_kept])
+        others = [x for x in self.kept if shared_length(x.tokens, prompt) < len(x.tokens)]
+        self.kept = [*others, new][-_MOST_PROMPTS:]
+        while sum(len(kept.tokens) for kept in self.kept) > self._most_kept:
+            del self.kept[0]
