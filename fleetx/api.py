@@ -135,12 +135,12 @@ def stream_completions(
     _begin_command()
     from fleetx.distributed.startup import started
     from fleetx.inference.completions import as_prompts
-    from fleetx.inference.generation import GPTGenerationModule
+    from fleetx.inference.engine import InferenceEngine
 
     given = as_prompts(prompts)
     with started(config) as layout:
-        module = GPTGenerationModule(config, layout)
-        yield from module.run(layout.control.on_first("the prompts", lambda: given), on_text)
+        engine = InferenceEngine(config, layout)
+        yield from engine.generate(layout.control.on_first("the prompts", lambda: given), on_text)
 
 
 def export(config: Config) -> Path:

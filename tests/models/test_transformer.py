@@ -77,8 +77,8 @@ def test_recompute_repeats_just_its_part_of_the_chosen_layers(granularity, expec
     module, _ = build(f"Model={{{options}}}")
     calls = []
 
-    attend = Context.attend
-    monkeypatch.setattr(Context, "attend", lambda *given: calls.append("core") or attend(*given))
+    mix = Context.mix
+    monkeypatch.setattr(Context, "mix", lambda *given: calls.append("core") or mix(*given))
     for block in module.model.blocks.chunks[0]:
         block.attention.out_proj.register_forward_pre_hook(lambda *_: calls.append("projection"))
         block.mlp.up.register_forward_pre_hook(lambda *_: calls.append("mlp"))
