@@ -80,8 +80,7 @@ def overrides_for(config: Config, degrees: Degrees, micro: int) -> list[str]:
 
 
 def expert_degrees(spec: ModelSpec | None, data_ranks: int) -> list[int]:
-    counts = spec.expert_counts if spec else ()
-    return divisors(math.gcd(*counts, data_ranks)) if counts else [1]
+    return divisors(math.gcd(spec.moe.num_experts, data_ranks)) if spec and spec.moe else [1]
 
 
 def _expert_faults(spec: ModelSpec | None, degrees: Degrees) -> Iterator[Fault]:
@@ -89,11 +88,10 @@ def _expert_faults(spec: ModelSpec | None, degrees: Degrees) -> Iterator[Fault]:
     ep, ranks = degrees.ep, degrees.data_ranks
     if ranks % ep:
         yield KEYS["ep"], f"is {ep}, which does not divide the {ranks} of dp x sharding"
-    elif ep > 1 and spec and not spec.expert_counts:
+    elif ep > 1 and spec and not spec.moe:
         yield KEYS["ep"], f"is {ep}, but the model has no experts"
-    for count in spec.expert_counts if spec else ():
-        if count % ep:
-            yield KEYS["ep"], f"is {ep}, which does not divide the {count} experts"
+    elif spec and spec.moe and spec.moe.num_experts % ep:
+        yield KEYS["ep"], f"is {ep}, which does not divide the {spec.moe.num_experts} experts"
 
 
 def _launch_faults(degrees: Degrees, ranks: int) -> Iterator[Fault]:
