@@ -25,7 +25,7 @@ from fleetx.common.machine import (
 from fleetx.common.signals import terminate_quietly, terminate_with_parent
 from fleetx.config import Config
 from fleetx.config.fields import flattened
-from fleetx.config.parallel import Degrees, is_sequence_parallel, overlaps_gradients, zero_stage
+from fleetx.config.parallel import Degrees, is_sequence_parallel, zero_stage
 from fleetx.distributed import gloo, topology
 from fleetx.distributed.collectives import Group
 from fleetx.distributed.control.agreement import agree
@@ -39,7 +39,7 @@ from fleetx.distributed.precision import make_deterministic
 
 _planes: list[ControlPlane] = []  # a process has one, for all its commands
 # Hosts may mount files in different places, so the ranks compare what they read there instead.
-_PATHS = {"input_dir", "root", "eval_path", "output_dir", "ckpt_dir"}
+_PATHS = {"input_dir", "eval_path", "output_dir", "ckpt_dir"}
 _PATHS |= {"pretrained", "tokenizer", "chat_template"}
 
 
@@ -108,7 +108,7 @@ def _join(config: Config, control: ControlPlane) -> Layout:
         sequence_parallel=is_sequence_parallel(config),
         recompute=model.recompute_granularity if model.use_recompute else None,
         no_recompute_layers=frozenset(model.no_recompute_layers),
-        overlaps_gradients=overlaps_gradients(config),
+        overlaps_gradients=sharding.reduce_overlap,
         overlaps_weights=sharding.broadcast_overlap,
         control=control,
     )
