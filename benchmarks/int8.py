@@ -1,4 +1,8 @@
-"""int8 against llama.cpp with Q8_0. It times the new tokens or, without any, the prompt."""
+"""int8 against llama.cpp with Q8_0. It times the new tokens or, without any, the prompt.
+
+Put a llama.cpp built with GGML_NATIVE=ON on the PATH: conda-forge's build 9222 does not use AVX2,
+so it is no fair peer.
+"""
 
 import json
 import os
@@ -28,7 +32,7 @@ def run_fleetx(pretrained: str, batch: int, prompt: int, new_tokens: int) -> Non
     from fleetx.distributed.startup import start
     from fleetx.inference.batching import Batcher
     from fleetx.inference.engine import InferenceEngine
-    from fleetx.inference.sampling import Sampling
+    from fleetx.inference.search import Sampling
     from fleetx.inference.transcript import Transcript
 
     # The prompts repeat, so none may stay in the cache.

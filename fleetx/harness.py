@@ -42,7 +42,7 @@ from fleetx.evaluation.text import score_all  # noqa: E402
 from fleetx.inference.batching import Batcher  # noqa: E402
 from fleetx.inference.completions import as_chat  # noqa: E402
 from fleetx.inference.engine import InferenceEngine  # noqa: E402
-from fleetx.inference.sampling import Sampling  # noqa: E402
+from fleetx.inference.search import Sampling  # noqa: E402
 from fleetx.inference.transcript import Transcript  # noqa: E402
 
 __all__ = ["FleetxLM"]

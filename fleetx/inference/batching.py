@@ -1,7 +1,7 @@
 """Continuous batching: a search joins the batch when there is room, and leaves when it ends."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import numpy as np
@@ -26,6 +26,8 @@ class Batcher:
         """`size` searches run at once. One that is stopped leaves with the next step."""
         self._decoder, self._size = decoder, size
         self.waiting, self.running = deque(searches), list[Search]()
+        # Whether these may run together. One that is too large by itself runs alone.
+        self.has_room: Callable[[list[Search]], bool] = lambda _: True
 
     def step(self) -> list[Search]:
         """Extends each running search by a token, and returns those."""
@@ -53,7 +55,10 @@ class Batcher:
         while self.waiting and len(self.running) < self._size:
             if limits_tokens and tokens >= _PROMPT_TOKENS:
                 break
-            if (search := self.waiting.popleft()).live:
+            search = self.waiting[0]
+            if search.live and self.running and not self.has_room([*self.running, search]):
+                break
+            if self.waiting.popleft().live:
                 self.running.append(search)
                 tokens += len(search.prompt)
         return self.running[first:]

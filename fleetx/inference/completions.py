@@ -18,9 +18,7 @@ from fleetx.data.readers.prompts import split_answer
 from fleetx.data.tokenizers.base import Ids
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.inference.batching import Batcher, Decoder
-from fleetx.inference.beam_search import BeamSearch
-from fleetx.inference.sampling import Sampling
-from fleetx.inference.search import FinishReason, Search
+from fleetx.inference.search import BeamSearch, FinishReason, Sampling, Search
 from fleetx.inference.transcript import Transcript
 
 # A text, a chat's messages, or a row in any form that finetuning takes.
@@ -70,21 +68,17 @@ class EncodedPrompt(NamedTuple):
             chat = prompt if isinstance(prompt, Chat) else as_chat(prompt, where)
             text, lead = template.render_whole(chat, add_generation_prompt=True), template.lead
             ids = encode_within(positions, text, template.encode, where)
-        if len(ids) >= positions:
-            raise TooLongError(where, f"{len(ids):,}", positions)
-        is_chat = not isinstance(prompt, str)
-        return cls(text + lead, ids.tolist() or [tokenizer.start_of_text], is_chat)
+        is_chat, listed = not isinstance(prompt, str), ids.tolist() or [tokenizer.start_of_text]
+        return cls(text + lead, listed, is_chat).within(positions, where)
+
+    def within(self, positions: int, where: str) -> "EncodedPrompt":
+        if len(self.ids) >= positions:
+            raise TooLongError(where, f"{len(self.ids):,}", positions)
+        return self
 
     def wanted_tokens(self, config: GenerationConfig) -> int:
         has_default = self.is_chat and "max_dec_len" not in config.model_fields_set
         return ANSWER_TOKENS if has_default else config.max_dec_len
-
-    def transcript(self, template: ChatTemplate, config: GenerationConfig) -> Transcript:
-        tokenizer = template.tokenizer
-        if not self.is_chat:
-            return Transcript.after(self.ids, tokenizer, tokenizer.end_ids, config.stop)
-        ends = [*template.end_tokens.values()]
-        return Transcript.after(self.ids, tokenizer, ends, config.stop, template.lead)
 
 
 def encode_within(
@@ -126,6 +120,8 @@ def as_chat(prompt: Prompt, where: str) -> Chat:
 
 
 class Completer:
+    """Turns prompts into searches, and those into completions."""
+
     def __init__(
         self,
         prompts: Sequence[EncodedPrompt],
@@ -164,7 +160,7 @@ class Completer:
         for number in numbers:
             prompt = self._prompts[number]
             while not begun or begun[0].live:
-                added = [self._search(n) for n in islice(coming, size - len(batcher.waiting))]
+                added = [self.search(n) for n in islice(coming, size - len(batcher.waiting))]
                 begun += added
                 batcher.waiting += added
                 batcher.step()
@@ -185,13 +181,16 @@ class Completer:
                 f"{self._positions:,} positions"
             )
 
-    def _search(self, number: int) -> Search:
+    def search(self, number: int) -> Search:
         def name_the_prompt(error: Exception) -> None:
             raise InputError(f"prompt {number + 1}: {error}")
 
-        prompt, config = self._prompts[number], self._config
+        prompt, config, template = self._prompts[number], self._config, self._template
         limit = min(prompt.wanted_tokens(config), self._positions - len(prompt.ids))
-        common = prompt.ids, limit, prompt.transcript(self._template, config), config
+        ends = template.end_tokens.values() if prompt.is_chat else template.tokenizer.end_ids
+        lead = template.lead if prompt.is_chat else ""
+        transcript = Transcript.after(prompt.ids, template.tokenizer, [*ends], config.stop, lead)
+        common = prompt.ids, limit, transcript, config
         is_beams = config.decode_strategy == "beam_search"
         search = BeamSearch(*common) if is_beams else Sampling(*common, self._keys[number])
         search.on_failure = name_the_prompt

@@ -15,7 +15,7 @@ from fleetx.config.schema import GenerationConfig, MixedPrecisionConfig
 from fleetx.data.batching import padded
 from fleetx.data.evaluation_sets import Passage
 from fleetx.data.tokenizers.chat_template import ChatTemplate
-from fleetx.distributed.device import on_gpu
+from fleetx.distributed.device import device_memory, on_gpu
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.precision import settle_precision
 from fleetx.inference.completions import Completer, Completion, OnText, Prompt
@@ -38,8 +38,8 @@ class InferenceEngine:
         self._config, self._layout = config, layout
         self._setup = set_up_trained(config, layout.control, classifier=False)
         self._precision, self._packing = _number_types(config, self._setup.spec, layout)
-        bytes_each = packed.bytes_per_weight(self._packing) if self._packing else 4
-        self._setup.require_room_for_weights(layout, bytes_each)
+        self._bytes_each = packed.bytes_per_weight(self._packing) if self._packing else 4
+        self._setup.require_room_for_weights(layout, self._bytes_each)
         assert self._setup.tokenizer
         self.tokenizer = self._setup.tokenizer
         self.template = ChatTemplate(self.tokenizer, config.model.chat_day)
@@ -64,6 +64,11 @@ class InferenceEngine:
     def decoder(self) -> ModelDecoder:
         tokens, cached = self.tokenizer.vocab_size, self._config.generation.cached_tokens
         return ModelDecoder(self.model, tokens, self._precision, cached)
+
+    def spare_bytes(self) -> float:
+        """What the whole weights leave of a device's memory."""
+        weights = self._bytes_each * self._setup.spec.parameter_count()
+        return device_memory(self._layout.control) - weights
 
     def completer(self, prompts: Sequence[Prompt], keys: GenerationConfig, seed: int) -> Completer:
         dataset = self._config.data.train.dataset

@@ -19,7 +19,7 @@ from fleetx.data.readers.prompts import read_prompts
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.inference.completions import Completer
-from fleetx.inference.sampling import candidates
+from fleetx.inference.search import candidates
 from tests.helpers import SMALL, run_command, small_config, train, trained_config
 from tests.peers import END, random_gpt2, their_logits
 

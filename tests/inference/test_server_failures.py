@@ -103,6 +103,30 @@ def test_a_failed_step_spares_those_that_wait_and_health_tells_if_it_lasts(model
         assert client.plain.get("/health").status_code == 200
 
 
+def test_a_request_waits_until_the_cache_has_room_for_all_that_it_may_reach(monkeypatch):
+    random_model(max_position_embeddings=1 << 18)
+    model = load(min_dec_len=1 << 18)
+    spec, rows, advance = model.engine.model.spec, [], model.engine.decoder.advance
+    token_bytes = 4 * 2 * spec.num_layers * spec.key_value_heads * spec.head_size
+    monkeypatch.setattr(model.engine, "spare_bytes", lambda: 3 * 200_100 * token_bytes)
+    monkeypatch.setattr(
+        model.engine.decoder, "advance", lambda *x: rows.append(len(x[0])) or advance(*x)
+    )
+    with served(model) as client, ThreadPoolExecutor() as pool:
+        with client.completions.create(**ENDLESS, stream=True) as stream:
+            next(stream)
+            client.completions.create(**SHORT | {"max_tokens": 90})  # 3 + 200,000 + 7 + 90
+            assert rows.count(2) == 89
+            waiting = pool.submit(client.completions.create, **SHORT | {"max_tokens": 91})
+            wait_for_requests(client, 2)
+            for _ in range(len(rows) + 300):
+                next(stream)
+            assert (rows.count(2), waiting.done()) == (89, False)
+        assert waiting.result().usage.completion_tokens == 91
+        with client.completions.create(**ENDLESS, n=2, stream=True) as too_large:
+            assert next(too_large).choices  # it runs alone
+
+
 def test_a_model_that_cannot_answer_is_not_served():
     peer = random_model()
     peer.model.norm.weight.data[:] = 3e38  # finite, but the logits are not

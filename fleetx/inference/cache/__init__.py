@@ -26,8 +26,8 @@ class Cache(Context, ABC):
         """In the next pass, sequence i adds `tokens[i]` to `parents[i]`. Returns its input."""
 
     @abstractmethod
-    def most_tokens(self, searches: Sequence[Search]) -> int:
-        """That it may come to hold for these, if they run together."""
+    def most_bytes(self, searches: Sequence[Search]) -> int:
+        """That these may come to need together. It knows the states' sizes after a prefill."""
 
     def run(self, step: Callable[[Tensor], Tensor], x: Tensor, weights: list[Tensor]) -> Tensor:
         """`step(x)`, for a pass after `extend` whose layers allow a replay."""

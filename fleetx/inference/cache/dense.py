@@ -19,7 +19,8 @@ class DenseCache(DenseContext, Cache):
     """Each part of a state is [sequences, heads, room, size], which matmuls read in place.
 
     They are copied only when the room grows, or when sequences join, end or branch. A decoding
-    step uploads one small array.
+    step uploads one small array. Paddle's masked_multihead_attention is not used, since it keeps
+    the keys in a layout of its own, which only a GPU could check.
     """
 
     def __init__(self) -> None:
@@ -70,9 +71,11 @@ class DenseCache(DenseContext, Cache):
             store.reshape([-1, size]).scatter_(self._slots[heads], values.reshape([-1, size]))
         return self._stores[layer_name]
 
-    def most_tokens(self, searches: Sequence[Search]) -> int:
+    def most_bytes(self, searches: Sequence[Search]) -> int:
         room = max(self._room, *(len(x.prompt) + x.limit for x in searches))
-        return room * sum(x.width for x in searches)
+        parts = (part for stores in self._stores.values() for part in stores)
+        each = sum(x.shape[1] * x.shape[3] * x.element_size() for x in parts)
+        return each * room * sum(x.width for x in searches)
 
     def _widened(self, store: Tensor) -> Tensor:
         rows, heads, room, size = store.shape

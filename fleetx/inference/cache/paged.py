@@ -1,5 +1,6 @@
 """The cache on a CPU, whose kernels find each token through a table."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -71,8 +72,9 @@ class PagedCache(Cache):
             self._stores[name] = native.empty(self.pool.capacity, *mixer.state_shape)
         return mixer.mix_paged(x, self._stores[name], self._pages)
 
-    def most_tokens(self, searches: Sequence[Search]) -> int:
-        return sum(len(x.prompt) + x.width * x.limit for x in searches)
+    def most_bytes(self, searches: Sequence[Search]) -> int:
+        each = sum(math.prod(x.shape[1:]) * x.element_size() for x in self._stores.values())
+        return each * sum(len(x.prompt) + x.width * x.limit for x in searches)
 
     def run(self, step: Callable[[Tensor], Tensor], x: Tensor, weights: list[Tensor]) -> Tensor:
         self._replay = self._replay or ops.Replay(step, [*weights, *self._stores.values()])

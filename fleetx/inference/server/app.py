@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import cast
 
 import anyio
 from fastapi import Depends, FastAPI, Request
@@ -17,9 +18,9 @@ from starlette.requests import ClientDisconnect
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, counted, first_line
 from fleetx.config.resolve import with_options
-from fleetx.inference.completions import EncodedPrompt, TooLongError, sampling_keys
+from fleetx.inference.completions import Completer, EncodedPrompt, TooLongError, sampling_keys
 from fleetx.inference.language_model import LanguageModel
-from fleetx.inference.sampling import Sampling
+from fleetx.inference.search import Sampling
 from fleetx.inference.server.access import Access
 from fleetx.inference.server.replies import ChatReply, CompletionReply, Json, Reply
 from fleetx.inference.server.requests import (
@@ -60,7 +61,7 @@ class Exchange:
         while self.sequences:
             token = await self._next()
             assert isinstance(token, Token)
-            self.sequences -= token.finish_reason is not None
+            self.sequences -= 1 if token.finish_reason else 0
             yield token
 
     async def _next(self) -> Reply | Token:
@@ -72,9 +73,9 @@ class Exchange:
 class Service:
     def __init__(self, model: LanguageModel, worker: Worker, access: Access) -> None:
         self._engine, self._worker, self._access = model.engine, worker, access
-        self._defaults = defaults = model.config.generation
-        if defaults.decode_strategy == "greedy_search":  # which would refuse an n above 1
-            self._defaults = defaults.replace(decode_strategy="sampling", temperature=0.0)
+        self._defaults = model.config.generation.replace(decode_strategy="sampling")
+        if model.config.generation.decode_strategy == "greedy_search":  # it refuses an n above 1
+            self._defaults = self._defaults.replace(temperature=0.0)
         self._open: set[asyncio.Task[None]] = set()  # one for each request that is not over
         self._most_open = model.config.generation.batch_size + MOST_WAITING
         # Parsing and tokenizing take many times a body's size, so the bodies take turns.
@@ -149,7 +150,7 @@ class Service:
         except (Exception, asyncio.CancelledError) as error:
             exchange.events.put_nowait(_as_api_error(error))
             if job:
-                job.is_cancelled = True
+                self._worker.end(job)
 
     def _prepare(
         self, kind: type[Parameters], body: bytes, exchange: Exchange
@@ -176,17 +177,13 @@ class Service:
         return reply, Job(searches, given.alternatives or 0, exchange.report)
 
     def _searches(self, given: Parameters) -> list[Sampling]:
-        template, positions = self._engine.template, self._engine.positions
         config = with_options(self._defaults, given.options)
-        seed = secrets.randbits(63) if given.seed is None else given.seed
-        prompts, searches = self._prompts(given), []
-        for prompt, key in zip(prompts, sampling_keys(prompts, seed), strict=True):
-            if (room := positions - len(prompt.ids)) < (given.max_tokens or 1):
-                raise TooLongError("the prompt", f"{len(prompt.ids):,}", positions)
-            limit = given.max_tokens or min(room, prompt.wanted_tokens(config))
-            transcript = prompt.transcript(template, config)
-            searches.append(Sampling(prompt.ids, limit, transcript, config, key))
-        return searches
+        if given.max_tokens:  # not as an option, since it may lie below the server's min_dec_len
+            config = config.replace(max_dec_len=given.max_tokens)
+        engine, prompts = self._engine, self._prompts(given)
+        keys = sampling_keys(prompts, secrets.randbits(63) if given.seed is None else given.seed)
+        completer = Completer(prompts, keys, engine.template, engine.positions, config)
+        return [cast(Sampling, completer.search(number)) for number in range(len(prompts))]
 
     def _prompts(self, given: Parameters) -> list[EncodedPrompt]:
         template = self._engine.template
@@ -202,7 +199,7 @@ class Service:
         return [
             EncodedPrompt.of(x, template, "the prompt", positions)
             if isinstance(x, str)
-            else EncodedPrompt("", x)
+            else EncodedPrompt("", x).within(positions, "the prompt")
             for x in given.prompt
         ]
 

@@ -4,6 +4,7 @@ import queue
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,10 +14,10 @@ from fleetx.common.console import log
 from fleetx.common.errors import first_line
 from fleetx.inference.batching import Batcher
 from fleetx.inference.engine import InferenceEngine
-from fleetx.inference.sampling import Sampling
-from fleetx.inference.search import NOT_FINITE, FinishReason, Hypothesis, Logits
+from fleetx.inference.search import NOT_FINITE, FinishReason, Hypothesis, Logits, Sampling
 
 _IDLE_SECONDS = 0.2  # between looks at the signal to stop
+_CACHE_SHARE = 1 / 3  # of the spare memory, since a cache has slack and is copied when it grows
 _LEAST_LOG_PROBABILITY = -9999.0  # as OpenAI's, since JSON has no infinity
 
 
@@ -38,7 +39,6 @@ class Job:
     searches: list[Sampling]
     alternatives: int
     report: Callable[[Token | Exception], None]  # is called on the worker's thread
-    is_cancelled: bool = False
     _sent: Counter[int] = field(default_factory=Counter)  # characters of each sequence
 
     def on_token(self, first_index: int, hypothesis: Hypothesis, log_probs: Logits) -> None:
@@ -54,47 +54,52 @@ class Job:
         self.report(Token(index, token, start, text, value(token), pairs, reason))
 
     def on_failure(self, error: Exception) -> None:
-        if not self.is_cancelled:
-            self.is_cancelled = True
+        if self.searches:
+            self.stop()
             log.error(f"a request failed: {first_line(error)}")
             self.report(error)
+
+    def stop(self) -> None:
+        for search in self.searches:
+            search.live = []
+        self.searches = []  # they refer to the job, which would wait for the collector
 
 
 class Worker:
     def __init__(self, engine: InferenceEngine, size: int) -> None:
-        self._tokenizer, self._decoder, self._size = engine.tokenizer, engine.decoder, size
+        self._tokenizer, self._decoder = engine.tokenizer, engine.decoder
+        self._batcher, room = Batcher(self._decoder, size), _CACHE_SHARE * engine.spare_bytes()
+        self._batcher.has_room = lambda searches: self._decoder.cache.most_bytes(searches) <= room
         # A SimpleQueue can miss its timeout after a signal, and then waits for ever.
-        self._arrivals: queue.Queue[Job] = queue.Queue()
+        self._orders: queue.Queue[Callable[[], None]] = queue.Queue()  # from other threads
         self.fault = self._trial()  # why the model can answer no request at all
 
     def submit(self, job: Job) -> None:
         for number, search in enumerate(job.searches):
             search.on_token = partial(job.on_token, number * search.width)
             search.on_failure = job.on_failure
-        self._arrivals.put(job)
+        self._orders.put(partial(self._batcher.waiting.extend, job.searches))
+
+    def end(self, job: Job) -> None:
+        """Frees its places, if it is still running."""
+        self._orders.put(job.stop)
 
     def run(self, stop: threading.Event) -> None:
-        batcher, jobs = Batcher(self._decoder, self._size), list[Job]()
         while not stop.is_set():
-            for job in self._arrived(waits=not jobs):
-                jobs.append(job)
-                batcher.waiting += job.searches
-            for job in jobs:
-                for search in job.searches if job.is_cancelled else ():
-                    search.live = []
-            self._step(batcher)
-            for job in [job for job in jobs if not any(search.live for search in job.searches)]:
-                jobs.remove(job)
-                job.searches.clear()  # they refer to the job, which would wait for the collector
+            with suppress(queue.Empty):
+                while True:
+                    is_idle = not (self._batcher.waiting or self._batcher.running)
+                    self._orders.get(is_idle, _IDLE_SECONDS)()
+            self._step()
 
-    def _step(self, batcher: Batcher) -> None:
+    def _step(self) -> None:
         try:
-            if batcher.step():
+            if self._batcher.step():
                 self.fault = None
         except Exception as error:  # the cache is in doubt, but the requests that wait can go on
             self._decoder.clear()
             self.fault = self._trial()
-            for failed in batcher.running:
+            for failed in self._batcher.running:
                 if failed.live:
                     failed.fail(error)
 
@@ -106,10 +111,3 @@ class Worker:
         except Exception as error:
             return first_line(error)
         return None if np.isfinite(logits.max(1)).any() else NOT_FINITE
-
-    def _arrived(self, waits: bool) -> list[Job]:
-        try:
-            jobs = [self._arrivals.get(waits, _IDLE_SECONDS)]
-        except queue.Empty:
-            return []
-        return jobs + [self._arrivals.get() for _ in range(self._arrivals.qsize())]
