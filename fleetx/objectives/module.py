@@ -30,8 +30,9 @@ from fleetx.distributed.device import on_gpu
 from fleetx.distributed.mesh import Layout
 from fleetx.engine.module import Module
 from fleetx.inference.completions import Completer, Completion
-from fleetx.inference.decoder import ModelDecoder, borrowed_from_training
+from fleetx.inference.decoder import ModelDecoder
 from fleetx.inference.frozen import FrozenModel
+from fleetx.inference.loading import decoding_view
 from fleetx.models.setup import ModelSetup, set_up, without_weights
 from fleetx.models.small_copy import small_transformer
 from fleetx.models.transformer import Transformer
@@ -120,10 +121,15 @@ class TransformerModule(Module):
 
     def complete(self, completer: Completer, count: int) -> list[Completion]:
         """With the current weights."""
-        tokens, precision = self.tokenizer.vocab_size, self.inference_precision
-        with borrowed_from_training(self.model):
-            decoder = ModelDecoder(self.model, tokens, precision, cached_tokens=0)
-            return list(completer.complete(decoder, range(count)))
+        try:
+            return list(completer.complete(self._decoder, range(count)))
+        finally:
+            self._decoder.clear()  # training needs the cache's memory
+
+    @cached_property
+    def _decoder(self) -> ModelDecoder:
+        view, tokens = decoding_view(self.model, self.setup), self.tokenizer.vocab_size
+        return ModelDecoder(view, tokens, self.inference_precision, cached_tokens=0)
 
     def sample(self) -> list[tuple[str, str]]:
         config, texts = self.config, self.config.engine.sample_prompts
