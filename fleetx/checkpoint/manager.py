@@ -1,4 +1,4 @@
-"""The checkpoints of one run, in `<output_dir>/checkpoints`, and which of them to resume.
+"""The checkpoints of one run, in `<output_dir>/checkpoints`, and which to resume and to prune.
 
 Only rank 0 looks into the folder. It leaves alone whatever fleetx did not write there.
 """
@@ -6,6 +6,7 @@ Only rank 0 looks into the folder. It leaves alone whatever fleetx did not write
 import os
 import re
 import shutil
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -14,7 +15,8 @@ from fleetx.checkpoint.manifest import FILE_NAME, DamagedError, Manifest, is_man
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.checkpoint.writer import PARTIAL
 from fleetx.common.console import log
-from fleetx.common.errors import InputError
+from fleetx.common.errors import InputError, explain_os_error
+from fleetx.common.heartbeat import heartbeat
 from fleetx.distributed.control.plane import ControlPlane
 
 _BEST = ":best"
@@ -27,6 +29,7 @@ class CheckpointManager:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._damaged: list[Path] = []  # that `newest` passed over
+        self._spared: set[Path] = set()  # by `prune`, which warns of each only once
 
     @classmethod
     def of_output(cls, output_dir: Path) -> "CheckpointManager":
@@ -38,6 +41,12 @@ class CheckpointManager:
     def paths(self) -> dict[int, Path]:
         """By step, oldest first."""
         return {step: path for step, path in self._numbered() if _is_checkpoint(path)}
+
+    def manifests(self) -> Iterator[tuple[Path, Manifest]]:
+        """Those that can be read, newest first. The other files are unchecked."""
+        for path in reversed(self.paths().values()):
+            with suppress(DamagedError):
+                yield path, read_manifest(path)
 
     def newest(self, control: ControlPlane, with_optimizer: bool = True) -> Checkpoint | None:
         """The newest whole checkpoint, on all ranks. It is an error if all are damaged.
@@ -84,6 +93,24 @@ class CheckpointManager:
         for path in self._damaged:
             names = (path.with_name(f"damaged_{n}_{path.name}") for n in count(1))
             path.rename(next(name for name in names if not name.exists()))
+
+    def prune(
+        self, keep_last: int, kept: Container[int | None], is_own: Callable[[Manifest], bool]
+    ) -> None:
+        """Deletes all but the newest and those of the `kept` steps, or warns that it cannot."""
+        for step, path in list(self.paths().items())[:-keep_last] if keep_last > 0 else ():
+            if step in kept or path in self._spared:
+                continue
+            try:
+                if reason := _reason_to_spare(path, is_own):
+                    log.warning(f"{path} is not pruned, since {reason}")
+                    self._spared.add(path)
+                    continue
+                # Renamed first, so that a kill cannot leave half a checkpoint under its name.
+                shutil.rmtree(path.rename(path.with_name(f".old_{step}{PARTIAL}")))
+            except OSError as error:
+                log.warning(f"could not prune {path}: {explain_os_error(error)}")
+            heartbeat.beat()
 
     def _entries(self) -> list[Path]:
         """Unlike glob, it does not take a folder that cannot be read for an empty one."""
@@ -137,15 +164,27 @@ def _has_stopped_early(manifest: Manifest) -> bool:
 
 def _best_within(run: Path) -> str:
     """As the newest readable manifest has it."""
-    folders = CheckpointManager(run).paths() or CheckpointManager.of_output(run).paths()
-    for folder in reversed(folders.values()):
-        with suppress(DamagedError):
-            if not (best := read_manifest(folder).state.get("best")):
-                raise InputError(f"{run} has had no validation, and so no best checkpoint")
-            if best["step"] not in folders:
-                raise InputError(f"the best checkpoint of {run}, of step {best['step']}, is gone")
-            return str(folders[best["step"]].relative_to(run))
+    checkpoints = own if (own := CheckpointManager(run)).paths() else own.of_output(run)
+    for _, manifest in checkpoints.manifests():
+        if not (best := manifest.state.get("best")):
+            raise InputError(f"{run} has had no validation after a step, and so no best checkpoint")
+        if not (folder := checkpoints.paths().get(best["step"])):
+            raise InputError(f"the best checkpoint of {run}, of step {best['step']}, is gone")
+        return str(folder.relative_to(run))
     raise InputError(f"{run} is no run with a checkpoint")
+
+
+def _reason_to_spare(path: Path, is_own: Callable[[Manifest], bool]) -> str | None:
+    if path.is_symlink():
+        return "it is a link"
+    try:
+        manifest = read_manifest(path)
+    except InputError as error:
+        return str(error)
+    if not is_own(manifest):
+        return "another run wrote it"
+    added = {entry.name for entry in path.iterdir()} - {FILE_NAME, *manifest.files}
+    return f"it holds {min(added)}, which fleetx did not write" if added else None
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -1,14 +1,72 @@
-"""This rank's part of a module's model, for training or for evaluation."""
+"""This rank's part of a module's model, and its forward and backward passes over a batch."""
+
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import paddle
+from paddle import Tensor
 
 from fleetx.checkpoint.loading import load_shards
 from fleetx.checkpoint.source import TensorSource
+from fleetx.common.errors import InputError
+from fleetx.common.heartbeat import heartbeat
+from fleetx.config.batches import batch_sizes
+from fleetx.config.data_section import Split
+from fleetx.config.parallel import passes_to_run
+from fleetx.data.batching import Share, prefetched, shares_of
+from fleetx.data.samples import Samples
+from fleetx.distributed import balance
 from fleetx.distributed.parameters import weights as weight_tools
 from fleetx.distributed.parameters.store import ParameterStore
+from fleetx.distributed.pipeline_schedule import PipelineSchedule
 from fleetx.distributed.precision import settle_precision
-from fleetx.engine.forward_backward import ForwardBackward, PipelinedForwardBackward
-from fleetx.engine.module import Module
-from fleetx.ops import randomness
+from fleetx.engine.metrics import BatchMetrics
+from fleetx.engine.module import Losses, Module
+from fleetx.ops import amp, randomness
 from fleetx.spec.tensor import Origin
+
+OnPass = Callable[[float], None]  # is told the fraction of this rank's work that is done
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    share: Share
+    data: Any
+    shape: Hashable | None
+
+
+@dataclass(frozen=True)
+class Backward:
+    scale: Tensor  # of the summed loss
+    around: Callable[[int], AbstractContextManager[None]]  # each pass, by its chunk
+
+
+Batches = Generator[tuple[range, list[MicroBatch]], None, None]
+
+
+def read_batches(
+    module: Module, split: Split, samples: Samples, batches: Iterable[range], prepares: bool = True
+) -> Batches:
+    """Each batch, with this rank's micro-batches of it."""
+    config, layout, size = module.config, module.layout, batch_sizes(module.config, split).micro
+
+    def read(batch: range) -> tuple[range, list[Share], list[Any]]:
+        shares = shares_of(batch, size, layout.data_rank, layout.data_ranks)
+        return batch, shares, [samples.batch(share.samples) for share in shares]
+
+    workers = config.data.section(split).loader.num_workers
+    with closing(prefetched(read, batches, workers)) as ahead:
+        for batch, shares, data in ahead:
+            with paddle.no_grad():
+                data = module.prepare(data) if prepares else data
+            if not isinstance(data, list) or len(data) != len(shares):
+                name = type(module).__name__
+                raise InputError(f"{name}.prepare must return a list of as many batches as it gets")
+            data = samples.same_shape(data) if layout.pp.size > 1 else data
+            yield batch, list(map(MicroBatch, shares, data, map(samples.shape_of, data)))
 
 
 class LocalModel:
@@ -20,8 +78,13 @@ class LocalModel:
         module.model = module.build_model()
         self.store = ParameterStore(module.model, self.layout, self.precision)
         self.weights = self.store.weights
-        kind = PipelinedForwardBackward if self.layout.pp.size > 1 else ForwardBackward
-        self.forward_backward = kind(module, self.precision, self.store)
+        has_router = any(tensor.info.role == "router" for tensor in self.store.tensors)
+        if self.layout.ep.size > 1 and not has_router:
+            raise InputError(
+                f"Distributed.ep_degree is {self.layout.ep.size}, but the model has no experts"
+            )
+        self._balance_weight = config.balance_loss_weight if has_router else 0.0
+        self._pipeline = PipelineSchedule(self.layout) if self.layout.pp.size > 1 else None
 
     def initialize(self, only_frozen_base: bool = False) -> TensorSource | None:
         """Loads and returns the module's initial weights. What those need not have is random."""
@@ -45,3 +108,92 @@ class LocalModel:
         weight_tools.require_equal_replicas(weights, self.layout)
         self.store.refresh()
         return source
+
+    def run_passes(
+        self, batches: Sequence[MicroBatch], backward: Backward | None, on_pass: OnPass
+    ) -> BatchMetrics:
+        """Accumulates the gradient of the scaled loss. With None it runs only forward."""
+        if self._pipeline:
+            return self._run_pipeline(self._pipeline, batches, backward, on_pass)
+        metrics = BatchMetrics(self.layout)
+        for done, batch in enumerate(batches):
+            with self._forward_of(batch, backward, metrics):
+                losses = self._checked(self.module.step(batch.data), "step")
+            if backward:
+                heartbeat.beat()
+                on_pass((done + 1 / 3) / len(batches))
+                with backward.around(0):
+                    _scaled(losses, batch.share, backward.scale).backward()
+            metrics.add(losses, batch.share)
+            on_pass((done + 1) / len(batches))
+        return metrics
+
+    def backward_passes(self, batches: Sequence[MicroBatch]) -> int:
+        return sum(map(len, self._groups(batches))) if self._pipeline else len(batches)
+
+    @contextmanager
+    def _forward_of(
+        self, batch: MicroBatch, backward: Backward | None, metrics: BatchMetrics, chunk: int = 0
+    ) -> Iterator[None]:
+        heartbeat.beat()
+        place = randomness.Place(self.module.config.global_.seed, batch.share.samples.start)
+        randomness.seed_paddle(place.seed, place.first_sample)  # for a module's stock dropout
+        kind = "forward", chunk, self.module.model.training
+        weight = self._balance_weight if batch.share.counts else 0.0
+        with (
+            randomness.at(place),
+            amp.autocast(self.precision),
+            self.store.running(kind),
+            balance.collecting(backward.scale * weight if backward and weight else None) as found,
+        ):
+            yield
+        metrics.add_balance(found, batch.share)
+
+    def _checked(self, losses: object, method: str) -> Losses:
+        if not isinstance(losses, Losses):
+            name = f"{type(self.module).__name__}.{method}"
+            raise InputError(f"{name} must return fleetx.Losses, not {type(losses).__name__}")
+        return losses
+
+    def _run_pipeline(
+        self,
+        schedule: PipelineSchedule,
+        batches: Sequence[MicroBatch],
+        backward: Backward | None,
+        on_pass: OnPass,
+    ) -> BatchMetrics:
+        """Leaves the order of the passes to the schedule."""
+        layout, groups = self.layout, list(self._groups(batches))
+        metrics, ordered = BatchMetrics(layout), [batch for group in groups for batch in group]
+        done = dict.fromkeys(layout.own_chunks, 0)  # each chunk meets the micro-batches in order
+
+        def run_chunk(chunk: int, hidden: Tensor | None) -> Tensor:
+            on_pass(sum(done.values()) / len(done) / len(ordered))
+            batch = ordered[done[chunk]]
+            done[chunk] += 1
+            with self._forward_of(batch, backward, metrics, chunk):
+                result = self.module.step_chunk(batch.data, chunk, hidden)
+            if not layout.is_last_chunk(chunk):
+                return result
+            metrics.add(losses := self._checked(result, "step_chunk"), batch.share)
+            return _scaled(losses, batch.share, backward.scale) if backward else losses.total
+
+        for group in groups:
+            around = backward.around if backward else None
+            schedule.run(run_chunk, len(group), around, group[0].shape)
+        on_pass(1.0)
+        return metrics
+
+    def _groups(self, batches: Sequence[MicroBatch]) -> Iterator[list[MicroBatch]]:
+        """A schedule takes micro-batches of one size, so a short batch may need several."""
+        for _, same_size in groupby(batches, lambda batch: len(batch.share.samples)):
+            group = list(same_size)
+            filler = replace(group[0], share=replace(group[0].share, counts=False))
+            passes = passes_to_run(len(group), self.layout.pp.size, self.layout.chunks_per_stage)
+            yield group + [filler] * (passes - len(group))
+
+
+def _scaled(losses: Losses, share: Share, scale: Tensor) -> Tensor:
+    """What backward starts from. A filler's gradient is zero."""
+    total = losses.total.astype("float32").reshape([]) * scale
+    return total if share.counts else total * 0

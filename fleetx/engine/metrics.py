@@ -1,22 +1,25 @@
-"""The loss, a module's terms and predictions, and the speed.
+"""The loss, a module's terms and predictions, the speed, and the profiler.
 
 Each rank adds up its own as device tensors. Only a report reads them, and so waits for a GPU.
 """
 
+import io
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
+from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.machine import peak_resident_bytes
 from fleetx.config.data_section import Split
-from fleetx.config.precision import PrecisionPolicy
+from fleetx.config.schema import ProfilerConfig
 from fleetx.data.batching import Share
 from fleetx.distributed.balance import Balance
 from fleetx.distributed.device import on_gpu
@@ -113,16 +116,13 @@ class TrainingMetrics:
     """Of the steps since the last report."""
 
     def __init__(
-        self,
-        module: Module,
-        precision: PrecisionPolicy,
-        flops_per_token: float | None,
-        unreported_sums: list[float],
+        self, module: Module, flops_per_token: float | None, unreported_sums: Sequence[float]
     ) -> None:
         self._module, self._flops_per_token = module, flops_per_token
-        gpu_name = paddle.device.cuda.get_device_name() if on_gpu() and precision.is_mixed else ""
+        has_mfu = on_gpu() and module.precision.is_mixed
+        gpu_name = paddle.device.cuda.get_device_name() if has_mfu else ""
         self._peak_tflops = peak_tflops(gpu_name)
-        self._reset(unreported_sums)
+        self._reset(list(unreported_sums))
 
     def _reset(self, sums: list[float]) -> None:
         self.sums, self._metrics = paddle.to_tensor(sums, "float64"), Metrics()
@@ -195,3 +195,34 @@ def module_metrics(module: Module, split: Split, predictions: np.ndarray) -> dic
     """As Python's own numbers, which JSON takes."""
     metrics = module.metrics(split, predictions)
     return {name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()}
+
+
+@contextmanager
+def profiling(config: ProfilerConfig, rank: int) -> Iterator[Callable[[], None]]:
+    """Profiles the steps in `Profiler.scheduler`. Yields the function to call after each step."""
+    if not config.enable:
+        yield lambda: None
+        return
+    folder = Path(config.profiler_log).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    export = paddle.profiler.export_chrome_tracing(str(folder), f"rank{rank}")
+    recorded = []
+
+    def on_trace(profiler: paddle.profiler.Profiler) -> None:
+        export(profiler)
+        views = paddle.profiler.SummaryView
+        brief = [views.OverView, views.OperatorView, views.KernelView, views.UDFView]
+        with redirect_stdout(io.StringIO()) as tables:
+            profiler.summary(op_detail=config.detailed, views=None if config.detailed else brief)
+        log.info(f"{tables.getvalue().rstrip()}\nprofile written to {folder}")
+        recorded.append(True)
+
+    with paddle.profiler.Profiler(
+        scheduler=tuple(config.scheduler),
+        on_trace_ready=on_trace,
+        record_shapes=config.detailed,
+        profile_memory=config.detailed,
+    ) as profiler:
+        yield profiler.step
+    if not recorded:
+        log.warning("the run ended before Profiler.scheduler's first step, so there is no profile")

@@ -47,7 +47,7 @@ class OutputFolder:
             return head_of(self.path / _OWNER, 64) == self.job.encode()
         return False
 
-    def require_own(self) -> None:
+    def require_own(self) -> Path:
         """Call before writing or deleting, since the path may lead to another folder by now."""
         if not self.is_own():
             raise InputError(
@@ -55,6 +55,7 @@ class OutputFolder:
                 "another job. To resume a run that was moved, give its new place as "
                 "Engine.save_load.output_dir"
             )
+        return self.path
 
     def record_config(self, config: Config, is_resumed: bool) -> None:
         """Other settings stay under a numbered name, as do the metrics of an abandoned run."""
@@ -145,9 +146,14 @@ def _foreign_files(folder: Path) -> list[Path]:
         if name == METRICS:  # a kill may have cut the line, and a crashed host zeroed it
             return _FIRST_RECORD.startswith(head[: len(_FIRST_RECORD)].rstrip(b"\0"))
         # The log is only added to, and an edited configuration is not replaced.
-        return name != CURVES or b"Matplotlib" in head[:256]
+        return name != CURVES or is_picture(head)
 
     return [folder / name for name, head in heads.items() if head and not is_ours(name, head)]
+
+
+def is_picture(head: bytes) -> bool:
+    """Whether these first bytes may be those of curves that fleetx drew."""
+    return b"Matplotlib" in head[:256]
 
 
 def _is_written_config(head: bytes) -> bool:

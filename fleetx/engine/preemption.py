@@ -1,4 +1,4 @@
-"""Preemption: on Ctrl-C, SIGTERM, SIGUSR1 or SIGHUP to any rank, all ranks save and stop.
+"""On Ctrl-C, SIGTERM, SIGUSR1 or SIGHUP to any rank, or when time is up, all ranks save and stop.
 
 A step may take longer than the scheduler waits. But forward and backward only read the weights, so
 a second thread saves the last finished step while the main thread is still within the next.
@@ -10,6 +10,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -25,6 +26,9 @@ _PREEMPTIONS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _CALLS = (signal.SIGINT, *_PREEMPTIONS, TIME_IS_UP, _SAVE_FAILED, _WORK_ENDED)
 _GRACE_SECONDS = 1  # in which a short step ends by itself, and leaves the process groups usable
 _STUCK_SECONDS = 10
+_CLOSING_SECONDS = 6  # for Python's start, and to leave the step, draw the curves and exit
+_SPARE_SHARE, _MOST_SPARE_SECONDS = 0.01, 60  # of the time left, for a busy machine
+_POLL_SECONDS = 0.1
 
 
 class _StoppedError(Exception):
@@ -34,8 +38,9 @@ class _StoppedError(Exception):
 class PreemptionHandler:
     """While it is entered, those signals do not end the process."""
 
-    def __init__(self, control: ControlPlane) -> None:
-        self._control, self._turn = control, threading.Condition()
+    def __init__(self, control: ControlPlane, deadline: float | None = None) -> None:
+        """`deadline` is the `time.monotonic()` by which the process must have ended."""
+        self._control, self._deadline, self._turn = control, deadline, threading.Condition()
         self._begun = self._done = 0  # critical sections
         self._last: float | None = math.inf  # None while the ranks are agreeing on it
         self.signal = 0  # that the ranks have agreed to stop on
@@ -76,12 +81,17 @@ class PreemptionHandler:
             self._done += 1
             self._turn.notify_all()
 
-    def run(self, work: Callable[[], None], save: Callable[[], None]) -> int:
+    def run(
+        self,
+        work: Callable[[], None],
+        save: Callable[[], None],
+        save_seconds: Callable[[], float] = lambda: 0,
+    ) -> int:
         """Returns the signal that cut `work` short, or 0. `save` then ran on another thread."""
         cut_short = False
         try:
             with interruptible() as interrupt:
-                watch = partial(self._watch, save, interrupt)
+                watch = partial(self._watch, save, save_seconds, interrupt)
                 watcher = threading.Thread(target=watch, name="control-stop", daemon=True)
                 watcher.start()
                 work()
@@ -106,9 +116,14 @@ class PreemptionHandler:
         if self._ctrl_c_count > 1:
             raise KeyboardInterrupt
 
-    def _watch(self, save: Callable[[], None], interrupt: Callable[[Exception], None]) -> None:
+    def _watch(
+        self,
+        save: Callable[[], None],
+        save_seconds: Callable[[], float],
+        interrupt: Callable[[Exception], None],
+    ) -> None:
         try:
-            number = self._next_signal()
+            number = self._next_signal(save_seconds)
             if self._has_failed or not self._agree(number):
                 return
             if self.signal == TIME_IS_UP:
@@ -129,10 +144,20 @@ class PreemptionHandler:
                 status = 0 if self.signal == TIME_IS_UP else 128 + self.signal
                 os._exit(BAD_INPUT if self._error else status)
 
-    def _next_signal(self) -> int:
-        """0 if the work ends first."""
-        heard = iter(lambda: self._ear.recv(1), b"")
-        return next((byte[0] for byte in heard if byte[0] in _CALLS), _WORK_ENDED)
+    def _next_signal(self, save_seconds: Callable[[], float]) -> int:
+        """0 if the work ends first. Only rank 0's clock counts."""
+        end = math.inf
+        if self._deadline and self._control.rank == 0:
+            spare = min(_SPARE_SHARE * (self._deadline - time.monotonic()), _MOST_SPARE_SECONDS)
+            end = self._deadline - spare - _CLOSING_SECONDS
+            self._ear.settimeout(_POLL_SECONDS)
+        # The last save may have to wait for one that is under way.
+        while time.monotonic() + 2 * save_seconds() < end:
+            with suppress(TimeoutError):
+                heard = self._ear.recv(1) or bytes([_WORK_ENDED])
+                if heard[0] in _CALLS:
+                    return heard[0]
+        return TIME_IS_UP
 
     def _agree(self, number: int) -> bool:
         """Whether any rank had a signal. One whose work has ended takes part too."""

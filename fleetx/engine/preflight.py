@@ -1,13 +1,11 @@
 """Checks that a model with a spec suits the layout and fits in memory, before it is built."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 import paddle
 
 from fleetx.checkpoint.manager import CheckpointManager
-from fleetx.checkpoint.manifest import DamagedError, read_manifest
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.machine import in_units, local_size
@@ -87,12 +85,6 @@ def _largest_micro_batch(work: Workload) -> int:
     options = estimates(work, Candidates.of(replace(candidate, micro=size) for size in sizes))
     room = work.device.memory * (1 - _ERROR)
     fitting = [option.candidate.micro for option in options if option.peak <= room] or sizes[:1]
-    stored = _stored_micro_batch(work.config)
+    manifests = CheckpointManager.of_output(work.config.output_folder).manifests()
+    stored = next((x.setting("Global.micro_batch_size") for _, x in manifests), None)
     return stored if stored in fitting else max(fitting)
-
-
-def _stored_micro_batch(config: Config) -> int | None:
-    for path in reversed(CheckpointManager.of_output(config.output_folder).paths().values()):
-        with suppress(DamagedError):
-            return read_manifest(path).setting("Global.micro_batch_size")
-    return None

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from fleetx.checkpoint.manager import CheckpointManager, find_checkpoint
-from fleetx.checkpoint.manifest import FILE_NAME, Manifest
+from fleetx.checkpoint.manifest import FILE_NAME
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.common.errors import InputError
 from fleetx.common.versioned import validated
@@ -21,34 +21,33 @@ from fleetx.distributed.control.plane import ControlPlane
 DATA = "training data, "  # starts those keys of a run's identity that `Samples.identity` gives
 
 
-class Best(BaseModel):
+class Validation(BaseModel):
     step: int
     loss: float
     data: dict[str, Any]  # what it was measured on
     metric: float | None = None  # the module's `best_metric`
+    scores: dict[str, float] = {}  # all that are finite; earlier releases stored none
 
     @classmethod
     def of(
         cls, step: int, scores: dict[str, Any], data: dict[str, Any], metric: str | None
-    ) -> "Best | None":
-        """None if the validation has no loss to compare."""
-        if scores["loss"] is None or not math.isfinite(scores["loss"]):
+    ) -> "Validation | None":
+        """None if it has no loss to compare."""
+        finite = {name: x for name, x in scores.items() if x is not None and math.isfinite(x)}
+        if "loss" not in finite:
             return None
-        best = cls(step=step, loss=scores["loss"], data=data)
+        found = cls(step=step, loss=finite["loss"], data=data, scores=finite)
         if metric:
             if metric not in scores:
                 raise InputError(
                     f"the module's best_metric, {metric}, is not among its metrics: "
                     + ", ".join(scores)
                 )
-            best.data["metric"] = metric
-            best.metric = scores[metric] if math.isfinite(scores[metric]) else None
-        return best
+            found.data["metric"], found.metric = metric, finite.get(metric)
+        return found
 
-    def beats(self, other: "Best | None") -> bool:
-        if other is None or _differences(other.data, dict.fromkeys(other.data) | self.data):
-            return True
-        return self.merit > other.merit
+    def is_like(self, earlier: "Validation") -> bool:
+        return not _differences(earlier.data, dict.fromkeys(earlier.data) | self.data)
 
     @property
     def merit(self) -> tuple[float, float]:
@@ -62,11 +61,13 @@ class RunState(BaseModel):
     samples: Natural = 0  # of the present data, consumed by the whole job
     epoch_size: Natural | None = None
     earlier_data: list[EarlierData] = []
+    new_data_steps: list[Natural] = []  # after which the data changed
     updates: Natural = 0  # steps that were not skipped
     skipped_in_a_row: Natural = 0  # the latest steps
     owes_validation: bool = False  # the run was stopped before this step's had ended
     loss_scaler: dict[str, float] | None = None
-    best: Best | None = None
+    initial: Validation | None = None  # of the weights before the first step
+    best: Validation | None = None  # of the steps that have a checkpoint
     validations_since_best: Natural = 0
     first_planned_steps: Natural | None = None  # of which WSD's warm-up is a share
     last_stable_step: Natural | None = None  # before WSD's decay
@@ -78,6 +79,35 @@ class RunState(BaseModel):
     def of(cls, checkpoint: Checkpoint) -> "RunState":
         return validated(cls, checkpoint.manifest.state, checkpoint.folder / FILE_NAME)
 
+    @property
+    def best_metric(self) -> str | None:
+        latest = self.best or self.initial
+        return latest.data.get("metric") if latest else None
+
+    def count(self, now: Validation | None) -> bool:
+        """Takes a step's validation, and returns whether it is the best so far on its samples."""
+        best = self.best
+        if now and self.initial and not now.is_like(self.initial):
+            self.initial = None
+        if now and (best is None or not now.is_like(best) or now.merit > best.merit):
+            self.best, self.validations_since_best = now, 0
+            return True
+        self.validations_since_best += 1
+        return False
+
+    def shortfall(self) -> str | None:
+        """A warning, if no step has done better than the weights that the run started from."""
+        initial, best = self.initial, self.best
+        if not (initial and best and self.step) or best.merit > initial.merit:
+            return None
+        name = self.best_metric or "loss"
+        before, after = (x.scores.get(name, math.nan) for x in (initial, best))
+        return (
+            f"training has not beaten the model that it started from: the validation {name} was "
+            f"{before:.4f} before, and {after:.4f} at best, in step {best.step}. Keep that model, "
+            "or try a lower learning rate or more data"
+        )
+
     def on_data(self, identity: dict[str, Any], epoch_size: int) -> "RunState":
         """With the data that `identity` has. If that is new, at its first sample."""
         was, now = _data_of(self.identity), _data_of(identity)
@@ -87,6 +117,7 @@ class RunState(BaseModel):
             its_size = self.epoch_size or was.get("samples") or epoch_size
             earlier = [*self.earlier_data, EarlierData(was, self.samples, its_size)]
             changes |= {"earlier_data": earlier, "samples": 0, "validations_since_best": 0}
+            changes["new_data_steps"] = [*self.new_data_steps, self.step]
         return self.model_copy(update=changes)
 
 
@@ -128,16 +159,12 @@ def changes_since(checkpoint: Checkpoint, identity: dict[str, Any]) -> list[str]
 
 def changed_settings(checkpoint: Checkpoint, config: Config) -> list[str]:
     """A line for each key of training that has another value than in the stored run."""
-    was, now = stored_settings(checkpoint.manifest), flattened(config.as_dict())
+    stored = checkpoint.manifest.config
+    with suppress(ValidationError):  # so that a key which a later release added has its default
+        stored = Config.model_validate(stored, extra="ignore").as_dict()
+    was, now = flattened(stored), flattened(config.as_dict())
     keys = (key for key in was | now if not key.startswith(("Offline_Eval.", "Inference.")))
     return _differences(was, {key: now.get(key) for key in keys})
-
-
-def stored_settings(manifest: Manifest) -> dict[str, Any]:
-    """Through the schema, so that a key which a later release added has its default."""
-    with suppress(ValidationError):
-        return flattened(Config.model_validate(manifest.config, extra="ignore").as_dict())
-    return flattened(manifest.config)
 
 
 def _differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:

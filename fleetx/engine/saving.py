@@ -12,13 +12,13 @@ import numpy as np
 
 from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.checkpoint.manifest import Manifest
-from fleetx.checkpoint.pruning import Pruner
 from fleetx.checkpoint.writer import Contents, Stored, write_checkpoint
 from fleetx.common.console import log
+from fleetx.common.files import sync
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.machine import in_units, rank_memory, thread_count
-from fleetx.engine.initial_pass import discard_initial_passes
-from fleetx.engine.output import OutputFolder
+from fleetx.engine.evaluation import discard_initial_passes
+from fleetx.engine.output import METRICS, OutputFolder
 from fleetx.engine.resume import RunState, without_data
 from fleetx.engine.train_step import TrainStep
 
@@ -32,7 +32,6 @@ class Saver:
         train_step: TrainStep,
         folder: OutputFolder,
         checkpoints: CheckpointManager,
-        sync_reports: Callable[[], None],
         on_failure: Callable[[], None],
         on_saved: Callable[[int, Path], None],
     ) -> None:
@@ -40,9 +39,7 @@ class Saver:
         self._train_step, self._control = train_step, train_step.layout.control
         self._folder, self._checkpoints = folder, checkpoints
         self._config = train_step.module.config.engine.save_load
-        self._pruner = Pruner(checkpoints, self._config.keep_last)
-        self._sync_reports, self._on_failure = sync_reports, on_failure
-        self._on_saved, self._longest = on_saved, 0.0
+        self._on_failure, self._on_saved, self._longest = on_failure, on_saved, 0.0
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
         self.step: int | None = None  # of the newest checkpoint, which may still be on its way
@@ -117,8 +114,8 @@ class Saver:
         self._on_saved(state.step, path)
 
     def _before_writing(self) -> None:
-        self._folder.require_own()
-        self._sync_reports()
+        """A checkpoint must not reach the disk before the reports of its steps."""
+        sync(self._folder.require_own() / METRICS)
 
     def _prune(self, state: RunState) -> None:
         def is_own(manifest: Manifest) -> bool:
@@ -127,7 +124,8 @@ class Saver:
 
         discard_initial_passes(self._folder)
         best = state.best.step if state.best else None
-        self._pruner.prune([best, state.last_stable_step, *state.earlier_stable_steps], is_own)
+        kept = [best, state.last_stable_step, *state.earlier_stable_steps]
+        self._checkpoints.prune(self._config.keep_last, kept, is_own)
 
 
 def _snapshot(stored: Stored) -> Stored:

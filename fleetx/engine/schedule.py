@@ -14,7 +14,7 @@ from fleetx.config.data_section import PARTS, Split
 from fleetx.data.batching import Timeline
 from fleetx.data.samples import Samples, data_identities, in_epochs
 from fleetx.distributed.control.agreement import agree
-from fleetx.engine.forward_backward import Batches, read_batches
+from fleetx.engine.local_model import Batches, read_batches
 from fleetx.engine.module import Module
 from fleetx.engine.output import refuse_foreign
 from fleetx.engine.resume import DATA, RunState, find_resume_point
@@ -66,7 +66,6 @@ class TrainingSchedule:
         if self.start.best and self.start.best.step not in self.saved_steps:
             self.start.best = None  # it lies in another run's folder
             self.start.validations_since_best = 0
-        self.start.owes_validation &= "eval" in self.data
         left, limit = self.timeline.steps_left(self.start.samples), engine.max_steps
         ends = [] if left is None else [self.start.step + left]
         self.last_step = min(ends + ([] if limit is None or limit < 0 else [limit]), default=None)
@@ -95,15 +94,16 @@ class TrainingSchedule:
         count = self.start.samples + steps * timeline.batch_size
         return count if timeline.end is None else min(count, timeline.end)
 
+    def ends_at(self, state: RunState) -> bool:
+        is_last = self.last_step is not None and state.step >= self.last_step
+        return is_last or self.stops_early_at(state)
+
     def stops_early_at(self, state: RunState) -> bool:
         patience = self._config.engine.early_stopping.patience
         return patience is not None and state.validations_since_best >= patience
 
     def reports_at(self, state: RunState) -> bool:
         return state.step == self.last_step or _due(state.step, self._config.engine.logging_freq)
-
-    def validates_at(self, state: RunState) -> bool:
-        return self.is_validation_step(state) and "eval" in self.data
 
     def is_validation_step(self, state: RunState) -> bool:
         """Whether or not there is data to validate on."""

@@ -19,8 +19,7 @@ from fleetx.distributed.gradient_reduction import GradientReducer
 from fleetx.distributed.parameters import weights as weight_tools
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.precision import replace_failed_ops
-from fleetx.engine.forward_backward import Backward, MicroBatch, OnPass
-from fleetx.engine.local_model import LocalModel
+from fleetx.engine.local_model import Backward, LocalModel, MicroBatch, OnPass
 from fleetx.engine.metrics import BatchMetrics, StepResult
 from fleetx.engine.module import Module
 from fleetx.engine.resume import RunState
@@ -75,8 +74,8 @@ class TrainStep(LocalModel):
         scale = self.scaler.scale * (1 / tokens)
         backward = Backward(scale.astype("float32").reshape([]), self._reducer.backward_of)
         while True:
-            self._reducer.expect(self.forward_backward.backward_passes(batches))
-            metrics = self.forward_backward.run(batches, backward, on_pass)
+            self._reducer.expect(self.backward_passes(batches))
+            metrics = self.run_passes(batches, backward, on_pass)
             if not self._reducer.must_repeat():
                 break
             self._copy_buffers(paddle.full([1], False, "bool"))
@@ -108,10 +107,12 @@ class TrainStep(LocalModel):
         sums, norm = paddle.concat([scored, skipped]), squares.sqrt() / divisor
         return StepResult(sums, norm, self._skipped_in_a_row, gradients.metrics)
 
-    def start(self) -> None:
-        self.initialize()
+    def start(self) -> bool:
+        """Returns whether the weights are pretrained."""
+        source = self.initialize()
         self.module.after_update(paddle.full([1], False, "bool"))
         self._copy_buffers()
+        return source is not None
 
     def load(self, source: TensorSource, state: RunState) -> None:
         self.optimizer.updates += state.updates

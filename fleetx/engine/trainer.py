@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.common.console import log, outliving_the_terminal
@@ -20,21 +20,17 @@ from fleetx.distributed.device import on_gpu
 from fleetx.distributed.startup import started
 from fleetx.engine import output
 from fleetx.engine.callbacks import Callback, Callbacks, Event
-from fleetx.engine.evaluation import evaluate, evaluated_count
-from fleetx.engine.initial_pass import InitialPass, InitialPassStoppedError
-from fleetx.engine.metrics import StepResult, TrainingMetrics
+from fleetx.engine.evaluation import InitialPass, InitialPassStoppedError, evaluate, evaluated_count
+from fleetx.engine.metrics import StepResult, TrainingMetrics, profiling
 from fleetx.engine.module import Module
 from fleetx.engine.preemption import TIME_IS_UP, PreemptionHandler
 from fleetx.engine.preflight import preflight
-from fleetx.engine.profiling import profiling
-from fleetx.engine.reporting.progress import ProgressDisplay
-from fleetx.engine.reporting.records import metrics_of
-from fleetx.engine.reporting.reporter import Reporter
+from fleetx.engine.reporting.records import Record, metrics_of, scores_of
+from fleetx.engine.reporting.reporter import ProgressDisplay, Reporter
 from fleetx.engine.reporting.settings import log_settings
-from fleetx.engine.resume import Best, changed_settings
+from fleetx.engine.resume import Validation, changed_settings
 from fleetx.engine.saving import Saver
 from fleetx.engine.schedule import TrainingSchedule, read_data
-from fleetx.engine.time_limit import stopping_by
 from fleetx.engine.train_step import Gradients, TrainStep
 from fleetx.ops.runtime import native
 
@@ -51,6 +47,8 @@ class Outcome:
     stop_signal: int  # 0 unless a signal stopped the run
     metrics: dict[str, dict[str, float]]  # the module's own, likewise by split
     stop_reason: StopReason | None = None  # None if the run came to its last step
+    # By step: the loss and metrics of the validation before training, the best and the latest.
+    validations: dict[int, dict[str, float]] = field(default_factory=dict)
 
 
 def run_training(
@@ -67,7 +65,9 @@ def run_training(
         output.claimed(config.output_folder, layout.control) as folder,
     ):
         module = build_module(config.model_copy(deep=True), layout)  # a user's may assign to it
-        return Trainer(module, folder, on_gradients, callbacks).run(began or time.monotonic())
+        limit = config.engine.max_seconds
+        deadline = (began or time.monotonic()) + limit if limit else None
+        return Trainer(module, folder, deadline, on_gradients, callbacks).run()
 
 
 class Trainer:
@@ -75,8 +75,9 @@ class Trainer:
         self,
         module: Module,
         folder: output.OutputFolder,
-        on_gradients: OnGradients | None = None,
-        callbacks: Sequence[Callback] = (),
+        deadline: float | None,
+        on_gradients: OnGradients | None,
+        callbacks: Sequence[Callback],
     ) -> None:
         self.module, self._folder, self._on_gradients = module, folder, on_gradients
         data = read_data(module)
@@ -87,44 +88,39 @@ class Trainer:
         self.state = schedule.start.model_copy()
         self.reporter: Reporter | None = None  # only rank 0 has one
         self.train_step = TrainStep(module)
-        self.preemption = PreemptionHandler(module.layout.control)
+        self._initial_pass = InitialPass(self.train_step, folder, deadline)
+        self.preemption = PreemptionHandler(self.control, deadline)
         self.callbacks = Callbacks(callbacks, self.control)
         self._stop_reason: StopReason | None = None
         self.saver = Saver(
             self.train_step,
             folder,
             schedule.checkpoints,
-            self._sync_reports,
             self.preemption.request,
             lambda step, path: self.callbacks.add(Event("save", step, checkpoint=path)),
         )
         log_settings(schedule, self.train_step, checked.estimate)
         self._flops_per_token = module.flops_per_token() or checked.flops_per_token
 
-    def run(self, began: float) -> Outcome:
-        """`Engine.max_time` counts from `began`, a `time.monotonic()`."""
-        state, schedule, self._began = self.state, self.schedule, began
+    def run(self) -> Outcome:
+        state, schedule = self.state, self.schedule
+        resumed = schedule.resumed.folder if schedule.resumed else None
         try:
-            self._load()
+            self.module.use_initial_weights(schedule.data, self._initial_pass, resumed)
         except InitialPassStoppedError as stopped:
             log.info("the scores so far are kept, and the same command goes on from them")
-            return self._outcome(
-                stopped.signal, schedule.resumed.folder if schedule.resumed else None
-            )
+            return self._outcome(stopped.signal, resumed)
+        self._load()
         with self.preemption, ExitStack() as stack:
             self.control.on_first("the opening of the reports", lambda: self._open_outputs(stack))
             if state.step in schedule.saved_steps:
                 self.saver.step = state.step
             self.progress = stack.enter_context(ProgressDisplay(state.step, schedule.last_step))
-            self.metrics = TrainingMetrics(
-                self.module,
-                self.train_step.precision,
-                self._flops_per_token,
-                list(state.unreported),
-            )
-            stack.enter_context(self._time_limit(self.preemption, self.saver.expected_seconds))
+            self.metrics = TrainingMetrics(self.module, self._flops_per_token, state.unreported)
             try:
-                stop_signal = self.preemption.run(self._run_to_the_end, partial(self._save, False))
+                stop_signal = self.preemption.run(
+                    self._run_to_the_end, partial(self._save, False), self.saver.expected_seconds
+                )
             except Exception:
                 with suppress(Exception):
                     self.saver.wait()  # a checkpoint that is under way is worth having
@@ -134,55 +130,51 @@ class Trainer:
             raise self.callbacks.error
         if stop_signal == TIME_IS_UP and state.step == schedule.start.step:
             log.warning("Engine.max_time left no time for a step; raise it")
+        if shortfall := state.shortfall():
+            log.warning(shortfall)
         return self._outcome(stop_signal, schedule.checkpoints.path(state.step))
 
     def _load(self) -> None:
-        schedule, resumed = self.schedule, self.schedule.resumed
-        initial_pass = InitialPass(self.train_step, self._folder, self._time_limit)
-        self.module.use_initial_weights(
-            schedule.data, initial_pass, resumed.folder if resumed else None
-        )
-        if resumed:
+        """No rank takes a step before all have loaded the same state, and plan the same run."""
+        state, schedule = self.state, self.schedule
+        if resumed := schedule.resumed:
             log.info(f"resuming from {resumed.folder}")
             if changes := changed_settings(resumed, self.config):
                 log.info("\n".join(["these settings differ from the checkpoint's:", *changes]))
-            self.train_step.load(resumed, self.state)
+            self.train_step.load(resumed, state)
         else:
-            self.train_step.start()
-        self._confirm_start()
+            is_pretrained = self.train_step.start()
+            state.owes_validation = is_pretrained or schedule.ends_at(state)
+        state.owes_validation &= "eval" in schedule.data
+        start = {
+            **state.model_dump(exclude={"identity"}),
+            "the last step": schedule.last_step,
+            "Global.micro_batch_size": self.config.global_.micro_batch_size,
+            # Else replicas would drift apart. GPUs have agreed in their self-check.
+            "the use of fleetx's kernels": uses_kernels() if on_gpu() else native.available(),
+        }
+        agree(self.control, "the start of the run", start)
 
-    def _time_limit(
-        self, preemption: PreemptionHandler, save_seconds: Callable[[], float] = lambda: 0
-    ) -> AbstractContextManager[None]:
-        if not (limit := self.config.engine.max_seconds) or self.control.rank:
-            return nullcontext()
-        stop = partial(preemption.request, TIME_IS_UP)
-        return stopping_by(self._began + limit, save_seconds, stop)
-
-    def _outcome(self, stop_signal: int, checkpoint: Path | None) -> Outcome:
-        state, schedule = self.state, self.schedule
-        if stop_signal:
-            self._stop_reason = "max_time" if stop_signal == TIME_IS_UP else "signal"
-        latest = self.reporter.latest if self.reporter else {}
-        return Outcome(
-            state.step,
-            {split: r["loss"] for split, r in latest.items() if r["loss"] is not None},
-            checkpoint,
-            schedule.checkpoints.path(state.best.step) if state.best else None,
-            0 if stop_signal == TIME_IS_UP else stop_signal,
-            {split: metrics_of(record) for split, record in latest.items()},
-            self._stop_reason,
-        )
+    def _open_outputs(self, stack: ExitStack) -> None:
+        folder, schedule, state = self._folder, self.schedule, self.state
+        is_saved = state.step in schedule.saved_steps
+        folder.require_own()
+        schedule.checkpoints.tidy()
+        if not (is_saved and schedule.ends_at(state)):  # else the folder keeps its record
+            keep_last = self.config.engine.save_load.keep_last
+            output.require_space(folder.path, self.train_step.checkpoint_bytes, keep_last)
+            folder.record_config(self.config, is_saved)
+        reporter = Reporter(self.config, folder, state, is_saved, schedule.last_step)
+        self.reporter = stack.enter_context(closing(reporter))
 
     def _run_to_the_end(self) -> None:
         state, schedule = self.state, self.schedule
-        is_empty = self._is_finished() and not schedule.resumed
-        if state.owes_validation or (is_empty and "eval" in schedule.data):
+        if state.owes_validation:
             self._save_if(self._validate())
-        if not self._is_finished():
+        if not self._is_stopped():
             self._show_samples()  # first of all, so that a prompt that is too long loses nothing
             self._train()
-        elif schedule.resumed and not schedule.stops_early_at(state):
+        elif schedule.resumed and not (self._stop_reason or schedule.stops_early_at(state)):
             log.info(
                 f"step {state.step} is already done, so no step is taken; allow more steps or "
                 "epochs to go on, or start a new run in another Engine.save_load.output_dir"
@@ -195,18 +187,10 @@ class Trainer:
             )
         with self.preemption.critical_section():
             self._save(False)
-        if self._is_finished() and 0 < state.step == state.skipped_in_a_row:
+        if schedule.ends_at(state) and 0 < state.step == state.skipped_in_a_row:
             self._refuse_skips(state.step)
-        if "test" in schedule.data and self._is_finished() and not self._is_tested():
+        if schedule.ends_at(state) and "test" in schedule.data:
             self._test()
-
-    def _test(self) -> None:
-        """After the last save, so the weights may be replaced."""
-        if self.schedule.stops_early_at(self.state) and (best := self.state.best):
-            log.info(f"the test pass takes the best weights, of step {best.step}")
-            folder = self.schedule.checkpoints.path(best.step)
-            self.train_step.load_weights(Checkpoint(folder, self.control, with_optimizer=False))
-        self._report("test", self._evaluate("test"))
 
     def _train(self) -> None:
         state, schedule, train_step = self.state, self.schedule, self.train_step
@@ -230,7 +214,8 @@ class Trainer:
                     rate = schedule.rate_at(step)
                     result = train_step.apply_gradients(gradients, rate)
                     state.step, state.samples = step, schedule.timeline.after(batch)
-                    state.owes_validation = schedule.validates_at(state)
+                    validates = schedule.is_validation_step(state)
+                    state.owes_validation = validates and "eval" in schedule.data
                     self.metrics.add(result, tokens)
                     if reports := schedule.reports_at(state):
                         self._report_training(result, rate)
@@ -241,27 +226,52 @@ class Trainer:
                 has_news = reports or state.owes_validation or schedule.saves_at(state)
                 is_best = state.owes_validation and self._validate()
                 self._save_if(is_best or schedule.saves_at(state))
-                if schedule.is_validation_step(state):
+                if validates:
                     self._show_samples()
                 if has_news and self._is_stopped():
                     break
 
     def _is_stopped(self) -> bool:
         with self.metrics.paused():
-            if self.callbacks.want_to_stop(self.state.step) and not self._is_finished():
-                self._stop_reason = "callback"
-        return self._is_finished() or self._stop_reason is not None
+            is_asked = self.callbacks.want_to_stop(self.state.step)
+        has_ended = self.schedule.ends_at(self.state)
+        if is_asked and not has_ended:
+            self._stop_reason = "callback"
+        return is_asked or has_ended
 
-    def _confirm_start(self) -> None:
-        """No rank takes a step before all have loaded the same state, and plan the same run."""
-        start = {
-            **self.state.model_dump(exclude={"identity"}),
-            "the last step": self.schedule.last_step,
-            "Global.micro_batch_size": self.config.global_.micro_batch_size,
-            # Else replicas would drift apart. GPUs have agreed in their self-check.
-            "the use of fleetx's kernels": uses_kernels() if on_gpu() else native.available(),
-        }
-        agree(self.control, "the start of the run", start)
+    def _validate(self) -> bool:
+        """Returns whether this step is the best so far on these samples."""
+        state, samples, scores = self.state, self.schedule.data["eval"], self._evaluate("eval")
+        data = samples.identity() | {"scored": evaluated_count(self.config, "eval", samples)}
+        try:
+            own = Validation.of(state.step, scores, data, self.module.best_metric)
+        except InputError:  # on all ranks; the mended module resumes with this validation
+            with self.preemption.critical_section():
+                self._save(False)
+            raise
+        # A module's own metric need not be equal on all ranks, but the decision to save must.
+        told = self.control.on_first(
+            f"the verdict on step {state.step}", lambda: own and own.model_dump()
+        )
+        now = Validation(**told) if told else None
+        with self.preemption.critical_section():
+            self._report("eval", scores)
+            state.owes_validation = False
+            if state.step == 0:
+                state.initial = now
+            # Step 0 gets no checkpoint unless the run ends there, and so cannot be the best.
+            return (state.step > 0 or self.schedule.ends_at(state)) and state.count(now)
+
+    def _test(self) -> None:
+        """After the last save, so the weights may be replaced."""
+        state, tested_step = self.state, self._latest.get("test", {}).get("step")
+        if self.control.on_first("the test pass", lambda: tested_step == state.step):
+            return
+        if self.schedule.stops_early_at(state) and state.best:
+            log.info(f"the test pass takes the best weights, of step {state.best.step}")
+            folder = self.schedule.checkpoints.path(state.best.step)
+            self.train_step.load_weights(Checkpoint(folder, self.control, with_optimizer=False))
+        self._report("test", self._evaluate("test"))
 
     def _check_skips(self, in_a_row: int) -> None:
         if in_a_row >= self.config.engine.max_skipped_steps:
@@ -283,15 +293,6 @@ class Trainer:
             "check the data" + (f". The last checkpoint before that is {good[-1]}" if good else "")
         )
 
-    def _is_finished(self) -> bool:
-        last, state = self.schedule.last_step, self.state
-        return (last is not None and state.step >= last) or self.schedule.stops_early_at(state)
-
-    def _is_tested(self) -> bool:
-        latest = self.reporter.latest if self.reporter else {}
-        tested_step = latest.get("test", {}).get("step")
-        return self.control.on_first("the test pass", lambda: tested_step == self.state.step)
-
     def _report_training(self, result: StepResult, rate: float) -> None:
         record = self.metrics.take_record(self.state.step) | {
             "lr": rate,
@@ -302,17 +303,17 @@ class Trainer:
         self.progress.show(record["loss"], metrics_of(record))
         self._report("train", record)
 
-    def _report(self, split: Split, record: dict[str, Any]) -> None:
+    def _report(self, split: Split, record: Record) -> None:
         if self.reporter:
             self.reporter.report({"split": split, "step": self.state.step, **record})
             self.callbacks.add(Event(split, self.state.step, dict(record)))
 
-    def _evaluate(self, split: Split) -> dict[str, Any]:
+    def _evaluate(self, split: Split) -> Record:
         with self.metrics.paused():
             samples, on_progress = self.schedule.data[split], partial(self.progress.within, split)
             phase = f"the {split} pass of step {self.state.step}"
             return evaluate(
-                self.train_step, split, samples, on_progress, phase, self._predictions_folder
+                self.train_step, split, samples, on_progress, phase, self._folder.require_own
             )
 
     def _show_samples(self) -> None:
@@ -326,33 +327,8 @@ class Trainer:
         for prompt, text in samples:
             log.info(f"[sample] step {step}, {prompt!r}: {text}")
 
-    def _predictions_folder(self) -> Path:
-        self._folder.require_own()
-        return self._folder.path
-
-    def _validate(self) -> bool:
-        """Returns whether this step is the best so far on these samples."""
-        scores, best, samples = self._evaluate("eval"), self.state.best, self.schedule.data["eval"]
-        data = samples.identity() | {"scored": evaluated_count(self.config, "eval", samples)}
-        try:
-            now = Best.of(self.state.step, scores, data, self.module.best_metric)
-        except InputError:  # on all ranks; the mended module resumes with this validation
-            with self.preemption.critical_section():
-                self._save(False)
-            raise
-        # A module's own metric need not be equal on all ranks, but the decision to save must.
-        winner = now.model_dump() if now and now.beats(best) else None
-        winner = self.control.on_first(f"the verdict on step {self.state.step}", lambda: winner)
-        with self.preemption.critical_section():
-            self._report("eval", scores)
-            self.state.best, self.state.owes_validation = Best(**winner) if winner else best, False
-            self.state.validations_since_best = (
-                0 if winner else self.state.validations_since_best + 1
-            )
-        return winner is not None
-
     def _save_if(self, is_due: bool) -> None:
-        if is_due and not self._is_finished():  # the last step is saved anyway
+        if is_due and not self.schedule.ends_at(self.state):  # the last step is saved anyway
             with self.preemption.critical_section(), self.metrics.paused():
                 self._save(True)
 
@@ -360,21 +336,23 @@ class Trainer:
         self.state.unreported = tuple(self.metrics.sums.tolist())
         self.saver.save(self.state, training_goes_on)
 
-    def _sync_reports(self) -> None:
-        assert self.reporter
-        self.reporter.sync()
+    @property
+    def _latest(self) -> dict[str, Record]:
+        return self.reporter.latest if self.reporter else {}
 
-    def _open_outputs(self, stack: ExitStack) -> None:
-        folder, schedule, state = self._folder, self.schedule, self.state
-        is_saved = state.step in schedule.saved_steps
-        folder.require_own()
-        schedule.checkpoints.tidy()
-        if not (is_saved and self._is_finished()):  # else the folder keeps its record
-            keep_last = self.config.engine.save_load.keep_last
-            output.require_space(folder.path, self.train_step.checkpoint_bytes, keep_last)
-            folder.record_config(self.config, is_saved)
-        kept_step = state.step if is_saved else -1
-        reporter = Reporter(
-            self.config, folder, kept_step, state.owes_validation, schedule.last_step
+    def _outcome(self, stop_signal: int, checkpoint: Path | None) -> Outcome:
+        state, latest = self.state, self._latest
+        if stop_signal:
+            self._stop_reason = "max_time" if stop_signal == TIME_IS_UP else "signal"
+        validations = {x.step: x.scores for x in (state.initial, state.best) if x and x.scores}
+        validations |= {latest["eval"]["step"]: latest["eval"]} if "eval" in latest else {}
+        return Outcome(
+            state.step,
+            {split: r["loss"] for split, r in latest.items() if r["loss"] is not None},
+            checkpoint,
+            self.schedule.checkpoints.path(state.best.step) if state.best else None,
+            0 if stop_signal == TIME_IS_UP else stop_signal,
+            {split: metrics_of(record) for split, record in latest.items()},
+            self._stop_reason,
+            {step: scores_of(x, state.best_metric) for step, x in validations.items()},
         )
-        self.reporter = stack.enter_context(closing(reporter))

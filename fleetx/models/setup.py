@@ -142,7 +142,9 @@ def without_weights(config: Config) -> Config:
     return with_sizes_of(config, spec, tokenizer, PRETRAINED).updated({PRETRAINED: None})
 
 
-def set_up_trained(config: Config, control: ControlPlane, classifier: bool | None) -> ModelSetup:
+def set_up_trained(
+    config: Config, control: ControlPlane, classifier: bool | None, needs_tokenizer: bool = True
+) -> ModelSetup:
     """For a command that runs stored weights. With `classifier` None, those choose the head."""
     key, location = find_weights(config, control)
     wants_scales = config.compress.quantization.enable
@@ -153,7 +155,7 @@ def set_up_trained(config: Config, control: ControlPlane, classifier: bool | Non
         "Model.lora": None,
         "Compress.Quantization.enable": None,
     }
-    setup = set_up(config.updated(keys), control, needs_tokenizer=True, key=key)
+    setup = set_up(config.updated(keys), control, needs_tokenizer, key)
     assert setup.pretrained
     config, stored, location = setup.config, setup.pretrained, setup.pretrained.weights.location
     if classifier and not stored.classes:

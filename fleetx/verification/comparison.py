@@ -1,22 +1,55 @@
-"""How two recorded runs differ."""
+"""Records each step's gradients as global tensors, and tells how two recorded runs differ."""
 
 import math
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import paddle
+from paddle import nn
 
+from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.checkpoint.reader import Checkpoint
+from fleetx.checkpoint.writer import Contents, write_checkpoint
+from fleetx.config import Config
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.parameters.shard import Shard
+from fleetx.engine.output import METRICS
 from fleetx.engine.reporting.records import MetricsFile
-from fleetx.verification.recording import gradients_of
+from fleetx.engine.train_step import Gradients, TrainStep
+from fleetx.engine.trainer import run_training
+from fleetx.objectives import module_class
+from fleetx.ops.randomness import paddle_seed
 
 TOLERANCE = 1e-4  # a right layout differs by about 1e-6
 # A 16-bit gradient differs by a tenth of this, and by more where the samples' nearly cancel.
 TOLERANCES = {"float32": TOLERANCE, "float16": 2e-2, "bfloat16": 1e-1}
 # Times the tolerance and the whole gradient's norm; a key's bias has no other gradient than that.
 _NOISE = 1e-2
+
+
+def gradients_of(output: Path) -> CheckpointManager:
+    return CheckpointManager(output / "gradients")
+
+
+def record(config: Config) -> None:
+    checkpoints = gradients_of(config.output_folder)
+
+    def write(step: int, train_step: TrainStep, gradients: Gradients) -> None:
+        state = {"depends_on_micro_batch": _depends_on_micro_batch(train_step.module.model)}
+        contents = Contents(train_step.own_gradients(gradients), [], state, {}, {})
+        write_checkpoint(checkpoints.path(step), contents, train_step.layout.control)
+
+    module = module_class(config)
+    run_training(type(module.__name__, (module,), {"is_small_copy": True}), config, write)
+
+
+def _depends_on_micro_batch(model: nn.Layer) -> bool:
+    """Whether the last pass used a batch norm, or Paddle's generator, which each pass seeds."""
+    drawn = paddle.rand([4]).tolist()
+    paddle.seed(paddle_seed())
+    layers = (type(layer).__name__ for layer in model.sublayers(include_self=True))
+    return drawn != paddle.rand([4]).tolist() or any("BatchNorm" in name for name in layers)
 
 
 @dataclass(frozen=True)
@@ -43,19 +76,14 @@ def gradient_differences(
 def report_differences(output: Path, reference: Path, field: str) -> list[Difference]:
     """For each report that has the field, from `output`'s first step on."""
     found, expected = (
-        {
-            (x["step"], x["split"]): x[field]
-            for x in MetricsFile(run / "metrics.jsonl")
-            if field in x
-        }
+        {(x["step"], x["split"]): x[field] for x in MetricsFile(run / METRICS) if field in x}
         for run in (output, reference)
     )
     differences, start = [], min(found, default=[0])[0]
     for step, split in expected | found:
         own, other = [run.get((step, split), math.nan) for run in (found, expected)]
-        if step >= start and (
-            split == "train" or (own, other) != (None, None)
-        ):  # a test may lack labels
+        has_labels = split == "train" or (own, other) != (None, None)
+        if step >= start and has_labels:
             size = _relative(np.array(own, float), np.array(other, float), noise=0)
             differences.append(Difference(step, f"{split} {field}", size))
     return differences

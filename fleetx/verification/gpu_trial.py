@@ -1,24 +1,31 @@
-"""Runs the small copy on this machine's GPUs, and compares it with one process on the CPU."""
+"""Runs the small copy on this machine's GPUs, and compares it with one process on the CPU.
+
+As a program, it writes what a bug report needs: the GPU, the versions, and each op's self-check.
+"""
 
 import json
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import paddle
 
+from fleetx import __version__
 from fleetx.checkpoint.manager import CheckpointManager
-from fleetx.common.console import log
+from fleetx.common.console import log, table
 from fleetx.common.errors import InputError
+from fleetx.common.signals import terminate_with_parent
 from fleetx.config import Config
 from fleetx.config.batches import batch_sizes, with_batch
 from fleetx.config.parallel import KEYS, Degrees, layout_in_words
 from fleetx.config.precision import PrecisionPolicy, why_float32_on_gpu
-from fleetx.distributed.device import lack_of_gpus
+from fleetx.distributed.device import choose_device, lack_of_gpus
 from fleetx.objectives import module_class
 from fleetx.ops import gpu
-from fleetx.ops.gpu.self_check import Sizes
+from fleetx.ops.gpu.self_check import Sizes, check_model_ops, check_optimizer_ops
 from fleetx.verification.comparison import TOLERANCES
 from fleetx.verification.ranks import run_ranks
 from fleetx.verification.shrinking import in_layout
@@ -52,7 +59,7 @@ class GpuTrial:
     def describe_machine(self) -> str:
         """A process of its own runs the self-check, so that even a crash ends in a report."""
         folder, types = self._trial.folder / "machine", self._precision
-        command = [sys.executable, "-m", "fleetx.verification.gpu_report", folder / "report"]
+        command = [sys.executable, "-m", __name__, folder / "report"]
         command += [types.matmuls, types.weights, json.dumps(asdict(self._sizes))]
         log.info("checking the GPU's ops")
         run_ranks(1, command, folder, self._trial.seconds, True)
@@ -105,3 +112,30 @@ def _on_at_most(gpus: int, config: Config) -> Config:
     if (degrees := Degrees.of(config)).data_ranks % degrees.ep:
         config = config.updated({KEYS["ep"]: 1})
     return with_batch(config, sizes.whole, sizes.micro)
+
+
+def _describe_gpu(matmuls: str, weights: str, sizes: Sizes) -> str:
+    cuda, version, (major, minor) = paddle.device.cuda, paddle.version, gpu.capability()
+    memory = cuda.get_device_properties().total_memory / 2**30
+    verdicts = check_model_ops(matmuls, sizes) + check_optimizer_ops(weights)
+    rows = [(x.op, f"{x.text}; training replaces it" if x.has_failed else x.text) for x in verdicts]
+    return "\n".join(
+        [
+            "Machine:",
+            f"  {cuda.device_count()} x {cuda.get_device_name()}, sm_{major}{minor}, "
+            f"{memory:.0f} GiB",
+            f"  Paddle {paddle.__version__} for CUDA {version.cuda()}, cuDNN {version.cudnn()} and "
+            f"NCCL {version.nccl()}",
+            f"  fleetx {__version__}, Python {platform.python_version()}, {platform.platform()}",
+            "",
+            f"Each fused op against its reference, in {matmuls}, with {sizes}:",
+            table(rows, indent=2),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    terminate_with_parent()
+    choose_device("gpu")
+    path, matmuls, weights, sizes = sys.argv[1:]
+    Path(path).write_text(_describe_gpu(matmuls, weights, Sizes(**json.loads(sizes))), "utf-8")

@@ -22,10 +22,10 @@ from fleetx.verification.comparison import (
     TOLERANCES,
     Difference,
     gradient_differences,
+    gradients_of,
     report_differences,
 )
 from fleetx.verification.ranks import JobFailedError, run_ranks
-from fleetx.verification.recording import gradients_of
 from fleetx.verification.shrinking import SAVED_STEP, in_layout, shrunk
 
 ALONE = DistributedConfig(dp_degree=1)

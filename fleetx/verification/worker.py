@@ -14,7 +14,7 @@ if __name__ == "__main__":
     terminate_with_parent()
     hush_paddle_import()
     os.environ["FLEETX_BFLOAT16"] = "emulate"  # the copy is small enough for any CPU
-    from fleetx.verification.recording import record
+    from fleetx.verification.comparison import record
 
     log.setLevel(logging.ERROR)
     try:

@@ -8,7 +8,8 @@ import pytest
 import fleetx
 from fleetx import InputError
 from fleetx.config.fields import seconds_in
-from fleetx.engine import time_limit
+from fleetx.distributed.control.plane import ControlPlane
+from fleetx.engine import preemption
 from tests.helpers import (
     SMALL,
     assert_same_bits,
@@ -59,11 +60,11 @@ def test_the_time_limit_saves_a_run_that_then_goes_on_unchanged(any_ranks):
 
 @pytest.mark.parametrize(("save_seconds", "stops"), [(0, False), (46, False), (47, True)])
 def test_the_limit_leaves_time_for_two_saves(save_seconds, stops, monkeypatch):
-    monkeypatch.setattr(time_limit, "time", type("Clock", (), {"monotonic": lambda: 0}))
-    calls = []
-    with time_limit.stopping_by(100, lambda: save_seconds, lambda: calls.append(1)):
-        time.sleep(0.3)
-    assert bool(calls) == stops
+    monkeypatch.setattr(preemption, "time", type("Clock", (), {"monotonic": lambda: 0}))
+    saves = []
+    with preemption.PreemptionHandler(ControlPlane(), deadline=100) as handler:
+        handler.run(lambda: time.sleep(0.3), lambda: saves.append(1), lambda: save_seconds)
+    assert (handler.signal == preemption.TIME_IS_UP, bool(saves)) == (stops, stops)
 
 
 def test_times_as_people_write_them():

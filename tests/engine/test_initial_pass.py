@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetx.engine import initial_pass
+from fleetx.engine import evaluation
 from tests.chats import PLAIN_PAIRS
 from tests.finetuning import write_lines
 from tests.helpers import assert_same_bits, saved_steps, tensors, train
@@ -27,7 +27,7 @@ def scored(monkeypatch):
     class Scored(list):
         event = None
 
-    def predict(model, samples, positions, phase, predict=initial_pass.predict):
+    def predict(model, samples, positions, phase, predict=evaluation.predict):
         if places.event and positions.start == 8:
             places.event()
             for _ in range(3000):  # a pass that does not end by itself
@@ -37,7 +37,7 @@ def scored(monkeypatch):
 
     places = Scored()
     write_lines("pairs.jsonl", PLAIN_PAIRS)
-    monkeypatch.setattr(initial_pass, "predict", predict)
+    monkeypatch.setattr(evaluation, "predict", predict)
     return places
 
 

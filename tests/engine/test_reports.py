@@ -16,7 +16,7 @@ from visualdl import LogReader
 
 import fleetx
 from fleetx.common.console import console
-from fleetx.engine.reporting import progress
+from fleetx.engine.reporting import reporter
 from tests.helpers import SMALL, column, command, environment, records, small_config, train
 from tests.toy_module import Weighted
 
@@ -154,9 +154,9 @@ def test_a_terminal_gets_progress_bars():
 
 def test_a_resumed_runs_time_left_comes_from_its_own_steps_however_long(monkeypatch):
     now = 0.0
-    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(reporter, "time", SimpleNamespace(monotonic=lambda: now))
     monkeypatch.setattr(console, "get_time", lambda: now)
-    display = progress.ProgressDisplay(90, 100)
+    display = reporter.ProgressDisplay(90, 100)
     for done in (91, 92, 93):
         now += 120
         display.within_step(done, 0)

@@ -9,9 +9,13 @@ import pytest
 
 import fleetx
 from fleetx.common.machine import is_first_rank
-from fleetx.verification.comparison import TOLERANCE, gradient_differences, report_differences
+from fleetx.verification.comparison import (
+    TOLERANCE,
+    gradient_differences,
+    record,
+    report_differences,
+)
 from fleetx.verification.ranks import run_ranks
-from fleetx.verification.recording import record
 from tests.helpers import SMALL, TEXT
 
 WORKER = Path(__file__).with_name("worker.py")

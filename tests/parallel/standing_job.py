@@ -41,7 +41,8 @@ class StandingJob:
             raise fleetx.InputError(first["error"])
         assert first["outcome"]["step"] == second["outcome"]["step"]
         paths = {key: Path(x) for key, x in first["outcome"].items() if "checkpoint" in key and x}
-        return Outcome(**first["outcome"] | paths)
+        validations = {int(step): x for step, x in first["outcome"]["validations"].items()}
+        return Outcome(**first["outcome"] | paths | {"validations": validations})
 
     def close(self):
         for rank in self.ranks:

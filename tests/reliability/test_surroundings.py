@@ -98,7 +98,7 @@ def test_any_name_of_a_metric_reaches_the_dashboards(logged):
 
 @pytest.mark.parametrize("member", ["__init__", "show", "close"])
 def test_no_dashboards_error_ends_a_run(monkeypatch, logged, member):
-    from fleetx.engine.reporting.trackers import VisualDL
+    from fleetx.engine.reporting.dashboards import VisualDL
 
     monkeypatch.setattr(VisualDL, member, lambda *_: 1 / 0)
     assert train().step == 6

@@ -1,7 +1,6 @@
-"""curves.png: the losses, and below them the metrics and the other measures of training."""
+"""curves.png: the task's metric and the loss, and below them the other measures of training."""
 
 import time
-from array import array
 from collections import defaultdict
 from collections.abc import Iterable
 from io import BytesIO
@@ -10,9 +9,10 @@ from typing import Any
 
 from fleetx.common.files import replacing
 from fleetx.engine.output import CURVES, OutputFolder
-from fleetx.engine.reporting.records import Record, Thinned, metrics_of
+from fleetx.engine.reporting.records import Record, Thinned, scores_of
+from fleetx.engine.resume import RunState
 
-_SMALL_PLOTS = {
+_MEASURES = {
     "lr": "learning rate",
     "grad_norm": "gradient norm",
     "tokens_per_s": "tokens/s",
@@ -20,14 +20,45 @@ _SMALL_PLOTS = {
     "memory_gib": "peak memory, GiB",
     "loss_scale": "loss scale",
 }
-_STYLES = {"train": "-C0", "eval": "o-C1", "test": "*C2"}
+_COLORS = {"train": "C0", "eval": "C1", "test": "C2"}
 _COLUMNS = 3
+_FEW_POINTS = 30  # each of which then gets a dot
 _SECONDS_BETWEEN_DRAWINGS = 60
 
 
+class History:
+    """A run's reports, with the state that tells its best step and where its data changed."""
+
+    def __init__(self, records: Iterable[Record], state: RunState) -> None:
+        self.records, self.state = list(records), state
+
+    def series(self, split: str, name: str) -> dict[int, float]:
+        own = (record for record in self.records if record["split"] == split)
+        return {x["step"]: x[name] for x in own if isinstance(x.get(name), int | float)}
+
+    def score_names(self) -> list[str]:
+        known = {name: x for record in self.records for name, x in record.items() if x is not None}
+        return list(scores_of(known, self.state.best_metric))
+
+    def draw(self, plot: Any, split: str, name: str, color: str) -> Any:
+        """Returns the line."""
+        points, best = self.series(split, name), self.state.best
+        style = "*" if split == "test" else ".-" if len(points) < _FEW_POINTS else "-"
+        size = 12 if split == "test" else 6
+        (line,) = plot.plot([*points], [*points.values()], style, color=color, ms=size, label=split)
+        if split == "eval" and best and best.step in points:
+            ring = {"color": color, "markersize": 12, "markerfacecolor": "none"}
+            plot.plot(best.step, points[best.step], "o", label=f"best: step {best.step:,}", **ring)
+        for step in self.state.new_data_steps if split == "train" else ():
+            if step < max(points, default=0):
+                plot.axvline(step, color=color, linestyle="--", linewidth=1, label="new data")
+        return line
+
+
 class Curves:
-    def __init__(self, folder: OutputFolder) -> None:
-        self._folder, self._drawn_at = folder, time.monotonic()
+    def __init__(self, state: RunState, folder: OutputFolder) -> None:
+        """`state` is the trainer's own, so each drawing has the best step so far."""
+        self._state, self._folder, self._drawn_at = state, folder, time.monotonic()
         self._splits: dict[str, Thinned[Record]] = defaultdict(Thinned)
 
     def show(self, record: Record) -> None:
@@ -40,52 +71,52 @@ class Curves:
 
     def _draw(self) -> None:
         self._drawn_at = time.monotonic()
-        picture = draw_curves(chain(*self._splits.values()))
+        figure = draw_curves(History(chain(*self._splits.values()), self._state))
+        picture = figure and as_png(figure)
         if picture and self._folder.is_own():
             with replacing(self._folder.path / CURVES) as partial:
                 partial.write_bytes(picture)
 
 
-def draw_curves(records: Iterable[Record]) -> bytes | None:
+def draw_curves(run: History) -> Any:
+    """A figure, or None if there is nothing to show."""
     from matplotlib.figure import Figure  # slow to import, and not needed to start a run
 
-    series: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
-    for record in records:
-        for name in ("loss", *_SMALL_PLOTS, *metrics_of(record)):
-            if record.get(name) is not None:
-                series[record["split"], name].extend((record["step"], record[name]))
-    if set(series.get(("train", "loss_scale"), [])[1::2]) == {1}:  # only float16 has another
-        del series["train", "loss_scale"]
-    if not series:
+    names = [*run.score_names(), *(name for name in _MEASURES if run.series("train", name))]
+    if set(run.series("train", "loss_scale").values()) == {1}:  # only float16 has another
+        names.remove("loss_scale")
+    if not names:
         return None
-
-    shown = dict.fromkeys(name for _, name in series if name != "loss")
-    names = sorted(shown, key=lambda name: name in _SMALL_PLOTS)  # the module's come first
-    names += ["."] * (-len(names) % _COLUMNS)  # empty places
-    grid: Any = [names[n : n + _COLUMNS] for n in range(0, len(names), _COLUMNS)]
-    figure = Figure(figsize=(10, 4 + 1.7 * len(grid)), layout="constrained")
-    plots = figure.subplot_mosaic(
-        [["loss"] * _COLUMNS, *grid], height_ratios=[2.5, *[1] * len(grid)]
-    )
-    for (split, name), points in series.items():
-        style = _STYLES[split] if len(points) > 2 or split != "train" else ".C0"
-        size = 12 if split == "test" else 4
-        plots[name].plot(points[0::2], points[1::2], style, label=split, markersize=size)
-    for name, plot in plots.items():
+    wide = list(dict.fromkeys([names[0], "loss"]))
+    small = [name for name in names if name not in wide]
+    small += ["."] * (-len(small) % _COLUMNS)  # empty places
+    grid: Any = [[name] * _COLUMNS for name in wide]
+    grid += [small[n : n + _COLUMNS] for n in range(0, len(small), _COLUMNS)]
+    inches = [3.2 if row[0] in wide else 1.7 for row in grid]
+    figure = Figure(figsize=(10, sum(inches)), layout="constrained")
+    for name, plot in figure.subplot_mosaic(grid, height_ratios=inches).items():
+        for split, color in _COLORS.items():
+            if run.series(split, name):
+                run.draw(plot, split, name, color)
         label_plot(plot, name, name)
-    if plots["loss"].lines:
-        plots["loss"].legend(fontsize=9)
-    figure.supxlabel("step", fontsize=10)
-    figure.savefig(picture := BytesIO(), format="png", dpi=100)
-    return picture.getvalue()
+        if name in wide and plot.lines:
+            handles = {line.get_label(): line for line in plot.lines}  # each label once
+            plot.legend(handles=handles.values(), fontsize=9)
+    return figure
 
 
 def label_plot(plot: Any, name: str, title: str) -> None:
     """The engine's measures have titles of their own, and an axis from 0."""
     from matplotlib.ticker import MaxNLocator
 
-    plot.set_title(_SMALL_PLOTS.get(name, title), fontsize=10, loc="left", parse_math=False)
+    plot.set_title(_MEASURES.get(name, title), fontsize=10, loc="left", parse_math=False)
     plot.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     plot.grid(alpha=0.3)
-    if name in _SMALL_PLOTS:
+    if name in _MEASURES:
         plot.set_ylim(0, 1.05 * plot.get_ylim()[1])
+
+
+def as_png(figure: Any) -> bytes:
+    figure.supxlabel("step", fontsize=10)
+    figure.savefig(picture := BytesIO(), format="png", dpi=100)
+    return picture.getvalue()

@@ -43,6 +43,14 @@ def metrics_of(record: Record) -> dict[str, float]:
     return {key: x for key, x in record.items() if key not in OWN_FIELDS and x is not None}
 
 
+def scores_of(record: Record, best_metric: str | None) -> dict[str, float]:
+    """The task's own metric if it has one, the loss, and then the module's other metrics."""
+    metrics = metrics_of(record)
+    main = best_metric or next((name for name in metrics if name.endswith("accuracy")), "loss")
+    scores = {name: record.get(name) for name in (main, "loss", *metrics)}
+    return {name: x for name, x in scores.items() if isinstance(x, int | float)}
+
+
 class MetricsFile:
     """Its records are in order of their steps, so a resume finds its place by bisection."""
 

@@ -1,47 +1,148 @@
-"""Sends records to all their destinations."""
+"""Sends a run's reports to all their destinations, and shows its progress on a terminal."""
 
+import math
+import time
 from functools import partial
 
-from fleetx.common.console import ON_A_TERMINAL, log
-from fleetx.common.files import sync
+from rich.progress import (
+    BarColumn,
+    ProgressColumn,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+
+from fleetx.common.console import ON_A_TERMINAL, log, printable, progress_bars
 from fleetx.config import Config
 from fleetx.engine.output import METRICS, OutputFolder
 from fleetx.engine.reporting.dashboards import Dashboards
-from fleetx.engine.reporting.lines import full_line, short_line
-from fleetx.engine.reporting.records import MetricsFile, Record
+from fleetx.engine.reporting.records import ENGINE_FIELDS, MetricsFile, Record, metrics_of
+from fleetx.engine.resume import RunState
+
+_WIDTH = 100
+# Those that a terminal shows after the module's metrics, as far as there is room.
+_SHORT_FIELDS = {
+    "lr": "lr {:.2e}",
+    "grad_norm": "grad {:.3g}",
+    "mfu": "MFU {:.1%}",
+    "epoch": "epoch {:.2f}",
+    "memory_gib": "{:.2f} GiB",
+}
+_LONG_SECONDS = 1.0
+_SECONDS_PER_FRAME = 0.1
 
 
 class Reporter:
-    """For rank 0. It first forgets what was reported after `step`, where the run resumes."""
+    """For rank 0. It first forgets what was reported after the step where the run resumes."""
 
     def __init__(
         self,
         config: Config,
         folder: OutputFolder,
-        step: int,
-        scores_again: bool,
+        state: RunState,
+        is_resumed: bool,
         last_step: int | None,
     ) -> None:
         self._folder, self._last_step = folder, last_step
-        self.metrics = MetricsFile(folder.path / METRICS)
-        size = self.metrics.rewind(step, scores_again)
-        self.latest = self.metrics.latest()
-        self._dashboards = Dashboards(
-            config, folder, partial(self.metrics.outline, size), step >= 0
-        )
+        self._file = MetricsFile(folder.path / METRICS)
+        size = self._file.rewind(state.step if is_resumed else -1, state.owes_validation)
+        self.latest = self._file.latest()
+        history = partial(self._file.outline, size)
+        self._dashboards = Dashboards(config, folder, state, history, is_resumed)
 
     def report(self, record: Record) -> None:
         self._folder.require_own()
         of = "" if self._last_step is None else f"/{self._last_step}"
         title = f"[{record['split']}] step {record['step']}{of}"
-        log.info(full_line(title, record), extra={ON_A_TERMINAL: short_line(title, record)})
-        self.metrics.append(record)
+        log.info(_full_line(title, record), extra={ON_A_TERMINAL: _short_line(title, record)})
+        self._file.append(record)
         self.latest[record["split"]] = record
         self._dashboards.show(record)
 
-    def sync(self) -> None:
-        """A checkpoint must not reach the disk before the reports of its steps."""
-        sync(self.metrics.path)
-
     def close(self) -> None:
         self._dashboards.close()
+
+
+def _full_line(title: str, record: Record) -> str:
+    known = {key: value for key, value in record.items() if value is not None}
+    fields = [text.format(known[key]) for key, text in ENGINE_FIELDS.items() if key in known]
+    at = len({"epoch", "loss"} & known.keys())
+    fields[at:at] = [f"{name}: {value:.4f}" for name, value in metrics_of(record).items()]
+    return f"{title}, {', '.join(fields) or 'no labels'}"
+
+
+def _short_line(title: str, record: Record) -> str:
+    loss, metrics = record["loss"], metrics_of(record)
+    first = [title, "no labels" if loss is None else f"loss {loss:.4f}"]
+    first += [f"{record['found_inf']} skipped"] if record.get("found_inf") else []
+    last = [f"{record['tokens_per_s']:,.0f} tokens/s"] if "tokens_per_s" in record else []
+    fields = [f"{name} {value:.4g}" for name, value in metrics.items()]
+    fields += [text.format(record[key]) for key, text in _SHORT_FIELDS.items() if key in record]
+    for field in fields:
+        if len(", ".join([*first, field, *last])) <= _WIDTH:
+            first.append(field)
+    return ", ".join(first + last)
+
+
+class ProgressDisplay:
+    """One bar for the run, and one within a long step or an evaluation."""
+
+    def __init__(self, step: int, last_step: int | None) -> None:
+        left: list[ProgressColumn | str] = [TimeRemainingColumn(), "left"]
+        self._bars = progress_bars(
+            SpinnerColumn(),
+            TextColumn("{task.description}"),
+            BarColumn(),
+            "{task.fields[note]}",
+            TimeElapsedColumn(),
+            "elapsed",
+            *([] if last_step is None else left),
+        )
+        self._bars.speed_estimate_period = math.inf  # a step may outlast rich's 30 seconds
+        self._first, self._last = step, last_step
+        self._run = self._bars.add_task("", total=last_step, completed=step, note="")
+        self._part = self._bars.add_task("", total=1, note="", visible=False)
+        self._part_done = 0.0
+        self._step_started = time.monotonic()
+        self._steps_are_long = True  # until one has been timed
+        self._shown = -math.inf
+        self.within_step(step, 0)
+
+    def __enter__(self) -> "ProgressDisplay":
+        self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bars.stop()
+
+    def within_step(self, steps_done: int, fraction: float) -> None:
+        now = time.monotonic()
+        if fraction == 0:
+            if steps_done > self._first:
+                self._steps_are_long = now - self._step_started > _LONG_SECONDS
+            self._step_started = now
+        if now - self._shown < _SECONDS_PER_FRAME and steps_done + 1 != self._last:
+            return
+        self._shown = now
+        of = "" if self._last is None else f"/{self._last}"
+        self._bars.update(
+            self._run, description=f"step {steps_done}{of}", completed=steps_done + fraction
+        )
+        self.within("this step", fraction, visible=self._steps_are_long)
+
+    def within(self, task: str, fraction: float, visible: bool = True) -> None:
+        if visible and (fraction == 0 or fraction < self._part_done):  # its clocks start anew
+            self._bars.reset(self._part, note="")
+        self._part_done = fraction
+        self._bars.update(
+            self._part,
+            description=task,
+            completed=fraction,
+            note=f"{fraction:.0%}",
+            visible=visible,
+        )
+
+    def show(self, loss: float, metrics: dict[str, float]) -> None:
+        self._bars.update(self._run, note=f"loss {loss:.4f}")
+        self._bars.caption = printable(", ".join(f"{name}={x:.4g}" for name, x in metrics.items()))
