@@ -98,14 +98,19 @@ class RunState(BaseModel):
     def shortfall(self) -> str | None:
         """A warning, if no step has done better than the weights that the run started from."""
         initial, best = self.initial, self.best
-        if not (initial and best and self.step) or best.merit > initial.merit:
+        if not (initial and best and self.step):
             return None
-        name = self.best_metric or "loss"
-        before, after = (x.scores.get(name, math.nan) for x in (initial, best))
+        name, before, after = "loss", initial.loss, best.loss
+        has_gained = after < before
+        if initial.metric is not None and best.metric is not None:
+            name, before, after = best.data["metric"], initial.metric, best.metric
+            has_gained = after > before
+        if has_gained:
+            return None
         return (
             f"training has not beaten the model that it started from: the validation {name} was "
-            f"{before:.4f} before, and {after:.4f} at best, in step {best.step}. Keep that model, "
-            "or try a lower learning rate or more data"
+            f"{before:.4f} before, and {after:.4f} at best, in step {best.step}; try another "
+            "learning rate, or more data"
         )
 
     def on_data(self, identity: dict[str, Any], epoch_size: int) -> "RunState":

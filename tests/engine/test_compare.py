@@ -7,8 +7,10 @@ import matplotlib.image
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+import fleetx
 from fleetx.cli import main
 from fleetx.engine.reporting import comparison
+from fleetx.engine.reporting.curves import draw_curves
 from tests.helpers import TEXT, column, train
 
 WORSENS = ["Data.Eval.dataset.input_dir=other.txt", "Engine.eval_freq=2", "Engine.max_steps=12"]
@@ -16,6 +18,14 @@ SHORT = ["Engine={max_steps: 1, eval_iters: 1}", "Data.Eval.dataset.input_dir=ot
 WHOLE, PAIRS = "Engine.eval_iters=-1", "Model.tokenizer=pairs"
 SPLIT = "Data={Train: {dataset: {split: [8, 2, 0]}}, Eval: {dataset: {input_dir: text.txt}}}"
 PER_TOKEN = dict.fromkeys(["train loss", "eval loss", "median tokens/s"], "the tokenizers differ")
+
+
+class Scaled(fleetx.Objective):
+    rows = "text"
+
+    def loss(self, batch, hidden):
+        log_probs = self.token_log_probs(batch, hidden)
+        return self.mean_of(-self.config.model.options["by"] * log_probs, accuracy=log_probs > -5)
 
 
 @pytest.fixture(autouse=True)
@@ -97,3 +107,30 @@ def test_names_stay_text_in_the_tables(compare, logged):
     train(*SHORT, out=name)
     for text in (compare(name), logged.text[logged.text.index("seed") :].partition("---")[0]):
         assert name.replace("\x1b", "\ufffd") in text and "\x1b" not in text
+
+
+def test_users_objectives_and_their_options_are_different_losses(compare):
+    train(*SHORT, out="ours")
+    train(*SHORT, "Model.objective=pretrain", out="named")
+    train(*SHORT, own := f"Model.objective={__name__}.Scaled", "Model.options.by=1", out="own")
+    train(*SHORT, own, "Model.options.by=2", out="doubled")
+    assert "not comparable" not in compare("ours", "named")
+    for runs in ("ours", "own"), ("own", "doubled"):
+        assert re.search("eval loss .* the objectives differ", compare(*runs))
+
+
+def test_the_tasks_metric_comes_first_with_the_best_step_and_the_new_data(compare):
+    train("Engine.max_steps=1", out="base")
+    run = ["Model.pretrained=base", f"Model.objective={__name__}.Scaled", "Model.options.by=1"]
+    train(*run, *WORSENS, "Engine.max_steps=3")
+    new = ["Engine.save_load.new_data=true", "Data.Train.dataset.shuffle=false"]
+    best = min(train(*run, *WORSENS, *new, "Engine.max_steps=6").validations.keys() - {0})
+    titles = [line.split("  ")[0] for line in compare("out").splitlines()]
+    assert titles[3:7] == ["initial accuracy", "initial loss", "best accuracy", "best loss"]
+
+    first, second, *_ = draw_curves(comparison._Run(Path("out"))).axes
+    assert [x.get_title("left") for x in (first, second)] == ["accuracy", "loss"]
+    steps = {line.get_label(): list(line.get_xdata()) for line in second.lines}
+    losses = dict(zip(steps["eval"], column("loss", split="eval"), strict=True))
+    assert (list(losses), best) == ([0, 2, 3, 4, 6], min(losses.keys() - {0}, key=losses.get))
+    assert (steps[f"best: step {best}"], steps["new data"]) == ([best], [3, 3])
