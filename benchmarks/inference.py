@@ -62,13 +62,13 @@ def lambada_fleetx(path: str) -> None:
     import fleetx
     from fleetx.config.resolve import for_inference
     from fleetx.distributed.startup import start
-    from fleetx.evaluation.text import GPTEvalModule
+    from fleetx.evaluation.text import TextScorer
 
     own = _first_examples(path)
     config = for_inference(
         fleetx.load_config("gpt_eval_lambada", [f"Offline_Eval.eval_path={own}"])
     )
-    module = GPTEvalModule(config, start(config))
+    module = TextScorer(config, start(config))
     module.engine.score(lambada_examples(path)[:_EXAMPLES_PER_BATCH])
     end_turn(0)
     while True:

@@ -1,21 +1,26 @@
-"""The commands as functions. Each raises InputError for bad input."""
+"""The commands as functions. Each raises InputError for bad input.
+
+A `source` is a `Config`, a YAML file, a recipe's name or a mapping. Except for `train` it may also
+be a model: a hub name, a run, `RUN:best`, a folder or a file.
+"""
 
 import os
-import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fleetx.common import hub
 from fleetx.common.console import hush_libraries, log
 from fleetx.common.errors import InputError
-from fleetx.common.files import json_line, write_keeping
-from fleetx.common.machine import hush_paddle_import, world_size
+from fleetx.common.machine import hush_paddle_import
 from fleetx.config import Config, load_config
-from fleetx.config.resolve import for_inference, require_training, resolve, with_options
+from fleetx.config.document import shipped_configs
+from fleetx.config.loader import Source, load_config_for_one_process
+from fleetx.config.resolve import for_inference, require_training, with_options
 
 if TYPE_CHECKING:
+    from fleetx.checkpoint.lookup import Loader
     from fleetx.data.finetuning.predictions import Prediction
     from fleetx.data.readers.formats import Reading
     from fleetx.engine.callbacks import Callback
@@ -24,19 +29,23 @@ if TYPE_CHECKING:
     from fleetx.inference.completions import Completion, OnText, Prompt
     from fleetx.inference.language_model import LanguageModel
 
-# What `evaluate` writes: one line of numbers.
-_RESULTS = re.compile(rb'\{(".+": [-+.e\w]+, )?"(examples|adjusted_ppl)": .*}\n\Z')
 
-
-def train(config: Config, callbacks: "Iterable[Callback]" = ()) -> "Outcome":
-    """Runs or resumes the training that `config` describes.
+def train(source: Config | Source, callbacks: "Iterable[Callback]" = ()) -> "Outcome":
+    """Runs or resumes the training that `source` describes.
 
     On rank 0, each callback is called with an `Event` for every report, evaluation and save.
     """
     began, callbacks = time.monotonic(), list(callbacks)
     if others := [callback for callback in callbacks if not callable(callback)]:
         raise InputError(f"a callback is a function of one fleetx.Event, unlike {others[0]!r}")
+    config = source if isinstance(source, Config) else load_config(source)
     require_training(config)
+    dataset = config.data.train.dataset
+    if config.model.is_built_in and dataset.rows != "text" and not dataset.input_dir:
+        raise InputError(
+            f"{config.objective} has no data; name it with --data PATH, or in "
+            "Data.Train.dataset.input_dir"
+        )
     _begin_command()
     from fleetx.engine.trainer import run_training
     from fleetx.objectives import module_class
@@ -44,33 +53,15 @@ def train(config: Config, callbacks: "Iterable[Callback]" = ()) -> "Outcome":
     return run_training(module_class(config), config, None, callbacks, began)
 
 
-def evaluate(config: Config) -> dict[str, float]:
-    """Scores `Offline_Eval.eval_path`, or else the validation split. Also writes eval.json."""
-    is_text = config.model.is_built_in and config.objective == "pretrain"
-    is_offline = config.offline_eval.eval_path or is_text
-    if is_offline:
-        config = for_inference(config)
-    else:
-        _warn_of_weight_type(config, "the evaluation of a validation split")
+def evaluate(
+    source: Config | Source, data: str | os.PathLike[str] | None = None
+) -> dict[str, float]:
+    """Scores `data`, or else `Offline_Eval.eval_path` or the validation split. Writes eval.json."""
+    config = as_config(source, with_splits=data is None)
     _begin_command()
-    from fleetx.distributed.startup import started
-    from fleetx.engine import output
-    from fleetx.evaluation.splits import evaluate_finetuned, evaluate_own_module
-    from fleetx.evaluation.text import GPTEvalModule
+    from fleetx.evaluation.driver import score
 
-    with started(config) as layout:
-        folder = config.output_folder
-        module = GPTEvalModule(config, layout) if is_offline else None
-        layout.control.on_first(
-            "the check of the output folder", lambda: output.require_writable(folder)
-        )
-        score_split = evaluate_finetuned if config.model.is_built_in else evaluate_own_module
-        results = module.run() if module else score_split(config, layout)
-        if layout.world.rank == 0:
-            path = write_keeping(folder / "eval.json", json_line(results).encode(), _RESULTS.match)
-            if path.name != "eval.json":
-                log.info(f"{folder / 'eval.json'} is not from fleetx, so the results are in {path}")
-    return results
+    return score(config, None if data is None else os.fspath(data))
 
 
 def predict(config: Config, source: str, reading: "Reading", output: Path) -> Path:
@@ -89,32 +80,27 @@ def predict(config: Config, source: str, reading: "Reading", output: Path) -> Pa
         return predict_table(config, layout, source, reading, output)
 
 
-def load_module(config: Config) -> "Module":
+def load_module(source: Config | Source) -> "Module":
     """Your own module with the weights that `eval` would score, ready for inference."""
-    if config.model.is_built_in:
-        raise InputError("load_module is for your own modules; for GPTs, use generate")
+    if (config := as_config(source)).model.is_built_in:
+        raise InputError("load_module is for your own Model.module; for others, use load_model")
     _begin_command()
     from fleetx.distributed.startup import start
-    from fleetx.evaluation.splits import load_own_module
+    from fleetx.evaluation.driver import loaded, own_module
 
     config = config.updated({"Engine.mix_precision.enable": False})  # the caller has no autocast
-    module = load_own_module(config, start(config)).module
+    module = loaded(own_module(config, start(config))).module
     module.model.eval()
     return module
 
 
-def load_model(source: str | os.PathLike[str] | Config, **generation: Any) -> "LanguageModel":
-    """Loads a language model from a hub name, a run, a folder of weights, or a configuration.
+def load_model(source: Config | Source, **generation: Any) -> "LanguageModel":
+    """Loads a language model, to keep it in memory.
 
     `generation` sets `seed` and keys of `Generation`, such as `weight_type`, for all its calls.
     """
-    if not isinstance(source, Config) and Path(source).suffix.lower() in (".yaml", ".yml"):
-        source = load_config(source)
-    elif not isinstance(source, Config):
-        keys = {"pretrained": os.fspath(source), "module": "GPTGenerationModule"}
-        source = resolve(Config.model_validate({"Model": keys}), world_size())
-    seed = generation.pop("seed", None)
-    config = for_inference(source.replace(generation=with_options(source.generation, generation)))
+    config, seed = as_config(source), generation.pop("seed", None)
+    config = for_inference(config.replace(generation=with_options(config.generation, generation)))
     _begin_command()
     from fleetx.distributed.startup import start
     from fleetx.inference.language_model import LanguageModel
@@ -122,9 +108,9 @@ def load_model(source: str | os.PathLike[str] | Config, **generation: Any) -> "L
     return LanguageModel(config, start(config), seed)
 
 
-def generate(config: Config, prompts: "Sequence[Prompt]") -> "list[Completion]":
+def generate(source: Config | Source, prompts: "Sequence[Prompt]") -> "list[Completion]":
     """`Generation.num_return_sequences` completions of each prompt, in the prompts' order."""
-    return list(stream_completions(config, prompts))
+    return list(stream_completions(as_config(source), prompts))
 
 
 def stream_completions(
@@ -143,8 +129,11 @@ def stream_completions(
         yield from engine.generate(layout.control.on_first("the prompts", lambda: given), on_text)
 
 
-def export(config: Config) -> Path:
+def export(source: Config | Source, output: str | os.PathLike[str] | None = None) -> Path:
     """Writes the weights that `generate` would use as a static graph. Returns its folder."""
+    config = as_config(source, load=load_config_for_one_process)
+    if output:
+        config = config.updated({"Inference.model_dir": os.fspath(output)})
     config = for_inference(config).updated({"Model.vocab_size_divisible_unit": 1})  # no padding
     _warn_of_weight_type(config, "an exported model")
     _begin_command(also_warnings=True)
@@ -158,17 +147,20 @@ def export(config: Config) -> Path:
     return folder
 
 
-def infer(config: Config, prompts: "Sequence[Prompt]") -> "list[Completion | Prediction]":
+def infer(source: Config | Source, prompts: "Sequence[Prompt]") -> "list[Completion | Prediction]":
     """Runs the exported model. A classifier takes a tab as the border within a pair of texts."""
-    return list(stream_inferences(config, prompts))
+    return list(stream_inferences(as_config(source, load=load_config_for_one_process), prompts))
 
 
 def stream_inferences(
     config: Config, prompts: "Sequence[Prompt]", on_text: "OnText | None" = None
 ) -> "Iterator[Completion | Prediction]":
-    from fleetx.inference.export.description import model_folder, read_description
+    from fleetx.checkpoint.lookup import is_named_alone
+    from fleetx.inference.export.description import exported_files, model_folder, read_description
 
-    description = read_description(folder := model_folder(config))
+    named = Path(config.model.pretrained or "").expanduser()
+    folder = named if is_named_alone(config) and exported_files(named) else model_folder(config)
+    description = read_description(folder)
     _warn_of_weight_type(config, "an exported model")
     _begin_command()
     from fleetx.inference.completions import as_prompts
@@ -203,6 +195,26 @@ def convert(
     conversion.convert(
         os.fspath(source), path, to, qkv, heads, tokenizer, vocab_size, dtype, allow_differences
     )
+
+
+def as_config(
+    source: Config | Source,
+    overrides: Sequence[str] = (),
+    load: "Loader" = load_config,
+    with_splits: bool = False,
+) -> Config:
+    """Tells a configuration from a model. A run that is named like a recipe is the run."""
+    from fleetx.checkpoint.lookup import config_of_model
+
+    if isinstance(source, Config):
+        return source
+    if isinstance(source, Mapping):
+        return load(source, overrides)
+    name = os.fspath(source)
+    is_recipe = name in shipped_configs() and not Path(name).exists()
+    if is_recipe or name.lower().endswith((".yaml", ".yml")):
+        return load(name, overrides)
+    return config_of_model(name, overrides, load, with_splits)
 
 
 def _warn_of_weight_type(config: Config, work: str) -> None:

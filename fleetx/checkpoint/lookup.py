@@ -1,17 +1,22 @@
-"""What a configuration's own run supplies: weights for the commands that infer, and a tokenizer."""
+"""What a run supplies: weights and settings for the commands that use it, and a tokenizer."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fleetx.checkpoint.bases import NOTE
 from fleetx.checkpoint.manager import CheckpointManager, run_of_best
 from fleetx.checkpoint.manifest import FILE_NAME, DamagedError, Manifest, read_manifest, setting_of
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
-from fleetx.common.files import fault_of
+from fleetx.common.files import cache_folder, fault_of
+from fleetx.common.hashing import key_of
 from fleetx.config import Config
 from fleetx.config.fields import value_at
+from fleetx.config.loader import Source, read_config
 from fleetx.data.tokenizers.loading import TOKENIZER_FILES
 from fleetx.distributed.control.plane import ControlPlane
 
@@ -20,6 +25,85 @@ OWN_RUN, CHECKPOINT, PRETRAINED = _KEYS = (
     "Engine.save_load.ckpt_dir",
     "Model.pretrained",
 )
+_MODEL = "MODEL"  # among a configuration's origins, if the weights were named in its place
+_OF_ITS_FILES = {"include", "encoding", "delimiter", "hold_out", "max_examples"}  # not of new ones
+
+Loader = Callable[[Source, Sequence[str]], Config]
+
+
+def config_of_model(name: str, overrides: Sequence[str], load: Loader, with_splits: bool) -> Config:
+    """For exactly these weights. `with_splits` is for the scoring of a run's own splits."""
+    written = read_config({}, overrides)
+    if not name or written.model.pretrained or written.engine.save_load.ckpt_dir:
+        raise InputError(
+            f"name the weights once, as MODEL, and not in {PRETRAINED} or {CHECKPOINT}"
+        )
+    keys: dict[str, Any] = {"Model": {}, "Engine": {}}
+    if stored := next(_manifests(_checkpoints_in(name)), None):
+        keys |= _keys_of_run(name, stored[1], written, with_splits)
+    keys["Model"]["pretrained"] = name
+    keys["Engine"]["save_load"] = {"output_dir": _results_folder(name, written.model.revision)}
+    config = load(keys, overrides)
+    distances = {**config.origins.distances, _MODEL: 0}
+    return config.with_origins(replace(config.origins, distances=distances))
+
+
+def is_named_alone(config: Config) -> bool:
+    return config.origins.is_override(_MODEL)
+
+
+def _keys_of_run(
+    name: str, manifest: Manifest, written: Config, with_splits: bool
+) -> dict[str, Any]:
+    """What it stored about its data. A class that it names counts only if `written` names it too.
+
+    So this lists the keys to take, and none of them may lead to an import.
+    """
+    sections = ("Global", "Engine", "Model", "Data")
+    run = read_config({section: manifest.config.get(section) for section in sections}, [])
+    taken = {"chat_date"}
+    if not run.model.is_built_in:
+        if written.model.module == run.model.module:
+            taken = run.model.model_fields_set - {"objective", "revision", "virtual_pp_degree"}
+        elif with_splits:
+            raise InputError(
+                f"{name} was trained by your own module, which fleetx imports only if you name "
+                f"it; pass -o Model.module={run.model.module}"
+            )
+    elif written.model.objective == run.objective:
+        taken |= {"loss", "metric", "dpo", "options"}
+    elif own := run.model.own_objective:
+        log.info(f"{name} was trained by {own}; eval imports that with -o Model.objective={own}")
+    elif not written.model.objective:
+        taken |= {"loss", "metric", "dpo"}
+    model = run.model.model_dump(include=taken, exclude_none=True)
+    if not with_splits:
+        # With its input, eval can tell whether new rows were trained on.
+        other = (
+            set() if written.model.objective in (None, run.objective) else {"input_dir", "split"}
+        )
+        dataset = run.data.train.dataset.model_dump(
+            exclude=_OF_ITS_FILES | other, exclude_none=True
+        )
+        return {"Model": model, "Data": {"Train": {"dataset": dataset}}}
+    return {
+        "Model": model,
+        "Data": {x: {"dataset": keys["dataset"]} for x, keys in run.as_dict()["Data"].items()},
+        "Global": {"seed": run.global_.seed},
+        "Engine": {"mix_precision": run.engine.mix_precision.model_dump(exclude_defaults=True)},
+    }
+
+
+def _results_folder(name: str, revision: str | None) -> Path:
+    """Each model has its own, which lies within the model's only if that is a run."""
+    path = Path(name).expanduser()
+    run = run_of_best(path) or path
+    if CheckpointManager.of_output(run).paths() and os.access(run, os.W_OK):
+        return run if run == path else run / "best"
+    place = path.resolve() if run.exists() else path
+    is_within = Path("output").resolve().is_relative_to(place)
+    folder = cache_folder("results") if is_within else Path("output")
+    return folder / f"{place.name[:100]}-{key_of(0, ascii(place), ascii(revision)) % 16**8:08x}"
 
 
 def find_weights(config: Config, control: ControlPlane) -> tuple[str, str]:
@@ -51,15 +135,19 @@ def _has_whole(folder: Path, stored: Manifest, names: Iterable[str]) -> bool:
 def _resumable(config: Config) -> Iterator[tuple[Path, Manifest]]:
     """The newest first."""
     folders = list(CheckpointManager.of_output(config.output_folder).paths().values())
-    if not folders and config.engine.save_load.ckpt_dir:
-        named = Path(config.engine.save_load.ckpt_dir).expanduser()
-        named = run_of_best(named) or named  # its checkpoints have the same settings
-        runs = CheckpointManager.of_output(named), CheckpointManager(named)
-        folders = (
-            [named]
-            if (named / FILE_NAME).exists()
-            else [x for run in runs for x in run.paths().values()]
-        )
+    named = config.engine.save_load.ckpt_dir
+    return _manifests(folders or (_checkpoints_in(named) if named else []))
+
+
+def _checkpoints_in(location: str) -> list[Path]:
+    """A checkpoint itself, or those of a run, oldest first."""
+    path = Path(location).expanduser()
+    path = run_of_best(path) or path  # its checkpoints have the same settings
+    runs = CheckpointManager.of_output(path), CheckpointManager(path)
+    return [path] if (path / FILE_NAME).exists() else [x for y in runs for x in y.paths().values()]
+
+
+def _manifests(folders: list[Path]) -> Iterator[tuple[Path, Manifest]]:
     for folder in reversed(folders):
         with suppress(DamagedError):
             yield folder, read_manifest(folder)
@@ -78,13 +166,15 @@ def _find_tokenizer(config: Config, name: str) -> str | None:
 
 
 def _key_of_the_weights(config: Config) -> str:
+    if is_named_alone(config):
+        return PRETRAINED
     folder, settings = config.output_folder, config.as_dict()
     saved = CheckpointManager.of_output(folder).paths().values()
     keys = [key for key in _KEYS if (saved if key == OWN_RUN else value_at(settings, key))]
     if not keys:
         raise InputError(
-            f"no weights are named, and {folder} holds no checkpoint; train first, or pass "
-            "-o Model.pretrained=NAME_OR_PATH"
+            f"no weights are named, and {folder} holds no checkpoint; train first, name a "
+            "MODEL in place of -c, or pass -o Model.pretrained=NAME_OR_PATH"
         )
     is_its_run = any(_continues(path, config) for path in reversed(saved))
     keys = [key for key in keys if config.origins.is_override(key)] or keys
@@ -103,7 +193,8 @@ def _refuse_another_base(config: Config, checkpoint: Path) -> None:
     """The base may have moved, or have been named with -o. Then the user means the run."""
     named, folder = config.model.pretrained or "", config.output_folder
     base = setting_of(str(checkpoint), PRETRAINED)
-    is_within = Path(named.removesuffix(":best")).expanduser().is_relative_to(folder)
+    path = Path(named).expanduser()
+    is_within = (run_of_best(path) or path).is_relative_to(folder)
     if base and not is_within and not config.origins.is_override(PRETRAINED):
         raise InputError(
             f"{PRETRAINED} is {named}, but the run in {folder} started from {base}. Choose the "

@@ -1,28 +1,96 @@
 """Arguments that several commands take."""
 
 import argparse
-from collections import Counter
+import re
+import sys
 from collections.abc import Callable
-from pathlib import Path
+from os.path import exists
 from typing import TYPE_CHECKING
 
+import yaml
+
+from fleetx import api
 from fleetx.common.errors import InputError
+from fleetx.config import Config, load_config
 from fleetx.config.data_section import known_encoding, one_character
 from fleetx.config.document import shipped_configs
-from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, Reading
+from fleetx.data.readers.formats import Reading
 
 if TYPE_CHECKING:
-    from fleetx.data.readers.finding import Found
+    from fleetx.checkpoint.lookup import Loader
 
 
 def add_configuration(parser: argparse.ArgumentParser) -> None:
+    """For the commands that are about training."""
+    known = ", ".join(shipped_configs())
+    _add_file_and_overrides(parser, f"a YAML file, or one of {known}", is_required=True)
+    add_key(parser, "--model", "MODEL", "Model.pretrained", "the hub name, run or folder to adapt")
+    add_key(parser, "--data", "PATH", "Data.Train.dataset.input_dir", "a file, folder or pattern")
+    add_key(parser, "--output", "FOLDER", "Engine.save_load.output_dir", "where the run writes")
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """For the commands that run stored weights. `model_config` reads these arguments."""
     parser.add_argument(
-        "-c",
-        "--config",
-        required=True,
-        metavar="FILE",
-        help=f"a YAML file, or one of {', '.join(shipped_configs())}",
+        "model", nargs="?", metavar="MODEL", help="a hub name, a run, RUN:best, a folder or a file"
     )
+    _add_file_and_overrides(
+        parser, "in place of MODEL: a YAML file or a recipe that names it", is_required=False
+    )
+
+
+def add_key(parser: argparse.ArgumentParser, flag: str, value: str, key: str, about: str) -> None:
+    """An option that is short for `-o key=value`, and takes its value literally."""
+
+    def override(text: str) -> str:
+        if not text:  # as from an unset shell variable; the key would fall back to its default
+            raise argparse.ArgumentTypeError("it is empty")
+        quoted = yaml.safe_dump(text, default_style='"', allow_unicode=True, width=sys.maxsize)
+        return f"{key}={quoted.strip()}"
+
+    parser.add_argument(
+        flag,
+        dest="override",
+        action="append",
+        type=override,
+        metavar=value,
+        help=f"{about} ({key})",
+    )
+
+
+def model_config(
+    options: argparse.Namespace, load: "Loader" = load_config, with_splits: bool = False
+) -> Config:
+    if options.config and options.model:
+        raise InputError(f"give either {options.model} or -c {options.config}, not both")
+    if options.config:
+        return load(options.config, options.override)
+    model = options.model or _swallowed_model(options)
+    return api.as_config(model, options.override, load, with_splits)
+
+
+def _swallowed_model(options: argparse.Namespace) -> str:
+    """-o and --prompt take all the values that follow them, and so may have taken MODEL."""
+    overrides, prompts = options.override, getattr(options, "prompt", [])
+    found = [(overrides, x) for x in overrides if "=" not in x or _is_path(x)]
+    found = found or [
+        (prompts, x) for x in prompts[1:] if _is_path(x) or re.fullmatch(r"[\w.-]+/[\w.-]+", x)
+    ]
+    if len(found) != 1:
+        raise InputError(
+            f"name the model first, as in `fleetx {options.command} MODEL ...`, or pass -c FILE"
+        )
+    values, model = found[0]
+    values.remove(model)
+    return model
+
+
+def _is_path(text: str) -> bool:
+    return exists(text.removesuffix(":best"))  # noqa: PTH110  (Path raises for a long text)
+
+
+def _add_file_and_overrides(parser: argparse.ArgumentParser, about: str, is_required: bool) -> None:
+    parser.add_argument("-c", "--config", required=is_required, metavar="FILE", help=about)
     parser.add_argument(
         "-o",
         "--override",
@@ -61,40 +129,8 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_corpus(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "inputs", nargs="+", metavar="INPUT", help="files, folders or patterns; - is standard input"
-    )
-    parser.add_argument(
-        "--text-field", default="text", metavar="NAME", help="of records (default: text)"
-    )
-    add_reading(parser)
-
-
 def reading_of(options: argparse.Namespace, text_field: str) -> Reading:
     return Reading(text_field, tuple(options.include), options.encoding, options.delimiter)
-
-
-def find_corpus(options: argparse.Namespace) -> "tuple[list[Found], Reading]":
-    from fleetx.data.readers.finding import find_files
-
-    reading = reading_of(options, options.text_field)
-    sources = [find_files(name, DOCUMENT_SUFFIXES, reading, "train") for name in options.inputs]
-    for source in sources:
-        source.warn()
-    counts = Counter(x for source in sources for x in {file.resolve() for file in source.files})
-    if repeated := next((file for file, count in counts.items() if count > 1), None):
-        raise InputError(f"{repeated} is among the inputs more than once; name it only once")
-    if tokens := next((file for file in counts if _may_be_tokens(file, reading)), None):
-        raise InputError(
-            f"{tokens} is named like a token file, on which fleetx trains as it is; if it is text, "
-            "pass --include '*.bin'"
-        )
-    return sources, reading
-
-
-def _may_be_tokens(file: Path, reading: Reading) -> bool:
-    return file.suffix == ".bin" and not reading.includes(file)
 
 
 def _checked(check: Callable[[str], str]) -> Callable[[str], str]:

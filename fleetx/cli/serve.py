@@ -1,4 +1,4 @@
-"""Serve a model through OpenAI's API."""
+"""`serve`: OpenAI's API."""
 
 import argparse
 import os
@@ -6,7 +6,7 @@ import re
 from importlib.util import find_spec
 
 from fleetx import api
-from fleetx.cli.options import add_configuration
+from fleetx.cli.options import add_model, model_config
 from fleetx.common.errors import InputError
 from fleetx.common.machine import hush_paddle_import
 from fleetx.config.loader import load_config_for_one_process
@@ -15,7 +15,7 @@ _NAME = r"([\w.-]+|\[[\da-f:.]+\])"  # of a host, as a URL has it
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_configuration(parser)
+    add_model(parser)
     parser.add_argument(
         "--host", default="127.0.0.1", help="(default: 127.0.0.1, this machine only)"
     )
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    config = load_config_for_one_process(options.config, options.override)
+    config = model_config(options, load_config_for_one_process)
     if config.generation.decode_strategy == "beam_search":
         raise InputError("a server has no beam search; pass -o Generation.decode_strategy=sampling")
     if not 0 <= options.port < 1 << 16:

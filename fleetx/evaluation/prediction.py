@@ -25,6 +25,7 @@ from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.mesh import Layout
 from fleetx.engine.evaluation import predict
 from fleetx.engine.local_model import LocalModel
+from fleetx.evaluation.driver import loaded
 from fleetx.models.setup import set_up_trained
 from fleetx.objectives.classify import Classify
 
@@ -56,9 +57,7 @@ def predict_table(
         examples = module.data.examples_of(_checked(source, rows()), length)
     samples = PackedSamples(source, examples, token_unit(config), None)
     agree(layout.control, "the data", data_identities({"test": samples}))
-    log.info(f"loading {setup.describe()['weights']}")
-    setup.require_room_for_weights(layout)
-    outputs = _outputs(LocalModel(module), samples)
+    outputs = _outputs(loaded(module), samples)
 
     def write() -> str:
         with store.reading(found.files):
@@ -88,7 +87,6 @@ def _checked(source: str, rows: Iterable[Labelled]) -> Iterator[Labelled]:
 
 
 def _outputs(model: LocalModel, samples: PackedSamples) -> np.ndarray:
-    model.initialize()
     everything, parts = range(len(samples)), []
     step = _BATCHES * batch_sizes(model.module.config, "train").whole
     with progress_bar("predicting") as on_progress:

@@ -1,10 +1,10 @@
-"""Perplexity of a text, or accuracy on LAMBADA."""
+"""Perplexity of documents, each scored on its own, or accuracy on LAMBADA."""
 
 import math
 import time
 import zlib
 from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
@@ -12,25 +12,25 @@ from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 from fleetx.common.console import log, progress_bars
 from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
-from fleetx.common.text import read_text, without_empty_end
 from fleetx.config import Config
 from fleetx.data import evaluation_sets as sets
-from fleetx.data.readers.formats import RECORD_SUFFIXES, content_suffix
+from fleetx.data.readers.documents import read_documents
+from fleetx.data.readers.finding import rereadable
+from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, GUESSED, Reading
 from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.mesh import Layout
+from fleetx.evaluation.rows import files_to_score
 from fleetx.inference.engine import InferenceEngine
 
 _MAX_TEXT = 1 << 26  # characters; WikiText's test set has a fiftieth of that
 
 
-class GPTEvalModule:
-    def __init__(self, config: Config, layout: Layout) -> None:
-        self.config, self.layout = config.offline_eval, layout
-        if not self.config.eval_path:
-            raise InputError("name the file to score with -o Offline_Eval.eval_path=FILE")
-        self.path = Path(self.config.eval_path).expanduser()
-        if not self.path.exists():
-            raise InputError(f"Offline_Eval.eval_path: {self.path} does not exist")
+class TextScorer:
+    def __init__(self, config: Config, layout: Layout, reading: Reading = GUESSED) -> None:
+        self.config, self.layout, self.reading = config.offline_eval, layout, reading
+        self.found = files_to_score(self.config.eval_path or "", DOCUMENT_SUFFIXES, reading)
+        self.found.warn()
+        self.files = [*map(rereadable, self.found.files)]
         self.engine = InferenceEngine(config, layout)
         self.length = self.config.max_seq_len or self.engine.window
         if self.length > self.engine.positions:
@@ -43,8 +43,8 @@ class GPTEvalModule:
         return self._lambada() if self.config.cloze_eval else self._perplexity()
 
     def _lambada(self) -> dict[str, float]:
-        passages = sets.lambada_passages(self.path, self.engine.tokenizer, self.length)
-        scores = self._score(passages)
+        read = partial(sets.lambada_passages, tokenizer=self.engine.tokenizer, length=self.length)
+        scores = self._score([passage for file in self.files for passage in read(file)])
         correct, count = sum(is_likeliest for _, is_likeliest in scores), len(scores)
         ppl = _perplexity(scores, count)
         return {"correct": correct, "examples": count, "accuracy": correct / count, "ppl": ppl}
@@ -56,27 +56,37 @@ class GPTEvalModule:
                 f"Offline_Eval.overlapping_eval is {stride}, so windows of {self.length} would "
                 "leave tokens out; lower it, or leave it unset"
             )
-        if content_suffix(self.path) in RECORD_SUFFIXES:
-            raise InputError(
-                f"{self.path} holds records, but perplexity takes plain text; for LAMBADA set "
-                "Offline_Eval.cloze_eval to true"
-            )
-        text = "".join(without_empty_end([read_text(self.path, _MAX_TEXT, "a perplexity")]))
-        words = sets.count_words(text)
-        if sets.is_wikitext(text) if self.config.detokenize is None else self.config.detokenize:
-            log.info(f"undoing WikiText's spacing in {self.path} (Offline_Eval.detokenize)")
-            text = sets.detokenize_wikitext(text)
-        tokenizer = self.engine.tokenizer
-        tokens = tokenizer.with_prefix(tokenizer.encode([text])[0])
-        if len(tokens) < 2:
-            raise InputError(f"{self.path} has fewer than the two tokens that a perplexity needs")
-        scores = self._score(sets.sliding_windows(tokens, self.length, stride))
+        name, tokenizer, texts = self.found.name, self.engine.tokenizer, self._documents()
+        words, undo = sum(map(sets.count_words, texts)), self.config.detokenize
+        if sets.is_wikitext("\n".join(texts)) if undo is None else undo:
+            log.info(f"undoing WikiText's spacing in {name} (Offline_Eval.detokenize)")
+            texts = [*map(sets.detokenize_wikitext, texts)]
+        documents = [*map(tokenizer.with_prefix, tokenizer.encode(texts))]
+        windows = [x for ids in documents for x in sets.sliding_windows(ids, self.length, stride)]
+        if not windows:
+            raise InputError(f"{name} has fewer than the two tokens that a perplexity needs")
+        log.info(f"scoring {name}: {self.found.describe()}, in windows of {self.length:,} tokens")
+        scores = self._score(windows)
         return {
-            "ppl": _perplexity(scores, len(tokens) - 1),
-            "adjusted_ppl": _perplexity(scores, words - 1),
+            "ppl": _perplexity(scores, sum(window.targets for window in windows)),
+            "adjusted_ppl": _perplexity(scores, words - len(texts)),
             "words": words,
-            "tokens": len(tokens),
-        }
+            "tokens": sum(map(len, documents)),
+        } | ({"documents": len(texts)} if len(texts) > 1 else {})
+
+    def _documents(self) -> list[str]:
+        texts, size = [], 0
+        for document in (x for file in self.files for x in read_documents(file, self.reading)):
+            blocks = []
+            for block in document.blocks:
+                blocks.append(block)
+                if (size := size + len(block)) > _MAX_TEXT:
+                    raise InputError(
+                        f"{self.found.name} has over {_MAX_TEXT:,} characters, too many for a "
+                        "perplexity; score a part of it"
+                    )
+            texts.append("".join(blocks))
+        return [text for text in texts if text]
 
     def _score(self, passages: list[sets.Passage]) -> list[tuple[float, bool]]:
         return score_all(

@@ -127,7 +127,7 @@ def test_a_word_is_correct_only_if_all_its_tokens_are(alternating, batch):
         ("a.jsonl", '{"text": "a b"}\n{"text": "one"}', {"cloze_eval": True}, ":2: the text needs"),
         ("a.jsonl", '{"txt": "a b"}', {"cloze_eval": True}, ':1: no field "text" among txt$'),
         ("a.jsonl", "\n", {"cloze_eval": True}, "holds no example"),
-        ("a.jsonl", '{"text": "a b"}', {}, "set Offline_Eval.cloze_eval"),
+        ("a.jsonl", '{"txt": "a b"}', {}, ':1: no field "text" among txt'),
         ("a.txt", "a", {}, "fewer than the two tokens"),
         ("a.txt", "abc", {"max_seq_len": 33}, "beyond the model's 32 positions"),
         ("a.txt", "abc", {"overlapping_eval": 33}, "would leave tokens out"),

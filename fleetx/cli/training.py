@@ -1,18 +1,38 @@
-"""Check a configuration's parallel layout against one process, in a small copy."""
+"""`train`, `verify` and `compare`."""
 
 import argparse
 import tempfile
 from itertools import chain
 from pathlib import Path
 
+from fleetx import api
 from fleetx.cli.options import add_configuration, count
-from fleetx.common.console import printable
-from fleetx.common.machine import hush_paddle_import
-from fleetx.config.loader import load_config_for_any_launch
+from fleetx.common.console import outliving_the_terminal, printable
+from fleetx.common.machine import hush_paddle_import, is_first_rank
+from fleetx.config.loader import load_config, load_config_for_any_launch
 from fleetx.config.resolve import require_training
 
+_ENDS = {None: "finished", "early_stopping": "finished early", "max_time": "out of time"}
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+
+@outliving_the_terminal()
+def train(options: argparse.Namespace) -> int:
+    outcome = api.train(load_config(options.config, options.override))
+    if is_first_rank():
+        parts = [f"{_ENDS.get(outcome.stop_reason, 'stopped')} at step {outcome.step}"]
+        parts += [f"{split} loss {loss:.4f}" for split, loss in outcome.losses.items()]
+        print(", ".join(parts))
+        for split, metrics in outcome.metrics.items():
+            if metrics:
+                print(f"{split} " + ", ".join(f"{k} {v:.4f}" for k, v in metrics.items()))
+        if outcome.checkpoint:
+            print(printable(f"checkpoint: {outcome.checkpoint}"))
+        if outcome.best_checkpoint not in (None, outcome.checkpoint):
+            print(printable(f"best by validation: {outcome.best_checkpoint}"))
+    return 128 + outcome.stop_signal if outcome.stop_signal else 0
+
+
+def verify_arguments(parser: argparse.ArgumentParser) -> None:
     add_configuration(parser)
     parser.add_argument(
         "--device",
@@ -26,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(options: argparse.Namespace) -> int:
+def verify(options: argparse.Namespace) -> int:
     config = load_config_for_any_launch(options.config, options.override)
     require_training(config)
     hush_paddle_import()
@@ -55,3 +75,18 @@ def run(options: argparse.Namespace) -> int:
             return 1
     print(printable(report.verdict(trial, comparisons, on_gpus=bool(gpus))))
     return int(any(comparison.mismatches for comparison in comparisons))
+
+
+def compare_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="an output folder")
+    parser.add_argument(
+        "--output", type=Path, default="compare.png", metavar="PNG", help="default: compare.png"
+    )
+
+
+def compare(options: argparse.Namespace) -> int:
+    from fleetx.engine.reporting import comparison
+
+    runs = [path.expanduser() for path in options.runs]
+    print(comparison.compare(runs, options.output.expanduser()))
+    return 0

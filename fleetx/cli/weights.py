@@ -1,12 +1,13 @@
-"""Rewrite a model's weights in another format."""
+"""`convert` and `export`."""
 
 import argparse
 
 from fleetx import api
-from fleetx.cli.options import count
+from fleetx.cli.options import add_key, add_model, count, model_config
+from fleetx.config.loader import load_config_for_one_process
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def convert_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a hub name, a folder or a file")
     parser.add_argument(
         "target", metavar="TARGET", help="a new folder; for gguf, pdparams and gptc, a file"
@@ -46,9 +47,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(options: argparse.Namespace) -> int:
+def convert(options: argparse.Namespace) -> int:
     keys = ("qkv", "heads", "tokenizer", "vocab_size", "dtype", "revision", "allow_differences")
     choices = {key: getattr(options, key) for key in keys}
     api.convert(options.source, options.target, options.to, **choices)
     print(f"wrote {options.target}")
+    return 0
+
+
+def export_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    about = "default: exported, within a run, or else below ./output"
+    add_key(parser, "--output", "FOLDER", "Inference.model_dir", about)
+
+
+def export(options: argparse.Namespace) -> int:
+    print(f"wrote {api.export(model_config(options, load_config_for_one_process))}")
     return 0

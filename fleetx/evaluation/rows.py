@@ -1,0 +1,123 @@
+"""`eval --data`: what kind of rows a file holds, and the configuration that scores all of them."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from fleetx.checkpoint.lookup import PRETRAINED, find_weights
+from fleetx.checkpoint.source import Pretrained
+from fleetx.common.console import log
+from fleetx.common.errors import InputError, either
+from fleetx.config import Config
+from fleetx.config.data_section import DATASETS, DatasetConfig, RowKind, SourceConfig, SplitConfig
+from fleetx.config.model_section import OBJECTIVES, DpoConfig
+from fleetx.data.readers import chats
+from fleetx.data.readers.finding import Found, find_files, rereadable
+from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, RECORD_SUFFIXES, Reading, content_suffix
+from fleetx.data.readers.records import open_data
+from fleetx.distributed.control.plane import ControlPlane
+from fleetx.models.base_model import open_named
+
+_OBJECTIVE_OF = {rows: name for name, rows in reversed(OBJECTIVES.items())}
+
+
+def with_data(config: Config, data: str) -> Config:
+    """`data` becomes the validation split, or if it is plain text `Offline_Eval.eval_path`."""
+    if not data:
+        raise InputError("--data is empty; name a file, a folder or a pattern")
+    model, train, section = config.model, config.data.train.dataset, config.data.section("eval")
+    whole = section.dataset.replace(split=None, max_examples=None, pack=False)
+    config = config.updated({"Offline_Eval.eval_path": None, "Data.Test": None})
+    if not model.is_built_in:
+        return _with_split(config, section, whole, [data])
+
+    reading = Reading.of(whole)
+    files = files_to_score(data, DOCUMENT_SUFFIXES, reading).files
+    stored = _open_weights(config)
+    rows = _kind_of_rows(config, files, whole, is_classifier=bool(stored.classes))
+    if rows == "text" and not (model.own_objective and train.rows == rows):
+        trained = whole.max_seq_len if train.rows == rows else None  # it may know no longer one
+        length = config.offline_eval.max_seq_len or trained
+        return config.updated({"Offline_Eval.eval_path": data, "Offline_Eval.max_seq_len": length})
+    if rows == "labelled" and not stored.classes:
+        raise InputError(
+            f"{data} has labels, but {stored.weights.location} has no classifier's head; train one "
+            "with `fleetx train -c classify`, or pass -o Model.objective=pretrain for the texts' "
+            "perplexity"
+        )
+    if rows != train.rows:
+        whole = whole.replace(name=DATASETS[rows])
+        keys = {"Model.objective": None, "Data.Train.dataset": whole.replace(input_dir=None)}
+        config = config.updated(keys)
+    if rows == "preferences":
+        config = config.updated({"Model.dpo": model.dpo or DpoConfig()})
+    if rows in ("chats", "preferences"):  # the default for training would cut long ones
+        whole = whole.replace(max_seq_len=whole.max_seq_len or stored.spec.context_length)
+    found = files_to_score(data, DOCUMENT_SUFFIXES if rows == "text" else RECORD_SUFFIXES, reading)
+    found.warn()
+    log.info(f"scoring {data}: {found.describe()}")
+    return _with_split(config, section, whole, [*map(str, found.files)])
+
+
+def files_to_score(data: str, suffixes: Collection[str], reading: Reading) -> Found:
+    """Of a folder whose names divide it into splits, the held-out ones."""
+    return find_files(data, suffixes, reading, "eval" if Path(data).expanduser().is_dir() else None)
+
+
+def _with_split(
+    config: Config, section: SplitConfig, dataset: DatasetConfig, paths: list[str]
+) -> Config:
+    dataset = dataset.replace(input_dir=[SourceConfig(path=path) for path in paths])
+    return config.updated({"Data.Eval": section.replace(dataset=dataset)})
+
+
+def _open_weights(config: Config) -> Pretrained:
+    """Each rank does so alone, since the kind of rows decides the layout that they then join."""
+    key, location = find_weights(config, control := ControlPlane())
+    revision = config.model.revision if key == PRETRAINED else None
+    return open_named(config.model.replace(pretrained=location, revision=revision), control, key)
+
+
+def _kind_of_rows(
+    config: Config, files: list[Path], dataset: DatasetConfig, is_classifier: bool
+) -> RowKind:
+    if config.origins.is_override("Model.objective"):
+        return dataset.rows
+    if is_classifier:
+        return "labelled"
+    if config.offline_eval.cloze_eval:
+        return "text"
+    file = next((x for x in files if content_suffix(x) in RECORD_SUFFIXES), files[0])
+    kinds = _kinds_of_first_row(file, dataset)
+    rows = dataset.rows if dataset.rows in kinds and dataset.rows != "text" else kinds[0]
+    if rows != "labelled" and (others := [_OBJECTIVE_OF[x] for x in kinds if x != rows]):
+        log.warning(
+            f"{file} is scored as {rows}, but its rows also suit {either(others)}; choose with "
+            f"-o Model.objective={others[0]}"
+        )
+    return rows
+
+
+def _kinds_of_first_row(file: Path, dataset: DatasetConfig) -> list[RowKind]:
+    """The most particular first."""
+    prompt, text = dataset.prompt_field, dataset.text_field
+    fields = ["chosen", *chats.LISTS, "instruction", prompt, text]
+    with open_data(rereadable(file), Reading.of(dataset), fields, may_be_text=True) as opened:
+        if opened.format == "text":
+            return ["text"]
+        if not (first := next(opened.rows(fields), None)):
+            raise InputError(f"{file} has no rows")
+    has = chats.Row(*first).find
+    is_answered = has(prompt) and has(dataset.response_field, "completion")
+    fits: dict[RowKind, object] = {
+        "preferences": has("chosen") and has("rejected"),
+        "chats": is_answered or has(*chats.LISTS) or (has("instruction") and not has("chosen")),
+        "labelled": has(text) and has(dataset.label_field),
+        "text": has(text),
+    }
+    if kinds := [kind for kind, does_fit in fits.items() if does_fit]:
+        return kinds
+    raise InputError(
+        f'{first[0]}: a row has "messages", "{prompt}" and "{dataset.response_field}", "chosen" '
+        f'and "rejected", or "{text}", but this one has {", ".join(first[1]) or "no field"}. Name '
+        "other fields with -o Data.Train.dataset.prompt_field=NAME, response_field or text_field"
+    )
