@@ -25,7 +25,8 @@ class Scaled(fleetx.Objective):
 
     def loss(self, batch, hidden):
         log_probs = self.token_log_probs(batch, hidden)
-        return self.mean_of(-self.config.model.options["by"] * log_probs, accuracy=log_probs > -5)
+        by = float(self.config.model.options["by"])
+        return self.mean_of(-by * log_probs, accuracy=log_probs > -5)
 
 
 @pytest.fixture(autouse=True)
