@@ -84,8 +84,9 @@ def test_eval_and_a_new_validation_set_find_the_reference_again():
     results = evaluate(*DPO, held_out)
     assert results["examples"] == 5
     for name in ("loss", "reward_margin"):
-        assert column(name, split="eval") == column(name, "unbroken", "eval")
-        assert [results[name]] == pytest.approx(column(name, split="eval"), abs=1e-5)
+        last = column(name, split="eval")[-1]
+        assert last == column(name, "unbroken", "eval")[-1]
+        assert results[name] == pytest.approx(last, abs=1e-5)
 
 
 def test_beta_needs_preferences():

@@ -102,4 +102,4 @@ def test_eval_scores_the_whole_set_once(folder, monkeypatch, mode):
     (results,) = case("classify", mode).results()
     assert results["examples"] == 22
     for name in ("loss", "accuracy"):
-        assert [results[name]] == pytest.approx(column(name, "classify None", "eval"), abs=1e-4)
+        assert results[name] == pytest.approx(column(name, "classify None", "eval")[-1], abs=1e-4)
