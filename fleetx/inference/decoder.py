@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -11,7 +10,6 @@ from paddle import Tensor
 from fleetx import ops
 from fleetx.common.heartbeat import heartbeat
 from fleetx.config.precision import PrecisionPolicy
-from fleetx.distributed.collectives import Group
 from fleetx.distributed.device import on_gpu
 from fleetx.inference.cache import Cache
 from fleetx.inference.cache.dense import DenseCache
@@ -101,21 +99,3 @@ def running(precision: PrecisionPolicy) -> Iterator[None]:
     heartbeat.beat()
     with paddle.no_grad(), amp.autocast(precision):
         yield
-
-
-@contextmanager
-def borrowed_from_training(model: Transformer) -> Iterator[None]:
-    """In evaluation mode, and with all tokens on each rank, since one cannot be divided."""
-    layout = model.layout
-    layers = [x for x in model.sublayers(include_self=True) if vars(x).get("layout") is layout]
-    for layer in layers:
-        layer.layout = replace(layout, sequence_parallel=False, sep=Group())
-    trains = model.training
-    model.eval()
-    try:
-        yield
-    finally:
-        if trains:
-            model.train()
-        for layer in layers:
-            layer.layout = layout
