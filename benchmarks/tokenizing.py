@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.turns import end_turn
 from fleetx.common.hub import find_file
-from fleetx.data.pretraining.builtin import builtin_documents
+from fleetx.data.pretraining.documents import builtin_documents
 from fleetx.data.pretraining.preprocess import preprocess_files
 from fleetx.data.readers.formats import GUESSED
 from fleetx.data.tokenizers.loading import GPT2, load_tokenizer

@@ -82,13 +82,18 @@ class Dataset(ABC):
         self.config, self._tokenizer, self._control = config, tokenizer, control
         self.files: dict[str, bytes] = {}  # that checkpoints need, to read the rows alike
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        assert self._tokenizer, "only token files need none"
+        return self._tokenizer
+
     @abstractmethod
     def samples(self, split: Split) -> Samples | None: ...
 
 
 def in_epochs(count: float) -> str:
     shown = f"{count:.3g}" if count < 100 else f"{count:,.0f}"
-    return f"{shown} epoch{'s' * (shown != '1')}"
+    return "1 epoch" if shown == "1" else f"{shown} epochs"
 
 
 def data_identities(data: Mapping[Any, Samples]) -> dict[str, Any]:

@@ -11,12 +11,12 @@ from fleetx.common.files import write_keeping
 from fleetx.config import Config
 from fleetx.config.batches import batch_sizes
 from fleetx.config.transformer import sample_length
+from fleetx.data.cache import FileCache
 from fleetx.data.finetuning import glue
 from fleetx.data.finetuning.dataset import token_unit
 from fleetx.data.finetuning.labelled import Labelled, has_text
 from fleetx.data.finetuning.packing import PackedSamples
 from fleetx.data.finetuning.predictions import table_with_results
-from fleetx.data.finetuning.store import Store
 from fleetx.data.readers.finding import find_files, rereadable
 from fleetx.data.readers.formats import RECORD_SUFFIXES, Reading
 from fleetx.data.readers.tables import read_table
@@ -41,7 +41,7 @@ def predict_table(
     if any(path.exists() and path.samefile(file) for file in found.files):
         raise InputError(f"{path} is an input; choose another --output")
     found.warn()
-    store = Store()
+    cache = FileCache()
 
     def rows() -> Iterator[Labelled]:
         for file in map(rereadable, found.files):
@@ -53,14 +53,14 @@ def predict_table(
     setup = set_up_trained(config, layout.control, classifier=True)
     module = Classify(config, layout, setup)
     length = sample_length(setup.config, config.data.train.dataset.max_seq_len)
-    with store.reading(found.files):
+    with cache.reading(found.files):
         examples = module.data.examples_of(_checked(source, rows()), length)
     samples = PackedSamples(source, examples, token_unit(config), None)
     agree(layout.control, "the data", data_identities({"test": samples}))
     outputs = _outputs(loaded(module), samples)
 
     def write() -> str:
-        with store.reading(found.files):
+        with cache.reading(found.files):
             content = table_with_results(
                 path, outputs, module.config.model.labels or [], rows, task
             )

@@ -11,6 +11,7 @@ from fleetx.config import Config
 from fleetx.config.data_section import DATASETS, DatasetConfig, RowKind, SourceConfig, SplitConfig
 from fleetx.config.model_section import OBJECTIVES, DpoConfig
 from fleetx.data.readers import chats
+from fleetx.data.readers.delimited import Columns
 from fleetx.data.readers.finding import Found, find_files, rereadable
 from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, RECORD_SUFFIXES, Reading, content_suffix
 from fleetx.data.readers.records import open_data
@@ -100,11 +101,11 @@ def _kind_of_rows(
 def _kinds_of_first_row(file: Path, dataset: DatasetConfig) -> list[RowKind]:
     """The most particular first."""
     prompt, text = dataset.prompt_field, dataset.text_field
-    fields = ["chosen", *chats.LISTS, "instruction", prompt, text]
-    with open_data(rereadable(file), Reading.of(dataset), fields, may_be_text=True) as opened:
+    columns = Columns(one_of=["chosen", *chats.LISTS, "instruction", prompt, text])
+    with open_data(rereadable(file), Reading.of(dataset), columns, may_be_text=True) as opened:
         if opened.format == "text":
             return ["text"]
-        if not (first := next(opened.rows(fields), None)):
+        if not (first := next(opened.rows(), None)):
             raise InputError(f"{file} has no rows")
     has = chats.Row(*first).find
     is_answered = has(prompt) and has(dataset.response_field, "completion")

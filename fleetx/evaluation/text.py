@@ -14,7 +14,7 @@ from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
 from fleetx.config import Config
 from fleetx.data import evaluation_sets as sets
-from fleetx.data.readers.documents import read_documents
+from fleetx.data.pretraining.documents import read_documents
 from fleetx.data.readers.finding import rereadable
 from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, GUESSED, Reading
 from fleetx.distributed.control.agreement import agree

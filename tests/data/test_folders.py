@@ -11,8 +11,8 @@ from fleetx.cli import main
 from fleetx.config.data_section import DatasetConfig, SplitName
 from fleetx.data.pretraining import preprocess
 from fleetx.data.pretraining.corpus import find_corpus
+from fleetx.data.pretraining.documents import read_documents
 from fleetx.data.pretraining.token_files import open_token_file
-from fleetx.data.readers.documents import read_documents
 from fleetx.data.readers.finding import find_files
 from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, Reading
 from tests.data_files import write_files, write_megatron, write_records

@@ -19,11 +19,9 @@ import fleetx
 from fleetx import InputError
 from fleetx.cli import main
 from fleetx.common import text as text_files
-from fleetx.config.data_section import DatasetConfig
-from fleetx.data.finetuning.instructions import read_rows
+from fleetx.data.pretraining.documents import read_documents
 from fleetx.data.readers import delimited
-from fleetx.data.readers.chats import listed_chat
-from fleetx.data.readers.documents import read_documents
+from fleetx.data.readers.chats import Row, listed_chat
 from fleetx.data.readers.formats import GUESSED, Reading
 from fleetx.data.readers.prompts import read_prompts
 from fleetx.data.readers.records import read_records
@@ -43,6 +41,10 @@ def preprocess(*arguments):
 
 def documents(name, reading=GUESSED):
     return ["".join(document.blocks) for document in read_documents(Path(name), reading)]
+
+
+def chats_in(path):
+    return [listed_chat(Row(*item)).messages for item in read_records(path, ["messages"])]
 
 
 def test_every_format_gives_the_same_token_file():
@@ -95,7 +97,7 @@ def test_tables_chats_and_prompts_come_in_every_format():
     for name in NAMES:
         path = write_records(name, [{"Text": "a, b", "label": 1, "messages": CHAT}])
         assert [x for _, x in fleetx.read_rows(path, ["text", "label"])] == [["a, b", "1"]], name
-        assert [listed_chat(row).messages for row in read_rows(path, DatasetConfig())] == [CHAT]
+        assert chats_in(path) == [CHAT]
         assert read_prompts(name)[0]["messages"] == CHAT
         assert read_prompts(name, columns=["text"]) == ["a, b"]
         assert read_prompts(str(write_records(name, RECORDS))) == TEXTS
@@ -108,7 +110,7 @@ def test_arrow_adds_no_arguments_to_a_tool_call():
 
     chats = [chat({"city": "Lima"}), chat({"day": 3})]
     path = write_records("a.parquet", [{"messages": messages} for messages in chats])
-    assert [listed_chat(row).messages for row in read_rows(path, DatasetConfig())] == chats
+    assert chats_in(path) == chats
 
 
 def test_binary_columns_are_decoded_and_odd_ones_do_no_harm():

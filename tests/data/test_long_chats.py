@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleetx import InputError
-from fleetx.data.finetuning.preferences import Preferences
-from fleetx.data.finetuning.targets import MarkedText, tokenized
+from fleetx.data.finetuning.loss_mask import MarkedText, tokenized
+from fleetx.data.finetuning.preferences import PreferenceEncoder
 from fleetx.data.readers.chats import Chat
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.library import ByteTokenizer
@@ -78,11 +78,11 @@ def test_a_text_in_pieces_has_the_tokens_and_borders_of_the_whole(backend):
     def check(words, data):
         text = "on" + "".join(words)
         cut = data.draw(st.integers(2, len(text) - 1))
-        (marked,) = tokenized([MarkedText(text, [(cut, len(text))])], template)
+        (example,) = tokenized([MarkedText(text, [(cut, len(text))])], template)
         whole, start = (ids.tolist() for ids in template.encode([text, text[:cut]]))
         border = max(n for n in range(len(start) + 1) if start[:n] == whole[:n])
-        assert marked.tokens.tolist()[-len(whole) :] == whole
-        assert np.count_nonzero(marked.is_target) == len(whole) - border
+        assert example.tokens.tolist()[-len(whole) :] == whole
+        assert len(example.targets) == len(whole) - border
 
     check()
 
@@ -139,7 +139,7 @@ def test_losing_fewer_targets_is_counted(logged):
 def test_pairs_that_are_equal_once_cut_are_left_out(logged):
     late = {"prompt": "a", "chosen": "b" * 10 + "c", "rejected": "b" * 10 + "d"}
     early = {"prompt": "a", "chosen": "c" * 6, "rejected": "d" * 6}
-    assert len(examples([late, early, early], kind=Preferences, length=8)) == 4
+    assert len(examples([late, early, early], kind=PreferenceEncoder, length=8)) == 4
     assert "of 3 pairs, max_seq_len 8 leaves out 1 whose answers are equal up to" in logged.text
     with pytest.raises(InputError, match=r"raise dataset\.max_seq_len to 12$"):
-        examples([late], kind=Preferences, length=8, allow_truncation=True)
+        examples([late], kind=PreferenceEncoder, length=8, allow_truncation=True)

@@ -9,7 +9,7 @@ import pytest
 
 from fleetx import InputError
 from fleetx.cli import main
-from fleetx.data.pretraining import stored_ids
+from fleetx.data.pretraining import token_files
 from fleetx.distributed.mesh import Layout
 from fleetx.nn.context import context_of
 from fleetx.objectives.pretrain import Pretrain
@@ -140,10 +140,10 @@ def test_an_id_beyond_the_vocabulary_is_an_error_wherever_it_lies():
 def test_one_changed_token_anywhere_changes_the_identity(monkeypatch):
     ids = np.ones(3_000_000, "<u2")
     np.save("a.npy", ids)
-    monkeypatch.setattr(stored_ids, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(token_files, "_SETTLED_SECONDS", -1)
     before, stamp = samples(input_dir="a.npy").identity(), Path("a.npy").stat()
     with monkeypatch.context() as patch:  # the second start takes the cache
-        patch.delattr(stored_ids, "scan")
+        patch.delattr(token_files.TokenFile, "scan")
         assert samples(input_dir="a.npy").identity() == before
     ids[5000] = 2
     np.save("a.npy", ids)
@@ -158,7 +158,7 @@ def test_documents_are_masked_at_the_borders_of_the_index(name, monkeypatch):
     write_megatron(sentences, borders)
     np.save("p_ids.npy", np.concatenate(sentences))
     np.savez("p_idx.npz", lens=[len(x) for x in sentences], docs=borders)
-    monkeypatch.setattr(stored_ids, "_BLOCK_IDS", 4)
+    monkeypatch.setattr(token_files, "_BLOCK_IDS", 4)
     data = samples(input_dir=name, shuffle=False, mask_documents=True)
     positions = context_of(data.batch(range(2))).rotary_positions()
     assert positions.tolist() == [[*range(9), *range(7)], [*range(3), 0, *range(12)]]
@@ -197,7 +197,7 @@ def test_an_evaluation_alone_does_not_fall_back_to_the_training_folder():
 
 
 def test_validation_documents_that_are_trained_on_are_counted(logged, monkeypatch):
-    monkeypatch.setattr(stored_ids, "_BLOCK_IDS", 7)
+    monkeypatch.setattr(token_files, "_BLOCK_IDS", 7)
     write_records("a.jsonl", [{"text": letter * 20} for letter in "abcdefgbhb"])
     write_records("b.csv", [{"text": letter * 20} for letter in "xcyz"])
     validate(input_dir="a.jsonl", split="[7, 3, 0]")

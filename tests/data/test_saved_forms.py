@@ -6,12 +6,11 @@ from pathlib import Path
 import pytest
 
 from fleetx import InputError, load_config
-from fleetx.config.data_section import DatasetConfig
 from fleetx.data.evaluation_sets import lambada_passages
 from fleetx.data.finetuning import glue
-from fleetx.data.finetuning.instructions import read_rows
 from fleetx.data.finetuning.labelled import TextEncoder, find_labels, read_labelled, to_examples
-from fleetx.data.readers.documents import read_documents
+from fleetx.data.pretraining.documents import read_documents
+from fleetx.data.readers.chats import Row, read_example
 from fleetx.data.readers.prompts import read_prompts
 from fleetx.data.readers.records import read_records
 from fleetx.data.tokenizers.library import ByteTokenizer
@@ -55,7 +54,7 @@ READERS = {  # the clean file, its reader, and the right result
     "lessons.jsonl": (
         '{"prompt": "Café", "response": "世界"}\n',
         lambda path: [
-            (x.text("prompt"), x.text("response")) for x in read_rows(path, DatasetConfig())
+            read_example(Row(*x), "prompt", "response") for x in read_records(path, ["prompt"])
         ],
         [("Café", "世界")],
     ),

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from fleetx import InputError
 from fleetx.common.console import log
 from fleetx.common.files import cache_folder
-from fleetx.data.finetuning import store
+from fleetx.data import cache
 from fleetx.data.finetuning.glue import Task
 from fleetx.data.finetuning.labelled import TextEncoder, read_labelled, to_examples
 from fleetx.data.finetuning.packing import Example, Examples, PackedSamples, pack
@@ -176,14 +176,14 @@ def test_the_day_the_content_and_the_code_are_in_the_key(tokenized, monkeypatch)
     assert build(CHATS).digest != before
 
     tokenized.clear()
-    monkeypatch.setattr(store, "_code_version", lambda: ["next"])
+    monkeypatch.setattr(cache, "_code_version", lambda: ["next"])
     build(CHATS)
     assert tokenized
 
 
-@pytest.mark.parametrize("suffix", ["npz", "sha256"])
+@pytest.mark.parametrize("suffix", ["npz", "crc32"])
 @pytest.mark.parametrize(
-    "damage", [lambda x: x[:-9], lambda x: x[:50] + bytes([x[50] ^ 0x80]) + x[51:], None]
+    "damage", [lambda x: x[:-9], lambda x: x[:20] + bytes([x[20] ^ 0x80]) + x[21:], None]
 )
 def test_a_damaged_entry_is_made_again(suffix, damage, tokenized):
     expected = build(CHATS).examples

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from fleetx.cli import main
-from fleetx.data.pretraining.builtin import builtin_documents
+from fleetx.data.pretraining.documents import builtin_documents
 from fleetx.data.tokenizers.loading import load_tokenizer
 from tests.data_files import write_records
 from tests.helpers import records, train

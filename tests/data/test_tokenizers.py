@@ -15,7 +15,7 @@ import fleetx
 from fleetx import InputError
 from fleetx.checkpoint.formats.gguf_tokenizer import _RULES
 from fleetx.common.text import BLOCK_CHARACTERS
-from fleetx.data.pretraining import pieces, preprocess
+from fleetx.data.pretraining import documents, preprocess
 from fleetx.data.pretraining.token_files import open_token_file
 from fleetx.data.readers.formats import GUESSED
 from fleetx.data.tokenizers.chat_template import ChatTemplate
@@ -290,7 +290,7 @@ def test_a_long_text_has_the_ids_of_the_whole_under_a_tokenizer_that_marks_its_s
     kinds.save(backend)
     text = "".join(chance.choices(words, k=BLOCK_CHARACTERS * 2)).strip()
     Path("long.txt").write_text(text, "utf-8")
-    monkeypatch.setattr(pieces, "_MAX_UNBROKEN", 2 * BLOCK_CHARACTERS)
+    monkeypatch.setattr(documents, "_MAX_UNBROKEN", 2 * BLOCK_CHARACTERS)
     preprocess.preprocess_files([Path("long.txt")] * 2, GUESSED, load_tokenizer("hf"), Path("t"))
     assert ids_of(open_token_file(Path("t_ids.npy"))) == [*backend.encode(text).ids, 2] * 2
 

@@ -1,11 +1,13 @@
 """The files of GLUE's nine tasks, as distributed."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from fleetx.common.errors import InputError, either
-from fleetx.config.data_section import DatasetConfig, Split
+from fleetx.config.data_section import DataConfig, DatasetConfig, Split
 from fleetx.config.model_section import MetricName
+from fleetx.data.readers.finding import Found
 from fleetx.data.readers.formats import plain_name
 
 _ENTAILMENT = ("entailment", "not_entailment")
@@ -22,26 +24,28 @@ class Task:
     dev: str = "dev"
     has_broken_rows: bool = False
     no_label: str | None = None  # what marks a row whose labellers did not agree
+    is_glue: bool = False
 
 
+_glue = partial(Task, is_glue=True)
 TASKS = {
-    "CoLA": Task(("sentence",), metric="Mcc", header=("source", "label", "mark", "sentence")),
-    "SST2": Task(("sentence",)),
-    "MRPC": Task(("#1 String", "#2 String"), "Quality", metric="AccuracyAndF1"),
-    "QQP": Task(
+    "CoLA": _glue(("sentence",), metric="Mcc", header=("source", "label", "mark", "sentence")),
+    "SST2": _glue(("sentence",)),
+    "MRPC": _glue(("#1 String", "#2 String"), "Quality", metric="AccuracyAndF1"),
+    "QQP": _glue(
         ("question1", "question2"), "is_duplicate", metric="AccuracyAndF1", has_broken_rows=True
     ),
-    "STSB": Task(_PAIR, "score", (), "PearsonAndSpearman"),
-    "MNLI": Task(
+    "STSB": _glue(_PAIR, "score", (), "PearsonAndSpearman"),
+    "MNLI": _glue(
         _PAIR,
         "gold_label",
         ("contradiction", "entailment", "neutral"),
         dev="dev_matched",
         no_label="-",
     ),
-    "QNLI": Task(("question", "sentence"), labels=_ENTAILMENT),
-    "RTE": Task(_PAIR, labels=_ENTAILMENT),
-    "WNLI": Task(_PAIR),
+    "QNLI": _glue(("question", "sentence"), labels=_ENTAILMENT),
+    "RTE": _glue(_PAIR, labels=_ENTAILMENT),
+    "WNLI": _glue(_PAIR),
 }
 
 
@@ -51,13 +55,25 @@ def task_of(dataset: DatasetConfig) -> Task:
     return TASKS.get(dataset.name) or Task(texts, dataset.label_field)
 
 
-def find_file(task: Task, root: Path, split: Split, name: str | None, needed: bool) -> Path | None:
-    """The file `name`, or the split's usual one. `root` may also be that file itself."""
+def find_sources(data: DataConfig, split: Split) -> list[Found]:
+    """A section that is left out gets the split's usual file, if the folder has it."""
+    dataset, is_named = data.section(split).dataset, getattr(data, split) is not None
+    if not dataset.input_dir:
+        raise InputError(f"{dataset.name} has no data; pass -o Data.Train.dataset.input_dir=FOLDER")
+    dev = task_of(dataset).dev
+    name = {"train": "train", "eval": dev, "test": dev.replace("dev", "test")}[split]
+    if is_named and isinstance(dataset.split, str):
+        name = dataset.split
+    files = (_find_file(root, name, is_named) for root in dataset.paths)
+    return [Found(str(file), [file]) for file in files if file]
+
+
+def _find_file(root: Path, name: str, needed: bool) -> Path | None:
+    """`root` may also be the file itself."""
     if not root.exists():
         raise InputError(f"{root} does not exist")
     if not root.is_dir():
         return root if needed else None
-    name = name or {"train": "train", "eval": task.dev}.get(split, task.dev.replace("dev", "test"))
     files = {plain_name(path): path for path in sorted(root.iterdir())}
     found = files.get(name.lower().removesuffix(".tsv") + ".tsv")
     if found is None and needed:

@@ -1,5 +1,6 @@
 """Texts with labels, for classification and regression."""
 
+import json
 import math
 import re
 import unicodedata
@@ -10,21 +11,28 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import tee
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, counted, either
-from fleetx.common.heartbeat import heartbeat
+from fleetx.config import Config
+from fleetx.config.data_section import DatasetConfig, Split
+from fleetx.data.cache import Values
+from fleetx.data.finetuning import glue
+from fleetx.data.finetuning.dataset import FinetuningDataset, SplitRows
 from fleetx.data.finetuning.glue import Task
-from fleetx.data.finetuning.packing import Example
-from fleetx.data.readers.fields import Record, refuse
+from fleetx.data.finetuning.metrics import asks_for_regression
+from fleetx.data.finetuning.packing import Example, Examples
+from fleetx.data.readers.fields import Record, find_name, refuse
+from fleetx.data.readers.finding import Found
 from fleetx.data.readers.formats import GUESSED, Reading
-from fleetx.data.readers.tables import read_table
-from fleetx.data.tokenizers.base import Ids, Tokenizer
+from fleetx.data.readers.tables import as_cell, read_table
+from fleetx.data.tokenizers.base import Ids, Tokenizer, in_batches
+from fleetx.distributed.control.plane import ControlPlane
 
-_BATCH_ROWS, _BATCH_CHARACTERS = 1024, 1 << 18  # a tokenizer takes many times a batch's size
+_LEAST_SIZE = 256  # characters; a shorter row costs a tokenizer's batch as much
 _FEW_LABELS = 20
 _MISSING = {"nan", "na", "n/a", "#n/a", "null"}  # as pandas, R, spreadsheets and SQL write a gap
 
@@ -34,6 +42,80 @@ class Labelled(NamedTuple):
     texts: tuple[str, ...]
     label: str  # empty if there is none
     record: Record | None = None  # all of its columns, for the predictions
+
+
+class LabelledData(FinetuningDataset[Labelled]):
+    def __init__(self, config: Config, tokenizer: Tokenizer | None, control: ControlPlane) -> None:
+        super().__init__(config, tokenizer, control)
+        self.task = glue.task_of(config.data.train.dataset)
+        self.is_benchmark = self.task.is_glue
+        self.test_lines = b""  # the test split's columns, to stand beside its predictions
+        labels, model = self._find_labels(), config.model
+        # The checkpoints store these, so that later commands need not guess them.
+        model = model.replace(
+            labels=labels or None, num_classes=len(labels) or 1, lead_in=bool(model.lead_in)
+        )
+        self.config = config.replace(model=model)
+
+    def sources(self, split: Split) -> list[Found]:
+        if self.task.is_glue:
+            return glue.find_sources(self.config.data, split)
+        return super().sources(split)
+
+    def read(self, file: Path, dataset: DatasetConfig, split: Split) -> Iterator[Labelled]:
+        return read_labelled(file, glue.task_of(dataset), split != "test", Reading.of(dataset))
+
+    def texts_of(self, row: Labelled, dataset: DatasetConfig) -> Iterable[str]:
+        return row.texts if row.label else ()
+
+    @property
+    def cache_key(self) -> list[Any]:
+        return [self.tokenizer.checksum, self.config.model.labels, self.config.model.lead_in]
+
+    def encode(self, rows: SplitRows[Labelled]) -> tuple[Examples, Values]:
+        kept: Iterable[Labelled] = (row for row in rows if row.label or rows.split == "test")
+        if rows.split != "train" and _has_placeholders(rows, self.config.model.labels or []):
+            kept = _without_placeholders(kept)
+        examples = self.examples_of(kept, rows.length)
+        if rows.split != "test" or self.task.is_glue:
+            return examples, {}
+        lines = _as_lines(rows, glue.task_of(rows.dataset))
+        return examples, {"lines": np.frombuffer(lines, np.uint8)}
+
+    def take(self, split: Split, facts: Values) -> None:
+        if "lines" in facts:
+            self.test_lines = facts["lines"].tobytes()
+
+    def examples_of(self, rows: Iterable[Labelled], length: int) -> Examples:
+        model = self.config.model
+        encoder = TextEncoder(self.tokenizer, length, bool(model.lead_in))
+        return Examples.of([x] for x in to_examples(rows, model.labels or [], encoder))
+
+    def _find_labels(self) -> list[str]:
+        """From the keys, or else the task, or else the training set. Regression has none."""
+        model, dataset = self.config.model, self.config.data.train.dataset
+        if model.labels:
+            labels = model.labels
+        elif self.task.is_glue:
+            labels = list(self.task.labels)
+        elif asks_for_regression(model):
+            labels = []
+        elif model.num_classes and not dataset.input_dir:
+            labels = [str(number) for number in range(model.num_classes)]
+        else:
+            rows = SplitRows(self, "train")
+            labels = rows.derived("labels", lambda: {"labels": find_labels(rows)})["labels"]
+            numbers = [str(number) for number in range(min(model.num_classes or 0, 1 << 20))]
+            labels = numbers if labels and set(labels) <= set(numbers) else labels
+            if len(labels) == 1:
+                raise InputError(f"{rows.name}: every training label is {labels[0]!r}")
+        if model.num_classes not in (None, len(labels) or 1):
+            kind = f"{len(labels)} classes" if labels else "one value to predict"
+            raise InputError(
+                f"Model.num_classes is {model.num_classes}, but {dataset.name} has {kind}; leave "
+                "it unset, or list the classes in Model.labels"
+            )
+        return labels
 
 
 @dataclass(frozen=True)
@@ -54,7 +136,7 @@ class TextEncoder:
         suffix = np.array(tokenizer.suffix, np.int32)
         room = max(self.length - len(start) - len(suffix), 0)
         count = cut = 0
-        for batch in _batches(items):
+        for batch in in_batches(items, lambda texts: max(sum(map(len, texts)), _LEAST_SIZE)):
             encoded = iter(tokenizer.encode([space + text for texts in batch for text in texts]))
             for texts in batch:
                 first, *rest = (next(encoded) for _ in texts)
@@ -67,21 +149,8 @@ class TextEncoder:
                 whole = np.concatenate([start, first[:room], suffix])
                 yield whole if len(whole) else end
             count += len(batch)
-            heartbeat.beat()
         if cut:
             log.info(f"{cut:,} of {count:,} texts were cut to {self.length} tokens")
-
-
-def _batches(items: Iterable[Sequence[str]]) -> Iterator[list[Sequence[str]]]:
-    batch, characters = [], 0
-    for texts in items:
-        batch.append(texts)
-        characters += sum(map(len, texts))
-        if len(batch) == _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
 
 
 def has_text(texts: Iterable[str]) -> bool:
@@ -169,14 +238,14 @@ def find_labels(rows: Iterable[Labelled]) -> list[str]:
     return [str(int(number)) for number in sorted(numbers)]
 
 
-def has_placeholders(rows: Iterable[Labelled], labels: Sequence[str]) -> bool:
+def _has_placeholders(rows: Iterable[Labelled], labels: Sequence[str]) -> bool:
     """The hub's data sets give -1 to a row whose label is kept secret."""
     if labels:
         return -1 not in map(_meaning, labels)
     return all(_meaning(row.label) == -1 for row in rows if row.label)
 
 
-def without_placeholders(rows: Iterable[Labelled]) -> Iterator[Labelled]:
+def _without_placeholders(rows: Iterable[Labelled]) -> Iterator[Labelled]:
     marks: Counter[bool] = Counter()
     for row in rows:
         marks[is_marked := _meaning(row.label) == -1] += 1
@@ -203,6 +272,16 @@ def to_examples(
     inputs = encoder.inputs(texts for texts, _ in ahead)
     for tokens, (_, value) in zip(inputs, behind, strict=True):
         yield Example(tokens, np.array([len(tokens) - 1], np.int32), np.array([value], np.float32))
+
+
+def _as_lines(rows: Iterable[Labelled], columns: Task) -> bytearray:
+    """What the test pass repeats of each row, as JSON: the texts, the label, and then the rest."""
+    lines = bytearray()
+    for row in rows:
+        rest = {name: as_cell(value) for name, value in (row.record or {}).items()}
+        own = {x: rest.pop(find_name(rest, x) or "", "") for x in (*columns.texts, columns.label)}
+        lines += json.dumps(own | rest).encode() + b"\n"
+    return lines
 
 
 @lru_cache(4096)

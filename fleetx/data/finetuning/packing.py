@@ -25,6 +25,18 @@ class Example(NamedTuple):
     scored: Ids  # the places at which the model predicts
     targets: NDArray[Any]  # for each of those
 
+    @classmethod
+    def predicting(cls, tokens: Ids, places: NDArray[np.integer]) -> "Example":
+        """The token after each of these places."""
+        return cls(tokens, places.astype(np.int32), tokens[places + 1])
+
+    def cut(self, length: int) -> "Example | None":
+        """Up to the last target that `length` tokens predict; None if they predict none."""
+        if not (count := self.scored.searchsorted(length)):
+            return None
+        scored = self.scored[:count]
+        return Example(self.tokens[: scored[-1] + 1], scored, self.targets[:count])
+
 
 class Examples(NamedTuple):
     """The examples of all samples, end to end. Each array of bounds starts with 0."""
@@ -127,12 +139,19 @@ class PackedBatch:
 
 
 class PackedSamples(Samples):
-    group_size, noun = 1, "example"
     reference: NDArray[np.float32] | None = None  # for each example, in the order of the files
 
-    def __init__(self, name: str, examples: Examples, unit: int, shuffle_seed: int | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        examples: Examples,
+        unit: int,
+        shuffle_seed: int | None,
+        group_size: int = 1,
+    ) -> None:
         self._name, self.examples, self._unit = name, examples, unit
-        self._seed = shuffle_seed
+        self._seed, self.group_size = shuffle_seed, group_size
+        self.noun = "pair" if group_size == 2 else "example"
         self._lengths = np.diff(examples.token_bounds[examples.sample_bounds])
         self.digest = examples.sha256.tobytes().hex()[:12]
         self.example_count = int(examples.sample_bounds[-1]) // self.group_size

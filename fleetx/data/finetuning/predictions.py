@@ -48,16 +48,6 @@ class Prediction:
         return cls(prompt, labels[int(outputs.argmax())], shares)
 
 
-def as_lines(rows: Iterable[Labelled], columns: Task) -> bytearray:
-    """What the test pass repeats of each row, as JSON: the texts, the label, and then the rest."""
-    lines = bytearray()
-    for row in rows:
-        rest = {name: as_cell(value) for name, value in (row.record or {}).items()}
-        own = {x: rest.pop(find_name(rest, x) or "", "") for x in (*columns.texts, columns.label)}
-        lines += json.dumps(own | rest).encode() + b"\n"
-    return lines
-
-
 def write_predictions(
     folder: Path,
     outputs: np.ndarray,

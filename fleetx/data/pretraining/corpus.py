@@ -3,7 +3,7 @@
 import hashlib
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
 from functools import cached_property
@@ -17,19 +17,18 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError, counted
 from fleetx.config.data_section import DatasetConfig, Split, SplitName
 from fleetx.data.cache import cached, content_hash
-from fleetx.data.pretraining import token_files
-from fleetx.data.pretraining.builtin import builtin_documents
+from fleetx.data.pretraining.documents import Document, builtin_documents
 from fleetx.data.pretraining.preprocess import Counts, preprocess_documents, preprocess_files
-from fleetx.data.pretraining.stored_ids import spread_sample
 from fleetx.data.pretraining.token_files import (
+    FORMAT_VERSION,
     IDS_ENDING,
     INDEX_ENDING,
     MEGATRON_INDEX,
     TokenFile,
     is_token_file,
     open_token_file,
+    spread_sample,
 )
-from fleetx.data.readers.documents import Document
 from fleetx.data.readers.finding import Found, find_files, rereadable
 from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, READING_VERSION, Reading, content_suffix
 from fleetx.data.tokenizers.base import Tokenizer
@@ -151,49 +150,31 @@ def open_corpus(found: Found | None, config: DatasetConfig, tokenizer: Tokenizer
         files = [open_token_file(file, config.dtype) for file in found.files]
         return Corpus(found.name, files, found.describe())
     assert tokenizer, "the caller asks is_text first"
-    if found is None:
-        return Corpus(BUILTIN, [_tokenize_builtin(tokenizer)])
-    tokens = _tokenize_files(found, Reading.of(config), tokenizer)
-    return Corpus(found.name, [tokens], found.describe())
+    name, origin = (found.name, found.describe()) if found else (BUILTIN, "")
+    return Corpus(name, [_tokenized(name, found, Reading.of(config), tokenizer)], origin)
 
 
-def _tokenize_builtin(tokenizer: Tokenizer) -> TokenFile:
-    documents = builtin_documents()
-    return _cached(
-        BUILTIN,
-        documents,
-        tokenizer,
-        lambda prefix: preprocess_documents(
-            (Document(BUILTIN, [d]) for d in documents), tokenizer, prefix
-        ),
-    )
+def _tokenized(name: str, found: Found | None, reading: Reading, tokenizer: Tokenizer) -> TokenFile:
+    if found:
+        files = [rereadable(file) for file in found.files]
+        content = [repr(reading)]
+        content += [f"{content_suffix(x)} {reading.includes(x)} {content_hash(x)}" for x in files]
+    else:
+        content = builtin_documents()
+
+    def write(prefix: Path) -> None:
+        if found:
+            counts = Counts.total(preprocess_files(files, reading, tokenizer, prefix))
+        else:
+            counts = preprocess_documents((Document(name, [x]) for x in content), tokenizer, prefix)
+        log.info(f"tokenized {name}: {counts}")
+
+    key = [FORMAT_VERSION, READING_VERSION, tokenizer.checksum, content]
+    return cached("tokens", key, f"to tokenize {name}", _open_if_whole, write)
 
 
-def _tokenize_files(found: Found, reading: Reading, tokenizer: Tokenizer) -> TokenFile:
-    files = [rereadable(file) for file in found.files]
-    content = [repr(reading)]
-    content += [f"{content_suffix(x)} {reading.includes(x)} {content_hash(x)}" for x in files]
-
-    def write(prefix: Path) -> Counts:
-        return Counts.total(preprocess_files(files, reading, tokenizer, prefix))
-
-    return _cached(found.name, content, tokenizer, write)
-
-
-def _cached(
-    name: str, content: list[str], tokenizer: Tokenizer, write: Callable[[Path], Counts]
-) -> TokenFile:
-    return cached(
-        "tokens",
-        [token_files.FORMAT_VERSION, READING_VERSION, tokenizer.checksum, content],
-        f"to tokenize {name}",
-        lambda prefix: _open_if_whole(Path(f"{prefix}{IDS_ENDING}")),
-        lambda prefix: log.info(f"tokenized {name}: {write(prefix)}"),
-    )
-
-
-def _open_if_whole(ids: Path) -> TokenFile | None:
+def _open_if_whole(prefix: Path) -> TokenFile | None:
     """A failed read is passed on, since other jobs may be training on the file."""
     with suppress(InputError, FileNotFoundError):
-        return open_token_file(ids)
+        return open_token_file(Path(f"{prefix}{IDS_ENDING}"))
     return None

@@ -19,11 +19,10 @@ from fleetx.common.console import log, progress_bars
 from fleetx.common.errors import InputError, counted
 from fleetx.common.files import replacing
 from fleetx.common.machine import thread_count
-from fleetx.data.pretraining.pieces import Piece, pieces_of
+from fleetx.data.pretraining.documents import Chunk, Document, chunks_of, read_documents
 from fleetx.data.pretraining.token_writer import Place, TokenWriter, writing_tokens
-from fleetx.data.readers.documents import Document, read_documents
 from fleetx.data.readers.formats import Reading
-from fleetx.data.tokenizers.base import Ids, Tokenizer
+from fleetx.data.tokenizers.base import Ids, Tokenizer, in_batches
 
 _BATCH_CHARACTERS_PER_CORE = 1 << 19
 _SECONDS_BETWEEN_NOTES = 2  # of the progress, each of which syncs the files
@@ -154,25 +153,27 @@ def _tokenize(
 ) -> Iterator[Counts]:
     """Yields as soon as a file's last token is written."""
     start = writer.place
-    for piece, ids in _encoded(_batches(_pieces(files, tokenizer)), tokenizer):
-        if isinstance(piece, _FileEnd):
+    for chunk, ids in _encoded(_chunks(files, tokenizer), tokenizer):
+        if isinstance(chunk, _FileEnd):
             end = writer.place
-            yield Counts(end.documents - start.documents, end.tokens - start.tokens, piece.empty)
+            yield Counts(end.documents - start.documents, end.tokens - start.tokens, chunk.empty)
             start = end
         else:
-            writer.extend(ids[piece.repeated :])
-            if piece.ends_document:
+            writer.extend(ids[chunk.repeated :])
+            if chunk.ends_document:
                 writer.end_document()
 
 
 def _encoded(
-    batches: Iterator[list[Piece | _FileEnd]], tokenizer: Tokenizer
-) -> Iterator[tuple[Piece | _FileEnd, Ids]]:
+    chunks: Iterator[Chunk | _FileEnd], tokenizer: Tokenizer
+) -> Iterator[tuple[Chunk | _FileEnd, Ids]]:
     """The library spreads a batch over the cores, while this thread reads and writes others."""
-    running: deque[tuple[list[Piece | _FileEnd], Future[list[Ids]]]] = deque()
+    limit = _BATCH_CHARACTERS_PER_CORE * thread_count()
+    batches = in_batches(chunks, lambda x: len(x.text) + 64, limit)  # a short text costs more
+    running: deque[tuple[list[Chunk | _FileEnd], Future[list[Ids]]]] = deque()
     with ThreadPoolExecutor(2) as pool:
         for batch in batches:
-            running.append((batch, pool.submit(tokenizer.encode, [piece.text for piece in batch])))
+            running.append((batch, pool.submit(tokenizer.encode, [chunk.text for chunk in batch])))
             if len(running) > 2:
                 batch, future = running.popleft()
                 yield from zip(batch, future.result(), strict=True)
@@ -180,27 +181,14 @@ def _encoded(
             yield from zip(batch, future.result(), strict=True)
 
 
-def _batches(pieces: Iterator[Piece | _FileEnd]) -> Iterator[list[Piece | _FileEnd]]:
-    limit = _BATCH_CHARACTERS_PER_CORE * thread_count()
-    batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece.text) + 64  # a short text costs more than its length
-        if size >= limit:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
-def _pieces(
+def _chunks(
     files: Iterable[Iterable[Document]], tokenizer: Tokenizer
-) -> Iterator[Piece | _FileEnd]:
+) -> Iterator[Chunk | _FileEnd]:
     for documents in files:
         empty = 0
         for document in documents:
-            piece = None
-            for piece in pieces_of(document, tokenizer):
-                yield piece
-            empty += piece is None
+            chunk = None
+            for chunk in chunks_of(document, tokenizer):
+                yield chunk
+            empty += chunk is None
         yield _FileEnd(empty)

@@ -1,47 +1,107 @@
 """Reads the token files of PaddleFleetX, Megatron, llm.c, nanoGPT and gpt.c."""
 
 import io
+import os
 import struct
+import time
 import tokenize
 import zipfile
 import zlib
+from array import array
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from fleetx.common.errors import InputError, first_line
 from fleetx.common.files import head_of, naming, partial_of
+from fleetx.common.heartbeat import heartbeat
 from fleetx.common.versioned import refuse_newer
-from fleetx.data.pretraining.stored_ids import (
-    NO_DOCUMENTS,
-    StoredIds,
-    Survey,
-    spread_sample,
-    survey_of,
-)
+from fleetx.data.cache import cached_values
 
 FORMAT_VERSION = 1
 IDS_ENDING, INDEX_ENDING = "_ids.npy", "_idx.npz"
+MEGATRON_INDEX = ".idx"
 
 _LLMC_HEADER_BYTES = 1024
 _LLMC_FORMATS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # magic: version, type
-MEGATRON_INDEX = ".idx"
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, document borders
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _BARE_TYPES = {"uint16": "<u2", "int32": "<i4"}
 _LARGEST_VOCABULARY = 1 << 20
 _OTHER_PREFIX = "remove it, or choose another --output"
 _INDEX_SLACK = 1 << 24  # bytes, for empty documents
+_BLOCK_IDS = 1 << 20
+_SETTLED_SECONDS = 2  # within a tick of its clock, a file can change and keep its times
 # What NumPy lets through for a damaged .npy or .npz file.
 _DAMAGE = (
     *(ValueError, TypeError, KeyError, EOFError, SyntaxError, OverflowError, MemoryError),
     *(RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError),
 )
+
+
+class StoredIds:
+    """A file's ids. It is opened for each read, and refused once it has changed.
+
+    A memory map would hold a descriptor for each of 10,000 files, follow a file that is
+    overwritten, and end the process with SIGBUS if it is cut short.
+    """
+
+    def __init__(self, path: Path, dtype: Any, offset: int = 0, count: int | None = None) -> None:
+        self.path, self.dtype, self._offset = path, np.dtype(dtype), offset
+        self._stamp = _stamp(path.stat())
+        self._count = (self._stamp[0] - offset) // self.dtype.itemsize if count is None else count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def read(self, spans: Iterable[tuple[int, int]]) -> list[NDArray[Any]]:
+        """The ids from each start to its stop."""
+        width = self.dtype.itemsize
+        with naming(self.path), self.path.open("rb", buffering=0) as file:
+            descriptor = file.fileno()
+            parts = [
+                os.pread(descriptor, (stop - start) * width, self._offset + start * width)
+                for start, stop in spans
+            ]
+            if _stamp(os.fstat(descriptor)) != self._stamp:  # afterwards, so that it covers them
+                raise InputError(
+                    f"{self.path} has changed since the run opened it; restore it, and resume"
+                )
+        heartbeat.beat()
+        return [np.frombuffer(part, self.dtype) for part in parts]
+
+    def blocks(self) -> Iterator[tuple[int, NDArray[Any]]]:
+        """All ids, each block with its start."""
+        for start in range(0, len(self), _BLOCK_IDS):
+            yield start, self.read([(start, min(start + _BLOCK_IDS, len(self)))])[0]
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+def spread_sample(ids: StoredIds, runs: int = 64, length: int = 1024) -> NDArray[Any]:
+    """Runs of ids from all over a file, at a cost that does not grow with it."""
+    if len(ids) <= runs * length:
+        return ids.read([(0, len(ids))])[0]
+    starts = (run * (len(ids) - length) // (runs - 1) for run in range(runs))
+    return np.concatenate(ids.read((start, start + length) for start in starts))
+
+
+class Survey(NamedTuple):
+    """From one pass over all ids. It hashes them as int32, whatever their stored type."""
+
+    checksum: int
+    extremes: NDArray[np.int64]  # the lowest and the highest id, with 0 among them
+    documents: NDArray[np.uint64]  # a hash of each
+    last_ids: NDArray[np.int64]  # with which documents end
 
 
 @dataclass(frozen=True)
@@ -50,13 +110,41 @@ class TokenFile:
     ids: StoredIds
     lengths: NDArray[Any] | None = None  # of the index's entries, between which a split may fall
     # Of the documents. One of PaddleFleetX's may have an entry for each sentence.
-    ends: NDArray[np.int64] = field(default_factory=lambda: NO_DOCUMENTS)
+    ends: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
     tokenizer: str | None = None  # known for files that fleetx wrote
     tokenizer_fingerprint: str | None = None
 
     @cached_property
     def survey(self) -> Survey:
-        return survey_of(self.ids, self.ends)
+        """A large file is read again only once it has been written to."""
+        status = self.path.stat()
+        if len(self.ids) <= _BLOCK_IDS or time.time() - status.st_ctime < _SETTLED_SECONDS:
+            return self.scan()
+        # Unlike the time of the last write, that of the last change cannot be set back.
+        key = [str(self.path.resolve()), *_stamp(status), status.st_ctime_ns, self.ids.dtype.str]
+        key.append(xxhash.xxh3_64_hexdigest(self.ends.data))
+        work = f"to check {self.path}"
+        return Survey(**cached_values("surveys", key, work, lambda: self.scan()._asdict()))
+
+    def scan(self) -> Survey:
+        ends = self.ends
+        whole, document, documents = xxhash.xxh3_64(), xxhash.xxh3_64(), array("Q")
+        lowest = highest = 0
+        last_ids = np.zeros(0, np.int64)
+        for start, block in self.ids.blocks():
+            lowest, highest = min(lowest, int(block.min())), max(highest, int(block.max()))
+            whole.update(content := block.astype("<i4").data)
+            first, last = np.searchsorted(ends, [start, start + len(block)], side="right")
+            cuts, at = ends[first:last] - start, 0
+            last_ids = np.union1d(last_ids, block[cuts - 1])
+            for cut in cuts.tolist():
+                document.update(content[at:cut])
+                documents.append(document.intdigest())
+                document.reset()
+                at = cut
+            document.update(content[at:])
+        hashes = np.frombuffer(documents, np.uint64)
+        return Survey(whole.intdigest(), np.array([lowest, highest]), hashes, last_ids)
 
 
 def is_token_file(path: Path) -> bool:
@@ -83,12 +171,14 @@ def sample_checksum(ids: StoredIds) -> int:
 def numpy_ids(path: Path) -> StoredIds:
     try:
         with naming(path):
-            array = np.lib.format.open_memmap(path, mode="r")  # for its header alone
+            mapped = np.lib.format.open_memmap(path, mode="r")  # for its header alone
     except _DAMAGE as error:
         raise InputError(f"{path} is damaged or not a token file: {first_line(error)}") from None
-    if array.ndim != 1 or array.dtype.kind not in "iu":
-        raise InputError(f"{path} holds {array.dtype} {array.shape}, not a flat array of token ids")
-    return StoredIds(path, array.dtype, array.offset, len(array))
+    if mapped.ndim != 1 or mapped.dtype.kind not in "iu":
+        raise InputError(
+            f"{path} holds {mapped.dtype} {mapped.shape}, not a flat array of token ids"
+        )
+    return StoredIds(path, mapped.dtype, mapped.offset, len(mapped))
 
 
 def _open_numpy(path: Path) -> TokenFile:
@@ -99,13 +189,14 @@ def _open_numpy(path: Path) -> TokenFile:
     index_path = path.with_name(path.name.removesuffix(IDS_ENDING) + INDEX_ENDING)
     if not index_path.exists():
         raise InputError(f"{index_path} is missing; {path.name} needs it")
+    largest_entry = _INDEX_SLACK + 8 * len(ids)
     # Read first, since zipfile takes a failed read for damage.
-    file = io.BytesIO(head_of(index_path, min(index_path.stat().st_size, _largest_index(ids))))
+    file = io.BytesIO(head_of(index_path, min(index_path.stat().st_size, 4 * largest_entry)))
     try:
         with np.lib.npyio.NpzFile(file) as index:
             assert index.zip
             for entry in index.zip.infolist():  # unpacked, it could take any amount of memory
-                if entry.file_size > _INDEX_SLACK + 8 * len(ids):
+                if entry.file_size > largest_entry:
                     raise ValueError(f"{entry.filename} is too large for {len(ids):,} tokens")
             lengths = index["lens"]
             checksum = int(index["fleetx_crc32"]) if "fleetx_crc32" in index else None
@@ -143,10 +234,6 @@ def _document_ends(lengths: NDArray[Any], borders: NDArray[Any]) -> NDArray[np.i
     is_border[borders[borders < len(starts)]] = is_border[-1] = True
     ends = starts[is_border]
     return ends[np.diff(ends, prepend=0) > 0]
-
-
-def _largest_index(ids: StoredIds) -> int:
-    return 4 * (_INDEX_SLACK + 8 * len(ids))
 
 
 def _open_megatron(path: Path, index: Path) -> TokenFile:

@@ -16,11 +16,11 @@ from fleetx.common.errors import InputError
 from fleetx.common.files import naming, partial_of, replacing
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.locks import stale_lock_advice
-from fleetx.data.pretraining.stored_ids import scan
 from fleetx.data.pretraining.token_files import (
     FORMAT_VERSION,
     IDS_ENDING,
     INDEX_ENDING,
+    TokenFile,
     numpy_ids,
     sample_checksum,
 )
@@ -95,7 +95,7 @@ class TokenWriter:
         notes = {
             "fleetx_version": FORMAT_VERSION,
             "fleetx_crc32": sample_checksum(ids),
-            "fleetx_xxh3": scan(ids).checksum,
+            "fleetx_xxh3": TokenFile(ids.path, ids).scan().checksum,
             "tokenizer": self._tokenizer.name,
             "tokenizer_fingerprint": self._tokenizer.fingerprint,
         }

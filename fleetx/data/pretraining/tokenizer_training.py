@@ -9,9 +9,8 @@ import tokenizers
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.files import replacing
-from fleetx.data.pretraining.pieces import pieces_of
+from fleetx.data.pretraining.documents import Document, chunks_of
 from fleetx.data.pretraining.preprocess import documents_with_progress
-from fleetx.data.readers.documents import Document
 from fleetx.data.readers.formats import Reading
 from fleetx.data.tokenizers.library import END_OF_TEXT, ByteTokenizer, LibraryTokenizer, byte_level
 
@@ -42,9 +41,9 @@ class _Passages:
     def _all(self) -> Iterator[str]:
         for done, documents in enumerate(self._files):
             end = self.size + (self._most - self.size) / (self._count - done)
-            pieces = (x for document in documents for x in pieces_of(document, ByteTokenizer()))
+            chunks = (x for document in documents for x in chunks_of(document, ByteTokenizer()))
             # The end token is always one token, so no merge is spent on its letters.
-            texts = (x for piece in pieces for x in piece.text.split(END_OF_TEXT))
+            texts = (x for chunk in chunks for x in chunk.text.split(END_OF_TEXT))
             for passage in (x for text in texts for x in _PASSAGE.findall(text)):
                 if self.size >= end:
                     self.cut_files += 1

@@ -1,22 +1,39 @@
-"""Chats as OpenAI, ShareGPT and Alpaca write them, in the form that chat templates take."""
+"""Chats, completions and preferences as OpenAI, ShareGPT, Alpaca and TRL write them.
+
+Training and generation both read rows here, so a model is asked as it was taught.
+"""
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import eq
+from os.path import commonprefix
+from typing import Any, NamedTuple
 
 from fleetx.common.errors import InputError
 from fleetx.data.readers.fields import Record, find_name, text_field, whole_characters
 
 Message = dict[str, Any]
+PlainText = tuple[str, str | None]  # a prompt, and its completion if the row has one
 
 LISTS = ("messages", "conversations", "conversation")  # the names of a chat's field
+SIDES = ("chosen", "rejected")
 REASONING = ("reasoning_content", "reasoning", "thinking", "thought")  # names of an answer's field
 THINK, END_THINK = "<think>", "</think>"  # around reasoning that is part of the content
 ROLES = ("system", "user", "assistant", "tool")
 _OTHER_NAMES = {"developer": "system", "human": "user"}
 _OTHER_NAMES |= dict.fromkeys(["observation", "function", "ipython"], "tool")
 _OTHER_NAMES |= dict.fromkeys(["gpt", "chatgpt", "model", "function_call"], "assistant")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+# A preference's prompt, where that is a user's
+_ASKED = ("messages", "conversations", "question", "instruction", "query", "input", "conversation")
+_LEAST_PROMPT = 2  # characters; two answers may share a letter by chance
+_HINT = (
+    '; a row has "messages", "conversations", "prompt" and "response" or "completion", or '
+    '"instruction" and "output". dataset.prompt_field and response_field name other fields'
+)
+_PREFERENCE_HINT = '; a preference has "chosen" and "rejected", and may have "prompt"'
 
 
 @dataclass(frozen=True)
@@ -25,21 +42,46 @@ class Chat:
     # `content` is text, though a tool's may be an object. A tool call's `arguments` are an object.
     messages: list[Message]
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as `tools`
+    prompt_length: int = 0  # so many of the first messages are not learnt
 
     def with_messages(self, messages: list[Message]) -> "Chat":
-        return replace(self, messages=messages)
+        return Chat(self.where, messages, self.variables, self.prompt_length)
 
     def with_variables(self, variables: Mapping[str, Any]) -> "Chat":
-        return replace(self, variables={**self.variables, **variables})
+        return Chat(self.where, self.messages, {**self.variables, **variables}, self.prompt_length)
 
     def as_record(self) -> Record:
         return {"messages": self.messages, "chat_template_kwargs": dict(self.variables)}
 
 
-class ParsedArguments(dict[str, Any]):
+class _ParsedArguments(dict[str, Any]):
     """A tool call's arguments that came as JSON text, which some templates want."""
 
     as_written: str
+
+
+class Dialect(NamedTuple):
+    """Chat templates want the same message in different forms."""
+
+    has_parts: bool = False  # `content` is a list of typed parts
+    has_null_content: bool = False  # beside tool calls, in place of an empty text
+    has_text_arguments: bool = False  # a tool call's are JSON text
+    reasoning_fields: tuple[str, ...] = ()  # those that the template reads
+
+    def translated(self, message: Message) -> Message:
+        if len(message) == 2 and not self.has_parts:
+            return message
+        message = dict(message)
+        name = reasoning_field(message)
+        if name and self.reasoning_fields and not any(map(message.get, self.reasoning_fields)):
+            message[self.reasoning_fields[0]] = message.pop(name)
+        if self.has_parts and isinstance(message["content"], str):
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        if self.has_null_content and "tool_calls" in message:
+            message["content"] = message["content"] or None
+        if self.has_text_arguments and "tool_calls" in message:
+            message["tool_calls"] = list(map(_with_text_arguments, message["tool_calls"]))
+        return message
 
 
 class Row:
@@ -67,50 +109,70 @@ class Row:
         return [name for name, x in self.record.items() if name not in self._used and x is not None]
 
 
+def read_example(
+    row: Row, prompt_field: str, response_field: str, needs_answer: bool = True
+) -> Chat | PlainText:
+    """A list of messages, Alpaca's instruction, or a prompt with its completion."""
+    if chat := listed_chat(row):
+        return chat
+    if row.find("instruction") and not row.find(prompt_field):
+        messages = _alpaca_history(row) + _question(row, "instruction", _HINT)
+        name = row.find(response_field, "output", "completion") or "output"
+        return _chat_of(row, [], messages + answers_in(row, name, needs_answer))
+    name = row.find(response_field, "completion") or response_field
+    if any(isinstance(row.value(x), list) for x in (prompt_field, name)):
+        prompt = _messages_or_text(row, prompt_field, "user", _HINT)
+        return _chat_of(row, prompt, answers_in(row, name, needs_answer))
+    return _prompt_text(row, prompt_field, _HINT), _answer_text(row, name, needs_answer)
+
+
 def listed_chat(row: Row) -> Chat | None:
     """From a row with a list of messages."""
-    return chat_of(row, messages_of(row, name)) if (name := row.find(*LISTS)) else None
+    return _chat_of(row, [], _messages_of(row, name)) if (name := row.find(*LISTS)) else None
 
 
-def chat_of(row: Row, messages: list[Message]) -> Chat:
-    """With the row's system prompt, and its variables for the template."""
-    system = row.optional_text("system")
-    if system and messages[:1] != [first := {"role": "system", "content": system}]:
-        messages = [first, *messages]
-    variables = _parsed(row.value("chat_template_kwargs"), dict, row.where, "chat_template_kwargs")
-    for name in ("tools", "documents"):
-        if listed := _parsed(row.value(name), list, row.where, name):
-            variables = variables | {name: listed}
-    return Chat(row.where, messages, variables)
-
-
-def alpaca_prompt(instruction: str, row: Row) -> str:
-    return "\n\n".join(filter(None, [instruction, row.optional_text("input")]))
-
-
-def alpaca_history(row: Row) -> list[Message]:
-    pairs = _parsed(row.value("history"), list, row.where, "history")
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise InputError(f'{row.where}: "history" is a list of [question, answer] pairs')
-    turns = (turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True))
-    return [_message({"role": role, "content": text}, row.where) for role, text in turns]
-
-
-def messages_of(row: Row, name: str) -> list[Message]:
-    given = row.value(name)
-    if isinstance(given, str) and given.lstrip().startswith("["):
-        given = _parsed(given, list, row.where, name)
-    given = [given] if isinstance(given, dict) else given
-    if not isinstance(given, list | tuple) or not all(isinstance(x, dict) for x in given):
-        raise InputError(f'{row.where}: "{name}" is a list of objects with "role" and "content"')
-    return [_message(record, row.where) for record in given]
-
-
-def messages_or_text(row: Row, name: str, role: str, hint: str) -> list[Message]:
-    """A text is one message of that role."""
+def answers_in(row: Row, name: str, is_needed: bool) -> list[Message]:
     if isinstance(row.value(name), list | dict):
-        return messages_of(row, name)
-    return [{"role": role, "content": row.text(name, hint)}]
+        return _messages_of(row, name)
+    text = _answer_text(row, name, is_needed)
+    return [] if text is None else [{"role": "assistant", "content": text}]
+
+
+def is_conversational(row: Row, prompt_field: str) -> bool:
+    """Whether a preference is one of chats, and not of plain texts."""
+    has_messages = any(isinstance(row.value(x), list | dict) for x in (*SIDES, prompt_field))
+    is_asked = row.find(*_ASKED) and not row.find(prompt_field)
+    return bool(has_messages or row.optional_text("system") or is_asked)
+
+
+def preference_texts(row: Row, prompt_field: str) -> tuple[str, list[str]]:
+    """The prompt and the two answers. Without a field for it, the prompt is what they share."""
+    answers = [row.text(side, _PREFERENCE_HINT) for side in SIDES]
+    if row.find(prompt_field):
+        return row.text(prompt_field), answers
+    prompt = commonprefix(answers).removesuffix(" ")
+    if len(prompt.strip()) < _LEAST_PROMPT and all(answers):
+        raise InputError(
+            f'{row.where}: there is no field "{prompt_field}", and the answers share no '
+            "beginning; name the prompt's field in dataset.prompt_field"
+        )
+    return prompt, [answer[len(prompt) :] for answer in answers]
+
+
+def preference_chats(row: Row, prompt_field: str) -> tuple[Chat, list[list[Message]]]:
+    """The prompt, and the messages of the two answers."""
+    answers = [_messages_or_text(row, side, "assistant", _PREFERENCE_HINT) for side in SIDES]
+    if any(own and own[0]["role"] != "assistant" for own in answers):  # each has the question
+        agreeing = takewhile(lambda pair: eq(*pair), zip(*answers, strict=False))
+        shared = max(0, min(len([*agreeing]), *(len(own) - 1 for own in answers)))
+        prompt, answers = answers[0][:shared], [own[shared:] for own in answers]
+        if isinstance(row.value(prompt_field), list):
+            earlier = _messages_of(row, prompt_field)
+            prompt = prompt if prompt[: len(earlier)] == earlier else earlier + prompt
+    else:
+        prompt = _question(row, row.find(prompt_field, *_ASKED) or prompt_field, _PREFERENCE_HINT)
+        prompt = prompt[:-1] if prompt[-1:] in answers else prompt
+    return _chat_of(row, prompt, []), answers
 
 
 def reasoning_field(message: Message) -> str | None:
@@ -123,6 +185,64 @@ def split_at_reasoning(content: str) -> tuple[str, str]:
     """The reasoning with its tags, and the rest."""
     thought, tag, rest = content.rpartition(END_THINK)
     return thought + tag, rest
+
+
+def _chat_of(row: Row, prompt: list[Message], completion: list[Message]) -> Chat:
+    """With the row's system prompt, and its variables for the template."""
+    messages = prompt + completion
+    system = row.optional_text("system")
+    if system and messages[:1] != [first := {"role": "system", "content": system}]:
+        messages = [first, *messages]
+    variables = _parsed(row.value("chat_template_kwargs"), dict, row.where, "chat_template_kwargs")
+    for name in ("tools", "documents"):
+        if listed := _parsed(row.value(name), list, row.where, name):
+            variables = variables | {name: listed}
+    return Chat(row.where, messages, variables, len(messages) - len(completion))
+
+
+def _question(row: Row, name: str, hint: str) -> list[Message]:
+    if isinstance(row.value(name), list | dict) and name.lower() != "instruction":
+        return _messages_of(row, name)
+    return [{"role": "user", "content": _prompt_text(row, name, hint)}]
+
+
+def _prompt_text(row: Row, name: str, hint: str) -> str:
+    """Alpaca's instruction comes with its input."""
+    text = row.text(name, hint)
+    extra = row.optional_text("input") if name.lower() == "instruction" else ""
+    return "\n\n".join(filter(None, [text, extra]))
+
+
+def _answer_text(row: Row, name: str, is_needed: bool) -> str | None:
+    """One that is not needed is only handed back, so it may also be a number."""
+    if is_needed or isinstance(value := row.value(name), str):
+        return row.text(name, _HINT)
+    return None if value is None else json.dumps(value, default=str)
+
+
+def _alpaca_history(row: Row) -> list[Message]:
+    pairs = _parsed(row.value("history"), list, row.where, "history")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise InputError(f'{row.where}: "history" is a list of [question, answer] pairs')
+    turns = (turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True))
+    return [_message({"role": role, "content": text}, row.where) for role, text in turns]
+
+
+def _messages_of(row: Row, name: str) -> list[Message]:
+    given = row.value(name)
+    if isinstance(given, str) and given.lstrip().startswith("["):
+        given = _parsed(given, list, row.where, name)
+    given = [given] if isinstance(given, dict) else given
+    if not isinstance(given, list | tuple) or not all(isinstance(x, dict) for x in given):
+        raise InputError(f'{row.where}: "{name}" is a list of objects with "role" and "content"')
+    return [_message(record, row.where) for record in given]
+
+
+def _messages_or_text(row: Row, name: str, role: str, hint: str) -> list[Message]:
+    """A text is one message of that role."""
+    if isinstance(row.value(name), list | dict):
+        return _messages_of(row, name)
+    return [{"role": role, "content": row.text(name, hint)}]
 
 
 def _message(record: Record, where: str) -> Message:
@@ -150,11 +270,7 @@ def _message(record: Record, where: str) -> Message:
 def _text_of_part(part: Any, where: str) -> str:
     if isinstance(part, str):
         return whole_characters(part, where)
-    if not isinstance(part, dict) or part.get("type", "text") not in (
-        "text",
-        "input_text",
-        "output_text",
-    ):
+    if not isinstance(part, dict) or part.get("type", "text") not in _TEXT_PARTS:
         kind = part.get("type") if isinstance(part, dict) else type(part).__name__
         raise InputError(f"{where}: a message has a part of the type {kind!r}, which is not text")
     return text_field(part, "text", where)
@@ -167,10 +283,19 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
         raise InputError(f"{where}: a tool call lacks its function's name")
     arguments = _parsed(function.get("arguments"), dict, where, "arguments")
     if isinstance(text := function.get("arguments"), str) and text:
-        arguments = ParsedArguments(arguments)
+        arguments = _ParsedArguments(arguments)
         arguments.as_written = text
     outer = {} if function is call else call
     return {"type": "function", **outer, "function": function | {"arguments": arguments}}
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = call["function"]["arguments"]
+    if isinstance(arguments, _ParsedArguments):
+        text = arguments.as_written
+    else:
+        text = json.dumps(arguments, ensure_ascii=False, default=str)
+    return call | {"function": call["function"] | {"arguments": text}}
 
 
 def _parsed(value: Any, kind: type, where: str, name: str) -> Any:

@@ -22,15 +22,20 @@ Lines = Iterator[tuple[int, str]]
 Rows = Iterator[tuple[int, list[str]]]
 
 
-class Header(NamedTuple):
-    """How to know it. It names all of `required`, and one of `one_of` if there are any."""
+class Columns(NamedTuple):
+    """Those that a reader wants. A header names all of `required`, and one of `one_of`, if any."""
 
-    required: Sequence[str]
-    one_of: Sequence[str]
-    optional: Sequence[str]
-    stand_in: Sequence[str] | None  # the names, for a file without a header
-    delimiter: str | None
-    hint: str
+    required: Sequence[str] = ()
+    one_of: Sequence[str] = ()
+    optional: Sequence[str] = ()
+    keeps_all: bool = True  # else Parquet's and Arrow's other columns are not read
+    stand_in: Sequence[str] | None = None  # the names, for a file without a header
+    is_table: bool = False  # and no corpus: an unquoted cell loses the spaces that start it
+    hint: str = ""  # for a file that lacks them
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.required, *self.one_of, *self.optional]
 
 
 def names_a_column(line: str, field: str, delimiter: str | None, fewest: int) -> bool:
@@ -41,15 +46,15 @@ def names_a_column(line: str, field: str, delimiter: str | None, fewest: int) ->
 
 
 def delimited_records(
-    path: Path, blocks: Iterator[str], header: Header, is_table: bool, on_fault: OnFault
+    path: Path, blocks: Iterator[str], header: Columns, delimiter: str | None, on_fault: OnFault
 ) -> Iterator[tuple[str, Record]]:
-    """`is_table` drops the spaces that start an unquoted cell, as does a header with some."""
+    is_table = header.is_table
     rest = lines_of(path, without_binary(path, blocks))
     if is_table:
         rest = _within_limit(path, rest)
     top = list(islice(rest, _LINES_ABOVE_HEADER))
-    names, delimiter, above = _find_header(path, [line for _, line in top], header)
-    for column in (*header.one_of, *header.optional):
+    names, delimiter, above = _find_header(path, [line for _, line in top], header, delimiter)
+    for column in header.names:
         _has(f"{path}:{above}", names, column)
     title, lines = top[above - 1][1] if above else "", chain(top[above:], rest)
     trims = is_table or f"{delimiter} " in title
@@ -82,12 +87,14 @@ def _within_limit(path: Path, lines: Lines) -> Lines:
         yield number, line
 
 
-def _find_header(path: Path, lines: list[str], header: Header) -> tuple[list[str], str, int]:
+def _find_header(
+    path: Path, lines: list[str], header: Columns, given: str | None
+) -> tuple[list[str], str, int]:
     """The columns' names, the delimiter, and the number of lines above the first row."""
     splits = [
         (_cells(line, delimiter), delimiter, number)
         for number, line in enumerate(lines, 1)
-        for delimiter in sorted(header.delimiter or _DELIMITERS, key=line.count, reverse=True)
+        for delimiter in sorted(given or _DELIMITERS, key=line.count, reverse=True)
     ]
     for names, delimiter, number in splits:
         where = f"{path}:{number}"
@@ -99,7 +106,7 @@ def _find_header(path: Path, lines: list[str], header: Header) -> tuple[list[str
                     f"{where} may be the header, but a line above it may be a row or a header too; "
                     f"remove a title, or put an empty line below it{header.hint}"
                 )
-            if len(names) == 1 and not header.delimiter:  # it may hold any character but a tab
+            if len(names) == 1 and not given:  # it may hold any character but a tab
                 delimiter = "," if content_suffix(path) in (".csv", "") else delimiter
             return names, delimiter, number
     for names, delimiter, number in splits:

@@ -8,17 +8,19 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from logging import INFO, WARNING
 from pathlib import Path
 
-from fleetx.common.console import log, printable
-from fleetx.common.errors import InputError, counted
-from fleetx.common.text import read_json_object
+import yaml
+
+from fleetx.common.console import log
+from fleetx.common.errors import InputError, counted, either
+from fleetx.common.text import read_json_object, read_text
 from fleetx.config.data_section import Split, SplitName
 from fleetx.data.readers.formats import FORMATS, GUESSED, Reading, content_suffix
-from fleetx.data.readers.splits import files_named, require_one_split, split_in, splits_of
 
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}  # of `datasets`
 _CARD = re.compile(
@@ -27,6 +29,20 @@ _CARD = re.compile(
 )
 _TOKEN_FILES = (".bin", ".idx", ".npy", ".npz")
 _OPTION = "dataset.include or --include"
+
+_WORDS: dict[Split, str] = {
+    "train": "train(ing)?",
+    "eval": "val|valid|validation|dev|eval|evaluation|(hold|held)[-_ ]?out",
+    "test": "(dev)?test|testing",
+}
+_WORD = "|".join(f"(?P<{split}>{words})" for split, words in _WORDS.items())
+_WITHIN_A_NAME = re.compile(f"(?<![a-z])(?:{_WORD})(set|data|split)?(?![a-z])")
+# As in testset, test2, test (1) and wiki.test.raw, but not in test_plan.
+_WHOLE_NAME = re.compile(rf"(?<![^.])[\d_]*(?:{_WORD})([-_ ()\d]|set|data|split|copy|of)*(?![^.])")
+_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")  # as the hub names a split's files
+# The same rows for several kinds of training. Other words, as in train_de, name parts of one set.
+_VIEW = re.compile(r"(train_(?:sft|gen|prefs?|dpo|rm|rl))(?![a-z])")
+_MAX_CARD = 1 << 24
 
 
 @dataclass
@@ -37,7 +53,7 @@ class Found:
 
     def warn(self) -> None:
         for note, level in self.notes.items():
-            log.log(level, printable(f"{self.name}: {note}"))
+            log.log(level, f"{self.name}: {note}")
 
     def describe(self) -> str:
         kinds = Counter(content_suffix(file) or "other" for file in self.files)
@@ -85,7 +101,7 @@ def find_files(
     named: set[Path] = set()  # by a pattern that asks for more than their format
     for pattern in (x for x in reading.include if not x.startswith("!")):
         own = [x for x in found.files if Reading(include=(pattern,)).includes(x.relative_to(root))]
-        is_for_them = split_in(pattern) or _is_card(Path(pattern))
+        is_for_them = _split_in(pattern) or _is_card(Path(pattern))
         named.update(x for x in own if is_for_them or content_suffix(x) in FORMATS)
         if not own:
             found.notes[f"no file matches {shlex.quote(pattern)} of {_OPTION}"] = WARNING
@@ -96,13 +112,13 @@ def find_files(
         found.leave_out(cards, f"a README or licence, unless named in {_OPTION}", INFO)
     _keep_formats(found, suffixes, included.union(matches), preferred)
     if isinstance(split, SplitName) and found.files:
-        found.files = files_named(split.name, found.files, root)
+        found.files = _files_named(split.name, found.files, root)
     elif split == "train":
         _leave_held_out(found, root, named, included)
     elif split in ("eval", "test"):
         _keep_held_out(found, split, root)
     if split and path.exists():  # a pattern asks for all that it matches
-        require_one_split([x for x in found.files if x not in named], root)
+        _require_one_split([x for x in found.files if x not in named], root)
     if not found.files:
         causes = "".join(f"; {note}" for note in found.notes)
         raise InputError(f"{name} holds no data files ({', '.join(suffixes)}){causes}")
@@ -137,24 +153,24 @@ def _keep_formats(
 def _may_hold_anything(file: Path) -> bool:
     """As labels.npy, whose numbers would pass for tokens."""
     return (
-        file.suffix == ".npy" and not re.search("ids|token", file.name) and not split_in(file.name)
+        file.suffix == ".npy" and not re.search("ids|token", file.name) and not _split_in(file.name)
     )
 
 
 def _leave_held_out(found: Found, root: Path, named: set[Path], included: set[Path]) -> None:
-    splits = splits_of(found.files, root)
+    splits = _splits_of(found.files, root)
     if "train" not in splits.values():
         named = named | included  # as for a source tree's test/
     held_out = [x for x, split in splits.items() if split in ("eval", "test") and x not in named]
     # A folder val/ or a pattern test-* names them, if it has nothing else.
-    if len(held_out) < len(splits) or split_in(Path(found.name).name) in (None, "train"):
+    if len(held_out) < len(splits) or _split_in(Path(found.name).name) in (None, "train"):
         advice = f"Data.Eval and Data.Test may score them, and {_OPTION} would train on them"
         found.leave_out(held_out, f"held out, by their names, from training; {advice}", INFO)
 
 
 def _keep_held_out(found: Found, split: Split, root: Path) -> None:
     """If there are only validation files, the test takes those too, and the other way round."""
-    splits = splits_of(found.files, root)
+    splits = _splits_of(found.files, root)
     present = [x for x in (split, "eval", "test") if x in splits.values()]
     if present and "train" in splits.values():
         found.files = [x for x in found.files if splits[x] == present[0]]
@@ -166,6 +182,80 @@ def _keep_held_out(found: Found, split: Split, root: Path) -> None:
             f"{found.name} has training files, but none for the {split} split; name other files in "
             f"Data.{split.title()}, or divide these with Data.Train.dataset.split"
         )
+
+
+def _split_in(name: str, whole: bool = False) -> Split | None:
+    """The last one that a name has a word for. With `whole`, a longer name has none."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    matches = (_WHOLE_NAME if whole else _WITHIN_A_NAME).finditer(name)
+    splits = [split for match in matches for split in _WORDS if match[split]]
+    return splits[-1] if splits else None
+
+
+def _splits_of(files: Collection[Path], root: Path) -> dict[Path, Split | None]:
+    """As in train.bin and val.bin, c4-validation.json, or test/."""
+    splits = {x: _split_of(x.relative_to(root), True) for x in files}
+    if "train" in splits.values():
+        return splits
+    # Without a training file beside it, test_plan.txt is a text like any other, and so is a table
+    # named blood_test.csv if there is no other.
+    splits = {x: _split_of(x.relative_to(root), False) for x in files}
+    if not all(_split_in(x.name) for x in files):
+        splits |= {x: splits[x] or _split_in(x.name) for x in files if not _is_prose(x)}
+    return splits
+
+
+def _split_of(path: Path, within_names: bool) -> Split | None:
+    for name in reversed(path.parts):
+        is_title = " " in name and _is_prose(path)  # as in The Acid Test.txt
+        if split := _split_in(name, whole=is_title or not within_names):
+            return split
+    return None
+
+
+def _is_prose(file: Path) -> bool:
+    return FORMATS.get(content_suffix(file)) == "text"
+
+
+def _files_named(name: str, files: Sequence[Path], root: Path) -> list[Path]:
+    """Those of the split `train_sft`: train_sft.jsonl, train_sft-00000.parquet, train_sft/."""
+    pattern = re.compile(rf"{re.escape(name)}([-_]\d+\b.*|\..*)?")
+    if chosen := [x for x in files if any(map(pattern.fullmatch, x.relative_to(root).parts))]:
+        return chosen
+    names = _split_names(files) or sorted({x.name.partition(".")[0] for x in files})
+    raise InputError(f"{root} has no split {name}; dataset.split may be {either(names[:20])}")
+
+
+def _require_one_split(files: Sequence[Path], root: Path) -> None:
+    """Refuses what `datasets` takes for several splits or subsets, which often share their rows."""
+    names = _split_names(files)
+    if len(names) > 1 and any(map(_split_in, names)):
+        raise InputError(
+            f"{root} has several splits; set dataset.split to {either(names)}, or name the files "
+            "by a pattern"
+        )
+    folders = {file.relative_to(root).parts[0] for file in files}
+    if len(folders) > 1 and len(subsets := sorted(folders & _subsets(root / "README.md"))) > 1:
+        raise InputError(
+            f"{root} has several subsets; name the folder of {either(subsets[:20])}, or all with "
+            f"the pattern {root}/*/"
+        )
+
+
+def _split_names(files: Sequence[Path]) -> list[str]:
+    """Those that `datasets` gave, on the hub or in a saved DatasetDict."""
+    folders = {file.parent for file in files}
+    saved = {x.name for x in folders if (x.parent / "dataset_dict.json").exists()}
+    matches = (_SHARD.match(x.name) or _VIEW.match(x.name) for x in files)
+    return sorted(saved or {match[1] for match in matches if match})
+
+
+def _subsets(card: Path) -> set[str]:
+    """The `configs` at the top of a data set's card."""
+    with suppress(InputError, yaml.YAMLError, RecursionError, LookupError, TypeError):
+        if (text := read_text(card, _MAX_CARD, "a card")).startswith("---"):
+            return {x["config_name"] for x in next(yaml.safe_load_all(text))["configs"]}
+    return set()
 
 
 def rereadable(path: Path) -> Path:

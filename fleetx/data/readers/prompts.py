@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +10,17 @@ from fleetx.common.errors import InputError
 from fleetx.common.text import lines_of
 from fleetx.config.data_section import DatasetConfig
 from fleetx.data.readers import chats
-from fleetx.data.readers.chats import Chat, Message, Row
+from fleetx.data.readers.chats import Chat, PlainText, Row
+from fleetx.data.readers.delimited import Columns
 from fleetx.data.readers.fields import Record
 from fleetx.data.readers.finding import find_files
 from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, GUESSED, Reading
 from fleetx.data.readers.records import open_data
 
-_ASKED = "question", "instruction", "query", "input"  # a preference's prompt, as a user's message
 _HINT = (
     '; a row has "prompt", "messages", "instruction", "chosen" or "text". '
     "Data.Train.dataset.prompt_field names another field"
 )
-
-Answered = tuple[str, str | None]  # a text, and its completion if the row has one
 
 
 class Cells(str):
@@ -72,13 +69,13 @@ def _prompts(
 ) -> Iterator[str | Record]:
     names = dataset.prompt_field, "prompt", *chats.LISTS, "instruction", "chosen"
     fields = [*dict.fromkeys([*columns[:1], *names, dataset.text_field])]
-    with open_data(path, reading, fields, may_be_text=True) as file:
+    wanted = Columns(one_of=fields, is_table=bool(columns))
+    with open_data(path, reading, wanted, may_be_text=True) as file:
         if file.format == "text":
             yield from (line for _, line in lines_of(path, file.blocks) if line.strip())
             return
-        records = file.records(one_of=fields, is_table=True) if columns else file.rows(fields)
         unused: dict[str, None] = {}
-        for where, record in records:
+        for where, record in file.records() if columns else file.rows():
             if record is not None:
                 yield _prompt(row := Row(where, record), columns, dataset)
                 unused |= dict.fromkeys(row.unused())
@@ -97,70 +94,21 @@ def _prompt(row: Row, columns: Sequence[str], dataset: DatasetConfig) -> str | R
     return text if answer is None or columns else {"prompt": text, "completion": answer}
 
 
-def _content(row: Row, dataset: DatasetConfig) -> Chat | Answered:
-    """A row is a chat or a text just as in training, so the model is asked as it was taught."""
-    asked = row.find(dataset.prompt_field, "prompt")
-    answered = row.find(dataset.response_field, "completion")
-    if row.find("chosen") and row.find("rejected"):
-        return _preference(row, asked)
+def _content(row: Row, dataset: DatasetConfig) -> Chat | PlainText:
+    """Of a preference, the chosen side."""
+    asked = row.find(dataset.prompt_field, "prompt") or dataset.prompt_field
+    if all(map(row.find, chats.SIDES)):
+        if chats.is_conversational(row, asked):
+            question, answers = chats.preference_chats(row, asked)
+            return question.with_messages(question.messages + answers[0])
+        prompt, (chosen, _) = chats.preference_texts(row, asked)
+        return prompt, chosen
     if chat := chats.listed_chat(row):
-        return chat.with_messages(_answered(chat.messages, row, answered))
-    if row.find("instruction") and not asked:
-        question = chats.alpaca_prompt(row.text("instruction"), row)
-        messages = [*chats.alpaca_history(row), {"role": "user", "content": question}]
-        return chats.chat_of(row, messages + _answers(row, answered or "output"))
-    if not asked:
-        return row.text(dataset.text_field, _HINT), None
-    if any(isinstance(row.value(name), list) for name in (asked, answered) if name):
-        messages = chats.messages_or_text(row, asked, "user", _HINT)
-        return chats.chat_of(row, messages + _answers(row, answered))
-    text = row.text(asked)
-    if asked.lower() == "instruction":
-        text = chats.alpaca_prompt(text, row)
-    return text, _answer_text(row, answered)
-
-
-def _preference(row: Row, asked: str | None) -> Chat | Answered:
-    """The chosen answer is the row's answer."""
-    name = asked or row.find(*chats.LISTS, *_ASKED)
-    has_messages = any(isinstance(row.value(x), list | dict) for x in ("chosen", asked) if x)
-    if not (has_messages or row.optional_text("system") or name != asked):
-        chosen, rejected = row.text("chosen"), row.text("rejected")
-        if asked:
-            return row.text(asked), chosen
-        if not (shared := commonprefix([chosen, rejected]).removesuffix(" ")):
-            raise InputError(f"{row.where}: there is no prompt, and the answers share no beginning")
-        return shared, chosen[len(shared) :]
-    answers = _answers(row, "chosen")
-    if answers and answers[0]["role"] != "assistant":  # it has the question too
-        earlier = (
-            chats.messages_of(row, asked) if asked and isinstance(row.value(asked), list) else []
+        is_answered = chat.messages and chat.messages[-1]["role"] == "assistant"
+        name = None if is_answered else row.find(dataset.response_field, "completion")
+        return (
+            chat.with_messages(chat.messages + chats.answers_in(row, name, False)) if name else chat
         )
-        is_repeated = answers[: len(earlier)] == earlier
-        return chats.chat_of(row, answers if is_repeated else earlier + answers)
-    if name and name.lower() == "instruction":
-        messages = [{"role": "user", "content": chats.alpaca_prompt(row.text(name), row)}]
-    else:
-        messages = chats.messages_or_text(row, name or "prompt", "user", _HINT)
-    return chats.chat_of(row, _answered(messages, row, "chosen"))
-
-
-def _answered(messages: list[Message], row: Row, name: str | None) -> list[Message]:
-    """With the answer in that field, unless they end with one already."""
-    has_answer = bool(messages) and messages[-1]["role"] == "assistant"
-    return messages if has_answer else messages + _answers(row, name)
-
-
-def _answers(row: Row, name: str | None) -> list[Message]:
-    if name and isinstance(row.value(name), list | dict):
-        return chats.messages_of(row, name)
-    text = _answer_text(row, name)
-    return [] if text is None else [{"role": "assistant", "content": text}]
-
-
-def _answer_text(row: Row, name: str | None) -> str | None:
-    """An answer is only handed back, so it may also be a number."""
-    value = row.value(name) if name else None
-    if name and isinstance(value, str):
-        return row.text(name)
-    return None if value is None else json.dumps(value, default=str)
+    if row.find(asked, "instruction"):
+        return chats.read_example(row, asked, dataset.response_field, needs_answer=False)
+    return row.text(dataset.text_field, _HINT), None

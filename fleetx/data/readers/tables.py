@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fleetx.common.errors import InputError
+from fleetx.data.readers.delimited import Columns
 from fleetx.data.readers.fields import OnFault, Record, find_name, refuse, whole_characters
 from fleetx.data.readers.finding import find_files
 from fleetx.data.readers.formats import GUESSED, RECORD_SUFFIXES, Reading
 from fleetx.data.readers.records import open_data
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     where: str  # "file:line"
     cells: list[str | None]  # as asked for; None where the file lacks that column
     record: Record
@@ -52,20 +53,14 @@ def read_table(
     on_fault: OnFault = refuse,
     reading: Reading = GUESSED,
     keeps_all: bool = False,
-) -> Iterator[Row]:
+) -> Iterator[TableRow]:
     """The first `required` columns must exist. `header` stands in where the file has none.
 
     Without `keeps_all`, a row's record may lack the values of its other columns.
     """
-    with open_data(path, reading, columns) as file:
-        records = file.records(
-            columns[:required],
-            columns=None if keeps_all and file.format == "arrow" else columns,
-            stand_in=header,
-            is_table=True,
-            on_fault=on_fault,
-        )
-        for where, record in records:
+    wanted = Columns(columns[:required], (), columns[required:], keeps_all, header, is_table=True)
+    with open_data(path, reading, wanted) as file:
+        for where, record in file.records(on_fault):
             if record is None:
                 continue
             try:
@@ -73,7 +68,7 @@ def read_table(
             except InputError as error:
                 on_fault(str(error))
             else:
-                yield Row(where, cells, record)
+                yield TableRow(where, cells, record)
 
 
 def as_cell(value: Any) -> str:

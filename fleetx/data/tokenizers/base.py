@@ -3,16 +3,19 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetx.common.heartbeat import heartbeat
+
 Ids = NDArray[np.int32]
+Item = TypeVar("Item")
 
 
 class Tokenizer(ABC):
@@ -114,3 +117,19 @@ class Tokenizer(ABC):
         """Equal for two tokenizers whose ids mean the same."""
         vocabulary = json.dumps(sorted(self.vocabulary().items()))
         return hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
+
+
+def in_batches(
+    items: Iterable[Item], characters: Callable[[Item], int], limit: int = 1 << 18
+) -> Iterator[list[Item]]:
+    """For a tokenizer, which is fastest on many texts, but takes many times their size."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += characters(item)
+        if size >= limit:
+            yield batch
+            batch, size = [], 0
+            heartbeat.beat()
+    if batch:
+        yield batch

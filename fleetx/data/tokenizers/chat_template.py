@@ -5,20 +5,22 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import date, datetime, time
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import product
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+import jinja2
 import numpy as np
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from fleetx.common.errors import InputError, first_line
-from fleetx.data.readers.chats import REASONING, Chat, Message
+from fleetx.data.readers.chats import REASONING, Chat, Dialect, Message
 from fleetx.data.readers.fields import whole_characters
 from fleetx.data.tokenizers.base import Ids, Tokenizer
-from fleetx.data.tokenizers.dialect import Dialect
-from fleetx.data.tokenizers.sandbox import compiled
-from fleetx.data.tokenizers.tracing import Part, TaggedChat
+from fleetx.data.tokenizers.tagged_chat import Part, TaggedChat
 
 MARK = "\ue000"  # of Unicode's private use, so it stands out where a template puts it
 ADVICE = "name another in Model.chat_template"
@@ -309,3 +311,37 @@ def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
 
 def left_out(chat: Chat, what: str) -> InputError:
     return InputError(f"{chat.where}: the chat template leaves out {what}; {ADVICE}")
+
+
+@cache
+def compiled(source: str) -> jinja2.Template:
+    """In Jinja's sandbox, with what transformers adds to it."""
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = _as_json
+    sandbox.globals["raise_exception"] = _refuse
+    try:
+        return sandbox.from_string(source)
+    except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
+        line = f" in line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        raise InputError(f"the chat template failed{line}: {first_line(error)}") from None
+
+
+class _GenerationTag(Extension):
+    """transformers' mark for what the assistant says. fleetx finds that without it."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _as_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter would sort the keys, and escape for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)

@@ -1,14 +1,18 @@
 """Finds and loads the tokenizer that a name, a folder or a file stands for."""
 
+import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import tokenizers
+from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 
 from fleetx.common.errors import InputError, first_line
-from fleetx.common.hub import MissingFileError, find_file, lacks_file
-from fleetx.common.text import MAX_JSON, read_text
-from fleetx.data.tokenizers import settings as companions
+from fleetx.common.hub import MissingFileError, find_file, folder_of, lacks_file, optional_file
+from fleetx.common.text import MAX_JSON, read_json_object, read_text
 from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.data.tokenizers.chat_template import ChatTemplate, compiled
 from fleetx.data.tokenizers.chinese import SENTENCEPIECE, ChineseTokenizer
 from fleetx.data.tokenizers.library import (
     BYTES,
@@ -19,13 +23,25 @@ from fleetx.data.tokenizers.library import (
     LibraryTokenizer,
     byte_level,
 )
-from fleetx.data.tokenizers.pipelines import PROBE
+from fleetx.data.tokenizers.pipelines import PROBE, QWEN2_WORDS, split_then_bytes
+
+Settings = dict[str, Any]
 
 GPT2 = "openai-community/gpt2"
 CHINESE = ("gpt-cpm-large-cn", "gpt-cpm-small-cn-distill")  # PaddleNLP's names
 TOKENIZER_FILES = ("tokenizer.json", SETTINGS, GENERATION, SENTENCEPIECE)  # of `files()`
 _OWN_FOLDERS = ("manifest.json", "fleetx.json")  # a checkpoint has one, and an export the other
 _END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_LOOKS_SPECIAL = re.compile(r"<[|\uff5c]?[\w/\u2581-]+[|\uff5c]>|<\|\w+>|<(?:start|end)_of_\w+>")
+_TAG = re.compile(r"\s*(<[^<>\s]+>|\[\S+)")
+_NAMED = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+_LISTED = ("additional_special_tokens", "extra_special_tokens")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# These are built into the tokenizer.json that we write, or tell how the source was loaded.
+_SPENT = (
+    *("added_tokens_decoder", "add_bos_token", "add_eos_token", "add_prefix_space", "legacy"),
+    *("auto_map", "backend", "tokenizer_file", "name_or_path", "is_local", "local_files_only"),
+)
 
 
 def tokenizer_beside(location: str) -> str | None:
@@ -46,24 +62,48 @@ def load_tokenizer(name: str) -> Tokenizer:
     except MissingFileError as error:
         raise MissingFileError(f"tokenizer: {error}") from None
     location = str(path.parent) if path.is_file() else name
-    settings, config = (
-        companions.read_settings(location),
-        companions.read_object(location, "config.json"),
-    )
-    if [*settings] == ["eos_token"] and any(
-        Path(location, x).expanduser().exists() for x in _OWN_FOLDERS
-    ):
+    settings, config = _read_settings(location), _read_object(location, "config.json")
+    is_own = any(Path(location, x).expanduser().exists() for x in _OWN_FOLDERS)
+    if is_own and [*settings] == ["eos_token"]:
         backend.post_processor = None  # the release that stored just this key trained without BOS
     else:
-        companions.add_tokens(location, backend, settings)
+        _add_tokens(location, backend, settings)
     if not has_json:
-        companions.add_splitting(backend, settings, config)
-        companions.add_template(backend, settings)
-    settings = _with_end_token(name, companions.lasting(settings), backend)
-    tokenizer = LibraryTokenizer(
-        name, backend, settings, companions.read_generation(location, config)
-    )
+        _add_pipeline(backend, settings, config)
+    settings = _with_end_token(name, _lasting(settings), backend)
+    tokenizer = LibraryTokenizer(name, backend, settings, _read_generation(location, config))
     return ByteTokenizer() if _is_plain_bytes(tokenizer) else tokenizer
+
+
+def with_named_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
+    """With the template of a Jinja file, a folder or a hub name, and the tokens that it needs."""
+    try:
+        if isinstance(tokenizer, ChineseTokenizer):
+            raise InputError(f"the tokenizer {tokenizer.name} cannot store a template")
+        if (path := Path(name).expanduser()).is_file() and path.suffix != ".json":
+            source = read_text(path, MAX_JSON, "a chat template")
+            if not source.strip():
+                raise InputError(f"{name} is empty")
+            template, tokens = source, _special_tokens_in(source, tokenizer)
+        else:
+            lender = load_tokenizer(str(path.parent) if path.is_file() else name)
+            if not (template := lender.chat_template):
+                raise InputError(f"{name} has no chat template")
+            tokens = [token for token in lender.special_tokens() if token in str(template)]
+        return ChatTemplate(tokenizer.with_template(template, tokens)).carried()
+    except InputError as error:
+        raise InputError(f"Model.chat_template: {error}") from None
+
+
+def _special_tokens_in(source: str, tokenizer: Tokenizer) -> list[str]:
+    """Those that look special. If none of them ends an answer, also the tag that does."""
+    compiled(source)
+    tokens = _LOOKS_SPECIAL.findall(source)
+    template = ChatTemplate(tokenizer.with_template(source, tokens))
+    if template.with_end(template.closing, has_calls=False)[1] is not None:
+        return tokens
+    tag = _TAG.match(template.closing.strip() or template.after_an_answer)
+    return [*tokens, tag[1]] if tag else tokens
 
 
 def _find_backend(location: str) -> tuple[tokenizers.Tokenizer, bool]:
@@ -94,17 +134,12 @@ def _parse(path: Path) -> tokenizers.Tokenizer:
         raise InputError(f"{path} is not a tokenizer.json: {first_line(error)}") from None
 
 
-def _with_end_token(
-    name: str, settings: companions.Settings, backend: tokenizers.Tokenizer
-) -> companions.Settings:
+def _with_end_token(name: str, settings: Settings, backend: tokenizers.Tokenizer) -> Settings:
     for token in filter(None, (settings.get("eos_token"), *_END_TOKENS)):
         if backend.token_to_id(token) is not None:
             # GPT-2's files name no token, and its class gives this one all three roles.
-            roles = (
-                ("bos_token", "unk_token")
-                if token == END_OF_TEXT and "eos_token" not in settings
-                else ()
-            )
+            is_gpt2 = token == END_OF_TEXT and "eos_token" not in settings
+            roles = ("bos_token", "unk_token") if is_gpt2 else ()
             return dict.fromkeys(roles, token) | settings | {"eos_token": token}
     raise InputError(
         f"the tokenizer {name} has no end-of-text token; add <|endoftext|> to it, or name one "
@@ -120,3 +155,102 @@ def _is_plain_bytes(tokenizer: LibraryTokenizer) -> bool:
     around = tokenizer.prefix + tokenizer.suffix
     has_more = around or len(tokenizer.end_ids) > 1 or tokenizer.chat_template
     return not has_more and tokenizer.encode([PROBE])[0].tolist() == [*PROBE.encode()]
+
+
+def _read_object(location: str, name: str) -> Settings:
+    """Empty if the folder or hub repository lacks that file."""
+    return read_json_object(path) if (path := optional_file(location, name)) else {}
+
+
+def _read_settings(location: str) -> Settings:
+    """tokenizer_config.json, with what older and newer versions keep in files of their own."""
+    settings = _read_object(location, SETTINGS)
+    if "added_tokens_decoder" not in settings:
+        settings |= _read_object(location, "special_tokens_map.json")
+        added = _read_object(location, "added_tokens.json").items()
+        specials = {_content(token) for token in _special_tokens(settings)}
+        if added:
+            settings["added_tokens_decoder"] = {
+                number: {"content": x, "special": x in specials, "normalized": x not in specials}
+                for x, number in added
+            }
+    files = {"default": optional_file(location, "chat_template.jinja")}
+    files |= {x.stem: x for x in folder_of(location).glob("additional_chat_templates/*.jinja")}
+    templates = {
+        x: read_text(path, MAX_JSON, "a chat template") for x, path in files.items() if path
+    }
+    if templates:
+        named = [{"name": name, "template": text} for name, text in sorted(templates.items())]
+        settings["chat_template"] = templates["default"] if [*templates] == ["default"] else named
+    return settings
+
+
+def _read_generation(location: str, config: Settings) -> Settings:
+    """Without generation_config.json, the end tokens are those of the model's `config`."""
+    ends = config.get("eos_token_id")
+    fallback = {"eos_token_id": ends} if isinstance(ends, list) else {}
+    generation = _read_object(location, GENERATION) or fallback
+    ends = generation.get("eos_token_id")
+    for end in ends if isinstance(ends, list) else [ends]:
+        if end is not None and type(end) is not int:
+            raise InputError(f"{location}: eos_token_id has {end!r}, which is no token id")
+    return generation
+
+
+def _add_tokens(location: str, backend: tokenizers.Tokenizer, settings: Settings) -> None:
+    """Those that the settings list, and their special tokens."""
+    try:
+        listed = {int(key): x for key, x in settings.get("added_tokens_decoder", {}).items()}
+        for number, token in sorted(listed.items()):
+            backend.add_tokens([_added(token, special=False)])
+            if (found := backend.token_to_id(token["content"])) != number:
+                raise InputError(
+                    f"{location}: the added token {token['content']!r} should have the id "
+                    f"{number}, but the vocabulary gives it {found}"
+                )
+        known = {token.content for token in backend.get_added_tokens_decoder().values()}
+        new = (token for token in _special_tokens(settings) if _content(token) not in known)
+        backend.add_tokens([_added(token, special=True) for token in new])
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise InputError(f"{location}: the added tokens of {SETTINGS} are not valid") from None
+
+
+def _add_pipeline(backend: tokenizers.Tokenizer, settings: Settings, config: Settings) -> None:
+    """For a vocabulary without tokenizer.json, which would say how to split and frame a text."""
+    adds_space = bool(settings.get("add_prefix_space"))
+    if "qwen" in str(settings.get("tokenizer_class") or config.get("model_type")).lower():
+        backend.normalizer = normalizers.NFC()
+        backend.pre_tokenizer = split_then_bytes(QWEN2_WORDS, adds_space)
+    else:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=adds_space)
+    start, end = (
+        [_content(settings[x])] if settings.get(f"add_{x}") and settings.get(x) else []
+        for x in ("bos_token", "eos_token")
+    )
+    if specials := [(token, backend.token_to_id(token)) for token in dict.fromkeys(start + end)]:
+        single = [*start, "$A", *end]
+        backend.post_processor = processors.TemplateProcessing(single, special_tokens=specials)
+
+
+def _lasting(settings: Settings) -> Settings:
+    """What is to be stored with the finished tokenizer, with its tokens as plain text."""
+    kept = {key: x for key, x in settings.items() if key not in _SPENT + _NAMED}
+    kept |= {key: _content(settings[key]) for key in _NAMED if settings.get(key)}
+    lists = (key for key in _LISTED if isinstance(settings.get(key), list))
+    return kept | {key: [_content(token) for token in settings[key]] for key in lists}
+
+
+def _special_tokens(settings: Settings) -> Iterator[Any]:
+    yield from filter(None, map(settings.get, _NAMED))
+    for listed in map(settings.get, _LISTED):
+        if isinstance(listed, dict | list):
+            yield from listed.values() if isinstance(listed, dict) else listed
+
+
+def _content(token: Any) -> str:
+    return str(token.get("content") if isinstance(token, dict) else token)
+
+
+def _added(token: Any, special: bool) -> AddedToken:
+    flags = {key: token[key] for key in _FLAGS if isinstance(token, dict) and key in token}
+    return AddedToken(_content(token), **flags | ({"special": True} if special else {}))

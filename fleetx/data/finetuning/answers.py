@@ -5,9 +5,9 @@ that the prompt has, drop the reasoning, or leave the end token to the next mess
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -29,8 +29,9 @@ from fleetx.data.tokenizers.chat_template import (
     ChatTemplate,
     left_out,
 )
-from fleetx.data.tokenizers.tracing import TaggedChat
+from fleetx.data.tokenizers.tagged_chat import TaggedChat
 
+SHORT_CHAT = 9  # messages, which are as quickly rendered whole
 _EMPTY_THOUGHT = re.compile(rf"\A\s*(?:{THINK})?\s*{END_THINK}")
 _WORD = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|\S")  # a tag counts as one
 
@@ -39,7 +40,11 @@ class Answer(NamedTuple):
     prompt: str
     said: str  # the rest of the rendering
     end: int  # where in that the model stops
-    unused: str | None  # a field with reasoning, for which the template has no place
+    unused: set[str]  # a field with reasoning, if the template has no place for that
+
+    @property
+    def text(self) -> str:
+        return self.prompt + self.said[: self.end]
 
 
 class _Draft(NamedTuple):
@@ -50,14 +55,14 @@ class _Draft(NamedTuple):
     def shows(self, message: Message) -> bool:
         """Its reasoning, which the rest of the answer may repeat."""
         before, _, after = self.said.rpartition(_final_text(message) or MARK)
-        return reasoning_of(message) in before + after
+        return _reasoning_of(message) in before + after
 
     def has_room_for(self, message: Message) -> bool:
         """Whether its reasoning is there, and the prompt has not closed that already."""
         return self.shows(message) and not self.unmet and not _is_closed(self.prompt)
 
 
-def reasoning_of(message: Message) -> str:
+def _reasoning_of(message: Message) -> str:
     if field := reasoning_field(message):
         return str(message[field]).strip()
     return _inline_reasoning(message)
@@ -72,13 +77,13 @@ def _final_text(message: Message) -> str:
     return split_at_reasoning(message["content"])[1].strip()
 
 
-class Answers:
+class AnswerRenderer:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
 
     def switch_for(self, chat: Chat, answers: Iterable[Message]) -> Mapping[str, Any]:
         """The variable that lets the model reason, if these answers do and the row is silent."""
-        if not any(map(reasoning_of, answers)) or not self._switch:
+        if not any(map(_reasoning_of, answers)) or not self._switch:
             return {}
         return {} if self._switch.keys() & chat.variables.keys() else self._switch
 
@@ -96,7 +101,7 @@ class Answers:
         """For the messages from number `first` to before `stop`, which is usually one."""
         message = chat.messages[first]
         draft = self._draft(chat, first, stop)
-        if reasoning_of(message) and self._switch is not None and not draft.has_room_for(message):
+        if _reasoning_of(message) and self._switch is not None and not draft.has_room_for(message):
             raise InputError(
                 f"{chat.where}: message {first + 1} has reasoning, but the chat template has that "
                 "turned off; remove it, or change the row's chat_template_kwargs or system text"
@@ -110,8 +115,28 @@ class Answers:
                 f"{chat.where}: the chat template puts no end token after message {stop}, so the "
                 f"model would never learn to stop there; {ADVICE}"
             )
-        unused = None if draft.shows(message) else reasoning_field(message)
+        field = reasoning_field(message)
+        unused = {field} if field and not draft.shows(message) else set()
         return Answer(draft.prompt, said, end, unused)
+
+    def from_excerpts(self, chat: Chat, turns: Sequence[int]) -> Iterator[Answer]:
+        """Rendering all of the chat for each answer would take quadratic time. An excerpt, of the
+        first question and the latest, shows as well how the prompt changes between two answers."""
+        messages, prompt = chat.messages, ""
+        head = next((n + 1 for n, x in enumerate(messages) if x["role"] == "user"), 0)
+        for previous, number in pairwise([0, *turns]):
+            is_long = previous and number >= SHORT_CHAT
+            start = max(head, _excerpt_start(chat, previous, number) if is_long else 0)
+            excerpt = messages[:head] + messages[start : _next_answer(chat, number) + 1]
+            own, gap = chat.with_messages(excerpt), start - head
+            answer = self.answer(own, number - gap, number - gap + 1)
+            if is_long:
+                before = self.prompt(own, previous - gap)
+                kept = len(commonprefix([before, answer.prompt]))
+                prompt = prompt.removesuffix(before[kept:]) + answer.prompt[kept:]
+            else:
+                prompt = answer.prompt
+            yield answer._replace(prompt=prompt)
 
     @cached_property
     def _switch(self) -> Mapping[str, Any] | None:
@@ -128,7 +153,7 @@ class Answers:
         """Reasoning stays as it is written if the template takes it so. Else it moves to the
         template's field, and failing that, fleetx puts it before the answer."""
         message, prompt = chat.messages[first], self.prompt(chat, first)
-        draft, reasoning = self._after(prompt, chat, first, stop), reasoning_of(message)
+        draft, reasoning = self._after(prompt, chat, first, stop), _reasoning_of(message)
         if not reasoning:
             return self._without_thought(draft, chat, first, stop)
         thought, rest = split_at_reasoning(message["content"])
@@ -201,6 +226,23 @@ class Answers:
         if (text := self.template.try_render(tagged.chat)) is not None:
             for part in tagged.missing_from_answer(text, first):
                 raise left_out(chat, part.name)
+
+
+def _excerpt_start(chat: Chat, previous: int, number: int) -> int:
+    """An answer that lies before all that may change from one answer's prompt to the next's."""
+    start = previous
+    if any(message["role"] == "user" for message in chat.messages[start:number]):
+        start = last_before(chat, start, "user")  # a new question rewrites all since the last
+    return last_before(chat, start, "assistant")
+
+
+def last_before(chat: Chat, number: int, role: str) -> int:
+    return next((n for n in range(number - 1, 0, -1) if chat.messages[n]["role"] == role), 0)
+
+
+def _next_answer(chat: Chat, number: int) -> int:
+    later = range(number + 1, len(chat.messages))
+    return next((n for n in later if chat.messages[n]["role"] == "assistant"), len(chat.messages))
 
 
 def _parted(asked: str, text: str) -> tuple[str, str]:
