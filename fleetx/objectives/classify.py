@@ -14,7 +14,7 @@ from fleetx.common.console import log
 from fleetx.config.data_section import Split
 from fleetx.config.model_section import LossName
 from fleetx.data.finetuning import glue
-from fleetx.data.finetuning.classes import LabelledData
+from fleetx.data.finetuning.labelled import LabelledData
 from fleetx.data.finetuning.metrics import METRICS, choose_losses_and_metrics
 from fleetx.data.finetuning.packing import PackedBatch
 from fleetx.data.finetuning.predictions import write_predictions
@@ -62,7 +62,7 @@ class Classify(Objective):
 
     def write_predictions(self, folder: Path, predictions: np.ndarray) -> Path:
         dataset = self.config.data.section("test").dataset
-        columns = None if dataset.name in glue.TASKS else glue.task_of(dataset)
+        columns = None if self.data.task.is_glue else glue.task_of(dataset)
         labels = self.config.model.labels or []
         lines, outputs = self.data.test_lines, predictions[:, :-1]
         return write_predictions(folder, outputs, labels, lines, columns, supersedes=self.trains)

@@ -17,10 +17,10 @@ from fleetx.config.fields import Section
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.config.schema import Config
 from fleetx.config.transformer import transformer_spec
-from fleetx.data.finetuning.classes import LabelledData
-from fleetx.data.finetuning.instructions import ChatData
+from fleetx.data.finetuning.labelled import LabelledData
 from fleetx.data.finetuning.packing import PackedSamples
 from fleetx.data.finetuning.preferences import PreferenceData
+from fleetx.data.finetuning.sft import ChatData
 from fleetx.data.pretraining.dataset import PretrainData, needs_tokenizer
 from fleetx.data.samples import Dataset, Samples
 from fleetx.data.tokenizers.base import Tokenizer

@@ -212,6 +212,5 @@ def _prompt_of(example: Example) -> list[int]:
 
 
 def _example(prompt: list[int], answer: list[int]) -> Example:
-    tokens = np.array(prompt + answer, np.int32)
-    scored = np.arange(len(prompt) - 1, len(tokens) - 1, dtype=np.int32)
-    return Example(tokens[:-1], scored, tokens[len(prompt) :])
+    places = np.arange(len(answer), dtype=np.int32) + len(prompt) - 1
+    return Example.predicting(np.array(prompt + answer, np.int32), places)
