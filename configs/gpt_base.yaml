@@ -19,7 +19,7 @@ Data:
       split: [969, 30, 1]
 
 Optimizer:
-  name: FusedAdamW
+  name: AdamW
   weight_decay: 0.1
   beta1: 0.9
   beta2: 0.95

@@ -22,8 +22,8 @@ Data:
   Train:
     dataset:
       name: SST2
-      root: data/glue/SST-2
-      max_length: 128
+      input_dir: data/glue/SST-2
+      max_seq_len: 128
 
 Optimizer:
   weight_decay: 0

@@ -1,9 +1,10 @@
 """Writes docs/configuration.md's tables from the schema. A test fails while they differ."""
 
-import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import yaml
 from pydantic.fields import FieldInfo
 
 from fleetx.config.data_section import SourceConfig
@@ -24,11 +25,18 @@ def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
 
 
 def row(key: str, field: FieldInfo) -> str:
-    value = None if field.is_required() or field.default_factory else field.default
-    shown = "" if value is None else f"`{value if isinstance(value, str) else json.dumps(value)}`"
-    choices = ", ".join(f"`{word}`" for word in options(field.annotation))
-    meaning = f"{choices}. {field.description}" if choices else field.description
-    return f"| `{key}` | {shown} | {meaning} |"
+    meaning, _, if_unset = field.description.partition("If unset, ")
+    default = if_unset.removesuffix(".") or shown_default(field)
+    choices = options(field.annotation)
+    if not set(choices) <= set(re.findall(r"[\w-]+", f"{meaning} {default}")):
+        meaning += f" One of {', '.join(f'`{word}`' for word in choices)}."
+    return f"| `{key}` | {default} | {' '.join(meaning.split())} |"
+
+
+def shown_default(field: FieldInfo) -> str:
+    if field.is_required() or field.default in (None, [], {}):
+        return ""
+    return f"`{yaml.safe_dump(field.default, default_flow_style=True).splitlines()[0]}`"
 
 
 def page() -> str:

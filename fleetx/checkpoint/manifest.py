@@ -4,14 +4,15 @@ import json
 import math
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import AfterValidator, BaseModel, NonNegativeInt
 
 from fleetx.common.errors import InputError
 from fleetx.common.files import FileEntry, FileName, head_of, naming, size_of
 from fleetx.common.versioned import refuse_newer, require_checksum, validated, with_checksum
 from fleetx.config.fields import value_at
+from fleetx.config.paddlefleetx import translated
 from fleetx.distributed.parameters.shard import Shard
 
 FILE_NAME = "manifest.json"
@@ -54,7 +55,7 @@ def piece_key(shard: Shard) -> str:
 
 class Manifest(BaseModel):
     state: dict[str, Any]
-    config: dict[str, Any]
+    config: Annotated[dict[str, Any], AfterValidator(translated)]
     files: dict[FileName, FileEntry]
     shapes: dict[str, Sizes]
     groups: list[TensorGroup]

@@ -21,7 +21,7 @@ class BatchSizes:
 def batch_sizes(config: Config, split: Split) -> BatchSizes:
     """The sizes of one split in a resolved configuration."""
     own = config.data.section(split).sampler.batch_size
-    if own and split != "train":
+    if own:
         return BatchSizes(own, -(-own // Degrees.of(config).data_ranks))
     assert config.global_.global_batch_size and config.global_.micro_batch_size
     return BatchSizes(config.global_.global_batch_size, config.global_.micro_batch_size)
@@ -72,13 +72,6 @@ def _default_passes(config: Config, local: int) -> int:
 def _local_batch(config: Config) -> int:
     sizes, ranks = config.global_, Degrees.of(config).data_ranks
     whole, local = sizes.global_batch_size, sizes.local_batch_size
-    if alias := config.data.train.sampler.batch_size:
-        if local and alias != local:
-            raise ConfigError(
-                "Data.Train.sampler.batch_size",
-                f"is {alias}, but Global.local_batch_size is {local}; give only one",
-            )
-        local = alias
     if whole and local and whole != local * ranks:
         raise ConfigError(
             "Global.global_batch_size",

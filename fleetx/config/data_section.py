@@ -3,12 +3,11 @@
 from fractions import Fraction
 from itertools import accumulate
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from fleetx.config.fields import (
-    NO_EFFECT,
     BelowOne,
     Count,
     Natural,
@@ -31,6 +30,7 @@ DATASETS: dict[RowKind, OwnFiles] = {
     "labelled": "TableDataset",
 }
 GlueName = Literal["CoLA", "SST2", "MRPC", "QQP", "STSB", "MNLI", "QNLI", "RTE", "WNLI"]
+DEFAULT_LENGTH = "the model's positions, at most 2048 with RoPE"
 
 
 class SplitName(NamedTuple):
@@ -84,53 +84,41 @@ SplitChoice = Annotated[
 
 class DatasetConfig(Section):
     name: Literal[OwnFiles, GlueName] = key(
-        "GPTDataset", "The kind of rows, or a GLUE task. If unset, what `Model.objective` reads."
+        "GPTDataset", "The kind of rows, or a GLUE task. If unset, the objective's."
     )
     input_dir: Sources | None = key(
-        None,
-        "A file, a folder, a pattern, or a list of `{path, weight}`. If unset, the built-in "
-        "corpus.",
+        None, "A file, folder, pattern or list of `{path, weight}`. If unset, the built-in corpus."
     )
-    root: str | None = key(None, "Another name for `input_dir`. For GLUE, the task's folder.")
     split: SplitChoice | None = key(
         None,
-        "Weights of the train, validation and test parts, or the name of a folder's split, such "
-        "as `train_sft`. For GLUE it is a file's name, by default `train`, `dev` or `test`.",
+        "Weights of the training, validation and test parts, or a split's name, such as "
+        "`train_sft` or GLUE's `dev`.",
     )
     hold_out: BelowOne = key(
-        0.0,
-        "Finetuning without a `split` or `Eval` validates on the folder's validation files, or "
-        "else on this share of the rows, at most 1,000.",
+        0.0, "Finetuning without validation data validates on this share of the rows, up to 1,000."
     )
-    max_seq_len: Count | None = key(
-        None, "Tokens per sample. If unset, the model's positions; of rotary ones at most 2,048."
-    )
-    max_length: Count | None = key(None, "Another name for `max_seq_len`.")
-    max_examples: Count | None = key(None, "Finetuning: take only the first so many.")
-    shuffle: bool = key(True, "Take each epoch's samples in a new random order.")
-    mask_documents: bool = key(
-        False, "Pretraining: attention and positions start anew with each document."
-    )
+    max_seq_len: Count | None = key(None, f"Tokens per sample. If unset, {DEFAULT_LENGTH}.")
+    max_examples: Count | None = key(None, "Finetuning takes only this many rows.")
+    shuffle: bool = key(True, "Shuffles the samples in each epoch.")
+    mask_documents: bool = key(False, "Pretraining restarts attention and positions per document.")
     include: Annotated[list[str], BeforeValidator(as_list)] = key(
-        [], "Patterns for further files of a folder, such as `*.py`. `!notes.md` leaves one out."
+        [], "Adds a folder's other files, such as `*.py`. `!notes.md` excludes one."
     )
     encoding: Annotated[str, AfterValidator(known_encoding)] | None = key(
-        None, "Of text files, such as `cp1251`. If unset, each file's is guessed."
+        None, "The files' encoding, such as `cp1251`. If unset, detected."
     )
     delimiter: Annotated[str, AfterValidator(one_character)] | None = key(
-        None, "Between a table's cells: a character, or `tab`. If unset, the header tells it."
+        None, "The character between cells, or `tab`. If unset, detected."
     )
-    text_field: str = key("text", "The field or column that holds the text.")
-    text_pair_field: str | None = key(None, "Tables: the column of a second text.")
-    label_field: str = key("label", "Tables: the column of the label.")
-    prompt_field: str = key("prompt", "Instructions and preferences: the field of the prompt.")
-    response_field: str = key("response", "Instructions: the field of the response.")
-    pack: bool = key(True, "Instructions: a sample is as many examples as fit, or one.")
-    allow_truncation: bool = key(
-        False, "Instructions and preferences: go on even if `max_seq_len` loses most targets."
-    )
+    text_field: str = key("text", "The text's column.")
+    text_pair_field: str | None = key(None, "The column of a classifier's second text.")
+    label_field: str = key("label", "The label's column.")
+    prompt_field: str = key("prompt", "The prompt's column.")
+    response_field: str = key("response", "The response's column.")
+    pack: bool = key(True, "SFT fills each sample with several examples.")
+    allow_truncation: bool = key(False, "Trains even if `max_seq_len` cuts off most targets.")
     dtype: Literal["uint16", "int32"] | None = key(
-        None, "The type of a `.bin` file without a header. If unset, the content decides."
+        None, "The type of a raw `.bin` file. If unset, detected."
     )
 
     @property
@@ -152,24 +140,15 @@ class DatasetConfig(Section):
 
 
 class SamplerConfig(Section):
-    name: Literal["GPTBatchSampler", "DistributedBatchSampler"] = key("GPTBatchSampler", NO_EFFECT)
     batch_size: Count | None = key(
-        None,
-        "In `Train`, another name for `local_batch_size`. Elsewhere the samples per batch over the "
-        "whole job. If unset, the global batch, run in micro-batches.",
+        None, "Samples per `Eval` or `Test` batch over all ranks. If unset, the global batch."
     )
-    shuffle: bool = key(
-        True, "For a finetuning set in `Train`, the same as `dataset.shuffle`. Else no effect."
-    )
-    drop_last: bool = key(
-        False, "In epoch mode, skip each epoch's short last batch. Evaluation never skips one."
-    )
+    drop_last: bool = key(False, "Training in epoch mode skips each epoch's short last batch.")
+    shuffle: ClassVar[bool] = True
 
 
 class LoaderConfig(Section):
-    num_workers: Natural = key(1, "Threads that read batches ahead; 0 reads them when needed.")
-    return_list: bool = key(False, NO_EFFECT)
-    collate_fn: Literal["gpt_collate_fn", "gpt_inference_collate_fn"] | None = key(None, NO_EFFECT)
+    num_workers: Natural = key(1, "Threads that read batches ahead.")
 
 
 class SplitConfig(Section):

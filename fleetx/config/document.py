@@ -35,12 +35,11 @@ class Node:
         return self.value
 
     def distances(self, prefix: str = "") -> dict[str, int]:
-        """Of each key that is set, by its dotted name."""
+        """Of each key, by its dotted name. A mapping is as near as its nearest key."""
         found: dict[str, int] = {}
         for key, node in self.value.items() if isinstance(self.value, dict) else ():
-            if node.value:
-                inner = node.distances(f"{prefix}{key}.")
-                found |= inner | {prefix + key: min(inner.values(), default=node.distance)}
+            inner = node.distances(f"{prefix}{key}.")
+            found |= inner | {prefix + key: min(inner.values(), default=node.distance)}
         return found
 
     def find(self, path: list[str]) -> Node | None:

@@ -5,7 +5,7 @@ number where one is wanted, and `output_dir: 2024` stays a name.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
@@ -23,7 +23,6 @@ from pydantic import (
 
 from fleetx.common.errors import InputError, suggestion
 
-NO_EFFECT = "No effect."
 _UNITS = {"second": 1, "sec": 1, "minute": 60, "min": 60, "hour": 3600, "day": 86400}
 _SECONDS = {name: n for unit, n in _UNITS.items() for name in (unit[0], unit, f"{unit}s")}
 Own = TypeVar("Own", bound="Section")
@@ -43,6 +42,12 @@ class Origins:
     """Where keys were set: 0 is an override, 1 the file, 2 its base, and so on."""
 
     distances: Mapping[str, int] = field(default_factory=dict, compare=False)
+    spellings: Mapping[str, str] = field(default_factory=dict, compare=False)  # the foreign ones
+    notes: Sequence[str] = field(default=(), compare=False)  # on what those mean here, for the log
+
+    def spelling(self, key: str) -> str:
+        """The key as the user wrote it."""
+        return self.spellings.get(key, key)
 
     def is_override(self, key: str) -> bool:
         return self.distances.get(key) == 0
@@ -70,9 +75,9 @@ def _check_limit(value: int) -> int:
     return value
 
 
-def _check_timeout(value: float) -> float:
+def _check_positive_limit(value: float) -> float:
     if value < 1 and value != -1:
-        raise ValueError("should be 1 or more, or -1 for never")
+        raise ValueError("should be 1 or more, or -1 for no limit")
     return value
 
 
@@ -97,15 +102,25 @@ Whole = Annotated[int, BeforeValidator(_read_whole_number), Field(lt=2**63)]
 Count = Annotated[Whole, Field(gt=0)]
 Natural = Annotated[Whole, Field(ge=0)]
 Limit = Annotated[Whole, AfterValidator(_check_limit)]
-Timeout = Annotated[float, AfterValidator(_check_timeout)]
+PositiveLimit = Annotated[Whole, AfterValidator(_check_positive_limit)]
+Timeout = Annotated[float, AfterValidator(_check_positive_limit)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
 
 def key(default: Any, description: str) -> Any:
-    """A key with its default and the text that docs/configuration.md shows for it."""
+    """The text is for docs/configuration.md. A last sentence "If unset, X." gives the default."""
     return Field(default=default, description=description)
+
+
+def complaint_of(value: Any, fault: Any) -> str:
+    """One of pydantic's errors, as the rest of a sentence that starts with the key."""
+    shown = text if len(text := repr(value)) < 200 else f"{text[:200]}..."
+    if fault["type"] == "model_type":
+        return f"is {shown}, but should be a mapping of keys"
+    wish = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("List ")
+    return f"is {shown}, but {wish.partition(', unable to')[0].partition(' after validation')[0]}"
 
 
 def value_at(tree: Any, dotted_key: str) -> Any:

@@ -72,7 +72,6 @@ def overrides_for(config: Config, degrees: Degrees, micro: int) -> list[str]:
     changes = [(KEYS[name], given[name], new) for name, new in asdict(degrees).items()]
     changes += [
         ("Global.local_batch_size", sizes.local_batch_size, local),
-        ("Data.Train.sampler.batch_size", config.data.train.sampler.batch_size or local, local),
         ("Global.micro_batch_size", sizes.micro_batch_size, micro),
         ("Engine.accumulate_steps", config.engine.accumulate_steps, local // micro),
     ]

@@ -1,8 +1,8 @@
 """From a file and overrides to a checked configuration, or to one clear error."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +11,11 @@ from pydantic import ValidationError
 from fleetx.common.errors import InputError, suggestion
 from fleetx.common.machine import world_size
 from fleetx.config.document import Node, apply_override, locate, read_mapping, read_with_bases
-from fleetx.config.fields import ConfigError, Origins, Section, section_type
+from fleetx.config.fields import ConfigError, Origins, Section, complaint_of, section_type
+from fleetx.config.paddlefleetx import FOREIGN_KEYS, translate
 from fleetx.config.parallel import Degrees
-from fleetx.config.resolve import SCHEDULE_KEYS, resolve
+from fleetx.config.resolve import resolve
 from fleetx.config.schema import Config
-
-# PaddleFleetX keys that ask for something that fleetx does not do.
-UNSUPPORTED = {
-    "Compress.Prune": "pruning",
-    "Compress.Distillation": "distillation",
-}
-_OTHER_NAMES = (("root", "input_dir"), ("max_length", "max_seq_len"))
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -34,13 +28,8 @@ def load_config(path: Source, overrides: Iterable[str] = (), *, ranks: int | Non
     """
     root = _read_tree(path, overrides)
     config = _validated(root)
-    try:
-        config = resolve(config, world_size() if ranks is None else ranks)
-        _refuse_ignored_schedule_keys(root, config)
-    except ConfigError as error:
-        node = root.find(error.key.split("."))
-        raise InputError(f"{node.where}: {error}" if node else str(error)) from None
-    return config
+    with _locating_errors(root, config.origins):
+        return resolve(config, world_size() if ranks is None else ranks)
 
 
 def read_config(path: Source, overrides: Iterable[str]) -> Config:
@@ -69,79 +58,59 @@ def _read_tree(path: Source, overrides: Iterable[str]) -> Node:
         root = read_with_bases(locate(os.fspath(path), Path()))
     for override in overrides:
         apply_override(root, override)
-    for split in ("Train", "Eval", "Test"):
-        _keep_nearer_names(root.find(["Data", split, "dataset"]))
     return root
 
 
-def _keep_nearer_names(dataset: Node | None) -> None:
-    """Of two names for one key, an override wins over the file, and the file over its base."""
-    keys = dataset.value if dataset and isinstance(dataset.value, dict) else {}
-    for names in _OTHER_NAMES:
-        given = {keys[name].distance: name for name in names if name in keys and keys[name].value}
-        if len(given) == 2:
-            del keys[given[max(given)]]
-
-
 def _validated(root: Node) -> Config:
-    distances = root.distances()
-    if "Compress.pretrained" in distances:
-        distances["Model.pretrained"] = distances["Compress.pretrained"]
+    keys = root.plain()
+    with _locating_errors(root, Origins()):
+        origins = translate(keys, root.distances())
     try:
-        return Config.model_validate(root.plain()).with_origins(Origins(distances))
+        return Config.model_validate(keys).with_origins(origins)
     except ValidationError as error:
-        raise InputError(_explain(root, error.errors()[0])) from None
+        raise InputError(_explain(root, origins, error.errors()[0])) from None
 
 
-def _refuse_ignored_schedule_keys(root: Node, config: Config) -> None:
-    """Naming another schedule drops the old one's keys, but setting one after that is a mistake."""
-    section, name = root.find(["Optimizer", "lr"]), config.optimizer.lr.name
-    if section is None or name is None:
-        return
-    own = SCHEDULE_KEYS[name]
-    named = section.child("name")
-    for key in sorted({key for keys in SCHEDULE_KEYS.values() for key in keys} - set(own)):
-        node = section.child(key)
-        if node and node.value and not (named and named.value and named.distance <= node.distance):
-            raise ConfigError(
-                f"Optimizer.lr.{key}", f"is not a key of {name}, which has {', '.join(own)}"
-            )
+@contextmanager
+def _locating_errors(root: Node, origins: Origins) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        key = origins.spelling(error.key)
+        where = f"{node.where}: " if (node := root.find(key.split("."))) else ""
+        raise InputError(f"{where}{key} {error.complaint}") from None
 
 
-def _explain(root: Node, error: Any) -> str:
+def _explain(root: Node, origins: Origins, fault: Any) -> str:
+    parts: list[str] = []
+    for part in map(str, fault["loc"]):
+        written = origins.spellings.get(".".join([*parts, part]))
+        parts = written.split(".") if written else [*parts, part]
     node, path = root, []
-    for part in map(str, error["loc"]):
+    for part in parts:
         if child := node.child(part):  # pydantic adds steps of its own
             node = child
             path.append(part)
     key = ".".join(path)
-    if error["type"] == "extra_forbidden":
-        if key in UNSUPPORTED:
-            return f"{node.where}: {key} asks for {UNSUPPORTED[key]}, which is not supported"
+    if fault["type"] == "extra_forbidden":
         return f"{node.where}: unknown key {key}{_hint(path)}"
-    if error["type"] == "missing":
-        return f"{node.where}: {key} needs the key {error['loc'][-1]}"
-    if error["type"] == "model_type":
-        return f"{node.where}: {key} is {_shown(node)}, but should be a mapping of keys"
-    wish = error["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("List ")
-    wish = wish.partition(", unable to")[0].partition(" after validation")[0]
-    return f"{node.where}: {key} is {_shown(node)}, but {wish}"
-
-
-def _shown(node: Node) -> str:
-    text = repr(node.plain())
-    return text if len(text) < 200 else f"{text[:200]}..."
+    if fault["type"] == "missing":
+        return f"{node.where}: {key} needs the key {parts[-1]}"
+    return f"{node.where}: {key} {complaint_of(node.plain(), fault)}"
 
 
 def _hint(path: list[str]) -> str:
     *parents, word = path
     parent = ".".join(part for part in parents if not part.isdecimal())
-    keys = [key.rpartition(".") for key in _all_keys(Config)]
-    siblings = [name for section, _, name in keys if section == parent]
-    elsewhere = [f"{section}.{name}" for section, _, name in keys if name == word and section]
-    if elsewhere:
+    ours = _all_keys(Config)
+    if elsewhere := [key for key in (*ours, *FOREIGN_KEYS) if key.endswith(f".{word}")]:
         return f"; did you mean {elsewhere[0]}?"
-    return suggestion(word, siblings) or f"; the keys here are {', '.join(siblings)}"
+    near = suggestion(word, _names_in(parent, [*ours, *FOREIGN_KEYS]))
+    return near or f"; the keys here are {', '.join(_names_in(parent, ours))}"
+
+
+def _names_in(section: str, keys: list[str]) -> list[str]:
+    return [name for parent, _, name in (key.rpartition(".") for key in keys) if parent == section]
 
 
 def _all_keys(section: type[Section]) -> list[str]:

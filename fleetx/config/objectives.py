@@ -24,7 +24,7 @@ def with_rows(config: Config) -> Config:
     model, dataset = config.model, config.data.train.dataset
     is_named = "name" in dataset.model_fields_set
     if not model.objective:
-        is_table = model.module == FINETUNE and not is_named and (dataset.input_dir or dataset.root)
+        is_table = model.module == FINETUNE and not is_named and dataset.input_dir
         return config.updated({DATASET: DATASETS["labelled"]}) if is_table else config
     if not model.is_built_in:
         raise ConfigError(OBJECTIVE, f"is for the built-in transformer; {model.module} has a step")
@@ -85,16 +85,7 @@ def import_class(key: str, name: str, ours: Collection[str]) -> type[Any]:
 
 
 def resolve_objective(config: Config) -> Config:
-    model, compress, dataset = config.model, config.compress, config.data.train.dataset
-    if compress.pretrained:
-        if model.pretrained not in (None, compress.pretrained):
-            raise ConfigError(
-                "Compress.pretrained", "is another name for Model.pretrained; leave one unset"
-            )
-        model, compress = (
-            model.replace(pretrained=compress.pretrained),
-            compress.replace(pretrained=None),
-        )
+    model, dataset = config.model, config.data.train.dataset
     classifies = dataset.rows == "labelled"
     if classifies and model.module == "GPTModule":
         model = model.replace(module=FINETUNE)
@@ -115,12 +106,10 @@ def resolve_objective(config: Config) -> Config:
             "cannot be trained under Compress.Quantization; train it first, and then quantize "
             "with that run as Model.pretrained",
         )
-    if config.inference.mp_degree > 1:
-        raise ConfigError("Inference.mp_degree", "is above 1, but an exported model is not divided")
-    for block in compress.quantization.skip_tensor_map:
+    for block in config.compress.quantization.skip_tensor_map:
         if not re.fullmatch(r"block_(0|[1-9][0-9]{0,5})", block):
             raise ConfigError(f"{SKIPPED}.{block}", "should be a block's name, such as block_3")
-    return config.replace(model=model, compress=compress)
+    return config.replace(model=model)
 
 
 def _refuse_classifier_keys(model: ModelConfig, dataset: str) -> None:

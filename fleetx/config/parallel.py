@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import asdict, dataclass
 
-from fleetx.config.fields import ConfigError
 from fleetx.config.schema import Config
 
 LEAST_BUCKET, LEAST_PART = 1 << 23, 1 << 18
@@ -78,8 +77,7 @@ def zero_stage(config: Config) -> int:
 
 
 def overlaps_gradients(config: Config) -> bool:
-    sharding = config.distributed.sharding
-    return sharding.reduce_overlap or sharding.comm_overlap
+    return config.distributed.sharding.reduce_overlap
 
 
 def bucket_limit(data_ranks: int) -> int:
@@ -99,14 +97,12 @@ def layout_in_words(config: Config) -> str:
         f"{degrees.virtual} chunks per stage": degrees.virtual > 1,
         f"experts on {degrees.ep} ranks": degrees.ep > 1,
     }
-    ranks = f"{degrees.ranks} ranks = " * (degrees.ranks > 1)
+    ranks = f"{degrees.ranks} ranks = " if degrees.ranks > 1 else ""
     return ", ".join([f"{ranks}{degrees}", *filter(options.get, options)])
 
 
 def resolve_degrees(config: Config, ranks: int) -> Config:
     """Gives an unset `dp_degree` the ranks that are left."""
-    if config.distributed.sharding.sharding_offload:
-        raise ConfigError("Distributed.sharding.sharding_offload", "is not supported")
     dp = config.distributed.dp_degree or max(1, ranks // Degrees.of(config).ranks)
     return config.updated({KEYS["dp"]: dp})
 

@@ -1,18 +1,21 @@
 """Checks the keys against each other, and returns a copy with the values that follow from them."""
 
 from collections.abc import Mapping
+from fractions import Fraction
 from importlib.util import find_spec
-from typing import Any
+from os.path import realpath
+from pathlib import Path
+from typing import Any, get_args
 
 from pydantic import ValidationError
 
 from fleetx.common.errors import InputError, suggestion
 from fleetx.config.batches import resolve_batches
-from fleetx.config.data_section import DataConfig
-from fleetx.config.datasets import resolve_data
-from fleetx.config.fields import ConfigError
+from fleetx.config.data_section import DataConfig, DatasetConfig, GlueName
+from fleetx.config.fields import ConfigError, Origins
 from fleetx.config.layouts import check_layout
 from fleetx.config.objectives import FINETUNE, resolve_objective, with_rows
+from fleetx.config.paddlefleetx import translated
 from fleetx.config.parallel import KEYS, Degrees, resolve_degrees
 from fleetx.config.schema import (
     Config,
@@ -36,17 +39,21 @@ SCHEDULE_KEYS: dict[ScheduleName, tuple[str, ...]] = {
 _DEFAULT_PEAK = 3e-4
 _TRACKERS = {"tensorboard": "tensorboardX", "wandb": "wandb", "swanlab": "swanlab"}
 _COMMANDS = {"GPTGenerationModule": "generate", "GPTEvalModule": "eval"}
+_OF_THE_INPUT = {"input_dir", "split", "text_field", "dtype", "include", "encoding", "delimiter"}
+_OF_THE_TASK = {
+    *("text_field", "text_pair_field", "label_field", "prompt_field", "response_field", "pack")
+}
 
 
 def resolve(config: Config, ranks: int) -> Config:
-    config = resolve_objective(resolve_data(with_rows(config)))
+    config = resolve_objective(_resolve_data(with_rows(config)))
     engine = _resolve_engine(config.engine, finetunes=config.data.train.dataset.is_packed)
     endless = engine.run_mode == "step" and engine.max_steps == -1
     config = config.updated(
         {
             "Engine": engine,
             "Generation": _resolve_generation(config.generation),
-            "Optimizer.lr": _resolve_schedule(config.optimizer.lr, endless),
+            "Optimizer.lr": _resolve_schedule(config.optimizer.lr, config.origins, endless),
         }
     )
     if config.optimizer.momentum and config.optimizer.name not in ("SGD", "Muon"):
@@ -116,6 +123,7 @@ def for_inference(config: Config) -> Config:
 def with_options(config: GenerationConfig, options: Mapping[str, Any]) -> GenerationConfig:
     """Options that only sampling or only beam search has also choose that strategy."""
     known = GenerationConfig.model_fields
+    options = translated({"Generation": dict(options)})["Generation"]
     if unknown := [name for name in options if name not in known]:
         is_length = unknown[0] in ("max_tokens", "max_new_tokens", "max_length")
         hint = (
@@ -134,10 +142,6 @@ def with_options(config: GenerationConfig, options: Mapping[str, Any]) -> Genera
 
 
 def _resolve_engine(engine: EngineConfig, finetunes: bool) -> EngineConfig:
-    if engine.save_load.keep_last == 0:
-        raise ConfigError("Engine.save_load.keep_last", "is 0; keep at least 1, or -1 for all")
-    if engine.max_skipped_steps == 0:
-        raise ConfigError("Engine.max_skipped_steps", "is 0; use 1 or more, or -1 for no limit")
     if None not in (engine.router_aux_loss_coef, engine.balance_loss_weight):
         raise ConfigError(
             "Engine.router_aux_loss_coef",
@@ -152,13 +156,10 @@ def _resolve_engine(engine: EngineConfig, finetunes: bool) -> EngineConfig:
         engine = engine.replace(
             eval_iters=-1 if engine.eval_iters else 0, test_iters=-1 if engine.test_iters else 0
         )
-    precision = engine.mix_precision
-    is_mixed = precision.enable or precision.use_pure_fp16
     return engine.replace(
         run_mode=mode,
         max_steps=max_steps if engine.max_steps is None else engine.max_steps,
         eval_freq=eval_freq if engine.eval_freq is None else engine.eval_freq,
-        mix_precision=precision.replace(enable=is_mixed, use_pure_fp16=False),
     )
 
 
@@ -184,11 +185,16 @@ def _resolve_generation(config: GenerationConfig) -> GenerationConfig:
     return config.replace(decode_strategy=strategy, num_beams=beams)
 
 
-def _resolve_schedule(lr: ScheduleConfig, endless: bool) -> ScheduleConfig:
+def _resolve_schedule(lr: ScheduleConfig, origins: Origins, endless: bool) -> ScheduleConfig:
     every_key = {key for keys in SCHEDULE_KEYS.values() for key in keys}
     given = every_key & lr.model_fields_set
     fitting = (name for name, keys in SCHEDULE_KEYS.items() if given <= set(keys))
     name = lr.name or next(fitting, COSINE)
+    own = SCHEDULE_KEYS[name]
+    # Naming another schedule drops the old one's keys, but setting one after that is a mistake.
+    for key in (f"Optimizer.lr.{stray}" for stray in sorted(given - set(own))):
+        if key in origins.distances and "Optimizer.lr.name" not in origins.since(key):
+            raise ConfigError(key, f"is not a key of {name}, which has {', '.join(own)}")
     peak = lr.max_lr if name == COSINE else lr.learning_rate
     if peak is None:  # a schedule that replaces another keeps its peak
         peak = lr.max_lr or lr.learning_rate or _DEFAULT_PEAK
@@ -196,7 +202,6 @@ def _resolve_schedule(lr: ScheduleConfig, endless: bool) -> ScheduleConfig:
     defaults |= {"learning_rate": peak, "warmup": 0.0, "decay": 0.2}
     defaults |= {"min_lr": 0.0} if name == STABLE else {}
     known = defaults | lr.model_dump(exclude_none=True)
-    own = SCHEDULE_KEYS[name]
     values = {key: known.get(key) if key in own else None for key in every_key}
     lr = lr.replace(name=name, **values)
     if lr.min_lr is not None and lr.min_lr > peak:
@@ -210,3 +215,80 @@ def _resolve_schedule(lr: ScheduleConfig, endless: bool) -> ScheduleConfig:
             "decay_steps, or the Constant or WarmupStableDecay schedule",
         )
     return lr
+
+
+def _resolve_data(config: Config) -> Config:
+    """Eval and Test take their unset keys from Train."""
+    train = config.data.train.dataset
+    _check_dataset("Data.Train.dataset", train)
+    if train.hold_out and config.model.is_built_in and not train.is_packed:
+        raise ConfigError("Data.Train.dataset.hold_out", "is for finetuning sets; set split")
+    datasets = {"Data.Train.dataset": train}
+    for name, section in (("Eval", config.data.eval), ("Test", config.data.test)):
+        if section is not None:
+            key = f"Data.{name}.dataset"
+            datasets[key] = dataset = _inheriting(key, section.dataset, train)
+            _check_dataset(key, dataset)
+            _refuse_another_division(key, dataset, train)
+            if config.model.is_built_in and not section.dataset.input_dir:
+                _refuse_training_file(key, dataset)
+    return config.updated(datasets)
+
+
+def _inheriting(key: str, dataset: DatasetConfig, train: DatasetConfig) -> DatasetConfig:
+    if "name" in dataset.model_fields_set and dataset.name != train.name:
+        raise ConfigError(f"{key}.name", f"is {dataset.name}, but Data.Train has {train.name}")
+    inherited = set(_OF_THE_TASK) if train.is_packed else {"mask_documents"}
+    if not dataset.input_dir or _places(dataset) == _places(train):
+        inherited |= _OF_THE_INPUT - (set() if train.split_weights else {"split"})
+    return dataset.replace(
+        name=train.name,
+        max_seq_len=dataset.max_seq_len or train.max_seq_len,
+        **{name: getattr(train, name) for name in inherited - dataset.model_fields_set},
+    )
+
+
+def _places(dataset: DatasetConfig) -> list[str]:
+    """Equal however a path is spelt."""
+    return [realpath(path) for path in dataset.paths]
+
+
+def _refuse_another_division(key: str, dataset: DatasetConfig, train: DatasetConfig) -> None:
+    """The parts of one input are apart only if all sections divide it alike."""
+    is_trained_on = not dataset.input_dir or set(_places(dataset)).intersection(_places(train))
+    if is_trained_on and dataset.split_weights and _shares(dataset) != _shares(train):
+        done = "divides the same input otherwise" if train.split_weights else "takes all its input"
+        raise ConfigError(
+            f"{key}.split",
+            f"would score what is trained on, since Data.Train {done}; set the weights in "
+            "Data.Train.dataset.split alone, and the other sections take their parts of it",
+        )
+
+
+def _shares(dataset: DatasetConfig) -> list[Fraction]:
+    weights = [Fraction(str(weight)) for weight in dataset.split_weights or []]
+    return [weight / sum(weights) for weight in weights]
+
+
+def _refuse_training_file(key: str, dataset: DatasetConfig) -> None:
+    """For a section that has only inherited its input. A folder may hold files for it."""
+    if not dataset.split_weights and (file := next(filter(Path.is_file, dataset.paths), None)):
+        raise ConfigError(
+            f"{key}.input_dir",
+            f"is unset, so it would score the training file {file}; name other files there, or "
+            "set a part aside with Data.Train.dataset.split",
+        )
+
+
+def _check_dataset(key: str, dataset: DatasetConfig) -> None:
+    split, sources = dataset.split, dataset.input_dir or []
+    if dataset.name in get_args(GlueName) and dataset.split_weights:
+        raise ConfigError(
+            f"{key}.split", f"is {split!r}, but {dataset.name} takes a file's name, such as dev"
+        )
+    if split is not None and not any(split):
+        raise ConfigError(f"{key}.split", "has no weight above 0")
+    if dataset.is_packed and any(source.weight != 1 for source in sources):
+        raise ConfigError(f"{key}.input_dir", f"has weights, but {dataset.name} blends nothing")
+    if not dataset.is_packed and dataset.max_examples:
+        raise ConfigError(f"{key}.max_examples", "is for finetuning sets; set Engine.max_steps")

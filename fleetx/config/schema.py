@@ -1,4 +1,4 @@
-"""The configuration's keys. The names are PaddleFleetX's, so that its files load as they are."""
+"""The configuration's keys. paddlefleetx.py translates other spellings of them."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,9 +7,8 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BeforeValidator, Field, model_validator
 
-from fleetx.config.data_section import DataConfig
+from fleetx.config.data_section import DEFAULT_LENGTH, DataConfig
 from fleetx.config.fields import (
-    NO_EFFECT,
     BelowOne,
     Count,
     Duration,
@@ -18,6 +17,7 @@ from fleetx.config.fields import (
     NonNegative,
     Origins,
     Positive,
+    PositiveLimit,
     Section,
     Timeout,
     as_list,
@@ -33,20 +33,19 @@ ScheduleName = Literal[
 
 
 class GlobalConfig(Section):
-    device: Literal["auto", "cpu", "gpu"] = key("auto", "`auto` takes a GPU if there is one.")
-    seed: Natural = key(1024, "Decides the initial weights, the sample order and dropout.")
-    deterministic: bool = key(
-        False, "On GPUs, use slower kernels that give the same bits in every run. CPUs always do."
+    device: Literal["auto", "cpu", "gpu"] = key(
+        "auto", "`cpu`, `gpu`, or `auto` for a GPU if there is one."
     )
+    seed: Natural = key(1024, "Decides the initial weights, the sample order and dropout.")
+    deterministic: bool = key(False, "Uses slower GPU kernels that give the same bits every time.")
     global_batch_size: Count | None = key(
-        None, "Samples per update over the whole job. If unset, the other sizes give it, or 8."
+        None, "Samples per update over all ranks. If unset, from the other sizes, or 8."
     )
     local_batch_size: Count | None = key(None, "Samples per update on one data-parallel rank.")
     micro_batch_size: Count | None = key(
         None,
-        "Samples per forward pass. Lower it to save memory; the result stays the same. `auto` "
-        "takes the largest that [fits](planning.md). If unset, it is the local batch, or in a "
-        "pipeline a size that makes four passes per stage.",
+        "Samples per forward pass. `auto` takes the largest that [fits](planning.md). If unset, "
+        "the local batch, or four passes per pipeline stage.",
     )
     _chooses_micro_batch: bool = False
 
@@ -66,114 +65,79 @@ class GlobalConfig(Section):
 
 
 class MixedPrecisionConfig(Section):
-    enable: bool = key(
-        False, "Compute in 16 bits. A CPU can [only in bfloat16](training.md#mixed-precision)."
-    )
-    dtype: Literal["float16", "bfloat16"] = key("float16", "Only float16 needs loss scaling.")
-    level: Literal["O1", "O2"] = key(
-        "O2",
-        "`O1` casts inside ops. `O2` keeps 16-bit weights beside float32 masters; on a CPU it "
-        "only keeps LoRA's frozen base in 16 bits.",
-    )
-    scale_loss: Positive = key(32768.0, "The first loss scale.")
-    custom_black_list: list[str] = key([], "On a GPU, Paddle ops that always run in float32.")
-    custom_white_list: list[str] = key([], "On a GPU, Paddle ops that always run in 16 bits.")
-    use_pure_fp16: bool = key(False, "PaddleFleetX's older name for `enable`.")
-    use_fp16_guard: bool = key(False, NO_EFFECT)
+    enable: bool = key(False, "Computes in [16 bits](training.md#mixed-precision).")
+    dtype: Literal["float16", "bfloat16"] = key("float16", "A CPU can use only `bfloat16`.")
+    level: Literal["O1", "O2"] = key("O2", "`O1` casts inside ops. `O2` also keeps 16-bit weights.")
+    scale_loss: Positive = key(32768.0, "The initial loss scale for float16.")
+    custom_black_list: list[str] = key([], "Paddle's GPU ops to keep in float32.")
+    custom_white_list: list[str] = key([], "Paddle's GPU ops to run in 16 bits.")
 
 
 class SaveLoadConfig(Section):
-    output_dir: str = key("output", "Where the run writes, and what a rerun resumes from.")
+    output_dir: str = key("output", "The run writes here, and a rerun resumes from here.")
     ckpt_dir: str | None = key(
-        None,
-        "A checkpoint or output folder elsewhere to resume from. For `eval`, `generate` and "
-        "`export`, any weights.",
+        None, "A checkpoint or run to resume from, or weights for inference."
     )
-    new_data: bool = key(
-        False,
-        "Resume [with other training data](checkpoints.md#changing-the-data), and keep the "
-        "optimizer, the schedule and the step.",
-    )
+    new_data: bool = key(False, "Resumes [on other data](checkpoints.md#changing-the-data).")
     save_steps: Limit = key(1000, "Steps between checkpoints; -1 for never.")
-    save_epoch: Limit = key(1, "In epoch mode, epochs between checkpoints; -1 for never.")
-    keep_last: Limit = key(3, "Checkpoints to keep beside the best; -1 keeps all.")
-    background: bool = key(
-        True, "Write checkpoints from a copy in host memory, while training goes on."
-    )
+    save_epoch: Limit = key(1, "Epochs between checkpoints in epoch mode; -1 for never.")
+    keep_last: PositiveLimit = key(3, "Checkpoints to keep besides the best; -1 for all.")
+    background: bool = key(True, "Saves from a copy in host memory while training continues.")
 
 
-class SwanLabConfig(Section):
-    enable: bool = key(False, "Also send the reports to SwanLab, which is the `swanlab` extra.")
-    mode: Literal["offline", "online"] = key(
-        "offline", "`online` takes your SwanLab login, and has not been run."
-    )
-    project: str = key("fleetx", "The experiment in it is named after the output folder.")
+class TrackerConfig(Section):
+    enable: bool = key(False, "Sends the reports to [this tracker](experiments.md).")
 
 
-class TensorBoardConfig(Section):
-    enable: bool = key(False, "Also write the reports for TensorBoard: the `tensorboard` extra.")
-
-
-class WandbConfig(Section):
-    enable: bool = key(False, "Also send the reports to Weights & Biases: the `wandb` extra.")
-    mode: Literal["offline", "online"] = key(
-        "offline", "`online` takes your W&B login, and has not been run."
-    )
-    project: str = key("fleetx", "The run in it is named after the output folder.")
+class HostedTrackerConfig(TrackerConfig):
+    mode: Literal["offline", "online"] = key("offline", "`online` uses your login; it is untested.")
+    project: str = key("fleetx", "The tracker's project.")
 
 
 class EarlyStoppingConfig(Section):
-    patience: Count | None = key(
-        None, "End the run after so many validations in a row without a new best."
-    )
+    patience: Count | None = key(None, "Stops after this many validations without a new best.")
 
 
 class EngineConfig(Section):
     run_mode: Literal["step", "epoch"] | None = key(
         None,
-        "If unset, it is `epoch` for finetuning or with `num_train_epochs`, unless `max_steps` "
-        "limits the run. Otherwise it is `step`.",
+        "`step` or `epoch`: the unit of the run. If unset, `epoch` for finetuning or with "
+        "`num_train_epochs`, unless `max_steps` is set.",
     )
     max_steps: Limit | None = key(
-        None, "Stop after this step; -1 for no limit. If unset, 1000, or no limit in epoch mode."
+        None, "Stops after this step; -1 for never. If unset, 1000, or -1 in epoch mode."
     )
-    max_time: Duration | None = key(
-        None, "Save and end within this time from the command's start, such as `90m` or `12h`."
-    )
-    num_train_epochs: Positive = key(1.0, "In epoch mode, passes over the data; may be fractional.")
+    max_time: Duration | None = key(None, "Saves and stops within this time, such as `90m`.")
+    num_train_epochs: Positive = key(1.0, "Passes over the data in epoch mode.")
     accumulate_steps: Count | None = key(None, "Micro-batches per update.")
     logging_freq: Limit = key(10, "Steps between reports; -1 reports only the last.")
     eval_freq: Limit | None = key(
-        None,
-        "Steps between validations (500 if unset), or epochs in epoch mode (1 if unset). The last "
-        "step is validated too. -1 for never.",
+        None, "Steps or epochs between validations; -1 for never. If unset, 500 steps, or 1 epoch."
     )
     eval_iters: Limit = key(
         10, "Batches per validation; -1 for all, 0 for none. Finetuning sets are scored whole."
     )
-    test_iters: Limit = key(100, "The same for the test pass after the last step.")
-    max_skipped_steps: Limit = key(
-        20, "Stop when so many steps in a row have a loss or gradient that is not finite; -1 never."
+    test_iters: Limit = key(100, "Like `eval_iters`, for the test after the last step.")
+    max_skipped_steps: PositiveLimit = key(
+        20, "Stops after this many non-finite steps in a row; -1 for never."
     )
     balance_loss_weight: NonNegative | None = key(
         None,
-        "Of an MoE's [balance loss](mixtures.md#the-balance-loss). If unset, 0.01, or with "
-        "`Model.pretrained` what its `config.json` turns on. No effect on a dense model.",
+        "Weighs an MoE's [balance loss](moe.md#the-balance-loss). If unset, 0.01, or the "
+        "pretrained model's.",
     )
     router_aux_loss_coef: NonNegative | None = key(
-        None,
-        "That weight as `transformers` has it, `top_k` times smaller. Set only one.",
+        None, "The same weight on the scale of `transformers`: `top_k` times smaller."
     )
     sample_prompts: Annotated[list[str], BeforeValidator(as_list)] = key(
-        [],
-        "Texts that the model continues, or answers, at each validation, by `Generation`'s keys.",
+        [], "The model completes these prompts at each validation."
     )
     mix_precision: MixedPrecisionConfig = MixedPrecisionConfig()
     save_load: SaveLoadConfig = SaveLoadConfig()
     early_stopping: EarlyStoppingConfig = EarlyStoppingConfig()
-    tensorboard: TensorBoardConfig = TensorBoardConfig()
-    wandb: WandbConfig = WandbConfig()
-    swanlab: SwanLabConfig = SwanLabConfig()
+    tensorboard: TrackerConfig = TrackerConfig()
+    wandb: HostedTrackerConfig = HostedTrackerConfig()
+    swanlab: HostedTrackerConfig = HostedTrackerConfig()
 
     @property
     def max_seconds(self) -> float | None:
@@ -181,72 +145,48 @@ class EngineConfig(Section):
 
 
 class ScheduleConfig(Section):
-    name: ScheduleName | None = key(
-        None, "If unset, the schedule whose keys are given, or else the cosine."
-    )
-    max_lr: NonNegative | None = key(None, "Cosine: the peak. If unset, 3e-4.")
+    name: ScheduleName | None = key(None, "If unset, the first that has the given keys.")
+    max_lr: NonNegative | None = key(None, "The cosine's peak. If unset, 3e-4.")
     min_lr: NonNegative | None = key(
-        None, "Cosine and WSD: the floor. If unset, a tenth of the peak, or 0 for WSD."
+        None, "The floor of the cosine or WSD. If unset, peak / 10, or 0 for WSD."
     )
     warmup_rate: Annotated[float, Field(ge=0, le=1)] | None = key(
-        None, "Cosine: the share of `decay_steps` spent warming up. If unset, 0.01."
+        None, "The cosine's warm-up, as a share of `decay_steps`. If unset, 0.01."
     )
     decay_steps: Count | None = key(
-        None, "Cosine: the step that reaches the floor. If unset, the last step."
+        None, "The cosine reaches its floor at this step. If unset, the last."
     )
-    learning_rate: NonNegative | None = key(None, "All but the cosine: the peak. If unset, 3e-4.")
+    learning_rate: NonNegative | None = key(None, "The other schedules' peak. If unset, 3e-4.")
     warmup: NonNegative | None = key(
-        None,
-        "Linear and WSD: warm-up steps or, below 1, their share of the run, rounded down. If "
-        "unset, 0.",
+        None, "Linear or WSD warm-up steps. Below 1, a share of the run. If unset, 0."
     )
-    decay: NonNegative | None = key(
-        None, "WSD: likewise the last steps, in which the rate falls. If unset, 0.2."
-    )
-    use_increments: bool = key(False, f"{NO_EFFECT} Schedules always count steps.")
+    decay: NonNegative | None = key(None, "WSD's decay, counted like `warmup`. If unset, 0.2.")
 
 
 class ClipConfig(Section):
-    name: Literal["ClipGradByGlobalNorm", "ClipGradForMOEByGlobalNorm"] = key(
-        "ClipGradByGlobalNorm", "The two are the same."
-    )
-    clip_norm: NonNegative = key(
-        1.0, "The largest norm of all gradients together. 0, or no `grad_clip`, for no clipping."
-    )
+    clip_norm: NonNegative = key(1.0, "Limits the gradient norm, if `grad_clip` is given.")
 
 
 class OptimizerConfig(Section):
-    name: Literal["FusedAdamW", "AdamW", "Adam", "SGD", "Muon"] = key(
-        "FusedAdamW",
-        "The first two are the same. `Adam` adds the decay to the gradient. `Muon` updates the "
-        "blocks' matrices, and leaves the rest to AdamW.",
+    name: Literal["AdamW", "Adam", "SGD", "Muon"] = key(
+        "AdamW", "[Training](training.md) compares them."
     )
     weight_decay: NonNegative = key(0.01, "Applies to matrices and embeddings only.")
-    beta1: BelowOne = key(0.9, "Adam's decay of the mean gradient.")
-    beta2: BelowOne = key(0.95, "Adam's decay of the mean squared gradient.")
+    beta1: BelowOne = key(0.9, "Adam's first-moment decay.")
+    beta2: BelowOne = key(0.95, "Adam's second-moment decay.")
     epsilon: Positive = key(1e-8, "Added to Adam's denominator.")
-    momentum: BelowOne = key(
-        0.0, "For SGD, which holds no state while this is 0. For Muon, 0 means 0.95."
-    )
-    multi_precision: bool = key(True, f"{NO_EFFECT} 16-bit weights always have float32 masters.")
-    tensor_fusion: bool = key(False, f"{NO_EFFECT} Gradients are always reduced in flat buckets.")
+    momentum: BelowOne = key(0.0, "For SGD and Muon. Muon takes 0 as 0.95.")
     lr: ScheduleConfig = ScheduleConfig()
     grad_clip: ClipConfig | None = None
 
 
 class ShardingConfig(Section):
-    sharding_degree: Count = key(1, "ZeRO: data-parallel ranks that shard the training state.")
+    sharding_degree: Count = key(1, "Data-parallel ranks that shard the training state (ZeRO).")
     sharding_stage: Annotated[int, Field(ge=1, le=3)] = key(
-        1, "ZeRO-1 shards the optimizer state, 2 also the gradients, and 3 (FSDP) also the weights."
+        1, "1 shards the optimizer state, 2 also gradients, and 3 also weights."
     )
-    sharding_offload: bool = key(False, "Must be false: state stays on the device.")
-    reduce_overlap: bool = key(
-        True, "Overlap the gradient reduction with backward, with or without ZeRO."
-    )
-    broadcast_overlap: bool = key(
-        True, "ZeRO: all-gather the weights while the layers before them compute."
-    )
-    comm_overlap: bool = key(False, "True has the effect of `reduce_overlap: true`.")
+    reduce_overlap: bool = key(True, "Reduces gradients during backward, even without ZeRO.")
+    broadcast_overlap: bool = key(True, "Gathers weights while earlier layers compute.")
 
 
 class DistributedConfig(Section):
@@ -254,125 +194,96 @@ class DistributedConfig(Section):
     mp_degree: Count = key(1, "Tensor parallelism.")
     pp_degree: Count = key(1, "Pipeline parallelism.")
     sep_degree: Count = key(1, "Context parallelism (Ulysses).")
-    ep_degree: Count = key(
-        1, "Expert parallelism. It divides `dp_degree` x `sharding_degree`, and adds no ranks."
-    )
+    ep_degree: Count = key(1, "Expert parallelism, among the data-parallel ranks.")
     start_timeout: Annotated[Positive, Field(le=1e6)] = key(
         120.0, "Seconds to wait for the next rank to start."
     )
-    stall_timeout: Timeout = key(
-        1800.0, "Seconds without progress on any rank after which the job ends; -1 for never."
-    )
-    hcg: Literal["HybridCommunicateGroup", "HybridCommGroupForMoE"] | None = key(None, NO_EFFECT)
-    fuse_sequence_parallel_allreduce: bool = key(False, NO_EFFECT)
+    stall_timeout: Timeout = key(1800.0, "Seconds without progress that end the job; -1 for never.")
     sharding: ShardingConfig = ShardingConfig()
 
 
 class GenerationConfig(Section):
     decode_strategy: Literal["sampling", "greedy_search", "beam_search"] | None = key(
-        None, "If unset, it is `sampling`, or `beam_search` when `num_beams` is above 1."
+        None, "If unset, `sampling`, unless `num_beams` is above 1."
     )
-    temperature: NonNegative = key(
-        1.0, "Sampling: divides the logits. 0 takes the likeliest token."
-    )
-    top_k: Natural = key(0, "Sampling: keep this many tokens; 0 keeps all.")
+    temperature: NonNegative = key(1.0, "Divides the logits. 0 takes the likeliest token.")
+    top_k: Natural = key(0, "Samples among this many tokens; 0 for all.")
     top_p: Annotated[float, Field(gt=0, le=1)] = key(
-        1.0, "Sampling: then keep the fewest tokens that have this much of the probability."
+        1.0, "Samples among the likeliest tokens with this total probability."
     )
-    repetition_penalty: Positive = key(
-        1.0, "Above 1, lowers the tokens that the prompt and the text already have."
-    )
-    min_dec_len: Natural = key(0, "New tokens before end-of-text is allowed.")
-    max_dec_len: Count = key(20, "The most new tokens. If unset, a chat's answer may have 1,024.")
+    repetition_penalty: Positive = key(1.0, "Above 1, discourages tokens that already occurred.")
+    min_dec_len: Natural = key(0, "The fewest new tokens.")
+    max_dec_len: Count = key(20, "The most new tokens. If unset, 20, or 1024 for chats.")
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)] = key(
-        [], "Texts that end a sequence. They are left out of it."
+        [], "A completion ends before any of these texts."
     )
-    num_return_sequences: Count = key(1, "Samples, or best beams, per prompt.")
-    num_beams: Count | None = key(None, "Beam search: its width. If unset, 4.")
+    num_return_sequences: Count = key(1, "Completions per prompt.")
+    num_beams: Count | None = key(None, "The beam search's width. If unset, 4.")
     length_penalty: Annotated[float, Field(ge=-10, le=10)] = key(
-        1.0, "A score is the summed log-probability over the length to this power."
+        1.0, "Divides a log-probability by the length to this power."
     )
-    batch_size: Count = key(8, "Prompts, or a server's requests, that one rank decodes at once.")
-    cached_tokens: Natural = key(
-        4096, "On a CPU, the KV cache keeps so many tokens of earlier prompts for later ones."
-    )
+    batch_size: Count = key(8, "Prompts that one rank decodes at once.")
+    cached_tokens: Natural = key(4096, "Tokens of earlier prompts that a CPU keeps for reuse.")
     weight_type: Literal["float32", "bfloat16", "int8"] = key(
-        "float32", "The weights' type in memory, wherever a language model infers."
+        "float32", "The weights' type during inference."
     )
-    use_topp_sampling: bool = key(False, NO_EFFECT)
-    inference: bool = key(False, NO_EFFECT)
 
 
 class OfflineEvalConfig(Section):
-    eval_path: str | None = key(None, "A text or, with `cloze_eval`, JSON Lines with `text`.")
-    cloze_eval: bool = key(False, "Predict each text's last word, as in LAMBADA.")
-    max_seq_len: Count | None = key(
-        None, "Inputs per window. If unset, the model's positions; of rotary ones at most 2,048."
-    )
+    eval_path: str | None = key(None, "The file to [score](evaluation.md).")
+    cloze_eval: bool = key(False, "Predicts each text's last word, as in LAMBADA.")
+    max_seq_len: Count | None = key(None, f"Tokens per window. If unset, {DEFAULT_LENGTH}.")
     overlapping_eval: Count | None = key(
-        None, "Perplexity: the tokens by which a window advances. If unset, half a window."
+        None, "A window advances by this many tokens. If unset, half a window."
     )
-    detokenize: bool | None = key(
-        None, "Perplexity: undo WikiText's spacing and marks. If unset, only in text of that form."
-    )
-    batch_size: Count = key(8, "Windows or examples per batch on one data-parallel rank.")
+    detokenize: bool | None = key(None, "Undoes WikiText's spacing and marks. If unset, detected.")
+    batch_size: Count = key(8, "Windows or examples per batch on one rank.")
     logging_freq: Limit = key(50, "Batches between log lines; -1 for none.")
 
 
-LayerType = Literal[
-    "Linear", "ColumnParallelLinear", "RowParallelLinear", "Conv2D", "Conv2DTranspose"
-]
+LayerType = Literal["Linear", "ColumnParallelLinear", "RowParallelLinear"]
 
 
 class QuantizationConfig(Section):
     enable: bool | None = key(
         None,
-        "Train with [fake quantization](deployment.md). If unset, training does not quantize, and "
-        "the other commands follow the weights.",
+        "Uses [fake quantization](deployment.md). If unset, only to run quantized weights.",
     )
-    weight_bits: Annotated[int, Field(ge=2, le=8)] = key(8, "Weights are exported as int8.")
-    activation_bits: Annotated[int, Field(ge=2, le=16)] = key(8, "For a linear layer's input.")
+    weight_bits: Annotated[int, Field(ge=2, le=8)] = key(8, "Bits per weight.")
+    activation_bits: Annotated[int, Field(ge=2, le=16)] = key(8, "Bits per input value.")
     weight_quantize_type: Literal["abs_max", "channel_wise_abs_max"] = key(
-        "channel_wise_abs_max", "One scale for a weight, or one for each output."
-    )
-    activation_quantize_type: Literal["moving_average_abs_max"] = key(
-        "moving_average_abs_max", "The scale follows each step's largest input."
+        "channel_wise_abs_max", "`abs_max` has one scale per matrix, not one per output."
     )
     activation_preprocess_type: Literal["PACT"] | None = key(
-        None, "Clip each input at a bound that is learnt."
+        None, "`PACT` clips each input at a learned bound."
     )
-    pact_alpha: Positive = key(20.0, "The bound that PACT starts from.")
+    pact_alpha: Positive = key(20.0, "PACT's initial bound.")
     quantizable_layer_type: Annotated[list[LayerType], BeforeValidator(as_list)] = key(
         ["Linear"],
-        "In any layout, the first means a block's four layers, the second `qkv_proj` and "
-        "`linear1`, and the third the other two. GPT has no convolutions.",
+        "`ColumnParallelLinear` takes only `qkv_proj` and `linear1`, and `RowParallelLinear` only "
+        "`out_proj` and `linear2`.",
     )
-    freeze_embedding: bool = key(False, "Do not train the token and position embeddings.")
+    freeze_embedding: bool = key(False, "Freezes the token and position embeddings.")
     skip_tensor_map: dict[str, Annotated[list[LinearName], BeforeValidator(as_list)]] = key(
-        {}, "Layers that stay in float, as in `block_3: [linear2]`. Blocks count from 0."
+        {}, "Leaves layers in float, as in `block_3: [qkv_proj, out_proj, linear1, linear2]`."
     )
-    onnx_format: bool = key(True, NO_EFFECT)
 
 
 class CompressConfig(Section):
-    pretrained: str | None = key(None, "Another name for `Model.pretrained`.")
     quantization: QuantizationConfig = Field(default=QuantizationConfig(), alias="Quantization")
 
 
 class InferenceConfig(Section):
-    model_dir: str | None = key(
-        None, "Where `export` writes and `inference` reads. If unset, `exported` in `output_dir`."
-    )
-    mp_degree: Count = key(1, "Must be 1: an exported model runs on one device.")
+    model_dir: str | None = key(None, "The exported model. If unset, `exported` in `output_dir`.")
 
 
 class ProfilerConfig(Section):
-    enable: bool = key(False, "Record a trace, and print a summary of it.")
+    enable: bool = key(False, "Records a trace, and prints its summary.")
     scheduler: Annotated[list[Natural], Field(min_length=2, max_length=2)] = key(
-        [1, 5], "Record from this many steps after the start until that many."
+        [1, 5], "Records between these steps, counted from the launch."
     )
-    profiler_log: str = key("profiler_log", "The folder for the trace.")
-    detailed: bool = key(False, "Also record shapes and memory, and print every table.")
+    profiler_log: str = key("profiler_log", "The trace's folder.")
+    detailed: bool = key(False, "Also records shapes and memory.")
 
 
 class Config(Section):

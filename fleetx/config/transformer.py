@@ -123,10 +123,6 @@ def _check_moe(model: ModelConfig) -> None:
             "Model.moe_configs",
             f"is not for {model.architecture}; set Model.architecture to {others}",
         )
-    if family.moe and model.moe_configs and not model.moe_configs.expert_mode:
-        raise ConfigError(
-            "Model.moe_configs.expert_mode", f"is false, but {family.title} has experts"
-        )
     if moe and moe.top_k > moe.num_experts:
         raise ConfigError(
             "Model.moe_configs.top_k",
@@ -152,9 +148,8 @@ def check_transformer(config: Config, ranks: int) -> None:
     for split in ("train", "eval", "test"):
         dataset = config.data.section(split).dataset
         if (length := dataset.max_seq_len or 0) > positions:
-            name = "max_length" if "max_length" in dataset.model_fields_set else "max_seq_len"
             raise ConfigError(
-                f"Data.{split.title()}.dataset.{name}",
+                config.origins.spelling(f"Data.{split.title()}.dataset.max_seq_len"),
                 f"is {length}, beyond the model's {positions} positions; "
                 f"lower it{'' if model.pretrained else ' or raise Model.max_position_embeddings'}",
             )

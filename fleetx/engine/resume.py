@@ -4,9 +4,9 @@ import math
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import AfterValidator, BaseModel, ValidationError
 
 from fleetx.checkpoint.manager import CheckpointManager, find_checkpoint
 from fleetx.checkpoint.manifest import FILE_NAME
@@ -14,6 +14,7 @@ from fleetx.checkpoint.reader import Checkpoint
 from fleetx.common.errors import InputError
 from fleetx.common.versioned import validated
 from fleetx.config.fields import Natural, flattened
+from fleetx.config.paddlefleetx import translated_identity
 from fleetx.config.schema import Config, SaveLoadConfig
 from fleetx.data.samples import EarlierData
 from fleetx.distributed.control.plane import ControlPlane
@@ -73,7 +74,7 @@ class RunState(BaseModel):
     last_stable_step: Natural | None = None  # before WSD's decay
     earlier_stable_steps: list[Natural] = []  # before decays that an extension broke off
     unreported: tuple[float, float, float] = (0, 0, 0)  # StepResult.sums since the last report
-    identity: dict[str, Any] = {}
+    identity: Annotated[dict[str, Any], AfterValidator(translated_identity)] = {}
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "RunState":

@@ -109,11 +109,8 @@ def set_up(
     if config.model.lora or config.quantization:  # they treat QKV as the one weight that is stored
         config = config.updated({"Model.fuse_attn_qkv": True})
     pretrained = tokenizer = base = None
-    if (keys := config.model.moe_configs) and keys.gate:
-        log.info(
-            "unlike in PaddleFleetX, num_experts counts those of all ranks, only "
-            f"Distributed.ep_degree divides them, and the gate {keys.gate} drops no token"
-        )
+    for note in config.origins.notes:
+        log.info(note)
     if key:
         pretrained = open_named(config.model, control, key)
         config = with_pretrained(config, pretrained, key)

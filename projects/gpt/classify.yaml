@@ -14,4 +14,4 @@ Data:
       text_field: text
       label_field: label
       split: [80, 10, 10]
-      max_length: 128
+      max_seq_len: 128

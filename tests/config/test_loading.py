@@ -104,7 +104,6 @@ def test_a_file_from_windows(encoding):
         ("Model:\n\t x: 1", "my.yaml:2: invalid YAML"),
         ("Model: !!python/object/apply:os.getcwd []", "is not allowed"),
         ("Model: &a {name: *a}", "nested over 32"),
-        ("Compress: {Distillation: {a: 1}}", "Compress.Distillation asks for distillation"),
         ("Model: {num_attention_heads: 5}", "does not divide the hidden size 768; use 1, 2, 3"),
         ("Model: {no_recompute_layers: [12]}", "layers are 0 to 11"),
         ("Data: {Eval: {dataset: {max_seq_len: 2000}}}", "beyond the model's 1024 positions"),
@@ -113,7 +112,8 @@ def test_a_file_from_windows(encoding):
         ("Optimizer: {momentum: 0.9}", "is for SGD"),
         ("Optimizer: {lr: {max_lr: 1e-5, min_lr: 1e-4}}", "above max_lr"),
         ("Engine: {max_steps: -1}", "has no last step"),
-        ("Distributed: {sharding: {sharding_offload: true}}", "sharding_offload is not supported"),
+        ("Engine: {save_load: {keep_last: 0}}", "should be 1 or more, or -1 for no limit"),
+        ("Data: {Train: {dataset: {hold_out: 0.1}}}", "hold_out is for finetuning sets"),
     ],
 )
 def test_errors_name_the_place_and_the_cause(text, message):
@@ -147,23 +147,6 @@ def test_eval_takes_blanks_from_train_but_not_the_split_of_another_input():
     assert (same.split, other.split) == ([90, 10, 0], None)
 
 
-def test_paddlefleetx_keys_load():
-    config = load("""
-Global: {device: gpu, global_batch_size: , local_batch_size: 8, micro_batch_size: 4}
-Engine: {num_train_epochs: 1, max_steps: 9, accumulate_steps: ,
-         mix_precision: {use_pure_fp16: True}}
-Model: {module: "GPTModule", name: "GPT", type_vocab_size: 16, scale_qk_by_layer_num: True,
-        fused_linear: False, recompute_granularity: , no_recompute_layers: , vocab_size: 50304}
-Data:
-  Train: {sampler: {name: GPTBatchSampler, shuffle: False, drop_last: True},
-          loader: {num_workers: 1, return_list: False, collate_fn: gpt_collate_fn}}
-Optimizer: {tensor_fusion: False, lr: {decay_steps: 360000, use_increments: True}}
-Distributed: {dp_degree: , sharding: {sharding_offload: False, reduce_overlap: False}}
-""")
-    assert (config.engine.run_mode, config.engine.accumulate_steps) == ("step", 2)
-    assert config.engine.mix_precision.enable
-
-
 SHIPPED = [*shipped_configs().values(), *(ROOT / "projects").glob("*/*.yaml")]
 
 
@@ -171,9 +154,11 @@ SHIPPED = [*shipped_configs().values(), *(ROOT / "projects").glob("*/*.yaml")]
 def test_a_resolved_configuration_loads_as_itself(path):
     config = load_config_for_one_process(str(path), [])
     assert load(yaml.safe_dump(config.as_dict())).as_dict() == config.as_dict()
+    assert not config.origins.spellings
 
 
 WORDS = "Model Data Train dataset split input_dir lr Optimizer Engine max_steps _base_ << 0 -1 1e9"
+WORDS += " root sampler shuffle Quantization enable Compress moe_configs gate"
 FRAGMENTS = st.sampled_from([*WORDS.split(), *": ,.=[]{}&*!'\"#\n\t\0-", ": ", "\n  ", "~"])
 
 
@@ -184,12 +169,6 @@ def test_any_text_loads_or_is_refused_clearly(text, override):
             assert load(*arguments).global_.global_batch_size > 0
         except InputError as error:
             assert str(error)
-
-
-def test_an_override_of_either_name_wins():
-    given = "Data.Train.dataset={name: TableDataset, input_dir: rows.csv, max_seq_len: 9}"
-    dataset = load_config("gpt_finetune", [given]).data.train.dataset
-    assert (dataset.paths, dataset.max_seq_len) == ([Path("rows.csv")], 9)
 
 
 @pytest.mark.parametrize(

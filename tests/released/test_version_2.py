@@ -1,11 +1,13 @@
 """Checkpoints of format 2. checkpoint/ is from dp 2 x mp 2 at the second step of v1/run.yaml."""
 
+import re
 import shutil
 
 import numpy as np
 import pytest
 
 import fleetx
+from fleetx.config.paddlefleetx import FOREIGN_KEYS
 from tests.helpers import column, tensors
 from tests.released.test_version_1 import FILES
 
@@ -24,10 +26,14 @@ def test_it_opens_whole():
         assert np.allclose(own, other, atol=1e-4), name
 
 
-def test_it_resumes_as_its_own_run_went_on():
+def test_it_resumes_as_its_own_run_went_on(logged):
     shutil.copytree(FILES, ".", dirs_exist_ok=True)
     fleetx.train(fleetx.load_config("run.yaml", [f"Engine.save_load.ckpt_dir={CHECKPOINT}"]))
     assert column("loss") == pytest.approx([5.095814, 4.682219], abs=1e-5)
+    # It also holds PaddleFleetX's spellings, such as FusedAdamW, which are no difference.
+    changed = set(re.findall(r"(\S+): was ", logged.text))
+    assert "Engine.save_load.ckpt_dir" in changed
+    assert changed.isdisjoint(["Optimizer.name", *FOREIGN_KEYS])
 
 
 def base_trains_on(keep_last):
