@@ -212,5 +212,6 @@ def _prompt_of(example: Example) -> list[int]:
 
 
 def _example(prompt: list[int], answer: list[int]) -> Example:
-    places = np.arange(len(answer), dtype=np.int32) + len(prompt) - 1
-    return Example.predicting(np.array(prompt + answer, np.int32), places)
+    tokens = np.array(prompt + answer, np.int32)
+    example = Example.predicting(tokens, np.arange(len(prompt), len(tokens)) - 1)
+    return example._replace(tokens=tokens[:-1])  # the last one predicts nothing
