@@ -13,12 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
+from fleetx.cli.plan import describe_workload
 from fleetx.config.loader import load_config_for_any_launch
 from fleetx.config.parallel import Degrees
 from fleetx.planner import devices
 from fleetx.planner.candidates import Candidate, Candidates
 from fleetx.planner.search import estimates
-from fleetx.planning import describe_workload
 from fleetx.verification.ranks import run_ranks
 
 MODES = {
@@ -68,7 +68,7 @@ def planned(file: str, overrides: list[str]) -> tuple[int, float, float]:
     """The ranks, the seconds of a step, and the peak in GiB."""
     config = load_config_for_any_launch(file, overrides)
     ranks = Degrees.of(config).ranks
-    work, _ = describe_workload(config, devices.cpu(ranks))
+    work = describe_workload(config, devices.cpu(ranks))
     (estimate,) = estimates(work, Candidates.of([Candidate.of(config)]))
     return ranks, estimate.seconds, estimate.peak / 2**30
 

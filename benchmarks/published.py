@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from fleetx.cli.plan import describe_workload
 from fleetx.config.loader import load_config_for_any_launch
 from fleetx.planner.candidates import Candidates
 from fleetx.planner.devices import GPUS, Device
 from fleetx.planner.search import estimates
-from fleetx.planning import describe_workload
 
 _KEYS = "num_layers hidden_size num_attention_heads ffn_hidden_size vocab_size num_key_value_heads"
 _SHAPES = {
@@ -50,7 +50,7 @@ class Run:
             f"Global.global_batch_size={self.gpus * self.micro * self.passes}",
             f"Distributed.sharding={{sharding_degree: {self.gpus}, sharding_stage: 3}}",
         ]
-        work, _ = describe_workload(load_config_for_any_launch("gpt_base", keys), self.device)
+        work = describe_workload(load_config_for_any_launch("gpt_base", keys), self.device)
         (estimate,) = estimates(work, Candidates.of([work.configured]))
         return work.tokens_per_second(estimate.seconds) / self.gpus
 

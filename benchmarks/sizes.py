@@ -31,7 +31,7 @@ from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.control.rendezvous import meet
 from fleetx.distributed.parameters.shard import Shard
-from fleetx.spec.model import Tensors
+from fleetx.spec.block import Tensors
 from fleetx.spec.transformer import TransformerSpec
 from fleetx.verification.ranks import free_ports
 

@@ -30,6 +30,7 @@ from fleetx.data.tokenizers.loading import tokenizer_beside
 from fleetx.distributed.control.agreement import agree_on_commit, agree_on_files
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.parameters.shard import Shard
+from fleetx.spec.families import Json
 from fleetx.spec.transformer import HEAD, SCORE, WORDS, TransformerSpec
 
 
@@ -109,7 +110,7 @@ def _open_folder(location: str) -> Pretrained:
     )
 
 
-def _read_config(location: str) -> tuple[Path, config_json.Json, TransformerSpec]:
+def _read_config(location: str) -> tuple[Path, Json, TransformerSpec]:
     config = read_json_object(path := find_file(location, "config.json"))
     is_gpt = config.get("model_type") == paddlenlp.GPT
     return (

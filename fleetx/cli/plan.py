@@ -11,13 +11,22 @@ from typing import TYPE_CHECKING
 
 from fleetx.cli.options import add_configuration, count
 from fleetx.common.arithmetic import divisors
+from fleetx.common.console import hush_libraries, log
 from fleetx.common.errors import InputError
-from fleetx.common.machine import usable_cores
+from fleetx.common.machine import hush_paddle_import, usable_cores
 from fleetx.config import Config
 from fleetx.config.loader import load_config_for_any_launch, read_config
+from fleetx.config.parallel import MODEL_AXES
+from fleetx.config.resolve import require_training
+from fleetx.config.schema import DistributedConfig
+from fleetx.config.transformer import describes_transformer, transformer_spec
+from fleetx.spec.model import ModelSpec
 
 if TYPE_CHECKING:
+    from fleetx.data.samples import Samples
+    from fleetx.engine.module import Module
     from fleetx.planner.devices import Device
+    from fleetx.planner.workload import Workload
 
 _TOP_OF_TABLE, _TOP_OF_JSON = 10, 1000
 _CPU_RANKS = 8  # on one machine, even if it has fewer cores
@@ -59,14 +68,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from fleetx.planner.report import Report
     from fleetx.planner.search import rank_layouts
-    from fleetx.planning import describe_workload
 
     file, overrides, devices = options.config, options.override, options.devices
     config = load_config_for_any_launch(file, overrides, devices)
-    work, steps = describe_workload(config, _device(options, config))
+    work = describe_workload(config, _device(options, config))
     top = options.top or (_TOP_OF_JSON if options.json else _TOP_OF_TABLE)
     ranking = rank_layouts(work, devices, top)
-    report = Report(work, steps, devices, ranking, read_config(file, overrides), [file, *overrides])
+    report = Report(work, devices, ranking, read_config(file, overrides), [file, *overrides])
     if options.json:
         print(json.dumps(report.as_json(), indent=1))
     elif ranking.best:
@@ -75,6 +83,60 @@ def run(options: argparse.Namespace) -> int:
         shortage = report.shortage(partial(_memory_among, options, work.device))
         print(shortage, file=sys.stderr if options.json else sys.stdout)
     return 0 if ranking.best else 1
+
+
+def describe_workload(config: Config, device: "Device") -> "Workload":
+    """It loads Paddle only if it has to ask the module."""
+    from fleetx.planner.workload import Workload
+
+    require_training(config)
+    alone = config.replace(distributed=DistributedConfig(dp_degree=1))
+    spec, axes = _spec_in_the_file(config), MODEL_AXES
+    if spec is None:
+        module = _module_class(alone)
+        alone = module.with_model_sizes(alone)
+        spec, axes = module.model_spec(alone), module.model_axes()
+    if spec is None:
+        raise InputError(
+            f"Model.module is {config.model.module}, whose sizes plan does not know; give the "
+            "module a model_spec"
+        )
+    work = Workload.of(config, spec, device, None)
+    if config.engine.run_mode == "epoch":
+        try:
+            work = Workload.of(config, spec, device, _read_samples(alone))
+        except InputError as error:
+            log.warning(f"{error}. Assuming that each sample has {work.length} tokens")
+    return replace(work, axes=axes)
+
+
+def _spec_in_the_file(config: Config) -> ModelSpec | None:
+    """If the keys say it all."""
+    from fleetx.data.tokenizers.library import BYTES
+    from fleetx.data.tokenizers.loading import GPT2
+
+    model, known = config.model, {GPT2: 50257, "gpt2": 50257, BYTES: 257}
+    usual = known.get(model.tokenizer or GPT2) if model.name == "GPT" else None
+    if not (describes_transformer(config) and (size := model.vocab_size or usual)):
+        return None
+    return transformer_spec(config.updated({"Model.vocab_size": size}))
+
+
+def _module_class(config: Config) -> "type[Module]":
+    hush_paddle_import()
+    from fleetx.objectives import module_class
+
+    hush_libraries()
+    return module_class(config)
+
+
+def _read_samples(config: Config) -> "Samples":
+    module = _module_class(config)
+    from fleetx.distributed.mesh import Layout
+
+    if not (samples := module(config.model_copy(deep=True), Layout()).build_data("train")):
+        raise InputError(f"{config.model.module} has no training samples")
+    return samples
 
 
 def _positive(text: str) -> float:

@@ -79,7 +79,8 @@ def overrides_for(config: Config, degrees: Degrees, micro: int) -> list[str]:
 
 
 def expert_degrees(spec: ModelSpec | None, data_ranks: int) -> list[int]:
-    return divisors(math.gcd(spec.moe.num_experts, data_ranks)) if spec and spec.moe else [1]
+    counts = spec.expert_counts if spec else ()
+    return divisors(math.gcd(*counts, data_ranks)) if counts else [1]
 
 
 def _expert_faults(spec: ModelSpec | None, degrees: Degrees) -> Iterator[Fault]:
@@ -87,10 +88,11 @@ def _expert_faults(spec: ModelSpec | None, degrees: Degrees) -> Iterator[Fault]:
     ep, ranks = degrees.ep, degrees.data_ranks
     if ranks % ep:
         yield KEYS["ep"], f"is {ep}, which does not divide the {ranks} of dp x sharding"
-    elif ep > 1 and spec and not spec.moe:
+    elif ep > 1 and spec and not spec.expert_counts:
         yield KEYS["ep"], f"is {ep}, but the model has no experts"
-    elif spec and spec.moe and spec.moe.num_experts % ep:
-        yield KEYS["ep"], f"is {ep}, which does not divide the {spec.moe.num_experts} experts"
+    for count in spec.expert_counts if spec else ():
+        if count % ep:
+            yield KEYS["ep"], f"is {ep}, which does not divide the {count} experts"
 
 
 def _launch_faults(degrees: Degrees, ranks: int) -> Iterator[Fault]:

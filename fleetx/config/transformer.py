@@ -11,7 +11,7 @@ from fleetx.config.objectives import FINETUNE, SKIPPED
 from fleetx.config.schema import Config
 from fleetx.spec.families import FAMILIES, GPT2, OPTION_KEYS
 from fleetx.spec.tensor import LoraSpec
-from fleetx.spec.transformer import TransformerSpec
+from fleetx.spec.transformer import LAYER_KEYS, TransformerSpec
 
 
 def describes_transformer(config: Config) -> bool:
@@ -108,11 +108,15 @@ def check_architecture(model: ModelConfig) -> None:
         raise ConfigError("Model.sliding_window", "is 0; use 1 or more, or -1 for no window")
     if spec.full_attention_layers and not spec.sliding_window:
         raise ConfigError("Model.full_attention_layers", "needs a Model.sliding_window")
-    if (layer := max(spec.full_attention_layers, default=0)) >= model.num_layers:
-        raise ConfigError(
-            "Model.full_attention_layers",
-            f"names {layer}, but layers are 0 to {model.num_layers - 1}",
-        )
+    if spec.dense_ffn_hidden_size and not spec.mlp_only_layers:
+        raise ConfigError("Model.dense_ffn_hidden_size", "needs Model.mlp_only_layers")
+    _check_layers(model, *LAYER_KEYS)
+
+
+def _check_layers(model: ModelConfig, *keys: str) -> None:
+    for key in keys:
+        if (layer := max(getattr(model, key) or [0])) > (last := model.num_layers - 1):
+            raise ConfigError(f"Model.{key}", f"names {layer}, but layers are 0 to {last}")
 
 
 def _check_moe(model: ModelConfig) -> None:
@@ -138,9 +142,8 @@ def check_transformer(config: Config, ranks: int) -> None:
     check_architecture(model := config.model)
     if model.moe and config.quantization:
         raise ConfigError("Compress.Quantization", "is not for MoE models")
+    _check_layers(model, "no_recompute_layers")
     last = model.num_layers - 1
-    if (layer := max(model.no_recompute_layers, default=0)) > last:
-        raise ConfigError("Model.no_recompute_layers", f"names {layer}, but layers are 0 to {last}")
     for block in config.quantization.skip_tensor_map if config.quantization else ():
         if int(block.removeprefix("block_")) > last:
             raise ConfigError(f"{SKIPPED}.{block}", f"names no block; they are 0 to {last}")

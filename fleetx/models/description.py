@@ -54,7 +54,11 @@ def _experts(spec: TransformerSpec) -> str | None:
     if not (moe := spec.moe):
         return None
     active = spec.parameter_count(only_active=True) / 1e6
-    return f"{moe.num_experts} per block, top {moe.top_k}, {active:,.1f}M weights per token"
+    dense = len(spec.mlp_only_layers)
+    return _listed(
+        f"{moe.num_experts} per block, top {moe.top_k}, {active:,.1f}M weights per token",
+        dense and f"none in {dense} of the blocks, whose MLP is {spec.dense_inner_size} wide",
+    )
 
 
 def _options(model: ModelConfig) -> str:

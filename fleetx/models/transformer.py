@@ -14,9 +14,7 @@ from fleetx.nn.layer import Layer, mark_sequence_parallel, rows_at
 from fleetx.nn.moe import MoE
 from fleetx.nn.norm import Norm, PreNorm
 from fleetx.ops import to_device
-from fleetx.spec.block import expert_key
-from fleetx.spec.model import Tensors
-from fleetx.spec.tensor import TensorSpec
+from fleetx.spec.block import AttentionSpec, Branch, ExpertsSpec, MlpSpec
 from fleetx.spec.transformer import BLOCKS, EMBEDDINGS, TransformerSpec
 
 
@@ -25,48 +23,46 @@ class Block(Layer):
         self, spec: TransformerSpec, index: int, layout: Layout, fuses_qkv: bool, flash: bool
     ) -> None:
         super().__init__()
-        tensors, dropout = spec.block_tensors(index), spec.hidden_dropout_prob
-        scale = spec.residual_multiplier
-        qk_norms = [tensors[key] for key in ("q_norm", "k_norm") if key in tensors]
-        self.norm1 = PreNorm(tensors["norm1"], layout, spec.norm_epsilon)
-        self.attention = SelfAttention(
-            tensors["qkv_proj"],
-            tensors["out_proj"],
-            layout,
-            rotary=Rotary(spec.rope, layout, qk_norms, spec.norm_epsilon) if spec.rope else None,
-            window=spec.window_of(index),
-            dropout=spec.attention_probs_dropout_prob,
-            fuses_qkv=fuses_qkv,
-            flash=flash,
-            recompute=layout.recompute_of(index),
-        )
-        self.add_attention = Residual(f"{BLOCKS}.{index}.dropout1", dropout, layout, scale)
-        self.norm2 = PreNorm(tensors["norm2"], layout, spec.norm_epsilon)
-        self.mlp = _feed_forward(spec, tensors, layout)
+        block, tensors = spec.block_spec(index), spec.block_tensors(index)
+
+        def build(branch: Branch) -> Layer:
+            match branch:
+                case AttentionSpec(rope=rope):
+                    qk_norms = [tensors["q_norm"], tensors["k_norm"]] if branch.qk_norm else []
+                    return SelfAttention(
+                        tensors["qkv_proj"],
+                        tensors["out_proj"],
+                        layout,
+                        rotary=Rotary(rope, layout, qk_norms, block.norm.epsilon) if rope else None,
+                        window=branch.window,
+                        dropout=branch.dropout,
+                        fuses_qkv=fuses_qkv,
+                        flash=flash,
+                        recompute=layout.recompute_of(index),
+                    )
+                case ExpertsSpec():
+                    return MoE(branch, tensors, layout, spec.blocks_with_experts)
+                case MlpSpec():
+                    return MLP(tensors["linear1"], tensors["linear2"], layout, branch.activation)
+            raise TypeError(f"no layer computes a {type(branch).__name__}")
+
+        dropout, scale = spec.hidden_dropout_prob, spec.residual_multiplier
+        self.norm1 = PreNorm(tensors["norm1"], layout, block.norm.epsilon)
+        self.mixer = build(block.mixer)
+        self.add_mixer = Residual(f"{BLOCKS}.{index}.dropout1", dropout, layout, scale)
+        self.norm2 = PreNorm(tensors["norm2"], layout, block.norm.epsilon)
+        self.mlp = build(block.feed_forward)
         self.add_mlp = Residual(f"{BLOCKS}.{index}.dropout2", dropout, layout, scale)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:  # [batch, length, width]
-        x = self.add_attention(x, self.attention(self.norm1(x), context), context)
+    def forward(self, x: Tensor, context: Context, places: np.ndarray | None = None) -> Tensor:
+        """[batch, length, width]. With `places`, only those tokens pass the MLP, as one row."""
+        x = self.add_mixer(x, self.mixer(self.norm1(x), context), context)
+        if places is not None:
+            x = rows_at(x, places)[None]
         return self.add_mlp(x, self.mlp(self.norm2(x)), context)
-
-    def forward_at(self, x: Tensor, context: Context, places: np.ndarray) -> Tensor:
-        """For inference: [places, width] of the result. The other tokens skip the MLP."""
-        x = self.add_attention(x, self.attention(self.norm1(x), context))
-        x = rows_at(x, places)[None]
-        return self.add_mlp(x, self.mlp(self.norm2(x)))[0]
 
     def is_replayable(self) -> bool:
         return True
-
-
-def _feed_forward(spec: TransformerSpec, tensors: Tensors, layout: Layout) -> Layer:
-    def layers(expert: int | None) -> tuple[TensorSpec, TensorSpec]:
-        return tensors[expert_key(expert, "linear1")], tensors[expert_key(expert, "linear2")]
-
-    if spec.moe is None:
-        return MLP(*layers(None), layout, spec.activation)
-    experts = [layers(expert) for expert in range(spec.moe.num_experts)]
-    return MoE(spec.moe, tensors["router"], experts, layout, spec.activation, spec.num_layers)
 
 
 class Transformer(Layer):
@@ -122,7 +118,7 @@ class Transformer(Layer):
         hidden, (*earlier, last) = self.embed(tokens, context), self.blocks.chunks[0]
         for block in earlier:
             hidden = block(hidden, context)
-        return last.forward_at(hidden, context, places)
+        return last(hidden, context, places)[0]
 
     def embed(self, tokens: np.ndarray, context: Context = WHOLE_ROWS) -> Tensor:
         hidden = self.words(tokens)

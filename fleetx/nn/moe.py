@@ -1,6 +1,8 @@
-"""An MoE: a router sends each token to its top k of several MLPs, and drops none."""
+"""An MoE: a router sends each token to its top k of several MLPs, and drops none.
 
-from collections.abc import Sequence
+Paddle's MoELayer needs a GPU, and takes its balance loss over a rank's micro-batch.
+"""
+
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +20,7 @@ from fleetx.nn.layer import Layer
 from fleetx.nn.linear import Linear
 from fleetx.ops import amp
 from fleetx.ops.moe import Numbers, top_k
-from fleetx.spec.block import MoeSpec
+from fleetx.spec.block import ExpertsSpec, Tensors
 from fleetx.spec.tensor import TensorSpec
 
 
@@ -62,21 +64,15 @@ class Expert(Layer):
 class MoE(Layer):
     """Expert-parallel ranks each hold some experts, and tensor-parallel ranks a part of each."""
 
-    def __init__(
-        self,
-        spec: MoeSpec,
-        router: TensorSpec,
-        experts: Sequence[tuple[TensorSpec, TensorSpec]],  # each one's two layers
-        layout: Layout,
-        activation: str,
-        blocks: int,  # of the whole model
-    ) -> None:
+    def __init__(self, spec: ExpertsSpec, tensors: Tensors, layout: Layout, blocks: int) -> None:
+        """The balance loss is the mean of the whole model's `blocks` that have experts."""
         super().__init__()
-        self.blocks = blocks
-        self.spec, self.layout, self.router = spec, layout, Router(router, layout)
-        count = len(experts) // layout.ep.size
-        own = experts[layout.ep.rank * count :][:count]
-        self.experts = nn.LayerList(Expert(*layers, layout, activation) for layers in own)
+        self.spec, self.layout, self.blocks = spec.moe, layout, blocks
+        self.router, self.experts = Router(tensors["router"], layout), nn.LayerList()
+        count = spec.moe.num_experts // layout.ep.size
+        for expert in range(layout.ep.rank * count, (layout.ep.rank + 1) * count):
+            up, down = (tensors[f"experts.{expert}.{key}"] for key in ("linear1", "linear2"))
+            self.experts.append(Expert(up, down, layout, spec.activation))
 
     def forward(self, x: Tensor) -> Tensor:
         if type(x) is Value:

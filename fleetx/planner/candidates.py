@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -86,13 +87,14 @@ class Candidates:
         return cls(*rows.reshape(-1, len(fields(cls))).T.astype(np.float64, order="C"))
 
     def take(self, index: NDArray[Any]) -> "Candidates":
-        return Candidates(*(column[index] for column in vars(self).values()))
+        return Candidates(*(getattr(self, x.name)[index] for x in fields(self)))
 
     def candidate(self, index: int) -> Candidate:
-        *degrees, stage, sequence, micro, recompute = (int(x[index]) for x in vars(self).values())
+        values = (int(getattr(self, x.name)[index]) for x in fields(self))
+        *degrees, stage, sequence, micro, recompute = values
         return Candidate(Degrees(*degrees), stage, bool(sequence), micro, RECOMPUTE[recompute])
 
-    @property
+    @cached_property
     def mp_degrees(self) -> tuple[Column, NDArray[np.intp]]:
         """All degrees up to the highest, and each layout's index among them."""
         return np.arange(1.0, self.mp.max(initial=1) + 1), self.mp.astype(np.intp) - 1
@@ -110,7 +112,7 @@ class Candidates:
         """The divisor of the state that ZeRO shards from this stage on."""
         return np.where(self.zero_stage >= stage, self.sharding, 1.0)
 
-    @property
+    @cached_property
     def ep_of_sharding(self) -> Column:
         """ZeRO's ranks that hold different experts, and so shard none among them."""
         return self.ep / np.gcd(self.ep.astype(np.int64), self.dp.astype(np.int64))

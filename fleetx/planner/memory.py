@@ -1,11 +1,12 @@
 """A rank's peak memory in training."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
 from fleetx.planner.candidates import CORE_ATTN, FULL, FULL_ATTN, NONE, Candidates, Column
-from fleetx.planner.workload import GRADIENT_BYTES, Stage, Workload
+from fleetx.planner.workload import GRADIENT_BYTES, PerKind, Stages, Workload
+from fleetx.spec.block import Activations
 
 CPU_LOGITS = 1 << 25  # the most that the head's kernel holds at once
 GPU_LOGITS = 1 << 27  # likewise in float32 on a GPU, where each has three copies
@@ -30,47 +31,49 @@ class Memory:
 
 
 def memory_of(work: Workload, layouts: Candidates) -> Memory:
-    first, last = map(_stage_memory, Stage.ends(work, layouts))
-    is_first = first.peak >= last.peak
-    pairs = zip(vars(first).values(), vars(last).values(), strict=True)
-    return Memory(*(np.where(is_first, a, b) for a, b in pairs))
+    each = _stage_memory(stages := Stages.of(work, layouts))
+    peaks = each.peak
+    highest = np.flatnonzero(peaks == stages.worst(peaks).repeat(stages.per_layout))
+    fullest = highest[highest.searchsorted(stages.firsts)]
+    return Memory(*(column[fullest] for column in vars(each).values()))
 
 
-def block_activations(work: Workload, layouts: Candidates, recompute: Column | int) -> Column:
+def block_activations(work: Workload, layouts: Candidates, recompute: Column | int) -> PerKind:
     """The bytes that one block keeps for backward, for one micro-batch."""
-    kept = work.spec.activations(work.activation_bytes, work.device.is_gpu)
+    given = work.spec.activations(work.activation_bytes, work.device.is_gpu)
+    kept = Activations(*(np.reshape(x, (-1, 1)) for x in astuple(given)))
     # Under context parallelism, a CPU keeps attention's result on both sides of the all-to-all.
-    exchanged = (not work.device.is_gpu) * (layouts.sep > 1) * kept.input
+    exchanged = 0 if work.device.is_gpu else (layouts.sep > 1) * kept.input
+    scores = kept.scores * work.span if work.keeps_scores else 0
     inside = kept.mlp + (kept.attention + exchanged) * (recompute < FULL_ATTN)
-    inside += work.keeps_scores * kept.scores * work.span * (recompute < CORE_ATTN)
+    inside = inside + scores * (recompute < CORE_ATTN)
     per_token = kept.routed + kept.outside / layouts.token_split + inside / layouts.mp
     only_input = kept.input / layouts.token_split
     return work.tokens(layouts) * np.where(recompute == FULL, only_input, per_token)
 
 
-def blocks_in_flight(stage: Stage) -> Column:
-    """How many blocks' activations, each of one micro-batch, await their backward pass."""
+def passes_in_flight(stage: Stages) -> Column:
+    """The micro-batches that await their backward pass. With interleaving, the chunks' mean."""
     stages, virtual = stage.layouts.pp, stage.layouts.virtual
     passes, after = stage.work.passes(stage.layouts), stages - 1 - stage.index
     chunks = np.where(virtual > 1, 2 * after + (virtual - 1) * stages, after) + 1
     all_forward_first = (virtual > 1) & (passes == stages)
     chunks = np.where(all_forward_first, passes * virtual, np.minimum(chunks, passes * virtual))
-    return chunks * stage.layers / virtual
+    return chunks / virtual
 
 
-def _stage_memory(stage: Stage) -> Memory:
+def _stage_memory(stage: Stages) -> Memory:
     work, layouts, size = stage.work, stage.layouts, stage.work.weight_bytes
     weights = stage.bytes_of_weights * stage.held(False, 3) / np.maximum(stage.values, 1)
     gradients = GRADIENT_BYTES * stage.held(True, 2)
-    optimizer = 4 * work.optimizer_values * stage.held(True, 1)
+    optimizer = 4 * stage.optimizer_values * stage.held(True, 1)
 
     whole = block_activations(work, layouts, NONE)
-    kept = whole + work.recomputed_share * (
-        block_activations(work, layouts, layouts.recompute) - whole
-    )
-    blocks = blocks_in_flight(stage) * kept
+    recomputed = block_activations(work, layouts, layouts.recompute)
+    kept = whole + stage.recomputable * (recomputed - whole)
+    blocks = passes_in_flight(stage) * stage.total(kept)
     # Backward takes a recomputed block whole, and about half as much again for gradients.
-    activations = blocks + np.maximum(_head_activations(stage), 1.5 * whole - kept)
+    activations = blocks + np.maximum(_head_activations(stage), stage.largest(1.5 * whole - kept))
 
     # In a step of one pass, gradients that need no bucket take the place of freed activations.
     needs_buckets = (layouts.dp * layouts.sharding * layouts.sep > 1) | work.precision.has_masters
@@ -87,7 +90,7 @@ def _stage_memory(stage: Stage) -> Memory:
     return Memory(weights, gradients, optimizer, activations, other)
 
 
-def _head_activations(stage: Stage) -> Column:
+def _head_activations(stage: Stages) -> Column:
     work = stage.work
     logits = work.tokens(stage.layouts) * stage.logits
     if work.device.is_gpu:
@@ -98,7 +101,7 @@ def _head_activations(stage: Stage) -> Column:
     return 4 * (logits / chunks + waits * stage.one_trained_table)
 
 
-def _buffers(stage: Stage) -> Column:
+def _buffers(stage: Stages) -> Column:
     """ZeRO-2 holds a table's gradient and two buckets' whole, and ZeRO-3 also their weights."""
     zero_stage, two = stage.layouts.zero_stage, 2 * stage.bucket
     gradients = GRADIENT_BYTES * np.minimum(stage.one_trained_table + two, stage.trained)

@@ -39,7 +39,6 @@ def peak_in_words(estimate: Estimate) -> str:
 @dataclass(frozen=True)
 class Report:
     work: Workload
-    steps: int | None
     devices: int
     ranking: Ranking
     written: Config  # as the file and the overrides have it, before it is resolved
@@ -60,8 +59,8 @@ class Report:
                 "step_seconds": x.seconds,
                 "tokens_per_s": self.work.tokens_per_second(x.seconds),
                 "mfu": self.work.mfu(x.seconds, self.devices),
-                "finish_seconds": self.steps and self.steps * x.seconds,
-                "overrides": _as_overrides(self._keys(x.candidate)),
+                "finish_seconds": self.work.steps and self.work.steps * x.seconds,
+                "overrides": _as_overrides(x.candidate.keys(self.work.batch)),
                 "command": self._command(x.candidate),
             }
             for x in self.ranking.best
@@ -115,7 +114,7 @@ class Report:
 
     def _premises(self) -> list[str]:
         work, device = self.work, self.work.device
-        steps = f", {self.steps:,} steps" if self.steps else ""
+        steps = f", {self.work.steps:,} steps" if self.work.steps else ""
         nodes = -(-self.devices // device.per_node)
         links = f", {device.link / 1e9:g} GB/s within a node" if self.devices > 1 else ""
         if nodes > 1:
@@ -145,19 +144,13 @@ class Report:
             duration(estimate.seconds),
             f"{float(f'{self.work.tokens_per_second(estimate.seconds):.3g}'):,.0f}",
             f"{self.work.mfu(estimate.seconds, self.devices):.0%}",
-            duration(self.steps * estimate.seconds) if self.steps else "-",
+            duration(self.work.steps * estimate.seconds) if self.work.steps else "-",
         ]
-
-    def _keys(self, candidate: Candidate) -> dict[str, Any]:
-        keys = candidate.keys(self.work.batch)
-        if self.written.data.train.sampler.batch_size:
-            keys["Data.Train.sampler.batch_size"] = keys["Global.local_batch_size"]
-        return keys
 
     def _command(self, candidate: Candidate) -> str:
         changes = {
             key: value
-            for key, value in self._keys(candidate).items()
+            for key, value in candidate.keys(self.work.batch).items()
             if (written := value_at(self._written_keys, key)) != value
             if written is not None or key not in _FOLLOWING
         }

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fleetx.config.parallel import overlaps_gradients
 from fleetx.planner.candidates import CORE_ATTN, FULL, FULL_ATTN, Candidates, Column
-from fleetx.planner.workload import GRADIENT_BYTES, Stage, Workload
+from fleetx.planner.workload import GRADIENT_BYTES, PerKind, Stages, Workload
 
 
 @dataclass(frozen=True)
@@ -51,20 +50,17 @@ class _Cost:
 
 def timing_of(work: Workload, layouts: Candidates) -> Timing:
     stages, passes, virtual = layouts.pp, work.passes(layouts), layouts.virtual
-    ends = Stage.ends(work, layouts)
-    computed = [(stage, _compute(stage)) for stage in ends]
-    first, last = (_Cost(x) + _traffic_of_a_pass(stage, x) for stage, x in computed)
-    update = [_update(stage, x) for stage, x in computed]
+    computing = _compute(stage := Stages.of(work, layouts))
+    one_pass = _Cost(computing) + _traffic_of_a_pass(stage, computing)
+    update = _update(stage, computing)
     # The slowest stage sets the pace, and the others' time shows while the pipeline fills.
-    slowest, fastest = (
-        np.maximum(first.seconds, last.seconds),
-        np.minimum(first.seconds, last.seconds),
-    )
-    seconds = passes * slowest + (stages - 1) * fastest / virtual
+    slowest = stage.worst(one_pass.seconds)
+    others = np.add.reduceat(one_pass.seconds, stage.firsts) - slowest
+    filling = (stages - 1) * others / np.maximum(stage.per_layout - 1, 1) / virtual
     return Timing(
-        seconds + np.maximum(update[0].seconds, update[1].seconds),
+        passes * slowest + filling + stage.worst(update.seconds),
         (stages - 1) / (virtual * passes + stages - 1),
-        np.maximum(passes * first.sent + update[0].sent, passes * last.sent + update[1].sent),
+        stage.worst(work.passes(stage.layouts) * one_pass.sent + update.sent),
     )
 
 
@@ -72,81 +68,85 @@ def _efficiency(work: Workload) -> _Efficiency:
     return _GPU if work.device.is_gpu else _CPU
 
 
-def _recomputed(stage: Stage, level: int) -> Column:
+def _recomputed(stage: Stages, level: int) -> PerKind:
     """The share of blocks whose forward pass runs again at this level or above."""
-    return np.where(stage.layouts.recompute >= level, stage.work.recomputed_share, 0.0)
+    return np.where(stage.layouts.recompute >= level, stage.recomputable, 0.0)
 
 
-def _compute(stage: Stage) -> Column:
+def _experts(work: Workload) -> tuple[PerKind, PerKind]:
+    """A block's experts, and those that a token is sent to."""
+    count = work.per_kind(lambda block: block.moe.num_experts if block.moe else 0)
+    return count, work.per_kind(lambda block: block.moe.top_k if block.moe else 0)
+
+
+def _compute(stage: Stages) -> Column:
     work, layouts, efficiency = stage.work, stage.layouts, _efficiency(stage.work)
     device, width, tokens = work.device, work.spec.hidden_size, work.tokens(layouts)
+    core, mixer, block = (_recomputed(stage, level) for level in (CORE_ATTN, FULL_ATTN, FULL))
     # Forward, the input's gradient, and the weight's gradient unless it is frozen.
-    matmuls = 2 + any(weight.trained for weight in work.spec.block_matrices())
-    projections = stage.attention_matrices
-    per_token = projections * (matmuls + _recomputed(stage, FULL_ATTN))
-    per_token += (stage.active_matrices - projections) * (matmuls + _recomputed(stage, FULL))
-    # Fused attention skips the future, and computes its scores again in backward.
-    span = 2 * work.span if work.keeps_scores else work.spec.attended_span(work.span)
-    attention = work.spec.attention_width * span / layouts.mp
-    attention *= device.matmul_share / device.attention_share
-    per_token += attention * (3.5 + _recomputed(stage, CORE_ATTN))
-    flops = 2 * tokens * (stage.layers * per_token + matmuls * stage.logits * width)
+    is_trained = any(x.trained and x.is_block_matrix for own in work.block_tensors for x in own)
+    matmuls = 3 if is_trained else 2
+    in_a_block = stage.active(lambda tensor: tensor.role == "attention") * (matmuls + mixer)
+    in_a_block += stage.active(lambda tensor: tensor.role == "mlp") * (matmuls + block)
+    # Fused attention computes its scores again in backward.
+    mixing = work.per_kind(lambda x: x.mixer.products(work.span, not work.keeps_scores))
+    in_a_block += mixing / layouts.mp * device.matmul_share / device.attention_share * (3.5 + core)
+    per_token = stage.total(in_a_block)
+    flops = 2 * tokens * (per_token + matmuls * stage.logits * width)
     narrowness = efficiency.half_rate_rows * (1 / tokens + layouts.mp / width)
     seconds = flops / (work.peak_flops * device.matmul_share) * (1 + narrowness)
 
     # Half of what is streamed lies around the matmuls, where all ranks may have all tokens.
     streamed = efficiency.streamed * width * (1 / layouts.token_split + 1 / layouts.mp) / 2
-    streamed += 20 * work.keeps_scores * work.spec.num_attention_heads * work.span / layouts.mp
-    passes = 1 + _recomputed(stage, FULL) / 3
+    if work.keeps_scores:
+        streamed = streamed + 20 * work.per_kind(lambda x: x.mixer.scores(work.span)) / layouts.mp
+    passes = 1 + block / 3
     logits = stage.logits * (20 if device.is_gpu else 4)
-    bytes_ = tokens * work.hidden_bytes * (stage.layers * streamed * passes + logits)
+    bytes_ = tokens * work.hidden_bytes * (stage.total(streamed * passes) + logits)
     seconds += bytes_ / device.bandwidth
+
+    # An expert's matmuls have fewer rows than a dense layer's.
+    experts, top_k = _experts(work)
+    routed = stage.active(lambda tensor: tensor.expert is not None) * matmuls
+    fewer_rows = stage.total(routed * (experts / np.maximum(top_k, 1) / layouts.ep - 1) / tokens)
+    seconds *= 1 + efficiency.half_rate_rows * fewer_rows / np.maximum(per_token, 1)
+    routing = stage.total(experts * (top_k + 8) * (1 + block)) * tokens * _ROUTING
     # A GPU computes while its host launches the next kernels.
-    launches = stage.layers * efficiency.launch * (passes + 0.1 * _recomputed(stage, CORE_ATTN))
-    routing: Column | float = 0.0
-    if moe := work.spec.moe:
-        launches += stage.layers * passes * moe.num_experts / layouts.ep * efficiency.launch / 3
-        # An expert's matmuls have fewer rows than a dense layer's.
-        rows = tokens * moe.top_k * layouts.ep / moe.num_experts
-        share = (stage.active_matrices - projections) * matmuls / per_token
-        seconds *= 1 + share * efficiency.half_rate_rows * (1 / rows - 1 / tokens)
-        routing = stage.layers * tokens * moe.num_experts * (moe.top_k + 8) * _ROUTING
-        routing *= 1 + _recomputed(stage, FULL)
+    launches = efficiency.launch * stage.total(passes * (1 + experts / layouts.ep / 3) + 0.1 * core)
     return routing + (np.maximum(seconds, launches) if device.is_gpu else seconds + launches)
 
 
-def _overlapping(stage: Stage) -> tuple[Column, Column]:
+def _overlapping(stage: Stages) -> tuple[Column, Column]:
     """The shares of the gradients' and the weights' collectives that may be hidden.
 
     One bucket has nothing to hide behind. A CPU does its collectives itself.
     """
-    config, share = stage.work.config, (1 - 1 / stage.buckets) * stage.work.device.is_gpu
-    return share * overlaps_gradients(config), share * config.distributed.sharding.broadcast_overlap
+    keys = stage.work.config.distributed.sharding
+    share = (1 - 1 / stage.buckets) * stage.work.device.is_gpu
+    return share * keys.reduce_overlap, share * keys.broadcast_overlap
 
 
-def _traffic_of_a_pass(stage: Stage, computing: Column) -> _Cost:
-    work, layouts, spec = stage.work, stage.layouts, stage.work.spec
-    hidden = work.tokens(layouts) * spec.hidden_size * work.hidden_bytes
-    attended = hidden * spec.attention_width / spec.hidden_size
+def _traffic_of_a_pass(stage: Stages, computing: Column) -> _Cost:
+    work, layouts = stage.work, stage.layouts
+    channel = work.tokens(layouts) * work.hidden_bytes  # the bytes of one, over the micro-batch
+    hidden = channel * work.spec.hidden_size
+    mixed = channel * work.per_kind(lambda block: block.mixer.inner_size)
+    mixer, block = _recomputed(stage, FULL_ATTN), _recomputed(stage, FULL)
     # An all-reduce counts as a reduce-scatter and an all-gather.
-    all_reduces = 4 + _recomputed(stage, FULL_ATTN) + _recomputed(stage, FULL)
-    gathers = stage.layers * (2 * all_reduces + 2 * layouts.sequence_parallel) + 4 * (
-        stage.largest_table > 0
-    )
+    all_reduces, blocks = stage.total(4 + mixer + block), stage.total(1)
+    gathers = 2 * (all_reduces + blocks * layouts.sequence_parallel) + 4 * (stage.largest_table > 0)
     cost = _gather(work, layouts, "mp", gathers * hidden, gathers / 2)
-    cost = cost.behind(_WEIGHT_GRADIENTS * computing, work.device.is_gpu * 2 / all_reduces)
+    cost = cost.behind(_WEIGHT_GRADIENTS * computing, work.device.is_gpu * 2 * blocks / all_reduces)
     # Ranks that share key heads reduce-scatter QKV, and all-gather its gradient.
-    projections = (
-        stage.layers * (2 + _recomputed(stage, FULL_ATTN)) * (spec.key_value_heads % layouts.mp > 0)
-    )
-    cost += _gather(work, layouts, "mp", projections * 3 * attended, projections)
-    all_to_alls = stage.layers * (
-        2 + _recomputed(stage, FULL_ATTN)
-    )  # of QKV, and of attention's result
-    cost += _gather(work, layouts, "sep", all_to_alls * 4 * attended / layouts.mp, 2 * all_to_alls)
-    if spec.moe:  # to the experts and back, each way
-        exchanges = stage.layers * (4 + 2 * _recomputed(stage, FULL))
-        cost += _gather(work, layouts, "ep", exchanges * spec.moe.top_k * hidden, 1.5 * exchanges)
+    shared = (2 + mixer) * (work.per_kind(lambda x: x.mixer.key_value_heads) % layouts.mp > 0)
+    cost += _gather(work, layouts, "mp", stage.total(shared * 3 * mixed), stage.total(shared))
+    # The all-to-alls of QKV, and of attention's result.
+    exchanged = stage.total((2 + mixer) * 4 * mixed) / layouts.mp
+    cost += _gather(work, layouts, "sep", exchanged, 2 * stage.total(2 + mixer))
+    _, top_k = _experts(work)
+    exchanges = (4 + 2 * block) * (top_k > 0)  # to the experts and back, each way
+    routed = stage.total(exchanges * top_k) * hidden
+    cost += _gather(work, layouts, "ep", routed, 1.5 * stage.total(exchanges))
     # To two neighbours, but for the ends of two stages. Tensor-parallel ranks each send a part.
     sends = layouts.virtual * np.minimum(layouts.pp - 1, 2)
     cost += _send(work, layouts, "pp", sends * hidden / layouts.mp, sends)
@@ -167,7 +167,7 @@ def _traffic_of_a_pass(stage: Stage, computing: Column) -> _Cost:
     return cost + _Cost(3 * reduces * gradients / layouts.sharding / work.device.bandwidth)
 
 
-def _update(stage: Stage, computing: Column) -> _Cost:
+def _update(stage: Stages, computing: Column) -> _Cost:
     """With the collectives of the whole step, which only one pass can hide."""
     work, layouts = stage.work, stage.layouts
     sharded = _shared(stage, layouts.sharding / layouts.ep_of_sharding)
@@ -190,23 +190,24 @@ def _update(stage: Stage, computing: Column) -> _Cost:
     cost += gathered.behind(_FORWARD * computing, of_weights)
     tied = stage.tied * GRADIENT_BYTES / layouts.sharded_from(1)
     cost += _send(work, layouts, "pp", tied, np.sign(tied))
-    touched = own / GRADIENT_BYTES * (8 * work.optimizer_values + 8 + 2 * work.weight_bytes)
+    touched = own / GRADIENT_BYTES * (8 * stage.optimizer_values + 8 + 2 * work.weight_bytes)
     return cost + _Cost(touched / work.device.bandwidth) + _orthogonalization(stage, own)
 
 
-def _shared(stage: Stage, holders_of_an_expert: Column) -> Column:
+def _shared(stage: Stages, holders_of_an_expert: Column) -> Column:
     """The trained values that take part in an axis's collectives."""
     return stage.trained - stage.trained_experts * (holders_of_an_expert == 1)
 
 
-def _orthogonalization(stage: Stage, own_bytes: Column) -> _Cost:
+def _orthogonalization(stage: Stages, own_bytes: Column) -> _Cost:
     """Muon's fifteen float32 matmuls for each matrix, and the way to its owner and back."""
     work, layouts, device = stage.work, stage.layouts, stage.work.device
     # Nearly all have the width as their shorter side.
-    values = sum(matrix.size for matrix in work.muon_matrices)
-    flops = 25 * stage.layers * values * work.spec.hidden_size * layouts.pp / layouts.ranks
+    sizes = [[sum(x.size for x in own if work.uses_muon(x))] for own in work.block_tensors]
+    values = stage.total(np.array(sizes, np.float64))
+    flops = 25 * values * work.spec.hidden_size * layouts.pp / layouts.ranks
     rate = (device.float32_flops or device.flops) * device.matmul_share
-    is_spread = np.where(layouts.ranks > layouts.pp, float(bool(values)), 0.0)
+    is_spread = np.where(layouts.ranks > layouts.pp, np.sign(values), 0.0)
     return _Cost(flops / rate) + _transfer(
         work, is_spread * own_bytes, 2.0 * is_spread, layouts.ranks, 1
     )

@@ -1,21 +1,26 @@
-"""What is to be trained, and the part of it that one pipeline stage has."""
+"""What is to be trained, and the part of it that each pipeline stage has."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fleetx.config.batches import batch_sizes
 from fleetx.config.parallel import LEAST_BUCKET, LEAST_PART, MODEL_AXES
 from fleetx.config.precision import PrecisionPolicy, bytes_of
 from fleetx.config.schema import Config
+from fleetx.data.batching import Timeline
 from fleetx.data.samples import Samples
 from fleetx.planner.candidates import Candidate, Candidates, Column
 from fleetx.planner.devices import Device
+from fleetx.spec.block import BlockSpec
 from fleetx.spec.model import ModelSpec, with_companions
 from fleetx.spec.tensor import TensorSpec
 
+PerKind = NDArray[np.float64]  # a column for each kind of block, as [kinds, stages] or [kinds, 1]
+Choice = Callable[[TensorSpec], bool]
 GRADIENT_BYTES = 4
 
 
@@ -27,6 +32,7 @@ class Workload:
     length: int  # a sample's tokens
     span: int  # those that attend to each other; fewer where a sample packs several examples
     axes: tuple[str, ...] = MODEL_AXES  # along which the model can be divided
+    samples: Samples | None = None  # if they have been read
 
     @classmethod
     def of(
@@ -36,7 +42,18 @@ class Workload:
         length = spec.sample_length(config.data.train.dataset.max_seq_len)
         if samples and samples.tokens_per_sample > 1:
             length = samples.tokens_per_sample
-        return cls(config, spec, device, length, (samples and samples.attention_span) or length)
+        span = (samples and samples.attention_span) or length
+        return cls(config, spec, device, length, span, samples=samples)
+
+    @property
+    def steps(self) -> int | None:
+        """Of the whole run, if that is known."""
+        engine, drop_last = self.config.engine, self.config.data.train.sampler.drop_last
+        limits = [None if engine.max_steps == -1 else engine.max_steps]
+        if engine.run_mode == "epoch" and self.samples:
+            timeline = Timeline(len(self.samples), self.batch, engine.num_train_epochs, drop_last)
+            limits.append(timeline.steps_left(0))
+        return min(filter(None, limits), default=None)
 
     @property
     def configured(self) -> Candidate:
@@ -75,28 +92,21 @@ class Workload:
         return bytes_of(self.precision.weights)
 
     @cached_property
-    def optimizer_values(self) -> float:
-        """For each trained weight on average, with its master."""
-        rule, spec = self.config.optimizer, self.spec
-        values: float = 2 if rule.name != "SGD" else bool(rule.momentum)
-        values -= spec.num_layers * sum(x.size for x in self.muon_matrices) / spec.parameter_count()
-        return values + self.precision.has_masters
+    def block_tensors(self) -> list[list[TensorSpec]]:
+        """Of one block of each kind."""
+        return [with_companions(self.spec.block_tensors(x.first)) for x in self.spec.block_kinds]
 
-    @cached_property
-    def muon_matrices(self) -> list[TensorSpec]:
-        """Of one block."""
-        is_muon = self.config.optimizer.name == "Muon"
-        return [matrix for matrix in self.spec.block_matrices() if is_muon and matrix.trained]
+    def per_kind(self, value: Callable[[BlockSpec], float]) -> PerKind:
+        return np.array([[value(kind.block)] for kind in self.spec.block_kinds], np.float64)
+
+    def uses_muon(self, tensor: TensorSpec) -> bool:
+        return self.config.optimizer.name == "Muon" and tensor.is_block_matrix and tensor.trained
 
     @property
     def keeps_scores(self) -> bool:
         """Whether attention makes a length x length matrix, which fused attention does not."""
         is_unfused = self.device.is_gpu and not self.config.model.use_flash_attn
         return is_unfused or not self.spec.fuses_attention
-
-    @property
-    def recomputed_share(self) -> float:
-        return 1 - len(set(self.config.model.no_recompute_layers)) / self.spec.num_layers
 
     def tokens_per_second(self, step_seconds: float) -> float:
         return self.batch * self.length / step_seconds
@@ -113,28 +123,73 @@ class Workload:
         """Of a rank's micro-batch."""
         return layouts.micro * self.length / layouts.sep
 
+    def telling_stages(self, stages: int, virtual: int) -> NDArray[np.float64]:
+        """A row for each: its index, then by kind the blocks that recompute takes, and the others.
+
+        It leaves out a middle stage if an earlier one has as many blocks of every kind, since that
+        one has as much to do, and more micro-batches in flight.
+        """
+        each, extra = divmod(self.spec.num_layers, stages * virtual)
+        chunks = np.arange(stages * virtual + 1)
+        borders = chunks * each + np.minimum(chunks, extra)  # as in `Layout.layers_of`
+        exempt = set(self.config.model.no_recompute_layers)
+
+        def held(runs: list[range]) -> NDArray[np.int64]:
+            before = sum((np.clip(borders - x.start, 0, len(x)) for x in runs), 0 * borders)
+            return np.diff(before).reshape(virtual, stages).sum(0)
+
+        kinds = [kind.runs for kind in self.spec.block_kinds]
+        kept = [held([range(n, n + 1) for x in runs for n in exempt if n in x]) for runs in kinds]
+        counts = np.transpose([*(np.array([held(runs) for runs in kinds]) - kept), *kept])
+        is_covered = np.tril((counts >= counts[:, None]).all(2), -1).any(1)
+        index = np.arange(float(stages))
+        return np.column_stack([index, counts])[~is_covered | (index == stages - 1)]
+
 
 @dataclass(frozen=True)
-class Stage:
-    """The first or the last; the others have less to hold and to do. Counts are one rank's."""
+class Stages:
+    """Of many layouts, the pipeline stages that may be the fullest or the slowest.
+
+    A column has a value for each stage. Counts are one rank's.
+    """
 
     work: Workload
-    layouts: Candidates
-    is_last: bool
+    layouts: Candidates  # each once for each of its stages
+    firsts: NDArray[np.intp]  # where each layout's stages start
+    index: Column
+    blocks: PerKind
+    recomputable: PerKind  # the share of those that `Model.no_recompute_layers` does not name
 
     @classmethod
-    def ends(cls, work: Workload, layouts: Candidates) -> "tuple[Stage, Stage]":
-        return cls(work, layouts, False), cls(work, layouts, True)
+    def of(cls, work: Workload, layouts: Candidates) -> "Stages":
+        pairs = layouts.pp * (limit := layouts.virtual.max(initial=0) + 1) + layouts.virtual
+        pipelines, of_layout = np.unique(pairs, return_inverse=True)
+        tables = [work.telling_stages(*map(int, divmod(pair, limit))) for pair in pipelines]
+        sizes = np.array([len(table) for table in tables], np.intp)
+        counts = sizes[of_layout]
+        firsts, owners = counts.cumsum() - counts, np.repeat(np.arange(len(counts)), counts)
+        rows = ((sizes.cumsum() - sizes)[of_layout] - firsts)[owners] + np.arange(len(owners))
+        table = np.concatenate(tables or [work.telling_stages(1, 1)]).T.take(rows, axis=1)
+        recomputable, kept = np.split(table[1:], 2)
+        blocks = recomputable + kept
+        shares = recomputable / np.maximum(blocks, 1)
+        return cls(work, layouts.take(owners), firsts, table[0], blocks, shares)
+
+    def total(self, of_one: PerKind | float) -> Column:
+        """Over a stage's blocks."""
+        return (self.blocks * of_one).sum(0)
+
+    def largest(self, of_one: PerKind) -> Column:
+        """Among a stage's blocks."""
+        return np.where(self.blocks > 0, of_one, 0).max(0)
+
+    def worst(self, column: Column) -> Column:
+        """For each layout, the highest value among its stages."""
+        return np.maximum.reduceat(column, self.firsts)
 
     @cached_property
-    def index(self) -> Column:
-        return (self.layouts.pp - 1) * self.is_last
-
-    @cached_property
-    def layers(self) -> Column:
-        stages, virtual, count = self.layouts.pp, self.layouts.virtual, self.work.spec.num_layers
-        each = np.floor(count / (stages * virtual))
-        return each * virtual + np.ceil((count - each * stages * virtual - self.index) / stages)
+    def per_layout(self) -> NDArray[np.intp]:
+        return np.diff(self.firsts, append=len(self.index))
 
     @cached_property
     def logits(self) -> Column:
@@ -142,21 +197,14 @@ class Stage:
         table = self.work.spec.output_table()
         return self._has_head * (table.shard_length(self.layouts.mp) if table else 0.0)
 
-    @cached_property
-    def block_matrices(self) -> Column:
-        """The values of one block's matrices."""
-        return self._size_of(self.work.spec.block_matrices())
-
-    @cached_property
-    def active_matrices(self) -> Column:
-        """Those of them that a token meets, wherever they lie."""
-        spec, (degrees, of_layout) = self.work.spec, self.layouts.mp_degrees
-        sizes = (x.shard_size(degrees) * spec.used_share(x) for x in spec.block_matrices())
-        return sum(sizes, np.zeros_like(degrees))[of_layout]
-
-    @cached_property
-    def attention_matrices(self) -> Column:
-        return self._size_of(x for x in self.work.spec.block_matrices() if x.role == "attention")
+    def active(self, chosen: Choice) -> PerKind:
+        """The values of a block's matrices that a token meets, wherever they lie."""
+        degrees, of_layout = self.layouts.mp_degrees
+        sizes = np.zeros((len(self.blocks), len(degrees)))
+        for own, tensors in zip(sizes, self.work.block_tensors, strict=True):
+            for tensor in (x for x in tensors if x.is_block_matrix and chosen(x)):
+                own += tensor.shard_size(degrees) * tensor.used_share
+        return sizes.take(of_layout, axis=1)
 
     @cached_property
     def values(self) -> Column:
@@ -172,15 +220,24 @@ class Stage:
         return self.work.weight_bytes * self.trained + frozen
 
     @cached_property
+    def optimizer_values(self) -> Column:
+        """For each trained weight on average, with its master."""
+        rule, masters = self.work.config.optimizer, 1 if self.work.precision.has_masters else 0
+        moments = 2 if rule.name != "SGD" else 1 if rule.momentum else 0
+        return moments + masters - self._count(self.work.uses_muon) / np.maximum(self.trained, 1)
+
+    @cached_property
+    def experts(self) -> Column:
+        return self._count(lambda tensor: tensor.expert is not None)
+
+    @cached_property
     def trained_experts(self) -> Column:
         return self._count(lambda tensor: tensor.trained and tensor.expert is not None)
 
     def held(self, trained_only: bool, zero_stage: int) -> Column:
         """A rank's count of all values, or the trained ones, if ZeRO shards from that stage."""
         layouts, values = self.layouts, self.trained if trained_only else self.values
-        experts = (
-            self.trained_experts if trained_only else self._count(lambda x: x.expert is not None)
-        )
+        experts = self.trained_experts if trained_only else self.experts
         again = experts * (layouts.ep_of_sharding - 1) * (layouts.zero_stage >= zero_stage)
         return (values + again) / layouts.sharded_from(zero_stage)
 
@@ -198,40 +255,51 @@ class Stage:
 
     @cached_property
     def bucket(self) -> Column:
-        """The values of a bucket of blocks. ZeRO-3 has one for each block."""
-        layouts = self.layouts
-        limit = np.maximum(LEAST_BUCKET, layouts.dp * layouts.sharding * LEAST_PART)
-        blocks = limit // np.maximum(self.block_matrices, 1)
-        return self.block_matrices * np.clip(blocks * (layouts.zero_stage < 3), 1, self.layers)
+        """The values of the largest bucket of blocks."""
+        return self.largest(self._matrices * self._blocks_per_bucket)
 
     @cached_property
     def buckets(self) -> Column:
-        return np.ceil(self.layers * self.block_matrices / np.maximum(self.bucket, 1)) + 1
+        return np.ceil((self.blocks / self._blocks_per_bucket).sum(0)) + 1
 
     @cached_property
     def tied(self) -> Column:
         """The trained values whose gradients the two ends of a pipeline exchange."""
         return (self.layouts.pp > 1) * self._count(lambda tensor: tensor.tied and tensor.trained)
 
-    @property
+    @cached_property
+    def _matrices(self) -> PerKind:
+        return self._in_a_block(lambda tensor: tensor.is_block_matrix)
+
+    @cached_property
+    def _blocks_per_bucket(self) -> PerKind:
+        """ZeRO-3 has a bucket for each block."""
+        layouts = self.layouts
+        limit = np.maximum(LEAST_BUCKET, layouts.dp * layouts.sharding * LEAST_PART)
+        fitting = np.where(layouts.zero_stage < 3, limit // np.maximum(self._matrices, 1), 1)
+        return np.clip(fitting, 1, self.total(1))
+
+    @cached_property
     def _has_head(self) -> Column:
         return self.index == self.layouts.pp - 1
 
-    def _count(self, chosen: Callable[[TensorSpec], bool]) -> Column:
+    def _count(self, chosen: Choice) -> Column:
         spec = self.work.spec
-        first, block, last = (
+        first, last = (
             list(filter(chosen, with_companions(tensors)))
-            for tensors in (spec.embedding_tensors(), spec.block_tensors(0), spec.head_tensors())
+            for tensors in (spec.embedding_tensors(), spec.head_tensors())
         )
-        tied = self._size_of(tensor for tensor in first if tensor.tied)
+        tied = self._has_head * self._size_of(tensor for tensor in first if tensor.tied)
         embeddings = np.where(self.index == 0, self._size_of(first), tied)
-        return (
-            embeddings + self.layers * self._size_of(block) + self._has_head * self._size_of(last)
-        )
+        blocks = self.total(self._in_a_block(chosen))
+        return embeddings + blocks + self._has_head * self._size_of(last)
+
+    def _in_a_block(self, chosen: Choice) -> PerKind:
+        return np.array([self._size_of(filter(chosen, x)) for x in self.work.block_tensors])
 
     def _size_of(self, tensors: Iterable[TensorSpec]) -> Column:
         degrees, of_layout = self.layouts.mp_degrees
         sizes = np.zeros((2, len(degrees)))  # the second are the experts'
         for tensor in tensors:
             sizes[int(tensor.expert is not None)] += tensor.shard_size(degrees)
-        return sizes[0, of_layout] + sizes[1, of_layout] / self.layouts.ep
+        return sizes[0][of_layout] + sizes[1][of_layout] / self.layouts.ep

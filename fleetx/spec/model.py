@@ -1,20 +1,25 @@
-"""What fleetx needs to know of any model that is a stack of like blocks."""
+"""What fleetx needs to know of any model that is a list of blocks."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, fields, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
 
 from fleetx.common.arithmetic import divisors
-from fleetx.common.errors import either
-from fleetx.spec.block import MoeSpec
+from fleetx.common.errors import InputError, either
+from fleetx.spec.block import Activations, AttentionSpec, BlockSpec, MlpSpec, Tensors
 from fleetx.spec.tensor import TensorSpec
 
 Spec = TypeVar("Spec", bound="ModelSizes")
-Tensors = dict[str, TensorSpec]  # by their layers' short names, in the order of the forward pass
+Listed = TypeVar("Listed", bound="ModelSpec")
 # Four heads serve tensor and context parallelism together.
 _SMALL_WIDTH, _SMALL_HEADS = 32, 4
+_MOST_BLOCKS = 1 << 16  # that are compared one by one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +35,6 @@ class ModelSizes:
     def of(cls: type[Spec], model: Any, **given: Any) -> Spec:
         """Fields that are not `given` come from `config.model`, if it has a key of that name."""
         keys = {x.name: getattr(model, x.name) for x in fields(cls) if hasattr(model, x.name)}
-        keys.pop("moe", None)  # only a spec that lists experts has one
         return cls(**keys | {"ffn_hidden_size": model.inner_size} | given)
 
     def size_keys(self) -> dict[str, int]:
@@ -50,16 +54,19 @@ class ModelSizes:
         )
 
 
-@dataclass(frozen=True)
-class Activations:
-    """The bytes per token that one block keeps for backward, before any rank divides them."""
+class BlockKind(NamedTuple):
+    """Blocks that differ only in their tensors' names and initial values."""
 
-    input: float  # all that is kept under full recompute
-    outside: float  # around attention and the MLP; only sequence parallelism divides these
-    attention: float  # queries, keys, values and the result
-    scores: float  # for each token that this one attends to, unless attention is fused
-    mlp: float
-    routed: float = 0.0  # what an MoE keeps besides; no rank divides it
+    block: BlockSpec
+    runs: list[range]  # their indices
+
+    @property
+    def first(self) -> int:
+        return self.runs[0].start
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.runs))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +74,6 @@ class ModelSpec(ModelSizes, ABC):
     """A subclass lists the tensors. The costs follow from them, for pre-norm blocks."""
 
     hidden_dropout_prob: float = 0.0
-    moe: MoeSpec | None = None
 
     fuses_attention: ClassVar[bool] = False  # it is causal, and stores no score matrix
     recomputes_attention: ClassVar[bool] = False  # else recompute always takes whole blocks
@@ -87,21 +93,36 @@ class ModelSpec(ModelSizes, ABC):
     def sample_length(self, max_seq_len: int | None) -> int:
         """The most tokens that a sample has, given `dataset.max_seq_len`."""
 
-    @property
-    def key_value_heads(self) -> int:
-        return self.num_attention_heads
+    def block_spec(self, index: int) -> BlockSpec:
+        """The sizes that its tensors show. A branch without matrices has a size of 0."""
+        attention, mlp = (_matrices(self.block_tensors(index), x) for x in ("attention", "mlp"))
+        mixed, inner = (x[-1].shape[x[-1].split_axis or 0] if x else 0 for x in (attention, mlp))
+        width, heads = self.hidden_size, self.num_attention_heads if attention else 0
+        keys, size = heads, mixed // self.num_attention_heads
+        match attention[0].shape if attention else ():
+            case _, groups, members, each if groups * (members - 2) * each == mixed:
+                heads, keys, size = mixed // each, groups, each  # as `SelfAttention` takes them
+        return BlockSpec(
+            AttentionSpec(width=width, heads=heads, key_value_heads=keys, head_size=size),
+            MlpSpec(width=width, inner_size=inner),
+        )
+
+    @cached_property
+    def block_kinds(self) -> list[BlockKind]:
+        """All blocks, grouped so that a sum over them need not visit each."""
+        runs: dict[Hashable, list[range]] = {}
+        for start, stop in pairwise([*self._borders(), self.num_layers]):
+            runs.setdefault(self._kind_of(start), []).append(range(start, stop))
+        return [BlockKind(self.block_spec(own[0].start), own) for own in runs.values()]
 
     @property
-    def head_size(self) -> int:
-        return self.hidden_size // self.num_attention_heads
+    def expert_counts(self) -> set[int]:
+        """Of the blocks that have experts."""
+        return {kind.block.moe.num_experts for kind in self.block_kinds if kind.block.moe}
 
     @property
-    def attention_width(self) -> int:
-        return self.num_attention_heads * self.head_size
-
-    def attended_span(self, span: int) -> float:
-        """The length at which attention without a window would have as many scores per token."""
-        return span
+    def blocks_with_experts(self) -> int:
+        return sum(kind.size for kind in self.block_kinds if kind.block.moe)
 
     def tensors(self) -> Tensors:
         """All of them, with biases and LoRA factors, by their names in a checkpoint."""
@@ -111,14 +132,6 @@ class ModelSpec(ModelSizes, ABC):
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tensor.shape for name, tensor in self.tensors().items()}
-
-    def block_matrices(self) -> list[TensorSpec]:
-        return [tensor for tensor in self.block_tensors(0).values() if tensor.is_block_matrix]
-
-    def used_share(self, tensor: TensorSpec) -> float:
-        """Of the tokens, those that pass through it."""
-        moe = self.moe
-        return moe.top_k / moe.num_experts if moe and tensor.expert is not None else 1
 
     def output_table(self) -> TensorSpec | None:
         """The table that turns each token's hidden state into logits, if the model has one."""
@@ -131,59 +144,60 @@ class ModelSpec(ModelSizes, ABC):
 
         def count(tensors: Tensors) -> int:
             own = [x for x in with_companions(tensors) if x.role != "adapter"]
-            return round(sum(x.size * (self.used_share(x) if only_active else 1) for x in own))
+            return round(sum(x.size * (x.used_share if only_active else 1) for x in own))
 
         ends = count(self.embedding_tensors()) + count(self.head_tensors())
-        return ends + self.num_layers * count(self.block_tensors(0))
+        return ends + sum(
+            kind.size * count(self.block_tensors(kind.first)) for kind in self.block_kinds
+        )
 
     def flops_per_token(self, span: int) -> float:
         """Of forward and backward, without recompute. `span` tokens attend to each other."""
 
-        def flops(weight: TensorSpec | None) -> float:  # a frozen weight needs no gradient
-            return (6.0 if weight.trained else 4.0) * weight.size if weight else 0.0
+        def flops(weight: TensorSpec) -> float:  # a frozen weight needs no gradient
+            return (6.0 if weight.trained else 4.0) * weight.size * weight.used_share
 
-        matrices = self.block_matrices()
-        block = sum(flops(matrix) * self.used_share(matrix) for matrix in matrices)
-        if any(matrix.role == "attention" for matrix in matrices):
-            block += (6.0 if self.fuses_attention else 12.0) * (
-                self.attention_width * self.attended_span(span)
-            )
-        return self.num_layers * block + flops(self.output_table())
+        def of_block(kind: BlockKind) -> float:
+            matrices = _matrices(self.block_tensors(kind.first), "attention", "mlp")
+            products = kind.block.mixer.products(span, self.fuses_attention)
+            return sum(map(flops, matrices)) + 6 * products
+
+        table = self.output_table()
+        blocks = sum(kind.size * of_block(kind) for kind in self.block_kinds)
+        return blocks + (flops(table) if table else 0)
 
     def activations(self, value_bytes: int, on_gpu: bool) -> Activations:
-        """After Korthikanti et al., "Reducing Activation Recomputation in Large Transformer
-        Models" (2022), for any MLP, precision and dropout."""
+        """A field in which the blocks differ is an array, with a value for each of `block_kinds`.
 
-        def inner_bytes(role: str) -> int:
-            """The outputs of the first matmuls, and the input of the last."""
-            if not (
-                matrices := [x for x in self.block_matrices() if x.role == role and not x.expert]
-            ):
-                return 0
-            *first, last = matrices
-            return value_bytes * (sum(math.prod(x.shape[1:]) for x in first) + last.shape[0])
-
-        mask_bytes = on_gpu and self.hidden_dropout_prob > 0  # a CPU recomputes its masks
-        return Activations(
+        After Korthikanti et al., "Reducing Activation Recomputation in Large Transformer Models"
+        (2022), for any MLP, precision and dropout.
+        """
+        mask_bytes = 1 if on_gpu and self.hidden_dropout_prob else 0  # a CPU recomputes its masks
+        around = Activations(
             input=value_bytes * self.hidden_size,
-            # Each half keeps its norm's input, its first matmul's input, and a dropout mask.
+            # Each branch keeps its norm's input, its first matmul's input, and a dropout mask.
             outside=2 * (2 * value_bytes + mask_bytes) * self.hidden_size,
-            attention=inner_bytes("attention"),
-            scores=value_bytes * self.num_attention_heads * bool(inner_bytes("attention")),
-            mlp=inner_bytes("mlp"),
         )
+        each = (
+            around + self._within_branches(kind, value_bytes, on_gpu) for kind in self.block_kinds
+        )
+        by_field = zip(*map(astuple, each), strict=True)
+        return Activations(*(np.array(x) if len(set(x)) > 1 else x[0] for x in by_field))
 
     def layout_faults(
         self, mp: int, sep: int, pp: int, chunks: int, lengths: Mapping[str, int], sequence: bool
     ) -> Iterator[tuple[str, str]]:
         """Each axis that cannot divide the model or the splits' sample `lengths`, and why."""
-        heads, inner = self.num_attention_heads, self.ffn_hidden_size
-        for size, what in ((heads, f"{heads} attention heads"), (inner, "MLP's width")):
+        branches = (
+            x for kind in self.block_kinds for x in (kind.block.mixer, kind.block.feed_forward)
+        )
+        sizes = [item for branch in branches for item in branch.split_sizes().items()]
+        for what, size in sizes:
             if size % mp:
-                usable = either(divisors(math.gcd(heads, inner)))
+                usable = either(divisors(math.gcd(*(size for _, size in sizes))))
                 yield "mp", f"is {mp}, which does not divide the {what}; use {usable}"
-        if heads // mp % sep:
-            yield "sep", f"is {sep}, which does not divide a rank's {heads // mp} attention heads"
+        for kind in self.block_kinds:
+            yield from kind.block.mixer.layout_faults(mp, sep)
         for split, length in lengths.items():
             if length % sep:
                 yield "sep", f"is {sep}, which does not divide the {split} length of {length}"
@@ -193,6 +207,35 @@ class ModelSpec(ModelSizes, ABC):
         if self.num_layers < chunks:
             yield "pp", f"is {pp}, which makes {chunks} parts of only {self.num_layers} layers"
 
+    def shrunk(self: Listed, chunks: int) -> Listed:
+        """It reaches to the first block of each kind."""
+        small = super().shrunk(chunks)
+        return replace(small, num_layers=max(small.num_layers, self.block_kinds[-1].first + 1))
+
+    def _borders(self) -> Sequence[int]:
+        """In order, the blocks that may differ from the one before."""
+        if self.num_layers > _MOST_BLOCKS:
+            raise InputError(f"Model.num_layers is {self.num_layers:,}, above {_MOST_BLOCKS:,}")
+        return range(self.num_layers)
+
+    def _kind_of(self, index: int) -> Hashable:
+        return tuple(replace(x, name="", std=0) for x in self.block_tensors(index).values())
+
+    def _within_branches(self, kind: BlockKind, value_bytes: int, on_gpu: bool) -> Activations:
+        def kept(role: str) -> int:
+            """The outputs of the first matmuls, and the input of the last."""
+            if not (matrices := _matrices(self.block_tensors(kind.first), role)):
+                return 0
+            *first, last = matrices
+            return value_bytes * (sum(math.prod(x.shape[1:]) for x in first) + last.shape[0])
+
+        scores = value_bytes * kind.block.mixer.heads
+        return Activations(attention=kept("attention"), scores=scores, mlp=kept("mlp"))
+
 
 def with_companions(tensors: Tensors) -> list[TensorSpec]:
     return [tensor for weight in tensors.values() for tensor in weight.with_companions()]
+
+
+def _matrices(tensors: Tensors, *roles: str) -> list[TensorSpec]:
+    return [tensor for tensor in tensors.values() if tensor.role in roles]

@@ -31,6 +31,12 @@ class RopeScaling:
             return positions  # Llama 3.2's factor reaches beyond the length that it learnt
         return max(positions, int(self.factor * original))
 
+    @property
+    def has_usual_ramp(self) -> bool:
+        """Whether YaRN's options have their defaults."""
+        ramp = self.beta_slow or 1, self.beta_fast or 32, self.truncate is not False
+        return ramp == (1, 32, True) and not self.attention_factor
+
     def as_dict(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}
 

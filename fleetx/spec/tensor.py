@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, Literal
 
-# `vocabulary` is a table with a row per token. `attention` and `mlp` are a block's matrices.
+# `vocabulary` is a table with a row per token. `attention` and `mlp` are a block's matrices,
+# those of its mixer and of its feed-forward part.
 Role = Literal[
     "vocabulary", "embedding", "attention", "mlp", "router", "head", "adapter", "norm", "vector"
 ]
@@ -52,6 +53,7 @@ class TensorSpec:
     origin: Origin = Origin.PRETRAINED
     lora: LoraSpec | None = None
     expert: int | None = None  # whose it is, in an MoE
+    used_share: float = 1  # of the tokens, those that pass through it
 
     @property
     def layer_name(self) -> str:
@@ -83,6 +85,7 @@ class TensorSpec:
             trained=self.trained,
             origin=self.origin,
             expert=self.expert,
+            used_share=self.used_share,
         )
 
     def lora_factors(self, rank: int) -> tuple[TensorSpec, TensorSpec]:

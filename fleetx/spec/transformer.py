@@ -1,15 +1,26 @@
 """The built-in transformer. In every family its tensors have PaddleFleetX's names for GPT."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import islice
 from typing import Any, ClassVar
 
-from fleetx.spec.block import expert_key, layer_of
+from fleetx.spec.block import (
+    Activations,
+    AttentionSpec,
+    BlockSpec,
+    ExpertsSpec,
+    MlpSpec,
+    MoeSpec,
+    NormSpec,
+    Tensors,
+    layer_of,
+)
 from fleetx.spec.families import FAMILIES, GPT2, OPTION_KEYS, Family
-from fleetx.spec.model import Activations, ModelSpec, Tensors
+from fleetx.spec.model import BlockKind, ModelSizes, ModelSpec
 from fleetx.spec.rope import RopeScaling, RopeSpec
-from fleetx.spec.tensor import LoraSpec, Origin, Role, TensorSpec
+from fleetx.spec.tensor import LoraSpec, Origin, TensorSpec
 
 SIZE_KEYS = (
     "vocab_size",
@@ -19,6 +30,8 @@ SIZE_KEYS = (
     "ffn_hidden_size",
     "max_position_embeddings",
 )
+# The options that list blocks. Only these make one block differ from another.
+LAYER_KEYS = tuple(key for key in OPTION_KEYS if key.endswith("_layers"))
 EMBEDDINGS, BLOCKS = "gpt.embeddings", "gpt.decoder.layers"
 WORDS, POSITIONS = (f"{EMBEDDINGS}.{kind}_embeddings.weight" for kind in ("word", "position"))
 HEAD = "lm_head.weight"  # a language model's, unless it is tied to the embedding
@@ -46,6 +59,9 @@ class TransformerSpec(ModelSpec):
     rope_scaling: RopeScaling | None = None
     sliding_window: int | None = None
     full_attention_layers: tuple[int, ...] = ()  # the blocks that ignore the window
+    moe: MoeSpec | None = None
+    mlp_only_layers: tuple[int, ...] = ()  # the blocks that have no experts
+    dense_ffn_hidden_size: int | None = None  # see `dense_inner_size`
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0  # of each branch
     attention_multiplier: float | None = None  # of the scores, in place of head_size ** -0.5
@@ -71,9 +87,8 @@ class TransformerSpec(ModelSpec):
         options |= {
             "rope_scaling": scaling and RopeScaling(**scaling.model_dump()),
             "sliding_window": None if window == -1 else window,
-            "full_attention_layers": tuple(sorted(set(options["full_attention_layers"] or ()))),
+            **{key: tuple(sorted(set(options[key] or ()))) for key in LAYER_KEYS},
         }
-        options["moe"] = model.moe
         return super().of(model, **{"family": family, **options, **given})
 
     def model_keys(self) -> dict[str, Any]:
@@ -84,7 +99,8 @@ class TransformerSpec(ModelSpec):
             "attention_multiplier": self.attention_multiplier or self.head_size**-0.5,
             "rope_scaling": self.rope_scaling and self.rope_scaling.as_dict(),
             "sliding_window": self.sliding_window or -1,
-            "full_attention_layers": list(self.full_attention_layers) or None,
+            "dense_ffn_hidden_size": self.dense_inner_size if self.mlp_only_layers else None,
+            **{key: list(getattr(self, key)) or None for key in LAYER_KEYS},
         }
         options = {key: values[key] if key in self.family.options else None for key in OPTION_KEYS}
         options["moe_configs"] = self.moe and asdict(self.moe)
@@ -108,6 +124,14 @@ class TransformerSpec(ModelSpec):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
+    def dense_inner_size(self) -> int:
+        return self.dense_ffn_hidden_size or self.family.default_inner_size(self.hidden_size)
+
+    @property
+    def norm(self) -> NormSpec:
+        return NormSpec(self.family.rms_norm, self.norm_epsilon)
+
+    @property
     def rope(self) -> RopeSpec | None:
         theta, scale = self.rope_theta, self.attention_multiplier
         gain = math.sqrt(scale * math.sqrt(self.head_size)) if scale else 1.0
@@ -119,8 +143,30 @@ class TransformerSpec(ModelSpec):
         positions = self.max_position_embeddings
         return self.rope_scaling.stretched(positions) if self.rope_scaling else positions
 
-    def window_of(self, index: int) -> int | None:
-        return None if index in self.full_attention_layers else self.sliding_window
+    def block_spec(self, index: int) -> BlockSpec:
+        biased = self.family.biased
+        biased += ("qkv_proj", "out_proj") if self.attention_bias else ()
+        biased += ("linear1", "linear2") if self.mlp_bias else ()
+        std = self.initializer_range
+        # The residual stream's variance must not grow with the depth.
+        branch: dict[str, Any] = {"std": std, "output_std": std / math.sqrt(2 * self.num_layers)}
+        branch |= {"width": self.hidden_size, "biased": biased}
+        attention = AttentionSpec(
+            heads=self.num_attention_heads,
+            key_value_heads=self.key_value_heads,
+            head_size=self.head_size,
+            window=None if index in self.full_attention_layers else self.sliding_window,
+            rope=self.rope,
+            qk_norm=self.norm if self.family.qk_norm else None,
+            dropout=self.attention_probs_dropout_prob,
+            **branch,
+        )
+        is_dense = index in self.mlp_only_layers
+        branch |= {"activation": self.activation, "is_gated": self.family.gated_mlp}
+        branch["inner_size"] = self.dense_inner_size if is_dense else self.ffn_hidden_size
+        if self.moe and not is_dense:
+            return BlockSpec(attention, ExpertsSpec(moe=self.moe, **branch), self.norm)
+        return BlockSpec(attention, MlpSpec(**branch), self.norm)
 
     def embedding_tensors(self) -> Tensors:
         is_tied = self.tie_word_embeddings and self.num_classes is None
@@ -132,47 +178,10 @@ class TransformerSpec(ModelSpec):
         return self._with_lora({key: replace(x, trained=trained) for key, x in tables.items()})
 
     def block_tensors(self, index: int) -> Tensors:
-        block, width, inner = f"{BLOCKS}.{index}", self.hidden_size, self.ffn_hidden_size
-
-        def linear(
-            key: str, role: Role, shape: tuple[int, ...], split_axis: int, expert: int | None = None
-        ) -> TensorSpec:
-            module = f"{block}.self_attn" if role == "attention" else block
-            name = f"{module}.{expert_key(expert, key)}.weight"
-            wants_bias = self.attention_bias if role == "attention" else self.mlp_bias
-            # The row-parallel layers write to the residual stream, whose variance must not grow
-            # with the depth.
-            std = self.initializer_range / math.sqrt(1 if split_axis else 2 * self.num_layers)
-            has_bias = wants_bias or key in self.family.biased
-            return TensorSpec(name, shape, role, std, split_axis, has_bias, expert=expert)
-
-        # Each key head has its group of queries, then its key, then its value.
-        heads, size = self.key_value_heads, self.head_size
-        qkv = width, heads, self.num_attention_heads // heads + 2, size
-        up = (width, 2, inner) if self.family.gated_mlp else (width, inner)  # the gate comes first
-        qk_norms = ("q_norm", "k_norm") if self.family.qk_norm else ()
-        mlp: Tensors = {}
-        if self.moe:
-            shape = width, self.moe.num_experts
-            mlp["router"] = TensorSpec(
-                f"{block}.router.weight", shape, "router", self.initializer_range
-            )
-        for expert in range(self.moe.num_experts) if self.moe else [None]:
-            mlp[expert_key(expert, "linear1")] = linear("linear1", "mlp", up, len(up) - 1, expert)
-            mlp[expert_key(expert, "linear2")] = linear("linear2", "mlp", (inner, width), 0, expert)
-        return self._with_lora(
-            {
-                "norm1": self._norm(f"{block}.norm1", width),
-                "qkv_proj": linear("qkv_proj", "attention", qkv, 1),
-                **{key: self._norm(f"{block}.self_attn.{key}", size) for key in qk_norms},
-                "out_proj": linear("out_proj", "attention", (self.attention_width, width), 0),
-                "norm2": self._norm(f"{block}.norm2", width),
-                **mlp,
-            }
-        )
+        return self._with_lora(self.block_spec(index).tensors(f"{BLOCKS}.{index}"))
 
     def head_tensors(self) -> Tensors:
-        tensors = {"norm": self._norm("gpt.decoder.norm", self.hidden_size)}
+        tensors = {"norm": self.norm.tensor("gpt.decoder.norm", self.hidden_size)}
         if not (self.num_classes or self.tie_word_embeddings):
             tensors["lm_head"] = self._vocabulary(HEAD)
         tensors = self._with_lora(tensors)
@@ -186,68 +195,56 @@ class TransformerSpec(ModelSpec):
         positions = self.max_position_embeddings
         return max_seq_len or (min(positions, DEFAULT_LENGTH) if self.rope else positions)
 
-    def attended_span(self, span: int) -> float:
-        window = min(self.sliding_window or span, span)
-        windowed = 1 - len(self.full_attention_layers) / self.num_layers
-        return span - windowed * (span - window) ** 2 / span
-
     def padded_vocabulary(self, mp: int) -> int:
         return mp * self._vocabulary(WORDS).shard_length(mp)
 
-    def activations(self, value_bytes: int, on_gpu: bool) -> Activations:
-        usual, heads = super().activations(value_bytes, on_gpu), self.num_attention_heads
-        # Dropout of the scores keeps a mask, and the scores that it leaves.
-        dropped = (1 + value_bytes) * heads * (self.attention_probs_dropout_prob > 0)
-        before_qk_norm = self.family.qk_norm * (heads + 2 * self.key_value_heads) * self.head_size
-        # The CPU kernel recomputes the activation. A GPU also keeps the gate's.
-        inner = self.family.gated_mlp if on_gpu else 0 if self.lora else -1
-        chosen = self.moe.top_k if self.moe else 1
-        # Each chosen expert's input and result, of which all tensor-parallel ranks have all.
-        routed = chosen * (value_bytes + (value_bytes if on_gpu else 4)) * self.hidden_size
-        return replace(
-            usual,
-            routed=routed if self.moe else 0,
-            attention=usual.attention + value_bytes * before_qk_norm,
-            scores=usual.scores + dropped,
-            mlp=chosen * (usual.mlp + value_bytes * self.ffn_hidden_size * inner),
-        )
-
-    def layout_faults(
-        self, mp: int, sep: int, pp: int, chunks: int, lengths: Mapping[str, int], sequence: bool
-    ) -> Iterator[tuple[str, str]]:
-        yield from super().layout_faults(mp, sep, pp, chunks, lengths, sequence)
-        if self.key_value_heads % mp and self.hidden_size % mp:
-            sizes = f"the {self.key_value_heads} key-value heads nor the width {self.hidden_size}"
-            yield "mp", f"is {mp}, which divides neither {sizes}"
-
     def shrunk(self, chunks: int) -> "TransformerSpec":
-        small, scaling = super().shrunk(chunks), self.rope_scaling
+        """It keeps a block of each kind, and fills up with the first others."""
+        small, scaling = ModelSizes.shrunk(self, chunks), self.rope_scaling
+        kept = [kind.first for kind in self.block_kinds]
+        others = (index for index in range(small.num_layers) if index not in kept)
+        kept = sorted([*kept, *islice(others, max(small.num_layers - len(kept), 0))])
+        lists: dict[str, Any] = {
+            key: tuple(new for new, old in enumerate(kept) if old in getattr(self, key))
+            for key in LAYER_KEYS
+        }
         if scaling and scaling.original_max_position_embeddings:
             scaling = replace(scaling, original_max_position_embeddings=_SMALL_LENGTH // 2)
         is_grouped = self.key_value_heads < self.num_attention_heads
-        has_own_size = self.attention_width != self.hidden_size
+        has_own_size = self.num_attention_heads * self.head_size != self.hidden_size
         if moe := self.moe:
             top_k = min(moe.top_k, _SMALL_TOP_K)
             small = replace(small, moe=replace(moe, num_experts=_SMALL_EXPERTS, top_k=top_k))
         return replace(
             small,
+            num_layers=len(kept),
+            **lists,
+            dense_ffn_hidden_size=2 * small.ffn_hidden_size,
             max_position_embeddings=_SMALL_LENGTH,
             num_key_value_heads=small.num_attention_heads // (1 + is_grouped),
             head_dim=small.hidden_size // small.num_attention_heads * (1 + has_own_size),
             rope_scaling=scaling,
             sliding_window=self.sliding_window and _SMALL_WINDOW,
-            full_attention_layers=(0,) * bool(self.full_attention_layers),
             # With more, a rank would hold little but padding.
             vocab_size_divisible_unit=min(self.vocab_size_divisible_unit, _SMALL_PADDING),
             lora=self.lora and replace(self.lora, rank=min(self.lora.rank, _SMALL_LORA_RANK)),
         )
 
+    def _borders(self) -> Sequence[int]:
+        listed = {index for key in LAYER_KEYS for index in getattr(self, key)}
+        borders = {0, *listed, *(index + 1 for index in listed)}
+        return sorted(index for index in borders if index < self.num_layers)
+
+    def _kind_of(self, index: int) -> BlockSpec:
+        return self.block_spec(index)
+
+    def _within_branches(self, kind: BlockKind, value_bytes: int, on_gpu: bool) -> Activations:
+        how = value_bytes, on_gpu, bool(self.lora)
+        return kind.block.mixer.activations(*how) + kind.block.feed_forward.activations(*how)
+
     def _vocabulary(self, name: str) -> TensorSpec:
         shape, unit = (self.vocab_size, self.hidden_size), self.vocab_size_divisible_unit
         return TensorSpec(name, shape, "vocabulary", self.initializer_range, 0, pad_to=unit)
-
-    def _norm(self, name: str, width: int) -> TensorSpec:
-        return TensorSpec(f"{name}.weight", (width,), "norm", has_bias=not self.family.rms_norm)
 
     def _with_lora(self, tensors: Tensors) -> Tensors:
         """Under LoRA these are frozen, and the targets among them get factors."""

@@ -30,6 +30,8 @@ from tests.peers import END, GRANITE, LLAMA3, YARN, random_model, their_logits
 
 TOKENS = b"\0To be, or not to be\xff"
 WINDOWED = {"use_sliding_window": True, "sliding_window": 5}
+# Of six blocks, only 1 and 5 have experts.
+DENSE = {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
 MODELS = {
     "llama": ("llama", {}),
     "tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
@@ -58,6 +60,7 @@ MODELS = {
     "mixtral": ("mixtral", {"sliding_window": 5}),
     "qwen3_moe": ("qwen3_moe", {"head_dim": 10}),
     "qwen3_moe with a sum of 1": ("qwen3_moe", {"norm_topk_prob": True, "num_experts_per_tok": 3}),
+    "dense": ("qwen3_moe", DENSE),
     "granitemoe": ("granitemoe", GRANITE | {"tie_word_embeddings": True, "attention_bias": True}),
 }
 NO_DROPOUT = "Model={hidden_dropout_prob: 0, attention_probs_dropout_prob: 0}"
@@ -121,7 +124,8 @@ def test_logits_and_gradients_match_before_and_after_a_round_trip(name):
 
 @pytest.mark.usefixtures("both_paths")
 @pytest.mark.parametrize(
-    "name", ["llama3", "mistral", "qwen3 with an early window", "untied gpt2", "granitemoe"]
+    "name",
+    ["llama3", "mistral", "qwen3 with an early window", "untied gpt2", "granitemoe", "dense"],
 )
 def test_decoding_continues_as_transformers_does(name):
     peer, prompts = peer_of(name), ["To be, or", "a"]
@@ -135,7 +139,7 @@ def test_decoding_continues_as_transformers_does(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["yarn", "qwen3 with an early window", "untied gpt2", "granitemoe"]
+    "name", ["yarn", "qwen3 with an early window", "untied gpt2", "granitemoe", "dense"]
 )
 def test_an_exported_model_continues_as_generate_does(name):
     peer_of(name)
@@ -207,6 +211,9 @@ def test_a_setting_that_we_lack_is_refused_by_name(changes, message):
         ("{architecture: llama, num_key_value_heads: 3}", "use 1, 2 or 4"),
         ("{architecture: llama, head_dim: 7}", "need an even size"),
         ("{architecture: llama, rope_scaling: {type: yarn, factor: 2}}", "needs original_max"),
+        ("{architecture: mixtral, mlp_only_layers: [0]}", "set Model.architecture to qwen3_moe"),
+        ("{architecture: qwen3_moe, mlp_only_layers: [2]}", "names 2, but layers are 0 to 1"),
+        ("{architecture: qwen3_moe, dense_ffn_hidden_size: 8}", "needs Model.mlp_only_layers"),
         ("{architecture: lama}", "llama"),
     ],
 )

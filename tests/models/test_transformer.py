@@ -80,7 +80,7 @@ def test_recompute_repeats_just_its_part_of_the_chosen_layers(granularity, expec
     mix = Context.mix
     monkeypatch.setattr(Context, "mix", lambda *given: calls.append("core") or mix(*given))
     for block in module.model.blocks.chunks[0]:
-        block.attention.out_proj.register_forward_pre_hook(lambda *_: calls.append("projection"))
+        block.mixer.out_proj.register_forward_pre_hook(lambda *_: calls.append("projection"))
         block.mlp.up.register_forward_pre_hook(lambda *_: calls.append("mlp"))
     module.step(module.build_data("train").batch(range(2))).total.backward()
     assert tuple(map(calls.count, ("core", "projection", "mlp"))) == expected

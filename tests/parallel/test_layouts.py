@@ -15,8 +15,6 @@ from tests.helpers import TEXT, column, our_logits, records, tensors
 from tests.parallel.jobs import Case, assert_same_losses, assert_same_run, run_cases
 from tests.peers import their_logits
 
-pytestmark = pytest.mark.layouts
-
 # Dropout is on, clipping is active, counts are uneven, and no pipeline divides the layers evenly.
 RUN = [
     "Model={module: tests.parallel.modules.Uneven, num_layers: 3, vocab_size_divisible_unit: 7}",
@@ -146,6 +144,10 @@ MOE = [
 REFERENCES["moe"], REFERENCES["moe epochs"] = MOE, [*MOE, *EPOCHS[len(RUN) :]]
 # GPT-2's experts have biases.
 REFERENCES["switch"] = [*RUN, "Model.moe_configs={num_experts: 4, top_k: 1}", "Optimizer.name=Muon"]
+# In two stages, one has no experts: the first, or the last.
+DENSE = [*MOE, "Model={architecture: qwen3_moe, head_dim: 8, dense_ffn_hidden_size: 56}"]
+REFERENCES["dense first"] = [*DENSE, "Model={mlp_only_layers: [0, 1], moe_configs: {top_k: 2}}"]
+REFERENCES["dense last"] = [*DENSE, "Model={mlp_only_layers: [0, 2], moe_configs: {top_k: 2}}"]
 EP = ["Distributed.ep_degree=2"]
 for size in (1, 2):
     micro = [f"Global.micro_batch_size={size}"]
@@ -160,6 +162,17 @@ add("ep 4", 4, ["Distributed.ep_degree=4"], trap="no_kernels", reference="switch
 ZERO_3_OF_4 = ["Distributed.sharding={sharding_degree: 4, sharding_stage: 3}"]
 add("ep within sharding 4", 4, ZERO_3_OF_4, EP, reference="moe", trap="late_collectives")
 add("ep x pp, short batches", 4, EP, MODES["pp"], reference="moe epochs")
+for place, mode in (("first", "dp"), ("last", "sharding-2")):
+    add(
+        f"ep x pp x {mode}, dense {place}",
+        4,
+        EP,
+        MODES["pp"],
+        MODES[mode],
+        reference=f"dense {place}",
+    )
+add("ep x sharding-3, dense first", 2, EP, MODES["sharding-3"], reference="dense first")
+add("mp-sequence, dense last", 2, MODES["mp-sequence"], OPTIONS[1], reference="dense last")
 SOUND = [pytest.param(x, marks=pytest.mark.slow) if x.startswith(SLOW) else x for x in LAYOUTS]
 
 add("trap 1", 2, MODES["pp"], trap="tied_weight_counts_twice")
@@ -210,6 +223,15 @@ def ran(tmp_path_factory):
     return outputs
 
 
+def test_a_hybrid_of_zero_tensor_sequence_and_pipeline_parallelism_equals_one_process():
+    """The main claim, and so the one layout that the default tests launch."""
+    modes = [*MODES["sharding-2"], *MODES["mp-sequence"], *MODES["pp"]]
+    run_cases(1, [Case("one", RUN)])
+    run_cases(8, [Case("hybrid", [*RUN, *modes])])
+    assert_same_run("hybrid", "one")
+
+
+@pytest.mark.layouts
 def test_the_references_clip_and_have_short_batches(ran):
     _, reference = ran("dp")
     assert min(column("grad_norm", reference)) > 0.5
@@ -218,11 +240,13 @@ def test_the_references_clip_and_have_short_batches(ran):
     assert column("epoch", reference) == pytest.approx([8 / 11, 1, 19 / 11])
 
 
+@pytest.mark.layouts
 @pytest.mark.parametrize("name", SOUND)
 def test_a_layout_makes_the_run_of_one_process(ran, name):
     assert_same_run(*ran(name))
 
 
+@pytest.mark.layouts
 @pytest.mark.parametrize("name", ["trap 1", "trap 2", "trap 3"])
 def test_the_comparison_catches_a_known_trap(ran, name):
     out, reference = ran(name)
@@ -230,6 +254,7 @@ def test_the_comparison_catches_a_known_trap(ran, name):
         assert_same_run(out, reference)
 
 
+@pytest.mark.layouts
 @pytest.mark.parametrize("name", ["dp x mp-sequence x pp", "sharding-3 x sep x mp-sequence"])
 def test_a_checkpoint_holds_each_value_once(ran, name):
     folder = ran(name)[0] / "checkpoints/step_00000005"
@@ -239,6 +264,7 @@ def test_a_checkpoint_holds_each_value_once(ran, name):
     assert stored_bytes == sum(values.nbytes for values in tensors(ran(name)[1]).values())
 
 
+@pytest.mark.layouts
 def test_a_model_trained_at_mp2_loads_in_transformers_and_unfused(ran):
     out, tokens = ran("mp")[0], b"7 green bottles"
     fleetx.convert(out, "hf", "hf")
@@ -248,6 +274,7 @@ def test_a_model_trained_at_mp2_loads_in_transformers_and_unfused(ran):
         np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)
 
 
+@pytest.mark.layouts
 def test_replicas_stay_identical_under_sequence_parallelism(ran):
     out, reference = ran("replicas")
     first, second = (json.loads((out / f"replicas-{rank}.json").read_text()) for rank in (0, 1))
@@ -256,6 +283,7 @@ def test_replicas_stay_identical_under_sequence_parallelism(ran):
     assert_same_losses(out, reference)
 
 
+@pytest.mark.layouts
 @pytest.mark.parametrize("mode", OVERFLOWING)
 def test_an_overflow_on_one_rank_skips_the_step_on_all(ran, mode):
     out, _ = ran(f"overflow, {mode}")
@@ -265,15 +293,18 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(ran, mode):
     assert all((second[name] != third[name]).any() for name in first)
 
 
+@pytest.mark.layouts
 def test_ranks_with_losses_4_and_0_0_0_have_the_mean_1(ran):
     (record,) = records(ran("counts")[0])
     assert (record["loss"], record["grad_norm"]) == (1, 1)
 
 
+@pytest.mark.layouts
 def test_shards_of_3_and_4_and_a_replica_of_12_have_the_norm_13(ran):
     assert column("grad_norm", ran("norms")[0]) == [13]
 
 
+@pytest.mark.layouts
 @pytest.mark.parametrize("size", [1, 2, 3, 8])
 def test_five_examples_on_two_ranks_are_each_scored_once(ran, size):
     assert column("loss", ran(f"five by {size}")[0], "eval") == [pytest.approx(11111 / 5)]

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from fleetx import load_config
+from fleetx.cli.plan import describe_workload
 from fleetx.config.parallel import Degrees
 from fleetx.distributed.mesh import Layout
 from fleetx.objectives import module_class
@@ -14,8 +15,7 @@ from fleetx.ops.gpu import loss as gpu_loss
 from fleetx.planner import devices, memory
 from fleetx.planner.candidates import Candidate, Candidates
 from fleetx.planner.search import estimates
-from fleetx.planner.workload import Stage
-from fleetx.planning import describe_workload
+from fleetx.planner.workload import Stages
 from tests import finetuning
 from tests.helpers import small_config, tensors, train
 
@@ -26,7 +26,7 @@ S, B, H, A, L, T = 2048, 2, 12288, 96, 96, 8
 
 def gpt_3(*overrides):
     config = load_config("gpt_175B", [f"Model.max_position_embeddings={S}", *overrides], ranks=128)
-    return describe_workload(config, A100)[0]
+    return describe_workload(config, A100)
 
 
 def one(recompute=None, sequence=False, stage=0, micro=B, **degrees):
@@ -46,17 +46,17 @@ def one(recompute=None, sequence=False, stage=0, micro=B, **degrees):
 )
 def test_a_gpus_block_keeps_what_the_paper_says(layout, factor):
     found = memory.block_activations(gpt_3("Model.use_flash_attn=false"), layout, layout.recompute)
-    assert found == pytest.approx([S * B * H * factor])
+    assert found.ravel() == pytest.approx([S * B * H * factor])
 
 
 def test_flash_attention_keeps_no_scores():
-    assert memory.block_activations(gpt_3(), one(), 0) == pytest.approx([34 * S * B * H])
+    assert memory.block_activations(gpt_3(), one(), 0).ravel() == pytest.approx([34 * S * B * H])
 
 
 @pytest.mark.parametrize(("virtual", "factor"), [(1, 1), (3, 1 + (8 - 1) / (8 * 3))])
 def test_the_first_stage_keeps_as_many_blocks_as_the_paper_says(virtual, factor):
-    first, _ = Stage.ends(gpt_3(), one(pp=8, virtual=virtual))
-    assert memory.blocks_in_flight(first) == pytest.approx([L * factor])
+    stages = Stages.of(gpt_3(), one(pp=8, virtual=virtual))
+    assert (memory.passes_in_flight(stages) * stages.total(1))[0] == pytest.approx(L * factor)
 
 
 @pytest.mark.parametrize(("stage", "each"), [(1, 6 + 12 / 64), (2, 2 + 16 / 64), (3, 18 / 64)])
@@ -99,7 +99,7 @@ def test_the_counts_are_those_of_the_built_model(options):
     finetuning.prepare()
     config = small_config(*options, "Model.vocab_size_divisible_unit=1")
     train(*options, "Model.vocab_size_divisible_unit=1", "Engine.max_steps=1")
-    work = describe_workload(config, devices.cpu(1))[0]
+    work = describe_workload(config, devices.cpu(1))
     (estimate,) = estimates(work, Candidates.of([Candidate.of(config)]))
     model = module_class(config)(config, Layout()).build_model()
     built = sum(math.prod(parameter.shape) for parameter in model.parameters())

@@ -13,11 +13,9 @@ from fleetx.config.fields import ConfigError
 from fleetx.config.model_section import ROPE_KEYS, ModelConfig
 from fleetx.config.transformer import architecture_of, check_architecture
 from fleetx.data.tokenizers.base import Tokenizer
-from fleetx.spec.families import FAMILIES, GPT2, Family, Setting
+from fleetx.spec.families import FAMILIES, GPT2, Family, Json, Setting
 from fleetx.spec.rope import yarn_amplitude
 from fleetx.spec.transformer import SIZE_KEYS, TransformerSpec
-
-Json = dict[str, Any]
 
 _ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
 # Any family's model would follow these, and we have only the values listed.
@@ -28,8 +26,6 @@ _FIXED: dict[str, list[Any]] = {
     "per_layer_config": [None, {}],
     "transformers_weights": [None, "model.safetensors", "model.safetensors.index.json"],
 }
-_FULL, _SLIDING = "full_attention", "sliding_attention"
-_QWEN_WINDOW, _QWEN_FULL_LAYERS = 4096, 28  # the defaults under use_sliding_window
 
 
 def read_spec(where: object, config: Json) -> TransformerSpec:
@@ -47,12 +43,12 @@ def read_spec(where: object, config: Json) -> TransformerSpec:
     options["activation"] = _ACTIVATIONS.get(str(options["activation"]), options["activation"])
     if "rope_theta" in options:
         options |= _read_rope(where, config, sizes["max_position_embeddings"])
-    if "full_attention_layers" in options:
-        options |= _read_qwen_windows(where, config, sizes["num_layers"])
+    try:
+        options |= family.read_options(config, sizes["num_layers"])
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
     if "sliding_window" in options:
         options["sliding_window"] = options["sliding_window"] or -1
-    if "attention_multiplier" in options:
-        options["attention_multiplier"] = config.get("attention_multiplier", 1.0)
     if family.moe:
         options["moe_configs"] = {ours: config.get(x) for ours, x in family.moe_keys.items()}
     return checked_spec(where, sizes | options, family)
@@ -149,14 +145,8 @@ def architecture_config(spec: TransformerSpec) -> Json:
         config |= {"rope_scaling": factors | spec.rope_scaling.as_dict()}
     if "sliding_window" in family.options:
         config |= {"sliding_window": spec.sliding_window}
-    if "full_attention_layers" in family.options:
-        kinds = [_SLIDING if spec.window_of(index) else _FULL for index in range(spec.num_layers)]
-        config |= {
-            "use_sliding_window": bool(spec.sliding_window),
-            "max_window_layers": [*kinds, _SLIDING].index(_SLIDING),
-            "layer_types": kinds,
-        }
-    return config
+    config |= family.write_options(keys)
+    return {key: value for key, value in config.items() if value is not ...}
 
 
 def head_config(model: Pretrained, tokenizer: Tokenizer | None, classifier_class: str) -> Json:
@@ -204,16 +194,3 @@ def _read_rope(where: object, config: Json, positions: int) -> Json:
         raise InputError(f"{where}: {name} has a value that is missing or no number") from None
     scaling = {key: given[key] for key in ("factor", *ROPE_KEYS[kind]) if key in given}
     return {"rope_theta": theta, "rope_scaling": {"rope_type": kind, **scaling}}
-
-
-def _read_qwen_windows(where: object, config: Json, layers: int) -> Json:
-    window = config.get("use_sliding_window") and config.get("sliding_window", _QWEN_WINDOW)
-    kinds, first = config.get("layer_types"), config.get("max_window_layers", _QWEN_FULL_LAYERS)
-    if kinds is None and isinstance(first, int):
-        kinds = [_SLIDING if window and index >= first else _FULL for index in range(layers)]
-    if not isinstance(kinds, list) or kinds.count(_FULL) + kinds.count(_SLIDING) != layers:
-        raise InputError(f"{where}: layer_types needs {_FULL} or {_SLIDING} for each layer")
-    if not window or _SLIDING not in kinds:
-        return {"sliding_window": None, "full_attention_layers": None}
-    full = [index for index, kind in enumerate(kinds) if kind == _FULL]
-    return {"sliding_window": window, "full_attention_layers": full}

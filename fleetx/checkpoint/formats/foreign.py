@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -13,9 +13,10 @@ import numpy as np
 from fleetx.checkpoint.formats.arrays import FLOAT_TYPES, Array, read_floats
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.errors import InputError
+from fleetx.config.model_section import ROPE_KEYS
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.block import layer_of
-from fleetx.spec.families import Naming
+from fleetx.spec.families import OPTION_KEYS, Naming
 from fleetx.spec.tensor import TensorSpec
 from fleetx.spec.transformer import HEAD, SCORE, WORDS, TransformerSpec
 
@@ -133,6 +134,25 @@ def require_shape(location: str, name: str, array: Array, shape: tuple[int, ...]
         )
 
 
+def lacking(model: Pretrained, lacks: Iterable[str]) -> str | None:
+    """The first of these features that the model needs: an option's key, or one of those below.
+
+    The formats that ask also have only the family's usual activation.
+    """
+    spec, scaling = model.spec, model.spec.rope_scaling
+    if spec.activation != spec.family.options["activation"].default:
+        return f"the activation {spec.activation}"
+    needs = {key: getattr(spec, key) for key in OPTION_KEYS} | {
+        "a classifier's head": model.classes,
+        "a head_dim of its own": spec.num_attention_heads * spec.head_size != spec.hidden_size,
+        "experts": spec.moe,
+        "norm_topk_prob false": spec.moe and not spec.moe.norm_topk_prob,
+        "YaRN with options of its own": scaling and not scaling.has_usual_ramp,
+        **{f"the rope_scaling {x}": scaling and scaling.rope_type == x for x in ROPE_KEYS},
+    }
+    return next((feature for feature in lacks if needs[feature]), None)
+
+
 def fuses_qkv(naming: Naming) -> bool:
     names = naming.layers.get("qkv_proj", "")
     return isinstance(names, str) or len(set(names)) == 1
@@ -142,7 +162,7 @@ def parts(spec: TransformerSpec, naming: Naming) -> Iterator[Part]:
     blocks = [(index, spec.block_tensors(index)) for index in range(spec.num_layers)]
     for index, tensors in [(0, spec.embedding_tensors()), *blocks, (0, spec.head_tensors())]:
         for key, weight in tensors.items():
-            names = naming.layers.get(layer_of(key), weight.layer_name)
+            names = naming.layers.get(re.sub(r"\.\d+\.", ".", key), weight.layer_name)
             names = (names,) if isinstance(names, str) else names
             layers = [name.format(index, weight.expert) for name in names]
             stacked = (

@@ -19,8 +19,8 @@ from fleetx.checkpoint.source import Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.data.tokenizers.base import Tokenizer
-from fleetx.spec.families import GPT2, GRANITE_MOE, QWEN2, QWEN3, QWEN3_MOE, Naming
-from fleetx.spec.rope import RopeScaling
+from fleetx.spec.block import AttentionSpec
+from fleetx.spec.families import Naming
 from fleetx.spec.transformer import TransformerSpec
 
 DTYPES = {
@@ -29,31 +29,8 @@ DTYPES = {
     "bfloat16": (TensorType.BF16, FileType.MOSTLY_BF16),
     "q8_0": (TensorType.Q8_0, FileType.MOSTLY_Q8_0),
 }
-_LAYERS: dict[str, str | tuple[str, ...]] = {
-    "words": "token_embd",
-    "positions": "position_embd",
-    "norm1": "blk.{}.attn_norm",
-    "qkv_proj": ("blk.{}.attn_q", "blk.{}.attn_k", "blk.{}.attn_v"),
-    "q_norm": "blk.{}.attn_q_norm",
-    "k_norm": "blk.{}.attn_k_norm",
-    "out_proj": "blk.{}.attn_output",
-    "norm2": "blk.{}.ffn_norm",
-    "linear1": ("blk.{}.ffn_gate", "blk.{}.ffn_up"),
-    "linear2": "blk.{}.ffn_down",
-    "norm": "output_norm",
-    "lm_head": "output",
-}
-_GPT2_LAYERS = dict(_LAYERS, qkv_proj=("blk.{}.attn_qkv",) * 3, linear1="blk.{}.ffn_up")
-_MOE_LAYERS: dict[str, str | tuple[str, ...]] = {
-    **_LAYERS,
-    "router": "blk.{}.ffn_gate_inp",
-    "linear1": ("blk.{}.ffn_gate_exps", "blk.{}.ffn_up_exps"),
-    "linear2": "blk.{}.ffn_down_exps",
-}
 _TRANSPOSED = ("qkv_proj", "out_proj", "linear1", "linear2", "router")
-_ARCHITECTURES = {
-    x: x.model_type.replace("_", "") for x in (GPT2, QWEN2, QWEN3, QWEN3_MOE, GRANITE_MOE)
-}
+_LACKS = ("a classifier's head", "norm_topk_prob false", "YaRN with options of its own")
 
 
 def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
@@ -68,19 +45,22 @@ def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]
 
 
 def write(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
-    spec = model.spec
-    architecture = _ARCHITECTURES.get(spec.family, "llama")
-    _require_support(model, architecture)
+    spec, theirs = model.spec, model.spec.family.llama_cpp
+    if lacking := foreign.lacking(model, (*theirs.lacks, *_LACKS)):
+        raise InputError(
+            f"llama.cpp's {theirs.architecture} cannot have {lacking}; convert it to "
+            + ("fleetx" if spec.moe and not spec.family.moe else "hf")
+        )
     if tokenizer is None:
         raise InputError("a GGUF file needs a tokenizer; name one with --tokenizer")
-    arrays, (wanted, file_type) = _arrays(model, architecture), DTYPES[dtype]
+    arrays, (wanted, file_type) = _arrays(model), DTYPES[dtype]
     types = {name: _type_of(name, array.shape, wanted) for name, array in arrays.items()}
     if odd := [name for name, kind in types.items() if kind not in (wanted, TensorType.F32)]:
         log.info(
             f"{len(odd)} matrices, such as {odd[0]}, are written in float16, since {dtype} needs "
             "rows that are a multiple of 32 long"
         )
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = gguf.GGUFWriter(path, theirs.architecture)
     try:
         writer.add_name(Path(model.weights.location).name)
         writer.add_file_type(file_type)
@@ -99,28 +79,10 @@ def write(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str
         writer.close()
 
 
-def _require_support(model: Pretrained, architecture: str) -> None:
-    spec, scaling = model.spec, model.spec.rope_scaling or RopeScaling("", 1)
-    ramp = scaling.beta_slow or 1, scaling.beta_fast or 32, scaling.truncate is not False
-    lacks = {
-        "a classifier's head": model.classes,
-        f"the activation {spec.activation}": spec.activation
-        != spec.family.options["activation"].default,
-        "a head_dim of its own": spec.family is QWEN2 and spec.attention_width != spec.hidden_size,
-        "attention_bias": spec.family.qk_norm and spec.attention_bias,
-        "experts": spec.family is GPT2 and spec.moe,
-        "norm_topk_prob false": spec.moe and not spec.moe.norm_topk_prob,
-        "the rope_scaling llama3": scaling.rope_type == "llama3" and architecture != "llama",
-        "YaRN with options of its own": ramp != (1, 32, True) or scaling.attention_factor,
-    }
-    if lacking := next((what for what, is_needed in lacks.items() if is_needed), None):
-        other = "fleetx" if lacks["experts"] else "hf"
-        raise InputError(f"llama.cpp's {architecture} cannot have {lacking}; convert it to {other}")
-
-
 def _context_length(spec: TransformerSpec) -> int:
     """Within its window, a model computes the same without it."""
-    windows = filter(None, map(spec.window_of, range(spec.num_layers)))
+    mixers = (kind.block.mixer for kind in spec.block_kinds)
+    windows = (x.window for x in mixers if isinstance(x, AttentionSpec) and x.window)
     return min([spec.context_length, *windows])
 
 
@@ -134,11 +96,8 @@ def _add_sizes(writer: gguf.GGUFWriter, spec: TransformerSpec) -> None:
         writer.add_expert_count(spec.moe.num_experts)
         writer.add_expert_used_count(spec.moe.top_k)
         writer.add_expert_feed_forward_length(spec.ffn_hidden_size)
-    if spec.family is GRANITE_MOE:
-        writer.add_embedding_scale(spec.embedding_multiplier)
-        writer.add_residual_scale(spec.residual_multiplier)
-        writer.add_attention_scale(spec.model_keys()["attention_multiplier"])
-        writer.add_logit_scale(spec.logits_scaling)
+    for ours, theirs in spec.family.llama_cpp.numbers.items():
+        writer.add_float32(f"{writer.arch}.{theirs}", spec.model_keys()[ours])
     if spec.rope is None:
         writer.add_layer_norm_eps(spec.norm_epsilon)
         return
@@ -155,14 +114,11 @@ def _add_sizes(writer: gguf.GGUFWriter, spec: TransformerSpec) -> None:
             writer.add_rope_scaling_orig_ctx_len(scaling.original_max_position_embeddings)
 
 
-def _arrays(model: Pretrained, architecture: str) -> dict[str, Unread]:
-    spec = model.spec
-    layers = _GPT2_LAYERS if architecture == "gpt2" else _MOE_LAYERS if spec.moe else _LAYERS
-    arrays = foreign.to_arrays(model, Naming(layers, _TRANSPOSED))
-    if architecture not in ("llama", "granitemoe"):
-        return arrays
+def _arrays(model: Pretrained) -> dict[str, Unread]:
+    spec, theirs = model.spec, model.spec.family.llama_cpp
+    arrays = foreign.to_arrays(model, Naming(theirs.layers, _TRANSPOSED))
     for name, (shape, read) in arrays.items():
-        if ".attn_q." in name or ".attn_k." in name:
+        if theirs.rotates_neighbours and (".attn_q." in name or ".attn_k." in name):
             arrays[name] = Unread(shape, partial(_interleaved, read, spec.head_size))
     if (rope := spec.rope) and rope.scaling and rope.scaling.rope_type == "llama3":
         divisors = replace(rope, scaling=None).frequencies() / rope.frequencies()

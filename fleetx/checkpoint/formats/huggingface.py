@@ -51,11 +51,11 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
     config |= config_json.head_config(model, tokenizer, family.classifier_class)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     _write_weights(folder, foreign.to_arrays(model, family.naming), np.dtype(dtype))
-    write_tokenizer(folder, tokenizer, family.model_type)
+    write_tokenizer(folder, tokenizer, "hf", family.model_type)
 
 
-def write_tokenizer(folder: Path, tokenizer: Tokenizer | None, model_type: str) -> None:
-    for name, content in tokenizer.exported("hf", model_type).items() if tokenizer else ():
+def write_tokenizer(folder: Path, tokenizer: Tokenizer | None, form: str, model_type: str) -> None:
+    for name, content in tokenizer.exported(form, model_type).items() if tokenizer else ():
         (folder / name).write_bytes(content)
 
 

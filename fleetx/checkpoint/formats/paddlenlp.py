@@ -8,12 +8,13 @@ from typing import Any
 
 from fleetx.checkpoint.formats import config_json, foreign, pdparams
 from fleetx.checkpoint.formats.arrays import Array
-from fleetx.checkpoint.formats.config_json import Json
+from fleetx.checkpoint.formats.huggingface import write_tokenizer
 from fleetx.checkpoint.formats.pickles import write_pickled_arrays
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.errors import InputError
+from fleetx.config.model_section import ROPE_KEYS
 from fleetx.data.tokenizers.base import Tokenizer
-from fleetx.spec.families import GPT2, LLAMA, QWEN2, Family, Naming, Setting
+from fleetx.spec.families import GPT2, LLAMA, QWEN2, Family, Json, Naming, Setting
 from fleetx.spec.transformer import HEAD, TransformerSpec
 
 GPT = "gpt"  # its model_type for GPT-2; the others' are those of transformers
@@ -38,6 +39,10 @@ _LLAMA_FIXED: dict[str, list[Any]] = {
     "alibi": [False],
     "rope_scaling_type": [None, "linear"],
     "use_long_sequence_strategies": [False],
+}
+_LACKS = {
+    LLAMA: ("attention_bias", "mlp_bias", "the rope_scaling yarn", "a classifier's head"),
+    QWEN2: ("sliding_window", *(f"the rope_scaling {kind}" for kind in ROPE_KEYS)),
 }
 
 
@@ -108,9 +113,7 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
     if spec.tie_word_embeddings and not model.classes:
         arrays[HEAD] = next(iter(arrays.values()))  # the embedding
     write_pickled_arrays(folder / WEIGHTS, ((name, x.read) for name, x in arrays.items()))
-    files = tokenizer.exported("paddlenlp", spec.family.model_type) if tokenizer else {}
-    for name, content in files.items():
-        (folder / name).write_bytes(content)
+    write_tokenizer(folder, tokenizer, "paddlenlp", spec.family.model_type)
 
 
 def _naming(family: Family, fuses_qkv: bool, fuses_gate: bool) -> Naming:
@@ -123,21 +126,11 @@ def _naming(family: Family, fuses_qkv: bool, fuses_gate: bool) -> Naming:
 
 def _llama_config(model: Pretrained) -> Json:
     spec, family = model.spec, model.spec.family
-    if family not in (LLAMA, QWEN2):
+    if family not in _LACKS:
         raise InputError(f"the format paddlenlp holds GPT-2, Llama and Qwen2, not {family.title}")
-    kind = spec.rope_scaling and spec.rope_scaling.rope_type
-    lacks = {
-        "a head_dim of its own": spec.attention_width != spec.hidden_size,
-        "attention_bias": spec.attention_bias,
-        "mlp_bias": spec.mlp_bias,
-        "a sliding_window": spec.sliding_window,
-        f"the activation {spec.activation}": spec.activation != "silu",
-        f"the rope_scaling {kind}": kind and (family is QWEN2 or kind == "yarn"),
-        "a classifier's head": model.classes and family is LLAMA,
-    }
-    if lacking := next((what for what, is_needed in lacks.items() if is_needed), None):
+    if lacking := foreign.lacking(model, ("a head_dim of its own", *_LACKS[family])):
         raise InputError(f"PaddleNLP's {family.title} cannot have {lacking}; convert it to hf")
     config = config_json.architecture_config(spec)
-    if spec.rope_scaling and kind == "linear":
-        config |= {"rope_scaling_type": kind, "rope_scaling_factor": spec.rope_scaling.factor}
+    if (scaling := spec.rope_scaling) and scaling.rope_type == "linear":
+        config |= {"rope_scaling_type": "linear", "rope_scaling_factor": scaling.factor}
     return config

@@ -137,7 +137,7 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
     (folder / CONFIG).write_text(json.dumps(config, indent=2))
     prefixed = {_PREFIX + name: array for name, array in arrays.items()}
     write_safetensors(folder / WEIGHTS, prefixed, np.dtype(dtype))
-    write_tokenizer(folder, tokenizer, spec.family.model_type)
+    write_tokenizer(folder, tokenizer, "hf", spec.family.model_type)
 
 
 def _as_transformers_loads(location: str) -> TransformerSpec | None:

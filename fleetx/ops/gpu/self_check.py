@@ -40,10 +40,10 @@ class Sizes:
     def of(cls, spec: ModelSpec | None) -> "Sizes":
         if spec is None:
             return cls()
-        table = spec.output_table()
+        table, mixers = spec.output_table(), [kind.block.mixer for kind in spec.block_kinds]
         return cls(
-            spec.head_size,
-            spec.key_value_heads < spec.num_attention_heads,
+            max(x.head_size for x in mixers) or cls.head,
+            any(x.key_value_heads < x.heads for x in mixers),
             getattr(spec, "attention_probs_dropout_prob", 0.0),
             spec.hidden_size,
             spec.ffn_hidden_size,

@@ -1,26 +1,13 @@
 """The model families that the transformer serves."""
 
-from fleetx.spec.families.family import Family, Naming, Setting
+from fleetx.spec.families.family import Family, Json, Naming, Setting
 from fleetx.spec.families.gpt2 import GPT2
+from fleetx.spec.families.granite import GRANITE_MOE
 from fleetx.spec.families.llama import LLAMA
-from fleetx.spec.families.mistral import MISTRAL
-from fleetx.spec.families.moe import GRANITE_MOE, MIXTRAL, QWEN3_MOE
-from fleetx.spec.families.qwen import QWEN2, QWEN3
+from fleetx.spec.families.mistral import MISTRAL, MIXTRAL
+from fleetx.spec.families.qwen import QWEN2, QWEN3, QWEN3_MOE
 
-__all__ = [
-    "FAMILIES",
-    "GPT2",
-    "GRANITE_MOE",
-    "LLAMA",
-    "MISTRAL",
-    "MIXTRAL",
-    "QWEN2",
-    "QWEN3",
-    "QWEN3_MOE",
-    "Family",
-    "Naming",
-    "Setting",
-]
+__all__ = ["FAMILIES", "GPT2", "LLAMA", "QWEN2", "Family", "Json", "Naming", "Setting"]
 
 FAMILIES = {
     family.model_type: family

@@ -1,6 +1,7 @@
 """GPT-2: LayerNorm, learned positions, a GELU MLP, and biases everywhere."""
 
-from fleetx.spec.families.family import Family, Naming, Setting
+from fleetx.spec.families.family import Family, LlamaCpp, Naming, Setting
+from fleetx.spec.families.llama import GGUF_LAYERS
 
 GPT2 = Family(
     title="GPT-2",
@@ -40,6 +41,16 @@ GPT2 = Family(
         transposed=("score",),
         prefix="transformer.",
         ignored=r"h\.\d+\.attn\.(masked_)?bias",
+    ),
+    llama_cpp=LlamaCpp(
+        "gpt2",
+        {
+            **GGUF_LAYERS,
+            "positions": "position_embd",
+            "qkv_proj": ("blk.{}.attn_qkv",) * 3,
+            "linear1": "blk.{}.ffn_up",
+        },
+        lacks=("experts",),
     ),
     biased=("qkv_proj", "out_proj", "linear1", "linear2"),
     dropout=0.1,

@@ -1,6 +1,8 @@
 """Llama: RMSNorm, rotary positions, SwiGLU and grouped-query attention."""
 
-from fleetx.spec.families.family import Family, Naming, Setting
+from dataclasses import replace
+
+from fleetx.spec.families.family import Family, LlamaCpp, Naming, Setting
 
 # The families that derive from Llama have these too.
 LLAMA_OPTIONS = {
@@ -11,6 +13,22 @@ LLAMA_OPTIONS = {
     "tie_word_embeddings": Setting("tie_word_embeddings", False),
     "rope_theta": Setting("rope_theta", 1e4),
     "rope_scaling": Setting("rope_scaling", None),
+}
+GGUF_LAYERS: dict[str, str | tuple[str, ...]] = {
+    "words": "token_embd",
+    "norm1": "blk.{}.attn_norm",
+    "qkv_proj": ("blk.{}.attn_q", "blk.{}.attn_k", "blk.{}.attn_v"),
+    "q_norm": "blk.{}.attn_q_norm",
+    "k_norm": "blk.{}.attn_k_norm",
+    "out_proj": "blk.{}.attn_output",
+    "norm2": "blk.{}.ffn_norm",
+    "linear1": ("blk.{}.ffn_gate", "blk.{}.ffn_up"),
+    "linear2": "blk.{}.ffn_down",
+    "router": "blk.{}.ffn_gate_inp",
+    "experts.linear1": ("blk.{}.ffn_gate_exps", "blk.{}.ffn_up_exps"),
+    "experts.linear2": "blk.{}.ffn_down_exps",
+    "norm": "output_norm",
+    "lm_head": "output",
 }
 
 LLAMA = Family(
@@ -45,11 +63,27 @@ LLAMA = Family(
             "linear2": "layers.{}.mlp.down_proj",
             "norm": "norm",
         },
-        transposed=("qkv_proj", "out_proj", "linear1", "linear2", "score"),
+        transposed=("qkv_proj", "out_proj", "linear1", "linear2", "router", "score"),
         prefix="model.",
         ignored=r".*rotary_emb\.inv_freq",
     ),
+    llama_cpp=LlamaCpp("llama", GGUF_LAYERS, rotates_neighbours=True),
     rms_norm=True,
     gated_mlp=True,
     regularization={"attention_probs_dropout_prob": Setting("attention_dropout", 0.0)},
 )
+
+# And those with experts have these.
+MOE_KEYS = {"num_experts": "num_local_experts", "top_k": "num_experts_per_tok"}
+MOE_REGULARIZATION = {
+    **LLAMA.regularization,
+    "router_aux_loss_coef": Setting("router_aux_loss_coef", 0.001),
+    "output_router_logits": Setting("output_router_logits", False),
+}
+
+
+def moe_naming(module: str, *layers: str) -> Naming:
+    """`layers` are the router, and an expert's gate, up and down projections."""
+    router, gate, up, down = (f"layers.{{}}.{module}.{name}" for name in layers)
+    names = {**LLAMA.naming.layers, "router": router, "experts.linear1": (gate, up)}
+    return replace(LLAMA.naming, layers=names | {"experts.linear2": down})

@@ -1,9 +1,16 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral is Llama with a sliding window. Mixtral has experts in place of its MLP."""
 
 from dataclasses import replace
 
+from fleetx.spec.block import MoeSpec
 from fleetx.spec.families.family import Setting
-from fleetx.spec.families.llama import LLAMA, LLAMA_OPTIONS
+from fleetx.spec.families.llama import (
+    LLAMA,
+    LLAMA_OPTIONS,
+    MOE_KEYS,
+    MOE_REGULARIZATION,
+    moe_naming,
+)
 
 MISTRAL = replace(
     LLAMA,
@@ -14,4 +21,24 @@ MISTRAL = replace(
     sizes={**LLAMA.sizes, "max_position_embeddings": Setting("max_position_embeddings", 131072)},
     options={**LLAMA_OPTIONS, "sliding_window": Setting("sliding_window", 4096)},
     fixed={"layer_types": [None]},
+)
+
+MIXTRAL = replace(
+    MISTRAL,
+    title="Mixtral",
+    model_type="mixtral",
+    language_model_class="MixtralForCausalLM",
+    classifier_class="MixtralForSequenceClassification",
+    options={
+        **LLAMA_OPTIONS,
+        "norm_epsilon": Setting("rms_norm_eps", 1e-5),
+        "rope_theta": Setting("rope_theta", 1e6),
+        "sliding_window": Setting("sliding_window", None),
+    },
+    fixed={**MISTRAL.fixed, "router_jitter_noise": [0.0, None]},
+    naming=moe_naming("block_sparse_moe", "gate", *(f"experts.{{}}.w{n}" for n in (1, 3, 2))),
+    regularization=MOE_REGULARIZATION,
+    moe=MoeSpec(8, 2, True),
+    moe_keys=MOE_KEYS,
+    aliases={"num_experts": "num_local_experts"},
 )
