@@ -3,7 +3,7 @@
 from fractions import Fraction
 from itertools import accumulate
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
@@ -144,7 +144,6 @@ class SamplerConfig(Section):
         None, "Samples per `Eval` or `Test` batch over all ranks. If unset, the global batch."
     )
     drop_last: bool = key(False, "Training in epoch mode skips each epoch's short last batch.")
-    shuffle: ClassVar[bool] = True
 
 
 class LoaderConfig(Section):
