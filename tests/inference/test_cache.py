@@ -1,0 +1,62 @@
+"""Each kind of cache against a pass over the whole sequence, for layers that have nothing alike."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import fleetx
+from fleetx.inference import decoder
+from fleetx.inference.search import log_softmax
+from fleetx.spec import transformer
+from fleetx.spec.rope import RopeSpec
+from tests.helpers import our_logits, small_config, train
+
+MODEL = "Model={architecture: llama, num_layers: 3, initializer_range: 0.4}"
+PROMPTS = ["a", "To be, ", "", "or", "not"]
+SEARCHES = [
+    "Generation={batch_size: 2, max_dec_len: 8, stop: [a, e, i, o, u, n, r, s, t, A, E, I, O, U]}",
+    "Generation={batch_size: 2, max_dec_len: 6, num_beams: 3, num_return_sequences: 2}",
+]
+MIXERS = [
+    {"heads": 4, "key_value_heads": 2, "head_size": 6, "window": 3, "rope": RopeSpec(6, 100.0)},
+    {"heads": 3, "key_value_heads": 3, "head_size": 10, "window": None, "rope": None},
+    {"heads": 2, "key_value_heads": 1, "head_size": 16, "window": 5, "rope": RopeSpec(16, 1e4)},
+]
+
+
+def assert_scores_of_whole_sequences(completions):
+    for found in completions:
+        prompt = [*found.prompt.encode()] or [256]
+        logits = our_logits("out", [*prompt, *found.token_ids[:-1]])[len(prompt) - 1 :]
+        scores = [log_softmax(row)[x] for row, x in zip(logits, found.token_ids, strict=True)]
+        assert found.score == pytest.approx(np.mean(scores), rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["paged", "dense", "graph"])
+def test_layers_may_differ_in_heads_size_window_and_rope(kind, monkeypatch):
+    def block_spec(spec, index):
+        block = usual(spec, index)
+        return replace(block, mixer=replace(block.mixer, **MIXERS[index]))
+
+    usual = transformer.TransformerSpec.block_spec
+    monkeypatch.setattr(transformer.TransformerSpec, "block_spec", block_spec)
+    if kind == "dense":  # a GPU's, whose stock ops run on a CPU too
+        monkeypatch.setattr(decoder, "on_gpu", lambda: True)
+        monkeypatch.setenv("FLEETX_KERNELS", "off")
+    train(MODEL, "Engine.max_steps=1")
+    if kind == "graph":
+        fleetx.export(small_config(MODEL))
+    for search in SEARCHES:
+        command = fleetx.infer if kind == "graph" else fleetx.generate
+        assert_scores_of_whole_sequences(command(small_config(MODEL, search), PROMPTS))
+
+
+def test_an_export_that_lists_no_states_has_layers_that_are_alike():
+    train(MODEL, "Engine.max_steps=1")
+    path = fleetx.export(small_config(MODEL)) / "fleetx.json"
+    description = json.loads(path.read_text())
+    del description["states"], description["crc32"]
+    path.write_text(json.dumps(description))
+    assert_scores_of_whole_sequences(fleetx.infer(small_config(MODEL, SEARCHES[0]), PROMPTS))
