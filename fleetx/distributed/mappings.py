@@ -7,7 +7,8 @@ part of the micro-batch's tokens, in the shape [batch, positions / mp, width].
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from paddle import Tensor
 from fleetx.common.errors import InputError
 from fleetx.distributed.collectives import Group, Pending
 from fleetx.distributed.mesh import Layout
-from fleetx.distributed.regathering import regathered
+from fleetx.ops.operand import Operand, tensor_of
 
 Move = Callable[[Tensor], Tensor]
 
@@ -86,29 +87,32 @@ class _InputGradient:
         return reduce(self._layout.mp, gradient)
 
 
-def copy_to_tensor_parallel(x: Tensor, layout: Layout, has_one_use: bool = False) -> Tensor:
-    """Gives every tensor-parallel rank the whole input of a column-parallel matmul.
+def column_parallel_input(
+    x: Tensor | Operand, layout: Layout, has_one_use: bool = False
+) -> Tensor | Operand:
+    """Gives every tensor-parallel rank the whole input of column-parallel matmuls.
 
     If just one op reads the result, the gradient's collective overlaps that op's weight gradient.
     """
     if layout.mp.size == 1:
         return x
-    gradient = _InputGradient(layout)
-    forward = partial(_all_gather_tokens, layout.mp) if layout.sequence_parallel else _identity
-    whole = with_backward(x, forward, gradient.finish)
-    if has_one_use:
-        whole.start_gradient_reduction = gradient.start
-    return whole
+    x, gradient = Operand.of(x), _InputGradient(layout)
+    if layout.sequence_parallel:
+        gather = partial(_all_gather_tokens, layout.mp)
+        tokens = with_backward(x.tensor, gather, gradient.finish)
+        whole = Operand(tokens, own_tokens=x.tensor.detach(), gather=gather)
+    else:
+        whole = Operand(with_backward(x.tensor, _identity, gradient.finish), x.rounded)
+    return replace(whole, start_reduction=gradient.start) if has_one_use else whole
 
 
-def tensor_parallel_input(
-    x: Tensor, layout: Layout, has_one_use: bool = False
-) -> AbstractContextManager[Tensor]:
-    """Yields the same. Under sequence parallelism backward gathers it again, to save memory."""
-    whole = copy_to_tensor_parallel(x, layout, has_one_use)
-    if not layout.sequence_parallel:
-        return nullcontext(whole)
-    return regathered(whole, partial(_all_gather_tokens, layout.mp, x.detach()))
+def copy_to_tensor_parallel(x: Tensor | Operand, layout: Layout) -> Tensor:
+    """The same for any other ops."""
+    return tensor_of(column_parallel_input(x, layout))
+
+
+def tensor_parallel_input(x: Any, layout: Layout, has_one_use: bool = False) -> Any:
+    return nullcontext(column_parallel_input(x, layout, has_one_use))
 
 
 def reduce_from_tensor_parallel(x: Tensor, layout: Layout) -> Tensor:
@@ -197,12 +201,12 @@ def ulysses_scatter_heads(qkv: Tensor, sep: Group) -> Tensor:
     return received.flatten(3).transpose([1, 0, 2, 3]).reshape([batch, sep.size * length, *head])
 
 
-def ulysses_gather_heads(x: Tensor, sep: Group) -> Tensor:
+def ulysses_gather_heads(x: Tensor | Operand, sep: Group) -> Tensor | Operand:
     """[batch, positions, width / sep] to [batch, positions / sep, width]."""
     if sep.size == 1:
         return x
     batch, _, width = x.shape
-    by_rank = x.reshape([batch, sep.size, -1, width]).transpose([1, 0, 2, 3])
+    by_rank = tensor_of(x).reshape([batch, sep.size, -1, width]).transpose([1, 0, 2, 3])
     received = with_backward(by_rank, sep.all_to_all, sep.all_to_all)
     return received.transpose([1, 2, 0, 3]).flatten(2)
 

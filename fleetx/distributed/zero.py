@@ -5,7 +5,7 @@ ZeRO-2 also reduce-scatters the bucket's gradient in each backward pass; see gra
 ZeRO-3 (FSDP) also holds only that range of the weights, and all-gathers a block while it is used.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -17,7 +17,10 @@ from fleetx.distributed.buckets import Bucket, BufferPool, Member
 from fleetx.distributed.collective_order import CollectiveOrder
 from fleetx.distributed.collectives import Pending
 from fleetx.distributed.mesh import Layout
-from fleetx.distributed.regathering import regathered
+
+Gather = Callable[[], Tensor]
+
+_gathers: dict[int, Gather] = {}  # of the open `regathered` blocks, by the address of the result
 
 
 def gathered(parameter: Tensor, layout: Layout) -> AbstractContextManager[Tensor]:
@@ -136,7 +139,7 @@ class _Gathered(paddle.autograd.PyLayer):
     """Ties the gathered values to their parameter, whose hook then tells that backward is past."""
 
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, gather: Any) -> Tensor:
+    def forward(ctx: Any, parameter: Tensor, gather: Gather) -> Tensor:
         ctx.slot = parameter.gradient_slot
         ctx.set_materialize_grads(False)  # most ops write to the slot themselves
         return gather()
@@ -145,3 +148,27 @@ class _Gathered(paddle.autograd.PyLayer):
     def backward(ctx: Any, gradient: Tensor | None) -> None:
         if gradient is not None:
             ctx.slot.add(gradient)
+
+
+@contextmanager
+def regathered(whole: Tensor, gather: Gather) -> Iterator[Tensor]:
+    """Ops within this block that would save `whole` for backward save `gather` instead.
+
+    So its memory may serve another tensor meanwhile. This holds for stock ops too.
+    """
+    # Paddle has one pair of hooks, and leaving a block clears it.
+    hooks = nullcontext() if _gathers else paddle.autograd.saved_tensors_hooks(_pack, _unpack)
+    _gathers[address := whole.data_ptr()] = gather
+    try:
+        with hooks:
+            yield whole
+    finally:
+        del _gathers[address]
+
+
+def _pack(saved: Tensor | None) -> Tensor | Gather | None:
+    return None if saved is None else _gathers.get(saved.data_ptr(), saved)
+
+
+def _unpack(saved: Tensor | Gather | None) -> Tensor | None:
+    return saved if saved is None or isinstance(saved, Tensor) else saved()

@@ -6,13 +6,12 @@ from paddle import Tensor
 
 from fleetx.distributed.mappings import context_parallel_slice, reduce_over_context
 from fleetx.distributed.mesh import Layout
-from fleetx.nn import MLP, Blocks, Embedding, Residual, Rotary, SelfAttention
-from fleetx.nn.classifier import ClassifierHead
+from fleetx.nn import MLP, Blocks, ClassifierHead, Embedding, Residual, Rotary, SelfAttention
 from fleetx.nn.context import WHOLE_ROWS, Context
 from fleetx.nn.embedding import VocabParallelEmbedding
 from fleetx.nn.layer import Layer, mark_sequence_parallel, rows_at
 from fleetx.nn.moe import MoE
-from fleetx.nn.norm import Norm, PreNorm
+from fleetx.nn.norm import Norm
 from fleetx.ops import to_device
 from fleetx.spec.block import AttentionSpec, Branch, ExpertsSpec, MlpSpec
 from fleetx.spec.transformer import BLOCKS, EMBEDDINGS, TransformerSpec
@@ -47,19 +46,21 @@ class Block(Layer):
             raise TypeError(f"no layer computes a {type(branch).__name__}")
 
         dropout, scale = spec.hidden_dropout_prob, spec.residual_multiplier
-        self.norm1 = PreNorm(tensors["norm1"], layout, block.norm.epsilon)
+        self.norm1 = Norm(tensors["norm1"], layout, block.norm.epsilon)
         self.mixer = build(block.mixer)
         self.add_mixer = Residual(f"{BLOCKS}.{index}.dropout1", dropout, layout, scale)
-        self.norm2 = PreNorm(tensors["norm2"], layout, block.norm.epsilon)
+        self.norm2 = Norm(tensors["norm2"], layout, block.norm.epsilon)
         self.mlp = build(block.feed_forward)
         self.add_mlp = Residual(f"{BLOCKS}.{index}.dropout2", dropout, layout, scale)
 
     def forward(self, x: Tensor, context: Context, places: np.ndarray | None = None) -> Tensor:
         """[batch, length, width]. With `places`, only those tokens pass the MLP, as one row."""
-        x = self.add_mixer(x, self.mixer(self.norm1(x), context), context)
+        normed, x = self.norm1.open_branch(x)
+        x = self.add_mixer(x, self.mixer(normed, context), context)
         if places is not None:
             x = rows_at(x, places)[None]
-        return self.add_mlp(x, self.mlp(self.norm2(x)), context)
+        normed, x = self.norm2.open_branch(x)
+        return self.add_mlp(x, self.mlp(normed), context)
 
     def is_replayable(self) -> bool:
         return True

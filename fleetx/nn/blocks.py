@@ -10,8 +10,7 @@ from fleetx.common.errors import InputError
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.placement import mark_block
 from fleetx.nn.context import WHOLE_ROWS, Context, block_context
-from fleetx.nn.layer import Layer, all_replayable, mark_sequence_parallel
-from fleetx.nn.recompute import recomputed
+from fleetx.nn.layer import Layer, all_replayable, mark_sequence_parallel, recomputed
 from fleetx.ops import randomness
 
 

@@ -10,7 +10,6 @@ from fleetx import ops
 from fleetx.distributed.mesh import Layout
 from fleetx.nn.context import WHOLE_ROWS, Context
 from fleetx.nn.layer import BiasPending, Layer
-from fleetx.nn.norm import skip_connection
 
 
 class Dropout(nn.Layer):
@@ -50,7 +49,7 @@ class Residual(Layer):
         if self.training and self.probability:
             places = context.dropout_places(output, self.layout)
             mask = ops.DropoutMask(self.probability, self.layer_name, *places)
-        return ops.dropout_add(output, bias, skip_connection(x), mask)
+        return ops.dropout_add(output, bias, x, mask)
 
     def is_replayable(self) -> bool:
         return self.scale == 1

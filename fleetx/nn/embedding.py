@@ -1,4 +1,4 @@
-"""Embedding tables, and the vocabulary-parallel head that shares one."""
+"""Embedding tables, and the heads of language models and classifiers."""
 
 from functools import partial
 
@@ -63,7 +63,7 @@ class VocabParallelEmbedding(Layer):
         """Each label's, in their shape and with a gradient. A negative label gets 0."""
         hidden, own = self._scored(hidden, labels)
         with zero.gathered(self.weight, self.layout) as table:
-            found = ops.head_log_probs(hidden, table, own, self.part)
+            found = ops.head_log_probs(ops.tensor_of(hidden), table, own, self.part)
         if own is not labels:
             places = np.cumsum(labels >= 0) * (labels.ravel() >= 0)
             found = paddle.concat([paddle.zeros([1], found.dtype), found]).gather(
@@ -81,13 +81,37 @@ class VocabParallelEmbedding(Layer):
         _require_rows(labels, self.spec, "a label")
         return ops.head_scores(hidden, self.weight, labels, self.part)
 
-    def _scored(self, hidden: Tensor, labels: np.ndarray) -> tuple[Tensor, np.ndarray]:
+    def _scored(
+        self, hidden: Tensor, labels: np.ndarray
+    ) -> tuple[Tensor | ops.Operand, np.ndarray]:
         """The tokens that have a label, since the rest need no logits."""
         _require_rows(labels.clip(0), self.spec, "a label")
-        hidden = mappings.copy_to_tensor_parallel(hidden, self.layout, has_one_use=True)
+        hidden = mappings.column_parallel_input(hidden, self.layout, has_one_use=True)
         if 0 < len(scored := np.flatnonzero(labels >= 0)) < labels.size:
-            return rows_at(hidden, scored), labels.ravel()[scored]
+            return rows_at(ops.tensor_of(hidden), scored), labels.ravel()[scored]
         return hidden, labels
+
+
+class ClassifierHead(Layer):
+    """Computes logits from single tokens. Tensor-parallel ranks divide the width."""
+
+    def __init__(self, spec: TensorSpec, layout: Layout) -> None:
+        super().__init__()
+        self.layout, self.weight = layout, create_parameter(spec, layout)
+        self.own_width = tensor_parallel_shard(spec, layout).slices[0]
+
+    def forward(self, hidden: Tensor, places: np.ndarray) -> Tensor:
+        """From the tokens at these places of one packed row to [places, classes], on every rank."""
+        hidden = mappings.copy_to_tensor_parallel(hidden, self.layout)
+        owners, places = np.divmod(places, hidden.shape[1])  # among the context-parallel ranks
+        is_own = ops.to_device(owners[:, None] == self.layout.sep.rank).astype("float32")
+        logits = self.own_logits(rows_at(hidden, places)).astype("float32")
+        return mappings.reduce_over_model(logits * is_own, self.layout)
+
+    def own_logits(self, hidden: Tensor) -> Tensor:
+        """From [rows, width] to this rank's term of [rows, classes]."""
+        with zero.gathered(self.weight, self.layout) as weight:
+            return ops.linear(hidden[:, self.own_width], weight)
 
 
 def _require_rows(ids: np.ndarray, table: TensorSpec, kind: str) -> None:

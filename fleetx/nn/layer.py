@@ -1,13 +1,19 @@
 """What the layers share."""
 
+from collections.abc import Callable
+from contextvars import copy_context
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import paddle
 from paddle import Tensor, nn
+from paddle.distributed.fleet.utils import recompute
 
 from fleetx import ops
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.placement import Placement, place, placements_of
+from fleetx.ops import Operand, randomness
 
 
 class Layer(nn.Layer):
@@ -50,3 +56,30 @@ def mark_sequence_parallel(layer: nn.Layer, layout: Layout) -> None:
 def rows_at(hidden: Tensor, places: np.ndarray) -> Tensor:
     """[batch, length, width] to [places, width], for places that count through the batch."""
     return hidden.flatten(0, 1).gather(ops.to_device(places))
+
+
+def recomputed(
+    function: Callable[[Tensor | Operand], Tensor | Operand], x: Tensor | Operand
+) -> Tensor | Operand:
+    """Gradient checkpointing: keeps only `x`, and runs `function` again in backward.
+
+    The second run has the same dropout masks, and gets a plain tensor.
+    """
+    if not paddle.is_grad_enabled() or ops.tensor_of(x).stop_gradient:
+        return function(x)
+    where, variables = randomness.current_place(), copy_context()
+    states = [(generator, generator.get_state()) for generator in randomness.generators()]
+    first = [x]  # the first run's input and then its result, since Paddle passes only tensors
+
+    def run(tensor: Tensor) -> Tensor:
+        for generator, state in states:  # for a stock dropout in a user's block
+            generator.set_state(state)
+        with randomness.at(where):
+            result = variables.copy().run(function, first[0] if first else tensor)
+        if first:
+            first[0] = result
+        return ops.tensor_of(result)
+
+    y = recompute(run, ops.tensor_of(x), preserve_rng_state=False)
+    result = first.pop()
+    return replace(result, tensor=y) if isinstance(result, Operand) else y

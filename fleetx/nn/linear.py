@@ -1,6 +1,9 @@
-"""Linear layers, with Megatron's column and row parallelism."""
+"""Linear layers, with Megatron's column and row parallelism, and LoRA."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
 
 from paddle import Tensor, nn
 
@@ -8,10 +11,16 @@ from fleetx import ops
 from fleetx.common.errors import InputError
 from fleetx.distributed import mappings, zero
 from fleetx.distributed.mesh import Layout
-from fleetx.distributed.parameters.placement import create_parameter, tensor_parallel_shard
+from fleetx.distributed.parameters.placement import (
+    Placement,
+    create_parameter,
+    place,
+    tensor_parallel_shard,
+)
+from fleetx.nn.context import block_context
 from fleetx.nn.layer import Layer, mark_sequence_parallel
-from fleetx.nn.lora import LoRA
-from fleetx.spec.tensor import TensorSpec
+from fleetx.ops import Operand
+from fleetx.spec.tensor import LoraSpec, TensorSpec
 
 
 class Linear(Layer):
@@ -35,13 +44,14 @@ class Linear(Layer):
         self.quantizer: nn.Layer | None = None  # see quantization.py
         self.lora = LoRA(spec, spec.lora, layout) if spec.lora else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor | Operand) -> Tensor:
         return self.matmul(x, self.bias)
 
-    def matmul(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def matmul(self, x: Tensor | Operand, bias: Tensor | None = None) -> Tensor:
         with zero.gathered(self.weight, self.layout) as weight:
             if self.quantizer is not None:
-                x, weight = self.quantizer(x, weight)
+                with _regathering(x):  # PACT's backward pass reads it
+                    x, weight = self.quantizer(ops.tensor_of(x), weight)
             return (ops.linear if self.lora is None else self.lora)(x, weight, bias)
 
     def matmul_after(self, kind: ops.Activation, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -62,9 +72,9 @@ class ColumnParallelLinear(Linear):
         _require_split(spec, spec.split_axis or 1, type(self))  # any axis of the outputs
         super().__init__(spec, layout)
 
-    def forward(self, x: Tensor, add_bias: bool = True) -> Tensor:
-        with mappings.tensor_parallel_input(x, self.layout, self.lora is None) as x:
-            return self.matmul(x, self.bias if add_bias else None)
+    def forward(self, x: Tensor | Operand, add_bias: bool = True) -> Tensor:
+        x = mappings.column_parallel_input(x, self.layout, has_one_use=self.lora is None)
+        return self.matmul(x, self.bias if add_bias else None)
 
     is_replayable = Linear.is_replayable
 
@@ -78,9 +88,9 @@ class MergedColumnParallelLinear(Layer):
             _require_split(spec, 1, type(self))
         self.layout, self.parts = layout, nn.LayerList(Linear(spec, layout) for spec in specs)
 
-    def forward(self, x: Tensor) -> list[Tensor]:
-        with mappings.tensor_parallel_input(x, self.layout) as x:
-            return [part(x) for part in self.parts]
+    def forward(self, x: Tensor | Operand) -> list[Tensor]:
+        x = Operand.of(mappings.column_parallel_input(x, self.layout))  # rounded once for all
+        return [part(x) for part in self.parts]
 
 
 class RowParallelLinear(Linear):
@@ -91,11 +101,49 @@ class RowParallelLinear(Linear):
         super().__init__(spec, layout)
         mark_sequence_parallel(self, layout)
 
-    def forward(self, x: Tensor, add_bias: bool = True) -> Tensor:
+    def forward(self, x: Tensor | Operand, add_bias: bool = True) -> Tensor:
         y = mappings.reduce_from_tensor_parallel(self.matmul(x), self.layout)
         return ops.dropout_add(y, self.bias, None, None) if add_bias else y
 
     is_replayable = Linear.is_replayable
+
+
+class LoRA(Layer):
+    """A frozen linear layer's weight gets the trained update alpha / rank x A B."""
+
+    def __init__(self, weight: TensorSpec, spec: LoraSpec, layout: Layout) -> None:
+        super().__init__()
+        self.layout, self.scale = layout, spec.alpha / spec.rank
+        self._weight, self.dropout = weight, spec.dropout
+        self.a, self.b = (create_parameter(x, layout) for x in weight.lora_factors(spec.rank))
+        if weight.split_axis is not None:  # the unsharded factor meets only a shard of the other
+            place(self.b if weight.is_row_parallel else self.a, "mp", Placement.PARTIAL)
+
+    def forward(self, x: Tensor | Operand, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The adapted layer's whole result."""
+        with zero.gathered(self.a, self.layout) as a, zero.gathered(self.b, self.layout) as b:
+            return ops.lora_linear(
+                x, weight, bias, a, b, self.scale, self._dropped(ops.tensor_of(x))
+            )
+
+    def _dropped(self, x: Tensor) -> Tensor | None:
+        if not (self.training and self.dropout):
+            return None
+        # A linear layer gets all of a rank's tokens, and if it is row-parallel some of the columns.
+        places = block_context.get().dropout_places(
+            x, replace(self.layout, sequence_parallel=False)
+        )
+        first = self.layout.mp.rank * x.shape[-1] if self._weight.is_row_parallel else 0
+        layer_name = f"{self._weight.layer_name}.lora_dropout"
+        mask = ops.DropoutMask(self.dropout, layer_name, *places, first_column=first)
+        return ops.dropout_add(x, None, None, mask)
+
+
+def _regathering(x: Tensor | Operand) -> AbstractContextManager[object]:
+    """For ops that take no `Operand`, so that they too keep only this rank's tokens."""
+    if isinstance(x, Operand) and x.own_tokens is not None:
+        return zero.regathered(x.tensor, partial(x.gather, x.own_tokens))
+    return nullcontext()
 
 
 def _require_split(spec: TensorSpec, axis: int, layer: type) -> None:

@@ -29,7 +29,7 @@ class MLP(Layer):
         self.layout, self.activation = layout, ops.Activation(activation, len(up.shape) == 3)
         self.up, self.down = ColumnParallelLinear(up, layout), RowParallelLinear(down, layout)
 
-    def forward(self, x: Tensor) -> BiasPending:
+    def forward(self, x: Tensor | ops.Operand) -> BiasPending:
         y = self.down.matmul_after(self.activation, self.up(x, add_bias=False), self.up.bias)
         return BiasPending(mappings.reduce_from_tensor_parallel(y, self.layout), self.down.bias)
 

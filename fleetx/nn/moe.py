@@ -74,7 +74,7 @@ class MoE(Layer):
             up, down = (tensors[f"experts.{expert}.{key}"] for key in ("linear1", "linear2"))
             self.experts.append(Expert(up, down, layout, spec.activation))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor | ops.Operand) -> Tensor:
         if type(x) is Value:
             return self._traced(x)
         x = mappings.copy_to_tensor_parallel(x, self.layout)

@@ -9,8 +9,6 @@ from fleetx.distributed.parameters.placement import create_parameter
 from fleetx.nn.layer import Layer
 from fleetx.spec.tensor import TensorSpec
 
-_SKIP = "skip_connection"
-
 
 class Norm(Layer, nn.LayerNorm):
     """LayerNorm if the spec has a bias, and else RMSNorm.
@@ -29,6 +27,14 @@ class Norm(Layer, nn.LayerNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.norm(x, self.weight, self.bias, self.epsilon)
+
+    def open_branch(self, x: Tensor) -> tuple[Tensor | ops.Operand, Tensor]:
+        """Starts a residual branch: the result for its linear layers, and the `x` to add it to.
+
+        `x` gets two gradients: the branch's and the skip connection's. With the returned `x`, the
+        norm's backward kernel adds them up, which saves a pass.
+        """
+        return ops.norm_and_residual(x, self.weight, self.bias, self.epsilon)
 
     def is_replayable(self) -> bool:
         return True
@@ -50,25 +56,3 @@ class RMSNorm(Norm):
         super().__init__(spec, layout, epsilon)
 
     is_replayable = Norm.is_replayable
-
-
-class PreNorm(Norm):
-    """The norm at the start of a residual branch. A `Residual` on the same input must follow.
-
-    That input gets two gradients: the branch's and the skip connection's. The norm's backward
-    kernel adds them up, which saves a pass. So the norm leaves an alias of its input on it, and
-    `Residual` adds the branch to that alias.
-    """
-
-    def forward(self, x: Tensor) -> Tensor:
-        y, alias = ops.norm_and_residual(x, self.weight, self.bias, self.epsilon)
-        if alias is not x:
-            setattr(x, _SKIP, alias)
-        return y
-
-    is_replayable = Norm.is_replayable
-
-
-def skip_connection(x: Tensor) -> Tensor:
-    """`x`, or the alias that a `PreNorm` left on it."""
-    return getattr(x, "__dict__", {}).pop(_SKIP, x)

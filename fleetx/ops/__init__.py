@@ -22,6 +22,7 @@ from fleetx.ops.lora import lora_linear
 from fleetx.ops.loss import VocabularyPart, head_loss
 from fleetx.ops.moe import Grouping, combine
 from fleetx.ops.norm import norm, norm_and_residual
+from fleetx.ops.operand import Operand, tensor_of
 from fleetx.ops.quantize import column_abs_max, fake_quantize
 from fleetx.ops.rope import Rotation, rope
 from fleetx.ops.runtime.replay import Replay, TrainingReplay
@@ -31,6 +32,7 @@ __all__ = [
     "Activation",
     "DropoutMask",
     "Grouping",
+    "Operand",
     "Pages",
     "Replay",
     "Rotation",
@@ -59,6 +61,7 @@ __all__ = [
     "prefill_attention",
     "query_heads",
     "rope",
+    "tensor_of",
     "to_device",
     "window_bias",
 ]

@@ -11,6 +11,7 @@ from paddle import Tensor
 from fleetx.ops import bfloat16, gpu
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
 from fleetx.ops.linear import input_gradient, linear, linear_forward, weight_gradient
+from fleetx.ops.operand import Operand, with_copy
 from fleetx.ops.packed import PackedWeight
 from fleetx.ops.runtime import native
 
@@ -26,10 +27,16 @@ class Activation(NamedTuple):
     function: str
     gated: bool = False  # function(first half) x second half; with silu, that is SwiGLU
 
+    def shape_of(self, x: Tensor) -> tuple[int, ...]:
+        """That of the result."""
+        *leading, width = x.shape
+        return *leading, width // 2 if self.gated else width
 
-def activate(x: Tensor, bias: Tensor | None, kind: Activation) -> Tensor:
+
+def activate(x: Tensor, bias: Tensor | None, kind: Activation) -> Tensor | Operand:
     if native.serves(x):
-        return _Activate.run(x, bias, kind)
+        y_copy = bfloat16.empty_copy(*kind.shape_of(x))
+        return with_copy(_Activate.run(x, bias, y_copy, kind), y_copy)
     if kind == ("silu", True) and gpu.fuses("swiglu", x):
         return paddle._C_ops.swiglu(x if bias is None else x + bias.astype(x.dtype), None)
     return reference_activate(x, bias, kind)
@@ -53,18 +60,22 @@ def reference_activate(x: Tensor, bias: Tensor | None, kind: Activation) -> Tens
 
 
 def _forward(
-    ctx: Any, x: Tensor, bias: Tensor | None, kind: Activation, only_for_matmul: bool
-) -> tuple[Tensor, Tensor]:
-    """The result, and x as backward needs it."""
+    ctx: Any,
+    x: Tensor,
+    bias: Tensor | None,
+    kind: Activation,
+    y: Tensor | None,
+    y_copy: Tensor | None,
+) -> Tensor:
+    """Writes the result to `y` and `y_copy`, and returns x as backward needs it."""
     rows, inputs = native.rows_and_width(x)
-    shape = *x.shape[:-1], (width := inputs >> kind.gated)
-    native.require_shape(x, *x.shape[:-1], width << kind.gated)
+    width = inputs // 2 if kind.gated else inputs
+    native.require_shape(x, *x.shape[:-1], 2 * width if kind.gated else width)
     native.require_shape(bias, inputs)
     ctx.settings = list(FUNCTIONS).index(kind.function), kind.gated, rows, width
-    x_copy, y_copy = bfloat16.empty_copy(*x.shape), bfloat16.empty_copy(*shape)
-    y = None if only_for_matmul and y_copy is not None else native.empty(*shape)
+    x_copy = bfloat16.empty_copy(*x.shape)
     native.call("activation_forward", x, bias, y, x_copy, y_copy, *ctx.settings)
-    return y_copy if y is None else bfloat16.with_copy(y, y_copy), x if x_copy is None else x_copy
+    return x if x_copy is None else x_copy
 
 
 def _backward(
@@ -78,16 +89,18 @@ def _backward(
 
 class _Activate(KernelOp):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, kind: Activation) -> Tensor:
-        y, kept = _forward(ctx, x, bias, kind, only_for_matmul=False)
-        keep(ctx, [x, bias], kept, bias)
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, y_copy: Tensor | None, kind: Activation
+    ) -> Tensor:
+        y = native.empty(*kind.shape_of(x))
+        keep(ctx, [x, bias, y_copy], _forward(ctx, x, bias, kind, y, y_copy), bias)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, bias = take_saved(ctx)
         dx = native.empty(*x.shape)
-        return hand_back(ctx, dx, _backward(ctx, x, bias, dy.contiguous(), dx, None))
+        return hand_back(ctx, dx, _backward(ctx, x, bias, dy.contiguous(), dx, None), None)
 
 
 class _ActivateLinear(KernelOp):
@@ -95,10 +108,11 @@ class _ActivateLinear(KernelOp):
     def forward(
         ctx: Any, x: Tensor, bias: Tensor | None, weight: Tensor, kind: Activation
     ) -> Tensor:
-        active, kept = _forward(ctx, x, bias, kind, only_for_matmul=True)
-        keep(ctx, [x, bias, weight], kept, bias, weight)
+        y_copy = bfloat16.empty_copy(*(shape := kind.shape_of(x)))
+        y = native.empty(*shape) if y_copy is None else None  # the matmul reads only one
+        keep(ctx, [x, bias, weight], _forward(ctx, x, bias, kind, y, y_copy), bias, weight)
         ctx.d_weight = WeightGradient(weight)
-        return linear_forward(active, weight, None)
+        return linear_forward(y_copy if y is None else y, weight, None)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:

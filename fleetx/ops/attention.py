@@ -17,39 +17,45 @@ from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.dropout import DropoutMask, kernel_arguments
 from fleetx.ops.gpu import to_device
 from fleetx.ops.gpu.attention import fused_attention, kernel_for
+from fleetx.ops.operand import Operand, tensor_of, with_copy
 from fleetx.ops.runtime import native
 
 MaskOf = Callable[[np.ndarray], DropoutMask | None]  # for the tokens at [sequences, length]
 
 
 def causal_attention(
-    qkv: Tensor, mask: DropoutMask | None, flash: bool = True, window: int | None = None
-) -> Tensor:
+    qkv: Tensor | Operand, mask: DropoutMask | None, flash: bool = True, window: int | None = None
+) -> Tensor | Operand:
     """`mask` has a row per sample, head and query. `flash` allows Paddle's fused op on a GPU."""
-    if native.serves(qkv):
-        return _Attention.run(qkv, mask, None, window)
+    if native.serves(tensor_of(qkv)):
+        return _run_kernel(Operand.of(qkv), mask, None, window)
+    qkv = tensor_of(qkv)
     if kernel := flash and kernel_for(qkv, is_plain=not window or window >= qkv.shape[1]):
         return fused_attention(kernel, qkv, mask, window)
     return reference_attention(qkv, mask, window)
 
 
 def packed_attention(
-    qkv: Tensor, starts: np.ndarray, mask_of: MaskOf, flash: bool, window: int | None = None
-) -> Tensor:
+    qkv: Tensor | Operand,
+    starts: np.ndarray,
+    mask_of: MaskOf,
+    flash: bool,
+    window: int | None = None,
+) -> Tensor | Operand:
     """For one row of sequences. Sequence i has the tokens from `starts[i]` to `starts[i + 1]`."""
     batch, length = qkv.shape[:2]
     if batch != 1 or starts[0] != 0 or starts[-1] != length or np.diff(starts).min() < 1:
         raise ValueError("the sequences do not divide the row")
-    if native.serves(qkv):
-        return _Attention.run(
-            qkv, mask_of(np.arange(length)[None]), starts.astype(np.int64), window
-        )
+    if native.serves(tensor_of(qkv)):
+        mask = mask_of(np.arange(length)[None])
+        return _run_kernel(Operand.of(qkv), mask, starts.astype(np.int64), window)
+    qkv = tensor_of(qkv)
     if kernel := flash and kernel_for(qkv, is_plain=False):
         return fused_attention(kernel, qkv, mask_of(np.arange(length)[None]), window, starts)
     return reference_packed_attention(qkv, starts, mask_of, flash, window)
 
 
-def query_heads(qkv: Tensor) -> int:
+def query_heads(qkv: Tensor | Operand) -> int:
     return qkv.shape[2] * (qkv.shape[3] - 2)
 
 
@@ -70,7 +76,7 @@ def reference_packed_attention(
         is_real = steps < lengths[alike, None]
         index = starts[:-1][alike, None] + steps * is_real
         padded = qkv[0].gather(to_device(index.ravel())).unflatten(0, index.shape)
-        mixed = causal_attention(padded, mask_of(index), flash, window).flatten(0, 1)
+        mixed = tensor_of(causal_attention(padded, mask_of(index), flash, window)).flatten(0, 1)
         outputs.append(mixed.gather(to_device(np.flatnonzero(is_real))))
         tokens.append(index[is_real])
     order = to_device(np.concatenate(tokens).argsort())
@@ -105,25 +111,39 @@ def _unseen(qkv: Tensor, window: int | None) -> Tensor:
     return never.triu(1) + never.tril(-window) if window else never.triu(1)
 
 
+def _run_kernel(
+    qkv: Operand, mask: DropoutMask | None, starts: np.ndarray | None, window: int | None
+) -> Tensor | Operand:
+    batch, length, key_heads, members, dim = qkv.shape
+    copy = bfloat16.empty_copy(batch, length, key_heads * (members - 2) * dim)
+    return with_copy(_Attention.run(qkv.tensor, copy, qkv, mask, starts, window), copy)
+
+
 class _Attention(KernelOp):
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, mask: DropoutMask | None, starts: Any, window: int | None
+        ctx: Any,
+        qkv: Tensor,
+        copy: Tensor | None,
+        operand: Operand,
+        mask: DropoutMask | None,
+        starts: Any,
+        window: int | None,
     ) -> Tensor:
         (batch, length, key_heads, members, dim), heads = qkv.shape, query_heads(qkv)
         spans = batch if starts is None else len(starts) - 1
         shape = starts, spans, length, key_heads, members - 2, dim, window or 0
         ctx.settings = (*kernel_arguments(mask, batch * heads * length), *shape)
         out, log_sums = native.empty(batch, length, heads * dim), native.empty(batch, heads, length)
-        factors, copy = bfloat16.rounded(qkv), bfloat16.empty_copy(*out.shape)
+        factors = operand.factor()
         native.call("attention_forward", factors, out, copy, log_sums, *ctx.settings)
         # A detached view, because saving the output itself would form a reference cycle.
-        keep(ctx, [qkv], factors, out.detach() if copy is None else copy, log_sums)
-        return bfloat16.with_copy(out, copy)
+        keep(ctx, [qkv, copy], factors, out.detach() if copy is None else copy, log_sums)
+        return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         (qkv, out, log_sums), d_out = take_saved(ctx), d_out.contiguous()
         d_qkv, saved = native.empty(*qkv.shape), (qkv, out, bfloat16.holds(qkv), log_sums)
         native.call("attention_backward", *saved, d_out, d_qkv, *ctx.settings)
-        return hand_back(ctx, d_qkv)
+        return hand_back(ctx, d_qkv, None)

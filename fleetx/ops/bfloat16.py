@@ -39,20 +39,9 @@ def empty_copy(*shape: int) -> Tensor | None:
     return native.empty(*shape, dtype=paddle.bfloat16) if is_on() else None
 
 
-def with_copy(y: Tensor, copy: Tensor | None) -> Tensor:
-    """Leaves the copy on a kernel's result, where `rounded` finds it."""
-    if copy is not None:
-        y.rounded_copy = y.inplace_version, copy
-        native.pair_on_replay(y, copy)
-    return y
-
-
 def rounded(x: Tensor) -> Tensor:
     """`x` in the type in which matmuls take it. Only kernels may read the result."""
-    if not is_on():
+    if (copy := empty_copy(*x.shape)) is None:
         return x
-    version, copy = getattr(x, "rounded_copy", (None, None))
-    if version != x.inplace_version:
-        copy = native.empty(*x.shape, dtype=paddle.bfloat16)
-        native.call("round", x, copy, *native.rows_and_width(x))
+    native.call("round", x, copy, *native.rows_and_width(x))
     return copy

@@ -1,7 +1,6 @@
 """The linear layer's matmul, with weights stored as [in, out]."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,18 +10,26 @@ from paddle import Tensor
 
 from fleetx.ops import bfloat16, gpu
 from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
+from fleetx.ops.operand import Operand, tensor_of
 from fleetx.ops.packed import PackedWeight
 from fleetx.ops.runtime import native
 
 
-def linear(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = None) -> Tensor:
+def linear(
+    x: Tensor | Operand, weight: Tensor | PackedWeight, bias: Tensor | None = None
+) -> Tensor:
+    tensor = tensor_of(x)
     if isinstance(weight, PackedWeight):
-        return weight.matmul(x, bias)
-    if native.serves(x):
-        return _Linear.run(x, weight, bias)
-    if gpu.holds(x) and paddle.is_grad_enabled():
-        return _GpuLinear.run(x, weight, bias)
-    return reference_linear(x, weight, bias)
+        return weight.matmul(tensor, bias)
+    if native.serves(tensor):
+        x = Operand.of(x)
+        return _Linear.run(x.tensor, weight, bias, x)
+    # Paddle's own backward pass would keep all tokens of an input that can be gathered again.
+    is_gathered = isinstance(x, Operand) and x.own_tokens is not None
+    if (gpu.holds(tensor) or is_gathered) and paddle.is_grad_enabled():
+        x = Operand.of(x)
+        return _StockLinear.run(x.tensor, weight, bias, x)
+    return reference_linear(tensor, weight, bias)
 
 
 def reference_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -91,13 +98,8 @@ def weight_gradient(x: Tensor, dy: Tensor, target: WeightGradient, rounds: bool)
     )
 
 
-def input_reduction(x: Tensor) -> Callable[[Tensor], None]:
-    """Backward gives it x's gradient, whose collective then overlaps the weight's gradient."""
-    return getattr(x, "start_gradient_reduction", lambda _: None)
-
-
 def add_product(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
-    """On a GPU: the float32 `out` gets a^T b, for matrices of any type."""
+    """In stock ops: the float32 `out` gets a^T b, for matrices of any type."""
     if not accumulate:
         out.zero_()
     if gpu.fuses("fused_linear_param_grad_add", a):
@@ -108,52 +110,58 @@ def add_product(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
 
 class _Linear(KernelOp):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        factor = bfloat16.rounded(x)
-        kept = x if hasattr(x, "is_regathered") else factor  # which then costs no memory
-        keep(ctx, [x, weight, bias], weight, *([] if weight.stop_gradient else [kept]))
-        ctx.d_weight, ctx.reduction = WeightGradient(weight), input_reduction(x)
-        ctx.rounds = bfloat16.is_on()
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, operand: Operand
+    ) -> Tensor:
+        factor = operand.factor()
+        keep(ctx, [x, weight, bias], weight, None if weight.stop_gradient else operand.kept(factor))
+        ctx.gather, ctx.start_reduction = operand.gather, operand.start_reduction
+        ctx.d_weight, ctx.rounds = WeightGradient(weight), bfloat16.is_on()
         return linear_forward(factor, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (weight, *kept), dy = take_saved(ctx), dy.contiguous()
+        (weight, kept), dy = take_saved(ctx), dy.contiguous()
         wants_x, wants_weight, wants_bias = ctx.wanted
+        x = ctx.gather(kept) if wants_weight else None
         d_bias = native.empty(dy.shape[-1]) if wants_bias else None
         if wants_bias:
             sizes = native.rows_and_width(dy)
             native.call("dropout_add_backward", dy, None, d_bias, None, 0.0, *sizes)
         dx = input_gradient(dy, weight, ctx.rounds) if wants_x else None
         if wants_x:
-            ctx.reduction(dx)
-        d_weight = weight_gradient(kept[0], dy, ctx.d_weight, ctx.rounds) if wants_weight else None
+            ctx.start_reduction(dx)
+        d_weight = weight_gradient(x, dy, ctx.d_weight, ctx.rounds) if wants_weight else None
         return hand_back(ctx, dx, d_weight, d_bias)
 
 
-class _GpuLinear(KernelOp):
+class _StockLinear(KernelOp):
     """Adds the weight's gradient up in float32, and keeps no 16-bit cast of a float32 weight."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        y = reference_linear(x, weight, bias)  # whose type is AMP's choice
-        # An input that backward gathers again costs no memory, but a cast of it would.
-        kept = x if weight.stop_gradient or hasattr(x, "is_regathered") else x.astype(y.dtype)
-        keep(ctx, [x, weight, bias], weight, *([] if weight.stop_gradient else [kept]))
-        ctx.d_weight, ctx.reduction = WeightGradient(weight), input_reduction(x)
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, operand: Operand
+    ) -> Tensor:
+        y, kept = reference_linear(x, weight, bias), None  # y's type is AMP's choice
+        if not weight.stop_gradient:
+            kept = x.astype(y.dtype) if operand.own_tokens is None else operand.own_tokens
+        keep(ctx, [x, weight, bias], weight, kept)
+        ctx.gather, ctx.start_reduction = operand.gather, operand.start_reduction
+        ctx.d_weight = WeightGradient(weight)
         ctx.dtypes = x.dtype, None if bias is None else bias.dtype
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (weight, *kept), (wants_x, wants_weight, wants_bias) = take_saved(ctx), ctx.wanted
+        (weight, kept), (wants_x, wants_weight, wants_bias) = take_saved(ctx), ctx.wanted
+        x = ctx.gather(kept) if wants_weight else None
         rows, dx, d_weight, d_bias = dy.contiguous().flatten(0, -2), None, None, None
         if wants_x:
             dx = paddle.matmul(dy, weight.astype(dy.dtype), transpose_y=True).astype(ctx.dtypes[0])
-            ctx.reduction(dx)
-        if wants_weight:
-            x = kept[0].astype(dy.dtype).flatten(0, -2)
-            d_weight = ctx.d_weight.write(partial(add_product, x, rows))
+            ctx.start_reduction(dx)
+        if x is not None:
+            inputs = x.astype(dy.dtype).flatten(0, -2)
+            d_weight = ctx.d_weight.write(partial(add_product, inputs, rows))
         if wants_bias:
             d_bias = rows.sum(0).astype(ctx.dtypes[1])
         return hand_back(ctx, dx, d_weight, d_bias)

@@ -14,6 +14,7 @@ from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep
 from fleetx.ops.gpu import to_device
 from fleetx.ops.gpu.loss import ChunkedHeadLoss
 from fleetx.ops.linear import matmul, scale
+from fleetx.ops.operand import Operand
 from fleetx.ops.runtime import native
 
 CHUNK_VALUES = 1 << 25  # the most logits that the kernel holds at once: 128 MiB
@@ -33,16 +34,20 @@ class VocabularyPart:
     gather: Callable[[Tensor], Tensor] = _alone
 
 
-def head_loss(hidden: Tensor, table: Tensor, labels: np.ndarray, part: VocabularyPart) -> Tensor:
-    """The summed cross entropy of the logits `hidden table^T`. Negative labels do not count."""
-    ids = labels.astype(np.int64).reshape(-1)
+def head_loss(
+    x: Tensor | Operand, table: Tensor, labels: np.ndarray, part: VocabularyPart
+) -> Tensor:
+    """The summed cross entropy of the logits `x table^T`. Negative labels do not count."""
+    x, ids = Operand.of(x), labels.astype(np.int64).reshape(-1)
+    hidden, training = x.tensor, paddle.is_grad_enabled()
     if native.serves(hidden):
-        return _HeadLoss.run(hidden, table, ids, part, paddle.is_grad_enabled())
+        return _HeadLoss.run(hidden, table, ids, part, training)
     column = to_device(ids.reshape(-1, 1))
     if gpu.fuses("cross_entropy_with_softmax", hidden):
         own, counted = column - part.first, (column >= 0).astype("float32")
-        training = paddle.is_grad_enabled()
-        return ChunkedHeadLoss.apply(hidden, table, own, counted, part.size, part.gather, training)
+        return ChunkedHeadLoss.apply(
+            hidden, table, own, counted, part.size, part.gather, training, x.start_reduction
+        )
     return reference_head_loss(hidden, table, column, part)
 
 

@@ -8,6 +8,7 @@ from paddle import Tensor
 
 from fleetx.ops import bfloat16, gpu
 from fleetx.ops.differentiable import KernelOp, alias, hand_back, keep, take_saved
+from fleetx.ops.operand import Operand, with_copy
 from fleetx.ops.runtime import native
 
 _STOCK_EPSILON = 1e-3  # the most that Paddle's LayerNorm takes
@@ -15,7 +16,7 @@ _STOCK_EPSILON = 1e-3  # the most that Paddle's LayerNorm takes
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
     if native.serves(x):
-        return _Norm.run(x, weight, bias, epsilon, False)
+        return _Norm.run(x, weight, bias, None, epsilon, False)
     if bias is None and gpu.fuses("fused_rms_norm_ext", x):
         return _fused_rms_norm(x, weight, epsilon)
     return reference_norm(x, weight, bias, epsilon)
@@ -23,11 +24,13 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tens
 
 def norm_and_residual(
     x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float
-) -> tuple[Tensor, Tensor]:
-    """norm(x), and x. The norm's backward kernel then adds up x's two gradients."""
-    if native.serves(x):
-        return _Norm.run(x, weight, bias, epsilon, True)
-    return norm(x, weight, bias, epsilon), x
+) -> tuple[Tensor | Operand, Tensor]:
+    """norm(x) for matmuls, and x. The norm's backward kernel then adds up x's two gradients."""
+    if not native.serves(x):
+        return norm(x, weight, bias, epsilon), x
+    y_copy = bfloat16.empty_copy(*x.shape)
+    y, x = _Norm.run(x, weight, bias, y_copy, epsilon, True)
+    return with_copy(y, y_copy), x
 
 
 def reference_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
@@ -59,16 +62,21 @@ def _fused_rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 class _Norm(KernelOp):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, also_x: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        y_copy: Tensor | None,
+        epsilon: float,
+        also_x: bool,
     ) -> Any:
         rows, width = native.rows_and_width(x)
         native.require_shape(weight, width)
         native.require_shape(bias, width)
         y, ctx.settings = native.empty(*x.shape), (float(epsilon), rows, width)
-        x_copy, y_copy = bfloat16.empty_copy(*x.shape), bfloat16.empty_copy(*x.shape)
+        x_copy = bfloat16.empty_copy(*x.shape)
         native.call("norm_forward", x, weight, bias, y, x_copy, y_copy, *ctx.settings)
-        keep(ctx, [x, weight, bias], x if x_copy is None else x_copy, weight, bias)
-        y = bfloat16.with_copy(y, y_copy)
+        keep(ctx, [x, weight, bias, y_copy], x if x_copy is None else x_copy, weight, bias)
         return (y, alias(x)) if also_x else y
 
     @staticmethod
@@ -79,4 +87,4 @@ class _Norm(KernelOp):
         native.call(
             "norm_backward", x, bfloat16.holds(x), weight, dy, other, *gradients, *ctx.settings
         )
-        return hand_back(ctx, *gradients)
+        return hand_back(ctx, *gradients, None)

@@ -12,6 +12,7 @@ from fleetx.ops import bfloat16, gpu
 from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.gpu import to_device
 from fleetx.ops.norm import norm, reference_norm
+from fleetx.ops.operand import Operand, with_copy
 from fleetx.ops.runtime import native
 
 
@@ -27,13 +28,14 @@ def rope(
     rotation: Rotation,
     q_weight: Tensor | None = None,
     k_weight: Tensor | None = None,
-) -> Tensor:
+) -> Tensor | Operand:
     """Turns queries and keys by `positions[batch, length]`, or by their places if that is None.
 
     With the weights, an RMSNorm of each query and key comes first.
     """
     if native.serves(qkv):
-        return _Rope.run(qkv, q_weight, k_weight, positions, rotation)
+        y_copy = bfloat16.empty_copy(*qkv.shape)
+        return with_copy(_Rope.run(qkv, q_weight, k_weight, y_copy, positions, rotation), y_copy)
     if gpu.fuses("fused_rotary_position_embedding", qkv):
         return _fused_rope(qkv, positions, rotation, q_weight, k_weight)
     return reference_rope(qkv, positions, rotation, q_weight, k_weight)
@@ -109,6 +111,7 @@ class _Rope(KernelOp):
         qkv: Tensor,
         q_weight: Tensor | None,
         k_weight: Tensor | None,
+        y_copy: Tensor | None,
         positions: NDArray[np.int64] | None,
         rotation: Rotation,
     ) -> Tensor:
@@ -122,13 +125,12 @@ class _Rope(KernelOp):
             *(positions, frequencies, float(rotation.amplitude), float(rotation.epsilon)),
             *(batch * length, length, heads, members - 2, dim),
         )
-        y, y_copy = native.empty(*qkv.shape), bfloat16.empty_copy(*qkv.shape)
-        copy = kept = None
+        y, copy, kept = native.empty(*qkv.shape), None, None
         if q_weight is not None:  # only the norm's backward pass needs the input
             kept = qkv if (copy := bfloat16.empty_copy(*qkv.shape)) is None else copy
-        keep(ctx, [qkv, q_weight, k_weight], kept, q_weight, k_weight)
+        keep(ctx, [qkv, q_weight, k_weight, y_copy], kept, q_weight, k_weight)
         native.call("rope_forward", qkv, q_weight, k_weight, y, copy, y_copy, *ctx.settings)
-        return bfloat16.with_copy(y, y_copy)
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -137,4 +139,4 @@ class _Rope(KernelOp):
         native.call(
             "rope_backward", qkv, bfloat16.holds(qkv), *weights, dy, *gradients, *ctx.settings
         )
-        return hand_back(ctx, *gradients)
+        return hand_back(ctx, *gradients, None)

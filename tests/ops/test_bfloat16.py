@@ -34,7 +34,7 @@ def tensor(values, is_bfloat16=False):
 def in_bfloat16(op):
     def run(*inputs):
         with bfloat16.switched(True):
-            return op(*inputs)
+            return ops.tensor_of(op(*inputs))
 
     return run
 
@@ -139,10 +139,19 @@ def test_a_row_has_the_same_bits_in_a_batch_of_any_size():
         assert np.array_equal(linear(x[:rows], weight), linear(x, weight)[:rows])
 
 
+def test_a_matmul_takes_the_copy_that_a_kernel_wrote(monkeypatch):
+    x, weight = tensor(normal(2, 3, 8)), tensor(normal(8, 5))
+    with bfloat16.switched(True):
+        normed, _ = ops.norm_and_residual(x, paddle.ones([8]), None, 1e-5)
+        expected = ops.linear(normed.tensor, weight).flatten(0, 1)
+        monkeypatch.delattr(bfloat16, "rounded")
+        assert np.array_equal(ops.linear(normed.reshape([6, 8]), weight), expected)
+
+
 @paddle.no_grad()
-def test_a_result_that_is_changed_in_place_is_rounded_again():
+def test_a_result_that_is_changed_in_place_is_rounded_as_it_is_now():
     with bfloat16.switched(True):
         y = ops.norm(tensor(normal(3, 8)), paddle.ones([8]), None, 1e-5)
-        assert bfloat16.rounded(y) is bfloat16.rounded(y)
+        ops.linear(y, paddle.eye(8))
         y.scale_(2.0)
         assert np.array_equal(ops.linear(y, paddle.eye(8)), rounded(y.numpy()))

@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor, _C_ops
 
 from fleetx.ops.differentiable import WeightGradient, hand_back, keep
-from fleetx.ops.linear import add_product, input_reduction
+from fleetx.ops.linear import add_product
 
 CHUNK_VALUES = 1 << 27  # the most logits that exist in float32 at once: 512 MiB
 _NEVER = -6e4  # added to the padding's logits; float16 still holds it
@@ -30,6 +30,7 @@ class ChunkedHeadLoss(paddle.autograd.PyLayer):
         size: int,
         gather: Callable[[Tensor], Tensor],
         training: bool,
+        start_reduction: Callable[[Tensor], None],  # of the gradient of `hidden`
     ) -> Tensor:
         flat, weight = hidden.detach().flatten(0, -2), table.detach()
         dtype = paddle.matmul(flat[:1], weight[:1], transpose_y=True).dtype  # as AMP has it
@@ -64,7 +65,7 @@ class ChunkedHeadLoss(paddle.autograd.PyLayer):
             keep(ctx, [hidden, table, labels, counted])
             ctx.d_hidden = paddle.concat(d_hidden).reshape(hidden.shape) if d_hidden else None
             ctx.d_table, ctx.dtype = WeightGradient(table), hidden.dtype
-            ctx.reduction = input_reduction(hidden)
+            ctx.start_reduction = start_reduction
             return paddle.stack(losses).sum()
 
     @staticmethod
@@ -80,6 +81,6 @@ class ChunkedHeadLoss(paddle.autograd.PyLayer):
                 add_product(d_logits, scaled(chunk, chunk.dtype), out, accumulate or number > 0)
 
         if d_hidden is not None:
-            ctx.reduction(d_hidden := scaled(d_hidden, ctx.dtype))
+            ctx.start_reduction(d_hidden := scaled(d_hidden, ctx.dtype))
         d_table = ctx.d_table.write(write_table) if chunks else None
         return hand_back(ctx, d_hidden, d_table, None, None)
