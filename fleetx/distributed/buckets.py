@@ -1,7 +1,8 @@
 """Lays parameters end to end in buckets, each of which is one flat buffer and one collective.
 
 The buckets follow from the model and the layout alone. What a rank's passes happen to touch never
-decides what it sends.
+decides what it sends. fleet's FusedCommBuffer waits for a gradient of each weight, so ranks that
+use different layers would start different collectives.
 """
 
 import math
@@ -18,30 +19,14 @@ from paddle import Tensor
 from fleetx.config.parallel import bucket_limit
 from fleetx.distributed.collectives import Group
 from fleetx.distributed.mesh import PARAMETER_AXES, Layout
-from fleetx.distributed.parameters.placement import (
-    BlockTag,
-    ParameterInfo,
-    Placement,
-    block_of,
-    placements_of,
-)
+from fleetx.distributed.parameters.placement import BlockTag, Placement
 
 _ALIGNMENT = 64  # values; matmuls and the optimizer's kernel read aligned memory fastest
-
-
-class Described(NamedTuple):
-    parameter: Tensor
-    info: ParameterInfo
-
-    @property
-    def shape(self) -> Sequence[int]:
-        return self.info.gathered_shape or self.parameter.shape
 
 
 @dataclass(frozen=True, eq=False)
 class Member:
     parameter: Tensor
-    info: ParameterInfo
     shape: tuple[int, ...]
     start: int  # in the bucket
 
@@ -63,18 +48,15 @@ class Kind(NamedTuple):
 
 
 class Bucket:
-    def __init__(self, tensors: list[Described], kind: Kind, layout: Layout) -> None:
-        *starts, end = accumulate((_aligned(math.prod(x.shape)) for x in tensors), initial=0)
-        self.members = [
-            Member(x.parameter, x.info, tuple(x.shape), start)
-            for x, start in zip(tensors, starts, strict=True)
-        ]
-        self.kind, self.block = kind, block_of(tensors[0].parameter)
+    def __init__(self, tensors: list[Tensor], kind: Kind, layout: Layout) -> None:
+        *starts, end = accumulate((_aligned(math.prod(_shape(x))) for x in tensors), initial=0)
+        self.members = [Member(x, _shape(x), at) for x, at in zip(tensors, starts, strict=True)]
+        first = tensors[0].info
+        self.kind, self.block, self.layout = kind, first.block, first.sees(layout)
         # Equal on all ranks, whichever experts they have.
-        self.name = re.sub(r"(?<=\.experts)\.\d+", "", tensors[0].info.shard.name)
-        self.layout = layout = tensors[0].info.sees(layout)
+        self.name = re.sub(r"(?<=\.experts)\.\d+", "", first.shard.name)
         # Under ZeRO a rank owns one equal range of the bucket, wherever that cuts its tensors.
-        group = layout.sharding if kind.is_sharded else Group()
+        group = self.layout.sharding if kind.is_sharded else Group()
         self.own_size = _aligned(-(-end // group.size))
         self.own_start, self.size = group.rank * self.own_size, group.size * self.own_size
 
@@ -82,12 +64,12 @@ class Bucket:
         return flat_view(flat, self.own_start, self.own_size)
 
 
-def plan_buckets(tensors: Sequence[Described], layout: Layout) -> list[Bucket]:
+def plan_buckets(tensors: Sequence[Tensor], layout: Layout) -> list[Bucket]:
     """In the model's order. A tensor that needs no collective and no wider gradient is in none."""
-    by_kind: dict[Kind, list[Described]] = defaultdict(list)
+    by_kind: dict[Kind, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         kind = _kind_of(tensor, layout)
-        is_narrow = tensor.parameter.dtype in (paddle.float16, paddle.bfloat16)
+        is_narrow = tensor.dtype in (paddle.float16, paddle.bfloat16)
         if kind.is_sharded or (kind.is_trained and (kind.partial_axes or is_narrow)):
             by_kind[kind].append(tensor)
     buckets = [
@@ -95,8 +77,8 @@ def plan_buckets(tensors: Sequence[Described], layout: Layout) -> list[Bucket]:
         for kind, alike in by_kind.items()
         for members in _filled(alike, kind, layout)
     ]
-    order = {id(tensor.parameter): number for number, tensor in enumerate(tensors)}
-    return sorted(buckets, key=lambda bucket: order[id(bucket.members[0].parameter)])
+    order = {tensor.info: number for number, tensor in enumerate(tensors)}
+    return sorted(buckets, key=lambda bucket: order[bucket.members[0].parameter.info])
 
 
 def flat_view(flat: Tensor, start: int, size: int) -> Tensor:
@@ -120,17 +102,21 @@ class BufferPool:
         self._free[flat.shape[0], flat.dtype].append(flat)
 
 
-def _kind_of(tensor: Described, layout: Layout) -> Kind:
-    parameter, placements = tensor.parameter, placements_of(tensor.parameter)
-    has_own_axes, layout = tensor.info.sees(layout) is not layout, tensor.info.sees(layout)
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    return tensor.info.gathered_shape or tuple(tensor.shape)
+
+
+def _kind_of(parameter: Tensor, layout: Layout) -> Kind:
+    info = parameter.info
+    has_own_axes, layout = info.sees(layout) is not layout, info.sees(layout)
     axes = tuple(
         axis
         for axis in PARAMETER_AXES
-        if placements[axis] is Placement.PARTIAL and layout.holders(axis).size > 1
+        if info.placements[axis] is Placement.PARTIAL and layout.holders(axis).size > 1
     )
-    tied_name = tensor.info.shard.name * ("pp" in axes)
+    tied_name = info.shard.name if "pp" in axes else ""
     kind = Kind(axes, not parameter.stop_gradient, tied_name=tied_name, has_own_axes=has_own_axes)
-    is_gathered = tensor.info.gathered_shape is not None
+    is_gathered = info.gathered_shape is not None
     # Vectors are a thousandth of a model, so ZeRO leaves them on all ranks.
     if not (is_gathered or (layout.zero_stage and kind.is_trained and parameter.ndim > 1)):
         return kind
@@ -138,26 +124,26 @@ def _kind_of(tensor: Described, layout: Layout) -> Kind:
         is_sharded=True,
         is_gathered=is_gathered,
         dtype=parameter.dtype,
-        mp_placement=placements["mp"] if layout.mp.size > 1 else None,
+        mp_placement=info.placements["mp"] if layout.mp.size > 1 else None,
     )
 
 
-def _filled(tensors: list[Described], kind: Kind, layout: Layout) -> Iterator[list[Described]]:
+def _filled(tensors: list[Tensor], kind: Kind, layout: Layout) -> Iterator[list[Tensor]]:
     """A bucket takes whole blocks up to its limit. ZeRO-3 gathers each block by itself."""
 
-    def side(tensor: Described) -> BlockTag | int | None:
-        block = block_of(tensor.parameter)
+    def side(tensor: Tensor) -> BlockTag | int | None:
+        block = tensor.info.block
         if kind.is_gathered:
             return block
         return block.chunk if block and layout.chunks_per_stage > 1 else None
 
     limit = bucket_limit(layout.data_ranks)
     for _, together in groupby(tensors, side):
-        members: list[Described] = []
+        members: list[Tensor] = []
         filled = 0
-        for _, same_block in groupby(together, lambda x: block_of(x.parameter) or id(x.parameter)):
+        for _, same_block in groupby(together, lambda x: x.info.block or x.info):
             unit = list(same_block)
-            size = sum(math.prod(tensor.shape) for tensor in unit)
+            size = sum(math.prod(_shape(tensor)) for tensor in unit)
             if members and filled + size > limit:
                 yield members
                 members, filled = [], 0

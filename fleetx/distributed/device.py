@@ -38,6 +38,12 @@ def _turn_off_tf32() -> None:
     paddle.base.core.set_cudnn_switch(False)
 
 
+def make_deterministic() -> None:
+    """Attention's and the embedding's gradients otherwise use atomic adds, in any order."""
+    paddle.set_flags({"FLAGS_cudnn_deterministic": True, "FLAGS_embedding_deterministic": 1})
+    os.environ.setdefault("NCCL_ALGO", "Ring")  # NCCL's own choice may differ between launches
+
+
 def device_memory(control: ControlPlane) -> float:
     """The bytes of the rank that has least, so that all ranks decide alike."""
     if on_gpu():

@@ -7,7 +7,6 @@ part of the micro-batch's tokens, in the shape [batch, positions / mp, width].
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -109,10 +108,6 @@ def column_parallel_input(
 def copy_to_tensor_parallel(x: Tensor | Operand, layout: Layout) -> Tensor:
     """The same for any other ops."""
     return tensor_of(column_parallel_input(x, layout))
-
-
-def tensor_parallel_input(x: Any, layout: Layout, has_one_use: bool = False) -> Any:
-    return nullcontext(column_parallel_input(x, layout, has_one_use))
 
 
 def reduce_from_tensor_parallel(x: Tensor, layout: Layout) -> Tensor:

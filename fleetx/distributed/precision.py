@@ -1,9 +1,5 @@
 """What the ranks settle before they build a model: the precision, and their GPUs' ops."""
 
-import os
-
-import paddle
-
 from fleetx.common.console import log
 from fleetx.config.precision import (
     NEEDS_KERNELS,
@@ -46,12 +42,6 @@ def why_float32(config: MixedPrecisionConfig, control: ControlPlane) -> str | No
         if reason:
             return f"on rank {rank} {reason}" if rank else reason
     return None
-
-
-def make_deterministic() -> None:
-    """Attention's and the embedding's gradients otherwise use atomic adds, in any order."""
-    paddle.set_flags({"FLAGS_cudnn_deterministic": True, "FLAGS_embedding_deterministic": 1})
-    os.environ.setdefault("NCCL_ALGO", "Ring")  # NCCL's own choice may differ between launches
 
 
 def replace_failed_ops(control: ControlPlane, verdicts: list[Verdict]) -> None:

@@ -33,9 +33,8 @@ from fleetx.distributed.control.failures import sharing_failures
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.control.rendezvous import meet
 from fleetx.distributed.control.watchdog import watching
-from fleetx.distributed.device import choose_device, on_gpu
+from fleetx.distributed.device import choose_device, make_deterministic, on_gpu
 from fleetx.distributed.mesh import Layout
-from fleetx.distributed.precision import make_deterministic
 
 _planes: list[ControlPlane] = []  # a process has one, for all its commands
 # Hosts may mount files in different places, so the ranks compare what they read there instead.

@@ -50,7 +50,7 @@ def sharers(layout: Layout, of_experts: bool) -> Group:
     """The ranks that hold a part or a copy of one matrix of a block. All ranks call this."""
     if layout.world.size == 1:
         return layout.world
-    axes = ["data", "sharding", "sep", "model", *_EXPERT_AXES * (not of_experts)]
+    axes = ["data", "sharding", "sep", "model", *(() if of_experts else _EXPERT_AXES)]
     return _along(layout.hybrid_groups, layout.ep.size, *axes)
 
 

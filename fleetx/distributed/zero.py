@@ -3,9 +3,12 @@
 ZeRO-1 keeps optimizer state only for that range, and all-gathers the bucket after each update.
 ZeRO-2 also reduce-scatters the bucket's gradient in each backward pass; see gradient_reduction.py.
 ZeRO-3 (FSDP) also holds only that range of the weights, and all-gathers a block while it is used.
+
+fleet's sharding wraps a model that was built whole, keeps its own optimizer, and refuses a CPU.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+import zlib
+from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -13,19 +16,20 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from fleetx.common.errors import InputError
 from fleetx.distributed.buckets import Bucket, BufferPool, Member
-from fleetx.distributed.collective_order import CollectiveOrder
-from fleetx.distributed.collectives import Pending
+from fleetx.distributed.collectives import Group, Pending
 from fleetx.distributed.mesh import Layout
 
 Gather = Callable[[], Tensor]
 
+_END = "the end of the pass"
 _gathers: dict[int, Gather] = {}  # of the open `regathered` blocks, by the address of the result
 
 
 def gathered(parameter: Tensor, layout: Layout) -> AbstractContextManager[Tensor]:
     """Yields the parameter's values. Under ZeRO-3 they last only for this block of code."""
-    use = getattr(parameter, "zero_use", None) if layout.zero_stage else None
+    use = parameter.info.use if layout.zero_stage and hasattr(parameter, "info") else None
     return use() if use else nullcontext(parameter)
 
 
@@ -40,10 +44,10 @@ class WholeBucket:
             view = member.view_in(self._flat)
             paddle.assign(member.parameter.detach(), view)
             view._share_buffer_to(member.parameter)
-            member.parameter.zero_use = partial(self._use, member)
-        # Only the layers of fleetx.nn, whose parameters have an `info`, wait before they use one.
+            member.parameter.info.use = partial(self._use, member)
+        # Only the layers of fleetx.nn, whose parameters have a role, wait before they use one.
         self.may_arrive_late = layout.overlaps_weights and all(
-            hasattr(member.parameter, "info") for member in bucket.members
+            member.parameter.info.role for member in bucket.members
         )
 
     def start_all_gather(self) -> None:
@@ -77,7 +81,7 @@ class Gatherer:
             unit = names.setdefault(bucket.block or bucket, bucket.name)
             self._units.setdefault(unit, []).append(bucket)
             for member in bucket.members:
-                member.parameter.zero_use = partial(self._use, unit, bucket, member)
+                member.parameter.info.use = partial(self._use, unit, bucket, member)
 
     @contextmanager
     def running(self, kind: Hashable) -> Iterator[None]:
@@ -98,7 +102,7 @@ class Gatherer:
         if parameter.stop_gradient or not paddle.is_grad_enabled():
             return regathered(gather(), gather)
         whole = _Gathered.apply(parameter, gather)
-        whole.gradient_slot = parameter.gradient_slot
+        whole.info = parameter.info  # it stands in for the parameter, whose slot takes its gradient
         return regathered(whole, gather)
 
     def _view(self, unit: str, bucket: Bucket, member: Member) -> Tensor:
@@ -135,12 +139,67 @@ class Gatherer:
                 self._pool.give_back(self._whole.pop(bucket))
 
 
+class CollectiveOrder:
+    """Holds the ranks of ZeRO-3 to one order of collectives.
+
+    If ranks called different blocks, each would get parts of the wrong weights, and nothing would
+    tell. So they compare each event of the first pass of a kind. Later passes must repeat it.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self._group, self._fault = group, ""
+        self._agreed: dict[Hashable, list[str]] = {}
+        self._expected: list[str] | None = None
+        self._seen: list[str] | None = None  # None outside a pass
+
+    @contextmanager
+    def running(self, kind: Hashable) -> Iterator[None]:
+        self._expected, self._seen = self._agreed.get(kind), []
+        try:
+            yield
+            self.check(_END)
+            self._agreed[kind] = self._seen
+        except Exception:
+            if self._fault:  # Paddle wraps an error from within backward
+                raise InputError(self._fault) from None
+            raise
+        finally:
+            self._expected = self._seen = None
+
+    def forget(self) -> None:
+        self._agreed.clear()
+
+    def check(self, event: str) -> None:
+        """Call it before each collective of the group."""
+        if self._seen is None:
+            return
+        if self._expected is None:
+            own = paddle.full([1], zlib.crc32(event.encode()), "int64")
+            if len(set(self._group.all_gather(own).flatten().tolist())) > 1:
+                self._refuse(f"this rank came to {event}, and another rank did not")
+        elif (expected := self._expected[len(self._seen)]) != event:
+            self._refuse(f"this pass came to {event}, where the first came to {expected}")
+        self._seen.append(event)
+
+    def next_among(self, events: Container[str]) -> str | None:
+        """The first of them that is still to come in this pass, if that is known."""
+        coming = self._expected[len(self._seen or ()) :] if self._expected else ()
+        return next((event for event in coming if event in events), None)
+
+    def _refuse(self, cause: str) -> None:
+        self._fault = (
+            "under ZeRO-3, every pass on every rank must call the same layers of fleetx.nn in the "
+            f"same order, but {cause}; set Distributed.sharding.sharding_stage to 2"
+        )
+        raise InputError(self._fault)
+
+
 class _Gathered(paddle.autograd.PyLayer):
     """Ties the gathered values to their parameter, whose hook then tells that backward is past."""
 
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, gather: Gather) -> Tensor:
-        ctx.slot = parameter.gradient_slot
+        ctx.slot = parameter.info.gradient_slot
         ctx.set_materialize_grads(False)  # most ops write to the slot themselves
         return gather()
 

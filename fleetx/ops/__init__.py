@@ -16,10 +16,8 @@ from fleetx.ops.cached_attention import Pages, cached_attention, prefill_attenti
 from fleetx.ops.dropout import DropoutMask, dropout_add
 from fleetx.ops.embedding import embedding
 from fleetx.ops.gpu import to_device
-from fleetx.ops.linear import linear
-from fleetx.ops.log_probs import head_log_probs
-from fleetx.ops.lora import lora_linear
-from fleetx.ops.loss import VocabularyPart, head_loss
+from fleetx.ops.linear import linear, lora_linear
+from fleetx.ops.loss import VocabularyPart, head_log_probs, head_loss
 from fleetx.ops.moe import Grouping, combine
 from fleetx.ops.norm import norm, norm_and_residual
 from fleetx.ops.operand import Operand, tensor_of

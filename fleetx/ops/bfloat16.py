@@ -1,7 +1,8 @@
 """Mixed precision on a CPU, for which Paddle has neither autocast nor 16-bit kernels.
 
 The tensors that autograd sees stay in float32, so any stock op and any collective takes them. Our
-matmuls round their factors to bfloat16, and our ops save rounded copies for backward.
+matmuls round their factors to bfloat16, and our ops save rounded copies for backward. Paddle's
+oneDNN is not used: it does not promise the same bits with any number of threads.
 """
 
 from collections.abc import Iterator

@@ -49,13 +49,13 @@ class WeightGradient:
     """Where a backward kernel puts the float32 gradient of a large weight.
 
     Adding straight into the gradient of earlier micro-batches, or of another use of a tied weight,
-    saves a buffer and a pass. That gradient is in the weight's `gradient_slot`, or else its `grad`.
+    saves a buffer and a pass. That gradient is in its `info.gradient_slot`, or else in `grad`.
     """
 
     def __init__(self, weight: Tensor) -> None:
         self.shape, self._dtype = weight.shape, weight.dtype
         self._on_cpu = weight.place.is_cpu_place()
-        self._slot = getattr(weight, "gradient_slot", None)
+        self._slot = weight.info.gradient_slot if hasattr(weight, "info") else None
         is_direct = self._slot is None and weight.is_leaf and self._dtype == paddle.float32
         self._parameter = weight if is_direct else None
 

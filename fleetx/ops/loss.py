@@ -1,8 +1,8 @@
-"""The output head fused with its cross entropy."""
+"""The output head in training, fused with its cross entropy or its labels' log-probabilities."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 
 from fleetx.ops import bfloat16, gpu
-from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep
+from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
 from fleetx.ops.gpu import to_device
 from fleetx.ops.gpu.loss import ChunkedHeadLoss
 from fleetx.ops.linear import matmul, scale
@@ -48,13 +48,17 @@ def head_loss(
         return ChunkedHeadLoss.apply(
             hidden, table, own, counted, part.size, part.gather, training, x.start_reduction
         )
-    return reference_head_loss(hidden, table, column, part)
+    return reference_token_losses(hidden, table, column, part).sum()
 
 
-def reference_head_loss(
-    hidden: Tensor, table: Tensor, labels: Tensor, part: VocabularyPart
+def head_log_probs(
+    hidden: Tensor, table: Tensor, labels: np.ndarray, part: VocabularyPart
 ) -> Tensor:
-    return reference_token_losses(hidden, table, labels, part).sum()
+    """[labels.size], under the logits `hidden table^T`. A negative label gets 0."""
+    ids = labels.astype(np.int64).reshape(-1)
+    if native.serves(hidden):
+        return _LogProbs.run(hidden.flatten(0, -2), table, ids, part)
+    return -reference_token_losses(hidden, table, to_device(ids), part).flatten()
 
 
 def reference_token_losses(
@@ -79,6 +83,67 @@ def reference_token_losses(
         return losses * (labels >= 0).astype(losses.dtype)
 
 
+class _Logits:
+    """The logits of hidden[rows, width] for the kernels, one chunk of the rows at a time."""
+
+    def __init__(
+        self, hidden: Tensor, table: Tensor, labels: np.ndarray, part: VocabularyPart, rounds: bool
+    ) -> None:
+        native.require_shape(hidden, labels.size, table.shape[1])
+        native.require_shape(table, max(part.size, table.shape[0]), table.shape[1])
+        self._hidden, self._table, self._labels = hidden, table, labels
+        self._part, self._rounds = part, rounds
+        # By the padded table, which is the same on all ranks that gather together.
+        self.chunk_count = math.ceil(labels.size * table.shape[0] / CHUNK_VALUES)
+        self._step = math.ceil(labels.size / self.chunk_count)
+        self._values = native.empty(self._step * part.size + 1)
+
+    def __iter__(self) -> Iterator[slice]:
+        """Computes the next chunk's logits, and yields its rows. The methods then work on those."""
+        count, width = self._hidden.shape
+        for start in range(0, count, self._step):
+            rows = slice(start, min(start + self._step, count))
+            self.chunk, self._own_labels = _rows(self._hidden, rows), self._labels[rows]
+            sizes = rows.stop - start, self._part.size, width
+            self._multiply(self.chunk, self._table, self._values, sizes, transpose_b=True)
+            yield rows
+
+    def exponentiate(self) -> Tensor:
+        """Leaves exp(logit - largest). Returns each row's largest, sum and label's logit or 0."""
+        labels, own = self._own_labels, native.empty(3, self._own_labels.size)
+        targets = np.where(labels >= 0, labels - self._part.first, -1)
+        native.call("softmax_statistics", self._values, targets, own, labels.size, self._part.size)
+        return own
+
+    def losses(self, own: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """From what `exponentiate` gave: each row's loss, and its log-sum-exp over all ranks."""
+        tops, sums, picked = self._part.gather(own).numpy().astype(np.float64).transpose(1, 0, 2)
+        log_sums = log_sum_exp(tops, sums)
+        with np.errstate(all="ignore"):
+            return np.where(self._own_labels >= 0, log_sums - picked.sum(0), 0), log_sums
+
+    def differentiate(self, own: Tensor, log_sums: np.ndarray, weights: np.ndarray) -> None:
+        """Turns the exponentials into the gradient of the rows' weighted losses."""
+        with np.errstate(all="ignore"):
+            factors = np.stack([np.exp(own.numpy()[0] - log_sums) * weights, weights])
+            arguments = self._own_labels - self._part.first, factors.astype(np.float32)
+        native.call("softmax_gradient", self._values, *arguments, len(weights), self._part.size)
+
+    def write_hidden_gradient(self, out: Tensor) -> None:
+        count, width = self.chunk.shape
+        self._multiply(self._values, self._table, out, (count, width, self._part.size))
+
+    def write_table_gradient(self, chunk: Tensor, out: Tensor, add: bool) -> None:
+        (count, width), size = chunk.shape, self._part.size
+        if not add and size < out.shape[0]:
+            out[size:].zero_()
+        sizes = size, width, count
+        self._multiply(self._values, chunk, out, sizes, transpose_a=True, accumulate=add)
+
+    def _multiply(self, *arguments: Any, **options: Any) -> None:
+        matmul(*arguments, rounds=self._rounds, **options)
+
+
 class _HeadLoss(KernelOp):
     """Takes each chunk's gradients while its logits exist, so backward only scales them.
 
@@ -94,71 +159,83 @@ class _HeadLoss(KernelOp):
         part: VocabularyPart,
         training: bool,
     ) -> Tensor:
-        (rows, width), size = native.rows_and_width(hidden), part.size
-        flat = hidden.detach().reshape([rows, width])
-        native.require_shape(flat, labels.size, table.shape[1])
-        native.require_shape(table, max(size, table.shape[0]), width)
-        step = rows_per_chunk(rows, table)
-        logits = native.empty(step * size + 1)
+        flat = hidden.detach().reshape(native.rows_and_width(hidden))
+        logits, total = _Logits(flat, table, labels, part, bfloat16.is_on()), 0.0
         d_hidden = native.empty(*hidden.shape) if training and not hidden.stop_gradient else None
-        ctx.d_table, ctx.size = WeightGradient(table), size
         trains_table = training and not table.stop_gradient
-        earlier = native.empty(*table.shape) if trains_table and step < rows else None
-
-        total, ctx.matmul = 0.0, partial(matmul, rounds=bfloat16.is_on())
-        for start in range(0, rows, step):
-            count = min(step, rows - start)
-            chunk = _rows(flat, start, count)
-            ctx.matmul(chunk, table, logits, (count, size, width), transpose_b=True)
-            total += _loss_in_place(logits, labels[start : start + count], part, training)
+        earlier = native.empty(*table.shape) if trains_table and logits.chunk_count > 1 else None
+        for rows in logits:
+            own, counted = logits.exponentiate(), labels[rows] >= 0
+            losses, log_sums = logits.losses(own)
+            with np.errstate(all="ignore"):
+                total += float(losses[counted].sum())
+            if training:
+                logits.differentiate(own, log_sums, counted)
             if d_hidden is not None:
-                ctx.matmul(logits, table, _rows(d_hidden, start, count), (count, width, size))
-            if earlier is not None and start + count < rows:
-                table_gradient(ctx.matmul, logits, chunk, size, earlier, start > 0)
-
+                logits.write_hidden_gradient(_rows(d_hidden, rows))
+            if earlier is not None and rows.stop < labels.size:
+                logits.write_table_gradient(logits.chunk, earlier, add=rows.start > 0)
         keep(ctx, [hidden, table])
-        ctx.gradients = d_hidden, earlier, logits if trains_table else None, chunk
+        ctx.d_table = WeightGradient(table)
+        ctx.gradients = d_hidden, earlier, logits if trains_table else None
         return paddle.full([], total, paddle.float32)
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
-        (d_hidden, earlier, d_logits, chunk), factor = ctx.gradients, d_total.item()
+        (d_hidden, earlier, last), factor = ctx.gradients, d_total.item()
         del ctx.gradients
 
         def write_table(out: Tensor, accumulate: bool) -> None:
             if earlier is not None:
                 scale(earlier, factor, out, accumulate)
-            scaled = scale(chunk, factor, native.empty(*chunk.shape))
-            adds = accumulate or earlier is not None
-            table_gradient(ctx.matmul, d_logits, scaled, ctx.size, out, adds)
+            scaled = scale(last.chunk, factor, native.empty(*last.chunk.shape))
+            last.write_table_gradient(scaled, out, add=accumulate or earlier is not None)
 
         if d_hidden is not None:
             scale(d_hidden, factor, d_hidden)
-        d_table = None if d_logits is None else ctx.d_table.write(write_table, spare=earlier)
+        d_table = None if last is None else ctx.d_table.write(write_table, spare=earlier)
         return hand_back(ctx, d_hidden, d_table)
 
 
-def _rows(x: Tensor, start: int, count: int) -> Tensor:
-    return x if count == native.rows_and_width(x)[0] else x.flatten(0, -2)[start : start + count]
+class _LogProbs(KernelOp):
+    """Each row's gradient has a factor of its own, so backward computes the logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, table: Tensor, labels: np.ndarray, part: VocabularyPart
+    ) -> Tensor:
+        keep(ctx, [hidden, table], hidden, table)
+        ctx.labels, ctx.part, ctx.rounds = labels, part, bfloat16.is_on()
+        ctx.d_table, ctx.log_sums = WeightGradient(table), np.empty(labels.size)
+        logits = _Logits(hidden, table, labels, part, ctx.rounds)
+        losses = np.empty(labels.size, np.float32)
+        for rows in logits:
+            losses[rows], ctx.log_sums[rows] = logits.losses(logits.exponentiate())
+        return paddle.to_tensor(-losses)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, table), weights = take_saved(ctx), -dy.numpy() * (ctx.labels >= 0)
+        d_hidden = native.empty(*hidden.shape) if ctx.wanted[0] else None
+
+        def run(d_table: Tensor | None, accumulate: bool) -> None:
+            logits = _Logits(hidden, table, ctx.labels, ctx.part, ctx.rounds)
+            for rows in logits:
+                logits.differentiate(logits.exponentiate(), ctx.log_sums[rows], weights[rows])
+                if d_hidden is not None:
+                    logits.write_hidden_gradient(_rows(d_hidden, rows))
+                if d_table is not None:
+                    logits.write_table_gradient(logits.chunk, d_table, accumulate or rows.start > 0)
+
+        if ctx.wanted[1]:
+            return hand_back(ctx, d_hidden, ctx.d_table.write(run))
+        run(None, False)
+        return hand_back(ctx, d_hidden, None)
 
 
-def rows_per_chunk(rows: int, table: Tensor) -> int:
-    """By the padded table, which is the same on all ranks that gather together."""
-    return -(-rows // -(-rows * table.shape[0] // CHUNK_VALUES))
-
-
-def table_gradient(
-    multiply: Callable[..., Tensor],
-    d_logits: Tensor,
-    chunk: Tensor,
-    size: int,
-    out: Tensor,
-    add: bool,
-) -> None:
-    if not add and size < out.shape[0]:
-        out[size:].zero_()
-    count, width = chunk.shape
-    multiply(d_logits, chunk, out, (size, width, count), transpose_a=True, accumulate=add)
+def _rows(x: Tensor, rows: slice) -> Tensor:
+    is_all = rows.stop - rows.start == native.rows_and_width(x)[0]
+    return x if is_all else x.flatten(0, -2)[rows]
 
 
 def log_sum_exp(tops: np.ndarray, sums: np.ndarray) -> np.ndarray:
@@ -166,36 +243,3 @@ def log_sum_exp(tops: np.ndarray, sums: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):  # a diverged model's NaN is the engine's to report
         top = tops.max(0)
         return top + np.log((sums * np.exp(tops - top)).sum(0))
-
-
-def softmax_losses(
-    logits: Tensor, labels: np.ndarray, part: VocabularyPart
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each row's loss, its log-sum-exp over all ranks, and this rank's largest logit.
-
-    It leaves exp(logit - largest) in `logits`.
-    """
-    own, targets = native.empty(3, labels.size), np.where(labels >= 0, labels - part.first, -1)
-    native.call("softmax_statistics", logits, targets, own, labels.size, part.size)
-    tops, sums, picked = part.gather(own).numpy().astype(np.float64).transpose(1, 0, 2)
-    log_sum = log_sum_exp(tops, sums)
-    with np.errstate(all="ignore"):
-        return np.where(labels >= 0, log_sum - picked.sum(0), 0), log_sum, own.numpy()[0]
-
-
-def softmax_gradient(
-    exponentials: Tensor, targets: np.ndarray, shifts: np.ndarray, weights: np.ndarray, size: int
-) -> None:
-    """Turns them into the gradient of the rows' weighted losses. `shifts` make them a softmax."""
-    with np.errstate(all="ignore"):
-        factors = np.stack([np.exp(shifts) * weights, weights]).astype(np.float32)
-    native.call("softmax_gradient", exponentials, targets, factors, len(targets), size)
-
-
-def _loss_in_place(logits: Tensor, labels: np.ndarray, part: VocabularyPart, grad: bool) -> float:
-    """Returns a chunk's summed loss and, if `grad`, leaves its gradient in `logits`."""
-    losses, log_sum, tops = softmax_losses(logits, labels, part)
-    with np.errstate(all="ignore"):
-        if grad:
-            softmax_gradient(logits, labels - part.first, tops - log_sum, labels >= 0, part.size)
-        return float(losses[labels >= 0].sum())

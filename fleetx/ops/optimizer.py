@@ -16,6 +16,7 @@ from fleetx.ops.runtime import native
 from fleetx.ops.runtime.build import BuildError
 
 _OWN, _STOCK = GPU_OPS = "fleetx_optimizer_step", "adamw_"  # the second serves without nvcc
+_NEWTON_SCHULZ_STEPS, _COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
 
 
 class Rule(IntEnum):
@@ -122,7 +123,7 @@ def reference_step(
         for beta in (h.beta1, h.beta2)
     )
     for slot, stored in zip(slots, gradients, strict=True):
-        weight, decay = slot.weight, h.weight_decay * slot.decays
+        weight, decay = slot.weight, h.weight_decay if slot.decays else 0.0
         direction = _summed(stored, replicas).reshape(weight.shape) * factor
         if h.rule == Rule.ADAM:
             direction, decay = direction + decay * weight, 0.0
@@ -141,6 +142,29 @@ def reference_step(
         if slot.copy is not None:
             paddle.assign(weight.astype(slot.copy.dtype).reshape(slot.copy.shape), slot.copy)
     scalars.updates.add_(applied.astype("int64"))
+
+
+def orthogonalize(matrices: Tensor, epsilon: float, gain: float) -> Tensor:
+    """Muon's Newton-Schulz iteration, which takes singular values near to `gain`.
+
+    For each of the float32 matrices[count, rows, columns]. It may work in place.
+    Not in bfloat16, whose rounding would let runs in different layouts drift apart.
+    """
+    if not native.serves(matrices):
+        return reference_orthogonalize(matrices, epsilon, gain)
+    native.call("orthogonalize", matrices, float(epsilon), float(gain), *matrices.shape)
+    return matrices
+
+
+def reference_orthogonalize(matrices: Tensor, epsilon: float, gain: float) -> Tensor:
+    (a, b, c), is_tall = _COEFFICIENTS, matrices.shape[1] > matrices.shape[2]
+    squares = matrices.square().sum(2, keepdim=True).sum(1, keepdim=True)  # one long sum is coarse
+    x = matrices / squares.sqrt().clip(min=epsilon)
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = paddle.matmul(x, x, is_tall, not is_tall)
+        factor = b * gram + c * (gram @ gram)
+        x = a * x + (x @ factor if is_tall else factor @ x)
+    return gain * x
 
 
 def _stock_adamw(

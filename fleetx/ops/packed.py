@@ -1,4 +1,7 @@
-"""Weights in bfloat16 or int8, laid out for the CPU's inference kernels. They have no gradient."""
+"""Weights in bfloat16 or int8, laid out for the CPU's inference kernels. They have no gradient.
+
+Huge pages gained under 3%, so they are not asked for.
+"""
 
 import math
 

@@ -1,20 +1,19 @@
 """Muon (Jordan et al., 2024): momentum whose update of each hidden matrix is made orthogonal."""
 
 import math
-from collections.abc import Sequence
+from dataclasses import replace
 
 import paddle
 from paddle import Tensor
 
 from fleetx.distributed import topology
-from fleetx.distributed.buckets import Described
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.placement import ParameterInfo
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.weights import Weight
 from fleetx.distributed.whole_matrices import WholeMatrices
 from fleetx.ops.linear import scale
-from fleetx.ops.orthogonalize import orthogonalize
+from fleetx.ops.optimizer import Hyperparameters, Rule, Scalars, Slot, orthogonalize, step
 from fleetx.ops.runtime import native
 
 MOMENTUM = 0.95
@@ -38,26 +37,36 @@ def matrices_of(name: str, shape: tuple[int, ...]) -> list[Shard]:
 
 
 class Muon:
-    def __init__(self, weights: list[Weight], tensors: Sequence[Described], layout: Layout) -> None:
-        """`weights` are this rank's pieces of the hidden `tensors`. All ranks call this."""
-        self._exchanges = []
-        for of_experts in (False, True)[: 1 + (layout.ep.size > 1)]:
-
-            def belongs(info: ParameterInfo, wanted: bool = of_experts) -> bool:
-                return (info.sees(layout) is not layout) == wanted
-
-            shapes = {
-                x.info.shard.name: x.info.shard.global_shape for x in tensors if belongs(x.info)
-            }
+    def __init__(
+        self, weights: list[Weight], infos: list[ParameterInfo], layout: Layout, momentum: float
+    ) -> None:
+        """`weights` are this rank's pieces of the hidden tensors `infos`. All ranks call this."""
+        self._momentum, self._exchanges = momentum, []
+        for axes in [layout, layout.of_experts] if layout.ep.size > 1 else [layout]:
+            shapes = {x.shard.name: x.shard.global_shape for x in infos if x.sees(layout) is axes}
             matrices = [matrix for item in shapes.items() for matrix in matrices_of(*item)]
-            pieces = {n: x.shard for n, x in enumerate(weights) if belongs(x.info)}
-            group = topology.sharers(layout, of_experts)
+            pieces = {n: x.shard for n, x in enumerate(weights) if x.info.sees(layout) is axes}
+            group = topology.sharers(layout, of_experts=axes is not layout)
             self._exchanges.append(WholeMatrices(matrices, pieces, group, _cost))
 
-    def turn_into_updates(
-        self, gradients: list[Tensor], velocities: list[Tensor], factor: float, momentum: float
+    @paddle.no_grad()
+    def step(
+        self, slots: list[Slot], gradients: list[Tensor], h: Hyperparameters, scalars: Scalars
     ) -> None:
+        """The host reads the norm, so that all ranks skip the collectives of a skipped step."""
+        squares, divisor = paddle.concat([scalars.sum_squares, scalars.divisor]).tolist()
+        if not math.isfinite(squares):
+            return
+        clipping = h.clip_norm / math.sqrt(squares) if h.clip_norm and squares else math.inf
+        self._turn_into_updates(gradients, slots, min(1 / divisor, clipping))
+        plain = Hyperparameters(Rule.SGD, h.learning_rate, weight_decay=h.weight_decay)
+        one = paddle.ones([1], "float64")
+        unscaled = Scalars(one, one, paddle.zeros_like(scalars.updates))
+        step([replace(slot, state=[]) for slot in slots], gradients, plain, unscaled)
+
+    def _turn_into_updates(self, gradients: list[Tensor], slots: list[Slot], factor: float) -> None:
         """In place. The true gradients are `factor` times these."""
+        momentum, velocities = self._momentum, [slot.state[0] for slot in slots]
         for gradient, velocity in zip(gradients, velocities, strict=True):
             _blend(velocity, momentum, gradient, factor)
             _blend(gradient, factor, velocity, momentum)  # Nesterov's look-ahead

@@ -1,8 +1,6 @@
-"""AdamW, Adam, SGD and Muon over this rank's share of the weights."""
+"""AdamW, Adam, SGD and Muon over this rank's share of the weights, and float16's loss scaling."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import TypeVar
 
 import paddle
@@ -20,6 +18,8 @@ from fleetx.optim import muon
 
 Item = TypeVar("Item")
 _MUON_STATE = Rule.MOMENTUM.state_names
+GROWTH_INTERVAL = 1000  # of the loss scale
+_SMALLEST_SCALE, _LARGEST_SCALE = 1.0, 2.0**32
 
 
 def rule_of(config: OptimizerConfig) -> Rule:
@@ -30,7 +30,7 @@ def rule_of(config: OptimizerConfig) -> Rule:
 
 
 def state_names(config: OptimizerConfig) -> list[str]:
-    return [*rule_of(config).state_names, *_MUON_STATE * (config.name == "Muon")]
+    return [*rule_of(config).state_names, *(_MUON_STATE if config.name == "Muon" else ())]
 
 
 class Optimizer:
@@ -50,15 +50,16 @@ class Optimizer:
             )
             for weight, names in zip(weights, self._names, strict=True)
         ]
-        trained = (x for x in store.tensors if not x.parameter.stop_gradient)
-        hidden = [x for x in trained if config.name == "Muon" and muon.is_hidden(x.info)]
-        self._muon = (
-            muon.Muon(self._of(weights, True), hidden, layout) if config.name == "Muon" else None
-        )
-        if self._muon and not hidden and layout.world.rank == 0:
-            log.warning(
-                "Muon finds no trained matrix with the role attention or mlp, so AdamW updates all"
-            )
+        self._muon = None
+        if config.name == "Muon":
+            trained = (x.info for x in store.tensors if not x.stop_gradient)
+            hidden, momentum = [*filter(muon.is_hidden, trained)], config.momentum or muon.MOMENTUM
+            self._muon = muon.Muon(self._of(weights, True), hidden, layout, momentum)
+            if not hidden and layout.world.rank == 0:
+                log.warning(
+                    "Muon finds no trained matrix with the role attention or mlp, so AdamW "
+                    "updates all"
+                )
 
     def own_sum_squares(self, gradients: list[Tensor]) -> Tensor:
         """This rank's term of the squared global norm, in which every value counts once."""
@@ -88,7 +89,8 @@ class Optimizer:
             self._of(self._slots, False), self._of(gradients, False), hyperparameters, scalars
         )
         if self._muon:
-            self._step_hidden(self._muon, self._of(gradients, True), hyperparameters, scalars)
+            slots = self._of(self._slots, True)
+            self._muon.step(slots, self._of(gradients, True), hyperparameters, scalars)
 
     def state(self) -> Iterator[tuple[Weight, Shard, Tensor]]:
         """Each state tensor, as a shard of the global `<weight's name>/<state's name>`."""
@@ -99,24 +101,34 @@ class Optimizer:
     def _of(self, items: list[Item], hidden: bool) -> list[Item]:
         return [x for x, its in zip(items, self._is_hidden, strict=True) if its == hidden]
 
-    @paddle.no_grad()
-    def _step_hidden(
-        self,
-        rule: muon.Muon,
-        gradients: list[Tensor],
-        h: kernels.Hyperparameters,
-        scalars: kernels.Scalars,
-    ) -> None:
-        """The host reads the norm, so that all ranks skip the collectives of a skipped step."""
-        squares, divisor = paddle.concat([scalars.sum_squares, scalars.divisor]).tolist()
-        if not math.isfinite(squares):
+
+class LossScaler:
+    """Halves the scale after an overflow, and doubles it after a long run without one.
+
+    It lives on the device, so that no step waits for it. With `initial` None the scale stays 1, as
+    float32 and bfloat16 want it.
+    """
+
+    def __init__(self, initial: float | None) -> None:
+        self.is_dynamic = initial is not None
+        self.scale = paddle.full([1], initial or 1.0, "float64")
+        self._good_steps = paddle.zeros([1], "float64")
+
+    def update(self, finite: Tensor) -> None:
+        if not self.is_dynamic:
             return
-        factor = min(
-            1 / divisor, h.clip_norm / math.sqrt(squares) if h.clip_norm and squares else math.inf
-        )
-        slots, momentum = self._of(self._slots, True), self.config.momentum or muon.MOMENTUM
-        rule.turn_into_updates(gradients, [slot.state[0] for slot in slots], factor, momentum)
-        plain = kernels.Hyperparameters(Rule.SGD, h.learning_rate, weight_decay=h.weight_decay)
-        one = paddle.ones([1], "float64")
-        unscaled = kernels.Scalars(one, one, paddle.zeros_like(self.updates))
-        kernels.step([replace(slot, state=[]) for slot in slots], gradients, plain, unscaled)
+        good_steps = (self._good_steps + 1) * finite.astype("float64")
+        grows = good_steps >= GROWTH_INTERVAL
+        scale = paddle.where(grows, self.scale * 2, self.scale)
+        self.scale = paddle.where(finite, scale, scale / 2).clip(_SMALLEST_SCALE, _LARGEST_SCALE)
+        self._good_steps = good_steps * (~grows).astype("float64")
+
+    def state(self) -> dict[str, float] | None:
+        if not self.is_dynamic:
+            return None
+        return {"scale": self.scale.item(), "good_steps": self._good_steps.item()}
+
+    def restore(self, state: dict[str, float] | None) -> None:
+        if self.is_dynamic and state:
+            self.scale = paddle.full([1], state["scale"], "float64")
+            self._good_steps = paddle.full([1], state["good_steps"], "float64")

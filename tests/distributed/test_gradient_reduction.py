@@ -28,7 +28,7 @@ class ThreeLayers:
         self.reducer, self.events = GradientReducer(ParameterStore(self.layers, layout), layout), []
 
     def _start(self, x):
-        buffers = [layer.weight.gradient_slot.buffer.own.data_ptr() for layer in self.layers]
+        buffers = [layer.weight.info.gradient_slot.buffer.own.data_ptr() for layer in self.layers]
         self.events.append(f"sum {buffers.index(x.data_ptr())}")
         return lambda: x
 

@@ -13,7 +13,7 @@ import pytest
 from fleetx.ops.runtime import build
 from tests.helpers import SMALL, column, environment, run_command, train
 
-PROBE = [sys.executable, "-c", "from fleetx.ops import native; print(native.available())"]
+PROBE = [sys.executable, "-c", "from fleetx.ops.runtime import native; print(native.available())"]
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import fleetx
 from fleetx.distributed.whole_matrices import _spread
-from fleetx.ops.orthogonalize import orthogonalize
+from fleetx.ops.optimizer import orthogonalize
 from tests.helpers import (
     assert_same_bits,
     column,

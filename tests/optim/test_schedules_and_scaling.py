@@ -5,8 +5,7 @@ import pytest
 import torch
 import transformers
 
-from fleetx.optim import loss_scaler
-from fleetx.optim.loss_scaler import LossScaler
+from fleetx.optim.optimizer import LossScaler
 from tests.helpers import column, train
 
 TOY = ["Model.module=tests.toy_module.Weighted", "Engine.max_steps=10"]
@@ -36,7 +35,7 @@ def test_linear_matches_transformers(warmup):
 
 
 def test_the_scaler_follows_pytorchs(monkeypatch):
-    monkeypatch.setattr(loss_scaler, "GROWTH_INTERVAL", 3)
+    monkeypatch.setattr("fleetx.optim.optimizer.GROWTH_INTERVAL", 3)
     ours, theirs = LossScaler(64.0), torch.amp.GradScaler("cpu", 64.0, growth_interval=3)
     weight = torch.zeros(1, requires_grad=True)
     optimizer = torch.optim.SGD([weight], 0)

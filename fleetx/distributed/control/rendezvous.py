@@ -91,8 +91,10 @@ def _pass_on(fault: str, tree: Tree, children: dict[int, Connection]) -> list[Pe
 def _absence(missing: Iterable[int], seconds: float) -> str:
     if not (ranks := sorted(missing)):
         return ""
-    shown = ", ".join(map(str, ranks[:16])) + ", ..." * (len(ranks) > 16)
-    return f"rank{'s' * (len(ranks) > 1)} {shown} did not come within {seconds:g} seconds"
+    shown = ", ".join(map(str, ranks[:16])) + (", ..." if len(ranks) > 16 else "")
+    return (
+        f"{'ranks' if len(ranks) > 1 else 'rank'} {shown} did not come within {seconds:g} seconds"
+    )
 
 
 def _server(host: str, port: int, backlog: int) -> socket.socket:

@@ -53,7 +53,8 @@ class Connections:
                 return
             poller = select.poll()
             for peer in {*outgoing, *incoming}:
-                events = select.POLLOUT * (peer in outgoing) | select.POLLIN * (peer in incoming)
+                events = select.POLLOUT if peer in outgoing else 0
+                events |= select.POLLIN if peer in incoming else 0
                 poller.register(self._sockets[peer], events)
             with heartbeat.waiting():
                 poller.poll()

@@ -4,9 +4,11 @@ The gradient reduction, the clip norm and each rank's share of a checkpoint foll
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from enum import Enum
+from typing import Any
 
 import paddle
 from paddle import Tensor, nn
@@ -33,23 +35,6 @@ _UNDIVIDED: Placements = {
 }
 
 
-@dataclass(frozen=True)
-class ParameterInfo:
-    """A parameter's `info`. Stock layers have none: theirs are whole, and already initialized."""
-
-    shard: Shard
-    std: float = 0.0  # of the initial values; 0 leaves those that it was created with
-    origin: Origin = Origin.PRETRAINED
-    # Under ZeRO-3 the parameter is a placeholder of one value, for a matrix of this shape.
-    gathered_shape: tuple[int, ...] | None = None
-    role: Role | None = None
-    is_expert: bool = False
-
-    def sees(self, layout: Layout) -> Layout:
-        """Its placements are on these axes."""
-        return layout.of_experts if self.is_expert else layout
-
-
 @dataclass(frozen=True, eq=False)
 class BlockTag:
     """The parameters of one block share one. Buckets end between blocks."""
@@ -57,22 +42,46 @@ class BlockTag:
     chunk: int  # of the pipeline
 
 
+@dataclass(eq=False)
+class ParameterInfo:
+    """A parameter's `info`, which is the only attribute that fleetx gives a tensor."""
+
+    shard: Shard
+    role: Role | None = None  # None in a stock layer, whose tensors are whole and initialized
+    std: float = 0.0  # of the initial values; 0 leaves those that it was created with
+    origin: Origin = Origin.PRETRAINED
+    is_expert: bool = False
+    # Under ZeRO-3 the parameter is a placeholder of one value, for a matrix of this shape.
+    gathered_shape: tuple[int, ...] | None = None
+    placements: Placements = field(default_factory=lambda: _UNDIVIDED)
+    block: BlockTag | None = None
+    use: Callable[[], AbstractContextManager[Tensor]] | None = None  # ZeRO's way to its values
+    gradient_slot: Any = None  # a `GradientSlot`, which takes the place of `grad`
+
+    def sees(self, layout: Layout) -> Layout:
+        """Its placements are on these axes."""
+        return layout.of_experts if self.is_expert else layout
+
+
+def info_of(parameter: Tensor) -> ParameterInfo:
+    """A stock layer's parameter gets its `info` here."""
+    if not hasattr(parameter, "info"):
+        parameter.info = ParameterInfo(Shard.whole(parameter.name, parameter.shape))
+    return parameter.info
+
+
 def mark_block(block: nn.Layer, chunk: int) -> None:
     tag = BlockTag(chunk)
-    for parameter in block.parameters():
-        parameter.block_tag = block_of(parameter) or tag
-
-
-def block_of(parameter: Tensor) -> BlockTag | None:
-    return getattr(parameter, "block_tag", None)
+    for info in map(info_of, block.parameters()):
+        info.block = info.block or tag
 
 
 def placements_of(parameter: Tensor) -> Placements:
-    return getattr(parameter, "mesh_placements", _UNDIVIDED)  # `placements` is Paddle's own
+    return info_of(parameter).placements
 
 
 def place(parameter: Tensor, axis: str, placement: Placement) -> None:
-    parameter.mesh_placements = {**placements_of(parameter), axis: placement}
+    info_of(parameter).placements = {**placements_of(parameter), axis: placement}
 
 
 def tensor_parallel_shard(spec: TensorSpec, layout: Layout) -> Shard:
@@ -103,7 +112,7 @@ def create_parameter(spec: TensorSpec, layout: Layout, shard: Shard | None = Non
     parameter = paddle.create_parameter(shape, "float32", default_initializer=constant)
     parameter.stop_gradient = not spec.trained
     parameter.info = ParameterInfo(
-        shard, spec.std, spec.origin, gathered_shape, spec.role, spec.expert is not None
+        shard, spec.role, spec.std, spec.origin, spec.expert is not None, gathered_shape
     )
     if spec.split_axis is not None:
         place(parameter, "mp", Placement.SHARDED)

@@ -8,9 +8,9 @@ from paddle import Tensor, nn
 
 from fleetx.common.machine import return_freed_memory
 from fleetx.config.precision import PrecisionPolicy
-from fleetx.distributed.buckets import Bucket, BufferPool, Described, flat_view, plan_buckets
+from fleetx.distributed.buckets import Bucket, BufferPool, Member, flat_view, plan_buckets
 from fleetx.distributed.mesh import Layout
-from fleetx.distributed.parameters.placement import ParameterInfo, Placement, placements_of
+from fleetx.distributed.parameters.placement import ParameterInfo, Placement, info_of
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.weights import Weight
 from fleetx.distributed.zero import Gatherer, WholeBucket
@@ -26,16 +26,14 @@ class ParameterStore:
         self, model: nn.Layer, layout: Layout, precision: PrecisionPolicy | None = None
     ) -> None:
         self._layout, self.pool = layout, BufferPool()
-        self.tensors = tensors = _described(model)
+        self.tensors = tensors = _tensors_of(model)
         self.has_frozen_base = any(x.info.origin is Origin.FROZEN_BASE for x in tensors)
         # The masters start from these, since stock layers have their initial values already.
-        self._uncast: dict[int, Tensor] = {}
+        self._uncast: dict[ParameterInfo, Tensor] = {}
         if precision and precision.has_masters:
-            self._uncast = {
-                id(parameter): alias(parameter)
-                for parameter, info in tensors
-                if info.origin is not Origin.FROZEN_BASE  # it is neither updated nor saved
-            }
+            # A frozen base is neither updated nor saved.
+            updated = (x for x in tensors if x.info.origin is not Origin.FROZEN_BASE)
+            self._uncast = {x.info: alias(x) for x in updated}
         if precision:
             amp.cast_weights(model, precision)
 
@@ -43,18 +41,14 @@ class ParameterStore:
         gathered = [bucket for bucket in self.buckets if bucket.kind.is_gathered]
         self.gatherer = Gatherer(gathered, layout, self.pool) if gathered else None
         self._whole_buckets: list[WholeBucket] = []
-        pieces: dict[int, list[Weight]] = {}
+        pieces: dict[ParameterInfo, list[Weight]] = {}
         for bucket in (bucket for bucket in self.buckets if bucket.kind.is_sharded):
-            pieces |= self._shard(bucket)
-        self.weights = [
-            weight
-            for tensor in tensors
-            for weight in (
-                pieces[id(tensor.parameter)]
-                if id(tensor.parameter) in pieces
-                else [self._unsharded(tensor)]
-            )
-        ]
+            own = self._own_range(bucket)
+            pieces |= {x.parameter.info: [*self._pieces(x, bucket, own)] for x in bucket.members}
+        self.weights: list[Weight] = []
+        for tensor in tensors:
+            is_sharded = tensor.info in pieces
+            self.weights += pieces[tensor.info] if is_sharded else [self._unsharded(tensor)]
 
     def running(self, kind: Hashable) -> AbstractContextManager[None]:
         """Around each forward and each backward pass."""
@@ -87,49 +81,42 @@ class ParameterStore:
         for bucket in self._whole_buckets:
             bucket.wait()
 
-    def _unsharded(self, tensor: Described) -> Weight:
-        view, master = tensor.parameter.detach(), self._uncast.pop(id(tensor.parameter), None)
+    def _unsharded(self, tensor: Tensor) -> Weight:
+        view, master = tensor.detach(), self._uncast.pop(tensor.info, None)
         if master is None or master.dtype == view.dtype:
             return self._weight(tensor, tensor.info.shard, view)
         return self._weight(tensor, tensor.info.shard, master, copy=view)
 
-    def _shard(self, bucket: Bucket) -> dict[int, list[Weight]]:
-        """For each member, the pieces that lie in this rank's range."""
+    def _own_range(self, bucket: Bucket) -> Tensor:
         if self.gatherer and bucket.kind.is_gathered:
-            own = self.gatherer.own[bucket]
-        else:
-            self._whole_buckets.append(WholeBucket(bucket))
-            own = self._whole_buckets[-1].own
+            return self.gatherer.own[bucket]
+        self._whole_buckets.append(WholeBucket(bucket))
+        return self._whole_buckets[-1].own
 
-        def pieces(tensor: Described, first: int) -> Iterator[Weight]:
-            """The range starts at the tensor's value `first`, which may lie outside it."""
-            uncast = self._uncast.pop(id(tensor.parameter), None)
-            for start, piece in tensor.info.shard.pieces(first, first + bucket.own_size):
-                view = flat_view(own, start - first, piece.size)
-                if uncast is None or uncast.dtype == view.dtype:
-                    yield self._weight(tensor, piece, view, start=start)
-                elif bucket.kind.is_gathered:
-                    yield self._weight(tensor, piece, view.astype("float32"), view, start)
-                else:
-                    master = flat_view(uncast.flatten(), start, piece.size).clone()
-                    yield self._weight(tensor, piece, master, view, start)
-
-        return {
-            id(x.parameter): list(
-                pieces(Described(x.parameter, x.info), bucket.own_start - x.start)
-            )
-            for x in bucket.members
-        }
+    def _pieces(self, member: Member, bucket: Bucket, own: Tensor) -> Iterator[Weight]:
+        """Those of the member that lie in `own`, this rank's range of the bucket."""
+        tensor = member.parameter
+        first = bucket.own_start - member.start  # among the tensor's values, or outside them
+        uncast = self._uncast.pop(tensor.info, None)
+        for start, piece in tensor.info.shard.pieces(first, first + bucket.own_size):
+            view = flat_view(own, start - first, piece.size)
+            if uncast is None or uncast.dtype == view.dtype:
+                yield self._weight(tensor, piece, view, start=start)
+            elif bucket.kind.is_gathered:
+                yield self._weight(tensor, piece, view.astype("float32"), view, start)
+            else:
+                master = flat_view(uncast.flatten(), start, piece.size).clone()
+                yield self._weight(tensor, piece, master, view, start)
 
     def _weight(
         self,
-        tensor: Described,
+        tensor: Tensor,
         shard: Shard,
         values: Tensor,
         copy: Tensor | None = None,
         start: int | None = None,
     ) -> Weight:
-        placements, layout = placements_of(tensor.parameter), tensor.info.sees(self._layout)
+        placements, layout = tensor.info.placements, tensor.info.sees(self._layout)
         if start is not None:
             placements = {**placements, "sharding": Placement.SHARDED}
         copy_on = frozenset(
@@ -137,12 +124,14 @@ class ParameterStore:
             for axis, placement in placements.items()
             if placement is not Placement.SHARDED and layout.holders(axis).rank > 0
         )
-        return Weight(*tensor, shard, values, placements, copy_on, copy, start or 0)
+        return Weight(tensor, shard, values, placements, copy_on, copy, start or 0)
 
 
-def _described(model: nn.Layer) -> list[Described]:
-    tensors: dict[int, Described] = {}
+def _tensors_of(model: nn.Layer) -> list[Tensor]:
+    """Each once, and with an `info`. A stock layer's is named by its first place in the model."""
+    tensors: dict[ParameterInfo, Tensor] = {}
     for name, tensor in model.state_dict().items():
-        info = getattr(tensor, "info", None) or ParameterInfo(Shard.whole(name, tensor.shape))
-        tensors.setdefault(id(tensor), Described(tensor, info))
+        if (info := info_of(tensor)).role is None and info not in tensors:
+            info.shard = Shard.whole(name, tensor.shape)
+        tensors[info] = tensor
     return list(tensors.values())

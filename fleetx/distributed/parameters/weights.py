@@ -21,13 +21,16 @@ class Weight:
     """A whole parameter or, under ZeRO, one of the pieces of it that this rank owns."""
 
     parameter: Tensor
-    info: ParameterInfo
     shard: Shard  # of `values`
     values: Tensor  # a view of the parameter, or its float32 master
     placements: Placements  # of `values`
     copy_on: frozenset[str]  # the axes along which a lower rank holds the same values
     copy: Tensor | None = None  # the 16-bit view that follows a master
     start: int = 0  # of a piece, among the parameter's values
+
+    @property
+    def info(self) -> ParameterInfo:
+        return self.parameter.info
 
     @property
     def is_trained(self) -> bool:
@@ -43,7 +46,7 @@ class Weight:
         """Whether it is a stock layer's buffer. Batch norms keep theirs in frozen vectors."""
         tensor = self.parameter
         is_frozen_matrix = isinstance(tensor, EagerParamBase) and tensor.ndim > 1
-        return not (self.is_trained or hasattr(tensor, "info") or is_frozen_matrix)
+        return not (self.is_trained or self.info.role or is_frozen_matrix)
 
 
 def initialize(weights: list[Weight], seed: int) -> None:
@@ -60,7 +63,7 @@ def require_equal_replicas(weights: list[Weight], layout: Layout) -> None:
     checksums: dict[str, int] = {}
     for weight in weights:
         axes = weight.info.sees(layout)
-        holders = [f"expert-parallel rank {layout.ep.rank}"] * (axes is not layout)
+        holders = [] if axes is layout else [f"expert-parallel rank {layout.ep.rank}"]
         holders += [
             f"{title} {axes[axis].rank}"
             for axis, title in PARAMETER_AXES.items()

@@ -14,9 +14,9 @@ from fleetx.distributed import mappings
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.placement import Placement, create_parameter, place
 from fleetx.nn.context import WHOLE_ROWS, Context, DenseContext, PackedContext
-from fleetx.nn.layer import BiasPending, Layer
+from fleetx.nn.layer import BiasPending, Layer, recomputed
 from fleetx.nn.linear import Linear, RowParallelLinear
-from fleetx.nn.recompute import recomputed
+from fleetx.ops import Operand
 from fleetx.spec.rope import RopeSpec
 from fleetx.spec.tensor import TensorSpec
 
@@ -40,7 +40,7 @@ class Rotary(Layer):
         for weight in self.parameters():  # each rank applies them to its own heads
             place(weight, "mp", Placement.PARTIAL)
 
-    def forward(self, qkv: Tensor, context: Context) -> Tensor:
+    def forward(self, qkv: Tensor, context: Context) -> Tensor | Operand:
         return ops.rope(qkv, context.rotary_positions(), self.rotation, self.q_norm, self.k_norm)
 
     def is_replayable(self) -> bool:
@@ -91,25 +91,25 @@ class SelfAttention(Layer):
         for linear in self.qkv_proj if self.splits_inputs and qkv.has_bias else ():
             place(linear.bias, "mp", Placement.PARTIAL)
 
-    def forward(self, x: Tensor, context: Context = WHOLE_ROWS) -> BiasPending:
+    def forward(self, x: Tensor | Operand, context: Context = WHOLE_ROWS) -> BiasPending:
         attend = partial(self._attend, context=context)
         y = recomputed(attend, x) if self.recompute == "full_attn" else attend(x)
         return BiasPending(y, self.out_proj.bias)
 
-    def _attend(self, x: Tensor, context: Context) -> Tensor:
+    def _attend(self, x: Tensor | Operand, context: Context) -> Tensor:
         qkv = mappings.ulysses_scatter_heads(self._project(x), self.layout.sep)
         core = partial(self._core, context=context)
         y = recomputed(core, qkv) if self.recompute == "core_attn" else core(qkv)
         return self.out_proj(mappings.ulysses_gather_heads(y, self.layout.sep), add_bias=False)
 
-    def _core(self, qkv: Tensor, context: Context) -> Tensor:
+    def _core(self, qkv: Tensor, context: Context) -> Tensor | Operand:
         return context.mix(self, qkv if self.rotary is None else self.rotary(qkv, context))
 
-    def _project(self, x: Tensor) -> Tensor:
+    def _project(self, x: Tensor | Operand) -> Tensor:
         if not self.splits_inputs:
             has_one_use = len(self.qkv_proj) == 1 and self.qkv_proj[0].lora is None
-            with mappings.tensor_parallel_input(x, self.layout, has_one_use) as x:
-                return self._joined([linear(x) for linear in self.qkv_proj])
+            x = mappings.column_parallel_input(x, self.layout, has_one_use)
+            return self._joined([linear(x) for linear in self.qkv_proj])
         mp = self.layout.mp
         x = mappings.copy_to_tensor_parallel(x, self.layout).split(mp.size, axis=2)[mp.rank]
         share = float(mp.rank == 0)  # the sum must have the bias once
@@ -120,13 +120,13 @@ class SelfAttention(Layer):
         parts = [x.reshape(shape) for x, shape in zip(parts, self.part_shapes, strict=True)]
         return parts[0] if len(parts) == 1 else paddle.concat(parts, axis=3)
 
-    def mix_rows(self, qkv: Tensor) -> Tensor:
+    def mix_rows(self, qkv: Tensor | Operand) -> Tensor | Operand:
         """From [batch, length, key heads, group + 2, head size] to [batch, length, width]."""
         batch, length = qkv.shape[:2]
         mask = self._dropout_mask(qkv, np.arange(batch)[:, None], np.arange(length)[None])
         return ops.causal_attention(qkv, mask, self.flash, self.window)
 
-    def mix_packed(self, qkv: Tensor, context: PackedContext) -> Tensor:
+    def mix_packed(self, qkv: Tensor | Operand, context: PackedContext) -> Tensor | Operand:
         batch, length, *head = qkv.shape
 
         def mask_of(at: np.ndarray) -> ops.DropoutMask | None:
@@ -136,20 +136,20 @@ class SelfAttention(Layer):
         mixed = ops.packed_attention(row, context.starts, mask_of, self.flash, self.window)
         return mixed if batch == 1 else mixed.reshape([batch, length, -1])
 
-    def mix_paged(self, qkv: Tensor, store: Tensor, pages: ops.Pages) -> Tensor:
-        known = store, pages.table, pages.lengths
+    def mix_paged(self, qkv: Tensor | Operand, store: Tensor, pages: ops.Pages) -> Tensor:
+        qkv, known = ops.tensor_of(qkv), (store, pages.table, pages.lengths)
         if pages.starts is None:
             return ops.cached_attention(qkv, *known, self.window)
         return ops.prefill_attention(qkv, pages.starts, *known, self.window)
 
-    def mix_dense(self, qkv: Tensor, context: DenseContext) -> Tensor:
-        queries, *new = ops.by_head(qkv)
+    def mix_dense(self, qkv: Tensor | Operand, context: DenseContext) -> Tensor:
+        queries, *new = ops.by_head(ops.tensor_of(qkv))
         if (known := context.extended(self.layer_name, new)) is None:
-            return self.mix_rows(qkv)
+            return ops.tensor_of(self.mix_rows(qkv))
         return ops.biased_attention(queries, known[0], known[1], context.bias(self.window))
 
     def _dropout_mask(
-        self, qkv: Tensor, samples: np.ndarray, queries: np.ndarray
+        self, qkv: Tensor | Operand, samples: np.ndarray, queries: np.ndarray
     ) -> ops.DropoutMask | None:
         """For this rank's heads. The arrays broadcast to [batch, length]."""
         if not (self.training and self.dropout):

@@ -15,7 +15,8 @@ def kernel_for(qkv: Tensor, is_plain: bool) -> str | None:
     """The op's name, if there is one. Plain attention has whole rows and no window."""
     if not gpu.holds(qkv) or qkv.shape[4] % 8:
         return None
-    names = [_FLASH if is_plain else _MASKED] * _suits_flash(qkv)
+    flash = _FLASH if is_plain else _MASKED
+    names = [flash] if _suits_flash(qkv) else []
     # It has no bfloat16 before sm_80, and does not launch after sm_90.
     if is_plain and qkv.dtype != paddle.bfloat16 and (7, 0) <= gpu.capability() <= (9, 0):
         names.append(_EFFICIENT)

@@ -1,4 +1,7 @@
-"""The output head and its cross entropy on a GPU, a chunk of the tokens at a time."""
+"""The output head and its cross entropy on a GPU, a chunk of the tokens at a time.
+
+Paddle's c_softmax_with_cross_entropy takes three all-reduces, and counts padded rows as tokens.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,3 +1,0 @@
-from fleetx.nn.layer import recomputed
-
-__all__ = ["recomputed"]
