@@ -93,13 +93,13 @@ def test_the_test_pass_names_the_labels_and_keeps_text_as_text():
 
 def test_the_best_checkpoint_is_by_the_metric_and_survives_a_resume(monkeypatch):
     run = [*CLASSIFY, "Engine.save_load.keep_last=1", "Model.metric.eval.name=Mcc"]
-    values = iter([0.2, 0.9, float("nan"), 0.5])
+    values = iter([0.95, 0.2, 0.9, float("nan"), 0.5])  # step 0 has no checkpoint
     metrics = "fleetx.objectives.classify.Classify.metrics"
     monkeypatch.setattr(metrics, lambda *_: {"mcc": next(values)})
     train(*run, "Engine.num_train_epochs=3")
     outcome = train(*run, "Engine.num_train_epochs=4")
-    assert column("mcc", split="eval") == [0.2, 0.9, None, 0.5]
-    assert column("loss", split="eval")[-1] < column("loss", split="eval")[1]
+    assert column("mcc", split="eval") == [0.95, 0.2, 0.9, None, 0.5]
+    assert column("loss", split="eval")[-1] < column("loss", split="eval")[2]
     assert (saved_steps(), outcome.best_checkpoint.name) == ([12, 24], "step_00000012")
 
 

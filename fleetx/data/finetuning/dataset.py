@@ -6,6 +6,7 @@ from abc import abstractmethod
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, compress, islice
 from pathlib import Path
@@ -21,13 +22,14 @@ from fleetx.config.parallel import Degrees, is_sequence_parallel
 from fleetx.config.schema import Config
 from fleetx.config.transformer import sample_length
 from fleetx.data.cache import FileCache, Values
-from fleetx.data.finetuning.packing import Examples, PackedSamples
+from fleetx.data.finetuning.packing import Examples, NoExamplesError, PackedSamples
 from fleetx.data.readers.finding import Found, find_files, rereadable
 from fleetx.data.readers.formats import RECORD_SUFFIXES, Reading
 from fleetx.data.samples import Dataset, sample_indices
 
 Row = TypeVar("Row")
 _UNSCORED = 0  # the fingerprint of a row that has no texts to score
+_FEWEST_ROWS, _MOST_HELD_OUT = 10, 1000  # for `dataset.hold_out`
 
 
 def token_unit(config: Config) -> int:
@@ -49,13 +51,22 @@ class FinetuningDataset(Dataset, Generic[Row]):
         def encoded() -> Values:
             examples, facts = self.encode(rows)
             if not len(examples.tokens):
-                raise InputError(f"{rows.name}: no row of the {split} split has a text")
+                raise NoExamplesError(f"{rows.name}: no row of the {split} split has a text")
             return examples._asdict() | facts
 
+        if rows.is_held_out and not rows.count:
+            log.info(f"{rows.name} has under {_FEWEST_ROWS} rows, so none is held out to validate")
+            return None
         rows.describe_sources()
         if split != "train":
             rows.compare_with_training()
-        values = rows.derived([type(self).__name__, self.cache_key], encoded)
+        try:
+            values = rows.derived([type(self).__name__, self.cache_key], encoded)
+        except NoExamplesError as error:
+            if not rows.is_held_out:
+                raise
+            log.warning(f"there is no validation, since the held-out rows give nothing: {error}")
+            return None
         examples = Examples._make(map(values.pop, Examples._fields))
         self.take(split, values)
         seed = self.config.global_.seed if rows.dataset.shuffle and split == "train" else None
@@ -69,10 +80,21 @@ class FinetuningDataset(Dataset, Generic[Row]):
                 f"{dataset.name} has no data; pass --data FILE, or -o "
                 "Data.Train.dataset.input_dir=FILE"
             )
+        if split == "eval" and self.hold_out:
+            trained = self.sources("train")
+            own = [replace(x, files=x.validation, notes={}) for x in trained if x.validation]
+            return own or trained
         if not data.has_part(split):
             return []
         reading, part = Reading.of(dataset), data.files_of(split)
         return [find_files(path, RECORD_SUFFIXES, reading, part) for path in dataset.paths]
+
+    @property
+    def hold_out(self) -> float:
+        """The key of that name, unless the configuration gives validation data otherwise."""
+        train = self.config.data.train.dataset
+        is_given = self.config.data.eval or train.split_weights or self.is_benchmark
+        return 0 if is_given else train.hold_out
 
     @abstractmethod
     def read(self, file: Path, dataset: DatasetConfig, split: Split) -> Iterable[Row]: ...
@@ -102,12 +124,20 @@ class FinetuningDataset(Dataset, Generic[Row]):
 class SplitRows(Generic[Row]):
     """One split's rows, which are read anew for each pass over them, and never held."""
 
-    def __init__(self, data: FinetuningDataset[Row], split: Split) -> None:
+    def __init__(
+        self, data: FinetuningDataset[Row], split: Split, with_held_out: bool = False
+    ) -> None:
         self._data, self._config, self.split = data, data.config, split
         self._is_named = getattr(data.config.data, split) is not None
         self.dataset = data.config.data.section(split).dataset
         self.length = sample_length(data.config, self.dataset.max_seq_len)
         self._sources = data.sources(split)
+        has_own_files = split == "test" or any(source.validation for source in self._sources)
+        self._share, self._with_held_out = 0 if has_own_files else data.hold_out, with_held_out
+        self._is_divided = bool(self._share or self.dataset.split_weights)
+        self.is_held_out = bool(self._share) and split == "eval"
+        if self.is_held_out:  # a few rows must not stop a run that the others allow
+            self.dataset = self.dataset.replace(allow_truncation=True)
         self.files = [file for source in self._sources for file in source.files]
         more = f" and {len(self.files) - 3} more" if len(self.files) > 3 else ""
         self.name = ", ".join(map(str, self.files[:3])) + more
@@ -115,17 +145,28 @@ class SplitRows(Generic[Row]):
     def __iter__(self) -> Iterator[Row]:
         return compress(chain.from_iterable(map(self._read, self.files)), self._chosen)
 
+    @property
+    def count(self) -> int:
+        return int(self._chosen.sum())
+
     def derived(self, what: object, make: Callable[[], Values]) -> Values:
         """What `make` derives from the rows. `what` is JSON, and has all else that decides it."""
-        if not self._chosen.any():
+        if not self.count:
             cause = "; add rows, or change dataset.split" if self.dataset.split_weights else ""
             raise InputError(f"{self.name} has no rows for the {self.split} split{cause}")
-        key = [what, self.split, self._is_named, self.length, self._settings("shuffle")]
+        key = [
+            what,
+            self.split,
+            self._is_named,
+            self._share,
+            self.length,
+            self._settings("shuffle"),
+        ]
         return self._data.cache.get(self.files, key, f"to tokenize {self.name}", make)
 
     def describe_sources(self) -> None:
         has_trains_input = self.dataset.paths == self._config.data.train.dataset.paths
-        if self.split != "train" and self.dataset.split_weights and has_trains_input:
+        if self.split != "train" and self._is_divided and has_trains_input:
             return
         for source in self._sources:
             source.warn()
@@ -157,10 +198,9 @@ class SplitRows(Generic[Row]):
     def _refuse_training_files(self, train: "SplitRows[Row]") -> None:
         """Unless both are parts of one division, or the user asks for that very file."""
         own, trained = ([file.resolve() for file in data.files] for data in (self, train))
-        is_divided = bool(self.dataset.split_weights)
-        if is_divided and train.dataset.split_weights and own == trained:
+        if self._is_divided and train._is_divided and own == trained:
             return
-        asked_for = [] if is_divided else [path.resolve() for path in self.dataset.paths]
+        asked_for = [] if self._is_divided else [path.resolve() for path in self.dataset.paths]
         if both := set(own).intersection(trained).difference(asked_for):
             name = self.files[own.index(min(both))]
             raise InputError(
@@ -187,7 +227,9 @@ class SplitRows(Generic[Row]):
                 counts.append(len(fingerprints) - before)
             return {"fingerprints": np.array(fingerprints, np.uint64), "counts": counts}
 
-        settings = self._settings("shuffle", "pack", "max_seq_len", "max_examples")
+        settings = self._settings(
+            "shuffle", "pack", "max_seq_len", "max_examples", "allow_truncation"
+        )
         key = ["survey", self.split == "test", settings]
         return self._data.cache.get(self.files, key, f"to read {self.name}", make)
 
@@ -196,14 +238,23 @@ class SplitRows(Generic[Row]):
         """For each row of the files, whether this split takes it."""
         count = sum(self._survey["counts"])
         chosen = np.ones(count, bool)
-        if self.dataset.split_weights and count:
-            part = self._config.data.part(self.split, count)
+        if self._share and self._with_held_out:
+            return chosen
+        if self._is_divided and count:
+            part = self._part(count)
             # At random, since a file may be sorted by label, but alike for every seed.
             places = sample_indices(np.arange(count), count, 0)
             chosen = (part.start <= places) & (places < part.stop)
         if self._is_named and self.dataset.max_examples:
             chosen &= chosen.cumsum() <= self.dataset.max_examples
         return chosen
+
+    def _part(self, count: int) -> slice:
+        if not self._share:
+            return self._config.data.part(self.split, count)
+        held_out = min(max(round(self._share * count), 1), _MOST_HELD_OUT, count - 1)
+        border = count if count < _FEWEST_ROWS else count - held_out
+        return slice(0, border) if self.split == "train" else slice(border, count)
 
     @property
     def _fingerprints(self) -> NDArray[np.uint64]:

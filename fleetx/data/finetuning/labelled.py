@@ -74,7 +74,8 @@ class LabelledData(FinetuningDataset[Labelled]):
 
     def encode(self, rows: SplitRows[Labelled]) -> tuple[Examples, Values]:
         kept: Iterable[Labelled] = (row for row in rows if row.label or rows.split == "test")
-        if rows.split != "train" and _has_placeholders(rows, self.config.model.labels or []):
+        is_training_data = rows.split == "train" or rows.is_held_out
+        if not is_training_data and _has_placeholders(rows, self.config.model.labels or []):
             kept = _without_placeholders(kept)
         examples = self.examples_of(kept, rows.length)
         if rows.split != "test" or self.task.is_glue:
@@ -103,7 +104,7 @@ class LabelledData(FinetuningDataset[Labelled]):
         elif model.num_classes and not dataset.input_dir:
             labels = [str(number) for number in range(model.num_classes)]
         else:
-            rows = SplitRows(self, "train")
+            rows = SplitRows(self, "train", with_held_out=True)  # one may be alone in its class
             labels = rows.derived("labels", lambda: {"labels": find_labels(rows)})["labels"]
             numbers = [str(number) for number in range(min(model.num_classes or 0, 1 << 20))]
             labels = numbers if labels and set(labels) <= set(numbers) else labels

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fleetx.common.arithmetic import shared_length
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, counted
-from fleetx.data.finetuning.packing import Example
+from fleetx.data.finetuning.packing import Example, NoExamplesError
 from fleetx.data.readers.chats import Chat, Message
 from fleetx.data.tokenizers.base import Ids, Tokenizer
 from fleetx.data.tokenizers.chat_template import ChatTemplate, any_of
@@ -117,7 +117,8 @@ class Truncation:
         )
         if lost > 0.5 and not (is_allowed and self._kept_targets):
             way_out = ", or set dataset.allow_truncation to go on with the rest" if lost < 1 else ""
-            raise InputError(f"{what}; raise dataset.max_seq_len to {self._measured()}{way_out}")
+            error = InputError if self._kept_targets else NoExamplesError
+            raise error(f"{what}; raise dataset.max_seq_len to {self._measured()}{way_out}")
         log.warning(what)
 
     def _measured(self) -> int:

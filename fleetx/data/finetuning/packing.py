@@ -12,12 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetx.common.errors import counted
+from fleetx.common.errors import InputError, counted
 from fleetx.data.batching import Unit
 from fleetx.data.samples import Samples, sample_order
 from fleetx.data.tokenizers.base import Ids
 
 Numbers = NDArray[np.int64]
+
+
+class NoExamplesError(InputError):
+    """The rows are well formed, but leave nothing to learn or to score."""
 
 
 class Example(NamedTuple):

@@ -21,7 +21,7 @@ from fleetx.data.finetuning import loss_mask
 from fleetx.data.finetuning.answers import SHORT_CHAT, Answer, AnswerRenderer, last_before
 from fleetx.data.finetuning.dataset import FinetuningDataset, SplitRows
 from fleetx.data.finetuning.loss_mask import MarkedText, Truncation, said_length
-from fleetx.data.finetuning.packing import Example, Examples
+from fleetx.data.finetuning.packing import Example, Examples, NoExamplesError
 from fleetx.data.readers import chats
 from fleetx.data.readers.chats import Chat, Message, Row
 from fleetx.data.readers.formats import Reading
@@ -194,7 +194,7 @@ class SftEncoder:
     def _report(self) -> None:
         name, notes = self._name, "; ".join(f"{n:,} {what}" for what, n in self._notes.items())
         if not self._truncation.total:
-            raise InputError(f"{name} has nothing to learn: {notes or 'no rows'}")
+            raise NoExamplesError(f"{name} has nothing to learn: {notes or 'no rows'}")
         if notes:
             log.warning(f"{name}: of {counted(self._row_count, 'row')}, {notes}")
         for switch, count in self._switched.items():

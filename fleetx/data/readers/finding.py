@@ -50,6 +50,7 @@ class Found:
     name: str
     files: list[Path]
     notes: dict[str, int] = field(default_factory=dict)  # on what is not read, with log levels
+    validation: list[Path] = field(default_factory=list)  # files that training leaves out as such
 
     def warn(self) -> None:
         for note, level in self.notes.items():
@@ -166,6 +167,7 @@ def _leave_held_out(found: Found, root: Path, named: set[Path], included: set[Pa
     if len(held_out) < len(splits) or _split_in(Path(found.name).name) in (None, "train"):
         advice = f"Data.Eval and Data.Test may score them, and {_OPTION} would train on them"
         found.leave_out(held_out, f"held out, by their names, from training; {advice}", INFO)
+        found.validation = [x for x in held_out if splits[x] == "eval"]
 
 
 def _keep_held_out(found: Found, split: Split, root: Path) -> None:
