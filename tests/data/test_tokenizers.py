@@ -262,6 +262,24 @@ def test_a_converted_classifier_runs_in_batches_in_a_pipeline(make):
         assert ours.probabilities[expected["label"]] == pytest.approx(expected["score"], abs=1e-4)
 
 
+@pytest.mark.parametrize("pad", [0, 2], ids=["another token", "the end token"])
+def test_a_classifier_whose_texts_end_with_its_pad_token_reads_the_token_before(pad):
+    backend, specials = kinds.sentencepiece_like(), [("<s>", 1), ("</s>", 2)]
+    backend.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=specials)
+    task = transformers.AutoModelForSequenceClassification
+    peer = kinds.model_with(backend, task=task, pad_token_id=pad)
+    with torch.no_grad():
+        logits = torch.cat([peer(torch.tensor([backend.encode(x).ids])).logits for x in ROWS[:4]])
+    labels = [peer.config.id2label[n] for n in (0, 1, 1, 0)]
+    rows = (f"{text},{label}\n" for text, label in zip(ROWS, labels, strict=False))
+    Path("rows.csv").write_text("text,label\n" + "".join(rows))
+    train(*CLASSIFY, "Engine.max_steps=1", f"Model.labels={[*peer.config.id2label.values()]}")
+    expected = torch.nn.functional.cross_entropy(logits, torch.tensor([0, 1, 1, 0]))
+    assert column("loss") == [pytest.approx(expected.item(), abs=1e-4)]
+    stored = load_tokenizer(str(next(Path("out").rglob("tokenizer.json"))))
+    assert (stored.prefix, stored.suffix) == ((1,), () if pad == 2 else (2,))
+
+
 def test_a_head_whose_labels_are_in_another_order_is_kept():
     task, labels = transformers.AutoModelForSequenceClassification, ["c", "A", "b"]
     peer = random_model("qwen2", task=task, id2label=dict(enumerate(labels)))

@@ -1,7 +1,7 @@
 """Finds and loads the tokenizer that a name, a folder or a file stands for."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +71,15 @@ def load_tokenizer(name: str) -> Tokenizer:
     if not has_json:
         _add_pipeline(backend, settings, config)
     settings = _with_end_token(name, _lasting(settings), backend)
-    tokenizer = LibraryTokenizer(name, backend, settings, _read_generation(location, config))
+    generation = _read_generation(location, config)
+    tokenizer = LibraryTokenizer(name, backend, settings, generation)
+    pad, suffix = config.get("pad_token_id"), list(tokenizer.suffix)
+    if suffix[-1:] == [pad] and "ForSequenceClassification" in str(config.get("architectures")):
+        # transformers classifies by the last token that is not padding, and fleetx by the last.
+        while suffix[-1:] == [pad]:
+            suffix.pop()
+        _frame(backend, tokenizer.prefix, suffix)
+        tokenizer = LibraryTokenizer(name, backend, settings, generation)
     return ByteTokenizer() if _is_plain_bytes(tokenizer) else tokenizer
 
 
@@ -223,13 +231,17 @@ def _add_pipeline(backend: tokenizers.Tokenizer, settings: Settings, config: Set
         backend.pre_tokenizer = split_then_bytes(QWEN2_WORDS, adds_space)
     else:
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=adds_space)
-    start, end = (
-        [_content(settings[x])] if settings.get(f"add_{x}") and settings.get(x) else []
-        for x in ("bos_token", "eos_token")
-    )
-    if specials := [(token, backend.token_to_id(token)) for token in dict.fromkeys(start + end)]:
-        single = [*start, "$A", *end]
-        backend.post_processor = processors.TemplateProcessing(single, special_tokens=specials)
+    kinds = [x for x in ("bos_token", "eos_token") if settings.get(f"add_{x}") and settings.get(x)]
+    if ids := {kind: [backend.token_to_id(_content(settings[kind]))] for kind in kinds}:
+        _frame(backend, ids.get("bos_token", []), ids.get("eos_token", []))
+
+
+def _frame(backend: tokenizers.Tokenizer, prefix: Sequence[int], suffix: Sequence[int]) -> None:
+    """Makes it put these around each text."""
+    tokens = {id_: backend.id_to_token(id_) for id_ in (*prefix, *suffix)}
+    single = [*map(tokens.get, prefix), "$A", *map(tokens.get, suffix)]
+    specials = [(token, id_) for id_, token in tokens.items()]
+    backend.post_processor = processors.TemplateProcessing(single, special_tokens=specials)
 
 
 def _lasting(settings: Settings) -> Settings:
