@@ -31,6 +31,7 @@ def add_configuration(parser: argparse.ArgumentParser) -> None:
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     """For the commands that run stored weights. `model_config` reads these arguments."""
+    parser.usage = "%(prog)s (MODEL | -c FILE) [options]"
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help="a hub name, a run, RUN:best, a folder or a file"
     )

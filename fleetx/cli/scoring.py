@@ -36,6 +36,7 @@ def _shown(name: str, value: float) -> str:
 
 def predict_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
+    parser.usage = "%(prog)s (MODEL | -c FILE) INPUT --output FILE [options]"
     parser.add_argument(
         "input", metavar="INPUT", help="a table, a folder or a pattern; - is standard input"
     )
