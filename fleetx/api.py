@@ -1,6 +1,6 @@
 """The commands as functions. Each raises InputError for bad input.
 
-A `source` is a `Config`, a YAML file, a recipe's name or a mapping. Except for `train` it may also
+A `config` is a `Config`, a YAML file, a recipe's name or a mapping. Except for `train` it may also
 be a model: a hub name, a run, `RUN:best`, a folder or a file.
 """
 
@@ -30,15 +30,15 @@ if TYPE_CHECKING:
     from fleetx.inference.language_model import LanguageModel
 
 
-def train(source: Config | Source, callbacks: "Iterable[Callback]" = ()) -> "Outcome":
-    """Runs or resumes the training that `source` describes.
+def train(config: Config | Source, callbacks: "Iterable[Callback]" = ()) -> "Outcome":
+    """Runs or resumes the training that `config` describes.
 
     On rank 0, each callback is called with an `Event` for every report, evaluation and save.
     """
     began, callbacks = time.monotonic(), list(callbacks)
     if others := [callback for callback in callbacks if not callable(callback)]:
         raise InputError(f"a callback is a function of one fleetx.Event, unlike {others[0]!r}")
-    config = source if isinstance(source, Config) else load_config(source)
+    config = config if isinstance(config, Config) else load_config(config)
     require_training(config)
     dataset = config.data.train.dataset
     if config.model.is_built_in and dataset.rows != "text" and not dataset.input_dir:
@@ -54,10 +54,10 @@ def train(source: Config | Source, callbacks: "Iterable[Callback]" = ()) -> "Out
 
 
 def evaluate(
-    source: Config | Source, data: str | os.PathLike[str] | None = None
+    config: Config | Source, data: str | os.PathLike[str] | None = None
 ) -> dict[str, float]:
     """Scores `data`, or else `Offline_Eval.eval_path` or the validation split. Writes eval.json."""
-    config = as_config(source, with_splits=data is None)
+    config = as_config(config, with_splits=data is None)
     _begin_command()
     from fleetx.evaluation.driver import score
 
@@ -80,9 +80,9 @@ def predict(config: Config, source: str, reading: "Reading", output: Path) -> Pa
         return predict_table(config, layout, source, reading, output)
 
 
-def load_module(source: Config | Source) -> "Module":
+def load_module(config: Config | Source) -> "Module":
     """Your own module with the weights that `eval` would score, ready for inference."""
-    if (config := as_config(source)).model.is_built_in:
+    if (config := as_config(config)).model.is_built_in:
         raise InputError("load_module is for your own Model.module; for others, use load_model")
     _begin_command()
     from fleetx.distributed.startup import start
@@ -108,9 +108,9 @@ def load_model(source: Config | Source, **generation: Any) -> "LanguageModel":
     return LanguageModel(config, start(config), seed)
 
 
-def generate(source: Config | Source, prompts: "Sequence[Prompt]") -> "list[Completion]":
+def generate(config: Config | Source, prompts: "Sequence[Prompt]") -> "list[Completion]":
     """`Generation.num_return_sequences` completions of each prompt, in the prompts' order."""
-    return list(stream_completions(as_config(source), prompts))
+    return list(stream_completions(as_config(config), prompts))
 
 
 def stream_completions(
@@ -129,9 +129,9 @@ def stream_completions(
         yield from engine.generate(layout.control.on_first("the prompts", lambda: given), on_text)
 
 
-def export(source: Config | Source, output: str | os.PathLike[str] | None = None) -> Path:
+def export(config: Config | Source, output: str | os.PathLike[str] | None = None) -> Path:
     """Writes the weights that `generate` would use as a static graph. Returns its folder."""
-    config = as_config(source, load=load_config_for_one_process)
+    config = as_config(config, load=load_config_for_one_process)
     if output:
         config = config.updated({"Inference.model_dir": os.fspath(output)})
     config = for_inference(config).updated({"Model.vocab_size_divisible_unit": 1})  # no padding
@@ -147,9 +147,9 @@ def export(source: Config | Source, output: str | os.PathLike[str] | None = None
     return folder
 
 
-def infer(source: Config | Source, prompts: "Sequence[Prompt]") -> "list[Completion | Prediction]":
+def infer(config: Config | Source, prompts: "Sequence[Prompt]") -> "list[Completion | Prediction]":
     """Runs the exported model. A classifier takes a tab as the border within a pair of texts."""
-    return list(stream_inferences(as_config(source, load=load_config_for_one_process), prompts))
+    return list(stream_inferences(as_config(config, load=load_config_for_one_process), prompts))
 
 
 def stream_inferences(

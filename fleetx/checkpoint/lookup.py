@@ -39,7 +39,7 @@ def config_of_model(name: str, overrides: Sequence[str], load: Loader, with_spli
             f"name the weights once, as MODEL, and not in {PRETRAINED} or {CHECKPOINT}"
         )
     keys: dict[str, Any] = {"Model": {}, "Engine": {}}
-    if stored := next(_manifests(_checkpoints_in(name)), None):
+    if stored := next(_manifests_in(name), None):
         keys |= _keys_of_run(name, stored[1], written, with_splits)
     keys["Model"]["pretrained"] = name
     keys["Engine"]["save_load"] = {"output_dir": _results_folder(name, written.model.revision)}
@@ -78,13 +78,10 @@ def _keys_of_run(
         taken |= {"loss", "metric", "dpo"}
     model = run.model.model_dump(include=taken, exclude_none=True)
     if not with_splits:
-        # With its input, eval can tell whether new rows were trained on.
-        other = (
-            set() if written.model.objective in (None, run.objective) else {"input_dir", "split"}
-        )
-        dataset = run.data.train.dataset.model_dump(
-            exclude=_OF_ITS_FILES | other, exclude_none=True
-        )
+        left_out = _OF_ITS_FILES  # its input stays, so that eval can tell what was trained on
+        if written.model.objective not in (None, run.objective):
+            left_out = left_out | {"input_dir", "split"}
+        dataset = run.data.train.dataset.model_dump(exclude=left_out, exclude_none=True)
         return {"Model": model, "Data": {"Train": {"dataset": dataset}}}
     return {
         "Model": model,
@@ -134,23 +131,19 @@ def _has_whole(folder: Path, stored: Manifest, names: Iterable[str]) -> bool:
 
 def _resumable(config: Config) -> Iterator[tuple[Path, Manifest]]:
     """The newest first."""
-    folders = list(CheckpointManager.of_output(config.output_folder).paths().values())
-    named = config.engine.save_load.ckpt_dir
-    return _manifests(folders or (_checkpoints_in(named) if named else []))
+    own, named = CheckpointManager.of_output(config.output_folder), config.engine.save_load.ckpt_dir
+    return _manifests_in(named) if named and not own.paths() else own.manifests()
 
 
-def _checkpoints_in(location: str) -> list[Path]:
-    """A checkpoint itself, or those of a run, oldest first."""
+def _manifests_in(location: str) -> Iterator[tuple[Path, Manifest]]:
+    """Of a checkpoint, or of a run's, the newest first."""
     path = Path(location).expanduser()
     path = run_of_best(path) or path  # its checkpoints have the same settings
-    runs = CheckpointManager.of_output(path), CheckpointManager(path)
-    return [path] if (path / FILE_NAME).exists() else [x for y in runs for x in y.paths().values()]
-
-
-def _manifests(folders: list[Path]) -> Iterator[tuple[Path, Manifest]]:
-    for folder in reversed(folders):
+    if (path / FILE_NAME).exists():
         with suppress(DamagedError):
-            yield folder, read_manifest(folder)
+            yield path, read_manifest(path)
+    yield from CheckpointManager(path).manifests()
+    yield from CheckpointManager.of_output(path).manifests()
 
 
 def _find_tokenizer(config: Config, name: str) -> str | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fleetx import api
 from fleetx.cli.options import add_configuration, count
-from fleetx.common.console import outliving_the_terminal, printable
+from fleetx.common.console import outliving_the_terminal, printable, table
 from fleetx.common.machine import hush_paddle_import, is_first_rank
 from fleetx.config.loader import load_config, load_config_for_any_launch
 from fleetx.config.resolve import require_training
@@ -25,11 +25,22 @@ def train(options: argparse.Namespace) -> int:
         for split, metrics in outcome.metrics.items():
             if metrics:
                 print(f"{split} " + ", ".join(f"{k} {v:.4f}" for k, v in metrics.items()))
+        if 0 in outcome.validations and len(outcome.validations) > 1:
+            print(_before_and_after(outcome.validations))
         if outcome.checkpoint:
             print(printable(f"checkpoint: {outcome.checkpoint}"))
         if outcome.best_checkpoint not in (None, outcome.checkpoint):
             print(printable(f"best by validation: {outcome.best_checkpoint}"))
     return 128 + outcome.stop_signal if outcome.stop_signal else 0
+
+
+def _before_and_after(validations: dict[int, dict[str, float]]) -> str:
+    steps = [f"step {step}" if step else "before training" for step in validations]
+    rows = [
+        [name, *(f"{x[name]:.4f}" if name in x else "-" for x in validations.values())]
+        for name in validations[max(validations)]
+    ]
+    return table([["validation", *steps], *rows])
 
 
 def verify_arguments(parser: argparse.ArgumentParser) -> None:

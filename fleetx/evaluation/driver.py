@@ -15,6 +15,7 @@ from fleetx.common.files import json_line, write_keeping
 from fleetx.config import Config
 from fleetx.config.data_section import Split
 from fleetx.config.resolve import for_inference
+from fleetx.data.pretraining.dataset import needs_tokenizer
 from fleetx.data.readers.formats import GUESSED, Reading
 from fleetx.data.samples import Samples, data_identities
 from fleetx.distributed.control.agreement import agree
@@ -120,7 +121,8 @@ class _SplitScorer:
 
     def _objective(self) -> Module:
         config, kind = self.config, objective_class(self.config)
-        setup = set_up_trained(config, self.layout.control, classifier=kind.rows == "labelled")
+        tokenizes = kind.rows != "text" or needs_tokenizer(config)
+        setup = set_up_trained(config, self.layout.control, kind.rows == "labelled", tokenizes)
         if kind is Dpo:  # a file for DPO asks for rewards, and is told if there can be none
             wants_rewards = not (self.has_new_data or is_named_alone(config))
             has_reference = any(_location(setup).glob(REFERENCE_SCORES.format("*")))
