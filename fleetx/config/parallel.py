@@ -76,10 +76,6 @@ def zero_stage(config: Config) -> int:
     return sharding.sharding_stage if sharding.sharding_degree > 1 else 0
 
 
-def overlaps_gradients(config: Config) -> bool:
-    return config.distributed.sharding.reduce_overlap
-
-
 def bucket_limit(data_ranks: int) -> int:
     """The values up to which blocks share a bucket. Each rank's part must be worth a message."""
     return max(LEAST_BUCKET, data_ranks * LEAST_PART)
