@@ -1,4 +1,4 @@
-"""Races fleetx against its peers, and prints medians, ratios, memory and the share of the limit."""
+"""Races fleetx against its peers, and prints the median round, memory and share of the limit."""
 
 import argparse
 import logging
@@ -31,11 +31,12 @@ def run(race: Race, rounds: int | None) -> list[str]:
         share = (
             f"{own.ratio_to(limit) * race.cost:.0%} of {number(limit.rate / 1e9)} {race.limit.unit}"
         )
+    own_rate, peer_rate = own.median_round(peer)
     return [
         race.title,
-        f"{number(own.rate)} {race.unit}",
-        f"{name}, {number(peer.rate)}",
-        f"{own.ratio_to(peer):.2f}x",
+        f"{number(own_rate)} {race.unit}",
+        f"{name}, {number(peer_rate)}",
+        f"{own_rate / peer_rate:.2f}x",
         f"{gibibytes(own)} / {gibibytes(peer)}",
         f"{own.peak_bytes / peer.peak_bytes:.2f}x",
         share,

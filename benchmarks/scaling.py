@@ -19,7 +19,7 @@ def _pair(function: Any, common: dict[str, Any], rounds: int, **sizes: tuple[int
 
 
 def _row(what: str, small: str, large: str, unit: str, before: Result, after: Result) -> list[str]:
-    rates = f"{number(before.rate)} to {number(after.rate)} {unit}"
+    rates = f"{' to '.join(map(number, before.median_round(after)))} {unit}"
     memory = f"{gibibytes(before)} to {gibibytes(after)}"
     return [what, small, large, rates, f"{before.ratio_to(after):.2f}x", memory]
 

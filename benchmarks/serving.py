@@ -5,7 +5,6 @@ import asyncio
 import itertools
 import random
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import openai
 import psutil
 
 from benchmarks.report import hardware, number, print_table
+from benchmarks.turns import Result
 from fleetx.common.machine import thread_count
 from fleetx.verification.ranks import free_ports
 
@@ -98,12 +98,11 @@ def race(weight_type: str, folder: Path) -> Iterator[list[str]]:
         for _, clients in itertools.product(range(ROUNDS), rates):
             rates[clients].append([asyncio.run(rate(server, clients)) for server in servers])
     for clients, rounds in rates.items():
-        own, *peers = zip(*rounds, strict=True)
-        best = max(peers, key=statistics.median)
-        alone = [turn[0] for turn in rates[1]]
-        ratios = (statistics.median(map(float.__truediv__, own, x)) for x in (best, alone))
-        medians = (number(statistics.median(x)) for x in (own, best))
-        yield [weight_type, str(clients), *medians, *(f"{ratio:.2f}x" for ratio in ratios)]
+        own, *peers = (Result(list(turns)) for turns in zip(*rounds, strict=True))
+        best = max(peers, key=lambda peer: peer.rate)
+        alone = Result([turn[0] for turn in rates[1]])
+        ratios = (f"{own.ratio_to(other):.2f}x" for other in (best, alone))
+        yield [weight_type, str(clients), *map(number, own.median_round(best)), *ratios]
 
 
 async def soak(server: Server, requests: int, clients: int = 32) -> None:

@@ -56,9 +56,14 @@ class Result:
     def rate(self) -> float:
         return statistics.median(self.rates)
 
+    def median_round(self, other: "Result") -> tuple[float, float]:
+        """Both rates in the round with the median ratio. A round's turns lie closest in time."""
+        rounds = sorted(zip(self.rates, other.rates, strict=True), key=lambda x: x[0] / x[1])
+        return rounds[(len(rounds) - 1) // 2]
+
     def ratio_to(self, other: "Result") -> float:
-        """The median over the rounds, whose turns lie closest in time."""
-        return statistics.median(a / b for a, b in zip(self.rates, other.rates, strict=True))
+        own, others = self.median_round(other)
+        return own / others
 
 
 def end_turn(work: float, answer: Any = None) -> None:

@@ -35,7 +35,8 @@ def test_a_failure_shows_its_output():
 
 
 def test_a_ratio_pairs_the_turns_of_each_round():
-    assert Result([2, 20, 3]).ratio_to(Result([1, 10, 30])) == 2
+    own, peer = Result([2, 30, 3]), Result([1, 10, 30])
+    assert (own.median_round(peer), own.ratio_to(peer)) == ((2, 1), 2)
 
 
 def test_the_manual_gives_the_plans_present_errors():
