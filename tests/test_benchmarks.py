@@ -40,7 +40,7 @@ def test_a_ratio_pairs_the_turns_of_each_round():
 
 
 def test_the_manual_gives_the_plans_present_errors():
-    assert published.table() in (ROOT / "docs/planning.md").read_text()
+    assert published.table() in (ROOT / "docs/performance.md").read_text()
 
 
 def test_gpu_kernels_times_gpt2_small_and_names_what_is_missing(monkeypatch):

@@ -1,3 +1,6 @@
+"""The manual's links, keys and commands exist, and its programs run."""
+
+import argparse
 import re
 import runpy
 import shlex
@@ -5,12 +8,50 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
 import fleetx
-from fleetx.cli import main
-from tests.helpers import ROOT, SMALL, TEXT, code_in, column
+from fleetx.cli import COMMANDS, main
+from fleetx.config.document import shipped_configs
+from fleetx.config.fields import flattened, section_type
+from tests.chats import prepare_chats, user
+from tests.helpers import ROOT, SMALL, code_in, column, commands_in
+from tests.serving import serving
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("projects/*/README.md")]
+SECTIONS = [field.alias for field in fleetx.Config.model_fields.values()]
+OTHER_PROGRAMS_OPTIONS = {"--log_dir", "--model_args"}  # of the launcher and the harness
+
+
+def each_of(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def prose(page):
+    return re.sub("```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def is_key(dotted):
+    section = fleetx.Config
+    for name in dotted.split("."):
+        if section is None:  # below a key, only a list or a free mapping has names
+            return name.isdigit() or ".options." in dotted
+        fields = {field.alias or key: field for key, field in section.model_fields.items()}
+        if name not in fields:
+            return False
+        section = section_type(fields[name].annotation)
+    return True
+
+
+def parser_of(command):
+    parser = argparse.ArgumentParser(f"fleetx {command}", allow_abbrev=False)
+    COMMANDS[command].add_arguments(parser)
+    return parser
 
 
 def test_the_configuration_reference_is_the_schemas():
@@ -18,10 +59,12 @@ def test_the_configuration_reference_is_the_schemas():
     assert tool["PAGE"].read_text() == tool["page"](), "run `make docs`"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@each_of([*PAGES, ROOT / "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"]\((?!http|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
 
 
 def test_the_readme_lists_every_page():
@@ -29,24 +72,60 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
-def test_the_readmes_commands_run_at_a_tiny_size(capsys):
-    """`make demo` stands for its commands. `make test` is this run; test_verify has `verify`."""
-    demo = subprocess.run(["make", "-n", "demo"], cwd=ROOT, capture_output=True, text=True).stdout
-    lines = [demo.replace("\\\n", ""), *code_in("README.md", "sh")]
-    commands = [shlex.split(line, comments=True) for text in lines for line in text.splitlines()]
-    tiny = "Model={hidden_size: 16, num_layers: 1, num_attention_heads: 2, tokenizer: bytes}"
-    short = ["Engine={max_steps: 2, eval_iters: 1, test_iters: 1}"]
+def test_the_manual_has_every_public_name_and_command():
+    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
+    assert {*fleetx.__all__, *fleetx.nn.__all__, *COMMANDS} - words == set()
+
+
+@each_of([page for page in PAGES if page.name != "paddlefleetx.md"])
+def test_the_keys_exist(page):
+    section = f"(?:{'|'.join(SECTIONS)})"
+    keys = re.findall(rf"\b{section}(?:\.\w+)+", page.read_text())
+    trees = [yaml.safe_load(block) for block in code_in(page, "yaml")]
+    for key, mapping in re.findall(rf'"({section}[.\w]*)=({{.*?}})"', page.read_text()):
+        trees.append({key: yaml.safe_load(mapping)})
+    keys += [key for tree in trees for key in flattened(tree) if re.match(section, key)]
+    assert [key for key in keys if not is_key(key)] == []
+
+
+@each_of(PAGES)
+def test_the_commands_and_their_options_exist(page):
+    blocks = "\n".join(code_in(page, "sh")).replace("\\\n", "")
+    for line in re.findall(r"^(?:launch .* |\w+=.* )?fleetx (.+)", blocks, re.MULTILINE):
+        command, *words = shlex.split(line, comments=True)
+        parser_of(command).parse_args(words)
+    for name in re.findall(r"(?<!\w)-c ([a-z][\w./]+)", page.read_text()):
+        is_the_readers = name.endswith(".yaml") and "/" not in name
+        assert is_the_readers or name in shipped_configs() or (ROOT / name).exists(), name
+    assert set(re.findall(r"`fleetx ([a-z]+)", prose(page))) <= {*COMMANDS, "bake"}  # a model's
+    helps = " ".join(parser_of(command).format_help() for command in COMMANDS)
+    known = {*re.findall(r"--[\w-]+", helps), *OTHER_PROGRAMS_OPTIONS}
+    assert set(re.findall(r"`(--[\w-]+)", prose(page))) - known == set()
+
+
+def test_the_readmes_commands_run_on_a_tiny_model(capsys):
+    prepare_chats(max_position_embeddings=1024, hidden_size=32, intermediate_size=64)
+    Path("HuggingFaceTB").mkdir()
+    Path("hf").rename("HuggingFaceTB/SmolLM2-135M-Instruct")  # a folder goes before the hub
+    Path("projects").symlink_to(ROOT / "projects")
+    train, evaluate, serve = commands_in("README.md", "fleetx")
+    assert main(train[1:]) == 0
+    capsys.readouterr()
+    assert main(evaluate[1:]) == 0 and "ppl" in capsys.readouterr().out
+    question = {"messages": [user("What is fleetx?")], "temperature": 0}
+    with serving(*serve[2:]) as client:
+        reply = client.chat.completions.create(model="any", max_tokens=4, **question)
+    expected = fleetx.load_model(serve[2]).chat(max_dec_len=4, **question)
+    assert reply.choices[0].message.content == expected.text
+
+
+def test_make_demo_trains_and_samples(capsys):
+    demo = subprocess.check_output(["make", "-n", "demo"], cwd=ROOT, text=True).replace("\\\n", "")
+    found = re.findall(r"(?:tools/|bin/fleetx )(\w+)(?:\.py)? (.*)", demo)
+    train, generate = ([command, *shlex.split(words)] for command, words in found)
     Path("configs").symlink_to(ROOT / "configs")
-    Path("book.txt").write_text(TEXT)
-    ran = []
-    for words in commands:
-        if tool := len(words) > 1 and re.fullmatch(r"tools/(\w+)\.py", words[1]):
-            options = ["-o", *short] if tool[1] == "train" else []
-            options += [tiny] if options and "smollm2" not in words[3] else []
-            assert tool[1] == "verify" or main([tool[1], *words[2:], *options]) == 0, words
-            ran.append(tool[1])
-    assert ran == ["train", "generate"] * 2 + ["train", "convert", "train", "plan", "verify"]
-    assert "Once upon" in capsys.readouterr().out
+    assert main([*train, "-o", "Engine={max_steps: 2, eval_iters: 1, test_iters: 1}"]) == 0
+    assert main(generate) == 0 and "The value of " in capsys.readouterr().out
 
 
 def test_the_manuals_callback_stops_its_run():
