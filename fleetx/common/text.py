@@ -137,39 +137,35 @@ def _name_guess(path: Path, encoding: str, content: int) -> None:
     log.warning(f"{path} is not Unicode, and is read as {encoding}; if that is wrong, {_NAME_IT}")
 
 
-def read_blocks(path: Path) -> Iterator[str]:
-    with opened(path) as (content, _):
-        yield from decoded(path, content)
-
-
 def lines_of(path: Path, blocks: Iterator[str]) -> Iterator[tuple[int, str]]:
     """Yields each line's number, from 1, and its text without the line end."""
-    number = 0
+    number, length = 1, 0
     pending: list[str] = []
-    for block in _with_short_lines(path, blocks):
-        *ended, rest = block.split("\n")
+    for block in blocks:
+        *ended, rest = parts = block.split("\n")
+        if length + len(parts[0]) > MAX_LINE:
+            raise InputError(f"{path}:{number}: the line is longer than {MAX_LINE:,} characters")
         for part in ended:
-            number += 1
             yield number, "".join([*pending, part])
-            pending = []
+            number, length, pending = number + 1, 0, []
         pending.append(rest)
+        length += len(rest)
     if last := "".join(pending):
-        yield number + 1, last
+        yield number, last
 
 
 def read_text(path: Path, limit: int, kind: str) -> str:
     """A whole file of at most `limit` characters. `kind` is what it should be, for messages."""
-    return joined(path, without_binary(path, read_blocks(path)), limit, kind)
+    with opened(path) as (content, _):
+        return "".join(limited(path, without_binary(path, decoded(path, content)), limit, kind))
 
 
-def joined(path: Path, blocks: Iterator[str], limit: int, kind: str) -> str:
-    kept, size = [], 0
+def limited(path: Path, blocks: Iterator[str], limit: int, kind: str) -> Iterator[str]:
+    size = 0
     for block in blocks:
-        kept.append(block)
-        size += len(block)
-        if size > limit:
+        if (size := size + len(block)) > limit:
             raise InputError(f"{path} is too long for {kind}: over {limit:,} characters")
-    return "".join(kept)
+        yield block
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -204,14 +200,3 @@ def without_empty_end(blocks: Iterable[str]) -> Iterator[str]:
         held += len(block) - len(text)
     if held:
         yield "\n"
-
-
-def _with_short_lines(path: Path, blocks: Iterator[str]) -> Iterator[str]:
-    line, length = 1, 0
-    for block in blocks:
-        first, ended, _ = block.partition("\n")
-        if length + len(first) > MAX_LINE:
-            raise InputError(f"{path}:{line}: the line is longer than {MAX_LINE:,} characters")
-        length = len(block.rpartition("\n")[2]) + (0 if ended else length)
-        line += block.count("\n")
-        yield block

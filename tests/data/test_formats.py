@@ -255,7 +255,7 @@ def test_utf_8_is_never_taken_for_anything_else_wherever_its_start_ends(text, st
     write_files({"a.txt": text})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text_files, "_START_BYTES", start)
-        assert "".join(text_files.read_blocks(Path("a.txt"))) == text
+        assert text_files.read_text(Path("a.txt"), len(text), "a text") == text
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

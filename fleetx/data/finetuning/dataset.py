@@ -133,7 +133,8 @@ class SplitRows(Generic[Row]):
         self.length = sample_length(data.config, self.dataset.max_seq_len)
         self._sources = data.sources(split)
         has_own_files = split == "test" or any(source.validation for source in self._sources)
-        self._share, self._with_held_out = 0 if has_own_files else data.hold_out, with_held_out
+        self._share = 0 if has_own_files else data.hold_out  # of the rows, which validate
+        self._with_held_out = with_held_out
         self._is_divided = bool(self._share or self.dataset.split_weights)
         self.is_held_out = bool(self._share) and split == "eval"
         if self.is_held_out:  # a few rows must not stop a run that the others allow
@@ -154,14 +155,8 @@ class SplitRows(Generic[Row]):
         if not self.count:
             cause = "; add rows, or change dataset.split" if self.dataset.split_weights else ""
             raise InputError(f"{self.name} has no rows for the {self.split} split{cause}")
-        key = [
-            what,
-            self.split,
-            self._is_named,
-            self._share,
-            self.length,
-            self._settings("shuffle"),
-        ]
+        choice = [self.split, self._is_named, self._share]
+        key = [what, choice, self.length, self._settings("shuffle")]
         return self._data.cache.get(self.files, key, f"to tokenize {self.name}", make)
 
     def describe_sources(self) -> None:
@@ -227,10 +222,8 @@ class SplitRows(Generic[Row]):
                 counts.append(len(fingerprints) - before)
             return {"fingerprints": np.array(fingerprints, np.uint64), "counts": counts}
 
-        settings = self._settings(
-            "shuffle", "pack", "max_seq_len", "max_examples", "allow_truncation"
-        )
-        key = ["survey", self.split == "test", settings]
+        irrelevant = "shuffle", "pack", "max_seq_len", "max_examples", "allow_truncation"
+        key = ["survey", self.split == "test", self._settings(*irrelevant)]
         return self._data.cache.get(self.files, key, f"to read {self.name}", make)
 
     @cached_property

@@ -166,7 +166,8 @@ def read_labelled(
     Rows that need no labels are there to be predicted. They keep their other columns, and none is
     skipped, since each prediction belongs to the row of its number.
     """
-    columns, required = [*task.texts, task.label], len(task.texts) + needs_labels
+    columns = [*task.texts, task.label]
+    required = len(columns if needs_labels else task.texts)
     faults: Counter[str] = Counter()
     first: dict[str, str] = {}
 

@@ -68,9 +68,8 @@ class SftEncoder:
     def _examples(self, rows: Iterable[Row]) -> Iterator[Example]:
         for batch in in_batches(self._all_texts(rows), lambda own: sum(len(x.text) for x in own)):
             texts = [text for own in batch for text in own]
-            for text, example in zip(
-                texts, loss_mask.tokenized(texts, self._template), strict=True
-            ):
+            examples = loss_mask.tokenized(texts, self._template)
+            for text, example in zip(texts, examples, strict=True):
                 self._truncation.lose_targets(text.beyond * len(example.targets))
                 yield example
 
@@ -212,7 +211,7 @@ class ChatData(FinetuningDataset[Row]):
     encoder_class = SftEncoder
 
     def read(self, file: Path, dataset: DatasetConfig, split: Split) -> Iterator[Row]:
-        fields = [dataset.prompt_field, *chats.LISTS, "instruction", "chosen"]
+        fields = [dataset.prompt_field, *chats.FIELDS]
         return (Row(*item) for item in read_records(file, fields, Reading.of(dataset)))
 
     def texts_of(self, row: Row, dataset: DatasetConfig) -> Iterator[str]:

@@ -127,15 +127,14 @@ class TokenFile:
         return Survey(**cached_values("surveys", key, work, lambda: self.scan()._asdict()))
 
     def scan(self) -> Survey:
-        ends = self.ends
         whole, document, documents = xxhash.xxh3_64(), xxhash.xxh3_64(), array("Q")
         lowest = highest = 0
         last_ids = np.zeros(0, np.int64)
         for start, block in self.ids.blocks():
             lowest, highest = min(lowest, int(block.min())), max(highest, int(block.max()))
             whole.update(content := block.astype("<i4").data)
-            first, last = np.searchsorted(ends, [start, start + len(block)], side="right")
-            cuts, at = ends[first:last] - start, 0
+            first, last = self.ends.searchsorted([start, start + len(block)], side="right")
+            cuts, at = self.ends[first:last] - start, 0
             last_ids = np.union1d(last_ids, block[cuts - 1])
             for cut in cuts.tolist():
                 document.update(content[at:cut])

@@ -13,12 +13,9 @@ from fleetx.common.errors import InputError, first_line
 from fleetx.common.heartbeat import heartbeat
 from fleetx.data.readers.fields import Record, distinct, find_name
 
-_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff"
+_ARROW_FILE, _ARROW_STREAM = b"ARROW1\0", b"\xff\xff\xff\xff"
+MAGIC = (b"PAR1\x15", _ARROW_FILE, _ARROW_STREAM)  # what such files start with
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 64, 1 << 24
-
-
-def is_arrow(start: bytes) -> bool:
-    return start.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM))
 
 
 def arrow_records(

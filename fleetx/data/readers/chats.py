@@ -18,6 +18,7 @@ Message = dict[str, Any]
 PlainText = tuple[str, str | None]  # a prompt, and its completion if the row has one
 
 LISTS = ("messages", "conversations", "conversation")  # the names of a chat's field
+FIELDS = (*LISTS, "instruction", "chosen")  # a row has one of these, or else a prompt
 SIDES = ("chosen", "rejected")
 REASONING = ("reasoning_content", "reasoning", "thinking", "thought")  # names of an answer's field
 THINK, END_THINK = "<think>", "</think>"  # around reasoning that is part of the content

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fleetx.common.errors import InputError, counted, either
-from fleetx.common.text import MAX_LINE, lines_of, without_binary
+from fleetx.common.text import MAX_LINE, limited, lines_of, without_binary
 from fleetx.data.readers.fields import OnFault, Record, distinct
 from fleetx.data.readers.formats import content_suffix
 
@@ -49,9 +49,8 @@ def delimited_records(
     path: Path, blocks: Iterator[str], header: Columns, delimiter: str | None, on_fault: OnFault
 ) -> Iterator[tuple[str, Record]]:
     is_table = header.is_table
+    blocks = limited(path, blocks, _MAX_TABLE, "a table") if is_table else blocks
     rest = lines_of(path, without_binary(path, blocks))
-    if is_table:
-        rest = _within_limit(path, rest)
     top = list(islice(rest, _LINES_ABOVE_HEADER))
     names, delimiter, above = _find_header(path, [line for _, line in top], header, delimiter)
     for column in header.names:
@@ -77,14 +76,6 @@ def delimited_records(
                 f"{path}:{number}: {found}, but the table has {len(keys)} columns; "
                 f'put a cell that holds {delimiter!r} or a line break in "quotes"'
             )
-
-
-def _within_limit(path: Path, lines: Lines) -> Lines:
-    size = 0
-    for number, line in lines:
-        if (size := size + len(line) + 1) > _MAX_TABLE:
-            raise InputError(f"{path} is too long for a table: over {_MAX_TABLE:,} characters")
-        yield number, line
 
 
 def _find_header(
@@ -192,7 +183,7 @@ def _quoted_rows(
     def feed() -> Iterator[str]:
         size = 0
         while line := again.popleft() if again else next(lines, None):
-            size = size * bool(row) + len(line[1]) + 64  # a short line costs more than its length
+            size = (size if row else 0) + len(line[1]) + 64  # a short line costs more than that
             row.append(line)
             if size > 2 * MAX_LINE:
                 raise csv.Error("it has no end")

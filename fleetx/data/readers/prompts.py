@@ -67,7 +67,7 @@ def split_answer(given: Any, where: str, dataset: DatasetConfig) -> tuple[str | 
 def _prompts(
     path: Path, reading: Reading, columns: Sequence[str], dataset: DatasetConfig
 ) -> Iterator[str | Record]:
-    names = dataset.prompt_field, "prompt", *chats.LISTS, "instruction", "chosen"
+    names = dataset.prompt_field, "prompt", *chats.FIELDS
     fields = [*dict.fromkeys([*columns[:1], *names, dataset.text_field])]
     wanted = Columns(one_of=fields, is_table=bool(columns))
     with open_data(path, reading, wanted, may_be_text=True) as file:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fleetx.common.errors import InputError
-from fleetx.common.text import decoded, joined, lines_of, opened
+from fleetx.common.text import decoded, limited, lines_of, opened
 from fleetx.data.readers import arrow
 from fleetx.data.readers.delimited import Columns, delimited_records, names_a_column
 from fleetx.data.readers.fields import OnFault, Record, refuse
@@ -37,7 +37,7 @@ class DataFile:
         self.path, self._content, self._file, self._reading = path, content, file, reading
         self._columns, self.blocks = columns, decoded(path, content, reading.encoding)
         suffix, self._start = content_suffix(path), ""
-        named = "arrow" if arrow.is_arrow(content.peek()) else FORMATS.get(suffix)
+        named = "arrow" if content.peek().startswith(arrow.MAGIC) else FORMATS.get(suffix)
         if named != "arrow":
             self._start = next(self.blocks, "")
             self.blocks = chain([self._start], self.blocks)
@@ -75,7 +75,7 @@ class DataFile:
         """From JSON Lines, from one JSON array, or from the columns that pandas writes."""
         path, blocks = self.path, self.blocks
         if self._start.lstrip("\ufeff").lstrip().startswith("["):
-            text = joined(path, blocks, _MAX_ARRAY, "a JSON array, unlike JSON Lines")
+            text = "".join(limited(path, blocks, _MAX_ARRAY, "a JSON array, unlike JSON Lines"))
             yield from _numbered(path, _parsed(path, 1, text), on_fault)
             return
         for number, line in lines_of(path, blocks):
