@@ -12,7 +12,7 @@ from fleetx.ops.attention import (
     packed_attention,
     query_heads,
 )
-from fleetx.ops.cached_attention import Pages, cached_attention, prefill_attention, window_bias
+from fleetx.ops.cached_attention import Pages, cached_attention, window_bias
 from fleetx.ops.dropout import DropoutMask, dropout_add
 from fleetx.ops.embedding import embedding
 from fleetx.ops.gpu import to_device
@@ -56,7 +56,6 @@ __all__ = [
     "norm",
     "norm_and_residual",
     "packed_attention",
-    "prefill_attention",
     "query_heads",
     "rope",
     "tensor_of",

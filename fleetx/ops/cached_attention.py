@@ -14,11 +14,12 @@ Slots = NDArray[np.int64]
 
 
 class Pages(NamedTuple):
-    """Where a pass's sequences lie in a store. The functions below explain the three."""
+    """Where a pass's sequences lie in a store."""
 
-    table: Slots
-    lengths: Slots
-    starts: Slots | None  # None unless it is a prefill
+    table: Slots  # row i starts with the slots of sequence i; the last ones are for its new tokens
+    lengths: Slots  # with the new tokens
+    # In a prefill there is one row, in which sequence i adds the tokens from starts[i] to the next.
+    starts: Slots | None = None
 
 
 def window_bias(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
@@ -28,55 +29,36 @@ def window_bias(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
     return is_unseen.astype("float32") * -1e30  # which 16 bits round to minus infinity
 
 
-def cached_attention(
-    qkv: Tensor, store: Tensor, table: Slots, lengths: Slots, window: int | None = None
-) -> Tensor:
-    """qkv[batch, 1, key heads, group + 2, dim] to [batch, 1, heads x dim].
+def cached_attention(qkv: Tensor, store: Tensor, pages: Pages, window: int | None) -> Tensor:
+    """qkv[batch, tokens, key heads, group + 2, dim] to [batch, tokens, heads x dim].
 
-    `store` is [slots, key heads, 2, dim]. Row b of `table` starts with the slots of that
-    sequence's `lengths[b]` tokens. The last of them receives the new key and value.
+    `store` is [slots, key heads, 2, dim], and receives the new keys and values.
     """
+    (table, lengths, starts), (batch, tokens, key_heads, members, dim) = pages, qkv.shape
+    if starts is None:
+        native.require_shape(qkv, len(table), 1, key_heads, members, dim)
+    else:
+        counts = np.diff(starts)
+        is_whole = (batch, starts[0], starts[-1]) == (1, 0, tokens)
+        if not (is_whole and ((counts > 0) & (counts <= lengths)).all()):
+            raise ValueError("the sequences do not divide the row")
     if not native.serves(qkv):
-        return reference_cached_attention(qkv, store, table, lengths, window)
-    native.require_shape(qkv, len(table), 1, *qkv.shape[2:])
-    out, sizes = _result(qkv), (*_sizes(qkv, store, table, lengths), window or 0)
-    native.call("cached_attention", qkv.contiguous(), store, table, lengths, out, *sizes)
-    return out
-
-
-def prefill_attention(
-    qkv: Tensor, starts: Slots, store: Tensor, table: Slots, lengths: Slots, window: int | None
-) -> Tensor:
-    """The same for one row, in which sequence i adds the tokens from `starts[i]` to the next."""
-    counts = np.diff(starts)
-    if (
-        qkv.shape[:2] != [1, starts[-1]]
-        or starts[0]
-        or not ((counts > 0) & (counts <= lengths)).all()
-    ):
-        raise ValueError("the sequences do not divide the row")
-    if not native.serves(qkv):
-        spans = zip(qkv.split(counts.tolist(), 1), table, lengths, strict=True)
-        parts = [
-            reference_cached_attention(x, store, row[None], n[None], window) for x, row, n in spans
-        ]
+        if starts is None:
+            return reference_cached_attention(qkv, store, table, lengths, window)
+        spans = zip(qkv.split(counts.tolist(), 1), table[:, None], lengths[:, None], strict=True)
+        parts = [reference_cached_attention(x, store, row, n, window) for x, row, n in spans]
         return paddle.concat(parts, 1)
-    out, sizes = _result(qkv), (*_sizes(qkv, store, table, lengths), window or 0)
-    native.call("prefill_attention", qkv.contiguous(), starts, store, table, lengths, out, *sizes)
-    return out
-
-
-def _result(qkv: Tensor) -> Tensor:
-    return native.empty(*qkv.shape[:2], query_heads(qkv) * qkv.shape[4])
-
-
-def _sizes(qkv: Tensor, store: Tensor, table: Slots, lengths: Slots) -> tuple[int, ...]:
-    (batch, width), (key_heads, members, dim) = table.shape, qkv.shape[2:]
     native.require_shape(store, slots := store.shape[0], key_heads, 2, dim)
-    has_slots = 0 <= table.min() <= table.max() < slots and len(lengths) == batch
-    if not (has_slots and 0 < lengths.min() <= lengths.max() <= width):
+    has_slots = 0 <= table.min() <= table.max() < slots and len(lengths) == len(table)
+    if not (has_slots and 0 < lengths.min() <= lengths.max() <= table.shape[1]):
         raise ValueError("a slot lies outside the cache")
-    return batch, width, key_heads, members - 2, dim
+    out = native.empty(batch, tokens, query_heads(qkv) * dim)
+    rest = store, table, lengths, out, *table.shape, key_heads, members - 2, dim, window or 0
+    if starts is None:
+        native.call("cached_attention", qkv.contiguous(), *rest)
+    else:
+        native.call("prefill_attention", qkv.contiguous(), starts, *rest)
+    return out
 
 
 def reference_cached_attention(

@@ -77,9 +77,9 @@ def test_sequences_that_join_and_leave_continue_as_in_transformers():
 
 def test_a_conversations_earlier_turns_are_not_computed_again(monkeypatch):
     prepare_chats()
-    model, rows, attend = fleetx.load_model("hf", max_dec_len=3), [], ops.prefill_attention
+    model, rows, attend = fleetx.load_model("hf", max_dec_len=1), [], ops.cached_attention
     monkeypatch.setattr(
-        ops, "prefill_attention", lambda *a: rows.append(a[0].shape[1]) or attend(*a)
+        ops, "cached_attention", lambda *a: rows.append(a[0].shape[1]) or attend(*a)
     )
     turns = [user("the cat sat on the mat"), assistant("green"), user("bottles")]
     first, second = (

@@ -271,7 +271,7 @@ def test_attention_to_the_cache(group, dim, window):
 
     def attend(dtype, rows=slice(None)):
         qkv, store = paddle.to_tensor(arrays[0][rows], dtype), paddle.to_tensor(arrays[1], dtype)
-        out = ops.cached_attention(qkv, store, table[rows], lengths[rows], window)
+        out = ops.cached_attention(qkv, store, ops.Pages(table[rows], lengths[rows]), window)
         return out.numpy(), store.numpy()
 
     (found, store), (expected, expected_store) = attend("float32"), attend("float64")

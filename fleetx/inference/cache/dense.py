@@ -48,7 +48,7 @@ class DenseCache(DenseContext, Cache):
         slots = [
             np.arange(len(parents) * n) * self._room + positions.repeat(n) for n in self._heads
         ]
-        arrays = [tokens, positions, parents, *slots]
+        arrays = [np.array(tokens), positions, np.array(parents), *slots]
         ids, newest, order, *own = ops.to_device(np.concatenate(arrays)).split([*map(len, arrays)])
         self._slots = dict(zip(self._heads, own, strict=True))
         self._positions, self._biases = newest.unsqueeze(1), {}

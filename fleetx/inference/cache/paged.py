@@ -63,7 +63,7 @@ class PagedCache(Cache):
         self._sequences = [self._sequences[parent] for parent in parents]
         for row, slot in enumerate(self._take(len(parents))[:, None]):
             self._add_slots(row, slot)
-        self._pages = _pages(self._sequences, None)
+        self._pages = _pages(self._sequences)
         self._positions = self._pages.lengths[:, None] - 1
         return np.array(tokens, np.int64)[:, None]
 
@@ -107,7 +107,7 @@ class PagedCache(Cache):
         return slots
 
 
-def _pages(sequences: Sequence[Numbers], starts: Numbers | None) -> ops.Pages:
+def _pages(sequences: Sequence[Numbers], starts: Numbers | None = None) -> ops.Pages:
     lengths = np.array([len(slots) for slots in sequences], np.int64)
     table = np.empty((len(sequences), -(-lengths.max() // _TABLE_STEP) * _TABLE_STEP), np.int64)
     for row, slots in zip(table, sequences, strict=True):

@@ -137,10 +137,7 @@ class SelfAttention(Layer):
         return mixed if batch == 1 else mixed.reshape([batch, length, -1])
 
     def mix_paged(self, qkv: Tensor | Operand, store: Tensor, pages: ops.Pages) -> Tensor:
-        qkv, known = ops.tensor_of(qkv), (store, pages.table, pages.lengths)
-        if pages.starts is None:
-            return ops.cached_attention(qkv, *known, self.window)
-        return ops.prefill_attention(qkv, pages.starts, *known, self.window)
+        return ops.cached_attention(ops.tensor_of(qkv), store, pages, self.window)
 
     def mix_dense(self, qkv: Tensor | Operand, context: DenseContext) -> Tensor:
         queries, *new = ops.by_head(ops.tensor_of(qkv))
