@@ -23,9 +23,8 @@ if TYPE_CHECKING:
     from fleetx.checkpoint.lookup import Loader
     from fleetx.data.finetuning.predictions import Prediction
     from fleetx.data.readers.formats import Reading
-    from fleetx.engine.callbacks import Callback
+    from fleetx.engine.callbacks import Callback, Outcome
     from fleetx.engine.module import Module
-    from fleetx.engine.trainer import Outcome
     from fleetx.inference.completions import Completion, OnText, Prompt
     from fleetx.inference.language_model import LanguageModel
 

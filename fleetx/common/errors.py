@@ -29,7 +29,7 @@ def either(choices: Iterable[object]) -> str:
 
 def counted(count: int, noun: str) -> str:
     """Returns '1 file' or '2,000 files'."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def first_line(error: BaseException) -> str:

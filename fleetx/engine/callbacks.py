@@ -1,4 +1,4 @@
-"""Tells a user's functions what a run does, and lets them stop it."""
+"""What a user's program learns of a run: events, on which it may stop it, and the outcome."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -23,6 +23,20 @@ class Event:
 
 
 Callback = Callable[[Event], object]
+StopReason = Literal["signal", "max_time", "early_stopping", "callback"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: int
+    losses: dict[str, float]  # the last reported, by split; only on rank 0
+    checkpoint: Path | None  # None if the run was stopped while it prepared its first step
+    best_checkpoint: Path | None
+    stop_signal: int  # 0 unless a signal stopped the run
+    metrics: dict[str, dict[str, float]]  # the module's own, likewise by split
+    stop_reason: StopReason | None = None  # None if the run came to its last step
+    # By step: the loss and metrics of the validation before training, the best and the latest.
+    validations: dict[int, dict[str, float]] = field(default_factory=dict)
 
 
 class Callbacks:

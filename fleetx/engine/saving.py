@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.checkpoint.manifest import Manifest
 from fleetx.checkpoint.writer import Contents, Stored, write_checkpoint
 from fleetx.common.console import log
@@ -20,6 +19,7 @@ from fleetx.common.machine import in_units, rank_memory, thread_count
 from fleetx.engine.evaluation import discard_initial_passes
 from fleetx.engine.output import METRICS, OutputFolder
 from fleetx.engine.resume import RunState, without_data
+from fleetx.engine.schedule import TrainingSchedule
 from fleetx.engine.train_step import TrainStep
 
 _ROOM = 1.25  # a snapshot must leave some memory free
@@ -31,26 +31,27 @@ class Saver:
         self,
         train_step: TrainStep,
         folder: OutputFolder,
-        checkpoints: CheckpointManager,
+        schedule: TrainingSchedule,
         on_failure: Callable[[], None],
         on_saved: Callable[[int, Path], None],
     ) -> None:
         """`on_failure` is called when a background save fails. `wait` then raises the error."""
         self._train_step, self._control = train_step, train_step.layout.control
-        self._folder, self._checkpoints = folder, checkpoints
+        self._folder, self._checkpoints = folder, schedule.checkpoints
         self._config = train_step.module.config.engine.save_load
         self._on_failure, self._on_saved, self._longest = on_failure, on_saved, 0.0
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
-        self.step: int | None = None  # of the newest checkpoint, which may still be on its way
+        # Of the newest checkpoint, which may still be on its way.
+        self._step = schedule.start.step if schedule.start_is_saved else None
 
     def save(self, state: RunState, training_goes_on: bool) -> None:
         """All ranks call this. It uses no collective, so any thread may make the last save."""
         started = time.perf_counter()
         self.wait()
-        if self.step == state.step:
+        if self._step == state.step:
             return
-        self.step, train_step, module = state.step, self._train_step, self._train_step.module
+        self._step, train_step, module = state.step, self._train_step, self._train_step.module
         heartbeat.begin(f"the save of step {state.step}")
         train_step.record_in(state)
         state = state.model_copy(deep=True)
@@ -67,13 +68,19 @@ class Saver:
         else:
             self._write(state, contents, started)
 
+    def last_before(self, step: int) -> Path | None:
+        """The newest checkpoint from before that step. All ranks call this."""
+        self.wait()
+        saved = self._control.on_first("the stop", lambda: list(self._checkpoints.paths()))
+        return next((self._checkpoints.path(n) for n in reversed(saved) if n < step), None)
+
     def expected_seconds(self) -> float:
         """Of the next save: the longest so far, or else what a slow disk would take."""
         return self._longest or self._train_step.checkpoint_bytes / _SLOW_DISK
 
     def wait(self) -> None:
         if self._thread:
-            heartbeat.activity = f"the save of step {self.step}"
+            heartbeat.activity = f"the save of step {self._step}"
             self._thread.join()
         if self._error:
             raise self._error

@@ -62,8 +62,9 @@ class TrainingSchedule:
         if self.start.earlier_data != stored.earlier_data:
             done = in_epochs(self.timeline.epochs_at(0))
             log.info(f"the new data follows step {stored.step}, and {done} on the earlier data")
-        self.saved_steps: list[int] = control.on_first("the list of checkpoints", self._saved_steps)
-        if self.start.best and self.start.best.step not in self.saved_steps:
+        saved_steps = control.on_first("the list of checkpoints", self._saved_steps)
+        self.start_is_saved = self.start.step in saved_steps  # in this run's own folder
+        if self.start.best and self.start.best.step not in saved_steps:
             self.start.best = None  # it lies in another run's folder
             self.start.validations_since_best = 0
         left, limit = self.timeline.steps_left(self.start.samples), engine.max_steps

@@ -3,10 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.common.console import log, outliving_the_terminal
@@ -19,7 +17,7 @@ from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.device import on_gpu
 from fleetx.distributed.startup import started
 from fleetx.engine import output
-from fleetx.engine.callbacks import Callback, Callbacks, Event
+from fleetx.engine.callbacks import Callback, Callbacks, Event, Outcome, StopReason
 from fleetx.engine.evaluation import InitialPass, InitialPassStoppedError, evaluate, evaluated_count
 from fleetx.engine.metrics import StepResult, TrainingMetrics, profiling
 from fleetx.engine.module import Module
@@ -35,20 +33,6 @@ from fleetx.engine.train_step import Gradients, TrainStep
 from fleetx.ops.runtime import native
 
 OnGradients = Callable[[int, TrainStep, Gradients], None]  # of a step, before its update
-StopReason = Literal["signal", "max_time", "early_stopping", "callback"]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    step: int
-    losses: dict[str, float]  # the last reported, by split; only on rank 0
-    checkpoint: Path | None  # None if the run was stopped while it prepared its first step
-    best_checkpoint: Path | None
-    stop_signal: int  # 0 unless a signal stopped the run
-    metrics: dict[str, dict[str, float]]  # the module's own, likewise by split
-    stop_reason: StopReason | None = None  # None if the run came to its last step
-    # By step: the loss and metrics of the validation before training, the best and the latest.
-    validations: dict[int, dict[str, float]] = field(default_factory=dict)
 
 
 def run_training(
@@ -95,7 +79,7 @@ class Trainer:
         self.saver = Saver(
             self.train_step,
             folder,
-            schedule.checkpoints,
+            schedule,
             self.preemption.request,
             lambda step, path: self.callbacks.add(Event("save", step, checkpoint=path)),
         )
@@ -113,8 +97,6 @@ class Trainer:
         self._load()
         with self.preemption, ExitStack() as stack:
             self.control.on_first("the opening of the reports", lambda: self._open_outputs(stack))
-            if state.step in schedule.saved_steps:
-                self.saver.step = state.step
             self.progress = stack.enter_context(ProgressDisplay(state.step, schedule.last_step))
             self.metrics = TrainingMetrics(self.module, self._flops_per_token, state.unreported)
             try:
@@ -157,15 +139,13 @@ class Trainer:
 
     def _open_outputs(self, stack: ExitStack) -> None:
         folder, schedule, state = self._folder, self.schedule, self.state
-        is_saved = state.step in schedule.saved_steps
         folder.require_own()
         schedule.checkpoints.tidy()
-        if not (is_saved and schedule.ends_at(state)):  # else the folder keeps its record
+        if not (schedule.start_is_saved and schedule.ends_at(state)):  # else its record stays
             keep_last = self.config.engine.save_load.keep_last
             output.require_space(folder.path, self.train_step.checkpoint_bytes, keep_last)
-            folder.record_config(self.config, is_saved)
-        reporter = Reporter(self.config, folder, state, is_saved, schedule.last_step)
-        self.reporter = stack.enter_context(closing(reporter))
+            folder.record_config(self.config, schedule.start_is_saved)
+        self.reporter = stack.enter_context(closing(Reporter(self.config, folder, schedule, state)))
 
     def _run_to_the_end(self) -> None:
         state, schedule = self.state, self.schedule
@@ -283,14 +263,11 @@ class Trainer:
     def _refuse_skips(self, in_a_row: int) -> None:
         if self.config.engine.max_skipped_steps < 0:
             return
-        self.saver.wait()
-        step, checkpoints = self.state.step, self.schedule.checkpoints
-        saved = self.control.on_first("the stop", lambda: list(checkpoints.paths()))
-        good = [checkpoints.path(n) for n in saved if n <= step - in_a_row]
+        good = self.saver.last_before(first := self.state.step - in_a_row + 1)
         raise InputError(
-            f"the loss or a gradient has not been finite since step {step - in_a_row + 1}, for "
-            f"{in_a_row} in a row (Engine.max_skipped_steps); lower the learning rate, or "
-            "check the data" + (f". The last checkpoint before that is {good[-1]}" if good else "")
+            f"the loss or a gradient has not been finite since step {first}, for {in_a_row} in a "
+            "row (Engine.max_skipped_steps); lower the learning rate, or check the data"
+            + (f". The last checkpoint before that is {good}" if good else "")
         )
 
     def _report_training(self, result: StepResult, rate: float) -> None:

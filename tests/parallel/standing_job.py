@@ -24,7 +24,7 @@ class StandingJob:
 
     def train(self, overrides, config=SMALL):
         """Both ranks must end alike. Rank 0's log goes to this process's."""
-        from fleetx.engine.trainer import Outcome
+        from fleetx.engine.callbacks import Outcome
 
         if not self.ranks or any(rank.poll() is not None for rank in self.ranks):
             self.close()

@@ -72,7 +72,8 @@ class MetricsFile:
             def is_dropped(offset: int) -> bool:
                 if (record := _next_record(file, offset)[1]) is None:
                     return True
-                return bool(record["step"] > step - (scores_again and record["split"] != "train"))
+                is_redone = scores_again and record["split"] != "train"
+                return bool(record["step"] >= step if is_redone else record["step"] > step)
 
             size = file.seek(0, os.SEEK_END)
             end, _ = _next_record(file, bisect_left(range(size), True, key=is_dropped))

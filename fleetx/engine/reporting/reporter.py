@@ -19,6 +19,7 @@ from fleetx.engine.output import METRICS, OutputFolder
 from fleetx.engine.reporting.dashboards import Dashboards
 from fleetx.engine.reporting.records import ENGINE_FIELDS, MetricsFile, Record, metrics_of
 from fleetx.engine.resume import RunState
+from fleetx.engine.schedule import TrainingSchedule
 
 _WIDTH = 100
 # Those that a terminal shows after the module's metrics, as far as there is room.
@@ -37,14 +38,10 @@ class Reporter:
     """For rank 0. It first forgets what was reported after the step where the run resumes."""
 
     def __init__(
-        self,
-        config: Config,
-        folder: OutputFolder,
-        state: RunState,
-        is_resumed: bool,
-        last_step: int | None,
+        self, config: Config, folder: OutputFolder, schedule: TrainingSchedule, state: RunState
     ) -> None:
-        self._folder, self._last_step = folder, last_step
+        self._folder, self._last_step = folder, schedule.last_step
+        is_resumed = schedule.start_is_saved
         self._file = MetricsFile(folder.path / METRICS)
         size = self._file.rewind(state.step if is_resumed else -1, state.owes_validation)
         self.latest = self._file.latest()
