@@ -24,8 +24,7 @@ from fleetx.engine.metrics import BatchMetrics, StepResult
 from fleetx.engine.module import Module
 from fleetx.engine.resume import RunState
 from fleetx.ops.gpu.self_check import check_optimizer_ops
-from fleetx.optim.loss_scaler import LossScaler
-from fleetx.optim.optimizer import Optimizer
+from fleetx.optim.optimizer import LossScaler, Optimizer
 from fleetx.spec.tensor import Origin
 
 

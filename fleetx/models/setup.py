@@ -19,8 +19,7 @@ from fleetx.config.parallel import Degrees
 from fleetx.config.transformer import check_transformer, transformer_spec
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.library import BYTES
-from fleetx.data.tokenizers.loading import CHINESE, GPT2, load_tokenizer
-from fleetx.data.tokenizers.template_source import with_named_template
+from fleetx.data.tokenizers.loading import CHINESE, GPT2, load_tokenizer, with_named_template
 from fleetx.distributed.control.agreement import agree, agree_on_commit
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.device import device_memory

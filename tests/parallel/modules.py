@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ class Uneven(Pretrain):
 
     def step_chunk(self, batch, chunk, hidden):
         is_digit = (batch.labels >= ord("0")) & (batch.labels <= ord("9"))
-        uneven = batch._replace(labels=np.where(is_digit, -1, batch.labels))
+        uneven = replace(batch, labels=np.where(is_digit, -1, batch.labels))
         return super().step_chunk(uneven, chunk, hidden)
 
 

@@ -1,3 +1,0 @@
-from fleetx.optim.optimizer import LossScaler
-
-__all__ = ["LossScaler"]
