@@ -1,4 +1,7 @@
-"""Checks and times the CUDA optimizer beside PyTorch's fused AdamW. It needs nvcc, not Paddle."""
+"""Checks and times the CUDA optimizer beside PyTorch's fused AdamW. It needs nvcc, not Paddle.
+
+The target is 85% of the GPU's copy bandwidth, and at least the speed of PyTorch's.
+"""
 
 import importlib.util
 import re

@@ -21,7 +21,7 @@ from fleetx.distributed.collectives import Pending
 from fleetx.distributed.mesh import PARAMETER_AXES, Layout
 from fleetx.distributed.parameters.store import ParameterStore
 from fleetx.distributed.parameters.weights import Weight
-from fleetx.ops.differentiable import adopt_gradient
+from fleetx.ops.runtime.differentiable import adopt_gradient
 
 _DATA_AXES = ("sharding", "replicas")
 

@@ -19,7 +19,7 @@ from paddle import Tensor
 from fleetx.common.errors import InputError
 from fleetx.distributed.collectives import Group, Pending
 from fleetx.distributed.mesh import Layout
-from fleetx.ops.operand import Operand, tensor_of
+from fleetx.ops.runtime.operand import Operand, tensor_of
 
 Move = Callable[[Tensor], Tensor]
 

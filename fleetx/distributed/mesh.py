@@ -1,4 +1,4 @@
-"""The mesh of ranks with its named axes, and the layout: a mesh, and the options of its use."""
+"""The mesh of ranks with its named axes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -19,8 +19,8 @@ _ALONE = Group()
 
 
 @dataclass(frozen=True)
-class Mesh:
-    """This rank's group along each axis. The default is one process."""
+class Layout:
+    """This rank's group along each axis, and options of their use. The default is one process."""
 
     world: Group = _ALONE
     dp: Group = _ALONE  # data parallelism
@@ -34,6 +34,15 @@ class Mesh:
     # What is left of three axes for an expert, without the ranks that have other experts.
     expert_axes: Mapping[str, Group] = field(default_factory=dict, hash=False)
     hybrid_groups: Any = None  # fleet's HybridCommunicateGroup
+
+    zero_stage: int = 0  # 0 without ZeRO
+    sequence_parallel: bool = False
+    chunks_per_stage: int = 1  # above 1 in an interleaved pipeline
+    recompute: str | None = None  # the granularity
+    no_recompute_layers: frozenset[int] = frozenset()
+    overlaps_gradients: bool = False  # their reduction starts during backward
+    overlaps_weights: bool = False  # their all-gathers run ahead of the layers that use them
+    control: ControlPlane = field(default_factory=ControlPlane)  # among all ranks
 
     def __getitem__(self, axis: str) -> Group:
         return getattr(self, axis)
@@ -57,18 +66,6 @@ class Mesh:
     @property
     def is_last_stage(self) -> bool:
         return self.pp.rank == self.pp.size - 1
-
-
-@dataclass(frozen=True)
-class Layout(Mesh):
-    zero_stage: int = 0  # 0 without ZeRO
-    sequence_parallel: bool = False
-    chunks_per_stage: int = 1  # above 1 in an interleaved pipeline
-    recompute: str | None = None  # the granularity
-    no_recompute_layers: frozenset[int] = frozenset()
-    overlaps_gradients: bool = False  # their reduction starts during backward
-    overlaps_weights: bool = False  # their all-gathers run ahead of the layers that use them
-    control: ControlPlane = field(default_factory=ControlPlane)  # among all ranks
 
     @cached_property
     def of_experts(self) -> "Layout":

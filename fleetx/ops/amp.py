@@ -7,7 +7,8 @@ import paddle
 from paddle import nn
 
 from fleetx.config.precision import PrecisionPolicy
-from fleetx.ops import bfloat16, gpu
+from fleetx.ops import gpu
+from fleetx.ops.runtime import bfloat16
 from fleetx.spec.tensor import Origin
 
 # Paddle would otherwise cast the whole embedding table to float32 for every look-up.

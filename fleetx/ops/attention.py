@@ -12,13 +12,12 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops import bfloat16
-from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.dropout import DropoutMask, kernel_arguments
 from fleetx.ops.gpu import to_device
 from fleetx.ops.gpu.attention import fused_attention, kernel_for
-from fleetx.ops.operand import Operand, tensor_of, with_copy
-from fleetx.ops.runtime import native
+from fleetx.ops.runtime import bfloat16, native
+from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_saved
+from fleetx.ops.runtime.operand import Operand, tensor_of, with_copy
 
 MaskOf = Callable[[np.ndarray], DropoutMask | None]  # for the tokens at [sequences, length]
 

@@ -6,11 +6,10 @@ import numpy as np
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops import bfloat16
-from fleetx.ops.differentiable import KernelOp, WeightGradient
 from fleetx.ops.gpu import to_device
 from fleetx.ops.packed import PackedWeight
-from fleetx.ops.runtime import native
+from fleetx.ops.runtime import bfloat16, native
+from fleetx.ops.runtime.differentiable import KernelOp, WeightGradient
 
 
 def embedding(table: Tensor | PackedWeight, ids: np.ndarray) -> Tensor:

@@ -8,11 +8,11 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops import bfloat16, gpu
-from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
-from fleetx.ops.operand import Operand, tensor_of
+from fleetx.ops import gpu
 from fleetx.ops.packed import PackedWeight
-from fleetx.ops.runtime import native
+from fleetx.ops.runtime import bfloat16, native
+from fleetx.ops.runtime.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
+from fleetx.ops.runtime.operand import Operand, tensor_of
 
 
 def linear(

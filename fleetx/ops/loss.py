@@ -1,4 +1,4 @@
-"""The output head in training, fused with its cross entropy or its labels' log-probabilities."""
+"""The output head: its logits, alone or fused with what losses and scores need of them."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,13 +9,14 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from fleetx.ops import bfloat16, gpu
-from fleetx.ops.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
+from fleetx.ops import gpu
 from fleetx.ops.gpu import to_device
 from fleetx.ops.gpu.loss import ChunkedHeadLoss
 from fleetx.ops.linear import matmul, scale
-from fleetx.ops.operand import Operand
-from fleetx.ops.runtime import native
+from fleetx.ops.packed import PackedWeight
+from fleetx.ops.runtime import bfloat16, native
+from fleetx.ops.runtime.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
+from fleetx.ops.runtime.operand import Operand
 
 CHUNK_VALUES = 1 << 25  # the most logits that the kernel holds at once: 128 MiB
 
@@ -59,6 +60,36 @@ def head_log_probs(
     if native.serves(hidden):
         return _LogProbs.run(hidden.flatten(0, -2), table, ids, part)
     return -reference_token_losses(hidden, table, to_device(ids), part).flatten()
+
+
+def head_logits(hidden: Tensor, table: Tensor | PackedWeight) -> Tensor:
+    """hidden[rows, width] table^T, in float32."""
+    if isinstance(table, PackedWeight):
+        return table.matmul(hidden)
+    if not native.serves(hidden):
+        return paddle.matmul(hidden, table, transpose_y=True).astype("float32")
+    (rows, width), size = hidden.shape, table.shape[0]
+    native.require_shape(table, size, width)
+    out = native.empty(rows, size)
+    return matmul(hidden.contiguous(), table, out, (rows, size, width), transpose_b=True)
+
+
+def head_scores(
+    hidden: Tensor, table: Tensor | PackedWeight, labels: np.ndarray, part: VocabularyPart
+) -> tuple[np.ndarray, np.ndarray]:
+    """Without a gradient: for each row, its label's log-probability and the likeliest token."""
+    tokens = table.outputs if isinstance(table, PackedWeight) else table.shape[0]
+    step, chunks = max(1, CHUNK_VALUES // tokens), []
+    for start in range(0, len(labels), step):
+        logits = head_logits(hidden[start : start + step], table)
+        if part.size < tokens:
+            logits[:, part.size :] = -1e30
+        statistics = _statistics if native.serves(hidden) else _reference_statistics
+        own = statistics(logits, labels[start : start + step] - part.first, part.first)
+        chunks.append(part.gather(own).numpy())
+    tops, sums, picked, best = np.concatenate(chunks, 2, dtype=np.float64).transpose(1, 0, 2)
+    likeliest = np.take_along_axis(best, tops.argmax(0)[None], 0)[0]
+    return picked.sum(0) - _log_sum_exp(tops, sums), likeliest.astype(np.int64)
 
 
 def reference_token_losses(
@@ -118,7 +149,7 @@ class _Logits:
     def losses(self, own: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """From what `exponentiate` gave: each row's loss, and its log-sum-exp over all ranks."""
         tops, sums, picked = self._part.gather(own).numpy().astype(np.float64).transpose(1, 0, 2)
-        log_sums = log_sum_exp(tops, sums)
+        log_sums = _log_sum_exp(tops, sums)
         with np.errstate(all="ignore"):
             return np.where(self._own_labels >= 0, log_sums - picked.sum(0), 0), log_sums
 
@@ -238,8 +269,25 @@ def _rows(x: Tensor, rows: slice) -> Tensor:
     return x if is_all else x.flatten(0, -2)[rows]
 
 
-def log_sum_exp(tops: np.ndarray, sums: np.ndarray) -> np.ndarray:
+def _log_sum_exp(tops: np.ndarray, sums: np.ndarray) -> np.ndarray:
     """From each rank's largest logits and its sums of exp(logit - largest), both [ranks, rows]."""
     with np.errstate(all="ignore"):  # a diverged model's NaN is the engine's to report
         top = tops.max(0)
         return top + np.log((sums * np.exp(tops - top)).sum(0))
+
+
+def _reference_statistics(logits: Tensor, targets: np.ndarray, first: int) -> Tensor:
+    """Each row's maximum, sum of exp(logit - maximum), target's logit or 0, and best token."""
+    nearest = targets.clip(0, logits.shape[1] - 1)
+    picked = logits.take_along_axis(paddle.to_tensor(nearest[:, None]), 1, broadcast=False)[:, 0]
+    top, held = logits.max(1), paddle.to_tensor(nearest == targets).astype("float32")
+    total = (logits - top.unsqueeze(1)).exp().sum(1, "float64")
+    rows = top, total, picked * held, logits.argmax(1) + first
+    return paddle.stack([row.astype("float32") for row in rows])
+
+
+def _statistics(logits: Tensor, targets: np.ndarray, first: int) -> Tensor:
+    own = np.empty((4, len(targets)), np.float32)
+    own[3] = np.from_dlpack(logits).argmax(1) + first
+    native.call("softmax_statistics", logits, targets, own, *logits.shape)
+    return paddle.to_tensor(own)

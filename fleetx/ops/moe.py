@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.gpu import to_device
 from fleetx.ops.runtime import native
+from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_saved
 
 Numbers = NDArray[np.int64]
 

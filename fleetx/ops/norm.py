@@ -6,10 +6,10 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops import bfloat16, gpu
-from fleetx.ops.differentiable import KernelOp, alias, hand_back, keep, take_saved
-from fleetx.ops.operand import Operand, with_copy
-from fleetx.ops.runtime import native
+from fleetx.ops import gpu
+from fleetx.ops.runtime import bfloat16, native
+from fleetx.ops.runtime.differentiable import KernelOp, alias, hand_back, keep, take_saved
+from fleetx.ops.runtime.operand import Operand, with_copy
 
 _STOCK_EPSILON = 1e-3  # the most that Paddle's LayerNorm takes
 

@@ -6,8 +6,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.runtime import native
+from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_saved
 
 
 def levels_of(bits: int) -> int:

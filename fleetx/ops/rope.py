@@ -8,12 +8,12 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from fleetx.ops import bfloat16, gpu
-from fleetx.ops.differentiable import KernelOp, hand_back, keep, take_saved
+from fleetx.ops import gpu
 from fleetx.ops.gpu import to_device
 from fleetx.ops.norm import norm, reference_norm
-from fleetx.ops.operand import Operand, with_copy
-from fleetx.ops.runtime import native
+from fleetx.ops.runtime import bfloat16, native
+from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_saved
+from fleetx.ops.runtime.operand import Operand, with_copy
 
 
 class Rotation(NamedTuple):

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from fleetx.distributed.collectives import Group
 from fleetx.distributed.mesh import Layout
-from fleetx.distributed.parameters.initialization import normal_values
 from fleetx.distributed.parameters.shard import Shard
+from fleetx.distributed.parameters.weights import normal_values
 
 SHAPES = st.sampled_from([(600, 7), (3, 700), (300, 9, 3, 40)])
 

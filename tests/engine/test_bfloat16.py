@@ -12,7 +12,7 @@ from fleetx.distributed.mesh import Layout
 from fleetx.engine.local_model import LocalModel
 from fleetx.objectives.pretrain import Pretrain
 from fleetx.ops import amp
-from fleetx.ops.runtime import replay
+from fleetx.ops.runtime import bfloat16, replay
 from tests.finetuning import CLASSIFY, INSTRUCT, NO_DROPOUT, QUANTIZE, prepare
 from tests.helpers import assert_same_bits, column, small_config, tensors, train
 from tests.models.test_families import ONE_PLAIN_STEP, loaded
@@ -59,6 +59,19 @@ def test_saved_activations_are_16_bit(family):
     of_tokens = [x for x in saved if x is not None and x.shape[:2] == [*batch.tokens.shape]]
     assert len(of_tokens) > 2 * 6
     assert {x.dtype for x in of_tokens} == {paddle.bfloat16}
+
+
+@pytest.mark.parametrize("recompute", [None, "full", "full_attn", "core_attn"])
+@pytest.mark.parametrize("masks", [False, True])
+def test_each_matmul_gets_its_factor_from_the_kernel_before_it(recompute, masks, monkeypatch):
+    config = small_config(MIXED, QWEN3, f"Data.Train.dataset.mask_documents={masks}")
+    module, rounded = Pretrain(config, Layout(recompute=recompute)), []
+    local, batch = LocalModel(module), module.build_data("train").batch(range(4))
+    real = bfloat16.rounded
+    monkeypatch.setattr(bfloat16, "rounded", lambda x: rounded.append(x.shape) or real(x))
+    with amp.autocast(local.precision):
+        assert module.step(batch).total.isfinite()
+    assert rounded == []
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])

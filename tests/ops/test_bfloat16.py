@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetx import ops
-from fleetx.ops import bfloat16, loss
+from fleetx.ops import loss
 from fleetx.ops.linear import matmul
-from fleetx.ops.runtime import native
+from fleetx.ops.runtime import bfloat16, native
 from fleetx.spec.rope import RopeSpec
 from tests.helpers import relative_error
 from tests.ops.test_model_ops import differentiate

@@ -1,19 +1,25 @@
-"""The part of each of the model's tensors that this rank updates, in float32."""
+"""The part of each of the model's tensors that this rank updates, and its initial values."""
 
+import math
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 
+from fleetx.common.hashing import key_of
 from fleetx.common.heartbeat import heartbeat
+from fleetx.common.machine import thread_count
 from fleetx.distributed.control.agreement import agree_among_holders
 from fleetx.distributed.mesh import PARAMETER_AXES, Layout
-from fleetx.distributed.parameters.initialization import normal_values
 from fleetx.distributed.parameters.placement import ParameterInfo, Placement, Placements
 from fleetx.distributed.parameters.shard import Shard
+
+_TILE = 256
 
 
 @dataclass
@@ -54,6 +60,37 @@ def initialize(weights: list[Weight], seed: int) -> None:
         if weight.info.std:
             write_values(weight.values, normal_values(weight.shard, seed, weight.info.std))
         heartbeat.beat()
+
+
+def normal_values(shard: Shard, seed: int, std: float) -> np.ndarray:
+    """A function of the seed, the tensor's name and the global position.
+
+    Each tile of a global matrix has its own stream, so a rank draws only the tiles it meets.
+    """
+    whole = Shard.whole(shard.name, shard.global_shape)
+    steps = [_TILE, max(1, _TILE // math.prod(shard.global_shape[2:]))]
+    if len(shard.shape) == 3:  # a gated MLP's matrix, whose last axis is the long one
+        steps.append(_TILE)
+    key = key_of(seed, "initial", shard.name)
+    values = np.empty(shard.shape, np.float32)
+
+    def draw(place: tuple[int, ...]) -> None:
+        tile = whole
+        for axis, (number, step) in enumerate(zip(place, steps, strict=True)):
+            tile = tile.narrow(axis, number * step, step)
+        counter = [0] * (4 - len(place)) + list(reversed(place))
+        stream = np.random.Generator(np.random.Philox(key=key, counter=counter))
+        shared = tile.overlap(shard)
+        drawn = stream.standard_normal(tile.shape, np.float32)[shared.within(tile)]
+        values[shared.within(shard)] = drawn * np.float32(std)
+
+    tiles = (
+        range(span.start // step, -(-span.stop // step))
+        for span, step in zip(shard.slices, steps, strict=False)
+    )
+    with ThreadPoolExecutor(thread_count()) as pool:
+        list(pool.map(draw, product(*tiles)))
+    return values
 
 
 def require_equal_replicas(weights: list[Weight], layout: Layout) -> None:

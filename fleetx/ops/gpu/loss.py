@@ -9,8 +9,8 @@ from typing import Any
 import paddle
 from paddle import Tensor, _C_ops
 
-from fleetx.ops.differentiable import WeightGradient, hand_back, keep
 from fleetx.ops.linear import add_product
+from fleetx.ops.runtime.differentiable import WeightGradient, hand_back, keep
 
 CHUNK_VALUES = 1 << 27  # the most logits that exist in float32 at once: 512 MiB
 _NEVER = -6e4  # added to the padding's logits; float16 still holds it

@@ -1,1 +1,1 @@
-"""Builds, loads and calls the CPU's kernels, and replays recorded calls without Python."""
+"""What the ops run on: the kernel library, its replay, and their ties to Paddle's autograd."""

@@ -16,8 +16,8 @@ from paddle import Tensor
 from paddle.profiler.utils import in_profiler_mode
 
 from fleetx.common.console import log
-from fleetx.ops.differentiable import adopt_gradient, alias
 from fleetx.ops.runtime import native
+from fleetx.ops.runtime.differentiable import adopt_gradient, alias
 from fleetx.ops.runtime.recording import Memory, Recording
 
 Function = Callable[[Tensor], Tensor]

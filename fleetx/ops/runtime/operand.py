@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from paddle import Tensor
 
-from fleetx.ops import bfloat16
-from fleetx.ops.runtime import native
+from fleetx.ops.runtime import bfloat16, native
 
 
 @dataclass(slots=True)  # Paddle would take a tuple for a list of differentiable inputs
