@@ -14,8 +14,8 @@ from fleetx.config.parallel import Degrees
 from fleetx.config.transformer import transformer_spec, with_architecture
 from fleetx.data.synthetic import with_synthetic_data
 from fleetx.data.tokenizers.library import ByteTokenizer
-from fleetx.distributed.parameters.initialization import normal_values
 from fleetx.distributed.parameters.shard import Shard
+from fleetx.distributed.parameters.weights import normal_values
 from fleetx.models.setup import without_weights
 from fleetx.spec.transformer import TransformerSpec
 
