@@ -130,6 +130,12 @@ class DatasetConfig(Section):
         return self.split if isinstance(self.split, list) else None
 
     @property
+    def shares(self) -> list[Fraction]:
+        """Exact, so that equal ratios give equal parts."""
+        weights = [Fraction(str(weight)) for weight in self.split_weights or []]
+        return [weight / sum(weights) for weight in weights]
+
+    @property
     def rows(self) -> RowKind:
         return next((kind for kind, name in DATASETS.items() if name == self.name), "labelled")
 
@@ -181,8 +187,7 @@ class DataConfig(Section):
 
     def part(self, split: Split, count: int) -> slice:
         """Those of `count` rows that `dataset.split` gives to a split; all, without weights."""
-        weights = [Fraction(str(x)) for x in self.section(split).dataset.split_weights or []]
-        if not weights:
+        if not (shares := self.section(split).dataset.shares):
             return slice(0, count)
-        ends = [0, *(round(count * total / sum(weights)) for total in accumulate(weights))]
+        ends = [0, *(round(count * share) for share in accumulate(shares))]
         return slice(ends[PARTS[split]], ends[PARTS[split] + 1])

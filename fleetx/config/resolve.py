@@ -1,7 +1,6 @@
 """Checks the keys against each other, and returns a copy with the values that follow from them."""
 
 from collections.abc import Mapping
-from fractions import Fraction
 from importlib.util import find_spec
 from os.path import realpath
 from pathlib import Path
@@ -40,9 +39,8 @@ _DEFAULT_PEAK = 3e-4
 _TRACKERS = {"tensorboard": "tensorboardX", "wandb": "wandb", "swanlab": "swanlab"}
 _COMMANDS = {"GPTGenerationModule": "generate", "GPTEvalModule": "eval"}
 _OF_THE_INPUT = {"input_dir", "split", "text_field", "dtype", "include", "encoding", "delimiter"}
-_OF_THE_TASK = {
-    *("text_field", "text_pair_field", "label_field", "prompt_field", "response_field", "pack")
-}
+_COLUMNS = {"text_field", "prompt_field", "response_field"}
+_OF_THE_TASK = {*_COLUMNS, "text_pair_field", "label_field", "pack"}
 
 
 def resolve(config: Config, ranks: int) -> Config:
@@ -109,11 +107,13 @@ def for_inference(config: Config) -> Config:
                 "is above 1, but evaluation and generation run data- and tensor-parallel only; "
                 f"pass -o {KEYS[name]}=1",
             )
+    # Rows of prompts are read with the run's own column names.
+    columns = config.data.train.dataset.model_dump(include=_COLUMNS)
     return config.updated(
         {
             KEYS["dp"]: degrees.data_ranks,
             KEYS["sharding"]: 1,
-            "Data": DataConfig(),
+            "Data": DataConfig.model_validate({"Train": {"dataset": columns}}),
             "Model.sequence_parallel": False,
             "Model.no_recompute_layers": [],
         }
@@ -256,18 +256,13 @@ def _places(dataset: DatasetConfig) -> list[str]:
 def _refuse_another_division(key: str, dataset: DatasetConfig, train: DatasetConfig) -> None:
     """The parts of one input are apart only if all sections divide it alike."""
     is_trained_on = not dataset.input_dir or set(_places(dataset)).intersection(_places(train))
-    if is_trained_on and dataset.split_weights and _shares(dataset) != _shares(train):
+    if is_trained_on and dataset.split_weights and dataset.shares != train.shares:
         done = "divides the same input otherwise" if train.split_weights else "takes all its input"
         raise ConfigError(
             f"{key}.split",
             f"would score what is trained on, since Data.Train {done}; set the weights in "
             "Data.Train.dataset.split alone, and the other sections take their parts of it",
         )
-
-
-def _shares(dataset: DatasetConfig) -> list[Fraction]:
-    weights = [Fraction(str(weight)) for weight in dataset.split_weights or []]
-    return [weight / sum(weights) for weight in weights]
 
 
 def _refuse_training_file(key: str, dataset: DatasetConfig) -> None:

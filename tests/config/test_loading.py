@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from fleetx import InputError, load_config
 from fleetx.config.document import shipped_configs
 from fleetx.config.loader import load_config_for_one_process
+from fleetx.config.resolve import for_inference
 from tests.helpers import ROOT
 
 
@@ -145,6 +146,12 @@ def test_eval_takes_blanks_from_train_but_not_the_split_of_another_input():
     same = load("_base_: gpt_tiny", "Data.Eval.dataset.max_seq_len=8").data.eval.dataset
     other = load("_base_: gpt_tiny", "Data.Eval.dataset.input_dir=val.txt").data.eval.dataset
     assert (same.split, other.split) == ([90, 10, 0], None)
+
+
+def test_inference_keeps_only_the_column_names_of_the_data():
+    keys = "Data.Train.dataset={name: InstructionDataset, input_dir: a, prompt_field: question}"
+    dataset = for_inference(load("", keys)).data.train.dataset
+    assert (dataset.prompt_field, dataset.input_dir) == ("question", None)
 
 
 SHIPPED = [*shipped_configs().values(), *(ROOT / "projects").glob("*/*.yaml")]
