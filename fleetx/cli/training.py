@@ -61,15 +61,14 @@ def verify(options: argparse.Namespace) -> int:
     config = load_config_for_any_launch(options.config, options.override)
     require_training(config)
     hush_paddle_import()
-    from fleetx.verification import report
     from fleetx.verification.gpu_trial import GpuTrial, visible_gpus
     from fleetx.verification.ranks import JobFailedError
-    from fleetx.verification.trial import Trial
+    from fleetx.verification.trial import Trial, differences, verdict, what_was_shrunk
 
     comparisons, gpus = [], visible_gpus() if options.device == "gpu" else 0
     with tempfile.TemporaryDirectory(prefix="fleetx-verify-") as folder:
         trial = Trial(config, Path(folder), options.timeout)
-        print(report.what_was_shrunk(config, trial), end="\n\n", flush=True)
+        print(what_was_shrunk(config, trial), end="\n\n", flush=True)
         planned = trial.comparisons()
         try:
             if gpus:
@@ -77,14 +76,14 @@ def verify(options: argparse.Namespace) -> int:
                 print(gpu_trial.describe_machine(), end="\n\n", flush=True)
                 planned = chain(planned, gpu_trial.comparisons())
             for comparison in planned:
-                print(printable(report.differences(comparison)), end="\n\n", flush=True)
+                print(printable(differences(comparison)), end="\n\n", flush=True)
                 comparisons.append(comparison)
                 if comparison.mismatches:
                     break
         except JobFailedError as error:
             print(printable(f"FAILED: that job did not finish:\n{error}"))
             return 1
-    print(printable(report.verdict(trial, comparisons, on_gpus=bool(gpus))))
+    print(printable(verdict(trial, comparisons, on_gpus=bool(gpus))))
     return int(any(comparison.mismatches for comparison in comparisons))
 
 

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from io import StringIO
@@ -44,10 +45,8 @@ class _FileHandler(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
         pass
 
-
-class _FileFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return f"[{self.formatTime(record, '%Y-%m-%d %H:%M:%S')}] {printable(_labelled(record))}"
+        return f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {printable(_labelled(record))}"
 
 
 def _labelled(record: logging.LogRecord) -> str:
@@ -74,7 +73,6 @@ def hush_libraries() -> None:
 def logging_to(path: Path, explain: Callable[[Exception], str]) -> Iterator[None]:
     """The file also gets the error that ends the block, in the words of `explain`."""
     handler = _FileHandler(path, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(_FileFormatter())
     log.addHandler(handler)
     try:
         yield

@@ -31,9 +31,8 @@ _BATCHES_PER_LINE = 4  # about the time of a training step, which is what a stop
 def evaluated_count(config: Config, split: Split, samples: Samples) -> int:
     """An evaluation scores this many samples from the start, each once."""
     limit = config.engine.eval_iters if split == "eval" else config.engine.test_iters
-    return (
-        len(samples) if limit < 0 else min(len(samples), limit * batch_sizes(config, split).whole)
-    )
+    most = limit * batch_sizes(config, split).whole
+    return len(samples) if limit < 0 else min(len(samples), most)
 
 
 def evaluate(
@@ -54,9 +53,8 @@ def evaluate(
     predictions = np.array(rows)
 
     def write() -> None:
-        if path := module.write_predictions(
-            folder() if folder else config.output_folder, predictions
-        ):
+        place = folder() if folder else config.output_folder
+        if path := module.write_predictions(place, predictions):
             log.info(f"wrote {len(predictions):,} predictions to {path}")
 
     if split == "test":

@@ -97,7 +97,8 @@ class Trainer:
         self._load()
         with self.preemption, ExitStack() as stack:
             self.control.on_first("the opening of the reports", lambda: self._open_outputs(stack))
-            self.progress = stack.enter_context(ProgressDisplay(state.step, schedule.last_step))
+            self.progress = ProgressDisplay(state.step, schedule.last_step)
+            stack.enter_context(self.progress.bars)
             self.metrics = TrainingMetrics(self.module, self._flops_per_token, state.unreported)
             try:
                 stop_signal = self.preemption.run(

@@ -26,7 +26,6 @@ def shrunk(config: Config) -> Config:
             "Optimizer.epsilon": max(config.optimizer.epsilon, LEAST_EPSILON),
             "Model.no_recompute_layers": [0] if config.model.no_recompute_layers else [],
             "Profiler.enable": False,
-            "Data.Train.sampler.batch_size": None,
             **{f"Data.{name}.sampler.batch_size": None for name, section in sections if section},
         }
     )

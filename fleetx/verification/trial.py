@@ -1,4 +1,4 @@
-"""Runs the small copy in its layout, resumed in another, and on one process."""
+"""Runs the small copy in its layout, resumed in another and on one process, and reports."""
 
 import sys
 from collections.abc import Iterator
@@ -7,11 +7,12 @@ from pathlib import Path
 
 from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.checkpoint.manifest import read_manifest
-from fleetx.common.console import log
-from fleetx.common.errors import BAD_INPUT, InputError
+from fleetx.common.console import log, table
+from fleetx.common.errors import BAD_INPUT, InputError, counted
 from fleetx.common.machine import in_units, rank_memory
 from fleetx.config import Config
 from fleetx.config.batches import batch_sizes
+from fleetx.config.fields import flattened
 from fleetx.config.parallel import Degrees, layout_in_words
 from fleetx.config.schema import DistributedConfig, ShardingConfig
 from fleetx.objectives import module_class
@@ -30,6 +31,18 @@ from fleetx.verification.shrinking import SAVED_STEP, in_layout, shrunk
 
 ALONE = DistributedConfig(dp_degree=1)
 _FLOAT32 = {"Engine.mix_precision.enable": False}
+_ROUTINE = ("Engine.eval_", "Engine.test_", "Engine.save_load.", "Engine.logging_", "Global.device")
+_NOT_CHECKED = """\
+A CPU cannot check:
+  NCCL and the network: these ranks used Gloo, on one machine
+  float16 with its loss scaling, and Paddle's autocast
+  the GPU's kernels, flash attention among them, and its dropout masks
+  whether the full size fits: see `fleetx plan`"""
+_NOT_CHECKED_ON_GPUS = """\
+Not checked:
+  the network between hosts
+  dropout outside attention, whose masks differ from the CPU's
+  whether the full size fits: see `fleetx plan`"""
 
 
 @dataclass(frozen=True)
@@ -127,3 +140,67 @@ class Trial:
         command = [sys.executable, "-m", "fleetx.verification.worker", file]
         ranks, on_gpus = Degrees.of(config).ranks, config.global_.device == "gpu"
         run_ranks(ranks, command, config.output_folder, self.seconds, on_gpus)
+
+
+def what_was_shrunk(config: Config, trial: Trial) -> str:
+    old, new = (flattened(x.as_dict()) for x in (config, trial.small))
+    changes = {
+        key: f"{old.get(key, 'unset')} -> {new.get(key, 'unset')}"
+        for key in old | new
+        if old.get(key) != new.get(key) and not key.startswith(_ROUTINE)
+    }
+    if any(path.is_relative_to(trial.folder) for path in trial.small.data.train.dataset.paths):
+        changes = {key: text for key, text in changes.items() if not key.startswith("Data.")}
+        changes["Data"] = f"a made-up {config.data.train.dataset.name}"
+    if "Model.pretrained" in changes:
+        changes["Model.pretrained"] = f"{config.model.pretrained} -> random weights"
+        # The weights would have replaced the file's sizes.
+        sizes = (f"Model.{key}" for key in trial.spec.size_keys()) if trial.spec else ()
+        changes |= {key: f"the weights' -> {new[key]}" for key in sizes}
+    return f"Shrunk:\n{table(list(changes.items()), indent=2)}"
+
+
+def differences(comparison: Comparison) -> str:
+    steps = [difference.step for difference in comparison.gradients + comparison.reports]
+    count = len({difference.name for difference in comparison.gradients})
+    losses = [x for x in comparison.reports if x.name.endswith("loss")]
+    return "\n".join(
+        [
+            f"{comparison.title}, steps {min(steps)} to {max(steps)}, against "
+            f"{comparison.reference}:",
+            f"  losses differ by at most {_largest(losses)}",
+            f"  gradients of {count} tensors by at most {_largest(comparison.gradients)}",
+        ]
+    )
+
+
+def verdict(trial: Trial, comparisons: list[Comparison], on_gpus: bool = False) -> str:
+    lines = [_NOT_CHECKED_ON_GPUS if on_gpus else _NOT_CHECKED]
+    if trial.keeps_micro_batch:
+        lines.append(
+            "The module uses Paddle's dropout or a batch norm, so its results depend on the "
+            "micro-batch size, and the one process kept that size."
+            + (" Paddle's dropout must be off for a GPU to agree with a CPU." if on_gpus else "")
+        )
+    failed = next((comparison for comparison in comparisons if comparison.mismatches), None)
+    if failed is None:
+        least, *more = sorted({comparison.tolerance for comparison in comparisons})
+        bounds = f"{least:.0e}" + "".join(f", or {x:.0e} in mixed precision" for x in more)
+        return "\n".join([*lines, "", f"PASSED: all relative differences are within {bounds}"])
+    first, *rest = failed.mismatches
+    what = f"the gradient of {first.name}" if first in failed.gradients else f"the {first.name}"
+    others = sum(x.step == first.step and x in failed.gradients for x in rest)
+    return "\n".join(
+        [
+            *lines,
+            "",
+            f"FAILED: {failed.title}: {what} differs in step {first.step}, by {first.size:.1e} of "
+            f"its size, where {failed.tolerance:.0e} is allowed"
+            + (f"; so do those of {counted(others, 'more tensor')}" if others else ""),
+        ]
+    )
+
+
+def _largest(differences: list[Difference]) -> str:
+    worst = max(differences, key=lambda difference: difference.size)
+    return f"{worst.size:.1e}" + (f" ({worst.name}, step {worst.step})" if worst.size else "")

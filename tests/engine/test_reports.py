@@ -162,6 +162,6 @@ def test_a_resumed_runs_time_left_comes_from_its_own_steps_however_long(monkeypa
         display.within_step(done, 0)
     display.show(1.5, {"[red]a\x1b": 2})
     with console.capture() as shown:
-        console.print(display._bars)
+        console.print(display.bars)
     assert re.search(r"step 93/100 .* loss 1.5000 0:06:00 elapsed 0:14:00 left", shown.get())
     assert "[red]a\ufffd=2" in shown.get()
