@@ -1,4 +1,4 @@
-"""Step time and peak memory of GPT-2 in the layouts of one and two ranks, beside `plan`'s figures.
+"""Step time and peak memory in the layouts of one and two ranks, beside `plan`'s figures.
 
 The peak is the fuller rank's, over the start, the steps and the last checkpoint.
 """
@@ -38,7 +38,15 @@ GROUPS = {
     "124M/8/1/128": "one dp mp sequence sep pp stage1 stage2 stage3",
     "124M/4/2/1024": "one one+ dp mp sequence+ pp stage3+",
     "345M/4/1/256": "one one+ dp+ mp pp+ stage1 stage2+ stage3",
+    "unlike/2/1/256": "one pp",
+    "unlike/2/2/1024": "one",
 }
+# A Qwen3-MoE whose first two blocks are dense, and 64 times as wide as its experts.
+_UNLIKE = [
+    "Model={architecture: qwen3_moe, num_layers: 8, hidden_size: 512, num_attention_heads: 4}",
+    "Model={moe_configs: {num_experts: 16, top_k: 2}, ffn_hidden_size: 256}",
+    "Model={mlp_only_layers: [0, 1], dense_ffn_hidden_size: 16384, tie_word_embeddings: true}",
+]
 _TIMED_STEPS = 2
 _DISTINCT = 1.2  # runs whose times differ by more have an order
 _RANK = """
@@ -55,7 +63,9 @@ sys.exit(code)
 
 def overrides_of(group: str, mode: str) -> tuple[str, list[str]]:
     size, batch, micro, length = group.split("/")
-    return f"gpt_{size}", [
+    file, model = ("gpt_124M", _UNLIKE) if size == "unlike" else (f"gpt_{size}", [])
+    return file, [
+        *model,
         f"Global={{global_batch_size: {batch}, micro_batch_size: {micro}}}",
         f"Engine={{max_steps: {_TIMED_STEPS + 1}, save_load: {{output_dir: out}}}}",
         f"Data.Train.dataset={{input_dir: tokens.npy, split: , max_seq_len: {length}}}",
