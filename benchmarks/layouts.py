@@ -39,6 +39,7 @@ GROUPS = {
     "124M/4/2/1024": "one one+ dp mp sequence+ pp stage3+",
     "345M/4/1/256": "one one+ dp+ mp pp+ stage1 stage2+ stage3",
     "unlike/2/1/256": "one pp",
+    "unlike/1/1/1024": "one",
     "unlike/2/2/1024": "one",
 }
 # A Qwen3-MoE whose first two blocks are dense, and 64 times as wide as its experts.

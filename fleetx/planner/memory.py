@@ -1,12 +1,11 @@
 """A rank's peak memory in training."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 
 from fleetx.planner.candidates import CORE_ATTN, FULL, FULL_ATTN, NONE, Candidates, Column
 from fleetx.planner.workload import GRADIENT_BYTES, PerKind, Stages, Workload
-from fleetx.spec.block import Activations
 
 CPU_LOGITS = 1 << 25  # the most that the head's kernel holds at once
 GPU_LOGITS = 1 << 27  # likewise in float32 on a GPU, where each has three copies
@@ -40,8 +39,7 @@ def memory_of(work: Workload, layouts: Candidates) -> Memory:
 
 def block_activations(work: Workload, layouts: Candidates, recompute: Column | int) -> PerKind:
     """The bytes that one block keeps for backward, for one micro-batch."""
-    given = work.spec.activations(work.activation_bytes, work.device.is_gpu)
-    kept = Activations(*(np.reshape(x, (-1, 1)) for x in astuple(given)))
+    kept = work.activations
     # Under context parallelism, a CPU keeps attention's result on both sides of the all-to-all.
     exchanged = 0 if work.device.is_gpu else (layouts.sep > 1) * kept.input
     scores = kept.scores * work.span if work.keeps_scores else 0
@@ -73,7 +71,10 @@ def _stage_memory(stage: Stages) -> Memory:
     kept = whole + stage.recomputable * (recomputed - whole)
     blocks = passes_in_flight(stage) * stage.total(kept)
     # Backward takes a recomputed block whole, and about half as much again for gradients.
-    activations = blocks + np.maximum(_head_activations(stage), stage.largest(1.5 * whole - kept))
+    extra = whole / 2
+    if not work.device.is_gpu:  # its MLP has the gradients of the gate, `up` and their product
+        extra = np.maximum(extra, 1.5 * work.activations.mlp * work.tokens(layouts) / layouts.mp)
+    activations = blocks + np.maximum(_head_activations(stage), stage.largest(whole + extra - kept))
 
     # In a step of one pass, gradients that need no bucket take the place of freed activations.
     needs_buckets = (layouts.dp * layouts.sharding * layouts.sep > 1) | work.precision.has_masters

@@ -1,7 +1,7 @@
 """What is to be trained, and the part of it that each pipeline stage has."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,7 +15,7 @@ from fleetx.data.batching import Timeline
 from fleetx.data.samples import Samples
 from fleetx.planner.candidates import Candidate, Candidates, Column
 from fleetx.planner.devices import Device
-from fleetx.spec.block import BlockSpec
+from fleetx.spec.block import Activations, BlockSpec
 from fleetx.spec.model import ModelSpec, with_companions
 from fleetx.spec.tensor import TensorSpec
 
@@ -95,6 +95,12 @@ class Workload:
     def block_tensors(self) -> list[list[TensorSpec]]:
         """Of one block of each kind."""
         return [with_companions(self.spec.block_tensors(x.first)) for x in self.spec.block_kinds]
+
+    @cached_property
+    def activations(self) -> Activations:
+        """Each field is `PerKind`."""
+        kept = self.spec.activations(self.activation_bytes, self.device.is_gpu)
+        return Activations(*(np.reshape(x, (-1, 1)) for x in astuple(kept)))
 
     def per_kind(self, value: Callable[[BlockSpec], float]) -> PerKind:
         return np.array([[value(kind.block)] for kind in self.spec.block_kinds], np.float64)

@@ -32,14 +32,16 @@ class Block(paddle.nn.Layer):
         self.add_mlp = nn.Residual(f"block{index}.2", dropout, layout)
 
     def forward(self, x: Tensor, context: object) -> Tensor:  # [batch, tokens, width]
-        x = self.add_attention(x, self.out(self._attend(self.norm1(x))))
-        gate, up = self.gate_up(self.norm2(x))
+        normed, x = self.norm1.open_branch(x)
+        x = self.add_attention(x, self.out(self._attend(*self.qkv(normed))))
+        normed, x = self.norm2.open_branch(x)
+        gate, up = self.gate_up(normed)
         return self.add_mlp(x, self.down(F.silu(gate) * up))
 
-    def _attend(self, x: Tensor) -> Tensor:
+    def _attend(self, *qkv: Tensor) -> Tensor:
         """With this rank's heads."""
         query, key, value = (
-            part.unflatten(2, [-1, self.head_size]).transpose([0, 2, 1, 3]) for part in self.qkv(x)
+            part.unflatten(2, [-1, self.head_size]).transpose([0, 2, 1, 3]) for part in qkv
         )
         scores = paddle.matmul(query * self.head_size**-0.5, key, transpose_y=True)
         scores += self.step_bias(_STEP_BETWEEN).transpose([2, 0, 1])
