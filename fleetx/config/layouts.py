@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import asdict, astuple, replace
 
 from fleetx.common.arithmetic import divisors, factorisations
+from fleetx.common.errors import counted
 from fleetx.common.launcher import LAUNCHER
 from fleetx.config.data_section import SPLITS
 from fleetx.config.fields import ConfigError
@@ -99,7 +100,7 @@ def _launch_faults(degrees: Degrees, ranks: int) -> Iterator[Fault]:
     if degrees.ranks != ranks:
         yield (
             KEYS[next(iter(degrees.above_one()), "dp")],
-            f"asks for {_ranks(degrees.ranks)} ({degrees}), but this launch has {ranks}; "
+            f"asks for {counted(degrees.ranks, 'rank')} ({degrees}), but this launch has {ranks}; "
             f"{LAUNCHER} starts several",
         )
 
@@ -118,7 +119,7 @@ def _way_out(config: Config, ranks: int, spec: ModelSpec | None, axes: Collectio
         for ep in expert_degrees(spec, degrees.data_ranks)
     ]
     if not candidates:
-        return f"No layout of {_ranks(ranks)} fits this model and its global batch."
+        return f"No layout of {counted(ranks, 'rank')} fits this model and its global batch."
 
     def distance(candidate: tuple[Degrees, int]) -> tuple[float, ...]:
         degrees, micro = candidate
@@ -128,8 +129,4 @@ def _way_out(config: Config, ranks: int, spec: ModelSpec | None, axes: Collectio
         return change, -degrees.dp, degrees.sep, micro > wanted_micro, abs(micro - wanted_micro)
 
     overrides = " ".join(overrides_for(config, *min(candidates, key=distance)))
-    return f"The nearest layout for {_ranks(ranks)} is: -o {overrides}"
-
-
-def _ranks(count: int) -> str:
-    return f"{count} rank{'s' * (count > 1)}"
+    return f"The nearest layout for {counted(ranks, 'rank')} is: -o {overrides}"

@@ -57,15 +57,15 @@ class Device:
 
 _PCIE = 25e9
 # GiB; TFLOP/s of 16 bits, and of float32 without TF32; GB/s of the memory, the link and the
-# network; and the shares. All but those are NVIDIA's figures. In a DGX each GPU has an InfiniBand
-# adapter; others share one.
+# network; the shares; and the GPUs that are like it. The rates are NVIDIA's figures. In a DGX each
+# GPU has an InfiniBand adapter; others share one.
 _PRESETS = {
-    "A100": (80, 312, 19.5, 2000, 300, 25, 0.77, 0.62),
-    "H100": (80, 989, 67, 3350, 450, 50, 0.65, 0.3),
-    "H200": (140, 989, 67, 4800, 450, 50, 0.65, 0.3),
-    "B200": (179, 2250, 75, 7700, 900, 50, 0.6, 0.18),
-    "L40S": (45, 362, 91.6, 864, 25, 25 / 8, 0.6, 0.45),
-    "RTX4090": (24, 165, 83, 1008, 25, 25 / 8, 0.85, 0.75),
+    "A100": (80, 312, 19.5, 2000, 300, 25, 0.77, 0.62, "A[18]00"),
+    "H100": (80, 989, 67, 3350, 450, 50, 0.65, 0.3, "G?H[18]00|H20"),
+    "H200": (140, 989, 67, 4800, 450, 50, 0.65, 0.3, "G?H200"),
+    "B200": (179, 2250, 75, 7700, 900, 50, 0.6, 0.18, "G?B200"),
+    "L40S": (45, 362, 91.6, 864, 25, 25 / 8, 0.6, 0.45, "L40S?"),
+    "RTX4090": (24, 165, 83, 1008, 25, 25 / 8, 0.85, 0.75, "RTX [34]090"),
 }
 GPUS = {
     name: Device(
@@ -75,20 +75,11 @@ GPUS = {
         own * 1e9,
         link * 1e9,
         net * 1e9,
-        8,
-        full * 1e12,
-        matmul,
-        attention,
+        float32_flops=full * 1e12,
+        matmul_share=matmul,
+        attention_share=attention,
     )
-    for name, (gib, half, full, own, link, net, matmul, attention) in _PRESETS.items()
-}
-_KIN = {  # the GPUs that are like each preset
-    "A100": "A[18]00",
-    "H100": "G?H[18]00|H20",
-    "H200": "G?H200",
-    "B200": "G?B200",
-    "L40S": "L40S?",
-    "RTX4090": "RTX [34]090",
+    for name, (gib, half, full, own, link, net, matmul, attention, _) in _PRESETS.items()
 }
 _CORE_BANDWIDTH, _CORE_LINK, _ETHERNET = 20e9, 4e9, 1.25e9
 
@@ -110,7 +101,8 @@ def cpu(per_node: int) -> Device:
 
 def gpu(name: str, memory: float, per_node: int, capability: tuple[int, int]) -> Device:
     """By the name that CUDA gives it. It counts as its kin, or an A100 on PCIe, at its own rate."""
-    preset = next((GPUS[x] for x, kin in _KIN.items() if re.search(rf"\b({kin})\b", name)), None)
+    kin = (x for x, (*_, pattern) in _PRESETS.items() if re.search(rf"\b({pattern})\b", name))
+    preset = GPUS.get(next(kin, ""))
     like = preset or GPUS["A100"]
     scale = (peak_tflops(name) or like.flops / 1e12) * 1e12 / like.flops
     return replace(

@@ -73,7 +73,7 @@ def devices_that_fit(
     ]
     # No layout takes less than ZeRO-3 with single samples that are recomputed.
     rows = [
-        (1, sharding, mp, 1, sep, 1, 1, 3 * (sharding > 1), sequence, 1, FULL)
+        (1, sharding, mp, 1, sep, 1, 1, 3 if sharding > 1 else 0, sequence, 1, FULL)
         for sharding, (mp, sep, sequence) in product(divisors(work.batch), splits)
     ]
     stages = np.arange(1.0, min(_most_stages(work), 256) + 1)
@@ -106,8 +106,8 @@ def _valid_layouts(work: Workload, devices: int) -> Candidates:
                 micro_batches(dp * sharding, pp, virtual),
             )
     # Computing fused attention again would save nothing.
-    partial_levels = [*[CORE_ATTN] * work.keeps_scores, FULL_ATTN] * work.spec.recomputes_attention
-    levels = [NONE, *partial_levels, FULL]
+    parts = [CORE_ATTN, FULL_ATTN] if work.keeps_scores else [FULL_ATTN]
+    levels = [NONE, *parts, FULL] if work.spec.recomputes_attention else [NONE, FULL]
     table = np.repeat(np.array(rows, np.int32), len(levels), axis=0)
     return Candidates.of_rows(np.column_stack([table, np.tile(levels, len(rows))]))
 

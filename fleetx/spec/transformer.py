@@ -221,8 +221,8 @@ class TransformerSpec(ModelSpec):
             **lists,
             dense_ffn_hidden_size=2 * small.ffn_hidden_size,
             max_position_embeddings=_SMALL_LENGTH,
-            num_key_value_heads=small.num_attention_heads // (1 + is_grouped),
-            head_dim=small.hidden_size // small.num_attention_heads * (1 + has_own_size),
+            num_key_value_heads=small.num_attention_heads // (2 if is_grouped else 1),
+            head_dim=small.hidden_size // small.num_attention_heads * (2 if has_own_size else 1),
             rope_scaling=scaling,
             sliding_window=self.sliding_window and _SMALL_WINDOW,
             # With more, a rank would hold little but padding.
