@@ -6,9 +6,9 @@ from paddle import Tensor
 
 from fleetx.distributed.mappings import context_parallel_slice, reduce_over_context
 from fleetx.distributed.mesh import Layout
-from fleetx.nn import MLP, Blocks, ClassifierHead, Embedding, Residual, Rotary, SelfAttention
+from fleetx.nn import MLP, Blocks, Embedding, Residual, Rotary, SelfAttention
 from fleetx.nn.context import WHOLE_ROWS, Context
-from fleetx.nn.embedding import VocabParallelEmbedding
+from fleetx.nn.embedding import ClassifierHead, VocabParallelEmbedding
 from fleetx.nn.layer import Layer, mark_sequence_parallel, rows_at
 from fleetx.nn.moe import MoE
 from fleetx.nn.norm import Norm

@@ -7,7 +7,7 @@ from fleetx.distributed.mappings import gather_from_sequence_parallel, scatter_t
 from fleetx.distributed.mesh import Layout
 from fleetx.nn.blocks import Blocks
 from fleetx.nn.dropout import Dropout, Residual
-from fleetx.nn.embedding import ClassifierHead, Embedding, VocabParallelEmbedding
+from fleetx.nn.embedding import Embedding, VocabParallelEmbedding
 from fleetx.nn.linear import (
     ColumnParallelLinear,
     Linear,
@@ -24,7 +24,6 @@ from fleetx.spec.tensor import TensorSpec
 __all__ = [
     "MLP",
     "Blocks",
-    "ClassifierHead",
     "ColumnParallelLinear",
     "Dropout",
     "Embedding",
