@@ -39,8 +39,8 @@ def run_fleetx(pretrained: str, batch: int, prompt: int, new_tokens: int) -> Non
     keys = "Generation={weight_type: int8, decode_strategy: greedy_search, cached_tokens: 0}"
     config = fleetx.load_config("gpt_generate", [f"Model.pretrained={pretrained}", keys])
     engine = InferenceEngine(config, start(config))
-    prompts = np.random.default_rng(0).integers(1000, size=(batch, prompt)).tolist()
-    endless = Transcript.after([], engine.tokenizer, ends=[])
+    prompts = np.random.default_rng(0).integers(1000, size=(batch, prompt)).astype(np.int32)
+    endless = Transcript(engine.tokenizer, ends=[])
     while True:
         searches = [Sampling(ids, new_tokens + 1, endless, config.generation, 0) for ids in prompts]
         batcher, times = Batcher(engine.decoder, batch, searches), [time.perf_counter()]

@@ -209,14 +209,15 @@ class FleetxLM(TemplateLM):
         prompt = tokens[-(positions - wanted if wanted < positions else positions // 2) :]
         limit, key = min(wanted, positions - len(prompt)), key_of(self._config.global_.seed, number)
         template, tokenizer = self._engine.template, self._engine.tokenizer
-        ends = [*template.end_tokens.values()] if self._is_chatting else tokenizer.end_ids
+        ends = template.end_tokens.values() if self._is_chatting else tokenizer.end_ids
         stops, hidden = [] if self._think_end else _stops(given), tokenizer.special_tokens()
         hidden.pop(self._think_end, None)
-        transcript = Transcript.after([], tokenizer, ends, stops, hidden=hidden.values())
+        transcript = Transcript(tokenizer, [*ends], stops, hidden=set(hidden.values()))
         # As transformers does, take what the task leaves open from generation_config.json.
         stored = {x: tokenizer.generation.get(x) for x in ("top_k", "top_p", "repetition_penalty")}
         defaults = {"top_k": 50} | {key: x for key, x in stored.items() if x is not None}
-        return Sampling(prompt, limit, transcript, _sampling(defaults | given), key)
+        config = _sampling(defaults | given)
+        return Sampling(np.array(prompt, np.int32), limit, transcript, config, key)
 
 
 def _start(tokenizer: Tokenizer, add_bos_token: bool | None) -> tuple[int, ...]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, counted
 from fleetx.common.hashing import key_of
@@ -189,9 +191,9 @@ class Completer:
         limit = min(prompt.wanted_tokens(config), self._positions - len(prompt.ids))
         ends = template.end_tokens.values() if prompt.is_chat else template.tokenizer.end_ids
         lead = template.lead if prompt.is_chat else ""
-        transcript = Transcript.after(prompt.ids, template.tokenizer, [*ends], config.stop, lead)
-        common = prompt.ids, limit, transcript, config
-        is_beams = config.decode_strategy == "beam_search"
-        search = BeamSearch(*common) if is_beams else Sampling(*common, self._keys[number])
-        search.on_failure = name_the_prompt
-        return search
+        transcript = Transcript(
+            template.tokenizer, [*ends], config.stop, lead, previous=prompt.ids[-1:]
+        )
+        kind = BeamSearch if config.decode_strategy == "beam_search" else Sampling
+        ids = np.array(prompt.ids, np.int32)
+        return kind(ids, limit, transcript, config, self._keys[number], name_the_prompt)

@@ -1,10 +1,8 @@
 """Builds a transformer with its stored weights, in float32 or packed, or on another's weights."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import paddle
-from paddle import nn
 
 from fleetx.checkpoint.loading import load_shards, read_shard
 from fleetx.checkpoint.source import TensorSource
@@ -33,7 +31,13 @@ def load_packed_transformer(setup: ModelSetup, layout: Layout, weight_type: str)
     assert setup.pretrained
     with paddle.LazyGuard():  # its parameters get no memory yet
         model = setup.build(layout)
-    shards = dict(_swap_in_packed_weights(model, weight_type))
+    layers = [x for x in model.sublayers() if isinstance(x, Linear | VocabParallelEmbedding)]
+    shards = {layer: layer.weight.info.shard for layer in layers}
+    for layer in layers:
+        shape = layer.weight.shape
+        outputs, inputs = reversed(shape) if isinstance(layer, Linear) else shape
+        del layer.weight
+        layer.weight = PackedWeight(weight_type, outputs, inputs)
     for parameter in model.parameters():
         parameter.initialize()
     _loaded(model, setup, layout)  # first, since a quantizer's scales round its layer's weight
@@ -68,16 +72,6 @@ def _loaded(model: Transformer, setup: ModelSetup, layout: Layout) -> Transforme
     load_shards(setup.pretrained.weights, targets)
     model.eval()
     return model
-
-
-def _swap_in_packed_weights(model: nn.Layer, weight_type: str) -> Iterator[tuple[nn.Layer, Shard]]:
-    for layer in model.sublayers():
-        if isinstance(layer, Linear | VocabParallelEmbedding):
-            shard, shape = layer.weight.info.shard, layer.weight.shape
-            outputs, inputs = reversed(shape) if isinstance(layer, Linear) else shape
-            del layer.weight
-            layer.weight = PackedWeight(weight_type, outputs, inputs)
-            yield layer, shard
 
 
 def _fill_linear(layer: Linear, shard: Shard, source: TensorSource) -> None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NoReturn
 
 import numpy as np
@@ -33,20 +33,29 @@ class Hypothesis:
         return self.transcript.text
 
 
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+@dataclass(eq=False)
 class Search(ABC):
-    """One prompt's sequences."""
+    """One prompt's sequences. Each stops after `limit` new tokens, or where `transcript` does."""
 
-    width: int  # the most that are live at once
+    prompt: NDArray[np.int32]  # a tenth of a list's size, while it waits
+    limit: int
+    transcript: Transcript
+    config: GenerationConfig
+    key: int  # every draw is a hash of it, and so depends neither on the batch nor on the rank
+    on_failure: Callable[[Exception], None] = _raise
+    # Sampling tells it each longer hypothesis, and the log-probabilities of its token's draw.
+    on_token: Callable[[Hypothesis, Logits], None] | None = None
+    width: int = field(init=False)  # the most that are live at once
+    live: list[Hypothesis] = field(init=False)
+    finished: list[Hypothesis] = field(default_factory=list)
 
-    def __init__(
-        self, prompt: list[int], limit: int, transcript: Transcript, config: GenerationConfig
-    ) -> None:
-        """A sequence stops after `limit` new tokens, or where `transcript` stops it."""
-        self.prompt = np.array(prompt, np.int32)  # a tenth of a list's size, while it waits
-        self.limit, self.config = limit, config
-        self.ends, self.live = transcript.ends, [Hypothesis([], transcript)]
-        self.finished: list[Hypothesis] = []
-        self.on_failure: Callable[[Exception], None] = _raise
+    @abstractmethod
+    def __post_init__(self) -> None:
+        """Sets `width` and `live`."""
 
     def advance(self, logits: Logits) -> None:
         if all(np.isfinite(logits[hypothesis.row].max()) for hypothesis in self.live):
@@ -81,28 +90,17 @@ class Search(ABC):
             seen = np.concatenate([self.prompt, np.array(hypothesis.tokens, np.int32)])
             values[seen] *= np.where(values[seen] < 0, penalty, 1 / penalty)
         if len(hypothesis.tokens) < self.config.min_dec_len:
-            values[self.ends] = -np.inf
+            values[self.transcript.ends] = -np.inf
         return values
 
 
 class Sampling(Search):
     """With temperature, top-k and top-p, or greedy."""
 
-    def __init__(
-        self,
-        prompt: list[int],
-        limit: int,
-        transcript: Transcript,
-        config: GenerationConfig,
-        key: int,
-    ) -> None:
-        """Every draw is a hash of `key`, so it does not depend on the batch or the rank."""
-        super().__init__(prompt, limit, transcript, config)
-        self.width = config.num_return_sequences
-        self.live = [Hypothesis([], transcript, number=number) for number in range(self.width)]
-        # Is told each longer hypothesis, and the log-probabilities from which its token came.
-        self.on_token: Callable[[Hypothesis, Logits], None] = lambda *_: None
-        self._keys = mix(np.array([key], np.uint64), np.arange(self.width))
+    def __post_init__(self) -> None:
+        self.width = self.config.num_return_sequences
+        self.live = [Hypothesis([], self.transcript, number=n) for n in range(self.width)]
+        self._keys = mix(np.array([self.key], np.uint64), np.arange(self.width))
 
     def extend(self, logits: Logits) -> None:
         longer: list[Hypothesis] = []
@@ -112,7 +110,8 @@ class Sampling(Search):
             log_probs = log_softmax(own)
             hypothesis = self.extended(hypothesis, token, float(log_probs[token]))
             (self.finished if hypothesis.finish_reason else longer).append(hypothesis)
-            self.on_token(hypothesis, log_probs)
+            if self.on_token:
+                self.on_token(hypothesis, log_probs)
         self.live = longer
 
     def results(self) -> list[Hypothesis]:
@@ -155,20 +154,14 @@ def candidates(
 class BeamSearch(Search):
     """By the rules that transformers follows with `early_stopping=False`."""
 
-    def __init__(
-        self, prompt: list[int], limit: int, transcript: Transcript, config: GenerationConfig
-    ) -> None:
-        super().__init__(prompt, limit, transcript, config)
-        self.width = config.num_beams or 1
+    def __post_init__(self) -> None:
+        self.width, self.live = self.config.num_beams or 1, [Hypothesis([], self.transcript)]
 
     def extend(self, logits: Logits) -> None:
         # Even if each beam ends in every way that it can, this leaves enough that go on.
-        ranked = self._best_extensions(
-            logits, (1 + len(self.ends) + len(self.config.stop)) * self.width
-        )
-        self.finished += [
-            hypothesis for hypothesis in ranked[: self.width] if hypothesis.finish_reason
-        ]
+        endings = len(self.transcript.ends) + len(self.config.stop)
+        ranked = self._best_extensions(logits, (1 + endings) * self.width)
+        self.finished += [x for x in ranked[: self.width] if x.finish_reason]
         self.finished = sorted(self.finished, key=self.score, reverse=True)[: self.width]
         self.live = [hypothesis for hypothesis in ranked if not hypothesis.finish_reason]
         del self.live[self.width :]
@@ -188,10 +181,6 @@ class BeamSearch(Search):
             extensions += [(hypothesis, token, float(values[token])) for token in allowed]
         extensions.sort(key=lambda extension: -(extension[0].log_probability + extension[2]))
         return [self.extended(*extension) for extension in extensions[:count]]
-
-
-def _raise(error: Exception) -> NoReturn:
-    raise error
 
 
 def log_softmax(logits: Logits) -> Logits:

@@ -1,7 +1,7 @@
 """The text of a sequence as it grows. Each token is decoded once, next to the one before it."""
 
 import codecs
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from fleetx.data.tokenizers.base import Tokenizer
@@ -11,12 +11,14 @@ _HALF_CHARACTER = "\ufffd"
 
 @dataclass(frozen=True)
 class Transcript:
+    """The text leaves out `ends`, `hidden`, a `lead` at its start, and all from a stop on."""
+
     tokenizer: Tokenizer
     ends: list[int]
-    stops: Sequence[str]
-    hidden: frozenset[int]
-    lead: str  # while the text may yet start with it
-    previous: list[int]  # the latest token, if there is one
+    stops: Sequence[str] = ()
+    lead: str = ""  # while the text may yet start with it
+    hidden: Container[int] = ()
+    previous: Sequence[int] = ()  # the latest token, if there is one; at first the prompt's
 
     text: str = ""  # what no further token can take back
     held: str = ""  # follows `text`, and may turn out to be the lead or a stop
@@ -24,21 +26,9 @@ class Transcript:
     token_start: int = 0  # where the latest token begins, or would but for a stop
     is_stopped: bool = False
 
-    @classmethod
-    def after(
-        cls,
-        prompt: list[int],
-        tokenizer: Tokenizer,
-        ends: Sequence[int],
-        stops: Sequence[str] = (),
-        lead: str = "",
-        hidden: Iterable[int] = (),
-    ) -> "Transcript":
-        """The text leaves out `ends`, `hidden`, a `lead` at its start, and all from a stop on."""
-        return cls(tokenizer, list(ends), stops, frozenset([*ends, *hidden]), lead, prompt[-1:])
-
     def extended(self, token: int, is_last: bool = False) -> "Transcript":
-        is_end, is_shown = token in self.ends, token not in self.hidden
+        is_end = token in self.ends
+        is_shown = not is_end and token not in self.hidden
         is_last, own = is_last or is_end, self._bytes_of(token) if is_shown else b""
         data = self.unfinished + own
         new, used = codecs.utf_8_decode(data, "replace", is_last)
@@ -65,7 +55,7 @@ class Transcript:
 
     def _bytes_of(self, token: int) -> bytes:
         """Some tokenizers drop a space at the start of a text, or put one between tokens."""
-        before = self.tokenizer.decode(self.previous)
+        before = self.tokenizer.decode([*self.previous])
         both = self.tokenizer.decode([*self.previous, token])
         if _HALF_CHARACTER in before + both:
             return self.tokenizer.bytes_of(token)

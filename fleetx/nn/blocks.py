@@ -52,7 +52,7 @@ class Blocks(Layer):
 
     def forward(self, x: Tensor, chunk: int = 0, context: Context = WHOLE_ROWS) -> Tensor:
         """Runs one chunk. Without a pipeline, chunk 0 has all blocks."""
-        if self.training and context.replay_inputs() == () and self._training_replay:
+        if self.training and context is WHOLE_ROWS and self._training_replay:
             return self._training_replay(x)
         return self._run(x, chunk, context)
 

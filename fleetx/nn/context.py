@@ -70,13 +70,6 @@ class Context:
     def mix(self, mixer: Mixer, x: Any) -> Any:
         return mixer.mix_rows(x)
 
-    def replay_inputs(self) -> tuple[np.ndarray, ...] | None:
-        """The arrays that it gives to kernels and that change between passes of one shape.
-
-        None forbids a replay. A subclass has to opt in.
-        """
-        return () if type(self) is Context else None
-
 
 WHOLE_ROWS = Context()
 # That of the running block, for layers that are not given it.

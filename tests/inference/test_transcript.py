@@ -41,7 +41,7 @@ def growing(transcript, tokens):
     st.sampled_from(["", " ", "  "]),
 )
 def test_the_text_only_grows_and_ends_where_a_stop_is_first_complete(text, stops, lead):
-    start = Transcript.after([*"é".encode()], ByteTokenizer(), [END], stops, lead)
+    start = Transcript(ByteTokenizer(), [END], stops, lead, previous="é".encode()[-1:])
     texts, text = list(growing(start, [*text.encode(), END])), text.removeprefix(lead)
     beginnings = (text[:length] for length in range(len(text) + 1))
     read = next((x for x in beginnings if any(stop in x for stop in stops)), text)
@@ -61,7 +61,7 @@ def test_the_text_is_that_of_decoding_all_at_once(kind, data):
     else:
         tokens = data.draw(st.lists(st.integers(0, tokenizer.vocab_size - 1), min_size=1))
     prompt = data.draw(st.sampled_from([[], [tokenizer.vocabulary()["the"]]]))
-    *_, text = growing(Transcript.after(prompt, tokenizer, ends=[]), tokens)
+    *_, text = growing(Transcript(tokenizer, ends=[], previous=prompt[-1:]), tokens)
     assert tokenizer.decode(prompt) + text == tokenizer.decode(prompt + tokens)
 
 
@@ -69,7 +69,7 @@ def test_the_text_is_that_of_decoding_all_at_once(kind, data):
 def test_a_character_that_is_cut_short_costs_no_other(kind):
     tokenizer = tokenizer_of(kind)
     tokens = tokenizer.encode(["潮風雲"])[0].tolist()[-9:-2]
-    *_, text = growing(Transcript.after([], tokenizer, ends=[]), tokens)
+    *_, text = growing(Transcript(tokenizer, ends=[]), tokens)
     assert text == "潮風雲".encode()[:7].decode(errors="replace") == "潮風\ufffd"
 
 
@@ -78,6 +78,6 @@ def test_the_decoding_is_linear_also_with_stops_and_bytes_that_are_no_text(token
     tokenizer, lengths = ByteTokenizer(), []
     decode = tokenizer.decode
     monkeypatch.setattr(tokenizer, "decode", lambda ids: lengths.append(len(ids)) or decode(ids))
-    *_, text = growing(Transcript.after([1] * 99, tokenizer, [END], ["aab"]), [token] * 1000)
+    *_, text = growing(Transcript(tokenizer, [END], ["aab"], previous=[1]), [token] * 1000)
     assert text == bytes([token] * 1000).decode(errors="replace")
     assert sum(lengths) <= 3 * 1000

@@ -78,11 +78,8 @@ class PagedCache(Cache):
 
     def run(self, step: Callable[[Tensor], Tensor], x: Tensor, weights: list[Tensor]) -> Tensor:
         self._replay = self._replay or ops.Replay(step, [*weights, *self._stores.values()])
-        return self._replay(x, *self.replay_inputs())
-
-    def replay_inputs(self) -> tuple[np.ndarray, ...]:
-        assert self._pages.starts is None, "a prefill is not replayed"
-        return self._pages.table, self._pages.lengths, self._positions
+        # These are all that it gives to kernels and that changes between passes of one shape.
+        return self._replay(x, self._pages.table, self._pages.lengths, self._positions)
 
     def forget_prompts(self) -> None:
         self.pool.kept = []

@@ -7,7 +7,6 @@ import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import cast
 
 import anyio
 from fastapi import Depends, FastAPI, Request
@@ -20,7 +19,7 @@ from fleetx.common.errors import InputError, counted, first_line
 from fleetx.config.resolve import with_options
 from fleetx.inference.completions import Completer, EncodedPrompt, TooLongError, sampling_keys
 from fleetx.inference.language_model import LanguageModel
-from fleetx.inference.search import Sampling
+from fleetx.inference.search import Search
 from fleetx.inference.server.access import Access
 from fleetx.inference.server.replies import ChatReply, CompletionReply, Json, Reply
 from fleetx.inference.server.requests import (
@@ -176,14 +175,14 @@ class Service:
         )
         return reply, Job(searches, given.alternatives or 0, exchange.report)
 
-    def _searches(self, given: Parameters) -> list[Sampling]:
+    def _searches(self, given: Parameters) -> list[Search]:
         config = with_options(self._defaults, given.options)
         if given.max_tokens:  # not as an option, since it may lie below the server's min_dec_len
             config = config.replace(max_dec_len=given.max_tokens)
         engine, prompts = self._engine, self._prompts(given)
         keys = sampling_keys(prompts, secrets.randbits(63) if given.seed is None else given.seed)
         completer = Completer(prompts, keys, engine.template, engine.positions, config)
-        return [cast(Sampling, completer.search(number)) for number in range(len(prompts))]
+        return [completer.search(number) for number in range(len(prompts))]
 
     def _prompts(self, given: Parameters) -> list[EncodedPrompt]:
         template = self._engine.template

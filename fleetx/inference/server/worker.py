@@ -14,7 +14,7 @@ from fleetx.common.console import log
 from fleetx.common.errors import first_line
 from fleetx.inference.batching import Batcher
 from fleetx.inference.engine import InferenceEngine
-from fleetx.inference.search import NOT_FINITE, FinishReason, Hypothesis, Logits, Sampling
+from fleetx.inference.search import NOT_FINITE, FinishReason, Hypothesis, Logits, Search
 
 _IDLE_SECONDS = 0.2  # between looks at the signal to stop
 _CACHE_SHARE = 1 / 3  # of the spare memory, since a cache has slack and is copied when it grows
@@ -36,7 +36,7 @@ class Token:
 
 @dataclass(eq=False)
 class Job:
-    searches: list[Sampling]
+    searches: list[Search]
     alternatives: int
     report: Callable[[Token | Exception], None]  # is called on the worker's thread
     _sent: Counter[int] = field(default_factory=Counter)  # characters of each sequence
