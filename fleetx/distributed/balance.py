@@ -5,8 +5,7 @@ sample's choices and P its mean probability. So it is 1 at an even load. A sampl
 its targets do. Nothing depends on other samples, and so on how a batch is divided.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from fleetx import ops
 from fleetx.distributed.mappings import with_backward
 from fleetx.distributed.mesh import Layout
 from fleetx.ops.moe import Numbers
+from fleetx.ops.runtime import assigned
 
 
 class TokenSamples(NamedTuple):
@@ -68,10 +68,5 @@ class Balance:
 current: ContextVar[Balance | None] = ContextVar("balance", default=None)
 
 
-@contextmanager
-def collecting(scale: Tensor | None) -> Iterator[Balance]:
-    token = current.set(balance := Balance(scale))
-    try:
-        yield balance
-    finally:
-        current.reset(token)
+def collecting(scale: Tensor | None) -> AbstractContextManager[Balance]:
+    return assigned(current, Balance(scale))

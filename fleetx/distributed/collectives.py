@@ -57,21 +57,13 @@ class Group:
         """Fills `whole` with the ranks' equal parts. `own` may be this rank's part of it."""
         return _pending(dist.stream.all_gather(whole, own, self.handle, sync_op=False), whole, own)
 
-    def all_to_all(self, stacked: Tensor) -> Tensor:
-        """Sends entry r of `stacked[size, ...]` to rank r, and stacks what the ranks sent here."""
-        if self.size == 1:
-            return stacked
-        received = paddle.empty_like(stacked)
-        dist.stream.alltoall_single(
-            received, stacked.contiguous(), group=self.handle, use_calc_stream=True
-        )
-        return received
-
-    def all_to_all_rows(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """The same with uneven splits: rank r gets the next `sent[r]` rows, at least one."""
+    def all_to_all(
+        self, rows: Tensor, sent: list[int] | None = None, received: list[int] | None = None
+    ) -> Tensor:
+        """Rank r gets the next `sent[r]` rows, at least one, or else an equal part."""
         if self.size == 1:
             return rows
-        result = paddle.empty([sum(received), *rows.shape[1:]], rows.dtype)
+        result = paddle.empty([sum(received or [len(rows)]), *rows.shape[1:]], rows.dtype)
         dist.stream.alltoall_single(
             result, rows.contiguous(), received, sent, group=self.handle, use_calc_stream=True
         )

@@ -197,7 +197,8 @@ class GradientReducer:
                 self._layout[axis].all_reduce(flags)
             if self._layout.world.all_reduce(flags.sum(keepdim=True)).item():
                 self._early -= {x for x, f in zip(self._buffers, flags.tolist(), strict=False) if f}
-                self._store.forget_passes()
+                if self._store.gatherer:
+                    self._store.gatherer.order.forget()
                 self.discard()
                 return True
         elif any(late):

@@ -6,7 +6,6 @@ part of the micro-batch's tokens, in the shape [batch, positions / mp, width].
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,25 +18,13 @@ from paddle import Tensor
 from fleetx.common.errors import InputError
 from fleetx.distributed.collectives import Group, Pending
 from fleetx.distributed.mesh import Layout
+from fleetx.ops.runtime.differentiable import Function, Paired
 from fleetx.ops.runtime.operand import Operand, tensor_of
 
-Move = Callable[[Tensor], Tensor]
 
-
-class _Moved(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: Move, backward: Move) -> Tensor:
-        ctx.move_back = backward
-        # A new view, since Paddle mistakes a returned input for an in-place op.
-        return forward(x.detach()).unsqueeze(0).squeeze(0)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return ctx.move_back(gradient)
-
-
-def with_backward(x: Tensor, forward: Move, backward: Move) -> Tensor:
-    return _Moved.apply(x, forward, backward)
+def with_backward(x: Tensor, forward: Function, backward: Function) -> Tensor:
+    # A new view, since Paddle mistakes a returned input for an in-place op.
+    return Paired.apply(x, lambda x: forward(x.detach()).unsqueeze(0).squeeze(0), backward)
 
 
 def _identity(x: Tensor) -> Tensor:
@@ -208,8 +195,8 @@ def ulysses_gather_heads(x: Tensor | Operand, sep: Group) -> Tensor | Operand:
 
 def exchange_rows(rows: Tensor, ep: Group, sent: list[int], received: list[int]) -> Tensor:
     """Expert parallelism's all-to-all. Rank r gets the next `sent[r]` rows."""
-    there = partial(ep.all_to_all_rows, sent=sent, received=received)
-    return with_backward(rows, there, partial(ep.all_to_all_rows, sent=received, received=sent))
+    there = partial(ep.all_to_all, sent=sent, received=received)
+    return with_backward(rows, there, partial(ep.all_to_all, sent=received, received=sent))
 
 
 def token_places(hidden: Tensor, layout: Layout) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

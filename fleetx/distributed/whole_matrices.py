@@ -111,7 +111,7 @@ class WholeMatrices:
         for piece, span in reads:
             origin, index = source(piece)
             flat[span] = origin[index].reshape([-1])
-        flat = _array(self._group.all_to_all_rows(buffer, sent, received))
+        flat = _array(self._group.all_to_all(buffer, sent, received))
         for piece, span in writes:
             array, place = target(piece)
             array[place] = flat[span].reshape(piece.shard.shape)
@@ -121,7 +121,7 @@ class WholeMatrices:
         sent = [len(numbers) + 1 for numbers in outgoing]
         received = self._group.all_to_all(paddle.to_tensor(sent, "int64")).tolist()
         flat = paddle.to_tensor([int(n) for own in outgoing for n in (0, *own)], "int64")
-        flat = self._group.all_to_all_rows(flat, sent, received).numpy()
+        flat = self._group.all_to_all(flat, sent, received).numpy()
         return [part[1:].tolist() for part in np.split(flat, np.cumsum(received)[:-1])]
 
     def _from_numbers(self, numbers: list[int]) -> list[_Piece]:

@@ -67,15 +67,14 @@ def recomputed(
     """
     if not paddle.is_grad_enabled() or ops.tensor_of(x).stop_gradient:
         return function(x)
-    where, variables = randomness.current_place(), copy_context()
+    variables = copy_context()  # with the micro-batch's place in the run
     states = [(generator, generator.get_state()) for generator in randomness.generators()]
     first = [x]  # the first run's input and then its result, since Paddle passes only tensors
 
     def run(tensor: Tensor) -> Tensor:
         for generator, state in states:  # for a stock dropout in a user's block
             generator.set_state(state)
-        with randomness.at(where):
-            result = variables.copy().run(function, first[0] if first else tensor)
+        result = variables.copy().run(function, first[0] if first else tensor)
         if first:
             first[0] = result
         return ops.tensor_of(result)

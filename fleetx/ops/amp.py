@@ -39,7 +39,7 @@ def in_float32() -> Iterator[None]:
         yield
 
 
-def autocast(policy: PrecisionPolicy) -> AbstractContextManager[None]:
+def autocast(policy: PrecisionPolicy) -> AbstractContextManager[object]:
     if not policy.is_mixed:
         return nullcontext()
     if not policy.on_gpu:

@@ -3,8 +3,8 @@
 No generator state exists, so recompute, resume and every parallel layout see the same values.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from paddle.base import core
 
 from fleetx.common.hashing import key_of
 from fleetx.ops import gpu
+from fleetx.ops.runtime import assigned
 
 
 @dataclass(frozen=True)
@@ -22,22 +23,16 @@ class Place:
     first_sample: int = 0  # counted over the whole run and job
 
 
-_current = Place()
+_current = ContextVar("place", default=Place())  # noqa: B039  # it is frozen
 
 
 def current_place() -> Place:
-    return _current
+    return _current.get()
 
 
-@contextmanager
-def at(place: Place) -> Iterator[None]:
+def at(place: Place) -> AbstractContextManager[object]:
     """Runs a forward pass at `place`."""
-    global _current
-    previous, _current = _current, place
-    try:
-        yield
-    finally:
-        _current = previous
+    return assigned(_current, place)
 
 
 def seed_paddle(*parts: object) -> None:

@@ -4,10 +4,9 @@ This is the only code that replaces a name in Paddle, and it is never installed 
 """
 
 import functools
-import importlib
 import os
+import pkgutil
 import socket
-from typing import Any
 
 import paddle
 import psutil
@@ -49,15 +48,12 @@ def install() -> None:
 
 def require_private_names() -> None:
     for name in _PRIVATE_NAMES:
-        home, _, path = name.partition(":")
         try:
-            found: Any = importlib.import_module(home)
-            for attribute in path.split("."):
-                found = getattr(found, attribute)
+            pkgutil.resolve_name(name)
         except (ImportError, AttributeError):
             raise InputError(
-                f"Paddle {paddle.__version__} has no {home}.{path}, which fleetx needs to run "
-                "several ranks on CPUs; install paddlepaddle==3.3.1"
+                f"Paddle {paddle.__version__} has no {name.replace(':', '.')}, which fleetx needs "
+                "to run several ranks on CPUs; install paddlepaddle==3.3.1"
             ) from None
 
 

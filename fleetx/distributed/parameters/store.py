@@ -54,10 +54,6 @@ class ParameterStore:
         """Around each forward and each backward pass."""
         return self.gatherer.running(kind) if self.gatherer else nullcontext()
 
-    def forget_passes(self) -> None:
-        if self.gatherer:
-            self.gatherer.order.forget()
-
     def refresh(self) -> None:
         """Brings the model up to date after anything but the optimizer wrote `values`."""
         for weight in self.weights:

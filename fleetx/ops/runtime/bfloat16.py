@@ -5,14 +5,13 @@ matmuls round their factors to bfloat16, and our ops save rounded copies for bac
 oneDNN is not used: it does not promise the same bits with any number of threads.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 import paddle
 from paddle import Tensor
 
-from fleetx.ops.runtime import native
+from fleetx.ops.runtime import assigned, native
 
 _is_on = ContextVar("computes in bfloat16", default=False)
 
@@ -22,13 +21,8 @@ def is_on() -> bool:
     return _is_on.get()
 
 
-@contextmanager
-def switched(on: bool) -> Iterator[None]:
-    token = _is_on.set(on)
-    try:
-        yield
-    finally:
-        _is_on.reset(token)
+def switched(on: bool) -> AbstractContextManager[object]:
+    return assigned(_is_on, on)
 
 
 def holds(x: Tensor | None) -> bool:

@@ -8,6 +8,8 @@ from paddle import Tensor
 
 from fleetx.ops.runtime import native
 
+Function = Callable[[Tensor], Tensor]
+
 
 class KernelOp(paddle.autograd.PyLayer):
     """A differentiable op whose kernels need contiguous inputs."""
@@ -15,6 +17,19 @@ class KernelOp(paddle.autograd.PyLayer):
     @classmethod
     def run(cls, *arguments: Any) -> Any:
         return cls.apply(*[a.contiguous() if isinstance(a, Tensor) else a for a in arguments])
+
+
+class Paired(paddle.autograd.PyLayer):
+    """`apply(x, forward, backward)` is `forward(x)`, whose gradient passes through `backward`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forward: Function, backward: Function) -> Tensor:
+        ctx.function = backward
+        return forward(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return ctx.function(gradient)
 
 
 def keep(ctx: Any, inputs: list[Tensor | None], *saved: Tensor | None) -> None:

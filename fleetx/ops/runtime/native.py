@@ -3,8 +3,8 @@
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -20,6 +20,7 @@ from fleetx.common.console import log
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.machine import thread_count, uses_kernels
 from fleetx.ops import gpu
+from fleetx.ops.runtime import assigned
 from fleetx.ops.runtime.build import BuildError, build_library
 from fleetx.ops.runtime.recording import Memory, Recording, address
 
@@ -117,13 +118,8 @@ def new_recording() -> Recording:
     return Recording(lambda table: call("run_calls", table, len(table)))
 
 
-@contextmanager
-def recorded_in(recording: Recording) -> Iterator[None]:
-    token = _recording.set(recording)
-    try:
-        yield
-    finally:
-        _recording.reset(token)
+def recorded_in(recording: Recording) -> AbstractContextManager[object]:
+    return assigned(_recording, recording)
 
 
 def refresh_on_replay(array: np.ndarray, refresh: Callable[[], None]) -> None:

@@ -7,8 +7,7 @@ must name all that changes between passes; see `Layer.is_replayable` and `Contex
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 import paddle
@@ -17,10 +16,8 @@ from paddle.profiler.utils import in_profiler_mode
 
 from fleetx.common.console import log
 from fleetx.ops.runtime import native
-from fleetx.ops.runtime.differentiable import adopt_gradient, alias
+from fleetx.ops.runtime.differentiable import Function, Paired, adopt_gradient, alias
 from fleetx.ops.runtime.recording import Memory, Recording
-
-Function = Callable[[Tensor], Tensor]
 
 WARM_UP_PASSES = 8
 MOST_INPUT_VALUES, MOST_PARAMETER_VALUES = 1 << 18, 1 << 22  # beyond these, Python hardly counts
@@ -70,7 +67,9 @@ class TrainingReplay:
 
     def __call__(self, x: Tensor) -> Tensor:
         """The result lasts until the next call after its backward pass."""
-        return _Replayed.apply(x, self) if self._takes(x) else self._function(x)
+        return (
+            Paired.apply(x, self._forward, self._backward) if self._takes(x) else self._function(x)
+        )
 
     def _takes(self, x: Tensor) -> bool:
         if x.stop_gradient or self._awaits_backward or in_profiler_mode():
@@ -85,7 +84,7 @@ class TrainingReplay:
         self._passes[shape := tuple(x.shape)] += 1
         return self._passes[shape] > WARM_UP_PASSES and math.prod(shape) <= MOST_INPUT_VALUES
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _forward(self, x: Tensor) -> Tensor:
         self._awaits_backward, recording = True, self._recording
         if self._gradients:
             paddle.assign(x, self._x.detach())
@@ -100,7 +99,7 @@ class TrainingReplay:
             self._middle = len(recording.calls)
         return alias(self._y)
 
-    def backward(self, dy: Tensor) -> Tensor:
+    def _backward(self, dy: Tensor) -> Tensor:
         self._awaits_backward = False
         if not self._gradients:
             return self._record_backward(dy)
@@ -116,7 +115,8 @@ class TrainingReplay:
     def _record_backward(self, dy: Tensor) -> Tensor:
         self._dy, recording = dy.contiguous().clone(), self._recording
         with paddle.enable_grad(), native.recorded_in(recording):
-            _WithGradient.apply(self._y, self._dy).backward()
+            # It starts from this very tensor, which `y.backward(dy)` would copy.
+            Paired.apply(self._y, lambda _: paddle.zeros([]), lambda _: alias(self._dy)).backward()
         self._gradients = [(p, alias(p.grad)) for p in self._parameters if p.grad is not None]
         results = [self._y, self._x.grad, *(gradient for _, gradient in self._gradients)]
         is_whole = _checked(recording, [self._x, self._dy, *self._parameters], results)
@@ -131,27 +131,3 @@ def _checked(recording: Recording, inputs: list[Memory], results: list[Tensor]) 
     if not (is_whole := recording.is_whole(inputs, results)):
         log.warning("a pass that was declared replayable uses stock ops, so it is not replayed")
     return is_whole
-
-
-class _Replayed(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, replay: TrainingReplay) -> Tensor:
-        ctx.replay = replay
-        return replay.forward(x)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Tensor:
-        return ctx.replay.backward(dy)
-
-
-class _WithGradient(paddle.autograd.PyLayer):
-    """Starts backward from this very tensor, which `y.backward(dy)` would copy."""
-
-    @staticmethod
-    def forward(ctx: Any, y: Tensor, dy: Tensor) -> Tensor:
-        ctx.dy = dy
-        return paddle.zeros([])
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        return alias(ctx.dy), None
