@@ -10,7 +10,7 @@ import numpy as np
 from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 
 from fleetx.common.console import log, progress_bars
-from fleetx.common.errors import InputError
+from fleetx.common.errors import InputError, counted
 from fleetx.common.heartbeat import heartbeat
 from fleetx.config import Config
 from fleetx.data import evaluation_sets as sets
@@ -86,6 +86,8 @@ class TextScorer:
                         "perplexity; score a part of it"
                     )
             texts.append("".join(blocks))
+        if empty := texts.count(""):
+            log.info(f"{self.found.name}: there is no text in {counted(empty, 'row')}")
         return [text for text in texts if text]
 
     def _score(self, passages: list[sets.Passage]) -> list[tuple[float, bool]]:
