@@ -36,7 +36,7 @@ def with_data(config: Config, data: str) -> Config:
     stored = _open_weights(config)
     rows = _kind_of_rows(config, files, whole, is_classifier=bool(stored.classes))
     if rows == "text" and not (model.own_objective and train.rows == rows):
-        trained = whole.max_seq_len if train.rows == rows else None  # it may know no longer one
+        trained = whole.max_seq_len if train.rows == rows else None  # later positions are untrained
         length = config.offline_eval.max_seq_len or trained
         return config.updated({"Offline_Eval.eval_path": data, "Offline_Eval.max_seq_len": length})
     if rows == "labelled" and not stored.classes:
@@ -55,7 +55,8 @@ def with_data(config: Config, data: str) -> Config:
         whole = whole.replace(max_seq_len=whole.max_seq_len or stored.spec.context_length)
     found = files_to_score(data, DOCUMENT_SUFFIXES if rows == "text" else RECORD_SUFFIXES, reading)
     found.warn()
-    log.info(f"scoring {data}: {found.describe()}")
+    if found.files != [Path(data)]:
+        log.info(f"scoring {data}: {found.describe()}")
     return _with_split(config, section, whole, [*map(str, found.files)])
 
 
