@@ -14,48 +14,25 @@ from fleetx.common.errors import BAD_INPUT, InputError, RankLostError, explain_o
 
 
 class Command(NamedTuple):
-    summary: str
     add_arguments: Callable[[argparse.ArgumentParser], None]
-    run: Callable[[argparse.Namespace], int]
+    run: Callable[[argparse.Namespace], int]  # its docstring is the help
 
 
 COMMANDS = {
-    "train": Command("Train a model, or resume its training.", add_configuration, training.train),
-    "eval": Command(
-        "Score a model on chats, pairs, labelled rows or text.",
-        scoring.evaluate_arguments,
-        scoring.evaluate,
-    ),
-    "generate": Command("Continue prompts.", generate.prompt_arguments, generate.generate),
-    "chat": Command("Talk to a model in the terminal.", generate.chat_arguments, generate.chat),
-    "serve": Command("Serve a model through OpenAI's API.", serve.add_arguments, serve.run),
-    "predict": Command(
-        "Add a classifier's predictions to a table.", scoring.predict_arguments, scoring.predict
-    ),
-    "compare": Command(
-        "Show runs side by side: curves, results and settings.",
-        training.compare_arguments,
-        training.compare,
-    ),
-    "tokenizer": Command(
-        "Train a byte-level BPE tokenizer.", corpus.tokenizer_arguments, corpus.tokenizer
-    ),
-    "preprocess": Command(
-        "Turn a corpus into token files.", corpus.preprocess_arguments, corpus.preprocess
-    ),
-    "convert": Command(
-        "Rewrite a model in another format.", weights.convert_arguments, weights.convert
-    ),
-    "export": Command(
-        "Write a static graph for Paddle Inference.", weights.export_arguments, weights.export
-    ),
-    "inference": Command("Run an exported model.", generate.prompt_arguments, generate.inference),
-    "plan": Command("List the layouts that fit, fastest first.", plan.add_arguments, plan.run),
-    "verify": Command(
-        "Check a parallel layout against one process, in a small copy.",
-        training.verify_arguments,
-        training.verify,
-    ),
+    "train": Command(add_configuration, training.train),
+    "eval": Command(scoring.evaluate_arguments, scoring.evaluate),
+    "generate": Command(generate.prompt_arguments, generate.generate),
+    "chat": Command(generate.chat_arguments, generate.chat),
+    "serve": Command(serve.add_arguments, serve.run),
+    "predict": Command(scoring.predict_arguments, scoring.predict),
+    "compare": Command(training.compare_arguments, training.compare),
+    "tokenizer": Command(corpus.tokenizer_arguments, corpus.tokenizer),
+    "preprocess": Command(corpus.preprocess_arguments, corpus.preprocess),
+    "convert": Command(weights.convert_arguments, weights.convert),
+    "export": Command(weights.export_arguments, weights.export),
+    "inference": Command(generate.prompt_arguments, generate.inference),
+    "plan": Command(plan.add_arguments, plan.run),
+    "verify": Command(training.verify_arguments, training.verify),
 }
 _EXAMPLES = """examples:
   fleetx train -c sft --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --output out
@@ -74,8 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(
         title="commands", dest="command", required=True, metavar="COMMAND"
     )
-    for name, (summary, add_arguments, _) in COMMANDS.items():
-        add_arguments(commands.add_parser(name, help=summary, description=summary))
+    for name, (add_arguments, run) in COMMANDS.items():
+        add_arguments(commands.add_parser(name, help=run.__doc__, description=run.__doc__))
     options = parser.parse_args(arguments)
     try:
         return COMMANDS[options.command].run(options)

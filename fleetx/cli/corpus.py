@@ -28,6 +28,7 @@ def preprocess_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def preprocess(options: argparse.Namespace) -> int:
+    """Turn a corpus into token files."""
     from fleetx.data.pretraining.preprocess import Counts, preprocess_files
     from fleetx.data.pretraining.token_files import IDS_ENDING, INDEX_ENDING, require_replaceable
     from fleetx.data.tokenizers.loading import GPT2, load_tokenizer
@@ -63,6 +64,7 @@ def tokenizer_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def tokenizer(options: argparse.Namespace) -> int:
+    """Train a byte-level BPE tokenizer."""
     from fleetx.data.pretraining.tokenizer_training import train_tokenizer
 
     sources, reading = _find_corpus(options)

@@ -51,6 +51,7 @@ def prompt_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def generate(options: argparse.Namespace) -> int:
+    """Continue prompts."""
     config = model_config(options)
     if is_first_rank():
         _print_results(options, config, api.stream_completions)
@@ -60,6 +61,7 @@ def generate(options: argparse.Namespace) -> int:
 
 
 def inference(options: argparse.Namespace) -> int:
+    """Run an exported model."""
     config = model_config(options, load_config_for_one_process)
     _print_results(options, config, api.stream_inferences)
     return 0
@@ -137,6 +139,7 @@ def chat_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def chat(options: argparse.Namespace) -> int:
+    """Talk to a model in the terminal."""
     model = api.load_model(model_config(options, load_config_for_one_process))
     if not model.engine.tokenizer.chat_template:
         log.warning("this model has no chat template, so it may never have learnt to chat")

@@ -20,6 +20,7 @@ def evaluate_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def evaluate(options: argparse.Namespace) -> int:
+    """Score a model on chats, pairs, labelled rows or text."""
     results = api.evaluate(model_config(options, with_splits=options.data is None), options.data)
     if is_first_rank():
         width = max(12, *map(len, results)) + 2
@@ -47,6 +48,7 @@ def predict_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def predict(options: argparse.Namespace) -> int:
+    """Add a classifier's predictions to a table."""
     config = model_config(options)
     reading = reading_of(options, config.data.train.dataset.text_field)
     path = api.predict(config, options.input, reading, options.output.expanduser())

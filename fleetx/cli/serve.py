@@ -48,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    """Serve a model through OpenAI's API."""
     config = model_config(options, load_config_for_one_process)
     if config.generation.decode_strategy == "beam_search":
         raise InputError("a server has no beam search; pass -o Generation.decode_strategy=sampling")

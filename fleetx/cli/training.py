@@ -17,6 +17,7 @@ _ENDS = {None: "finished", "early_stopping": "finished early", "max_time": "out 
 
 @outliving_the_terminal()
 def train(options: argparse.Namespace) -> int:
+    """Train a model, or resume its training."""
     outcome = api.train(load_config(options.config, options.override))
     if is_first_rank():
         parts = [f"{_ENDS.get(outcome.stop_reason, 'stopped')} at step {outcome.step}"]
@@ -58,6 +59,7 @@ def verify_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def verify(options: argparse.Namespace) -> int:
+    """Check a parallel layout against one process, in a small copy."""
     config = load_config_for_any_launch(options.config, options.override)
     require_training(config)
     hush_paddle_import()
@@ -95,6 +97,7 @@ def compare_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def compare(options: argparse.Namespace) -> int:
+    """Show runs side by side: curves, results and settings."""
     from fleetx.engine.reporting import comparison
 
     runs = [path.expanduser() for path in options.runs]

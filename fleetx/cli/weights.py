@@ -48,6 +48,7 @@ def convert_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def convert(options: argparse.Namespace) -> int:
+    """Rewrite a model in another format."""
     keys = ("qkv", "heads", "tokenizer", "vocab_size", "dtype", "revision", "allow_differences")
     choices = {key: getattr(options, key) for key in keys}
     api.convert(options.source, options.target, options.to, **choices)
@@ -62,5 +63,6 @@ def export_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def export(options: argparse.Namespace) -> int:
+    """Write a static graph for Paddle Inference."""
     print(f"wrote {api.export(model_config(options, load_config_for_one_process))}")
     return 0

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
-from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 
-from fleetx.common.console import log, progress_bars
+from fleetx.common.console import log, progress_bar
 from fleetx.common.errors import InputError, counted
 from fleetx.common.heartbeat import heartbeat
 from fleetx.config import Config
@@ -114,18 +113,15 @@ def score_all(
     own = order[copies.data_rank :: copies.data_ranks]
     results: list[tuple[int, tuple[float, bool]]] = []
     batches, started = [own[i : i + size] for i in range(0, len(own), size)], time.monotonic()
-    with progress_bars("scoring", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()) as bars:
-        for done, batch in enumerate(bars.track(batches), 1):
+    with progress_bar("scoring") as on_progress:
+        for done, batch in enumerate(batches, 1):
             heartbeat.begin(f"batch {done}")
             results += zip(batch, engine.score([passages[number] for number in batch]), strict=True)
+            on_progress(done / len(batches))
             if log_every > 0 and (done % log_every == 0 or done == len(batches)):
                 log.info(f"[eval] batch {done}/{len(batches)}, {time.monotonic() - started:.0f} s")
-    return [
-        (score, is_likeliest)
-        for _, (score, is_likeliest) in sorted(
-            layout.gather_lists("the end of the scoring", results)
-        )
-    ]
+    gathered = sorted(layout.gather_lists("the end of the scoring", results))
+    return [(score, is_likeliest) for _, (score, is_likeliest) in gathered]
 
 
 def _perplexity(scores: list[tuple[float, bool]], count: int) -> float:
