@@ -93,18 +93,19 @@ def shares_of(batch: range, micro_size: int, rank: int, ranks: int) -> list[Shar
 
 
 def prefetched(
-    read: Callable[[Item], Result], items: Iterable[Item], workers: int
+    read: Callable[[Item], Result], items: Iterable[Item], workers: int, are_large: bool = False
 ) -> Generator[Result, None, None]:
     """`map(read, items)` that stays a few items ahead. An error comes when its item is due."""
     if workers == 0:
         yield from map(read, items)
         return
+    burst, most = (1, workers + 1) if are_large else (_BURST, 2 * workers + _BURST)
     with ThreadPoolExecutor(workers, thread_name_prefix="prefetch") as pool:
         ahead: deque[Future[Result]] = deque()
         for item in items:
             ahead.append(pool.submit(read, item))
-            if len(ahead) == 2 * workers + _BURST:
-                for _ in range(_BURST):
+            if len(ahead) == most:
+                for _ in range(burst):
                     yield ahead.popleft().result()
         for future in ahead:
             yield future.result()

@@ -3,11 +3,10 @@
 import hashlib
 import json
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import astuple
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from fleetx.common.console import log, progress_bars
 from fleetx.common.errors import InputError, counted
 from fleetx.common.files import replacing
 from fleetx.common.machine import thread_count
+from fleetx.data.batching import prefetched
 from fleetx.data.pretraining.documents import Chunk, Document, chunks_of, read_documents
 from fleetx.data.pretraining.token_writer import Place, TokenWriter, writing_tokens
 from fleetx.data.readers.formats import Reading
@@ -80,8 +80,9 @@ def preprocess_files(
                 partial.write_text(progress.model_dump_json())
 
         place = writer.place
+        documents = documents_with_progress(files, len(counts), reading, "tokenizing")
         try:
-            with documents_with_progress(files, len(counts), reading, "tokenizing") as documents:
+            with closing(documents):
                 for of_file in _tokenize(documents, tokenizer, writer):
                     counts.append(of_file)
                     place = writer.place
@@ -107,26 +108,21 @@ def preprocess_documents(
         return Counts.total(_tokenize([documents], tokenizer, writer))
 
 
-@contextmanager
 def documents_with_progress(
     files: Sequence[Path], done: int, reading: Reading, title: str
-) -> Iterator[Iterator[Iterator[Document]]]:
+) -> Generator[Iterator[Document], None, None]:
     """Those of each file after the first `done`."""
     sizes = [file.stat().st_size for file in files]
     columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
     with progress_bars(title, *columns) as bars:
         bar = bars.add_task("", total=sum(sizes) or None, completed=(before := sum(sizes[:done])))
 
-        def each_file() -> Iterator[Iterator[Document]]:
-            nonlocal before
-            for file, size in zip(files[done:], sizes[done:], strict=True):
-                yield read_documents(file, reading, show)
-                before += size
-
         def show(position: int) -> None:
             bars.update(bar, completed=before + position)
 
-        yield each_file()
+        for file, size in zip(files[done:], sizes[done:], strict=True):
+            yield read_documents(file, reading, show)
+            before += size
 
 
 def _stamp(file: Path) -> tuple[str, int, int]:
@@ -151,9 +147,18 @@ def _finished(writer: TokenWriter, key: Callable[[int], str]) -> list[Counts]:
 def _tokenize(
     files: Iterable[Iterable[Document]], tokenizer: Tokenizer, writer: TokenWriter
 ) -> Iterator[Counts]:
-    """Yields as soon as a file's last token is written."""
-    start = writer.place
-    for chunk, ids in _encoded(_chunks(files, tokenizer), tokenizer):
+    """Yields as soon as a file's last token is written.
+
+    The library spreads a batch over the cores, while this thread reads and writes others.
+    """
+
+    def encoded(batch: list[Chunk | _FileEnd]) -> Iterator[tuple[Chunk | _FileEnd, Ids]]:
+        return zip(batch, tokenizer.encode([chunk.text for chunk in batch]), strict=True)
+
+    start, limit = writer.place, _BATCH_CHARACTERS_PER_CORE * thread_count()
+    # A short text costs more than its length.
+    batches = in_batches(_chunks(files, tokenizer), lambda x: len(x.text) + 64, limit)
+    for chunk, ids in chain.from_iterable(prefetched(encoded, batches, 2, are_large=True)):
         if isinstance(chunk, _FileEnd):
             end = writer.place
             yield Counts(end.documents - start.documents, end.tokens - start.tokens, chunk.empty)
@@ -162,23 +167,6 @@ def _tokenize(
             writer.extend(ids[chunk.repeated :])
             if chunk.ends_document:
                 writer.end_document()
-
-
-def _encoded(
-    chunks: Iterator[Chunk | _FileEnd], tokenizer: Tokenizer
-) -> Iterator[tuple[Chunk | _FileEnd, Ids]]:
-    """The library spreads a batch over the cores, while this thread reads and writes others."""
-    limit = _BATCH_CHARACTERS_PER_CORE * thread_count()
-    batches = in_batches(chunks, lambda x: len(x.text) + 64, limit)  # a short text costs more
-    running: deque[tuple[list[Chunk | _FileEnd], Future[list[Ids]]]] = deque()
-    with ThreadPoolExecutor(2) as pool:
-        for batch in batches:
-            running.append((batch, pool.submit(tokenizer.encode, [chunk.text for chunk in batch])))
-            if len(running) > 2:
-                batch, future = running.popleft()
-                yield from zip(batch, future.result(), strict=True)
-        for batch, future in running:
-            yield from zip(batch, future.result(), strict=True)
 
 
 def _chunks(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 
 import tokenizers
@@ -68,10 +69,9 @@ def train_tokenizer(
         initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    with documents_with_progress(files, 0, reading, "counting words") as documents:
-        backend.train_from_iterator(
-            passages := _Passages(documents, len(files), most_bytes), trainer
-        )
+    with closing(documents_with_progress(files, 0, reading, "counting words")) as documents:
+        passages = _Passages(documents, len(files), most_bytes)
+        backend.train_from_iterator(passages, trainer)
     if not passages.size:
         others = " and the other files" if files[1:] else ""
         raise InputError(f"no text was found in {files[0]}{others}")
