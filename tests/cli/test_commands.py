@@ -50,8 +50,9 @@ def test_a_path_that_the_locale_cannot_spell_is_named():
 def test_help_and_configuration_errors_come_before_paddle(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "fleetx", *arguments.split()]
     imports = subprocess.run(command, env=environment(), capture_output=True, text=True).stderr
-    assert "fleetx.cli" in imports
-    assert "paddle" not in imports
+    modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "fleetx.cli" in modules
+    assert "paddle" not in modules
 
 
 def test_the_public_names_exist():
