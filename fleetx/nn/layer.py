@@ -27,8 +27,8 @@ class Layer(nn.Layer):
         """A layer's promise that its own code may be replaced by a replay of its kernel calls.
 
         It must call only fleetx's kernels, and the same ones in every pass. Whatever changes
-        between passes must come from its input, its parameters, a dropout mask, or the context's
-        `replay_inputs`. Each subclass has to make the promise itself.
+        between passes must come from its input, its parameters, a dropout mask, or the paged
+        cache's table and positions. Each subclass has to make the promise itself.
         """
         return False
 

@@ -2,7 +2,7 @@
 
 In decoding and in small models that Python takes a third of the time, since each kernel evicts it
 from the caches. A replay gives the same bits. The caller must know that the pass is replayable, and
-must name all that changes between passes; see `Layer.is_replayable` and `Context.replay_inputs`.
+must name all that changes between passes; see `Layer.is_replayable`.
 """
 
 import math
