@@ -78,12 +78,12 @@ class LocalModel:
         module.model = module.build_model()
         self.store = ParameterStore(module.model, self.layout, self.precision)
         self.weights = self.store.weights
-        has_router = any(tensor.info.role == "router" for tensor in self.store.tensors)
-        if self.layout.ep.size > 1 and not has_router:
+        has_experts = bool(spec and spec.expert_counts)  # perhaps only in other stages
+        if self.layout.ep.size > 1 and not has_experts:
             raise InputError(
                 f"Distributed.ep_degree is {self.layout.ep.size}, but the model has no experts"
             )
-        self._balance_weight = config.balance_loss_weight if has_router else 0.0
+        self._balance_weight = config.balance_loss_weight if has_experts else 0.0
         self._pipeline = PipelineSchedule(self.layout) if self.layout.pp.size > 1 else None
 
     def initialize(self, only_frozen_base: bool = False) -> TensorSource | None:
