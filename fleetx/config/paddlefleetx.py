@@ -25,6 +25,7 @@ from fleetx.spec.families import FAMILIES
 _SPLITS = ("Data.Train", "Data.Eval", "Data.Test")
 _QUANTIZATION, _MOE = "Compress.Quantization", "Model.moe_configs"
 _SHUFFLE = "Data.Train.sampler.shuffle"
+EXPERT_MODE = f"{_MOE}.expert_mode"
 
 # Their key, and ours.
 ALIASES = {
@@ -100,13 +101,14 @@ UNSUPPORTED: dict[str, tuple[str, Any, Any]] = {
     "Distributed.sharding.sharding_offload": ("offloading", bool, False),
     "Inference.mp_degree": ("an exported model on several devices", int, 1),
 }
-FOREIGN_KEYS = [*ALIASES, *SWITCHES, *WITHOUT_EFFECT, f"{_MOE}.gate", f"{_MOE}.expert_mode"]
+FOREIGN_KEYS = [*ALIASES, *SWITCHES, *WITHOUT_EFFECT, f"{_MOE}.gate", EXPERT_MODE]
 
 
 def translate(keys: dict[str, Any], distances: dict[str, int]) -> Origins:
     """Changes a configuration's YAML form in place. `distances` say where its keys stand."""
     door = _Door(keys, dict(distances))
-    door.translate_experts()
+    is_dense = door.take(EXPERT_MODE, bool) is False
+    door.translate_experts(is_dense)
     door.translate_static_graph()
     door.translate_values()
     for key, kind in WITHOUT_EFFECT.items():
@@ -121,8 +123,10 @@ def translate(keys: dict[str, Any], distances: dict[str, int]) -> Origins:
     for theirs, (ours, default) in SWITCHES.items():
         door.rename_switch(theirs, ours, default)
     unset: list[Any] = [None, "", [], {}]
-    distances = {key: n for key, n in door.distances.items() if value_at(keys, key) not in unset}
-    return Origins(distances, door.spellings, door.notes)
+    kept = {key: n for key, n in door.distances.items() if value_at(keys, key) not in unset}
+    if is_dense:  # pretrained weights may yet turn out to have experts
+        kept[EXPERT_MODE] = distances.get(EXPERT_MODE, 0)
+    return Origins(kept, door.spellings, door.notes)
 
 
 def translated(keys: dict[str, Any]) -> dict[str, Any]:
@@ -146,7 +150,7 @@ class _Door:
         self.spellings: dict[str, str] = {}
         self.notes: list[str] = []
 
-    def translate_experts(self) -> None:
+    def translate_experts(self, is_dense: bool) -> None:
         if self._is("Model.module", "MoEModule") or self._is("Model.name", "MoE"):
             self._set_default(_MOE, {})
         if gate := self.take(f"{_MOE}.gate", Literal["naive", "gshard", "switch"]):
@@ -156,11 +160,10 @@ class _Door:
             )
         if gate == "switch":
             self._set_default(f"{_MOE}.top_k", 1)
-        if self.take(f"{_MOE}.expert_mode", bool) is False:
+        if is_dense:
             for name, family in FAMILIES.items():
                 if family.moe and self._is("Model.architecture", name):
-                    complaint = f"is false, but {family.title} has experts"
-                    raise ConfigError(f"{_MOE}.expert_mode", complaint)
+                    raise ConfigError(EXPERT_MODE, f"is false, but {family.title} has experts")
             self.take(_MOE)
 
     def translate_static_graph(self) -> None:
