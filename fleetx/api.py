@@ -189,11 +189,9 @@ def convert(
     _begin_command()
     from fleetx.checkpoint import conversion
 
-    path = Path(target).expanduser()
-    hub.use_revision(os.fspath(source), revision)
-    conversion.convert(
-        os.fspath(source), path, to, qkv, heads, tokenizer, vocab_size, dtype, allow_differences
-    )
+    name, path = os.fspath(source), Path(target).expanduser()
+    hub.use_revision(name, revision)
+    conversion.convert(name, path, to, qkv, heads, tokenizer, vocab_size, dtype, allow_differences)
 
 
 def as_config(

@@ -1,10 +1,8 @@
 """Arguments that several commands take."""
 
 import argparse
-import re
 import sys
 from collections.abc import Callable
-from os.path import exists
 from typing import TYPE_CHECKING
 
 import yaml
@@ -66,28 +64,17 @@ def model_config(
         raise InputError(f"give either {options.model} or -c {options.config}, not both")
     if options.config:
         return load(options.config, options.override)
-    model = options.model or _swallowed_model(options)
-    return api.as_config(model, options.override, load, with_splits)
-
-
-def _swallowed_model(options: argparse.Namespace) -> str:
-    """-o and --prompt take all the values that follow them, and so may have taken MODEL."""
-    overrides, prompts = options.override, getattr(options, "prompt", [])
-    found = [(overrides, x) for x in overrides if "=" not in x or _is_path(x)]
-    found = found or [
-        (prompts, x) for x in prompts[1:] if _is_path(x) or re.fullmatch(r"[\w.-]+/[\w.-]+", x)
-    ]
-    if len(found) != 1:
+    if options.model:
+        return api.as_config(options.model, options.override, load, with_splits)
+    # -o takes all the values that follow it, and so may have taken MODEL.
+    overrides = [text for text in options.override if "=" in text]
+    models = [text for text in options.override if "=" not in text]
+    if len(models) != 1:
         raise InputError(
-            f"name the model first, as in `fleetx {options.command} MODEL ...`, or pass -c FILE"
+            f"name the model first, as in `fleetx {options.command} MODEL -o KEY=VALUE`, or pass "
+            "-c FILE"
         )
-    values, model = found[0]
-    values.remove(model)
-    return model
-
-
-def _is_path(text: str) -> bool:
-    return exists(text.removesuffix(":best"))  # noqa: PTH110  (Path raises for a long text)
+    return api.as_config(models[0], overrides, load, with_splits)
 
 
 def _add_file_and_overrides(parser: argparse.ArgumentParser, about: str, is_required: bool) -> None:

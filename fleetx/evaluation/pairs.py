@@ -3,14 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from paddle import Tensor
 
 from fleetx.data.finetuning.packing import PackedBatch
 from fleetx.engine.module import Losses
 from fleetx.objectives.dpo import Dpo
 from fleetx.objectives.objective import Objective
-from fleetx.ops import to_device
 
 
 class Preferences(Objective):
@@ -35,8 +33,7 @@ class Rewards(Dpo):
 
 def _preferences(objective: Objective, batch: PackedBatch, hidden: Tensor) -> Losses:
     chosen, rejected = sums = objective.log_probs(batch, hidden)
-    lengths = np.bincount(batch.examples[batch.labels >= 0]).reshape(-1, 2).T
-    means = sums / to_device(lengths.astype(np.float32, order="C"))  # sums favour short answers
+    means = sums / objective.lengths(batch)  # sums favour short answers
     return objective.mean_of(
         -chosen,
         accuracy=chosen > rejected,

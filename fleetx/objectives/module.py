@@ -145,14 +145,8 @@ class TransformerModule(Module):
 
     def identity(self) -> dict[str, Any]:
         model, spec = self.config.model, self.setup.spec
-        keys = (
-            spec.size_keys()
-            | spec.keys_beyond_gpt2()
-            | {
-                "num_classes": model.num_classes,
-                "labels": model.labels,
-            }
-        )
+        keys = spec.size_keys() | spec.keys_beyond_gpt2()
+        keys |= {"num_classes": model.num_classes, "labels": model.labels}
         return {f"Model.{key}": value for key, value in keys.items()} | {
             "Model.pretrained": self.setup.base.name if self.setup.base else model.pretrained,
             "Model.objective": model.own_objective,  # the data tells ours apart
@@ -173,4 +167,4 @@ class TransformerModule(Module):
 
 def _without_defaults(section: Section | None) -> dict[str, Any] | None:
     """So that a key which a later release adds does not make an old run a different one."""
-    return None if section is None else section.model_dump(exclude_defaults=True)
+    return section and section.model_dump(exclude_defaults=True)

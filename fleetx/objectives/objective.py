@@ -56,9 +56,12 @@ class Objective(TransformerModule):
         return _by_group(batch, self._example_log_probs(batch, hidden))
 
     def mean_log_probs(self, batch: Batch, hidden: Tensor) -> Tensor:
-        """The same, divided by each example's number of targets."""
-        lengths = np.bincount(batch.examples[batch.labels >= 0]).astype(np.float32)
-        return self.log_probs(batch, hidden) / _by_group(batch, to_device(lengths))
+        return self.log_probs(batch, hidden) / self.lengths(batch)
+
+    def lengths(self, batch: Batch) -> Tensor:
+        """Each example's number of targets, in the shape of `log_probs`."""
+        counts = np.bincount(batch.examples[batch.labels >= 0])
+        return _by_group(batch, to_device(counts.astype(np.float32)))
 
     def reference_log_probs(self, batch: PackedBatch) -> Tensor:
         """What `log_probs` gave before training."""

@@ -157,8 +157,8 @@ def test_exactly_the_named_model_is_loaded(peer, capsys):
     ].tolist()
     for arguments in (
         ["hf", "--prompt", "green", "-o", *GREEDY, "Engine.save_load.output_dir=output"],
-        ["--prompt", "green", "-o", *GREEDY, "lr=1"],
-        ["-o", *GREEDY, "--prompt", "green", "hf"],
+        ["lr=1", "--prompt", "green", "-o", *GREEDY],
+        ["--prompt", "green", "-o", *GREEDY, "hf"],
     ):
         assert continued(capsys, *arguments) == expected
     assert continued(capsys, "output", "--prompt", "green", "-o", *GREEDY) != expected
