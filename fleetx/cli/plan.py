@@ -1,4 +1,4 @@
-"""List the parallel layouts that fit a cluster, fastest first."""
+"""`plan`: from its arguments and the module to the planner's workload and device."""
 
 import argparse
 import json
@@ -66,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    """List the parallel layouts that fit a cluster, fastest first."""
     from fleetx.planner.report import Report
     from fleetx.planner.search import rank_layouts
 

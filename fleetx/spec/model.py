@@ -147,9 +147,7 @@ class ModelSpec(ModelSizes, ABC):
             return round(sum(x.size * (x.used_share if only_active else 1) for x in own))
 
         ends = count(self.embedding_tensors()) + count(self.head_tensors())
-        return ends + sum(
-            kind.size * count(self.block_tensors(kind.first)) for kind in self.block_kinds
-        )
+        return ends + sum(x.size * count(self.block_tensors(x.first)) for x in self.block_kinds)
 
     def flops_per_token(self, span: int) -> float:
         """Of forward and backward, without recompute. `span` tokens attend to each other."""
@@ -178,9 +176,7 @@ class ModelSpec(ModelSizes, ABC):
             # Each branch keeps its norm's input, its first matmul's input, and a dropout mask.
             outside=2 * (2 * value_bytes + mask_bytes) * self.hidden_size,
         )
-        each = (
-            around + self._within_branches(kind, value_bytes, on_gpu) for kind in self.block_kinds
-        )
+        each = (around + self._within_branches(x, value_bytes, on_gpu) for x in self.block_kinds)
         by_field = zip(*map(astuple, each), strict=True)
         return Activations(*(np.array(x) if len(set(x)) > 1 else x[0] for x in by_field))
 
@@ -188,16 +184,15 @@ class ModelSpec(ModelSizes, ABC):
         self, mp: int, sep: int, pp: int, chunks: int, lengths: Mapping[str, int], sequence: bool
     ) -> Iterator[tuple[str, str]]:
         """Each axis that cannot divide the model or the splits' sample `lengths`, and why."""
-        branches = (
-            x for kind in self.block_kinds for x in (kind.block.mixer, kind.block.feed_forward)
-        )
+        blocks = [kind.block for kind in self.block_kinds]
+        branches = (x for block in blocks for x in (block.mixer, block.feed_forward))
         sizes = [item for branch in branches for item in branch.split_sizes().items()]
         for what, size in sizes:
             if size % mp:
                 usable = either(divisors(math.gcd(*(size for _, size in sizes))))
                 yield "mp", f"is {mp}, which does not divide the {what}; use {usable}"
-        for kind in self.block_kinds:
-            yield from kind.block.mixer.layout_faults(mp, sep)
+        for block in blocks:
+            yield from block.mixer.layout_faults(mp, sep)
         for split, length in lengths.items():
             if length % sep:
                 yield "sep", f"is {sep}, which does not divide the {split} length of {length}"
@@ -219,7 +214,7 @@ class ModelSpec(ModelSizes, ABC):
         return range(self.num_layers)
 
     def _kind_of(self, index: int) -> Hashable:
-        return tuple(replace(x, name="", std=0) for x in self.block_tensors(index).values())
+        return repr([replace(x, name="", std=0) for x in self.block_tensors(index).values()])
 
     def _within_branches(self, kind: BlockKind, value_bytes: int, on_gpu: bool) -> Activations:
         def kept(role: str) -> int:

@@ -9,10 +9,10 @@ import torch
 
 import fleetx
 from fleetx import InputError, nn
+from fleetx.cli import main
 from fleetx.cli.plan import describe_workload
 from fleetx.config.parallel import Degrees
 from fleetx.config.transformer import transformer_spec
-from fleetx.distributed.mesh import Layout
 from fleetx.objectives.pretrain import Pretrain
 from fleetx.planner.candidates import Candidate, Candidates
 from fleetx.planner.devices import GPUS
@@ -20,8 +20,8 @@ from fleetx.planner.search import estimates
 from fleetx.planner.workload import Stages, Workload
 from fleetx.verification.shrinking import shrunk
 from tests.helpers import (
+    SMALL,
     assert_same_bits,
-    column,
     our_logits,
     relative_error,
     small_config,
@@ -29,7 +29,7 @@ from tests.helpers import (
     train,
 )
 from tests.inference.test_weight_types import round_in_place
-from tests.models.test_families import ONE_PLAIN_STEP, TOKENS, assert_close, edit_config, loaded
+from tests.models.test_families import TOKENS, assert_close, edit_config, loaded
 from tests.peers import q8_0, random_model, their_logits
 
 SCRATCH = [
@@ -59,24 +59,6 @@ def test_a_model_from_keys_resumes_and_loads_in_transformers(dense):
     assert_close(our_logits("out", TOKENS[:16]), their_logits(peer, TOKENS[:16]))
     spec = transformer_spec(small_config(*keys, "Model.vocab_size=257"))
     assert spec.parameter_count() == peer.num_parameters()
-
-
-def test_the_balance_loss_is_transformers_over_the_blocks_with_experts():
-    """With one such block and one sample, counting within each makes no difference."""
-    balanced = {"router_aux_loss_coef": 0.3, "output_router_logits": True}
-    peer = random_model("qwen3_moe", num_hidden_layers=3, decoder_sparse_step=2, **balanced)
-    keys = ["Model.pretrained=hf", "Data.Train.dataset.max_seq_len=16", ONE_PLAIN_STEP]
-    keys += ["Global={global_batch_size: 1, local_batch_size: 1, micro_batch_size: 1}"]
-    train(*keys, "Engine.max_steps=1")
-    fleetx.convert("out", "stepped", "hf")
-    batch = Pretrain(small_config(*keys), Layout()).build_data("train").batch(range(1))
-    tokens, labels = torch.tensor(batch.tokens), torch.tensor(batch.labels)
-    (result := peer(tokens, labels=labels, shift_labels=labels)).loss.backward()
-    # At an even load, theirs is the number of choices and ours is 1.
-    assert column("balance_loss") == [pytest.approx(result.aux_loss.item() / 2, rel=1e-5)]
-    stepped = loaded("stepped").state_dict()
-    for name, parameter in peer.named_parameters():
-        assert relative_error((parameter - stepped[name]).detach(), parameter.grad) < 1e-4, name
 
 
 def test_lora_reaches_both_kinds_of_block_and_merges():
@@ -157,6 +139,12 @@ def test_the_small_copy_keeps_each_kind_of_block(dense, expected):
     config = small_config(*SCRATCH, f"Model={{num_layers: 9, mlp_only_layers: {dense}}}")
     small = Pretrain.small_copy(shrunk(config), Path()).model
     assert (small.num_layers, small.mlp_only_layers) == (2, expected)
+
+
+@pytest.mark.slow
+def test_verify_passes_with_expert_parallelism(capsys):
+    keys = [*SCRATCH, "Distributed={dp_degree: 2, ep_degree: 2}", "Global.micro_batch_size=2"]
+    assert main(["verify", "-c", str(SMALL), "-o", *keys]) == 0, capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("stages", "virtual"), [(1, 1), (2, 1), (3, 1), (4, 1), (3, 2)])

@@ -83,17 +83,26 @@ def test_the_balance_loss_and_its_gradient_are_the_formulas():
         assert relative_error((parameter - stepped[name]).detach(), parameter.grad) < 1e-4, name
 
 
-def test_config_jsons_coefficient_gives_transformers_gradient():
-    """With one block and one sample, counting within each sample makes no difference."""
+@pytest.mark.parametrize(
+    ("kind", "blocks"),
+    [
+        ("mixtral", {"num_hidden_layers": 1}),
+        ("qwen3_moe", {"num_hidden_layers": 3, "decoder_sparse_step": 2}),
+    ],
+)
+def test_config_jsons_coefficient_gives_transformers_gradient(kind, blocks):
+    """With one block of experts and one sample, counting within each sample makes no difference."""
     balanced = {"router_aux_loss_coef": 0.3, "output_router_logits": True}
-    peer = random_model("mixtral", num_hidden_layers=1, num_experts_per_tok=3, **balanced)
+    peer = random_model(kind, num_experts_per_tok=3, **blocks, **balanced)
     keys = ["Model.pretrained=hf", "Data.Train.dataset.max_seq_len=16", ONE_PLAIN_STEP]
     keys += ["Global={global_batch_size: 1, local_batch_size: 1, micro_batch_size: 1}"]
     train(*keys, "Engine.max_steps=1")
     fleetx.convert("out", "stepped", "hf")
     batch = Pretrain(small_config(*keys), Layout()).build_data("train").batch(range(1))
     tokens, labels = torch.tensor(batch.tokens), torch.tensor(batch.labels)
-    peer(tokens, labels=labels, shift_labels=labels).loss.backward()
+    (result := peer(tokens, labels=labels, shift_labels=labels)).loss.backward()
+    # At an even load, theirs is the number of choices and ours is 1.
+    assert column("balance_loss") == [pytest.approx(result.aux_loss.item() / 3, rel=1e-5)]
     stepped = loaded("stepped")
     assert stepped.config.router_aux_loss_coef == pytest.approx(0.3)
     for name, parameter in peer.named_parameters():
