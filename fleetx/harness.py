@@ -23,7 +23,6 @@ from fleetx.config.fields import as_list
 from fleetx.config.resolve import for_inference
 from fleetx.config.schema import GenerationConfig
 from fleetx.data.evaluation_sets import Passage
-from fleetx.data.tokenizers.base import Tokenizer
 
 try:
     import lm_eval.models  # noqa: F401  (it would skip its own models once ours is registered)
@@ -45,16 +44,11 @@ from fleetx.inference.engine import InferenceEngine  # noqa: E402
 from fleetx.inference.search import Sampling  # noqa: E402
 from fleetx.inference.transcript import Transcript  # noqa: E402
 
-__all__ = ["FleetxLM"]
-
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "repetition_penalty")
 _LENGTH_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 # Arguments of `--model hf` that cannot change a result here. fleetx runs no model's own code.
 _WITHOUT_EFFECT = ("trust_remote_code", "use_fast_tokenizer", "logits_cache", "attn_implementation")
-_WEIGHT_TYPES = {
-    **dict.fromkeys(["float32", "float", "float16", "half"], "float32"),
-    "bfloat16": "bfloat16",
-}
+_DTYPES = ("auto", "float32", "float", "float16", "half", "bfloat16")
 
 
 @register_model("fleetx")
@@ -104,7 +98,10 @@ class FleetxLM(TemplateLM):
                 f"max_length is {max_length}; the model has {engine.positions} positions"
             )
         self.max_length = max_length or engine.model.spec.max_position_embeddings
-        self._start, self._prefix_token = _start(engine.tokenizer, add_bos_token), prefix_token_id
+        self._start, self._prefix_token = engine.tokenizer.prefix, prefix_token_id
+        if add_bos_token is not None:  # it decides on the tokens that go before each text
+            has_bos = "bos_token" in engine.tokenizer.named_tokens()
+            self._start = (engine.tokenizer.start_of_text,) if add_bos_token and has_bos else ()
         self._think_end = str(think_end_token or "")
         if self._think_end.isdecimal():  # a token's id
             self._think_end = engine.tokenizer.decode([int(self._think_end)])
@@ -220,20 +217,12 @@ class FleetxLM(TemplateLM):
         return Sampling(np.array(prompt, np.int32), limit, transcript, config, key)
 
 
-def _start(tokenizer: Tokenizer, add_bos_token: bool | None) -> tuple[int, ...]:
-    """The tokens that go before each text."""
-    if add_bos_token is None:
-        return tokenizer.prefix
-    has_bos = "bos_token" in tokenizer.named_tokens()
-    return (tokenizer.start_of_text,) if add_bos_token and has_bos else ()
-
-
 def _weight_type(dtype: str) -> str | None:
-    if dtype not in ("auto", *_WEIGHT_TYPES):
-        raise InputError(f"--model_args: dtype is {dtype}; use {either(['auto', *_WEIGHT_TYPES])}")
+    if dtype not in _DTYPES:
+        raise InputError(f"--model_args: dtype is {dtype}; use {either(_DTYPES)}")
     if dtype in ("float16", "half"):
         log.info(f"dtype is {dtype}: fleetx computes in float32, which holds such weights exactly")
-    return _WEIGHT_TYPES.get(dtype)
+    return {"auto": None, "bfloat16": dtype}.get(dtype, "float32")
 
 
 def _select_device(device: str | None) -> str | None:

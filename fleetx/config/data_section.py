@@ -10,11 +10,11 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 from fleetx.config.fields import (
     BelowOne,
     Count,
+    Listed,
     Natural,
     NonNegative,
     Positive,
     Section,
-    as_list,
     key,
 )
 
@@ -72,7 +72,7 @@ def one_character(delimiter: str) -> str:
     return delimiter
 
 
-Sources = Annotated[list[SourceConfig], BeforeValidator(as_list), Field(min_length=1)]
+Sources = Annotated[Listed[SourceConfig], Field(min_length=1)]
 SplitWeights = Annotated[
     list[NonNegative], BeforeValidator(_split_at_commas), Field(min_length=3, max_length=3)
 ]
@@ -101,7 +101,7 @@ class DatasetConfig(Section):
     max_examples: Count | None = key(None, "Finetuning takes only this many rows.")
     shuffle: bool = key(True, "Shuffles the samples in each epoch.")
     mask_documents: bool = key(False, "Pretraining restarts attention and positions per document.")
-    include: Annotated[list[str], BeforeValidator(as_list)] = key(
+    include: Listed[str] = key(
         [], "Adds a folder's other files, such as `*.py`. `!notes.md` excludes one."
     )
     encoding: Annotated[str, AfterValidator(known_encoding)] | None = key(

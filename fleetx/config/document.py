@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Number
 from pathlib import Path, PurePath
@@ -43,10 +44,8 @@ class Node:
         return found
 
     def find(self, path: list[str]) -> Node | None:
-        node: Node | None = self
-        for part in path:
-            node = node.child(part) if node else None
-        return node
+        child = self.child(path[0])
+        return child.find(path[1:]) if child and path[1:] else child
 
     def child(self, part: str) -> Node | None:
         if isinstance(self.value, dict):
@@ -74,7 +73,18 @@ def locate(name: str, folder: Path) -> Path:
     raise InputError(f"{path} is neither a file nor a shipped configuration{hint}")
 
 
-def read_with_bases(path: Path, children: tuple[Path, ...] = (), distance: int = 1) -> Node:
+def read_tree(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Iterable[str]) -> Node:
+    """A mapping gives what a YAML file in the working folder would."""
+    if isinstance(source, Mapping):
+        root = _with_base(_from_python(source, 0), Path(), ())
+    else:
+        root = _read_file(locate(os.fspath(source), Path()))
+    for override in overrides:
+        _apply_override(root, override)
+    return root
+
+
+def _read_file(path: Path, children: tuple[Path, ...] = (), distance: int = 1) -> Node:
     text = read_text(path, MAX_CHARACTERS, "a configuration")
     root = _Parser(str(path), distance).parse(text)
     if root.value is None:
@@ -82,11 +92,6 @@ def read_with_bases(path: Path, children: tuple[Path, ...] = (), distance: int =
     if not isinstance(root.value, dict):
         raise InputError(f"{root.where}: a configuration is a mapping of sections, such as Model:")
     return _with_base(root, path.parent, (*children, path))
-
-
-def read_mapping(mapping: Mapping[str, Any]) -> Node:
-    """What a YAML file in the working folder would give."""
-    return _with_base(_from_python(mapping, 0), Path(), ())
 
 
 def _from_python(value: Any, depth: int) -> Node:
@@ -119,10 +124,10 @@ def _with_base(root: Node, folder: Path, chain: tuple[Path, ...]) -> Node:
         raise InputError(f"{base.where}: _base_ forms a cycle: {cycle}")
     if len(chain) > MAX_DEPTH:
         raise InputError(f"{base.where}: _base_ leads through over {MAX_DEPTH} files")
-    return _merge(read_with_bases(base_path, chain, root.distance + 1), root)
+    return _merge(_read_file(base_path, chain, root.distance + 1), root)
 
 
-def apply_override(root: Node, override: str) -> None:
+def _apply_override(root: Node, override: str) -> None:
     where = f"-o {override}"
     dotted, equals, text = override.partition("=")
     *parents, last = parts = dotted.strip().split(".")

@@ -27,6 +27,7 @@ _UNITS = {"second": 1, "sec": 1, "minute": 60, "min": 60, "hour": 3600, "day": 8
 _SECONDS = {name: n for unit, n in _UNITS.items() for name in (unit[0], unit, f"{unit}s")}
 Own = TypeVar("Own", bound="Section")
 Options = TypeVar("Options")
+Item = TypeVar("Item")
 
 
 class ConfigError(InputError):
@@ -97,6 +98,7 @@ def _check_duration(duration: str) -> str:
     return duration
 
 
+Listed = Annotated[list[Item], BeforeValidator(as_list)]  # one item needs no brackets
 Duration = Annotated[str, AfterValidator(_check_duration)]
 Whole = Annotated[int, BeforeValidator(_read_whole_number), Field(lt=2**63)]
 Count = Annotated[Whole, Field(gt=0)]
@@ -197,6 +199,14 @@ def spelt(value: Any, words: list[str]) -> Any:
         plain = value.strip().lower().replace("-", "")  # as in SST-2
         return next((word for word in words if word.lower().replace("-", "") == plain), value)
     return value
+
+
+def read_value(key: str, value: Any, kind: Any) -> Any:
+    """As a section would read it, for a key that the schema lacks."""
+    try:
+        return TypeAdapter(kind).validate_python(spelt(value, options(kind)))
+    except ValidationError as error:
+        raise ConfigError(key, complaint_of(value, error.errors()[0])) from None
 
 
 def read_options(given: dict[str, Any] | None, kind: type[Options]) -> Options:

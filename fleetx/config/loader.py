@@ -3,14 +3,13 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from fleetx.common.errors import InputError, suggestion
 from fleetx.common.machine import world_size
-from fleetx.config.document import Node, apply_override, locate, read_mapping, read_with_bases
+from fleetx.config.document import Node, read_tree
 from fleetx.config.fields import ConfigError, Origins, Section, complaint_of, section_type
 from fleetx.config.paddlefleetx import FOREIGN_KEYS, translate
 from fleetx.config.parallel import Degrees
@@ -26,7 +25,7 @@ def load_config(path: Source, overrides: Iterable[str] = (), *, ranks: int | Non
     The batch arithmetic is done for `ranks` processes, by default those of this launch.
     Raises InputError, naming the file and line.
     """
-    root = _read_tree(path, overrides)
+    root = read_tree(path, overrides)
     config = _validated(root)
     with _locating_errors(root, config.origins):
         return resolve(config, world_size() if ranks is None else ranks)
@@ -34,7 +33,7 @@ def load_config(path: Source, overrides: Iterable[str] = (), *, ranks: int | Non
 
 def read_config(path: Source, overrides: Iterable[str]) -> Config:
     """As it is written: what is unset stays so."""
-    return _validated(_read_tree(path, overrides))
+    return _validated(read_tree(path, overrides))
 
 
 def load_config_for_any_launch(path: Source, overrides: Sequence[str], ranks: int = 0) -> Config:
@@ -49,16 +48,6 @@ def load_config_for_one_process(path: Source, overrides: Iterable[str]) -> Confi
     """For commands that never launch ranks, and take a training run's file as it is."""
     undone = ["Distributed={_inherited_: false}", "Global.global_batch_size="]
     return load_config(path, [*overrides, *undone], ranks=1)
-
-
-def _read_tree(path: Source, overrides: Iterable[str]) -> Node:
-    if isinstance(path, Mapping):
-        root = read_mapping(path)
-    else:
-        root = read_with_bases(locate(os.fspath(path), Path()))
-    for override in overrides:
-        apply_override(root, override)
-    return root
 
 
 def _validated(root: Node) -> Config:

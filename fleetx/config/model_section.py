@@ -12,10 +12,10 @@ from fleetx.config.fields import (
     BelowOne,
     Count,
     Limit,
+    Listed,
     Natural,
     Positive,
     Section,
-    as_list,
     key,
     spelt,
 )
@@ -87,7 +87,7 @@ def _dropout(where: str) -> Any:
 class LoraConfig(Section):
     rank: Count = key(8, "The adapters' rank. Any `lora` key turns [LoRA](lora.md) on.")
     alpha: Positive = key(16.0, "Scales the update by `alpha` / `rank`.")
-    targets: Annotated[list[LinearName], BeforeValidator(as_list), Field(min_length=1)] = key(
+    targets: Annotated[Listed[LinearName], Field(min_length=1)] = key(
         ["qkv_proj", "out_proj", "linear1", "linear2"],
         "The layers that get adapters. `linear1` includes an MLP's gate.",
     )
@@ -107,12 +107,6 @@ class MoeConfig(Section):
         "Scales the chosen experts' probabilities to sum to 1. If unset, `true`, except for "
         "`qwen3_moe` and top-1 `gpt2`.",
     )
-
-    def moe(self, family: Family) -> MoeSpec:
-        """The family's default with these keys."""
-        # One expert's weight would always be 1, and the router would get no gradient.
-        usual = family.moe or MoeSpec(8, 2, norm_topk_prob=self.top_k != 1)
-        return replace(usual, **self.model_dump(exclude_none=True))
 
 
 class DpoConfig(Section):
@@ -257,7 +251,12 @@ class ModelConfig(Section):
 
     @property
     def moe(self) -> MoeSpec | None:
-        return self.moe_configs.moe(self.family) if self.moe_configs else self.family.moe
+        """The family's default with the keys of `moe_configs`."""
+        if not self.moe_configs:
+            return self.family.moe
+        # One expert's weight would always be 1, and the router would get no gradient.
+        usual = self.family.moe or MoeSpec(8, 2, norm_topk_prob=self.moe_configs.top_k != 1)
+        return replace(usual, **self.moe_configs.model_dump(exclude_none=True))
 
     @property
     def inner_size(self) -> int:

@@ -7,17 +7,9 @@ import math
 from contextlib import suppress
 from typing import Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
-from fleetx.config.fields import (
-    ConfigError,
-    Origins,
-    as_list,
-    complaint_of,
-    options,
-    spelt,
-    value_at,
-)
+from fleetx.config.fields import ConfigError, Origins, as_list, read_value, spelt, value_at
 from fleetx.config.objectives import with_rows
 from fleetx.config.schema import Config, QuantizationConfig
 from fleetx.spec.families import FAMILIES
@@ -213,10 +205,7 @@ class _Door:
         section = value_at(self.keys, parents) if parents else self.keys
         if not isinstance(section, dict) or (value := section.pop(name, None)) in (None, ""):
             return None
-        try:
-            return TypeAdapter(kind).validate_python(spelt(value, options(kind)))
-        except ValidationError as error:
-            raise ConfigError(key, complaint_of(value, error.errors()[0])) from None
+        return read_value(key, value, kind)
 
     def _finetunes(self) -> bool:
         """Their pretraining files say `shuffle: false` of the sampler, yet shuffle the data."""

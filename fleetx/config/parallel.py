@@ -97,12 +97,6 @@ def layout_in_words(config: Config) -> str:
     return ", ".join([f"{ranks}{degrees}", *filter(options.get, options)])
 
 
-def resolve_degrees(config: Config, ranks: int) -> Config:
-    """Gives an unset `dp_degree` the ranks that are left."""
-    dp = config.distributed.dp_degree or max(1, ranks // Degrees.of(config).ranks)
-    return config.updated({KEYS["dp"]: dp})
-
-
 def passes_to_run(passes: int, stages: int, virtual: int) -> int:
     """The fewest passes, of at least `passes`, that fleet has a pipeline schedule for."""
     if virtual == 1:

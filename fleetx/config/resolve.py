@@ -15,7 +15,7 @@ from fleetx.config.fields import ConfigError, Origins
 from fleetx.config.layouts import check_layout
 from fleetx.config.objectives import FINETUNE, resolve_objective, with_rows
 from fleetx.config.paddlefleetx import translated
-from fleetx.config.parallel import KEYS, Degrees, resolve_degrees
+from fleetx.config.parallel import KEYS, Degrees
 from fleetx.config.schema import (
     Config,
     EngineConfig,
@@ -65,7 +65,8 @@ def resolve(config: Config, ranks: int) -> Config:
     start, stop = config.profiler.scheduler
     if start >= stop:
         raise ConfigError("Profiler.scheduler", f"is [{start}, {stop}], which holds no step")
-    config = resolve_batches(resolve_degrees(config, ranks))
+    dp = config.distributed.dp_degree or max(1, ranks // Degrees.of(config).ranks)  # what is left
+    config = resolve_batches(config.updated({KEYS["dp"]: dp}))
     if describes_transformer(config):
         check_transformer(config, ranks)
     else:
@@ -175,12 +176,10 @@ def _resolve_generation(config: GenerationConfig) -> GenerationConfig:
             f"is {returned}, but this {strategy} finds only {most}; sample, or search with more "
             "beams",
         )
-    if "max_dec_len" in config.model_fields_set and config.min_dec_len > config.max_dec_len:
-        raise ConfigError(
-            "Generation.min_dec_len",
-            f"is {config.min_dec_len}, above max_dec_len {config.max_dec_len}",
-        )
     if config.min_dec_len > config.max_dec_len:
+        if "max_dec_len" in config.model_fields_set:
+            complaint = f"is {config.min_dec_len}, above max_dec_len {config.max_dec_len}"
+            raise ConfigError("Generation.min_dec_len", complaint)
         config = config.replace(max_dec_len=config.min_dec_len)
     return config.replace(decode_strategy=strategy, num_beams=beams)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from fleetx.config.data_section import DEFAULT_LENGTH, DataConfig
 from fleetx.config.fields import (
@@ -13,6 +13,7 @@ from fleetx.config.fields import (
     Count,
     Duration,
     Limit,
+    Listed,
     Natural,
     NonNegative,
     Origins,
@@ -20,7 +21,6 @@ from fleetx.config.fields import (
     PositiveLimit,
     Section,
     Timeout,
-    as_list,
     key,
     seconds_in,
     spelt,
@@ -129,9 +129,7 @@ class EngineConfig(Section):
     router_aux_loss_coef: NonNegative | None = key(
         None, "The same weight on the scale of `transformers`: `top_k` times smaller."
     )
-    sample_prompts: Annotated[list[str], BeforeValidator(as_list)] = key(
-        [], "The model completes these prompts at each validation."
-    )
+    sample_prompts: Listed[str] = key([], "The model completes these prompts at each validation.")
     mix_precision: MixedPrecisionConfig = MixedPrecisionConfig()
     save_load: SaveLoadConfig = SaveLoadConfig()
     early_stopping: EarlyStoppingConfig = EarlyStoppingConfig()
@@ -214,7 +212,7 @@ class GenerationConfig(Section):
     repetition_penalty: Positive = key(1.0, "Above 1, discourages tokens that already occurred.")
     min_dec_len: Natural = key(0, "The fewest new tokens.")
     max_dec_len: Count = key(20, "The most new tokens. If unset, 20, or 1024 for chats.")
-    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)] = key(
+    stop: Listed[Annotated[str, Field(min_length=1)]] = key(
         [], "A completion ends before any of these texts."
     )
     num_return_sequences: Count = key(1, "Completions per prompt.")
@@ -246,8 +244,7 @@ LayerType = Literal["Linear", "ColumnParallelLinear", "RowParallelLinear"]
 
 class QuantizationConfig(Section):
     enable: bool | None = key(
-        None,
-        "Uses [fake quantization](deployment.md). If unset, only to run quantized weights.",
+        None, "Uses [fake quantization](deployment.md). If unset, only to run quantized weights."
     )
     weight_bits: Annotated[int, Field(ge=2, le=8)] = key(8, "Bits per weight.")
     activation_bits: Annotated[int, Field(ge=2, le=16)] = key(8, "Bits per input value.")
@@ -258,13 +255,13 @@ class QuantizationConfig(Section):
         None, "`PACT` clips each input at a learned bound."
     )
     pact_alpha: Positive = key(20.0, "PACT's initial bound.")
-    quantizable_layer_type: Annotated[list[LayerType], BeforeValidator(as_list)] = key(
+    quantizable_layer_type: Listed[LayerType] = key(
         ["Linear"],
         "`ColumnParallelLinear` takes only `qkv_proj` and `linear1`, and `RowParallelLinear` only "
         "`out_proj` and `linear2`.",
     )
     freeze_embedding: bool = key(False, "Freezes the token and position embeddings.")
-    skip_tensor_map: dict[str, Annotated[list[LinearName], BeforeValidator(as_list)]] = key(
+    skip_tensor_map: dict[str, Listed[LinearName]] = key(
         {}, "Leaves layers in float, as in `block_3: [qkv_proj, out_proj, linear1, linear2]`."
     )
 

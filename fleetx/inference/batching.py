@@ -29,8 +29,8 @@ class Batcher:
         # Whether these may run together. One that is too large by itself runs alone.
         self.has_room: Callable[[list[Search]], bool] = lambda _: True
 
-    def step(self) -> list[Search]:
-        """Extends each running search by a token, and returns those."""
+    def step(self) -> bool:
+        """Extends each running search by a token, and returns whether there was any."""
         self.running = [search for search in self.running if search.live]
         live, parts = [hypothesis for search in self.running for hypothesis in search.live], []
         if live:
@@ -44,11 +44,11 @@ class Batcher:
             for hypothesis in search.live:
                 hypothesis.row = row
         if not parts:
-            return []
+            return False
         logits = parts[0] if len(parts) == 1 else np.concatenate(parts)
         for search in self.running:
             search.advance(logits)
-        return list(self.running)
+        return True
 
     def _admit(self, limits_tokens: bool) -> list[Search]:
         first, tokens = len(self.running), 0

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NoReturn
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,10 +33,6 @@ class Hypothesis:
         return self.transcript.text
 
 
-def _raise(error: Exception) -> NoReturn:
-    raise error
-
-
 @dataclass(eq=False)
 class Search(ABC):
     """One prompt's sequences. Each stops after `limit` new tokens, or where `transcript` does."""
@@ -46,7 +42,7 @@ class Search(ABC):
     transcript: Transcript
     config: GenerationConfig
     key: int  # every draw is a hash of it, and so depends neither on the batch nor on the rank
-    on_failure: Callable[[Exception], None] = _raise
+    on_failure: Callable[[Exception], None] | None = None  # else the error is raised
     # Sampling tells it each longer hypothesis, and the log-probabilities of its token's draw.
     on_token: Callable[[Hypothesis, Logits], None] | None = None
     width: int = field(init=False)  # the most that are live at once
@@ -65,6 +61,8 @@ class Search(ABC):
 
     def fail(self, error: Exception) -> None:
         self.live = []
+        if not self.on_failure:
+            raise error
         self.on_failure(error)
 
     @abstractmethod

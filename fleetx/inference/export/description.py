@@ -38,8 +38,7 @@ class Description(BaseModel):
 
 
 def model_folder(config: Config) -> Path:
-    default = Path(config.engine.save_load.output_dir, "exported")
-    return Path(config.inference.model_dir or default).expanduser()
+    return Path(config.inference.model_dir or config.output_folder / "exported").expanduser()
 
 
 def exported_files(folder: Path) -> set[str]:

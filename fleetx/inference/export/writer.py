@@ -108,17 +108,12 @@ class _Graph(nn.Layer):
         super().__init__()
         self.model = model
 
-    def forward(
-        self, input_ids: Tensor, attention_mask: Tensor, pasts: list[Tensor]
-    ) -> list[Tensor]:
-        return _trace(self.model, input_ids, attention_mask, pasts)
-
-
-@paddle.jit.not_to_static  # no branch depends on a tensor, so Paddle need not rewrite the code
-def _trace(model: Transformer, tokens: Tensor, mask: Tensor, pasts: list[Tensor]) -> list[Tensor]:
-    """The logits at each row's last real token, and a language model's longer states."""
-    names = [mixer.layer_name for mixer in mixers_of(model)] if pasts else []
-    cache = GraphCache(tokens, mask, dict(zip(names, pasts, strict=True)))
-    hidden = model(tokens, cache)
-    last = paddle.stack([paddle.arange(paddle.shape(hidden)[0]), cache.counts.argmax(1)], 1)
-    return [model.own_logits(paddle.gather_nd(hidden, last)), *cache.states.values()]
+    # No branch depends on a tensor, so Paddle need not rewrite the code.
+    @paddle.jit.not_to_static
+    def forward(self, tokens: Tensor, mask: Tensor, pasts: list[Tensor]) -> list[Tensor]:
+        """The logits at each row's last real token, and a language model's longer states."""
+        names = [mixer.layer_name for mixer in mixers_of(self.model)] if pasts else []
+        cache = GraphCache(tokens, mask, dict(zip(names, pasts, strict=True)))
+        hidden = self.model(tokens, cache)
+        last = paddle.stack([paddle.arange(paddle.shape(hidden)[0]), cache.counts.argmax(1)], 1)
+        return [self.model.own_logits(paddle.gather_nd(hidden, last)), *cache.states.values()]

@@ -14,7 +14,7 @@ from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from fleetx.common.errors import InputError
-from fleetx.inference.server.requests import ApiError
+from fleetx.inference.server.protocol import ApiError
 
 _LOCAL_HOSTS = "localhost", "127.0.0.1", "[::1]"
 _LOCAL_ORIGINS = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 import anyio
 from fastapi import Depends, FastAPI, Request
@@ -21,12 +22,16 @@ from fleetx.inference.completions import Completer, EncodedPrompt, TooLongError,
 from fleetx.inference.language_model import LanguageModel
 from fleetx.inference.search import Search
 from fleetx.inference.server.access import Access
-from fleetx.inference.server.replies import ChatReply, CompletionReply, Json, Reply
-from fleetx.inference.server.requests import (
+from fleetx.inference.server.protocol import (
     MOST_SEQUENCES,
     ApiError,
     ChatParameters,
+    ChatReply,
     CompletionParameters,
+    CompletionReply,
+    Json,
+    Parameters,
+    Reply,
     parsed,
 )
 from fleetx.inference.server.worker import Job, Token, Worker
@@ -35,14 +40,12 @@ MOST_BODY_BYTES = 1 << 21
 MOST_BODY_SECONDS = 60.0  # since a request holds its place while it arrives
 MOST_WAITING = 64  # requests beyond those that are being decoded
 
-Parameters = ChatParameters | CompletionParameters
-
 
 class Exchange:
     """What a request's response waits for: its reply, and then its tokens. Or an error."""
 
     def __init__(self) -> None:
-        self._loop, self.sequences = asyncio.get_running_loop(), 0
+        self._loop = asyncio.get_running_loop()
         self.events: asyncio.Queue[Reply | Token | ApiError] = asyncio.Queue()
 
     def report(self, event: Token | Exception) -> None:
@@ -51,19 +54,7 @@ class Exchange:
         with suppress(RuntimeError):  # the server has just stopped
             self._loop.call_soon_threadsafe(self.events.put_nowait, told)
 
-    async def reply(self) -> Reply:
-        reply = await self._next()
-        assert isinstance(reply, Reply)
-        return reply
-
-    async def tokens(self) -> AsyncIterator[Token]:
-        while self.sequences:
-            token = await self._next()
-            assert isinstance(token, Token)
-            self.sequences -= 1 if token.finish_reason else 0
-            yield token
-
-    async def _next(self) -> Reply | Token:
+    async def next(self) -> Any:
         if isinstance(event := await self.events.get(), ApiError):
             raise event
         return event
@@ -125,12 +116,12 @@ class Service:
         exchange = Exchange()
         self._open.add(task := asyncio.create_task(self._attend(request, kind, exchange)))
         task.add_done_callback(self._open.discard)
-        reply = await exchange.reply()
+        reply: Reply = await exchange.next()
         if reply.stream:
             events, headers = _stream(reply, exchange), {"Cache-Control": "no-cache"}
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
-        async for token in exchange.tokens():
-            reply.add(token)
+        while reply.unfinished:
+            reply.add(await exchange.next())
         return JSONResponse(reply.whole())
 
     async def _attend(self, request: Request, kind: type[Parameters], exchange: Exchange) -> None:
@@ -140,7 +131,6 @@ class Service:
             reply, job = await asyncio.wrap_future(
                 self._reader.submit(self._prepare, kind, await _body(request), exchange)
             )
-            exchange.sequences = sum(search.width for search in job.searches)
             exchange.events.put_nowait(reply)
             self._worker.submit(job)
             while (await request.receive())["type"] != "http.disconnect":
@@ -166,13 +156,7 @@ class Service:
                 "messages" if is_chat else "prompt",
                 "context_length_exceeded",
             ) from None
-        reply = (ChatReply if is_chat else CompletionReply)(
-            engine.name,
-            engine.tokenizer,
-            sum(len(search.prompt) for search in searches),
-            given.alternatives is not None,
-            given.stream_options if given.stream else None,
-        )
+        reply = (ChatReply if is_chat else CompletionReply)(engine, given, searches)
         return reply, Job(searches, given.alternatives or 0, exchange.report)
 
     def _searches(self, given: Parameters) -> list[Search]:
@@ -205,8 +189,8 @@ class Service:
 
 async def _stream(reply: Reply, exchange: Exchange) -> AsyncIterator[str]:
     try:
-        async for token in exchange.tokens():
-            yield "".join(map(_event, reply.chunks(token)))
+        while reply.unfinished:
+            yield "".join(map(_event, reply.chunks(await exchange.next())))
     except ApiError as error:  # the status has been sent
         yield _event(error.body)
         return
