@@ -26,6 +26,8 @@ _START_BYTES = 1 << 20  # from which the encoding is guessed
 _LEAST_CONFIDENCE = 0.02
 _BY_CHANCE = 8  # characters of UTF-8 that a block in another encoding may seem to have
 _BEYOND_ASCII = re.compile(rb"[\0\x80-\xff]|\x1b\$")  # with UTF-16's zeros and ISO-2022's escapes
+# xopen chooses among decompressors whose errors have no common base.
+_DAMAGE = ("error", "IsalError", "LZMAError", "ZstdError")
 _NAME_IT = "save it as UTF-8, or name a data file's encoding with dataset.encoding or --encoding"
 
 
@@ -48,15 +50,9 @@ def _reading(path: Path) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.errno:
             raise InputError(f"{path}: {error.strerror}") from None
-        if not _is_from_a_decompressor(error):
+        if not isinstance(error, OSError | EOFError) and type(error).__name__ not in _DAMAGE:
             raise
         raise InputError(f"{path} is damaged or cut short ({first_line(error)})") from None
-
-
-def _is_from_a_decompressor(error: Exception) -> bool:
-    """xopen chooses among libraries whose errors have no common base."""
-    names = ("error", "IsalError", "LZMAError", "ZstdError")
-    return isinstance(error, OSError | EOFError) or type(error).__name__ in names
 
 
 def decoded(path: Path, content: io.BufferedReader, encoding: str | None = None) -> Iterator[str]:
@@ -67,9 +63,8 @@ def decoded(path: Path, content: io.BufferedReader, encoding: str | None = None)
         if is_doubtful := encoding is not None and not encoding.startswith("utf"):
             _refuse_utf_8(path, 1, start, 0)
             _name_guess(path, encoding, hash(start))
-    decoder = io.IncrementalNewlineDecoder(
-        codecs.getincrementaldecoder(encoding or "utf-8")(), True
-    )
+    characters = codecs.getincrementaldecoder(encoding or "utf-8")()
+    decoder = io.IncrementalNewlineDecoder(characters, translate=True)
     line, mark, has_ended = 1, "\ufeff", False
     while not has_ended:
         with _reading(path):

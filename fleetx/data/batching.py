@@ -57,15 +57,11 @@ class Timeline:
         if (end := self.end) is None:
             return None
         position = self.batch_at(position).start
-        epoch_end = position + self.epoch_size - position % self.epoch_size
-        if end <= epoch_end:
-            return self._steps(max(0, end - position), epoch_end - position)
-        whole, rest = divmod(end - epoch_end, self.epoch_size)
-        return (
-            self._steps(epoch_end - position, epoch_end - position)
-            + whole * self._steps(self.epoch_size, self.epoch_size)
-            + self._steps(rest, self.epoch_size)
-        )
+        size, wanted = self.epoch_size, max(0, end - position)
+        left = size - position % size  # of this epoch
+        whole, rest = divmod(max(0, wanted - left), size)
+        later = whole * self._steps(size, size) + self._steps(rest, size)
+        return self._steps(min(wanted, left), left) + later
 
     def _steps(self, wanted: int, available: int) -> int:
         steps = -(-wanted // self.batch_size)

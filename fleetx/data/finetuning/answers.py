@@ -143,7 +143,7 @@ class AnswerRenderer:
         """The variables under which an answer can have reasoning: none, mostly. None if never."""
         messages = [QUESTION, {"role": "assistant", "content": "Hi", REASONING[0]: "Hm"}]
         for switch in ({}, *THINKING_SWITCHES):
-            if chat := self.template.trial(messages, switch):
+            if chat := self.template.trial(messages, **switch):
                 stop = len(chat.messages)
                 if self._draft(chat, stop - 1, stop).has_room_for(messages[-1]):
                     return switch

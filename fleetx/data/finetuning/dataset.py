@@ -156,7 +156,7 @@ class SplitRows(Generic[Row]):
             cause = "; add rows, or change dataset.split" if self.dataset.split_weights else ""
             raise InputError(f"{self.name} has no rows for the {self.split} split{cause}")
         choice = [self.split, self._is_named, self._share]
-        key = [what, choice, self.length, self._settings("shuffle")]
+        key = [what, choice, self.length, self.dataset.model_dump_json(exclude={"shuffle"})]
         return self._data.cache.get(self.files, key, f"to tokenize {self.name}", make)
 
     def describe_sources(self) -> None:
@@ -206,9 +206,6 @@ class SplitRows(Generic[Row]):
     def _read(self, file: Path) -> Iterable[Row]:
         return self._data.read(rereadable(file), self.dataset, self.split)
 
-    def _settings(self, *irrelevant: str) -> str:
-        return self.dataset.model_dump_json(exclude=set(irrelevant))
-
     @cached_property
     def _survey(self) -> Values:
         """The number of rows in each file, and a fingerprint of each row."""
@@ -222,8 +219,8 @@ class SplitRows(Generic[Row]):
                 counts.append(len(fingerprints) - before)
             return {"fingerprints": np.array(fingerprints, np.uint64), "counts": counts}
 
-        irrelevant = "shuffle", "pack", "max_seq_len", "max_examples", "allow_truncation"
-        key = ["survey", self.split == "test", self._settings(*irrelevant)]
+        irrelevant = {"shuffle", "pack", "max_seq_len", "max_examples", "allow_truncation"}
+        key = ["survey", self.split == "test", self.dataset.model_dump_json(exclude=irrelevant)]
         return self._data.cache.get(self.files, key, f"to read {self.name}", make)
 
     @cached_property

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import tee
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -168,44 +168,39 @@ def read_labelled(
     """
     columns = [*task.texts, task.label]
     required = len(columns if needs_labels else task.texts)
-    faults: Counter[str] = Counter()
-    first: dict[str, str] = {}
-
-    def note(kind: str, where: str) -> None:
-        faults[kind] += 1
-        first.setdefault(kind, where)
-
-    on_fault = partial(note, "broken") if task.has_broken_rows and needs_labels else refuse
+    broken: list[str] = []  # the faults
+    blank: list[str] = []  # the places
+    on_fault = broken.append if task.has_broken_rows and needs_labels else refuse
     table = read_table(path, columns, required, task.header, on_fault, reading, not needs_labels)
-    count = 0
+    count = disputed = 0
     for where, (*cells, label), record in table:
         count += 1
         texts, label = tuple(text or "" for text in cells), (label or "").strip()
         if needs_labels and not label:
             raise InputError(f"{where}: the {task.label} is blank")
         if label == task.no_label:
-            note("disputed", where)
+            disputed += 1
             if needs_labels:
                 continue
             label = ""
         elif label and not has_text(texts):
-            note("blank", where)
+            blank.append(where)
             label = ""
         yield Labelled(where, texts, label, None if needs_labels else record)
 
-    if broken := faults["broken"]:
-        log.warning(f"skipped {counted(broken, 'broken row')}; the first is {first['broken']}")
-    if disputed := faults["disputed"]:
+    if broken:
+        log.warning(f"skipped {counted(len(broken), 'broken row')}; the first is {broken[0]}")
+    if disputed:
         log.info(f"{path}: not using {counted(disputed, 'row')} whose labellers did not agree")
-    if blank := faults["blank"]:
-        if needs_labels and 2 * blank > count:
-            raise InputError(
-                f"{path}: {blank:,} of {counted(count, 'row')} have no {either(task.texts)}; name "
-                "the column of the texts in dataset.text_field"
-            )
+    if needs_labels and 2 * len(blank) > count:
+        raise InputError(
+            f"{path}: {len(blank):,} of {counted(count, 'row')} have no {either(task.texts)}; name "
+            "the column of the texts in dataset.text_field"
+        )
+    if blank:
         log.warning(
-            f"{first['blank']}: the row has a label but no text, so it is neither trained on nor "
-            "scored" + (f"; likewise {blank - 1:,} more" if blank > 1 else "")
+            f"{blank[0]}: the row has a label but no text, so it is neither trained on nor "
+            "scored" + (f"; likewise {len(blank) - 1:,} more" if len(blank) > 1 else "")
         )
 
 

@@ -69,7 +69,8 @@ class Truncation:
     def __init__(self, template: ChatTemplate, length: int, unit: str) -> None:
         self._template, self.length, self._unit = template, length, unit
         self.total = self._cut = self._left_out = self._ties = 0  # samples
-        self._targets, self._kept_targets = 0.0, 0
+        self.targets = 0.0  # with an estimate for the answers that were never tokenized
+        self._kept_targets = 0
         self._needed = 0  # tokens
         self._longest: tuple[int, Chat | None] = 0, None  # of the chats not rendered to their end
 
@@ -78,7 +79,7 @@ class Truncation:
         kept = [cut for example in sample if (cut := example.cut(self.length))]
         targets = sum(len(example.scored) for example in sample)
         self.total += 1
-        self._targets += targets
+        self.targets += targets
         self._needed = max(self._needed, *(len(example.tokens) - 1 for example in sample))
         if len(kept) < len(sample):
             self._left_out += 1
@@ -90,10 +91,6 @@ class Truncation:
         if kept_targets < targets:
             self._cut += 1
         return kept
-
-    def lose_targets(self, estimate: float) -> None:
-        """Of answers that were never tokenized."""
-        self._targets += estimate
 
     def lose_end(self, chat: Chat, examples: int) -> None:
         """Of a chat, which would have made so many more. A refusal measures the longest chat."""
@@ -110,7 +107,7 @@ class Truncation:
         ]
         if not any(costs):
             return
-        lost = 1 - self._kept_targets / self._targets
+        lost = 1 - self._kept_targets / self.targets
         what = (
             f"{name}: of {counted(self.total, self._unit)}, max_seq_len {self.length} "
             f"{', and '.join(filter(None, costs))}, which loses {lost:.0%} of the targets"

@@ -146,15 +146,10 @@ class PackedSamples(Samples):
     reference: NDArray[np.float32] | None = None  # for each example, in the order of the files
 
     def __init__(
-        self,
-        name: str,
-        examples: Examples,
-        unit: int,
-        shuffle_seed: int | None,
-        group_size: int = 1,
+        self, name: str, examples: Examples, unit: int, seed: int | None, group_size: int = 1
     ) -> None:
         self._name, self.examples, self._unit = name, examples, unit
-        self._seed, self.group_size = shuffle_seed, group_size
+        self._seed, self.group_size = seed, group_size
         self.noun = "pair" if group_size == 2 else "example"
         self._lengths = np.diff(examples.token_bounds[examples.sample_bounds])
         self.digest = examples.sha256.tobytes().hex()[:12]

@@ -70,7 +70,7 @@ class SftEncoder:
             texts = [text for own in batch for text in own]
             examples = loss_mask.tokenized(texts, self._template)
             for text, example in zip(texts, examples, strict=True):
-                self._truncation.lose_targets(text.beyond * len(example.targets))
+                self._truncation.targets += text.beyond * len(example.targets)
                 yield example
 
     def _all_texts(self, rows: Iterable[Row]) -> Iterator[list[MarkedText]]:

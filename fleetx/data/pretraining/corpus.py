@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +39,7 @@ BUILTIN = "the built-in corpus"
 class Corpus:
     """Token files, end to end."""
 
-    def __init__(self, name: str, files: list[TokenFile], origin: str = "") -> None:
+    def __init__(self, name: str, files: list[TokenFile], origin: str) -> None:
         """`origin` describes the files that the user named."""
         self.name, self.files, self._origin = name, files, origin
         self._starts = [0, *accumulate(len(file.ids) for file in files)]
@@ -84,10 +84,13 @@ class Corpus:
         each = np.array([file.survey.checksum for file in self.files], "<u8")
         return hashlib.sha256(each.tobytes()).hexdigest()[:12]
 
-    @property
-    def extremes(self) -> NDArray[np.int64]:
-        """The lowest and the highest id of each file."""
-        return np.concatenate([file.survey.extremes for file in self.files])
+    def require_ids_below(self, vocab_size: int) -> None:
+        ids = np.concatenate([file.survey.extremes for file in self.files])
+        if (outside := ids[(ids < 0) | (ids >= vocab_size)]).size:
+            raise InputError(
+                f"{self.name} holds the token id {outside.max()}, outside the model's "
+                f"vocabulary of {vocab_size}; check Model.tokenizer and Model.vocab_size"
+            )
 
     def has_borders_beyond(self, end_of_text: int) -> bool:
         """Whether an index ends a document where there is no such token."""
@@ -111,14 +114,11 @@ class Corpus:
 
     @cached_property
     def _document_ends(self) -> NDArray[np.int64]:
-        return np.concatenate(
-            [x.ends + at for x, at in zip(self.files, self._starts, strict=False)]
-        )
+        ends = [x.ends + at for x, at in zip(self.files, self._starts, strict=False)]
+        return np.concatenate(ends)
 
-    def split(self, weights: Sequence[float]) -> list[range]:
+    def split(self, shares: Sequence[Fraction]) -> list[range]:
         """Divides the tokens at documents' ends, or anywhere if a part would get no document."""
-        exact = [Fraction(str(weight)) for weight in weights]
-        shares = [weight / sum(exact) for weight in exact]
         lengths = [[len(f.ids)] if f.lengths is None else f.lengths for f in self.files]
         ends = np.cumsum(np.concatenate([[0], *lengths]), dtype=np.int64)
         documents = len(ends) - 1
@@ -126,7 +126,7 @@ class Corpus:
             bounds = [int(ends[int(share * documents)]) for share in accumulate(shares)]
         else:
             bounds = [int(share * len(self)) for share in accumulate(shares)]
-        return [range(start, stop) for start, stop in zip([0, *bounds], bounds, strict=False)]
+        return [range(start, stop) for start, stop in pairwise([0, *bounds])]
 
 
 def find_corpus(location: str, config: DatasetConfig, split: Split | SplitName) -> Found:

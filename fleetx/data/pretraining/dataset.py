@@ -51,18 +51,18 @@ class PretrainData(Dataset):
         if not config.data.has_part(split):
             return None
 
-        weights = dataset.split_weights
+        shares = dataset.shares
         length = sample_length(config, dataset.max_seq_len)
         sources = []
         for found, weight in _find_sources(config, split):
             corpus = self._corpus(found, dataset)
-            part = corpus.split(weights)[PARTS[split]] if weights else range(len(corpus))
+            part = corpus.split(shares)[PARTS[split]] if shares else range(len(corpus))
             source = Source(corpus, part, weight)
             if split == "train":
                 self._trained.append((_real_names(found), source))
             else:
                 self._refuse_trained_files(split, found, source)
-                if not weights and self._control.rank == 0:
+                if not shares and self._control.rank == 0:
                     log.info(f"the {split} split is {corpus.name}: {corpus.describe()}")
             if source.sample_count(length):
                 sources.append(source)
@@ -82,9 +82,11 @@ class PretrainData(Dataset):
         if split != "train" and self._control.rank == 0:
             self._count_trained_documents(split, sources)
         assert config.model.vocab_size
+        for source in sources:
+            source.corpus.require_ids_below(config.model.vocab_size)
         seed = config.global_.seed if dataset.shuffle else None
         end = self._tokenizer.end_of_text if self._tokenizer and dataset.mask_documents else None
-        return TokenWindows(sources, length, config.model.vocab_size, seed, end)
+        return TokenWindows(sources, length, seed, end)
 
     def _refuse_trained_files(self, split: Split, found: Found | None, source: Source) -> None:
         """Only the very file that Data.Train names may be scored on purpose."""

@@ -60,12 +60,10 @@ def read_documents(
         except InputError as error:
             if FORMATS.get(content_suffix(path)) == "text":
                 raise InputError(f"{error}. To read it as one text, rename it to .raw") from None
-            if not reading.include:
-                raise
-            # Such as a source tree's package.json.
-            raise InputError(
-                f"{error}. To leave such files out, include '!*{path.suffix}'"
-            ) from None
+            if reading.include:  # it may have taken a source tree's package.json
+                advice = f"To leave such files out, include '!*{path.suffix}'"
+                raise InputError(f"{error}. {advice}") from None
+            raise
 
 
 def builtin_documents() -> list[str]:

@@ -8,7 +8,7 @@ import tokenize
 import zipfile
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -55,19 +55,18 @@ class StoredIds:
 
     def __init__(self, path: Path, dtype: Any, offset: int = 0, count: int | None = None) -> None:
         self.path, self.dtype, self._offset = path, np.dtype(dtype), offset
-        self._stamp = _stamp(path.stat())
-        self._count = (self._stamp[0] - offset) // self.dtype.itemsize if count is None else count
+        self.width, self._stamp = self.dtype.itemsize, _stamp(path.stat())
+        self._count = (self._stamp[0] - offset) // self.width if count is None else count
 
     def __len__(self) -> int:
         return self._count
 
     def read(self, spans: Iterable[tuple[int, int]]) -> list[NDArray[Any]]:
         """The ids from each start to its stop."""
-        width = self.dtype.itemsize
         with naming(self.path), self.path.open("rb", buffering=0) as file:
             descriptor = file.fileno()
             parts = [
-                os.pread(descriptor, (stop - start) * width, self._offset + start * width)
+                os.pread(descriptor, (stop - start) * self.width, self._offset + start * self.width)
                 for start, stop in spans
             ]
             if _stamp(os.fstat(descriptor)) != self._stamp:  # afterwards, so that it covers them
@@ -76,11 +75,6 @@ class StoredIds:
                 )
         heartbeat.beat()
         return [np.frombuffer(part, self.dtype) for part in parts]
-
-    def blocks(self) -> Iterator[tuple[int, NDArray[Any]]]:
-        """All ids, each block with its start."""
-        for start in range(0, len(self), _BLOCK_IDS):
-            yield start, self.read([(start, min(start + _BLOCK_IDS, len(self)))])[0]
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:
@@ -130,7 +124,8 @@ class TokenFile:
         whole, document, documents = xxhash.xxh3_64(), xxhash.xxh3_64(), array("Q")
         lowest = highest = 0
         last_ids = np.zeros(0, np.int64)
-        for start, block in self.ids.blocks():
+        for start in range(0, len(self.ids), _BLOCK_IDS):
+            (block,) = self.ids.read([(start, min(start + _BLOCK_IDS, len(self.ids)))])
             lowest, highest = min(lowest, int(block.min())), max(highest, int(block.max()))
             whole.update(content := block.astype("<i4").data)
             first, last = self.ends.searchsorted([start, start + len(block)], side="right")
@@ -246,15 +241,14 @@ def _open_megatron(path: Path, index: Path) -> TokenFile:
         file.seek(len(header))
         lengths, offsets = np.fromfile(file, "<i4", count), np.fromfile(file, "<i8", count)
         borders = np.fromfile(file, "<i8", border_count)
-    ids, width = _open_bare(path, _MEGATRON_TYPES[code]), np.dtype(_MEGATRON_TYPES[code]).itemsize
+    ids = _open_bare(path, _MEGATRON_TYPES[code])
     starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
     borders = np.concatenate([[0], borders, [count]])
     is_in_order = lengths.min(initial=0) >= 0 and np.diff(borders).min() >= 0
-    if not is_in_order or starts[-1] != len(ids) or (starts[:-1] * width != offsets).any():
+    if not is_in_order or starts[-1] != len(ids) or (starts[:-1] * ids.width != offsets).any():
         raise InputError(f"{index} does not describe the {len(ids):,} tokens of {path.name}")
-    return TokenFile(
-        path, ids, np.diff(starts[np.unique(borders)]), _document_ends(lengths, borders)
-    )
+    sizes = np.diff(starts[np.unique(borders)])
+    return TokenFile(path, ids, sizes, _document_ends(lengths, borders))
 
 
 def _open_llmc(path: Path, magic: int, version: int, count: int) -> StoredIds:

@@ -3,7 +3,6 @@
 import io
 import os
 import shutil
-import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -92,22 +91,17 @@ class TokenWriter:
         _write_header(self._ids, self._dtype, self._tokens)  # NumPy leaves room to grow
         self.sync()
         ids = numpy_ids(Path(self._ids.name))
-        notes = {
-            "fleetx_version": FORMAT_VERSION,
-            "fleetx_crc32": sample_checksum(ids),
-            "fleetx_xxh3": TokenFile(ids.path, ids).scan().checksum,
-            "tokenizer": self._tokenizer.name,
-            "tokenizer_fingerprint": self._tokenizer.fingerprint,
-        }
-        with zipfile.ZipFile(index_path, "w") as index:
-            for name, values, dtype in (("lens", self._lens, "<i4"), ("docs", self._docs, "<i8")):
-                with index.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                    _write_header(entry, np.dtype(dtype), values.tell() // np.dtype(dtype).itemsize)
-                    values.seek(0)
-                    shutil.copyfileobj(values, entry)
-            for name, note in notes.items():
-                with index.open(f"{name}.npy", "w") as entry:
-                    np.save(entry, np.array(note))
+        with index_path.open("wb") as index:
+            np.savez(
+                index,
+                lens=np.memmap(self._lens.name, "<i4", "r"),  # there may be billions
+                docs=np.memmap(self._docs.name, "<i8", "r"),
+                fleetx_version=FORMAT_VERSION,
+                fleetx_crc32=sample_checksum(ids),
+                fleetx_xxh3=TokenFile(ids.path, ids).scan().checksum,
+                tokenizer=self._tokenizer.name,
+                tokenizer_fingerprint=self._tokenizer.fingerprint,
+            )
 
 
 @contextmanager

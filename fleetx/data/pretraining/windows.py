@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetx.common.errors import InputError
 from fleetx.data.batching import Unit
 from fleetx.data.pretraining.corpus import Corpus
 from fleetx.data.samples import Blend, EarlierData, Samples, in_epochs, order_key, sample_indices
@@ -35,7 +34,7 @@ class TokenBatch:
 class Source:
     corpus: Corpus
     tokens: range  # the part of the corpus that this split has
-    weight: float = 1.0
+    weight: float
 
     def sample_count(self, length: int) -> int:
         return max(0, len(self.tokens) - 1) // length
@@ -45,20 +44,14 @@ class TokenWindows(Samples):
     """Sample i of a source is its tokens from i x length to (i + 1) x length, both included."""
 
     def __init__(
-        self,
-        sources: list[Source],
-        length: int,
-        vocab_size: int,
-        shuffle_seed: int | None,
-        end_of_text: int | None = None,
+        self, sources: list[Source], length: int, shuffle_seed: int | None, end_of_text: int | None
     ) -> None:
-        self._end_of_text = end_of_text
         self.sources, self.tokens_per_sample = sources, length
-        self._vocab_size, self._seed = vocab_size, shuffle_seed
+        self._seed, self._end_of_text = shuffle_seed, end_of_text
         self._orders, self._skipped = list(range(len(sources))), [0] * len(sources)
         self._blend = Blend([source.weight for source in sources])
-        for source in sources:
-            self._check_ids(source.corpus)
+        total = sum(source.weight for source in sources)
+        self._shares = [source.weight / total for source in sources]
 
     def __len__(self) -> int:
         return sum(source.sample_count(self.tokens_per_sample) for source in self.sources)
@@ -86,12 +79,11 @@ class TokenWindows(Samples):
         return batch.tokens.shape
 
     def identity(self) -> dict[str, Any]:
-        total = sum(source.weight for source in self.sources)
         return {
             "content": [f"{len(s.corpus)} tokens #{s.corpus.fingerprint}" for s in self.sources],
             "checksum": [source.corpus.checksum for source in self.sources],
             "split": [f"tokens {s.tokens.start} to {s.tokens.stop}" for s in self.sources],
-            "weights": [round(source.weight / total, 12) for source in self.sources],
+            "weights": [round(share, 12) for share in self._shares],
             "max_seq_len": self.tokens_per_sample,
             "shuffle": self._seed is not None,
             "mask_documents": self._masking(),
@@ -108,20 +100,19 @@ class TokenWindows(Samples):
                     self._skipped[own.index(part)] += taken[order]
 
     def describe(self) -> str:
-        total = sum(source.weight for source in self.sources)
         names = [
             source.corpus.name
             + (f" ({len(source.corpus.files)} files)" if len(source.corpus.files) > 1 else "")
-            + (f" {source.weight / total:.0%}" if len(self.sources) > 1 else "")
-            for source in self.sources
+            + (f" {share:.0%}" if len(self.sources) > 1 else "")
+            for source, share in zip(self.sources, self._shares, strict=True)
         ]
         masked = "" if self._end_of_text is None else ", documents masked"
         return f"{len(self):,} samples of {self.tokens_per_sample} from {', '.join(names)}{masked}"
 
     def describe_sources(self, taken: int | None) -> list[str]:
-        total, lines = sum(source.weight for source in self.sources), []
-        for source in self.sources:
-            epochs = source.weight / total / source.sample_count(self.tokens_per_sample)
+        lines = []
+        for source, share in zip(self.sources, self._shares, strict=True):
+            epochs = share / source.sample_count(self.tokens_per_sample)
             use = "" if taken is None else f"; the run takes {in_epochs(taken * epochs)}"
             lines.append(f"{source.corpus.name}: {source.corpus.describe()}{use}")
         return lines
@@ -131,14 +122,6 @@ class TokenWindows(Samples):
             return None  # as runs without the key
         by_index = any(x.corpus.has_borders_beyond(self._end_of_text) for x in self.sources)
         return "also at the index's borders" if by_index else True
-
-    def _check_ids(self, corpus: Corpus) -> None:
-        ids = corpus.extremes
-        if (outside := ids[(ids < 0) | (ids >= self._vocab_size)]).size:
-            raise InputError(
-                f"{corpus.name} holds the token id {outside.max()}, outside the model's "
-                f"vocabulary of {self._vocab_size}; check Model.tokenizer and Model.vocab_size"
-            )
 
 
 def _parts_of(identity: dict[str, Any]) -> list[tuple[Any, ...]]:

@@ -51,7 +51,9 @@ def _batches(
         return read, dict.fromkeys(name for name in names if name not in read)
 
     start, file = content.peek()[:8], content.raw
-    if start.startswith((b"PAR1", _ARROW_FILE)) and not _can_seek(file):  # the index is at the end
+    # A decompressor can seek only by starting again.
+    can_seek = isinstance(getattr(file, "raw", None), io.FileIO) and file.seekable()
+    if start.startswith((b"PAR1", _ARROW_FILE)) and not can_seek:  # the index is at the end
         file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(content, file)
     if start.startswith(b"PAR1"):
@@ -103,11 +105,6 @@ def _parquet_row_bytes(group: Any, names: list[str]) -> int:
                 share = max(share, dictionary / max(column.total_compressed_size, 1))
             total += int(share * column.total_uncompressed_size)
     return total
-
-
-def _can_seek(content: Any) -> bool:
-    """A decompressor can only by starting again."""
-    return isinstance(getattr(content, "raw", None), io.FileIO) and content.seekable()
 
 
 def _values(column: Any, encoding: str) -> list[Any]:

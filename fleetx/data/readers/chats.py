@@ -51,9 +51,6 @@ class Chat:
     def with_variables(self, variables: Mapping[str, Any]) -> "Chat":
         return Chat(self.where, self.messages, {**self.variables, **variables}, self.prompt_length)
 
-    def as_record(self) -> Record:
-        return {"messages": self.messages, "chat_template_kwargs": dict(self.variables)}
-
 
 class _ParsedArguments(dict[str, Any]):
     """A tool call's arguments that came as JSON text, which some templates want."""
@@ -292,10 +289,8 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
     arguments = call["function"]["arguments"]
-    if isinstance(arguments, _ParsedArguments):
-        text = arguments.as_written
-    else:
-        text = json.dumps(arguments, ensure_ascii=False, default=str)
+    as_written = getattr(arguments, "as_written", None)
+    text = as_written or json.dumps(arguments, ensure_ascii=False, default=str)
     return call | {"function": call["function"] | {"arguments": text}}
 
 

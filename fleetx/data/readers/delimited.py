@@ -38,11 +38,11 @@ class Columns(NamedTuple):
         return [*self.required, *self.one_of, *self.optional]
 
 
-def names_a_column(line: str, field: str, delimiter: str | None, fewest: int) -> bool:
+def names_a_column(line: str, fields: Sequence[str], delimiter: str | None, fewest: int) -> bool:
     """Whether a line of unknown kind is a header. Unlike a sentence, that has no spaces."""
     names = re.split(f"[{re.escape(delimiter or _DELIMITERS)}]", line.lower().replace('"', ""))
     is_sentence = any(name.startswith(" ") for name in names)
-    return field.lower() in names and len(names) >= fewest and not is_sentence
+    return any(x.lower() in names for x in fields) and len(names) >= fewest and not is_sentence
 
 
 def delimited_records(

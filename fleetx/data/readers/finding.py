@@ -57,12 +57,11 @@ class Found:
             log.log(level, f"{self.name}: {note}")
 
     def describe(self) -> str:
+        if len(self.files) == 1:
+            (file,) = self.files
+            return "1 file" if Path(self.name) == file else f"1 file ({file.name})"
         kinds = Counter(content_suffix(file) or "other" for file in self.files)
         shown = ", ".join(f"{count:,} {suffix}" for suffix, count in kinds.most_common())
-        if len(self.files) == 1:
-            return (
-                "1 file" if Path(self.name) == self.files[0] else f"1 file ({self.files[0].name})"
-            )
         return f"{counted(len(self.files), 'file')} ({shown})"
 
     def leave_out(self, files: Collection[Path], cause: str, level: int = WARNING) -> None:
@@ -153,9 +152,8 @@ def _keep_formats(
 
 def _may_hold_anything(file: Path) -> bool:
     """As labels.npy, whose numbers would pass for tokens."""
-    return (
-        file.suffix == ".npy" and not re.search("ids|token", file.name) and not _split_in(file.name)
-    )
+    is_named_as_tokens = re.search("ids|token", file.name) or _split_in(file.name)
+    return file.suffix == ".npy" and not is_named_as_tokens
 
 
 def _leave_held_out(found: Found, root: Path, named: set[Path], included: set[Path]) -> None:

@@ -89,7 +89,7 @@ def _prompt(row: Row, columns: Sequence[str], dataset: DatasetConfig) -> str | R
         prompt.cells = cells
         return prompt
     if isinstance(content := _content(row, dataset), Chat):
-        return content.as_record()
+        return {"messages": content.messages, "chat_template_kwargs": dict(content.variables)}
     text, answer = content
     return text if answer is None or columns else {"prompt": text, "completion": answer}
 
@@ -105,10 +105,9 @@ def _content(row: Row, dataset: DatasetConfig) -> Chat | PlainText:
         return prompt, chosen
     if chat := chats.listed_chat(row):
         is_answered = chat.messages and chat.messages[-1]["role"] == "assistant"
-        name = None if is_answered else row.find(dataset.response_field, "completion")
-        return (
-            chat.with_messages(chat.messages + chats.answers_in(row, name, False)) if name else chat
-        )
+        if is_answered or not (name := row.find(dataset.response_field, "completion")):
+            return chat
+        return chat.with_messages(chat.messages + chats.answers_in(row, name, False))
     if row.find(asked, "instruction"):
         return chats.read_example(row, asked, dataset.response_field, needs_answer=False)
     return row.text(dataset.text_field, _HINT), None

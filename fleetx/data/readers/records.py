@@ -42,7 +42,7 @@ class DataFile:
             self._start = next(self.blocks, "")
             self.blocks = chain([self._start], self.blocks)
         if named is None or suffix in _ANY_TEXT:
-            named = self._format_of_content(columns.names, may_be_text, suffix)
+            named = self._format_of_content(may_be_text, suffix)
         self.format: Format = named
 
     def records(self, on_fault: OnFault = refuse) -> Iterator[tuple[str, Record | None]]:
@@ -95,8 +95,9 @@ class DataFile:
             else:
                 yield where, record
 
-    def _format_of_content(self, fields: Sequence[str], may_be_text: bool, suffix: str) -> Format:
+    def _format_of_content(self, may_be_text: bool, suffix: str) -> Format:
         """For a pipe, or a name such as wiki_00 or export.txt."""
+        fields, delimiter = self._columns.names, self._reading.delimiter
         if _JSON_START.match(self._start):
             start = self._start.lstrip().lower()
             first = start.partition("}" if start.startswith("[") else "\n")[0]
@@ -104,12 +105,11 @@ class DataFile:
             return "json" if has_field or not may_be_text else "text"
         line = self._start.lstrip().partition("\n")[0]
         if suffix in _ANY_TEXT:  # a text's first line may be the word Text
-            is_header = any(names_a_column(line, x, self._reading.delimiter, 2) for x in fields)
-        elif suffix and may_be_text:
-            return "text"
+            is_header = names_a_column(line, fields, delimiter, 2)
+        elif may_be_text:
+            is_header = not suffix and names_a_column(line, fields, delimiter, 1)
         else:
-            is_header = any(names_a_column(line, x, self._reading.delimiter, 1) for x in fields)
-            is_header |= bool(self._reading.delimiter) and not may_be_text
+            is_header = bool(delimiter) or names_a_column(line, fields, None, 1)
         return "delimited" if is_header else "text"
 
 

@@ -72,12 +72,25 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, day: date | None = None) -> None:
         """`day` is the date that the template is told, in place of the present one."""
         self.tokenizer, self._day = tokenizer, day
+        self._named_tokens = tokenizer.named_tokens()
         start = f"{{{{ {json.dumps(tokenizer.decode([*tokenizer.prefix]))} }}}}\n"
         self.source = tokenizer.chat_template or (start if tokenizer.prefix else "") + _PLAIN
         self.is_plain = not tokenizer.chat_template or str(self.source).endswith(_PLAIN)
 
-    def render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
-        return self._render(chat, add_generation_prompt, self.dialect)
+    def render(
+        self, chat: Chat, add_generation_prompt: bool = False, dialect: Dialect | None = None
+    ) -> str:
+        variables: dict[str, Any] = {"tools": None, "documents": None}
+        variables |= {"strftime_now": self._strftime_now, **self._named_tokens, **chat.variables}
+        messages = list(map((dialect or self.dialect).translated, chat.messages))
+        variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        template = compiled(self._source_for(chat))
+        try:
+            text = template.render(variables)
+        except Exception as error:  # a template can raise anything
+            cause = first_line(error)
+            raise InputError(f"{chat.where}: the chat template failed: {cause}") from None
+        return whole_characters(text, chat.where)
 
     def try_render(self, chat: Chat, add_generation_prompt: bool = False) -> str | None:
         """For a chat that is not the user's own, so that the template's refusal says nothing."""
@@ -171,16 +184,14 @@ class ChatTemplate:
     @cached_property
     def dialect(self) -> Dialect:
         def shows(dialect: Dialect, message: Message, word: str, **variables: Any) -> bool:
-            text = self._tried([QUESTION, message], dialect=dialect, variables=variables)
+            chat = self.trial([QUESTION, message], dialect, **variables)
+            text = self.render(chat, False, dialect) if chat else ""
             return word in text and str(_FUNCTION["arguments"]) not in text  # Python's, not JSON
 
         def reads(field: str) -> bool:
-            answers: list[Message] = [
-                _ANSWER | {"content": "Hi", field: MARK},
-                _CALL | {field: MARK},
-            ]
+            answers: list[Message] = [_ANSWER | {"content": "Hi"}, _CALL]
             settings = product(answers, ({}, *THINKING_SWITCHES))
-            return any(shows(found, answer, MARK, **switch) for answer, switch in settings)
+            return any(shows(found, x | {field: MARK}, MARK, **switch) for x, switch in settings)
 
         found = next((x for x in map(Dialect, (False, True)) if shows(x, _ANSWER, MARK)), Dialect())
         forms = (Dialect(found.has_parts, x, y) for x, y in product((False, True), repeat=2))
@@ -188,49 +199,24 @@ class ChatTemplate:
         return found._replace(reasoning_fields=tuple(filter(reads, REASONING)))
 
     def trial(
-        self,
-        messages: list[Message],
-        variables: Mapping[str, Any] | None = None,
-        dialect: Dialect | None = None,
+        self, messages: list[Message], dialect: Dialect | None = None, **variables: Any
     ) -> Chat | None:
         """These messages, with whatever else the template insists on."""
-        chat = Chat("a trial of the template", messages, variables or {})
+        chat = Chat("a trial of the template", messages, variables)
         thinking = [{REASONING[0]: ""} | x if x["role"] == "assistant" else x for x in messages]
         system = [{"role": "system", "content": "Be brief."}, *messages]
         has_calls = any("tool_calls" in message for message in messages)
         for own, tools in product((messages, system, thinking), (has_calls, not has_calls)):
             trial = chat.with_messages(own).with_variables(_TOOLS if tools else {})
             with suppress(InputError):
-                self._render(trial, False, dialect or self.dialect)
+                self.render(trial, False, dialect)
                 return trial
         return None
 
-    def _tried(
-        self,
-        messages: list[Message],
-        add_generation_prompt: bool = False,
-        variables: Mapping[str, Any] | None = None,
-        dialect: Dialect | None = None,
-    ) -> str:
+    def _tried(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
         """A trial's rendering, which is empty if the template refuses it."""
-        with suppress(InputError):
-            if chat := self.trial(messages, variables, dialect):
-                return self._render(chat, add_generation_prompt, dialect or self.dialect)
-        return ""
-
-    def _render(self, chat: Chat, add_generation_prompt: bool, dialect: Dialect) -> str:
-        variables: dict[str, Any] = {"tools": None, "documents": None}
-        variables |= {"strftime_now": self._strftime_now, **self._named_tokens, **chat.variables}
-        messages = list(map(dialect.translated, chat.messages))
-        variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
-        template = compiled(self._source_for(chat))
-        try:
-            text = template.render(variables)
-        except Exception as error:  # a template can raise anything
-            raise InputError(
-                f"{chat.where}: the chat template failed: {first_line(error)}"
-            ) from None
-        return whole_characters(text, chat.where)
+        chat = self.trial(messages)
+        return (chat and self.try_render(chat, add_generation_prompt)) or ""
 
     def _is_shown_at_first(self, tagged: Chat, part: Part) -> bool:
         """Some of Mistral's show the system text only while the user has the last word."""
@@ -242,10 +228,6 @@ class ChatTemplate:
     def _strftime_now(self, pattern: str) -> str:
         now = datetime.combine(self._day, time()) if self._day else datetime.now()
         return now.strftime(pattern)
-
-    @cached_property
-    def _named_tokens(self) -> dict[str, str]:
-        return self.tokenizer.named_tokens()
 
     @cached_property
     def _model_ends(self) -> dict[str, int]:

@@ -27,10 +27,8 @@ class ChineseTokenizer(Tokenizer):
         self.end_of_text = vocabulary[_END_TOKEN]
 
     def encode(self, texts: list[str]) -> list[Ids]:
-        backend = self._backend
-        return [
-            np.array(backend.convert_tokens_to_ids(backend.tokenize(x)), np.int32) for x in texts
-        ]
+        pieces = map(self._backend.tokenize, texts)
+        return [np.array(self._backend.convert_tokens_to_ids(x), np.int32) for x in pieces]
 
     def decode(self, ids: list[int]) -> str:
         return self._backend.convert_ids_to_string(ids)
@@ -39,12 +37,9 @@ class ChineseTokenizer(Tokenizer):
         return self._backend.get_vocab()
 
     def files(self) -> dict[str, bytes]:
-        return {
-            SENTENCEPIECE: self._backend.sp.serialized_model_proto(),
-            "tokenizer_config.json": json.dumps(
-                {"tokenizer_class": "GPTChineseTokenizer"}
-            ).encode(),
-        }
+        model = self._backend.sp.serialized_model_proto()
+        settings = json.dumps({"tokenizer_class": "GPTChineseTokenizer"})
+        return {SENTENCEPIECE: model, "tokenizer_config.json": settings.encode()}
 
     def exported(self, library: str, model_type: str) -> dict[str, bytes]:
         files = self.files()

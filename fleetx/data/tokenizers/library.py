@@ -1,6 +1,5 @@
 """Tokenizers that the `tokenizers` library runs, and the byte tokenizer, which it exports."""
 
-import hashlib
 import json
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
@@ -68,9 +67,8 @@ class ByteTokenizer(Tokenizer):
 
     def as_library(self) -> "LibraryTokenizer":
         backend = byte_level(tokenizers.models.BPE(self.vocabulary(), []))
-        return LibraryTokenizer(
-            BYTES, backend, {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT}
-        )
+        roles = dict.fromkeys(["bos_token", "eos_token"], END_OF_TEXT)
+        return LibraryTokenizer(BYTES, backend, roles)
 
 
 _BYTES_BY_LETTER = ByteTokenizer().vocabulary()
@@ -98,10 +96,8 @@ class LibraryTokenizer(Tokenizer):
             probe = backend.encode("a")
             is_text = [part is not None for part in probe.sequence_ids] + [True]
             first = is_text.index(True)
-            self.prefix, self.suffix = (
-                tuple(probe.ids[:first]),
-                tuple(probe.ids[first + sum(is_text) - 1 :]),
-            )
+            self.prefix = tuple(probe.ids[:first])
+            self.suffix = tuple(probe.ids[first + sum(is_text) - 1 :])
 
     @property
     def start_of_text(self) -> int:
@@ -170,12 +166,6 @@ class LibraryTokenizer(Tokenizer):
     def files(self) -> dict[str, bytes]:
         files = {"tokenizer.json": self.backend.to_str().encode(), SETTINGS: _json(self.settings)}
         return files | ({GENERATION: _json(self.generation)} if self.generation else {})
-
-    @cached_property
-    def checksum(self) -> str:
-        """A cache from a version that ignored `split_special_tokens` must not match."""
-        mark = b"split" if self.backend.encode_special_tokens else b""
-        return hashlib.sha256(b"".join([*self.files().values(), mark])).hexdigest()
 
     def exported(self, library: str, model_type: str) -> dict[str, bytes]:
         own = self._for_transformers() if library == "hf" else self._for_paddlenlp(model_type)
@@ -247,9 +237,7 @@ class LibraryTokenizer(Tokenizer):
             return {}
         merges = (" ".join(pair) for pair in merges_of(definition["model"]))
         added = {str(token.pop("id")): token for token in definition["added_tokens"]}
-        settings |= {
-            "tokenizer_class": "GPTTokenizer" if model_type == "gpt2" else "Qwen2Tokenizer"
-        }
+        settings["tokenizer_class"] = "GPTTokenizer" if model_type == "gpt2" else "Qwen2Tokenizer"
         return {
             "merges.txt": "\n".join(["#version: 0.2", *merges, ""]).encode(),
             "vocab.json": json.dumps(self.vocabulary()).encode(),
