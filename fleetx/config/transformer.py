@@ -8,6 +8,7 @@ from fleetx.config.fields import ConfigError
 from fleetx.config.layouts import check_layout
 from fleetx.config.model_section import DROPOUT_KEYS, ModelConfig
 from fleetx.config.objectives import FINETUNE, SKIPPED
+from fleetx.config.paddlefleetx import EXPERT_MODE
 from fleetx.config.schema import Config
 from fleetx.spec.families import FAMILIES, GPT2, OPTION_KEYS
 from fleetx.spec.tensor import LoraSpec
@@ -56,6 +57,8 @@ def with_weights(
 ) -> ModelConfig:
     """The keys for pretrained weights. Those in `written` stay, unless the weights forbid it."""
     model = own = with_architecture(given, spec)
+    if own.moe and EXPERT_MODE in written:  # only a false one is ever among those
+        raise ConfigError(EXPERT_MODE, f"is false, but {given.pretrained} has experts")
     for key in (x for x in spec.model_keys() if f"Model.{x}" in written):
         value, stored = getattr(given, key), getattr(own, key)
         if key == "moe_configs" and stored:

@@ -3,11 +3,13 @@
 import pytest
 import yaml
 
-from fleetx import load_config
+from fleetx import InputError, load_config
 from fleetx.config.loader import _all_keys
 from fleetx.config.paddlefleetx import FOREIGN_KEYS, UNSUPPORTED, translated_identity
 from fleetx.config.resolve import require_training, with_options
 from fleetx.config.schema import Config, GenerationConfig
+from fleetx.config.transformer import transformer_spec
+from fleetx.models.base_model import with_sizes_of
 from tests.config.test_loading import load, refusal
 
 DYNAMIC = """
@@ -153,6 +155,17 @@ def test_the_samplers_shuffle_counts_only_for_finetuning(rows, shuffles):
 def test_an_error_names_the_line_and_the_key_as_written(text, message):
     found = refusal(f"\n{text}")
     assert found.startswith("my.yaml:2: ") and message in found
+
+
+def test_weights_with_experts_refuse_an_expert_mode_that_is_false():
+    def with_experts(*overrides):
+        spec = transformer_spec(load("Model: {architecture: mixtral}"))
+        config = load("Model: {pretrained: theirs}", *overrides)
+        return with_sizes_of(config, spec, None, "Model.pretrained").model.moe
+
+    assert with_experts("Model.moe_configs.expert_mode=true") == with_experts() is not None
+    with pytest.raises(InputError, match="expert_mode is false, but theirs has experts"):
+        with_experts("Model.moe_configs.expert_mode=false")
 
 
 def test_their_keys_pass_as_options_of_a_call():
