@@ -62,7 +62,7 @@ def run(options: argparse.Namespace) -> int:
 
     family, address = resolve(options.host, options.port)
     key = (options.api_key or os.environ.get("FLEETX_API_KEY", "")).strip()
-    access = Access.at(
+    access = Access(
         address[0],
         options.host,
         None if options.no_api_key else key,

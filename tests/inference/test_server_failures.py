@@ -22,9 +22,10 @@ from tests.peers import random_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client calls completions that
 
-ENDLESS = {"model": "m", "prompt": "the", "max_tokens": 200_000}
+# Greedy, since a draw may hit the poisoned token.
+ENDLESS = {"model": "m", "prompt": "the", "max_tokens": 200_000, "temperature": 0}
 SHORT = {"model": "m", "prompt": "the cat", "max_tokens": 5, "temperature": 0}
-LOCAL = Access.at("127.0.0.1", "127.0.0.1", None)
+LOCAL = Access("127.0.0.1", "127.0.0.1", None)
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import ipaddress
 import secrets
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, NoReturn
 
@@ -22,33 +21,28 @@ _LOCAL_ORIGINS = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
-@dataclass(frozen=True)
 class Access:
-    key: str | None
-    hosts: Sequence[str]
-    origins: Sequence[str]
-
-    @classmethod
-    def at(
-        cls,
+    def __init__(
+        self,
         address: str,
         name: str,
         key: str | None,
         is_open: bool = False,
         hosts: Sequence[str] = (),
         origins: Sequence[str] = (),
-    ) -> "Access":
+    ) -> None:
         """For a server that is to listen on `address`, which the user called `name`."""
-        own = [*_LOCAL_HOSTS, in_a_url(name), *hosts]
+        self.key, self.origins = key, origins
+        self.hosts = [*_LOCAL_HOSTS, in_a_url(name), *hosts]
         if ipaddress.ip_address(address).is_loopback:
-            return cls(key, own, origins)
+            return
         if not (key or is_open):
             raise InputError(
                 f"anyone who can reach {name} could use this model; set FLEETX_API_KEY or "
                 "--api-key, or pass --no-api-key"
             )
         # Its clients may know it by any name. A page that uses DNS rebinding still lacks the key.
-        return cls(key, ["*"] if key and not hosts else [*own, socket.gethostname()], origins)
+        self.hosts = ["*"] if key and not hosts else [*self.hosts, socket.gethostname()]
 
     def guard(self, app: FastAPI) -> None:
         """Call it before the routes are added."""
