@@ -167,4 +167,4 @@ class TransformerModule(Module):
 
 def _without_defaults(section: Section | None) -> dict[str, Any] | None:
     """So that a key which a later release adds does not make an old run a different one."""
-    return section and section.model_dump(exclude_defaults=True)
+    return section.model_dump(exclude_defaults=True) if section else None

@@ -49,6 +49,22 @@ class Drift(fleetx.Objective):
         return self.mean_of(-log_probs, drift=(log_probs - self.reference_log_probs(batch)).abs())
 
 
+class Taught(fleetx.Objective):
+    """Weighs each target by how likely the run's base model finds it."""
+
+    rows = "chats"
+
+    def prepare(self, batches):
+        for batch in batches:
+            batch.values["teacher"] = self.frozen(self.config.model.pretrained).token_log_probs(
+                batch
+            )
+        return batches
+
+    def loss(self, batch, hidden):
+        return self.mean_of(self.token_log_probs(batch, hidden) * batch.values["teacher"])
+
+
 class Reinforce(fleetx.Objective):
     """Rewards the share of an answer's characters that are lower-case letters."""
 

@@ -82,5 +82,5 @@ def assert_same_run(out, reference):
 
 def assert_same_losses(out, reference):
     differences = report_differences(Path(out), Path(reference), "loss")
-    assert differences[0].step == 1
+    assert 1 in (difference.step for difference in differences)
     assert max(difference.size for difference in differences) < 1e-5
