@@ -8,7 +8,7 @@ import platform
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import paddle
@@ -26,7 +26,6 @@ from fleetx.distributed.device import choose_device, lack_of_gpus
 from fleetx.objectives import module_class
 from fleetx.ops import gpu
 from fleetx.ops.gpu.self_check import Sizes, check_model_ops, check_optimizer_ops
-from fleetx.verification.comparison import TOLERANCES
 from fleetx.verification.ranks import run_ranks
 from fleetx.verification.shrinking import in_layout
 from fleetx.verification.trial import ALONE, Comparison, Trial
@@ -90,9 +89,7 @@ class GpuTrial:
             )
             precision = PrecisionPolicy.of(config.engine.mix_precision, on_gpu=True)
             title = f"GPU, {layout_in_words(config)}, {precision}"
-            comparison = trial.compare(title, config, reference.output_folder, TOLERANCES[dtype])
-            comparison = comparison.at_first_step() if precision.is_mixed else comparison
-            yield replace(comparison, reference="the CPU")
+            yield trial.compare(title, config, reference.output_folder, "the CPU", dtype)
 
 
 def _full_sizes(config: Config) -> Sizes:
@@ -117,21 +114,17 @@ def _on_at_most(gpus: int, config: Config) -> Config:
 def _describe_gpu(matmuls: str, weights: str, sizes: Sizes) -> str:
     cuda, version, (major, minor) = paddle.device.cuda, paddle.version, gpu.capability()
     memory = cuda.get_device_properties().total_memory / 2**30
+    libraries = f"CUDA {version.cuda()}, cuDNN {version.cudnn()} and NCCL {version.nccl()}"
     verdicts = check_model_ops(matmuls, sizes) + check_optimizer_ops(weights)
     rows = [(x.op, f"{x.text}; training replaces it" if x.has_failed else x.text) for x in verdicts]
-    return "\n".join(
-        [
-            "Machine:",
-            f"  {cuda.device_count()} x {cuda.get_device_name()}, sm_{major}{minor}, "
-            f"{memory:.0f} GiB",
-            f"  Paddle {paddle.__version__} for CUDA {version.cuda()}, cuDNN {version.cudnn()} and "
-            f"NCCL {version.nccl()}",
-            f"  fleetx {__version__}, Python {platform.python_version()}, {platform.platform()}",
-            "",
-            f"Each fused op against its reference, in {matmuls}, with {sizes}:",
-            table(rows, indent=2),
-        ]
-    )
+    return f"""\
+Machine:
+  {cuda.device_count()} x {cuda.get_device_name()}, sm_{major}{minor}, {memory:.0f} GiB
+  Paddle {paddle.__version__} for {libraries}
+  fleetx {__version__}, Python {platform.python_version()}, {platform.platform()}
+
+Each fused op against its reference, in {matmuls}, with {sizes}:
+{table(rows, indent=2)}"""
 
 
 if __name__ == "__main__":

@@ -2,11 +2,10 @@
 
 import os
 import socket
-import subprocess
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from subprocess import DEVNULL, STDOUT, Popen
 from typing import Any
 
 import fleetx
@@ -48,25 +47,15 @@ def rank_environments(size: int, on_gpus: bool = False) -> list[dict[str, str]]:
 
 
 def run_ranks(
-    size: int,
-    command: Sequence[Any],
-    logs: Path,
-    seconds: float,
-    on_gpus: bool = False,
-    **options: Any,
+    size: int, command: list[Any], logs: Path, seconds: float, on_gpus: bool = False, **options: Any
 ) -> None:
     """No rank outlives this call. `options` are for Popen."""
     logs.mkdir(parents=True, exist_ok=True)
     paths, ranks = [logs / f"rank{rank}.log" for rank in range(size)], []
     with ExitStack() as stack:
-        for path, environment in zip(paths, rank_environments(size, on_gpus), strict=True):
+        for path, env in zip(paths, rank_environments(size, on_gpus), strict=True):
             output = stack.enter_context(path.open("wb"))
-            streams: dict[str, Any] = {
-                "stdin": subprocess.DEVNULL,
-                "stdout": output,
-                "stderr": output,
-            }
-            rank = subprocess.Popen(command, env=environment, **streams, **options)
+            rank = Popen(command, env=env, stdin=DEVNULL, stdout=output, stderr=STDOUT, **options)
             stack.callback(rank.wait)
             stack.callback(rank.kill)
             ranks.append(rank)

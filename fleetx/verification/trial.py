@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from fleetx.checkpoint.manager import CheckpointManager
@@ -19,7 +19,6 @@ from fleetx.objectives import module_class
 from fleetx.ops.runtime import native
 from fleetx.planner.memory import CPU_RUNTIME
 from fleetx.verification.comparison import (
-    TOLERANCE,
     TOLERANCES,
     Difference,
     gradient_differences,
@@ -50,19 +49,14 @@ class Comparison:
     title: str
     gradients: list[Difference]
     reports: list[Difference]  # losses, and the norms by which gradients are clipped
-    tolerance: float = TOLERANCE
-    reference: str = "one process"
+    tolerance: float
+    against: str
 
     @property
     def mismatches(self) -> list[Difference]:
         """The earliest first, and within a step the tensors."""
         wrong = [x for x in self.gradients + self.reports if x.size > self.tolerance]
         return sorted(wrong, key=lambda difference: difference.step)
-
-    def at_first_step(self) -> "Comparison":
-        """For 16 bits. Later gradients come from other weights, since Adam magnifies rounding."""
-        first = min(difference.step for difference in self.gradients)
-        return replace(self, gradients=[x for x in self.gradients if x.step == first])
 
 
 class Trial:
@@ -81,15 +75,13 @@ class Trial:
         if small.model.moe and small.engine.mix_precision.enable:  # that copy does not route
             (routed := folder / "routed").mkdir()
             self._in_float32 = module.small_copy(shrunk(config).updated(_FLOAT32), routed)
-        mixed = small.engine.mix_precision
-        self.checks_bfloat16 = mixed.enable and mixed.dtype == "bfloat16" and native.available()
         self.keeps_micro_batch = False  # whether one process had to divide its batches alike
 
     def comparisons(self) -> Iterator[Comparison]:
         """Raises JobFailedError if a job does not end well."""
         reference = self._run_references(self._in_float32)
         own = self.named(self._in_float32, "layout")
-        yield self.compare(f"{layout_in_words(own)} as configured", own, reference)
+        yield self.compare(f"{layout_in_words(own)} as configured", own, reference, "one process")
 
         saved = CheckpointManager.of_output(own.output_folder).path(SAVED_STEP)
         resumed = self.named(own, "resumed").updated({"Engine.save_load.ckpt_dir": str(saved)})
@@ -97,15 +89,16 @@ class Trial:
         if Degrees.of(own) == Degrees(dp=2):
             other = DistributedConfig(dp_degree=1, sharding=ShardingConfig(sharding_degree=2))
         resumed = in_layout(resumed, other, 1 if sizes.whole % (2 * sizes.micro) else sizes.micro)
-        yield self.compare(f"resumed on {layout_in_words(resumed)}", resumed, reference)
+        title = f"resumed on {layout_in_words(resumed)}"
+        yield self.compare(title, resumed, reference, "one process")
 
-        if self.checks_bfloat16:
+        wish = self.small.engine.mix_precision
+        if wish.enable and wish.dtype == "bfloat16" and native.available():
             if (plain := self.small.updated(_FLOAT32)) != self._in_float32:
                 reference = self._run_references(plain, "unrouted_")
             mixed = self.named(self.small, "mixed")
             title = f"{layout_in_words(mixed)} in bfloat16"
-            comparison = self.compare(title, mixed, reference, TOLERANCES["bfloat16"])
-            yield replace(comparison.at_first_step(), reference="one process in float32")
+            yield self.compare(title, mixed, reference, "one process in float32", "bfloat16")
 
     def _run_references(self, config: Config, prefix: str = "") -> Path:
         plain, sizes = config.updated({"Model.use_recompute": False}), batch_sizes(config, "train")
@@ -123,13 +116,16 @@ class Trial:
         return (divided if self.keeps_micro_batch else whole).output_folder
 
     def compare(
-        self, title: str, config: Config, reference: Path, tolerance: float = TOLERANCE
+        self, title: str, config: Config, reference: Path, against: str, dtype: str = "float32"
     ) -> Comparison:
         log.info(f"training: {title}")
         self.run(config)
-        runs = config.output_folder, reference
+        runs, tolerance = (config.output_folder, reference), TOLERANCES[dtype]
+        gradients = gradient_differences(*runs, tolerance)
+        if dtype != "float32":  # later ones come from other weights, since Adam magnifies rounding
+            gradients = [x for x in gradients if x.step == gradients[0].step]
         reports = report_differences(*runs, "loss") + report_differences(*runs, "grad_norm")
-        return Comparison(title, gradient_differences(*runs, tolerance), reports, tolerance)
+        return Comparison(title, gradients, reports, tolerance, against)
 
     def named(self, config: Config, name: str) -> Config:
         return config.updated({"Engine.save_load.output_dir": str(self.folder / name)})
@@ -164,21 +160,18 @@ def differences(comparison: Comparison) -> str:
     steps = [difference.step for difference in comparison.gradients + comparison.reports]
     count = len({difference.name for difference in comparison.gradients})
     losses = [x for x in comparison.reports if x.name.endswith("loss")]
-    return "\n".join(
-        [
-            f"{comparison.title}, steps {min(steps)} to {max(steps)}, against "
-            f"{comparison.reference}:",
-            f"  losses differ by at most {_largest(losses)}",
-            f"  gradients of {count} tensors by at most {_largest(comparison.gradients)}",
-        ]
+    return (
+        f"{comparison.title}, steps {min(steps)} to {max(steps)}, against {comparison.against}:\n"
+        f"  losses differ by at most {_largest(losses)}\n"
+        f"  gradients of {count} tensors by at most {_largest(comparison.gradients)}"
     )
 
 
 def verdict(trial: Trial, comparisons: list[Comparison], on_gpus: bool = False) -> str:
-    lines = [_NOT_CHECKED_ON_GPUS if on_gpus else _NOT_CHECKED]
+    notes = _NOT_CHECKED_ON_GPUS if on_gpus else _NOT_CHECKED
     if trial.keeps_micro_batch:
-        lines.append(
-            "The module uses Paddle's dropout or a batch norm, so its results depend on the "
+        notes += (
+            "\nThe module uses Paddle's dropout or a batch norm, so its results depend on the "
             "micro-batch size, and the one process kept that size."
             + (" Paddle's dropout must be off for a GPU to agree with a CPU." if on_gpus else "")
         )
@@ -186,18 +179,14 @@ def verdict(trial: Trial, comparisons: list[Comparison], on_gpus: bool = False) 
     if failed is None:
         least, *more = sorted({comparison.tolerance for comparison in comparisons})
         bounds = f"{least:.0e}" + "".join(f", or {x:.0e} in mixed precision" for x in more)
-        return "\n".join([*lines, "", f"PASSED: all relative differences are within {bounds}"])
+        return f"{notes}\n\nPASSED: all relative differences are within {bounds}"
     first, *rest = failed.mismatches
     what = f"the gradient of {first.name}" if first in failed.gradients else f"the {first.name}"
     others = sum(x.step == first.step and x in failed.gradients for x in rest)
-    return "\n".join(
-        [
-            *lines,
-            "",
-            f"FAILED: {failed.title}: {what} differs in step {first.step}, by {first.size:.1e} of "
-            f"its size, where {failed.tolerance:.0e} is allowed"
-            + (f"; so do those of {counted(others, 'more tensor')}" if others else ""),
-        ]
+    return (
+        f"{notes}\n\nFAILED: {failed.title}: {what} differs in step {first.step}, by "
+        f"{first.size:.1e} of its size, where {failed.tolerance:.0e} is allowed"
+        + (f"; so do those of {counted(others, 'more tensor')}" if others else "")
     )
 
 
