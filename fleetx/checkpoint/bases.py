@@ -87,9 +87,8 @@ class BaseNote(BaseModel):
             return
         manifest, held = read_manifest(source), output_folder / "bases" / self.fingerprint
         if not held.exists():
-            _link(
-                source, [FILE_NAME, *(x for x in manifest.files if OPTIMIZER_FILES not in x)], held
-            )
+            names = [name for name in manifest.files if OPTIMIZER_FILES not in name]
+            _link(source, [FILE_NAME, *names], held)
         if manifest.setting("Model.lora"):
             BaseNote.read(source).hold(source, output_folder)
 

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from fleetx.checkpoint.regularization import Regularization
 from fleetx.common.errors import InputError, first_line
+from fleetx.common.heartbeat import heartbeat
 from fleetx.config.schema import QuantizationConfig
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.transformer import SCORE, TransformerSpec
@@ -27,6 +28,18 @@ class TensorSource(Protocol):
 
     def read(self, shard: Shard) -> np.ndarray:
         """Reads one slice, and no more of the file than that takes."""
+
+
+def read_shard(source: TensorSource, shard: Shard) -> np.ndarray:
+    if (shape := source.shapes.get(shard.name)) is None:
+        raise InputError(f"{source.location} lacks the tensor {shard.name}")
+    if shape != shard.global_shape:
+        raise InputError(
+            f"{source.location}: {shard.name} has the shape {list(shape)}, but the model needs "
+            f"{list(shard.global_shape)}"
+        )
+    heartbeat.beat()
+    return source.read(shard) if shard.size else np.empty(shard.shape, np.float32)
 
 
 Factors = tuple[np.ndarray, np.ndarray]  # A is [inputs, rank], and B [rank, outputs...]

@@ -77,10 +77,8 @@ def head_of(path: Path, size: int = 1 << 20) -> bytes:
 
 def cache_folder(name: str) -> Path:
     """A folder in fleetx's cache, made if need be."""
-    root = os.environ.get("FLEETX_CACHE")
-    if not root:
-        root = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/fleetx"
-    folder = Path(root).expanduser().absolute() / name
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fleetx")
+    folder = Path(os.environ.get("FLEETX_CACHE") or default).expanduser().absolute() / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

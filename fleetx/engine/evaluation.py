@@ -66,18 +66,13 @@ def predict_initially(model: LocalModel, samples: Samples) -> np.ndarray:
     """For `Module.use_initial_weights`."""
     model.initialize()
     with progress_bar("scoring") as on_progress:
-        return np.array(predict(model, samples, range(len(samples)), _PHASE, on_progress))
+        _, rows = _forward_only(model, "train", samples, range(len(samples)), on_progress, _PHASE)
+    return np.array(rows)
 
 
-def predict(
-    model: LocalModel,
-    samples: Samples,
-    positions: range,
-    phase: str,
-    on_progress: Callable[[float], None] = lambda _: None,
-) -> list[list[float]]:
+def predict(model: LocalModel, samples: Samples, positions: range, phase: str) -> list[list[float]]:
     """The module's predictions for these samples, on all ranks."""
-    return _forward_only(model, "train", samples, positions, on_progress, phase)[1]
+    return _forward_only(model, "train", samples, positions, lambda done: None, phase)[1]
 
 
 @paddle.no_grad()

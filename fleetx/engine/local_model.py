@@ -9,8 +9,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from fleetx.checkpoint.loading import load_shards
-from fleetx.checkpoint.source import TensorSource
+from fleetx.checkpoint.source import TensorSource, read_shard
 from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
 from fleetx.config.batches import batch_sizes
@@ -88,23 +87,19 @@ class LocalModel:
 
     def initialize(self, only_frozen_base: bool = False) -> TensorSource | None:
         """Loads and returns the module's initial weights. What those need not have is random."""
-        weights = [
-            weight
-            for weight in self.weights
-            if weight.info.origin is Origin.FROZEN_BASE or not only_frozen_base
-        ]
         if only_frozen_base and not self.store.has_frozen_base:
             return None
-        source = self.module.initial_weights()
-        new: list[weight_tools.Weight] = []
-        stored: list[weight_tools.Weight] = []
+        weights = [
+            x for x in self.weights if x.info.origin is Origin.FROZEN_BASE or not only_frozen_base
+        ]
+        source, new = self.module.initial_weights(), []
         for weight in weights:
             is_optional = weight.info.origin is Origin.ADDED
-            is_new = source is None or (is_optional and weight.shard.name not in source.shapes)
-            (new if is_new else stored).append(weight)
+            if source is None or (is_optional and weight.shard.name not in source.shapes):
+                new.append(weight)
+            else:
+                weight_tools.write_values(weight.values, read_shard(source, weight.shard))
         weight_tools.initialize(new, self.module.config.global_.seed)
-        if source:
-            load_shards(source, [(weight.shard, weight.values) for weight in stored])
         weight_tools.require_equal_replicas(weights, self.layout)
         self.store.refresh()
         return source
@@ -114,7 +109,7 @@ class LocalModel:
     ) -> BatchMetrics:
         """Accumulates the gradient of the scaled loss. With None it runs only forward."""
         if self._pipeline:
-            return self._run_pipeline(self._pipeline, batches, backward, on_pass)
+            return self._run_pipeline(batches, backward, on_pass)
         metrics = BatchMetrics(self.layout)
         for done, batch in enumerate(batches):
             with self._forward_of(batch, backward, metrics):
@@ -156,13 +151,10 @@ class LocalModel:
         return losses
 
     def _run_pipeline(
-        self,
-        schedule: PipelineSchedule,
-        batches: Sequence[MicroBatch],
-        backward: Backward | None,
-        on_pass: OnPass,
+        self, batches: Sequence[MicroBatch], backward: Backward | None, on_pass: OnPass
     ) -> BatchMetrics:
         """Leaves the order of the passes to the schedule."""
+        assert self._pipeline
         layout, groups = self.layout, list(self._groups(batches))
         metrics, ordered = BatchMetrics(layout), [batch for group in groups for batch in group]
         done = dict.fromkeys(layout.own_chunks, 0)  # each chunk meets the micro-batches in order
@@ -180,7 +172,7 @@ class LocalModel:
 
         for group in groups:
             around = backward.around if backward else None
-            schedule.run(run_chunk, len(group), around, group[0].shape)
+            self._pipeline.run(run_chunk, len(group), around, group[0].shape)
         on_pass(1.0)
         return metrics
 

@@ -51,7 +51,7 @@ class TrainingSchedule:
         engine, control = module.config.engine, module.layout.control
         self._refuse_an_ignored_split()
 
-        identity = json.loads(json.dumps(self._identity(module)))  # as it will be stored
+        identity = json.loads(json.dumps(self._identity()))  # as it will be stored
         agree(control, "the model", identity | {"Model.pretrained": None})
         self.checkpoints = CheckpointManager.of_output(module.config.output_folder)
         self.resumed = find_resume_point(engine.save_load, self.checkpoints, identity, control)
@@ -113,10 +113,8 @@ class TrainingSchedule:
         return state.step == self.last_step or _due(count, engine.eval_freq)
 
     def saves_at(self, state: RunState) -> bool:
-        rule = self._config.engine.save_load
-        is_due = _due(state.step, rule.save_steps) or _due(
-            self._ended_epoch(state), rule.save_epoch
-        )
+        rule, epoch = self._config.engine.save_load, self._ended_epoch(state)
+        is_due = _due(state.step, rule.save_steps) or _due(epoch, rule.save_epoch)
         return is_due or state.step == state.last_stable_step
 
     def _plan_the_decay(self) -> None:
@@ -149,9 +147,7 @@ class TrainingSchedule:
     def _make_timeline(self) -> Timeline:
         config = self._config
         count, size = len(self.data["train"]), batch_sizes(config, "train").whole
-        earlier = sum(
-            (Fraction(x.taken, x.epoch_size) for x in self.start.earlier_data), Fraction(0)
-        )
+        earlier = Fraction(sum(Fraction(x.taken, x.epoch_size) for x in self.start.earlier_data))
         if config.engine.run_mode == "step":
             return Timeline(count, size, earlier_epochs=earlier)
         drop_last = config.data.train.sampler.drop_last
@@ -175,12 +171,12 @@ class TrainingSchedule:
                     "rows. If the equal counts are chance, set follows_split = True in the module"
                 )
 
-    def _identity(self, module: Module) -> dict[str, Any]:
+    def _identity(self) -> dict[str, Any]:
         data = self.data["train"].identity()
         return {
             "Model.module": self._config.model.module,
             "Model.pretrained": self._config.model.pretrained,
-            **module.identity(),
+            **self._module.identity(),
             **{DATA + key: value for key, value in data.items()},
             "Global.seed": self._config.global_.seed,
             "optimizer state": state_names(self._config.optimizer),

@@ -11,8 +11,7 @@ from functools import partial
 import paddle
 from paddle import Tensor
 
-from fleetx.checkpoint.loading import load_shards
-from fleetx.checkpoint.source import TensorSource
+from fleetx.checkpoint.source import TensorSource, read_shard
 from fleetx.checkpoint.writer import Stored
 from fleetx.distributed.device import on_gpu
 from fleetx.distributed.gradient_reduction import GradientReducer
@@ -59,9 +58,8 @@ class TrainStep(LocalModel):
         trained = sum(weight.shard.size for weight in self._trained if weight.is_primary)
         stored = sum(shard.size for pieces in self.own_tensors() for shard, _ in pieces)
         self.own_checkpoint_bytes = 4 * stored
-        sizes = self.layout.control.all_gather(
-            "the count of weights", [trained, self.own_checkpoint_bytes]
-        )
+        own = [trained, self.own_checkpoint_bytes]
+        sizes = self.layout.control.all_gather("the count of weights", own)
         self.trained_values, self.checkpoint_bytes = map(sum, zip(*sizes, strict=True))
 
     def compute_gradients(
@@ -118,11 +116,13 @@ class TrainStep(LocalModel):
         self._skipped_in_a_row += state.skipped_in_a_row
         self.scaler.restore(state.loss_scaler)
         self.initialize(only_frozen_base=True)
-        load_shards(source, [(shard, tensor) for _, shard, tensor in self.optimizer.state()])
+        for _, shard, tensor in self.optimizer.state():
+            weight_tools.write_values(tensor, read_shard(source, shard))
         self.load_weights(source)
 
     def load_weights(self, source: TensorSource) -> None:
-        load_shards(source, [(weight.shard, weight.values) for weight in self._saved])
+        for weight in self._saved:
+            weight_tools.write_values(weight.values, read_shard(source, weight.shard))
         weight_tools.require_equal_replicas(self._saved, self.layout)
         self.store.refresh()
         self._copy_buffers()
@@ -179,7 +179,6 @@ class TrainStep(LocalModel):
         for weight in self._buffers:
             name, values = weight.shard.name, weight.values
             if applied is not None and values.is_floating_point():
-                paddle.assign(
-                    paddle.where(applied.reshape([]), values, self._buffer_copies[name]), values
-                )
+                kept = paddle.where(applied.reshape([]), values, self._buffer_copies[name])
+                paddle.assign(kept, values)
             self._buffer_copies[name] = values.clone()

@@ -146,7 +146,8 @@ class Trainer:
             keep_last = self.config.engine.save_load.keep_last
             output.require_space(folder.path, self.train_step.checkpoint_bytes, keep_last)
             folder.record_config(self.config, schedule.start_is_saved)
-        self.reporter = stack.enter_context(closing(Reporter(self.config, folder, schedule, state)))
+        self.reporter = Reporter(self.config, folder, schedule, state)
+        stack.callback(self.reporter.dashboards.close)
 
     def _run_to_the_end(self) -> None:
         state, schedule = self.state, self.schedule

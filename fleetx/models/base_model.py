@@ -67,9 +67,8 @@ def stored_base(
     open_model = partial(open_pretrained, control=control, heads=heads)
     if NOTE in manifest.files:
         note = BaseNote.read(checkpoint)
-        return Base(
-            name, partial(note.open, checkpoint, control, open_model, named), note, checkpoint
-        )
+        open_noted = partial(note.open, checkpoint, control, open_model, named)
+        return Base(name, open_noted, note, checkpoint)
 
     def open_by_name() -> Pretrained:
         location = named if named and _lies_within(named, name) else name
@@ -159,7 +158,6 @@ def with_sizes_of(config: Config, spec: TransformerSpec, tokenizer: str | None, 
 
 def _paddings(model: ModelConfig) -> set[int]:
     """The numbers of rows that other trainers store for this vocabulary."""
-    units = [
-        unit * mp for unit in (model.vocab_size_divisible_unit, 128) for mp in (1, 2, 4, 8, 16)
-    ]
+    own = model.vocab_size_divisible_unit
+    units = [unit * mp for unit in (own, 128) for mp in (1, 2, 4, 8, 16)]
     return {-(-(model.vocab_size or 0) // unit) * unit for unit in units}

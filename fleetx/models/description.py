@@ -1,7 +1,7 @@
 """The transformer's rows in the table that a run starts with."""
 
 from fleetx.config import Config
-from fleetx.config.model_section import LoraConfig, ModelConfig
+from fleetx.config.model_section import LoraConfig
 from fleetx.config.schema import QuantizationConfig
 from fleetx.config.transformer import transformer_spec
 from fleetx.spec.transformer import TransformerSpec
@@ -20,7 +20,12 @@ def describe_model(config: Config, weights: str | None) -> dict[str, str]:
             f"padded to {padded:,}" if padded > spec.vocab_size else "no padding",
             model.tokenizer and f"tokenizer {model.tokenizer}",
         ),
-        "options": _options(model),
+        "options": _listed(
+            f"dropout {model.hidden_dropout_prob:g}",
+            f"attention dropout {model.attention_probs_dropout_prob:g}",
+            "fused QKV" if model.fuse_attn_qkv else "unfused QKV",
+            f"recompute {model.recompute_granularity}" if model.use_recompute else "no recompute",
+        ),
         "LoRA": _lora(model.lora) if model.lora else None,
         "quantization": _quantization(config.quantization) if config.quantization else None,
     }
@@ -58,15 +63,6 @@ def _experts(spec: TransformerSpec) -> str | None:
     return _listed(
         f"{moe.num_experts} per block, top {moe.top_k}, {active:,.1f}M weights per token",
         dense and f"none in {dense} of the blocks, whose MLP is {spec.dense_inner_size} wide",
-    )
-
-
-def _options(model: ModelConfig) -> str:
-    return _listed(
-        f"dropout {model.hidden_dropout_prob:g}",
-        f"attention dropout {model.attention_probs_dropout_prob:g}",
-        "fused QKV" if model.fuse_attn_qkv else "unfused QKV",
-        f"recompute {model.recompute_granularity}" if model.use_recompute else "no recompute",
     )
 
 

@@ -46,7 +46,7 @@ class Reporter:
         size = self._file.rewind(state.step if is_resumed else -1, state.owes_validation)
         self.latest = self._file.latest()
         history = partial(self._file.outline, size)
-        self._dashboards = Dashboards(config, folder, state, history, is_resumed)
+        self.dashboards = Dashboards(config, folder, state, history, is_resumed)
 
     def report(self, record: Record) -> None:
         self._folder.require_own()
@@ -55,10 +55,7 @@ class Reporter:
         log.info(_full_line(title, record), extra={ON_A_TERMINAL: _short_line(title, record)})
         self._file.append(record)
         self.latest[record["split"]] = record
-        self._dashboards.show(record)
-
-    def close(self) -> None:
-        self._dashboards.close()
+        self.dashboards.show(record)
 
 
 def _full_line(title: str, record: Record) -> str:
