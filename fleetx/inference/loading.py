@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import paddle
 
-from fleetx.checkpoint.loading import load_shards, read_shard
-from fleetx.checkpoint.source import TensorSource
+from fleetx.checkpoint.source import TensorSource, read_shard
 from fleetx.common.machine import return_freed_memory
 from fleetx.distributed.collectives import Group
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.store import ParameterStore
+from fleetx.distributed.parameters.weights import write_values
 from fleetx.models.setup import ModelSetup
 from fleetx.models.transformer import Transformer
 from fleetx.nn.embedding import VocabParallelEmbedding
@@ -68,8 +68,8 @@ def decoding_view(model: Transformer, setup: ModelSetup) -> Transformer:
 
 def _loaded(model: Transformer, setup: ModelSetup, layout: Layout) -> Transformer:
     assert setup.pretrained
-    targets = [(weight.shard, weight.values) for weight in ParameterStore(model, layout).weights]
-    load_shards(setup.pretrained.weights, targets)
+    for weight in ParameterStore(model, layout).weights:
+        write_values(weight.values, read_shard(setup.pretrained.weights, weight.shard))
     model.eval()
     return model
 
