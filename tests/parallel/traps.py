@@ -102,11 +102,12 @@ def slow_files(patch):
 
 
 def slow_tokenizer(patch):
-    def small_batches(pieces):
-        text = "".join(piece.text for piece in pieces)
-        return ([preprocess.Piece(text[n : n + 30], True)] for n in range(0, len(text), 30))
+    def small_chunks(document, tokenizer):
+        text = "".join(document.blocks)
+        return (preprocess.Chunk(text[n : n + 30], True) for n in range(0, len(text), 30))
 
-    patch.setattr(preprocess, "_batches", small_batches)
+    patch.setattr(preprocess, "chunks_of", small_chunks)
+    patch.setattr(preprocess, "_BATCH_CHARACTERS_PER_CORE", 1)
     _slow_down(patch, ByteTokenizer, "encode", 0.25)
 
 
