@@ -39,7 +39,7 @@ for name, read in {
     "corpus.jsonl": lambda path: preprocess.preprocess_files([path], GUESSED, byte, Path("p")),
     "lambada.jsonl": lambda path: evaluation_sets.lambada_passages(path, byte, 8),
     "prompts.txt": lambda path: prompts.read_prompts(str(path)),
-    "table.csv": lambda path: list(tables.read_table(path, ["text"], 1)),
+    "table.csv": lambda path: list(tables.read_rows(path, ["text"])),
 }.items():
     Path(name).symlink_to("endless")
     try:

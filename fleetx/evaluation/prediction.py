@@ -17,6 +17,7 @@ from fleetx.data.finetuning.dataset import token_unit
 from fleetx.data.finetuning.labelled import Labelled, has_text
 from fleetx.data.finetuning.packing import PackedSamples
 from fleetx.data.finetuning.predictions import table_with_results
+from fleetx.data.readers.delimited import Columns
 from fleetx.data.readers.finding import find_files, rereadable
 from fleetx.data.readers.formats import RECORD_SUFFIXES, Reading
 from fleetx.data.readers.tables import read_table
@@ -45,9 +46,7 @@ def predict_table(
 
     def rows() -> Iterator[Labelled]:
         for file in map(rereadable, found.files):
-            for row in read_table(
-                file, task.texts, len(task.texts), reading=reading, keeps_all=True
-            ):
+            for row in read_table(file, Columns(task.texts), reading):
                 yield Labelled(row.where, tuple(map(str, row.cells)), "", row.record)
 
     setup = set_up_trained(config, layout.control, classifier=True)

@@ -7,13 +7,14 @@ from hypothesis import strategies as st
 
 from fleetx import InputError
 from fleetx.data.finetuning.labelled import Labelled, TextEncoder, find_labels
+from fleetx.data.readers.delimited import Columns
 from fleetx.data.readers.tables import read_table
 from fleetx.data.tokenizers.library import ByteTokenizer
 
 
 def cells(content, name="t.csv", encoding="utf-8"):
     Path(name).write_bytes(content.encode(encoding))
-    return [row.cells for row in read_table(Path(name), ["text", "label"], 1)]
+    return [row.cells for row in read_table(Path(name), Columns(["text"], optional=["label"]))]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,7 @@ def test_two_bare_quotes_do_not_join_the_rows_between_them():
 def test_a_faulty_first_row_of_a_table_without_a_header_is_no_title():
     Path("t.tsv").write_text("a\tb\t1\nc\t0\n")
     with pytest.raises(InputError, match=r"t\.tsv:1: has 3 cells"):
-        list(read_table(Path("t.tsv"), ["text", "label"], 2, header=["text", "label"]))
+        list(read_table(Path("t.tsv"), Columns(["text", "label"], stand_in=["text", "label"])))
 
 
 def test_a_single_column_may_hold_commas():
@@ -62,7 +63,7 @@ def test_what_pythons_writer_saves_comes_back(texts, delimiter, quoting):
     rows = [[text, "1"] for text in texts]
     with Path("t.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([["text", "label"], *rows])
-    assert [row.cells for row in read_table(Path("t.csv"), ["text", "label"], 2)] == rows
+    assert [row.cells for row in read_table(Path("t.csv"), Columns(["text", "label"]))] == rows
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,6 @@ from fleetx.data.tokenizers.pipelines import (
     QWEN2_SPLITTER,
     QWEN2_WORDS,
     is_byte_level,
-    merges_of,
     split_then_bytes,
     splits_like,
 )
@@ -120,7 +119,7 @@ def _matching_rule(definition: Definition) -> str | None:
 
 def _merges_reach_all_tokens(definition: Definition) -> bool:
     model, added = definition["model"], {x["content"] for x in definition["added_tokens"]}
-    bpe = tokenizers.models.BPE(model["vocab"], [tuple(pair) for pair in merges_of(model)])
+    bpe = tokenizers.models.BPE(model["vocab"], [tuple(pair) for pair in model["merges"]])
     return all(len(bpe.tokenize(token)) == 1 for token in model["vocab"].keys() - added)
 
 
@@ -135,7 +134,7 @@ def _add_byte_level(
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(_matching_rule(definition) or _nearest_rule(tokenizer))
     # It refuses a file without merges, and no text has these two pieces.
-    writer.add_token_merges([" ".join(pair) for pair in merges_of(definition["model"])] or ["▁ ▁"])
+    writer.add_token_merges([" ".join(pair) for pair in definition["model"]["merges"]] or ["▁ ▁"])
 
 
 def _sentencepiece_differences(
@@ -169,7 +168,7 @@ def _adds_spaces(tokenizer: LibraryTokenizer) -> bool:
 def _add_sentencepiece(
     writer: gguf.GGUFWriter, tokenizer: LibraryTokenizer, model: dict[str, Any], tokens: list[str]
 ) -> None:
-    merges = merges_of(model)
+    merges = model["merges"]
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
     writer.add_tokenizer_model("llama")
     writer.add_tokenizer_pre("default")

@@ -25,6 +25,7 @@ from fleetx.data.finetuning.dataset import FinetuningDataset, SplitRows
 from fleetx.data.finetuning.glue import Task
 from fleetx.data.finetuning.metrics import asks_for_regression
 from fleetx.data.finetuning.packing import Example, Examples
+from fleetx.data.readers.delimited import Columns
 from fleetx.data.readers.fields import Record, find_name, refuse
 from fleetx.data.readers.finding import Found
 from fleetx.data.readers.formats import GUESSED, Reading
@@ -166,14 +167,15 @@ def read_labelled(
     Rows that need no labels are there to be predicted. They keep their other columns, and none is
     skipped, since each prediction belongs to the row of its number.
     """
-    columns = [*task.texts, task.label]
-    required = len(columns if needs_labels else task.texts)
+    if needs_labels:
+        columns = Columns([*task.texts, task.label], keeps_all=False, stand_in=task.header)
+    else:
+        columns = Columns(task.texts, optional=[task.label], stand_in=task.header)
     broken: list[str] = []  # the faults
     blank: list[str] = []  # the places
     on_fault = broken.append if task.has_broken_rows and needs_labels else refuse
-    table = read_table(path, columns, required, task.header, on_fault, reading, not needs_labels)
     count = disputed = 0
-    for where, (*cells, label), record in table:
+    for where, (*cells, label), record in read_table(path, columns, reading, on_fault):
         count += 1
         texts, label = tuple(text or "" for text in cells), (label or "").strip()
         if needs_labels and not label:

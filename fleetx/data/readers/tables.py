@@ -41,30 +41,20 @@ def read_rows(
     default that raises InputError.
     """
     reading = Reading(encoding=encoding, delimiter=delimiter)
-    for row in read_table(Path(path), columns, len(columns), None, on_bad_row, reading):
+    for row in read_table(Path(path), Columns(columns, keeps_all=False), reading, on_bad_row):
         yield row.where, [cell or "" for cell in row.cells]
 
 
 def read_table(
-    path: Path,
-    columns: Sequence[str],
-    required: int,
-    header: Sequence[str] | None = None,
-    on_fault: OnFault = refuse,
-    reading: Reading = GUESSED,
-    keeps_all: bool = False,
+    path: Path, columns: Columns, reading: Reading = GUESSED, on_fault: OnFault = refuse
 ) -> Iterator[TableRow]:
-    """The first `required` columns must exist. `header` stands in where the file has none.
-
-    Without `keeps_all`, a row's record may lack the values of its other columns.
-    """
-    wanted = Columns(columns[:required], (), columns[required:], keeps_all, header, is_table=True)
-    with open_data(path, reading, wanted) as file:
+    names, required = columns.names, columns.required
+    with open_data(path, reading, columns._replace(is_table=True)) as file:
         for where, record in file.records(on_fault):
             if record is None:
                 continue
             try:
-                cells = [_cell(record, x, n < required, where) for n, x in enumerate(columns)]
+                cells = [_cell(record, x, x in required, where) for x in names]
             except InputError as error:
                 on_fault(str(error))
             else:

@@ -15,7 +15,6 @@ from fleetx.data.tokenizers.pipelines import (
     GPT2_SPLITTER,
     QWEN2_SPLITTER,
     is_byte_level,
-    merges_of,
     splits_like,
 )
 
@@ -235,7 +234,7 @@ class LibraryTokenizer(Tokenizer):
         definition = self.definition()
         if not is_byte_level(definition):
             return {}
-        merges = (" ".join(pair) for pair in merges_of(definition["model"]))
+        merges = (" ".join(pair) for pair in definition["model"]["merges"])
         added = {str(token.pop("id")): token for token in definition["added_tokens"]}
         settings["tokenizer_class"] = "GPTTokenizer" if model_type == "gpt2" else "Qwen2Tokenizer"
         return {

@@ -35,10 +35,6 @@ def is_byte_level(definition: Mapping[str, Any]) -> bool:
     return has_bytes and definition["model"]["type"] == "BPE"
 
 
-def merges_of(model: Mapping[str, Any]) -> list[list[str]]:
-    return [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-
-
 def splits_like(definition: Mapping[str, Any], splitter: pre_tokenizers.PreTokenizer) -> bool:
     """Whether this is byte-level BPE whose ids stay if `splitter` replaces its first steps.
 
