@@ -131,10 +131,9 @@ def reduce_over_model(x: Tensor, layout: Layout) -> Tensor:
 
     The former all compute the same loss from the result. The latter each compute a part of it.
     """
-    mp = partial(_all_reduce, layout.mp)
-    return reduce_over_context(
-        x if layout.mp.size == 1 else with_backward(x, mp, _identity), layout
-    )
+    if layout.mp.size > 1:
+        x = with_backward(x, partial(_all_reduce, layout.mp), _identity)
+    return reduce_over_context(x, layout)
 
 
 def reduce_over_context(x: Tensor, layout: Layout) -> Tensor:

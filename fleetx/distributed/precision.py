@@ -46,19 +46,12 @@ def why_float32(config: MixedPrecisionConfig, control: ControlPlane) -> str | No
 
 def replace_failed_ops(control: ControlPlane, verdicts: list[Verdict]) -> None:
     """An op that failed its self-check on any rank is replaced on all, so that replicas agree."""
-
-    def first_faults(ranks: list[dict[str, str]]) -> dict[str, str]:
-        by_rank = reversed(list(enumerate(ranks)))
-        return {
-            op: f"on rank {n} it {text}" for n, faults in by_rank for op, text in faults.items()
-        }
-
     own = {verdict.op: verdict.text for verdict in verdicts if verdict.has_failed}
-    faults = control.decide("the self-check of the GPU's ops", lambda: own, first_faults)
-    for op, fault in faults.items():
-        if op not in gpu.replaced and control.rank == 0:
-            log.warning(
-                f"{op} is replaced by slower ops, since {fault}; please report this with the "
-                "output of `fleetx verify -c FILE --device gpu`"
-            )
-        gpu.replaced.add(op)
+    for rank, faults in enumerate(control.all_gather("the self-check of the GPU's ops", own)):
+        for op, fault in faults.items():
+            if op not in gpu.replaced and control.rank == 0:
+                log.warning(
+                    f"{op} is replaced by slower ops, since on rank {rank} it {fault}; please "
+                    "report this with the output of `fleetx verify -c FILE --device gpu`"
+                )
+            gpu.replaced.add(op)

@@ -37,7 +37,7 @@ class WholeMatrices:
     ) -> None:
         """`matrices` is equal on all ranks of the group. `own` has this rank's numbered tensors."""
         self._matrices, self._own, self._group = matrices, own, group
-        self.owners, self._rounds = _spread([_sides(x) for x in matrices], group.size, cost)
+        owners, rounds = _spread([_sides(x) for x in matrices], group.size, cost)
         by_name = defaultdict(list)
         for number, matrix in enumerate(matrices):
             by_name[matrix.name].append(number)
@@ -45,7 +45,7 @@ class WholeMatrices:
         for holder, shard in own.items():
             for number in by_name[shard.name]:
                 if (piece := matrices[number].overlap(shard)).size:
-                    held[self.owners[number]].append(_Piece(number, piece, True, holder))
+                    held[owners[number]].append(_Piece(number, piece, True, holder))
 
         told = self._trade([[n for x in pieces for n in _as_numbers(x)] for pieces in held])
         owned, seen = [self._from_numbers(numbers) for numbers in told], set()  # by holding rank
@@ -58,11 +58,8 @@ class WholeMatrices:
             for pieces, flags in zip(held, answers, strict=True)
         ]
         self._plans = [
-            [
-                [[x for x in own if self._rounds[x.matrix] == n] for own in side]
-                for side in (held, owned)
-            ]
-            for n in range(max(self._rounds, default=-1) + 1)
+            [[[x for x in own if rounds[x.matrix] == n] for own in side] for side in (held, owned)]
+            for n in range(max(rounds, default=-1) + 1)
         ]
 
     def transform(self, tensors: Sequence[Tensor], function: Callable[[Tensor], Tensor]) -> None:

@@ -83,7 +83,9 @@ def reference_packed_attention(
 
 
 def reference_attention(qkv: Tensor, mask: DropoutMask | None, window: int | None = None) -> Tensor:
-    return biased_attention(*by_head(qkv), _unseen(qkv, window), mask)
+    never = paddle.full([qkv.shape[1]] * 2, float("-inf"), qkv.dtype)  # [queries, keys]
+    unseen = never.triu(1) + never.tril(-window) if window else never.triu(1)
+    return biased_attention(*by_head(qkv), unseen, mask)
 
 
 def biased_attention(
@@ -104,37 +106,25 @@ def biased_attention(
     return times(weights, value, False).transpose([0, 3, 1, 2, 4]).flatten(2)
 
 
-def _unseen(qkv: Tensor, window: int | None) -> Tensor:
-    """[queries, keys]: -inf where the query does not see the key, and else 0."""
-    never = paddle.full([qkv.shape[1]] * 2, float("-inf"), qkv.dtype)
-    return never.triu(1) + never.tril(-window) if window else never.triu(1)
-
-
 def _run_kernel(
     qkv: Operand, mask: DropoutMask | None, starts: np.ndarray | None, window: int | None
 ) -> Tensor | Operand:
-    batch, length, key_heads, members, dim = qkv.shape
-    copy = bfloat16.empty_copy(batch, length, key_heads * (members - 2) * dim)
-    return with_copy(_Attention.run(qkv.tensor, copy, qkv, mask, starts, window), copy)
+    (batch, length, key_heads, members, dim), heads = qkv.shape, query_heads(qkv)
+    spans = batch if starts is None else len(starts) - 1
+    shape = starts, spans, length, key_heads, members - 2, dim, window or 0
+    settings = (*kernel_arguments(mask, batch * heads * length), *shape)
+    copy = bfloat16.empty_copy(batch, length, heads * dim)
+    return with_copy(_Attention.run(qkv.tensor, copy, qkv, settings), copy)
 
 
 class _Attention(KernelOp):
     @staticmethod
     def forward(
-        ctx: Any,
-        qkv: Tensor,
-        copy: Tensor | None,
-        operand: Operand,
-        mask: DropoutMask | None,
-        starts: Any,
-        window: int | None,
+        ctx: Any, qkv: Tensor, copy: Tensor | None, operand: Operand, settings: tuple[Any, ...]
     ) -> Tensor:
-        (batch, length, key_heads, members, dim), heads = qkv.shape, query_heads(qkv)
-        spans = batch if starts is None else len(starts) - 1
-        shape = starts, spans, length, key_heads, members - 2, dim, window or 0
-        ctx.settings = (*kernel_arguments(mask, batch * heads * length), *shape)
+        (batch, length, _, _, dim), heads = qkv.shape, query_heads(qkv)
         out, log_sums = native.empty(batch, length, heads * dim), native.empty(batch, heads, length)
-        factors = operand.factor()
+        factors, ctx.settings = operand.factor(), settings
         native.call("attention_forward", factors, out, copy, log_sums, *ctx.settings)
         # A detached view, because saving the output itself would form a reference cycle.
         keep(ctx, [qkv, copy], factors, out.detach() if copy is None else copy, log_sums)

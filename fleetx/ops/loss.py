@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,6 @@ from fleetx.ops.runtime.operand import Operand
 CHUNK_VALUES = 1 << 25  # the most logits that the kernel holds at once: 128 MiB
 
 
-def _alone(values: Tensor) -> Tensor:
-    return values.unsqueeze(0)
-
-
 @dataclass(frozen=True)
 class VocabularyPart:
     """The first `size` rows of the table are the tokens from `first` on; the rest is padding."""
@@ -32,7 +29,7 @@ class VocabularyPart:
     size: int
     first: int = 0
     # Stacks a tensor from each of the ranks that divide the vocabulary.
-    gather: Callable[[Tensor], Tensor] = _alone
+    gather: Callable[[Tensor], Tensor] = lambda values: values.unsqueeze(0)
 
 
 def head_loss(
@@ -123,7 +120,7 @@ class _Logits:
         native.require_shape(hidden, labels.size, table.shape[1])
         native.require_shape(table, max(part.size, table.shape[0]), table.shape[1])
         self._hidden, self._table, self._labels = hidden, table, labels
-        self._part, self._rounds = part, rounds
+        self._part, self._multiply = part, partial(matmul, rounds=rounds)
         # By the padded table, which is the same on all ranks that gather together.
         self.chunk_count = math.ceil(labels.size * table.shape[0] / CHUNK_VALUES)
         self._step = math.ceil(labels.size / self.chunk_count)
@@ -170,9 +167,6 @@ class _Logits:
             out[size:].zero_()
         sizes = size, width, count
         self._multiply(self._values, chunk, out, sizes, transpose_a=True, accumulate=add)
-
-    def _multiply(self, *arguments: Any, **options: Any) -> None:
-        matmul(*arguments, rounds=self._rounds, **options)
 
 
 class _HeadLoss(KernelOp):

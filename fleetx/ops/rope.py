@@ -15,6 +15,8 @@ from fleetx.ops.runtime import bfloat16, native
 from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.runtime.operand import Operand, with_copy
 
+NormWeights = tuple[Tensor | None, Tensor | None]  # of the queries, and of the keys
+
 
 class Rotation(NamedTuple):
     frequencies: NDArray[np.float32]  # [dim / 2]
@@ -37,17 +39,11 @@ def rope(
         y_copy = bfloat16.empty_copy(*qkv.shape)
         return with_copy(_Rope.run(qkv, q_weight, k_weight, y_copy, positions, rotation), y_copy)
     if gpu.fuses("fused_rotary_position_embedding", qkv):
-        return _fused_rope(qkv, positions, rotation, q_weight, k_weight)
-    return reference_rope(qkv, positions, rotation, q_weight, k_weight)
+        return _fused_rope(qkv, positions, rotation, (q_weight, k_weight))
+    return reference_rope(qkv, positions, rotation, (q_weight, k_weight))
 
 
-def reference_rope(
-    qkv: Tensor,
-    positions: Any,
-    rotation: Rotation,
-    q_weight: Tensor | None,
-    k_weight: Tensor | None,
-) -> Tensor:
+def reference_rope(qkv: Tensor, positions: Any, rotation: Rotation, weights: NormWeights) -> Tensor:
     with paddle.amp.auto_cast(enable=False):
         cos, sin = (x.unsqueeze([2, 3]) for x in _cos_and_sin(qkv, positions, rotation))
 
@@ -57,7 +53,7 @@ def reference_rope(
             return paddle.concat([first * cos - second * sin, second * cos + first * sin], 4)
 
         queries, key, value = qkv.split([qkv.shape[3] - 2, 1, 1], axis=3)
-        return paddle.concat([turn(queries, q_weight), turn(key, k_weight), value], 3)
+        return paddle.concat([turn(queries, weights[0]), turn(key, weights[1]), value], 3)
 
 
 def _cos_and_sin(qkv: Tensor, positions: Any, rotation: Rotation) -> list[Tensor]:
@@ -75,13 +71,7 @@ def _uploaded(frequencies: bytes) -> Tensor:
     return to_device(np.frombuffer(frequencies, np.float32).copy())
 
 
-def _fused_rope(
-    qkv: Tensor,
-    positions: Any,
-    rotation: Rotation,
-    q_weight: Tensor | None,
-    k_weight: Tensor | None,
-) -> Tensor:
+def _fused_rope(qkv: Tensor, positions: Any, rotation: Rotation, weights: NormWeights) -> Tensor:
     """The kernel's table is the same for all rows of a batch, so here they make one long row."""
     batch, length, key_heads, members, dim = qkv.shape
 
@@ -93,8 +83,8 @@ def _fused_rope(
     with paddle.amp.auto_cast(enable=False):
         cos, sin = gpu.shared(positions, key, tables)
         turning, value = qkv.split([members - 1, 1], axis=3)
-        if q_weight is not None:
-            pairs = zip(turning.split([members - 2, 1], axis=3), (q_weight, k_weight), strict=True)
+        if weights[0] is not None:
+            pairs = zip(turning.split([members - 2, 1], axis=3), weights, strict=True)
             turning = paddle.concat([norm(x, w, None, rotation.epsilon) for x, w in pairs], 3)
         row = turning.reshape([1, batch * length, key_heads * (members - 1), dim])
         # Paddle's "neox style" pairs neighbouring values, not the halves.

@@ -58,26 +58,22 @@ class Muon:
         if not math.isfinite(squares):
             return
         clipping = h.clip_norm / math.sqrt(squares) if h.clip_norm and squares else math.inf
-        self._turn_into_updates(gradients, slots, min(1 / divisor, clipping))
+        factor = min(1 / divisor, clipping)  # the true gradients are so many times these
+        for gradient, slot in zip(gradients, slots, strict=True):  # they become the updates
+            (velocity,) = slot.state
+            _blend(velocity, self._momentum, gradient, factor)
+            _blend(gradient, factor, velocity, self._momentum)  # Nesterov's look-ahead
+        for exchange in self._exchanges:
+            exchange.transform(gradients, self._orthogonal)
         plain = Hyperparameters(Rule.SGD, h.learning_rate, weight_decay=h.weight_decay)
         one = paddle.ones([1], "float64")
         unscaled = Scalars(one, one, paddle.zeros_like(scalars.updates))
         step([replace(slot, state=[]) for slot in slots], gradients, plain, unscaled)
 
-    def _turn_into_updates(self, gradients: list[Tensor], slots: list[Slot], factor: float) -> None:
-        """In place. The true gradients are `factor` times these."""
-        momentum, velocities = self._momentum, [slot.state[0] for slot in slots]
-        for gradient, velocity in zip(gradients, velocities, strict=True):
-            _blend(velocity, momentum, gradient, factor)
-            _blend(gradient, factor, velocity, momentum)  # Nesterov's look-ahead
-
-        def orthogonal(matrices: Tensor) -> Tensor:
-            # The gain gives the update the size of AdamW's, so that one rate serves both.
-            gain = 0.2 * math.sqrt(max(matrices.shape[1:]))
-            return orthogonalize(matrices, _EPSILON / (1 - momentum), gain)
-
-        for exchange in self._exchanges:
-            exchange.transform(gradients, orthogonal)
+    def _orthogonal(self, matrices: Tensor) -> Tensor:
+        # The gain gives the update the size of AdamW's, so that one rate serves both.
+        gain = 0.2 * math.sqrt(max(matrices.shape[1:]))
+        return orthogonalize(matrices, _EPSILON / (1 - self._momentum), gain)
 
 
 def _cost(rows: int, columns: int) -> int:

@@ -32,11 +32,8 @@ def last_stable_step(config: ScheduleConfig, last_step: int | None) -> int | Non
 
 def _stable(config: ScheduleConfig, step: int, last_step: int | None, first_plan: int) -> float:
     """Rises, stays, and falls linearly. The step after the last would have `min_lr`."""
-    peak, floor, warmup = (
-        config.learning_rate or 0.0,
-        config.min_lr or 0.0,
-        _steps(config.warmup, first_plan),
-    )
+    peak, floor = config.learning_rate or 0.0, config.min_lr or 0.0
+    warmup = _steps(config.warmup, first_plan)
     rate, stable = peak * min(1, step / (warmup or 1)), last_stable_step(config, last_step)
     if stable is None or last_step is None or step <= stable:
         return rate
@@ -59,6 +56,5 @@ def _cosine(peak: float, floor: float, warmup: float, step: int, horizon: int) -
         return peak * step / warmup
     if step >= horizon:
         return floor
-    return (
-        floor + (peak - floor) * (1 + math.cos(math.pi * (step - warmup) / (horizon - warmup))) / 2
-    )
+    angle = math.pi * (step - warmup) / (horizon - warmup)
+    return floor + (peak - floor) * (1 + math.cos(angle)) / 2

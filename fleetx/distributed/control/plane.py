@@ -72,7 +72,9 @@ class ControlPlane:
                 self._send_down(encoded(["letter", lane, [0, conclusion]]))
         if self.children:
             self.flush()  # the caller may go on to wait for them in a call that holds the GIL
-        return _result_of(conclusion)
+        if "error" in conclusion:
+            raise InputError(conclusion["error"])
+        return conclusion["result"]
 
     def on_first(self, phase: str, work: Callable[[], Any], lane: str = "main") -> Any:
         """Once all ranks have come, rank 0 runs `work`. All get its result, or its InputError."""
@@ -192,12 +194,6 @@ def _attempt(work: Callable[[], Any]) -> Outcome:
         return {"error": str(error)}
     except OSError as error:
         return {"error": explain_os_error(error)}
-
-
-def _result_of(outcome: Outcome) -> Any:
-    if "error" in outcome:
-        raise InputError(outcome["error"])
-    return outcome["result"]
 
 
 def _results_of(outcomes: list[Outcome]) -> list[Any]:

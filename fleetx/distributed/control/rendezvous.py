@@ -43,7 +43,8 @@ def _admit(host: str, port: int, size: int, seconds: float) -> ControlPlane:
     missing, children = set(range(1, size)), {}
     trees: dict[int, Tree] = {0: {}}
     arrivals: list[tuple[int, str, int]] = [(0, host, port)]
-    with _server(host, port, size) as server, suppress(TimeoutError):
+    server = socket.create_server((_own_address(host), port), backlog=size)
+    with server, suppress(TimeoutError):
         while missing:
             caller, rank, its_port = _next_caller(server, missing, size, seconds)
             parent = arrivals[(len(arrivals) - 1) // FAN_OUT]
@@ -95,10 +96,6 @@ def _absence(missing: Iterable[int], seconds: float) -> str:
     return (
         f"{'ranks' if len(ranks) > 1 else 'rank'} {shown} did not come within {seconds:g} seconds"
     )
-
-
-def _server(host: str, port: int, backlog: int) -> socket.socket:
-    return socket.create_server((_own_address(host), port), backlog=backlog)
 
 
 def _own_server(host: str, first_ranks_port: int) -> socket.socket:

@@ -150,8 +150,10 @@ class Watchdog:
         """Whether code that gives no heartbeat, such as a module's own, is at work."""
         if self._on_gpu and heartbeat.activity != START_UP:  # waiting for a GPU takes a whole core
             return False
-        own, children, before = _usage([psutil.Process()]), _usage(_children()), self._usage
-        self._usage = _usage([psutil.Process()]) + children  # anew, or looking would count as work
+        process, before = psutil.Process(), self._usage
+        own = _usage([process])
+        children = _usage(process.children(recursive=True))  # such as a compiler
+        self._usage = _usage([process]) + children  # anew, or looking would count as work
         if before is None:
             return False
         cpu, data = (own + children - before) / self.round_seconds
@@ -161,11 +163,6 @@ class Watchdog:
         rank, message = stall
         if rank == self._control.rank:
             self._control.announce(FAILURE, [_NO_RANK, f"{message}\n{_stacks()}"])
-
-
-def _children() -> list[psutil.Process]:
-    """Such as a compiler."""
-    return psutil.Process().children(recursive=True)
 
 
 def _usage(processes: list[psutil.Process]) -> np.ndarray:
