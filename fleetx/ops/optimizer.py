@@ -16,7 +16,6 @@ from fleetx.ops.runtime import native
 from fleetx.ops.runtime.build import BuildError
 
 _OWN, _STOCK = GPU_OPS = "fleetx_optimizer_step", "adamw_"  # the second serves without nvcc
-_REPLICAS = 1  # of each gradient, which the op would add up
 _NEWTON_SCHULZ_STEPS, _COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
 
 
@@ -61,24 +60,28 @@ class Scalars:
     updates: Tensor  # int64, applied so far; a step that is not skipped adds 1
 
 
-def sum_squares(gradients: Sequence[Tensor]) -> Tensor:
-    """A float64 tensor of one value."""
+def sum_squares(gradients: Sequence[Tensor], replicas: int = 1) -> Tensor:
+    """A float64 tensor of one value. A gradient is the sum of its `replicas` leading slices."""
     if _has_kernel(gradients[0]):
-        return _run("fleetx_sum_squares", list(gradients), _REPLICAS)[0]
+        return _run("fleetx_sum_squares", list(gradients), replicas)[0]
     if gpu.fuses(_STOCK, gradients[0]):
-        sums = [paddle._C_ops.squared_l2_norm(x.astype("float32")) for x in gradients]
+        sums = [paddle._C_ops.squared_l2_norm(_summed(x, replicas)) for x in gradients]
         return paddle.stack(sums).astype("float64").sum().reshape([1])
-    return reference_sum_squares(gradients)
+    return reference_sum_squares(gradients, replicas)
 
 
-def reference_sum_squares(gradients: Sequence[Tensor]) -> Tensor:
-    sums = [gradient.astype("float64").square().sum() for gradient in gradients]
+def reference_sum_squares(gradients: Sequence[Tensor], replicas: int = 1) -> Tensor:
+    sums = [_summed(gradient, replicas).astype("float64").square().sum() for gradient in gradients]
     return paddle.stack(sums).sum().reshape([1])
 
 
 @paddle.no_grad()
 def step(
-    slots: Sequence[Slot], gradients: Sequence[Tensor], h: Hyperparameters, scalars: Scalars
+    slots: Sequence[Slot],
+    gradients: Sequence[Tensor],
+    h: Hyperparameters,
+    scalars: Scalars,
+    replicas: int = 1,
 ) -> None:
     """Unscales, clips and applies the gradients, in one pass."""
     # Paddle drops a list that starts with an empty tensor.
@@ -86,7 +89,7 @@ def step(
     slots, gradients = [slots[n] for n in held], [gradients[n] for n in held]
     if not (slots and _has_kernel(gradients[0])):
         is_stock = slots and h.rule == Rule.ADAMW and gpu.fuses(_STOCK, gradients[0])
-        (_stock_adamw if is_stock else reference_step)(slots, gradients, h, scalars)
+        (_stock_adamw if is_stock else reference_step)(slots, gradients, h, scalars, replicas)
         return
     _run(
         _OWN,
@@ -99,7 +102,7 @@ def step(
         scalars.divisor,
         [int(slot.decays) for slot in slots],
         [int(slot.copy is not None) for slot in slots],
-        _REPLICAS,
+        replicas,
         int(h.rule),
         *map(float, (h.learning_rate, h.beta1, h.beta2, h.epsilon, h.weight_decay, h.clip_norm)),
     )
@@ -107,7 +110,11 @@ def step(
 
 @paddle.no_grad()
 def reference_step(
-    slots: Sequence[Slot], gradients: Sequence[Tensor], h: Hyperparameters, scalars: Scalars
+    slots: Sequence[Slot],
+    gradients: Sequence[Tensor],
+    h: Hyperparameters,
+    scalars: Scalars,
+    replicas: int = 1,
 ) -> None:
     applied, factor = scalars.sum_squares.isfinite(), _factor(h, scalars)
     count = (scalars.updates + 1).astype("float64")
@@ -117,7 +124,7 @@ def reference_step(
     )
     for slot, stored in zip(slots, gradients, strict=True):
         weight, decay = slot.weight, h.weight_decay if slot.decays else 0.0
-        direction = stored.astype("float32").reshape(weight.shape) * factor
+        direction = _summed(stored, replicas).reshape(weight.shape) * factor
         if h.rule == Rule.ADAM:
             direction, decay = direction + decay * weight, 0.0
         state = []
@@ -161,7 +168,11 @@ def reference_orthogonalize(matrices: Tensor, epsilon: float, gain: float) -> Te
 
 
 def _stock_adamw(
-    slots: Sequence[Slot], gradients: Sequence[Tensor], h: Hyperparameters, scalars: Scalars
+    slots: Sequence[Slot],
+    gradients: Sequence[Tensor],
+    h: Hyperparameters,
+    scalars: Scalars,
+    replicas: int,
 ) -> None:
     """Paddle's kernel takes a tenth of the reference's launches, but the host waits once."""
     if not scalars.sum_squares.isfinite().item():
@@ -171,7 +182,7 @@ def _stock_adamw(
         paddle.full([1], x, "float32") for x in (h.learning_rate, h.beta1**count, h.beta2**count)
     )
     for slot, stored in zip(slots, gradients, strict=True):
-        gradient = stored.astype("float32").reshape(slot.weight.shape) * factor
+        gradient = _summed(stored, replicas).reshape(slot.weight.shape) * factor
         paddle._C_ops.adamw_(
             *(slot.weight, gradient, rate, *slot.state, None, *powers, None, None),
             *(h.beta1, h.beta2, h.epsilon, 1.0, h.weight_decay, slot.decays),
@@ -197,6 +208,11 @@ def _factor(h: Hyperparameters, scalars: Scalars) -> Tensor:
     if h.clip_norm:
         factor = factor.minimum(h.clip_norm / scalars.sum_squares.sqrt())
     return factor.astype("float32")
+
+
+def _summed(gradient: Tensor, replicas: int) -> Tensor:
+    gradient = gradient.astype("float32")
+    return gradient if replicas == 1 else gradient.reshape([replicas, -1]).sum(0)
 
 
 def _run(op: str, *arguments: Any) -> list[Tensor]:

@@ -27,11 +27,11 @@ def make_slots(weights, rule, copy=None):
     ]
 
 
-def take_step(slots, gradients, h, updates, divisor=1.0):
+def take_step(slots, gradients, h, updates, divisor=1.0, replicas=1):
     gradients = [paddle.to_tensor(gradient) for gradient in gradients]
-    squares = optimizer.sum_squares(gradients)
+    squares = optimizer.sum_squares(gradients, replicas)
     scalars = Scalars(squares, paddle.full([1], divisor, "float64"), updates)
-    optimizer.step(slots, gradients, h, scalars)
+    optimizer.step(slots, gradients, h, scalars, replicas)
     return squares.item() ** 0.5 / divisor
 
 
@@ -46,7 +46,7 @@ def test_first_adamw_step():
 
 
 @pytest.mark.parametrize("rule", list(Rule))
-def test_matches_pytorch_with_unscaling_and_clipping(rule):
+def test_matches_pytorch_with_unscaling_clipping_and_replicas(rule):
     weights = [rng.standard_normal(shape).astype(np.float32) for shape in SHAPES]
     slots, updates = make_slots(weights, rule), counter()
     h = Hyperparameters(rule, 0.01, 0.8, 0.99, 1e-4, weight_decay=0.3, clip_norm=150.0)
@@ -59,10 +59,10 @@ def test_matches_pytorch_with_unscaling_and_clipping(rule):
         peer = torch.optim.SGD(theirs, 0.01, momentum=0.8 * (rule == Rule.MOMENTUM))
 
     for size in (0.1, 3.0, 0.5, 2.0):  # below the clip norm and above it
-        gradients = [(size * rng.standard_normal(shape)).astype(np.float32) for shape in SHAPES]
-        norm = take_step(slots, [gradient * 64 for gradient in gradients], h, updates, 64.0)
-        for weight, gradient in zip(theirs, gradients, strict=True):
-            weight.grad = torch.tensor(gradient).double()
+        parts = [(size * rng.standard_normal((3, *shape))).astype(np.float32) for shape in SHAPES]
+        norm = take_step(slots, [part * 64 for part in parts], h, updates, 64.0, replicas=3)
+        for weight, part in zip(theirs, parts, strict=True):
+            weight.grad = torch.tensor(part).double().sum(0)
             if rule in (Rule.SGD, Rule.MOMENTUM) and weight.ndim > 1:
                 weight *= 1 - 0.01 * 0.3  # our SGD decays apart from the gradient
         assert norm == pytest.approx(torch.nn.utils.clip_grad_norm_(theirs, 150.0).item(), 1e-6)
