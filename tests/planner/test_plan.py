@@ -121,7 +121,8 @@ def test_175b_is_planned_without_paddle():
     command += ["--devices", "1024", "--memory", "80"]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True, check=True)
     assert "layouts fit" in done.stdout
-    assert "paddle" not in done.stderr
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "fleetx.planner.search" in imported and "paddle" not in imported
 
 
 def test_a_finetune_takes_its_sizes_from_the_weights_and_the_data(plan):
