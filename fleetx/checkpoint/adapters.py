@@ -8,7 +8,7 @@ import numpy as np
 
 from fleetx.checkpoint.bases import BaseNote
 from fleetx.checkpoint.reader import Checkpoint
-from fleetx.checkpoint.source import Adapter, Factors, Pretrained, TensorSource
+from fleetx.checkpoint.source import Adapter, Computed, Factors, Pretrained, TensorSource
 from fleetx.config.model_section import LoraConfig
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.tensor import LORA_A, LORA_B
@@ -40,20 +40,42 @@ def untrained_rows(base: Pretrained, tokens: np.ndarray) -> list[int]:
 
 
 def merged(
-    checkpoint: Checkpoint, config: LoraConfig, open_base: Callable[[str], Pretrained]
+    trained: Checkpoint, config: LoraConfig, open_base: Callable[[str], Pretrained]
 ) -> tuple[TensorSource, Adapter]:
-    note = BaseNote.read(checkpoint.folder)
-    base = note.open(checkpoint.folder, checkpoint.control, open_base)
-    weights = _Merged(checkpoint, base, config)
+    note = BaseNote.read(trained.folder)
+    base, stored = note.open(trained.folder, trained.control, open_base), trained.shapes
+    adapted = {x.name: x for x in base.spec.tensors().values() if x.layer_name + LORA_A in stored}
+    whole = {name: shape for name, shape in stored.items() if not name.endswith((LORA_A, LORA_B))}
+
+    def factors(name: str) -> Factors:
+        a, b = (Shard.whole(x.name, x.shape) for x in adapted[name].lora_factors(config.rank))
+        return trained.read(a), trained.read(b)
+
+    def read(shard: Shard) -> np.ndarray:
+        if shard.name in stored:
+            return trained.read(shard)
+        values = base.weights.read(shard)
+        if shard.name not in adapted:
+            return values
+        a, b = adapted[shard.name].lora_factors(config.rank)
+        # A has the slice's rows, and B its columns.
+        rows = Shard.whole(a.name, a.shape).narrow(0, shard.offset[0], shard.shape[0])
+        columns = Shard(b.name, b.shape, (0, *shard.offset[1:]), (config.rank, *shard.shape[1:]))
+        scaled = trained.read(rows) * np.float32(config.alpha / config.rank)
+        return values + np.tensordot(scaled, trained.read(columns), 1)
+
+    shapes = replace(base.spec, num_classes=stored.get(SCORE, (0, None))[1]).shapes() | whole
     own = Adapter(
         base.weights.location,
         note.revision,
         config.rank,
         config.alpha,
         config.dropout,
-        *weights.differences(),
+        factors={name: partial(factors, name) for name in adapted},
+        replaced=frozenset(whole),
     )
-    return weights, _stacked(base.adapter, own) if base.adapter else own
+    adapter = _stacked(base.adapter, own) if base.adapter else own
+    return Computed(trained.location, shapes, read), adapter
 
 
 def _stacked(lower: Adapter, upper: Adapter) -> Adapter:
@@ -77,41 +99,3 @@ def _stacked(lower: Adapter, upper: Adapter) -> Adapter:
         factors={name: partial(factors, name) for name in {**lower.factors, **upper.factors}},
         replaced=lower.replaced | upper.replaced,
     )
-
-
-class _Merged:
-    def __init__(self, trained: Checkpoint, base: Pretrained, config: LoraConfig) -> None:
-        self._trained, self._base, self._config = trained, base.weights, config
-        self.location = trained.location
-        others = {
-            name: s for name, s in trained.shapes.items() if not name.endswith((LORA_A, LORA_B))
-        }
-        classes = trained.shapes.get(SCORE, (0, None))[1]
-        self.shapes = replace(base.spec, num_classes=classes).shapes() | others
-        self._weights = base.spec.tensors()
-
-    def differences(self) -> tuple[dict[str, Callable[[], Factors]], frozenset[str]]:
-        """The factors of each adapted weight, and the tensors that were trained whole."""
-
-        def factors(name: str) -> Factors:
-            a, b = self._weights[name].lora_factors(self._config.rank)
-            read = self._trained.read
-            return read(Shard.whole(a.name, a.shape)), read(Shard.whole(b.name, b.shape))
-
-        stored = self._trained.shapes
-        adapted = (name for name, x in self._weights.items() if x.layer_name + LORA_A in stored)
-        readers: dict[str, Callable[[], Factors]] = {x: partial(factors, x) for x in adapted}
-        return readers, frozenset(stored.keys() & self.shapes.keys())
-
-    def read(self, shard: Shard) -> np.ndarray:
-        if shard.name in self._trained.shapes:
-            return self._trained.read(shard)
-        values, config = self._base.read(shard), self._config
-        a, b = self._weights[shard.name].lora_factors(config.rank)
-        if a.name not in self._trained.shapes:
-            return values
-        # A has the slice's rows, and B its columns.
-        rows = Shard.whole(a.name, a.shape).narrow(0, shard.offset[0], shard.shape[0])
-        columns = Shard(b.name, b.shape, (0, *shard.offset[1:]), (config.rank, *shard.shape[1:]))
-        scaled = self._trained.read(rows) * np.float32(config.alpha / config.rank)
-        return values + np.tensordot(scaled, self._trained.read(columns), 1)

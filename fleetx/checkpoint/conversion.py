@@ -1,6 +1,6 @@
 """Rewrites weights in another format. The target appears whole, or not at all."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -32,45 +32,22 @@ from fleetx.spec.transformer import SCORE
 
 class _Format(NamedTuple):
     write: Callable[[Path, Pretrained, Tokenizer | None, str], None]
-    is_folder: bool = False
-    has_tokenizer: bool = False
-    chooses_qkv: bool = False
-    dtypes: tuple[str, ...] = ("float32",)
     # How the written model would behave otherwise than the source, each as a clause.
     differences: Callable[[Pretrained, Tokenizer | None], Iterable[str]] = lambda *_: ()
+    dtypes: Collection[str] = ("float32",)
+    is_folder: bool = True
+    has_tokenizer: bool = True
+    chooses_qkv: bool = False
 
 
 _FORMATS = {
-    "fleetx": _Format(native.write, is_folder=True, has_tokenizer=True),
-    "hf": _Format(
-        huggingface.write,
-        is_folder=True,
-        has_tokenizer=True,
-        dtypes=huggingface.DTYPES,
-        differences=huggingface.differences,
-    ),
-    "paddlenlp": _Format(
-        paddlenlp.write,
-        is_folder=True,
-        has_tokenizer=True,
-        chooses_qkv=True,
-        differences=paddlenlp.differences,
-    ),
-    "gguf": _Format(
-        gguf_file.write,
-        has_tokenizer=True,
-        dtypes=tuple(gguf_file.DTYPES),
-        differences=gguf_file.differences,
-    ),
-    "peft": _Format(
-        peft.write,
-        is_folder=True,
-        has_tokenizer=True,
-        dtypes=huggingface.DTYPES,
-        differences=peft.differences,
-    ),
-    "pdparams": _Format(pdparams.write, chooses_qkv=True),
-    "gptc": _Format(gptc.write),
+    "fleetx": _Format(native.write),
+    "hf": _Format(huggingface.write, huggingface.differences, huggingface.DTYPES),
+    "paddlenlp": _Format(paddlenlp.write, paddlenlp.differences, chooses_qkv=True),
+    "gguf": _Format(gguf_file.write, gguf_file.differences, gguf_file.DTYPES, is_folder=False),
+    "peft": _Format(peft.write, peft.differences, huggingface.DTYPES),
+    "pdparams": _Format(pdparams.write, is_folder=False, has_tokenizer=False, chooses_qkv=True),
+    "gptc": _Format(gptc.write, is_folder=False, has_tokenizer=False),
 }
 _GPT2_ROWS = range(50257, 51201)  # its tokens, with any usual padding
 
@@ -86,7 +63,14 @@ def convert(
     dtype: str,
     allow_differences: bool = False,
 ) -> None:
-    form = _check_request(target, to, qkv, dtype)
+    if not (form := _FORMATS.get(to)):
+        raise InputError(f"the format {to!r} is unknown; use {either(_FORMATS)}")
+    if qkv not in (None, "fused", "unfused"):
+        raise InputError(f"qkv is {qkv!r}; use fused or unfused")
+    if dtype not in form.dtypes:
+        raise InputError(f"the format {to} has no dtype {dtype}; use {either(form.dtypes)}")
+    _require_free(target, to)
+
     stored = finite(open_pretrained(source, ControlPlane(), heads))
     rows = stored.spec.vocab_size
     size = vocab_size or rows
@@ -111,17 +95,6 @@ def convert(
             sync(path)
         _require_free(target, to)  # it may have been taken meanwhile
         written.rename(target)
-
-
-def _check_request(target: Path, to: str, qkv: str | None, dtype: str) -> _Format:
-    if not (form := _FORMATS.get(to)):
-        raise InputError(f"the format {to!r} is unknown; use {either(_FORMATS)}")
-    if qkv not in (None, "fused", "unfused"):
-        raise InputError(f"qkv is {qkv!r}; use fused or unfused")
-    if dtype not in form.dtypes:
-        raise InputError(f"the format {to} has no dtype {dtype}; use {either(form.dtypes)}")
-    _require_free(target, to)
-    return form
 
 
 def _fuses_qkv(model: Pretrained, to: str, qkv: str | None) -> bool | None:

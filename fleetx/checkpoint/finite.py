@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from fleetx.checkpoint.formats import foreign
-from fleetx.checkpoint.source import Pretrained
+from fleetx.checkpoint.source import Computed, Pretrained
 from fleetx.common.errors import InputError
 from fleetx.distributed.parameters.shard import Shard
-from fleetx.spec.transformer import WORDS
+from fleetx.spec.transformer import WORDS, TransformerSpec
 
 _LARGEST = {
     "float32": float(np.finfo(np.float32).max),
@@ -34,29 +34,26 @@ def finite(model: Pretrained, spares_tokens: bool = False) -> Pretrained:
     refuses those one by one. `spares_tokens` lets such rows pass.
     """
     spared = (WORDS,) if spares_tokens and not model.spec.tie_word_embeddings else ()
-    return replace(model, weights=_Finite(model, spared))
+    source = model.weights
 
-
-class _Finite:
-    def __init__(self, model: Pretrained, spared: tuple[str, ...]) -> None:
-        self._source, self._spec, self._spared = model.weights, model.spec, spared
-        self.location, self.shapes = model.weights.location, model.weights.shapes
-
-    def read(self, shard: Shard) -> np.ndarray:
-        values = self._source.read(shard)
-        if shard.name in self._spared or (is_finite := np.isfinite(values)).all():
+    def read(shard: Shard) -> np.ndarray:
+        values = source.read(shard)
+        if shard.name in spared or (is_finite := np.isfinite(values)).all():
             return values
         first = np.unravel_index(is_finite.argmin(), is_finite.shape)
         place = tuple(int(start + n) for start, n in zip(shard.offset, first, strict=True))
         value = Shard(shard.name, shard.global_shape, place, (1,) * len(place))
         raise InputError(
-            f"{self.location}: {self._name_of(value)} holds {values[first]}, and weights must be "
-            "finite; take an earlier checkpoint, or another copy of the model"
+            f"{source.location}: {_name_of(value, model.spec)} holds {values[first]}, and weights "
+            "must be finite; take an earlier checkpoint, or another copy of the model"
         )
 
-    def _name_of(self, value: Shard) -> str:
-        for name, parts in foreign.parts_by_array(self._spec, self._spec.family.naming).items():
-            own = (part.shard for part in parts if part.shard.name == value.name)
-            if name != value.name and any(shard.overlap(value).size for shard in own):
-                return f"{value.name} (for transformers, {name})"
-        return value.name
+    return replace(model, weights=Computed(source.location, source.shapes, read))
+
+
+def _name_of(value: Shard, spec: TransformerSpec) -> str:
+    for name, parts in foreign.parts_by_array(spec, spec.family.naming).items():
+        own = (part.shard for part in parts if part.shard.name == value.name)
+        if name != value.name and any(shard.overlap(value).size for shard in own):
+            return f"{value.name} (for transformers, {name})"
+    return value.name

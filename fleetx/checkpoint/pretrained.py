@@ -21,7 +21,7 @@ from fleetx.checkpoint.formats import (
 from fleetx.checkpoint.formats.arrays import Array, safetensors_arrays, weight_files
 from fleetx.checkpoint.formats.pickles import read_pickled_arrays
 from fleetx.checkpoint.manager import find_checkpoint
-from fleetx.checkpoint.source import Pretrained, TensorSource
+from fleetx.checkpoint.source import Computed, Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.hub import find_file, lacks_file
@@ -85,16 +85,13 @@ def _open_other_format(location: str, heads: int | None) -> Pretrained:
 def _open_folder(location: str) -> Pretrained:
     """One that transformers or PaddleNLP saved, here or on the hub."""
     config_path, config, spec = _read_config(location)
-    names, is_gpt = (
-        [huggingface.WEIGHTS, paddlenlp.WEIGHTS],
-        config.get("model_type") == paddlenlp.GPT,
-    )
+    is_gpt = config.get("model_type") == paddlenlp.GPT
+    names = [huggingface.WEIGHTS, paddlenlp.WEIGHTS]
     files = weight_files(location, *(reversed(names) if is_gpt else names))
     arrays: dict[str, Array] = {}
     for path in files:
-        arrays |= (safetensors_arrays if path.suffix == ".safetensors" else read_pickled_arrays)(
-            path
-        )
+        read = safetensors_arrays if path.suffix == ".safetensors" else read_pickled_arrays
+        arrays |= read(path)
     if is_gpt or files[0].suffix == ".pdparams" or paddlenlp.has_its_names(spec, arrays):
         model = paddlenlp.read(location, config, spec, arrays)
     else:
@@ -113,11 +110,8 @@ def _open_folder(location: str) -> Pretrained:
 def _read_config(location: str) -> tuple[Path, Json, TransformerSpec]:
     config = read_json_object(path := find_file(location, "config.json"))
     is_gpt = config.get("model_type") == paddlenlp.GPT
-    return (
-        path,
-        config,
-        (paddlenlp.read_gpt_spec if is_gpt else config_json.read_spec)(path, config),
-    )
+    read_spec = paddlenlp.read_gpt_spec if is_gpt else config_json.read_spec
+    return path, config, read_spec(path, config)
 
 
 def open_architecture(location: str, heads: int | None) -> tuple[TransformerSpec, str | None]:
@@ -135,15 +129,37 @@ def with_labels(model: Pretrained, labels: Sequence[str]) -> Pretrained:
     if sorted(stored) != sorted(wanted) or len(set(stored)) < len(stored):
         return model
     order = [stored.index(label) for label in wanted]
-    return replace(model, weights=_Reordered(model.weights, order), labels=tuple(labels))
+    source = model.weights
+
+    def read(shard: Shard) -> np.ndarray:
+        if shard.name != SCORE:
+            return source.read(shard)
+        return source.read(Shard.whole(SCORE, shard.global_shape))[:, order][shard.slices]
+
+    weights = Computed(source.location, source.shapes, read)
+    return replace(model, weights=weights, labels=tuple(labels))
 
 
 def with_vocabulary(model: Pretrained, size: int) -> Pretrained:
     """Drops the last rows of the embedding, or adds some."""
     if size == model.spec.vocab_size:
         return model
-    spec = replace(model.spec, vocab_size=size)
-    return replace(model, weights=_Resized(model.weights, size), spec=spec)
+    source = model.weights
+    tables = {x: (size, source.shapes[x][1]) for x in (WORDS, HEAD) if x in source.shapes}
+
+    def read(shard: Shard) -> np.ndarray:
+        if shard.name not in tables:
+            return source.read(shard)
+        stored = Shard.whole(shard.name, source.shapes[shard.name])
+        if stored.overlap(shard).shape == shard.shape:
+            return source.read(stored.overlap(shard))
+        # The mean row gets the mean logit. A zero row's would top all of GPT-2's.
+        rows = source.read(stored)
+        added = np.tile(rows.mean(0), (shard.global_shape[0] - len(rows), 1))
+        return np.concatenate([rows, added])[shard.slices]
+
+    weights = Computed(source.location, source.shapes | tables, read)
+    return replace(model, weights=weights, spec=replace(model.spec, vocab_size=size))
 
 
 def log_adaptations(
@@ -167,33 +183,3 @@ def _open_base(
 ) -> Pretrained:
     base = open_pretrained(location, control, spec.num_attention_heads, adapters)
     return with_vocabulary(base, spec.vocab_size)
-
-
-class _Resized:
-    def __init__(self, source: TensorSource, size: int) -> None:
-        self._source, self.location = source, source.location
-        tables = (name for name in (WORDS, HEAD) if name in source.shapes)
-        self.shapes = source.shapes | {name: (size, source.shapes[name][1]) for name in tables}
-
-    def read(self, shard: Shard) -> np.ndarray:
-        if shard.name not in (WORDS, HEAD):
-            return self._source.read(shard)
-        stored = Shard.whole(shard.name, self._source.shapes[shard.name])
-        if stored.overlap(shard).shape == shard.shape:
-            return self._source.read(stored.overlap(shard))
-        # The mean row gets the mean logit. A zero row's would top all of GPT-2's.
-        rows = self._source.read(stored)
-        added = np.tile(rows.mean(0), (shard.global_shape[0] - len(rows), 1))
-        return np.concatenate([rows, added])[shard.slices]
-
-
-class _Reordered:
-    def __init__(self, source: TensorSource, order: list[int]) -> None:
-        self._source, self._order = source, order
-        self.location, self.shapes = source.location, source.shapes
-
-    def read(self, shard: Shard) -> np.ndarray:
-        if shard.name != SCORE:
-            return self._source.read(shard)
-        head = self._source.read(Shard.whole(SCORE, shard.global_shape))
-        return head[:, self._order][shard.slices]

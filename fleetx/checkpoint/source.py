@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
@@ -79,6 +79,14 @@ class Pretrained:
     def classes(self) -> int:
         """0 without a classifier's head."""
         return self.weights.shapes.get(SCORE, (0, 0))[1]
+
+
+class Computed(NamedTuple):
+    """A source whose slices a function makes, often from another source's."""
+
+    location: str
+    shapes: dict[str, tuple[int, ...]]
+    read: Callable[[Shard], np.ndarray]
 
 
 class Without:

@@ -75,7 +75,8 @@ def run(options: argparse.Namespace) -> int:
     work = describe_workload(config, _device(options, config))
     top = options.top or (_TOP_OF_JSON if options.json else _TOP_OF_TABLE)
     ranking = rank_layouts(work, devices, top)
-    report = Report(work, devices, ranking, read_config(file, overrides), [file, *overrides])
+    written = read_config(file, overrides).as_dict()
+    report = Report(work, devices, ranking, written, [file, *overrides])
     if options.json:
         print(json.dumps(report.as_json(), indent=1))
     elif ranking.best:
@@ -182,5 +183,5 @@ def _device(options: argparse.Namespace, config: Config) -> "Device":
         for flag, (field, unit, *_) in _FIGURES.items()
         if (value := getattr(options, flag))
     }
-    float32_flops = None if options.tflops else device.float32_flops
+    float32_flops = given.get("flops", device.float32_flops)
     return replace(device, per_node=per_node, float32_flops=float32_flops, **given)

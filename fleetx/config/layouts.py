@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import asdict, astuple, replace
 
 from fleetx.common.arithmetic import divisors, factorisations
-from fleetx.common.errors import counted
+from fleetx.common.errors import counted, either
 from fleetx.common.launcher import LAUNCHER
 from fleetx.config.data_section import SPLITS
 from fleetx.config.fields import ConfigError
@@ -32,18 +32,30 @@ def check_layout(
         raise ConfigError(key, f"{complaint}. {_way_out(config, ranks, spec, axes)}")
 
 
-def model_faults(config: Config, spec: ModelSpec, degrees: Degrees, sequence: bool) -> list[Fault]:
-    """`sequence` stands for sequence parallelism."""
-    datasets = {split: config.data.section(split).dataset for split in SPLITS}
-    lengths: dict[str, int] = {
-        split: spec.sample_length(dataset.max_seq_len)
-        for split, dataset in datasets.items()
-        if not dataset.is_packed
-    }
-    mp, sep, pp, chunks = degrees.mp, degrees.sep, degrees.pp, degrees.chunks
-    faults = spec.layout_faults(mp, sep, pp, chunks, lengths, sequence)
-    keys = KEYS | {"sequence": "Model.sequence_parallel"}
-    return [(keys[axis], complaint) for axis, complaint in faults]
+def model_faults(
+    config: Config, spec: ModelSpec, degrees: Degrees, sequence: bool
+) -> Iterator[Fault]:
+    """Each axis that cannot divide the model or the samples. `sequence` is that parallelism."""
+    mp, sep, chunks = degrees.mp, degrees.sep, degrees.chunks
+    blocks = [kind.block for kind in spec.block_kinds]
+    branches = (x for block in blocks for x in (block.mixer, block.feed_forward))
+    sizes = [item for branch in branches for item in branch.split_sizes().items()]
+    for what, size in sizes:
+        if size % mp:
+            usable = either(divisors(math.gcd(*(size for _, size in sizes))))
+            yield KEYS["mp"], f"is {mp}, which does not divide the {what}; use {usable}"
+    for block in blocks:
+        yield from ((KEYS[axis], why) for axis, why in block.mixer.layout_faults(mp, sep))
+    for split in SPLITS:
+        if (dataset := config.data.section(split).dataset).is_packed:
+            continue
+        if (length := spec.sample_length(dataset.max_seq_len)) % sep:
+            yield KEYS["sep"], f"is {sep}, which does not divide the {split} length of {length}"
+        if sequence and length // sep % mp:
+            own = f"{length // sep} {split} positions"
+            yield "Model.sequence_parallel", f"needs mp_degree {mp} to divide a rank's {own}"
+    if (layers := spec.num_layers) < chunks:
+        yield KEYS["pp"], f"is {degrees.pp}, which makes {chunks} parts of only {layers} layers"
 
 
 def schedule_faults(degrees: Degrees, passes: int) -> Iterator[Fault]:
@@ -114,7 +126,7 @@ def _way_out(config: Config, ranks: int, spec: ModelSpec | None, axes: Collectio
         for virtual in divisors(wanted.virtual)
         if (degrees := replace(Degrees(*factors), virtual=virtual)).pp > 1 or virtual == 1
         if not degrees.beyond(axes)
-        if not (spec and model_faults(config, spec, degrees, config.model.sequence_parallel))
+        if not (spec and any(model_faults(config, spec, degrees, config.model.sequence_parallel)))
         for micro in micro_sizes(config, degrees)
         for ep in expert_degrees(spec, degrees.data_ranks)
     ]

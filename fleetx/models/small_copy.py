@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fleetx.checkpoint.formats import native
-from fleetx.checkpoint.source import Pretrained
+from fleetx.checkpoint.source import Computed, Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.config import Config
@@ -54,18 +54,17 @@ def small_transformer(config: Config, folder: Path) -> Config:
         )
     if config.model.pretrained:
         base = replace(spec, num_classes=None, lora=None)
-        native.write(folder / "pretrained", Pretrained(_RandomWeights(base), base), tokenizer)
+        native.write(folder / "pretrained", _random_model(base), tokenizer)
         keys["Model.pretrained"] = str(folder / "pretrained")
     return with_synthetic_data(config.updated(keys), folder / "data")
 
 
-class _RandomWeights:
-    location = "random weights"
+def _random_model(spec: TransformerSpec) -> Pretrained:
+    tensors = spec.tensors()
 
-    def __init__(self, spec: TransformerSpec) -> None:
-        self.shapes, self._tensors = spec.shapes(), spec.tensors()
-
-    def read(self, shard: Shard) -> np.ndarray:
-        if (tensor := self._tensors[shard.name]).std:
+    def read(shard: Shard) -> np.ndarray:
+        if (tensor := tensors[shard.name]).std:
             return normal_values(shard, 0, tensor.std)
         return np.full(shard.shape, tensor.role == "norm", np.float32)
+
+    return Pretrained(Computed("random weights", spec.shapes(), read), spec)

@@ -151,9 +151,8 @@ class Transformer(Layer):
 
     def own_logits(self, hidden: Tensor) -> Tensor:
         """From [rows, width] to this rank's part of the logits, of tokens or of classes."""
-        return (self.score if self.spec.num_classes else self.head).own_logits(
-            self._for_head(hidden)
-        )
+        head = self.score if self.spec.num_classes else self.head
+        return head.own_logits(self._for_head(hidden))
 
     def logits(self, hidden: Tensor) -> np.ndarray:
         """From [rows, width] to [rows, tokens], on every rank."""

@@ -38,6 +38,10 @@ class Candidate:
             model.recompute_granularity if model.use_recompute else None,
         )
 
+    def row(self) -> tuple[int, ...]:
+        options = self.zero_stage, self.sequence_parallel, self.micro
+        return *astuple(self.degrees), *options, RECOMPUTE.index(self.recompute)
+
     def keys(self, global_batch: int) -> dict[str, Any]:
         """The configuration's keys that make this layout, whatever the file says."""
         local, stage = global_batch // self.degrees.data_ranks, self.zero_stage
@@ -70,17 +74,7 @@ class Candidates:
 
     @classmethod
     def of(cls, candidates: Iterable[Candidate]) -> "Candidates":
-        rows = [
-            [
-                *astuple(x.degrees),
-                x.zero_stage,
-                x.sequence_parallel,
-                x.micro,
-                RECOMPUTE.index(x.recompute),
-            ]
-            for x in candidates
-        ]
-        return cls.of_rows(np.array(rows))
+        return cls.of_rows(np.array([candidate.row() for candidate in candidates]))
 
     @classmethod
     def of_rows(cls, rows: NDArray[Any]) -> "Candidates":

@@ -41,11 +41,11 @@ class Device:
     name: str
     memory: float  # bytes
     flops: float  # the peak for matmuls, in 16 bits if it has them
+    float32_flops: float
     bandwidth: float  # bytes of its own memory
     link: float  # bytes to the devices of its node
     network: float  # bytes to other nodes
     per_node: int = 8
-    float32_flops: float | None = None  # if that is less
     matmul_share: float = 0.92  # of the peak, which large matmuls sustain
     attention_share: float = 0.92  # likewise for fused attention
     narrow_types: frozenset[str] = frozenset({"float16", "bfloat16"})  # that it may compute in
@@ -72,10 +72,10 @@ GPUS = {
         name,
         gib * 2**30,
         half * 1e12,
+        full * 1e12,
         own * 1e9,
         link * 1e9,
         net * 1e9,
-        float32_flops=full * 1e12,
         matmul_share=matmul,
         attention_share=attention,
     )
@@ -91,11 +91,11 @@ def cpu(per_node: int) -> Device:
         CPU,
         rank_memory(per_node),
         cores * _core_flops() * (2 if has_bfloat16() else 1),
+        cores * _core_flops(),
         cores * _CORE_BANDWIDTH,
         min(cores, 1) * _CORE_LINK,
         _ETHERNET / per_node,
         per_node,
-        cores * _core_flops(),
     )
 
 
@@ -110,7 +110,7 @@ def gpu(name: str, memory: float, per_node: int, capability: tuple[int, int]) ->
         name=name,
         memory=memory,
         flops=like.flops * scale,
-        float32_flops=(like.float32_flops or like.flops) * scale,
+        float32_flops=like.float32_flops * scale,
         link=like.link if preset and "PCIE" not in name.upper() else _PCIE,
         per_node=per_node,
         narrow_types=gpu_types(capability),

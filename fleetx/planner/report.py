@@ -3,14 +3,12 @@
 import shlex
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fleetx.common.console import table
 from fleetx.common.launcher import LAUNCHER
 from fleetx.common.machine import in_units
-from fleetx.config import Config
 from fleetx.config.fields import value_at
 from fleetx.planner.candidates import Candidate
 from fleetx.planner.search import Estimate, Ranking, devices_that_fit
@@ -41,7 +39,7 @@ class Report:
     work: Workload
     devices: int
     ranking: Ranking
-    written: Config  # as the file and the overrides have it, before it is resolved
+    written: dict[str, Any]  # the keys of the file and the overrides, before they are resolved
     arguments: list[str]  # for `train`: the file, and then the overrides
 
     def as_json(self) -> list[dict[str, Any]]:
@@ -151,7 +149,7 @@ class Report:
         changes = {
             key: value
             for key, value in candidate.keys(self.work.batch).items()
-            if (written := value_at(self._written_keys, key)) != value
+            if (written := value_at(self.written, key)) != value
             if written is not None or key not in _FOLLOWING
         }
         file, *overrides = [*self.arguments, *_as_overrides(changes)]
@@ -160,10 +158,6 @@ class Report:
         if self.devices > 1:
             return f"{self._launcher()} {script} {arguments}"
         return f"python {script} {arguments}" if script == _SCRIPT else f"{script} {arguments}"
-
-    @cached_property
-    def _written_keys(self) -> dict[str, Any]:
-        return self.written.as_dict()
 
     def _launcher(self) -> str:
         device = self.work.device

@@ -126,4 +126,4 @@ def _sequence_options(work: Workload, mp: int, sep: int) -> list[bool]:
     """The settings of sequence parallelism, if any, with which these degrees divide the model."""
     degrees = Degrees(mp=mp, sep=sep)
     options = [] if degrees.beyond(work.axes) else [False, True] if mp > 1 else [False]
-    return [x for x in options if not model_faults(work.config, work.spec, degrees, x)]
+    return [x for x in options if not any(model_faults(work.config, work.spec, degrees, x))]

@@ -135,34 +135,33 @@ def _traffic_of_a_pass(stage: Stages, computing: Column) -> _Cost:
     # An all-reduce counts as a reduce-scatter and an all-gather.
     all_reduces, blocks = stage.total(4 + mixer + block), stage.total(1)
     gathers = 2 * (all_reduces + blocks * layouts.sequence_parallel) + 4 * (stage.largest_table > 0)
-    cost = _gather(work, layouts, "mp", gathers * hidden, gathers / 2)
+    cost = _gather(stage, "mp", gathers * hidden, gathers / 2)
     cost = cost.behind(_WEIGHT_GRADIENTS * computing, work.device.is_gpu * 2 * blocks / all_reduces)
     # Ranks that share key heads reduce-scatter QKV, and all-gather its gradient.
     shared = (2 + mixer) * (work.per_kind(lambda x: x.mixer.key_value_heads) % layouts.mp > 0)
-    cost += _gather(work, layouts, "mp", stage.total(shared * 3 * mixed), stage.total(shared))
+    cost += _gather(stage, "mp", stage.total(shared * 3 * mixed), stage.total(shared))
     # The all-to-alls of QKV, and of attention's result.
     exchanged = stage.total((2 + mixer) * 4 * mixed) / layouts.mp
-    cost += _gather(work, layouts, "sep", exchanged, 2 * stage.total(2 + mixer))
+    cost += _gather(stage, "sep", exchanged, 2 * stage.total(2 + mixer))
     _, top_k = _experts(work)
     exchanges = (4 + 2 * block) * (top_k > 0)  # to the experts and back, each way
     routed = stage.total(exchanges * top_k) * hidden
-    cost += _gather(work, layouts, "ep", routed, 1.5 * stage.total(exchanges))
+    cost += _gather(stage, "ep", routed, 1.5 * stage.total(exchanges))
     # To two neighbours, but for the ends of two stages. Tensor-parallel ranks each send a part.
     sends = layouts.virtual * np.minimum(layouts.pp - 1, 2)
-    cost += _send(work, layouts, "pp", sends * hidden / layouts.mp, sends)
+    cost += _send(stage, sends * hidden / layouts.mp, sends)
 
     # ZeRO-2 reduces the gradients in every pass. ZeRO-3 also gathers the weights, each way.
     reduces, gathers = layouts.zero_stage >= 2, 2 * (layouts.zero_stage == 3)
     sharded = _shared(stage, layouts.sharding / layouts.ep_of_sharding)
     gradients = sharded * GRADIENT_BYTES
     weights = stage.bytes_of_weights - (stage.trained - sharded) * work.weight_bytes
-    reduced = _gather(work, layouts, "sharding", reduces * gradients, reduces * stage.buckets)
-    gathered = _gather(work, layouts, "sharding", gathers * weights, gathers * stage.buckets)
+    reduced = _gather(stage, "sharding", reduces * gradients, reduces * stage.buckets)
+    gathered = _gather(stage, "sharding", gathers * weights, gathers * stage.buckets)
     of_gradients, of_weights = _overlapping(stage)
     cost += reduced.behind(_BACKWARD * computing, of_gradients)
-    cost += gathered.behind(
-        np.maximum(computing - reduced.seconds, _FORWARD * computing), of_weights
-    )
+    window = np.maximum(computing - reduced.seconds, _FORWARD * computing)
+    cost += gathered.behind(window, of_weights)
     # A pass's gradient is added to the earlier ones.
     return cost + _Cost(3 * reduces * gradients / layouts.sharding / work.device.bandwidth)
 
@@ -175,21 +174,16 @@ def _update(stage: Stages, computing: Column) -> _Cost:
     own = stage.held(True, 1) * GRADIENT_BYTES
     replicated = _shared(stage, layouts.dp * layouts.sep * layouts.ep_of_sharding / layouts.ep)
     reduces, gathers = layouts.zero_stage == 1, np.isin(layouts.zero_stage, (1, 2))
-    reduced = _gather(work, layouts, "sharding", reduces * gradients, reduces * stage.buckets)
+    reduced = _gather(stage, "sharding", reduces * gradients, reduces * stage.buckets)
     cost = reduced.behind(_BACKWARD * computing, of_gradients)
-    reduced = _gather(
-        work,
-        layouts,
-        "replicas",
-        2 * own * replicated / np.maximum(stage.trained, 1),
-        stage.buckets,
-    )
+    both_ways = 2 * own * replicated / np.maximum(stage.trained, 1)
+    reduced = _gather(stage, "replicas", both_ways, stage.buckets)
     cost += reduced.behind(_BACKWARD * computing, of_gradients * (layouts.zero_stage == 0))
     weights = sharded * work.weight_bytes
-    gathered = _gather(work, layouts, "sharding", gathers * weights, gathers * stage.buckets)
+    gathered = _gather(stage, "sharding", gathers * weights, gathers * stage.buckets)
     cost += gathered.behind(_FORWARD * computing, of_weights)
     tied = stage.tied * GRADIENT_BYTES / layouts.sharded_from(1)
-    cost += _send(work, layouts, "pp", tied, np.sign(tied))
+    cost += _send(stage, tied, np.sign(tied))
     touched = own / GRADIENT_BYTES * (8 * stage.optimizer_values + 8 + 2 * work.weight_bytes)
     return cost + _Cost(touched / work.device.bandwidth) + _orthogonalization(stage, own)
 
@@ -206,45 +200,41 @@ def _orthogonalization(stage: Stages, own_bytes: Column) -> _Cost:
     sizes = [[sum(x.size for x in own if work.uses_muon(x))] for own in work.block_tensors]
     values = stage.total(np.array(sizes, np.float64))
     flops = 25 * values * work.spec.hidden_size * layouts.pp / layouts.ranks
-    rate = (device.float32_flops or device.flops) * device.matmul_share
+    rate = device.float32_flops * device.matmul_share
     is_spread = np.where(layouts.ranks > layouts.pp, np.sign(values), 0.0)
-    return _Cost(flops / rate) + _transfer(
-        work, is_spread * own_bytes, 2.0 * is_spread, layouts.ranks, 1
-    )
+    moved = _transfer(work, is_spread * own_bytes, 2.0 * is_spread, layouts.ranks)
+    return _Cost(flops / rate) + moved
 
 
 def _size_and_reach(layouts: Candidates, group: str) -> tuple[Column, Column]:
     """A group's ranks, and how far apart its ends lie. fleet numbers mp first, and dp last."""
-    if group == "ep":
-        near = layouts.mp * layouts.sep * layouts.sharding
-        is_near = layouts.ep == layouts.ep_of_sharding
-        return layouts.ep, np.where(
-            is_near, near, near * layouts.pp * layouts.ep / layouts.ep_of_sharding
-        )
     reach = np.ones_like(layouts.dp)
     for name in ("mp", "sep", "sharding", "pp"):
         reach = reach * getattr(layouts, name)
         if name == group:
             return getattr(layouts, name), reach
-    return layouts.dp * layouts.sep, np.where(
-        layouts.dp > 1, layouts.ranks, layouts.mp * layouts.sep
-    )
+    near = layouts.mp * layouts.sep
+    if group == "replicas":
+        return layouts.dp * layouts.sep, np.where(layouts.dp > 1, layouts.ranks, near)
+    ep_of_dp = layouts.ep / layouts.ep_of_sharding
+    return layouts.ep, np.where(ep_of_dp > 1, reach * ep_of_dp, near * layouts.sharding)
 
 
-def _gather(work: Workload, layouts: Candidates, group: str, whole: Column, calls: Column) -> _Cost:
+def _gather(stage: Stages, group: str, whole: Column, calls: Column) -> _Cost:
     """All-gathers, reduce-scatters or all-to-alls of `whole` bytes in all."""
-    (size, reach), device = _size_and_reach(layouts, group), work.device
+    (size, reach), per_node = _size_and_reach(stage.layouts, group), stage.work.device.per_node
     # A ring leaves a node once, and may use the adapters of all its members there.
-    together = np.clip(device.per_node * size / reach, 1, size) if group not in ("sep", "ep") else 1
-    return _transfer(work, whole * (size - 1) / size, calls * (size > 1), reach, together)
+    together = np.clip(per_node * size / reach, 1, size) if group not in ("sep", "ep") else 1
+    return _transfer(stage.work, whole * (size - 1) / size, calls * (size > 1), reach, together)
 
 
-def _send(work: Workload, layouts: Candidates, group: str, sent: Column, calls: Column) -> _Cost:
-    return _transfer(work, sent, calls, _size_and_reach(layouts, group)[1], 1)
+def _send(stage: Stages, sent: Column, calls: Column) -> _Cost:
+    """To another stage."""
+    return _transfer(stage.work, sent, calls, _size_and_reach(stage.layouts, "pp")[1])
 
 
 def _transfer(
-    work: Workload, sent: Column, calls: Column, reach: Column, adapters: Column | int
+    work: Workload, sent: Column, calls: Column, reach: Column, adapters: Column | int = 1
 ) -> _Cost:
     device = work.device
     is_near = reach <= device.per_node

@@ -75,8 +75,7 @@ class Workload:
 
     @property
     def peak_flops(self) -> float:
-        device = self.device
-        return device.flops if self.precision.is_mixed else device.float32_flops or device.flops
+        return self.device.flops if self.precision.is_mixed else self.device.float32_flops
 
     @property
     def activation_bytes(self) -> int:

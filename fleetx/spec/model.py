@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import astuple, dataclass, fields, replace
 from functools import cached_property
 from itertools import pairwise
@@ -10,8 +10,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from fleetx.common.arithmetic import divisors
-from fleetx.common.errors import InputError, either
+from fleetx.common.errors import InputError
 from fleetx.spec.block import Activations, AttentionSpec, BlockSpec, MlpSpec, Tensors
 from fleetx.spec.tensor import TensorSpec
 
@@ -179,28 +178,6 @@ class ModelSpec(ModelSizes, ABC):
         each = (around + self._within_branches(x, value_bytes, on_gpu) for x in self.block_kinds)
         by_field = zip(*map(astuple, each), strict=True)
         return Activations(*(np.array(x) if len(set(x)) > 1 else x[0] for x in by_field))
-
-    def layout_faults(
-        self, mp: int, sep: int, pp: int, chunks: int, lengths: Mapping[str, int], sequence: bool
-    ) -> Iterator[tuple[str, str]]:
-        """Each axis that cannot divide the model or the splits' sample `lengths`, and why."""
-        blocks = [kind.block for kind in self.block_kinds]
-        branches = (x for block in blocks for x in (block.mixer, block.feed_forward))
-        sizes = [item for branch in branches for item in branch.split_sizes().items()]
-        for what, size in sizes:
-            if size % mp:
-                usable = either(divisors(math.gcd(*(size for _, size in sizes))))
-                yield "mp", f"is {mp}, which does not divide the {what}; use {usable}"
-        for block in blocks:
-            yield from block.mixer.layout_faults(mp, sep)
-        for split, length in lengths.items():
-            if length % sep:
-                yield "sep", f"is {sep}, which does not divide the {split} length of {length}"
-            if sequence and length // sep % mp:
-                own = f"{length // sep} {split} positions"
-                yield "sequence", f"needs mp_degree {mp} to divide a rank's {own}"
-        if self.num_layers < chunks:
-            yield "pp", f"is {pp}, which makes {chunks} parts of only {self.num_layers} layers"
 
     def shrunk(self: Listed, chunks: int) -> Listed:
         """It reaches to the first block of each kind."""

@@ -89,7 +89,6 @@ class Joined:
         (start, stop, _), length = index[axis].indices(self.shape[axis]), self._parts[0].shape[axis]
         for number in range(start // length, -(-stop // length)):
             own = slice(max(0, start - number * length), stop - number * length)
-            slices.append(
-                read_floats(self._parts[number], (*index[:axis], own, *index[axis + 1 :]))
-            )
+            within = (*index[:axis], own, *index[axis + 1 :])
+            slices.append(read_floats(self._parts[number], within))
         return np.concatenate(slices, axis)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fleetx.checkpoint.formats.arrays import FLOAT_TYPES, Array, read_floats
-from fleetx.checkpoint.source import Pretrained
+from fleetx.checkpoint.source import Computed, Pretrained
 from fleetx.common.errors import InputError
 from fleetx.config.model_section import ROPE_KEYS
 from fleetx.distributed.parameters.shard import Shard
@@ -63,11 +63,6 @@ class Part:
         return values[(slice(None),) * (axis + 1) + index[axis + 1 :]]
 
 
-def array_shapes(spec: TransformerSpec, naming: Naming) -> dict[str, tuple[int, ...]]:
-    """By their names, without the prefix."""
-    return {part.array: part.array_shape for part in parts(spec, naming)}
-
-
 def from_arrays(
     location: str, arrays: Mapping[str, Array], spec: TransformerSpec, naming: Naming, **facts: Any
 ) -> Pretrained:
@@ -83,8 +78,7 @@ def from_arrays(
     if SCORE in arrays:
         shape = arrays[SCORE].shape
         classes = max([1, *(shape[:1] if "score" in naming.transposed else shape[1:2])])
-    stored = replace(spec, num_classes=classes)
-    listed = list(parts(stored, naming))
+    listed = list(parts(replace(spec, num_classes=classes), naming))
     if spec.tie_word_embeddings and HEAD in arrays:
         head, words = arrays.pop(HEAD), next(x.array for x in listed if x.shard.name == WORDS)
         if not are_equal(head, arrays.setdefault(words, head)):
@@ -92,9 +86,8 @@ def from_arrays(
                 f"{location}: {HEAD} differs from the embedding, but tie_word_embeddings is true; "
                 "set that to false in config.json to use both"
             )
-    _require_shapes(location, arrays, array_shapes(stored, naming), spec.family.title)
+    weights = _weights(location, arrays, listed, spec.family.title)
     dtypes = {str(array.dtype).replace("uint16", "bfloat16") for array in arrays.values()}
-    weights = _Weights(location, arrays, listed)
     return Pretrained(weights, spec, fused=fuses_qkv(naming), dtypes=tuple(sorted(dtypes)), **facts)
 
 
@@ -165,9 +158,8 @@ def parts(spec: TransformerSpec, naming: Naming) -> Iterator[Part]:
             names = naming.layers.get(re.sub(r"\.\d+\.", ".", key), weight.layer_name)
             names = (names,) if isinstance(names, str) else names
             layers = [name.format(index, weight.expert) for name in names]
-            stacked = (
-                (weight.expert,) if weight.expert is not None and names[0].count("{}") == 1 else ()
-            )
+            is_stacked = names[0].count("{}") == 1
+            stacked = (weight.expert,) if weight.expert is not None and is_stacked else ()
             for tensor in weight.with_companions():
                 arrays = [layer + tensor.name.removeprefix(weight.layer_name) for layer in layers]
                 for part in _split(tensor, arrays, layer_of(key) in naming.transposed):
@@ -189,15 +181,24 @@ def _split(tensor: TensorSpec, arrays: list[str], is_transposed: bool) -> Iterat
         taken[array] += math.prod(shard.shape[inputs:])
 
 
-def _require_shapes(
-    location: str, arrays: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]], family: str
-) -> None:
+def _weights(
+    location: str, arrays: Mapping[str, Array], listed: list[Part], family: str
+) -> Computed:
+    shapes = {part.array: part.array_shape for part in listed}
     for name, shape in shapes.items():
         if name not in arrays:
             raise InputError(f"{location} lacks the tensor {name}")
         require_shape(location, name, arrays[name], shape)
     if surplus := [name for name in arrays if name not in shapes]:
         raise InputError(f"{location} holds {surplus[0]}, for which {family} has no place")
+    by_tensor = {name: list(own) for name, own in groupby(listed, lambda part: part.shard.name)}
+
+    def read(shard: Shard) -> np.ndarray:
+        shares = ((part, part.shard.overlap(shard)) for part in by_tensor[shard.name])
+        blocks = [part.read(arrays[part.array], own) for part, own in shares if own.size]
+        return np.concatenate(blocks, -2) if len(blocks) > 1 else blocks[0]
+
+    return Computed(location, {x.shard.name: x.shard.global_shape for x in listed}, read)
 
 
 def are_equal(first: Array, second: Array) -> bool:
@@ -209,17 +210,3 @@ def are_equal(first: Array, second: Array) -> bool:
     starts = range(0, shape[0], _COMPARED_ROWS)
     blocks = ((slice(start, min(start + _COMPARED_ROWS, shape[0])),) for start in starts)
     return all(read_floats(first, x).tobytes() == read_floats(second, x).tobytes() for x in blocks)
-
-
-class _Weights:
-    def __init__(self, location: str, arrays: Mapping[str, Array], parts: list[Part]) -> None:
-        self.location, self._arrays = location, arrays
-        self.shapes = {part.shard.name: part.shard.global_shape for part in parts}
-        self._parts: dict[str, list[Part]] = {}
-        for part in parts:
-            self._parts.setdefault(part.shard.name, []).append(part)
-
-    def read(self, shard: Shard) -> np.ndarray:
-        shares = ((part, part.shard.overlap(shard)) for part in self._parts[shard.name])
-        blocks = [part.read(self._arrays[part.array], own) for part, own in shares if own.size]
-        return np.concatenate(blocks, -2) if len(blocks) > 1 else blocks[0]

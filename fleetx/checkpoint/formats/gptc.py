@@ -1,6 +1,7 @@
 """gpt.c's checkpoint: 256 int32 of header, a table of shapes, and the tensors as float32."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -45,8 +46,8 @@ def read(path: Path) -> Pretrained:
     header = dict(zip(_HEADER.values(), sizes, strict=True))
     spec = config_json.checked_spec(path, config_json.read_sizes(path, header, keys))
 
-    shapes, at = foreign.array_shapes(spec, _NAMING), _HEADER_VALUES
-    table = _shape_table(shapes)
+    shapes = {part.array: part.array_shape for part in foreign.parts(spec, _NAMING)}
+    table, at = _shape_table(shapes.values()), _HEADER_VALUES
     expected = 4 * (at + len(table) + sum(map(math.prod, shapes.values())))
     if table_length != len(table) or size != expected:
         raise InputError(
@@ -58,9 +59,8 @@ def read(path: Path) -> Pretrained:
     for name, shape in shapes.items():
         if (found := words[at : at + 1 + len(shape)].tolist()) != [len(shape), *shape]:
             raise InputError(f"{path}: {name} has the shape {found[1:]}, not {list(shape)}")
-        values = words[start : start + math.prod(shape)].view("<f4").reshape(shape)
-        arrays[name] = values
-        at, start = at + len(found), start + values.size
+        arrays[name] = words[start : start + math.prod(shape)].view("<f4").reshape(shape)
+        at, start = at + len(found), start + math.prod(shape)
     return foreign.from_arrays(str(path), arrays, spec, _NAMING, steps=max(0, steps), files=(path,))
 
 
@@ -68,13 +68,14 @@ def write(path: Path, model: Pretrained, tokenizer: object, dtype: str) -> None:
     pdparams.require_standard_gpt2(spec := model.spec, "the format gptc")
     if spec.ffn_hidden_size != 4 * spec.hidden_size:
         raise InputError("gpt.c holds only models whose MLP is four times as wide as they are")
-    table = _shape_table(foreign.array_shapes(spec, _NAMING))
+    arrays = foreign.to_arrays(model, _NAMING).values()
+    table = _shape_table(array.shape for array in arrays)
     header = [MAGIC, *(getattr(spec, key) for key in _HEADER), len(table), model.steps]
     with path.open("wb") as file:
         file.write(np.array(header + [0] * (_HEADER_VALUES - len(header)) + table, "<i4").tobytes())
-        for array in foreign.to_arrays(model, _NAMING).values():
+        for array in arrays:
             file.write(array.read().data)
 
 
-def _shape_table(shapes: dict[str, tuple[int, ...]]) -> list[int]:
-    return [number for shape in shapes.values() for number in (len(shape), *shape)]
+def _shape_table(shapes: Iterable[tuple[int, ...]]) -> list[int]:
+    return [number for shape in shapes for number in (len(shape), *shape)]

@@ -112,7 +112,7 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
     arrays = foreign.to_arrays(model, naming)
     if spec.tie_word_embeddings and not model.classes:
         arrays[HEAD] = next(iter(arrays.values()))  # the embedding
-    write_pickled_arrays(folder / WEIGHTS, ((name, x.read) for name, x in arrays.items()))
+    write_pickled_arrays(folder / WEIGHTS, arrays)
     write_tokenizer(folder, tokenizer, "paddlenlp", spec.family.model_type)
 
 

@@ -38,7 +38,7 @@ def find(path: Path) -> Path | None:
 
 
 def read(path: Path, heads: int | None) -> Pretrained:
-    arrays = _merge_ranks(path) if path.is_dir() else _renamed(read_pickled_arrays(path))
+    arrays = _merge_ranks(path) if path.is_dir() else _read_file(path)
     files = sorted(path.glob(f"mp_*/{FILE_NAME}")) if path.is_dir() else [path]
     if heads is None:
         raise InputError(
@@ -51,8 +51,7 @@ def read(path: Path, heads: int | None) -> Pretrained:
 
 def write(path: Path, model: Pretrained, tokenizer: object, dtype: str) -> None:
     require_standard_gpt2(model.spec, "the format pdparams")
-    arrays = foreign.to_arrays(model, NAMINGS[model.fused is not False])
-    write_pickled_arrays(path, ((name, array.read) for name, array in arrays.items()))
+    write_pickled_arrays(path, foreign.to_arrays(model, NAMINGS[model.fused is not False]))
 
 
 def naming_of(names: Iterable[str]) -> Naming:
@@ -79,8 +78,8 @@ def our_name(name: str) -> str:
     return f"gpt.{name}" if name.startswith(("embeddings.", "decoder.")) else name
 
 
-def _renamed(arrays: dict[str, Array]) -> dict[str, Array]:
-    return {our_name(name): array for name, array in arrays.items()}
+def _read_file(path: Path) -> dict[str, Array]:
+    return {our_name(name): array for name, array in read_pickled_arrays(path).items()}
 
 
 def _numbered(folder: Path, pattern: re.Pattern[str]) -> dict[tuple[int, int], Path]:
@@ -98,7 +97,7 @@ def _merge_ranks(folder: Path) -> dict[str, Array]:
             if (mp, stage) not in ranks:
                 raise InputError(f"{folder} lacks the folder mp_{mp:02}_sharding_00_pp_{stage:02}")
             files.append(ranks[mp, stage] / FILE_NAME)
-        parts = [_renamed(read_pickled_arrays(file)) for file in files]
+        parts = [_read_file(file) for file in files]
         for name in dict.fromkeys(name for part in parts for name in part):
             for file, part in zip(files, parts, strict=True):
                 if name not in part:

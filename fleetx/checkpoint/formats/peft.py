@@ -21,7 +21,7 @@ from fleetx.checkpoint.formats.arrays import (
 from fleetx.checkpoint.formats.foreign import Unread
 from fleetx.checkpoint.formats.huggingface import write_safetensors, write_tokenizer
 from fleetx.checkpoint.formats.peft_config import AdapterConfig, read_adapter_config
-from fleetx.checkpoint.source import Pretrained, TensorSource
+from fleetx.checkpoint.source import Computed, Pretrained, TensorSource
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.hub import find_file, lacks_file, use_revision
@@ -47,18 +47,15 @@ def read(location: str, open_base: Open, open_beside: Open, resize: Resize) -> P
     is_own_base = has_config and Path(named).resolve() == Path(location).expanduser().resolve()
     base = open_beside(location) if is_own_base else _open_base(path, named, config, open_base)
     arrays = _arrays(file, base.spec, config)
-    if tables := [arrays[x] for x in (_array_of(base.spec, WORDS), HEAD) if x in arrays]:
+    if tables := [arrays[x] for x in (_words_of(base.spec), HEAD) if x in arrays]:
         base = resize(base, tables[0].shape[0])
     classes = arrays[SCORE].shape[0] if SCORE in arrays else base.classes
     if base.spec.tie_word_embeddings and not classes:
         base, arrays = _tied_as_in_peft(file, base, arrays, config)
     spec = replace(base.spec, num_classes=classes or None)
     weights = _Adapted(location, base.weights, spec, arrays, config)
-    if (
-        has_config
-        and not is_own_base
-        and any(Path(location).expanduser().glob("model*.safetensors"))
-    ):
+    has_weights = any(Path(location).expanduser().glob("model*.safetensors"))
+    if has_config and has_weights and not is_own_base:
         _require_same_base(open_beside(location), base, weights.changed)
     return replace(
         base,
@@ -92,30 +89,27 @@ def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
     if not (adapter := model.adapter):
         raise InputError(f"{model.weights.location} is no LoRA run, so it has no adapter; use hf")
-    if any(
-        x.expert is not None and name in adapter.factors for name, x in model.spec.tensors().items()
-    ):
+    experts = (name for name, x in model.spec.tensors().items() if x.expert is not None)
+    if any(name in adapter.factors for name in experts):
         raise InputError(
             "the adapter updates experts, which fleetx does not write for peft; convert it to hf, "
             "or train with Model.lora.targets set to [qkv_proj, out_proj]"
         )
     spec, naming = replace(model.spec, num_classes=model.classes or None), model.spec.family.naming
     arrays: dict[str, Unread] = {}
-    for name, parts in foreign.parts_by_array(spec, naming).items():
+    by_array = foreign.parts_by_array(spec, naming)
+    for name, parts in by_array.items():
         if (tensor := parts[0].shard.name) in adapter.factors:
             a, b = adapter.factors[tensor]()
             columns = [b[(slice(None), *x.shard.slices[1:])].reshape(len(b), -1) for x in parts]
-            for key, factor in (("A", a), ("B", np.concatenate(columns, 1))):
-                read = partial(np.ascontiguousarray, factor.T)
-                arrays[name.replace(".weight", f".lora_{key}.weight")] = Unread(
-                    factor.T.shape, read
-                )
+            for key, factor in zip(_factors_of(name), (a, np.concatenate(columns, 1)), strict=True):
+                arrays[key] = Unread(factor.T.shape, partial(np.ascontiguousarray, factor.T))
     modules = sorted({name.partition(".lora_")[0].split(".", 3)[3] for name in arrays})
     whole = foreign.to_arrays(model, naming)
-    arrays |= {x: whole[x] for x in _whole_names(spec, adapter.replaced)}
+    arrays |= {x: whole[x] for x in whole if by_array[x][0].shard.name in adapter.replaced}
     if WORDS in adapter.replaced:
         if spec.tie_word_embeddings and not model.classes:
-            arrays[HEAD] = whole[naming.prefix + _array_of(spec, WORDS)]
+            arrays[HEAD] = whole[naming.prefix + _words_of(spec)]
         log.info(
             f"the adapter has its own embeddings: resize the base's to {spec.vocab_size:,} tokens "
             "before peft loads it"
@@ -205,7 +199,7 @@ def _tied_as_in_peft(
     file: Path, base: Pretrained, arrays: dict[str, Array], config: AdapterConfig
 ) -> tuple[Pretrained, dict[str, Array]]:
     """The embedding and the head share one weight, until either has a copy or an update."""
-    words = _array_of(base.spec, WORDS)
+    words = _words_of(base.spec)
     sharing = [x for x in (words, HEAD) if not config.copies(_module_of(base.spec, x))]
     shared = [arrays[name] for name in sharing if name in arrays]
     if len(shared) > 1 and not foreign.are_equal(*shared):
@@ -213,8 +207,13 @@ def _tied_as_in_peft(
     arrays = arrays | (dict.fromkeys(sharing, shared[0]) if shared else {})
     if len(sharing) == 2 and _factors_of(HEAD)[0] not in arrays:
         return base, {name: array for name, array in arrays.items() if name != HEAD}
-    spec = replace(base.spec, tie_word_embeddings=False)
-    return replace(base, spec=spec, weights=_Untied(base.weights)), arrays
+    spec, source = replace(base.spec, tie_word_embeddings=False), base.weights
+
+    def read(shard: Shard) -> np.ndarray:
+        return source.read(shard.renamed(WORDS) if shard.name == HEAD else shard)
+
+    untied = Computed(source.location, source.shapes | {HEAD: source.shapes[WORDS]}, read)
+    return replace(base, spec=spec, weights=untied), arrays
 
 
 def _module_of(spec: TransformerSpec, array: str) -> str:
@@ -226,22 +225,8 @@ def _factors_of(array: str) -> list[str]:
     return [array.replace(".weight", f".lora_{key}.weight") for key in "AB"]
 
 
-def _array_of(spec: TransformerSpec, tensor: str) -> str:
-    return next(x.array for x in foreign.parts(spec, spec.family.naming) if x.shard.name == tensor)
-
-
-def _whole_names(spec: TransformerSpec, tensors: frozenset[str]) -> list[str]:
-    by_array = foreign.parts_by_array(spec, spec.family.naming).items()
-    return [name for name, parts in by_array if parts[0].shard.name in tensors]
-
-
-class _Untied:
-    def __init__(self, source: TensorSource) -> None:
-        self._source, self.location = source, source.location
-        self.shapes = source.shapes | {HEAD: source.shapes[WORDS]}
-
-    def read(self, shard: Shard) -> np.ndarray:
-        return self._source.read(replace(shard, name=WORDS) if shard.name == HEAD else shard)
+def _words_of(spec: TransformerSpec) -> str:
+    return f"{spec.family.naming.layers['words']}.weight"
 
 
 class _Update:

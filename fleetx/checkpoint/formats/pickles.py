@@ -6,13 +6,14 @@ Not even NumPy's: the names that such a file uses lead to the stand-ins below.
 import mmap
 import pickle
 import reprlib
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Mapping, Sized
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from fleetx.checkpoint.formats.arrays import Array
+from fleetx.checkpoint.formats.foreign import Unread
 from fleetx.common.errors import InputError, first_line
 
 _NUMBER_TYPES = ("f2", "f4", "f8", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "b1")
@@ -37,23 +38,18 @@ def read_pickled_arrays(path: Path) -> dict[str, Array]:
             ) from None
 
 
-def write_pickled_arrays(
-    path: Path, readers: Iterable[tuple[str, Callable[[], np.ndarray]]]
-) -> None:
-    arrays = {name: _Unread(read) for name, read in readers}
+def write_pickled_arrays(path: Path, unread: Mapping[str, Unread]) -> None:
+    arrays = {name: _Pickled(*array) for name, array in unread.items()}
     with path.open("wb") as file:
         pickler = pickle.Pickler(file, protocol=4)
         pickler.fast = True  # remembers no object, so one array at a time is in memory
         pickler.dump(arrays | {_NAME_TABLE: {name: name for name in arrays}})
 
 
-class _Unread:
-    def __init__(self, read: Callable[[], np.ndarray]) -> None:
-        self._read = read
-
+class _Pickled(Unread):
     def __reduce__(self) -> tuple[Any, ...]:
         # NumPy 2's own form names a module that older versions lack.
-        values = self._read()
+        values = self.read()
         return np.ndarray, ((0,),), (1, values.shape, values.dtype, False, values.tobytes())
 
 

@@ -2,18 +2,13 @@
 
 from dataclasses import replace
 
-from fleetx.spec.block import MoeSpec
 from fleetx.spec.families.family import Setting
-from fleetx.spec.families.llama import (
-    LLAMA,
-    LLAMA_OPTIONS,
-    MOE_KEYS,
-    MOE_REGULARIZATION,
-    moe_naming,
-)
+from fleetx.spec.families.llama import LLAMA, LLAMA_OPTIONS, with_experts
+
+_LAYERS = "router.layer", "input_linear", "input_linear", "output_linear"
 
 GRANITE_MOE = replace(
-    LLAMA,
+    with_experts(LLAMA, "block_sparse_moe", *_LAYERS),
     title="Granite MoE",
     model_type="granitemoe",
     language_model_class="GraniteMoeForCausalLM",
@@ -26,9 +21,6 @@ GRANITE_MOE = replace(
         "attention_multiplier": Setting("attention_multiplier", None),
         "logits_scaling": Setting("logits_scaling", 1.0),
     },
-    naming=moe_naming(
-        "block_sparse_moe", "router.layer", "input_linear", "input_linear", "output_linear"
-    ),
     llama_cpp=replace(
         LLAMA.llama_cpp,
         architecture="granitemoe",
@@ -40,9 +32,6 @@ GRANITE_MOE = replace(
             "logits_scaling": "logit_scale",
         },
     ),
-    regularization=MOE_REGULARIZATION,
-    moe=MoeSpec(8, 2, True),
-    moe_keys=MOE_KEYS,
     # transformers' default is 1, and ours the usual scale.
     read_options=lambda x, _: {"attention_multiplier": x.get("attention_multiplier", 1.0)},
 )

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from fleetx.spec.block import MoeSpec
 from fleetx.spec.families.family import Family, LlamaCpp, Naming, Setting
 
 # The families that derive from Llama have these too.
@@ -73,17 +74,19 @@ LLAMA = Family(
     regularization={"attention_probs_dropout_prob": Setting("attention_dropout", 0.0)},
 )
 
-# And those with experts have these.
-MOE_KEYS = {"num_experts": "num_local_experts", "top_k": "num_experts_per_tok"}
-MOE_REGULARIZATION = {
-    **LLAMA.regularization,
-    "router_aux_loss_coef": Setting("router_aux_loss_coef", 0.001),
-    "output_router_logits": Setting("output_router_logits", False),
-}
 
-
-def moe_naming(module: str, *layers: str) -> Naming:
-    """`layers` are the router, and an expert's gate, up and down projections."""
+def with_experts(dense: Family, module: str, *layers: str) -> Family:
+    """In `module`, `layers` are the router, and an expert's gate, up and down projections."""
     router, gate, up, down = (f"layers.{{}}.{module}.{name}" for name in layers)
-    names = {**LLAMA.naming.layers, "router": router, "experts.linear1": (gate, up)}
-    return replace(LLAMA.naming, layers=names | {"experts.linear2": down})
+    names = {**dense.naming.layers, "router": router, "experts.linear1": (gate, up)}
+    return replace(
+        dense,
+        naming=replace(dense.naming, layers=names | {"experts.linear2": down}),
+        regularization={
+            **dense.regularization,
+            "router_aux_loss_coef": Setting("router_aux_loss_coef", 0.001),
+            "output_router_logits": Setting("output_router_logits", False),
+        },
+        moe=MoeSpec(8, 2, True),
+        moe_keys={"num_experts": "num_local_experts", "top_k": "num_experts_per_tok"},
+    )

@@ -2,15 +2,8 @@
 
 from dataclasses import replace
 
-from fleetx.spec.block import MoeSpec
 from fleetx.spec.families.family import Setting
-from fleetx.spec.families.llama import (
-    LLAMA,
-    LLAMA_OPTIONS,
-    MOE_KEYS,
-    MOE_REGULARIZATION,
-    moe_naming,
-)
+from fleetx.spec.families.llama import LLAMA, LLAMA_OPTIONS, with_experts
 
 MISTRAL = replace(
     LLAMA,
@@ -24,7 +17,7 @@ MISTRAL = replace(
 )
 
 MIXTRAL = replace(
-    MISTRAL,
+    with_experts(MISTRAL, "block_sparse_moe", "gate", *(f"experts.{{}}.w{n}" for n in (1, 3, 2))),
     title="Mixtral",
     model_type="mixtral",
     language_model_class="MixtralForCausalLM",
@@ -36,9 +29,5 @@ MIXTRAL = replace(
         "sliding_window": Setting("sliding_window", None),
     },
     fixed={**MISTRAL.fixed, "router_jitter_noise": [0.0, None]},
-    naming=moe_naming("block_sparse_moe", "gate", *(f"experts.{{}}.w{n}" for n in (1, 3, 2))),
-    regularization=MOE_REGULARIZATION,
-    moe=MoeSpec(8, 2, True),
-    moe_keys=MOE_KEYS,
     aliases={"num_experts": "num_local_experts"},
 )

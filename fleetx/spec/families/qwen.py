@@ -8,14 +8,7 @@ from dataclasses import replace
 from fleetx.common.errors import InputError
 from fleetx.spec.block import MoeSpec
 from fleetx.spec.families.family import Json, LlamaCpp, Setting
-from fleetx.spec.families.llama import (
-    GGUF_LAYERS,
-    LLAMA,
-    LLAMA_OPTIONS,
-    MOE_KEYS,
-    MOE_REGULARIZATION,
-    moe_naming,
-)
+from fleetx.spec.families.llama import GGUF_LAYERS, LLAMA, LLAMA_OPTIONS, with_experts
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
@@ -92,7 +85,7 @@ QWEN3 = replace(
 )
 
 QWEN3_MOE = replace(
-    QWEN3,
+    with_experts(QWEN3, "mlp", "gate", *(f"experts.{{}}.{x}_proj" for x in ("gate", "up", "down"))),
     title="Qwen3-MoE",
     model_type="qwen3_moe",
     language_model_class="Qwen3MoeForCausalLM",
@@ -105,11 +98,13 @@ QWEN3_MOE = replace(
         "dense_ffn_hidden_size": Setting("intermediate_size", None),
     },
     fixed={"use_sliding_window": [False]},
-    naming=moe_naming("mlp", "gate", *(f"experts.{{}}.{x}_proj" for x in ("gate", "up", "down"))),
     llama_cpp=LlamaCpp("qwen3moe", GGUF_LAYERS, (*QWEN3.llama_cpp.lacks, "mlp_only_layers")),
-    regularization=MOE_REGULARIZATION,
     moe=MoeSpec(128, 8, False),
-    moe_keys={**MOE_KEYS, "num_experts": "num_experts", "norm_topk_prob": "norm_topk_prob"},
+    moe_keys={
+        "num_experts": "num_experts",
+        "top_k": "num_experts_per_tok",
+        "norm_topk_prob": "norm_topk_prob",
+    },
     aliases={"num_local_experts": "num_experts"},
     read_options=_read_dense_layers,
     write_options=_write_dense_layers,
