@@ -30,9 +30,8 @@ def run_fleetx(pretrained: str, batch: int, prompt: int, new_tokens: int) -> Non
     """Unlike the peer, it also chooses each token."""
     import fleetx
     from fleetx.distributed.startup import start
-    from fleetx.inference.batching import Batcher
     from fleetx.inference.engine import InferenceEngine
-    from fleetx.inference.search import Sampling
+    from fleetx.inference.search import Batcher, Sampling
     from fleetx.inference.transcript import Transcript
 
     # The prompts repeat, so none may stay in the cache.

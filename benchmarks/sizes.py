@@ -23,9 +23,8 @@ import numpy as np
 import psutil
 
 from fleetx import load_config
-from fleetx.common.files import json_line
+from fleetx.common.files import json_line, with_checksum
 from fleetx.common.machine import hush_paddle_import, peak_resident_bytes, resident_bytes
-from fleetx.common.versioned import with_checksum
 from fleetx.config.fields import flattened
 from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.control.plane import ControlPlane

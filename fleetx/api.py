@@ -73,7 +73,7 @@ def predict(config: Config, source: str, reading: "Reading", output: Path) -> Pa
     _warn_of_weight_type(config, "predictions")
     _begin_command()
     from fleetx.distributed.startup import started
-    from fleetx.evaluation.prediction import predict_table
+    from fleetx.evaluation.driver import predict_table
 
     with started(config) as layout:
         return predict_table(config, layout, source, reading, output)

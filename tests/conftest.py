@@ -106,7 +106,7 @@ def started():
 @pytest.fixture
 def replays(monkeypatch):
     """A list that grows with each replayed pass."""
-    from fleetx.ops.runtime.recording import Recording
+    from fleetx.ops.runtime.native import Recording
 
     runs, run = [], Recording.run
     monkeypatch.setattr(Recording, "run", lambda *a: runs.append(run(*a)))

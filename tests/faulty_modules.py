@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from fleetx.objectives.pretrain import Pretrain
-from fleetx.ops.randomness import current_place
+from fleetx.ops.runtime.randomness import current_place
 from tests.parallel.processes import wait_until
 from tests.toy_module import Weighted, WithStockLayers
 

@@ -12,8 +12,7 @@ import numpy as np
 
 import fleetx
 from fleetx.checkpoint.manager import find_checkpoint
-from fleetx.common.files import describe_file
-from fleetx.common.versioned import with_checksum
+from fleetx.common.files import describe_file, with_checksum
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.parameters.shard import Shard
 
@@ -105,7 +104,7 @@ def our_logits(weights, tokens, *overrides):
         trained_config(weights, "Model.tokenizer=bytes", *overrides), Layout()
     ).model
     with paddle.no_grad():
-        return model.logits(model(np.array([list(tokens)]))[0])
+        return model.gather_logits(model.own_logits(model(np.array([list(tokens)]))[0]))
 
 
 def code_in(page, language):

@@ -1,30 +1,39 @@
 """A run's base: the pretrained weights that it started from. LoRA and DPO need them later, too.
 
 Each checkpoint has a note of the base. A base that is a checkpoint is also linked into the run's
-`bases` folder, since the run that wrote it may prune it.
+`bases` folder, since the run that wrote it may prune it. A LoRA checkpoint holds only what was
+trained, and is read together with its base.
 """
 
 import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel
 
 from fleetx.checkpoint.manifest import FILE_NAME, read_manifest
-from fleetx.checkpoint.reader import OPTIMIZER_FILES
-from fleetx.checkpoint.source import Pretrained
+from fleetx.checkpoint.reader import OPTIMIZER_FILES, Checkpoint
+from fleetx.checkpoint.source import Adapter, Computed, Factors, Pretrained, TensorSource
 from fleetx.common.errors import InputError
-from fleetx.common.files import FileName, describe_file, partial_of, sync
+from fleetx.common.files import FileName, describe_file, partial_of, refuse_newer, sync, validated
 from fleetx.common.hub import commit_of, use_revision
 from fleetx.common.text import read_json_object
-from fleetx.common.versioned import refuse_newer, validated
+from fleetx.config.model_section import LoraConfig
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.parameters.shard import Shard
+from fleetx.spec.tensor import LORA_A, LORA_B
+from fleetx.spec.transformer import HEAD, SCORE, WORDS
 
 NOTE = "base.json"
 VERSION = 2
+# A cosine. <|im_end|> has 0.9999 with another row in SmolLM2-135M, and 0.991 after its chat tuning.
+_ALIKE = 0.995
+_ROWS_AT_ONCE = 8192
 
 
 class BaseNote(BaseModel):
@@ -128,3 +137,85 @@ def _link(source: Path, names: list[str], target: Path) -> None:
             sync(shutil.copyfile(source / name, scratch / name))
     sync(scratch)
     sync(scratch.rename(target).parent)
+
+
+def untrained_rows(base: Pretrained, tokens: np.ndarray) -> list[int]:
+    """Those of `tokens` that the head cannot tell from another, or has zeros for.
+
+    Tokens that never occur all get the same gradient, so their rows end up alike.
+    """
+    if not len(tokens):
+        return []
+    name = HEAD if HEAD in base.weights.shapes else WORDS
+    table = Shard.whole(name, base.weights.shapes[name])
+
+    def directions(start: int, count: int) -> np.ndarray:
+        rows = base.weights.read(table.narrow(0, start, count))
+        return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-8)
+
+    own = np.concatenate([directions(token, 1) for token in tokens.tolist()])
+    starts = range(0, table.shape[0], _ROWS_AT_ONCE)
+    alike = sum((directions(start, _ROWS_AT_ONCE) @ own.T > _ALIKE).sum(0) for start in starts)
+    return tokens[alike != 1].tolist()  # a row of zeros is not even like itself
+
+
+def merged(
+    trained: Checkpoint, config: LoraConfig, open_base: Callable[[str], Pretrained]
+) -> tuple[TensorSource, Adapter]:
+    note = BaseNote.read(trained.folder)
+    base, stored = note.open(trained.folder, trained.control, open_base), trained.shapes
+    adapted = {x.name: x for x in base.spec.tensors().values() if x.layer_name + LORA_A in stored}
+    whole = {name: shape for name, shape in stored.items() if not name.endswith((LORA_A, LORA_B))}
+
+    def factors(name: str) -> Factors:
+        a, b = (Shard.whole(x.name, x.shape) for x in adapted[name].lora_factors(config.rank))
+        return trained.read(a), trained.read(b)
+
+    def read(shard: Shard) -> np.ndarray:
+        if shard.name in stored:
+            return trained.read(shard)
+        values = base.weights.read(shard)
+        if shard.name not in adapted:
+            return values
+        a, b = adapted[shard.name].lora_factors(config.rank)
+        # A has the slice's rows, and B its columns.
+        rows = Shard.whole(a.name, a.shape).narrow(0, shard.offset[0], shard.shape[0])
+        columns = Shard(b.name, b.shape, (0, *shard.offset[1:]), (config.rank, *shard.shape[1:]))
+        scaled = trained.read(rows) * np.float32(config.alpha / config.rank)
+        return values + np.tensordot(scaled, trained.read(columns), 1)
+
+    shapes = replace(base.spec, num_classes=stored.get(SCORE, (0, None))[1]).shapes() | whole
+    own = Adapter(
+        base.weights.location,
+        note.revision,
+        config.rank,
+        config.alpha,
+        config.dropout,
+        factors={name: partial(factors, name) for name in adapted},
+        replaced=frozenset(whole),
+    )
+    adapter = _stacked(base.adapter, own) if base.adapter else own
+    return Computed(trained.location, shapes, read), adapter
+
+
+def _stacked(lower: Adapter, upper: Adapter) -> Adapter:
+    """A LoRA run on top of another is one adapter of the first base, with the sum of the ranks."""
+
+    def factors(name: str) -> Factors:
+        a, b = (upper.factors.get(name) or lower.factors[name])()
+        pairs = [
+            x.factors[name]()
+            if name in x.factors
+            else (np.zeros((len(a), x.rank), a.dtype), np.zeros((x.rank, *b.shape[1:]), b.dtype))
+            for x in (lower, upper)
+        ]
+        scaled = [b * (x.alpha / x.rank) for (_, b), x in zip(pairs, (lower, upper), strict=True)]
+        return np.concatenate([a for a, _ in pairs], 1), np.concatenate(scaled)
+
+    return replace(
+        lower,
+        rank=(rank := lower.rank + upper.rank),
+        alpha=rank,
+        factors={name: partial(factors, name) for name in {**lower.factors, **upper.factors}},
+        replaced=lower.replaced | upper.replaced,
+    )

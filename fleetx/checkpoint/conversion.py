@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from fleetx.checkpoint.finite import finite
 from fleetx.checkpoint.formats import (
     foreign,
     gguf_file,
@@ -17,7 +16,7 @@ from fleetx.checkpoint.formats import (
     peft,
 )
 from fleetx.checkpoint.pretrained import log_adaptations, open_pretrained, with_vocabulary
-from fleetx.checkpoint.source import Pretrained, Without
+from fleetx.checkpoint.source import Pretrained, Without, finite
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, either
 from fleetx.common.files import sync

@@ -9,8 +9,17 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, NonNegativeInt
 
 from fleetx.common.errors import InputError
-from fleetx.common.files import FileEntry, FileName, head_of, naming, size_of
-from fleetx.common.versioned import refuse_newer, require_checksum, validated, with_checksum
+from fleetx.common.files import (
+    FileEntry,
+    FileName,
+    head_of,
+    naming,
+    refuse_newer,
+    require_checksum,
+    size_of,
+    validated,
+    with_checksum,
+)
 from fleetx.config.fields import value_at
 from fleetx.config.paddlefleetx import translated
 from fleetx.distributed.parameters.shard import Shard

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fleetx.checkpoint.finite import finite
 from fleetx.checkpoint.formats import (
     config_json,
     foreign,
@@ -21,7 +20,7 @@ from fleetx.checkpoint.formats import (
 from fleetx.checkpoint.formats.arrays import Array, safetensors_arrays, weight_files
 from fleetx.checkpoint.formats.pickles import read_pickled_arrays
 from fleetx.checkpoint.manager import find_checkpoint
-from fleetx.checkpoint.source import Computed, Pretrained
+from fleetx.checkpoint.source import Computed, Pretrained, finite
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.hub import find_file, lacks_file

@@ -1,8 +1,8 @@
-"""Stored tensors, whatever their format."""
+"""Stored weights, whatever their format, and the settings that travel with them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -10,12 +10,66 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from fleetx.checkpoint.regularization import Regularization
+from fleetx.checkpoint.formats import foreign
 from fleetx.common.errors import InputError, first_line
 from fleetx.common.heartbeat import heartbeat
-from fleetx.config.schema import QuantizationConfig
+from fleetx.config.schema import Config, QuantizationConfig
 from fleetx.distributed.parameters.shard import Shard
-from fleetx.spec.transformer import SCORE, TransformerSpec
+from fleetx.spec.transformer import SCORE, WORDS, TransformerSpec
+
+_LARGEST = {
+    "float32": float(np.finfo(np.float32).max),
+    "bfloat16": (2 - 2**-7) * 2.0**127,
+    "float16": float(np.finfo(np.float16).max),
+    "q8_0": 127 * float(np.finfo(np.float16).max),  # a block's scale is a float16
+}
+
+
+@dataclass(frozen=True)
+class Regularization:
+    """None where the format does not tell."""
+
+    hidden_dropout_prob: float | None = None
+    embedding_dropout_prob: float | None = None  # GPT-2's files have a rate of its own for that
+    attention_probs_dropout_prob: float | None = None
+    router_aux_loss_coef: float | None = None
+    output_router_logits: bool = False  # without it, transformers trains with no balance loss
+
+    @classmethod
+    def of_run(cls, config: Config) -> "Regularization":
+        model, moe = config.model, config.model.moe
+        return cls(
+            hidden_dropout_prob=model.hidden_dropout_prob,
+            embedding_dropout_prob=model.hidden_dropout_prob,
+            attention_probs_dropout_prob=model.attention_probs_dropout_prob,
+            router_aux_loss_coef=config.balance_loss_weight / moe.top_k if moe else None,
+        )
+
+    def stored_keys(self) -> dict[str, Any]:
+        """For a checkpoint that holds only weights, and from which `of_run` is to read them."""
+        keys = {
+            "Model.hidden_dropout_prob": self.hidden_dropout_prob,
+            "Model.attention_probs_dropout_prob": self.attention_probs_dropout_prob,
+            "Engine.router_aux_loss_coef": self.router_aux_loss_coef,
+        }
+        return {key: value for key, value in keys.items() if value is not None}
+
+    def applied_to(self, config: Config) -> Config:
+        """For a run that starts from these weights. The keys that it sets itself stay."""
+        keys, engine = self.stored_keys(), config.engine
+        for name in config.model.model_fields_set:
+            keys.pop(f"Model.{name}", None)
+        weights = engine.balance_loss_weight, engine.router_aux_loss_coef
+        if weights != (None, None) or not self.output_router_logits:
+            keys.pop("Engine.router_aux_loss_coef", None)
+        hidden = keys.get("Model.hidden_dropout_prob")
+        if hidden is not None and self.embedding_dropout_prob not in (None, hidden):
+            raise InputError(
+                f"the pretrained model has embd_pdrop {self.embedding_dropout_prob:g} and "
+                f"resid_pdrop {hidden:g}, but fleetx has one rate for both; set it as "
+                "Model.hidden_dropout_prob"
+            )
+        return config.updated(keys)
 
 
 class TensorSource(Protocol):
@@ -119,3 +173,44 @@ def read_slice(
         values = file.get_slice(key)[index] if index else file.get_tensor(key)
     is_short_float = values.dtype.name in ("float16", "bfloat16")
     return values.astype(np.float32) if is_short_float else values
+
+
+def require_range(name: str, values: np.ndarray, dtype: str) -> None:
+    largest = float(np.maximum(values.max(), -values.min()))
+    if not np.isfinite(largest):
+        raise InputError(f"{name} holds {largest}, and weights must be finite")
+    if largest > _LARGEST[dtype]:
+        wider = "bfloat16" if largest <= _LARGEST["bfloat16"] else "float32"
+        raise InputError(f"{name} holds {largest:g}, which {dtype} cannot store; use {wider}")
+
+
+def finite(model: Pretrained, spares_tokens: bool = False) -> Pretrained:
+    """Its weights are checked as they are read.
+
+    A bad row of an untied embedding harms only the texts that have its token, and inference
+    refuses those one by one. `spares_tokens` lets such rows pass.
+    """
+    spared = (WORDS,) if spares_tokens and not model.spec.tie_word_embeddings else ()
+    source = model.weights
+
+    def read(shard: Shard) -> np.ndarray:
+        values = source.read(shard)
+        if shard.name in spared or (is_finite := np.isfinite(values)).all():
+            return values
+        first = np.unravel_index(is_finite.argmin(), is_finite.shape)
+        place = tuple(int(start + n) for start, n in zip(shard.offset, first, strict=True))
+        value = Shard(shard.name, shard.global_shape, place, (1,) * len(place))
+        raise InputError(
+            f"{source.location}: {_name_of(value, model.spec)} holds {values[first]}, and weights "
+            "must be finite; take an earlier checkpoint, or another copy of the model"
+        )
+
+    return replace(model, weights=Computed(source.location, source.shapes, read))
+
+
+def _name_of(value: Shard, spec: TransformerSpec) -> str:
+    for name, parts in foreign.parts_by_array(spec, spec.family.naming).items():
+        own = (part.shard for part in parts if part.shard.name == value.name)
+        if name != value.name and any(shard.overlap(value).size for shard in own):
+            return f"{value.name} (for transformers, {name})"
+    return value.name

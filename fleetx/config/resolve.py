@@ -9,13 +9,12 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from fleetx.common.errors import InputError, suggestion
-from fleetx.config.batches import resolve_batches
 from fleetx.config.data_section import DataConfig, DatasetConfig, GlueName
 from fleetx.config.fields import ConfigError, Origins
 from fleetx.config.layouts import check_layout
 from fleetx.config.objectives import FINETUNE, resolve_objective, with_rows
 from fleetx.config.paddlefleetx import translated
-from fleetx.config.parallel import KEYS, Degrees
+from fleetx.config.parallel import KEYS, Degrees, resolve_batches
 from fleetx.config.schema import (
     Config,
     EngineConfig,

@@ -14,8 +14,8 @@ from fleetx.common.console import log, progress_bar
 from fleetx.common.files import naming
 from fleetx.common.hashing import key_of
 from fleetx.common.heartbeat import heartbeat
-from fleetx.config.batches import batch_sizes
 from fleetx.config.data_section import Split
+from fleetx.config.parallel import batch_sizes
 from fleetx.config.schema import Config
 from fleetx.data.samples import Samples
 from fleetx.engine.local_model import LocalModel, read_batches

@@ -12,9 +12,8 @@ from paddle import Tensor
 from fleetx.checkpoint.source import TensorSource, read_shard
 from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
-from fleetx.config.batches import batch_sizes
 from fleetx.config.data_section import Split
-from fleetx.config.parallel import passes_to_run
+from fleetx.config.parallel import batch_sizes, passes_to_run
 from fleetx.data.batching import Share, prefetched, shares_of
 from fleetx.data.samples import Samples
 from fleetx.distributed import balance
@@ -24,7 +23,7 @@ from fleetx.distributed.pipeline_schedule import PipelineSchedule
 from fleetx.distributed.precision import settle_precision
 from fleetx.engine.metrics import BatchMetrics
 from fleetx.engine.module import Losses, Module
-from fleetx.ops import amp, randomness
+from fleetx.ops.runtime import amp, randomness
 from fleetx.spec.tensor import Origin
 
 OnPass = Callable[[float], None]  # is told the fraction of this rank's work that is done

@@ -10,8 +10,8 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.machine import in_units, local_size
 from fleetx.config import Config
-from fleetx.config.batches import with_batch
 from fleetx.config.layouts import check_layout, micro_sizes
+from fleetx.config.parallel import with_batch
 from fleetx.data.samples import Samples
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.device import device_memory, on_gpu

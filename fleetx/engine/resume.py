@@ -12,7 +12,7 @@ from fleetx.checkpoint.manager import CheckpointManager, find_checkpoint
 from fleetx.checkpoint.manifest import FILE_NAME
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.common.errors import InputError
-from fleetx.common.versioned import validated
+from fleetx.common.files import validated
 from fleetx.config.fields import Natural, flattened
 from fleetx.config.paddlefleetx import translated_identity
 from fleetx.config.schema import Config, SaveLoadConfig

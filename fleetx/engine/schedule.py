@@ -9,8 +9,8 @@ from typing import Any
 from fleetx.checkpoint.manager import CheckpointManager
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
-from fleetx.config.batches import batch_sizes
 from fleetx.config.data_section import PARTS, Split
+from fleetx.config.parallel import batch_sizes
 from fleetx.data.batching import Timeline
 from fleetx.data.samples import Samples, data_identities, in_epochs
 from fleetx.distributed.control.agreement import agree

@@ -1,36 +1,51 @@
-"""Loads stored weights, scores them on a text or on a split, and writes eval.json."""
+"""Loads stored weights, and scores a text or a split with them, or predicts a table's labels."""
 
 import math
 import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from paddle import Tensor
 
 from fleetx.checkpoint.lookup import find_weights, is_named_alone
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.common.console import log, progress_bar
-from fleetx.common.errors import InputError
+from fleetx.common.errors import InputError, counted
 from fleetx.common.files import json_line, write_keeping
 from fleetx.config import Config
 from fleetx.config.data_section import Split
+from fleetx.config.parallel import batch_sizes
 from fleetx.config.resolve import for_inference
+from fleetx.config.transformer import sample_length
+from fleetx.data.cache import FileCache
+from fleetx.data.finetuning import glue
+from fleetx.data.finetuning.dataset import token_unit
+from fleetx.data.finetuning.labelled import Labelled, has_text
+from fleetx.data.finetuning.packing import PackedBatch, PackedSamples
+from fleetx.data.finetuning.predictions import table_with_results
 from fleetx.data.pretraining.dataset import needs_tokenizer
-from fleetx.data.readers.formats import GUESSED, Reading
+from fleetx.data.readers.delimited import Columns
+from fleetx.data.readers.finding import find_files, rereadable
+from fleetx.data.readers.formats import GUESSED, RECORD_SUFFIXES, Reading
+from fleetx.data.readers.tables import read_table
 from fleetx.data.samples import Samples, data_identities
 from fleetx.distributed.control.agreement import agree
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.startup import started
 from fleetx.engine import output
-from fleetx.engine.evaluation import evaluate, evaluated_count, predict_initially
+from fleetx.engine.evaluation import evaluate, evaluated_count, predict, predict_initially
 from fleetx.engine.local_model import LocalModel
-from fleetx.engine.module import Module
+from fleetx.engine.module import Losses, Module
 from fleetx.engine.resume import RunState, changes_since
-from fleetx.evaluation.pairs import Preferences, Rewards
 from fleetx.evaluation.rows import with_data
 from fleetx.evaluation.text import TextScorer
 from fleetx.models.setup import REFERENCE_SCORES, ModelSetup, set_up_reference, set_up_trained
 from fleetx.objectives import module_class, objective_class
+from fleetx.objectives.classify import Classify
 from fleetx.objectives.dpo import Dpo
 from fleetx.objectives.objective import Objective
 from fleetx.objectives.pretrain import Pretrain
@@ -38,6 +53,7 @@ from fleetx.objectives.sft import Sft
 
 _RESULTS = re.compile(rb'\{(".+": [-+.e\w]+, )?"(examples|adjusted_ppl)": .*}\n\Z')  # eval.json
 _NO_DATA = "there is nothing to score, since there is no validation split; pass --data FILE"
+_BATCHES = 256  # whose outputs are gathered from the ranks at a time
 
 
 def score(config: Config, data: str | None) -> dict[str, float]:
@@ -147,3 +163,98 @@ def _require_same_model(checkpoint: Checkpoint, module: Module) -> None:
     if is_its_run and (changes := changes_since(checkpoint, module.identity())):
         advice = "Restore those settings from the config.yaml in the run's folder"
         raise InputError("\n".join([f"{checkpoint.folder} holds another model:", *changes, advice]))
+
+
+class Preferences(Objective):
+    """How often the model finds the chosen answer the likelier."""
+
+    rows = "preferences"
+
+    def loss(self, batch: PackedBatch, hidden: Tensor) -> Losses:
+        return _preferences(self, batch, hidden)
+
+    def summarize(self, scores: dict[str, Any]) -> dict[str, Any]:
+        return scores | {"loss": None}
+
+
+class Rewards(Dpo):
+    """The same, with DPO's loss and rewards."""
+
+    def loss(self, batch: PackedBatch, hidden: Tensor) -> Losses:
+        losses = super().loss(batch, hidden)
+        return replace(losses, terms={**_preferences(self, batch, hidden).terms, **losses.terms})
+
+
+def _preferences(objective: Objective, batch: PackedBatch, hidden: Tensor) -> Losses:
+    chosen, rejected = sums = objective.log_probs(batch, hidden)
+    means = sums / objective.lengths(batch)  # sums favour short answers
+    return objective.mean_of(
+        -chosen,
+        accuracy=chosen > rejected,
+        normalized_accuracy=means[0] > means[1],
+        log_prob_chosen=chosen,
+        log_prob_rejected=rejected,
+    )
+
+
+def predict_table(
+    config: Config, layout: Layout, source: str, reading: Reading, path: Path
+) -> Path:
+    """Returns the file that it wrote. An earlier file of that name gets a number."""
+    task = glue.task_of(config.data.train.dataset)
+    found = find_files(source, RECORD_SUFFIXES, reading)
+    if any(path.exists() and path.samefile(file) for file in found.files):
+        raise InputError(f"{path} is an input; choose another --output")
+    found.warn()
+    cache = FileCache()
+
+    def rows() -> Iterator[Labelled]:
+        for file in map(rereadable, found.files):
+            for row in read_table(file, Columns(task.texts), reading):
+                yield Labelled(row.where, tuple(map(str, row.cells)), "", row.record)
+
+    setup = set_up_trained(config, layout.control, classifier=True)
+    module = Classify(config, layout, setup)
+    length = sample_length(setup.config, config.data.train.dataset.max_seq_len)
+    with cache.reading(found.files):
+        examples = module.data.examples_of(_checked(source, rows()), length)
+    samples = PackedSamples(source, examples, token_unit(config), None)
+    agree(layout.control, "the data", data_identities({"test": samples}))
+    outputs = _outputs(loaded(module), samples)
+
+    def write() -> str:
+        with cache.reading(found.files):
+            content = table_with_results(
+                path, outputs, module.config.model.labels or [], rows, task
+            )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        written = write_keeping(path, content, lambda head: True)
+        log.info(f"wrote {counted(len(samples), 'row')}")
+        return str(written)
+
+    return Path(layout.control.on_first("the writing of the predictions", write))
+
+
+def _checked(source: str, rows: Iterable[Labelled]) -> Iterator[Labelled]:
+    count, blank, first_blank = 0, 0, ""
+    for row in rows:
+        count += 1
+        if not has_text(row.texts):
+            blank, first_blank = blank + 1, first_blank or row.where
+        yield row
+    if not count:
+        raise InputError(f"{source} has no rows")
+    if blank:
+        shown = counted(blank, "row")
+        log.warning(f"no text, and so no prediction, in {shown}; the first is {first_blank}")
+
+
+def _outputs(model: LocalModel, samples: PackedSamples) -> np.ndarray:
+    everything, parts = range(len(samples)), []
+    step = _BATCHES * batch_sizes(model.module.config, "train").whole
+    with progress_bar("predicting") as on_progress:
+        for first in everything[::step]:
+            on_progress(first / len(samples))
+            part = predict(model, samples, everything[first : first + step], "the predictions")
+            parts.append(np.array(part, np.float32)[:, :-1])
+    return np.concatenate(parts)

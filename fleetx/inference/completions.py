@@ -19,8 +19,7 @@ from fleetx.data.readers.fields import whole_characters
 from fleetx.data.readers.prompts import split_answer
 from fleetx.data.tokenizers.base import Ids
 from fleetx.data.tokenizers.chat_template import ChatTemplate
-from fleetx.inference.batching import Batcher, Decoder
-from fleetx.inference.search import BeamSearch, FinishReason, Sampling, Search
+from fleetx.inference.search import Batcher, BeamSearch, Decoder, FinishReason, Sampling, Search
 from fleetx.inference.transcript import Transcript
 
 # A text, a chat's messages, or a row in any form that finetuning takes.

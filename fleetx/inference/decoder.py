@@ -18,11 +18,11 @@ from fleetx.inference.search import Logits
 from fleetx.models.transformer import Transformer
 from fleetx.nn.context import Context
 from fleetx.nn.layer import all_replayable, rows_at
-from fleetx.ops import amp
+from fleetx.ops.runtime import amp
 
 
 class ModelDecoder:
-    """The `Decoder` of batching.py. All ranks that divide the model must make the same calls."""
+    """The `Decoder` of search.py. All ranks that divide the model must make the same calls."""
 
     def __init__(
         self, model: Transformer, tokens: int, precision: PrecisionPolicy, cached_tokens: int

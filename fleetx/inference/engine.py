@@ -24,8 +24,8 @@ from fleetx.inference.loading import load_packed_transformer, load_transformer
 from fleetx.models.setup import set_up_trained
 from fleetx.models.transformer import Transformer
 from fleetx.nn.quantization import round_weights
-from fleetx.ops import amp, packed
-from fleetx.ops.runtime import native
+from fleetx.ops import packed
+from fleetx.ops.runtime import amp, native
 from fleetx.spec.model import ModelSpec
 
 _BATCHES_PER_ROUND = 4

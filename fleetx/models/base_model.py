@@ -12,8 +12,7 @@ from fleetx.checkpoint.lookup import OWN_RUN, PRETRAINED, resumed_checkpoint
 from fleetx.checkpoint.manager import is_run, run_of_best
 from fleetx.checkpoint.manifest import Manifest, read_manifest, setting_of
 from fleetx.checkpoint.pretrained import log_adaptations, open_pretrained
-from fleetx.checkpoint.regularization import Regularization
-from fleetx.checkpoint.source import Pretrained
+from fleetx.checkpoint.source import Pretrained, Regularization
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.hub import use_revision

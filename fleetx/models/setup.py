@@ -4,11 +4,10 @@ from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 
-from fleetx.checkpoint.finite import finite
 from fleetx.checkpoint.lookup import PRETRAINED, find_weights, resumed_checkpoint, stored_tokenizer
 from fleetx.checkpoint.manifest import read_manifest, setting_of
 from fleetx.checkpoint.pretrained import open_architecture, with_labels, with_vocabulary
-from fleetx.checkpoint.source import Pretrained, TensorSource, Without
+from fleetx.checkpoint.source import Pretrained, TensorSource, Without, finite
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.machine import in_units

@@ -1,5 +1,8 @@
 """For `verify`: a small transformer with synthetic data and weights, so that it needs no files."""
 
+import csv
+import json
+import random
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,14 +13,20 @@ from fleetx.checkpoint.source import Computed, Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.config import Config
+from fleetx.config.data_section import SourceConfig
+from fleetx.config.model_section import MetricConfig, ModelConfig
 from fleetx.config.parallel import Degrees
 from fleetx.config.transformer import transformer_spec, with_architecture
-from fleetx.data.synthetic import with_synthetic_data
+from fleetx.data.finetuning import glue
+from fleetx.data.finetuning.metrics import asks_for_regression
 from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.weights import normal_values
 from fleetx.models.setup import without_weights
 from fleetx.spec.transformer import TransformerSpec
+
+_WORDS = ("a", "to", "the", "red", "fish", "swims", "é", "42")
+_ROWS = 400
 
 
 def small_transformer(config: Config, folder: Path) -> Config:
@@ -68,3 +77,50 @@ def _random_model(spec: TransformerSpec) -> Pretrained:
         return np.full(shard.shape, tensor.role == "norm", np.float32)
 
     return Pretrained(Computed("random weights", spec.shapes(), read), spec)
+
+
+def with_synthetic_data(config: Config, folder: Path) -> Config:
+    """Writes the files into `folder`. Its samples are as long as the model allows."""
+    dataset, chance = config.data.train.dataset, random.Random(0)
+    task = glue.task_of(dataset)
+
+    def text(most_words: int) -> str:
+        return " ".join(chance.choices(_WORDS, k=chance.randint(1, most_words)))
+
+    def reading(sources: list[SourceConfig]) -> Config:
+        split = None if task.is_glue else [8.0, 1.0, 1.0]
+        unset = dict.fromkeys(["max_examples", "dtype", "max_seq_len"])
+        train = dataset.replace(input_dir=sources, split=split, **unset)
+        return config.updated({"Data.Train.dataset": train, "Data.Eval": None, "Data.Test": None})
+
+    folder.mkdir()
+    if dataset.rows == "labelled":
+        labels = _labels(config.model, task)
+        rows = [[*(text(3) for _ in task.texts), chance.choice(labels)] for _ in range(_ROWS)]
+        for name in ("train", task.dev) if task.is_glue else ("train",):
+            with (folder / f"{name}.tsv").open("w", encoding="utf-8", newline="") as file:
+                csv.writer(file, delimiter="\t").writerows([[*task.texts, task.label], *rows])
+        return reading([SourceConfig(path=str(folder))])
+    fields = {dataset.text_field: 20}
+    if dataset.rows == "chats":
+        fields = {dataset.prompt_field: 1, dataset.response_field: 2}
+    if dataset.rows == "preferences":
+        fields = {dataset.prompt_field: 1, "chosen": 2, "rejected": 2}
+    weights = [source.weight for source in dataset.input_dir or []][:2] or [1.0]
+    sources = []
+    for number, weight in enumerate(weights):
+        records = ({field: text(words) for field, words in fields.items()} for _ in range(_ROWS))
+        path = folder / f"{number}.jsonl"
+        path.write_text("".join(json.dumps(record) + "\n" for record in records))
+        sources.append(SourceConfig(path=str(path), weight=weight))
+    return reading(sources)
+
+
+def _labels(model: ModelConfig, task: glue.Task) -> list[str]:
+    metrics = {choice.name for choice in vars(model.metric or MetricConfig()).values()}
+    regresses = asks_for_regression(model) or "PearsonAndSpearman" in metrics
+    if not task.labels or (regresses and not task.is_glue):
+        return ["0.5", "1.25", "3.0"]
+    if model.labels or task.is_glue:
+        return list(model.labels or task.labels)
+    return [str(number) for number in range(model.num_classes or 2)]

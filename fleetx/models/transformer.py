@@ -9,8 +9,8 @@ from fleetx.distributed.mesh import Layout
 from fleetx.nn import MLP, Blocks, Embedding, Residual, Rotary, SelfAttention
 from fleetx.nn.context import WHOLE_ROWS, Context
 from fleetx.nn.embedding import ClassifierHead, VocabParallelEmbedding
+from fleetx.nn.feed_forward import MoE
 from fleetx.nn.layer import Layer, mark_sequence_parallel, rows_at
-from fleetx.nn.moe import MoE
 from fleetx.nn.norm import Norm
 from fleetx.ops import to_device
 from fleetx.spec.block import AttentionSpec, Branch, ExpertsSpec, MlpSpec
@@ -153,10 +153,6 @@ class Transformer(Layer):
         """From [rows, width] to this rank's part of the logits, of tokens or of classes."""
         head = self.score if self.spec.num_classes else self.head
         return head.own_logits(self._for_head(hidden))
-
-    def logits(self, hidden: Tensor) -> np.ndarray:
-        """From [rows, width] to [rows, tokens], on every rank."""
-        return self.gather_logits(self.own_logits(hidden))
 
     def gather_logits(self, own: Tensor) -> np.ndarray:
         if self.layout.mp.size > 1:

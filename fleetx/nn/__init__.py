@@ -8,6 +8,7 @@ from fleetx.distributed.mesh import Layout
 from fleetx.nn.blocks import Blocks
 from fleetx.nn.dropout import Dropout, Residual
 from fleetx.nn.embedding import Embedding, VocabParallelEmbedding
+from fleetx.nn.feed_forward import MLP
 from fleetx.nn.linear import (
     ColumnParallelLinear,
     Linear,
@@ -15,7 +16,6 @@ from fleetx.nn.linear import (
     RowParallelLinear,
 )
 from fleetx.nn.mixers.attention import Rotary, SelfAttention
-from fleetx.nn.mlp import MLP
 from fleetx.nn.norm import LayerNorm, RMSNorm
 from fleetx.spec.model import ModelSpec
 from fleetx.spec.rope import RopeSpec

@@ -11,7 +11,7 @@ from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.placement import mark_block
 from fleetx.nn.context import WHOLE_ROWS, Context, block_context
 from fleetx.nn.layer import Layer, all_replayable, mark_sequence_parallel, recomputed
-from fleetx.ops import randomness
+from fleetx.ops.runtime import randomness
 
 
 class Blocks(Layer):

@@ -13,7 +13,8 @@ from paddle.distributed.fleet.utils import recompute
 from fleetx import ops
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.placement import Placement, place, placements_of
-from fleetx.ops import Operand, randomness
+from fleetx.ops import Operand
+from fleetx.ops.runtime import randomness
 
 
 class Layer(nn.Layer):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from paddle import Tensor
 
-from fleetx.checkpoint.adapters import untrained_rows
+from fleetx.checkpoint.bases import untrained_rows
 from fleetx.checkpoint.source import TensorSource
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -31,8 +31,7 @@ from fleetx.distributed.mesh import Layout
 from fleetx.engine.module import Module
 from fleetx.inference.completions import Completer, Completion
 from fleetx.inference.decoder import ModelDecoder
-from fleetx.inference.frozen import FrozenModel
-from fleetx.inference.loading import decoding_view
+from fleetx.inference.loading import FrozenModel, decoding_view
 from fleetx.models.setup import ModelSetup, set_up, without_weights
 from fleetx.models.small_copy import small_transformer
 from fleetx.models.transformer import Transformer

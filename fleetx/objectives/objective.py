@@ -24,7 +24,7 @@ from fleetx.data.samples import Samples
 from fleetx.distributed.mappings import context_parallel_slice, reduce_over_context
 from fleetx.engine.module import Losses
 from fleetx.inference.completions import Completer, EncodedPrompt
-from fleetx.inference.frozen import FrozenModel, set_up_frozen, stand_in_for
+from fleetx.inference.loading import FrozenModel, set_up_frozen, stand_in_for
 from fleetx.models.setup import REFERENCE_SCORES
 from fleetx.nn.context import Batch, context_of
 from fleetx.objectives.module import TransformerModule

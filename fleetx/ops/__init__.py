@@ -10,13 +10,15 @@ tests compare each kernel with it, and gpu/self_check.py does the same on a GPU.
 
 from fleetx.ops.activation import Activation, activate, activate_linear
 from fleetx.ops.attention import (
+    Pages,
     biased_attention,
     by_head,
+    cached_attention,
     causal_attention,
     packed_attention,
     query_heads,
+    window_bias,
 )
-from fleetx.ops.cached_attention import Pages, cached_attention, window_bias
 from fleetx.ops.dropout import DropoutMask, dropout_add
 from fleetx.ops.embedding import embedding
 from fleetx.ops.gpu import to_device

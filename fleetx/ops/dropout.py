@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from fleetx.common.hashing import key_of, mix
-from fleetx.ops.randomness import current_place, seed_paddle
 from fleetx.ops.runtime import native
 from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep
+from fleetx.ops.runtime.randomness import current_place, seed_paddle
 
 _COLUMN_STEP = 0x9E3779B9
 

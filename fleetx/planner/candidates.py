@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetx.config.batches import batch_sizes
-from fleetx.config.parallel import KEYS, Degrees, is_sequence_parallel, zero_stage
+from fleetx.config.parallel import KEYS, Degrees, batch_sizes, is_sequence_parallel, zero_stage
 from fleetx.config.schema import Config
 
 Column = NDArray[np.float64]  # a value for each layout

@@ -7,8 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetx.config.batches import batch_sizes
-from fleetx.config.parallel import LEAST_BUCKET, LEAST_PART, MODEL_AXES
+from fleetx.config.parallel import LEAST_BUCKET, LEAST_PART, MODEL_AXES, batch_sizes
 from fleetx.config.precision import PrecisionPolicy, bytes_of
 from fleetx.config.schema import Config
 from fleetx.data.batching import Timeline

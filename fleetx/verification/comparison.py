@@ -19,7 +19,7 @@ from fleetx.engine.reporting.records import MetricsFile
 from fleetx.engine.train_step import Gradients, TrainStep
 from fleetx.engine.trainer import run_training
 from fleetx.objectives import module_class
-from fleetx.ops.randomness import paddle_seed
+from fleetx.ops.runtime.randomness import paddle_seed
 
 TOLERANCE = 1e-4  # a right layout differs by about 1e-6
 # A 16-bit gradient differs by a tenth of this, and by more where the samples' nearly cancel.

@@ -19,16 +19,14 @@ from fleetx.common.console import log, table
 from fleetx.common.errors import InputError
 from fleetx.common.signals import terminate_with_parent
 from fleetx.config import Config
-from fleetx.config.batches import batch_sizes, with_batch
-from fleetx.config.parallel import KEYS, Degrees, layout_in_words
+from fleetx.config.parallel import KEYS, Degrees, batch_sizes, layout_in_words, with_batch
 from fleetx.config.precision import PrecisionPolicy, why_float32_on_gpu
 from fleetx.distributed.device import choose_device, lack_of_gpus
 from fleetx.objectives import module_class
 from fleetx.ops import gpu
 from fleetx.ops.gpu.self_check import Sizes, check_model_ops, check_optimizer_ops
 from fleetx.verification.ranks import run_ranks
-from fleetx.verification.shrinking import in_layout
-from fleetx.verification.trial import ALONE, Comparison, Trial
+from fleetx.verification.trial import ALONE, Comparison, Trial, in_layout
 
 _LOSS_SCALE = 1024.0  # a run's own first scale may overflow, and a skipped step compares nothing
 

@@ -1,4 +1,7 @@
-"""Runs the small copy in its layout, resumed in another and on one process, and reports."""
+"""Shrinks a run and its layout to a laptop's size, and compares it with one process.
+
+The small copy keeps the modes and options of the large one, and is also resumed in another layout.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -11,10 +14,15 @@ from fleetx.common.console import log, table
 from fleetx.common.errors import BAD_INPUT, InputError, counted
 from fleetx.common.machine import in_units, rank_memory
 from fleetx.config import Config
-from fleetx.config.batches import batch_sizes
 from fleetx.config.fields import flattened
-from fleetx.config.parallel import Degrees, layout_in_words
-from fleetx.config.schema import DistributedConfig, ShardingConfig
+from fleetx.config.parallel import KEYS, Degrees, batch_sizes, layout_in_words, with_batch
+from fleetx.config.schema import (
+    DistributedConfig,
+    EarlyStoppingConfig,
+    EngineConfig,
+    ScheduleConfig,
+    ShardingConfig,
+)
 from fleetx.objectives import module_class
 from fleetx.ops.runtime import native
 from fleetx.planner.memory import CPU_RUNTIME
@@ -26,7 +34,6 @@ from fleetx.verification.comparison import (
     report_differences,
 )
 from fleetx.verification.ranks import JobFailedError, run_ranks
-from fleetx.verification.shrinking import SAVED_STEP, in_layout, shrunk
 
 ALONE = DistributedConfig(dp_degree=1)
 _FLOAT32 = {"Engine.mix_precision.enable": False}
@@ -42,6 +49,9 @@ Not checked:
   the network between hosts
   dropout outside attention, whose masks differ from the CPU's
   whether the full size fits: see `fleetx plan`"""
+STEPS, SAVED_STEP = 4, 2
+_LEAST_RATE = 1e-3  # so that a wrong update shows in the next gradient
+LEAST_EPSILON = 1e-4  # with less, Adam makes whole steps of the rounding errors in tiny gradients
 
 
 @dataclass(frozen=True)
@@ -193,3 +203,71 @@ def verdict(trial: Trial, comparisons: list[Comparison], on_gpus: bool = False) 
 def _largest(differences: list[Difference]) -> str:
     worst = max(differences, key=lambda difference: difference.size)
     return f"{worst.size:.1e}" + (f" ({worst.name}, step {worst.step})" if worst.size else "")
+
+
+def shrunk(config: Config) -> Config:
+    """The model and the data are left to `Module.small_copy`."""
+    sections = (("Eval", config.data.eval), ("Test", config.data.test))
+    config = config.updated(
+        {
+            "Global.device": "cpu",
+            "Engine": _short_run(config.engine),
+            "Optimizer.lr": _visible_rate(config.optimizer.lr),
+            "Optimizer.epsilon": max(config.optimizer.epsilon, LEAST_EPSILON),
+            "Model.no_recompute_layers": [0] if config.model.no_recompute_layers else [],
+            "Profiler.enable": False,
+            **{f"Data.{name}.sampler.batch_size": None for name, section in sections if section},
+        }
+    )
+    return _with_small_layout(config)
+
+
+def in_layout(config: Config, distributed: DistributedConfig, micro: int) -> Config:
+    """With the same global batch."""
+    return with_batch(
+        config.replace(distributed=distributed), batch_sizes(config, "train").whole, micro
+    )
+
+
+def _with_small_layout(config: Config) -> Config:
+    given, passes = Degrees.of(config), config.engine.accumulate_steps or 1
+    degrees = {name: min(getattr(given, name), 2) for name in KEYS}
+    if given.virtual > 1:
+        degrees["pp"] = min(given.pp, 3)  # the fewest stages that fleet interleaves
+        # As many passes as stages take another schedule.
+        passes = degrees["pp"] * (1 if passes == given.pp else 2)
+    else:
+        passes = min(passes, 2 * degrees["pp"])
+    micro = min(config.global_.micro_batch_size or 1, 2)
+    count = passes * Degrees(**degrees).data_ranks
+    if count % 2:  # two data-parallel ranks have to share the batch after the resume
+        count, micro = (count, 2) if given.virtual > 1 else (count + 1, micro)
+    config = config.updated({KEYS[name]: degree for name, degree in degrees.items()})
+    return with_batch(config, count * micro, micro)
+
+
+def _short_run(engine: EngineConfig) -> EngineConfig:
+    return engine.replace(
+        max_steps=STEPS,
+        num_train_epochs=STEPS if engine.run_mode == "epoch" else engine.num_train_epochs,
+        logging_freq=1,
+        eval_freq=STEPS if engine.eval_freq and engine.eval_freq > 0 else -1,
+        eval_iters=int(bool(engine.eval_iters)),
+        test_iters=int(bool(engine.test_iters)),
+        save_load=engine.save_load.replace(save_steps=SAVED_STEP, keep_last=-1, ckpt_dir=None),
+        max_time=None,
+        early_stopping=EarlyStoppingConfig(),
+        **{
+            x: getattr(engine, x).replace(enable=False) for x in ("tensorboard", "wandb", "swanlab")
+        },
+    )
+
+
+def _visible_rate(rate: ScheduleConfig) -> ScheduleConfig:
+    return rate.replace(
+        decay_steps=None,
+        warmup=rate.warmup and min(rate.warmup, 1 / STEPS),
+        decay=rate.decay and 2 / STEPS,
+        max_lr=rate.max_lr and max(rate.max_lr, _LEAST_RATE),
+        learning_rate=rate.learning_rate and max(rate.learning_rate, _LEAST_RATE),
+    )

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from fleetx import InputError
 from fleetx.common import text as text_files
-from fleetx.data.pretraining import token_writer
+from fleetx.data.pretraining import preprocess
 from fleetx.data.pretraining.preprocess import preprocess_files
 from fleetx.data.readers.formats import GUESSED
 from fleetx.data.tokenizers.library import ByteTokenizer, LibraryTokenizer
@@ -64,7 +64,7 @@ def test_a_large_vocabulary_is_stored_as_int32():
 
 
 def test_a_document_beyond_int32_takes_several_entries(monkeypatch):
-    monkeypatch.setattr(token_writer, "_LONGEST_ENTRY", 4)
+    monkeypatch.setattr(preprocess, "_LONGEST_ENTRY", 4)
     tokenize("a.txt", "123456789")
     index = np.load("out/p_idx.npz")
     assert (index["lens"].tolist(), index["docs"].tolist()) == ([4, 4, 2], [0, 3])

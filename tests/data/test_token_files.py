@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetx import InputError
+from fleetx.data.pretraining.preprocess import Place, writing_tokens
 from fleetx.data.pretraining.token_files import numpy_ids, open_token_file, sample_checksum
-from fleetx.data.pretraining.token_writer import Place, writing_tokens
 from fleetx.data.tokenizers.library import ByteTokenizer
 from tests.helpers import ids_of
 

@@ -11,8 +11,7 @@ from fleetx.common import machine
 from fleetx.distributed.mesh import Layout
 from fleetx.engine.local_model import LocalModel
 from fleetx.objectives.pretrain import Pretrain
-from fleetx.ops import amp
-from fleetx.ops.runtime import bfloat16, replay
+from fleetx.ops.runtime import amp, bfloat16, replay
 from tests.finetuning import CLASSIFY, INSTRUCT, NO_DROPOUT, QUANTIZE, prepare
 from tests.helpers import assert_same_bits, column, small_config, tensors, train
 from tests.models.test_families import ONE_PLAIN_STEP, loaded

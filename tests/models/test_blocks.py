@@ -18,7 +18,7 @@ from fleetx.planner.candidates import Candidate, Candidates
 from fleetx.planner.devices import GPUS
 from fleetx.planner.search import estimates
 from fleetx.planner.workload import Stages, Workload
-from fleetx.verification.shrinking import shrunk
+from fleetx.verification.trial import shrunk
 from tests.helpers import (
     SMALL,
     assert_same_bits,

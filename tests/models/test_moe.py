@@ -14,7 +14,7 @@ import fleetx
 from fleetx import InputError, ops
 from fleetx.distributed.mesh import Layout
 from fleetx.models import setup
-from fleetx.nn.moe import Expert
+from fleetx.nn.feed_forward import Expert
 from fleetx.objectives.pretrain import Pretrain
 from fleetx.ops.moe import top_k
 from tests.finetuning import CLASSIFY, INSTRUCT, QUANTIZE, prepare

@@ -69,7 +69,7 @@ def test_rows_and_types_carry_over_from_batch_to_batch(monkeypatch):
     rows[-1] |= {"size": 0.5, "mixed": "x", "late": "yes"}
     write_records("many.jsonl", rows)
     assert main(["predict", "many.jsonl", "--output", "whole.jsonl", *RUN]) == 0
-    monkeypatch.setattr("fleetx.evaluation.prediction._BATCHES", 1)
+    monkeypatch.setattr("fleetx.evaluation.driver._BATCHES", 1)
     monkeypatch.setattr("fleetx.data.finetuning.predictions._PARQUET_ROWS", 3)
     assert main(["predict", "many.jsonl", "--output", "parts.parquet", *RUN]) == 0
     whole = [json.loads(line) for line in Path("whole.jsonl").read_text().splitlines()]

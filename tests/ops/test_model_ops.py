@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from fleetx import ops
-from fleetx.ops import loss, randomness
+from fleetx.ops import loss
 from fleetx.ops.activation import FUNCTIONS
 from fleetx.ops.attention import reference_attention
-from fleetx.ops.runtime import native
+from fleetx.ops.runtime import native, randomness
 from fleetx.spec.rope import RopeSpec
 from tests.helpers import relative_error
 

@@ -7,7 +7,7 @@ import pytest
 import fleetx
 from fleetx import ops
 from fleetx.ops.runtime import replay
-from fleetx.ops.runtime.recording import Recording
+from fleetx.ops.runtime.native import Recording
 from tests.helpers import assert_same_bits, column, tensors, train
 from tests.peers import random_gpt2
 

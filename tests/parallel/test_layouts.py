@@ -10,7 +10,7 @@ import transformers
 
 import fleetx
 from fleetx.verification.ranks import JobFailedError
-from fleetx.verification.shrinking import LEAST_EPSILON
+from fleetx.verification.trial import LEAST_EPSILON
 from tests.helpers import TEXT, column, our_logits, records, tensors
 from tests.parallel.jobs import Case, assert_same_losses, assert_same_run, run_cases
 from tests.peers import their_logits

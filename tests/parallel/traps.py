@@ -28,8 +28,9 @@ from fleetx.engine.metrics import TrainingMetrics
 from fleetx.engine.train_step import TrainStep
 from fleetx.engine.trainer import Trainer
 from fleetx.objectives.pretrain import Pretrain
-from fleetx.ops import amp, gpu
+from fleetx.ops import gpu
 from fleetx.ops.gpu import self_check
+from fleetx.ops.runtime import amp
 from fleetx.optim.optimizer import Optimizer
 from tests.helpers import saved_steps
 from tests.parallel.processes import wait_until

@@ -11,7 +11,7 @@ from fleetx.cli import main
 from fleetx.config.loader import load_config_for_any_launch
 from fleetx.config.parallel import Degrees
 from fleetx.objectives.pretrain import Pretrain
-from fleetx.verification.shrinking import shrunk
+from fleetx.verification.trial import shrunk
 from tests.helpers import ROOT
 
 SHIPPED = [

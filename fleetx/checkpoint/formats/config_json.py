@@ -6,8 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fleetx.checkpoint.regularization import Regularization
-from fleetx.checkpoint.source import Pretrained
+from fleetx.checkpoint.source import Pretrained, Regularization
 from fleetx.common.errors import InputError, either
 from fleetx.config.fields import ConfigError
 from fleetx.config.model_section import ROPE_KEYS, ModelConfig

@@ -11,11 +11,10 @@ import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 from gguf import LlamaFileType as FileType
 
-from fleetx.checkpoint.finite import require_range
 from fleetx.checkpoint.formats import foreign
 from fleetx.checkpoint.formats.foreign import Unread
 from fleetx.checkpoint.formats.gguf_tokenizer import add_tokenizer, tokenizer_differences
-from fleetx.checkpoint.source import Pretrained
+from fleetx.checkpoint.source import Pretrained, require_range
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.data.tokenizers.base import Tokenizer

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fleetx.checkpoint.finite import require_range
 from fleetx.checkpoint.formats import config_json, foreign
 from fleetx.checkpoint.formats.arrays import SAFETENSORS_TYPES
 from fleetx.checkpoint.formats.foreign import Unread
-from fleetx.checkpoint.source import Pretrained
+from fleetx.checkpoint.source import Pretrained, require_range
 from fleetx.common.errors import InputError
 from fleetx.common.files import naming
 from fleetx.data.tokenizers.base import Tokenizer

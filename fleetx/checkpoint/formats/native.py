@@ -7,15 +7,14 @@ from pathlib import Path
 
 from pydantic import BaseModel, NonNegativeInt
 
-from fleetx.checkpoint import adapters
+from fleetx.checkpoint import bases
 from fleetx.checkpoint.formats.config_json import checked_spec, read_sizes
 from fleetx.checkpoint.manifest import FILE_NAME, Manifest
 from fleetx.checkpoint.reader import Checkpoint
-from fleetx.checkpoint.regularization import Regularization
-from fleetx.checkpoint.source import Pretrained, TensorSource
+from fleetx.checkpoint.source import Pretrained, Regularization, TensorSource
 from fleetx.checkpoint.writer import Contents, write_checkpoint
 from fleetx.common.errors import InputError
-from fleetx.common.versioned import validated
+from fleetx.common.files import validated
 from fleetx.config.schema import Config
 from fleetx.data.finetuning.glue import task_of
 from fleetx.data.tokenizers.base import Tokenizer
@@ -55,7 +54,7 @@ def read(
     weights: TensorSource = checkpoint
     adapter = None
     if model.lora:
-        weights, adapter = adapters.merged(checkpoint, model.lora, partial(open_base, spec))
+        weights, adapter = bases.merged(checkpoint, model.lora, partial(open_base, spec))
     shapes = replace(spec, num_classes=model.num_classes).shapes()
     found = {item for item in weights.shapes.items() if not item[0].endswith(QUANTIZATION_SUFFIXES)}
     if odd := found ^ set(shapes.items()):

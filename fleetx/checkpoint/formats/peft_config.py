@@ -8,8 +8,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from fleetx.common.errors import InputError
+from fleetx.common.files import validated
 from fleetx.common.text import read_json_object
-from fleetx.common.versioned import validated
 
 # These only steer training, or the tensors' shapes tell them. peft gains variants with each
 # release, so any other option that is turned on is refused.

@@ -20,9 +20,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from fleetx.common.errors import InputError, first_line
-from fleetx.common.files import head_of, naming, partial_of
+from fleetx.common.files import head_of, naming, partial_of, refuse_newer
 from fleetx.common.heartbeat import heartbeat
-from fleetx.common.versioned import refuse_newer
 from fleetx.data.cache import cached_values
 
 FORMAT_VERSION = 1

@@ -14,7 +14,7 @@ from fleetx.distributed.parameters.placement import ParameterInfo, Placement, in
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.weights import Weight
 from fleetx.distributed.zero import Gatherer, WholeBucket
-from fleetx.ops import amp
+from fleetx.ops.runtime import amp
 from fleetx.ops.runtime.differentiable import alias
 from fleetx.spec.tensor import Origin
 

@@ -12,8 +12,7 @@ from fleetx.checkpoint.manager import CheckpointManager, run_of_best
 from fleetx.checkpoint.manifest import FILE_NAME
 from fleetx.common.console import printable, table
 from fleetx.common.errors import InputError
-from fleetx.common.files import write_keeping
-from fleetx.common.versioned import validated
+from fleetx.common.files import validated, write_keeping
 from fleetx.config import Config
 from fleetx.config.data_section import Split
 from fleetx.config.fields import flattened

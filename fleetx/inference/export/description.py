@@ -7,9 +7,16 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, PositiveInt
 
 from fleetx.common.errors import InputError
-from fleetx.common.files import FileEntry, FileName, fault_of, head_of
+from fleetx.common.files import (
+    FileEntry,
+    FileName,
+    fault_of,
+    head_of,
+    refuse_newer,
+    require_checksum,
+    validated,
+)
 from fleetx.common.text import read_json_object
-from fleetx.common.versioned import refuse_newer, require_checksum, validated
 from fleetx.config import Config
 
 FILE_NAME = "fleetx.json"

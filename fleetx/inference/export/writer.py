@@ -7,13 +7,11 @@ import paddle
 from paddle import Tensor, nn
 from paddle.static import InputSpec
 
-from fleetx.checkpoint.finite import finite
-from fleetx.checkpoint.source import Pretrained
+from fleetx.checkpoint.source import Pretrained, finite
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
-from fleetx.common.files import FileEntry, describe_file, sync
+from fleetx.common.files import FileEntry, describe_file, sync, with_checksum
 from fleetx.common.locks import scratch_folder
-from fleetx.common.versioned import with_checksum
 from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.data.tokenizers.loading import TOKENIZER_FILES
 from fleetx.distributed.device import choose_device

@@ -12,9 +12,8 @@ import numpy as np
 
 from fleetx.common.console import log
 from fleetx.common.errors import first_line
-from fleetx.inference.batching import Batcher
 from fleetx.inference.engine import InferenceEngine
-from fleetx.inference.search import NOT_FINITE, FinishReason, Hypothesis, Logits, Search
+from fleetx.inference.search import NOT_FINITE, Batcher, FinishReason, Hypothesis, Logits, Search
 
 _IDLE_SECONDS = 0.2  # between looks at the signal to stop
 _CACHE_SHARE = 1 / 3  # of the spare memory, since a cache has slack and is copied when it grows

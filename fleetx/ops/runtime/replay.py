@@ -17,7 +17,7 @@ from paddle.profiler.utils import in_profiler_mode
 from fleetx.common.console import log
 from fleetx.ops.runtime import native
 from fleetx.ops.runtime.differentiable import Function, Paired, adopt_gradient, alias
-from fleetx.ops.runtime.recording import Memory, Recording
+from fleetx.ops.runtime.native import Memory, Recording
 
 WARM_UP_PASSES = 8
 MOST_INPUT_VALUES, MOST_PARAMETER_VALUES = 1 << 18, 1 << 22  # beyond these, Python hardly counts

@@ -1,4 +1,4 @@
-// Muon's Newton-Schulz iteration. ops/orthogonalize.py has its formula.
+// Muon's Newton-Schulz iteration. ops/optimizer.py has its formula.
 #include <cmath>
 
 #include "parallel.h"

@@ -1,10 +1,10 @@
-// Runs the kernel calls that ops/runtime/recording.py has listed.
+// Runs the kernel calls that ops/runtime/native.py has listed.
 #include "simd.h"
 
 namespace fleetx {
 namespace {
 
-// `_ROW` of ops/runtime/recording.py. Pointers count as integers.
+// `_ROW` of ops/runtime/native.py. Pointers count as integers.
 struct Call {
   void (*kernel)();
   Index integers[20];

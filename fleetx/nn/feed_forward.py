@@ -1,6 +1,7 @@
-"""An MoE: a router sends each token to its top k of several MLPs, and drops none.
+"""The feed-forward half of a block: an MLP, or an MoE.
 
-Paddle's MoELayer needs a GPU, and takes its balance loss over a rank's micro-batch.
+An MoE's router sends each token to its top k of several MLPs, and drops none. Paddle's MoELayer
+needs a GPU, and takes its balance loss over a rank's micro-batch.
 """
 
 from dataclasses import replace
@@ -12,16 +13,43 @@ from paddle import Tensor, nn
 from paddle.pir import Value
 
 from fleetx import ops
+from fleetx.common.errors import InputError, either
 from fleetx.distributed import balance, mappings, zero
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.placement import Placement, create_parameter, place
 from fleetx.nn.context import block_context
-from fleetx.nn.layer import Layer
-from fleetx.nn.linear import Linear
-from fleetx.ops import amp
+from fleetx.nn.layer import BiasPending, Layer
+from fleetx.nn.linear import ColumnParallelLinear, Linear, RowParallelLinear
+from fleetx.ops.activation import FUNCTIONS
 from fleetx.ops.moe import Numbers, top_k
+from fleetx.ops.runtime import amp
 from fleetx.spec.block import ExpertsSpec, Tensors
 from fleetx.spec.tensor import TensorSpec
+
+
+class MLP(Layer):
+    """Two linear layers around an activation. The result is meant for a `Residual`.
+
+    It is gated if `up` is [width, 2, inner], with the gate first. With `silu` that is SwiGLU.
+    """
+
+    def __init__(
+        self, up: TensorSpec, down: TensorSpec, layout: Layout, activation: str = "gelu_new"
+    ) -> None:
+        if activation not in FUNCTIONS:
+            raise InputError(f"MLP has no activation {activation!r}; use {either(FUNCTIONS)}")
+        if up.split_axis != len(up.shape) - 1:
+            raise InputError(f"MLP needs split_axis={len(up.shape) - 1} in the spec of {up.name}")
+        super().__init__()
+        self.layout, self.activation = layout, ops.Activation(activation, len(up.shape) == 3)
+        self.up, self.down = ColumnParallelLinear(up, layout), RowParallelLinear(down, layout)
+
+    def forward(self, x: Tensor | ops.Operand) -> BiasPending:
+        y = self.down.matmul_after(self.activation, self.up(x, add_bias=False), self.up.bias)
+        return BiasPending(mappings.reduce_from_tensor_parallel(y, self.layout), self.down.bias)
+
+    def is_replayable(self) -> bool:
+        return True
 
 
 class Router(Layer):
