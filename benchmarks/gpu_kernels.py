@@ -13,10 +13,11 @@ import tempfile
 import time
 from pathlib import Path
 
-SOURCES = Path(__file__).parents[1] / "fleetx/ops/csrc/optimizer"
+ROOT = Path(__file__).parents[1]
+SOURCES = [ROOT / "benchmarks/optimizer_harness.cu", ROOT / "fleetx/ops/csrc/optimizer/cuda.cu"]
 _WIDTH = 768
 _BLOCK = [1, 1, 3 * _WIDTH, 3, _WIDTH, 1, 1, 1, 4 * _WIDTH, 4, 4 * _WIDTH, 1]
-ROWS = [50304, 1024, 1, 1, *_BLOCK * 12]  # of GPT-2 small's tensors, as in harness.cu
+ROWS = [50304, 1024, 1, 1, *_BLOCK * 12]  # of GPT-2 small's tensors, as in the harness
 
 
 def run_harness() -> float:
@@ -24,8 +25,8 @@ def run_harness() -> float:
     if not shutil.which("nvcc"):
         sys.exit("error: nvcc is not on the PATH; install the CUDA toolkit")
     with tempfile.TemporaryDirectory() as folder:
-        harness, sources = Path(folder, "harness"), [SOURCES / "harness.cu", SOURCES / "cuda.cu"]
-        command = ["nvcc", "-std=c++17", "-O3", "-arch=native", *sources, "-o", harness]
+        harness = Path(folder, "harness")
+        command = ["nvcc", "-std=c++17", "-O3", "-arch=native", *SOURCES, "-o", harness]
         if subprocess.run(command).returncode:
             sys.exit("error: nvcc could not build the harness")
         done = subprocess.run([harness], stdout=subprocess.PIPE, text=True)

@@ -1,7 +1,7 @@
 # Supervised finetuning of any model with LoRA; sft_full trains all weights.
 #   fleetx train -c sft --model NAME_OR_PATH --data chats.jsonl --output FOLDER
 Global:
-  global_batch_size:  # 8 examples, or as near to that as the ranks can share
+  global_batch_size: 8  # examples, which the data-parallel ranks share
   micro_batch_size: auto
 
 Engine:

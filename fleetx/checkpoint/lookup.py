@@ -72,9 +72,9 @@ def _keys_of_run(
             )
     elif written.model.objective == run.objective:
         taken |= {"loss", "metric", "dpo", "options"}
-    elif own := run.model.own_objective:
-        log.info(f"{name} was trained by {own}; eval imports that with -o Model.objective={own}")
-    elif not written.model.objective:
+    elif with_splits and (own := run.model.own_objective):
+        log.info(f"{name} was trained by {own}; to score with it, pass -o Model.objective={own}")
+    elif not (written.model.objective or run.model.own_objective):
         taken |= {"loss", "metric", "dpo"}
     model = run.model.model_dump(include=taken, exclude_none=True)
     if not with_splits:

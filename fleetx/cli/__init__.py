@@ -53,7 +53,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     for name, (add_arguments, run) in COMMANDS.items():
         add_arguments(commands.add_parser(name, help=run.__doc__, description=run.__doc__))
-    options = parser.parse_args(arguments)
+    options, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        hint = "; change a key with -o KEY=VALUE" if hasattr(options, "override") else ""
+        parser.error(printable(f"unrecognized arguments: {' '.join(unknown)}{hint}"))
     try:
         return COMMANDS[options.command].run(options)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough

@@ -154,8 +154,9 @@ class TransformerModule(Module):
         }
 
     def describe(self) -> dict[str, str]:
-        own = self.config.model.own_objective
-        return self.setup.describe() | ({"objective": own} if own else {})
+        own, options = self.config.model.own_objective, self.config.model.options or {}
+        shown = ", ".join([own or "", *(f"{key} {value}" for key, value in options.items())])
+        return self.setup.describe() | ({"objective": shown} if own else {})
 
     def initial_weights(self) -> TensorSource | None:
         return self.setup.initial_weights()

@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from fleetx.common.console import table
@@ -16,7 +15,6 @@ from fleetx.planner.workload import Workload
 
 _TIME_UNITS = {"years": 365 * 86400, "days": 86400, "h": 3600, "min": 60, "s": 1, "ms": 1e-3}
 _FOLLOWING = ("Global.local_batch_size", "Engine.accumulate_steps", "Distributed.dp_degree")
-_SCRIPT = "tools/train.py"  # in a checkout
 _HEADER = (
     *("", "dp", "sharding", "mp", "pp", "sep", "micro", "recompute", "peak", "weights", "grads"),
     *("optim", "activ", "other", "bubble", "sent", "step", "tokens/s", "MFU", "finish"),
@@ -154,10 +152,8 @@ class Report:
         }
         file, *overrides = [*self.arguments, *_as_overrides(changes)]
         arguments = shlex.join(["-c", file, *(["-o", *overrides] if overrides else [])])
-        script = _SCRIPT if _in_own_checkout() else "fleetx train"
-        if self.devices > 1:
-            return f"{self._launcher()} {script} {arguments}"
-        return f"python {script} {arguments}" if script == _SCRIPT else f"{script} {arguments}"
+        command = f"fleetx train {arguments}"
+        return f"{self._launcher()} {command}" if self.devices > 1 else command
 
     def _launcher(self) -> str:
         device = self.work.device
@@ -166,11 +162,6 @@ class Report:
         if device.is_gpu:
             return f"{LAUNCHER}{hosts} --devices {','.join(map(str, range(ranks)))}"
         return f"{LAUNCHER}{hosts or ' --host 127.0.0.1'} --nproc_per_node {ranks}"
-
-
-def _in_own_checkout() -> bool:
-    """Other projects have a script of that name too."""
-    return Path(_SCRIPT).exists() and Path("fleetx/planner").is_dir()
 
 
 def _as_overrides(keys: dict[str, Any]) -> list[str]:

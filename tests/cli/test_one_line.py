@@ -117,10 +117,12 @@ def test_a_classifier_remembers_its_columns(peer):
     assert found["examples"] == len(ROWS)
 
 
-@pytest.mark.parametrize("ranks", [1, 3, 16])
+@pytest.mark.parametrize("ranks", [1, 4])
 @pytest.mark.parametrize("recipe", ["sft", "dpo", "classify"])
-def test_the_recipes_suit_any_launch_and_have_a_twin_for_all_weights(recipe, ranks):
+def test_the_recipes_keep_their_batch_and_have_a_twin_for_all_weights(recipe, ranks):
     lora, full = (fleetx.load_config(x, ranks=ranks) for x in (recipe, f"{recipe}_full"))
+    smaller = fleetx.load_config(recipe, ["Global.micro_batch_size=1"], ranks=ranks)
+    assert lora.global_.global_batch_size == smaller.global_.global_batch_size == 8
     assert lora.objective == full.objective == recipe
     assert (bool(lora.model.lora), full.model.lora) == (True, None)
     assert lora.optimizer.lr.learning_rate == pytest.approx(10 * full.optimizer.lr.learning_rate)

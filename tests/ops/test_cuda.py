@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from fleetx.ops.runtime import build
+from tests.helpers import ROOT
 
 pytestmark = pytest.mark.portability
 
 SOURCES = build.SOURCES / "optimizer"
-HARNESS = [SOURCES / "harness.cu", SOURCES / "cuda.cu"]
+HARNESS = [ROOT / "benchmarks/optimizer_harness.cu", SOURCES / "cuda.cu"]
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
 

@@ -32,9 +32,10 @@ _ASKED = ("messages", "conversations", "question", "instruction", "query", "inpu
 _LEAST_PROMPT = 2  # characters; two answers may share a letter by chance
 _HINT = (
     '; a row has "messages", "conversations", "prompt" and "response" or "completion", or '
-    '"instruction" and "output". dataset.prompt_field and response_field name other fields'
+    '"instruction" and "output". dataset.prompt_field and response_field name other fields. '
+    "For pairs, use -c dpo"
 )
-_PREFERENCE_HINT = '; a preference has "chosen" and "rejected", and may have "prompt"'
+_PREFERENCE_HINT = '; a preference has "chosen" and "rejected". For chats, use -c sft'
 
 
 @dataclass(frozen=True)

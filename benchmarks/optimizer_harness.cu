@@ -1,6 +1,6 @@
 // Checks the CUDA optimizer against float64 formulas, then times it. Needs no Paddle.
 //
-//   nvcc -std=c++17 -O3 -arch=native harness.cu cuda.cu -o harness && ./harness [--check-only]
+// `make gpu-kernels` builds and runs it. With --check-only it times nothing.
 #include <cuda_runtime.h>
 
 #include <algorithm>
@@ -11,7 +11,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "backends.h"
+#include "../fleetx/ops/csrc/optimizer/backends.h"
 
 namespace {
 
