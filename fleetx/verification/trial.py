@@ -157,7 +157,7 @@ def what_was_shrunk(config: Config, trial: Trial) -> str:
     }
     if any(path.is_relative_to(trial.folder) for path in trial.small.data.train.dataset.paths):
         changes = {key: text for key, text in changes.items() if not key.startswith("Data.")}
-        changes["Data"] = f"a made-up {config.data.train.dataset.name}"
+        changes["Data"] = f"a synthetic {config.data.train.dataset.name}"
     if "Model.pretrained" in changes:
         changes["Model.pretrained"] = f"{config.model.pretrained} -> random weights"
         # The weights would have replaced the file's sizes.
