@@ -15,8 +15,8 @@ from fleetx.checkpoint.formats import (
     pdparams,
     peft,
 )
-from fleetx.checkpoint.pretrained import log_adaptations, open_pretrained, with_vocabulary
-from fleetx.checkpoint.source import Pretrained, Without, finite
+from fleetx.checkpoint.pretrained import finite, log_adaptations, open_pretrained, with_vocabulary
+from fleetx.checkpoint.source import Pretrained, Without
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, either
 from fleetx.common.files import sync

@@ -20,7 +20,7 @@ from fleetx.checkpoint.formats import (
 from fleetx.checkpoint.formats.arrays import Array, safetensors_arrays, weight_files
 from fleetx.checkpoint.formats.pickles import read_pickled_arrays
 from fleetx.checkpoint.manager import find_checkpoint
-from fleetx.checkpoint.source import Computed, Pretrained, finite
+from fleetx.checkpoint.source import Computed, Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.hub import find_file, lacks_file
@@ -159,6 +159,38 @@ def with_vocabulary(model: Pretrained, size: int) -> Pretrained:
 
     weights = Computed(source.location, source.shapes | tables, read)
     return replace(model, weights=weights, spec=replace(model.spec, vocab_size=size))
+
+
+def finite(model: Pretrained, spares_tokens: bool = False) -> Pretrained:
+    """Its weights are checked as they are read.
+
+    A bad row of an untied embedding harms only the texts that have its token, and inference
+    refuses those one by one. `spares_tokens` lets such rows pass.
+    """
+    spared = (WORDS,) if spares_tokens and not model.spec.tie_word_embeddings else ()
+    source = model.weights
+
+    def read(shard: Shard) -> np.ndarray:
+        values = source.read(shard)
+        if shard.name in spared or (is_finite := np.isfinite(values)).all():
+            return values
+        first = np.unravel_index(is_finite.argmin(), is_finite.shape)
+        place = tuple(int(start + n) for start, n in zip(shard.offset, first, strict=True))
+        value = Shard(shard.name, shard.global_shape, place, (1,) * len(place))
+        raise InputError(
+            f"{source.location}: {_name_of(value, model.spec)} holds {values[first]}, and weights "
+            "must be finite; take an earlier checkpoint, or another copy of the model"
+        )
+
+    return replace(model, weights=Computed(source.location, source.shapes, read))
+
+
+def _name_of(value: Shard, spec: TransformerSpec) -> str:
+    for name, parts in foreign.parts_by_array(spec, spec.family.naming).items():
+        own = (part.shard for part in parts if part.shard.name == value.name)
+        if name != value.name and any(shard.overlap(value).size for shard in own):
+            return f"{value.name} (for transformers, {name})"
+    return value.name
 
 
 def log_adaptations(

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fleetx.checkpoint.lookup import PRETRAINED, find_weights, resumed_checkpoint, stored_tokenizer
 from fleetx.checkpoint.manifest import read_manifest, setting_of
-from fleetx.checkpoint.pretrained import open_architecture, with_labels, with_vocabulary
-from fleetx.checkpoint.source import Pretrained, TensorSource, Without, finite
+from fleetx.checkpoint.pretrained import finite, open_architecture, with_labels, with_vocabulary
+from fleetx.checkpoint.source import Pretrained, TensorSource, Without
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.machine import in_units

@@ -7,7 +7,8 @@ import paddle
 from paddle import Tensor, nn
 from paddle.static import InputSpec
 
-from fleetx.checkpoint.source import Pretrained, finite
+from fleetx.checkpoint.pretrained import finite
+from fleetx.checkpoint.source import Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.files import FileEntry, describe_file, sync, with_checksum
