@@ -42,7 +42,9 @@ def launched(started, fault, size, layout):
     """Returns the launcher and its ranks, when the fault has struck."""
     Path("fault").write_text(fault)
     script = [ROOT / "tools/train.py", "-c", SMALL, "-o", *FAULTY, layout]
-    options = {"env": environment(GLOO_SOCKET_IFNAME="lo"), "start_new_session": True}
+    # Unbuffered, so that the launcher's two streams keep their order in one pipe.
+    env = environment(GLOO_SOCKET_IFNAME="lo", PYTHONUNBUFFERED="1")
+    options = {"env": env, "start_new_session": True}
     started.append(job := subprocess.Popen(launcher(size, *script), **options, **PIPES))
     wait_until(lambda: len(ranks_of(job)) == size, job)
     ranks = ranks_of(job)
