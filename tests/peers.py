@@ -11,6 +11,32 @@ GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4}
 GRANITE |= {"attention_multiplier": 0.1, "logits_scaling": 2.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 0.1, "high_freq_factor": 0.7}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_NARROW = {"num_experts_per_tok": 2, "moe_intermediate_size": 12}
+_ROUTED = _NARROW | {
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+}
+_LATENT = {"q_lora_rank": 14, "kv_lora_rank": 10, "num_key_value_heads": 4}
+_LATENT |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 6}
+_SIZES = {
+    "qwen3": {"head_dim": 10},
+    "mixtral": _EXPERTS,
+    "granitemoe": _EXPERTS,
+    "qwen3_moe": _EXPERTS | _NARROW,
+    "qwen2_moe": _NARROW | {"num_experts": 4, "shared_expert_intermediate_size": 20},
+    "ernie4_5": {"head_dim": 10},
+    "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 12},
+    "granitemoehybrid": _EXPERTS
+    | {"shared_intermediate_size": 20, "mamba_n_heads": 4, "layer_types": ["attention"] * 2},
+    "gemma3_text": {"head_dim": 10, "query_pre_attn_scalar": 10, "sliding_window": 5},
+    "olmo3": {"sliding_window": 5},
+    "glm4_moe": _ROUTED | {"head_dim": 8},
+    "deepseek_v3": _ROUTED | _LATENT,
+    "gpt_oss": _EXPERTS | {"head_dim": 10, "sliding_window": 5},
+}
 _GPT2_LAYERS = {
     "self_attn.qkv_proj": "attn.c_attn",
     "self_attn.out_proj": "attn.c_proj",
@@ -35,15 +61,15 @@ def random_model(kind="llama", folder="hf", task=transformers.AutoModelForCausal
     sizes |= {"num_attention_heads": 4, "max_position_embeddings": 32}
     if kind != "gpt2":
         sizes |= {"num_key_value_heads": 2, "intermediate_size": 40}
-    sizes |= {"head_dim": 10} if kind == "qwen3" else {}
-    if kind in MOES:
-        sizes |= {"num_local_experts": 4, "num_experts_per_tok": 2}
-        sizes |= {"moe_intermediate_size": 12} if kind == "qwen3_moe" else {}
-    ends = {"bos_token_id": END, "eos_token_id": END}
+    sizes |= _SIZES.get(kind, {})
+    ends = {"bos_token_id": END, "eos_token_id": END, "pad_token_id": None}
     model = task.from_config(transformers.AutoConfig.for_model(kind, **sizes | ends | options))
     with torch.no_grad():
         for parameter in model.parameters():  # so that biases and norms matter
             parameter += 0.3 * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                buffer += 0.3 * torch.randn_like(buffer)
     model.save_pretrained(folder)
     return model.eval()
 

@@ -14,6 +14,7 @@ from fleetx.config.fields import (
     Limit,
     Listed,
     Natural,
+    NonNegative,
     Positive,
     Section,
     key,
@@ -21,6 +22,7 @@ from fleetx.config.fields import (
 )
 from fleetx.spec.block import MoeSpec
 from fleetx.spec.families import FAMILIES, Family
+from fleetx.spec.rope import ROPE_KEYS
 
 ActivationName = Literal["gelu_new", "gelu", "relu", "silu"]
 DROPOUT_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
@@ -36,21 +38,15 @@ OBJECTIVES: dict[str, RowKind] = {
     "classify": "labelled",
 }
 Day = Annotated[str, AfterValidator(lambda text: date.fromisoformat(text).isoformat())]
-ROPE_KEYS = {
-    "linear": (),
-    "llama3": ("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
-    "yarn": (
-        *("original_max_position_embeddings", "attention_factor", "beta_fast", "beta_slow"),
-        "truncate",
-    ),
-}
 
 
 class RopeScalingConfig(Section):
-    rope_type: Literal["linear", "llama3", "yarn"] = Field(description="Stretches the context.")
+    rope_type: Literal["linear", "llama3", "yarn", "longrope"] = Field(
+        description="Stretches the context."
+    )
     factor: Positive = Field(description="Multiplies the context length.")
     original_max_position_embeddings: Count | None = key(
-        None, "The unstretched length, for `llama3` and `yarn`."
+        None, "The unstretched length, for all types but `linear`."
     )
     low_freq_factor: Positive | None = key(
         None, "`llama3` fully slows channels that turn fewer times in that length. If unset, 1."
@@ -62,7 +58,13 @@ class RopeScalingConfig(Section):
     beta_fast: Positive | None = key(None, "YaRN's `high_freq_factor`. If unset, 32.")
     truncate: bool | None = key(None, "Rounds YaRN's limits to whole channels. If unset, `true`.")
     attention_factor: Positive | None = key(
-        None, "YaRN multiplies queries and keys by this. If unset, 1 + 0.1 ln `factor`."
+        None, "Multiplies the turned channels. If unset, for YaRN 1 + 0.1 ln `factor`."
+    )
+    mscale: NonNegative | None = key(None, "DeepSeek's weight for that logarithm.")
+    mscale_all_dim: NonNegative | None = key(None, "DeepSeek's weight for it in all channels.")
+    short_factor: tuple[Positive, ...] | None = key(None, "LongRoPE's divisor for each frequency.")
+    long_factor: tuple[Positive, ...] | None = key(
+        None, "Its divisors in sequences beyond the unstretched length."
     )
 
     @model_validator(mode="after")
@@ -72,6 +74,8 @@ class RopeScalingConfig(Section):
             raise ValueError(f"{self.rope_type} has no {foreign[0]}")
         if own and not self.original_max_position_embeddings:
             raise ValueError(f"{self.rope_type} needs original_max_position_embeddings")
+        if self.rope_type == "longrope" and not (self.short_factor and self.long_factor):
+            raise ValueError("longrope needs short_factor and long_factor")
         if (self.low_freq_factor or 1) >= (self.high_freq_factor or 4):
             raise ValueError("low_freq_factor should be below high_freq_factor")
         return self
@@ -99,13 +103,22 @@ class LoraConfig(Section):
 
 class MoeConfig(Section):
     num_experts: Annotated[Count, Field(le=4096)] | None = key(
-        None, "Experts per block, over all ranks. If unset, 8; `qwen3_moe`: 128."
+        None, "Experts per block, over all ranks. If unset, the family's."
     )
-    top_k: Count | None = key(None, "Experts per token. If unset, 2; `qwen3_moe`: 8.")
+    top_k: Count | None = key(None, "Experts per token. If unset, the family's.")
     norm_topk_prob: bool | None = key(
         None,
-        "Scales the chosen experts' probabilities to sum to 1. If unset, `true`, except for "
-        "`qwen3_moe` and top-1 `gpt2`.",
+        "Scales the chosen experts' weights to sum to 1. If unset, `true`, except for Qwen and "
+        "top-1 `gpt2`.",
+    )
+    routed_scaling_factor: Positive | None = key(None, "Multiplies those weights (DeepSeek, GLM).")
+    n_group: Count | None = key(None, "Groups of experts (DeepSeek, GLM). If unset, 1.")
+    topk_group: Count | None = key(None, "The groups from which a token chooses. If unset, 1.")
+    num_shared_experts: Natural | None = key(
+        None, "Experts that every token passes (DeepSeek, ERNIE, GLM)."
+    )
+    shared_ffn_hidden_size: Count | None = key(
+        None, "The width of the shared expert (Granite 4, Qwen2-MoE)."
     )
 
 
@@ -180,27 +193,48 @@ class ModelConfig(Section):
         None, "The width of an MLP or expert. If unset, 4 x width, or about 8/3 x if gated."
     )
     activation: ActivationName | None = key(
-        None, "`gelu_new` is the tanh approximation. If unset, `silu`; `gpt2`: `gelu_new`."
+        None, "`gelu_new` is the tanh approximation. If unset, `silu`; Gemma, GPT-2: that."
     )
     max_position_embeddings: Count = key(1024, "The longest sequence, before `rope_scaling`.")
     rope_theta: Annotated[float, Field(gt=1)] | None = key(
-        None, "RoPE's base. If unset, 1e4; `mixtral`: 1e6."
+        None, "RoPE's base. If unset, the family's."
     )
     rope_scaling: RopeScalingConfig | None = None
+    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] | None = key(
+        None, "The share of a head that RoPE turns. If unset, 1; `glm4_moe`: 0.5."
+    )
+    nope_layers: list[Natural] | None = key(
+        None, "Blocks without RoPE. If unset, none; `smollm3`: every fourth."
+    )
     sliding_window: Limit | None = key(
-        None, "A token attends to this many tokens; -1 for all. If unset, -1; `mistral`: 4096."
+        None, "A token attends to this many tokens; -1 for all. If unset, the family's."
     )
-    full_attention_layers: list[Natural] | None = key(None, "Qwen's blocks that have no window.")
-    norm_epsilon: Positive | None = key(
-        None, "Added to a norm's variance. If unset, 1e-6; `gpt2`, `mixtral`: 1e-5."
+    full_attention_layers: list[Natural] | None = key(
+        None, "Blocks that have no window. If unset, the family's pattern."
     )
+    sliding_rope_theta: Annotated[float, Field(gt=1)] | None = key(
+        None, "RoPE's base in blocks with a window, which ignore `rope_scaling` (Gemma, OLMo 3)."
+    )
+    use_qk_norm: bool | None = key(None, "Normalizes each query and key (GLM).")
+    kv_lora_rank: Count | None = key(None, "The width of DeepSeek's latent. If unset, 512.")
+    q_lora_rank: Count | None = key(None, "The width of its queries' latent. If unset, none.")
+    qk_nope_head_dim: Count | None = key(None, "Its channels without RoPE. If unset, 128.")
+    qk_rope_head_dim: Count | None = key(None, "Its channels with RoPE. If unset, 64.")
+    v_head_dim: Count | None = key(None, "The width of its values. If unset, 128.")
+    rope_interleave: bool | None = key(None, "Its RoPE pairs neighbours. If unset, `true`.")
+    norm_epsilon: Positive | None = key(None, "Added to a norm's variance. If unset, the family's.")
     tie_word_embeddings: bool | None = key(
-        None, "Uses the embedding as the output head. If unset, only for `gpt2`."
+        None, "Uses the embedding as the output head. If unset, the family's."
     )
     attention_bias: bool | None = key(None, "Adds biases to attention.")
-    mlp_bias: bool | None = key(None, "Adds biases to Llama's MLP.")
+    mlp_bias: bool | None = key(None, "Adds biases to the MLP.")
+    use_bias: bool | None = key(None, "Adds biases to both (ERNIE).")
+    swiglu_limit: Positive | None = key(None, "Clamps gpt-oss's GLU. If unset, 7.")
+    swiglu_alpha: Positive | None = key(None, "The slope of its sigmoid. If unset, 1.702.")
     moe_configs: MoeConfig | None = None
-    mlp_only_layers: list[Natural] | None = key(None, "Qwen3-MoE's blocks that have a dense MLP.")
+    mlp_only_layers: list[Natural] | None = key(
+        None, "An MoE's blocks that have a dense MLP. If unset, the family's first blocks."
+    )
     dense_ffn_hidden_size: Count | None = key(
         None, "The width of those MLPs. If unset, about 8/3 x width."
     )
@@ -208,6 +242,9 @@ class ModelConfig(Section):
     residual_multiplier: Positive | None = key(None, "Multiplies each sublayer's output (Granite).")
     attention_multiplier: Positive | None = key(
         None, "Multiplies the attention scores (Granite). If unset, 1 / sqrt(`head_dim`)."
+    )
+    query_pre_attn_scalar: Count | None = key(
+        None, "Its root divides the attention scores (Gemma). If unset, `head_dim`."
     )
     logits_scaling: Positive | None = key(None, "Divides the logits (Granite).")
     initializer_range: Positive = key(0.02, "The initial weights' standard deviation.")
@@ -253,7 +290,7 @@ class ModelConfig(Section):
     def moe(self) -> MoeSpec | None:
         """The family's default with the keys of `moe_configs`."""
         if not self.moe_configs:
-            return self.family.moe
+            return None if self.family.may_be_dense else self.family.moe
         # One expert's weight would always be 1, and the router would get no gradient.
         usual = self.family.moe or MoeSpec(8, 2, norm_topk_prob=self.moe_configs.top_k != 1)
         return replace(usual, **self.moe_configs.model_dump(exclude_none=True))

@@ -154,7 +154,7 @@ class _Door:
             self._set_default(f"{_MOE}.top_k", 1)
         if is_dense:
             for name, family in FAMILIES.items():
-                if family.moe and self._is("Model.architecture", name):
+                if family.moe and not family.may_be_dense and self._is("Model.architecture", name):
                     raise ConfigError(EXPERT_MODE, f"is false, but {family.title} has experts")
             self.take(_MOE)
 

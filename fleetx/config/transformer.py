@@ -3,16 +3,17 @@
 from collections.abc import Collection
 
 from fleetx.common.arithmetic import divisors
-from fleetx.common.errors import either
+from fleetx.common.errors import InputError, either
 from fleetx.config.fields import ConfigError
 from fleetx.config.layouts import check_layout
 from fleetx.config.model_section import DROPOUT_KEYS, ModelConfig
 from fleetx.config.objectives import FINETUNE, SKIPPED
 from fleetx.config.paddlefleetx import EXPERT_MODE
 from fleetx.config.schema import Config
+from fleetx.spec.block import MoeSpec
 from fleetx.spec.families import FAMILIES, GPT2, OPTION_KEYS
 from fleetx.spec.tensor import LoraSpec
-from fleetx.spec.transformer import LAYER_KEYS, TransformerSpec
+from fleetx.spec.transformer import LAYER_KEYS, ROUTER_KEYS, TransformerSpec
 
 
 def describes_transformer(config: Config) -> bool:
@@ -90,7 +91,7 @@ def check_architecture(model: ModelConfig) -> None:
             )
     _check_moe(model)
     spec, heads = TransformerSpec.of(model), model.num_attention_heads
-    if spec.head_dim is None and model.hidden_size % heads:
+    if not (spec.head_dim or spec.kv_lora_rank) and model.hidden_size % heads:
         usual = [n for n in divisors(model.hidden_size) if n == 1 or model.hidden_size // n >= 8]
         raise ConfigError(
             "Model.num_attention_heads",
@@ -103,17 +104,42 @@ def check_architecture(model: ModelConfig) -> None:
             f"is {spec.key_value_heads}, which does not divide the {heads} attention heads; use "
             f"{either(divisors(heads))}",
         )
-    if spec.rope and spec.head_size % 2:
-        raise ConfigError(
-            "Model.head_dim", f"is {spec.head_size}, but rotary positions need an even size"
-        )
+    _check_rope(spec)
     if model.sliding_window == 0:
         raise ConfigError("Model.sliding_window", "is 0; use 1 or more, or -1 for no window")
-    if spec.full_attention_layers and not spec.sliding_window:
+    if model.full_attention_layers and not spec.sliding_window:
         raise ConfigError("Model.full_attention_layers", "needs a Model.sliding_window")
     if spec.dense_ffn_hidden_size and not spec.mlp_only_layers:
         raise ConfigError("Model.dense_ffn_hidden_size", "needs Model.mlp_only_layers")
     _check_layers(model, *LAYER_KEYS)
+    listed = [key for key in LAYER_KEYS if getattr(model, key)]
+    try:
+        for spelling in model.family.spellings if listed else ():
+            spelling.write(spec.model_keys())
+    except InputError as error:
+        raise ConfigError(
+            f"Model.{listed[0]}", f"does not fit {model.family.title}: {error}"
+        ) from None
+
+
+def _check_rope(spec: TransformerSpec) -> None:
+    if not (rope := spec.rope):
+        return
+    if rope.size % 2 or not rope.size:
+        key = "qk_rope_head_dim" if spec.kv_lora_rank else "head_dim"
+        key, value = ("partial_rotary_factor", rope.share) if rope.share < 1 else (key, rope.size)
+        raise ConfigError(f"Model.{key}", f"is {value}, but rotary positions need an even size")
+    if not (scaling := rope.scaling):
+        return
+    if scaling.rope_type not in (types := dict.fromkeys(spec.family.rope_types.values())):
+        complaint = (
+            f"has the type {scaling.rope_type}, but {spec.family.title} only {either(types)}"
+        )
+        raise ConfigError("Model.rope_scaling", complaint)
+    for key in ("short_factor", "long_factor"):
+        if (factors := getattr(scaling, key)) and len(factors) != rope.size // 2:
+            complaint = f"has {len(factors)} values in {key}, but {rope.size // 2} pairs turn"
+            raise ConfigError("Model.rope_scaling", complaint)
 
 
 def _check_layers(model: ModelConfig, *keys: str) -> None:
@@ -130,14 +156,24 @@ def _check_moe(model: ModelConfig) -> None:
             "Model.moe_configs",
             f"is not for {model.architecture}; set Model.architecture to {others}",
         )
-    if moe and moe.top_k > moe.num_experts:
-        raise ConfigError(
-            "Model.moe_configs.top_k",
-            f"is {moe.top_k}, above the {moe.num_experts} experts",
-        )
-    is_fixed = family.moe and "norm_topk_prob" not in family.moe_keys
-    if is_fixed and moe and not moe.norm_topk_prob:
-        raise ConfigError("Model.moe_configs.norm_topk_prob", f"is always true for {family.title}")
+    if not moe:
+        return
+    given = model.moe_configs.model_dump(exclude_none=True) if model.moe_configs else {}
+    for key in given.keys() - (family.moe_keys or ROUTER_KEYS):
+        if given[key] != (usual := getattr(family.moe or MoeSpec(0, 0, True), key)):
+            shown = "unset" if usual is None else str(usual).lower()
+            raise ConfigError(f"Model.moe_configs.{key}", f"is always {shown} for {family.title}")
+    in_group, rest = divmod(moe.num_experts, moe.n_group)
+    if rest or (moe.n_group > 1 and in_group < 2):  # a group's score is that of its best two
+        complaint = f"does not divide the {moe.num_experts} experts into groups of 2 or more"
+        raise ConfigError("Model.moe_configs.n_group", f"is {moe.n_group}, which {complaint}")
+    if moe.topk_group > moe.n_group:
+        complaint = f"is {moe.topk_group}, above the {moe.n_group} of n_group"
+        raise ConfigError("Model.moe_configs.topk_group", complaint)
+    if moe.top_k > (eligible := in_group * moe.topk_group):
+        within = " in the chosen groups" if moe.topk_group < moe.n_group else ""
+        complaint = f"is {moe.top_k}, above the {eligible} experts{within}"
+        raise ConfigError("Model.moe_configs.top_k", complaint)
 
 
 def check_transformer(config: Config, ranks: int) -> None:

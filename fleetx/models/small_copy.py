@@ -44,7 +44,8 @@ def small_transformer(config: Config, folder: Path) -> Config:
     spec = replace(whole.shrunk(degrees.chunks), vocab_size=tokenizer.vocab_size)
     if spec.moe and config.engine.mix_precision.enable:
         # Rounding would send a few tokens to other experts, so all go to all.
-        spec = replace(spec, moe=replace(spec.moe, top_k=spec.moe.num_experts))
+        every = replace(spec.moe, top_k=spec.moe.num_experts, topk_group=spec.moe.n_group)
+        spec = replace(spec, moe=every)
     if whole.key_value_heads % degrees.mp:  # ranks then share key heads, which is other code
         spec = replace(spec, num_key_value_heads=1)
     config = config.replace(model=with_architecture(config.model, spec))

@@ -13,7 +13,9 @@ from fleetx.nn.feed_forward import MoE
 from fleetx.nn.layer import Layer, mark_sequence_parallel, rows_at
 from fleetx.nn.norm import Norm
 from fleetx.ops import to_device
-from fleetx.spec.block import AttentionSpec, Branch, ExpertsSpec, MlpSpec
+from fleetx.spec.attention import AttentionSpec
+from fleetx.spec.block import Branch
+from fleetx.spec.feed_forward import ExpertsSpec, MlpSpec
 from fleetx.spec.transformer import BLOCKS, EMBEDDINGS, TransformerSpec
 
 
@@ -45,21 +47,25 @@ class Block(Layer):
                     return MLP(tensors["linear1"], tensors["linear2"], layout, branch.activation)
             raise TypeError(f"no layer computes a {type(branch).__name__}")
 
-        dropout, scale = spec.hidden_dropout_prob, spec.residual_multiplier
-        self.norm1 = Norm(tensors["norm1"], layout, block.norm.epsilon)
-        self.mixer = build(block.mixer)
-        self.add_mixer = Residual(f"{BLOCKS}.{index}.dropout1", dropout, layout, scale)
-        self.norm2 = Norm(tensors["norm2"], layout, block.norm.epsilon)
-        self.mlp = build(block.feed_forward)
-        self.add_mlp = Residual(f"{BLOCKS}.{index}.dropout2", dropout, layout, scale)
+        def norm(key: str) -> Norm | None:
+            return Norm(tensors[key], layout, block.norm.epsilon) if key in tensors else None
+
+        def residual(number: int) -> Residual:
+            name, dropout = f"{BLOCKS}.{index}.dropout{number}", spec.hidden_dropout_prob
+            return Residual(
+                name, dropout, layout, spec.residual_multiplier, norm(f"post_norm{number}")
+            )
+
+        self.norm1, self.mixer, self.add_mixer = norm("norm1"), build(block.mixer), residual(1)
+        self.norm2, self.mlp, self.add_mlp = norm("norm2"), build(block.feed_forward), residual(2)
 
     def forward(self, x: Tensor, context: Context, places: np.ndarray | None = None) -> Tensor:
         """[batch, length, width]. With `places`, only those tokens pass the MLP, as one row."""
-        normed, x = self.norm1.open_branch(x)
+        normed, x = (x, x) if self.norm1 is None else self.norm1.open_branch(x)
         x = self.add_mixer(x, self.mixer(normed, context), context)
         if places is not None:
             x = rows_at(x, places)[None]
-        normed, x = self.norm2.open_branch(x)
+        normed, x = (x, x) if self.norm2 is None else self.norm2.open_branch(x)
         return self.add_mlp(x, self.mlp(normed), context)
 
     def is_replayable(self) -> bool:
@@ -81,7 +87,7 @@ class Transformer(Layer):
         if layout.is_first_stage and "positions" in first:
             self.positions = Embedding(first["positions"], layout)
             mark_sequence_parallel(self.positions, layout)
-        dropout, scale = spec.hidden_dropout_prob, spec.embedding_multiplier
+        dropout, scale = spec.hidden_dropout_prob, spec.embedding_scale
         self.dropout = Residual(f"{EMBEDDINGS}.dropout", dropout, layout, scale)
         self.blocks = Blocks(
             spec.num_layers,

@@ -33,16 +33,25 @@ class Dropout(nn.Layer):
 class Residual(Layer):
     """x + dropout(branch) in one op, for hidden states that may be divided among ranks."""
 
-    def __init__(self, name: str, probability: float, layout: Layout, scale: float = 1.0) -> None:
-        """`scale` multiplies the branch."""
+    def __init__(
+        self,
+        name: str,
+        probability: float,
+        layout: Layout,
+        scale: float = 1.0,
+        norm: nn.Layer | None = None,
+    ) -> None:
+        """The branch first passes `norm`, and `scale` multiplies it."""
         super().__init__()
-        self.scale = scale
+        self.scale, self.norm = scale, norm
         self.layer_name, self.probability, self.layout = name, probability, layout
 
     def forward(
         self, x: Tensor | None, branch: Tensor | BiasPending, context: Context = WHOLE_ROWS
     ) -> Tensor:
         output, bias = branch if isinstance(branch, BiasPending) else (branch, None)
+        if self.norm is not None:
+            output, bias = self.norm(ops.dropout_add(output, bias, None, None)), None
         if self.scale != 1:
             output, bias = output * self.scale, None if bias is None else bias * self.scale
         mask = None

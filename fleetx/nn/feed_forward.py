@@ -23,7 +23,8 @@ from fleetx.nn.linear import ColumnParallelLinear, Linear, RowParallelLinear
 from fleetx.ops.activation import FUNCTIONS
 from fleetx.ops.moe import Numbers, top_k
 from fleetx.ops.runtime import amp
-from fleetx.spec.block import ExpertsSpec, Tensors
+from fleetx.spec.block import Tensors
+from fleetx.spec.feed_forward import ExpertsSpec
 from fleetx.spec.tensor import TensorSpec
 
 

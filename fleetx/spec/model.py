@@ -11,7 +11,9 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from fleetx.common.errors import InputError
-from fleetx.spec.block import Activations, AttentionSpec, BlockSpec, MlpSpec, Tensors
+from fleetx.spec.attention import AttentionSpec
+from fleetx.spec.block import Activations, BlockSpec, Tensors
+from fleetx.spec.feed_forward import MlpSpec
 from fleetx.spec.tensor import TensorSpec
 
 Spec = TypeVar("Spec", bound="ModelSizes")
@@ -170,12 +172,16 @@ class ModelSpec(ModelSizes, ABC):
         (2022), for any MLP, precision and dropout.
         """
         mask_bytes = 1 if on_gpu and self.hidden_dropout_prob else 0  # a CPU recomputes its masks
-        around = Activations(
-            input=value_bytes * self.hidden_size,
-            # Each branch keeps its norm's input, its first matmul's input, and a dropout mask.
-            outside=2 * (2 * value_bytes + mask_bytes) * self.hidden_size,
+
+        def around(block: BlockSpec) -> Activations:
+            # Each branch keeps its norms' inputs, its first matmul's input, and a dropout mask.
+            kept = (1 + block.has_pre_norms + block.has_post_norms) * value_bytes + mask_bytes
+            return Activations(value_bytes * self.hidden_size, outside=2 * kept * self.hidden_size)
+
+        each = (
+            around(x.block) + self._within_branches(x, value_bytes, on_gpu)
+            for x in self.block_kinds
         )
-        each = (around + self._within_branches(x, value_bytes, on_gpu) for x in self.block_kinds)
         by_field = zip(*map(astuple, each), strict=True)
         return Activations(*(np.array(x) if len(set(x)) > 1 else x[0] for x in by_field))
 
@@ -186,9 +192,7 @@ class ModelSpec(ModelSizes, ABC):
 
     def _borders(self) -> Sequence[int]:
         """In order, the blocks that may differ from the one before."""
-        if self.num_layers > _MOST_BLOCKS:
-            raise InputError(f"Model.num_layers is {self.num_layers:,}, above {_MOST_BLOCKS:,}")
-        return range(self.num_layers)
+        return range(listable(self.num_layers))
 
     def _kind_of(self, index: int) -> Hashable:
         return repr([replace(x, name="", std=0) for x in self.block_tensors(index).values()])
@@ -203,6 +207,13 @@ class ModelSpec(ModelSizes, ABC):
 
         scores = value_bytes * kind.block.mixer.heads
         return Activations(attention=kept("attention"), scores=scores, mlp=kept("mlp"))
+
+
+def listable(layers: int) -> int:
+    """The number of blocks, for code that visits each."""
+    if layers > _MOST_BLOCKS:
+        raise InputError(f"Model.num_layers is {layers:,}, above {_MOST_BLOCKS:,}")
+    return layers
 
 
 def with_companions(tensors: Tensors) -> list[TensorSpec]:

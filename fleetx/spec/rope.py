@@ -1,13 +1,24 @@
 """The frequencies of rotary positions (RoPE), and their scaling for long contexts."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
+_ORIGINAL = "original_max_position_embeddings"
+# Each type of scaling, with its keys besides `factor`.
+ROPE_KEYS = {
+    "linear": (),
+    "llama3": (_ORIGINAL, "low_freq_factor", "high_freq_factor"),
+    "yarn": (
+        *(_ORIGINAL, "attention_factor", "beta_fast", "beta_slow", "truncate"),
+        *("mscale", "mscale_all_dim"),
+    ),
+    "longrope": (_ORIGINAL, "attention_factor", "short_factor", "long_factor"),
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,25 @@ class RopeScaling:
     beta_fast: float | None = None
     beta_slow: float | None = None
     truncate: bool | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    short_factor: tuple[float, ...] | None = None
+    long_factor: tuple[float, ...] | None = None
+
+    @property
+    def amplitude(self) -> float:
+        """It lengthens the turned channels, to keep attention as sharp over more positions."""
+        if self.attention_factor or self.rope_type not in ("yarn", "longrope"):
+            return self.attention_factor or 1.0
+        if self.rope_type == "longrope":
+            original = max(self.original_max_position_embeddings or 0, 2)
+            return math.sqrt(1 + math.log(max(self.factor, 1), original))
+        if self.mscale and self.mscale_all_dim:
+            return self.sharpening(self.mscale) / self.sharpening(self.mscale_all_dim)
+        return self.sharpening(1)
+
+    def sharpening(self, weight: float | None) -> float:
+        return 1 + 0.1 * (weight or 0) * math.log(max(self.factor, 1))
 
     def stretched(self, positions: int) -> int:
         """The length that a model with these `max_position_embeddings` is scaled to."""
@@ -35,24 +65,40 @@ class RopeScaling:
     def has_usual_ramp(self) -> bool:
         """Whether YaRN's options have their defaults."""
         ramp = self.beta_slow or 1, self.beta_fast or 32, self.truncate is not False
-        return ramp == (1, 32, True) and not self.attention_factor
+        return ramp == (1, 32, True) and self.amplitude == self.sharpening(1)
+
+    def shrunk(self, length: int, size: int) -> "RopeScaling":
+        """For a small copy, with this original length and so many turned channels."""
+        return replace(
+            self,
+            original_max_position_embeddings=self.original_max_position_embeddings and length,
+            short_factor=self.short_factor and self.short_factor[-size // 2 :],
+            long_factor=self.long_factor and self.long_factor[-size // 2 :],
+        )
 
     def as_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value is not None}
+        given = ((key, value) for key, value in asdict(self).items() if value is not None)
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in given}
 
 
 @dataclass(frozen=True)
 class RopeSpec:
-    """Channel i of a head pairs with channel i + head_size / 2."""
+    """It turns a head's first `size` channels. Channel i pairs with channel i + size / 2."""
 
     head_size: int
     theta: float = 1e4
     scaling: RopeScaling | None = None
     gain: float = 1.0  # multiplies queries and keys
+    share: float = 1.0  # of the channels, those that turn
+    interleaved: bool = False  # channel 2i pairs with 2i + 1 instead
+
+    @property
+    def size(self) -> int:
+        return int(self.head_size * self.share)
 
     def frequencies(self) -> Floats:
         """Each pair's angle per position. In float32, which is what published models learnt."""
-        exponents = np.arange(0, self.head_size, 2, dtype=np.float32) / self.head_size
+        exponents = np.arange(0, self.size, 2, dtype=np.float32) / (self.size or 1)
         plain: Floats = np.reciprocal(np.float32(self.theta) ** exponents)
         if self.scaling is None:
             return plain
@@ -61,10 +107,7 @@ class RopeSpec:
 
     @property
     def amplitude(self) -> float:
-        """YaRN lengthens queries and keys, to keep attention as sharp over more positions."""
-        if (scaling := self.scaling) is None or scaling.rope_type != "yarn":
-            return self.gain
-        return self.gain * (scaling.attention_factor or yarn_amplitude(scaling.factor))
+        return self.gain * (self.scaling.amplitude if self.scaling else 1.0)
 
     def _slowed_share(self, scaling: RopeScaling, plain: Floats) -> NDArray[Any]:
         """For each pair: 1 where its frequency is divided by the factor, and 0 where it is kept."""
@@ -76,14 +119,10 @@ class RopeSpec:
             return 1 - ((plain * length / math.tau - low) / (high - low)).clip(0, 1)
         # The pairs that make so many turns within the original length.
         first, last = (
-            self.head_size / 2 * math.log(length / (math.tau * turns), self.theta)
+            self.size / 2 * math.log(length / (math.tau * turns), self.theta)
             for turns in (scaling.beta_fast or 32, scaling.beta_slow or 1)
         )
         if scaling.truncate is not False:
             first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, self.head_size - 1)
+        first, last = max(first, 0), min(last, self.size - 1)
         return ((np.arange(len(plain)) - first) / (last - first or 1e-3)).clip(0, 1)
-
-
-def yarn_amplitude(factor: float, weight: float = 1.0) -> float:
-    return 1 + 0.1 * weight * math.log(max(factor, 1))

@@ -53,6 +53,7 @@ class TensorSpec:
     origin: Origin = Origin.PRETRAINED
     lora: LoraSpec | None = None
     expert: int | None = None  # whose it is, in an MoE
+    target: str | None = None  # its name in `Model.lora.targets`, which several layers may share
     used_share: float = 1  # of the tokens, those that pass through it
 
     @property

@@ -2,23 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, ClassVar
 
-from fleetx.spec.block import (
-    Activations,
-    AttentionSpec,
-    BlockSpec,
-    ExpertsSpec,
-    MlpSpec,
-    MoeSpec,
-    NormSpec,
-    Tensors,
-    layer_of,
-)
+from fleetx.spec.attention import AttentionSpec, LatentAttentionSpec
+from fleetx.spec.block import Activations, BlockSpec, Branch, Mixer, MoeSpec, NormSpec, Tensors
 from fleetx.spec.families import FAMILIES, GPT2, OPTION_KEYS, Family
-from fleetx.spec.model import BlockKind, ModelSizes, ModelSpec
+from fleetx.spec.feed_forward import Clamp, ExpertsSpec, MlpSpec
+from fleetx.spec.model import BlockKind, ModelSizes, ModelSpec, listable
 from fleetx.spec.rope import RopeScaling, RopeSpec
 from fleetx.spec.tensor import LoraSpec, Origin, TensorSpec
 
@@ -37,8 +29,11 @@ WORDS, POSITIONS = (f"{EMBEDDINGS}.{kind}_embeddings.weight" for kind in ("word"
 HEAD = "lm_head.weight"  # a language model's, unless it is tied to the embedding
 SCORE = "score.weight"  # a classifier's head
 DEFAULT_LENGTH = 2048  # of samples, where positions are rotary and may number 131,072
-_SMALL_LENGTH, _SMALL_WINDOW, _SMALL_PADDING, _SMALL_LORA_RANK = 16, 5, 8, 4
-_SMALL_EXPERTS, _SMALL_TOP_K = 4, 2
+_SMALL_LENGTH, _SMALL_PADDING, _SMALL_LORA_RANK = 16, 8, 4
+_SMALL_OPTIONS = {"sliding_window": 5, "query_pre_attn_scalar": 12}
+_SMALL_OPTIONS |= {"q_lora_rank": 24, "kv_lora_rank": 16}
+_SMALL_OPTIONS |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
+ROUTER_KEYS = ("num_experts", "top_k", "norm_topk_prob")  # those that every MoE stores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,18 +48,32 @@ class TransformerSpec(ModelSpec):
     activation: str = "gelu_new"
     norm_epsilon: float = 1e-5
     tie_word_embeddings: bool = True
-    attention_bias: bool = False  # these two add to those that the family always has
+    attention_bias: bool = False  # see `Family.biases` for these three
     mlp_bias: bool = False
+    use_bias: bool = False
+    use_qk_norm: bool = False
     rope_theta: float | None = None  # None for learned positions
     rope_scaling: RopeScaling | None = None
+    partial_rotary_factor: float = 1.0
+    rope_interleave: bool = False
+    nope_layers: tuple[int, ...] = ()  # the blocks that have no RoPE
     sliding_window: int | None = None
+    sliding_rope_theta: float | None = None  # if set, blocks with the window have no scaling
     full_attention_layers: tuple[int, ...] = ()  # the blocks that ignore the window
+    kv_lora_rank: int | None = None  # if set, attention is latent, with the four keys below
+    q_lora_rank: int | None = None
+    qk_nope_head_dim: int = 0
+    qk_rope_head_dim: int = 0
+    v_head_dim: int = 0
+    swiglu_limit: float | None = None
+    swiglu_alpha: float = 1.0
     moe: MoeSpec | None = None
     mlp_only_layers: tuple[int, ...] = ()  # the blocks that have no experts
     dense_ffn_hidden_size: int | None = None  # see `dense_inner_size`
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0  # of each branch
     attention_multiplier: float | None = None  # of the scores, in place of head_size ** -0.5
+    query_pre_attn_scalar: int | None = None  # in place of the head size there
     logits_scaling: float = 1.0  # divides them
     num_classes: int | None = None  # None for a language model
     vocab_size_divisible_unit: int = 1
@@ -80,30 +89,39 @@ class TransformerSpec(ModelSpec):
     def of(cls, model: Any, **given: Any) -> "TransformerSpec":
         """An option that is unset in `config.model` has its family's default."""
         family = FAMILIES[model.architecture]
-        options = {key: getattr(cls, key) for key in OPTION_KEYS}
-        for key, setting in family.options.items():
-            options[key] = setting.default if getattr(model, key) is None else getattr(model, key)
-        scaling, window = options["rope_scaling"], options["sliding_window"]
-        options |= {
-            "rope_scaling": scaling and RopeScaling(**scaling.model_dump()),
-            "sliding_window": None if window == -1 else window,
-            **{key: tuple(sorted(set(options[key] or ()))) for key in LAYER_KEYS},
-        }
+        options = {key: getattr(cls, key) for key in OPTION_KEYS} | family.constants
+        for key, (_, default) in family.options.items():
+            value = default if getattr(model, key) is None else getattr(model, key)
+            options[key] = value(listable(model.num_layers)) if callable(value) else value
+        if options["sliding_window"] == -1:
+            options |= {"sliding_window": None, "full_attention_layers": None}
+        if scaling := options["rope_scaling"]:
+            options["rope_scaling"] = RopeScaling(**scaling.model_dump())
+        options |= {key: tuple(sorted(set(options[key] or ()))) for key in LAYER_KEYS}
         return super().of(model, **{"family": family, **options, **given})
 
     def model_keys(self) -> dict[str, Any]:
         """The `Model` keys from which `of` makes this architecture, as YAML has them."""
-        values = {key: getattr(self, key) for key in OPTION_KEYS} | {
+        values: dict[str, Any] = {key: getattr(self, key) for key in OPTION_KEYS} | {
             "num_key_value_heads": self.key_value_heads,
             "head_dim": self.head_size,
             "attention_multiplier": self.attention_multiplier or self.head_size**-0.5,
             "rope_scaling": self.rope_scaling and self.rope_scaling.as_dict(),
             "sliding_window": self.sliding_window or -1,
             "dense_ffn_hidden_size": self.dense_inner_size if self.mlp_only_layers else None,
-            **{key: list(getattr(self, key)) or None for key in LAYER_KEYS},
+            "query_pre_attn_scalar": self.query_pre_attn_scalar or self.head_size,
         }
-        options = {key: values[key] if key in self.family.options else None for key in OPTION_KEYS}
-        options["moe_configs"] = self.moe and asdict(self.moe)
+        options: dict[str, Any] = dict.fromkeys([*OPTION_KEYS, "moe_configs"])
+        for key, (_, default) in self.family.options.items():
+            # An empty list is unset, unless the default has blocks.
+            is_listed = key in LAYER_KEYS
+            options[key] = (list(values[key]) or (default and [])) if is_listed else values[key]
+        if self.moe:
+            moe = replace(
+                self.moe, shared_ffn_hidden_size=self.moe.shared_size(self.ffn_hidden_size)
+            )
+            keys = *ROUTER_KEYS, *self.family.moe_keys
+            options["moe_configs"] = {key: getattr(moe, key) for key in keys}
         return {"architecture": self.family.model_type, **self.size_keys(), **options}
 
     def size_keys(self) -> dict[str, int]:
@@ -121,7 +139,8 @@ class TransformerSpec(ModelSpec):
 
     @property
     def head_size(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
+        latent = self.qk_nope_head_dim + self.qk_rope_head_dim
+        return self.head_dim or latent or self.hidden_size // self.num_attention_heads
 
     @property
     def dense_inner_size(self) -> int:
@@ -133,9 +152,21 @@ class TransformerSpec(ModelSpec):
 
     @property
     def rope(self) -> RopeSpec | None:
-        theta, scale = self.rope_theta, self.attention_multiplier
+        """That of a block with RoPE and without a window."""
+        if not self.rope_theta:
+            return None
+        scalar = self.query_pre_attn_scalar
+        scale = scalar**-0.5 if scalar else self.attention_multiplier
         gain = math.sqrt(scale * math.sqrt(self.head_size)) if scale else 1.0
-        return RopeSpec(self.head_size, theta, self.rope_scaling, gain) if theta else None
+        size, channels = (
+            self.qk_rope_head_dim or self.head_size,
+            (self.partial_rotary_factor, self.rope_interleave),
+        )
+        return RopeSpec(size, self.rope_theta, self.rope_scaling, gain, *channels)
+
+    @property
+    def embedding_scale(self) -> float:
+        return self.hidden_size**0.5 if self.family.scales_embedding else self.embedding_multiplier
 
     @property
     def context_length(self) -> int:
@@ -144,29 +175,13 @@ class TransformerSpec(ModelSpec):
         return self.rope_scaling.stretched(positions) if self.rope_scaling else positions
 
     def block_spec(self, index: int) -> BlockSpec:
-        biased = self.family.biased
-        biased += ("qkv_proj", "out_proj") if self.attention_bias else ()
-        biased += ("linear1", "linear2") if self.mlp_bias else ()
-        std = self.initializer_range
+        family, std = self.family, self.initializer_range
+        added = (x for key, layers in family.biases.items() if getattr(self, key) for x in layers)
         # The residual stream's variance must not grow with the depth.
         branch: dict[str, Any] = {"std": std, "output_std": std / math.sqrt(2 * self.num_layers)}
-        branch |= {"width": self.hidden_size, "biased": biased}
-        attention = AttentionSpec(
-            heads=self.num_attention_heads,
-            key_value_heads=self.key_value_heads,
-            head_size=self.head_size,
-            window=None if index in self.full_attention_layers else self.sliding_window,
-            rope=self.rope,
-            qk_norm=self.norm if self.family.qk_norm else None,
-            dropout=self.attention_probs_dropout_prob,
-            **branch,
-        )
-        is_dense = index in self.mlp_only_layers
-        branch |= {"activation": self.activation, "is_gated": self.family.gated_mlp}
-        branch["inner_size"] = self.dense_inner_size if is_dense else self.ffn_hidden_size
-        if self.moe and not is_dense:
-            return BlockSpec(attention, ExpertsSpec(moe=self.moe, **branch), self.norm)
-        return BlockSpec(attention, MlpSpec(**branch), self.norm)
+        branch |= {"width": self.hidden_size, "biased": (*family.biased, *added)}
+        branches = self._mixer(index, branch), self._feed_forward(index, branch)
+        return BlockSpec(*branches, self.norm, family.pre_norms, family.post_norms)
 
     def embedding_tensors(self) -> Tensors:
         is_tied = self.tie_word_embeddings and self.num_classes is None
@@ -200,35 +215,80 @@ class TransformerSpec(ModelSpec):
 
     def shrunk(self, chunks: int) -> "TransformerSpec":
         """It keeps a block of each kind, and fills up with the first others."""
-        small, scaling = ModelSizes.shrunk(self, chunks), self.rope_scaling
+        small = ModelSizes.shrunk(self, chunks)
         kept = [kind.first for kind in self.block_kinds]
         others = (index for index in range(small.num_layers) if index not in kept)
         kept = sorted([*kept, *islice(others, max(small.num_layers - len(kept), 0))])
-        lists: dict[str, Any] = {
+        own: dict[str, Any] = {
             key: tuple(new for new, old in enumerate(kept) if old in getattr(self, key))
             for key in LAYER_KEYS
         }
-        if scaling and scaling.original_max_position_embeddings:
-            scaling = replace(scaling, original_max_position_embeddings=_SMALL_LENGTH // 2)
+        own |= {key: size for key, size in _SMALL_OPTIONS.items() if getattr(self, key)}
         is_grouped = self.key_value_heads < self.num_attention_heads
         has_own_size = self.num_attention_heads * self.head_size != self.hidden_size
-        if moe := self.moe:
-            top_k = min(moe.top_k, _SMALL_TOP_K)
-            small = replace(small, moe=replace(moe, num_experts=_SMALL_EXPERTS, top_k=top_k))
-        return replace(
+        size = small.hidden_size // small.num_attention_heads * (2 if has_own_size else 1)
+        small = replace(
             small,
             num_layers=len(kept),
-            **lists,
+            **own,
+            moe=self.moe and self.moe.shrunk(),
             dense_ffn_hidden_size=2 * small.ffn_hidden_size,
             max_position_embeddings=_SMALL_LENGTH,
             num_key_value_heads=small.num_attention_heads // (2 if is_grouped else 1),
-            head_dim=small.hidden_size // small.num_attention_heads * (2 if has_own_size else 1),
-            rope_scaling=scaling,
-            sliding_window=self.sliding_window and _SMALL_WINDOW,
+            head_dim=None if self.kv_lora_rank else size,
+            partial_rotary_factor=1.0 if self.partial_rotary_factor == 1 else 0.5,
             # With more, a rank would hold little but padding.
             vocab_size_divisible_unit=min(self.vocab_size_divisible_unit, _SMALL_PADDING),
             lora=self.lora and replace(self.lora, rank=min(self.lora.rank, _SMALL_LORA_RANK)),
         )
+        if (rope := small.rope) and rope.scaling:
+            return replace(small, rope_scaling=rope.scaling.shrunk(_SMALL_LENGTH // 2, rope.size))
+        return small
+
+    def _mixer(self, index: int, branch: dict[str, Any]) -> Mixer:
+        rope, scaling = self.rope, self.rope_scaling
+        branch = branch | {
+            "heads": self.num_attention_heads,
+            "key_value_heads": self.key_value_heads,
+            "head_size": self.head_size,
+            "dropout": self.attention_probs_dropout_prob,
+        }
+        if rope and self.kv_lora_rank:
+            sharpening = scaling.sharpening(scaling.mscale_all_dim) if scaling else 1
+            return LatentAttentionSpec(
+                query_rank=self.q_lora_rank,
+                rank=self.kv_lora_rank,
+                value_size=self.v_head_dim,
+                rope=rope,
+                scale=sharpening**2 / math.sqrt(self.head_size),
+                **branch,
+            )
+        window = None if index in self.full_attention_layers else self.sliding_window
+        if rope and window and self.sliding_rope_theta:
+            rope = replace(rope, theta=self.sliding_rope_theta, scaling=None)
+        if rope and index in self.nope_layers:  # the op also applies the gain
+            rope = replace(rope, share=0, scaling=None) if rope.gain != 1 else None
+        return AttentionSpec(
+            window=window,
+            rope=rope,
+            qk_norm=self.norm if self.use_qk_norm else None,
+            norms_across_heads=self.family.qk_norm_across_heads,
+            has_sinks=self.family.sinks,
+            **branch,
+        )
+
+    def _feed_forward(self, index: int, branch: dict[str, Any]) -> Branch:
+        clamp = Clamp(self.swiglu_alpha, self.swiglu_limit) if self.swiglu_limit else None
+        branch = branch | {
+            "activation": self.activation,
+            "is_gated": self.family.gated_mlp,
+            "clamp": clamp,
+        }
+        if index in self.mlp_only_layers:
+            return MlpSpec(inner_size=self.dense_inner_size, **branch)
+        if self.moe:
+            return ExpertsSpec(moe=self.moe, inner_size=self.ffn_hidden_size, **branch)
+        return MlpSpec(inner_size=self.ffn_hidden_size, **branch)
 
     def _borders(self) -> Sequence[int]:
         listed = {index for key in LAYER_KEYS for index in getattr(self, key)}
@@ -257,7 +317,7 @@ class TransformerSpec(ModelSpec):
                 tensor,
                 trained=False,
                 origin=Origin.FROZEN_BASE,
-                lora=lora if layer_of(key) in lora.targets else None,
+                lora=lora if tensor.target in lora.targets else None,
             )
             for key, tensor in tensors.items()
         }

@@ -16,6 +16,7 @@ from fleetx.checkpoint.pretrained import open_pretrained
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.mesh import Layout
 from fleetx.objectives.pretrain import Pretrain
+from tests.families import MODELS, peer_of
 from tests.helpers import (
     assert_same_bits,
     column,
@@ -26,50 +27,11 @@ from tests.helpers import (
     train,
     trained_config,
 )
-from tests.peers import END, GRANITE, LLAMA3, YARN, random_model, their_logits
+from tests.peers import END, LLAMA3, random_model, their_logits
 
 TOKENS = b"\0To be, or not to be\xff"
-WINDOWED = {"use_sliding_window": True, "sliding_window": 5}
-# Of six blocks, only 1 and 5 have experts.
-DENSE = {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
-MODELS = {
-    "llama": ("llama", {}),
-    "tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
-    "one key head of its own size": ("llama", {"num_key_value_heads": 1, "head_dim": 14}),
-    "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
-    "gelu gate": ("llama", {"hidden_act": "gelu_pytorch_tanh", "rope_theta": 50.0}),
-    "linear": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
-    "llama3": ("llama", {"rope_scaling": LLAMA3, "rope_theta": 20.0}),
-    "yarn": ("llama", {"rope_scaling": YARN, "rope_theta": 20.0}),
-    "yarn's options": (
-        "qwen2",
-        {"rope_scaling": YARN | {"beta_fast": 1.0, "beta_slow": 0.01, "truncate": False}},
-    ),
-    "yarn's scales": ("llama", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
-    "mistral": ("mistral", {"sliding_window": 5}),
-    "mistral without a window": ("mistral", {"sliding_window": None}),
-    "qwen2": ("qwen2", {}),
-    "qwen2 with a late window": ("qwen2", WINDOWED | {"max_window_layers": 1}),
-    "qwen3": ("qwen3", {"tie_word_embeddings": True}),
-    "qwen3 with an early window": (
-        "qwen3",
-        WINDOWED | {"layer_types": ["sliding_attention", "full_attention"], "attention_bias": True},
-    ),
-    "untied gpt2": ("gpt2", {"tie_word_embeddings": False, "activation_function": "relu"}),
-    "exact gelu": ("gpt2", {"activation_function": "gelu", "layer_norm_epsilon": 0.1}),
-    "mixtral": ("mixtral", {"sliding_window": 5}),
-    "qwen3_moe": ("qwen3_moe", {"head_dim": 10}),
-    "qwen3_moe with a sum of 1": ("qwen3_moe", {"norm_topk_prob": True, "num_experts_per_tok": 3}),
-    "dense": ("qwen3_moe", DENSE),
-    "granitemoe": ("granitemoe", GRANITE | {"tie_word_embeddings": True, "attention_bias": True}),
-}
 NO_DROPOUT = "Model={hidden_dropout_prob: 0, attention_probs_dropout_prob: 0}"
 ONE_PLAIN_STEP = "Optimizer={name: SGD, grad_clip: , weight_decay: 0, lr: {learning_rate: 1}}"
-
-
-def peer_of(name, **more):
-    kind, options = MODELS[name]
-    return random_model(kind, **json.loads(json.dumps(options)) | more)
 
 
 def loaded(folder):
@@ -104,6 +66,9 @@ def assert_same_gradients(peer, *overrides, logits_of=None):
     stepped = loaded("stepped").state_dict()
     for name, parameter in peer.named_parameters():
         found = (parameter - stepped[name]).detach()
+        if not parameter.requires_grad:  # a selection bias
+            assert not found.any()
+            continue
         assert_close(found, parameter.grad)
         assert relative_error(found, parameter.grad) < 1e-4 or parameter.grad.norm() < 1e-2, name
 
@@ -179,7 +144,7 @@ def test_the_old_spelling_of_rope_loads(scaling):
     ("changes", "message"),
     [
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "the type 'dynamic'"),
-        ({"rope_scaling": {"type": "longrope"}}, "rope_scaling has the type 'longrope'"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope needs short_factor"),
         ({"rope_scaling": {"type": "linear"}}, r"rope_scaling\.factor"),
         ({"rope_scaling": "yarn"}, "should be an object"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor 0.5"),
@@ -207,11 +172,11 @@ def test_a_setting_that_we_lack_is_refused_by_name(changes, message):
     ("keys", "message"),
     [
         ("{num_key_value_heads: 2}", "is not an option of gpt2; set Model.architecture to llama"),
-        ("{architecture: llama, sliding_window: 4}", "to mistral, qwen2, qwen3 or mixtral"),
+        ("{architecture: llama, sliding_window: 4}", "to mistral, qwen2, qwen3, mixtral, "),
         ("{architecture: llama, num_key_value_heads: 3}", "use 1, 2 or 4"),
         ("{architecture: llama, head_dim: 7}", "need an even size"),
         ("{architecture: llama, rope_scaling: {type: yarn, factor: 2}}", "needs original_max"),
-        ("{architecture: mixtral, mlp_only_layers: [0]}", "set Model.architecture to qwen3_moe"),
+        ("{architecture: mixtral, mlp_only_layers: [0]}", "set Model.architecture to qwen2_moe, "),
         ("{architecture: qwen3_moe, mlp_only_layers: [2]}", "names 2, but layers are 0 to 1"),
         ("{architecture: qwen3_moe, dense_ffn_hidden_size: 8}", "needs Model.mlp_only_layers"),
         ("{architecture: lama}", "llama"),

@@ -9,19 +9,20 @@ from pydantic import ValidationError
 from fleetx.checkpoint.source import Pretrained, Regularization
 from fleetx.common.errors import InputError, either
 from fleetx.config.fields import ConfigError
-from fleetx.config.model_section import ROPE_KEYS, ModelConfig
+from fleetx.config.model_section import ModelConfig
 from fleetx.config.transformer import architecture_of, check_architecture
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.spec.families import FAMILIES, GPT2, Family, Json, Setting
-from fleetx.spec.rope import yarn_amplitude
-from fleetx.spec.transformer import SIZE_KEYS, TransformerSpec
+from fleetx.spec.families.spellings import FULL, SLIDING
+from fleetx.spec.rope import ROPE_KEYS
+from fleetx.spec.transformer import LAYER_KEYS, SIZE_KEYS, TransformerSpec
 
+_SHARE = "partial_rotary_factor"
 _ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
 # Any family's model would follow these, and we have only the values listed.
 _FIXED: dict[str, list[Any]] = {
     "quantization_config": [None],
     "is_causal": [True, None],
-    "partial_rotary_factor": [1.0, None],
     "per_layer_config": [None, {}],
     "transformers_weights": [None, "model.safetensors", "model.safetensors.index.json"],
 }
@@ -35,21 +36,28 @@ def read_spec(where: object, config: Json) -> TransformerSpec:
             + ", ".join(FAMILIES)
         )
     family = FAMILIES[model_type]
-    config = config | {key: config[x] for x, key in family.aliases.items() if x in config}
+    renamed = {key: config[alias] for alias, key in family.aliases.items() if alias in config}
+    config = family.assumed | config | renamed
     require_fixed(where, config, {**_FIXED, **family.fixed}, family)
     sizes = read_sizes(where, config, family.sizes)
-    options = {ours: config.get(x.theirs, x.default) for ours, x in family.options.items()}
-    options["activation"] = _ACTIVATIONS.get(str(options["activation"]), options["activation"])
+    options = {ours: config.get(x.theirs) for ours, x in family.options.items()}
+    if "activation" in options:
+        options["activation"] = _ACTIVATIONS.get(str(options["activation"]), options["activation"])
+    if "sliding_window" in options:
+        options["sliding_window"] = config.get(
+            "sliding_window", family.options["sliding_window"].default
+        )
+    if family.moe:
+        options["moe_configs"] = {ours: config.get(x) for ours, x in family.moe_keys.items()}
     if "rope_theta" in options:
-        options |= _read_rope(where, config, sizes["max_position_embeddings"])
+        options |= _read_rope(where, config, family, sizes["max_position_embeddings"])
     try:
-        options |= family.read_options(config, sizes["num_layers"])
+        for spelling in family.spellings:
+            options |= spelling.read(config, sizes["num_layers"])
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
     if "sliding_window" in options:
         options["sliding_window"] = options["sliding_window"] or -1
-    if family.moe:
-        options["moe_configs"] = {ours: config.get(x) for ours, x in family.moe_keys.items()}
     return checked_spec(where, sizes | options, family)
 
 
@@ -58,7 +66,7 @@ def read_sizes(
 ) -> dict[str, int]:
     """Without `settings`, the keys are our own."""
     found: dict[str, int] = {}
-    for ours, (theirs, default) in (settings or {x: Setting(x, None) for x in SIZE_KEYS}).items():
+    for ours, (theirs, default) in (settings or {x: Setting(x) for x in SIZE_KEYS}).items():
         value = default if config.get(theirs) is None else config[theirs]
         value = 4 * found["hidden_size"] if value is None else value
         if type(value) is not int or not 0 < value < (1 << 12 if ours == "num_layers" else 1 << 24):
@@ -89,10 +97,12 @@ def checked_spec(where: object, keys: Mapping[str, Any], family: Family = GPT2) 
         key, *inner = map(str, fault["loc"])
         cause = f"{fault['input']!r} is not supported: {fault['msg'].removeprefix('Value error, ')}"
     except ConfigError as error:
-        key, inner, cause = error.key.removeprefix("Model."), [], error.complaint
+        (key, *inner), cause = error.key.removeprefix("Model.").split("."), error.complaint
     else:
         return architecture_of(model)
-    theirs = {**family.sizes, **family.options}.get(key, Setting(key, None)).theirs
+    if key == "moe_configs" and inner:
+        key, inner = family.moe_keys.get(inner[0], inner[0]), []
+    theirs = {**family.sizes, **family.options}.get(key, Setting(key)).theirs
     raise InputError(f"{where}: {'.'.join([theirs, *inner])} {cause}")
 
 
@@ -137,14 +147,23 @@ def architecture_config(spec: TransformerSpec) -> Json:
     family, keys = spec.family, spec.model_keys()
     config: Json = {"model_type": family.model_type, "architectures": [family.language_model_class]}
     config |= {key: allowed[0] for key, allowed in family.fixed.items() if allowed[0] is not None}
-    config |= {x.theirs: keys[ours] for ours, x in {**family.sizes, **family.options}.items()}
-    config |= {theirs: keys["moe_configs"][ours] for ours, theirs in family.moe_keys.items()}
+    for ours, (theirs, _) in {**family.sizes, **family.options}.items():
+        config[theirs] = ... if ours in LAYER_KEYS else keys[ours]  # a spelling writes those
+    if spec.moe:
+        config |= {theirs: keys["moe_configs"][ours] for ours, theirs in family.moe_keys.items()}
+    if spec.activation == "gelu_new" and family is not GPT2:  # some readers know only this name
+        config[family.options["activation"].theirs] = "gelu_pytorch_tanh"
     if spec.rope_scaling and spec.rope_scaling.rope_type == "llama3":  # they have no defaults
         factors = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
         config |= {"rope_scaling": factors | spec.rope_scaling.as_dict()}
     if "sliding_window" in family.options:
         config |= {"sliding_window": spec.sliding_window}
-    config |= family.write_options(keys)
+    if spec.sliding_rope_theta:
+        plain = {"rope_type": "default", "rope_theta": spec.sliding_rope_theta}
+        full = plain | {"rope_theta": spec.rope_theta} | (config["rope_scaling"] or {})
+        config |= {"rope_parameters": {FULL: full, SLIDING: plain}}
+    for spelling in family.spellings:
+        config |= spelling.write(keys)
     return {key: value for key, value in config.items() if value is not ...}
 
 
@@ -164,32 +183,41 @@ def head_config(model: Pretrained, tokenizer: Tokenizer | None, classifier_class
     }
 
 
-def _read_rope(where: object, config: Json, positions: int) -> Json:
+def _read_rope(where: object, config: Json, family: Family, positions: int) -> Json:
     """Version 4 has rope_theta and rope_scaling. Version 5 has all of it in rope_parameters."""
     name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    if not isinstance(given := config.get(name) or {}, dict):
-        raise InputError(f"{where}: {name} is {given!r}, but should be an object")
+    given, options = _parameters(where, name, config.get(name)), {}
+    if local := family.options.get("sliding_rope_theta"):
+        by_type = _parameters(where, "rope_parameters", config.get("rope_parameters"))
+        full, sliding = (_parameters(where, x, by_type.get(x)) for x in (FULL, SLIDING))
+        given = full | {key: x for key, x in given.items() if key not in (FULL, SLIDING)}
+        require_fixed(f"{where}: {SLIDING}", sliding, {"rope_type": ["default"]}, family)
+        older = None if local.theirs == "rope_parameters" else config.get(local.theirs)
+        options["sliding_rope_theta"] = sliding.get("rope_theta", older)
     if any(isinstance(value, dict) for value in given.values()):
         raise InputError(f"{where}: {name} is given by the type of layer, which is not supported")
-    given = {key: value for key, value in given.items() if value is not None}
-    require_fixed(where, given, _FIXED, FAMILIES[config["model_type"]])
-    theta = given.get("rope_theta", config.get("rope_theta"))
-    if (kind := str(given.get("rope_type", given.get("type", "default")))) == "default":
-        return {"rope_theta": theta, "rope_scaling": None}
-    if kind not in ROPE_KEYS:
+    options["rope_theta"] = given.get("rope_theta", config.get("rope_theta"))
+    share = {_SHARE: given.get(_SHARE, config.get(_SHARE))}
+    if _SHARE in family.options:
+        options |= share
+    else:
+        require_fixed(where, share, {_SHARE: [1.0, None]}, family)
+    if (theirs := str(given.get("rope_type", given.get("type", "default")))) == "default":
+        return options | {"rope_scaling": None}
+    if not (kind := family.rope_types.get(theirs)):
         raise InputError(
-            f"{where}: {name} has the type {kind!r}, which is not supported; the supported types "
-            f"are {', '.join(ROPE_KEYS)}"
+            f"{where}: {name} has the type {theirs!r}, which is not supported; the supported types "
+            f"are {', '.join(family.rope_types)}"
         )
     key = "original_max_position_embeddings"
-    given[key] = config.get(key) or given.get(key, positions)
-    try:
-        if kind == "yarn" and "factor" not in given:
-            given["factor"] = positions / given[key]
-        if given.get("mscale") and given.get("mscale_all_dim"):
-            a, b = (yarn_amplitude(given["factor"], given[x]) for x in ("mscale", "mscale_all_dim"))
-            given.setdefault("attention_factor", a / b)
-    except (TypeError, KeyError, ZeroDivisionError):
-        raise InputError(f"{where}: {name} has a value that is missing or no number") from None
+    given[key] = original = config.get(key) or given.get(key, positions)
+    if kind in ("yarn", "longrope") and type(original) is int and original > 0:
+        given.setdefault("factor", positions / original)
     scaling = {key: given[key] for key in ("factor", *ROPE_KEYS[kind]) if key in given}
-    return {"rope_theta": theta, "rope_scaling": {"rope_type": kind, **scaling}}
+    return options | {"rope_scaling": {"rope_type": kind, **scaling}}
+
+
+def _parameters(where: object, name: str, given: object) -> Json:
+    if not isinstance(given := given or {}, dict):
+        raise InputError(f"{where}: {name} is {given!r}, but should be an object")
+    return {key: value for key, value in given.items() if value is not None}

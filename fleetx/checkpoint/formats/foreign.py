@@ -13,10 +13,9 @@ import numpy as np
 from fleetx.checkpoint.formats.arrays import FLOAT_TYPES, Array, read_floats
 from fleetx.checkpoint.source import Computed, Pretrained
 from fleetx.common.errors import InputError
-from fleetx.config.model_section import ROPE_KEYS
 from fleetx.distributed.parameters.shard import Shard
-from fleetx.spec.block import layer_of
 from fleetx.spec.families import OPTION_KEYS, Naming
+from fleetx.spec.rope import ROPE_KEYS
 from fleetx.spec.tensor import TensorSpec
 from fleetx.spec.transformer import HEAD, SCORE, WORDS, TransformerSpec
 
@@ -41,6 +40,8 @@ class Part:
     first_column: int
     is_transposed: bool
     stacked: tuple[int, ...] = ()  # an expert's number, if the array has all along a first axis
+    is_interleaved: bool = False  # its members alternate, column by column
+    offset: float = 0.0  # by which our values exceed theirs
 
     @property
     def array_shape(self) -> tuple[int, ...]:
@@ -51,6 +52,9 @@ class Part:
 
     def read(self, array: Array, wanted: Shard) -> np.ndarray:
         index, shape = wanted.within(self.shard), self.shard.shape
+        if self.is_interleaved:  # so the array has our last two axes swapped
+            swapped = replace(self, shard=_swapped(self.shard), is_interleaved=False)
+            return swapped.read(array, _swapped(wanted)).swapaxes(-1, -2)
         # Along the first output axis that is longer than 1, a slice is a range of columns.
         axis = next((n for n in range(self.inputs, len(shape)) if shape[n] > 1), self.inputs)
         first, stride = self.first_column, math.prod(shape[axis + 1 :])
@@ -60,7 +64,19 @@ class Part:
         values = read_floats(array, (*expert, *stored[::order]))[(0,) * len(self.stacked)]
         values = values.T if self.is_transposed else values
         values = values.reshape(*wanted.shape[: axis + 1], *shape[axis + 1 :])
-        return values[(slice(None),) * (axis + 1) + index[axis + 1 :]]
+        values = values[(slice(None),) * (axis + 1) + index[axis + 1 :]]
+        return values + self.offset if self.offset else values
+
+    def columns(self, values: np.ndarray) -> np.ndarray:
+        """From this part's values to its columns of the array."""
+        values = values.swapaxes(-1, -2) if self.is_interleaved else values
+        values = values - self.offset if self.offset else values
+        return values.reshape(*self.shard.shape[: self.inputs], -1)
+
+
+def _swapped(shard: Shard) -> Shard:
+    sizes = shard.global_shape, shard.offset, shard.shape
+    return Shard(shard.name, *((*x[:-2], x[-1], x[-2]) for x in sizes))
 
 
 def from_arrays(
@@ -69,7 +85,8 @@ def from_arrays(
     """Checks that the arrays are exactly the spec's. `facts` are further fields of the result."""
     renamed = ((name.removeprefix(naming.prefix), array) for name, array in arrays.items())
     arrays = {name: array for name, array in renamed if not re.fullmatch(naming.ignored, name)}
-    if any(name.endswith("experts.gate_up_proj") for name in arrays):
+    arrays = {name: array for name, array in arrays.items() if 0 not in array.shape}
+    if not naming.bare and any(name.endswith("experts.gate_up_proj") for name in arrays):
         raise InputError(
             f"{location} has its experts fused as transformers holds them in memory; load it "
             "there, and save it with save_original_format=True"
@@ -95,9 +112,7 @@ def to_arrays(model: Pretrained, naming: Naming) -> dict[str, Unread]:
     """In float32, by their whole names."""
 
     def read(parts: list[Part]) -> np.ndarray:
-        blocks = [
-            model.weights.read(x.shard).reshape(*x.shard.shape[: x.inputs], -1) for x in parts
-        ]
+        blocks = [part.columns(model.weights.read(part.shard)) for part in parts]
         values = np.concatenate(blocks, -1) if len(blocks) > 1 else blocks[0]
         return np.ascontiguousarray(values.T if parts[0].is_transposed else values, "<f4")
 
@@ -133,7 +148,7 @@ def lacking(model: Pretrained, lacks: Iterable[str]) -> str | None:
     The formats that ask also have only the family's usual activation.
     """
     spec, scaling = model.spec, model.spec.rope_scaling
-    if spec.activation != spec.family.options["activation"].default:
+    if (usual := spec.family.options.get("activation")) and spec.activation != usual.default:
         return f"the activation {spec.activation}"
     needs = {key: getattr(spec, key) for key in OPTION_KEYS} | {
         "a classifier's head": model.classes,
@@ -155,15 +170,23 @@ def parts(spec: TransformerSpec, naming: Naming) -> Iterator[Part]:
     blocks = [(index, spec.block_tensors(index)) for index in range(spec.num_layers)]
     for index, tensors in [(0, spec.embedding_tensors()), *blocks, (0, spec.head_tensors())]:
         for key, weight in tensors.items():
-            names = naming.layers.get(re.sub(r"\.\d+\.", ".", key), weight.layer_name)
+            kind = re.sub(r"\.\d+\.", ".", key)
+            names = naming.layers.get(kind, weight.layer_name)
             names = (names,) if isinstance(names, str) else names
             layers = [name.format(index, weight.expert) for name in names]
-            is_stacked = names[0].count("{}") == 1
-            stacked = (weight.expert,) if weight.expert is not None and is_stacked else ()
+            is_stacked = weight.expert is not None and names[0].count("{}") == 1
+            how: dict[str, Any] = {
+                "stacked": (weight.expert,) if is_stacked else (0,) if kind in naming.rows else (),
+                "is_interleaved": kind in naming.interleaved,
+                "offset": naming.norm_offset if weight.role == "norm" else 0.0,
+            }
+            endings = {".weight": "", ".bias": "_bias"} if kind in naming.bare else {}
             for tensor in weight.with_companions():
-                arrays = [layer + tensor.name.removeprefix(weight.layer_name) for layer in layers]
-                for part in _split(tensor, arrays, layer_of(key) in naming.transposed):
-                    yield replace(part, stacked=stacked)
+                ending = tensor.name.removeprefix(weight.layer_name)
+                arrays = [layer + endings.get(ending, ending) for layer in layers]
+                arrays = arrays[:1] if how["is_interleaved"] else arrays
+                for part in _split(tensor, arrays, (weight.target or key) in naming.transposed):
+                    yield replace(part, **how)
 
 
 def _split(tensor: TensorSpec, arrays: list[str], is_transposed: bool) -> Iterator[Part]:

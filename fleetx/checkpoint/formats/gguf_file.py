@@ -18,8 +18,10 @@ from fleetx.checkpoint.source import Pretrained, require_range
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.data.tokenizers.base import Tokenizer
-from fleetx.spec.block import AttentionSpec
+from fleetx.spec.attention import AttentionSpec
 from fleetx.spec.families import Naming
+from fleetx.spec.families.llama_cpp import GGUF_LAYERS
+from fleetx.spec.families.naming import MATRICES
 from fleetx.spec.transformer import TransformerSpec
 
 DTYPES = {
@@ -28,7 +30,6 @@ DTYPES = {
     "bfloat16": (TensorType.BF16, FileType.MOSTLY_BF16),
     "q8_0": (TensorType.Q8_0, FileType.MOSTLY_Q8_0),
 }
-_TRANSPOSED = ("qkv_proj", "out_proj", "linear1", "linear2", "router")
 _LACKS = ("a classifier's head", "norm_topk_prob false", "YaRN with options of its own")
 
 
@@ -115,7 +116,7 @@ def _add_sizes(writer: gguf.GGUFWriter, spec: TransformerSpec) -> None:
 
 def _arrays(model: Pretrained) -> dict[str, Unread]:
     spec, theirs = model.spec, model.spec.family.llama_cpp
-    arrays = foreign.to_arrays(model, Naming(theirs.layers, _TRANSPOSED))
+    arrays = foreign.to_arrays(model, Naming({**GGUF_LAYERS, **theirs.layers}, MATRICES))
     for name, (shape, read) in arrays.items():
         if theirs.rotates_neighbours and (".attn_q." in name or ".attn_k." in name):
             arrays[name] = Unread(shape, partial(_interleaved, read, spec.head_size))

@@ -12,9 +12,9 @@ from fleetx.checkpoint.formats.huggingface import write_tokenizer
 from fleetx.checkpoint.formats.pickles import write_pickled_arrays
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.errors import InputError
-from fleetx.config.model_section import ROPE_KEYS
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.spec.families import GPT2, LLAMA, QWEN2, Family, Json, Naming, Setting
+from fleetx.spec.rope import ROPE_KEYS
 from fleetx.spec.transformer import HEAD, TransformerSpec
 
 GPT = "gpt"  # its model_type for GPT-2; the others' are those of transformers

@@ -1,42 +1,30 @@
 """A family is a preset of the one transformer, with other formats' names for its parts."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from fleetx.spec.block import MoeSpec
+from fleetx.spec.families.llama_cpp import LlamaCpp
+from fleetx.spec.families.naming import Naming
+from fleetx.spec.rope import ROPE_KEYS
 
 Json = dict[str, Any]
 
 
 class Setting(NamedTuple):
     theirs: str  # its key in config.json
-    default: Any
+    default: Any = None  # for a list of blocks, a function of their number
 
 
-@dataclass(frozen=True)
-class Naming:
-    """How another format names and arranges our tensors."""
+class Spelling(NamedTuple):
+    """For options that config.json spells otherwise than by one key each.
 
-    # Their name for each of our layers, with {} for the block's number. The default is our own.
-    # A tuple names the parts of a fused layer: Q, K and V, or gate and up. Parts with one name lie
-    # side by side in it. The experts' layers are `experts.linear1` and so on. A second {} is an
-    # expert's number; without it, the experts are stacked.
-    layers: Mapping[str, str | tuple[str, ...]]
-    transposed: tuple[str, ...] = ()  # the layers whose weight is the transpose of ours
-    prefix: str = ""  # of all layers but a head; some files leave it out
-    ignored: str = "(?!)"  # a pattern for their buffers that hold no weights
+    Both functions raise an InputError for what the other side cannot express.
+    """
 
-
-@dataclass(frozen=True)
-class LlamaCpp:
-    """The family in a GGUF file."""
-
-    architecture: str
-    layers: Mapping[str, str | tuple[str, ...]]  # as in `Naming`
-    lacks: tuple[str, ...] = ()  # what it cannot run there; see `foreign.lacking`
-    rotates_neighbours: bool = False  # its RoPE pairs channel 2i with 2i + 1
-    numbers: Mapping[str, str] = field(default_factory=dict)  # its keys for further options
+    read: Callable[[Json, int], Json]  # our keys, from config.json and the number of blocks
+    write: Callable[[Json], Json]  # its keys from ours; one that is `...` is left out
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,27 +32,67 @@ class Family:
     title: str  # for messages
     model_type: str  # in config.json, and in `Model.architecture`
     language_model_class: str
-    classifier_class: str
+    classifier_class: str  # empty where transformers has none
     sizes: Mapping[str, Setting]  # by our keys
     options: Mapping[str, Setting]  # the further `Model` keys that it has
-    fixed: Mapping[str, list[Any]]  # their settings that we cannot vary, and the values allowed
     naming: Naming
     llama_cpp: LlamaCpp
+    constants: Json = field(default_factory=dict)  # its values for other families' options
+    fixed: Mapping[str, list[Any]] = field(default_factory=dict)  # their keys that we cannot vary
+    assumed: Json = field(default_factory=dict)  # transformers' defaults, where ours differ
+    aliases: Mapping[str, str] = field(default_factory=dict)  # other names for their keys
+    spellings: tuple[Spelling, ...] = ()
+    rope_types: Mapping[str, str] = field(default_factory=lambda: {x: x for x in ROPE_KEYS})
+
     rms_norm: bool = False  # else LayerNorm
+    pre_norms: bool = True
+    post_norms: bool = False
     gated_mlp: bool = False
-    qk_norm: bool = False
+    qk_norm_across_heads: bool = False
+    sinks: bool = False
+    scales_embedding: bool = False  # by the root of the width
     biased: tuple[str, ...] = ()  # the linear layers that always have a bias
+    biases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # those that options add
+
     dropout: float = 0.0  # the default
     # By the fields of `Regularization`, with transformers' defaults.
     regularization: Mapping[str, Setting] = field(default_factory=dict)
-    aliases: Mapping[str, str] = field(default_factory=dict)  # other names for their keys
-    moe: MoeSpec | None = None  # the default, if it always is one
+    moe: MoeSpec | None = None  # the default
     moe_keys: Mapping[str, str] = field(default_factory=dict)  # in config.json; others are fixed
-    # For options that config.json spells otherwise than by one key each: ours from config.json and
-    # the number of blocks, and its keys from ours. A key that is then `...` is left out.
-    read_options: Callable[[Json, int], Json] = lambda *_: {}
-    write_options: Callable[[Json], Json] = lambda _: {}
+    may_be_dense: bool = False  # it has experts only with `moe_configs`
 
     def default_inner_size(self, width: int) -> int:
         """A gated MLP has three matrices, so with 8/3 it has as many weights as a plain one."""
         return -(-width * 8 // (3 * 64)) * 64 if self.gated_mlp else 4 * width
+
+    def derive(
+        self,
+        title: str,
+        model_type: str,
+        classes: str,
+        *,
+        has_classifier: bool = True,
+        defaults: Json | None = None,
+        without: tuple[str, ...] = (),
+        **changes: Any,
+    ) -> "Family":
+        """A relative. Its mappings extend this family's, and its other fields replace them.
+
+        `classes` starts the names of transformers' classes. `defaults` are new ones for inherited
+        sizes and options, and `without` lists the options that it lacks.
+        """
+        for name in ("sizes", "options", "constants", "fixed", "assumed", "aliases", "biases"):
+            changes[name] = {**getattr(self, name), **changes.get(name, {})}
+        for key, default in (defaults or {}).items():
+            settings = changes["sizes" if key in changes["sizes"] else "options"]
+            settings[key] = Setting(settings[key].theirs, default)
+        for key in without:
+            del changes["options"][key]
+        return replace(
+            self,
+            title=title,
+            model_type=model_type,
+            language_model_class=f"{classes}ForCausalLM",
+            classifier_class=f"{classes}ForSequenceClassification" if has_classifier else "",
+            **changes,
+        )

@@ -1,7 +1,8 @@
 """GPT-2: LayerNorm, learned positions, a GELU MLP, and biases everywhere."""
 
-from fleetx.spec.families.family import Family, LlamaCpp, Naming, Setting
-from fleetx.spec.families.llama import GGUF_LAYERS
+from fleetx.spec.families.family import Family, Setting
+from fleetx.spec.families.llama_cpp import LlamaCpp
+from fleetx.spec.families.naming import Naming
 
 GPT2 = Family(
     title="GPT-2",
@@ -44,8 +45,7 @@ GPT2 = Family(
     ),
     llama_cpp=LlamaCpp(
         "gpt2",
-        {
-            **GGUF_LAYERS,
+        layers={
             "positions": "position_embd",
             "qkv_proj": ("blk.{}.attn_qkv",) * 3,
             "linear1": "blk.{}.ffn_up",

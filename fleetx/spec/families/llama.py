@@ -3,34 +3,18 @@
 from dataclasses import replace
 
 from fleetx.spec.block import MoeSpec
-from fleetx.spec.families.family import Family, LlamaCpp, Naming, Setting
+from fleetx.spec.families.family import Family, Setting
+from fleetx.spec.families.llama_cpp import LlamaCpp
+from fleetx.spec.families.naming import MATRICES, Layers, Naming
 
-# The families that derive from Llama have these too.
-LLAMA_OPTIONS = {
-    "num_key_value_heads": Setting("num_key_value_heads", None),
-    "head_dim": Setting("head_dim", None),
-    "activation": Setting("hidden_act", "silu"),
-    "norm_epsilon": Setting("rms_norm_eps", 1e-6),
-    "tie_word_embeddings": Setting("tie_word_embeddings", False),
-    "rope_theta": Setting("rope_theta", 1e4),
-    "rope_scaling": Setting("rope_scaling", None),
-}
-GGUF_LAYERS: dict[str, str | tuple[str, ...]] = {
-    "words": "token_embd",
-    "norm1": "blk.{}.attn_norm",
-    "qkv_proj": ("blk.{}.attn_q", "blk.{}.attn_k", "blk.{}.attn_v"),
-    "q_norm": "blk.{}.attn_q_norm",
-    "k_norm": "blk.{}.attn_k_norm",
-    "out_proj": "blk.{}.attn_output",
-    "norm2": "blk.{}.ffn_norm",
-    "linear1": ("blk.{}.ffn_gate", "blk.{}.ffn_up"),
-    "linear2": "blk.{}.ffn_down",
-    "router": "blk.{}.ffn_gate_inp",
-    "experts.linear1": ("blk.{}.ffn_gate_exps", "blk.{}.ffn_up_exps"),
-    "experts.linear2": "blk.{}.ffn_down_exps",
-    "norm": "output_norm",
-    "lm_head": "output",
-}
+PROJECTIONS = "gate_proj", "up_proj", "down_proj"
+
+
+def mlp_names(key: str, module: str, layers: tuple[str, ...] = PROJECTIONS) -> Layers:
+    """`key` starts our names. In a block's `module`, `layers` are the gate, up and down."""
+    gate, up, down = (f"layers.{{}}.{module}.{name}" for name in layers)
+    return {f"{key}linear1": (gate, up), f"{key}linear2": down}
+
 
 LLAMA = Family(
     title="Llama",
@@ -46,11 +30,16 @@ LLAMA = Family(
         "max_position_embeddings": Setting("max_position_embeddings", 2048),
     },
     options={
-        **LLAMA_OPTIONS,
+        "num_key_value_heads": Setting("num_key_value_heads"),
+        "head_dim": Setting("head_dim"),
+        "activation": Setting("hidden_act", "silu"),
+        "norm_epsilon": Setting("rms_norm_eps", 1e-6),
+        "tie_word_embeddings": Setting("tie_word_embeddings", False),
+        "rope_theta": Setting("rope_theta", 1e4),
+        "rope_scaling": Setting("rope_scaling"),
         "attention_bias": Setting("attention_bias", False),
         "mlp_bias": Setting("mlp_bias", False),
     },
-    fixed={},
     naming=Naming(
         {
             "words": "embed_tokens",
@@ -60,33 +49,36 @@ LLAMA = Family(
             "k_norm": "layers.{}.self_attn.k_norm",
             "out_proj": "layers.{}.self_attn.o_proj",
             "norm2": "layers.{}.post_attention_layernorm",
-            "linear1": ("layers.{}.mlp.gate_proj", "layers.{}.mlp.up_proj"),
-            "linear2": "layers.{}.mlp.down_proj",
+            **mlp_names("", "mlp"),
+            "router": "layers.{}.mlp.gate",
+            **mlp_names("experts.", "mlp.experts.{}"),
+            **mlp_names("shared.", "mlp.shared_experts"),
+            "selection_bias": "layers.{}.mlp.gate.e_score_correction_bias",
             "norm": "norm",
         },
-        transposed=("qkv_proj", "out_proj", "linear1", "linear2", "router", "score"),
+        transposed=(*MATRICES, "score"),
         prefix="model.",
         ignored=r".*rotary_emb\.inv_freq",
     ),
-    llama_cpp=LlamaCpp("llama", GGUF_LAYERS, rotates_neighbours=True),
+    llama_cpp=LlamaCpp("llama", rotates_neighbours=True),
     rms_norm=True,
     gated_mlp=True,
+    biases={"attention_bias": ("qkv_proj", "out_proj"), "mlp_bias": ("linear1", "linear2")},
     regularization={"attention_probs_dropout_prob": Setting("attention_dropout", 0.0)},
 )
+BIASES = "attention_bias", "mlp_bias"
+EXPERT_SIZE = {"ffn_hidden_size": Setting("moe_intermediate_size")}
 
 
-def with_experts(dense: Family, module: str, *layers: str) -> Family:
-    """In `module`, `layers` are the router, and an expert's gate, up and down projections."""
-    router, gate, up, down = (f"layers.{{}}.{module}.{name}" for name in layers)
-    names = {**dense.naming.layers, "router": router, "experts.linear1": (gate, up)}
+def with_experts(dense: Family, moe: MoeSpec, **keys: str) -> Family:
+    """`keys` are config.json's for the fields of `moe` that may vary."""
     return replace(
         dense,
-        naming=replace(dense.naming, layers=names | {"experts.linear2": down}),
         regularization={
             **dense.regularization,
             "router_aux_loss_coef": Setting("router_aux_loss_coef", 0.001),
             "output_router_logits": Setting("output_router_logits", False),
         },
-        moe=MoeSpec(8, 2, True),
-        moe_keys={"num_experts": "num_local_experts", "top_k": "num_experts_per_tok"},
+        moe=moe,
+        moe_keys={"num_experts": "num_local_experts", "top_k": "num_experts_per_tok", **keys},
     )

@@ -1,111 +1,104 @@
 """Qwen2 is Llama with biases on Q, K and V. Qwen3 normalizes Q and K instead.
 
-Qwen3-MoE has experts in all of its blocks, or in some.
+Their MoEs have experts in all blocks, or in some. Qwen2-MoE also has a gated shared expert.
 """
-
-from dataclasses import replace
 
 from fleetx.common.errors import InputError
 from fleetx.spec.block import MoeSpec
-from fleetx.spec.families.family import Json, LlamaCpp, Setting
-from fleetx.spec.families.llama import GGUF_LAYERS, LLAMA, LLAMA_OPTIONS, with_experts
+from fleetx.spec.families.family import Json, Setting, Spelling
+from fleetx.spec.families.llama import BIASES, EXPERT_SIZE, LLAMA, mlp_names, with_experts
+from fleetx.spec.families.llama_cpp import LlamaCpp
+from fleetx.spec.families.spellings import (
+    SLIDING,
+    count,
+    dense_layers,
+    dense_options,
+    window_options,
+    windows,
+)
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
-
-
-def _read_windows(config: Json, layers: int) -> Json:
-    window = config.get("use_sliding_window") and config.get("sliding_window", 4096)
-    kinds, first = config.get("layer_types"), config.get("max_window_layers", 28)
-    if kinds is None and isinstance(first, int):
-        kinds = [_SLIDING if window and index >= first else _FULL for index in range(layers)]
-    if not isinstance(kinds, list) or kinds.count(_FULL) + kinds.count(_SLIDING) != layers:
-        raise InputError(f"layer_types needs {_FULL} or {_SLIDING} for each layer")
-    if not window or _SLIDING not in kinds:
-        return {"sliding_window": None, "full_attention_layers": None}
-    full = [index for index, kind in enumerate(kinds) if kind == _FULL]
-    return {"sliding_window": window, "full_attention_layers": full}
+_SWITCH, _BORDER = "use_sliding_window", "max_window_layers"
+_LATE = windows(lambda config, index: index >= count(config, _BORDER, 28), _SWITCH)
+_EARLY = windows(lambda x, index: index % 2 == 0 and index < count(x, _BORDER, 28), _SWITCH)
+_ROUTER = {"num_experts": "num_experts", "norm_topk_prob": "norm_topk_prob"}
 
 
 def _write_windows(keys: Json) -> Json:
-    slides, full = keys["sliding_window"] != -1, keys["full_attention_layers"] or ()
-    kinds = [_SLIDING if slides and n not in full else _FULL for n in range(keys["num_layers"])]
-    first = [*kinds, _SLIDING].index(_SLIDING)
-    return {"use_sliding_window": slides, "max_window_layers": first, "layer_types": kinds}
+    """Older readers know only the border."""
+    theirs = _LATE.write(keys)
+    return theirs | {_BORDER: [*theirs["layer_types"], SLIDING].index(SLIDING)}
 
 
-def _read_dense_layers(config: Json, layers: int) -> Json:
+def _read_dense(config: Json, layers: int) -> list[int]:
     """Every `decoder_sparse_step`th block has experts, unless it is among `mlp_only_layers`."""
-    step, listed = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or []
-    if type(step) is not int or step < 1:
-        raise InputError(f"decoder_sparse_step is {step!r}, but should be a count")
+    step, listed = count(config, "decoder_sparse_step", 1, 1), config.get("mlp_only_layers") or []
     if type(listed) is not list or any(type(index) is not int for index in listed):
         raise InputError(f"mlp_only_layers is {listed!r}, but should list the numbers of blocks")
-    dense = [index for index in range(layers) if index in listed or (index + 1) % step]
-    size = config.get("intermediate_size") or 6144
-    return {"mlp_only_layers": dense, "dense_ffn_hidden_size": size if dense else None}
+    return [index for index in range(layers) if index in listed or (index + 1) % step]
 
 
-def _write_dense_layers(keys: Json) -> Json:
-    dense, size = keys["mlp_only_layers"] or [], keys["dense_ffn_hidden_size"] or ...
-    return {"decoder_sparse_step": 1, "mlp_only_layers": dense, "intermediate_size": size}
+def _write_dense(dense: list[int], _: int) -> Json:
+    return {"decoder_sparse_step": 1, "mlp_only_layers": dense}
 
 
-QWEN2 = replace(
-    LLAMA,
-    title="Qwen2",
-    model_type="qwen2",
-    language_model_class="Qwen2ForCausalLM",
-    classifier_class="Qwen2ForSequenceClassification",
-    sizes={**LLAMA.sizes, "max_position_embeddings": Setting("max_position_embeddings", 32768)},
-    options={
-        **LLAMA_OPTIONS,
-        "sliding_window": Setting("sliding_window", None),
-        "full_attention_layers": Setting("layer_types", None),
-    },
-    llama_cpp=LlamaCpp("qwen2", GGUF_LAYERS, ("a head_dim of its own", "the rope_scaling llama3")),
+QWEN2 = LLAMA.derive(
+    "Qwen2",
+    "qwen2",
+    "Qwen2",
+    options=window_options(None),
+    without=BIASES,
+    defaults={"max_position_embeddings": 32768},
+    spellings=(Spelling(_LATE.read, _write_windows),),
     biased=("qkv_proj",),
-    read_options=_read_windows,
-    write_options=_write_windows,
+    llama_cpp=LlamaCpp("qwen2", ("a head_dim of its own", "the rope_scaling llama3")),
 )
 
-QWEN3 = replace(
-    QWEN2,
-    title="Qwen3",
-    model_type="qwen3",
-    language_model_class="Qwen3ForCausalLM",
-    classifier_class="Qwen3ForSequenceClassification",
-    options={
-        **QWEN2.options,
-        "head_dim": Setting("head_dim", 128),
-        "attention_bias": Setting("attention_bias", False),
-    },
-    llama_cpp=LlamaCpp("qwen3", GGUF_LAYERS, ("attention_bias", "the rope_scaling llama3")),
-    qk_norm=True,
+QWEN3 = QWEN2.derive(
+    "Qwen3",
+    "qwen3",
+    "Qwen3",
+    options={"attention_bias": Setting("attention_bias", False)},
+    defaults={"head_dim": 128},
+    constants={"use_qk_norm": True},
     biased=(),
+    llama_cpp=LlamaCpp("qwen3", ("attention_bias", "the rope_scaling llama3")),
 )
 
-QWEN3_MOE = replace(
-    with_experts(QWEN3, "mlp", "gate", *(f"experts.{{}}.{x}_proj" for x in ("gate", "up", "down"))),
-    title="Qwen3-MoE",
-    model_type="qwen3_moe",
-    language_model_class="Qwen3MoeForCausalLM",
-    classifier_class="Qwen3MoeForSequenceClassification",
-    sizes={**QWEN3.sizes, "ffn_hidden_size": Setting("moe_intermediate_size", 768)},
-    options={
-        **LLAMA_OPTIONS,
-        "attention_bias": Setting("attention_bias", False),
-        "mlp_only_layers": Setting("mlp_only_layers", None),
-        "dense_ffn_hidden_size": Setting("intermediate_size", None),
-    },
-    fixed={"use_sliding_window": [False]},
-    llama_cpp=LlamaCpp("qwen3moe", GGUF_LAYERS, (*QWEN3.llama_cpp.lacks, "mlp_only_layers")),
-    moe=MoeSpec(128, 8, False),
-    moe_keys={
-        "num_experts": "num_experts",
-        "top_k": "num_experts_per_tok",
-        "norm_topk_prob": "norm_topk_prob",
-    },
+QWEN2_MOE = with_experts(
+    QWEN2,
+    MoeSpec(60, 4, False, num_shared_experts=4, gates_shared=True),
+    **_ROUTER,
+    shared_ffn_hidden_size="shared_expert_intermediate_size",
+).derive(
+    "Qwen2-MoE",
+    "qwen2_moe",
+    "Qwen2Moe",
+    sizes=EXPERT_SIZE,
+    options={"attention_bias": Setting("qkv_bias", True), **dense_options()},
+    defaults={"ffn_hidden_size": 1408},
+    assumed={"num_key_value_heads": 16, "shared_expert_intermediate_size": 5632},
+    spellings=(_EARLY, dense_layers(_read_dense, _write_dense, 5632)),
+    biased=(),
+    biases={"attention_bias": ("qkv_proj",)},
+    naming=LLAMA.naming.extended(
+        {
+            **mlp_names("shared.", "mlp.shared_expert"),
+            "shared_gate": "layers.{}.mlp.shared_expert_gate",
+        }
+    ),
+    llama_cpp=LlamaCpp("qwen2moe"),
+)
+
+QWEN3_MOE = with_experts(QWEN3, MoeSpec(128, 8, False), **_ROUTER).derive(
+    "Qwen3-MoE",
+    "qwen3_moe",
+    "Qwen3Moe",
+    sizes=EXPERT_SIZE,
+    options=dense_options(),
+    without=("sliding_window", "full_attention_layers"),
+    defaults={"ffn_hidden_size": 768, "head_dim": None},
+    fixed={_SWITCH: [False]},
     aliases={"num_local_experts": "num_experts"},
-    read_options=_read_dense_layers,
-    write_options=_write_dense_layers,
+    spellings=(dense_layers(_read_dense, _write_dense, 6144),),
+    llama_cpp=LlamaCpp("qwen3moe", (*QWEN3.llama_cpp.lacks, "mlp_only_layers")),
 )

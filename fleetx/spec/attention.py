@@ -1,0 +1,99 @@
+"""The mixers that attend."""
+
+from dataclasses import dataclass
+
+from fleetx.spec.block import Activations, Mixer, NormSpec, Tensors
+from fleetx.spec.rope import RopeSpec
+from fleetx.spec.tensor import TensorSpec
+
+_LATENT_NORM = NormSpec(is_rms=True, epsilon=1e-6)  # whatever the model's other norms have
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec(Mixer):
+    window: int | None = None
+    rope: RopeSpec | None = None
+    qk_norm: NormSpec | None = None
+    norms_across_heads: bool = False  # one norm spans all queries, and one all keys
+    has_sinks: bool = False  # each head's softmax has one more, learnt score
+    dropout: float = 0.0
+
+    def tensors(self, block: str) -> Tensors:
+        module, keys, size = f"{block}.self_attn", self.key_value_heads, self.head_size
+        # Each key head has its group of queries, then its key, then its value.
+        qkv, out = (self.width, keys, self.heads // keys + 2, size), (self.inner_size, self.width)
+        tensors = {"qkv_proj": self._linear(module, "qkv_proj", "attention", qkv, 1)}
+        if self.qk_norm:
+            for key, heads in (("q_norm", self.heads), ("k_norm", keys)):
+                width = size * heads if self.norms_across_heads else size
+                tensors[key] = self.qk_norm.tensor(f"{module}.{key}", width)
+        if self.has_sinks:
+            tensors["sinks"] = TensorSpec(f"{module}.sinks", (self.heads,), "vector")
+        return tensors | {"out_proj": self._linear(module, "out_proj", "attention", out, 0)}
+
+    def activations(self, value_bytes: int, on_gpu: bool, has_lora: bool) -> Activations:
+        qkv = (self.heads + 2 * self.key_value_heads) * self.head_size
+        values = self.inner_size + (2 * qkv if self.qk_norm else qkv)
+        # Dropout keeps a mask, and the scores that it leaves.
+        score_bytes = 2 * value_bytes + 1 if self.dropout else value_bytes
+        return Activations(attention=value_bytes * values, scores=score_bytes * self.heads)
+
+    def products(self, span: int, is_fused: bool) -> float:
+        """A fused kernel skips the future, and what lies before the window."""
+        skipped = (span - min(self.window or span, span)) ** 2 / span
+        return self.inner_size * (span - skipped if is_fused else 2 * span)
+
+    def scores(self, span: int) -> int:
+        return self.heads * span
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttentionSpec(Mixer):
+    """DeepSeek's. Each head's keys and values are expanded from one small latent.
+
+    A query or key has `head_size` channels. RoPE turns the last ones, and all keys share those.
+    """
+
+    query_rank: int | None  # None where the queries come from one matrix
+    rank: int  # of the latent
+    value_size: int
+    rope: RopeSpec  # its `head_size` counts only the turned channels
+    scale: float  # of the scores
+    dropout: float = 0.0
+    norm: NormSpec = _LATENT_NORM
+
+    @property
+    def inner_size(self) -> int:
+        return self.heads * self.value_size
+
+    def tensors(self, block: str) -> Tensors:
+        module, turned = f"{block}.self_attn", self.rope.head_size
+
+        def linear(key: str, *shape: int) -> Tensors:
+            axis = 1 if len(shape) == 3 else None  # all ranks compute the small latents
+            return {key: self._linear(module, key, "attention", shape, axis, target="qkv_proj")}
+
+        def low_rank(name: str, rank: int, beside: int, size: int) -> Tensors:
+            down = linear(f"{name}_a_proj", self.width, rank + beside)
+            norm = {f"{name}_a_norm": self.norm.tensor(f"{module}.{name}_a_norm", rank)}
+            return down | norm | linear(f"{name}_b_proj", rank, self.heads, size)
+
+        if self.query_rank:
+            queries = low_rank("q", self.query_rank, 0, self.head_size)
+        else:
+            queries = linear("q_proj", self.width, self.heads, self.head_size)
+        keys = low_rank("kv", self.rank, turned, self.head_size - turned + self.value_size)
+        out = self._linear(module, "out_proj", "attention", (self.inner_size, self.width), 0)
+        return queries | keys | {"out_proj": out}
+
+    def activations(self, value_bytes: int, on_gpu: bool, has_lora: bool) -> Activations:
+        latents = 2 * value_bytes * ((self.query_rank or 0) + self.rank)
+        heads = 2 * value_bytes * self.heads * (self.head_size + self.value_size)
+        score_bytes = 2 * value_bytes + 1 if self.dropout else value_bytes
+        return Activations(outside=latents, attention=heads, scores=score_bytes * self.heads)
+
+    def products(self, span: int, is_fused: bool) -> float:
+        return self.heads * (self.head_size + self.value_size) * (span / 2 if is_fused else span)
+
+    def scores(self, span: int) -> int:
+        return self.heads * span

@@ -1,0 +1,65 @@
+"""DeepSeek-V3: latent attention, and a sigmoid router with groups and a selection bias."""
+
+from fleetx.common.errors import InputError
+from fleetx.spec.block import MoeSpec
+from fleetx.spec.families.family import Json, Setting, Spelling
+from fleetx.spec.families.llama import EXPERT_SIZE, LLAMA
+from fleetx.spec.families.llama_cpp import LlamaCpp
+from fleetx.spec.families.spellings import dense_options, first_dense
+
+ROUTER = MoeSpec(
+    256,
+    8,
+    True,
+    routed_scaling_factor=2.5,
+    num_shared_experts=1,
+    is_sigmoid=True,
+    has_selection_bias=True,
+)
+ROUTER_KEYS = {
+    "num_experts": "n_routed_experts",
+    "top_k": "num_experts_per_tok",
+    "num_shared_experts": "n_shared_experts",
+    **{key: key for key in ("norm_topk_prob", "n_group", "topk_group", "routed_scaling_factor")},
+}
+_LATENT = {"q_lora_rank": None, "kv_lora_rank": 512, "rope_interleave": True}
+_LATENT |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+_KEY_HEADS = "num_key_value_heads"
+
+
+def _read_heads(config: Json, _: int) -> Json:
+    if config.get(_KEY_HEADS) not in (None, config.get("num_attention_heads", 128)):
+        raise InputError(f"{_KEY_HEADS} must be num_attention_heads in latent attention")
+    return {}
+
+
+DEEPSEEK_V3 = LLAMA.derive(
+    "DeepSeek-V3",
+    "deepseek_v3",
+    "DeepseekV3",
+    sizes=EXPERT_SIZE,
+    options={**dense_options(first=3), **{key: Setting(key, x) for key, x in _LATENT.items()}},
+    without=(_KEY_HEADS, "head_dim", "mlp_bias"),
+    defaults={"ffn_hidden_size": 2048, "max_position_embeddings": 4096},
+    # DeepSeek's own code reads these, and transformers does not.
+    fixed={"scoring_func": ["sigmoid"], "topk_method": ["noaux_tc"], "moe_layer_freq": [1]},
+    assumed={"q_lora_rank": 1536, "n_group": 8, "topk_group": 4},
+    aliases={"num_local_experts": "n_routed_experts"},
+    spellings=(
+        first_dense(3, 18432),
+        Spelling(_read_heads, lambda keys: {_KEY_HEADS: keys["num_attention_heads"]}),
+    ),
+    biases={"attention_bias": ("q_a_proj", "kv_a_proj", "out_proj")},
+    moe=ROUTER,
+    moe_keys=ROUTER_KEYS,
+    naming=LLAMA.naming.extended(
+        {
+            **{x: f"layers.{{}}.self_attn.{x}" for x in ("q_proj", "q_a_proj", "q_b_proj")},
+            "q_a_norm": "layers.{}.self_attn.q_a_layernorm",
+            "kv_a_proj": "layers.{}.self_attn.kv_a_proj_with_mqa",
+            "kv_a_norm": "layers.{}.self_attn.kv_a_layernorm",
+            "kv_b_proj": "layers.{}.self_attn.kv_b_proj",
+        }
+    ),
+    llama_cpp=LlamaCpp("deepseek2", rotates_neighbours=True),
+)

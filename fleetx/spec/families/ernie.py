@@ -1,0 +1,68 @@
+"""ERNIE 4.5 is Llama with RoPE on neighbouring channels. Its MoE has a selection bias."""
+
+from fleetx.spec.block import MoeSpec
+from fleetx.spec.families.family import Json, Setting
+from fleetx.spec.families.llama import BIASES, EXPERT_SIZE, LLAMA, with_experts
+from fleetx.spec.families.llama_cpp import LlamaCpp
+from fleetx.spec.families.spellings import count, dense_layers, dense_options
+
+_START, _END, _INTERVAL = (f"moe_layer_{x}" for x in ("start_index", "end_index", "interval"))
+
+
+def _read_dense(config: Json, layers: int) -> list[int]:
+    start, interval = count(config, _START, 1), count(config, _INTERVAL, 1, 1)
+    end = layers if (end := count(config, _END, -1, -1)) == -1 else end
+    return [index for index in range(layers) if (index + 1) % interval or not start <= index <= end]
+
+
+def _write_dense(dense: list[int], layers: int) -> Json:
+    sparse = sorted(set(range(layers)) - set(dense)) or [layers]
+    interval = sparse[1] - sparse[0] if len(sparse) > 1 else 1
+    return {_START: sparse[0], _END: sparse[-1], _INTERVAL: interval}
+
+
+ERNIE = LLAMA.derive(
+    "ERNIE 4.5",
+    "ernie4_5",
+    "Ernie4_5",
+    has_classifier=False,
+    options={"use_bias": Setting("use_bias", False)},
+    without=BIASES,
+    defaults={
+        "max_position_embeddings": 131072,
+        "norm_epsilon": 1e-5,
+        "rope_theta": 5e5,
+        "tie_word_embeddings": True,
+    },
+    constants={"rope_interleave": True},
+    assumed={"num_key_value_heads": 2, "head_dim": 128},
+    biases={"use_bias": ("qkv_proj", "out_proj", "linear1", "linear2")},
+    regularization={},
+    llama_cpp=LlamaCpp("ernie4_5", rotates_neighbours=True),
+)
+
+ERNIE_MOE = with_experts(
+    ERNIE,
+    MoeSpec(64, 6, True, num_shared_experts=2, has_selection_bias=True),
+    num_experts="moe_num_experts",
+    top_k="moe_k",
+    num_shared_experts="moe_num_shared_experts",
+).derive(
+    "ERNIE 4.5 MoE",
+    "ernie4_5_moe",
+    "Ernie4_5_Moe",
+    has_classifier=False,
+    sizes=EXPERT_SIZE,
+    options=dense_options(first=1),
+    without=("use_bias",),
+    defaults={"ffn_hidden_size": 1536},
+    fixed={"use_bias": [False, None], "moe_norm_min": [1e-12]},  # use_bias reaches the head too
+    assumed={"num_key_value_heads": 4, "head_dim": None},
+    aliases={"num_experts": "moe_num_experts", "num_experts_per_tok": "moe_k"},
+    spellings=(dense_layers(_read_dense, _write_dense, 12288),),
+    naming=LLAMA.naming.extended(
+        {"selection_bias": "layers.{}.mlp.moe_statics.e_score_correction_bias"},
+        rows=("selection_bias",),
+    ),
+    llama_cpp=LlamaCpp("ernie4_5-moe", rotates_neighbours=True),
+)

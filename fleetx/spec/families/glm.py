@@ -1,0 +1,31 @@
+"""GLM-4.5: partial RoPE, and DeepSeek-V3's router."""
+
+from dataclasses import replace
+
+from fleetx.spec.families.deepseek import ROUTER, ROUTER_KEYS
+from fleetx.spec.families.family import Setting
+from fleetx.spec.families.llama import EXPERT_SIZE, LLAMA
+from fleetx.spec.families.llama_cpp import LlamaCpp
+from fleetx.spec.families.spellings import dense_options, first_dense
+
+GLM4_MOE = LLAMA.derive(
+    "GLM-4.5",
+    "glm4_moe",
+    "Glm4Moe",
+    has_classifier=False,
+    sizes=EXPERT_SIZE,
+    options={
+        **dense_options(first=1),
+        "partial_rotary_factor": Setting("partial_rotary_factor", 0.5),
+        "use_qk_norm": Setting("use_qk_norm", False),
+    },
+    without=("mlp_bias",),
+    defaults={"ffn_hidden_size": 1408, "max_position_embeddings": 131072, "norm_epsilon": 1e-5},
+    assumed={"num_key_value_heads": 8},
+    aliases={"num_local_experts": "n_routed_experts"},
+    spellings=(first_dense(1, 10944),),
+    biases={"attention_bias": ("qkv_proj",)},
+    moe=replace(ROUTER, num_experts=128, routed_scaling_factor=1.0),
+    moe_keys=ROUTER_KEYS,
+    llama_cpp=LlamaCpp("glm4moe"),
+)

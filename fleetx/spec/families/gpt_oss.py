@@ -1,0 +1,61 @@
+"""gpt-oss: attention sinks, a window in every other block, and biased experts with a clamp."""
+
+from fleetx.spec.block import MoeSpec
+from fleetx.spec.families.family import Json, Setting, Spelling
+from fleetx.spec.families.llama import LLAMA, mlp_names, with_experts
+from fleetx.spec.families.llama_cpp import LlamaCpp
+from fleetx.spec.families.spellings import window_options, windows
+
+_EXPERTS = "experts.linear1", "experts.linear2"
+_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False}
+_YARN |= {"original_max_position_embeddings": 4096}
+
+
+def _write_plain_rope(keys: Json) -> Json:
+    """Where config.json is silent, transformers scales."""
+    plain = {"rope_type": "default", "rope_theta": keys["rope_theta"]}
+    return {} if keys["rope_scaling"] else {"rope_parameters": plain}
+
+
+GPT_OSS = with_experts(LLAMA, MoeSpec(128, 4, True)).derive(
+    "gpt-oss",
+    "gpt_oss",
+    "GptOss",
+    options={
+        **window_options(128, period=2),
+        "swiglu_alpha": Setting("swiglu_alpha", 1.702),
+        "swiglu_limit": Setting("swiglu_limit", 7.0),
+    },
+    without=("activation", "mlp_bias"),
+    defaults={
+        "max_position_embeddings": 131072,
+        "norm_epsilon": 1e-5,
+        "rope_theta": 1.5e5,
+        "attention_bias": True,
+    },
+    constants={"activation": "silu"},
+    assumed={
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "sliding_window": 128,
+        "rope_parameters": _YARN,
+    },
+    aliases={"num_experts": "num_local_experts"},
+    spellings=(
+        windows(lambda _, index: index % 2 == 0),
+        Spelling(lambda *_: {}, _write_plain_rope),
+    ),
+    sinks=True,
+    biased=("router", "linear1", "linear2"),
+    naming=LLAMA.naming.extended(
+        {
+            "sinks": "layers.{}.self_attn.sinks",
+            "router": "layers.{}.mlp.router",
+            **mlp_names("experts.", "mlp.experts", ("gate_up_proj", "gate_up_proj", "down_proj")),
+        },
+        transposed=("qkv_proj", "out_proj", "router", "score"),
+        bare=_EXPERTS,
+        interleaved=_EXPERTS[:1],
+    ),
+    llama_cpp=LlamaCpp("gpt-oss"),
+)

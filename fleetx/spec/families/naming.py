@@ -1,0 +1,28 @@
+"""How another format names and arranges our tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+Layers = Mapping[str, str | tuple[str, ...]]
+# A block's matrices, as `Model.lora.targets` names them, and its routers.
+MATRICES = ("qkv_proj", "out_proj", "linear1", "linear2", "router", "shared_gate")
+
+
+@dataclass(frozen=True)
+class Naming:
+    # Their name for each of our layers, with {} for the block's number. The default is our own.
+    # A tuple names the parts of a fused layer: Q, K and V, or gate and up. Parts with one name lie
+    # side by side in it. The experts' layers are `experts.linear1` and so on. A second {} is an
+    # expert's number; without it, the experts are stacked.
+    layers: Layers
+    transposed: tuple[str, ...] = ()  # the layers whose weight is the transpose of ours
+    prefix: str = ""  # of all layers but a head; some files leave it out
+    ignored: str = "(?!)"  # a pattern for their buffers that hold no weights
+    bare: tuple[str, ...] = ()  # the layers whose weight has no ending, and whose bias has _bias
+    interleaved: tuple[str, ...] = ()  # the fused layers whose parts alternate, column by column
+    rows: tuple[str, ...] = ()  # the vectors that are stored as a matrix of one row
+    norm_offset: float = 0.0  # their norms multiply by this plus the weight
+
+    def extended(self, layers: Layers, **changes: Any) -> "Naming":
+        return replace(self, layers={**self.layers, **layers}, **changes)

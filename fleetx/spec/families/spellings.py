@@ -1,0 +1,90 @@
+"""The ways in which config.json says which blocks differ."""
+
+from collections.abc import Callable
+
+from fleetx.common.errors import InputError
+from fleetx.spec.families.family import Json, Setting, Spelling
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def every(period: int) -> Callable[[int], range]:
+    """A default that lists the last of every `period` blocks."""
+    return lambda layers: range(period - 1, layers, period)
+
+
+def count(config: Json, key: str, default: int, least: int = 0) -> int:
+    value = default if config.get(key) is None else config[key]
+    if type(value) is not int or value < least:
+        raise InputError(f"{key} is {value!r}, but should be a count")
+    return value
+
+
+def windows(slides: Callable[[Json, int], bool], switch: str | None = None) -> Spelling:
+    """`layer_types`. In older files `slides` tells a block's type. `switch` turns windows on."""
+
+    def read(config: Json, layers: int) -> Json:
+        window = (not switch or config.get(switch)) and config.get("sliding_window", 4096)
+        if (kinds := config.get("layer_types")) is None:
+            kinds = [SLIDING if slides(config, index) else FULL for index in range(layers)]
+        if not isinstance(kinds, list) or kinds.count(FULL) + kinds.count(SLIDING) != layers:
+            raise InputError(f"layer_types needs {FULL} or {SLIDING} for each layer")
+        if not window or SLIDING not in kinds:
+            return {"sliding_window": None, "full_attention_layers": None}
+        full = [index for index, kind in enumerate(kinds) if kind == FULL]
+        return {"sliding_window": window, "full_attention_layers": full}
+
+    def write(keys: Json) -> Json:
+        is_on, full = keys["sliding_window"] != -1, keys["full_attention_layers"] or ()
+        kinds = [SLIDING if is_on and n not in full else FULL for n in range(keys["num_layers"])]
+        if switch:
+            return {"layer_types": kinds, switch: is_on}
+        # Without a switch, transformers needs a window even where no block has it.
+        return {"layer_types": kinds} | ({} if is_on else {"sliding_window": ...})
+
+    return Spelling(read, write)
+
+
+def window_options(window: int | None, period: int | None = None) -> dict[str, Setting]:
+    return {
+        "sliding_window": Setting("sliding_window", window),
+        "full_attention_layers": Setting("layer_types", period and every(period)),
+    }
+
+
+def dense_layers(
+    read_list: Callable[[Json, int], list[int]],
+    write_list: Callable[[list[int], int], Json],
+    size: int,
+) -> Spelling:
+    """The blocks of an MoE that have an MLP. `size` is transformers' default for its width."""
+
+    def read(config: Json, layers: int) -> Json:
+        dense, width = read_list(config, layers), config.get("intermediate_size") or size
+        return {"mlp_only_layers": dense, "dense_ffn_hidden_size": width if dense else None}
+
+    def write(keys: Json) -> Json:
+        dense, layers = keys["mlp_only_layers"] or [], keys["num_layers"]
+        if read_list(theirs := write_list(dense, layers), layers) != dense:
+            raise InputError(f"{' and '.join(theirs)} cannot express the mlp_only_layers {dense}")
+        return theirs | {"intermediate_size": keys["dense_ffn_hidden_size"] or ...}
+
+    return Spelling(read, write)
+
+
+def dense_options(first: int = 0) -> dict[str, Setting]:
+    """By default so many first blocks have an MLP, but never the last."""
+    default = (lambda layers: range(min(first, layers - 1))) if first else None
+    return {
+        "mlp_only_layers": Setting("mlp_only_layers", default),
+        "dense_ffn_hidden_size": Setting("intermediate_size"),
+    }
+
+
+def first_dense(first: int, size: int) -> Spelling:
+    key = "first_k_dense_replace"
+    return dense_layers(
+        lambda config, layers: list(range(min(count(config, key, first), layers))),
+        lambda dense, _: {key: len(dense)},
+        size,
+    )

@@ -1,0 +1,83 @@
+"""A block's feed-forward part: an MLP, or experts."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
+
+from fleetx.spec.block import Activations, Branch, MoeSpec, Tensors
+from fleetx.spec.tensor import TensorSpec
+
+
+class Clamp(NamedTuple):
+    """gpt-oss's GLU: gate x sigmoid(alpha x gate) x (up + 1), with gate and |up| cut at a limit."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlpSpec(Branch):
+    inner_size: int
+    activation: str = "gelu_new"
+    is_gated: bool = False
+    clamp: Clamp | None = None
+
+    def tensors(self, block: str, **more: Any) -> Tensors:
+        width, inner = self.width, self.inner_size
+        up = (width, 2, inner) if self.is_gated else (width, inner)  # the gate comes first
+        return {
+            "linear1": self._linear(block, "linear1", "mlp", up, len(up) - 1, **more),
+            "linear2": self._linear(block, "linear2", "mlp", (inner, width), 0, **more),
+        }
+
+    def activations(self, value_bytes: int, on_gpu: bool, has_lora: bool) -> Activations:
+        inputs = 2 if self.is_gated else 1  # of the activation
+        # The CPU kernel recomputes its result, unless LoRA reads it. A GPU also keeps the gate's.
+        results = inputs if on_gpu else 1 if has_lora else 0
+        return Activations(mlp=value_bytes * self.inner_size * (inputs + results))
+
+    def split_sizes(self) -> dict[str, int]:
+        return {"MLP's width": self.inner_size}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec(MlpSpec):
+    """A router, and several such MLPs."""
+
+    moe: MoeSpec
+
+    @property
+    def shared(self) -> MlpSpec | None:
+        """The MLP that every token passes."""
+        size = self.moe.shared_size(self.inner_size)
+        mlp = {field.name: getattr(self, field.name) for field in fields(MlpSpec)}
+        return replace(MlpSpec(**mlp), inner_size=size) if size else None
+
+    def tensors(self, block: str, **more: Any) -> Tensors:
+        count, share = self.moe.num_experts, self.moe.top_k / self.moe.num_experts
+        tensors = {"router": self._linear(block, "router", "router", (self.width, count), None)}
+        if self.moe.has_selection_bias:
+            name = f"{block}.router.selection_bias"
+            tensors["selection_bias"] = TensorSpec(name, (count,), "vector", trained=False)
+        for expert in range(count):
+            own = super().tensors(f"{block}.experts.{expert}", expert=expert, used_share=share)
+            tensors |= {f"experts.{expert}.{key}": tensor for key, tensor in own.items()}
+        if self.shared:
+            own = self.shared.tensors(f"{block}.shared")
+            tensors |= {f"shared.{key}": tensor for key, tensor in own.items()}
+        if self.moe.gates_shared:
+            shape = self.width, 1
+            tensors["shared_gate"] = self._linear(block, "shared_gate", "router", shape, None)
+        return tensors
+
+    def activations(self, value_bytes: int, on_gpu: bool, has_lora: bool) -> Activations:
+        each = super().activations(value_bytes, on_gpu, has_lora).mlp
+        # Each chosen expert's input and result, of which all tensor-parallel ranks have all.
+        routed = (value_bytes + (value_bytes if on_gpu else 4)) * self.width
+        kept = Activations(mlp=self.moe.top_k * each, routed=self.moe.top_k * routed)
+        return (
+            kept + self.shared.activations(value_bytes, on_gpu, has_lora) if self.shared else kept
+        )
+
+    def split_sizes(self) -> dict[str, int]:
+        shared = {"shared experts' width": self.shared.inner_size} if self.shared else {}
+        return {"experts' width": self.inner_size} | shared
