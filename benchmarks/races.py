@@ -50,7 +50,7 @@ def _training(
         raise MissingDataError("this processor has neither avx512_bf16 nor amx_bf16")
     work = {"size": size, "batch": batch, "length": length, "dropout": dropout}
     work |= {"bfloat16": bfloat16, "lora_rank": lora_rank}
-    peer = "peft" if lora_rank else "transformers" if training.SIZES[size].llama else "PyTorch"
+    peer = "peft" if lora_rank else "transformers" if training.SIZES[size].family else "PyTorch"
     peers = [
         _peer(f"{peer} eager", training.train_torch, compiled=False, **work),
         _peer(f"{peer} compiled", training.train_torch, compiled=True, **work),
@@ -158,6 +158,8 @@ RACES: dict[str, Callable[[], Race]] = {
     "bf16-step-long": partial(_training, "124M", 1, 1024, bfloat16=True),
     "bf16-llama-step": partial(_training, "SmolLM2-135M", 4, 256, bfloat16=True),
     "bf16-lora-step": partial(_training, "SmolLM2-135M", 4, 256, bfloat16=True, lora_rank=16),
+    "gemma-step": partial(_training, "Gemma 3 270M", 1, 1024),
+    "deepseek-step": partial(_training, "DeepSeek-V3 150M", 4, 256),
     "mixture": partial(_training, "moe", 8, 256),
     "mixture-dense": _moe_against_dense,
     "time-to-loss": _time_to_loss,

@@ -28,7 +28,7 @@ class Size:
     layers: int
     heads: int
     steps_per_turn: int
-    llama: dict[str, Any] = field(default_factory=dict)  # further keys, for that family
+    family: dict[str, Any] = field(default_factory=dict)  # further keys, unless it is GPT-2
 
     def model_keys(self, dropout: float = 0.0) -> dict[str, Any]:
         return {
@@ -39,7 +39,7 @@ class Size:
             "num_attention_heads": self.heads,
             "hidden_dropout_prob": dropout,
             "attention_probs_dropout_prob": dropout,
-        } | self.llama
+        } | self.family
 
     def spec(self, lora_rank: int = 0) -> TransformerSpec:
         lora = LoraSpec(lora_rank, 2 * lora_rank, tuple(_ALL_LINEAR)) if lora_rank else None
@@ -48,8 +48,9 @@ class Size:
     def torch_model(self, dropout: float = 0.0) -> Any:
         from benchmarks.torch_gpt import GPT, TransformersModel
 
-        if self.llama:
-            balanced = {"output_router_logits": True} if self.spec().moe else {}
+        if self.family:
+            has_loss = "router_aux_loss_coef" in self.spec().family.regularization
+            balanced = {"output_router_logits": True} if has_loss else {}
             return TransformersModel(architecture_config(self.spec()) | balanced)
         padded = -(-self.vocabulary // 64) * 64  # faster for its matmuls
         return GPT(padded, self.positions, self.width, self.layers, self.heads, dropout)
@@ -62,10 +63,18 @@ _SMOLLM2 = {"architecture": "llama", "num_key_value_heads": 3, "ffn_hidden_size"
 _SMOLLM2 |= {"tie_word_embeddings": True, "rope_theta": 1e5, "norm_epsilon": 1e-5}
 _MOE = {"architecture": "mixtral", "ffn_hidden_size": 1024}
 _MOE |= {"moe_configs": {"num_experts": 8, "top_k": 2}}
+_GEMMA = {"architecture": "gemma3_text", "num_key_value_heads": 1, "head_dim": 256}
+_GEMMA |= {"ffn_hidden_size": 2048, "sliding_window": 512}
+_DEEPSEEK = {"architecture": "deepseek_v3", "q_lora_rank": 384, "kv_lora_rank": 256}
+_DEEPSEEK |= {"qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 64}
+_DEEPSEEK |= {"ffn_hidden_size": 352, "mlp_only_layers": [0], "dense_ffn_hidden_size": 2048}
+_DEEPSEEK |= {"moe_configs": {"num_experts": 16, "top_k": 4, "n_group": 4, "topk_group": 2}}
 SIZES = {
     "124M": Size(50257, 1024, 768, 12, 12, 1),
     "small": Size(257, 64, 128, 4, 4, 50),
     "SmolLM2-135M": Size(49152, 8192, 576, 30, 9, 1, _SMOLLM2),
+    "Gemma 3 270M": Size(262144, 32768, 640, 18, 4, 1, _GEMMA),
+    "DeepSeek-V3 150M": Size(32000, 4096, 768, 7, 12, 1, _DEEPSEEK),
     "moe": Size(8192, 256, 512, 4, 8, 2, _MOE),
     "its dense twin": Size(
         8192, 256, 512, 4, 8, 2, {"architecture": "llama", "ffn_hidden_size": 2048}
@@ -89,7 +98,10 @@ def train_fleetx(
 
     sizes, steps = SIZES[size], count(-untimed_steps)
 
-    def after_update(module: Pretrain, applied: object) -> None:
+    update = Pretrain.after_update
+
+    def after_update(module: Pretrain, *arguments: Any) -> None:
+        update(module, *arguments)
         if sizes.ends_turn(next(steps)):
             end_turn(sizes.steps_per_turn * batch * length)
 
@@ -150,8 +162,9 @@ def train_torch(
 def _write_tokens(path: Path, vocabulary: int, size: int) -> None:
     """In pieces, so that writing them does not count as the run's memory."""
     rng, piece = np.random.default_rng(0), 1 << 20
+    dtype = np.dtype(np.uint16 if vocabulary <= 1 << 16 else np.int32)
     with path.open("wb") as file:
-        header = {"descr": "<u2", "fortran_order": False, "shape": (size,)}
+        header = {"descr": dtype.str, "fortran_order": False, "shape": (size,)}
         np.lib.format.write_array_header_1_0(file, header)
         for start in range(0, size, piece):
-            rng.integers(vocabulary, size=min(piece, size - start), dtype=np.uint16).tofile(file)
+            rng.integers(vocabulary, size=min(piece, size - start), dtype=dtype).tofile(file)

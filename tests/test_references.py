@@ -1,10 +1,15 @@
 """Real weights and real text, against figures from PyTorch."""
 
+import math
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
 import fleetx
+from fleetx.distributed.mesh import Layout
+from fleetx.objectives.pretrain import Pretrain
 from tests.helpers import ROOT, column, train, trained_config
 from tests.parallel.jobs import Case, run_cases
 
@@ -46,6 +51,7 @@ SMOLLM2_GREEDY = [
     351, 260, 10531, 282, 260, 39245, 1502, 281, 216, 33, 36, 37, 32, 411, 28322, 45382, 30, 378,
     39245, 1502, 436, 253, 10091, 3608,
 ]  # fmt: skip
+GRANITE4 = "ibm-granite/granite-4.0-350m"
 FINETUNE = ROOT / "projects/gpt/continue_distilgpt2.yaml"
 
 
@@ -76,6 +82,41 @@ def assert_smollm2_matches_pytorch():
 def test_smollm2_trains_as_in_pytorch(public_data):
     fleetx.train(fleetx.load_config(FINETUNE, [*shakespeare(public_data), *SMOLLM2_STEPS]))
     assert_smollm2_matches_pytorch()
+
+
+@pytest.mark.slow
+def test_granite4_writes_and_trains_as_in_transformers(public_data):
+    prompt, greedy = "The history of the printing press begins", "decode_strategy: greedy_search"
+    config = trained_config(GRANITE4, f"Generation={{{greedy}, max_dec_len: 32}}")
+    (found,) = fleetx.generate(config, [prompt])
+    overrides = [*shakespeare(public_data), f"Model.pretrained={GRANITE4}", "Engine.max_steps=5"]
+    fleetx.train(config := fleetx.load_config(FINETUNE, overrides))
+
+    peer = transformers.AutoModelForCausalLM.from_pretrained(GRANITE4, dtype=torch.float32)
+    ids = transformers.AutoTokenizer.from_pretrained(GRANITE4)(prompt, return_tensors="pt")
+    written = peer.generate(**ids, max_new_tokens=32, do_sample=False)
+    assert found.token_ids == written[0, ids.input_ids.shape[1] :].tolist()
+    groups = [
+        {"params": [x for x in peer.parameters() if (x.ndim > 1) == decays], "weight_decay": rate}
+        for decays, rate in ((True, 0.1), (False, 0.0))
+    ]
+    betas = config.optimizer.beta1, config.optimizer.beta2
+    optimizer = torch.optim.AdamW(groups, 1e-4, betas, config.optimizer.epsilon, fused=True)
+    samples, losses = Pretrain(config, Layout()).build_data("train"), []
+    for step in range(5):
+        batch = samples.batch(range(4 * step, 4 * step + 4))
+        logits = peer(torch.tensor(batch.tokens)).logits
+        (
+            loss := torch.nn.functional.cross_entropy(logits.mT, torch.tensor(batch.labels))
+        ).backward()
+        # In float64, since a float32 sum over so many values loses digits.
+        norm = math.hypot(*(x.grad.double().norm().item() for x in peer.parameters()))
+        torch.nn.utils.clip_grads_with_norm_(peer.parameters(), 1.0, torch.tensor(norm))
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    print(column("loss"), losses)
+    assert column("loss") == pytest.approx(losses, abs=1e-4)
 
 
 def test_smollm2_writes_as_in_transformers():
