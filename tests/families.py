@@ -134,6 +134,13 @@ MODELS = {
         },
     ),
 }
+# For each family that has a part of its own, the model with the most parts.
+DISTINCT = [
+    *("ernie4_5 with biases", "ernie4_5_moe", "granite", "smollm3 with windows"),
+    *("granitemoehybrid with experts and no positions", "phi3 with partial longrope"),
+    *("gemma3_text scaled", "olmo2", "olmo3", "qwen2_moe", "glm4_moe with groups"),
+    *("deepseek_v3", "gpt_oss"),
+]
 
 
 def peer_of(name, **more):

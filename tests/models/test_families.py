@@ -15,8 +15,11 @@ from fleetx.checkpoint.formats import huggingface
 from fleetx.checkpoint.pretrained import open_pretrained
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.mesh import Layout
+from fleetx.objectives import module_class
 from fleetx.objectives.pretrain import Pretrain
-from tests.families import MODELS, peer_of
+from fleetx.spec.families import FAMILIES
+from tests.families import DISTINCT, MODELS, peer_of
+from tests.finetuning import BASE, CLASSIFY, INSTRUCT, LESSONS, ROWS, write_csv, write_lines
 from tests.helpers import (
     assert_same_bits,
     column,
@@ -90,7 +93,15 @@ def test_logits_and_gradients_match_before_and_after_a_round_trip(name):
 @pytest.mark.usefixtures("both_paths")
 @pytest.mark.parametrize(
     "name",
-    ["llama3", "mistral", "qwen3 with an early window", "untied gpt2", "granitemoe", "dense"],
+    [
+        "llama3",
+        "mistral",
+        "qwen3 with an early window",
+        "untied gpt2",
+        "granitemoe",
+        "dense",
+        *DISTINCT,
+    ],
 )
 def test_decoding_continues_as_transformers_does(name):
     peer, prompts = peer_of(name), ["To be, or", "a"]
@@ -116,7 +127,7 @@ def test_an_exported_model_continues_as_generate_does(name):
     assert [x.score for x in found] == pytest.approx([x.score for x in expected], abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "mistral", "exact gelu"])
+@pytest.mark.parametrize("name", ["qwen3", "mistral", "exact gelu", *DISTINCT])
 def test_masked_documents_are_each_computed_alone(name):
     peer = peer_of(name)
     texts = (json.dumps({"text": "bottles"[: 1 + n % 7] * (1 + n % 3)}) for n in range(40))
@@ -180,6 +191,14 @@ def test_a_setting_that_we_lack_is_refused_by_name(changes, message):
         ("{architecture: qwen3_moe, mlp_only_layers: [2]}", "names 2, but layers are 0 to 1"),
         ("{architecture: qwen3_moe, dense_ffn_hidden_size: 8}", "needs Model.mlp_only_layers"),
         ("{architecture: lama}", "llama"),
+        ("{architecture: glm4_moe, mlp_only_layers: [1]}", "first_k_dense_replace cannot express"),
+        ("{architecture: granitemoehybrid, nope_layers: [1]}", "must list all or none"),
+        ("{architecture: phi3, partial_rotary_factor: 0.4}", "factor is 0.4, but rotary"),
+        ("{architecture: phi3, rope_scaling: {type: linear, factor: 2}}", "Phi-3 only longrope"),
+        ("{architecture: mixtral, moe_configs: {n_group: 2}}", "n_group is always 1 for Mixtral"),
+        ("{architecture: glm4_moe, moe_configs: {n_group: 3}}", "does not divide the 128 experts"),
+        ("{architecture: glm4_moe, moe_configs: {topk_group: 2}}", "above the 1 of n_group"),
+        ("{architecture: glm4_moe, moe_configs: {n_group: 32}}", "4 experts in the chosen groups"),
     ],
 )
 def test_keys_that_do_not_fit_the_architecture_are_refused(keys, message):
@@ -187,9 +206,12 @@ def test_keys_that_do_not_fit_the_architecture_are_refused(keys, message):
         small_config(f"Model={keys}")
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("kind", [kind for kind in FAMILIES if kind != "gpt2"])
 def test_a_model_from_scratch_learns_resumes_and_loads_in_transformers(kind):
-    model = f"Model={{architecture: {kind}, num_key_value_heads: 2}}"
+    family = FAMILIES[kind]
+    keys = "kv_lora_rank: 8" if "kv_lora_rank" in family.options else "num_key_value_heads: 2"
+    keys += ", moe_configs: {num_experts: 4, top_k: 2}" if family.moe else ""
+    model = f"Model={{architecture: {kind}, {keys}}}"
     train(model, "Engine.max_steps=12", out="whole")
     train(model)
     train(model, "Engine.max_steps=12")
@@ -197,10 +219,39 @@ def test_a_model_from_scratch_learns_resumes_and_loads_in_transformers(kind):
     assert column("loss")[-1] < column("loss")[0] - 1
     fleetx.convert("out", "hf", "hf")
     peer = loaded("hf")
-    assert type(peer).__name__.lower() == f"{kind}forcausallm"
+    assert type(peer).__name__ == family.language_model_class
     assert_close(our_logits("out", TOKENS[:16]), their_logits(peer, TOKENS[:16]))
-    with pytest.raises(InputError, match=r"Model\.rope_theta: was 10000\.0, is now 99"):
+    with pytest.raises(InputError, match=r"Model\.rope_theta: was \d+\.0, is now 99"):
         train(model, "Model.rope_theta=99")
+
+
+@pytest.mark.parametrize("name", DISTINCT)
+def test_each_objective_starts_with_the_loss_that_transformers_gives(name):
+    peer = peer_of(name, max_position_embeddings=128)
+    write_lines("lessons.jsonl", LESSONS[10:14])
+    train(*INSTRUCT, "Data.Train.dataset.pack=false", "Model.lora.rank=2", out="sft")
+    module = module_class(config := small_config(*INSTRUCT))(config, Layout())
+    samples = module.build_data("eval")
+    batch = samples.batch(range(len(samples)))
+    borders = np.flatnonzero(batch.positions == 0)[1:]
+    logits = torch.cat([their_logits(peer, x) for x in np.split(batch.tokens.ravel(), borders)])
+    expected = torch.nn.functional.cross_entropy(
+        logits[batch.scored], torch.tensor(batch.targets).long()
+    ).item()
+    assert len(borders) == 3
+    assert column("loss", "sft")[0] == pytest.approx(expected, abs=1e-5)
+
+    pairs = [
+        {"prompt": x["prompt"] + "?", "chosen": x["response"], "rejected": "no"} for x in LESSONS
+    ]
+    write_lines("pairs.jsonl", pairs[:8])
+    train(*BASE, "Data.Train.dataset={name: PreferenceDataset, input_dir: pairs.jsonl}", out="dpo")
+    first, second = column("loss", "dpo")
+    assert first == pytest.approx(np.log(2), abs=1e-5) and second != first
+    write_csv("rows.csv", ROWS)
+    train(*CLASSIFY, "Engine.num_train_epochs=2", out="classify")
+    before, *_, after = column("loss", "classify", "eval")
+    assert after < before == pytest.approx(np.log(3))
 
 
 def test_only_gpt2_has_dropout_by_default():

@@ -15,11 +15,14 @@ from hypothesis import strategies as st
 import fleetx
 from fleetx import InputError, load_config
 from fleetx.cli import main
+from fleetx.cli.plan import describe_workload
+from fleetx.config.loader import load_config_for_any_launch
 from fleetx.distributed.mesh import Layout
 from fleetx.engine.preflight import preflight
 from fleetx.objectives.pretrain import Pretrain
-from fleetx.planner.candidates import Candidate
+from fleetx.planner.candidates import Candidate, Candidates
 from fleetx.planner.devices import GPUS
+from fleetx.planner.memory import memory_of
 from tests import finetuning
 from tests.helpers import SMALL, column, environment, small_config, train, trained_config
 
@@ -215,3 +218,13 @@ def test_the_command_has_a_private_log_folder_and_the_users_text(plan):
     text = plan("gpt_345M", "--device", "A100", "--devices", 2, "--top", 1, "-o", override)[0]
     (line,) = [line for line in text.splitlines() if "launch" in line]
     assert '--log_dir "$(mktemp -d)"' in line and override in shlex.split(line)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("ernie4_5_0.3B", 0.36), ("ernie4_5_21B_A3B", 21.8), ("deepseek_v3", 671)],
+)
+def test_a_published_shape_has_its_size_and_fits_its_gpus(name, billions):
+    work = describe_workload(load_config_for_any_launch(name, []), GPUS["H100"])
+    assert work.spec.parameter_count() == pytest.approx(billions * 1e9, rel=0.005)
+    assert memory_of(work, Candidates.of([work.configured])).peak[0] < work.device.memory
