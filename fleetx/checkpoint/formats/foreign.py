@@ -71,7 +71,7 @@ class Part:
         """From this part's values to its columns of the array."""
         values = values.swapaxes(-1, -2) if self.is_interleaved else values
         values = values - self.offset if self.offset else values
-        return values.reshape(*self.shard.shape[: self.inputs], -1)
+        return values.reshape(*values.shape[: self.inputs], -1)
 
 
 def _swapped(shard: Shard) -> Shard:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fleetx.spec.block import MoeSpec
 from fleetx.spec.families.llama_cpp import LlamaCpp
-from fleetx.spec.families.naming import Naming
+from fleetx.spec.families.naming import Multimodal, Naming
 from fleetx.spec.rope import ROPE_KEYS
 
 Json = dict[str, Any]
@@ -44,6 +44,14 @@ class Family:
     spellings: tuple[Spelling, ...] = ()
     rope_types: Mapping[str, str] = field(default_factory=lambda: {x: x for x in ROPE_KEYS})
 
+    # How else it is published. A relative inherits none of these four.
+    other_types: tuple[str, ...] = ()  # values of `model_type` that mean the same
+    multimodal: Multimodal | None = None
+    paddle_naming: Naming | None = None  # its makers' own; the prefix tells it from `naming`
+    # A pattern for the tensors of the multi-token prediction head {head}, which follows the blocks
+    # as number {block}.
+    prediction_heads: str = ""
+
     rms_norm: bool = False  # else LayerNorm
     pre_norms: bool = True
     post_norms: bool = False
@@ -72,27 +80,31 @@ class Family:
         classes: str,
         *,
         has_classifier: bool = True,
+        shape: tuple[int, ...] = (),
         defaults: Json | None = None,
         without: tuple[str, ...] = (),
         **changes: Any,
     ) -> "Family":
         """A relative. Its mappings extend this family's, and its other fields replace them.
 
-        `classes` starts the names of transformers' classes. `defaults` are new ones for inherited
-        sizes and options, and `without` lists the options that it lacks.
+        `classes` starts the names of transformers' classes. `shape` has transformers' defaults for
+        the vocabulary, width, blocks, heads, MLP and positions. `defaults` are new ones for
+        inherited options, and `without` lists the options that it lacks.
         """
         for name in ("sizes", "options", "constants", "fixed", "assumed", "aliases", "biases"):
             changes[name] = {**getattr(self, name), **changes.get(name, {})}
-        for key, default in (defaults or {}).items():
+        sizes = dict(zip(self.sizes, shape, strict=True)) if shape else {}
+        for key, default in (sizes | (defaults or {})).items():
             settings = changes["sizes" if key in changes["sizes"] else "options"]
             settings[key] = Setting(settings[key].theirs, default)
         for key in without:
             del changes["options"][key]
-        return replace(
-            self,
-            title=title,
-            model_type=model_type,
-            language_model_class=f"{classes}ForCausalLM",
-            classifier_class=f"{classes}ForSequenceClassification" if has_classifier else "",
-            **changes,
-        )
+        own: Json = {
+            "language_model_class": f"{classes}ForCausalLM",
+            "classifier_class": f"{classes}ForSequenceClassification" if has_classifier else "",
+            "other_types": (),
+            "multimodal": None,
+            "paddle_naming": None,
+            "prediction_heads": "",
+        }
+        return replace(self, title=title, model_type=model_type, **own | changes)

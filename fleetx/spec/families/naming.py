@@ -1,7 +1,8 @@
 """How another format names and arranges our tensors."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Layers = Mapping[str, str | tuple[str, ...]]
@@ -23,6 +24,26 @@ class Naming:
     interleaved: tuple[str, ...] = ()  # the fused layers whose parts alternate, column by column
     rows: tuple[str, ...] = ()  # the vectors that are stored as a matrix of one row
     norm_offset: float = 0.0  # their norms multiply by this plus the weight
+    # The layers that transformers 5 renames as it loads them. It also fuses the experts.
+    in_memory: Layers = field(default_factory=dict)
 
     def extended(self, layers: Layers, **changes: Any) -> "Naming":
         return replace(self, layers={**self.layers, **layers}, **changes)
+
+
+@dataclass(frozen=True)
+class Multimodal:
+    """A model with the family's as its text tower. Its config.json has that in `text_config`."""
+
+    model_type: str
+    towers: Mapping[str, str]  # the other modules, each with what a message calls it
+    text: str = "language_model"  # the text tower's module
+
+    @property
+    def prefix(self) -> str:
+        """Of the text tower's layers in transformers' memory, in place of `Naming.prefix`."""
+        return f"model.{self.text}."
+
+    def text_name(self, name: str) -> str:
+        """Without any prefix. Published files nest the modules otherwise than transformers does."""
+        return re.sub(rf"^(model\.)?{self.text}\.(model\.)?", "", name)

@@ -20,15 +20,23 @@ def count(config: Json, key: str, default: int, least: int = 0) -> int:
     return value
 
 
-def windows(slides: Callable[[Json, int], bool], switch: str | None = None) -> Spelling:
-    """`layer_types`. In older files `slides` tells a block's type. `switch` turns windows on."""
+def windows(
+    slides: Callable[[Json, int], bool], switch: str | None = None, overrules: bool = False
+) -> Spelling:
+    """`layer_types`. In older files `slides` tells a block's type.
+
+    `switch` turns windows on. Unless it `overrules` the list, the two must agree.
+    """
 
     def read(config: Json, layers: int) -> Json:
-        window = (not switch or config.get(switch)) and config.get("sliding_window", 4096)
+        is_on = not switch or config.get(switch)
+        window = is_on and config.get("sliding_window", 4096)
         if (kinds := config.get("layer_types")) is None:
-            kinds = [SLIDING if slides(config, index) else FULL for index in range(layers)]
+            kinds = [SLIDING if slides(config, n) and is_on else FULL for n in range(layers)]
         if not isinstance(kinds, list) or kinds.count(FULL) + kinds.count(SLIDING) != layers:
             raise InputError(f"layer_types needs {FULL} or {SLIDING} for each layer")
+        if SLIDING in kinds and not (is_on or overrules):
+            raise InputError(f"layer_types has {SLIDING}, but {switch} is not true")
         if not window or SLIDING not in kinds:
             return {"sliding_window": None, "full_attention_layers": None}
         full = [index for index, kind in enumerate(kinds) if kind == FULL]
@@ -43,6 +51,19 @@ def windows(slides: Callable[[Json, int], bool], switch: str | None = None) -> S
         return {"layer_types": kinds} | ({} if is_on else {"sliding_window": ...})
 
     return Spelling(read, write)
+
+
+def periodic_windows(key: str, default: int) -> Spelling:
+    """Older readers know only `key`, the distance between the blocks without a window."""
+    listed = windows(lambda config, index: (index + 1) % count(config, key, default, 1) > 0)
+
+    def write(keys: Json) -> Json:
+        kinds = (theirs := listed.write(keys))["layer_types"]
+        period = kinds.index(FULL) + 1 if FULL in kinds else max(default, len(kinds) + 1)
+        full = [index for index, kind in enumerate(kinds) if kind == FULL]
+        return theirs | ({key: period} if full == list(every(period)(len(kinds))) else {})
+
+    return Spelling(listed.read, write)
 
 
 def window_options(window: int | None, period: int | None = None) -> dict[str, Setting]:
