@@ -119,6 +119,7 @@ class Pretrained:
     steps: int = 0  # trained so far, where the format tells
     fused: bool | None = None  # how the QKV projection is stored, where the format has a choice
     dtypes: tuple[str, ...] = ()  # as stored
+    left_out: tuple[str, ...] = ()  # what the files hold beside the model, for a message
     labels: tuple[str, ...] = ()  # a classifier's, where the format tells
     max_length: int | None = None  # of the texts that it was trained on
     lead_in: bool | None = None  # whether those had one, where the format tells

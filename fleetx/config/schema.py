@@ -123,11 +123,16 @@ class EngineConfig(Section):
     )
     balance_loss_weight: NonNegative | None = key(
         None,
-        "Weighs an MoE's [balance loss](moe.md#the-balance-loss). If unset, 0.01, or the "
-        "pretrained model's.",
+        "Weighs an MoE's [balance loss](moe.md#the-balance-loss). If unset, 0.01, 0.0001 beside a "
+        "moving selection bias, or the pretrained model's.",
     )
     router_aux_loss_coef: NonNegative | None = key(
         None, "The same weight on the scale of `transformers`: `top_k` times smaller."
+    )
+    selection_bias_rate: NonNegative | None = key(
+        None,
+        "How far each step moves an MoE's [selection bias](moe.md#the-selection-bias). If unset, "
+        "0.001, or 0 with pretrained weights.",
     )
     sample_prompts: Listed[str] = key([], "The model completes these prompts at each validation.")
     mix_precision: MixedPrecisionConfig = MixedPrecisionConfig()
@@ -320,7 +325,18 @@ class Config(Section):
             return engine.router_aux_loss_coef * (moe.top_k if moe else 0)
         if engine.balance_loss_weight is not None:
             return engine.balance_loss_weight
-        return 0.0 if self.model.pretrained else 0.01
+        if self.model.pretrained:
+            return 0.0
+        return 0.0001 if self.selection_bias_rate else 0.01
+
+    @property
+    def selection_bias_rate(self) -> float:
+        model, rate = self.model, self.engine.selection_bias_rate
+        if not (model.moe and model.moe.has_selection_bias) or model.lora:
+            return 0.0
+        if rate is not None:
+            return rate
+        return 0.0 if model.pretrained else 0.001
 
     @property
     def output_folder(self) -> Path:

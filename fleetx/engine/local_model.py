@@ -132,13 +132,14 @@ class LocalModel:
         heartbeat.beat()
         place = randomness.Place(self.module.config.global_.seed, batch.share.samples.start)
         randomness.seed_paddle(place.seed, place.first_sample)  # for a module's stock dropout
-        kind = "forward", chunk, self.module.model.training
+        is_training = self.module.model.training
         weight = self._balance_weight if batch.share.counts else 0.0
+        scale = backward.scale * weight if backward and weight else None
         with (
             randomness.at(place),
             amp.autocast(self.precision),
-            self.store.running(kind),
-            balance.collecting(backward.scale * weight if backward and weight else None) as found,
+            self.store.running(("forward", chunk, is_training)),
+            balance.collecting(scale, is_training) as found,
         ):
             yield
         metrics.add_balance(found, batch.share)

@@ -37,13 +37,13 @@ class Metrics:
         self._predictions: list[tuple[int, Tensor, Tensor | bool]] = []
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, Tensor | float] = {}
-        self._loads: dict[str, np.ndarray] = {}  # each expert's tokens, by router
+        self.loads: dict[str, Tensor] = {}  # each expert's tokens, by router
 
     def merge(self, other: "Metrics") -> None:
         self._predictions += other._predictions
         for name, total in other._sums.items():
             self._add_term(name, total, other._counts[name])
-        self._add_loads(other._loads)
+        self._add_loads(other.loads)
 
     def as_json(self) -> dict[str, Any]:
         """For `reduce_ranks`."""
@@ -52,16 +52,17 @@ class Metrics:
                 (name, x.item(), float(self._counts[name])) for name, x in self._sums.items()
             ],
             "rows": [(first, rows.tolist()) for first, rows, valid in self._predictions if valid],
-            "loads": {layer_name: counts.tolist() for layer_name, counts in self._loads.items()},
+            "loads": {layer_name: counts.tolist() for layer_name, counts in self.loads.items()},
         }
 
     def _add_term(self, name: str, total: Tensor, count: Tensor | float) -> None:
         self._sums[name] = self._sums[name] + total if name in self._sums else total
         self._counts[name] = self._counts.get(name, 0) + count
 
-    def _add_loads(self, loads: dict[str, np.ndarray]) -> None:
+    def _add_loads(self, loads: dict[str, Tensor]) -> None:
         for layer_name, counts in loads.items():
-            self._loads[layer_name] = self._loads.get(layer_name, 0) + counts
+            earlier = self.loads.get(layer_name)
+            self.loads[layer_name] = counts if earlier is None else earlier + counts
 
 
 class BatchMetrics(Metrics):
@@ -85,10 +86,11 @@ class BatchMetrics(Metrics):
             self._predictions.append((share.samples.start, losses.predictions.detach(), True))
 
     def add_balance(self, found: Balance, share: Share) -> None:
-        if self._layout.mp.rank == 0 and share.counts:
-            for total, count in found.losses:
-                self._add_term("balance_loss", total.astype("float64"), count)
-            self._add_loads(found.loads)
+        if not share.counts:
+            return
+        self._add_loads(found.loads)  # tensor-parallel ranks repeat them, which changes no share
+        for total, count in found.losses if self._layout.mp.rank == 0 else ():
+            self._add_term("balance_loss", total.astype("float64"), count)
 
     def loss_and_count(self) -> Tensor:
         total = paddle.stack(self._losses).astype("float64").sum(keepdim=True)

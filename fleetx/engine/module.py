@@ -131,6 +131,9 @@ class Module(ABC):
         """For `Engine.sample_prompts`: each of them with the model's text. All ranks call this."""
         return []
 
+    def use_loads(self, loads: Mapping[str, Tensor], applied: Tensor) -> None:  # noqa: B027
+        """Runs after each step, with what each layer counted in this rank's share of the batch."""
+
     def after_update(self, applied: Tensor) -> None:  # noqa: B027
         """Runs after each step, and once before the first, when `applied` is false."""
 

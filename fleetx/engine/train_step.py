@@ -92,6 +92,7 @@ class TrainStep(LocalModel):
 
         applied = squares.isfinite()
         self.scaler.update(applied)
+        self.module.use_loads(gradients.metrics.loads, applied)
         self.module.after_update(applied)
         self._copy_buffers(applied)
         skipped = (~applied).astype("float64")

@@ -4,6 +4,7 @@ from fleetx.config import Config
 from fleetx.config.model_section import LoraConfig
 from fleetx.config.schema import QuantizationConfig
 from fleetx.config.transformer import transformer_spec
+from fleetx.spec.attention import LatentAttentionSpec
 from fleetx.spec.transformer import TransformerSpec
 
 
@@ -14,6 +15,8 @@ def describe_model(config: Config, weights: str | None) -> dict[str, str]:
         "model": _sizes(model.name if model.architecture == "gpt2" else spec.family.title, spec),
         "architecture": _architecture(spec),
         "experts": _experts(spec),
+        "router": _router(spec),
+        "balance": _balance(config, spec),
         "weights": weights,
         "vocabulary": _listed(
             f"{spec.vocab_size:,} tokens",
@@ -44,25 +47,83 @@ def _sizes(title: str, spec: TransformerSpec) -> str:
 def _architecture(spec: TransformerSpec) -> str | None:
     if not any(spec.keys_beyond_gpt2().values()) and spec.tie_word_embeddings:
         return None
-    scaling = spec.rope_scaling
     return _listed(
         f"head size {spec.head_size}",
-        spec.rope and f"RoPE theta {spec.rope.theta:,.0f}",
-        scaling and f"{scaling.rope_type} scaling x{scaling.factor:g}",
-        spec.sliding_window and f"window {spec.sliding_window:,}",
-        spec.activation,
+        _latent(spec),
+        _rope(spec),
+        _window(spec),
+        spec.family.sinks and "attention sinks",
+        f"GLU clamped at {spec.swiglu_limit:g}" if spec.swiglu_limit else spec.activation,
         "tied head" if spec.tie_word_embeddings else "untied head",
     )
+
+
+def _latent(spec: TransformerSpec) -> str | None:
+    if not isinstance(mixer := spec.block_spec(0).mixer, LatentAttentionSpec):
+        return None
+    queries = f" ({mixer.query_rank} for queries)" if mixer.query_rank else ""
+    return f"value size {mixer.value_size}, latent attention of rank {mixer.rank}{queries}"
+
+
+def _rope(spec: TransformerSpec) -> str | None:
+    if not (rope := spec.rope):
+        return None
+    without, scaling = sum(index < spec.num_layers for index in spec.nope_layers), rope.scaling
+    if without == spec.num_layers:
+        return "no position encoding"
+    channels = f" on {rope.size} channels" if rope.size < spec.head_size else ""
+    return _listed(
+        f"RoPE theta {rope.theta:,.0f}{channels}",
+        scaling and f"{scaling.rope_type} scaling x{scaling.factor:g}",
+        without and f"no RoPE in {without} of the blocks",
+    )
+
+
+def _window(spec: TransformerSpec) -> str | None:
+    blocks = sum(x.size for x in spec.block_kinds if getattr(x.block.mixer, "window", None))
+    if not blocks:
+        return None
+    where = f" in {blocks} of the blocks" if blocks < spec.num_layers else ""
+    theta = f" (RoPE theta {spec.sliding_rope_theta:,.0f})" if spec.sliding_rope_theta else ""
+    return f"window {spec.sliding_window:,}{where}{theta}"
 
 
 def _experts(spec: TransformerSpec) -> str | None:
     if not (moe := spec.moe):
         return None
+    if not spec.blocks_with_experts:
+        return f"none, since every block has an MLP that is {spec.dense_inner_size} wide"
     active = spec.parameter_count(only_active=True) / 1e6
-    dense = len(spec.mlp_only_layers)
+    dense, shared = (
+        spec.num_layers - spec.blocks_with_experts,
+        moe.shared_size(spec.ffn_hidden_size),
+    )
     return _listed(
-        f"{moe.num_experts} per block, top {moe.top_k}, {active:,.1f}M weights per token",
+        f"{moe.num_experts} per block, top {moe.top_k}",
+        shared and f"a {'gated ' if moe.gates_shared else ''}shared MLP of {shared}",
+        f"{active:,.1f}M weights per token",
         dense and f"none in {dense} of the blocks, whose MLP is {spec.dense_inner_size} wide",
+    )
+
+
+def _router(spec: TransformerSpec) -> str | None:
+    if not ((moe := spec.moe) and spec.blocks_with_experts):
+        return None
+    return _listed(
+        "sigmoid" if moe.is_sigmoid else "softmax",
+        moe.has_selection_bias and "selection bias",
+        moe.topk_group < moe.n_group and f"best {moe.topk_group} of {moe.n_group} groups",
+        moe.norm_topk_prob and "normalized weights",
+        moe.routed_scaling_factor != 1 and f"scale {moe.routed_scaling_factor:g}",
+    )
+
+
+def _balance(config: Config, spec: TransformerSpec) -> str | None:
+    if not (spec.moe and spec.blocks_with_experts):
+        return None
+    return _listed(
+        f"loss weight {config.balance_loss_weight:g}",
+        spec.moe.has_selection_bias and f"selection bias rate {config.selection_bias_rate:g}",
     )
 
 

@@ -1,5 +1,6 @@
 """The built-in transformer as a module: its weights, its rows, and what its checkpoints hold."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -36,6 +37,7 @@ from fleetx.models.setup import ModelSetup, set_up, without_weights
 from fleetx.models.small_copy import small_transformer
 from fleetx.models.transformer import Transformer
 from fleetx.nn.quantization import update_scales
+from fleetx.nn.router import SelectionBiases
 from fleetx.spec.transformer import TransformerSpec
 
 _DATASETS: dict[RowKind, type[Dataset]] = {
@@ -62,6 +64,8 @@ class TransformerModule(Module):
         self.files = setup.tokenizer.files() if setup.tokenizer else {}  # for the checkpoints
         self.files |= setup.base.files() if setup.base else {}
         self._frozen: dict[str, FrozenModel] = {}
+        if self.trains and self.config.engine.selection_bias_rate:
+            _require_movable_bias(self.config)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -138,6 +142,15 @@ class TransformerModule(Module):
         found, each = self.complete(completer, len(texts)), config.generation.num_return_sequences
         return [(texts[number // each], x.text) for number, x in enumerate(found)]
 
+    def use_loads(self, loads: Mapping[str, Tensor], applied: Tensor) -> None:
+        if self._selection_biases:
+            self._selection_biases.update(loads, applied)
+
+    @cached_property
+    def _selection_biases(self) -> SelectionBiases | None:
+        rate = self.config.selection_bias_rate
+        return SelectionBiases(self.model, self.layout, rate) if rate else None
+
     def after_update(self, applied: Tensor) -> None:
         if self.config.quantization:
             update_scales(self.model, self.layout, applied)
@@ -163,6 +176,17 @@ class TransformerModule(Module):
 
     def assets(self) -> dict[str, bytes]:
         return self.files | self.data.files
+
+
+def _require_movable_bias(config: Config) -> None:
+    key = f"Engine.selection_bias_rate is {config.engine.selection_bias_rate:g}"
+    if not (config.model.moe and config.model.moe.has_selection_bias):
+        raise InputError(f"{key}, but this model has no router with a selection bias; unset it")
+    if config.model.lora:
+        raise InputError(
+            f"{key}, but under LoRA the selection bias is part of the frozen base; unset it, and "
+            "use Engine.balance_loss_weight"
+        )
 
 
 def _without_defaults(section: Section | None) -> dict[str, Any] | None:

@@ -14,6 +14,7 @@ from fleetx.ops.packed import PackedWeight
 from fleetx.ops.runtime import bfloat16, native
 from fleetx.ops.runtime.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
 from fleetx.ops.runtime.operand import Operand, with_copy
+from fleetx.spec.feed_forward import Clamp
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_new": partial(F.gelu, approximate=True),
@@ -26,19 +27,29 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class Activation(NamedTuple):
     function: str
     gated: bool = False  # function(first half) x second half; with silu, that is SwiGLU
+    clamp: Clamp | None = None  # it takes the place of a gated function
 
     def shape_of(self, x: Tensor) -> tuple[int, ...]:
         """That of the result."""
         *leading, width = x.shape
         return *leading, width // 2 if self.gated else width
 
+    def kernel_arguments(self) -> tuple[int, bool, float, float]:
+        if self.gated and self.clamp:
+            return len(FUNCTIONS), True, float(self.clamp.alpha), float(self.clamp.limit)
+        return list(FUNCTIONS).index(self.function), self.gated, 0.0, 0.0
+
 
 def activate(x: Tensor, bias: Tensor | None, kind: Activation) -> Tensor | Operand:
     if native.serves(x):
         y_copy = bfloat16.empty_copy(*kind.shape_of(x))
         return with_copy(_Activate.run(x, bias, y_copy, kind), y_copy)
-    if kind == ("silu", True) and gpu.fuses("swiglu", x):
-        return paddle._C_ops.swiglu(x if bias is None else x + bias.astype(x.dtype), None)
+    if kind.gated and (kind.clamp or kind.function == "silu") and gpu.fuses("swiglu", x):
+        x = x if bias is None else x + bias.astype(x.dtype)
+        if clamp := kind.clamp:  # gate x sigmoid(alpha x gate) is silu(alpha x gate) / alpha
+            gate, up = _clamped_halves(x, clamp)
+            x = paddle.concat([gate * clamp.alpha, up * (1 / clamp.alpha)], -1)
+        return paddle._C_ops.swiglu(x, None)
     return reference_activate(x, bias, kind)
 
 
@@ -55,8 +66,16 @@ def reference_activate(x: Tensor, bias: Tensor | None, kind: Activation) -> Tens
     x, function = x if bias is None else x + bias.astype(x.dtype), FUNCTIONS[kind.function]
     if not kind.gated:
         return function(x)
+    if kind.clamp:
+        gate, up = _clamped_halves(x, kind.clamp)
+        return gate * F.sigmoid(gate * kind.clamp.alpha) * up
     gate, up = x.split(2, axis=-1)
     return function(gate) * up
+
+
+def _clamped_halves(x: Tensor, clamp: Clamp) -> tuple[Tensor, Tensor]:
+    gate, up = x.split(2, axis=-1)
+    return gate.clip(max=clamp.limit), up.clip(-clamp.limit, clamp.limit) + 1
 
 
 def _forward(
@@ -72,7 +91,7 @@ def _forward(
     width = inputs // 2 if kind.gated else inputs
     native.require_shape(x, *x.shape[:-1], 2 * width if kind.gated else width)
     native.require_shape(bias, inputs)
-    ctx.settings = list(FUNCTIONS).index(kind.function), kind.gated, rows, width
+    ctx.settings = *kind.kernel_arguments(), rows, width
     x_copy = bfloat16.empty_copy(*x.shape)
     native.call("activation_forward", x, bias, y, x_copy, y_copy, *ctx.settings)
     return x if x_copy is None else x_copy

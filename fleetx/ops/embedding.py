@@ -12,8 +12,8 @@ from fleetx.ops.runtime import bfloat16, native
 from fleetx.ops.runtime.differentiable import KernelOp, WeightGradient
 
 
-def embedding(table: Tensor | PackedWeight, ids: np.ndarray) -> Tensor:
-    if not isinstance(ids, np.ndarray):  # the input of a graph that is being traced
+def embedding(table: Tensor | PackedWeight, ids: np.ndarray | Tensor) -> Tensor:
+    if not isinstance(ids, np.ndarray):  # on a GPU, or in a graph that is being traced
         return reference_embedding(table, ids)
     ids = np.ascontiguousarray(ids, np.int64)
     if isinstance(table, PackedWeight):

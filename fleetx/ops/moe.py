@@ -1,8 +1,9 @@
-"""Chooses experts, sorts the tokens by them, and adds up each token's results."""
+"""Sorts the tokens by their experts, and adds up each token's results."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
@@ -11,40 +12,49 @@ from fleetx.ops.runtime import native
 from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_saved
 
 Numbers = NDArray[np.int64]
-
-
-def top_k(scores: NDArray[np.float32], count: int) -> Numbers:
-    """The places of each row's highest scores. Of equals the first wins. A sort is slower."""
-    rest, rows = scores.copy(), np.arange(len(scores))
-    chosen = np.empty((len(scores), count), np.int64)
-    for place in chosen.T:
-        place[:] = rest.argmax(1)
-        rest[rows, place] = -np.inf
-    return chosen
+Indices: TypeAlias = Numbers | Tensor  # an array for the CPU's kernels, and else on the device
 
 
 class Grouping:
     """Rows in which the items of each group lie together, in their order."""
 
-    def __init__(self, groups: Numbers, sizes: Numbers) -> None:
-        """`groups` has each item's. A group whose size exceeds its items gets rows of padding."""
-        order, self.sizes = np.argsort(groups, kind="stable"), sizes
-        padding = sizes - np.bincount(groups, minlength=len(sizes))
-        self.places = np.empty(len(groups), np.int64)  # each item's row
-        self.places[order] = np.arange(len(groups)) + (padding.cumsum() - padding)[groups[order]]
-        self.items = np.full(sizes.sum(), -1, np.int64)  # each row's item
-        self.items[self.places] = np.arange(len(groups))
+    items: Indices  # each row's item; -1 for padding
+    places: Indices  # each item's row
+
+    def __init__(self, groups: Indices, counts: Numbers, sizes: Numbers) -> None:
+        """`groups` has each item's. A group whose size exceeds its count gets rows of padding."""
+        count, padding = groups.shape[0], np.repeat(np.arange(len(sizes)), sizes - counts)
+        if isinstance(groups, np.ndarray):
+            narrow = np.min_scalar_type(len(sizes))  # for which NumPy has a radix sort
+            order = np.argsort(np.concatenate([groups, padding]).astype(narrow), kind="stable")
+            places = np.empty_like(order)
+            places[order] = np.arange(len(order))
+            self.items, self.places = np.where(order < count, order, -1), places[:count]
+        else:
+            padded = paddle.concat([groups, to_device(padding)]) if len(padding) else groups
+            rows = paddle.argsort(padded, stable=True)
+            self.items = paddle.where(rows < count, rows, paddle.full_like(rows, -1))
+            self.places = paddle.argsort(rows)[:count]
 
 
-def combine(rows: Tensor, places: Numbers, weights: Tensor) -> Tensor:
+def repeated(labels: Numbers, lengths: Numbers, on_host: bool) -> Indices:
+    """Each label so many times. On a GPU, `repeat_interleave` would ask for the lengths."""
+    if on_host:
+        return np.repeat(labels, lengths)
+    ends, places = to_device(lengths.cumsum()), paddle.arange(int(lengths.sum()))
+    return to_device(labels).gather(paddle.searchsorted(ends, places, right=True))
+
+
+def combine(rows: Tensor, places: Indices, weights: Tensor) -> Tensor:
     """y[token] = the sum over j of weights[token, j] x rows[places[token, j]]."""
     if native.serves(rows):
         return _Combine.run(rows, weights, np.ascontiguousarray(places))
     return reference_combine(rows, places, weights)
 
 
-def reference_combine(rows: Tensor, places: Numbers, weights: Tensor) -> Tensor:
-    own = rows.gather(to_device(places.ravel())).reshape([*places.shape, -1])
+def reference_combine(rows: Tensor, places: Indices, weights: Tensor) -> Tensor:
+    places = to_device(places) if isinstance(places, np.ndarray) else places
+    own = rows.gather(places.flatten()).reshape([*places.shape, -1])
     return (own.astype(weights.dtype) * weights.unsqueeze(2)).sum(1).astype(rows.dtype)
 
 

@@ -33,7 +33,8 @@ class MlpSpec(Branch):
         inputs = 2 if self.is_gated else 1  # of the activation
         # The CPU kernel recomputes its result, unless LoRA reads it. A GPU also keeps the gate's.
         results = inputs if on_gpu else 1 if has_lora else 0
-        return Activations(mlp=value_bytes * self.inner_size * (inputs + results))
+        clamped = 1 if on_gpu and self.clamp else 0  # both halves, in place of the gate's result
+        return Activations(mlp=value_bytes * self.inner_size * (inputs + results + clamped))
 
     def split_sizes(self) -> dict[str, int]:
         return {"MLP's width": self.inner_size}
@@ -64,19 +65,24 @@ class ExpertsSpec(MlpSpec):
         if self.shared:
             own = self.shared.tensors(f"{block}.shared")
             tensors |= {f"shared.{key}": tensor for key, tensor in own.items()}
-        if self.moe.gates_shared:
+        if self.shared and self.moe.gates_shared:
             shape = self.width, 1
             tensors["shared_gate"] = self._linear(block, "shared_gate", "router", shape, None)
         return tensors
 
     def activations(self, value_bytes: int, on_gpu: bool, has_lora: bool) -> Activations:
-        each = super().activations(value_bytes, on_gpu, has_lora).mlp
-        # Each chosen expert's input and result, of which all tensor-parallel ranks have all.
-        routed = (value_bytes + (value_bytes if on_gpu else 4)) * self.width
-        kept = Activations(mlp=self.moe.top_k * each, routed=self.moe.top_k * routed)
-        return (
-            kept + self.shared.activations(value_bytes, on_gpu, has_lora) if self.shared else kept
-        )
+        moe, each = self.moe, super().activations(value_bytes, on_gpu, has_lora).mlp
+        # No tensor-parallel rank divides the rest. Each chosen expert leaves a float32 result,
+        # and its input, unless the CPU's kernel can read the token again.
+        per_choice = (4 + (value_bytes if on_gpu or has_lora else 0)) * self.width
+        # The router keeps its scores and their slopes, and the token in float32.
+        token = 4 * self.width if value_bytes < 4 else 0
+        gated = (value_bytes if on_gpu else 4) * self.width if moe.gates_shared else 0
+        routed = moe.top_k * per_choice + 8 * moe.num_experts + token + gated
+        kept = Activations(mlp=moe.top_k * each, routed=routed)
+        if shared := self.shared:
+            return kept + shared.activations(value_bytes, on_gpu, has_lora)
+        return kept
 
     def split_sizes(self) -> dict[str, int]:
         shared = {"shared experts' width": self.shared.inner_size} if self.shared else {}

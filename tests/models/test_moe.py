@@ -14,9 +14,10 @@ import fleetx
 from fleetx import InputError, ops
 from fleetx.distributed.mesh import Layout
 from fleetx.models import setup
-from fleetx.nn.feed_forward import Expert
+from fleetx.nn.experts import Expert
 from fleetx.objectives.pretrain import Pretrain
-from fleetx.ops.moe import top_k
+from fleetx.ops import routing
+from fleetx.spec.block import MoeSpec
 from tests.finetuning import CLASSIFY, INSTRUCT, QUANTIZE, prepare
 from tests.helpers import column, our_logits, records, relative_error, small_config, tensors, train
 from tests.models.test_families import ONE_PLAIN_STEP, TOKENS, assert_close, loaded
@@ -27,18 +28,33 @@ MOE = "Model={architecture: mixtral, moe_configs: {num_experts: 4}}"
 
 @given(st.lists(st.integers(0, 5), min_size=1), st.integers(0, 2))
 def test_grouping_keeps_every_item_once_and_in_order(groups, least):
-    sizes = np.maximum(np.bincount(groups, minlength=6), least)
-    grouping = ops.Grouping(np.array(groups), sizes)
-    for group, rows in enumerate(np.split(grouping.items, sizes.cumsum()[:-1])):
-        own = [item for item, its in enumerate(groups) if its == group]
-        assert rows.tolist() == own + [-1] * (len(rows) - len(own))
-    assert grouping.items[grouping.places].tolist() == list(range(len(groups)))
+    counts = np.bincount(groups, minlength=6)
+    sizes = np.maximum(counts, least)
+    for form in (np.array, paddle.to_tensor):
+        grouping = ops.Grouping(form(groups), counts, sizes)
+        items, places = np.array(grouping.items), np.array(grouping.places)
+        for group, rows in enumerate(np.split(items, sizes.cumsum()[:-1])):
+            own = [item for item, its in enumerate(groups) if its == group]
+            assert rows.tolist() == own + [-1] * (len(rows) - len(own))
+        assert items[places].tolist() == list(range(len(groups)))
 
 
-@given(st.lists(st.lists(st.integers(0, 3), min_size=6, max_size=6), min_size=1), st.integers(1, 6))
-def test_the_top_k_are_those_of_a_stable_sort(scores, count):
-    expected = [sorted(range(6), key=lambda n: -row[n])[:count] for row in scores]
-    assert top_k(np.array(scores, np.float32), count).tolist() == expected
+SIX_SCORES = st.lists(st.integers(-2, 2), min_size=6, max_size=6)  # with many ties
+
+
+@given(st.lists(SIX_SCORES, min_size=1), SIX_SCORES, st.integers(1, 3), st.data())
+def test_the_choice_is_that_of_stable_sorts(scores, bias, groups, data):
+    kept, size = data.draw(st.integers(1, groups)), 6 // groups
+    rule = MoeSpec(6, data.draw(st.integers(1, kept * size)), True, groups, kept)
+
+    def expected(row):
+        sums = np.sort(row.reshape(groups, size))[:, -2:].sum(1)
+        best = sorted(range(groups), key=lambda group: -sums[group])[:kept]
+        return sorted((n for n in range(6) if n // size in best), key=lambda n: -row[n])
+
+    for choose in (routing.choose, routing.reference_choose):
+        found = choose(*(paddle.to_tensor(x, "float32") for x in (scores, bias)), rule)
+        assert found.tolist() == [expected(row)[: rule.top_k] for row in np.add(scores, bias)]
 
 
 def test_expert_parallelism_counts_in_the_room_for_the_weights(monkeypatch):
@@ -146,13 +162,13 @@ def test_the_balance_loss_evens_the_load():
     assert last_load(0.5) < 1.25 < last_load(0)
 
 
-def test_ties_go_to_the_first_experts_and_decoding_runs_no_other(monkeypatch):
+def test_ties_go_to_the_first_experts_and_decoding_runs_no_other(monkeypatch, kernels):
     peer = random_model("mixtral")
     for block in peer.model.layers:
         block.mlp.gate.weight.data.zero_()
     peer.save_pretrained("hf")
-    ran, forward = set(), Expert.forward
-    monkeypatch.setattr(Expert, "forward", lambda x, y: ran.add(x.up.spec.expert) or forward(x, y))
+    ran, weights = set(), Expert.weights
+    monkeypatch.setattr(Expert, "weights", lambda x, y: ran.add(x.up.spec.expert) or weights(x, y))
     our_logits("hf", TOKENS)
     assert ran == {0, 1}
 

@@ -33,7 +33,6 @@ def log_settings(schedule: TrainingSchedule, train_step: TrainStep, estimate: st
         **({"layout": layout_in_words(config)} if train_step.layout.world.size > 1 else {}),
         "steps": _steps(config, schedule) + _limits(config),
         "optimizer": _optimizer(config.optimizer),
-        **({"balance": f"loss weight {config.balance_loss_weight:g}"} if config.model.moe else {}),
         "schedule": _rate_schedule(config.optimizer.lr),
         "device": _device(str(train_step.precision)),
         "seed": str(config.global_.seed),

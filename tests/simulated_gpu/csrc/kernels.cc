@@ -181,6 +181,10 @@ extern "C" void simulated_add_kernels() {
   ADD(gelu_grad, In, In, bool, Out);
   ADD(silu, In, Out);
   ADD(silu_grad, In, In, In, Out);
+  ADD(sigmoid, In, Out);
+  ADD(sigmoid_grad, In, In, Out);
+  ADD(clip, In, Number, Number, Out);
+  ADD(clip_grad, In, In, Number, Number, Out);
   ADD(softmax, In, int, Out);
   ADD(softmax_grad, In, In, int, Out);
   ADD(gather, In, In, Number, Out);

@@ -45,14 +45,35 @@ struct Silu {
   }
 };
 
-// The numbers are the places in FUNCTIONS of ops/activation.py.
+// gpt-oss's. It also changes the up projection.
+struct ClampedGlu {
+  float alpha, limit;
+
+  FLEETX_INLINE Point operator()(Vec z) const {
+    const Vec cut = z > limit ? splat(limit) : z, gate = 1.0f / (1.0f + exp(-alpha * cut));
+    return {cut * gate, z > limit ? Vec{} : gate + alpha * cut * gate * (1.0f - gate)};
+  }
+};
+
+template <class Function>
+FLEETX_INLINE Point up_factor(Function, Vec up) {
+  return {up, splat(1.0f)};
+}
+
+FLEETX_INLINE Point up_factor(ClampedGlu glu, Vec up) {
+  const Vec cut = up > glu.limit ? splat(glu.limit) : up < -glu.limit ? splat(-glu.limit) : up;
+  return {cut + 1.0f, cut == up ? splat(1.0f) : Vec{}};
+}
+
+// The numbers are the places in FUNCTIONS of ops/activation.py, and the next is the clamped GLU.
 template <class Body>
-void with_function(Index number, Body body) {
+void with_function(Index number, float alpha, float limit, Body body) {
   switch (number) {
     case 0: return body(TanhGelu{});
     case 1: return body(Gelu{});
     case 2: return body(Relu{});
-    default: return body(Silu{});
+    case 3: return body(Silu{});
+    default: return body(ClampedGlu{alpha, limit});
   }
 }
 
@@ -74,9 +95,9 @@ void backward(Function at, const T* x, const float* bias, const float* dy, float
       Point point = at(biased(x + start, bias, i, count));
       Vec grad = load(dy + row * width + i, count);
       if (gated) {
-        const Vec up = biased(x + start, bias, width + i, count);
-        put(width + i, grad * point.value);
-        grad *= up, point.value *= up;
+        const Point up = up_factor(at, biased(x + start, bias, width + i, count));
+        put(width + i, grad * point.value * up.slope);
+        grad *= up.value, point.value *= up.value;
       }
       put(i, grad * point.slope);
       if (y) store(y + row * width + i, point.value, count);
@@ -89,16 +110,16 @@ void backward(Function at, const T* x, const float* bias, const float* dy, float
 // `width` is that of y. With `rounded_x` the result comes from that copy of x, as it will in backward.
 // It goes to y and to rounded_y, of which either may be null.
 FLEETX_KERNEL fleetx_activation_forward(const float* x, const float* bias, float* y, Bf16* rounded_x, Bf16* rounded_y,
-                                        Index function, Index gated, Index rows, Index width) {
+                                        Index function, Index gated, double alpha, double limit, Index rows, Index width) {
   const void* source = rounded_x ? static_cast<const void*>(rounded_x) : x;
-  with_function(function, [&](auto at) {
+  with_function(function, alpha, limit, [&](auto at) {
     with_values(source, rounded_x != nullptr, [&](auto values) {
       for_each_row(rows, [&](Index row) {
         const auto* inputs = values + row * (width << gated);
         keep_rounded(x, rounded_x, inputs - values, width << gated);
         for_each_vector(width, [&](Index i, auto count) {
           Vec value = at(biased(inputs, bias, i, count)).value;
-          if (gated) value *= biased(inputs, bias, width + i, count);
+          if (gated) value *= up_factor(at, biased(inputs, bias, width + i, count)).value;
           if (y) store(y + row * width + i, value, count);
           if (rounded_y) store(rounded_y + row * width + i, value, count);
         });
@@ -109,8 +130,9 @@ FLEETX_KERNEL fleetx_activation_forward(const float* x, const float* bias, float
 
 // Unless it is null, y receives the forward result again, in the type of x. Either dx or y may be dy.
 FLEETX_KERNEL fleetx_activation_backward(const void* x, Index is_bfloat16, const float* bias, const float* dy, float* dx,
-                                         float* d_bias, void* y, Index function, Index gated, Index rows, Index width) {
-  with_function(function, [&](auto at) {
+                                         float* d_bias, void* y, Index function, Index gated, double alpha, double limit,
+                                         Index rows, Index width) {
+  with_function(function, alpha, limit, [&](auto at) {
     if (is_bfloat16) {
       backward(at, static_cast<const Bf16*>(x), bias, dy, dx, d_bias, static_cast<Bf16*>(y), gated, rows, width);
     } else {

@@ -43,9 +43,10 @@ template <class Body>
 void for_each_part(Index rows, Index cols, Index packed_depth, Index row_unit, Body body) {
   const Index panels = ceil_div(cols, kTileCols);
   Index across = ceil_div(panels, block_floats() / (packed_depth * kTileCols)), down = 1;
+  const Index threads = omp_in_parallel() ? 1 : thread_count;  // the others have work of their own
   // To give all threads equal work: more parts across read a again, and more down pack b again.
-  if (rows <= cols) across = std::min(panels, round_up(across, thread_count));
-  const auto uneven = [&] { return round_up(across * down, thread_count) * 8 > across * down * 9; };
+  if (rows <= cols) across = std::min(panels, round_up(across, threads));
+  const auto uneven = [&] { return round_up(across * down, threads) * 8 > across * down * 9; };
   while (uneven() && rows / (down + 1) >= std::max<Index>(row_unit, 4 * kTileRows)) ++down;
 
   parallel_for(across * down, [&](Index task) {
