@@ -1,10 +1,12 @@
 """DeepSeek-V3: latent attention, and a sigmoid router with groups and a selection bias."""
 
+from typing import Any
+
 from fleetx.common.errors import InputError
 from fleetx.spec.block import MoeSpec
 from fleetx.spec.families.family import Json, Setting, Spelling
 from fleetx.spec.families.llama import EXPERT_SIZE, LLAMA
-from fleetx.spec.families.llama_cpp import LlamaCpp
+from fleetx.spec.families.llama_cpp import DENSE_FIRST, LlamaCpp
 from fleetx.spec.families.spellings import dense_options, first_dense
 
 ROUTER = MoeSpec(
@@ -22,6 +24,7 @@ ROUTER_KEYS = {
     "num_shared_experts": "n_shared_experts",
     **{key: key for key in ("norm_topk_prob", "n_group", "topk_group", "routed_scaling_factor")},
 }
+LLAMA_CPP_EXPERTS = DENSE_FIRST | {"num_shared_experts": lambda x: x.moe.num_shared_experts or 1}
 _LATENT = {"q_lora_rank": None, "kv_lora_rank": 512, "rope_interleave": True}
 _LATENT |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _KEY_HEADS = "num_key_value_heads"
@@ -31,6 +34,12 @@ def _read_heads(config: Json, _: int) -> Json:
     if config.get(_KEY_HEADS) not in (None, config.get("num_attention_heads", 128)):
         raise InputError(f"{_KEY_HEADS} must be num_attention_heads in latent attention")
     return {}
+
+
+def _llama_cpp_rank(spec: Any) -> int | None:
+    """By their sizes it takes some models for ones that have plain queries."""
+    is_lite = spec.num_layers in (26, 27) or (spec.num_layers, spec.vocab_size) == (48, 128256)
+    return None if is_lite else spec.q_lora_rank
 
 
 DEEPSEEK_V3 = LLAMA.derive(
@@ -61,5 +70,10 @@ DEEPSEEK_V3 = LLAMA.derive(
             "kv_b_proj": "layers.{}.self_attn.kv_b_proj",
         }
     ),
-    llama_cpp=LlamaCpp("deepseek2", rotates_neighbours=True),
+    llama_cpp=LlamaCpp(
+        "deepseek2",
+        takes=(*ROUTER_KEYS, *_LATENT),
+        fixed={**LLAMA_CPP_EXPERTS, "q_lora_rank": _llama_cpp_rank},
+        rotates_neighbours=True,
+    ),
 )

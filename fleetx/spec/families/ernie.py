@@ -3,7 +3,7 @@
 from fleetx.spec.block import MoeSpec
 from fleetx.spec.families.family import Json, Setting
 from fleetx.spec.families.llama import BIASES, EXPERT_SIZE, LLAMA, with_experts
-from fleetx.spec.families.llama_cpp import LlamaCpp
+from fleetx.spec.families.llama_cpp import DENSE_FIRST, LlamaCpp
 from fleetx.spec.families.spellings import count, dense_layers, dense_options
 
 _START, _END, _INTERVAL = (f"moe_layer_{x}" for x in ("start_index", "end_index", "interval"))
@@ -38,7 +38,9 @@ ERNIE = LLAMA.derive(
     assumed={"num_key_value_heads": 2, "head_dim": 128},
     biases={"use_bias": ("qkv_proj", "out_proj", "linear1", "linear2")},
     regularization={},
-    llama_cpp=LlamaCpp("ernie4_5", rotates_neighbours=True),
+    llama_cpp=LlamaCpp(
+        "ernie4_5", takes=("head_dim",), otherwise=LLAMA.llama_cpp, rotates_neighbours=True
+    ),
 )
 
 ERNIE_MOE = with_experts(
@@ -64,5 +66,10 @@ ERNIE_MOE = with_experts(
         {"selection_bias": "layers.{}.mlp.moe_statics.e_score_correction_bias"},
         rows=("selection_bias",),
     ),
-    llama_cpp=LlamaCpp("ernie4_5-moe", rotates_neighbours=True),
+    llama_cpp=LlamaCpp(
+        "ernie4_5-moe",
+        takes=("head_dim", "num_shared_experts"),
+        fixed=DENSE_FIRST,
+        rotates_neighbours=True,
+    ),
 )

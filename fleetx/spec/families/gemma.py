@@ -1,6 +1,8 @@
 """Gemma 3: norms on both sides of each branch, GeGLU, and five local blocks to a global one."""
 
+import math
 from dataclasses import replace
+from typing import Any
 
 from fleetx.spec.families.family import Setting
 from fleetx.spec.families.llama import LLAMA
@@ -8,6 +10,13 @@ from fleetx.spec.families.llama_cpp import LlamaCpp
 from fleetx.spec.families.spellings import count, window_options, windows
 
 _WINDOWS = windows(lambda x, index: (index + 1) % count(x, "sliding_window_pattern", 6, 1) > 0)
+
+
+def _llama_cpp_scale(spec: Any) -> float:
+    """It takes every model of 62 blocks for the 27B."""
+    share = spec.hidden_size // spec.num_attention_heads
+    return 1 / math.sqrt(share if spec.num_layers == 62 else spec.head_size)
+
 
 GEMMA3 = replace(
     LLAMA.derive(
@@ -49,7 +58,12 @@ GEMMA3 = replace(
             },
             norm_offset=1.0,
         ),
-        llama_cpp=LlamaCpp("gemma3"),
+        llama_cpp=LlamaCpp(
+            "gemma3",
+            takes=("head_dim", "sliding_rope_theta"),
+            has_windows=True,
+            score_scale=_llama_cpp_scale,
+        ),
     ),
     classifier_class="Gemma3TextForSequenceClassification",
 )

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from fleetx.spec.families.deepseek import ROUTER, ROUTER_KEYS
+from fleetx.spec.families.deepseek import LLAMA_CPP_EXPERTS, ROUTER, ROUTER_KEYS
 from fleetx.spec.families.family import Setting
 from fleetx.spec.families.llama import EXPERT_SIZE, LLAMA
-from fleetx.spec.families.llama_cpp import LlamaCpp
+from fleetx.spec.families.llama_cpp import NORM_AFTER_ATTENTION, LlamaCpp
 from fleetx.spec.families.spellings import dense_options, first_dense
 
 GLM4_MOE = LLAMA.derive(
@@ -27,5 +27,10 @@ GLM4_MOE = LLAMA.derive(
     biases={"attention_bias": ("qkv_proj",)},
     moe=replace(ROUTER, num_experts=128, routed_scaling_factor=1.0),
     moe_keys=ROUTER_KEYS,
-    llama_cpp=LlamaCpp("glm4moe"),
+    llama_cpp=LlamaCpp(
+        "glm4moe",
+        takes=(*ROUTER_KEYS, "head_dim", "attention_bias", "partial_rotary_factor", "use_qk_norm"),
+        fixed=LLAMA_CPP_EXPERTS,
+        layers=NORM_AFTER_ATTENTION,
+    ),
 )

@@ -50,7 +50,6 @@ GPT2 = Family(
             "qkv_proj": ("blk.{}.attn_qkv",) * 3,
             "linear1": "blk.{}.ffn_up",
         },
-        lacks=("experts",),
     ),
     biased=("qkv_proj", "out_proj", "linear1", "linear2"),
     dropout=0.1,

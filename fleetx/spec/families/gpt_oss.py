@@ -3,7 +3,7 @@
 from fleetx.spec.block import MoeSpec
 from fleetx.spec.families.family import Json, Setting, Spelling
 from fleetx.spec.families.llama import LLAMA, mlp_names, with_experts
-from fleetx.spec.families.llama_cpp import LlamaCpp
+from fleetx.spec.families.llama_cpp import NORM_AFTER_ATTENTION, LlamaCpp
 from fleetx.spec.families.spellings import window_options, windows
 
 _EXPERTS = "experts.linear1", "experts.linear2"
@@ -57,5 +57,14 @@ GPT_OSS = with_experts(LLAMA, MoeSpec(128, 4, True)).derive(
         bare=_EXPERTS,
         interleaved=_EXPERTS[:1],
     ),
-    llama_cpp=LlamaCpp("gpt-oss"),
+    llama_cpp=LlamaCpp(
+        "gpt-oss",
+        takes=("head_dim", "attention_bias"),
+        fixed={"swiglu_alpha": 1.702, "swiglu_limit": 7.0},
+        layers=NORM_AFTER_ATTENTION,
+        has_windows=True,
+        needs_head=True,
+        needs_output_bias=True,
+        needs_window=True,
+    ),
 )

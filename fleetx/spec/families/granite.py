@@ -6,7 +6,6 @@ from fleetx.common.errors import InputError
 from fleetx.spec.block import MoeSpec
 from fleetx.spec.families.family import Json, Setting, Spelling
 from fleetx.spec.families.llama import LLAMA, mlp_names, with_experts
-from fleetx.spec.families.llama_cpp import LlamaCpp
 from fleetx.spec.families.spellings import FULL, count
 
 _LAYERS = "input_linear", "input_linear", "output_linear"
@@ -45,10 +44,10 @@ GRANITE = LLAMA.derive(
         "logits_scaling": Setting("logits_scaling", 1.0),
     },
     assumed={"attention_multiplier": 1.0},
-    llama_cpp=LlamaCpp(
-        "granite",
-        lacks=("the rope_scaling llama3",),
-        rotates_neighbours=True,
+    llama_cpp=replace(
+        LLAMA.llama_cpp,
+        architecture="granite",
+        score_scale=lambda spec: spec.model_keys()["attention_multiplier"],
         numbers={
             "embedding_multiplier": "embedding_scale",
             "residual_multiplier": "residual_scale",
@@ -87,4 +86,9 @@ GRANITE4 = with_experts(
     aliases={"layers_block_type": "layer_types"},
     spellings=(Spelling(_read, _write),),
     may_be_dense=True,
+    llama_cpp=replace(
+        GRANITE.llama_cpp,
+        takes=("attention_bias", "shared_ffn_hidden_size"),
+        fixed={"nope_layers": lambda spec: spec.nope_layers and tuple(range(spec.num_layers))},
+    ),
 )

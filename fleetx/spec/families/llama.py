@@ -8,6 +8,7 @@ from fleetx.spec.families.llama_cpp import LlamaCpp
 from fleetx.spec.families.naming import MATRICES, Layers, Naming
 
 PROJECTIONS = "gate_proj", "up_proj", "down_proj"
+BIASES = "attention_bias", "mlp_bias"
 
 
 def mlp_names(key: str, module: str, layers: tuple[str, ...] = PROJECTIONS) -> Layers:
@@ -60,13 +61,18 @@ LLAMA = Family(
         prefix="model.",
         ignored=r".*rotary_emb\.inv_freq",
     ),
-    llama_cpp=LlamaCpp("llama", rotates_neighbours=True),
+    llama_cpp=LlamaCpp(
+        "llama",
+        takes=("head_dim", *BIASES, "use_bias"),
+        rotates_neighbours=True,
+        has_rope_table=True,
+        has_longrope=True,
+    ),
     rms_norm=True,
     gated_mlp=True,
     biases={"attention_bias": ("qkv_proj", "out_proj"), "mlp_bias": ("linear1", "linear2")},
     regularization={"attention_probs_dropout_prob": Setting("attention_dropout", 0.0)},
 )
-BIASES = "attention_bias", "mlp_bias"
 EXPERT_SIZE = {"ffn_hidden_size": Setting("moe_intermediate_size")}
 
 

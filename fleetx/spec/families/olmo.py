@@ -21,7 +21,12 @@ OLMO2 = LLAMA.derive(
             "post_norm2": "layers.{}.post_feedforward_layernorm",
         }
     ),
-    llama_cpp=LlamaCpp("olmo2"),
+    llama_cpp=LlamaCpp(
+        "olmo2",
+        fixed={"sliding_rope_theta": lambda spec: spec.sliding_window and spec.rope_theta},
+        has_windows=True,
+        needs_head=True,
+    ),
 )
 
 OLMO3 = OLMO2.derive(

@@ -39,5 +39,10 @@ PHI3 = MISTRAL.derive(
             **mlp_names("", "mlp", ("gate_up_proj", "gate_up_proj", "down_proj")),
         }
     ),
-    llama_cpp=LlamaCpp("phi3"),
+    llama_cpp=LlamaCpp(
+        "phi3",
+        takes=("partial_rotary_factor",),
+        layers={"qkv_proj": ("blk.{}.attn_qkv",) * 3, "linear1": ("blk.{}.ffn_up",) * 2},
+        has_longrope=True,
+    ),
 )

@@ -50,7 +50,7 @@ QWEN2 = LLAMA.derive(
     defaults={"max_position_embeddings": 32768},
     spellings=(Spelling(_LATE.read, _write_windows),),
     biased=("qkv_proj",),
-    llama_cpp=LlamaCpp("qwen2", ("a head_dim of its own", "the rope_scaling llama3")),
+    llama_cpp=LlamaCpp("qwen2", otherwise=LLAMA.llama_cpp),
 )
 
 QWEN3 = QWEN2.derive(
@@ -61,7 +61,7 @@ QWEN3 = QWEN2.derive(
     defaults={"head_dim": 128},
     constants={"use_qk_norm": True},
     biased=(),
-    llama_cpp=LlamaCpp("qwen3", ("attention_bias", "the rope_scaling llama3")),
+    llama_cpp=LlamaCpp("qwen3", takes=("head_dim",)),
 )
 
 QWEN2_MOE = with_experts(
@@ -86,7 +86,12 @@ QWEN2_MOE = with_experts(
             "shared_gate": "layers.{}.mlp.shared_expert_gate",
         }
     ),
-    llama_cpp=LlamaCpp("qwen2moe"),
+    llama_cpp=LlamaCpp(
+        "qwen2moe",
+        takes=("attention_bias", "shared_ffn_hidden_size"),
+        fixed={"norm_topk_prob": False},
+        needs_head=True,
+    ),
 )
 
 QWEN3_MOE = with_experts(QWEN3, MoeSpec(128, 8, False), **_ROUTER).derive(
@@ -100,5 +105,5 @@ QWEN3_MOE = with_experts(QWEN3, MoeSpec(128, 8, False), **_ROUTER).derive(
     fixed={_SWITCH: [False]},
     aliases={"num_local_experts": "num_experts"},
     spellings=(dense_layers(_read_dense, _write_dense, 6144),),
-    llama_cpp=LlamaCpp("qwen3moe", (*QWEN3.llama_cpp.lacks, "mlp_only_layers")),
+    llama_cpp=LlamaCpp("qwen3moe", takes=("head_dim",)),
 )

@@ -33,5 +33,11 @@ SMOLLM3 = LLAMA.derive(
     defaults={"max_position_embeddings": 32768, "rope_theta": 2e6, "tie_word_embeddings": True},
     assumed={"num_key_value_heads": 4, "sliding_window": None},
     spellings=(Spelling(_read, _write), windows(_lacks_rope, "use_sliding_window")),
-    llama_cpp=LlamaCpp("smollm3", rotates_neighbours=True),
+    llama_cpp=LlamaCpp(
+        "smollm3",
+        takes=("head_dim",),
+        fixed={"nope_layers": lambda spec: tuple(every(4)(spec.num_layers))},
+        otherwise=LLAMA.llama_cpp,
+        rotates_neighbours=True,
+    ),
 )
