@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import gguf
+import numpy as np
 import pytest
 from tokenizers import pre_tokenizers
 
@@ -19,8 +20,10 @@ from fleetx.data.tokenizers.loading import load_tokenizer
 from fleetx.data.tokenizers.pipelines import PROBE, QWEN2_WORDS, split_then_bytes
 from fleetx.verification.ranks import free_ports
 from tests import tokenizer_kinds as kinds
+from tests.families import LONGROPE
+from tests.gguf_models import DIFFERENT, RUNNABLE, save
 from tests.helpers import TEXT, train, trained_config
-from tests.peers import GRANITE, LLAMA3, YARN
+from tests.peers import GRANITE, LLAMA3, YARN, their_logits
 from tests.test_references import SMOLLM2
 
 pytestmark = [
@@ -31,6 +34,8 @@ pytestmark = [
 PROMPT, NEW_TOKENS = "7 green bottles, 49 on", 12
 WIDE = {"hidden_size": 64, "intermediate_size": 96, "max_position_embeddings": 256}
 EXACT = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
+SMALL = ["--threads", "1", "--fit", "off", "--no-warmup"]
+TEXT_IDS = list(b"To be, or not to")
 
 
 @contextmanager
@@ -44,7 +49,7 @@ def served(path):
 
     with (
         Path("server.log").open("w") as log,
-        subprocess.Popen([*command, *EXACT], stdout=log, stderr=log) as server,
+        subprocess.Popen([*command, *EXACT, *SMALL], stdout=log, stderr=log) as server,
     ):
         try:
             while True:
@@ -52,7 +57,7 @@ def served(path):
                 with suppress(OSError):
                     client.open(f"http://127.0.0.1:{port}/health")
                     break
-                time.sleep(0.05)
+                time.sleep(0.02)
             yield post
         finally:
             server.kill()
@@ -111,6 +116,103 @@ def test_a_gpt2_trained_here_continues_as_generate_does(tokenizer):
 def test_each_family_continues_as_generate_does(make, kind, options):
     kinds.ascii_model_with(make(), kind, **WIDE | json.loads(json.dumps(options)))
     assert_continues_alike("hf", allow_differences="sliding_window" in options)
+
+
+def continued(prompt=TEXT_IDS):
+    """The greedy tokens, and at each step the log-probabilities of the likeliest, by their ids."""
+    request = {"prompt": prompt, "n_predict": NEW_TOKENS, "temperature": 0, "n_probs": 8}
+    with served("model.gguf") as post:
+        steps = post("completion", request)["completion_probabilities"]
+    likeliest = [{x["id"]: x["logprob"] for x in step["top_logprobs"]} for step in steps]
+    return [step["id"] for step in steps], likeliest
+
+
+def errors_against(peer, tokens, likeliest, prompt=TEXT_IDS):
+    """The largest of each step."""
+    expected = their_logits(peer, prompt + tokens).log_softmax(-1)[len(prompt) - 1 : -1]
+    steps = zip(expected.numpy(), likeliest, strict=True)
+    return [abs(row[list(found)] - list(found.values())).max() for row, found in steps]
+
+
+def assert_computes_alike(peer, prompt=TEXT_IDS):
+    tokens, likeliest = continued(prompt)
+    # llama.cpp looks GELU up in a table of float16 values.
+    has_gelu = peer.config.model_type in ("gpt2", "gemma3_text")
+    assert max(errors_against(peer, tokens, likeliest, prompt)) < (5e-3 if has_gelu else 1e-4)
+    greedy = f"Generation={{decode_strategy: greedy_search, max_dec_len: {NEW_TOKENS}}}"
+    config = trained_config("hf", "Model.tokenizer=bytes", greedy)
+    assert fleetx.generate(config, [bytes(prompt).decode()])[0].token_ids == tokens
+
+
+def to_gguf(source="hf", **options):
+    Path("model.gguf").unlink(missing_ok=True)
+    fleetx.convert(source, "model.gguf", "gguf", tokenizer="bytes", **options)
+
+
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_each_model_has_transformers_probabilities_and_generates_tokens(name):
+    peer = save(name)
+    to_gguf()
+    assert_computes_alike(peer)
+
+
+@pytest.mark.parametrize("name", [x for x in DIFFERENT if "window" in DIFFERENT[x]])
+def test_a_window_that_it_lacks_changes_nothing_in_the_shorter_context(name):
+    peer = save(name, sliding_window=30)
+    to_gguf(allow_differences=True)
+    assert_computes_alike(peer)
+
+
+@pytest.mark.parametrize("name", ["phi3 with partial longrope", "llama with longrope"])
+@pytest.mark.parametrize("original", [12, 256])
+def test_longrope_agrees_where_the_text_and_the_context_are_both_long_or_both_short(name, original):
+    scaling = LONGROPE | {"original_max_position_embeddings": original, "factor": 4.0}
+    lengths = {"original_max_position_embeddings": original, "max_position_embeddings": 1024}
+    peer = save(name, rope_scaling=scaling, **lengths)
+    to_gguf(allow_differences=True)
+    assert_computes_alike(peer)
+
+
+def test_gpt_oss_differs_only_by_the_ends_of_yarns_ramp():
+    save("gpt_oss")
+    to_gguf(allow_differences=True)
+    scaling = YARN | {"factor": 32.0, "original_max_position_embeddings": 4096}
+    Path("hf").rename("untruncated")
+    assert_computes_alike(save("gpt_oss", rope_parameters=scaling))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("deepseek_v3", "gpt_oss truncated"),
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in (
+                *("ernie4_5", "ernie4_5_moe", "granitemoehybrid with experts and no positions"),
+                *("smollm3", "phi3 with partial rope", "gemma3_text", "olmo3", "qwen2_moe"),
+                "glm4_moe with groups",
+            )
+        ),
+    ],
+)
+def test_shorter_types_keep_the_probabilities(name):
+    peer = save(name, wide=True)
+    # Each has about eight times the rounding error of the one before. The median skips the steps
+    # at which that makes a router choose another expert.
+    for dtype, bound in {"float16": 0.01, "bfloat16": 0.08, "q8_0": 0.2}.items():
+        to_gguf(dtype=dtype)
+        assert np.median(errors_against(peer, *continued())) < bound
+
+
+def test_a_folder_that_is_named_after_phi3_keeps_its_tokenizer():
+    peer = save("phi3 with partial rope")
+    to_gguf(str(shutil.copytree("hf", "my-Phi3")))
+    assert_computes_alike(peer)
+
+
+@pytest.mark.slow
+def test_granite_4_continues_as_generate_does():
+    assert_continues_alike("ibm-granite/granite-4.0-350m", "The history of the printing press")
 
 
 @pytest.mark.parametrize(

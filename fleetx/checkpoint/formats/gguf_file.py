@@ -1,6 +1,7 @@
 """GGUF, the format of llama.cpp. fleetx writes it, but does not read it."""
 
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -52,7 +53,7 @@ def write(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str
         )
     writer = gguf.GGUFWriter(path, theirs.architecture)
     try:
-        writer.add_name(Path(model.weights.location).name)
+        writer.add_name(_harmless(Path(model.weights.location).name))
         writer.add_file_type(file_type)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in metadata(spec, theirs).items():
@@ -68,6 +69,11 @@ def write(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str
             writer.write_tensor_data(_encoded(name, array.read(), types[name]))
     finally:
         writer.close()
+
+
+def _harmless(name: str) -> str:
+    """llama.cpp gives a model whose name has "phi3" another tokenizer, or fails to load it."""
+    return re.sub("(?i)(phi)-?3", r"\1 3", name)
 
 
 def _type_of(name: str, shape: tuple[int, ...], wanted: TensorType) -> TensorType:
