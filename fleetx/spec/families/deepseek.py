@@ -46,10 +46,10 @@ DEEPSEEK_V3 = LLAMA.derive(
     "DeepSeek-V3",
     "deepseek_v3",
     "DeepseekV3",
+    shape=(129280, 7168, 61, 128, 2048, 4096),
     sizes=EXPERT_SIZE,
     options={**dense_options(first=3), **{key: Setting(key, x) for key, x in _LATENT.items()}},
     without=(_KEY_HEADS, "head_dim", "mlp_bias"),
-    defaults={"ffn_hidden_size": 2048, "max_position_embeddings": 4096},
     # DeepSeek's own code reads these, and transformers does not.
     fixed={"scoring_func": ["sigmoid"], "topk_method": ["noaux_tc"], "moe_layer_freq": [1]},
     assumed={"q_lora_rank": 1536, "n_group": 8, "topk_group": 4},
@@ -70,6 +70,8 @@ DEEPSEEK_V3 = LLAMA.derive(
             "kv_b_proj": "layers.{}.self_attn.kv_b_proj",
         }
     ),
+    other_types=("kimi_k2",),
+    prediction_heads=r"layers\.{block}\.",
     llama_cpp=LlamaCpp(
         "deepseek2",
         takes=(*ROUTER_KEYS, *_LATENT),

@@ -13,6 +13,7 @@ GLM4_MOE = LLAMA.derive(
     "glm4_moe",
     "Glm4Moe",
     has_classifier=False,
+    shape=(151552, 4096, 46, 96, 1408, 131072),
     sizes=EXPERT_SIZE,
     options={
         **dense_options(first=1),
@@ -20,13 +21,14 @@ GLM4_MOE = LLAMA.derive(
         "use_qk_norm": Setting("use_qk_norm", False),
     },
     without=("mlp_bias",),
-    defaults={"ffn_hidden_size": 1408, "max_position_embeddings": 131072, "norm_epsilon": 1e-5},
+    defaults={"norm_epsilon": 1e-5},
     assumed={"num_key_value_heads": 8},
     aliases={"num_local_experts": "n_routed_experts"},
     spellings=(first_dense(1, 10944),),
     biases={"attention_bias": ("qkv_proj",)},
     moe=replace(ROUTER, num_experts=128, routed_scaling_factor=1.0),
     moe_keys=ROUTER_KEYS,
+    prediction_heads=r"layers\.{block}\.",
     llama_cpp=LlamaCpp(
         "glm4moe",
         takes=(*ROUTER_KEYS, "head_dim", "attention_bias", "partial_rotary_factor", "use_qk_norm"),

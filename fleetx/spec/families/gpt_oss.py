@@ -11,8 +11,10 @@ _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False}
 _YARN |= {"original_max_position_embeddings": 4096}
 
 
-def _write_plain_rope(keys: Json) -> Json:
-    """Where config.json is silent, transformers scales."""
+def _write_rope(keys: Json) -> Json:
+    """Where config.json is silent, transformers scales. vLLM has no defaults for YaRN's ramp."""
+    if (scaling := keys["rope_scaling"]) and scaling["rope_type"] == "yarn":
+        return {"rope_scaling": {"beta_fast": 32.0, "beta_slow": 1.0} | scaling}
     plain = {"rope_type": "default", "rope_theta": keys["rope_theta"]}
     return {} if keys["rope_scaling"] else {"rope_parameters": plain}
 
@@ -21,18 +23,14 @@ GPT_OSS = with_experts(LLAMA, MoeSpec(128, 4, True)).derive(
     "gpt-oss",
     "gpt_oss",
     "GptOss",
+    shape=(201088, 2880, 36, 64, 2880, 131072),
     options={
         **window_options(128, period=2),
         "swiglu_alpha": Setting("swiglu_alpha", 1.702),
         "swiglu_limit": Setting("swiglu_limit", 7.0),
     },
     without=("activation", "mlp_bias"),
-    defaults={
-        "max_position_embeddings": 131072,
-        "norm_epsilon": 1e-5,
-        "rope_theta": 1.5e5,
-        "attention_bias": True,
-    },
+    defaults={"norm_epsilon": 1e-5, "rope_theta": 1.5e5, "attention_bias": True},
     constants={"activation": "silu"},
     assumed={
         "num_key_value_heads": 8,
@@ -43,7 +41,7 @@ GPT_OSS = with_experts(LLAMA, MoeSpec(128, 4, True)).derive(
     aliases={"num_experts": "num_local_experts"},
     spellings=(
         windows(lambda _, index: index % 2 == 0),
-        Spelling(lambda *_: {}, _write_plain_rope),
+        Spelling(lambda *_: {}, _write_rope),
     ),
     sinks=True,
     biased=("router", "linear1", "linear2"),

@@ -69,7 +69,8 @@ GRANITE_MOE = with_experts(GRANITE, MoeSpec(8, 2, True)).derive(
             **mlp_names("experts.", "block_sparse_moe", _LAYERS),
             **mlp_names("shared.", "shared_mlp", _LAYERS),
             **mlp_names("", "shared_mlp", _LAYERS),
-        }
+        },
+        in_memory={"router": "layers.{}.block_sparse_moe.router"},
     ),
     llama_cpp=replace(GRANITE.llama_cpp, architecture="granitemoe"),
 )

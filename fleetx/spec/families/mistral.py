@@ -8,10 +8,11 @@ MISTRAL = LLAMA.derive(
     "Mistral",
     "mistral",
     "Mistral",
+    shape=(32000, 4096, 32, 32, 14336, 131072),
     options={"sliding_window": Setting("sliding_window", 4096)},
     without=BIASES,
-    defaults={"max_position_embeddings": 131072},
     fixed={"layer_types": [None]},
+    assumed={"num_key_value_heads": 8},
 )
 
 MIXTRAL = with_experts(MISTRAL, MoeSpec(8, 2, True)).derive(
@@ -25,6 +26,7 @@ MIXTRAL = with_experts(MISTRAL, MoeSpec(8, 2, True)).derive(
         {
             "router": "layers.{}.block_sparse_moe.gate",
             **mlp_names("experts.", "block_sparse_moe.experts.{}", ("w1", "w3", "w2")),
-        }
+        },
+        in_memory={"router": "layers.{}.mlp.gate"},
     ),
 )

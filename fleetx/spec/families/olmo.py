@@ -9,6 +9,7 @@ OLMO2 = LLAMA.derive(
     "OLMo 2",
     "olmo2",
     "Olmo2",
+    shape=(50304, 4096, 32, 32, 11008, 2048),
     without=("mlp_bias",),
     defaults={"norm_epsilon": 1e-5},
     constants={"use_qk_norm": True},

@@ -23,9 +23,10 @@ PHI3 = MISTRAL.derive(
     "Phi-3",
     "phi3",
     "Phi3",
+    shape=(32064, 3072, 32, 32, 8192, 4096),
     options={"partial_rotary_factor": Setting("partial_rotary_factor", 1.0)},
-    defaults={"max_position_embeddings": 4096, "norm_epsilon": 1e-5, "sliding_window": None},
-    assumed={_ORIGINAL: 4096},
+    defaults={"norm_epsilon": 1e-5, "sliding_window": None},
+    assumed={"num_key_value_heads": None, _ORIGINAL: 4096},
     spellings=(Spelling(lambda *_: {}, _write_scaling),),
     rope_types=dict.fromkeys(["longrope", "su", "yarn"], "longrope"),
     regularization={

@@ -18,7 +18,7 @@ from fleetx.spec.families.spellings import (
 )
 
 _SWITCH, _BORDER = "use_sliding_window", "max_window_layers"
-_LATE = windows(lambda config, index: index >= count(config, _BORDER, 28), _SWITCH)
+_LATE = windows(lambda config, index: index >= count(config, _BORDER, 28), _SWITCH, overrules=True)
 _EARLY = windows(lambda x, index: index % 2 == 0 and index < count(x, _BORDER, 28), _SWITCH)
 _ROUTER = {"num_experts": "num_experts", "norm_topk_prob": "norm_topk_prob"}
 
@@ -45,12 +45,13 @@ QWEN2 = LLAMA.derive(
     "Qwen2",
     "qwen2",
     "Qwen2",
+    shape=(151936, 4096, 32, 32, 22016, 32768),
     options=window_options(None),
     without=BIASES,
-    defaults={"max_position_embeddings": 32768},
     spellings=(Spelling(_LATE.read, _write_windows),),
     biased=("qkv_proj",),
     llama_cpp=LlamaCpp("qwen2", otherwise=LLAMA.llama_cpp),
+    assumed={"num_key_value_heads": 32},
 )
 
 QWEN3 = QWEN2.derive(
@@ -73,9 +74,9 @@ QWEN2_MOE = with_experts(
     "Qwen2-MoE",
     "qwen2_moe",
     "Qwen2Moe",
+    shape=(151936, 2048, 24, 16, 1408, 32768),
     sizes=EXPERT_SIZE,
     options={"attention_bias": Setting("qkv_bias", True), **dense_options()},
-    defaults={"ffn_hidden_size": 1408},
     assumed={"num_key_value_heads": 16, "shared_expert_intermediate_size": 5632},
     spellings=(_EARLY, dense_layers(_read_dense, _write_dense, 5632)),
     biased=(),
@@ -98,12 +99,14 @@ QWEN3_MOE = with_experts(QWEN3, MoeSpec(128, 8, False), **_ROUTER).derive(
     "Qwen3-MoE",
     "qwen3_moe",
     "Qwen3Moe",
+    shape=(151936, 2048, 24, 32, 768, 32768),
     sizes=EXPERT_SIZE,
     options=dense_options(),
     without=("sliding_window", "full_attention_layers"),
-    defaults={"ffn_hidden_size": 768, "head_dim": None},
+    defaults={"head_dim": None},
     fixed={_SWITCH: [False]},
     aliases={"num_local_experts": "num_experts"},
     spellings=(dense_layers(_read_dense, _write_dense, 6144),),
     llama_cpp=LlamaCpp("qwen3moe", takes=("head_dim",)),
+    assumed={"num_key_value_heads": 4},
 )

@@ -29,8 +29,9 @@ SMOLLM3 = LLAMA.derive(
     "SmolLM3",
     "smollm3",
     "SmolLM3",
+    shape=(128256, 2048, 36, 16, 11008, 32768),
     options={"nope_layers": Setting(_HAS_ROPE, every(4)), **window_options(None)},
-    defaults={"max_position_embeddings": 32768, "rope_theta": 2e6, "tie_word_embeddings": True},
+    defaults={"rope_theta": 2e6, "tie_word_embeddings": True},
     assumed={"num_key_value_heads": 4, "sliding_window": None},
     spellings=(Spelling(_read, _write), windows(_lacks_rope, "use_sliding_window")),
     llama_cpp=LlamaCpp(
