@@ -8,12 +8,13 @@ from tests.families import FULL, GROUPS, LONGROPE, MODELS, SLIDING
 from tests.peers import GRANITE, LLAMA3, YARN, random_model
 
 _LINEAR = {"rope_type": "linear", "factor": 3.0}
+_LONGROPE = LONGROPE | {"factor": 4.0, "original_max_position_embeddings": 8}
 _TIED = {"tie_word_embeddings": True}
 _UNTRUNCATED = YARN | {"truncate": False, "original_max_position_embeddings": 24}
 _PLAIN_QUERIES = {"q_lora_rank": None, "rope_interleave": False, "v_head_dim": 14}
 _EDGES = {
     "llama with its own ramp": ("llama", {"rope_scaling": _UNTRUNCATED | {"beta_fast": 2.0}}),
-    "llama with longrope": ("llama", {"head_dim": 4, "rope_scaling": YARN | LONGROPE}),
+    "llama with longrope": ("llama", {"head_dim": 4, "rope_scaling": _LONGROPE}),
     "qwen2 as llama": ("qwen2", {"head_dim": 10, "rope_scaling": LLAMA3}),
     "qwen3 with biases": ("qwen3", {"attention_bias": True}),
     "qwen3 with llama3": ("qwen3", {"rope_scaling": LLAMA3}),
@@ -80,6 +81,7 @@ REFUSED = {
     "smollm3 with windows": "mlp_bias or nope_layers",
     "gemma3_text scaled": "full_attention_layers other than the last of every so many blocks or",
     "gemma3_text with its own factor": "attention_factor",
+    "gemma3_text all local": "a sliding_window in every block",
     "olmo2 with a head_dim": "head_dim",
     "olmo3 with biases": "attention_bias",
     "olmo3 with two bases": "sliding_rope_theta 9.0 in place of 20.0",
@@ -107,5 +109,7 @@ def save(name, wide=False, **more):
     peer = random_model(kind, **copy.deepcopy(options | widths | more))
     with torch.no_grad():
         peer.lm_head.weight[128:] = 0
+        for matrix in (x for x in peer.model.layers.parameters() if x.ndim > 1) if wide else ():
+            matrix *= 0.4  # so that the blocks do not amplify rounding errors
     peer.save_pretrained("hf")
     return peer

@@ -87,11 +87,20 @@ def _lacking(model: Pretrained, theirs: LlamaCpp) -> Iterator[str]:
         yield f"more than {_MOST} blocks or experts"
     if (usual := family.options.get("activation")) and spec.activation != usual.default:
         yield f"the activation {spec.activation}"
-    if theirs.has_windows and window_period(spec) is None:
-        yield "full_attention_layers other than the last of every so many blocks"
+    if theirs.has_windows:
+        yield from _lacking_windows(spec, theirs)
     yield from _lacking_options(spec, theirs)
     if (rope := spec.rope) and rope.scaling:
         yield from _lacking_scaling(spec, rope, rope.scaling, theirs)
+
+
+def _lacking_windows(spec: TransformerSpec, theirs: LlamaCpp) -> Iterator[str]:
+    if (period := window_period(spec)) is None:
+        yield "full_attention_layers other than the last of every so many blocks"
+    elif period > spec.num_layers:  # it aborts unless there are blocks of both kinds
+        yield "a sliding_window in every block"
+    elif theirs.needs_window and spec.num_layers == 1:
+        yield "a single block"
 
 
 def _lacking_options(spec: TransformerSpec, theirs: LlamaCpp) -> Iterator[str]:
