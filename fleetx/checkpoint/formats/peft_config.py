@@ -11,6 +11,7 @@ from fleetx.common.errors import InputError
 from fleetx.common.files import validated
 from fleetx.common.text import read_json_object
 
+CONFIG = "adapter_config.json"
 # These only steer training, or the tensors' shapes tell them. peft gains variants with each
 # release, so any other option that is turned on is refused.
 _WITHOUT_EFFECT = {
@@ -27,7 +28,7 @@ Modules = list[str] | re.Pattern[str] | None  # the ends of their names, or a pa
 
 
 class AdapterConfig(BaseModel):
-    """The methods take a module's whole name, such as model.layers.0.mlp.up_proj."""
+    """The methods take whole names, such as model.layers.0.mlp.up_proj."""
 
     peft_type: Literal["LORA"]
     base_model_name_or_path: str | None
@@ -37,14 +38,15 @@ class AdapterConfig(BaseModel):
     use_rslora: bool = False
     init_lora_weights: bool | str = True
     target_modules: Modules = None
+    target_parameters: list[str] | None = None
     exclude_modules: Modules = None
     layers_to_transform: list[int] | int | None = None
     modules_to_save: list[str] | None = None
     ensure_weight_tying: bool = False
 
-    def scale(self, module: str, rank: int) -> float:
+    def scale(self, target: str, rank: int) -> float:
         patterns = ((key.pattern, alpha) for key, alpha in (self.alpha_pattern or {}).items())
-        alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+        alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", target))
         return next(alphas, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
     def adapts(self, module: str) -> bool:
@@ -55,9 +57,13 @@ class AdapterConfig(BaseModel):
             return True
         if isinstance(targets, list) and module not in targets and layers not in (None, []):
             numbers = layers if isinstance(layers, list) else [layers]
-            if not any(f".{number}." in module for number in numbers):
+            block = re.search(r"\.(\d+)\.", module)  # a later number is an expert's
+            if not block or int(block[1]) not in numbers:
                 return False
         return _is_among(module, targets)
+
+    def adapts_parameter(self, parameter: str) -> bool:
+        return _is_among(parameter, self.target_parameters)
 
     def copies(self, module: str) -> bool:
         """Whether the adapter's tensor goes into a copy of the module, which is tied to nothing."""
