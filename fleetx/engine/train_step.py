@@ -153,6 +153,14 @@ class TrainStep(LocalModel):
             if weight.is_primary
         ]
 
+    def own_untrained(self, suffix: str) -> Stored:
+        """This rank's pieces of the weights whose names end so, and which get no gradient."""
+        return [
+            (weight.shard, partial(weight_tools.read_values, weight.values, weight.shard))
+            for weight in self._saved
+            if weight.is_primary and not weight.is_trained and weight.shard.name.endswith(suffix)
+        ]
+
     def _share_of_the_checkpoint(self) -> set[Shard]:
         """The shards that this rank writes.
 

@@ -10,6 +10,8 @@ import numpy as np
 from paddle import Tensor
 
 from fleetx.checkpoint.bases import untrained_rows
+from fleetx.checkpoint.lookup import resumed_checkpoint
+from fleetx.checkpoint.manifest import read_manifest
 from fleetx.checkpoint.source import TensorSource
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -64,8 +66,8 @@ class TransformerModule(Module):
         self.files = setup.tokenizer.files() if setup.tokenizer else {}  # for the checkpoints
         self.files |= setup.base.files() if setup.base else {}
         self._frozen: dict[str, FrozenModel] = {}
-        if self.trains and self.config.engine.selection_bias_rate:
-            _require_movable_bias(self.config)
+        if self.trains:
+            self._settle_selection_bias_rate()
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -108,6 +110,26 @@ class TransformerModule(Module):
         if (base := self.setup.base) and base.note:
             hold = partial(base.note.hold, base.checkpoint, self.config.output_folder)
             self.layout.control.on_first("the keeping of the base", hold)
+
+    def _settle_selection_bias_rate(self) -> None:
+        """A run that is resumed without the key keeps the rate that it had."""
+        config, key = self.config, "Engine.selection_bias_rate"
+        has_bias = config.model.moe and config.model.moe.has_selection_bias
+        rate = config.engine.selection_bias_rate
+        if rate and not has_bias:
+            raise InputError(f"{key} is {rate:g}, but this model has no selection bias; unset it")
+        if rate and config.model.lora:
+            raise InputError(
+                f"{key} is {rate:g}, but under LoRA the selection bias is part of the frozen base; "
+                "unset it, and use Engine.balance_loss_weight"
+            )
+        if (
+            rate is None
+            and has_bias
+            and (resumed := resumed_checkpoint(config, self.layout.control))
+        ):
+            self.config = config.updated({key: read_manifest(resumed).setting(key)})
+            self.setup = replace(self.setup, config=self.config)
 
     def _train_untrained_tokens(self, targets: np.ndarray) -> None:
         """Under LoRA the head is frozen, so a token whose row was never trained is never said."""
@@ -176,17 +198,6 @@ class TransformerModule(Module):
 
     def assets(self) -> dict[str, bytes]:
         return self.files | self.data.files
-
-
-def _require_movable_bias(config: Config) -> None:
-    key = f"Engine.selection_bias_rate is {config.engine.selection_bias_rate:g}"
-    if not (config.model.moe and config.model.moe.has_selection_bias):
-        raise InputError(f"{key}, but this model has no router with a selection bias; unset it")
-    if config.model.lora:
-        raise InputError(
-            f"{key}, but under LoRA the selection bias is part of the frozen base; unset it, and "
-            "use Engine.balance_loss_weight"
-        )
 
 
 def _without_defaults(section: Section | None) -> dict[str, Any] | None:

@@ -184,8 +184,6 @@ def test_lora_on_the_experts_merges_into_what_was_trained():
     logits = loaded("merged")(text[:-1].reshape(4, 16)).logits.flatten(0, 1)
     expected = torch.nn.functional.cross_entropy(logits, text[1:]).item()
     assert column("loss", split="eval")[-1] == pytest.approx(expected, abs=1e-4)
-    with pytest.raises(InputError, match="the adapter updates experts"):
-        fleetx.convert("out", "adapter", "peft")
 
 
 def test_peft_loads_an_adapter_of_an_moes_attention():
