@@ -142,6 +142,15 @@ def reduce_over_context(x: Tensor, layout: Layout) -> Tensor:
     return x if layout.sep.size == 1 else with_backward(x, sep, sep)
 
 
+def average(x: Tensor, group: Group) -> Tensor:
+    """The mean of the ranks' terms, from which each then computes its own part of the loss."""
+
+    def mean(term: Tensor) -> Tensor:
+        return _all_reduce(group, term / group.size)
+
+    return with_backward(x, mean, mean)
+
+
 def stack_ranks(x: Tensor, group: Group) -> Tensor:
     """All-gathers along a new first axis, for a computation that all ranks then repeat alike."""
     if group.size == 1:

@@ -23,6 +23,7 @@ from fleetx.inference.decoder import ModelDecoder, running
 from fleetx.inference.loading import load_packed_transformer, load_transformer
 from fleetx.models.setup import set_up_trained
 from fleetx.models.transformer import Transformer
+from fleetx.nn.context import PaddedRows
 from fleetx.nn.quantization import round_weights
 from fleetx.ops import packed
 from fleetx.ops.runtime import amp, native
@@ -109,7 +110,8 @@ class InferenceEngine:
         ]
         model = self.model
         with running(self._precision):
-            hidden = model.forward_at(inputs, np.concatenate(places))
+            rows = PaddedRows([len(passage.tokens) - 1 for passage in passages])
+            hidden = model.forward_at(inputs, np.concatenate(places), rows)
             scores, likeliest = model.scores(hidden, labels)
         return scores, likeliest == labels
 

@@ -6,13 +6,13 @@ from paddle import Tensor
 
 from fleetx.distributed.mappings import context_parallel_slice, reduce_over_context
 from fleetx.distributed.mesh import Layout
-from fleetx.nn import MLP, Blocks, Embedding, Residual, Rotary, SelfAttention
+from fleetx.nn import MLP, Blocks, Embedding, Residual, SelfAttention
 from fleetx.nn.context import WHOLE_ROWS, Context
 from fleetx.nn.embedding import ClassifierHead, VocabParallelEmbedding
 from fleetx.nn.feed_forward import MoE
 from fleetx.nn.layer import Layer, mark_sequence_parallel, rows_at
 from fleetx.nn.norm import Norm
-from fleetx.ops import to_device
+from fleetx.ops import fork, to_device
 from fleetx.spec.attention import AttentionSpec
 from fleetx.spec.block import Branch
 from fleetx.spec.feed_forward import ExpertsSpec, MlpSpec
@@ -28,18 +28,15 @@ class Block(Layer):
 
         def build(branch: Branch) -> Layer:
             match branch:
-                case AttentionSpec(rope=rope):
-                    qk_norms = [tensors["q_norm"], tensors["k_norm"]] if branch.qk_norm else []
-                    return SelfAttention(
-                        tensors["qkv_proj"],
-                        tensors["out_proj"],
+                case AttentionSpec():
+                    recompute = layout.recompute_of(index)
+                    return SelfAttention.of(
+                        branch,
+                        tensors,
                         layout,
-                        rotary=Rotary(rope, layout, qk_norms, block.norm.epsilon) if rope else None,
-                        window=branch.window,
-                        dropout=branch.dropout,
                         fuses_qkv=fuses_qkv,
                         flash=flash,
-                        recompute=layout.recompute_of(index),
+                        recompute=recompute,
                     )
                 case ExpertsSpec():
                     return MoE(branch, tensors, layout, spec.blocks_with_experts)
@@ -61,11 +58,11 @@ class Block(Layer):
 
     def forward(self, x: Tensor, context: Context, places: np.ndarray | None = None) -> Tensor:
         """[batch, length, width]. With `places`, only those tokens pass the MLP, as one row."""
-        normed, x = (x, x) if self.norm1 is None else self.norm1.open_branch(x)
+        normed, x = fork(x) if self.norm1 is None else self.norm1.open_branch(x)
         x = self.add_mixer(x, self.mixer(normed, context), context)
         if places is not None:
             x = rows_at(x, places)[None]
-        normed, x = (x, x) if self.norm2 is None else self.norm2.open_branch(x)
+        normed, x = fork(x) if self.norm2 is None else self.norm2.open_branch(x)
         return self.add_mlp(x, self.mlp(normed), context)
 
     def is_replayable(self) -> bool:

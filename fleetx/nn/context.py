@@ -6,6 +6,7 @@ training are here, and the caches of decoding are in inference/cache/.
 
 from collections.abc import Sequence
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -48,6 +49,7 @@ class Context:
     """Each row of the batch is one sequence, from its start."""
 
     _positions: Any = None
+    _lasts: Any = None
 
     def positions(self, hidden: Tensor, layout: Layout) -> Any:
         """Each token's position in its sequence."""
@@ -67,6 +69,13 @@ class Context:
         """The positions of all tokens that a mixer gets, or None if each row starts at 0."""
         return self._positions
 
+    def last_positions(self) -> Any:
+        """For the same tokens or for their rows, the last position that their sequence has so far.
+
+        None if each sequence fills its row.
+        """
+        return self._lasts
+
     def mix(self, mixer: Mixer, x: Any) -> Any:
         return mixer.mix_rows(x)
 
@@ -74,6 +83,13 @@ class Context:
 WHOLE_ROWS = Context()
 # That of the running block, for layers that are not given it.
 block_context = ContextVar("context", default=WHOLE_ROWS)
+
+
+class PaddedRows(Context):
+    """Each row is one sequence, and then padding."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self._lasts = np.array(lengths, np.int64)[:, None] - 1
 
 
 class PackedContext(Context):
@@ -93,6 +109,11 @@ class PackedContext(Context):
 
     def positions(self, hidden: Tensor, layout: Layout) -> np.ndarray:
         return self._positions[mappings.token_places(hidden, layout)]
+
+    @cached_property
+    def _lasts(self) -> np.ndarray:
+        lengths = np.diff(self.starts)
+        return np.repeat(lengths - 1, lengths).reshape(self._positions.shape)
 
     def token_samples(self, batch: int, length: int, layout: Layout) -> TokenSamples:
         is_padding = (self.samples == 0) & (self.offsets == 0)  # it repeats the first token

@@ -10,6 +10,7 @@ from fleetx import ops
 from fleetx.distributed.mesh import Layout
 from fleetx.nn.context import WHOLE_ROWS, Context
 from fleetx.nn.layer import BiasPending, Layer
+from fleetx.nn.norm import Norm
 
 
 class Dropout(nn.Layer):
@@ -39,7 +40,7 @@ class Residual(Layer):
         probability: float,
         layout: Layout,
         scale: float = 1.0,
-        norm: nn.Layer | None = None,
+        norm: Norm | None = None,
     ) -> None:
         """The branch first passes `norm`, and `scale` multiplies it."""
         super().__init__()
@@ -50,15 +51,16 @@ class Residual(Layer):
         self, x: Tensor | None, branch: Tensor | BiasPending, context: Context = WHOLE_ROWS
     ) -> Tensor:
         output, bias = branch if isinstance(branch, BiasPending) else (branch, None)
-        if self.norm is not None:
-            output, bias = self.norm(ops.dropout_add(output, bias, None, None)), None
-        if self.scale != 1:
-            output, bias = output * self.scale, None if bias is None else bias * self.scale
         mask = None
         if self.training and self.probability:
             places = context.dropout_places(output, self.layout)
             mask = ops.DropoutMask(self.probability, self.layer_name, *places)
-        return ops.dropout_add(output, bias, x, mask)
+        if self.norm is not None:
+            output, bias = ops.dropout_add(output, bias, None, None), None
+            if x is not None and mask is None and self.scale == 1:
+                return self.norm.close_branch(x, output)
+            output = self.norm(output)
+        return ops.dropout_add(output, bias, x, mask, self.scale)
 
     def is_replayable(self) -> bool:
-        return self.scale == 1
+        return True

@@ -36,6 +36,10 @@ class Norm(Layer, nn.LayerNorm):
         """
         return ops.norm_and_residual(x, self.weight, self.bias, self.epsilon)
 
+    def close_branch(self, x: Tensor, branch: Tensor) -> Tensor:
+        """x + norm(branch) in one op."""
+        return ops.add_norm(x, branch, self.weight, self.bias, self.epsilon)
+
     def is_replayable(self) -> bool:
         return True
 

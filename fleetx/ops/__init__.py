@@ -19,13 +19,14 @@ from fleetx.ops.attention import (
     query_heads,
     window_bias,
 )
-from fleetx.ops.dropout import DropoutMask, dropout_add
+from fleetx.ops.dropout import DropoutMask, dropout_add, fork
 from fleetx.ops.embedding import embedding
 from fleetx.ops.gpu import to_device
 from fleetx.ops.linear import linear, lora_linear
 from fleetx.ops.loss import VocabularyPart, head_log_probs, head_logits, head_loss, head_scores
 from fleetx.ops.moe import Grouping, combine
-from fleetx.ops.norm import norm, norm_and_residual
+from fleetx.ops.norm import add_norm, norm, norm_and_residual
+from fleetx.ops.qk_norm import norm_across_heads
 from fleetx.ops.quantize import column_abs_max, fake_quantize
 from fleetx.ops.rope import Rotation, rope
 from fleetx.ops.runtime.operand import Operand, tensor_of

@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from fleetx.common.hashing import key_of, mix
 from fleetx.ops.runtime import native
-from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep
+from fleetx.ops.runtime.differentiable import KernelOp, alias, hand_back, keep
 from fleetx.ops.runtime.randomness import current_place, seed_paddle
 
 _COLUMN_STEP = 0x9E3779B9
@@ -83,34 +83,65 @@ def kernel_arguments(mask: DropoutMask | None, rows: int) -> tuple[np.ndarray | 
 
 
 def dropout_add(
-    x: Tensor, bias: Tensor | None, residual: Tensor | None, mask: DropoutMask | None
+    x: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mask: DropoutMask | None,
+    scale: float = 1.0,
 ) -> Tensor:
-    """residual + dropout(x + bias)."""
-    if native.serves(x) and not (bias is None and residual is None and mask is None):
-        return _DropoutAdd.run(x, bias, residual, mask)
-    return reference_dropout_add(x, bias, residual, mask)
+    """residual + dropout(scale * (x + bias))."""
+    is_idle = bias is None and residual is None and mask is None and scale == 1
+    if not is_idle and native.serves(x):
+        return _DropoutAdd.run(x, bias, residual, mask, float(scale))
+    return reference_dropout_add(x, bias, residual, mask, scale)
 
 
 def reference_dropout_add(
-    x: Tensor, bias: Tensor | None, residual: Tensor | None, mask: DropoutMask | None
+    x: Tensor, bias: Tensor | None, residual: Tensor | None, mask: DropoutMask | None, scale: float
 ) -> Tensor:
     x = x if bias is None else x + bias.astype(x.dtype)
+    x = x if scale == 1 else x * scale
     x = x if mask is None else mask.apply(x)
     return x if residual is None else residual + x.astype(residual.dtype)
+
+
+def fork(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` for a branch and for the skip connection.
+
+    A kernel adds their gradients, since a replay would miss autograd's own sum.
+    """
+    return _Fork.run(x) if native.serves(x) and not x.stop_gradient else (x, x)
+
+
+class _Fork(KernelOp):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        return alias(x), alias(x)
+
+    @staticmethod
+    def backward(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
+        terms, dx = (first.contiguous(), None, second.contiguous()), native.empty(*first.shape)
+        native.call("dropout_add_forward", *terms, dx, None, 0.0, 1.0, *native.rows_and_width(dx))
+        return dx
 
 
 class _DropoutAdd(KernelOp):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None, mask: DropoutMask | None
+        ctx: Any,
+        x: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        mask: DropoutMask | None,
+        scale: float,
     ) -> Tensor:
         rows, width = native.rows_and_width(x)
         native.require_shape(bias, width)
         native.require_shape(residual, *x.shape)
         keep(ctx, [x, bias, residual])
-        ctx.dropout = kernel_arguments(mask, rows)
+        ctx.dropout, ctx.scale = kernel_arguments(mask, rows), scale
         y = native.empty(*x.shape)
-        native.call("dropout_add_forward", x, bias, residual, y, *ctx.dropout, rows, width)
+        native.call("dropout_add_forward", x, bias, residual, y, *ctx.dropout, scale, rows, width)
         return y
 
     @staticmethod
@@ -118,5 +149,10 @@ class _DropoutAdd(KernelOp):
         (rows, width), dy = native.rows_and_width(dy), dy.contiguous()
         # dx is a copy even without dropout: autograd adds into the gradients it is handed.
         dx, d_bias = native.empty(*dy.shape), native.empty(width) if ctx.wanted[1] else None
-        native.call("dropout_add_backward", dy, dx, d_bias, *ctx.dropout, rows, width)
+        if ctx.scale == 1:
+            native.call("dropout_add_backward", dy, dx, d_bias, *ctx.dropout, rows, width)
+        else:
+            native.call("scale", dy, ctx.scale, dx, False, rows * width)
+            if d_bias is not None or ctx.dropout[0] is not None:
+                native.call("dropout_add_backward", dx, dx, d_bias, *ctx.dropout, rows, width)
         return hand_back(ctx, dx, d_bias, dy)

@@ -16,7 +16,7 @@ _STOCK_EPSILON = 1e-3  # the most that Paddle's LayerNorm takes
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
     if native.serves(x):
-        return _Norm.run(x, weight, bias, None, epsilon, False)
+        return _Norm.run(x, weight, bias, None, None, epsilon, False)
     if bias is None and gpu.fuses("fused_rms_norm_ext", x):
         return _fused_rms_norm(x, weight, epsilon)
     return reference_norm(x, weight, bias, epsilon)
@@ -29,8 +29,17 @@ def norm_and_residual(
     if not native.serves(x):
         return norm(x, weight, bias, epsilon), x
     y_copy = bfloat16.empty_copy(*x.shape)
-    y, x = _Norm.run(x, weight, bias, y_copy, epsilon, True)
+    y, x = _Norm.run(x, weight, bias, None, y_copy, epsilon, True)
     return with_copy(y, y_copy), x
+
+
+def add_norm(
+    residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float
+) -> Tensor:
+    """residual + norm(x), in the residual's type."""
+    if native.serves(x):
+        return _Norm.run(x, weight, bias, residual, None, epsilon, False)
+    return residual + norm(x, weight, bias, epsilon).astype(residual.dtype)
 
 
 def reference_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
@@ -66,6 +75,7 @@ class _Norm(KernelOp):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        residual: Tensor | None,
         y_copy: Tensor | None,
         epsilon: float,
         also_x: bool,
@@ -73,10 +83,13 @@ class _Norm(KernelOp):
         rows, width = native.rows_and_width(x)
         native.require_shape(weight, width)
         native.require_shape(bias, width)
+        native.require_shape(residual, *x.shape)
         y, ctx.settings = native.empty(*x.shape), (float(epsilon), rows, width)
         x_copy = bfloat16.empty_copy(*x.shape)
-        native.call("norm_forward", x, weight, bias, y, x_copy, y_copy, *ctx.settings)
-        keep(ctx, [x, weight, bias, y_copy], x if x_copy is None else x_copy, weight, bias)
+        native.call("norm_forward", x, weight, bias, residual, y, x_copy, y_copy, *ctx.settings)
+        keep(
+            ctx, [x, weight, bias, residual, y_copy], x if x_copy is None else x_copy, weight, bias
+        )
         return (y, alias(x)) if also_x else y
 
     @staticmethod
@@ -87,4 +100,4 @@ class _Norm(KernelOp):
         native.call(
             "norm_backward", x, bfloat16.holds(x), weight, dy, other, *gradients, *ctx.settings
         )
-        return hand_back(ctx, *gradients, None)
+        return hand_back(ctx, *gradients, dy, None)

@@ -12,16 +12,22 @@ from fleetx.ops import gpu
 from fleetx.ops.gpu import to_device
 from fleetx.ops.norm import norm, reference_norm
 from fleetx.ops.runtime import bfloat16, native
-from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_saved
+from fleetx.ops.runtime.differentiable import Function, KernelOp, hand_back, keep, take_saved
 from fleetx.ops.runtime.operand import Operand, with_copy
 
 NormWeights = tuple[Tensor | None, Tensor | None]  # of the queries, and of the keys
 
 
 class Rotation(NamedTuple):
-    frequencies: NDArray[np.float32]  # [dim / 2]
-    amplitude: float = 1.0
+    """It turns a head's first channels, and pairs their halves unless it is `interleaved`."""
+
+    frequencies: NDArray[np.float32]  # one for each pair
+    amplitude: float = 1.0  # multiplies the channels that turn
     epsilon: float = 0.0  # of the QK norm
+    gain: float = 1.0  # multiplies the other channels
+    interleaved: bool = False
+    long_frequencies: NDArray[np.float32] | None = None  # for all tokens of a sequence
+    border: int = 0  # that has more than so many
 
 
 def rope(
@@ -30,39 +36,71 @@ def rope(
     rotation: Rotation,
     q_weight: Tensor | None = None,
     k_weight: Tensor | None = None,
+    lasts: Any = None,
 ) -> Tensor | Operand:
     """Turns queries and keys by `positions[batch, length]`, or by their places if that is None.
 
-    With the weights, an RMSNorm of each query and key comes first.
+    With the weights, an RMSNorm of each query and key comes first. `lasts[batch, length or 1]` has
+    the last position of each token's sequence, unless all sequences are as long as the rows.
     """
     if native.serves(qkv):
         y_copy = bfloat16.empty_copy(*qkv.shape)
-        return with_copy(_Rope.run(qkv, q_weight, k_weight, y_copy, positions, rotation), y_copy)
-    if gpu.fuses("fused_rotary_position_embedding", qkv):
-        return _fused_rope(qkv, positions, rotation, (q_weight, k_weight))
-    return reference_rope(qkv, positions, rotation, (q_weight, k_weight))
+        y = _Rope.run(qkv, q_weight, k_weight, y_copy, positions, lasts, rotation)
+        return with_copy(y, y_copy)
+    if len(rotation.frequencies) and gpu.fuses("fused_rotary_position_embedding", qkv):
+        return _fused_rope(qkv, positions, rotation, (q_weight, k_weight), lasts)
+    return reference_rope(qkv, positions, rotation, (q_weight, k_weight), lasts)
 
 
-def reference_rope(qkv: Tensor, positions: Any, rotation: Rotation, weights: NormWeights) -> Tensor:
+def reference_rope(
+    qkv: Tensor, positions: Any, rotation: Rotation, weights: NormWeights, lasts: Any = None
+) -> Tensor:
+    pairs = len(rotation.frequencies)
     with paddle.amp.auto_cast(enable=False):
-        cos, sin = (x.unsqueeze([2, 3]) for x in _cos_and_sin(qkv, positions, rotation))
+        tables = _cos_and_sin(qkv, positions, rotation, lasts) if pairs else []
+        tables = [x.unsqueeze([2, 3]) for x in tables]
 
-        def turn(x: Tensor, weight: Tensor | None) -> Tensor:
+        def turn(x: Tensor) -> Tensor:
+            (cos, sin), is_interleaved = tables, rotation.interleaved
+            a, b = x.reshape([0, 0, 0, 0, pairs, 2]).unbind(5) if is_interleaved else x.split(2, 4)
+            turned = [a * cos - b * sin, b * cos + a * sin]
+            return (
+                paddle.stack(turned, 5).flatten(4) if is_interleaved else paddle.concat(turned, 4)
+            )
+
+        def head(x: Tensor, weight: Tensor | None) -> Tensor:
             x = x if weight is None else reference_norm(x, weight, None, rotation.epsilon)
-            first, second = x.split(2, axis=4)
-            return paddle.concat([first * cos - second * sin, second * cos + first * sin], 4)
+            return _partly(turn, x, rotation)
 
         queries, key, value = qkv.split([qkv.shape[3] - 2, 1, 1], axis=3)
-        return paddle.concat([turn(queries, weights[0]), turn(key, weights[1]), value], 3)
+        return paddle.concat([head(queries, weights[0]), head(key, weights[1]), value], 3)
 
 
-def _cos_and_sin(qkv: Tensor, positions: Any, rotation: Rotation) -> list[Tensor]:
-    """[batch or 1, length, dim / 2], from float32: 16 bits would merge neighbouring positions."""
+def _partly(turn: Function, x: Tensor, rotation: Rotation) -> Tensor:
+    """Gives `turn` the channels that turn."""
+    size, dim = 2 * len(rotation.frequencies), x.shape[4]
+    if size in (0, dim):
+        return turn(x) if size else x * rotation.gain
+    first, rest = x.split([size, dim - size], axis=4)
+    return paddle.concat([turn(first), rest if rotation.gain == 1 else rest * rotation.gain], 4)
+
+
+def _cos_and_sin(qkv: Tensor, positions: Any, rotation: Rotation, lasts: Any) -> list[Tensor]:
+    """[batch or 1, length, pairs], from float32: 16 bits would merge neighbouring positions."""
+
+    def steps(frequencies: NDArray[np.float32]) -> Tensor:
+        return _uploaded(frequencies.tobytes()) if gpu.holds(qkv) else to_device(frequencies)
+
+    def column(numbers: Any) -> Tensor:
+        return (to_device(numbers) if isinstance(numbers, np.ndarray) else numbers).unsqueeze(2)
+
+    frequencies = steps(rotation.frequencies)
+    if rotation.long_frequencies is not None:
+        lasts = np.array([[qkv.shape[1] - 1]]) if lasts is None else lasts
+        is_long = (column(lasts) >= rotation.border).astype("float32")
+        frequencies = is_long * steps(rotation.long_frequencies) + (1 - is_long) * frequencies
     positions = np.arange(qkv.shape[1])[None] if positions is None else positions
-    positions = to_device(positions) if isinstance(positions, np.ndarray) else positions
-    frequencies = rotation.frequencies
-    on_device = _uploaded(frequencies.tobytes()) if gpu.holds(qkv) else to_device(frequencies)
-    angles = positions.astype("float32").unsqueeze(2) * on_device
+    angles = column(positions).astype("float32") * frequencies
     return [(x * rotation.amplitude).astype(qkv.dtype) for x in (angles.cos(), angles.sin())]
 
 
@@ -71,27 +109,37 @@ def _uploaded(frequencies: bytes) -> Tensor:
     return to_device(np.frombuffer(frequencies, np.float32).copy())
 
 
-def _fused_rope(qkv: Tensor, positions: Any, rotation: Rotation, weights: NormWeights) -> Tensor:
+def _fused_rope(
+    qkv: Tensor, positions: Any, rotation: Rotation, weights: NormWeights, lasts: Any
+) -> Tensor:
     """The kernel's table is the same for all rows of a batch, so here they make one long row."""
-    batch, length, key_heads, members, dim = qkv.shape
+    batch, length, key_heads, members, _ = qkv.shape
+    size, tokens = 2 * len(rotation.frequencies), batch * length
 
-    def tables() -> list[Tensor]:
-        halves = (x.expand([batch, length, -1]) for x in _cos_and_sin(qkv, positions, rotation))
-        return [paddle.concat([x, x], 2).reshape([1, batch * length, 1, dim]) for x in halves]
+    def table(pairs: Tensor) -> Tensor:
+        twice = [pairs.expand([batch, length, -1])] * 2
+        return paddle.stack(twice, 3 if rotation.interleaved else 2).reshape([1, tokens, 1, size])
 
-    key = batch, length, qkv.dtype, rotation.frequencies.tobytes(), rotation.amplitude
-    with paddle.amp.auto_cast(enable=False):
-        cos, sin = gpu.shared(positions, key, tables)
-        turning, value = qkv.split([members - 1, 1], axis=3)
-        if weights[0] is not None:
-            pairs = zip(turning.split([members - 2, 1], axis=3), weights, strict=True)
-            turning = paddle.concat([norm(x, w, None, rotation.epsilon) for x, w in pairs], 3)
-        row = turning.reshape([1, batch * length, key_heads * (members - 1), dim])
+    def turn(x: Tensor) -> Tensor:
+        row = x.reshape([1, tokens, key_heads * (members - 1), size])
         # Paddle's "neox style" pairs neighbouring values, not the halves.
         turned, _, _ = paddle._C_ops.fused_rotary_position_embedding(
-            row, None, None, sin, cos, None, False, False, 0.0
+            row, None, None, sin, cos, None, rotation.interleaved, False, 0.0
         )
-        return paddle.concat([turned.reshape(turning.shape), value], 3)
+        return turned.reshape(x.shape)
+
+    settings = (x.tobytes() if isinstance(x, np.ndarray) else x for x in rotation)
+    with paddle.amp.auto_cast(enable=False):
+        cos, sin = gpu.shared(
+            positions if lasts is None else lasts,
+            (batch, length, qkv.dtype, *settings),
+            lambda: [table(x) for x in _cos_and_sin(qkv, positions, rotation, lasts)],
+        )
+        turning, value = qkv.split([members - 1, 1], axis=3)
+        if weights[0] is not None:
+            parts = zip(turning.split([members - 2, 1], axis=3), weights, strict=True)
+            turning = paddle.concat([norm(x, w, None, rotation.epsilon) for x, w in parts], 3)
+        return paddle.concat([_partly(turn, turning, rotation), value], 3)
 
 
 class _Rope(KernelOp):
@@ -103,16 +151,25 @@ class _Rope(KernelOp):
         k_weight: Tensor | None,
         y_copy: Tensor | None,
         positions: NDArray[np.int64] | None,
+        lasts: NDArray[np.int64] | None,
         rotation: Rotation,
     ) -> Tensor:
-        (batch, length, heads, members, dim), frequencies = qkv.shape, rotation.frequencies
-        native.require_shape(qkv, batch, length, heads, members, 2 * len(frequencies))
+        (batch, length, heads, members, dim), pairs = qkv.shape, len(rotation.frequencies)
+        if 2 * pairs > dim:
+            raise ValueError(f"{pairs} pairs cannot turn in a head of {dim} channels")
+        native.require_shape(rotation.long_frequencies, pairs)
         native.require_shape(positions, batch, length)
         native.require_shape(q_weight, dim)
         native.require_shape(k_weight, dim)
-        native.constant_on_replay(frequencies)
+        native.constant_on_replay(rotation.frequencies)
+        if rotation.long_frequencies is not None:
+            native.constant_on_replay(rotation.long_frequencies)
+        if lasts is not None and lasts.shape != (batch, length):
+            lasts = np.broadcast_to(lasts, (batch, length)).copy()
         ctx.settings = (
-            *(positions, frequencies, float(rotation.amplitude), float(rotation.epsilon)),
+            *(positions, lasts, rotation.frequencies, rotation.long_frequencies, rotation.border),
+            *(pairs, rotation.interleaved),
+            *(float(rotation.amplitude), float(rotation.gain), float(rotation.epsilon)),
             *(batch * length, length, heads, members - 2, dim),
         )
         y, copy, kept = native.empty(*qkv.shape), None, None

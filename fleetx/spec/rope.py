@@ -51,6 +51,11 @@ class RopeScaling:
             return self.sharpening(self.mscale) / self.sharpening(self.mscale_all_dim)
         return self.sharpening(1)
 
+    @property
+    def border(self) -> int | None:
+        """LongRoPE turns all tokens of a longer sequence by other angles."""
+        return self.original_max_position_embeddings if self.rope_type == "longrope" else None
+
     def sharpening(self, weight: float | None) -> float:
         return 1 + 0.1 * (weight or 0) * math.log(max(self.factor, 1))
 
@@ -96,17 +101,25 @@ class RopeSpec:
     def size(self) -> int:
         return int(self.head_size * self.share)
 
-    def frequencies(self) -> Floats:
-        """Each pair's angle per position. In float32, which is what published models learnt."""
+    def frequencies(self, is_long: bool = False) -> Floats:
+        """Each pair's angle per position. In float32, which is what published models learnt.
+
+        A sequence `is_long` if it has more tokens than the scaling's `border`.
+        """
         exponents = np.arange(0, self.size, 2, dtype=np.float32) / (self.size or 1)
-        plain: Floats = np.reciprocal(np.float32(self.theta) ** exponents)
+        periods: Floats = np.float32(self.theta) ** exponents
+        plain: Floats = np.reciprocal(periods)
         if self.scaling is None:
             return plain
+        if self.scaling.border:
+            factors = self.scaling.long_factor if is_long else self.scaling.short_factor
+            return np.reciprocal(np.array(factors, np.float32) * periods)
         slowed = self._slowed_share(self.scaling, plain)
         return (plain * (1 - slowed + slowed / self.scaling.factor)).astype(np.float32)
 
     @property
     def amplitude(self) -> float:
+        """It multiplies the channels that turn. The others get only the gain."""
         return self.gain * (self.scaling.amplitude if self.scaling else 1.0)
 
     def _slowed_share(self, scaling: RopeScaling, plain: Floats) -> NDArray[Any]:

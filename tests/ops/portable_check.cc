@@ -30,17 +30,26 @@ void fleetx_cached_attention(const float*, float*, const Index*, const Index*, f
                              Index, Index);
 void fleetx_prefill_attention(const float*, const Index*, float*, const Index*, const Index*, float*, Index, Index, Index,
                               Index, Index, Index);
-void fleetx_rope_forward(const float*, const float*, const float*, float*, void*, void*, const Index*, const float*,
-                         double, double, Index, Index, Index, Index, Index);
+void fleetx_rope_forward(const float*, const float*, const float*, float*, void*, void*, const Index*, const Index*,
+                         const float*, const float*, Index, Index, Index, double, double, double, Index, Index, Index,
+                         Index, Index);
 void fleetx_rope_backward(const void*, Index, const float*, const float*, const float*, float*, float*, float*,
-                          const Index*, const float*, double, double, Index, Index, Index, Index, Index);
-void fleetx_norm_forward(const float*, const float*, const float*, float*, void*, void*, double, Index, Index);
+                          const Index*, const Index*, const float*, const float*, Index, Index, Index, double, double,
+                          double, Index, Index, Index, Index, Index);
+void fleetx_qk_squares(const float*, float*, Index, Index, Index, Index);
+void fleetx_qk_norm_forward(const float*, const float*, const float*, const float*, float*, void*, double, Index, Index,
+                            Index, Index);
+void fleetx_qk_slopes(const void*, Index, const float*, const float*, const float*, float*, Index, Index, Index, Index);
+void fleetx_qk_norm_backward(const void*, Index, const float*, const float*, const float*, const float*, const float*,
+                             float*, float*, float*, double, Index, Index, Index, Index);
+void fleetx_norm_forward(const float*, const float*, const float*, const float*, float*, void*, void*, double, Index,
+                         Index);
 void fleetx_norm_backward(const void*, Index, const float*, const float*, const float*, float*, float*, float*, double,
                           Index, Index);
 void fleetx_activation_forward(const float*, const float*, float*, void*, void*, Index, Index, Index, Index);
 void fleetx_activation_backward(const void*, Index, const float*, const float*, float*, float*, void*, Index, Index,
                                 Index, Index);
-void fleetx_dropout_add_forward(const float*, const float*, const float*, float*, Keys, double, Index, Index);
+void fleetx_dropout_add_forward(const float*, const float*, const float*, float*, Keys, double, double, Index, Index);
 void fleetx_dropout_add_backward(const float*, float*, float*, Keys, double, Index, Index);
 void fleetx_embedding_forward(const void*, Index, const Index*, float*, Index, Index, Index);
 void fleetx_embedding_backward(const float*, const Index*, float*, Index, Index, Index, Index);
@@ -159,25 +168,38 @@ int main() {
   const auto at = [](const auto& values) { return reinterpret_cast<Index>(values.data()); };
   for (Index is_16 : {0, 1}) {
     Either input{qkv, is_16}, output{turned, is_16};
+    const Index interleaved = is_16, pairs = dim / 2 - is_16;
     const struct {
       decltype(&fleetx_rope_forward) kernel;
       Index integers[20];
       double reals[4];
     } call{fleetx_rope_forward,
            {at(qkv), at(q_gain), at(k_gain), at(turned), is_16 * at(input.halves), is_16 * at(output.halves), at(ids),
-            at(frequencies), rows, rows, heads, group, dim},
-           {1.1, 1e-6}};
+            at(ids), at(frequencies), at(q_gain), rows / 2, pairs, interleaved, rows, rows, heads, group, dim},
+           {1.1, 0.9, 1e-6}};
     fleetx_run_calls(&call, 1);
     fleetx_rope_backward(input.data(), is_16, q_gain.data(), k_gain.data(), turned.data(), d_qkv.data(), d_q_gain.data(),
-                         d_k_gain.data(), nullptr, frequencies.data(), 1.1, 1e-6, rows, rows, heads, group, dim);
+                         d_k_gain.data(), nullptr, nullptr, frequencies.data(), nullptr, 0, pairs, interleaved, 1.1, 0.9,
+                         1e-6, rows, rows, heads, group, dim);
     print("rope", turned), print("rope_gradient", d_qkv), print("q_gain", d_q_gain), print("k_gain", d_k_gain);
+
+    const Floats queries = noise(heads * group * dim), key = noise(heads * dim);
+    Floats squares(2 * rows), slopes(2 * rows), d_queries(queries.size()), d_key(key.size());
+    fleetx_qk_squares(qkv.data(), squares.data(), rows, heads, group, dim);
+    fleetx_qk_norm_forward(qkv.data(), queries.data(), key.data(), squares.data(), turned.data(), input.copy(), 1e-6,
+                           rows, heads, group, dim);
+    fleetx_qk_slopes(input.data(), is_16, queries.data(), key.data(), turned.data(), slopes.data(), rows, heads, group,
+                     dim);
+    fleetx_qk_norm_backward(input.data(), is_16, queries.data(), key.data(), turned.data(), squares.data(), slopes.data(),
+                            d_qkv.data(), d_queries.data(), d_key.data(), 1e-6, rows, heads, group, dim);
+    print("qk_norm", turned), print("qk_norm_gradient", d_qkv), print("q_gains", d_queries), print("k_gains", d_key);
   }
 
   for (Index flags = 0; flags < 4; ++flags) {
     const bool is_rms = flags & 1;
     Either input{x, flags & 2}, output{y, flags & 2};
-    fleetx_norm_forward(x.data(), gain.data(), is_rms ? nullptr : bias.data(), y.data(), input.copy(), output.copy(),
-                        1e-5, rows, width);
+    fleetx_norm_forward(x.data(), gain.data(), is_rms ? nullptr : bias.data(), is_rms ? dy.data() : nullptr, y.data(),
+                        input.copy(), output.copy(), 1e-5, rows, width);
     fleetx_norm_backward(input.data(), input.is_16, gain.data(), dy.data(), y.data(), dx.data(), d_gain.data(),
                          is_rms ? nullptr : d_bias.data(), 1e-5, rows, width);
     print("norm", y), print("norm_gradient", dx), print("norm_gain", d_gain), print("norm_bias", d_bias);
@@ -195,7 +217,7 @@ int main() {
     print("activation", y), print("activation_gradient", d_input), print("activation_bias", d_offset);
   }
 
-  fleetx_dropout_add_forward(x.data(), bias.data(), dy.data(), y.data(), keys.data(), 0.3, rows, width);
+  fleetx_dropout_add_forward(x.data(), bias.data(), dy.data(), y.data(), keys.data(), 0.3, 0.7, rows, width);
   fleetx_dropout_add_backward(dy.data(), dx.data(), d_bias.data(), keys.data(), 0.3, rows, width);
   print("dropout", y), print("dropout_gradient", dx), print("dropout_bias", d_bias);
 

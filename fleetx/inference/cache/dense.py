@@ -37,6 +37,7 @@ class DenseCache(DenseContext, Cache):
         tokens, lengths = padded(prompts), np.array([len(prompt) for prompt in prompts])
         self._lengths = np.append(self._lengths, lengths)
         self._room, self._positions = max(self._room, tokens.shape[1]), None
+        self._lasts = lengths[:, None] - 1
         yield tokens, np.arange(len(prompts)) * tokens.shape[1] + lengths - 1
 
     def extend(self, parents: list[int], tokens: list[int]) -> Tensor:
@@ -52,6 +53,7 @@ class DenseCache(DenseContext, Cache):
         ids, newest, order, *own = ops.to_device(np.concatenate(arrays)).split([*map(len, arrays)])
         self._slots = dict(zip(self._heads, own, strict=True))
         self._positions, self._biases = newest.unsqueeze(1), {}
+        self._lasts = self._positions
         for layer_name, stores in self._stores.items():
             if is_reordered:
                 stores = [store.gather(order) for store in stores]
@@ -96,6 +98,10 @@ class GraphCache(DenseContext):
         self._positions = (self.counts - 1).clip(0)
         self._places = counts - 1 + (1 - mask) * (total + 1)  # padding comes after all tokens
         self.states, self._biases = states, {}
+        self._mask = mask
+
+    def last_positions(self) -> Tensor:
+        return self._mask.sum(1, keepdim=True) - 1
 
     def extended(self, layer_name: str, new: Sequence[Tensor]) -> Sequence[Tensor]:
         if not self.states:

@@ -24,6 +24,14 @@ _MOST_PROMPTS = 64  # each new prompt is compared with all that are kept
 _LEAST_SPARE = 256  # slots
 
 
+class _Piece(NamedTuple):
+    """What one pass computes of a prompt."""
+
+    slots: Numbers  # up to its end
+    tokens: Numbers
+    prompt_length: int
+
+
 class PagedCache(Cache):
     """Each token takes any free slot, and a table lists each sequence's slots.
 
@@ -32,8 +40,9 @@ class PagedCache(Cache):
     bits than decoding does.
     """
 
-    def __init__(self, cached_tokens: int) -> None:
-        self.pool = SlotPool(cached_tokens)
+    def __init__(self, cached_tokens: int, border: int | None = None) -> None:
+        """`border` is the `Decoder`'s."""
+        self.pool, self._border = SlotPool(cached_tokens, border), border
         self._stores: dict[str, Tensor] = {}  # [slots, *state_shape] for each mixer
         self._sequences: list[Numbers] = []
         self._replay: ops.Replay | None = None  # on the present stores
@@ -43,14 +52,14 @@ class PagedCache(Cache):
         self._sequences = self._sequences if joins else []
         first, arrays = len(self._sequences), [np.array(prompt, np.int64) for prompt in prompts]
         self._sequences += map(self.pool.known_start, arrays)
-        pieces, room = [], _PASS_TOKENS  # of the next pass: a prompt's slots and its new tokens
+        pieces, room = [], _PASS_TOKENS  # of the next pass
         for row, prompt in enumerate(arrays, first):
             done = len(self._sequences[row])
             self._add_slots(row, self._take(len(prompt) - done))
             while done < len(prompt):
                 tokens = prompt[done:][:room]
                 done, room = done + len(tokens), room - len(tokens)
-                pieces.append((self._sequences[row][:done], tokens, done == len(prompt)))
+                pieces.append(_Piece(self._sequences[row][:done], tokens, len(prompt)))
                 if not room:
                     yield self._prefill(pieces)
                     pieces, room = [], _PASS_TOKENS
@@ -64,7 +73,7 @@ class PagedCache(Cache):
         for row, slot in enumerate(self._take(len(parents))[:, None]):
             self._add_slots(row, slot)
         self._pages = _pages(self._sequences)
-        self._positions = self._pages.lengths[:, None] - 1
+        self._positions = self._lasts = self._pages.lengths[:, None] - 1
         return np.array(tokens, np.int64)[:, None]
 
     def mix(self, mixer: Mixer, x: Any) -> Tensor:
@@ -74,7 +83,7 @@ class PagedCache(Cache):
 
     def most_bytes(self, searches: Sequence[Search]) -> int:
         each = sum(math.prod(x.shape[1:]) * x.element_size() for x in self._stores.values())
-        return each * sum(len(x.prompt) + x.width * x.limit for x in searches)
+        return each * sum(map(self._most_slots, searches))
 
     def run(self, step: Callable[[Tensor], Tensor], x: Tensor, weights: list[Tensor]) -> Tensor:
         self._replay = self._replay or ops.Replay(step, [*weights, *self._stores.values()])
@@ -84,12 +93,19 @@ class PagedCache(Cache):
     def forget_prompts(self) -> None:
         self.pool.kept = []
 
-    def _prefill(self, pieces: list[tuple[Numbers, Numbers, bool]]) -> tuple[Numbers, Numbers]:
-        slots, tokens, are_last = zip(*pieces, strict=True)
+    def _most_slots(self, search: Search) -> int:
+        """Its sequences share their prompt, unless they grow past the border."""
+        prompt = len(search.prompt)
+        crosses = self._border and prompt <= self._border < prompt + search.limit
+        return prompt * (search.width if crosses else 1) + search.width * search.limit
+
+    def _prefill(self, pieces: list[_Piece]) -> tuple[Numbers, Numbers]:
+        slots, tokens, lengths = zip(*pieces, strict=True)
         self._pages = _pages(slots, starts := np.cumsum([0, *map(len, tokens)]))
         spans = zip(self._pages.lengths, tokens, strict=True)
         self._positions = np.concatenate([np.arange(n - len(new), n) for n, new in spans])[None]
-        return np.concatenate(tokens)[None], starts[1:][np.array(are_last)] - 1
+        self._lasts = np.repeat(lengths, np.diff(starts))[None] - 1
+        return np.concatenate(tokens)[None], starts[1:][self._pages.lengths == lengths] - 1
 
     def _add_slots(self, row: int, slots: Numbers) -> None:
         self._sequences[row] = np.concatenate([self._sequences[row], slots])
@@ -116,14 +132,15 @@ def _pages(sequences: Sequence[Numbers], starts: Numbers | None = None) -> ops.P
 class _Kept(NamedTuple):
     tokens: Numbers
     slots: Numbers
+    is_long: bool  # only prompts on the same side of the border have the same states
 
 
 class SlotPool:
     """Beams and prompts share slots, so none has an owner. When the free ones run out, all become
     free again that neither a live sequence nor a kept prompt names."""
 
-    def __init__(self, most_kept: int) -> None:
-        self.capacity, self._most_kept = 0, most_kept
+    def __init__(self, most_kept: int, border: int | None = None) -> None:
+        self.capacity, self._most_kept, self._border = 0, most_kept, border or math.inf
         self._free: Numbers = np.empty(0, np.int64)
         self.kept: list[_Kept] = []  # the latest last
 
@@ -143,12 +160,13 @@ class SlotPool:
 
     def known_start(self, prompt: Numbers) -> Numbers:
         """The slots of its longest kept beginning. The last token is left to give the logits."""
-        starts = (kept.slots[: shared_length(kept.tokens, prompt[:-1])] for kept in self.kept)
+        alike = (kept for kept in self.kept if kept.is_long == (len(prompt) > self._border))
+        starts = (kept.slots[: shared_length(kept.tokens, prompt[:-1])] for kept in alike)
         return max(starts, key=len, default=self._free[:0])
 
     def keep(self, prompt: Numbers, slots: Numbers) -> None:
         """It replaces the prompts that it continues, and pushes out the oldest."""
-        new = _Kept(prompt[: self._most_kept], slots[: self._most_kept])
+        new = _Kept(prompt[: self._most_kept], slots[: self._most_kept], len(prompt) > self._border)
         others = [x for x in self.kept if shared_length(x.tokens, prompt) < len(x.tokens)]
         self.kept = [*others, new][-_MOST_PROMPTS:]
         while sum(len(kept.tokens) for kept in self.kept) > self._most_kept:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import paddle
@@ -17,6 +18,8 @@ from fleetx.nn.context import WHOLE_ROWS, Context, DenseContext, PackedContext
 from fleetx.nn.layer import BiasPending, Layer, recomputed
 from fleetx.nn.linear import Linear, RowParallelLinear
 from fleetx.ops import Operand
+from fleetx.spec.attention import AttentionSpec
+from fleetx.spec.block import Tensors
 from fleetx.spec.rope import RopeSpec
 from fleetx.spec.tensor import TensorSpec
 
@@ -34,17 +37,61 @@ class Rotary(Layer):
         epsilon: float = 1e-6,
     ) -> None:
         super().__init__()
-        self.rotation = ops.Rotation(spec.frequencies(), spec.amplitude, epsilon)
-        weights: list[Tensor | None] = [create_parameter(x, layout) for x in qk_norms]
-        self.q_norm, self.k_norm = weights or [None, None]
-        for weight in self.parameters():  # each rank applies them to its own heads
-            place(weight, "mp", Placement.PARTIAL)
+        self.rotation = ops.Rotation(
+            spec.frequencies(), spec.amplitude, epsilon, spec.gain, spec.interleaved
+        )
+        if border := spec.scaling and spec.scaling.border:
+            long = spec.frequencies(is_long=True)
+            self.rotation = self.rotation._replace(long_frequencies=long, border=border)
+        self.q_norm, self.k_norm = _norm_weights(qk_norms, layout) or [None, None]
 
     def forward(self, qkv: Tensor, context: Context) -> Tensor | Operand:
-        return ops.rope(qkv, context.rotary_positions(), self.rotation, self.q_norm, self.k_norm)
+        positions = context.rotary_positions()
+        lasts = context.last_positions() if self.rotation.border else None
+        return ops.rope(qkv, positions, self.rotation, self.q_norm, self.k_norm, lasts)
 
     def is_replayable(self) -> bool:
         return True
+
+
+class NormAcrossHeads(Layer):
+    """One RMSNorm spans all queries, and one all keys. Each rank has the whole weights."""
+
+    keeps_float32 = True
+
+    def __init__(self, qk_norms: Sequence[TensorSpec], layout: Layout, epsilon: float) -> None:
+        super().__init__()
+        self.mp, self.epsilon = layout.mp, epsilon
+        self.q_norm, self.k_norm = _norm_weights(qk_norms, layout)
+
+    def forward(self, qkv: Tensor) -> Tensor:
+        """For this tensor-parallel rank's heads."""
+        if (mp := self.mp).size == 1:
+            return ops.norm_across_heads(qkv, self.q_norm, self.k_norm, self.epsilon)
+        # Ranks may share key heads. All heads then have as many copies, which keeps their mean.
+        _, _, key_heads, members, size = qkv.shape
+        weights = (
+            self._own(self.q_norm, key_heads * (members - 2), size),
+            self._own(self.k_norm, key_heads, size),
+        )
+        average = partial(mappings.average, group=mp)
+        return ops.norm_across_heads(qkv, *weights, self.epsilon, average)
+
+    def _own(self, weight: Tensor, heads: int, size: int) -> Tensor:
+        copies = heads * self.mp.size * size // weight.shape[0]
+        own = np.arange(self.mp.rank * heads, (self.mp.rank + 1) * heads) // copies
+        with paddle.amp.auto_cast(enable=False):
+            return weight.reshape([-1, size]).gather(ops.to_device(own)).flatten()
+
+    def is_replayable(self) -> bool:
+        return self.mp.size == 1
+
+
+def _norm_weights(specs: Sequence[TensorSpec], layout: Layout) -> list[Tensor]:
+    weights = [create_parameter(spec, layout) for spec in specs]
+    for weight in weights:  # each rank applies them to its own heads
+        place(weight, "mp", Placement.PARTIAL)
+    return weights
 
 
 class SelfAttention(Layer):
@@ -61,6 +108,7 @@ class SelfAttention(Layer):
         layout: Layout,
         *,
         rotary: Rotary | None = None,
+        qk_norm: NormAcrossHeads | None = None,
         window: int | None = None,
         dropout: float = 0.0,
         fuses_qkv: bool = True,
@@ -87,9 +135,24 @@ class SelfAttention(Layer):
         )
         self.qkv_proj = nn.LayerList(Linear(qkv, layout, (1, part)) for part in parts)
         self.part_shapes = [[0, 0, key_heads, len(part), size] for part in parts]
-        self.rotary, self.out_proj = rotary, RowParallelLinear(out, layout)
+        self.qk_norm, self.rotary = qk_norm, rotary
+        self.out_proj = RowParallelLinear(out, layout)
         for linear in self.qkv_proj if self.splits_inputs and qkv.has_bias else ():
             place(linear.bias, "mp", Placement.PARTIAL)
+
+    @classmethod
+    def of(
+        cls, spec: AttentionSpec, tensors: Tensors, layout: Layout, **options: Any
+    ) -> "SelfAttention":
+        norms = [tensors["q_norm"], tensors["k_norm"]] if spec.qk_norm else []
+        epsilon, rope = spec.qk_norm.epsilon if spec.qk_norm else 0.0, spec.rope
+        if norms and spec.norms_across_heads:
+            options["qk_norm"], norms = NormAcrossHeads(norms, layout, epsilon), []
+        if rope or norms:  # its op also normalizes each head
+            rope = rope or RopeSpec(spec.head_size, share=0)
+            options["rotary"] = Rotary(rope, layout, norms, epsilon)
+        projections = tensors["qkv_proj"], tensors["out_proj"]
+        return cls(*projections, layout, window=spec.window, dropout=spec.dropout, **options)
 
     def forward(self, x: Tensor | Operand, context: Context = WHOLE_ROWS) -> BiasPending:
         attend = partial(self._attend, context=context)
@@ -97,7 +160,8 @@ class SelfAttention(Layer):
         return BiasPending(y, self.out_proj.bias)
 
     def _attend(self, x: Tensor | Operand, context: Context) -> Tensor:
-        qkv = mappings.ulysses_scatter_heads(self._project(x), self.layout.sep)
+        qkv = self._project(x) if self.qk_norm is None else self.qk_norm(self._project(x))
+        qkv = mappings.ulysses_scatter_heads(qkv, self.layout.sep)
         core = partial(self._core, context=context)
         y = recomputed(core, qkv) if self.recompute == "core_attn" else core(qkv)
         return self.out_proj(mappings.ulysses_gather_heads(y, self.layout.sep), add_bias=False)

@@ -184,10 +184,12 @@ def _norm(sizes: Sizes, has_bias: bool, dtype: str) -> list[Tensor]:
     return _differentiated(partial(ops.norm, bias=None, epsilon=1e-5), x, weight)
 
 
-def _rope(sizes: Sizes, dtype: str) -> list[Tensor]:
+def _rope(sizes: Sizes, is_interleaved: bool, dtype: str) -> list[Tensor]:
+    """Where neighbours pair, two more channels do not turn."""
     positions, pairs = np.arange(_LENGTH).reshape(2, -1), max(sizes.head // 2, 1)
-    rotation = ops.Rotation(np.geomspace(1, 1e-4, pairs, dtype=np.float32), 1.1)
-    qkv = _random(dtype, *positions.shape, 2, 4, 2 * pairs)
+    frequencies = np.geomspace(1, 1e-4, pairs, dtype=np.float32)
+    rotation = ops.Rotation(frequencies, 1.1, interleaved=is_interleaved)
+    qkv = _random(dtype, *positions.shape, 2, 4, 2 * (pairs + is_interleaved))
     return _differentiated(lambda qkv: ops.rope(qkv, positions, rotation), qkv)
 
 
@@ -254,7 +256,7 @@ def _cases(sizes: Sizes) -> dict[str, list[Case]]:
         "memory_efficient_attention": [*plain, *with_dropout("memory_efficient_attention")],
         "fused_rms_norm_ext": [partial(_norm, sizes, False)],
         "layer_norm": [partial(_norm, sizes, True)],
-        "fused_rotary_position_embedding": [partial(_rope, sizes)],
+        "fused_rotary_position_embedding": [partial(_rope, sizes, x) for x in (False, True)],
         "swiglu": [partial(_swiglu, sizes)],
         "cross_entropy_with_softmax": [
             partial(_head_loss, vocabulary) for vocabulary in {Sizes.vocabulary, sizes.vocabulary}

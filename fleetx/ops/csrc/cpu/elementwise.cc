@@ -5,23 +5,23 @@
 
 namespace fleetx {
 
-// y = residual + dropout(x + bias), where bias and residual may be null.
+// y = residual + dropout(scale (x + bias)), where bias and residual may be null.
 FLEETX_KERNEL fleetx_dropout_add_forward(const float* x, const float* bias, const float* residual,
                                          float* y, const std::uint64_t* row_keys, double probability,
-                                         Index rows, Index width) {
+                                         double scale, Index rows, Index width) {
   for_each_row(rows, [&](Index row) {
     const RowMask mask = Dropout{row_keys, probability}.row(row);
     for_each_vector(width, [&](Index i, auto count) {
       Vec value = load(x + row * width + i, count);
       if (bias) value += load(bias + i, count);
-      value = mask.apply(value, i);
+      value = mask.apply(value * static_cast<float>(scale), i);
       if (residual) value += load(residual + row * width + i, count);
       store(y + row * width + i, value, count);
     });
   });
 }
 
-// d_bias may be null. With null for dx and row_keys, this is a plain sum over the rows.
+// d_bias may be null, and dx may be dy. With null for dx and row_keys, this is a plain sum over the rows.
 FLEETX_KERNEL fleetx_dropout_add_backward(const float* dy, float* dx, float* d_bias,
                                           const std::uint64_t* row_keys, double probability,
                                           Index rows, Index width) {

@@ -3,14 +3,19 @@
 
 namespace fleetx {
 
-FLEETX_KERNEL fleetx_norm_forward(const float* x, const float* weight, const float* bias, float* y, Bf16* rounded_x,
-                                  Bf16* rounded_y, double epsilon, Index rows, Index width) {
+// Unless `residual` is null, it is added to the result.
+FLEETX_KERNEL fleetx_norm_forward(const float* x, const float* weight, const float* bias, const float* residual,
+                                  float* y, Bf16* rounded_x, Bf16* rounded_y, double epsilon, Index rows, Index width) {
   for_each_row(rows, [&](Index row) {
     const Index start = row * width;
     if (bias) {
       normalize<true>(x + start, weight, bias, y + start, epsilon, width);
     } else {
       normalize<false>(x + start, weight, bias, y + start, epsilon, width);
+    }
+    if (residual) {
+      for_each_vector(width,
+                      [&](Index i, auto count) { add_to(y + start + i, load(residual + start + i, count), count); });
     }
     keep_rounded(x, rounded_x, start, width), keep_rounded(y, rounded_y, start, width);
   });

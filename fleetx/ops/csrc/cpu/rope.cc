@@ -5,30 +5,63 @@
 namespace fleetx {
 namespace {
 
+template <int... Lane>
+FLEETX_INLINE Vec swap_neighbours(Vec v, std::integer_sequence<int, Lane...>) {
+  return shuffle<(Lane ^ 1)...>(v, v);
+}
+
+// What ops/rope.py calls `Rotation`, and where the tokens lie. Without `positions`, each `length`
+// rows are a sequence. Without `lasts`, each sequence ends with those rows.
+struct Settings {
+  const Index *positions, *lasts;
+  const float *frequencies, *long_frequencies;
+  Index border, length, dim, pairs;
+  bool interleaved;
+  float amplitude, gain;
+};
+
 // One token's angles. They serve all its heads.
 class Rotation {
  public:
-  Rotation(Index position, const float* frequencies, float amplitude, Index dim) : half_(dim / 2) {
+  Rotation(const Settings& s, Index row) : s_(s) {
     static thread_local Scratch scratch;
-    cos_ = scratch.reserve(dim), sin_ = cos_ + half_;
-    for (Index i = 0; i < half_; ++i) {
+    cos_ = scratch.reserve(4 * s.pairs), sin_ = cos_ + 2 * s.pairs;
+    const Index position = s.positions ? s.positions[row] : row % s.length;
+    const bool is_long = s.long_frequencies && (s.lasts ? s.lasts[row] : s.length - 1) >= s.border;
+    const float* frequencies = is_long ? s.long_frequencies : s.frequencies;
+    for (Index i = 0; i < s.pairs; ++i) {
       const float angle = static_cast<float>(position) * frequencies[i];
-      cos_[i] = amplitude * std::cos(angle), sin_[i] = amplitude * std::sin(angle);
+      const float cos = s.amplitude * std::cos(angle), sin = s.amplitude * std::sin(angle);
+      if (s.interleaved) {
+        cos_[2 * i] = cos_[2 * i + 1] = cos, sin_[2 * i] = -sin, sin_[2 * i + 1] = sin;
+      } else {
+        cos_[i] = cos, sin_[i] = sin;
+      }
     }
   }
 
   // `direction` is 1, or -1 for a gradient. y may be x.
   FLEETX_INLINE void apply(const float* x, float* y, float direction) const {
-    for_each_vector(half_, [&](Index i, auto count) {
-      const Vec first = load(x + i, count), second = load(x + half_ + i, count);
-      const Vec cos = load(cos_ + i, count), sin = load(sin_ + i, count) * direction;
-      store(y + i, first * cos - second * sin, count);
-      store(y + half_ + i, second * cos + first * sin, count);
-    });
+    const Index half = s_.pairs, size = 2 * half;
+    if (s_.interleaved) {
+      for_each_vector(size, [&](Index i, auto count) {
+        const Vec own = load(x + i, count), sin = load(sin_ + i, count) * direction;
+        store(y + i, own * load(cos_ + i, count) + swap_neighbours(own, Lanes{}) * sin, count);
+      });
+    } else {
+      for_each_vector(half, [&](Index i, auto count) {
+        const Vec first = load(x + i, count), second = load(x + half + i, count);
+        const Vec cos = load(cos_ + i, count), sin = load(sin_ + i, count) * direction;
+        store(y + i, first * cos - second * sin, count);
+        store(y + half + i, second * cos + first * sin, count);
+      });
+    }
+    for_each_vector(s_.dim - size,
+                    [&](Index i, auto count) { store(y + size + i, load(x + size + i, count) * s_.gain, count); });
   }
 
  private:
-  Index half_;
+  const Settings& s_;
   float *cos_, *sin_;
 };
 
@@ -45,14 +78,17 @@ FLEETX_INLINE void for_each_head(const float* from, float* to, Index row, Index 
 
 }  // namespace
 
-// Without `positions`, each `length` rows are a sequence. Without the weights there is no norm.
+// Without the weights there is no norm.
 FLEETX_KERNEL fleetx_rope_forward(const float* qkv, const float* q_weight, const float* k_weight, float* y,
-                                  Bf16* rounded_qkv, Bf16* rounded_y, const Index* positions, const float* frequencies,
-                                  double amplitude, double epsilon, Index rows, Index length, Index key_heads,
-                                  Index group, Index dim) {
+                                  Bf16* rounded_qkv, Bf16* rounded_y, const Index* positions, const Index* lasts,
+                                  const float* frequencies, const float* long_frequencies, Index border, Index pairs,
+                                  Index interleaved, double amplitude, double gain, double epsilon, Index rows,
+                                  Index length, Index key_heads, Index group, Index dim) {
+  const Settings settings{positions, lasts, frequencies,       long_frequencies, border,     length,
+                          dim,       pairs, bool(interleaved), float(amplitude), float(gain)};
   const Index width = key_heads * (group + 2) * dim;
   for_each_row(rows, [&](Index row) {
-    const Rotation rotation(positions ? positions[row] : row % length, frequencies, amplitude, dim);
+    const Rotation rotation(settings, row);
     for_each_head(qkv, y, row, key_heads, group, dim, [&](Index at, bool is_key) {
       if (q_weight) normalize<false>(qkv + at, is_key ? k_weight : q_weight, nullptr, y + at, epsilon, dim);
       rotation.apply(q_weight ? y + at : qkv + at, y + at, 1.0f);
@@ -64,12 +100,16 @@ FLEETX_KERNEL fleetx_rope_forward(const float* qkv, const float* q_weight, const
 // Only the norm needs qkv.
 FLEETX_KERNEL fleetx_rope_backward(const void* qkv, Index is_bfloat16, const float* q_weight, const float* k_weight,
                                    const float* dy, float* d_qkv, float* d_q_weight, float* d_k_weight,
-                                   const Index* positions, const float* frequencies, double amplitude, double epsilon,
-                                   Index rows, Index length, Index key_heads, Index group, Index dim) {
+                                   const Index* positions, const Index* lasts, const float* frequencies,
+                                   const float* long_frequencies, Index border, Index pairs, Index interleaved,
+                                   double amplitude, double gain, double epsilon, Index rows, Index length,
+                                   Index key_heads, Index group, Index dim) {
+  const Settings settings{positions, lasts, frequencies,       long_frequencies, border,     length,
+                          dim,       pairs, bool(interleaved), float(amplitude), float(gain)};
   static thread_local Scratch scratch;
   float* sums = scratch.reserve(2 * dim);
   sum_over_rows(rows, 2 * dim, sums, [&](Index row, float* partial) {
-    const Rotation rotation(positions ? positions[row] : row % length, frequencies, amplitude, dim);
+    const Rotation rotation(settings, row);
     for_each_head(dy, d_qkv, row, key_heads, group, dim, [&](Index at, bool is_key) {
       rotation.apply(dy + at, d_qkv + at, -1.0f);
       if (!q_weight) return;
