@@ -31,6 +31,20 @@ class Dropout(nn.Layer):
         return dropped if x.ndim > 1 else dropped.squeeze(1)
 
 
+def attention_mask(
+    probability: float,
+    layer_name: str,
+    layout: Layout,
+    heads: int,
+    samples: np.ndarray,
+    queries: np.ndarray,
+) -> ops.DropoutMask:
+    """For this rank's `heads`. The arrays broadcast to [batch, length]."""
+    first = (layout.mp.rank * layout.sep.size + layout.sep.rank) * heads
+    own = np.arange(first, first + heads)[:, None]
+    return ops.DropoutMask(probability, layer_name, samples[:, None], own, queries[:, None])
+
+
 class Residual(Layer):
     """x + dropout(branch) in one op, for hidden states that may be divided among ranks."""
 

@@ -28,6 +28,6 @@ from fleetx.ops.moe import Grouping, combine
 from fleetx.ops.norm import add_norm, norm, norm_and_residual
 from fleetx.ops.qk_norm import norm_across_heads
 from fleetx.ops.quantize import column_abs_max, fake_quantize
-from fleetx.ops.rope import Rotation, rope
+from fleetx.ops.rope import Rotation, rope, rope_last
 from fleetx.ops.runtime.operand import Operand, tensor_of
 from fleetx.ops.runtime.replay import Replay, TrainingReplay

@@ -1,6 +1,7 @@
 """Rotary positions (RoPE) for qkv[batch, length, key heads, group + 2, dim], with QK norm."""
 
-from functools import cache
+import math
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +11,12 @@ from paddle import Tensor
 
 from fleetx.ops import gpu
 from fleetx.ops.gpu import to_device
-from fleetx.ops.norm import norm, reference_norm
+from fleetx.ops.norm import norm
 from fleetx.ops.runtime import bfloat16, native
 from fleetx.ops.runtime.differentiable import Function, KernelOp, hand_back, keep, take_saved
 from fleetx.ops.runtime.operand import Operand, with_copy
 
-NormWeights = tuple[Tensor | None, Tensor | None]  # of the queries, and of the keys
+Numbers = NDArray[np.int64]
 
 
 class Rotation(NamedTuple):
@@ -47,33 +48,25 @@ def rope(
         y_copy = bfloat16.empty_copy(*qkv.shape)
         y = _Rope.run(qkv, q_weight, k_weight, y_copy, positions, lasts, rotation)
         return with_copy(y, y_copy)
-    if len(rotation.frequencies) and gpu.fuses("fused_rotary_position_embedding", qkv):
-        return _fused_rope(qkv, positions, rotation, (q_weight, k_weight), lasts)
-    return reference_rope(qkv, positions, rotation, (q_weight, k_weight), lasts)
-
-
-def reference_rope(
-    qkv: Tensor, positions: Any, rotation: Rotation, weights: NormWeights, lasts: Any = None
-) -> Tensor:
-    pairs = len(rotation.frequencies)
     with paddle.amp.auto_cast(enable=False):
-        tables = _cos_and_sin(qkv, positions, rotation, lasts) if pairs else []
-        tables = [x.unsqueeze([2, 3]) for x in tables]
+        turning, value = qkv.split([qkv.shape[3] - 1, 1], axis=3)
+        if q_weight is not None:
+            parts = zip(turning.split([qkv.shape[3] - 2, 1], 3), (q_weight, k_weight), strict=True)
+            turning = paddle.concat([norm(x, w, None, rotation.epsilon) for x, w in parts], 3)
+        turn = partial(_turned, positions=positions, rotation=rotation, lasts=lasts)
+        return paddle.concat([_partly(turn, turning, rotation), value], 3)
 
-        def turn(x: Tensor) -> Tensor:
-            (cos, sin), is_interleaved = tables, rotation.interleaved
-            a, b = x.reshape([0, 0, 0, 0, pairs, 2]).unbind(5) if is_interleaved else x.split(2, 4)
-            turned = [a * cos - b * sin, b * cos + a * sin]
-            return (
-                paddle.stack(turned, 5).flatten(4) if is_interleaved else paddle.concat(turned, 4)
-            )
 
-        def head(x: Tensor, weight: Tensor | None) -> Tensor:
-            x = x if weight is None else reference_norm(x, weight, None, rotation.epsilon)
-            return _partly(turn, x, rotation)
-
-        queries, key, value = qkv.split([qkv.shape[3] - 2, 1, 1], axis=3)
-        return paddle.concat([head(queries, weights[0]), head(key, weights[1]), value], 3)
+def rope_last(x: Tensor, positions: Any, rotation: Rotation, lasts: Any = None) -> Tensor:
+    """Turns the last channels of x[batch, length, ..., dim] instead, and leaves the others."""
+    if native.serves(x):
+        return _RopeLast.run(x, positions, lasts, rotation)
+    size, (*heads, dim) = 2 * len(rotation.frequencies), x.shape[2:]
+    with paddle.amp.auto_cast(enable=False):
+        x = x.reshape([0, 0, math.prod(heads), 1, dim])
+        *rest, last = x.split([dim - size, size], axis=4) if size < dim else [x]
+        turned = paddle.concat([*rest, _turned(last, positions, rotation, lasts)], 4)
+        return turned.reshape([0, 0, *heads, dim])
 
 
 def _partly(turn: Function, x: Tensor, rotation: Rotation) -> Tensor:
@@ -83,6 +76,17 @@ def _partly(turn: Function, x: Tensor, rotation: Rotation) -> Tensor:
         return turn(x) if size else x * rotation.gain
     first, rest = x.split([size, dim - size], axis=4)
     return paddle.concat([turn(first), rest if rotation.gain == 1 else rest * rotation.gain], 4)
+
+
+def _turned(x: Tensor, positions: Any, rotation: Rotation, lasts: Any) -> Tensor:
+    """All channels of x[batch, length, key heads, members, size]."""
+    if gpu.fuses("fused_rotary_position_embedding", x):
+        return _fused_turned(x, positions, rotation, lasts)
+    cos, sin = (table.unsqueeze([2, 3]) for table in _cos_and_sin(x, positions, rotation, lasts))
+    is_interleaved, pairs = rotation.interleaved, len(rotation.frequencies)
+    a, b = x.reshape([0, 0, 0, 0, pairs, 2]).unbind(5) if is_interleaved else x.split(2, axis=4)
+    turned = [a * cos - b * sin, b * cos + a * sin]
+    return paddle.stack(turned, 5).flatten(4) if is_interleaved else paddle.concat(turned, 4)
 
 
 def _cos_and_sin(qkv: Tensor, positions: Any, rotation: Rotation, lasts: Any) -> list[Tensor]:
@@ -109,37 +113,62 @@ def _uploaded(frequencies: bytes) -> Tensor:
     return to_device(np.frombuffer(frequencies, np.float32).copy())
 
 
-def _fused_rope(
-    qkv: Tensor, positions: Any, rotation: Rotation, weights: NormWeights, lasts: Any
-) -> Tensor:
+def _fused_turned(x: Tensor, positions: Any, rotation: Rotation, lasts: Any) -> Tensor:
     """The kernel's table is the same for all rows of a batch, so here they make one long row."""
-    batch, length, key_heads, members, _ = qkv.shape
-    size, tokens = 2 * len(rotation.frequencies), batch * length
+    batch, length, key_heads, members, size = x.shape
 
     def table(pairs: Tensor) -> Tensor:
-        twice = [pairs.expand([batch, length, -1])] * 2
-        return paddle.stack(twice, 3 if rotation.interleaved else 2).reshape([1, tokens, 1, size])
+        twice = paddle.stack([pairs.expand([batch, length, -1])] * 2, 2 + rotation.interleaved)
+        return twice.reshape([1, batch * length, 1, size])
 
-    def turn(x: Tensor) -> Tensor:
-        row = x.reshape([1, tokens, key_heads * (members - 1), size])
-        # Paddle's "neox style" pairs neighbouring values, not the halves.
-        turned, _, _ = paddle._C_ops.fused_rotary_position_embedding(
-            row, None, None, sin, cos, None, rotation.interleaved, False, 0.0
-        )
-        return turned.reshape(x.shape)
+    settings = (field.tobytes() if isinstance(field, np.ndarray) else field for field in rotation)
+    cos, sin = gpu.shared(
+        positions if lasts is None else lasts,
+        (batch, length, x.dtype, *settings),
+        lambda: [table(pairs) for pairs in _cos_and_sin(x, positions, rotation, lasts)],
+    )
+    row = x.reshape([1, batch * length, key_heads * members, size])
+    # Paddle's "neox style" pairs neighbouring values, not the halves.
+    turned, _, _ = paddle._C_ops.fused_rotary_position_embedding(
+        row, None, None, sin, cos, None, rotation.interleaved, False, 0.0
+    )
+    return turned.reshape(x.shape)
 
-    settings = (x.tobytes() if isinstance(x, np.ndarray) else x for x in rotation)
-    with paddle.amp.auto_cast(enable=False):
-        cos, sin = gpu.shared(
-            positions if lasts is None else lasts,
-            (batch, length, qkv.dtype, *settings),
-            lambda: [table(x) for x in _cos_and_sin(qkv, positions, rotation, lasts)],
-        )
-        turning, value = qkv.split([members - 1, 1], axis=3)
-        if weights[0] is not None:
-            parts = zip(turning.split([members - 2, 1], axis=3), weights, strict=True)
-            turning = paddle.concat([norm(x, w, None, rotation.epsilon) for x, w in parts], 3)
-        return paddle.concat([_partly(turn, turning, rotation), value], 3)
+
+def _angles(
+    shape: list[int], positions: Numbers | None, lasts: Numbers | None, rotation: Rotation
+) -> tuple[Any, ...]:
+    """The arguments from which the kernels compute them."""
+    tokens, pairs = (shape[0], shape[1]), len(rotation.frequencies)
+    if 2 * pairs > shape[-1]:
+        raise ValueError(f"{pairs} pairs cannot turn in a head of {shape[-1]} channels")
+    native.require_shape(positions, *tokens)
+    native.constant_on_replay(rotation.frequencies)
+    if (long := rotation.long_frequencies) is not None:
+        native.require_shape(long, pairs)
+        native.constant_on_replay(long)
+    if lasts is not None and lasts.shape != tokens:
+        lasts = np.broadcast_to(lasts, tokens).copy()
+    turning = rotation.border, pairs, rotation.interleaved, float(rotation.amplitude)
+    return positions, lasts, rotation.frequencies, long, *turning
+
+
+class _RopeLast(KernelOp):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, positions: Numbers | None, lasts: Numbers | None, rotation: Rotation
+    ) -> Tensor:
+        batch, length, *heads, dim = shape = x.shape
+        sizes = batch * length, length, math.prod(heads), dim
+        ctx.settings = *_angles(shape, positions, lasts, rotation), *sizes
+        native.call("rope_last", x, y := native.empty(*shape), 1.0, *ctx.settings)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tensor:
+        dx = native.empty(*dy.shape)
+        native.call("rope_last", dy.contiguous(), dx, -1.0, *ctx.settings)
+        return dx
 
 
 class _Rope(KernelOp):
@@ -150,26 +179,16 @@ class _Rope(KernelOp):
         q_weight: Tensor | None,
         k_weight: Tensor | None,
         y_copy: Tensor | None,
-        positions: NDArray[np.int64] | None,
-        lasts: NDArray[np.int64] | None,
+        positions: Numbers | None,
+        lasts: Numbers | None,
         rotation: Rotation,
     ) -> Tensor:
-        (batch, length, heads, members, dim), pairs = qkv.shape, len(rotation.frequencies)
-        if 2 * pairs > dim:
-            raise ValueError(f"{pairs} pairs cannot turn in a head of {dim} channels")
-        native.require_shape(rotation.long_frequencies, pairs)
-        native.require_shape(positions, batch, length)
+        batch, length, heads, members, dim = shape = qkv.shape
         native.require_shape(q_weight, dim)
         native.require_shape(k_weight, dim)
-        native.constant_on_replay(rotation.frequencies)
-        if rotation.long_frequencies is not None:
-            native.constant_on_replay(rotation.long_frequencies)
-        if lasts is not None and lasts.shape != (batch, length):
-            lasts = np.broadcast_to(lasts, (batch, length)).copy()
         ctx.settings = (
-            *(positions, lasts, rotation.frequencies, rotation.long_frequencies, rotation.border),
-            *(pairs, rotation.interleaved),
-            *(float(rotation.amplitude), float(rotation.gain), float(rotation.epsilon)),
+            *_angles(shape, positions, lasts, rotation),
+            *(float(rotation.gain), float(rotation.epsilon)),
             *(batch * length, length, heads, members - 2, dim),
         )
         y, copy, kept = native.empty(*qkv.shape), None, None

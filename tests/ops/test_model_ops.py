@@ -179,15 +179,69 @@ def test_rope(shape, has_norms, has_positions):
     )
 
 
+@pytest.mark.parametrize(("dim", "size"), [(2, 2), (10, 4), (80, 38), (7, 0)])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_on_some_channels(dim, size, interleaved):
+    """Against complex numbers. Only the second row is long."""
+    (short, long), x = rng.random((2, size // 2), np.float32), normal(2, 5, 2, 4, dim)
+    rotation = ops.Rotation(short, 1.2, 0.01, 0.7, interleaved, long, border=9)
+    positions, lasts = rng.integers(9, size=(2, 5)), np.array([[8], [9]])
+    turns = 1.2 * np.exp(1j * positions[..., None] * np.stack([short, long])[:, None])
+    order = np.arange(size).reshape(-1, 2).T if interleaved else np.arange(size).reshape(2, -1)
+
+    def turned(values):
+        pairs = (values[..., order[0]] + 1j * values[..., order[1]]) * turns[:, :, None, None]
+        result = np.empty_like(values)
+        result[..., order[0]], result[..., order[1]] = pairs.real, pairs.imag
+        return result
+
+    def first(qkv, *weights):
+        return ops.rope(qkv, positions, rotation, *weights, lasts=lasts)
+
+    def last(x):
+        return ops.rope_last(x, positions, rotation, lasts)
+
+    expected = np.concatenate([turned(x[..., :size]), 0.7 * x[..., size:]], 4)
+    expected[:, :, :, -1] = x[:, :, :, -1]
+    np.testing.assert_allclose(first(paddle.to_tensor(x, "float32")), expected, atol=1e-5)
+    assert_matches_reference(first, x)
+    assert_matches_reference(first, x, normal(dim), normal(dim))
+    if size:
+        expected = np.concatenate([x[..., :-size], turned(x[..., -size:])], 4)
+        np.testing.assert_allclose(last(paddle.to_tensor(x, "float32")), expected, atol=1e-5)
+        assert_matches_reference(last, x)
+        assert_matches_reference(last, normal(2, 5, dim))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 3, 2), (2, 7, 3, 5, 10), (1, 70, 2, 4, 80)])
+@pytest.mark.parametrize("average", [None, lambda means: means * 0.5])
+def test_norm_across_heads(shape, average):
+    weights = (normal(shape[2] * members * shape[4]) for members in (shape[3] - 2, 1))
+    assert_matches_reference(
+        lambda *x: ops.norm_across_heads(*x, 0.01, average), normal(*shape), *weights
+    )
+
+
+@pytest.mark.parametrize(("rows", "width"), ROWS_AND_WIDTHS)
+def test_a_branch_that_ends_with_a_norm(rows, width):
+    def block(x, weight, bias=None):
+        branch, x = ops.fork(x)
+        return ops.add_norm(x, branch.sin(), weight, bias, 0.01)
+
+    assert_matches_reference(block, normal(rows, width), normal(width))
+    assert_matches_reference(block, normal(rows, width), normal(width), normal(width))
+
+
 @pytest.mark.parametrize(("rows", "width"), ROWS_AND_WIDTHS)
 @pytest.mark.parametrize("dropout", [False, True])
-def test_dropout_add(rows, width, dropout):
+@pytest.mark.parametrize("scale", [1, 0.3])
+def test_dropout_add(rows, width, dropout, scale):
     mask, x = row_mask(rows) if dropout else None, normal(rows, width)
     assert_matches_reference(
-        lambda *a: ops.dropout_add(*a, mask), x, normal(width), normal(rows, width)
+        lambda *a: ops.dropout_add(*a, mask, scale), x, normal(width), normal(rows, width)
     )
-    assert_matches_reference(lambda x: ops.dropout_add(x, None, None, mask), x)
-    assert_matches_reference(lambda x: ops.dropout_add(x, None, x, mask), x)
+    assert_matches_reference(lambda x: ops.dropout_add(x, None, None, mask, scale), x)
+    assert_matches_reference(lambda x: ops.dropout_add(x, None, x, mask, scale), x)
 
 
 def test_dropout_masks_are_fair_and_independent():

@@ -167,7 +167,11 @@ class SlotPool:
     def keep(self, prompt: Numbers, slots: Numbers) -> None:
         """It replaces the prompts that it continues, and pushes out the oldest."""
         new = _Kept(prompt[: self._most_kept], slots[: self._most_kept], len(prompt) > self._border)
-        others = [x for x in self.kept if shared_length(x.tokens, prompt) < len(x.tokens)]
+        others = [
+            x
+            for x in self.kept
+            if x.is_long != new.is_long or shared_length(x.tokens, prompt) < len(x.tokens)
+        ]
         self.kept = [*others, new][-_MOST_PROMPTS:]
         while sum(len(kept.tokens) for kept in self.kept) > self._most_kept:
             del self.kept[0]

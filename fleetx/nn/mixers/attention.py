@@ -15,6 +15,7 @@ from fleetx.distributed import mappings
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.placement import Placement, create_parameter, place
 from fleetx.nn.context import WHOLE_ROWS, Context, DenseContext, PackedContext
+from fleetx.nn.dropout import attention_mask
 from fleetx.nn.layer import BiasPending, Layer, recomputed
 from fleetx.nn.linear import Linear, RowParallelLinear
 from fleetx.ops import Operand
@@ -49,6 +50,11 @@ class Rotary(Layer):
         positions = context.rotary_positions()
         lasts = context.last_positions() if self.rotation.border else None
         return ops.rope(qkv, positions, self.rotation, self.q_norm, self.k_norm, lasts)
+
+    def turn_last(self, x: Tensor, context: Context) -> Tensor:
+        """Turns the last channels of x[batch, length, ..., dim], with no norm."""
+        lasts = context.last_positions() if self.rotation.border else None
+        return ops.rope_last(x, context.rotary_positions(), self.rotation, lasts)
 
     def is_replayable(self) -> bool:
         return True
@@ -212,15 +218,10 @@ class SelfAttention(Layer):
     def _dropout_mask(
         self, qkv: Tensor | Operand, samples: np.ndarray, queries: np.ndarray
     ) -> ops.DropoutMask | None:
-        """For this rank's heads. The arrays broadcast to [batch, length]."""
         if not (self.training and self.dropout):
             return None
         heads = ops.query_heads(qkv)
-        first = (self.layout.mp.rank * self.layout.sep.size + self.layout.sep.rank) * heads
-        own = np.arange(first, first + heads)[:, None]
-        return ops.DropoutMask(
-            self.dropout, self.layer_name, samples[:, None], own, queries[:, None]
-        )
+        return attention_mask(self.dropout, self.layer_name, self.layout, heads, samples, queries)
 
     def is_replayable(self) -> bool:
         return len(self.qkv_proj) == 1 and self.layout.sep.size == 1

@@ -124,4 +124,21 @@ FLEETX_KERNEL fleetx_rope_backward(const void* qkv, Index is_bfloat16, const flo
   std::copy_n(sums + dim, dim, d_k_weight);
 }
 
+// Turns the last channels of each head of x[rows, heads, dim]. With a `direction` of -1, this is its
+// own backward pass.
+FLEETX_KERNEL fleetx_rope_last(const float* x, float* y, double direction, const Index* positions, const Index* lasts,
+                               const float* frequencies, const float* long_frequencies, Index border, Index pairs,
+                               Index interleaved, double amplitude, Index rows, Index length, Index heads, Index dim) {
+  const Settings settings{positions, lasts, frequencies,       long_frequencies, border, length,
+                          2 * pairs, pairs, bool(interleaved), float(amplitude), 1.0f};
+  const Index rest = dim - 2 * pairs;
+  for_each_row(rows, [&](Index row) {
+    const Rotation rotation(settings, row);
+    for (Index at = row * heads * dim; at < (row + 1) * heads * dim; at += dim) {
+      std::copy_n(x + at, rest, y + at);
+      rotation.apply(x + at + rest, y + at + rest, direction);
+    }
+  });
+}
+
 }  // namespace fleetx
