@@ -19,6 +19,8 @@ from fleetx.checkpoint.formats import (
 )
 from fleetx.checkpoint.formats.arrays import Array, safetensors_arrays, weight_files
 from fleetx.checkpoint.formats.pickles import read_pickled_arrays
+from fleetx.checkpoint.formats.quantized import read_encoding
+from fleetx.checkpoint.formats.unused import Unused
 from fleetx.checkpoint.manager import find_checkpoint
 from fleetx.checkpoint.source import Computed, Pretrained
 from fleetx.common.console import log
@@ -84,13 +86,17 @@ def _open_other_format(location: str, heads: int | None) -> Pretrained:
 def _open_folder(location: str) -> Pretrained:
     """One that transformers or PaddleNLP saved, here or on the hub."""
     config_path, config, spec = _read_config(location)
+    unused, config = Unused(config_path, config, spec), config_json.text_config(config_path, config)
     is_gpt = config.get("model_type") == paddlenlp.GPT
-    names = [huggingface.WEIGHTS, paddlenlp.WEIGHTS]
-    files = weight_files(location, *(reversed(names) if is_gpt else names))
+    names = [huggingface.WEIGHTS, paddlenlp.WEIGHTS][:: -1 if is_gpt else 1]
+    files = weight_files(location, *names, leaves_out=unused.leaves_out)
     arrays: dict[str, Array] = {}
     for path in files:
         read = safetensors_arrays if path.suffix == ".safetensors" else read_pickled_arrays
-        arrays |= read(path)
+        used = (item for item in read(path).items() if not unused.leaves_out(item[0]))
+        arrays |= {unused.text_name(name): array for name, array in used}
+    if encoding := read_encoding(config_path, config):
+        arrays = encoding.decoded(location, arrays)
     if is_gpt or files[0].suffix == ".pdparams" or paddlenlp.has_its_names(spec, arrays):
         model = paddlenlp.read(location, config, spec, arrays)
     else:
@@ -103,6 +109,7 @@ def _open_folder(location: str) -> Pretrained:
         tokenizer=tokenizer_beside(location),
         labels=config_json.read_labels(config, model.classes),
         files=(config_path, *files),
+        left_out=unused.left_out,
     )
 
 
@@ -205,6 +212,8 @@ def log_adaptations(
         changes.append(f"{rows:,} embedding rows cut to {vocab_size:,} tokens")
     if padded > vocab_size:
         changes.append(f"{vocab_size:,} tokens padded to {padded:,} rows")
+    if stored.left_out:
+        changes.append(f"left out {' and '.join(stored.left_out)}")
     if changes:
         log.info(f"adapted {stored.weights.location}: {', '.join(changes)}")
 

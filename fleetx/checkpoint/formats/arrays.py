@@ -1,5 +1,8 @@
 """Stored arrays that are read a slice at a time."""
 
+import json
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from fleetx.checkpoint.source import opened_safetensors, read_slice
-from fleetx.common.errors import InputError
+from fleetx.common.errors import InputError, first_line
 from fleetx.common.hub import MissingFileError, find_file, find_files
 from fleetx.common.text import read_json_object
 
@@ -17,6 +20,13 @@ Index = tuple[slice, ...]
 # Paddle stores bfloat16 as uint16.
 FLOAT_TYPES = ("float32", "float64", "float16", "bfloat16", "uint16")
 SAFETENSORS_TYPES = dict(zip(("F32", "F64", "F16", "BF16", "U16"), FLOAT_TYPES, strict=True))
+FP8, MXFP4 = DECODED_TYPES = "FP8", "MXFP4"  # of arrays that decode their slices to float32
+# The safetensors library gives NumPy none of these.
+_BYTE_FLOATS = {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+}
 
 
 class Array(Protocol):
@@ -29,6 +39,10 @@ class Array(Protocol):
     def dtype(self) -> Any: ...
 
     def __getitem__(self, index: Index, /) -> Any: ...
+
+
+def holds_floats(array: Array) -> bool:
+    return str(array.dtype) in FLOAT_TYPES + DECODED_TYPES
 
 
 def read_floats(array: Array, index: Index) -> np.ndarray:
@@ -49,17 +63,50 @@ class _InSafetensors:
         return read_slice(self.path, self.key, self.shape, index)
 
 
+@dataclass(frozen=True)
+class _ByteFloats:
+    path: Path
+    start: int  # in the file
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __getitem__(self, index: Index) -> np.ndarray:
+        try:  # as in `opened_safetensors`, the mapping lasts for one read
+            stored = np.memmap(self.path, np.uint8, "r", self.start, math.prod(self.shape))
+        except (OSError, ValueError) as error:
+            raise InputError(f"could not read {self.path}: {first_line(error)}") from None
+        return np.array(stored.reshape(self.shape)[index]).view(_BYTE_FLOATS[self.dtype])
+
+
 def safetensors_arrays(path: Path) -> dict[str, Array]:
     arrays: dict[str, Array] = {}
+    starts: dict[str, int] = {}
     with opened_safetensors(path) as file:
         for key in file.keys():  # noqa: SIM118
             shape, dtype = tuple(file.get_slice(key).get_shape()), file.get_slice(key).get_dtype()
-            arrays[key] = _InSafetensors(path, key, shape, SAFETENSORS_TYPES.get(dtype, dtype))
+            if dtype in _BYTE_FLOATS:
+                starts = starts or _starts(path)
+                arrays[key] = _ByteFloats(path, starts[key], shape, dtype)
+            else:
+                arrays[key] = _InSafetensors(path, key, shape, SAFETENSORS_TYPES.get(dtype, dtype))
     return arrays
 
 
-def weight_files(location: str, *names: str) -> list[Path]:
-    """The first of `names` that a folder or hub repository has, whole or in indexed shards."""
+def _starts(path: Path) -> dict[str, int]:
+    """Of the tensors, in a file whose header the library has accepted."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return {key: file.tell() + entry["data_offsets"][0] for key, entry in header.items()}
+
+
+def weight_files(
+    location: str, *names: str, leaves_out: Callable[[str], bool] = lambda _: False
+) -> list[Path]:
+    """The first of `names` that a folder or hub repository has, whole or in indexed shards.
+
+    A shard is not needed if `leaves_out` is true of all its tensors.
+    """
     missing = []
     for name in names:
         try:
@@ -73,7 +120,9 @@ def weight_files(location: str, *names: str) -> list[Path]:
         shards = read_json_object(index).get("weight_map")
         if not isinstance(shards, dict) or any(Path(str(x)).name != x for x in shards.values()):
             raise InputError(f"{index}: weight_map must name files in the same folder")
-        return find_files(location, sorted(set(shards.values())))
+        if not (needed := {file for key, file in shards.items() if not leaves_out(key)}):
+            raise InputError(f"{index}: weight_map has no tensor of the language model")
+        return find_files(location, sorted(needed))
     raise missing[0]
 
 

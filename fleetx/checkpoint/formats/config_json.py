@@ -6,6 +6,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from fleetx.checkpoint.formats.config_rope import read_rope, rope_config
+from fleetx.checkpoint.formats.quantized import read_encoding
+from fleetx.checkpoint.formats.unused import HEADS
 from fleetx.checkpoint.source import Pretrained, Regularization
 from fleetx.common.errors import InputError, either
 from fleetx.config.fields import ConfigError
@@ -13,52 +16,81 @@ from fleetx.config.model_section import ModelConfig
 from fleetx.config.transformer import architecture_of, check_architecture
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.spec.families import FAMILIES, GPT2, Family, Json, Setting
-from fleetx.spec.families.spellings import FULL, SLIDING
-from fleetx.spec.rope import ROPE_KEYS
 from fleetx.spec.transformer import LAYER_KEYS, SIZE_KEYS, TransformerSpec
 
-_SHARE = "partial_rotary_factor"
 _ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
 # Any family's model would follow these, and we have only the values listed.
 _FIXED: dict[str, list[Any]] = {
-    "quantization_config": [None],
     "is_causal": [True, None],
     "per_layer_config": [None, {}],
     "transformers_weights": [None, "model.safetensors", "model.safetensors.index.json"],
 }
+# A multimodal model has these outside its `text_config`.
+_OF_THE_WHOLE = (
+    *("tie_word_embeddings", "id2label", "problem_type"),
+    *("quantization_config", "transformers_weights"),
+)
+_TYPES = {name: x for x in FAMILIES.values() for name in (x.model_type, *x.other_types)}
+_MULTIMODAL = {x.multimodal.model_type: x for x in FAMILIES.values() if x.multimodal}
+
+
+def text_config(where: object, config: Json) -> Json:
+    """Of a multimodal model, the config.json that its text tower would have. Others stay."""
+    if not (family := _MULTIMODAL.get(str(config.get("model_type")))):
+        return config
+    if not isinstance(text := config.get("text_config") or {}, dict):
+        raise InputError(f"{where}: text_config is {text!r}, but should be an object")
+    require_fixed(f"{where}: text_config", text, {"model_type": [family.model_type]}, family)
+    outer = {key: config[key] for key in _OF_THE_WHOLE if key in config}
+    return text | outer | {"model_type": family.model_type}
 
 
 def read_spec(where: object, config: Json) -> TransformerSpec:
+    config = text_config(where, config)
     model_type = config.get("model_type", GPT2.model_type)
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    if not (family := _TYPES.get(str(model_type))):
         raise InputError(
             f"{where}: model_type {model_type!r} is not supported; the supported types are "
-            + ", ".join(FAMILIES)
+            + ", ".join([*_TYPES, *_MULTIMODAL])
         )
-    family = FAMILIES[model_type]
     renamed = {key: config[alias] for alias, key in family.aliases.items() if alias in config}
     config = family.assumed | config | renamed
     require_fixed(where, config, {**_FIXED, **family.fixed}, family)
+    read_encoding(where, config)  # so that `plan` refuses what `train` would
     sizes = read_sizes(where, config, family.sizes)
-    options = {ours: config.get(x.theirs) for ours, x in family.options.items()}
-    if "activation" in options:
-        options["activation"] = _ACTIVATIONS.get(str(options["activation"]), options["activation"])
-    if "sliding_window" in options:
-        options["sliding_window"] = config.get(
-            "sliding_window", family.options["sliding_window"].default
-        )
-    if family.moe:
-        options["moe_configs"] = {ours: config.get(x) for ours, x in family.moe_keys.items()}
-    if "rope_theta" in options:
-        options |= _read_rope(where, config, family, sizes["max_position_embeddings"])
     try:
-        for spelling in family.spellings:
-            options |= spelling.read(config, sizes["num_layers"])
+        options = _read_options(config, family, sizes)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
-    if "sliding_window" in options:
+    spec = checked_spec(where, sizes | options, family)
+    if spec.rope and "head_dim" not in family.options:  # transformers would follow it all the same
+        require_fixed(where, config, {"head_dim": [spec.rope.head_size, None]}, family)
+    return spec
+
+
+def _read_options(config: Json, family: Family, sizes: Mapping[str, int]) -> Json:
+    options = {ours: _value(config, *setting) for ours, setting in family.options.items()}
+    if "activation" in options:
+        options["activation"] = _ACTIVATIONS.get(str(options["activation"]), options["activation"])
+    if window := family.options.get("sliding_window"):
+        options["sliding_window"] = config.get(window.theirs, window.default)
+    if family.moe:
+        options["moe_configs"] = {
+            ours: _value(config, theirs, getattr(family.moe, ours))
+            for ours, theirs in family.moe_keys.items()
+        }
+    if "rope_theta" in options:
+        options |= read_rope(config, family, sizes["max_position_embeddings"])
+    for spelling in family.spellings:
+        options |= spelling.read(config, sizes["num_layers"])
+    if window:
         options["sliding_window"] = options["sliding_window"] or -1
-    return checked_spec(where, sizes | options, family)
+    return options
+
+
+def _value(config: Json, key: str, default: object) -> Any:
+    """None stands for the default. But to transformers, a switch that is null is off."""
+    return False if default is True and config.get(key, True) is None else config.get(key)
 
 
 def read_sizes(
@@ -153,15 +185,11 @@ def architecture_config(spec: TransformerSpec) -> Json:
         config |= {theirs: keys["moe_configs"][ours] for ours, theirs in family.moe_keys.items()}
     if spec.activation == "gelu_new" and family is not GPT2:  # some readers know only this name
         config[family.options["activation"].theirs] = "gelu_pytorch_tanh"
-    if spec.rope_scaling and spec.rope_scaling.rope_type == "llama3":  # they have no defaults
-        factors = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-        config |= {"rope_scaling": factors | spec.rope_scaling.as_dict()}
     if "sliding_window" in family.options:
         config |= {"sliding_window": spec.sliding_window}
-    if spec.sliding_rope_theta:
-        plain = {"rope_type": "default", "rope_theta": spec.sliding_rope_theta}
-        full = plain | {"rope_theta": spec.rope_theta} | (config["rope_scaling"] or {})
-        config |= {"rope_parameters": {FULL: full, SLIDING: plain}}
+    if family.prediction_heads:  # where the key is absent, readers look for one
+        config |= {HEADS: 0}
+    config |= rope_config(spec)
     for spelling in family.spellings:
         config |= spelling.write(keys)
     return {key: value for key, value in config.items() if value is not ...}
@@ -181,43 +209,3 @@ def head_config(model: Pretrained, tokenizer: Tokenizer | None, classifier_class
         "id2label": dict(enumerate(labels)),
         "label2id": {label: number for number, label in enumerate(labels)},
     }
-
-
-def _read_rope(where: object, config: Json, family: Family, positions: int) -> Json:
-    """Version 4 has rope_theta and rope_scaling. Version 5 has all of it in rope_parameters."""
-    name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    given, options = _parameters(where, name, config.get(name)), {}
-    if local := family.options.get("sliding_rope_theta"):
-        by_type = _parameters(where, "rope_parameters", config.get("rope_parameters"))
-        full, sliding = (_parameters(where, x, by_type.get(x)) for x in (FULL, SLIDING))
-        given = full | {key: x for key, x in given.items() if key not in (FULL, SLIDING)}
-        require_fixed(f"{where}: {SLIDING}", sliding, {"rope_type": ["default"]}, family)
-        older = None if local.theirs == "rope_parameters" else config.get(local.theirs)
-        options["sliding_rope_theta"] = sliding.get("rope_theta", older)
-    if any(isinstance(value, dict) for value in given.values()):
-        raise InputError(f"{where}: {name} is given by the type of layer, which is not supported")
-    options["rope_theta"] = given.get("rope_theta", config.get("rope_theta"))
-    share = {_SHARE: given.get(_SHARE, config.get(_SHARE))}
-    if _SHARE in family.options:
-        options |= share
-    else:
-        require_fixed(where, share, {_SHARE: [1.0, None]}, family)
-    if (theirs := str(given.get("rope_type", given.get("type", "default")))) == "default":
-        return options | {"rope_scaling": None}
-    if not (kind := family.rope_types.get(theirs)):
-        raise InputError(
-            f"{where}: {name} has the type {theirs!r}, which is not supported; the supported types "
-            f"are {', '.join(family.rope_types)}"
-        )
-    key = "original_max_position_embeddings"
-    given[key] = original = config.get(key) or given.get(key, positions)
-    if kind in ("yarn", "longrope") and type(original) is int and original > 0:
-        given.setdefault("factor", positions / original)
-    scaling = {key: given[key] for key in ("factor", *ROPE_KEYS[kind]) if key in given}
-    return options | {"rope_scaling": {"rope_type": kind, **scaling}}
-
-
-def _parameters(where: object, name: str, given: object) -> Json:
-    if not isinstance(given := given or {}, dict):
-        raise InputError(f"{where}: {name} is {given!r}, but should be an object")
-    return {key: value for key, value in given.items() if value is not None}

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fleetx.checkpoint.formats.arrays import FLOAT_TYPES, Array, read_floats
+from fleetx.checkpoint.formats.arrays import Array, holds_floats, read_floats
 from fleetx.checkpoint.source import Computed, Pretrained
 from fleetx.common.errors import InputError
 from fleetx.distributed.parameters.shard import Shard
-from fleetx.spec.families import OPTION_KEYS, Naming
-from fleetx.spec.rope import ROPE_KEYS
+from fleetx.spec.families import Naming
 from fleetx.spec.tensor import TensorSpec
 from fleetx.spec.transformer import HEAD, SCORE, WORDS, TransformerSpec
 
@@ -134,31 +133,12 @@ def parts_by_array(spec: TransformerSpec, naming: Naming) -> dict[str, list[Part
 
 
 def require_shape(location: str, name: str, array: Array, shape: tuple[int, ...]) -> None:
-    if str(array.dtype) not in FLOAT_TYPES:
+    if not holds_floats(array):
         raise InputError(f"{location}: {name} holds {array.dtype} values")
     if (found := tuple(array.shape)) != shape:
         raise InputError(
             f"{location}: {name} has the shape {list(found)}, but the model needs {list(shape)}"
         )
-
-
-def lacking(model: Pretrained, lacks: Iterable[str]) -> str | None:
-    """The first of these features that the model needs: an option's key, or one of those below.
-
-    The formats that ask also have only the family's usual activation.
-    """
-    spec, scaling = model.spec, model.spec.rope_scaling
-    if (usual := spec.family.options.get("activation")) and spec.activation != usual.default:
-        return f"the activation {spec.activation}"
-    needs = {key: getattr(spec, key) for key in OPTION_KEYS} | {
-        "a classifier's head": model.classes,
-        "a head_dim of its own": spec.num_attention_heads * spec.head_size != spec.hidden_size,
-        "experts": spec.moe,
-        "norm_topk_prob false": spec.moe and not spec.moe.norm_topk_prob,
-        "YaRN with options of its own": scaling and not scaling.has_usual_ramp,
-        **{f"the rope_scaling {x}": scaling and scaling.rope_type == x for x in ROPE_KEYS},
-    }
-    return next((feature for feature in lacks if needs[feature]), None)
 
 
 def fuses_qkv(naming: Naming) -> bool:
@@ -227,7 +207,7 @@ def _weights(
 def are_equal(first: Array, second: Array) -> bool:
     """Of two tables, which are read some rows at a time."""
     shape = tuple(first.shape)
-    are_floats = all(str(x.dtype) in FLOAT_TYPES for x in (first, second))
+    are_floats = holds_floats(first) and holds_floats(second)
     if not are_floats or len(shape) != 2 or shape != tuple(second.shape):
         return False
     starts = range(0, shape[0], _COMPARED_ROWS)

@@ -14,7 +14,6 @@ from fleetx.checkpoint.source import Pretrained
 from fleetx.common.errors import InputError
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.spec.families import GPT2, LLAMA, QWEN2, Family, Json, Naming, Setting
-from fleetx.spec.rope import ROPE_KEYS
 from fleetx.spec.transformer import HEAD, TransformerSpec
 
 GPT = "gpt"  # its model_type for GPT-2; the others' are those of transformers
@@ -40,15 +39,14 @@ _LLAMA_FIXED: dict[str, list[Any]] = {
     "rope_scaling_type": [None, "linear"],
     "use_long_sequence_strategies": [False],
 }
-_LACKS = {
-    LLAMA: ("attention_bias", "mlp_bias", "the rope_scaling yarn", "a classifier's head"),
-    QWEN2: ("sliding_window", *(f"the rope_scaling {kind}" for kind in ROPE_KEYS)),
-}
+_ROPE_TYPES = {LLAMA: ("linear", "llama3"), QWEN2: ()}  # the families that we write, besides GPT-2
 
 
 def has_its_names(spec: TransformerSpec, names: Iterable[str]) -> bool:
-    """Its Llama and Qwen2 differ from transformers' in the tensors alone."""
-    return any(name.startswith(f"{spec.family.model_type}.") for name in names)
+    """Its models, except for GPT, differ from transformers' in the tensors alone."""
+    own = spec.family.paddle_naming
+    prefix = own.prefix if own else f"{spec.family.model_type}."
+    return any(name.startswith(prefix) for name in names)
 
 
 def read_gpt_spec(where: object, config: Json) -> TransformerSpec:
@@ -69,6 +67,8 @@ def read(
             for name, array in arrays.items()
         }
         return foreign.from_arrays(location, arrays, spec, pdparams.naming_of(arrays))
+    if spec.family.paddle_naming:
+        return foreign.from_arrays(location, arrays, spec, spec.family.paddle_naming)
     config_json.require_fixed(location, config, _LLAMA_FIXED, spec.family)
     if config.get("rope_scaling_type") and not spec.rope_scaling:
         scaling = {"rope_type": "linear", "factor": config.get("rope_scaling_factor", 1.0)}
@@ -126,11 +126,27 @@ def _naming(family: Family, fuses_qkv: bool, fuses_gate: bool) -> Naming:
 
 def _llama_config(model: Pretrained) -> Json:
     spec, family = model.spec, model.spec.family
-    if family not in _LACKS:
+    if family not in _ROPE_TYPES:
         raise InputError(f"the format paddlenlp holds GPT-2, Llama and Qwen2, not {family.title}")
-    if lacking := foreign.lacking(model, ("a head_dim of its own", *_LACKS[family])):
+    if lacking := _lacking(model):
         raise InputError(f"PaddleNLP's {family.title} cannot have {lacking}; convert it to hf")
     config = config_json.architecture_config(spec)
     if (scaling := spec.rope_scaling) and scaling.rope_type == "linear":
         config |= {"rope_scaling_type": "linear", "rope_scaling_factor": scaling.factor}
     return config
+
+
+def _lacking(model: Pretrained) -> str | None:
+    """The first thing that the model needs, and PaddleNLP's class has no place for."""
+    spec, scaling = model.spec, model.spec.rope_scaling
+    kind = scaling and scaling.rope_type
+    needs = {
+        f"the activation {spec.activation}": spec.activation != "silu",
+        "a head_dim of its own": spec.num_attention_heads * spec.head_size != spec.hidden_size,
+        "attention_bias": spec.attention_bias,
+        "mlp_bias": spec.mlp_bias,
+        "sliding_window": spec.sliding_window,
+        f"the rope_scaling {kind}": kind and kind not in _ROPE_TYPES[spec.family],
+        "a classifier's head": model.classes and spec.family is LLAMA,
+    }
+    return next((feature for feature, is_needed in needs.items() if is_needed), None)

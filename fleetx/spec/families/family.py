@@ -44,13 +44,14 @@ class Family:
     spellings: tuple[Spelling, ...] = ()
     rope_types: Mapping[str, str] = field(default_factory=lambda: {x: x for x in ROPE_KEYS})
 
-    # How else it is published. A relative inherits none of these four.
+    # About its published files. A relative inherits none of these five.
     other_types: tuple[str, ...] = ()  # values of `model_type` that mean the same
     multimodal: Multimodal | None = None
     paddle_naming: Naming | None = None  # its makers' own; the prefix tells it from `naming`
     # A pattern for the tensors of the multi-token prediction head {head}, which follows the blocks
     # as number {block}.
     prediction_heads: str = ""
+    heads_divide_width: bool = False  # transformers insists on that, even with a head_dim
 
     rms_norm: bool = False  # else LayerNorm
     pre_norms: bool = True
@@ -68,6 +69,7 @@ class Family:
     moe: MoeSpec | None = None  # the default
     moe_keys: Mapping[str, str] = field(default_factory=dict)  # in config.json; others are fixed
     may_be_dense: bool = False  # it has experts only with `moe_configs`
+    stores_empty_shared: bool = False  # without shared experts, transformers has an MLP of width 0
 
     def default_inner_size(self, width: int) -> int:
         """A gated MLP has three matrices, so with 8/3 it has as many weights as a plain one."""
@@ -106,5 +108,6 @@ class Family:
             "multimodal": None,
             "paddle_naming": None,
             "prediction_heads": "",
+            "heads_divide_width": False,
         }
         return replace(self, title=title, model_type=model_type, **own | changes)
