@@ -197,8 +197,7 @@ def test_gpt_oss_differs_only_by_the_ends_of_yarns_ramp():
 )
 def test_shorter_types_keep_the_probabilities(name):
     peer = save(name, wide=True)
-    # Each has about eight times the rounding error of the one before. The median skips the steps
-    # at which that makes a router choose another expert.
+    # The median skips the steps at which rounding makes a router choose another expert.
     for dtype, bound in {"float16": 0.01, "bfloat16": 0.08, "q8_0": 0.2}.items():
         to_gguf(dtype=dtype)
         assert np.median(errors_against(peer, *continued())) < bound
