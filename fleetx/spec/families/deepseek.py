@@ -52,7 +52,7 @@ DEEPSEEK_V3 = LLAMA.derive(
     without=(_KEY_HEADS, "head_dim", "mlp_bias"),
     # DeepSeek's own code reads these, and transformers does not.
     fixed={"scoring_func": ["sigmoid"], "topk_method": ["noaux_tc"], "moe_layer_freq": [1]},
-    assumed={"q_lora_rank": 1536, "n_group": 8, "topk_group": 4},
+    assumed={_KEY_HEADS: 128, "q_lora_rank": 1536, "n_group": 8, "topk_group": 4},
     aliases={"num_local_experts": "n_routed_experts"},
     spellings=(
         first_dense(3, 18432),
@@ -61,6 +61,7 @@ DEEPSEEK_V3 = LLAMA.derive(
     biases={"attention_bias": ("q_a_proj", "kv_a_proj", "out_proj")},
     moe=ROUTER,
     moe_keys=ROUTER_KEYS,
+    stores_empty_shared=True,
     naming=LLAMA.naming.extended(
         {
             **{x: f"layers.{{}}.self_attn.{x}" for x in ("q_proj", "q_a_proj", "q_b_proj")},

@@ -28,6 +28,7 @@ GLM4_MOE = LLAMA.derive(
     biases={"attention_bias": ("qkv_proj",)},
     moe=replace(ROUTER, num_experts=128, routed_scaling_factor=1.0),
     moe_keys=ROUTER_KEYS,
+    stores_empty_shared=True,
     prediction_heads=r"layers\.{block}\.",
     llama_cpp=LlamaCpp(
         "glm4moe",

@@ -7,14 +7,15 @@ from fleetx.spec.families.llama_cpp import NORM_AFTER_ATTENTION, LlamaCpp
 from fleetx.spec.families.spellings import window_options, windows
 
 _EXPERTS = "experts.linear1", "experts.linear2"
-_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False}
+_RAMP = {"beta_fast": 32.0, "beta_slow": 1.0}
+_YARN = _RAMP | {"rope_type": "yarn", "factor": 32.0, "truncate": False}
 _YARN |= {"original_max_position_embeddings": 4096}
 
 
 def _write_rope(keys: Json) -> Json:
     """Where config.json is silent, transformers scales. vLLM has no defaults for YaRN's ramp."""
     if (scaling := keys["rope_scaling"]) and scaling["rope_type"] == "yarn":
-        return {"rope_scaling": {"beta_fast": 32.0, "beta_slow": 1.0} | scaling}
+        return {"rope_scaling": _RAMP | scaling}
     plain = {"rope_type": "default", "rope_theta": keys["rope_theta"]}
     return {} if keys["rope_scaling"] else {"rope_parameters": plain}
 

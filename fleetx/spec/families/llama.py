@@ -68,6 +68,7 @@ LLAMA = Family(
         has_rope_table=True,
         has_longrope=True,
     ),
+    heads_divide_width=True,
     rms_norm=True,
     gated_mlp=True,
     biases={"attention_bias": ("qkv_proj", "out_proj"), "mlp_bias": ("linear1", "linear2")},
