@@ -9,11 +9,12 @@ from fleetx.distributed.mesh import Layout
 from fleetx.nn import MLP, Blocks, Embedding, Residual, SelfAttention
 from fleetx.nn.context import WHOLE_ROWS, Context
 from fleetx.nn.embedding import ClassifierHead, VocabParallelEmbedding
-from fleetx.nn.feed_forward import MoE
 from fleetx.nn.layer import Layer, mark_sequence_parallel, rows_at
+from fleetx.nn.mixers.latent import LatentAttention
+from fleetx.nn.moe import MoE
 from fleetx.nn.norm import Norm
 from fleetx.ops import fork, to_device
-from fleetx.spec.attention import AttentionSpec
+from fleetx.spec.attention import AttentionSpec, LatentAttentionSpec
 from fleetx.spec.block import Branch
 from fleetx.spec.feed_forward import ExpertsSpec, MlpSpec
 from fleetx.spec.transformer import BLOCKS, EMBEDDINGS, TransformerSpec
@@ -25,11 +26,11 @@ class Block(Layer):
     ) -> None:
         super().__init__()
         block, tensors = spec.block_spec(index), spec.block_tensors(index)
+        recompute = layout.recompute_of(index)
 
         def build(branch: Branch) -> Layer:
             match branch:
                 case AttentionSpec():
-                    recompute = layout.recompute_of(index)
                     return SelfAttention.of(
                         branch,
                         tensors,
@@ -38,10 +39,13 @@ class Block(Layer):
                         flash=flash,
                         recompute=recompute,
                     )
+                case LatentAttentionSpec():
+                    return LatentAttention(branch, tensors, layout, flash, recompute)
                 case ExpertsSpec():
                     return MoE(branch, tensors, layout, spec.blocks_with_experts)
                 case MlpSpec():
-                    return MLP(tensors["linear1"], tensors["linear2"], layout, branch.activation)
+                    up, down = tensors["linear1"], tensors["linear2"]
+                    return MLP(up, down, layout, branch.activation, branch.clamp)
             raise TypeError(f"no layer computes a {type(branch).__name__}")
 
         def norm(key: str) -> Norm | None:

@@ -60,26 +60,26 @@ def rows_at(hidden: Tensor, places: np.ndarray) -> Tensor:
 
 
 def recomputed(
-    function: Callable[[Tensor | Operand], Tensor | Operand], x: Tensor | Operand
+    function: Callable[..., Tensor | Operand], x: Tensor | Operand, *others: Tensor
 ) -> Tensor | Operand:
-    """Gradient checkpointing: keeps only `x`, and runs `function` again in backward.
+    """Gradient checkpointing: keeps only the inputs, and runs `function` again in backward.
 
     The second run has the same dropout masks, and gets a plain tensor.
     """
     if not paddle.is_grad_enabled() or ops.tensor_of(x).stop_gradient:
-        return function(x)
+        return function(x, *others)
     variables = copy_context()  # with the micro-batch's place in the run
     states = [(generator, generator.get_state()) for generator in randomness.generators()]
     first = [x]  # the first run's input and then its result, since Paddle passes only tensors
 
-    def run(tensor: Tensor) -> Tensor:
+    def run(tensor: Tensor, *others: Tensor) -> Tensor:
         for generator, state in states:  # for a stock dropout in a user's block
             generator.set_state(state)
-        result = variables.copy().run(function, first[0] if first else tensor)
+        result = variables.copy().run(function, first[0] if first else tensor, *others)
         if first:
             first[0] = result
         return ops.tensor_of(result)
 
-    y = recompute(run, ops.tensor_of(x), preserve_rng_state=False)
+    y = recompute(run, ops.tensor_of(x), *others, preserve_rng_state=False)
     result = first.pop()
     return replace(result, tensor=y) if isinstance(result, Operand) else y

@@ -20,6 +20,7 @@ from fleetx.distributed.parameters.placement import (
 from fleetx.nn.context import block_context
 from fleetx.nn.layer import Layer, mark_sequence_parallel
 from fleetx.ops import Operand
+from fleetx.ops.packed import PackedWeight
 from fleetx.spec.tensor import LoraSpec, TensorSpec
 
 
@@ -60,6 +61,21 @@ class Linear(Layer):
             return self.matmul(ops.activate(x, bias, kind))
         with zero.gathered(self.weight, self.layout) as weight:
             return ops.activate_linear(x, bias, weight, kind)
+
+    def per_head(self, x: Tensor, columns: range, transposed: bool = False) -> Tensor:
+        """`ops.per_head_matmul` with the weight as `matmul` uses it, for decoding.
+
+        It does not round x, and adds no bias.
+        """
+        with zero.gathered(self.weight, self.layout) as weight:
+            weight = weight if self.quantizer is None else self.quantizer.used_weight(weight)
+            y = ops.per_head_matmul(x, weight, columns, transposed)
+        return y if self.lora is None else y + self.lora.per_head(x, columns, transposed)
+
+    def rounded_input(self, x: Tensor) -> Tensor:
+        """As `matmul` rounds it to integers, if it does."""
+        x = x if self.quantizer is None else self.quantizer.used_input(x)
+        return self.weight.rounded_input(x) if isinstance(self.weight, PackedWeight) else x
 
     def is_replayable(self) -> bool:
         return self.layout.mp.size == 1 and not self.layout.zero_stage  # collectives are no kernels
@@ -126,13 +142,21 @@ class LoRA(Layer):
                 x, weight, bias, a, b, self.scale, self._dropped(ops.tensor_of(x))
             )
 
+    def per_head(self, x: Tensor, columns: range, transposed: bool) -> Tensor:
+        """The update's term of `Linear.per_head`."""
+        with zero.gathered(self.a, self.layout) as a, zero.gathered(self.b, self.layout) as b:
+            if transposed:
+                narrow = ops.per_head_matmul(x, b, columns, True)
+                return ops.linear(narrow * self.scale, a.T.contiguous())
+            return ops.per_head_matmul(ops.linear(x, a) * self.scale, b, columns, False)
+
     def _dropped(self, x: Tensor) -> Tensor | None:
         if not (self.training and self.dropout):
             return None
-        # A linear layer gets all of a rank's tokens, and if it is row-parallel some of the columns.
-        places = block_context.get().dropout_places(
-            x, replace(self.layout, sequence_parallel=False)
-        )
+        # A parallel layer gets all of a rank's tokens, and a row-parallel one some of the columns.
+        is_split = self._weight.split_axis is not None
+        layout = replace(self.layout, sequence_parallel=False) if is_split else self.layout
+        places = block_context.get().dropout_places(x, layout)
         first = self.layout.mp.rank * x.shape[-1] if self._weight.is_row_parallel else 0
         layer_name = f"{self._weight.layer_name}.lora_dropout"
         mask = ops.DropoutMask(self.dropout, layer_name, *places, first_column=first)

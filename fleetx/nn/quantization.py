@@ -105,14 +105,21 @@ class Quantizer(Layer):
         if config.activation_preprocess_type == "PACT":
             self.bound = create(PACT_BOUND, trained=True)
             self.bound.set_value(paddle.full([1], config.pact_alpha / _BOUND_UNIT))
-            place(self.bound, "mp", Placement.PARTIAL)
+            # Otherwise all tensor-parallel ranks compute the whole layer alike.
+            if layer.spec.split_axis is not None or layer.layout.sequence_parallel:
+                place(self.bound, "mp", Placement.PARTIAL)
         self._tops: list[Tensor] = []  # a list, since Paddle would take a tensor for a buffer
 
     def forward(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         if self.training:
             self._tops.append(ops.column_abs_max(x).max(keepdim=True))
-        x = ops.fake_quantize(x, self.input_scale, self.config.activation_bits, self._alpha())
-        return x, self.rounded(weight) if self.rounds_weight else weight
+        return self.used_input(x), self.used_weight(weight)
+
+    def used_input(self, x: Tensor) -> Tensor:
+        return ops.fake_quantize(x, self.input_scale, self.config.activation_bits, self._alpha())
+
+    def used_weight(self, weight: Tensor) -> Tensor:
+        return self.rounded(weight) if self.rounds_weight else weight
 
     def is_replayable(self) -> bool:
         return not self.training  # training measures each input, and moves the bound
@@ -165,9 +172,15 @@ class _Dequantizer(Layer):
         self.input_step = _constant(scale / np.float32(self.levels)) if scale > 0 else None
 
     def forward(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        if self.input_step is not None:
-            x = (x / self.input_step).clip(-self.levels, self.levels).round() * self.input_step
-        return x, paddle.cast(weight, "float32") * self.weight_step
+        return self.used_input(x), self.used_weight(weight)
+
+    def used_input(self, x: Tensor) -> Tensor:
+        if self.input_step is None:
+            return x
+        return (x / self.input_step).clip(-self.levels, self.levels).round() * self.input_step
+
+    def used_weight(self, weight: Tensor) -> Tensor:
+        return paddle.cast(weight, "float32") * self.weight_step
 
 
 def _quantized_layers(model: nn.Layer) -> list[tuple[Linear, Quantizer]]:

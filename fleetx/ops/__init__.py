@@ -22,6 +22,16 @@ from fleetx.ops.attention import (
 from fleetx.ops.dropout import DropoutMask, dropout_add, fork
 from fleetx.ops.embedding import embedding
 from fleetx.ops.gpu import to_device
+from fleetx.ops.latent import (
+    ExpandedHeads,
+    attend_to_states,
+    cached_latent_attention,
+    join_channels,
+    latent_attention,
+    packed_latent_attention,
+    per_head_matmul,
+    split_channels,
+)
 from fleetx.ops.linear import linear, lora_linear
 from fleetx.ops.loss import VocabularyPart, head_log_probs, head_logits, head_loss, head_scores
 from fleetx.ops.moe import Grouping, combine

@@ -2,6 +2,7 @@
 
 qkv is [batch, length, key heads, group + 2, dim]: each key head has its group of queries, then its
 key, then its value. With a `window`, a query sees only so many keys, its own included.
+`sinks` has a score for each query head, which joins its softmax but has no value.
 """
 
 from collections.abc import Callable
@@ -25,15 +26,20 @@ Slots = NDArray[np.int64]
 
 
 def causal_attention(
-    qkv: Tensor | Operand, mask: DropoutMask | None, flash: bool = True, window: int | None = None
+    qkv: Tensor | Operand,
+    mask: DropoutMask | None,
+    flash: bool = True,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor | Operand:
     """`mask` has a row per sample, head and query. `flash` allows Paddle's fused op on a GPU."""
     if native.serves(tensor_of(qkv)):
-        return _run_kernel(Operand.of(qkv), mask, None, window)
+        return _run_kernel(Operand.of(qkv), mask, None, window, sinks)
     qkv = tensor_of(qkv)
-    if kernel := flash and kernel_for(qkv, is_plain=not window or window >= qkv.shape[1]):
-        return fused_attention(kernel, qkv, mask, window)
-    return reference_attention(qkv, mask, window)
+    is_plain = sinks is None and (not window or window >= qkv.shape[1])
+    if kernel := flash and kernel_for(qkv, is_plain):
+        return fused_attention(kernel, qkv, mask, window, sinks=sinks)
+    return reference_attention(qkv, mask, window, sinks)
 
 
 def packed_attention(
@@ -42,18 +48,26 @@ def packed_attention(
     mask_of: MaskOf,
     flash: bool,
     window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor | Operand:
     """For one row of sequences. Sequence i has the tokens from `starts[i]` to `starts[i + 1]`."""
     batch, length = qkv.shape[:2]
-    if batch != 1 or starts[0] != 0 or starts[-1] != length or np.diff(starts).min() < 1:
+    if batch != 1:
         raise ValueError("the sequences do not divide the row")
+    starts = checked_starts(starts, length)
     if native.serves(tensor_of(qkv)):
         mask = mask_of(np.arange(length)[None])
-        return _run_kernel(Operand.of(qkv), mask, starts.astype(np.int64), window)
+        return _run_kernel(Operand.of(qkv), mask, starts, window, sinks)
     qkv = tensor_of(qkv)
     if kernel := flash and kernel_for(qkv, is_plain=False):
-        return fused_attention(kernel, qkv, mask_of(np.arange(length)[None]), window, starts)
-    return reference_packed_attention(qkv, starts, mask_of, flash, window)
+        return fused_attention(kernel, qkv, mask_of(np.arange(length)[None]), window, starts, sinks)
+    return reference_packed_attention(qkv, starts, mask_of, flash, window, sinks)
+
+
+def checked_starts(starts: np.ndarray, tokens: int) -> np.ndarray:
+    if starts[0] != 0 or starts[-1] != tokens or np.diff(starts).min() < 1:
+        raise ValueError("the sequences do not divide the row")
+    return np.ascontiguousarray(starts, np.int64)
 
 
 def query_heads(qkv: Tensor | Operand) -> int:
@@ -67,7 +81,12 @@ def by_head(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def reference_packed_attention(
-    qkv: Tensor, starts: np.ndarray, mask_of: MaskOf, flash: bool, window: int | None
+    qkv: Tensor,
+    starts: np.ndarray,
+    mask_of: MaskOf,
+    flash: bool,
+    window: int | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Sequences of like length make a batch, so that padding at most doubles them."""
     lengths, outputs, tokens = np.diff(starts), [], []
@@ -77,21 +96,28 @@ def reference_packed_attention(
         is_real = steps < lengths[alike, None]
         index = starts[:-1][alike, None] + steps * is_real
         padded = qkv[0].gather(to_device(index.ravel())).unflatten(0, index.shape)
-        mixed = tensor_of(causal_attention(padded, mask_of(index), flash, window)).flatten(0, 1)
-        outputs.append(mixed.gather(to_device(np.flatnonzero(is_real))))
+        mixed = tensor_of(causal_attention(padded, mask_of(index), flash, window, sinks))
+        outputs.append(mixed.flatten(0, 1).gather(to_device(np.flatnonzero(is_real))))
         tokens.append(index[is_real])
     order = to_device(np.concatenate(tokens).argsort())
     return paddle.concat(outputs).gather(order).unsqueeze(0)
 
 
-def reference_attention(qkv: Tensor, mask: DropoutMask | None, window: int | None = None) -> Tensor:
+def reference_attention(
+    qkv: Tensor, mask: DropoutMask | None, window: int | None = None, sinks: Tensor | None = None
+) -> Tensor:
     never = paddle.full([qkv.shape[1]] * 2, float("-inf"), qkv.dtype)  # [queries, keys]
     unseen = never.triu(1) + never.tril(-window) if window else never.triu(1)
-    return biased_attention(*by_head(qkv), unseen, mask)
+    return biased_attention(*by_head(qkv), unseen, mask, sinks)
 
 
 def biased_attention(
-    queries: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: DropoutMask | None = None
+    queries: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor,
+    mask: DropoutMask | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """In stock ops, for what `by_head` gives. `bias` is added to the scores, which are
     [batch, key heads, group, queries, keys]."""
@@ -103,41 +129,67 @@ def biased_attention(
         return paddle.stack(rows.split(group, axis=2), 2) if group > 1 else rows.unsqueeze(2)
 
     scores = times(queries * dim**-0.5, key, True)
-    weights = F.softmax(scores + bias.astype(scores.dtype))
+    scores = scores + bias.astype(scores.dtype)
+    weights = F.softmax(scores) if sinks is None else _softmax_with_sinks(scores, sinks, group)
     weights = weights if mask is None else mask.apply(weights)
     return times(weights, value, False).transpose([0, 3, 1, 2, 4]).flatten(2)
 
 
+def _softmax_with_sinks(scores: Tensor, sinks: Tensor, group: int) -> Tensor:
+    column = paddle.zeros_like(scores[..., :1]) + sinks.reshape([-1, group, 1, 1]).astype(
+        scores.dtype
+    )
+    return F.softmax(paddle.concat([scores, column], 4))[..., :-1]
+
+
 def _run_kernel(
-    qkv: Operand, mask: DropoutMask | None, starts: np.ndarray | None, window: int | None
+    qkv: Operand,
+    mask: DropoutMask | None,
+    starts: np.ndarray | None,
+    window: int | None,
+    sinks: Tensor | None,
 ) -> Tensor | Operand:
     (batch, length, key_heads, members, dim), heads = qkv.shape, query_heads(qkv)
+    native.require_shape(sinks, heads)
     spans = batch if starts is None else len(starts) - 1
     shape = starts, spans, length, key_heads, members - 2, dim, window or 0
     settings = (*kernel_arguments(mask, batch * heads * length), *shape)
     copy = bfloat16.empty_copy(batch, length, heads * dim)
-    return with_copy(_Attention.run(qkv.tensor, copy, qkv, settings), copy)
+    return with_copy(_Attention.run(qkv.tensor, sinks, copy, qkv, settings), copy)
 
 
 class _Attention(KernelOp):
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, copy: Tensor | None, operand: Operand, settings: tuple[Any, ...]
+        ctx: Any,
+        qkv: Tensor,
+        sinks: Tensor | None,
+        copy: Tensor | None,
+        operand: Operand,
+        settings: tuple[Any, ...],
     ) -> Tensor:
         (batch, length, _, _, dim), heads = qkv.shape, query_heads(qkv)
         out, log_sums = native.empty(batch, length, heads * dim), native.empty(batch, heads, length)
         factors, ctx.settings = operand.factor(), settings
-        native.call("attention_forward", factors, out, copy, log_sums, *ctx.settings)
+        native.call("attention_forward", factors, sinks, out, copy, log_sums, *ctx.settings)
         # A detached view, because saving the output itself would form a reference cycle.
-        keep(ctx, [qkv, copy], factors, out.detach() if copy is None else copy, log_sums)
+        keep(
+            ctx,
+            [qkv, sinks, copy],
+            factors,
+            out.detach() if copy is None else copy,
+            sinks,
+            log_sums,
+        )
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (qkv, out, log_sums), d_out = take_saved(ctx), d_out.contiguous()
-        d_qkv, saved = native.empty(*qkv.shape), (qkv, out, bfloat16.holds(qkv), log_sums)
-        native.call("attention_backward", *saved, d_out, d_qkv, *ctx.settings)
-        return hand_back(ctx, d_qkv, None)
+        (qkv, out, sinks, log_sums), d_out = take_saved(ctx), d_out.contiguous()
+        saved = qkv, out, bfloat16.holds(qkv), sinks, log_sums
+        gradients = native.empty(*qkv.shape), native.empty_like(sinks)
+        native.call("attention_backward", *saved, d_out, *gradients, *ctx.settings)
+        return hand_back(ctx, *gradients, None)
 
 
 class Pages(NamedTuple):
@@ -148,6 +200,12 @@ class Pages(NamedTuple):
     # In a prefill there is one row, in which sequence i adds the tokens from starts[i] to the next.
     starts: Slots | None = None
 
+    def require_within(self, store: Tensor) -> None:
+        table, lengths = self.table, self.lengths
+        has_slots = 0 <= table.min() <= table.max() < store.shape[0] and len(lengths) == len(table)
+        if not (has_slots and 0 < lengths.min() <= lengths.max() <= table.shape[1]):
+            raise ValueError("a slot lies outside the cache")
+
 
 def window_bias(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
     """From their positions, each [batch or 1, tokens], the mask for `biased_attention`."""
@@ -156,7 +214,9 @@ def window_bias(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
     return is_unseen.astype("float32") * -1e30  # which 16 bits round to minus infinity
 
 
-def cached_attention(qkv: Tensor, store: Tensor, pages: Pages, window: int | None) -> Tensor:
+def cached_attention(
+    qkv: Tensor, store: Tensor, pages: Pages, window: int | None, sinks: Tensor | None = None
+) -> Tensor:
     """qkv[batch, tokens, key heads, group + 2, dim] to [batch, tokens, heads x dim].
 
     `store` is [slots, key heads, 2, dim], and receives the new keys and values.
@@ -171,16 +231,15 @@ def cached_attention(qkv: Tensor, store: Tensor, pages: Pages, window: int | Non
             raise ValueError("the sequences do not divide the row")
     if not native.serves(qkv):
         if starts is None:
-            return reference_cached_attention(qkv, store, table, lengths, window)
+            return reference_cached_attention(qkv, store, table, lengths, window, sinks)
         spans = zip(qkv.split(counts.tolist(), 1), table[:, None], lengths[:, None], strict=True)
-        parts = [reference_cached_attention(x, store, row, n, window) for x, row, n in spans]
+        parts = [reference_cached_attention(x, store, row, n, window, sinks) for x, row, n in spans]
         return paddle.concat(parts, 1)
-    native.require_shape(store, slots := store.shape[0], key_heads, 2, dim)
-    has_slots = 0 <= table.min() <= table.max() < slots and len(lengths) == len(table)
-    if not (has_slots and 0 < lengths.min() <= lengths.max() <= table.shape[1]):
-        raise ValueError("a slot lies outside the cache")
+    native.require_shape(store, store.shape[0], key_heads, 2, dim)
+    native.require_shape(sinks, query_heads(qkv))
+    pages.require_within(store)
     out = native.empty(batch, tokens, query_heads(qkv) * dim)
-    rest = store, table, lengths, out, *table.shape, key_heads, members - 2, dim, window or 0
+    rest = sinks, store, table, lengths, out, *table.shape, key_heads, members - 2, dim, window or 0
     if starts is None:
         native.call("cached_attention", qkv.contiguous(), *rest)
     else:
@@ -189,7 +248,12 @@ def cached_attention(qkv: Tensor, store: Tensor, pages: Pages, window: int | Non
 
 
 def reference_cached_attention(
-    qkv: Tensor, store: Tensor, table: Slots, lengths: Slots, window: int | None
+    qkv: Tensor,
+    store: Tensor,
+    table: Slots,
+    lengths: Slots,
+    window: int | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     (batch, width), (_, heads, _, dim) = table.shape, store.shape
     positions = lengths[:, None] + np.arange(-qkv.shape[1], 0)
@@ -198,4 +262,4 @@ def reference_cached_attention(
     known = store.gather(paddle.to_tensor(table.reshape(-1))).reshape([batch, width, heads, 2, dim])
     key, value = known.transpose([3, 0, 2, 1, 4]).unbind()  # [batch, key heads, width, dim]
     bias = window_bias(paddle.to_tensor(positions), paddle.arange(width)[None], window)
-    return biased_attention(by_head(qkv)[0], key, value, bias)
+    return biased_attention(by_head(qkv)[0], key, value, bias, sinks=sinks)

@@ -24,7 +24,7 @@ class PackedWeight:
 
     def __init__(self, weight_type: str, outputs: int, inputs: int) -> None:
         self.outputs, self.inputs = outputs, inputs
-        self._type = list(BLOCK_BYTES).index(weight_type)
+        self._name, self._type = weight_type, list(BLOCK_BYTES).index(weight_type)
         self._bytes_per_output = -(-inputs // BLOCK) * BLOCK_BYTES[weight_type]
         size = -(-outputs // OUTPUT_UNIT) * OUTPUT_UNIT * self._bytes_per_output
         self.memory = native.aligned_bytes(size)
@@ -48,6 +48,19 @@ class PackedWeight:
         native.constant_on_replay(self.memory)
         native.call("packed_matmul", x.contiguous(), self.memory, bias, y, *sizes)
         return y
+
+    def rounded_input(self, x: Tensor) -> Tensor:
+        """As `matmul` rounds it."""
+        if self._name != "int8":
+            return x
+        y = native.empty(*x.shape)
+        native.call("round_to_int8", x.contiguous(), y, *native.rows_and_width(x))
+        return y
+
+    def call(self, kernel: str, x: Tensor, *others: Tensor | int) -> None:
+        """For a kernel that takes x, the packed values and their type first."""
+        native.constant_on_replay(self.memory)
+        native.call(kernel, x, self.memory, self._type, *others)
 
     def rows(self, ids: np.ndarray) -> Tensor:
         y = native.empty(*ids.shape, self.inputs)

@@ -28,15 +28,14 @@ class AttentionSpec(Mixer):
                 width = size * heads if self.norms_across_heads else size
                 tensors[key] = self.qk_norm.tensor(f"{module}.{key}", width)
         if self.has_sinks:
-            tensors["sinks"] = TensorSpec(f"{module}.sinks", (self.heads,), "vector")
+            tensors["sinks"] = TensorSpec(f"{module}.sinks", (self.heads,), "vector", split_axis=0)
         return tensors | {"out_proj": self._linear(module, "out_proj", "attention", out, 0)}
 
     def activations(self, value_bytes: int, on_gpu: bool, has_lora: bool) -> Activations:
         qkv = (self.heads + 2 * self.key_value_heads) * self.head_size
         values = self.inner_size + (2 * qkv if self.qk_norm else qkv)
-        # Dropout keeps a mask, and the scores that it leaves.
-        score_bytes = 2 * value_bytes + 1 if self.dropout else value_bytes
-        return Activations(attention=value_bytes * values, scores=score_bytes * self.heads)
+        scores = self.heads * _score_bytes(value_bytes, self.dropout)
+        return Activations(attention=value_bytes * values, scores=scores)
 
     def products(self, span: int, is_fused: bool) -> float:
         """A fused kernel skips the future, and what lies before the window."""
@@ -66,34 +65,56 @@ class LatentAttentionSpec(Mixer):
     def inner_size(self) -> int:
         return self.heads * self.value_size
 
+    @property
+    def own_key_size(self) -> int:
+        """The channels of a head's key that come from the latent."""
+        return self.head_size - self.rope.head_size
+
+    @property
+    def padded_size(self) -> int:
+        """Of queries, keys and values on a GPU, whose fused ops take one size for all."""
+        return -(-max(self.head_size, self.value_size) // 8) * 8
+
     def tensors(self, block: str) -> Tensors:
         module, turned = f"{block}.self_attn", self.rope.head_size
 
-        def linear(key: str, *shape: int) -> Tensors:
-            axis = 1 if len(shape) == 3 else None  # all ranks compute the small latents
+        def linear(key: str, inputs: int, outputs: int, axis: int | None = 1) -> Tensors:
+            shape = inputs, outputs
             return {key: self._linear(module, key, "attention", shape, axis, target="qkv_proj")}
 
         def low_rank(name: str, rank: int, beside: int, size: int) -> Tensors:
-            down = linear(f"{name}_a_proj", self.width, rank + beside)
+            down = linear(f"{name}_a_proj", self.width, rank + beside, None)  # too small to split
             norm = {f"{name}_a_norm": self.norm.tensor(f"{module}.{name}_a_norm", rank)}
-            return down | norm | linear(f"{name}_b_proj", rank, self.heads, size)
+            return down | norm | linear(f"{name}_b_proj", rank, self.heads * size)
 
         if self.query_rank:
             queries = low_rank("q", self.query_rank, 0, self.head_size)
         else:
-            queries = linear("q_proj", self.width, self.heads, self.head_size)
-        keys = low_rank("kv", self.rank, turned, self.head_size - turned + self.value_size)
+            queries = linear("q_proj", self.width, self.heads * self.head_size)
+        keys = low_rank("kv", self.rank, turned, self.own_key_size + self.value_size)
         out = self._linear(module, "out_proj", "attention", (self.inner_size, self.width), 0)
         return queries | keys | {"out_proj": out}
 
     def activations(self, value_bytes: int, on_gpu: bool, has_lora: bool) -> Activations:
-        latents = 2 * value_bytes * ((self.query_rank or 0) + self.rank)
-        heads = 2 * value_bytes * self.heads * (self.head_size + self.value_size)
-        score_bytes = 2 * value_bytes + 1 if self.dropout else value_bytes
-        return Activations(outside=latents, attention=heads, scores=score_bytes * self.heads)
+        latents = 2 * ((self.query_rank or 0) + self.rank)  # before and after their norms
+        if on_gpu:  # the result is kept with its padding and without
+            each = 4 * self.padded_size + self.value_size
+        else:  # the shared key is kept once
+            each = self.head_size + self.own_key_size + 2 * self.value_size
+            latents += self.rope.head_size
+        return Activations(
+            outside=value_bytes * latents,
+            attention=value_bytes * self.heads * each,
+            scores=self.heads * _score_bytes(value_bytes, self.dropout),
+        )
 
     def products(self, span: int, is_fused: bool) -> float:
         return self.heads * (self.head_size + self.value_size) * (span / 2 if is_fused else span)
 
     def scores(self, span: int) -> int:
         return self.heads * span
+
+
+def _score_bytes(value_bytes: int, dropout: float) -> int:
+    """Dropout keeps a mask, and the scores that it leaves."""
+    return 2 * value_bytes + 1 if dropout else value_bytes

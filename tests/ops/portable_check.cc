@@ -22,14 +22,26 @@ void fleetx_round(const float*, void*, Index, Index);
 void fleetx_pack(const float*, Index, void*, Index, Index, Index);
 void fleetx_packed_matmul(const float*, const void*, const float*, float*, Index, Index, Index, Index);
 void fleetx_packed_embedding(const void*, const Index*, float*, Index, Index, Index, Index);
-void fleetx_attention_forward(const void*, float*, void*, float*, Keys, double, const Index*, Index, Index, Index,
-                              Index, Index, Index);
-void fleetx_attention_backward(const void*, const void*, Index, const float*, const float*, float*, Keys, double,
-                               const Index*, Index, Index, Index, Index, Index, Index);
-void fleetx_cached_attention(const float*, float*, const Index*, const Index*, float*, Index, Index, Index, Index,
-                             Index, Index);
-void fleetx_prefill_attention(const float*, const Index*, float*, const Index*, const Index*, float*, Index, Index, Index,
-                              Index, Index, Index);
+void fleetx_round_to_int8(const float*, float*, Index, Index);
+void fleetx_per_head_matmul(const float*, const void*, Index, float*, Index, Index, Index, Index, Index, Index, Index);
+void fleetx_packed_per_head_matmul(const float*, const void*, Index, float*, Index, Index, Index, Index, Index, Index,
+                                   Index);
+void fleetx_attention_forward(const void*, const float*, float*, void*, float*, Keys, double, const Index*, Index, Index,
+                              Index, Index, Index, Index);
+void fleetx_attention_backward(const void*, const void*, Index, const float*, const float*, const float*, float*, float*,
+                               Keys, double, const Index*, Index, Index, Index, Index, Index, Index);
+void fleetx_cached_attention(const float*, const float*, float*, const Index*, const Index*, float*, Index, Index, Index,
+                             Index, Index, Index);
+void fleetx_prefill_attention(const float*, const Index*, const float*, float*, const Index*, const Index*, float*, Index,
+                              Index, Index, Index, Index, Index);
+void fleetx_latent_attention_forward(const void*, const void*, const void*, float*, void*, float*, Index, Keys, double,
+                                     double, const Index*, Index, Index, Index, Index, Index, Index);
+void fleetx_latent_attention_backward(const void*, const void*, const void*, const void*, Index, const float*,
+                                      const float*, float*, float*, float*, Keys, double, double, const Index*, Index,
+                                      Index, Index, Index, Index, Index);
+void fleetx_cached_latent_attention(const float*, const float*, float*, const Index*, const Index*, float*, double, Index,
+                                    Index, Index, Index, Index);
+void fleetx_split_channels(float*, float*, float*, Index, Index, Index, Index);
 void fleetx_rope_forward(const float*, const float*, const float*, float*, void*, void*, const Index*, const Index*,
                          const float*, const float*, Index, Index, Index, double, double, double, Index, Index, Index,
                          Index, Index);
@@ -77,6 +89,12 @@ void print(const char* name, const Floats& values) {
   std::printf("%s", name);
   for (float value : values) std::printf(" %.8g", value);
   std::printf("\n");
+}
+
+Floats joined(std::initializer_list<Floats> parts) {
+  Floats all;
+  for (const Floats& part : parts) all.insert(all.end(), part.begin(), part.end());
+  return all;
 }
 
 // An input in either type, with room for a kernel's rounded copy.
@@ -133,34 +151,60 @@ int main() {
     fleetx_packed_matmul(a.data(), lines.data(), bias.data(), some.data(), type, 47, width, depth);
     fleetx_packed_embedding(lines.data(), ids.data(), looked_up.data(), type, rows, width, depth);
     print("packed_matmul", some), print("packed_embedding", looked_up);
+
+    Floats narrow(7 * 7 * 9), wide(7 * 7 * depth);  // 7 rows of 7 heads, with 9 of their 11 columns
+    fleetx_packed_per_head_matmul(a.data(), lines.data(), type, narrow.data(), 7, depth, 7, 11, 2, 9, 0);
+    fleetx_per_head_matmul(narrow.data(), Either{b, type}.filled(), type, wide.data(), 7, depth, 7, 11, 2, 9, 1);
+    print("per_head_matmul", wide);
   }
 
   Floats qkv = noise(rows * heads * (group + 2) * dim), d_out = noise(rows * heads * group * dim);
   Floats out(d_out.size()), d_qkv(qkv.size()), log_sums(heads * group * rows);
-  const Index packed[] = {0, 1, 50, rows};
+  const Floats sinks = noise(heads * group);
+  Floats d_sinks(sinks.size());
+  const Index packed[] = {0, 1, 50, rows}, own = 13, shared = 6, value_dim = 21, rank = 37;
   for (Index flags = 0; flags < 4; ++flags) {
     const Index *starts = flags & 1 ? packed : nullptr, spans = starts ? 3 : 1, window = starts ? 9 : 0;
+    const float* sink = starts ? sinks.data() : nullptr;
     Either input{qkv, flags & 2}, output{out, flags & 2};
-    fleetx_attention_forward(input.filled(), out.data(), output.copy(), log_sums.data(), keys.data(), 0.2, starts, spans,
-                             rows, heads, group, dim, window);
-    fleetx_attention_backward(input.data(), output.data(), input.is_16, log_sums.data(), d_out.data(), d_qkv.data(),
-                              keys.data(), 0.2, starts, spans, rows, heads, group, dim, window);
+    fleetx_attention_forward(input.filled(), sink, out.data(), output.copy(), log_sums.data(), keys.data(), 0.2, starts,
+                             spans, rows, heads, group, dim, window);
+    fleetx_attention_backward(input.data(), output.data(), input.is_16, sink, log_sums.data(), d_out.data(), d_qkv.data(),
+                              d_sinks.data(), keys.data(), 0.2, starts, spans, rows, heads, group, dim, window);
     print(input.is_16 ? "rounded_attention" : "attention", out);
-    print(input.is_16 ? "rounded_attention_gradient" : "attention_gradient", d_qkv);
+    print(input.is_16 ? "rounded_attention_gradient" : "attention_gradient", joined({d_qkv, d_sinks}));
+
+    Floats queries = noise(rows * heads * (own + shared)), expanded = noise(rows * heads * (own + value_dim));
+    Floats key = noise(rows * shared), result(rows * heads * value_dim), dq = queries, de = expanded, dk = key;
+    Either q{queries, flags & 2}, e{expanded, flags & 2}, k{key, flags & 2}, r{result, flags & 2};
+    fleetx_latent_attention_forward(q.filled(), e.filled(), k.filled(), result.data(), r.copy(), log_sums.data(), 0,
+                                    keys.data(), 0.2, 0.3, starts, spans, rows, heads, own, shared, value_dim);
+    fleetx_latent_attention_backward(q.data(), e.data(), k.data(), r.data(), q.is_16, log_sums.data(), d_out.data(),
+                                     dq.data(), de.data(), dk.data(), keys.data(), 0.2, 0.3, starts, spans, rows, heads,
+                                     own, shared, value_dim);
+    print(q.is_16 ? "rounded_latent_attention" : "latent_attention", joined({result, dq, de, dk}));
   }
 
   Floats store = noise(300 * heads * 2 * dim), mixed(2 * heads * group * dim);
   std::vector<Index> table(300), lengths{150, 2};
   for (Index slot = 0; slot < 300; ++slot) table[slot] = slot * 7 % 300;
   for (Index window : {0, 70}) {
-    fleetx_cached_attention(qkv.data(), store.data(), table.data(), lengths.data(), mixed.data(), 2, 150, heads, group,
-                            dim, window);
+    const float* sink = window ? sinks.data() : nullptr;
+    fleetx_cached_attention(qkv.data(), sink, store.data(), table.data(), lengths.data(), mixed.data(), 2, 150, heads,
+                            group, dim, window);
     print("cached_attention", mixed), print("cache", store);
     const Index starts[] = {0, rows - 2, rows};
-    fleetx_prefill_attention(qkv.data(), starts, store.data(), table.data(), lengths.data(), out.data(), 2, 150, heads,
-                             group, dim, window);
+    fleetx_prefill_attention(qkv.data(), starts, sink, store.data(), table.data(), lengths.data(), out.data(), 2, 150,
+                             heads, group, dim, window);
     print("prefill_attention", out);
   }
+
+  Floats states = noise(300 * (rank + shared)), mixed_latents(2 * 6 * rank), latents(300 * rank), rest(300 * shared);
+  fleetx_cached_latent_attention(a.data(), b.data(), states.data(), table.data(), lengths.data(), mixed_latents.data(),
+                                 0.3, 2, 150, 6, rank + shared, rank);
+  fleetx_split_channels(states.data(), latents.data(), rest.data(), 0, 300, rank, shared);
+  fleetx_round_to_int8(latents.data(), latents.data(), 300, rank);
+  print("cached_latent_attention", joined({mixed_latents, latents, rest}));
 
   const Floats frequencies = noise(dim / 2), q_gain = noise(dim), k_gain = noise(dim);
   Floats turned(qkv.size()), d_q_gain(dim), d_k_gain(dim);

@@ -59,21 +59,34 @@ def _one_type(*tensors):
     return tensors[0].dtype
 
 
-def _attention(q, k, v, dropout, scale, hidden_from=None):
+def _by_head(x, heads):
+    """In float32, as [batch, heads, length, size]."""
+    return x.astype("float32").transpose([0, 2, 1, 3]).repeat_interleave(heads // x.shape[2], 1)
+
+
+def _scores(q, k, v, scale, hidden_from):
     """Causal. `hidden_from[batch, 1, keys, 1]` is the first query that no longer sees a key."""
     require(q.ndim == k.ndim == v.ndim == 4, "inputs are [batch, length, heads, size]")
     require(q.shape[2] % k.shape[2] == 0 and k.shape == v.shape, "the heads do not match")
     require(q.shape[3] % 8 == 0, "the head size must be a multiple of 8")
-    dtype, group = _one_type(q, k, v), q.shape[2] // k.shape[2]
-    q, k, v = (x.astype("float32").transpose([0, 2, 1, 3]) for x in (q, k, v))
-    k, v = (x.repeat_interleave(group, 1) for x in (k, v))
-    places = paddle.arange(q.shape[2], dtype="int32")
+    _one_type(q, k, v)
+    places = paddle.arange(q.shape[1], dtype="int32")
     seen = (places[:, None] >= places[None])[None, None]
     if hidden_from is not None:
         seen = seen & (places[None, None, :, None] < hidden_from.transpose([0, 1, 3, 2]))
-    scores = paddle.matmul(q, k, transpose_y=True) * scale + seen.astype("float32").log()
-    weights = paddle.nn.functional.dropout(paddle.nn.functional.softmax(scores), dropout)
-    return paddle.matmul(weights, v).transpose([0, 2, 1, 3]).contiguous().astype(dtype)
+    q, k = (_by_head(x, q.shape[2]) for x in (q, k))
+    return paddle.matmul(q, k, transpose_y=True) * scale + seen.astype("float32").log()
+
+
+def _attention(q, k, v, dropout, scale, hidden_from=None):
+    """The result, the logs of the softmaxes' sums, and dropout's factors in place of its seed."""
+    scores = _scores(q, k, v, scale, hidden_from)
+    kept = paddle.nn.functional.dropout(paddle.ones_like(scores), dropout)
+    out = paddle.matmul(paddle.nn.functional.softmax(scores) * kept, _by_head(v, q.shape[2]))
+    logs = scores.detach().logsumexp(3)
+    if padding := -q.shape[1] % 128:  # which the kernel leaves unwritten
+        logs = paddle.concat([logs, paddle.full([*logs.shape[:2], padding], float("nan"))], 2)
+    return out.transpose([0, 2, 1, 3]).contiguous().astype(q.dtype), logs, kept
 
 
 def _require_flash(q, mask, causal, is_test):
@@ -87,7 +100,7 @@ def _require_flash(q, mask, causal, is_test):
 @stands_in
 def flash_attn(q, k, v, seed, mask, dropout, causal, return_softmax, is_test, rng_name):
     _require_flash(q, mask, causal, is_test)
-    return _attention(q, k, v, dropout, q.shape[3] ** -0.5), None, None, None
+    return _attention(q, k, v, dropout, q.shape[3] ** -0.5)[0], None, None, None
 
 
 @stands_in
@@ -95,7 +108,29 @@ def flashmask_attention(q, k, v, rows, seed, dropout, causal, return_softmax, is
     _require_flash(q, None, causal, is_test)
     require(rows.dtype == paddle.int32, "startend_row_indices must be int32")
     require(rows.shape == [k.shape[0], 1, k.shape[1], 1], "startend_row_indices has another shape")
-    return _attention(q, k, v, dropout, q.shape[3] ** -0.5, rows), None, None, None
+    out, logs, kept = _attention(q, k, v, dropout, q.shape[3] ** -0.5, rows)
+    return out, None, logs, kept
+
+
+@stands_in
+def flashmask_attention_grad(q, k, v, rows, out, logs, kept, d_out, dropout, causal):
+    """As FlashAttention-2 does it, from the given result and logs."""
+    _require_flash(q, None, causal, False)
+    (batch, length, heads, size), dtype = q.shape, _one_type(q, out, d_out)
+    require(out.shape == d_out.shape == q.shape, "the result and its gradient must be as q")
+    require(logs.dtype == paddle.float32, "softmax_lse must be float32")
+    require(logs.shape == [batch, heads, -(-length // 128) * 128], "softmax_lse lacks its padding")
+    weights = (_scores(q, k, v, size**-0.5, rows) - logs[:, :, :length].unsqueeze(3)).exp()
+    group = heads // k.shape[2]
+    q, k, v, out, d_out = (_by_head(x, heads) for x in (q, k, v, out, d_out))
+    d_weights = paddle.matmul(d_out, v, transpose_y=True) * kept
+    d_scores = weights * (d_weights - (out * d_out).sum(3, keepdim=True)) * size**-0.5
+    d_k, d_v = (
+        paddle.matmul(x, y, transpose_x=True).reshape([batch, -1, group, length, size]).sum(2)
+        for x, y in ((d_scores, q), (weights * kept, d_out))
+    )
+    gradients = paddle.matmul(d_scores, k), d_k, d_v
+    return [x.transpose([0, 2, 1, 3]).contiguous().astype(dtype) for x in gradients]
 
 
 @stands_in
@@ -105,7 +140,7 @@ def memory_efficient_attention(q, k, v, *options):
     require((5, 0) <= _card.capability <= (9, 0), "no kernel was built for this GPU")
     require(q.dtype != paddle.bfloat16 or _card.capability >= (8, 0), "bfloat16 needs sm_80")
     require(q.shape[2] == k.shape[2], "queries and keys must have equally many heads")
-    return _attention(q, k, v, dropout, scale), None, None
+    return _attention(q, k, v, dropout, scale)[0], None, None
 
 
 @stands_in

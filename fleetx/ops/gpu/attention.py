@@ -1,5 +1,7 @@
 """Paddle's fused attention. fleetx chooses the kernel, since Paddle's own choice can crash."""
 
+from typing import Any
+
 import numpy as np
 import paddle
 from paddle import Tensor, _C_ops
@@ -7,12 +9,13 @@ from paddle import Tensor, _C_ops
 from fleetx.ops import gpu
 from fleetx.ops.dropout import DropoutMask
 from fleetx.ops.gpu import to_device
+from fleetx.ops.runtime.differentiable import hand_back, keep, take_saved
 
 _FLASH, _MASKED, _EFFICIENT = "flash_attn", "flashmask_attention", "memory_efficient_attention"
 
 
 def kernel_for(qkv: Tensor, is_plain: bool) -> str | None:
-    """The op's name, if there is one. Plain attention has whole rows and no window."""
+    """The op's name, if there is one. Plain attention has whole rows, no window and no sinks."""
     if not gpu.holds(qkv) or qkv.shape[4] % 8:
         return None
     flash = _FLASH if is_plain else _MASKED
@@ -29,6 +32,7 @@ def fused_attention(
     mask: DropoutMask | None,
     window: int | None,
     starts: np.ndarray | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     (batch, length), group = qkv.shape[:2], qkv.shape[3] - 2
     queries, key, value = (x.contiguous().flatten(2, 3) for x in qkv.split([group, 1, 1], axis=3))
@@ -42,6 +46,9 @@ def fused_attention(
     elif kernel == _MASKED:
         sizes = batch, length, window
         ends = gpu.shared(starts, sizes, lambda: to_device(_last_queries(starts, *sizes)))
+        if sinks is not None:
+            wide = sinks.astype("float32").unsqueeze(1)
+            return _WithSinks.apply(queries, key, value, wide, ends, dropout).flatten(2)
         results = _C_ops.flashmask_attention(
             queries, key, value, ends, None, dropout, True, False, False, ""
         )
@@ -53,6 +60,49 @@ def fused_attention(
             queries, key, value, *unused, -1, -1, True, dropout, scale, False
         )
     return results[0].flatten(2)
+
+
+class _WithSinks(paddle.autograd.PyLayer):
+    """A sink only adds to the softmax's sum, and so scales the op's result down.
+
+    The op's log of that sum has no gradient. But its backward kernel takes each weight to be
+    exp(score - log sum), so with the new log and the new result it gives the exact gradients.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        queries: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor,  # [heads, 1]
+        ends: Tensor,
+        dropout: float,
+    ) -> Tensor:
+        with paddle.amp.auto_cast(enable=False):
+            # The logs are [batch, heads, length], and their last axis may have padding.
+            out, _, without, seed = _C_ops.flashmask_attention(
+                queries, key, value, ends, None, dropout, True, False, False, ""
+            )
+            log_sums = paddle.maximum(without, sinks) + (-(without - sinks).abs()).exp().log1p()
+            shares = (without - log_sums)[:, :, : out.shape[1]].exp().transpose([0, 2, 1])
+            out = (out.astype("float32") * shares.unsqueeze(3)).astype(out.dtype)
+        inputs = [queries, key, value, sinks, ends]
+        keep(ctx, inputs, queries, key, value, ends, out.detach(), log_sums, sinks)
+        ctx.seed, ctx.dropout = seed, dropout
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, out, log_sums, sinks = take_saved(ctx)
+        with paddle.amp.auto_cast(enable=False):
+            gradients = _C_ops.flashmask_attention_grad(
+                *inputs, out, log_sums, ctx.seed, d_out.contiguous(), ctx.dropout, True
+            )
+            means = (out.astype("float32") * d_out.astype("float32")).sum(3).transpose([0, 2, 1])
+            weights = (sinks - log_sums[:, :, : out.shape[1]]).exp()
+            d_sinks = -(weights * means).sum([0, 2]).unsqueeze(1)
+        return hand_back(ctx, *gradients, d_sinks, None)
 
 
 def _suits_flash(qkv: Tensor) -> bool:

@@ -11,13 +11,6 @@ constexpr Index kOutputUnit = 64;                 // OUTPUT_UNIT of ops/packed.p
 constexpr Index kRowsAtOnce = 16 * kPackedRows;  // whose inputs stay in L2 while the weights pass
 constexpr Index kBytesAhead = 4096;               // over all the panels of a tile
 
-// The numbers are the places in BLOCK_BYTES of ops/packed.py.
-template <class Body>
-void with_type(Index number, Body body) {
-  static_assert(sizeof(BFloat16::Block) == 64 * kLanes && sizeof(Int8::Block) == 34 * kLanes);
-  number == 0 ? body(BFloat16{}) : body(Int8{});
-}
-
 template <class Type, int Rows>
 void multiply_tile(const typename Type::Input* inputs, const typename Type::Block* weights, Index blocks, Result y,
                    Index cols) {
@@ -114,6 +107,20 @@ FLEETX_KERNEL fleetx_packed_matmul(const float* x, const void* packed, const flo
     using Type = decltype(kind);
     multiply<Type>(x, static_cast<const typename Type::Block*>(packed), {y, outputs, false, bias}, rows, outputs,
                    depth);
+  });
+}
+
+// x[rows, depth] as a matmul with int8 weights rounds it.
+FLEETX_KERNEL fleetx_round_to_int8(const float* x, float* y, Index rows, Index depth) {
+  for_each_row(rows, [&](Index row) {
+    for (Index k = 0; k < depth; k += kBlock) {
+      const Index first = row * depth + k, count = std::min<Index>(kBlock, depth - k);
+      BlockValues values = {};
+      std::int8_t levels[kBlock];
+      std::copy_n(x + first, count, values);
+      const float scale = Int8::quantize(values, levels);
+      for (Index i = 0; i < count; ++i) y[first + i] = levels[i] * scale;
+    }
   });
 }
 

@@ -28,6 +28,13 @@ struct BFloat16 {
   static float get(const Block& block, int lane, int k) {
     return widen(block.pairs[k / 2][lane] >> k % 2 * 16, optimizer::Format::kBFloat16);
   }
+  // rows[k x stride] gets input k of all the block's outputs.
+  static void unpack(const Block& block, float* rows, Index stride) {
+    for (int k = 0; k < kBlock; k += 2) {
+      store(rows + k * stride, (Vec)(block.pairs[k / 2] << 16));
+      store(rows + (k + 1) * stride, (Vec)(block.pairs[k / 2] & kHighHalf));
+    }
+  }
   static void prepare(Input& input, const BlockValues& values) { std::memcpy(input.values, values, sizeof values); }
 
   template <int Rows, int Panels>
@@ -90,6 +97,13 @@ struct Int8 {
     const auto level = static_cast<std::int8_t>(block.quads[k / 4][lane] >> k % 4 * 8 ^ kWeightOffset);
     return level * widen(block.scales[lane], optimizer::Format::kFloat16);
   }
+  static void unpack(const Block& block, float* rows, Index stride) {
+    const Vec scales = scales_of(block);
+    for (int k = 0; k < kBlock; ++k) {
+      const Bits quad = (Bits)block.quads[k / 4] ^ kWeightOffset * 0x01010101u;
+      store(rows + k * stride, __builtin_convertvector((Ints)(quad << (24 - k % 4 * 8)) >> 24, Vec) * scales);
+    }
+  }
   static void prepare(Input& input, const BlockValues& values) {
     std::int8_t levels[kBlock];
     input.scale = quantize(values, levels), input.offset = 0;
@@ -138,5 +152,12 @@ struct Int8 {
     }
   }
 };
+
+// The numbers are the places in BLOCK_BYTES of ops/packed.py.
+template <class Body>
+void with_type(Index number, Body body) {
+  static_assert(sizeof(BFloat16::Block) == 64 * kLanes && sizeof(Int8::Block) == 34 * kLanes);
+  number == 0 ? body(BFloat16{}) : body(Int8{});
+}
 
 }  // namespace fleetx
