@@ -29,13 +29,16 @@ class ModelDecoder:
     ) -> None:
         """`tokens` is the tokenizer's size, since some models have rows for ids that it lacks."""
         self._model, self._tokens, self._precision = model, tokens, precision
-        self._cached_tokens = cached_tokens
+        self._cached_tokens, scaling = cached_tokens, model.spec.rope_scaling
+        self.border = scaling.border if scaling else None
         self._may_replay, self._weights = all_replayable(model.blocks), model.parameters()
         self.clear()
 
     def clear(self) -> None:
         """Ends all sequences, and frees the cache."""
-        self.cache: Cache = DenseCache() if on_gpu() else PagedCache(self._cached_tokens)
+        self.cache: Cache = (
+            DenseCache() if on_gpu() else PagedCache(self._cached_tokens, self.border)
+        )
 
     def start(self, prompts: list[list[int]], joins: bool) -> Logits:
         with running(self._precision):

@@ -194,8 +194,11 @@ def log_softmax(logits: Logits) -> Logits:
 class Decoder(Protocol):
     """A model with its KV cache. Both calls return the next token's logits for their sequences."""
 
+    # A sequence that grows beyond so many tokens must start again, since all its states change.
+    border: int | None
+
     def start(self, prompts: list[list[int]], joins: bool) -> Logits:
-        """If it `joins`, these follow the last `advance`'s sequences. Else they replace all."""
+        """If it `joins`, these follow the present sequences. Else they replace all."""
 
     def advance(self, parents: list[int], tokens: list[int]) -> Logits:
         """Sequence i is now the former `parents[i]`, followed by `tokens[i]`. The others end."""
@@ -213,8 +216,14 @@ class Batcher:
         """Extends each running search by a token, and returns whether there was any."""
         self.running = [search for search in self.running if search.live]
         live, parts = [hypothesis for search in self.running for hypothesis in search.live], []
+        if crossing := self._crossing():
+            again = {id(hypothesis) for hypothesis, _ in crossing}
+            live = [hypothesis for hypothesis in live if id(hypothesis) not in again]
         if live:
             parts.append(self._decoder.advance([x.row for x in live], [x.tokens[-1] for x in live]))
+        for hypothesis, tokens in crossing:  # in turn, so that beams can reuse each other's start
+            parts.append(self._decoder.start([tokens], bool(parts)))
+            live.append(hypothesis)
         for row, hypothesis in enumerate(live):
             hypothesis.row = row
         if joining := self._admit(limits_tokens=bool(live)):
@@ -229,6 +238,17 @@ class Batcher:
         for search in self.running:
             search.advance(logits)
         return True
+
+    def _crossing(self) -> list[tuple[Hypothesis, list[int]]]:
+        """Those whose newest token is the first beyond the border, with all their tokens."""
+        if not (border := self._decoder.border):
+            return []
+        return [
+            (hypothesis, [*search.prompt.tolist(), *hypothesis.tokens])
+            for search in self.running
+            for hypothesis in search.live
+            if len(search.prompt) + len(hypothesis.tokens) == border + 1
+        ]
 
     def _admit(self, limits_tokens: bool) -> list[Search]:
         first, tokens = len(self.running), 0

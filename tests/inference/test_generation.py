@@ -152,6 +152,8 @@ def test_text_stops_at_the_last_position_and_a_longer_prompt_is_refused(peer, lo
 class Recites:
     """A decoder that spells out one text."""
 
+    border = None
+
     def __init__(self, text):
         self.tokens = iter([*text.encode(), END])
 

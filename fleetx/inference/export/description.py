@@ -37,6 +37,7 @@ class Description(BaseModel):
     head_size: PositiveInt
     states: list[StateShape] | None = None  # of each layer; if absent, all are as the first
     max_length: PositiveInt
+    border: PositiveInt | None = None  # a row that grows beyond it needs a new past
     labels: list[str]  # none for regression
     lead_in: bool = False
     quantized: bool

@@ -26,8 +26,11 @@ from fleetx.inference.search import Logits
 
 
 class ExportedModel:
+    _mask: Tensor
+    _cache: list[Tensor]
+
     def __init__(self, folder: Path, description: Description, config: Config) -> None:
-        self.description, self._config = description, config
+        self.description, self._config, self.border = description, config, description.border
         self.tokenizer = load_tokenizer(BYTES if description.byte_tokenizer else str(folder))
         options = inference.Config(*(os.fsencode(folder / name) for name in GRAPH_FILES))
         options.disable_glog_info()
@@ -59,7 +62,7 @@ class ExportedModel:
             yield from completer.complete(self, batch, on_text)
 
     def start(self, prompts: list[list[int]], joins: bool) -> Logits:
-        assert not joins, "the graph's cache takes one batch at a time"
+        earlier = [x.clone() for x in (self._mask, *self._cache)] if joins else []
         tokens, self._mask = _with_mask(prompts)
         sizes = self.description
         states = sizes.states or [[sizes.heads, 2, sizes.head_size]] * sizes.layers
@@ -67,7 +70,12 @@ class ExportedModel:
             paddle.zeros([parts, len(prompts), heads, 0, size], "float32")
             for heads, parts, size in states
         ]
-        return self._step(tokens)
+        logits = self._step(tokens)
+        if joins:
+            self._mask = _joined(earlier[0], self._mask, 0, 1)
+            pasts = zip(earlier[1:], self._cache, strict=True)
+            self._cache = [_joined(first, second, 1, 3) for first, second in pasts]
+        return logits
 
     def advance(self, parents: list[int], tokens: list[int]) -> Logits:
         """The KV cache and the mask stay on the device."""
@@ -93,6 +101,18 @@ class ExportedModel:
             Prediction.of(text[:], row, labels)
             for text, row in zip(texts, outputs.numpy(), strict=True)
         ]
+
+
+def _joined(first: Tensor, second: Tensor, row_axis: int, token_axis: int) -> Tensor:
+    """The rows of both, where zeros follow the shorter ones."""
+    tokens = max(x.shape[token_axis] for x in (first, second))
+
+    def widened(x: Tensor) -> Tensor:
+        shape = list(x.shape)
+        shape[token_axis] = tokens - shape[token_axis]
+        return paddle.concat([x, paddle.zeros(shape, x.dtype)], token_axis)
+
+    return paddle.concat([widened(first), widened(second)], row_axis)
 
 
 def _with_mask(sequences: Sequence[Sequence[int] | np.ndarray]) -> list[Tensor]:

@@ -77,6 +77,7 @@ def _describe(
         head_size=states[0][2],
         states=states,
         max_length=spec.sample_length(stored.max_length) if classes else positions,
+        border=scaling.border if (scaling := model.spec.rope_scaling) else None,
         labels=keys.labels or [str(number) for number in range(classes) if classes > 1],
         lead_in=bool(classes and keys.lead_in),
         quantized=config.quantization is not None,
