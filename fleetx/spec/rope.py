@@ -66,12 +66,6 @@ class RopeScaling:
             return positions  # Llama 3.2's factor reaches beyond the length that it learnt
         return max(positions, int(self.factor * original))
 
-    @property
-    def has_usual_ramp(self) -> bool:
-        """Whether YaRN's options have their defaults."""
-        ramp = self.beta_slow or 1, self.beta_fast or 32, self.truncate is not False
-        return ramp == (1, 32, True) and self.amplitude == self.sharpening(1)
-
     def shrunk(self, length: int, size: int) -> "RopeScaling":
         """For a small copy, with this original length and so many turned channels."""
         return replace(

@@ -93,6 +93,26 @@ class NormAcrossHeads(Layer):
         return self.mp.size == 1
 
 
+class Sinks(Layer):
+    """One more score for each head's softmax. Its share of the attention adds no value."""
+
+    keeps_float32 = True
+
+    def __init__(self, spec: TensorSpec, layout: Layout) -> None:
+        super().__init__()
+        self.sep, self.weight = layout.sep, create_parameter(spec, layout)
+
+    def forward(self) -> Tensor:
+        """Those of the heads that this rank attends with."""
+        if self.sep.size == 1:
+            return self.weight
+        with paddle.amp.auto_cast(enable=False):
+            return self.weight.split(self.sep.size)[self.sep.rank]
+
+    def is_replayable(self) -> bool:
+        return self.sep.size == 1
+
+
 def _norm_weights(specs: Sequence[TensorSpec], layout: Layout) -> list[Tensor]:
     weights = [create_parameter(spec, layout) for spec in specs]
     for weight in weights:  # each rank applies them to its own heads
@@ -115,6 +135,7 @@ class SelfAttention(Layer):
         *,
         rotary: Rotary | None = None,
         qk_norm: NormAcrossHeads | None = None,
+        sinks: Sinks | None = None,
         window: int | None = None,
         dropout: float = 0.0,
         fuses_qkv: bool = True,
@@ -141,7 +162,7 @@ class SelfAttention(Layer):
         )
         self.qkv_proj = nn.LayerList(Linear(qkv, layout, (1, part)) for part in parts)
         self.part_shapes = [[0, 0, key_heads, len(part), size] for part in parts]
-        self.qk_norm, self.rotary = qk_norm, rotary
+        self.qk_norm, self.rotary, self.sinks = qk_norm, rotary, sinks
         self.out_proj = RowParallelLinear(out, layout)
         for linear in self.qkv_proj if self.splits_inputs and qkv.has_bias else ():
             place(linear.bias, "mp", Placement.PARTIAL)
@@ -157,6 +178,8 @@ class SelfAttention(Layer):
         if rope or norms:  # its op also normalizes each head
             rope = rope or RopeSpec(spec.head_size, share=0)
             options["rotary"] = Rotary(rope, layout, norms, epsilon)
+        if spec.has_sinks:
+            options["sinks"] = Sinks(tensors["sinks"], layout)
         projections = tensors["qkv_proj"], tensors["out_proj"]
         return cls(*projections, layout, window=spec.window, dropout=spec.dropout, **options)
 
@@ -194,7 +217,7 @@ class SelfAttention(Layer):
         """From [batch, length, key heads, group + 2, head size] to [batch, length, width]."""
         batch, length = qkv.shape[:2]
         mask = self._dropout_mask(qkv, np.arange(batch)[:, None], np.arange(length)[None])
-        return ops.causal_attention(qkv, mask, self.flash, self.window)
+        return ops.causal_attention(qkv, mask, self.flash, self.window, self._own_sinks())
 
     def mix_packed(self, qkv: Tensor | Operand, context: PackedContext) -> Tensor | Operand:
         batch, length, *head = qkv.shape
@@ -203,17 +226,25 @@ class SelfAttention(Layer):
             return self._dropout_mask(qkv, context.samples.flat[at], context.offsets.flat[at])
 
         row = qkv if batch == 1 else qkv.reshape([1, batch * length, *head])
-        mixed = ops.packed_attention(row, context.starts, mask_of, self.flash, self.window)
+        mixed = ops.packed_attention(
+            row, context.starts, mask_of, self.flash, self.window, self._own_sinks()
+        )
         return mixed if batch == 1 else mixed.reshape([batch, length, -1])
 
     def mix_paged(self, qkv: Tensor | Operand, store: Tensor, pages: ops.Pages) -> Tensor:
-        return ops.cached_attention(ops.tensor_of(qkv), store, pages, self.window)
+        return ops.cached_attention(
+            ops.tensor_of(qkv), store, pages, self.window, self._own_sinks()
+        )
 
     def mix_dense(self, qkv: Tensor | Operand, context: DenseContext) -> Tensor:
         queries, *new = ops.by_head(ops.tensor_of(qkv))
         if (known := context.extended(self.layer_name, new)) is None:
             return ops.tensor_of(self.mix_rows(qkv))
-        return ops.biased_attention(queries, known[0], known[1], context.bias(self.window))
+        bias = context.bias(self.window)
+        return ops.biased_attention(queries, known[0], known[1], bias, sinks=self._own_sinks())
+
+    def _own_sinks(self) -> Tensor | None:
+        return None if self.sinks is None else self.sinks()
 
     def _dropout_mask(
         self, qkv: Tensor | Operand, samples: np.ndarray, queries: np.ndarray

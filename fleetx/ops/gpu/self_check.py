@@ -14,6 +14,8 @@ from fleetx import ops
 from fleetx.common.errors import first_line
 from fleetx.ops import gpu, optimizer
 from fleetx.ops.gpu.attention import fused_attention
+from fleetx.spec.attention import AttentionSpec, LatentAttentionSpec
+from fleetx.spec.block import Mixer
 from fleetx.spec.model import ModelSpec
 
 _TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}  # relative to a result's norm
@@ -35,6 +37,7 @@ class Sizes:
     width: int = 256
     inner: int = 128
     vocabulary: int = 100
+    has_sinks: bool = False
 
     @classmethod
     def of(cls, spec: ModelSpec | None) -> "Sizes":
@@ -42,12 +45,13 @@ class Sizes:
             return cls()
         table, mixers = spec.output_table(), [kind.block.mixer for kind in spec.block_kinds]
         return cls(
-            max(x.head_size for x in mixers) or cls.head,
+            max(map(_head_size, mixers)) or cls.head,
             any(x.key_value_heads < x.heads for x in mixers),
             getattr(spec, "attention_probs_dropout_prob", 0.0),
             spec.hidden_size,
             spec.ffn_hidden_size,
             max(table.shape[0] if table else 0, cls.vocabulary),
+            any(isinstance(x, AttentionSpec) and x.has_sinks for x in mixers),
         )
 
     def __str__(self) -> str:
@@ -55,6 +59,13 @@ class Sizes:
             f"{'grouped ' if self.is_grouped else ''}heads of {self.head}, attention dropout "
             f"{self.dropout:g}, width {self.width:,} and {_LENGTH:,} positions"
         )
+
+
+def _head_size(mixer: Mixer) -> int:
+    """Latent attention pads its queries, keys and values to one size."""
+    if isinstance(mixer, LatentAttentionSpec):
+        return -(-max(mixer.head_size, mixer.value_size) // 8) * 8
+    return mixer.head_size
 
 
 @dataclass(frozen=True)
@@ -133,6 +144,12 @@ def _qkv(sizes: Sizes, dtype: str, batch: int, length: int) -> Tensor:
 def _attention(sizes: Sizes, batch: int, length: int, dtype: str) -> list[Tensor]:
     qkv = _qkv(sizes, dtype, batch, length)
     return _differentiated(partial(ops.causal_attention, mask=None), qkv)
+
+
+def _attention_with_sinks(sizes: Sizes, dtype: str) -> list[Tensor]:
+    qkv = _qkv(sizes, dtype, 2, _ODD_LENGTH)
+    sinks = _random("float32", ops.query_heads(qkv)) * 3
+    return _differentiated(lambda qkv, own: ops.causal_attention(qkv, None, sinks=own), qkv, sinks)
 
 
 def _packed_attention(sizes: Sizes, length: int, window: int | None, dtype: str) -> list[Tensor]:
@@ -252,6 +269,7 @@ def _cases(sizes: Sizes) -> dict[str, list[Case]]:
             partial(_packed_attention, sizes, _LENGTH, None),
             partial(_packed_attention, sizes, _ODD_LENGTH, _WINDOW),
             *with_dropout("flashmask_attention", _LENGTH // 2),
+            *([partial(_attention_with_sinks, sizes)] if sizes.has_sinks else []),
         ],
         "memory_efficient_attention": [*plain, *with_dropout("memory_efficient_attention")],
         "fused_rms_norm_ext": [partial(_norm, sizes, False)],
