@@ -23,8 +23,9 @@ setup(
         "huggingface_hub>=0.30",
         "jinja2>=3.1.6",  # earlier sandboxes have holes
         "matplotlib>=3.7",
-        "ml_dtypes>=0.4",
+        "ml_dtypes>=0.5",  # has MXFP4's types
         "numpy>=1.26",
+        "protobuf>=4.22",
         "psutil>=5.9",
         "pyarrow>=21",  # reads Parquet's JSON type
         "pydantic>=2.12,<3",
@@ -33,6 +34,7 @@ setup(
         "safetensors>=0.8",  # lets other threads run while it writes
         "scikit-learn>=1.3",
         "scipy>=1.10",
+        "sentencepiece>=0.2",
         "setuptools",  # Paddle imports it without declaring it
         "tokenizers>=0.21,<1",
         "visualdl>=2.5.3",

@@ -1,6 +1,8 @@
 """Small tokenizers of the kinds that published models have, trained on a few lines."""
 
+import io
 import json
+from functools import cache
 from pathlib import Path
 
 from tokenizers import (
@@ -82,6 +84,59 @@ def save(backend, folder="hf", **settings):
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", **roles, **settings}
     Path(folder, "tokenizer_config.json").write_text(json.dumps(settings))
     return backend.get_vocab_size()
+
+
+ERNIE_PIECES = {
+    "add_dummy_prefix": False,
+    "user_defined_symbols": (
+        *"0123456789",
+        "<|end_of_sentence|>",
+        "<|begin_of_sentence|>",
+        "<mask:1>",
+    ),
+}
+
+
+@cache
+def _trained_pieces(**options):
+    from sentencepiece import SentencePieceTrainer
+
+    usual = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
+    options = usual | {"remove_extra_whitespaces": False} | options
+    SentencePieceTrainer.train(
+        sentence_iterator=iter([*LINES, *["the        cat    sat"] * 30]),
+        model_writer=(model := io.BytesIO()),
+        vocab_size=400 if options["byte_fallback"] else 140,
+        hard_vocab_limit=False,
+        minloglevel=2,
+        num_threads=1,
+        **{key: list(x) if isinstance(x, tuple) else x for key, x in options.items()},
+    )
+    return model.getvalue()
+
+
+def save_pieces(options, **settings):
+    """A tokenizer.model in the folder `hf`: as Llama 2's, but for these options of the trainer."""
+    Path("hf").mkdir(exist_ok=True)
+    Path("hf/tokenizer.model").write_bytes(_trained_pieces(**options))
+    Path("hf/tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def save_ernie(**settings):
+    """Files of the kinds that ERNIE 4.5 is published with. Returns the number of tokens."""
+    from sentencepiece import SentencePieceProcessor
+
+    roles = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>"}
+    roles |= {"cls_token": "<|begin_of_sentence|>", "sep_token": "<|end_of_sentence|>"}
+    code = {"AutoTokenizer": ["tokenization_ernie4_5.Ernie4_5_Tokenizer", None]}
+    settings |= {"tokenizer_class": "Ernie4_5_Tokenizer", "auto_map": code}
+    save_pieces(ERNIE_PIECES, **roles, **settings, additional_special_tokens=None)
+    size = len(SentencePieceProcessor(model_file="hf/tokenizer.model"))
+    added = {"<|LOC_0|>": size, "<|LOC_1|>": size + 1}
+    Path("hf/added_tokens.json").write_text(json.dumps(added))
+    listed = {"additional_special_tokens": [*added]}
+    Path("hf/special_tokens_map.json").write_text(json.dumps(roles | listed))
+    return size + 2
 
 
 def ascii_model_with(backend, kind="llama", **options):

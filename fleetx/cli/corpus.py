@@ -20,7 +20,7 @@ def preprocess_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tokenizer",
         metavar="NAME",
-        help="a hub name, a folder, a tokenizer.json, or bytes (default: GPT-2's)",
+        help="a hub name, a folder, a tokenizer.json or .model, or bytes (default: GPT-2's)",
     )
     parser.add_argument(
         "--output", required=True, metavar="PREFIX", help="writes PREFIX_ids.npy and PREFIX_idx.npz"

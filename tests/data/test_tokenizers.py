@@ -357,6 +357,22 @@ def test_a_run_that_began_without_bos_resumes_and_generates_without_it():
     assert_same_bits(tensors(), tensors("whole"))
 
 
+def test_an_image_token_for_which_the_model_has_no_row_is_left_out(logged):
+    size, named = (backend := kinds.sentencepiece_like()).get_vocab_size(), {"image_token": "<img>"}
+    backend.add_special_tokens(["<img>"])
+    kinds.model_with(backend, settings=named | {"extra_special_tokens": named}, vocab_size=size)
+    train("Model.pretrained=hf", "Engine.max_steps=1")
+    assert "<img> is left out" in logged.text
+    fleetx.convert("out", "back", "hf")
+    assert len(transformers.AutoTokenizer.from_pretrained("back")) == size
+
+
+def test_a_vision_checkpoints_end_tokens_are_its_text_models():
+    kinds.save(kinds.sentencepiece_like())
+    write_json("hf/config.json", {"text_config": {"eos_token_id": [2, 9]}})
+    assert load_tokenizer("hf").end_ids == (2, 9)
+
+
 @pytest.mark.parametrize("ends", ["2", [2, 3.0]])
 def test_an_end_token_that_is_no_id_is_refused(ends):
     kinds.model_with(kinds.byte_level())

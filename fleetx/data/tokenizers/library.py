@@ -154,7 +154,7 @@ class LibraryTokenizer(Tokenizer):
         if not set(ends) <= set(self.end_ids):
             generation = {**generation, "eos_token_id": [*dict.fromkeys([*self.end_ids, *ends])]}
         settings = self.settings | {"chat_template": template}
-        return LibraryTokenizer(self.name, backend, settings, generation)
+        return self._with(backend, settings, generation)
 
     def vocabulary(self) -> dict[str, int]:
         return self.backend.get_vocab()
@@ -194,7 +194,15 @@ class LibraryTokenizer(Tokenizer):
 
     def with_padding(self) -> Tokenizer:
         settings = {"pad_token": self.settings["eos_token"]} | self.settings
-        return LibraryTokenizer(self.name, self.backend, settings, self.generation)
+        return self._with(self.backend, settings, self.generation)
+
+    def _with(
+        self,
+        backend: tokenizers.Tokenizer,
+        settings: Mapping[str, Any],
+        generation: Mapping[str, Any],
+    ) -> "LibraryTokenizer":
+        return LibraryTokenizer(self.name, backend, settings, generation)
 
     @cached_property
     def _fallback_ids(self) -> list[int]:

@@ -1,18 +1,22 @@
 """Finds and loads the tokenizer that a name, a folder or a file stands for."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 
+from fleetx.common.console import log
 from fleetx.common.errors import InputError, first_line
 from fleetx.common.hub import MissingFileError, find_file, folder_of, lacks_file, optional_file
 from fleetx.common.text import MAX_JSON, read_json_object, read_text
+from fleetx.data.tokenizers import sentencepiece_model
 from fleetx.data.tokenizers.base import Tokenizer
-from fleetx.data.tokenizers.chat_template import ChatTemplate, compiled
+from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.chinese import SENTENCEPIECE, ChineseTokenizer
 from fleetx.data.tokenizers.library import (
     BYTES,
@@ -24,12 +28,19 @@ from fleetx.data.tokenizers.library import (
     byte_level,
 )
 from fleetx.data.tokenizers.pipelines import PROBE, QWEN2_WORDS, split_then_bytes
+from fleetx.data.tokenizers.sandbox import compiled
+from fleetx.data.tokenizers.sentencepiece_model import Model, read_model
+from fleetx.data.tokenizers.sentencepiece_tokenizer import STORED_MODEL, SentencePieceTokenizer
 
 Settings = dict[str, Any]
 
 GPT2 = "openai-community/gpt2"
 CHINESE = ("gpt-cpm-large-cn", "gpt-cpm-small-cn-distill")  # PaddleNLP's names
-TOKENIZER_FILES = ("tokenizer.json", SETTINGS, GENERATION, SENTENCEPIECE)  # of `files()`
+# What `files()` may have
+TOKENIZER_FILES = ("tokenizer.json", SETTINGS, GENERATION, SENTENCEPIECE, STORED_MODEL)
+_STARTS_WITH_BOS = re.compile(
+    "llama|gemma|mi[sx]tral"
+)  # these classes, unless they are told not to
 _OWN_FOLDERS = ("manifest.json", "fleetx.json")  # a checkpoint has one, and an export the other
 _END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _LOOKS_SPECIAL = re.compile(r"<[|\uff5c]?[\w/\u2581-]+[|\uff5c]>|<\|\w+>|<(?:start|end)_of_\w+>")
@@ -58,28 +69,33 @@ def load_tokenizer(name: str) -> Tokenizer:
     if name in CHINESE or path.name == SENTENCEPIECE or (path / SENTENCEPIECE).exists():
         return ChineseTokenizer(name)
     try:
-        backend, has_json = (_parse(path), True) if path.is_file() else _find_backend(name)
+        source = path if path.is_file() else _find_source(name)
     except MissingFileError as error:
         raise MissingFileError(f"tokenizer: {error}") from None
     location = str(path.parent) if path.is_file() else name
     settings, config = _read_settings(location), _read_object(location, "config.json")
-    is_own = any(Path(location, x).expanduser().exists() for x in _OWN_FOLDERS)
-    if is_own and [*settings] == ["eos_token"]:
-        backend.post_processor = None  # the release that stored just this key trained without BOS
+    if source.suffix in (".model", ".spm"):
+        model = read_model(source)
+        settings = sentencepiece_model.named_pieces(model) | settings
+        backend = _from_sentencepiece(location, model, settings, config)
+    elif source.name == "vocab.json" and source != path:
+        model, backend = None, _from_vocabulary(location, settings, config)
     else:
-        _add_tokens(location, backend, settings)
-    if not has_json:
-        _add_pipeline(backend, settings, config)
+        stored = source.with_name(STORED_MODEL)
+        model = read_model(stored) if stored.exists() else None
+        backend = _from_json(location, source, settings)
+    backend, settings = _without_image_token(name, backend, settings, config)
+    make = LibraryTokenizer if model is None else partial(SentencePieceTokenizer, model=model)
     settings = _with_end_token(name, _lasting(settings), backend)
     generation = _read_generation(location, config)
-    tokenizer = LibraryTokenizer(name, backend, settings, generation)
+    tokenizer = make(name, backend, settings, generation)
     pad, suffix = config.get("pad_token_id"), list(tokenizer.suffix)
     if suffix[-1:] == [pad] and "ForSequenceClassification" in str(config.get("architectures")):
         # transformers classifies by the last token that is not padding, and fleetx by the last.
         while suffix[-1:] == [pad]:
             suffix.pop()
         _frame(backend, tokenizer.prefix, suffix)
-        tokenizer = LibraryTokenizer(name, backend, settings, generation)
+        tokenizer = make(name, backend, settings, generation)
     return ByteTokenizer() if _is_plain_bytes(tokenizer) else tokenizer
 
 
@@ -114,32 +130,86 @@ def _special_tokens_in(source: str, tokenizer: Tokenizer) -> list[str]:
     return [*tokens, tag[1]] if tag else tokens
 
 
-def _find_backend(location: str) -> tuple[tokenizers.Tokenizer, bool]:
-    """The second result tells whether it came from a tokenizer.json."""
+def _find_source(location: str) -> Path:
+    """The file with the vocabulary."""
     try:
-        return _parse(find_file(location, "tokenizer.json")), True
-    except MissingFileError as missing:
-        try:
-            files = [str(find_file(location, name)) for name in ("vocab.json", "merges.txt")]
-        except MissingFileError:
-            if Path(location, "tokenizer.model").expanduser().exists():
-                raise InputError(
-                    f"{location} has only SentencePiece's tokenizer.model; load it in transformers "
-                    "and save it, which writes a tokenizer.json"
-                ) from None
-            raise missing from None
-    try:
-        return byte_level(tokenizers.models.BPE.from_file(*files)), False
-    except Exception as error:  # the library raises nothing narrower
-        raise InputError(f"{location}: not a GPT-2 vocabulary: {first_line(error)}") from None
+        return find_file(location, "tokenizer.json")
+    except MissingFileError:
+        if not (lacks_file(location, "vocab.json") or lacks_file(location, "merges.txt")):
+            return find_file(location, "vocab.json")
+        if model := optional_file(location, "tokenizer.model"):
+            return model
+        raise
 
 
-def _parse(path: Path) -> tokenizers.Tokenizer:
+def _from_json(location: str, path: Path, settings: Settings) -> tokenizers.Tokenizer:
     text = read_text(path, MAX_JSON, "a tokenizer")
     try:
-        return tokenizers.Tokenizer.from_str(text)
+        backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
         raise InputError(f"{path} is not a tokenizer.json: {first_line(error)}") from None
+    is_own = any(Path(location, x).expanduser().exists() for x in _OWN_FOLDERS)
+    if is_own and [*settings] == ["eos_token"]:
+        backend.post_processor = None  # the release that stored just this key trained without BOS
+    else:
+        _add_tokens(location, backend, settings)
+    return backend
+
+
+def _from_vocabulary(location: str, settings: Settings, config: Settings) -> tokenizers.Tokenizer:
+    """Without a tokenizer.json, the settings say how to split and frame a text."""
+    files = [str(find_file(location, name)) for name in ("vocab.json", "merges.txt")]
+    try:
+        backend = byte_level(tokenizers.models.BPE.from_file(*files))
+    except Exception as error:  # the library raises nothing narrower
+        raise InputError(f"{location}: not a GPT-2 vocabulary: {first_line(error)}") from None
+    _add_tokens(location, backend, settings)
+    adds_space = bool(settings.get("add_prefix_space"))
+    if "qwen" in _class_of(settings, config):
+        backend.normalizer = normalizers.NFC()
+        backend.pre_tokenizer = split_then_bytes(QWEN2_WORDS, adds_space)
+    else:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=adds_space)
+    _frame_as_set(backend, settings)
+    return backend
+
+
+def _from_sentencepiece(
+    location: str, model: Model, settings: Settings, config: Settings
+) -> tokenizers.Tokenizer:
+    """As transformers' classes do, it finds the added tokens before it normalizes the text."""
+    if settings.get("add_prefix_space") is False:
+        model.normalizer.add_dummy_prefix = False
+    backend = sentencepiece_model.as_backend(model, settings.get("legacy") is False)
+    _add_tokens(location, backend, settings, normalized=False)
+    sentencepiece_model.add_symbols(backend, model)
+    has_bos = bool(_STARTS_WITH_BOS.search(_class_of(settings, config)))
+    _frame_as_set(backend, {"add_bos_token": has_bos} | settings)
+    return backend
+
+
+def _class_of(settings: Settings, config: Settings) -> str:
+    return str(settings.get("tokenizer_class") or config.get("model_type")).lower()
+
+
+def _without_image_token(
+    name: str, backend: tokenizers.Tokenizer, settings: Settings, config: Settings
+) -> tuple[tokenizers.Tokenizer, Settings]:
+    """A text model may share its tokenizer with a vision model, and lack a row for that token."""
+    token = settings.get("image_token")
+    id_ = backend.token_to_id(token) if isinstance(token, str) else None
+    if id_ != config.get("vocab_size") or id_ != backend.get_vocab_size() - 1:
+        return backend, settings
+    log.info(f"{name}: the token {token} is left out, since the model has no embedding for it")
+    definition = json.loads(backend.to_str())
+    definition["added_tokens"] = [x for x in definition["added_tokens"] if x["id"] != id_]
+    return tokenizers.Tokenizer.from_str(json.dumps(definition)), _without(settings, token)
+
+
+def _without(settings: Any, token: Any) -> Any:
+    if isinstance(settings, dict):
+        return {key: _without(x, token) for key, x in settings.items() if x != token}
+    return [x for x in settings if x != token] if isinstance(settings, list) else settings
 
 
 def _with_end_token(name: str, settings: Settings, backend: tokenizers.Tokenizer) -> Settings:
@@ -195,7 +265,9 @@ def _read_settings(location: str) -> Settings:
 
 def _read_generation(location: str, config: Settings) -> Settings:
     """Without generation_config.json, the end tokens are those of the model's `config`."""
-    ends = config.get("eos_token_id")
+    ends, text_model = config.get("eos_token_id"), config.get("text_config")
+    if ends is None and isinstance(text_model, dict):  # of a vision checkpoint
+        ends = text_model.get("eos_token_id")
     fallback = {"eos_token_id": ends} if isinstance(ends, list) else {}
     generation = _read_object(location, GENERATION) or fallback
     ends = generation.get("eos_token_id")
@@ -205,12 +277,14 @@ def _read_generation(location: str, config: Settings) -> Settings:
     return generation
 
 
-def _add_tokens(location: str, backend: tokenizers.Tokenizer, settings: Settings) -> None:
-    """Those that the settings list, and their special tokens."""
+def _add_tokens(
+    location: str, backend: tokenizers.Tokenizer, settings: Settings, **flags: bool
+) -> None:
+    """Those that the settings list, and their special tokens. `flags` replace their own."""
     try:
         listed = {int(key): x for key, x in settings.get("added_tokens_decoder", {}).items()}
         for number, token in sorted(listed.items()):
-            backend.add_tokens([_added(token, special=False)])
+            backend.add_tokens([_added(token, **flags)])
             if (found := backend.token_to_id(token["content"])) != number:
                 raise InputError(
                     f"{location}: the added token {token['content']!r} should have the id "
@@ -218,19 +292,12 @@ def _add_tokens(location: str, backend: tokenizers.Tokenizer, settings: Settings
                 )
         known = {token.content for token in backend.get_added_tokens_decoder().values()}
         new = (token for token in _special_tokens(settings) if _content(token) not in known)
-        backend.add_tokens([_added(token, special=True) for token in new])
+        backend.add_tokens([_added(token, special=True, **flags) for token in new])
     except (AttributeError, KeyError, TypeError, ValueError):
         raise InputError(f"{location}: the added tokens of {SETTINGS} are not valid") from None
 
 
-def _add_pipeline(backend: tokenizers.Tokenizer, settings: Settings, config: Settings) -> None:
-    """For a vocabulary without tokenizer.json, which would say how to split and frame a text."""
-    adds_space = bool(settings.get("add_prefix_space"))
-    if "qwen" in str(settings.get("tokenizer_class") or config.get("model_type")).lower():
-        backend.normalizer = normalizers.NFC()
-        backend.pre_tokenizer = split_then_bytes(QWEN2_WORDS, adds_space)
-    else:
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=adds_space)
+def _frame_as_set(backend: tokenizers.Tokenizer, settings: Settings) -> None:
     kinds = [x for x in ("bos_token", "eos_token") if settings.get(f"add_{x}") and settings.get(x)]
     if ids := {kind: [backend.token_to_id(_content(settings[kind]))] for kind in kinds}:
         _frame(backend, ids.get("bos_token", []), ids.get("eos_token", []))
@@ -263,6 +330,6 @@ def _content(token: Any) -> str:
     return str(token.get("content") if isinstance(token, dict) else token)
 
 
-def _added(token: Any, special: bool) -> AddedToken:
-    flags = {key: token[key] for key in _FLAGS if isinstance(token, dict) and key in token}
-    return AddedToken(_content(token), **flags | ({"special": True} if special else {}))
+def _added(token: Any, **flags: bool) -> AddedToken:
+    own = {key: token[key] for key in _FLAGS if isinstance(token, dict) and key in token}
+    return AddedToken(_content(token), **own | flags)
