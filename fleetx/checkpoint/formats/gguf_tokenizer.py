@@ -1,16 +1,19 @@
 """A tokenizer in GGUF's keys. llama.cpp has its own code for byte-level BPE and SentencePiece."""
 
 import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import gguf
 import tokenizers
 from gguf import TokenType
-from tokenizers import normalizers, pre_tokenizers
+from tokenizers import Regex, normalizers, pre_tokenizers
 
 from fleetx.common.errors import InputError
 from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.library import FALLBACK_BYTES, ByteTokenizer, LibraryTokenizer
 from fleetx.data.tokenizers.pipelines import (
     GPT2_SPLITTER,
@@ -25,9 +28,20 @@ from fleetx.data.tokenizers.pipelines import (
 Definition = dict[str, Any]  # a tokenizer.json
 
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN_WORDS = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_CASED_WORD = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
+_SIGNS_AND_SPACES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_TEKKEN_WORDS = rf"{_CASED_WORD}|\p{{N}}|{_SIGNS_AND_SPACES}"
+_O200K_WORDS = rf"{_CASED_WORD}(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{{N}}{{1,3}}|{_SIGNS_AND_SPACES}"
+_DEEPSEEK_WORDS = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_DEEPSEEK_SPLITTER = pre_tokenizers.Sequence(
+    [
+        pre_tokenizers.Split(Regex(r"\p{N}{1,3}"), "isolated"),
+        pre_tokenizers.Split(Regex("[\u4e00-\u9fa5\u3040-\u30ff]+"), "isolated"),  # Han and kana
+        split_then_bytes(_DEEPSEEK_WORDS),
+    ]
 )
 _LLAMA3_SPLITTER = split_then_bytes(QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|"))
 
@@ -35,6 +49,7 @@ _LLAMA3_SPLITTER = split_then_bytes(QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3
 class _Rule(NamedTuple):
     splitter: pre_tokenizers.PreTokenizer
     ignores_merges: bool = False  # for a word that is in the vocabulary
+    splits_at_marks: bool = False  # llama.cpp does, though the splitter does not
 
 
 # llama.cpp's names for the ways in which it can split a text into words.
@@ -44,8 +59,18 @@ _RULES = {
     "llama-bpe": _Rule(_LLAMA3_SPLITTER, ignores_merges=True),
     "dbrx": _Rule(_LLAMA3_SPLITTER),
     "qwen2": _Rule(QWEN2_SPLITTER),
-    "tekken": _Rule(split_then_bytes(_TEKKEN_WORDS), ignores_merges=True),
+    "tekken": _Rule(split_then_bytes(_TEKKEN_WORDS), ignores_merges=True, splits_at_marks=True),
+    "gpt-4o": _Rule(split_then_bytes(_O200K_WORDS), splits_at_marks=True),
+    "deepseek-v3": _Rule(_DEEPSEEK_SPLITTER),
 }
+# llama.cpp stops at these, whatever the file says.
+_KNOWN_ENDS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
+    *("<end_of_turn>", "<|return|>", "<|call|>"),
+)
+# If a model's name has this, llama.cpp drops the spaces after each added token but these three.
+_STRIPPING_NAME = re.compile("(phi)-?(3)", re.IGNORECASE)
+_NOT_STRIPPING = {"<unk>", "<s>", "<|endoftext|>"}
 
 
 def tokenizer_differences(given: Tokenizer) -> Iterator[str]:
@@ -59,21 +84,30 @@ def tokenizer_differences(given: Tokenizer) -> Iterator[str]:
             f"llama.cpp has no rule that splits text as {name} does, so some texts would get "
             f"other tokens under the nearest, {_nearest_rule(tokenizer)}"
         )
-    elif rule == "tekken":
+    elif _RULES[rule].splits_at_marks:
         yield (
-            f"llama.cpp's rule tekken splits words at combining marks, unlike {name}, so text in "
+            f"llama.cpp's rule {rule} splits words at combining marks, unlike {name}, so text in "
             "scripts such as Devanagari would get other tokens"
         )
+    may_strip = _strips_by_name(tokenizer)
     for added in definition["added_tokens"]:
-        if added["lstrip"] or added["rstrip"] or added["single_word"]:
+        if added["lstrip"] or (added["rstrip"] and not may_strip) or added["single_word"]:
             yield f"GGUF cannot store how {name} treats the text beside {added['content']!r}"
             break
     if tokenizer.backend.encode_special_tokens:
         yield f"GGUF cannot store that {name} takes special tokens in a text for plain text"
     if len(tokenizer.prefix) > 1:
         yield f"GGUF stores one token that starts a text, and {name} has {len(tokenizer.prefix)}"
-    if lost := [repr(tokenizer.backend.id_to_token(end)) for end in tokenizer.end_ids[3:]]:
+    unstored = map(tokenizer.spelling, _end_ids(tokenizer)[3:])
+    if lost := [repr(end) for end in unstored if end not in _KNOWN_ENDS]:
         yield f"GGUF stores three end tokens, so generation might not stop at {', '.join(lost)}"
+
+
+def name_for(given: Tokenizer, name: str) -> str:
+    """The model's name, changed where llama.cpp would draw a wrong conclusion from it."""
+    if not (isinstance(given, LibraryTokenizer) and _strips_by_name(given)):
+        return _STRIPPING_NAME.sub(r"\1 \2", name)
+    return name if _STRIPPING_NAME.search(name) else f"{name} (Phi-3 tokenizer)"
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, given: Tokenizer, rows: int) -> None:
@@ -89,6 +123,14 @@ def add_tokenizer(writer: gguf.GGUFWriter, given: Tokenizer, rows: int) -> None:
     else:
         _add_sentencepiece(writer, tokenizer, model, tokens)
         types = [_sentencepiece_type(*pair, model) for pair in zip(tokens, types, strict=True)]
+        # llama.cpp matches and prints a user-defined token as it is spelt, and a normal one's ▁
+        # as a space.
+        merged = {"".join(pair) for pair in model["merges"]}
+        for number in _spaced_symbols(tokenizer, definition):
+            tokens[number] = tokens[number].replace("▁", " ")
+        for number, token in enumerate(tokens):
+            if types[number] == TokenType.USER_DEFINED and "▁" in token and token in merged:
+                types[number] = TokenType.NORMAL
     writer.add_token_list(tokens)
     writer.add_token_types(types)
     _add_special_tokens(writer, tokenizer)
@@ -104,6 +146,23 @@ def _runnable(given: Tokenizer) -> tuple[LibraryTokenizer, Definition]:
         f"llama.cpp cannot run the tokenizer {given.name}; it takes byte-level BPE, and "
         "SentencePiece's BPE with byte fallback"
     )
+
+
+def _strips_by_name(tokenizer: LibraryTokenizer) -> bool:
+    added = tokenizer.backend.get_added_tokens_decoder().values()
+    stripping = {token.content for token in added if token.rstrip}
+    return "</s>" in stripping and {x.content for x in added} - stripping == _NOT_STRIPPING
+
+
+def _end_ids(tokenizer: LibraryTokenizer) -> list[int]:
+    """With those that end a turn. The first three are stored, so any that it knows go last."""
+    ends = [*tokenizer.end_ids]
+    if tokenizer.chat_template:
+        with suppress(InputError):  # llama.cpp may still be able to render it
+            ends = [*ChatTemplate(tokenizer).end_tokens.values()]
+    if len(ends) > 3:
+        ends[1:] = sorted(ends[1:], key=lambda end: tokenizer.spelling(end) in _KNOWN_ENDS)
+    return ends
 
 
 def _matching_rule(definition: Definition) -> str | None:
@@ -141,22 +200,34 @@ def _sentencepiece_differences(
     tokenizer: LibraryTokenizer, definition: Definition
 ) -> Iterator[str]:
     """llama.cpp puts a space before each stretch between added tokens, or before none."""
-    added = [token | {"normalized": False} for token in definition["added_tokens"]]
-    theirs = tokenizers.Tokenizer.from_str(
-        json.dumps(definition | {"added_tokens": added, "pre_tokenizer": None})
-    )
+    spaced, model = _spaced_symbols(tokenizer, definition), definition["model"]
+    added = [x | {"normalized": x["id"] in spaced} for x in definition["added_tokens"]]
+    steps = {
+        "added_tokens": added,
+        "pre_tokenizer": None,
+        "model": model | {"ignore_merges": False},
+    }
+    theirs = tokenizers.Tokenizer.from_str(json.dumps(definition | steps))
+    merged = {"".join(pair) for pair in model["merges"]}
+    unmerged = [x for x in model["vocab"] if x not in merged] if model["ignore_merges"] else []
     spaces = [normalizers.Prepend(" ")] if _adds_spaces(tokenizer) else []
     theirs.normalizer = normalizers.Sequence([*spaces, normalizers.Replace(" ", "▁")])
     beside_added = [f"{token['content']}{text}" for token in added for text in ("a", " a")]
     for texts, where in (
         (beside_added, "the spaces after special tokens, as in each turn of a chat,"),
         (["a", " a"], "the space at the start of a text"),
-        ([PROBE], "some texts"),
+        ([PROBE, *unmerged], "some texts"),
     ):
         found = (x.ids for x in theirs.encode_batch(texts, add_special_tokens=False))
         if [*found] != [ids.tolist() for ids in tokenizer.encode(texts)]:
             yield f"llama.cpp would tokenize {where} otherwise than the tokenizer {tokenizer.name}"
             return
+
+
+def _spaced_symbols(tokenizer: LibraryTokenizer, definition: Definition) -> set[int]:
+    """The added tokens whose ▁ matches a space."""
+    added = () if _adds_spaces(tokenizer) else definition["added_tokens"]
+    return {x["id"] for x in added if x["normalized"] and not x["special"] and "▁" in x["content"]}
 
 
 def _adds_spaces(tokenizer: LibraryTokenizer) -> bool:
@@ -183,7 +254,7 @@ def _sentencepiece_type(token: str, usual: TokenType, model: dict[str, Any]) -> 
 
 
 def _add_special_tokens(writer: gguf.GGUFWriter, tokenizer: LibraryTokenizer) -> None:
-    start, (end, *other_ends) = tokenizer.prefix, tokenizer.end_ids
+    start, (end, *other_ends) = tokenizer.prefix, _end_ids(tokenizer)
     writer.add_add_bos_token(bool(start))
     writer.add_add_eos_token(False)
     writer.add_bos_token_id(start[0] if start else tokenizer.start_of_text)
