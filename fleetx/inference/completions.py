@@ -189,9 +189,9 @@ class Completer:
         prompt, config, template = self._prompts[number], self._config, self._template
         limit = min(prompt.wanted_tokens(config), self._positions - len(prompt.ids))
         ends = template.end_tokens.values() if prompt.is_chat else template.tokenizer.end_ids
-        lead = template.lead if prompt.is_chat else ""
+        lead, markup = (template.lead, template.markup) if prompt.is_chat else ("", {})
         transcript = Transcript(
-            template.tokenizer, [*ends], config.stop, lead, previous=prompt.ids[-1:]
+            template.tokenizer, [*ends], config.stop, lead, previous=prompt.ids[-1:], markup=markup
         )
         kind = BeamSearch if config.decode_strategy == "beam_search" else Sampling
         ids = np.array(prompt.ids, np.int32)

@@ -1,8 +1,8 @@
 """The text of a sequence as it grows. Each token is decoded once, next to the one before it."""
 
 import codecs
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from fleetx.data.tokenizers.base import Tokenizer
 
@@ -19,10 +19,12 @@ class Transcript:
     lead: str = ""  # while the text may yet start with it
     hidden: Container[int] = ()
     previous: Sequence[int] = ()  # the latest token, if there is one; at first the prompt's
+    markup: Mapping[str, str] = field(default_factory=dict)  # with what the text has in its place
 
     text: str = ""  # what no further token can take back
     held: str = ""  # follows `text`, and may turn out to be the lead or a stop
-    unfinished: bytes = b""  # follows `held`, and may become a character
+    begun: str = ""  # follows `held`, and may turn out to be markup
+    unfinished: bytes = b""  # follows `begun`, and may become a character
     token_start: int = 0  # where the latest token begins, or would but for a stop
     is_stopped: bool = False
 
@@ -32,6 +34,7 @@ class Transcript:
         is_last, own = is_last or is_end, self._bytes_of(token) if is_shown else b""
         data = self.unfinished + own
         new, used = codecs.utf_8_decode(data, "replace", is_last)
+        new, begun = self._without_markup(self.begun + new, is_last) if self.markup else (new, "")
         tail, lead = self.held + new, self.lead
         may_be_lead = len(tail) < len(lead) and lead.startswith(tail) and not is_last
         if not may_be_lead:
@@ -40,7 +43,7 @@ class Transcript:
         if stops or is_last:
             settled = min(stops, default=len(tail))
         else:
-            settled = 0 if may_be_lead else self._start_of_a_stop(tail)
+            settled = 0 if may_be_lead else _start_of_any(self.stops, tail)
         breaks_off = bool(self.unfinished) and not b"\x80" <= own < b"\xc0"  # which leaves a U+FFFD
         return replace(
             self,
@@ -48,6 +51,7 @@ class Transcript:
             previous=[token] if is_shown else self.previous,
             text=self.text + tail[:settled],
             held=tail[settled:],
+            begun=begun,
             unfinished=data[used:],
             token_start=len(self.text) + (0 if self.lead else len(self.held)) + breaks_off,
             is_stopped=is_end or bool(stops),
@@ -61,8 +65,18 @@ class Transcript:
             return self.tokenizer.bytes_of(token)
         return both[len(before) :].encode()
 
-    def _start_of_a_stop(self, tail: str) -> int:
-        """The first place from which further text could complete a stop, or else the end."""
-        places = range(max(0, len(tail) - max(map(len, self.stops), default=0)), len(tail))
-        found = (at for at in places if any(stop.startswith(tail[at:]) for stop in self.stops))
-        return next(found, len(tail))
+    def _without_markup(self, text: str, is_last: bool) -> tuple[str, str]:
+        """What is certain, and what may yet become markup."""
+        for markup, shown in self.markup.items():
+            text = text.replace(markup, shown)
+        start = _start_of_any(self.markup, text)
+        if is_last and not any(x in text[start:] for x in self.tokenizer.special_tokens()):
+            return text, ""
+        return text[:start], text[start:]
+
+
+def _start_of_any(texts: Collection[str], tail: str) -> int:
+    """The first place from which more could complete one of these texts, or else the end."""
+    places = range(max(0, len(tail) - max(map(len, texts), default=0)), len(tail))
+    found = (at for at in places if any(text.startswith(tail[at:]) for text in texts))
+    return next(found, len(tail))

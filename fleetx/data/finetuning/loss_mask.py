@@ -3,7 +3,8 @@
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import accumulate, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ from fleetx.data.tokenizers.chat_template import ChatTemplate, any_of
 Mask = NDArray[np.bool_]  # for each token, whether it is a target
 
 _CONTEXT = 8  # tokens; how one is spelt may depend on those before it
+# Stands for the space that ends a generation prompt. No text has half a character.
+_LAST_SPACE = "\ud800"
 
 
 class MarkedText(NamedTuple):
@@ -35,9 +38,12 @@ def completed(prompt: str, response: str) -> MarkedText:
 
 def tokenized(texts: Sequence[MarkedText], template: ChatTemplate) -> Iterator[Example]:
     """With the tokens of the whole text, as in inference. One that straddles the start of an answer
-    is a target."""
+    is a target. But a space that ends a generation prompt stays apart from the answer."""
     tokenizer, chats = template.tokenizer, [x for x in texts if x.is_rendered]
-    rendered = _masked(chats, template.encode, _separators(template) if chats else any_of([]))
+    if chats and template.generation_prompt.endswith(" "):
+        chats = [*map(_parted, chats)]
+    separators = _separators(template) if chats else any_of([])
+    rendered = _masked(chats, partial(_encode_in_parts, template), separators)
     plain = _masked([x for x in texts if not x.is_rendered], tokenizer.encode, any_of([]))
     for text in texts:
         tokens, mask = next(rendered) if text.is_rendered else _framed(*next(plain), tokenizer)
@@ -129,6 +135,32 @@ def _separators(template: ChatTemplate) -> re.Pattern[str]:
     """The end tokens at which the tokenizer splits a text, whatever stands beside them."""
     ends = template.end_tokens.items()
     return any_of(x for x, number in ends if number in template.encode([f"a{x}a"])[0][1:-1])
+
+
+def _parted(marked: MarkedText) -> MarkedText:
+    """After `Assistant: `, the model is given the space, so its answer cannot start with that."""
+    text = marked.text
+    spaces = [start - 1 for start, _ in marked.spans if text[start - 1 : start] == " "]
+    parts = (text[space + 1 : end] for space, end in pairwise([-1, *spaces, len(text)]))
+    return marked._replace(text=_LAST_SPACE.join(parts)) if spaces else marked
+
+
+def _encode_in_parts(template: ChatTemplate, texts: list[str]) -> list[Ids]:
+    """No token reaches beyond a _LAST_SPACE."""
+    if not any(_LAST_SPACE in text for text in texts):
+        return template.encode(texts)
+    split = [text.replace(_LAST_SPACE, f" {_LAST_SPACE}").split(_LAST_SPACE) for text in texts]
+    later = [part for parts in split for part in parts[1:]]
+    # A line break before a part keeps the tokenizer from treating it as the start of a text.
+    line_break, *encoded = template.encode(["\n", *(f"\n{part}" for part in later)])
+    rest = (
+        ids[len(line_break) :]
+        if shared_length(line_break, ids) == len(line_break)
+        else template.encode([part])[0]
+        for part, ids in zip(later, encoded, strict=True)
+    )
+    firsts = zip(template.encode([parts[0] for parts in split]), split, strict=True)
+    return [np.concatenate([ids, *islice(rest, len(parts) - 1)]) for ids, parts in firsts]
 
 
 class _Pieces:

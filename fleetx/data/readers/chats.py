@@ -66,8 +66,11 @@ class Dialect(NamedTuple):
     has_null_content: bool = False  # beside tool calls, in place of an empty text
     has_text_arguments: bool = False  # a tool call's are JSON text
     reasoning_fields: tuple[str, ...] = ()  # those that the template reads
+    moves_reasoning: bool = False  # from between the tags in `content` to the first of those
 
     def translated(self, message: Message) -> Message:
+        if self.moves_reasoning and message["role"] == "assistant":
+            message = _with_reasoning_apart(message)
         if len(message) == 2 and not self.has_parts:
             return message
         message = dict(message)
@@ -184,6 +187,14 @@ def split_at_reasoning(content: str) -> tuple[str, str]:
     """The reasoning with its tags, and the rest."""
     thought, tag, rest = content.rpartition(END_THINK)
     return thought + tag, rest
+
+
+def _with_reasoning_apart(message: Message) -> Message:
+    thought, rest = split_at_reasoning(message["content"])
+    if not thought.lstrip().startswith(THINK) or reasoning_field(message):
+        return message
+    reasoning = thought.strip().removeprefix(THINK).removesuffix(END_THINK).strip()
+    return message | {"content": rest.lstrip()} | ({REASONING[0]: reasoning} if reasoning else {})
 
 
 def _chat_of(row: Row, prompt: list[Message], completion: list[Message]) -> Chat:

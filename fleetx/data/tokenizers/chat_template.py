@@ -5,21 +5,18 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import date, datetime, time
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import product
 from os.path import commonprefix
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from fleetx.common.errors import InputError, first_line
-from fleetx.data.readers.chats import REASONING, Chat, Dialect, Message
+from fleetx.data.readers.chats import END_THINK, REASONING, THINK, Chat, Dialect, Message
 from fleetx.data.readers.fields import whole_characters
 from fleetx.data.tokenizers.base import Ids, Tokenizer
+from fleetx.data.tokenizers.sandbox import compiled
 from fleetx.data.tokenizers.tagged_chat import Part, TaggedChat
 
 MARK = "\ue000"  # of Unicode's private use, so it stands out where a template puts it
@@ -137,11 +134,27 @@ class ChatTemplate:
         return any_of(self.end_tokens)
 
     @cached_property
+    def generation_prompt(self) -> str:
+        """After a trial question."""
+        return self._tried([QUESTION], True)
+
+    @cached_property
     def lead(self) -> str:
         """Spaces that come between the generation prompt and an answer, and belong to neither."""
-        text, prompt = self._tried([QUESTION, _ANSWER]), self._tried([QUESTION], True)
-        before = text.partition(MARK)[0].removeprefix(prompt)
-        return before if before.isspace() else ""
+        if before := self._before(_ANSWER, self.dialect):
+            return before if before.isspace() else ""
+        # The tokenizer may put one there, as SentencePiece's do after a special token.
+        prompt = self.generation_prompt
+        asked, answered = (
+            self.tokenizer.decode(x.tolist()) for x in self.encode([prompt, f"{prompt}a"])
+        )
+        return " " if prompt and answered == f"{asked} a" else ""
+
+    @cached_property
+    def markup(self) -> dict[str, str]:
+        """What a model writes to open its answer and its reasoning, as harmony's channels are
+        opened, and what a reader is shown for it. Most templates have none."""
+        return self._markup(self.dialect)
 
     @property
     def closing(self) -> str:
@@ -196,7 +209,8 @@ class ChatTemplate:
         found = next((x for x in map(Dialect, (False, True)) if shows(x, _ANSWER, MARK)), Dialect())
         forms = (Dialect(found.has_parts, x, y) for x, y in product((False, True), repeat=2))
         found = next((x for x in forms if shows(x, _CALL, _WORD)), found)
-        return found._replace(reasoning_fields=tuple(filter(reads, REASONING)))
+        found = found._replace(reasoning_fields=tuple(filter(reads, REASONING)))
+        return found._replace(moves_reasoning=THINK in self._markup(found).values())
 
     def trial(
         self, messages: list[Message], dialect: Dialect | None = None, **variables: Any
@@ -218,6 +232,27 @@ class ChatTemplate:
         chat = self.trial(messages)
         return (chat and self.try_render(chat, add_generation_prompt)) or ""
 
+    def _before(self, answer: Message, dialect: Dialect) -> str:
+        """What lies between the generation prompt and the MARK in this answer, if it goes on so."""
+        asked, answered = self.trial([QUESTION], dialect), self.trial([QUESTION, answer], dialect)
+        with suppress(InputError):
+            if asked and answered:
+                prompt = self.render(asked, True, dialect)
+                before, mark, _ = self.render(answered, False, dialect).partition(MARK)
+                return before[len(prompt) :] if mark and before.startswith(prompt) else ""
+        return ""
+
+    def _markup(self, dialect: Dialect) -> dict[str, str]:
+        plain = self._before(_ANSWER, dialect)
+        if END_THINK in plain or not self._specials.search(plain):
+            return {}
+        thought = self._before(_ANSWER | {REASONING[0]: _WORD}, dialect)
+        opening, _, rest = thought.partition(_WORD)
+        closing = rest.removesuffix(plain)
+        if not all(map(self._specials.search, (opening, closing))):
+            return {plain: ""}
+        return {plain: "", opening: THINK, closing: END_THINK}
+
     def _is_shown_at_first(self, tagged: Chat, part: Part) -> bool:
         """Some of Mistral's show the system text only while the user has the last word."""
         if part.number != 0 or tagged.messages[0]["role"] != "system":
@@ -237,7 +272,7 @@ class ChatTemplate:
     def _ending(self) -> Ending:
         before, _, written = self._tried([QUESTION, _ANSWER]).partition(MARK)
         # A token that also comes before the answer closes a part of it, such as its reasoning.
-        opening = before[len(commonprefix([before, self._tried([QUESTION], True)])) :]
+        opening = before[len(commonprefix([before, self.generation_prompt])) :]
         tokens = [x for x in self._specials.findall(written) if x not in opening]
         if tokens and written.lstrip().startswith(tokens[0]):
             return Ending(written, token=tokens[0])
@@ -293,37 +328,3 @@ def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
 
 def left_out(chat: Chat, what: str) -> InputError:
     return InputError(f"{chat.where}: the chat template leaves out {what}; {ADVICE}")
-
-
-@cache
-def compiled(source: str) -> jinja2.Template:
-    """In Jinja's sandbox, with what transformers adds to it."""
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = _as_json
-    sandbox.globals["raise_exception"] = _refuse
-    try:
-        return sandbox.from_string(source)
-    except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
-        line = f" in line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-        raise InputError(f"the chat template failed{line}: {first_line(error)}") from None
-
-
-class _GenerationTag(Extension):
-    """transformers' mark for what the assistant says. fleetx finds that without it."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _as_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would sort the keys, and escape for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
