@@ -1,7 +1,6 @@
 """GGUF, the format of llama.cpp. fleetx writes it, but does not read it."""
 
 import math
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from gguf import LlamaFileType as FileType
 from fleetx.checkpoint.formats import gguf_limits
 from fleetx.checkpoint.formats.gguf_metadata import metadata
 from fleetx.checkpoint.formats.gguf_tensors import tensors
-from fleetx.checkpoint.formats.gguf_tokenizer import add_tokenizer, tokenizer_differences
+from fleetx.checkpoint.formats.gguf_tokenizer import add_tokenizer, name_for, tokenizer_differences
 from fleetx.checkpoint.source import Pretrained, require_range
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -53,7 +52,7 @@ def write(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str
         )
     writer = gguf.GGUFWriter(path, theirs.architecture)
     try:
-        writer.add_name(_harmless(Path(model.weights.location).name))
+        writer.add_name(name_for(tokenizer, Path(model.weights.location).name))
         writer.add_file_type(file_type)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in metadata(spec, theirs).items():
@@ -69,11 +68,6 @@ def write(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str
             writer.write_tensor_data(_encoded(name, array.read(), types[name]))
     finally:
         writer.close()
-
-
-def _harmless(name: str) -> str:
-    """llama.cpp gives a model whose name has "phi3" another tokenizer, or fails to load it."""
-    return re.sub("(?i)(phi)-?3", r"\1 3", name)
 
 
 def _type_of(name: str, shape: tuple[int, ...], wanted: TensorType) -> TensorType:
