@@ -8,7 +8,6 @@ from fleetx.distributed import mappings
 from fleetx.distributed.mesh import Layout
 from fleetx.nn.layer import BiasPending, Layer
 from fleetx.nn.linear import ColumnParallelLinear, RowParallelLinear
-from fleetx.nn.moe import MoE as MoE
 from fleetx.ops.activation import FUNCTIONS
 from fleetx.spec.feed_forward import Clamp
 from fleetx.spec.tensor import TensorSpec

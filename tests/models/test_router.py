@@ -113,10 +113,10 @@ def test_a_step_with_sigmoids_follows_the_formulas_of_the_bias_and_the_loss():
 def test_the_bias_ignores_padding_micro_batches_recompute_validation_and_samples():
     prepare()
     peer_of("glm4_moe with groups", folder="moe")
-    keys = [*INSTRUCT, "Model.pretrained=moe", "Engine={max_steps: 3, selection_bias_rate: 0.01}"]
+    keys = [*INSTRUCT, "Model.pretrained=moe", "Engine.selection_bias_rate=0.01"]
+    keys += ["Engine={run_mode: step, max_steps: 3}"]
     train(*keys, out="whole")
     others = "Engine={eval_freq: 1, sample_prompts: a}", "Generation.max_dec_len=2"
-    others += ("Data.Train.dataset.split=[1, 0, 0]", "Data.Eval.dataset.input_dir=lessons.jsonl")
     train(*keys, "Global.micro_batch_size=1", "Model.use_recompute=true", *others)
     assert len(column("loss", split="eval")) > 2
     assert_same_bits(biases(), biases("whole"))
@@ -182,8 +182,8 @@ def test_the_static_graph_continues_as_the_model_does(name):
     peer_of(name)
     keys = ["Model.pretrained=hf", "Generation={max_dec_len: 6, decode_strategy: greedy_search}"]
     config, prompts = small_config(*keys), ["ten green", "a"]
-    exported = fleetx.load_model(fleetx.export(config))
-    found = exported.generate(prompts, max_dec_len=6, decode_strategy="greedy_search")
+    fleetx.export(config)
+    found = fleetx.infer(config, prompts)
     assert [x.token_ids for x in found] == [x.token_ids for x in fleetx.generate(config, prompts)]
 
 

@@ -1,12 +1,10 @@
 """The selection bias has the same bits in every layout, and after a resume in another."""
 
-from pathlib import Path
-
 import pytest
 
 from tests.helpers import assert_same_bits, tensors
 from tests.parallel.jobs import Case, assert_same_run, run_cases
-from tests.parallel.test_layouts import EP, EPOCHS, MODES, RUN
+from tests.parallel.test_layouts import EP, EPOCHS, MODES
 
 pytestmark = pytest.mark.layouts
 

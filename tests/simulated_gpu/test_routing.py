@@ -1,5 +1,7 @@
 """An MoE chooses, sorts and scatters on the device."""
 
+from pathlib import Path
+
 import numpy as np
 import paddle
 import pytest
@@ -7,7 +9,7 @@ import pytest
 from fleetx.engine.train_step import TrainStep
 from fleetx.ops import routing
 from fleetx.spec.block import MoeSpec
-from tests.helpers import assert_same_bits, tensors, train
+from tests.helpers import TEXT, assert_same_bits, tensors, train
 from tests.simulated_gpu.runs import CPU, SHORT, assert_near, on_gpu, record
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -28,6 +30,11 @@ ALL_EXPERTS = {
     "clamped": ["Model={architecture: gpt_oss, swiglu_limit: 3}", SIZES, EVERY],
 }
 PADDED_COUNTS = 256  # the allocator's bytes for eight of them
+
+
+@pytest.fixture(autouse=True)
+def text(in_scratch_folder):
+    Path("text.txt").write_text(TEXT)
 
 
 def test_a_step_downloads_only_each_layers_counts(device, monkeypatch):
