@@ -158,6 +158,17 @@ def test_added_tokens_and_prefixes_are_those_of_transformers_also_after_an_expor
         assert again.fingerprint == ours.fingerprint
 
 
+@pytest.mark.parametrize("model_type", ["ernie4_5", "ernie4_5_moe", "phi3", "gemma3_text"])
+def test_autotokenizer_takes_an_export_as_it_is_beside_each_family(model_type):
+    kinds.save_ernie()
+    transformers.AutoConfig.for_model(model_type).save_pretrained("back")
+    for name, content in (ours := load_tokenizer("hf")).exported("hf", model_type).items():
+        Path("back", name).write_bytes(content)
+    text = f"<|begin_of_sentence|>{PROBE}<|LOC_0|> the<|end_of_sentence|>"
+    assert not [*ours.export_differences("hf", model_type)]
+    assert transformers.AutoTokenizer.from_pretrained("./back")(text).input_ids == ids(ours, text)
+
+
 def test_a_control_symbol_in_a_text_counts_unless_the_settings_split_it():
     options, text = {"control_symbols": ("[INST]",)}, "[INST]the</s>"
     ours, theirs = saved(options)
@@ -191,7 +202,7 @@ def test_a_long_text_has_the_ids_of_the_whole():
 
 
 def test_an_export_that_would_change_the_ids_says_so():
-    ours, _ = saved({"normalization_rule_name": "nmt_nfkc"})  # keeps both spaces of a \r\n
+    ours, _ = saved({"normalization_rule_name": "nmt_nfkc"})
     assert "cannot follow the SentencePiece model" in next(ours.export_differences("hf", "llama"))
 
 
