@@ -16,6 +16,8 @@ from fleetx.checkpoint.formats.peft import WEIGHTS
 from fleetx.distributed.mesh import Layout
 from fleetx.objectives.pretrain import Pretrain
 from tests.checkpoint.test_peft import TOKENS, edit_adapter
+from tests.checkpoint.test_published import vision_model
+from tests.checkpoint.test_quantized import in_mxfp4
 from tests.families import peer_of
 from tests.finetuning import CLASSIFY, prepare
 from tests.helpers import column, our_logits, relative_error, small_config, train
@@ -27,17 +29,12 @@ RUN = ["Model={pretrained: hf, lora: {rank: 3, alpha: 5}}", "Data.Train.dataset.
 RUN += [NO_DROPOUT, "Optimizer={name: SGD, grad_clip: , weight_decay: 0}"]
 RUN += [f"Optimizer.lr={{name: Constant, learning_rate: {RATE}}}"]
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
-# Between them, these have each kind of layer and each way to name one.
-DISTINCT = ["mixtral", "granitemoehybrid with experts and no positions", "ernie4_5_moe"]
-DISTINCT += [
-    "qwen2_moe",
-    "deepseek_v3",
-    "gpt_oss",
-    "phi3 with partial longrope",
-    "gemma3_text scaled",
-]
-OTHERS = ["qwen3_moe", "granitemoe", "granitemoehybrid", "granite", "ernie4_5 with biases", "olmo2"]
-OTHERS += ["olmo3", "smollm3", "glm4_moe", "deepseek_v3 with plain queries", "mistral"]
+# Between them, these have each way to arrange an adapter's tensors.
+DISTINCT = ["mixtral", "granitemoehybrid with experts and no positions", "deepseek_v3", "gpt_oss"]
+DISTINCT += ["phi3 with partial longrope"]
+OTHERS = ["mistral", "qwen2_moe", "qwen3_moe", "granite", "granitemoe", "granitemoehybrid"]
+OTHERS += ["ernie4_5 with biases", "ernie4_5_moe", "gemma3_text scaled", "olmo2", "olmo3"]
+OTHERS += ["smollm3", "glm4_moe", "deepseek_v3 with plain queries", "gpt_oss clamped early"]
 FAMILIES = [*DISTINCT, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
 
 
@@ -235,34 +232,29 @@ def test_stacks_that_do_not_fit_are_refused(base, changes, message):
         fleetx.convert("adapter", "merged", "hf")
 
 
-def vision_model():
-    text = random_model("gemma3_text", "text").config.to_dict()
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    vision |= {"num_attention_heads": 2, "image_size": 4, "patch_size": 2}
-    config = transformers.Gemma3Config(
-        text_config=text, vision_config=vision, mm_tokens_per_image=4
-    )
-    model = transformers.Gemma3ForConditionalGeneration(config)
-    model.model.language_model.load_state_dict(loaded("text").model.state_dict())
-    model.save_pretrained("hf")
-    return loaded("hf")
+def test_an_adapter_of_a_quantized_base_loads_onto_its_decoded_weights(logged):
+    in_mxfp4()
+    train(*RUN, "Engine.max_steps=1")
+    fleetx.convert("out", "adapter", "peft")
+    assert "dequantize it in transformers" in logged.text
+    assert_merges_alike(in_peft(loaded("plain")), "out")
 
 
 def test_an_adapter_of_a_text_tower_loads_onto_the_whole_model():
-    base = vision_model()
+    vision_model()
     train(*RUN, "Model.lora.train_embeddings=true", "Engine.max_steps=1")
     fleetx.convert("out", "adapter", "peft")
     expected = our_logits("out", TOKENS)
-    assert_close(their_logits(in_peft(base), TOKENS), expected)
+    assert_close(their_logits(in_peft(loaded("hf")), TOKENS), expected)
     assert_close(our_logits("adapter", TOKENS), expected)
 
 
 def test_we_load_the_text_towers_part_of_an_adapter(logged):
     options = {"target_modules": "all-linear", "modules_to_save": ["lm_head"]}
-    expected = their_logits(trained_by_peft(vision_model(), **options), TOKENS)
-    with logged.at_level("INFO"):
-        assert_close(our_logits("adapter", TOKENS), expected)
-    assert "left out what adapts the vision" in logged.text
+    vision_model(tie_word_embeddings=False)
+    expected = their_logits(trained_by_peft(loaded("hf"), **options), TOKENS)
+    assert_close(our_logits("adapter", TOKENS), expected)
+    assert logged.text.count("left out the vision tower") == 1
 
     def as_before(key):
         key = key.replace(".model.language_model.", ".language_model.model.")

@@ -21,6 +21,7 @@ from fleetx.checkpoint.formats.foreign import Part
 from fleetx.checkpoint.formats.huggingface import write_safetensors, write_tokenizer
 from fleetx.checkpoint.formats.peft_config import AdapterConfig, read_adapter_config
 from fleetx.checkpoint.formats.peft_tensors import Changes
+from fleetx.checkpoint.formats.unused import Unused
 from fleetx.checkpoint.source import Computed, Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -63,6 +64,7 @@ def read(location: str, open_base: Open, open_beside: Open, resize: Resize) -> P
         labels=base.labels if classes == base.classes else (),
         files=(*base.files, path, file),
         adapter=None,
+        left_out=tuple(dict.fromkeys(base.left_out + changes.left_out)),
     )
 
 
@@ -152,8 +154,11 @@ def _config_of(location: str) -> Json:
 def _as_transformers_loads(location: str) -> TransformerSpec | None:
     """None for another format, and for an adapter, whose place the new one would take."""
     try:
-        spec = config_json.read_spec(location, read_json_object(find_file(location, "config.json")))
-        names = safetensors_arrays(weight_files(location, huggingface.WEIGHTS)[0])
+        config = read_json_object(find_file(location, "config.json"))
+        spec = config_json.read_spec(location, config)
+        leaves_out = Unused(location, config, spec).leaves_out
+        files = weight_files(location, huggingface.WEIGHTS, leaves_out=leaves_out)
+        names = safetensors_arrays(files[0])
     except InputError:
         return None
     is_plain = lacks_file(location, CONFIG) and not paddlenlp.has_its_names(spec, names)

@@ -21,7 +21,6 @@ from fleetx.checkpoint.formats.arrays import Array, Index, read_floats, safetens
 from fleetx.checkpoint.formats.foreign import Part, Unread
 from fleetx.checkpoint.formats.peft_config import CONFIG, AdapterConfig
 from fleetx.checkpoint.source import Adapter, TensorSource
-from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.families import Family, Naming
@@ -96,10 +95,12 @@ class Changes:
     updates: dict[str, Array]
     whole: dict[str, Array]
     copied: set[str]  # those of `whole` that go into a copy of their module
+    left_out: tuple[str, ...]  # the other towers that it adapts
 
 
 def read_changes(file: Path, spec: TransformerSpec, config: AdapterConfig) -> Changes:
-    stored, changes = _text_tensors(file, spec.family), Changes({}, {}, set())
+    stored, left_out = _text_tensors(file, spec.family)
+    changes = Changes({}, {}, set(), left_out)
     # peft also wraps a head that has no array in the base: a tied one, or a classifier's.
     models = (replace(spec, tie_word_embeddings=False, num_classes=n) for n in (None, 1))
     last_parts = {part.array: part for model in models for part in _parts(model)}
@@ -134,16 +135,15 @@ def read_changes(file: Path, spec: TransformerSpec, config: AdapterConfig) -> Ch
     return changes
 
 
-def _text_tensors(file: Path, family: Family) -> dict[str, Array]:
+def _text_tensors(file: Path, family: Family) -> tuple[dict[str, Array], tuple[str, ...]]:
+    """Those of the language model, and what a message calls the others."""
     stored = {key.removeprefix(PREFIX): array for key, array in safetensors_arrays(file).items()}
     left_out = set()
     for module, title in family.multimodal.towers.items() if family.multimodal else ():
         for key in [key for key in stored if key.removeprefix("model.").startswith(f"{module}.")]:
             left_out.add(title)
             del stored[key]
-    if left_out:
-        log.info(f"{file}: left out what adapts {' and '.join(sorted(left_out))}")
-    return stored
+    return stored, tuple(sorted(left_out))
 
 
 def _without_prefix(name: str, family: Family) -> str:
