@@ -77,6 +77,10 @@ def edit_adapter(folder="adapter", **changes):
 def their_adapter(kind="llama", tied=None, rows=257, **options):
     random_model(kind, **{"tie_word_embeddings": tied} if tied else {})
     (base := loaded("hf")).resize_token_embeddings(rows, mean_resizing=False)
+    return trained_by_peft(base, **options)
+
+
+def trained_by_peft(base, **options):
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", r=4, **options))
     with torch.no_grad():
         for parameter in (x for x in model.parameters() if x.requires_grad):

@@ -15,7 +15,7 @@ import fleetx
 from fleetx.checkpoint.formats.peft import WEIGHTS
 from fleetx.distributed.mesh import Layout
 from fleetx.objectives.pretrain import Pretrain
-from tests.checkpoint.test_peft import TOKENS, edit_adapter
+from tests.checkpoint.test_peft import TOKENS, edit_adapter, trained_by_peft
 from tests.checkpoint.test_published import vision_model
 from tests.checkpoint.test_quantized import in_mxfp4
 from tests.families import peer_of
@@ -48,15 +48,6 @@ def in_peft(base, folder="adapter", **options):
     held = peft.get_peft_model_state_dict(model, save_embedding_layers=has_tables)
     assert held.keys() == stored.keys()
     return model
-
-
-def trained_by_peft(base, **options):
-    model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", r=4, **options))
-    with torch.no_grad():
-        for parameter in (x for x in model.parameters() if x.requires_grad):
-            parameter += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained("adapter")
-    return model.eval()
 
 
 def assert_merges_alike(adapted, source):
