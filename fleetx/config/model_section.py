@@ -168,7 +168,7 @@ class ModelConfig(Section):
         "gpt2", "The [family](models.md), which sets other defaults."
     )
     tokenizer: str | None = key(
-        None, "A hub name, folder, `tokenizer.json`, or `bytes`. If unset, GPT-2's."
+        None, "A hub name, folder, `tokenizer.json` or `.model`, or `bytes`. If unset, GPT-2's."
     )
     chat_template: str | None = key(
         None,

@@ -179,7 +179,7 @@ def _check_moe(model: ModelConfig) -> None:
 def check_transformer(config: Config, ranks: int) -> None:
     """With `Model.pretrained`, this has to wait until the weights have supplied the sizes."""
     check_architecture(model := config.model)
-    if model.moe and config.quantization:
+    if config.quantization and transformer_spec(config).blocks_with_experts:
         raise ConfigError("Compress.Quantization", "is not for MoE models")
     _check_layers(model, "no_recompute_layers")
     last = model.num_layers - 1
