@@ -5,6 +5,7 @@ It computes in float32, since rounding would change its choices.
 
 from collections.abc import Mapping
 
+import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor, nn
@@ -59,7 +60,7 @@ class Router(Gate):
             scores = collected.add(
                 self.layer_name, scores, chosen, samples, self.layout, self.blocks, self.spec
             )
-        places = chosen + paddle.arange(0, experts * batch * length, experts).unsqueeze(1)
+        places = chosen + ops.to_device(experts * np.arange(batch * length)[:, None])
         weights = scores.flatten().gather(places.flatten()).reshape(chosen.shape)
         return chosen, self._weights(weights)
 

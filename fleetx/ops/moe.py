@@ -41,8 +41,8 @@ def repeated(labels: Numbers, lengths: Numbers, on_host: bool) -> Indices:
     """Each label so many times. On a GPU, `repeat_interleave` would ask for the lengths."""
     if on_host:
         return np.repeat(labels, lengths)
-    ends, places = to_device(lengths.cumsum()), paddle.arange(int(lengths.sum()))
-    return to_device(labels).gather(paddle.searchsorted(ends, places, right=True))
+    ends, places = to_device(lengths.cumsum()), paddle.ones([int(lengths.sum())], "int64").cumsum(0)
+    return to_device(labels).gather(paddle.searchsorted(ends, places))
 
 
 def combine(rows: Tensor, places: Indices, weights: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from fleetx.spec.block import Activations, Branch, MoeSpec, Tensors
 from fleetx.spec.tensor import TensorSpec
 
+SELECTION_BIAS = ".selection_bias"  # it follows a router's name
+
 
 class Clamp(NamedTuple):
     """gpt-oss's GLU: gate x sigmoid(alpha x gate) x (up + 1), with gate and |up| cut at a limit."""
@@ -57,7 +59,7 @@ class ExpertsSpec(MlpSpec):
         count, share = self.moe.num_experts, self.moe.top_k / self.moe.num_experts
         tensors = {"router": self._linear(block, "router", "router", (self.width, count), None)}
         if self.moe.has_selection_bias:
-            name = f"{block}.router.selection_bias"
+            name = f"{block}.router{SELECTION_BIAS}"
             tensors["selection_bias"] = TensorSpec(name, (count,), "vector", trained=False)
         for expert in range(count):
             own = super().tensors(f"{block}.experts.{expert}", expert=expert, used_share=share)

@@ -20,6 +20,7 @@ from fleetx.engine.train_step import Gradients, TrainStep
 from fleetx.engine.trainer import run_training
 from fleetx.objectives import module_class
 from fleetx.ops.runtime.randomness import paddle_seed
+from fleetx.spec.feed_forward import SELECTION_BIAS
 
 TOLERANCE = 1e-4  # a right layout differs by about 1e-6
 # A 16-bit gradient differs by a tenth of this, and by more where the samples' nearly cancel.
@@ -37,7 +38,9 @@ def record(config: Config) -> None:
 
     def write(step: int, train_step: TrainStep, gradients: Gradients) -> None:
         state = {"depends_on_micro_batch": _depends_on_micro_batch(train_step.module.model)}
-        contents = Contents(train_step.own_gradients(gradients), [], state, {}, {})
+        # A selection bias has no gradient. Its values show the moves of the earlier steps.
+        tensors = train_step.own_gradients(gradients) + train_step.own_untrained(SELECTION_BIAS)
+        contents = Contents(tensors, [], state, {}, {})
         write_checkpoint(checkpoints.path(step), contents, train_step.layout.control)
 
     module = module_class(config)

@@ -1,5 +1,7 @@
 """The general router: its selection bias, shared experts, and the op that runs all experts."""
 
+from pathlib import Path
+
 import numpy as np
 import paddle
 import pytest
@@ -13,6 +15,7 @@ from fleetx.objectives.pretrain import Pretrain
 from fleetx.ops.experts import MlpWeights, grouped_mlp, reference_grouped_mlp
 from fleetx.ops.runtime import bfloat16, native
 from fleetx.spec.feed_forward import Clamp
+from fleetx.verification.comparison import gradient_differences, record
 from tests.families import peer_of
 from tests.finetuning import INSTRUCT, prepare
 from tests.helpers import assert_same_bits, column, relative_error, small_config, tensors, train
@@ -129,6 +132,13 @@ def test_a_resumed_run_keeps_its_rate_and_has_the_same_bits():
     train(*keys, continued)
     assert_same_bits(tensors(), tensors("unbroken"))
     assert all(abs(bias).max() >= 0.02 for bias in biases().values())
+
+
+def test_verify_compares_the_bias():
+    for out, rate in (("slow", 0.001), ("fast", 0.002)):
+        record(small_config(*GLM, f"Engine={{max_steps: 2, selection_bias_rate: {rate}}}", out=out))
+    differences = gradient_differences(Path("fast"), Path("slow"))
+    assert [x.size for x in differences if "selection_bias" in x.name] == [0, pytest.approx(1)]
 
 
 def test_a_skipped_step_leaves_the_bias(monkeypatch):
