@@ -18,6 +18,7 @@ from tests.peers import their_logits
 ABSENT = object()
 # The last model of each family has its uncommon settings.
 UNCOMMON = list({kind: name for name, (kind, _) in MODELS.items()}.values())
+QUICK = "ernie4_5_moe", "smollm3", "phi3", "gemma3_text", "olmo3", "deepseek_v3", "gpt_oss"
 # transformers follows these in any family, without a default.
 FURTHER = {"head_dim": 12, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 6}
 FURTHER |= {"rope_theta": 70.0, "rope_scaling": {"type": "linear", "factor": 2.0}}
@@ -74,7 +75,10 @@ def meaning_of_text(text):
         return str(error)
 
 
-@pytest.mark.parametrize("name", UNCOMMON)
+@pytest.mark.parametrize(
+    "name",
+    [x if MODELS[x][0] in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in UNCOMMON],
+)
 def test_a_changed_config_means_what_transformers_completes_it_to(name):
     original = saved(name)[1]
     for path, config in all_variants(original):

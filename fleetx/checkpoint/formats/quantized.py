@@ -53,7 +53,7 @@ def _read_groups(where: str, given: Json) -> Encoding:
         group = _object(own := f"{where}.{name}", group)
         if inputs := group.get("input_activations"):
             _require(f"{own}.input_activations", inputs, dynamic=[True])
-        weights, own = group.get("weights"), f"{own}.weights"
+        weights = _object(own := f"{own}.weights", group.get("weights"))
         _require(own, weights, type=["float"], num_bits=[8], symmetric=[None, True])
         _require(own, weights, strategy=["channel", "tensor", "block"])
         if weights["strategy"] == "block":
