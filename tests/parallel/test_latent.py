@@ -1,7 +1,10 @@
 """Latent attention on two ranks, each of which has the whole down-projections."""
 
+from pathlib import Path
+
 import pytest
 
+from fleetx.verification.comparison import TOLERANCE, gradient_differences
 from tests.finetuning import QUANTIZE
 from tests.models.test_latent import LATENT
 from tests.parallel.jobs import Case, assert_same_run, run_cases
@@ -51,5 +54,9 @@ def test_two_ranks_train_and_decode_as_one_process():
     run_cases(1, [*(case(name, name) for name in RUNS), one := decoding("one")])
     run_cases(2, [*(found for found, _ in pairs), two := decoding("two", MP)])
     for found, name in pairs:
-        assert_same_run(found.out, name)
+        if name == "quantized":  # a bound's gradient is one sum, whose terms nearly cancel
+            differences = gradient_differences(Path(found.out), Path(name))
+            assert max(difference.size for difference in differences) < TOLERANCE
+        else:
+            assert_same_run(found.out, name)
     assert_same_results([two], [one])

@@ -1,5 +1,7 @@
 """Sinks and latent attention on Paddle's fused ops, against the CPU."""
 
+from pathlib import Path
+
 import numpy as np
 import paddle
 import pytest
@@ -7,7 +9,7 @@ import pytest
 import fleetx
 from fleetx import ops
 from tests.families import peer_of
-from tests.helpers import relative_error
+from tests.helpers import TEXT, relative_error
 from tests.models.test_latent import LATENT
 from tests.ops.test_attention import differentiated, noise
 from tests.simulated_gpu.runs import CPU, assert_near, on_gpu, record
@@ -36,6 +38,7 @@ def test_sinks_have_their_gradients_and_change_the_others(device, starts, window
     ("precision", "op"), [("float32", "memory_efficient_attention"), ("bfloat16 O2", "flash_attn")]
 )
 def test_latent_attention_trains_on_a_fused_op(device, precision, op):
+    Path("text.txt").write_text(TEXT)
     keys = LATENT, "Model.attention_probs_dropout_prob=0", "Engine.max_steps=2"
     reference = record("cpu", *keys, CPU)
     assert_near(record("gpu", *keys, *on_gpu(precision)), reference, precision)
