@@ -171,8 +171,10 @@ class TransformerSpec(ModelSpec):
     @property
     def context_length(self) -> int:
         """The longest sequence. A config.json that scales RoPE often keeps its old positions."""
-        positions = self.max_position_embeddings
-        return self.rope_scaling.stretched(positions) if self.rope_scaling else positions
+        positions, scaling = self.max_position_embeddings, self.rope_scaling
+        if not scaling or (self.family.counts_scaled_positions and scaling.rope_type == "linear"):
+            return positions
+        return scaling.stretched(positions)
 
     def block_spec(self, index: int) -> BlockSpec:
         family, std = self.family, self.initializer_range

@@ -267,6 +267,11 @@ def test_only_gpt2_has_dropout_by_default():
         )
 
 
+def test_gemmas_positions_include_its_scaling():
+    peer_of("gemma3_text scaled")
+    assert open_pretrained("hf", ControlPlane()).spec.context_length == 32
+
+
 def test_no_default_takes_all_of_131072_positions():
     random_model(max_position_embeddings=131072)
     module = Pretrain(small_config("Model.pretrained=hf"), Layout())

@@ -40,6 +40,7 @@ GEMMA3 = LLAMA.derive(
     assumed={"num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256},
     spellings=(periodic_windows("sliding_window_pattern", 6),),
     heads_divide_width=True,
+    counts_scaled_positions=True,
     post_norms=True,
     scales_embedding=True,
     naming=LLAMA.naming.extended(
