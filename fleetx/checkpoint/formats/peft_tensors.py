@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from fleetx.checkpoint.formats import foreign
 from fleetx.checkpoint.formats.arrays import Array, Index, read_floats, safetensors_arrays
 from fleetx.checkpoint.formats.foreign import Part, Unread
 from fleetx.checkpoint.formats.peft_config import CONFIG, AdapterConfig
-from fleetx.checkpoint.source import Adapter, TensorSource
+from fleetx.checkpoint.source import Adapter, Factors, TensorSource
 from fleetx.common.errors import InputError
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.families import Family, Naming
@@ -50,17 +50,20 @@ def factor_arrays(
 ) -> Iterator[tuple[str, Unread]]:
     """A and B of each of these arrays, which come in the model's order."""
 
-    def read_a(parts: list[Part]) -> np.ndarray:
-        """[experts x rank, inputs]"""
-        names = dict.fromkeys(part.shard.name for part in parts)
-        return np.concatenate([adapter.factors[name]()[0].T for name in names]).copy("C")
+    @lru_cache(maxsize=1)  # B is written right after A
+    def factors(array: str) -> dict[str, Factors]:
+        return {name: adapter.factors[name]() for name in _by_tensor(updated[array])}
 
-    def read_b(parts: list[Part]) -> np.ndarray:
+    def read_a(array: str) -> np.ndarray:
+        """[experts x rank, inputs]"""
+        return np.concatenate([a.T for a, _ in factors(array).values()]).copy("C")
+
+    def read_b(array: str) -> np.ndarray:
         """[outputs, rank x experts]"""
         experts = []
-        for name, own in _by_tensor(parts).items():
-            b = adapter.factors[name]()[1]
-            columns = [part.columns(b[(slice(None), *part.shard.slices[1:])]) for part in own]
+        for name, parts in _by_tensor(updated[array]).items():
+            b = factors(array)[name][1]
+            columns = [part.columns(b[(slice(None), *part.shard.slices[1:])]) for part in parts]
             experts.append(np.concatenate(columns, 1).T)
         return np.stack(experts, -1).reshape(len(experts[0]), -1).copy("C")
 
@@ -70,8 +73,8 @@ def factor_arrays(
             *stack, inputs, outputs = parts[-1].array_shape
             inputs, outputs = (outputs, inputs) if parts[-1].is_transposed else (inputs, outputs)
             rank = adapter.rank * math.prod(stack)
-            yield a, Unread((rank, inputs), partial(read_a, parts))
-            yield b, Unread((outputs, rank), partial(read_b, parts))
+            yield a, Unread((rank, inputs), partial(read_a, name))
+            yield b, Unread((outputs, rank), partial(read_b, name))
 
 
 class _Update:
