@@ -15,6 +15,7 @@ void fleetx_set_threads(Index);
 void fleetx_matmul(const float*, Index, const float*, Index, const float*, float*, Index, Index, Index, Index);
 void fleetx_matmul_bfloat16(const void*, Index, const void*, Index, const float*, float*, Index, Index, Index, Index,
                             Index, Index);
+void fleetx_choose(const float*, const float*, Index*, Index, Index, Index, Index, Index);
 void fleetx_combine_forward(const float*, const Index*, const float*, float*, Index, Index, Index);
 void fleetx_combine_backward(const float*, const Index*, const float*, const float*, float*, float*, Index, Index, Index);
 void fleetx_orthogonalize(float*, double, double, Index, Index, Index);
@@ -58,9 +59,10 @@ void fleetx_norm_forward(const float*, const float*, const float*, const float*,
                          Index);
 void fleetx_norm_backward(const void*, Index, const float*, const float*, const float*, float*, float*, float*, double,
                           Index, Index);
-void fleetx_activation_forward(const float*, const float*, float*, void*, void*, Index, Index, Index, Index);
+void fleetx_activation_forward(const float*, const float*, float*, void*, void*, Index, Index, double, double, Index,
+                               Index);
 void fleetx_activation_backward(const void*, Index, const float*, const float*, float*, float*, void*, Index, Index,
-                                Index, Index);
+                                double, double, Index, Index);
 void fleetx_dropout_add_forward(const float*, const float*, const float*, float*, Keys, double, double, Index, Index);
 void fleetx_dropout_add_backward(const float*, float*, float*, Keys, double, Index, Index);
 void fleetx_embedding_forward(const void*, Index, const Index*, float*, Index, Index, Index);
@@ -249,15 +251,15 @@ int main() {
     print("norm", y), print("norm_gradient", dx), print("norm_gain", d_gain), print("norm_bias", d_bias);
   }
 
-  for (Index flags = 0; flags < 8; ++flags) {
-    const Index function = flags % 4, gated = function / 2;
+  for (Index flags = 0; flags < 10; ++flags) {
+    const Index function = flags % 5, gated = function >= 2;
     Floats values = noise(size << gated), offset = noise(width << gated);
     Floats d_input(values.size()), d_offset(offset.size());
-    Either input{values, flags & 4}, output{y, flags & 4};
-    fleetx_activation_forward(values.data(), offset.data(), y.data(), input.copy(), output.copy(), function, gated, rows,
-                              width);
+    Either input{values, flags / 5}, output{y, flags / 5};
+    fleetx_activation_forward(values.data(), offset.data(), y.data(), input.copy(), output.copy(), function, gated, 1.7,
+                              0.8, rows, width);
     fleetx_activation_backward(input.data(), input.is_16, offset.data(), dy.data(), d_input.data(), d_offset.data(),
-                               output.data(), function, gated, rows, width);
+                               output.data(), function, gated, 1.7, 0.8, rows, width);
     print("activation", y), print("activation_gradient", d_input), print("activation_bias", d_offset);
   }
 
@@ -270,6 +272,10 @@ int main() {
   fleetx_embedding_forward(x.data(), 0, ids.data(), y.data(), rows, rows, width);
   fleetx_embedding_backward(dy.data(), ids.data(), dx.data(), 0, rows, rows, width);
   print("embedding", y), print("embedding_gradient", dx);
+
+  std::vector<Index> chosen(5 * 3);
+  fleetx_choose(noise(5 * 12).data(), noise(12).data(), chosen.data(), 5, 12, 3, 4, 2);
+  print("chosen", Floats(chosen.begin(), chosen.end()));
 
   const std::vector<Index> places{4, 0, 2, 5, 1, 3};
   Floats of_experts = noise(6 * width), d_experts(6 * width), shares = noise(6), d_shares(6), combined(3 * width);

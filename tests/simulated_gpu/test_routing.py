@@ -8,6 +8,7 @@ import pytest
 
 from fleetx.engine.train_step import TrainStep
 from fleetx.ops import routing
+from fleetx.ops.moe import Grouping, repeated
 from fleetx.spec.block import MoeSpec
 from tests.helpers import TEXT, assert_same_bits, tensors, train
 from tests.simulated_gpu.runs import CPU, SHORT, assert_near, on_gpu, record
@@ -51,8 +52,11 @@ def test_a_step_downloads_only_each_layers_counts(device, monkeypatch):
 
     for name in ("compute_gradients", "apply_gradients"):
         monkeypatch.setattr(TrainStep, name, watched(getattr(TrainStep, name)))
-    train(*SHORT, *on_gpu("bfloat16 O2"), *GLM)
-    (passes, update), layers_run = copies[-2:], 2 * 2  # blocks x micro-batches
+    keys = [*SHORT, *on_gpu("bfloat16 O2"), *GLM]
+    train(*keys, "Model.mlp_only_layers=[0, 1]", out="dense")
+    dense = copies[-2]  # the stand-ins for fused attention read a few numbers
+    train(*keys)
+    passes, update, layers_run = copies[-2] - dense, copies[-1], 2 * 2  # blocks x micro-batches
     assert passes.tolist() == [layers_run, layers_run * PADDED_COUNTS] and not update.any()
     bias = tensors()["gpt.decoder.layers.1.router.selection_bias"]
     assert bias.any() and np.isin(abs(bias).round(8), np.float32([0, 1e-3, 2e-3, 3e-3])).all()
@@ -69,6 +73,14 @@ def test_16_bits_make_the_cpus_run(name):
     reference = record("cpu", CPU, *ALL_EXPERTS[name])
     for precision in ("float16 O1", "bfloat16 O2"):
         assert_near(record(precision, *on_gpu(precision), *ALL_EXPERTS[name]), reference, precision)
+
+
+def test_expert_parallelism_sorts_the_rows_that_arrive_on_the_device(device):
+    labels, lengths, totals = np.array([0, 1, 0, 1]), np.array([1, 2, 2, 0]), np.array([3, 2])
+    before = device.counter("downloads")
+    grouping = Grouping(repeated(labels, lengths, on_host=False), totals, totals)
+    assert device.counter("downloads") == before
+    assert grouping.items.tolist() == [0, 3, 4, 1, 2]
 
 
 def test_ties_break_as_on_the_cpu():
