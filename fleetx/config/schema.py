@@ -123,8 +123,8 @@ class EngineConfig(Section):
     )
     balance_loss_weight: NonNegative | None = key(
         None,
-        "Weighs an MoE's [balance loss](moe.md#the-balance-loss). If unset, 0.01, 0.0001 beside a "
-        "moving selection bias, or the pretrained model's.",
+        "Weighs an MoE's [balance loss](moe.md#the-balance-loss). If unset, 0.01, or the "
+        "pretrained model's.",
     )
     router_aux_loss_coef: NonNegative | None = key(
         None, "The same weight on the scale of `transformers`: `top_k` times smaller."
@@ -325,9 +325,7 @@ class Config(Section):
             return engine.router_aux_loss_coef * (moe.top_k if moe else 0)
         if engine.balance_loss_weight is not None:
             return engine.balance_loss_weight
-        if self.model.pretrained:
-            return 0.0
-        return 0.0001 if self.selection_bias_rate else 0.01
+        return 0.0 if self.model.pretrained else 0.01
 
     @property
     def selection_bias_rate(self) -> float:

@@ -156,7 +156,7 @@ def test_a_skipped_step_leaves_the_bias(monkeypatch):
 @pytest.mark.parametrize(
     ("keys", "rate", "weight"),
     [
-        (GLM, 0.001, 0.0001),
+        (GLM, 0.001, 0.01),
         ([*GLM, "Engine.selection_bias_rate=0"], 0, 0.01),
         ([*GLM, "Model.pretrained=hf"], 0, 0),
         (["Model.architecture=mixtral"], 0, 0.01),
@@ -210,7 +210,7 @@ def test_an_moe_family_may_have_only_dense_blocks(logged):
     [
         (GLM, "experts", "8 per block, top 2, a shared MLP of 16, "),
         (GLM, "router", "sigmoid, selection bias, best 2 of 4 groups, normalized weights"),
-        (GLM, "balance", "loss weight 0.0001, selection bias rate 0.001"),
+        (GLM, "balance", "loss weight 0.01, selection bias rate 0.001"),
         ([*GLM, "Model.head_dim=8"], "architecture", "RoPE theta 10,000 on 4 channels"),
         (["Model.architecture=deepseek_v3"], "architecture", "latent attention of rank 512"),
         (["Model.architecture=gpt_oss"], "architecture", "128 in 1 of the blocks, attention sinks"),
