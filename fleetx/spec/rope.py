@@ -101,7 +101,7 @@ class RopeSpec:
         A sequence `is_long` if it has more tokens than the scaling's `border`.
         """
         exponents = np.arange(0, self.size, 2, dtype=np.float32) / (self.size or 1)
-        periods: Floats = np.float32(self.theta) ** exponents
+        periods = (np.float32(self.theta) ** exponents).astype(np.float32)
         plain: Floats = np.reciprocal(periods)
         if self.scaling is None:
             return plain
