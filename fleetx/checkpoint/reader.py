@@ -13,7 +13,7 @@ from fleetx.checkpoint.manifest import (
     piece_key,
     read_manifest,
 )
-from fleetx.checkpoint.source import read_slice
+from fleetx.checkpoint.safetensors_file import read_slice
 from fleetx.common.errors import InputError
 from fleetx.common.files import fault_of
 from fleetx.distributed.control.agreement import agree, find_copies, share_of_copy

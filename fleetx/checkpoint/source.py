@@ -1,16 +1,14 @@
 """Stored weights, whatever their format, and the settings that travel with them."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-from fleetx.common.errors import InputError, first_line
+from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
 from fleetx.config.schema import Config, QuantizationConfig
 from fleetx.distributed.parameters.shard import Shard
@@ -149,30 +147,6 @@ class Without:
     def __init__(self, source: TensorSource, *endings: str) -> None:
         self.location, self.read = source.location, source.read
         self.shapes = {name: s for name, s in source.shapes.items() if not name.endswith(endings)}
-
-
-@contextmanager
-def opened_safetensors(path: Path) -> Iterator[Any]:
-    """Open it for each read: the pages that a mapping touched count as ours until it closes."""
-    try:
-        # The library would report every failure to open the path as a missing file.
-        with path.open("rb") as raw, safe_open(f"/dev/fd/{raw.fileno()}", "numpy") as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"could not read {path}: {error.strerror or first_line(error)}") from None
-    except SafetensorError as error:
-        raise InputError(f"{path} is damaged or not safetensors: {first_line(error)}") from None
-
-
-def read_slice(
-    path: Path, key: str, shape: tuple[int, ...], index: tuple[slice, ...]
-) -> np.ndarray:
-    with opened_safetensors(path) as file:
-        if (found := file.get_slice(key).get_shape()) != list(shape):
-            raise InputError(f"{path}: {key} has the shape {found}, not {list(shape)}")
-        values = file.get_slice(key)[index] if index else file.get_tensor(key)
-    is_short_float = values.dtype.name in ("float16", "bfloat16")
-    return values.astype(np.float32) if is_short_float else values
 
 
 def require_range(name: str, values: np.ndarray, dtype: str) -> None:

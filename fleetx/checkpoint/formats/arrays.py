@@ -1,7 +1,5 @@
 """Stored arrays that are read a slice at a time."""
 
-import json
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +8,8 @@ from typing import Any, Protocol
 import ml_dtypes
 import numpy as np
 
-from fleetx.checkpoint.source import opened_safetensors, read_slice
-from fleetx.common.errors import InputError, first_line
+from fleetx.checkpoint.safetensors_file import entries, read_slice
+from fleetx.common.errors import InputError
 from fleetx.common.hub import MissingFileError, find_file, find_files
 from fleetx.common.text import read_json_object
 
@@ -21,12 +19,6 @@ Index = tuple[slice, ...]
 FLOAT_TYPES = ("float32", "float64", "float16", "bfloat16", "uint16")
 SAFETENSORS_TYPES = dict(zip(("F32", "F64", "F16", "BF16", "U16"), FLOAT_TYPES, strict=True))
 FP8, MXFP4 = DECODED_TYPES = "FP8", "MXFP4"  # of arrays that decode their slices to float32
-# The safetensors library gives NumPy none of these.
-_BYTE_FLOATS = {
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-}
 
 
 class Array(Protocol):
@@ -63,41 +55,11 @@ class _InSafetensors:
         return read_slice(self.path, self.key, self.shape, index)
 
 
-@dataclass(frozen=True)
-class _ByteFloats:
-    path: Path
-    start: int  # in the file
-    shape: tuple[int, ...]
-    dtype: str
-
-    def __getitem__(self, index: Index) -> np.ndarray:
-        try:  # as in `opened_safetensors`, the mapping lasts for one read
-            stored = np.memmap(self.path, np.uint8, "r", self.start, math.prod(self.shape))
-        except (OSError, ValueError) as error:
-            raise InputError(f"could not read {self.path}: {first_line(error)}") from None
-        return np.array(stored.reshape(self.shape)[index]).view(_BYTE_FLOATS[self.dtype])
-
-
 def safetensors_arrays(path: Path) -> dict[str, Array]:
-    arrays: dict[str, Array] = {}
-    starts: dict[str, int] = {}
-    with opened_safetensors(path) as file:
-        for key in file.keys():  # noqa: SIM118
-            shape, dtype = tuple(file.get_slice(key).get_shape()), file.get_slice(key).get_dtype()
-            if dtype in _BYTE_FLOATS:
-                starts = starts or _starts(path)
-                arrays[key] = _ByteFloats(path, starts[key], shape, dtype)
-            else:
-                arrays[key] = _InSafetensors(path, key, shape, SAFETENSORS_TYPES.get(dtype, dtype))
-    return arrays
-
-
-def _starts(path: Path) -> dict[str, int]:
-    """Of the tensors, in a file whose header the library has accepted."""
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        header.pop("__metadata__", None)
-        return {key: file.tell() + entry["data_offsets"][0] for key, entry in header.items()}
+    return {
+        key: _InSafetensors(path, key, shape, SAFETENSORS_TYPES.get(dtype, dtype))
+        for key, (shape, dtype, _) in entries(path).items()
+    }
 
 
 def weight_files(
