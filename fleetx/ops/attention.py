@@ -136,9 +136,8 @@ def biased_attention(
 
 
 def _softmax_with_sinks(scores: Tensor, sinks: Tensor, group: int) -> Tensor:
-    column = paddle.zeros_like(scores[..., :1]) + sinks.reshape([-1, group, 1, 1]).astype(
-        scores.dtype
-    )
+    zeros = scores[..., :1].detach().astype("float32").clip(0, 0)  # zeros_like warns in a graph
+    column = (zeros + sinks.astype("float32").reshape([-1, group, 1, 1])).astype(scores.dtype)
     return F.softmax(paddle.concat([scores, column], 4))[..., :-1]
 
 

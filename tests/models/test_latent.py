@@ -17,6 +17,7 @@ from tests.families import peer_of
 from tests.finetuning import QUANTIZE
 from tests.helpers import (
     assert_same_bits,
+    column,
     our_logits,
     relative_error,
     small_config,
@@ -130,6 +131,16 @@ def test_recompute_changes_no_bit():
         keys = f"Model={{use_recompute: true, recompute_granularity: {part}}}"
         train(LATENT, keys, "Engine.max_steps=2", out=part)
         assert_same_bits(tensors(part), tensors())
+
+
+@pytest.mark.usefixtures("bfloat16_on_any_cpu")
+def test_bfloat16_trains_nearly_as_float32():
+    losses = {}
+    for out, is_mixed in (("exact", "false"), ("out", "true")):
+        keys = f"Engine={{max_steps: 2, mix_precision: {{enable: {is_mixed}, dtype: bfloat16}}}}"
+        train(LATENT, keys, out=out)
+        losses[out] = column("loss", out) + column("grad_norm", out)
+    assert losses["exact"] != losses["out"] == pytest.approx(losses["exact"], rel=2e-2)
 
 
 @pytest.mark.usefixtures("kernels")
