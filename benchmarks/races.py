@@ -158,7 +158,7 @@ RACES: dict[str, Callable[[], Race]] = {
     "bf16-step-long": partial(_training, "124M", 1, 1024, bfloat16=True),
     "bf16-llama-step": partial(_training, "SmolLM2-135M", 4, 256, bfloat16=True),
     "bf16-lora-step": partial(_training, "SmolLM2-135M", 4, 256, bfloat16=True, lora_rank=16),
-    "gemma-step": partial(_training, "Gemma 3 270M", 1, 1024),
+    "gemma-step": partial(_training, "Gemma 3 270M", 2, 256),
     "deepseek-step": partial(_training, "DeepSeek-V3 150M", 4, 256),
     "mixture": partial(_training, "moe", 8, 256),
     "mixture-dense": _moe_against_dense,

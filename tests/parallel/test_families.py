@@ -77,7 +77,6 @@ def test_a_run_that_resumes_in_each_mode_in_turn_is_that_of_one_process():
         assert column("loss", runs[0]) == pytest.approx(column("loss", runs[1]), abs=1e-5)
         differences = gradient_differences(*runs) + report_differences(*runs, "grad_norm")
         worst = max(differences, key=lambda difference: difference.size)
-        print(family, worst)
         assert worst.size < TOLERANCE, (family, worst)
         assert_same_biases(*runs)
 
