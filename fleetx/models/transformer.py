@@ -7,17 +7,20 @@ from paddle import Tensor
 from fleetx.distributed.mappings import context_parallel_slice, reduce_over_context
 from fleetx.distributed.mesh import Layout
 from fleetx.nn import MLP, Blocks, Embedding, Residual, SelfAttention
-from fleetx.nn.context import WHOLE_ROWS, Context
+from fleetx.nn.context import WHOLE_ROWS, Context, block_context
 from fleetx.nn.embedding import ClassifierHead, VocabParallelEmbedding
-from fleetx.nn.layer import Layer, mark_sequence_parallel, rows_at
+from fleetx.nn.layer import Layer, mark_sequence_parallel, rows_at, spread_rows
 from fleetx.nn.mixers.latent import LatentAttention
 from fleetx.nn.moe import MoE
 from fleetx.nn.norm import Norm
 from fleetx.ops import fork, to_device
+from fleetx.ops.runtime import assigned
 from fleetx.spec.attention import AttentionSpec, LatentAttentionSpec
 from fleetx.spec.block import Branch
 from fleetx.spec.feed_forward import ExpertsSpec, MlpSpec
 from fleetx.spec.transformer import BLOCKS, EMBEDDINGS, TransformerSpec
+
+_MOST_NEEDED = 0.75  # of the tokens; beyond this share, picking them out gains too little
 
 
 class Block(Layer):
@@ -64,13 +67,35 @@ class Block(Layer):
         """[batch, length, width]. With `places`, only those tokens pass the MLP, as one row."""
         normed, x = fork(x) if self.norm1 is None else self.norm1.open_branch(x)
         x = self.add_mixer(x, self.mixer(normed, context), context)
-        if places is not None:
-            x = rows_at(x, places)[None]
-        normed, x = fork(x) if self.norm2 is None else self.norm2.open_branch(x)
-        return self.add_mlp(x, self.mlp(normed), context)
+        if places is None:
+            return self._feed_forward(x, context)
+        with assigned(block_context, some := _SomeTokens(context, x, places)):
+            return self._feed_forward(rows_at(x, places)[None], some)
+
+    @property
+    def needs_all_tokens(self) -> bool:
+        """Whether the feed-forward half measures them, for experts' loads or for quantization."""
+        if not isinstance(self.mlp, MLP):
+            return True
+        return self.mlp.up.quantizer is not None or self.mlp.down.quantizer is not None
 
     def is_replayable(self) -> bool:
         return True
+
+    def _feed_forward(self, x: Tensor, context: Context) -> Tensor:
+        normed, x = fork(x) if self.norm2 is None else self.norm2.open_branch(x)
+        return self.add_mlp(x, self.mlp(normed), context)
+
+
+class _SomeTokens(Context):
+    """The tokens at some places of `hidden`, as one row. Each keeps its dropout masks."""
+
+    def __init__(self, whole: Context, hidden: Tensor, places: np.ndarray) -> None:
+        self._whole, self._hidden, self._places = whole, hidden, places
+
+    def dropout_places(self, hidden: Tensor, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+        samples, offsets = self._whole.dropout_places(self._hidden, layout)
+        return samples.ravel()[None, self._places], offsets.ravel()[None, self._places]
 
 
 class Transformer(Layer):
@@ -115,18 +140,24 @@ class Transformer(Layer):
         context: Context = WHOLE_ROWS,
         chunk: int = 0,
         hidden: Tensor | None = None,
+        needed: np.ndarray | None = None,
     ) -> Tensor:
-        """The hidden states after one pipeline chunk. The first embeds `tokens[batch, length]`."""
-        return self.blocks(self.embed(tokens, context) if chunk == 0 else hidden, chunk, context)
+        """The hidden states after one pipeline chunk. The first embeds `tokens[batch, length]`.
+
+        `needed` marks the tokens whose last states the caller reads. The others' may be zeros.
+        """
+        hidden = self.embed(tokens, context) if chunk == 0 else hidden
+        if needed is None or not self._skips(needed, chunk):
+            return self.blocks(hidden, chunk, context)
+        # A rank that needs no token still takes one, so that all ranks use the same weights.
+        places = np.flatnonzero(needed) if needed.any() else np.zeros(1, np.int64)
+        return spread_rows(self.blocks(hidden, chunk, context, places)[0], places, needed.shape)
 
     def forward_at(
         self, tokens: np.ndarray, places: np.ndarray, context: Context = WHOLE_ROWS
     ) -> Tensor:
         """For inference: the last hidden states of only these tokens, as [places, width]."""
-        hidden, (*earlier, last) = self.embed(tokens, context), self.blocks.chunks[0]
-        for block in earlier:
-            hidden = block(hidden, context)
-        return last(hidden, context, places)[0]
+        return self.blocks(self.embed(tokens, context), 0, context, places)[0]
 
     def embed(self, tokens: np.ndarray, context: Context = WHOLE_ROWS) -> Tensor:
         hidden = self.words(tokens)
@@ -169,6 +200,13 @@ class Transformer(Layer):
     def scores(self, hidden: Tensor, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each row of [rows, width], its label's log-probability and the likeliest token."""
         return self.head.scores(self._for_head(hidden), labels)
+
+    def _skips(self, needed: np.ndarray, chunk: int) -> bool:
+        """Whether only the needed tokens pass the last MLP."""
+        # Sequence parallelism would have to divide them among its ranks anew.
+        if self.layout.sequence_parallel or not self.layout.is_last_chunk(chunk):
+            return False
+        return needed.mean() <= _MOST_NEEDED and not self.blocks.chunks[chunk][-1].needs_all_tokens
 
     def _for_head(self, hidden: Tensor) -> Tensor:
         scaling = 1 if self.spec.num_classes else self.spec.logits_scaling

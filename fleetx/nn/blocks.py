@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property, partial
 
+import numpy as np
 from paddle import Tensor, nn
 
 from fleetx import ops
@@ -50,20 +51,35 @@ class Blocks(Layer):
         randomness.seed_paddle(seed, count)
         mark_sequence_parallel(self, layout)
 
-    def forward(self, x: Tensor, chunk: int = 0, context: Context = WHOLE_ROWS) -> Tensor:
-        """Runs one chunk. Without a pipeline, chunk 0 has all blocks."""
-        if self.training and context is WHOLE_ROWS and self._training_replay:
+    def forward(
+        self,
+        x: Tensor,
+        chunk: int = 0,
+        context: Context = WHOLE_ROWS,
+        places: np.ndarray | None = None,
+    ) -> Tensor:
+        """Runs one chunk. Without a pipeline, chunk 0 has all blocks.
+
+        With `places`, the last block gets them as a third argument, and returns only those tokens.
+        """
+        if self.training and context is WHOLE_ROWS and places is None and self._training_replay:
             return self._training_replay(x)
-        return self._run(x, chunk, context)
+        return self._run(x, chunk, context, places)
 
     def is_replayable(self) -> bool:
         return True
 
-    def _run(self, x: Tensor, chunk: int = 0, context: Context = WHOLE_ROWS) -> Tensor:
-        token = block_context.set(context)
+    def _run(
+        self,
+        x: Tensor,
+        chunk: int = 0,
+        context: Context = WHOLE_ROWS,
+        places: np.ndarray | None = None,
+    ) -> Tensor:
+        token, blocks = block_context.set(context), self.chunks[chunk]
         try:
-            for block in self.chunks[chunk]:
-                call = partial(_call, block, context)
+            for block in blocks:
+                call = partial(_call, block, context, places if block is blocks[-1] else None)
                 x = recomputed(call, x) if block in self._recomputed else call(x)
         finally:
             block_context.reset(token)
@@ -77,5 +93,5 @@ class Blocks(Layer):
         return ops.TrainingReplay(self._run, self.parameters())
 
 
-def _call(block: nn.Layer, context: Context, x: Tensor) -> Tensor:
-    return block(x, context)
+def _call(block: nn.Layer, context: Context, places: np.ndarray | None, x: Tensor) -> Tensor:
+    return block(x, context) if places is None else block(x, context, places)

@@ -1,5 +1,6 @@
 """What the layers share."""
 
+import math
 from collections.abc import Callable
 from contextvars import copy_context
 from dataclasses import replace
@@ -57,6 +58,14 @@ def mark_sequence_parallel(layer: nn.Layer, layout: Layout) -> None:
 def rows_at(hidden: Tensor, places: np.ndarray) -> Tensor:
     """[batch, length, width] to [places, width], for places that count through the batch."""
     return hidden.flatten(0, 1).gather(ops.to_device(places))
+
+
+def spread_rows(rows: Tensor, places: np.ndarray, shape: tuple[int, ...]) -> Tensor:
+    """Undoes `rows_at` for a [batch, length] of this shape. The other tokens get zeros."""
+    sources = np.full(math.prod(shape), len(places))
+    sources[places] = np.arange(len(places))
+    rows = paddle.concat([rows, paddle.zeros([1, rows.shape[1]], rows.dtype)])
+    return rows.gather(ops.to_device(sources)).reshape([*shape, -1])
 
 
 def recomputed(
