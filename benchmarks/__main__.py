@@ -17,9 +17,10 @@ def run(race: Race, rounds: int | None) -> list[str]:
     own = results[race.own.name]
     for contestant in (race.own, *race.peers):
         result = results[contestant.name]
+        figures = [race.figure(rate) for rate in result.rates]
         print(
-            f"  {contestant.name}: {number(result.rate)} {race.unit} ({number(min(result.rates))} "
-            f"to {number(max(result.rates))}), {gibibytes(result)} GiB",
+            f"  {contestant.name}: {number(race.figure(result.rate))} {race.unit} "
+            f"({number(min(figures))} to {number(max(figures))}), {gibibytes(result)} GiB",
             file=sys.stderr,
         )
         if result.answer != own.answer:
@@ -34,8 +35,8 @@ def run(race: Race, rounds: int | None) -> list[str]:
     own_rate, peer_rate = own.median_round(peer)
     return [
         race.title,
-        f"{number(own_rate)} {race.unit}",
-        f"{name}, {number(peer_rate)}",
+        f"{number(race.figure(own_rate))} {race.unit}",
+        f"{name}, {number(race.figure(peer_rate))}",
         f"{own_rate / peer_rate:.2f}x",
         f"{gibibytes(own)} / {gibibytes(peer)}",
         f"{own.peak_bytes / peer.peak_bytes:.2f}x",

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import inference, int8, limits, optimizers, recipes, tokenizing, training
+from benchmarks import inference, int8, jobs, limits, optimizers, recipes, tokenizing, training
 from benchmarks.turns import PEER_SETTINGS, Contestant
 from fleetx.common.machine import has_bfloat16
 
@@ -29,6 +29,10 @@ class Race:
     limit: limits.Limit | None = None
     cost: float = 0.0  # operations or bytes per unit of work
 
+    def figure(self, rate: float) -> float:
+        """In the race's unit. That of a whole job is seconds."""
+        return 1 / rate if self.unit == "s" else rate
+
 
 def _own(function: Callable[..., None], **settings: Any) -> Contestant:
     return Contestant("fleetx", function, settings)
@@ -36,6 +40,11 @@ def _own(function: Callable[..., None], **settings: Any) -> Contestant:
 
 def _peer(name: str, function: Callable[..., None], **settings: Any) -> Contestant:
     return Contestant(name, function, settings, PEER_SETTINGS)
+
+
+def _require_type(bfloat16: bool) -> None:
+    if bfloat16 and not has_bfloat16():
+        raise MissingDataError("this processor has neither avx512_bf16 nor amx_bf16")
 
 
 def _training(
@@ -46,8 +55,7 @@ def _training(
     bfloat16: bool = False,
     lora_rank: int = 0,
 ) -> Race:
-    if bfloat16 and not has_bfloat16():
-        raise MissingDataError("this processor has neither avx512_bf16 nor amx_bf16")
+    _require_type(bfloat16)
     work = {"size": size, "batch": batch, "length": length, "dropout": dropout}
     work |= {"bfloat16": bfloat16, "lora_rank": lora_rank}
     peer = "peft" if lora_rank else "transformers" if training.SIZES[size].family else "PyTorch"
@@ -60,6 +68,20 @@ def _training(
     cost = training.SIZES[size].spec(lora_rank).flops_per_token(length)
     limit = limits.BFLOAT16_MATMULS if bfloat16 else limits.MATMULS
     return Race(title, "tokens/s", _own(training.train_fleetx, **work), peers, 7, limit, cost)
+
+
+def _job(objective: str, steps: int, shared: bool = True, bfloat16: bool = False) -> Race:
+    _require_type(bfloat16)
+    work = {"objective": objective, "steps": steps, "shared": shared, "bfloat16": bfloat16}
+    remarks = [*([] if shared else ["nothing shared"]), *(["bfloat16"] if bfloat16 else [])]
+    title = ", ".join([f"{objective.upper()} job of {steps} steps", *remarks])
+    own, peer = _own(jobs.train_fleetx, **work), _peer("TRL", jobs.train_trl, **work)
+    return Race(title, "s", own, [peer], 3)
+
+
+def _first_token() -> Race:
+    peer = Contestant("import paddle", jobs.import_paddle)
+    return Race("SmolLM2-135M to its first token", "s", _own(jobs.first_token), [peer], 5)
 
 
 def _moe_against_dense() -> Race:
@@ -151,6 +173,7 @@ RACES: dict[str, Callable[[], Race]] = {
     "dropout": partial(_training, "124M", 8, 128, 0.1),
     "dropout-long": partial(_training, "124M", 1, 1024, 0.1),
     "small": partial(_training, "small", 12, 64),
+    "small-odd": partial(_training, "small Llama", 12, 64),
     "llama-step": partial(_training, "SmolLM2-135M", 4, 256),
     "llama-step-long": partial(_training, "SmolLM2-135M", 1, 2048),
     "lora-step": partial(_training, "SmolLM2-135M", 4, 256, lora_rank=16),
@@ -161,7 +184,14 @@ RACES: dict[str, Callable[[], Race]] = {
     "gemma-step": partial(_training, "Gemma 3 270M", 2, 256),
     "deepseek-step": partial(_training, "DeepSeek-V3 150M", 4, 256),
     "mixture": partial(_training, "moe", 8, 256),
+    "mixture-64": partial(_training, "moe with 64 experts", 8, 256),
     "mixture-dense": _moe_against_dense,
+    "sft-job": partial(_job, "sft", 6),
+    "dpo-job": partial(_job, "dpo", 3),
+    "sft-job-unshared": partial(_job, "sft", 6, shared=False),
+    "bf16-sft-job": partial(_job, "sft", 6, bfloat16=True),
+    "bf16-dpo-job": partial(_job, "dpo", 3, bfloat16=True),
+    "first-token": _first_token,
     "time-to-loss": _time_to_loss,
     "adamw": _adamw,
     "decode-1": partial(_decoding, "124M", 1),

@@ -1,0 +1,42 @@
+"""What the recipes `sft` and `dpo` do, as a user of TRL would write it, at its fastest on a CPU."""
+
+import json
+import sys
+from pathlib import Path
+
+import datasets
+import peft
+import trl
+
+# Padding-free rows, eager attention, micro-batches and a precomputed reference gain nothing.
+_SETTINGS = {
+    "use_cpu": True,
+    "gradient_checkpointing": False,
+    "pad_to_multiple_of": None,  # by default it pads to 128 tokens
+    "model_init_kwargs": {"dtype": "float32"},
+    "optim": "adamw_torch_fused",
+    "num_train_epochs": 1,
+    "save_strategy": "no",
+    "report_to": [],
+}
+_OBJECTIVES = {
+    "sft": (trl.SFTTrainer, trl.SFTConfig, {"learning_rate": 2e-4}),
+    "dpo": (trl.DPOTrainer, trl.DPOConfig, {"learning_rate": 1e-5}),
+}
+
+
+def main(objective: str, model: str, rows: str, output: str, settings: str) -> None:
+    trainer_class, config_class, own = _OBJECTIVES[objective]
+    examples = [json.loads(line) for line in Path(rows).read_text().splitlines()]
+    trainer = trainer_class(
+        model,
+        args=config_class(output, **_SETTINGS | own | json.loads(settings)),
+        train_dataset=datasets.Dataset.from_list(examples),
+        peft_config=peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
+    )
+    trainer.train()
+    trainer.save_model()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
