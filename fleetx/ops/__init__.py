@@ -17,6 +17,7 @@ from fleetx.ops.attention import (
     causal_attention,
     packed_attention,
     query_heads,
+    tree_attention,
     window_bias,
 )
 from fleetx.ops.dropout import DropoutMask, dropout_add, fork
@@ -31,6 +32,7 @@ from fleetx.ops.latent import (
     packed_latent_attention,
     per_head_matmul,
     split_channels,
+    tree_latent_attention,
 )
 from fleetx.ops.linear import linear, lora_linear
 from fleetx.ops.loss import VocabularyPart, head_log_probs, head_logits, head_loss, head_scores
@@ -41,3 +43,4 @@ from fleetx.ops.quantize import column_abs_max, fake_quantize
 from fleetx.ops.rope import Rotation, rope, rope_last
 from fleetx.ops.runtime.operand import Operand, tensor_of
 from fleetx.ops.runtime.replay import Replay, TrainingReplay
+from fleetx.ops.tree import Tree, repeated_tokens

@@ -20,6 +20,7 @@ from fleetx.ops.gpu.attention import fused_attention, kernel_for
 from fleetx.ops.runtime import bfloat16, native
 from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.runtime.operand import Operand, tensor_of, with_copy
+from fleetx.ops.tree import Paths, Tree, repeated_tokens
 
 MaskOf = Callable[[np.ndarray], DropoutMask | None]  # for the tokens at [sequences, length]
 Slots = NDArray[np.int64]
@@ -62,6 +63,40 @@ def packed_attention(
     if kernel := flash and kernel_for(qkv, is_plain=False):
         return fused_attention(kernel, qkv, mask_of(np.arange(length)[None]), window, starts, sinks)
     return reference_packed_attention(qkv, starts, mask_of, flash, window, sinks)
+
+
+def tree_attention(
+    qkv: Tensor | Operand,
+    tree: Tree,
+    flash: bool,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor | Operand:
+    """For one row, in which a query sees its ancestors and itself. It has no dropout."""
+    native.require_shape(tensor_of(qkv), 1, tree.size, *qkv.shape[2:])
+    if native.serves(tensor_of(qkv)):
+        return _run_kernel(Operand.of(qkv), None, tree.paths(window, in_pieces=True), window, sinks)
+    qkv = tensor_of(qkv)
+    # The fused op shows a key to one range of queries, and a window would leave one in each branch.
+    if kernel := flash and tree.depth <= (window or tree.depth) and kernel_for(qkv, is_plain=False):
+        return fused_attention(kernel, qkv, None, None, sinks=sinks, ends=tree.ends)
+    return reference_tree_attention(qkv, tree.paths(window), flash, window, sinks)
+
+
+def reference_tree_attention(
+    qkv: Tensor, paths: Paths, flash: bool, window: int | None, sinks: Tensor | None
+) -> Tensor:
+    """Each path is a sequence of its own."""
+    apart = repeated_tokens(qkv, paths.tokens)
+    mixed = packed_attention(apart, paths.starts, lambda _: None, flash, window, sinks)
+    return tensor_of(mixed).squeeze(0).gather(to_device(paths.own_places)).unsqueeze(0)
+
+
+def sequence_arguments(starts: np.ndarray | Paths | None, batch: int) -> tuple[Any, ...]:
+    """For the kernels' `Sequences`, up to its length."""
+    if isinstance(starts, Paths):
+        return *starts, len(starts.own_starts) - 1
+    return starts, None, None, batch if starts is None else len(starts) - 1
 
 
 def checked_starts(starts: np.ndarray, tokens: int) -> np.ndarray:
@@ -144,14 +179,13 @@ def _softmax_with_sinks(scores: Tensor, sinks: Tensor, group: int) -> Tensor:
 def _run_kernel(
     qkv: Operand,
     mask: DropoutMask | None,
-    starts: np.ndarray | None,
+    starts: np.ndarray | Paths | None,
     window: int | None,
     sinks: Tensor | None,
 ) -> Tensor | Operand:
     (batch, length, key_heads, members, dim), heads = qkv.shape, query_heads(qkv)
     native.require_shape(sinks, heads)
-    spans = batch if starts is None else len(starts) - 1
-    shape = starts, spans, length, key_heads, members - 2, dim, window or 0
+    shape = *sequence_arguments(starts, batch), length, key_heads, members - 2, dim, window or 0
     settings = (*kernel_arguments(mask, batch * heads * length), *shape)
     copy = bfloat16.empty_copy(batch, length, heads * dim)
     return with_copy(_Attention.run(qkv.tensor, sinks, copy, qkv, settings), copy)

@@ -18,6 +18,8 @@ from fleetx.ops.attention import (
     causal_attention,
     checked_starts,
     packed_attention,
+    sequence_arguments,
+    tree_attention,
     window_bias,
 )
 from fleetx.ops.dropout import DropoutMask, kernel_arguments
@@ -25,6 +27,7 @@ from fleetx.ops.packed import PackedWeight
 from fleetx.ops.runtime import bfloat16, native
 from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.runtime.operand import Operand, tensor_of, with_copy
+from fleetx.ops.tree import Paths, Tree
 
 
 class ExpandedHeads(NamedTuple):
@@ -66,6 +69,14 @@ def packed_latent_attention(
     return _without_padding(mixed, heads).reshape([batch, length, -1])
 
 
+def tree_latent_attention(heads: ExpandedHeads, tree: Tree, flash: bool) -> Tensor | Operand:
+    """For one row, in which a query sees its ancestors and itself."""
+    native.require_shape(heads.queries, 1, tree.size, *heads.queries.shape[2:])
+    if native.serves(heads.queries):
+        return _run_kernel(heads, None, tree.paths(None, in_pieces=True))
+    return _without_padding(tree_attention(_as_qkv(heads), tree, flash), heads)
+
+
 def _as_qkv(heads: ExpandedHeads) -> Tensor:
     """The reference is plain attention. Its fused ops want one size, which 8 divides."""
     (queries, expanded, key, scale), (own, shared, value_size) = heads, heads.sizes
@@ -87,7 +98,7 @@ def _without_padding(mixed: Tensor | Operand, heads: ExpandedHeads) -> Tensor:
 
 
 def _run_kernel(
-    heads: ExpandedHeads, mask: DropoutMask | None, starts: np.ndarray | None
+    heads: ExpandedHeads, mask: DropoutMask | None, starts: np.ndarray | Paths | None
 ) -> Tensor | Operand:
     (queries, expanded, key, scale), (own, shared, value_size) = heads, heads.sizes
     (batch, length, count, _), keys = queries.shape, key.shape[1]
@@ -96,7 +107,7 @@ def _run_kernel(
     is_decoding = batch == 1 and starts is None and mask is None and queries.stop_gradient
     if keys < length or (keys > length and not is_decoding):
         raise ValueError(f"{length} queries met {keys} keys")
-    sequences = (None, batch, keys) if starts is None else (starts, len(starts) - 1, batch * keys)
+    sequences = *sequence_arguments(starts, batch), keys if starts is None else batch * keys
     dropout = kernel_arguments(mask, batch * count * length)
     settings = *dropout, float(scale), *sequences, count, own, shared, value_size
     copy = bfloat16.empty_copy(batch, length, count * value_size)

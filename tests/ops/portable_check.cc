@@ -27,19 +27,21 @@ void fleetx_round_to_int8(const float*, float*, Index, Index);
 void fleetx_per_head_matmul(const float*, const void*, Index, float*, Index, Index, Index, Index, Index, Index, Index);
 void fleetx_packed_per_head_matmul(const float*, const void*, Index, float*, Index, Index, Index, Index, Index, Index,
                                    Index);
-void fleetx_attention_forward(const void*, const float*, float*, void*, float*, Keys, double, const Index*, Index, Index,
-                              Index, Index, Index, Index);
+void fleetx_attention_forward(const void*, const float*, float*, void*, float*, Keys, double, const Index*,
+                              const Index*, const Index*, Index, Index, Index, Index, Index, Index);
 void fleetx_attention_backward(const void*, const void*, Index, const float*, const float*, const float*, float*, float*,
-                               Keys, double, const Index*, Index, Index, Index, Index, Index, Index);
+                               Keys, double, const Index*, const Index*, const Index*, Index, Index, Index, Index, Index,
+                               Index);
 void fleetx_cached_attention(const float*, const float*, float*, const Index*, const Index*, float*, Index, Index, Index,
                              Index, Index, Index);
 void fleetx_prefill_attention(const float*, const Index*, const float*, float*, const Index*, const Index*, float*, Index,
                               Index, Index, Index, Index, Index);
 void fleetx_latent_attention_forward(const void*, const void*, const void*, float*, void*, float*, Index, Keys, double,
-                                     double, const Index*, Index, Index, Index, Index, Index, Index);
+                                     double, const Index*, const Index*, const Index*, Index, Index, Index, Index, Index,
+                                     Index);
 void fleetx_latent_attention_backward(const void*, const void*, const void*, const void*, Index, const float*,
-                                      const float*, float*, float*, float*, Keys, double, double, const Index*, Index,
-                                      Index, Index, Index, Index, Index);
+                                      const float*, float*, float*, float*, Keys, double, double, const Index*,
+                                      const Index*, const Index*, Index, Index, Index, Index, Index, Index);
 void fleetx_cached_latent_attention(const float*, const float*, float*, const Index*, const Index*, float*, double, Index,
                                     Index, Index, Index, Index);
 void fleetx_split_channels(float*, float*, float*, Index, Index, Index, Index);
@@ -165,14 +167,20 @@ int main() {
   const Floats sinks = noise(heads * group);
   Floats d_sinks(sinks.size());
   const Index packed[] = {0, 1, 50, rows}, own = 13, shared = 6, value_dim = 21, rank = 37;
+  std::vector<Index> branches(rows);  // the last two sequences both continue the first token
+  for (Index row = 0; row < rows; ++row) branches[row] = row;
+  for (Index row : {50, 1}) branches.insert(branches.begin() + row, 0);
+  const Index branch_starts[] = {0, 1, 51, rows + 2};
   for (Index flags = 0; flags < 4; ++flags) {
+    const Index *path_starts = flags & 1 ? branch_starts : nullptr, *paths = flags & 1 ? branches.data() : nullptr;
     const Index *starts = flags & 1 ? packed : nullptr, spans = starts ? 3 : 1, window = starts ? 9 : 0;
     const float* sink = starts ? sinks.data() : nullptr;
     Either input{qkv, flags & 2}, output{out, flags & 2};
     fleetx_attention_forward(input.filled(), sink, out.data(), output.copy(), log_sums.data(), keys.data(), 0.2, starts,
-                             spans, rows, heads, group, dim, window);
+                             path_starts, paths, spans, rows, heads, group, dim, window);
     fleetx_attention_backward(input.data(), output.data(), input.is_16, sink, log_sums.data(), d_out.data(), d_qkv.data(),
-                              d_sinks.data(), keys.data(), 0.2, starts, spans, rows, heads, group, dim, window);
+                              d_sinks.data(), keys.data(), 0.2, starts, path_starts, paths, spans, rows, heads, group,
+                              dim, window);
     print(input.is_16 ? "rounded_attention" : "attention", out);
     print(input.is_16 ? "rounded_attention_gradient" : "attention_gradient", joined({d_qkv, d_sinks}));
 
@@ -180,10 +188,11 @@ int main() {
     Floats key = noise(rows * shared), result(rows * heads * value_dim), dq = queries, de = expanded, dk = key;
     Either q{queries, flags & 2}, e{expanded, flags & 2}, k{key, flags & 2}, r{result, flags & 2};
     fleetx_latent_attention_forward(q.filled(), e.filled(), k.filled(), result.data(), r.copy(), log_sums.data(), 0,
-                                    keys.data(), 0.2, 0.3, starts, spans, rows, heads, own, shared, value_dim);
+                                    keys.data(), 0.2, 0.3, starts, path_starts, paths, spans, rows, heads, own, shared,
+                                    value_dim);
     fleetx_latent_attention_backward(q.data(), e.data(), k.data(), r.data(), q.is_16, log_sums.data(), d_out.data(),
-                                     dq.data(), de.data(), dk.data(), keys.data(), 0.2, 0.3, starts, spans, rows, heads,
-                                     own, shared, value_dim);
+                                     dq.data(), de.data(), dk.data(), keys.data(), 0.2, 0.3, starts, path_starts, paths,
+                                     spans, rows, heads, own, shared, value_dim);
     print(q.is_16 ? "rounded_latent_attention" : "latent_attention", joined({result, dq, de, dk}));
   }
 

@@ -33,7 +33,9 @@ def fused_attention(
     window: int | None,
     starts: np.ndarray | None = None,
     sinks: Tensor | None = None,
+    ends: np.ndarray | None = None,
 ) -> Tensor:
+    """A tree has `ends` in place of `starts`: for each key, the first query that is blind to it."""
     (batch, length), group = qkv.shape[:2], qkv.shape[3] - 2
     queries, key, value = (x.contiguous().flatten(2, 3) for x in qkv.split([group, 1, 1], axis=3))
     if mask is not None:
@@ -44,13 +46,13 @@ def fused_attention(
             queries, key, value, None, None, dropout, True, False, False, ""
         )
     elif kernel == _MASKED:
-        sizes = batch, length, window
-        ends = gpu.shared(starts, sizes, lambda: to_device(_last_queries(starts, *sizes)))
+        source, sizes = starts if ends is None else ends, (batch, length, window)
+        rows = gpu.shared(source, sizes, lambda: to_device(_last_queries(starts, ends, *sizes)))
         if sinks is not None:
             wide = sinks.astype("float32").unsqueeze(1)
-            return _WithSinks.apply(queries, key, value, wide, ends, dropout).flatten(2)
+            return _WithSinks.apply(queries, key, value, wide, rows, dropout).flatten(2)
         results = _C_ops.flashmask_attention(
-            queries, key, value, ends, None, dropout, True, False, False, ""
+            queries, key, value, rows, None, dropout, True, False, False, ""
         )
     else:
         if group > 1:  # this kernel knows no grouped queries
@@ -113,9 +115,10 @@ def _suits_flash(qkv: Tensor) -> bool:
 
 
 def _last_queries(
-    starts: np.ndarray | None, batch: int, length: int, window: int | None
+    starts: np.ndarray | None, ends: np.ndarray | None, batch: int, length: int, window: int | None
 ) -> np.ndarray:
     """[batch, 1, keys, 1]: for each key, the first query that no longer sees it."""
-    ends = length if starts is None else np.repeat(starts[1:], np.diff(starts))
-    ends = np.minimum(ends, np.arange(length) + (window or length))
-    return np.tile(ends.astype(np.int32)[:, None], (batch, 1, 1, 1))
+    if starts is not None:
+        ends = np.repeat(starts[1:], np.diff(starts))
+    rows = np.minimum(length if ends is None else ends, np.arange(length) + (window or length))
+    return np.tile(rows.astype(np.int32)[:, None], (batch, 1, 1, 1))

@@ -160,6 +160,14 @@ def _packed_attention(sizes: Sizes, length: int, window: int | None, dtype: str)
     )
 
 
+def _tree_attention(sizes: Sizes, dtype: str) -> list[Tensor]:
+    """The last branches see the trunk across whole tiles of keys that they do not see."""
+    starts = np.array([0, 140, 150, 450, 451, 700, 900, _LENGTH])
+    tree = ops.Tree(starts, np.array([-1, 0, 1, 1, 0, 0, -1]))
+    qkv = _qkv(sizes, dtype, 1, _LENGTH)
+    return _differentiated(partial(ops.tree_attention, tree=tree, flash=True), qkv)
+
+
 class _AttentionWithDropout(ops.DropoutMask):
     """A case, and its mask. The kernel draws its own, so the reference drops what that dropped."""
 
@@ -268,6 +276,7 @@ def _cases(sizes: Sizes) -> dict[str, list[Case]]:
         "flashmask_attention": [
             partial(_packed_attention, sizes, _LENGTH, None),
             partial(_packed_attention, sizes, _ODD_LENGTH, _WINDOW),
+            partial(_tree_attention, sizes),
             *with_dropout("flashmask_attention", _LENGTH // 2),
             *([partial(_attention_with_sinks, sizes)] if sizes.has_sinks else []),
         ],

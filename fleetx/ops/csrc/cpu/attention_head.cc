@@ -65,10 +65,10 @@ float dot_as(const T* a, const float* b, Index n) {
 }  // namespace
 
 template <class T>
-void forward_head(const Head& head, HeadInputs<T> inputs, Index past, float* out, Bf16* rounded_out, float* log_sums,
+void forward_head(const Head& head, HeadInputs<T> inputs, float* out, Bf16* rounded_out, float* log_sums,
                   Dropout dropout) {
   static thread_local Scratch key_buffer, value_buffer, score_buffer;
-  const Index length = head.length, dim = head.dim, value_dim = head.value_dim;
+  const Index length = head.length, past = head.past, dim = head.dim, value_dim = head.value_dim;
   const Index stride = score_stride(head), block = block_queries<T>();
   const auto [queries, key_rows, value_rows] = inputs;
   const auto keys = pack_as<T>(key_rows.transposed(), dim, length, key_buffer);
@@ -114,7 +114,7 @@ template <class T>
 float backward_head(const Head& head, HeadInputs<T> inputs, const T* out, const float* log_sums, const float* d_out,
                     Result d_queries, Result d_keys, Dropout dropout) {
   static thread_local Scratch buffers[6];
-  const Index length = head.length, dim = head.dim, value_dim = head.value_dim;
+  const Index length = head.length, past = head.past, dim = head.dim, value_dim = head.value_dim;
   const Index stride = score_stride(head), block = block_queries<T>();
   const auto [queries, keys, values] = inputs;
   const MatrixOf<T> outputs{out + head.out_start, head.out_stride, 1};
@@ -128,20 +128,20 @@ float backward_head(const Head& head, HeadInputs<T> inputs, const T* out, const 
   double d_sink = 0;
 
   // Going backwards lets the last block set the gradients of all keys that it meets.
-  const Index last = (length - 1) / block * block, unmet = keys_of(head, last, 0).first;
+  const Index last = past + (length - 1 - past) / block * block, unmet = keys_of(head, last, 0).first;
   for (Index key = 0; key < unmet; ++key) std::fill_n(d_keys.from(key, 0).data, dim + value_dim, 0.0f);
-  for (Index first = last; first >= 0; first -= block, d_keys.accumulate = true) {
-    const Index rows = std::min(block, length - first);
+  for (Index first = last; first >= past; first -= block, d_keys.accumulate = true) {
+    const Index rows = std::min(block, length - first), own = first - past;
     const Span met = keys_of(head, first, rows);
-    multiply(queries.from(first, 0), key_columns.from(0, met.first), {weights, stride}, rows, met.count, dim);
-    multiply(d_outputs.from(first, 0), value_columns.from(0, met.first), {d_scores, stride}, rows, met.count, value_dim);
+    multiply(queries.from(own, 0), key_columns.from(0, met.first), {weights, stride}, rows, met.count, dim);
+    multiply(d_outputs.from(own, 0), value_columns.from(0, met.first), {d_scores, stride}, rows, met.count, value_dim);
     for (Index query = first; query < first + rows; ++query) {
       const Index key = first_key(head, query);
       const Span seen{key - met.first, query + 1 - key};
       float* weight = weights + (query - first) * stride + seen.first;
       float* d_score = d_scores + (query - first) * stride + seen.first;
       const float log_sum = log_sums[head.first_row + query];
-      const float mean = dot_as(outputs.from(query, 0).data, d_outputs.from(query, 0).data, value_dim);
+      const float mean = dot_as(outputs.from(query - past, 0).data, d_outputs.from(query - past, 0).data, value_dim);
       if (head.sink) d_sink -= std::exp(*head.sink - log_sum) * mean;
       const RowMask mask = dropout.row(head.first_row + query);
       for_each_vector(seen.count, [&](Index i, auto count) {
@@ -152,17 +152,17 @@ float backward_head(const Head& head, HeadInputs<T> inputs, const T* out, const 
       zero_unseen(weight - seen.first, seen, met.count);
       zero_unseen(d_score - seen.first, seen, met.count);
     }
-    multiply(Matrix{d_scores, stride, 1}, key_rows.from(met.first, 0), d_queries.from(first, 0), rows, dim, met.count);
-    multiply(Matrix{d_scores, 1, stride}, pack_as<T>(queries.from(first, 0), rows, dim, buffers[3]),
+    multiply(Matrix{d_scores, stride, 1}, key_rows.from(met.first, 0), d_queries.from(own, 0), rows, dim, met.count);
+    multiply(Matrix{d_scores, 1, stride}, pack_as<T>(queries.from(own, 0), rows, dim, buffers[3]),
              d_keys.from(met.first, 0), met.count, dim, rows);
-    multiply(Matrix{weights, 1, stride}, pack_as<T>(d_outputs.from(first, 0), rows, value_dim, buffers[3]),
+    multiply(Matrix{weights, 1, stride}, pack_as<T>(d_outputs.from(own, 0), rows, value_dim, buffers[3]),
              d_keys.from(met.first, dim), met.count, value_dim, rows);
   }
   return static_cast<float>(d_sink);
 }
 
-template void forward_head(const Head&, HeadInputs<float>, Index, float*, Bf16*, float*, Dropout);
-template void forward_head(const Head&, HeadInputs<Bf16>, Index, float*, Bf16*, float*, Dropout);
+template void forward_head(const Head&, HeadInputs<float>, float*, Bf16*, float*, Dropout);
+template void forward_head(const Head&, HeadInputs<Bf16>, float*, Bf16*, float*, Dropout);
 template float backward_head(const Head&, HeadInputs<float>, const float*, const float*, const float*, Result, Result,
                              Dropout);
 template float backward_head(const Head&, HeadInputs<Bf16>, const Bf16*, const float*, const float*, Result, Result,

@@ -20,20 +20,28 @@ struct Shape {
     return head;
   }
 
-  // The whole keys exist only for the head that a thread is at.
+  // The whole keys exist only for the head that a thread is at, and so do the values along a path.
   template <class T>
   HeadInputs<T> inputs(const Head& head, const T* queries, const void* expanded, const void* key) const {
     static thread_local Scratch scratch;
-    T* keys = reinterpret_cast<T*>(scratch.reserve(head.length * dim()));
-    const Index first = head.token * heads + head.number;
-    const MatrixOf<T> entries{static_cast<const T*>(expanded) + first * entry(), heads * entry(), 1};
+    const Index first = head.token * heads + head.number, width = dim() + (head.path ? value_dim : 0);
+    const MatrixOf<T> entries{static_cast<const T*>(expanded) + head.number * entry(), heads * entry(), 1};
+    T* rows = reinterpret_cast<T*>(scratch.reserve(head.length * width));
     for (Index row = 0; row < head.length; ++row) {
-      std::copy_n(entries.from(row, 0).data, own, keys + row * dim());
-      std::copy_n(static_cast<const T*>(key) + (head.token + row) * shared, shared, keys + row * dim() + own);
+      const Index token = head.token_of(row);
+      std::copy_n(entries.from(token, 0).data, own, rows + row * width);
+      std::copy_n(static_cast<const T*>(key) + token * shared, shared, rows + row * width + own);
+      if (head.path) std::copy_n(entries.from(token, own).data, value_dim, rows + row * width + dim());
     }
-    return {{queries + first * dim(), heads * dim(), 1}, {keys, dim(), 1}, entries.from(0, own)};
+    const MatrixOf<T> keys{rows, width, 1}, values = head.path ? keys.from(0, dim()) : entries.from(head.token, own);
+    return {{queries + first * dim(), heads * dim(), 1}, keys, values};
   }
 };
+
+// Sets to[0, n) to from[0, n), or adds those to it.
+void put(float* to, const float* from, Index n, bool adds) {
+  for_each_vector(n, [&](Index i, auto count) { Result{to, n, adds}.put(i, load(from + i, count), count); });
+}
 
 }  // namespace
 
@@ -42,14 +50,15 @@ struct Shape {
 FLEETX_KERNEL fleetx_latent_attention_forward(const void* queries, const void* expanded, const void* key, float* out,
                                               Bf16* rounded_out, float* log_sums, Index past,
                                               const std::uint64_t* row_keys, double probability, double scale,
-                                              const Index* starts, Index spans, Index length, Index heads, Index own,
-                                              Index shared, Index value_dim) {
-  const Shape shape{{starts, spans, length}, heads, own, shared, value_dim, scale};
+                                              const Index* starts, const Index* path_starts, const Index* paths,
+                                              Index spans, Index length, Index heads, Index own, Index shared,
+                                              Index value_dim) {
+  const Shape shape{{starts, spans, length, path_starts, paths}, heads, own, shared, value_dim, scale};
   parallel_for(spans * heads, [&](Index task) {
     with_values(queries, rounded_out != nullptr, [&](auto values) {
-      const Head head = shape.head(task);
-      forward_head(head, shape.inputs(head, values, expanded, key), past, out, rounded_out, log_sums,
-                   {row_keys, probability});
+      Head head = shape.head(task);
+      head.past += past;
+      forward_head(head, shape.inputs(head, values, expanded, key), out, rounded_out, log_sums, {row_keys, probability});
     });
   });
 }
@@ -58,12 +67,14 @@ FLEETX_KERNEL fleetx_latent_attention_backward(const void* queries, const void* 
                                                const void* out, Index are_bfloat16, const float* log_sums,
                                                const float* d_out, float* d_queries, float* d_expanded, float* d_key,
                                                const std::uint64_t* row_keys, double probability, double scale,
-                                               const Index* starts, Index spans, Index length, Index heads, Index own,
-                                               Index shared, Index value_dim) {
-  static thread_local Scratch of_all;
-  const Shape shape{{starts, spans, length}, heads, own, shared, value_dim, scale};
-  const Index tokens = shape.sequences.tokens(), dim = shape.dim();
-  float* terms = of_all.reserve(heads * tokens * shared);  // each head's, of the shared key's gradient
+                                               const Index* starts, const Index* path_starts, const Index* paths,
+                                               Index spans, Index length, Index heads, Index own, Index shared,
+                                               Index value_dim) {
+  static thread_local Scratch of_keys, of_entries;
+  const Shape shape{{starts, spans, length, path_starts, paths}, heads, own, shared, value_dim, scale};
+  const Index rows = shape.sequences.key_rows(), dim = shape.dim(), width = heads * shape.entry();
+  float* terms = of_keys.reserve(heads * rows * shared);  // each head's, of the shared key's gradient
+  float* entries = paths ? of_entries.reserve(rows * width) : d_expanded;  // each path's terms
   parallel_for(spans * heads, [&](Index task) {
     static thread_local Scratch of_head;
     const Head head = shape.head(task);
@@ -75,16 +86,17 @@ FLEETX_KERNEL fleetx_latent_attention_backward(const void* queries, const void* 
     });
     for (Index row = 0; row < head.length; ++row) {
       const float* from = d_keys.from(row, 0).data;
-      float* entry = d_expanded + (first + row * heads) * shape.entry();
+      float* entry = entries + (head.key_row + row) * width + head.number * shape.entry();
       std::copy_n(from, own, entry);
-      std::copy_n(from + own, shared, terms + (head.number * tokens + head.token + row) * shared);
+      std::copy_n(from + own, shared, terms + (head.number * rows + head.key_row + row) * shared);
       std::copy_n(from + dim, value_dim, entry + own);
     }
   });
-  for_each_row(tokens, [&](Index token) {
+  shape.sequences.for_each_key_row([&](Index token, Index row, bool is_first) {
+    if (paths) put(d_expanded + token * width, entries + row * width, width, !is_first);
     for_each_vector(shared, [&](Index i, auto count) {
-      Vec sum{};
-      for (Index head = 0; head < heads; ++head) sum += load(terms + (head * tokens + token) * shared + i, count);
+      Vec sum = is_first ? Vec{} : load(d_key + token * shared + i, count);
+      for (Index head = 0; head < heads; ++head) sum += load(terms + (head * rows + row) * shared + i, count);
       store(d_key + token * shared + i, sum, count);
     });
   });
