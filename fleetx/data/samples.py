@@ -32,6 +32,7 @@ class Samples(ABC):
 
     tokens_per_sample: int = 1
     attention_span: int | None = None  # the mean length of the examples, if a sample packs several
+    longest: int | None = None  # the most tokens of a sample, if they differ
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -45,7 +45,7 @@ def preflight(module: Module, samples: Samples) -> Preflight:
         device = replace(device, narrow_types=frozenset())
     work = Workload.of(config, spec, device, samples)
     if config.global_.chooses_micro_batch:
-        longest = replace(work, length=spec.sample_length(config.data.train.dataset.max_seq_len))
+        longest = _with_longest_samples(work, samples, type(module).prepare is not Module.prepare)
         size = control.on_first(
             "the choice of the micro-batch", partial(_largest_micro_batch, longest)
         )
@@ -62,6 +62,13 @@ def preflight(module: Module, samples: Samples) -> Preflight:
         log.warning(shortage)
     summary = f"{duration(estimate.seconds)} per step, {peak_in_words(estimate)}"
     return Preflight(work.config, spec.flops_per_token(work.span), summary)
+
+
+def _with_longest_samples(work: Workload, samples: Samples, may_generate: bool) -> Workload:
+    allowed = work.spec.sample_length(work.config.data.train.dataset.max_seq_len)
+    length = max(samples.longest or allowed, allowed if may_generate else 0)
+    span = work.span * length // work.length if samples.longest else work.span
+    return replace(work, length=length, span=span)
 
 
 def _own_device(control: ControlPlane) -> devices.Device:

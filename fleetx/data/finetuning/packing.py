@@ -127,6 +127,12 @@ class PackedBatch:
         """[1, tokens]: the number of each token's example. Padding comes after the last."""
         return np.cumsum(self.positions == 0)[None] - 1
 
+    @property
+    def unpadded_size(self) -> int:
+        """Padding repeats the first token, which alone has that sample and offset."""
+        is_first = (self.samples == 0) & (self.offsets == 0)
+        return len(self.tokens) + 1 - int(is_first.sum())
+
     def counts(self, unit: Unit) -> Numbers:
         """For each sample."""
         if unit == "targets":
@@ -155,6 +161,7 @@ class PackedSamples(Samples):
         self.digest = examples.sha256.tobytes().hex()[:12]
         self.example_count = int(examples.sample_bounds[-1]) // self.group_size
         self.tokens_per_sample = round(self._lengths.mean())
+        self.longest = int(self._lengths.max())
         self.attention_span = int(self._lengths.sum()) // int(examples.sample_bounds[-1])
 
     def __len__(self) -> int:
