@@ -135,6 +135,9 @@ class EngineConfig(Section):
         "0.001, or 0 with pretrained weights.",
     )
     sample_prompts: Listed[str] = key([], "The model completes these prompts at each validation.")
+    share_prefixes: bool = key(
+        True, "Finetuning computes [a prefix that examples share](chats.md#shared-prefixes) once."
+    )
     mix_precision: MixedPrecisionConfig = MixedPrecisionConfig()
     save_load: SaveLoadConfig = SaveLoadConfig()
     early_stopping: EarlyStoppingConfig = EarlyStoppingConfig()

@@ -29,6 +29,7 @@ class TokenSamples(NamedTuple):
     of_tokens: Numbers  # the number of each token's sample in the micro-batch; -1 for padding
     size: int  # the number of samples
     targets: Numbers | None = None  # each sample's count, unless it is that of its tokens
+    rows: Numbers | None = None  # of the scores, for each token, if several tokens have one
 
 
 @dataclass
@@ -54,6 +55,8 @@ class Balance:
         experts, is_real = rule.num_experts, samples.of_tokens >= 0
         # Padding is one more sample, which is then left out.
         of_tokens = ops.to_device(np.where(is_real, samples.of_tokens, samples.size))
+        rows = None if samples.rows is None else ops.to_device(samples.rows)
+        chosen = chosen if rows is None else chosen.gather(rows)
         slots = chosen + (of_tokens * experts).unsqueeze(1)
         counts = routing.count(slots, (samples.size + 1) * experts).reshape([-1, experts])[:-1]
         load = counts.sum(0)
@@ -68,6 +71,8 @@ class Balance:
             weights = ops.to_device(targets) / choices
         slopes = (weights / choices * experts * counts).astype("float32")
         slopes = paddle.concat([slopes, paddle.zeros([1, experts])]).gather(of_tokens)
+        if rows is not None:
+            slopes = paddle.zeros(scores.shape).index_add(rows, 0, slopes)
         terms = scores.detach() * slopes
         if rule.is_sigmoid:  # the probabilities are the scores over their sum
             sums = scores.detach().sum(1, keepdim=True).clip(min=_LEAST_SUM)

@@ -201,10 +201,10 @@ def ulysses_gather_heads(x: Tensor | Operand, sep: Group) -> Tensor | Operand:
     return received.transpose([1, 2, 0, 3]).flatten(2)
 
 
-def exchange_rows(rows: Tensor, ep: Group, sent: list[int], received: list[int]) -> Tensor:
-    """Expert parallelism's all-to-all. Rank r gets the next `sent[r]` rows."""
-    there = partial(ep.all_to_all, sent=sent, received=received)
-    return with_backward(rows, there, partial(ep.all_to_all, sent=received, received=sent))
+def exchange_rows(rows: Tensor, group: Group, sent: list[int], received: list[int]) -> Tensor:
+    """An uneven all-to-all, as for expert parallelism. Rank r gets the next `sent[r]` rows."""
+    there = partial(group.all_to_all, sent=sent, received=received)
+    return with_backward(rows, there, partial(group.all_to_all, sent=received, received=sent))
 
 
 def token_places(hidden: Tensor, layout: Layout) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

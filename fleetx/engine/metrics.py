@@ -38,12 +38,14 @@ class Metrics:
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, Tensor | float] = {}
         self.loads: dict[str, Tensor] = {}  # each expert's tokens, by router
+        self.spared = np.zeros(2, np.int64)  # the sum of `Losses.spared`
 
     def merge(self, other: "Metrics") -> None:
         self._predictions += other._predictions
         for name, total in other._sums.items():
             self._add_term(name, total, other._counts[name])
         self._add_loads(other.loads)
+        self.spared += other.spared
 
     def as_json(self) -> dict[str, Any]:
         """For `reduce_ranks`."""
@@ -53,6 +55,7 @@ class Metrics:
             ],
             "rows": [(first, rows.tolist()) for first, rows, valid in self._predictions if valid],
             "loads": {layer_name: counts.tolist() for layer_name, counts in self.loads.items()},
+            "spared": self.spared.tolist(),
         }
 
     def _add_term(self, name: str, total: Tensor, count: Tensor | float) -> None:
@@ -77,6 +80,7 @@ class BatchMetrics(Metrics):
             return
         self._losses.append(losses.total.detach().astype("float32").reshape([]))
         self._count += losses.count
+        self.spared += losses.spared
         for name, value in losses.terms.items():
             if name in OWN_FIELDS:
                 raise InputError(f"a module's term cannot be called {name}; that name is reserved")
@@ -150,10 +154,10 @@ class TrainingMetrics:
         seconds, layout = time.perf_counter() - self._started, self._module.layout
         rate = self._tokens / seconds
         peak = paddle.device.cuda.max_memory_allocated() if on_gpu() else peak_resident_bytes()
-        peak, terms, rows = layout.control.decide(
+        peak, computed, terms, rows = layout.control.decide(
             f"the report of step {step}",
             lambda: self._metrics.as_json() | {"peak": peak},
-            lambda parts: (max(part["peak"] for part in parts), *reduce_ranks(parts)),
+            lambda parts: (max(x["peak"] for x in parts), _computed(parts), *reduce_ranks(parts)),
         )
         record = {
             "loss": loss / count if count else float("nan"),
@@ -167,7 +171,7 @@ class TrainingMetrics:
             "memory_gib": peak / 2**30,
         }
         if self._flops_per_token:
-            record["tflops"] = rate * self._flops_per_token / layout.world.size / 1e12
+            record["tflops"] = rate * computed * self._flops_per_token / layout.world.size / 1e12
             if self._peak_tflops:
                 record["mfu"] = record["tflops"] / self._peak_tflops
         record |= terms
@@ -175,6 +179,12 @@ class TrainingMetrics:
             record |= module_metrics(self._module, "train", np.array(rows))
         self._reset([0.0] * 3)
         return record
+
+
+def _computed(parts: list[dict[str, Any]]) -> float:
+    """The share of all ranks' tokens."""
+    spared, tokens = np.sum([part["spared"] for part in parts], 0).tolist()
+    return 1 - spared / max(tokens, 1)
 
 
 def reduce_ranks(parts: list[dict[str, Any]]) -> tuple[dict[str, float], list[Any]]:

@@ -36,6 +36,8 @@ class Losses:
     predictions: Tensor | None = None  # a row of numbers per sample, for `Module.metrics`
     # Sums, reported over the count too.
     terms: Mapping[str, Tensor | float] = field(default_factory=dict)
+    # The micro-batch's tokens that needed no computing, and all of them. MFU leaves out that share.
+    spared: tuple[int, int] = (0, 0)
 
     def __post_init__(self) -> None:
         if not isinstance(self.total, Tensor):

@@ -169,6 +169,7 @@ class Preferences(Objective):
     """How often the model finds the chosen answer the likelier."""
 
     rows = "preferences"
+    reads_only_targets = True
 
     def loss(self, batch: PackedBatch, hidden: Tensor) -> Losses:
         return _preferences(self, batch, hidden)
@@ -179,6 +180,8 @@ class Preferences(Objective):
 
 class Rewards(Dpo):
     """The same, with DPO's loss and rewards."""
+
+    reads_only_targets = True
 
     def loss(self, batch: PackedBatch, hidden: Tensor) -> Losses:
         losses = super().loss(batch, hidden)

@@ -27,6 +27,7 @@ from fleetx.spec.transformer import TransformerSpec
 
 _WORDS = ("a", "to", "the", "red", "fish", "swims", "é", "42")
 _ROWS = 400
+_OPENING = "the fish"  # of most prompts, and long enough to be shared
 
 
 def small_transformer(config: Config, folder: Path) -> Config:
@@ -88,6 +89,15 @@ def with_synthetic_data(config: Config, folder: Path) -> Config:
     def text(most_words: int) -> str:
         return " ".join(chance.choices(_WORDS, k=chance.randint(1, most_words)))
 
+    def prompt(most_words: int) -> str:
+        return (_OPENING if chance.random() < 0.7 else "") + text(most_words)
+
+    def record() -> dict[str, str]:
+        if dataset.rows == "text":
+            return {dataset.text_field: text(20)}
+        answers = [dataset.response_field] if dataset.rows == "chats" else ["chosen", "rejected"]
+        return {dataset.prompt_field: prompt(1)} | {field: text(2) for field in answers}
+
     def reading(sources: list[SourceConfig]) -> Config:
         split = None if task.is_glue else [8.0, 1.0, 1.0]
         unset = dict.fromkeys(["max_examples", "dtype", "max_seq_len"])
@@ -97,22 +107,16 @@ def with_synthetic_data(config: Config, folder: Path) -> Config:
     folder.mkdir()
     if dataset.rows == "labelled":
         labels = _labels(config.model, task)
-        rows = [[*(text(3) for _ in task.texts), chance.choice(labels)] for _ in range(_ROWS)]
+        rows = [[*(prompt(2) for _ in task.texts), chance.choice(labels)] for _ in range(_ROWS)]
         for name in ("train", task.dev) if task.is_glue else ("train",):
             with (folder / f"{name}.tsv").open("w", encoding="utf-8", newline="") as file:
                 csv.writer(file, delimiter="\t").writerows([[*task.texts, task.label], *rows])
         return reading([SourceConfig(path=str(folder))])
-    fields = {dataset.text_field: 20}
-    if dataset.rows == "chats":
-        fields = {dataset.prompt_field: 1, dataset.response_field: 2}
-    if dataset.rows == "preferences":
-        fields = {dataset.prompt_field: 1, "chosen": 2, "rejected": 2}
     weights = [source.weight for source in dataset.input_dir or []][:2] or [1.0]
     sources = []
     for number, weight in enumerate(weights):
-        records = ({field: text(words) for field, words in fields.items()} for _ in range(_ROWS))
         path = folder / f"{number}.jsonl"
-        path.write_text("".join(json.dumps(record) + "\n" for record in records))
+        path.write_text("".join(json.dumps(record()) + "\n" for _ in range(_ROWS)))
         sources.append(SourceConfig(path=str(path), weight=weight))
     return reading(sources)
 

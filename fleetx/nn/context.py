@@ -1,7 +1,7 @@
 """A context tells the layers how a micro-batch's tokens form sequences.
 
 It knows no mixer's maths: it calls the mixer's method for its own form of sequences. Those of
-training are here, and the caches of decoding are in inference/cache/.
+training are here and in sharing.py, and the caches of decoding are in inference/cache/.
 """
 
 from collections.abc import Sequence
@@ -34,6 +34,9 @@ class Mixer(Protocol):
         """Each row is one sequence, from its start."""
 
     def mix_packed(self, x: Any, context: "PackedContext") -> Any: ...
+
+    def mix_tree(self, x: Any, tree: ops.Tree) -> Any:
+        """One row, in which a token follows its ancestors. There is no dropout."""
 
     def mix_paged(self, x: Any, store: Tensor, pages: ops.Pages) -> Tensor:
         """`store` is [slots, *state_shape]. It writes the new tokens' slots, and reads all."""

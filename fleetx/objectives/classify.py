@@ -32,6 +32,7 @@ _LOSSES: dict[LossName, Callable[[Tensor, Tensor], Tensor]] = {
 
 class Classify(Objective):
     rows = "labelled"
+    reads_only_targets = True
     data: LabelledData
 
     def __init__(self, *given: Any) -> None:

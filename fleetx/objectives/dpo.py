@@ -11,6 +11,7 @@ from fleetx.objectives.objective import Objective
 class Dpo(Objective):
     rows = "preferences"
     has_reference = True
+    reads_only_targets = True
 
     @property
     def beta(self) -> float:

@@ -17,12 +17,14 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.config.data_section import RowKind, Split
 from fleetx.config.fields import Section
+from fleetx.config.parallel import batch_sizes
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.config.schema import Config
 from fleetx.config.transformer import transformer_spec
 from fleetx.data.finetuning.labelled import LabelledData
 from fleetx.data.finetuning.packing import PackedSamples
 from fleetx.data.finetuning.preferences import PreferenceData
+from fleetx.data.finetuning.prefix_tree import PrefixTree
 from fleetx.data.finetuning.sft import ChatData
 from fleetx.data.pretraining.dataset import PretrainData, needs_tokenizer
 from fleetx.data.samples import Dataset, Samples
@@ -38,8 +40,10 @@ from fleetx.inference.loading import FrozenModel, decoding_view
 from fleetx.models.setup import ModelSetup, set_up, without_weights
 from fleetx.models.small_copy import small_transformer
 from fleetx.models.transformer import Transformer
+from fleetx.nn.context import Batch
 from fleetx.nn.quantization import update_scales
 from fleetx.nn.router import SelectionBiases
+from fleetx.nn.sharing import tree_of
 from fleetx.spec.transformer import TransformerSpec
 
 _DATASETS: dict[RowKind, type[Dataset]] = {
@@ -48,6 +52,7 @@ _DATASETS: dict[RowKind, type[Dataset]] = {
     "preferences": PreferenceData,
     "labelled": LabelledData,
 }
+_SURVEYED = 64  # samples, from which the table of settings tells how much is shared
 
 
 class TransformerModule(Module):
@@ -66,6 +71,7 @@ class TransformerModule(Module):
         self.files = setup.tokenizer.files() if setup.tokenizer else {}  # for the checkpoints
         self.files |= setup.base.files() if setup.base else {}
         self._frozen: dict[str, FrozenModel] = {}
+        self._training_samples: Samples | None = None
         if self.trains:
             self._settle_selection_bias_rate()
 
@@ -100,10 +106,40 @@ class TransformerModule(Module):
 
     def build_data(self, split: Split) -> Samples | None:
         samples = self.data.samples(split)
+        if split == "train":
+            self._training_samples = samples
         learns_tokens = split == "train" and self.trains and self.rows != "labelled"
         if learns_tokens and isinstance(samples, PackedSamples):
             self._train_untrained_tokens(samples.examples.targets)
         return samples
+
+    def tree_of(self, batch: Batch) -> PrefixTree | None:
+        """None if this pass computes each example whole."""
+        if not self.config.engine.share_prefixes or (self.model.training and self._has_dropout):
+            return None
+        return tree_of(batch, self.model.spec)
+
+    @cached_property
+    def _has_dropout(self) -> bool:
+        """One mask for a shared prefix would depend on which examples meet in a micro-batch."""
+        spec = self.setup.spec
+        in_lora = spec.lora and spec.lora.dropout
+        return bool(spec.hidden_dropout_prob or spec.attention_probs_dropout_prob or in_lora)
+
+    def _describe_sharing(self) -> dict[str, str]:
+        samples = self._training_samples
+        if not (self.config.engine.share_prefixes and isinstance(samples, PackedSamples)):
+            return {}
+        micro = batch_sizes(self.config, "train").micro
+        first = range(min(len(samples), micro * -(-_SURVEYED // micro)))
+        batches = (samples.batch(first[start : start + micro]) for start in first[::micro])
+        trees = (tree_of(batch, self.setup.spec) for batch in batches)
+        if not (repeats := sum(tree.repeats for tree in trees if tree)):
+            return {}
+        share = f"{repeats / samples.token_count(first):.0%} of the tokens"
+        if self._has_dropout:
+            return {"prefixes": f"not shared in training; without dropout, that would save {share}"}
+        return {"prefixes": f"shared, which saves about {share}"}
 
     def keep_base(self) -> None:
         """For a run that needs the model it started from, whatever happens to that model's run."""
@@ -191,7 +227,8 @@ class TransformerModule(Module):
     def describe(self) -> dict[str, str]:
         own, options = self.config.model.own_objective, self.config.model.options or {}
         shown = ", ".join([own or "", *(f"{key} {value}" for key, value in options.items())])
-        return self.setup.describe() | ({"objective": shown} if own else {})
+        rows = self.setup.describe() | ({"objective": shown} if own else {})
+        return rows | self._describe_sharing()
 
     def initial_weights(self) -> TensorSource | None:
         return self.setup.initial_weights()

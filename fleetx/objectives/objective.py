@@ -5,6 +5,8 @@ Each value that it hands to a loss is whole, and the same on all ranks that divi
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, get_args
 
@@ -26,7 +28,8 @@ from fleetx.engine.module import Losses
 from fleetx.inference.completions import Completer, EncodedPrompt
 from fleetx.inference.loading import FrozenModel, set_up_frozen, stand_in_for
 from fleetx.models.setup import REFERENCE_SCORES
-from fleetx.nn.context import Batch, context_of
+from fleetx.nn.context import Batch
+from fleetx.nn.sharing import ModelInput
 from fleetx.objectives.module import TransformerModule
 from fleetx.ops import to_device
 
@@ -36,6 +39,7 @@ class Objective(TransformerModule):
 
     has_reference: ClassVar[bool] = False  # True scores each example before training
     mean_over: ClassVar[Unit | None] = None  # if None, a pair's prompt, and else the targets
+    reads_only_targets: ClassVar[bool] = False  # True lets `hidden` be zeros at other tokens
 
     @abstractmethod
     def loss(self, batch: Any, hidden: Tensor) -> Losses:
@@ -139,14 +143,24 @@ class Objective(TransformerModule):
         return self.step_chunk(batch, 0, None)  # without a pipeline there is one chunk
 
     def step_chunk(self, batch: Batch, chunk: int, hidden: Tensor | None) -> Tensor | Losses:
-        tokens, self._batch = self.own_part(np.atleast_2d(batch.tokens)), batch
-        hidden = self.model(tokens, context_of(batch, self._unit), chunk, hidden)
+        self._batch, tree = batch, self.tree_of(batch)
+        given = ModelInput(batch, tree, self.layout, self._unit)
         if not self.layout.is_last_chunk(chunk):
-            return hidden
-        if self.has_reference and isinstance(batch, PackedBatch) and batch.reference is None:
+            hidden = self.model(given.tokens, given.context, chunk, given.received(hidden))
+            return given.sent(hidden)
+        needed, is_reference = None, False
+        if isinstance(batch, PackedBatch):
+            is_reference = self.has_reference and batch.reference is None
+            if is_reference or self._reads_only_targets:
+                needed = given.marked(batch.scored)
+        hidden = self.model(given.tokens, given.context, chunk, given.received(hidden), needed)
+        hidden = given.of_each_token(hidden)
+        if is_reference:
             return Losses(paddle.zeros([]), 0, self._example_log_probs(batch, hidden)[:, None])
         if not isinstance(losses := self.loss(batch, hidden), Losses):
             raise InputError(f"{self._name}.loss must return self.mean_of(...) or fleetx.Losses")
+        if isinstance(batch, PackedBatch):
+            losses = replace(losses, spared=(tree.repeats if tree else 0, batch.unpadded_size))
         return losses
 
     def use_initial_weights(
@@ -177,6 +191,13 @@ class Objective(TransformerModule):
     @property
     def _unit(self) -> Unit:
         return self.mean_over or ("prompts" if self.rows == "preferences" else "targets")
+
+    @cached_property
+    def _reads_only_targets(self) -> bool:
+        """The promise is about one `loss`, so a subclass with another does not inherit it."""
+        members = (vars(kind) for kind in type(self).__mro__)
+        own = next(x for x in members if "reads_only_targets" in x or "loss" in x)
+        return bool(own.get("reads_only_targets"))
 
     def _require_unit(self, batch: Batch, count: int) -> None:
         """A mean over anything else would depend on how the batch is divided."""

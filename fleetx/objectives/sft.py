@@ -9,6 +9,7 @@ from fleetx.objectives.objective import Objective
 
 class Sft(Objective):
     rows = "chats"
+    reads_only_targets = True
 
     def loss(self, batch: PackedBatch, hidden: Tensor) -> Losses:
         return self.cross_entropy(batch, hidden)

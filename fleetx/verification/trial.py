@@ -111,7 +111,8 @@ class Trial:
             yield self.compare(title, mixed, reference, "one process in float32", "bfloat16")
 
     def _run_references(self, config: Config, prefix: str = "") -> Path:
-        plain, sizes = config.updated({"Model.use_recompute": False}), batch_sizes(config, "train")
+        plain = config.updated({"Model.use_recompute": False, "Engine.share_prefixes": False})
+        sizes = batch_sizes(config, "train")
         whole = self.named(in_layout(plain, ALONE, sizes.whole), f"{prefix}whole")
         divided = self.named(in_layout(plain, ALONE, sizes.micro), f"{prefix}divided")
         log.info("training on one process")
@@ -239,6 +240,8 @@ def _with_small_layout(config: Config) -> Config:
     else:
         passes = min(passes, 2 * degrees["pp"])
     micro = min(config.global_.micro_batch_size or 1, 2)
+    if config.data.train.dataset.is_packed and config.engine.share_prefixes:
+        micro = 2  # one small sample has no room for two examples with a prefix
     count = passes * Degrees(**degrees).data_ranks
     if count % 2:  # two data-parallel ranks have to share the batch after the resume
         count, micro = (count, 2) if given.virtual > 1 else (count + 1, micro)

@@ -231,6 +231,9 @@ class SelfAttention(Layer):
         )
         return mixed if batch == 1 else mixed.reshape([batch, length, -1])
 
+    def mix_tree(self, qkv: Tensor | Operand, tree: ops.Tree) -> Tensor | Operand:
+        return ops.tree_attention(qkv, tree, self.flash, self.window, self._own_sinks())
+
     def mix_paged(self, qkv: Tensor | Operand, store: Tensor, pages: ops.Pages) -> Tensor:
         return ops.cached_attention(
             ops.tensor_of(qkv), store, pages, self.window, self._own_sinks()

@@ -79,6 +79,9 @@ class LatentAttention(Layer):
     def mix_packed(self, x: Projected, context: PackedContext) -> Tensor | Operand:
         return self._mix_expanded(x, context)
 
+    def mix_tree(self, x: Projected, tree: ops.Tree) -> Tensor | Operand:
+        return self._mix_expanded(x, tree)
+
     def mix_paged(self, x: Projected, store: Tensor, pages: ops.Pages) -> Tensor:
         queries, states = self.rotary.turn_last(x.queries, x.context), self._states(x)
         if pages.starts is None:
@@ -107,7 +110,9 @@ class LatentAttention(Layer):
     def is_replayable(self) -> bool:
         return not self.training  # in backward, Paddle adds up the input's two gradients
 
-    def _mix_expanded(self, x: Projected, packed: PackedContext | None) -> Tensor | Operand:
+    def _mix_expanded(
+        self, x: Projected, packed: PackedContext | ops.Tree | None
+    ) -> Tensor | Operand:
         queries, expanded = x.queries, self._by_head(self.kv_b_proj(x.latent))
         key, sep = mappings.copy_to_tensor_parallel(x.key, self.layout), self.layout.sep
         if sep.size > 1:
@@ -127,10 +132,12 @@ class LatentAttention(Layer):
         expanded: Tensor,
         key: Tensor,
         context: Context,
-        packed: PackedContext | None,
+        packed: PackedContext | ops.Tree | None,
     ) -> Tensor | Operand:
         queries, key = (self.rotary.turn_last(x, context) for x in (queries, key))
         heads = ops.ExpandedHeads(queries, expanded, key, self.spec.scale)
+        if isinstance(packed, ops.Tree):
+            return ops.tree_latent_attention(heads, packed, self.flash)
         if packed is None:
             batch, length = queries.shape[:2]
             mask = self._dropout_mask(np.arange(batch)[:, None], np.arange(length)[None])
