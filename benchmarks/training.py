@@ -63,6 +63,9 @@ _SMOLLM2 = {"architecture": "llama", "num_key_value_heads": 3, "ffn_hidden_size"
 _SMOLLM2 |= {"tie_word_embeddings": True, "rope_theta": 1e5, "norm_epsilon": 1e-5}
 _MOE = {"architecture": "mixtral", "ffn_hidden_size": 1024}
 _MOE |= {"moe_configs": {"num_experts": 8, "top_k": 2}}
+_FINE_MOE = {"architecture": "qwen3_moe", "num_key_value_heads": 4, "head_dim": 64}
+_FINE_MOE |= {"ffn_hidden_size": 128, "moe_configs": {"num_experts": 64, "top_k": 8}}
+_ODD = {"architecture": "llama", "ffn_hidden_size": 344}
 _GEMMA = {"architecture": "gemma3_text", "num_key_value_heads": 1, "head_dim": 256}
 _GEMMA |= {"ffn_hidden_size": 2048, "sliding_window": 512}
 _DEEPSEEK = {"architecture": "deepseek_v3", "q_lora_rank": 384, "kv_lora_rank": 256}
@@ -72,10 +75,12 @@ _DEEPSEEK |= {"moe_configs": {"num_experts": 16, "top_k": 4, "n_group": 4, "topk
 SIZES = {
     "124M": Size(50257, 1024, 768, 12, 12, 1),
     "small": Size(257, 64, 128, 4, 4, 50),
+    "small Llama": Size(1000, 64, 100, 4, 5, 50, _ODD),
     "SmolLM2-135M": Size(49152, 8192, 576, 30, 9, 1, _SMOLLM2),
     "Gemma 3 270M": Size(262144, 32768, 640, 18, 4, 1, _GEMMA),
     "DeepSeek-V3 150M": Size(32000, 4096, 768, 7, 12, 1, _DEEPSEEK),
     "moe": Size(8192, 256, 512, 4, 8, 2, _MOE),
+    "moe with 64 experts": Size(8192, 256, 512, 4, 8, 2, _FINE_MOE),
     "its dense twin": Size(
         8192, 256, 512, 4, 8, 2, {"architecture": "llama", "ffn_hidden_size": 2048}
     ),

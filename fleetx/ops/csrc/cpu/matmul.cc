@@ -32,25 +32,19 @@ void multiply_transposed(Matrix a, Packed b, Result c, Index rows, Index cols, I
   }
 }
 
-// Long rows that lie a power of two apart would compete for the same sets of L1.
-void multiply_copied(Matrix a, Packed b, Result c, Index rows, Index cols, Index depth) {
-  alignas(64) float tile[kTileRows * kLongestInL3];
-  for (Index row = 0; row < rows; row += kTileRows) {
-    const Index height = std::min<Index>(kTileRows, rows - row), after = row + height;
-    for (Index r = 0; r < height; ++r) std::copy_n(a.from(row + r, 0).data, depth, tile + r * depth);
-    Upcoming next{a.from(after, 0).data, a.row_stride, std::min<Index>(kTileRows, rows - after), depth};
-    multiply({tile, depth, 1}, b, c.from(row, 0), height, cols, depth, next);
-  }
-}
-
 void multiply_part(const Matmul& p) {
+  if constexpr (kBlocksInL3) {
+    // Copying blocks of a does not pay if its sums are short, or if all of b stays in L2 for many rows.
+    const bool b_stays = p.a.col_stride == 1 && p.k_block() * p.cols <= 1 << 16 && p.rows > p.cols;
+    if (p.depth > 48 && !b_stays) return multiply_on_zen_3(p);
+  }
   static thread_local Scratch scratch;
   const Index k_block = p.k_block();
   float* buffer = scratch.reserve(packed_size(k_block, p.cols));
   for (Index k = 0; k < p.depth; k += k_block) {
     const Index depth = std::min(k_block, p.depth - k);
     const Packed packed = pack(p.b.from(k, 0), depth, p.cols, buffer);
-    const auto run = p.a.col_stride != 1 ? multiply_transposed : kBlocksInL3 ? multiply_copied : multiply_in_place<>;
+    const auto run = p.a.col_stride != 1 ? multiply_transposed : multiply_in_place<>;
     run(p.a.from(0, k), packed, p.c.for_block_at(k), p.rows, p.cols, depth);
   }
 }
@@ -66,7 +60,7 @@ void multiply_in_parts(const Matmul& p) {
 }  // namespace
 
 Index block_floats() {
-  if (kBlocksInL3) return (2 << 20) / sizeof(float);
+  if (kBlocksInL3) return (4 << 20) / sizeof(float);
 #ifdef _SC_LEVEL2_CACHE_SIZE
   static const Index cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
 #else

@@ -1,4 +1,4 @@
-// The whole matmul. Both ways to compute it add in one order, so a row's result has the
+// The whole matmul. All ways to compute it add in one order, so a row's result has the
 // same bits in a batch of any size.
 #pragma once
 
@@ -7,9 +7,10 @@
 
 namespace fleetx {
 
-// Zen 3 has a small L2, and an L3 that keeps up with AVX2. Large blocks are a tenth faster there.
-#if defined(__znver3__)
-constexpr bool kBlocksInL3 = kLanes == 8;
+// Zen 3 has a matmul of its own, whose packed blocks lie in L3. Older compilers call Zen 4 so too.
+#if defined(__znver3__) && defined(__FMA__) && !defined(__AVX512F__)
+#define FLEETX_ZEN_3
+constexpr bool kBlocksInL3 = true;
 #else
 constexpr bool kBlocksInL3 = false;
 #endif
@@ -54,6 +55,9 @@ void for_each_part(Index rows, Index cols, Index packed_depth, Index row_unit, B
     body(share(rows, row_unit, task / across, down), share(cols, kTileCols / 2, task % across, across));
   });
 }
+
+// One thread's part.
+void multiply_on_zen_3(const Matmul& part);
 
 // For so few rows that reading b takes longer than the arithmetic.
 constexpr Index kFewRows = 16;

@@ -41,10 +41,18 @@ FLEETX_INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); 
 
 FLEETX_INLINE Vec splat(float x) { return x - Vec{}; }
 
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+#define FLEETX_AVX2_MASKS  // by built-ins, since <immintrin.h> would slow the build
+typedef int Mask __attribute__((vector_size(4 * kLanes)));
+FLEETX_INLINE Mask mask_of(int count) { return Mask{0, 1, 2, 3, 4, 5, 6, 7} < count; }
+#endif
+
 // Lanes from `count` on read as zero, and are not written. Sanitizers cannot see masked moves.
 FLEETX_INLINE Vec load(const float* from, int count = kLanes) {
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
   if (!__builtin_constant_p(count)) return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#elif defined(FLEETX_AVX2_MASKS)
+  if (count != kLanes) return __builtin_ia32_maskloadps256(reinterpret_cast<const Vec*>(from), mask_of(count));
 #endif
   Vec v{};
   std::memcpy(&v, from, count * sizeof(float));
@@ -54,6 +62,8 @@ FLEETX_INLINE Vec load(const float* from, int count = kLanes) {
 FLEETX_INLINE void store(float* to, Vec v, int count = kLanes) {
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
   if (!__builtin_constant_p(count)) return _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
+#elif defined(FLEETX_AVX2_MASKS)
+  if (count != kLanes) return __builtin_ia32_maskstoreps256(reinterpret_cast<Vec*>(to), mask_of(count), v);
 #endif
   // Unlike memcpy, a store of floats does not make the compiler reload every pointer and size.
   typedef Vec Unaligned __attribute__((aligned(4)));
@@ -117,6 +127,26 @@ FLEETX_INLINE void load_square(Vec (&square)[kLanes], const float* from, Index s
 }
 
 FLEETX_INLINE void transpose(Vec (&rows)[kLanes]) {
+#if defined(__AVX__) && !defined(__AVX512F__)
+  // AVX interleaves within the halves of a vector. Only the last round crosses them.
+  Vec pairs[kLanes], fours[kLanes];
+#pragma GCC unroll 4
+  for (int i = 0; i < kLanes; i += 2) {
+    pairs[i] = shuffle<0, 8, 1, 9, 4, 12, 5, 13>(rows[i], rows[i + 1]);
+    pairs[i + 1] = shuffle<2, 10, 3, 11, 6, 14, 7, 15>(rows[i], rows[i + 1]);
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < kLanes; i += 2) {
+    const int from = i / 4 * 4 + i / 2 % 2;
+    fours[i] = shuffle<0, 1, 8, 9, 4, 5, 12, 13>(pairs[from], pairs[from + 2]);
+    fours[i + 1] = shuffle<2, 3, 10, 11, 6, 7, 14, 15>(pairs[from], pairs[from + 2]);
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < kLanes / 2; ++i) {
+    rows[i] = shuffle<0, 1, 2, 3, 8, 9, 10, 11>(fours[i], fours[i + 4]);
+    rows[i + 4] = shuffle<4, 5, 6, 7, 12, 13, 14, 15>(fours[i], fours[i + 4]);
+  }
+#else
 #pragma GCC unroll 4
   for (int round = 1; round < kLanes; round *= 2) {
     Vec next[kLanes];
@@ -128,13 +158,21 @@ FLEETX_INLINE void transpose(Vec (&rows)[kLanes]) {
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
   }
+#endif
 }
 
 FLEETX_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
-FLEETX_INLINE float sum_lanes(Vec v) {
-  for (int n = 1; n < kLanes; n *= 2) v = interleave_low(v, v) + interleave_high(v, v);
+// Combines the two halves of the lanes, then the halves of the result, and so on.
+template <int Half = kLanes / 2, class Combine, int... Lane>
+FLEETX_INLINE float fold_lanes(Vec v, Combine combine, std::integer_sequence<int, Lane...> lanes) {
+  v = combine(v, shuffle<(Lane ^ Half)...>(v, v));
+  if constexpr (Half > 1) return fold_lanes<Half / 2>(v, combine, lanes);
   return v[0];
+}
+
+FLEETX_INLINE float sum_lanes(Vec v) {
+  return fold_lanes(v, [](Vec a, Vec b) { return a + b; }, Lanes{});
 }
 
 // Lane i of the result is sum_lanes(rows[i]). It overwrites the rows.
@@ -150,8 +188,7 @@ FLEETX_INLINE Vec sum_lanes_of_each(Vec (&rows)[kLanes]) {
 }
 
 FLEETX_INLINE float max_lanes(Vec v) {
-  for (int n = 1; n < kLanes; n *= 2) v = larger(interleave_low(v, v), interleave_high(v, v));
-  return v[0];
+  return fold_lanes(v, [](Vec a, Vec b) { return larger(a, b); }, Lanes{});
 }
 
 // e^x within 3e-7 relative. It is 0 below -87, stops growing at 87, and keeps NaN.

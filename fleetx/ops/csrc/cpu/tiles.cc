@@ -120,7 +120,9 @@ void pack_columns(Matrix b, Index depth, Index cols, Packed to) {
   for_each_vector(cols, [&](Index col, auto width) {
     for_each_vector(depth, [&](Index k, auto height) {
       Vec square[kLanes];
-      for (int i = 0; i < kLanes; ++i) prefetch(b.from(k, col + kLanes + i).data);
+      if (col + kLanes < cols) {
+        for (int i = 0; i < kLanes; ++i) prefetch(b.from(k, col + kLanes + i).data);
+      }
       load_square(square, b.from(k, col).data, b.col_stride, width, height);
       transpose(square);
       float* panel = to.at(k, col);
