@@ -83,11 +83,10 @@ def overrides_for(config: Config, degrees: Degrees, micro: int) -> list[str]:
     given["virtual"] = config.model.virtual_pp_degree
     local = (sizes.global_batch_size or 0) // degrees.data_ranks
     changes = [(KEYS[name], given[name], new) for name, new in asdict(degrees).items()]
-    changes += [
-        ("Global.local_batch_size", sizes.local_batch_size, local),
-        ("Global.micro_batch_size", sizes.micro_batch_size, micro),
-        ("Engine.accumulate_steps", config.engine.accumulate_steps, local // micro),
-    ]
+    changes.append(("Global.local_batch_size", sizes.local_batch_size, local))
+    if not sizes.chooses_micro_batch:
+        changes.append(("Global.micro_batch_size", sizes.micro_batch_size, micro))
+        changes.append(("Engine.accumulate_steps", config.engine.accumulate_steps, local // micro))
     return [f"{key}={new}" for key, old, new in changes if old != new]
 
 

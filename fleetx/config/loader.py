@@ -1,13 +1,14 @@
 """From a file and overrides to a checked configuration, or to one clear error."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from pydantic import ValidationError
 
-from fleetx.common.errors import InputError, suggestion
+from fleetx.common.errors import InputError, either, suggestion
 from fleetx.common.machine import world_size
 from fleetx.config.document import Node, read_tree
 from fleetx.config.fields import ConfigError, Origins, Section, complaint_of, section_type
@@ -15,6 +16,7 @@ from fleetx.config.paddlefleetx import FOREIGN_KEYS, translate
 from fleetx.config.parallel import Degrees
 from fleetx.config.resolve import resolve
 from fleetx.config.schema import Config
+from fleetx.spec.families import FAMILIES
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -85,7 +87,12 @@ def _explain(root: Node, origins: Origins, fault: Any) -> str:
         return f"{node.where}: unknown key {key}{_hint(path)}"
     if fault["type"] == "missing":
         return f"{node.where}: {key} needs the key {parts[-1]}"
-    return f"{node.where}: {key} {complaint_of(node.plain(), fault)}"
+    choices = (
+        re.findall("'(.+?)'", fault["ctx"]["expected"]) if fault["type"] == "literal_error" else []
+    )
+    begun = [choice for choice in choices if choice.startswith(f"{node.plain()}_")]
+    hint = f"; did you mean {either(begun)}?" if begun else ""
+    return f"{node.where}: {key} {complaint_of(node.plain(), fault)}{hint}"
 
 
 def _hint(path: list[str]) -> str:
@@ -94,8 +101,20 @@ def _hint(path: list[str]) -> str:
     ours = _all_keys(Config)
     if elsewhere := [key for key in (*ours, *FOREIGN_KEYS) if key.endswith(f".{word}")]:
         return f"; did you mean {elsewhere[0]}?"
+    if parent.startswith("Model") and (spelt := _our_key_for(word)):
+        return f"; did you mean Model.{spelt}?"
     near = suggestion(word, _names_in(parent, [*ours, *FOREIGN_KEYS]))
     return near or f"; the keys here are {', '.join(_names_in(parent, ours))}"
+
+
+def _our_key_for(word: str) -> str | None:
+    """For a key of some family's config.json."""
+    for family in FAMILIES.values():
+        keys = {x.theirs: ours for ours, x in {**family.options, **family.sizes}.items()}
+        keys |= {theirs: f"moe_configs.{ours}" for ours, theirs in family.moe_keys.items()}
+        if word in keys:
+            return keys[word]
+    return None
 
 
 def _names_in(section: str, keys: list[str]) -> list[str]:

@@ -193,7 +193,7 @@ class ModelConfig(Section):
         None, "The width of an MLP or expert. If unset, 4 x width, or about 8/3 x if gated."
     )
     activation: ActivationName | None = key(
-        None, "`gelu_new` is the tanh approximation. If unset, `silu`; Gemma, GPT-2: that."
+        None, "`gelu_new` uses tanh. If unset, `silu`; Gemma and GPT-2: `gelu_new`."
     )
     max_position_embeddings: Count = key(1024, "The longest sequence, before `rope_scaling`.")
     rope_theta: Annotated[float, Field(gt=1)] | None = key(

@@ -84,10 +84,11 @@ def check_architecture(model: ModelConfig) -> None:
     """Only what the family has is allowed, so that every model can be converted."""
     for key in OPTION_KEYS:
         if getattr(model, key) is not None and key not in model.family.options:
-            others = either(name for name, family in FAMILIES.items() if key in family.options)
+            others = [name for name, family in FAMILIES.items() if key in family.options]
+            way_out = f", or set Model.architecture to {either(others)}" if len(others) < 9 else ""
             raise ConfigError(
                 f"Model.{key}",
-                f"is not an option of {model.architecture}; set Model.architecture to {others}",
+                f"is not an option of {model.architecture}; unset it with -o Model.{key}={way_out}",
             )
     _check_moe(model)
     spec, heads = TransformerSpec.of(model), model.num_attention_heads

@@ -1,5 +1,6 @@
 """The transformer's rows in the table that a run starts with."""
 
+from fleetx.common.errors import counted
 from fleetx.config import Config
 from fleetx.config.model_section import LoraConfig
 from fleetx.config.schema import QuantizationConfig
@@ -39,8 +40,8 @@ def _sizes(title: str, spec: TransformerSpec) -> str:
     heads = spec.num_attention_heads
     groups = f" ({spec.key_value_heads} KV)" if spec.key_value_heads < heads else ""
     return (
-        f"{title}, {spec.num_layers} layers, width {spec.hidden_size}, {heads} heads{groups}, "
-        f"MLP {spec.ffn_hidden_size}, {spec.context_length} positions"
+        f"{title}, {counted(spec.num_layers, 'layer')}, width {spec.hidden_size}, "
+        f"{heads} heads{groups}, MLP {spec.ffn_hidden_size}, {spec.context_length} positions"
     )
 
 
@@ -101,8 +102,8 @@ def _experts(spec: TransformerSpec) -> str | None:
     return _listed(
         f"{moe.num_experts} per block, top {moe.top_k}",
         shared and f"a {'gated ' if moe.gates_shared else ''}shared MLP of {shared}",
+        dense and f"{counted(dense, 'dense block')} with an MLP of {spec.dense_inner_size}",
         f"{active:,.1f}M weights per token",
-        dense and f"none in {dense} of the blocks, whose MLP is {spec.dense_inner_size} wide",
     )
 
 

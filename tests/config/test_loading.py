@@ -154,6 +154,27 @@ def test_inference_keeps_only_the_column_names_of_the_data():
     assert (dataset.prompt_field, dataset.input_dir) == ("question", None)
 
 
+@pytest.mark.parametrize(
+    ("override", "hint"),
+    [
+        ("Model.num_hidden_layers=2", "Model.num_layers"),
+        ("Model.moe_configs.moe_k=2", "Model.moe_configs.top_k"),
+        ("Model.first_k_dense_replace=2", "Model.mlp_only_layers"),
+        ("Model.architecture=gemma3", "gemma3_text"),
+    ],
+)
+def test_hugging_faces_spelling_gets_ours_as_a_hint(override, hint):
+    with pytest.raises(InputError, match=f"did you mean {hint}"):
+        load_config("gpt_tiny", [override])
+
+
+def test_the_nearest_layout_leaves_an_automatic_micro_batch_alone():
+    with pytest.raises(InputError, match="nearest layout") as error:
+        load_config("ernie4_5_21B_A3B_sft")
+    config = load_config("ernie4_5_21B_A3B_sft", str(error.value).partition(" -o ")[2].split())
+    assert (config.global_.global_batch_size, config.global_.chooses_micro_batch) == (32, True)
+
+
 SHIPPED = [*shipped_configs().values(), *(ROOT / "projects").glob("*/*.yaml")]
 
 

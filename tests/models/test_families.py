@@ -182,8 +182,8 @@ def test_a_setting_that_we_lack_is_refused_by_name(changes, message):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ("{num_key_value_heads: 2}", "is not an option of gpt2; set Model.architecture to llama"),
-        ("{architecture: llama, sliding_window: 4}", "to mistral, qwen2, qwen3, mixtral, "),
+        ("{num_key_value_heads: 2}", "of gpt2; unset it with -o Model.num_key_value_heads=$"),
+        ("{architecture: llama, kv_lora_rank: 4}", "or set Model.architecture to deepseek_v3"),
         ("{architecture: llama, num_key_value_heads: 3}", "use 1, 2 or 4"),
         ("{architecture: llama, head_dim: 7}", "need an even size"),
         ("{architecture: llama, rope_scaling: {type: yarn, factor: 2}}", "needs original_max"),

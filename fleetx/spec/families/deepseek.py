@@ -48,7 +48,10 @@ DEEPSEEK_V3 = LLAMA.derive(
     "DeepseekV3",
     shape=(129280, 7168, 61, 128, 2048, 4096),
     sizes=EXPERT_SIZE,
-    options={**dense_options(first=3), **{key: Setting(key, x) for key, x in _LATENT.items()}},
+    options={
+        **dense_options(3, "first_k_dense_replace"),
+        **{key: Setting(key, x) for key, x in _LATENT.items()},
+    },
     without=(_KEY_HEADS, "head_dim", "mlp_bias"),
     # DeepSeek's own code reads these, and transformers does not.
     fixed={"scoring_func": ["sigmoid"], "topk_method": ["noaux_tc"], "moe_layer_freq": [1]},

@@ -16,7 +16,7 @@ GLM4_MOE = LLAMA.derive(
     shape=(151552, 4096, 46, 96, 1408, 131072),
     sizes=EXPERT_SIZE,
     options={
-        **dense_options(first=1),
+        **dense_options(1, "first_k_dense_replace"),
         "partial_rotary_factor": Setting("partial_rotary_factor", 0.5),
         "use_qk_norm": Setting("use_qk_norm", False),
     },

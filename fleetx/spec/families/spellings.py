@@ -93,11 +93,11 @@ def dense_layers(
     return Spelling(read, write)
 
 
-def dense_options(first: int = 0) -> dict[str, Setting]:
+def dense_options(first: int = 0, key: str = "mlp_only_layers") -> dict[str, Setting]:
     """By default so many first blocks have an MLP, but never the last."""
     default = (lambda layers: range(min(first, layers - 1))) if first else None
     return {
-        "mlp_only_layers": Setting("mlp_only_layers", default),
+        "mlp_only_layers": Setting(key, default),
         "dense_ffn_hidden_size": Setting("intermediate_size"),
     }
 
