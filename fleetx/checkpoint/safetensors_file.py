@@ -12,10 +12,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from fleetx.checkpoint.number_types import from_bfloat16, number_type
 from fleetx.common.errors import InputError, first_line
 
 _TYPES = {
@@ -23,10 +23,10 @@ _TYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     "BOOL": "bool",
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "BF16": "uint16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
 }
 
 
@@ -50,11 +50,13 @@ def read_slice(
             raise InputError(f"{path} is damaged: it has no tensor {key} that fleetx can read")
         if entry.shape != tuple(shape):
             raise InputError(f"{path}: {key} has the shape {list(entry.shape)}, not {list(shape)}")
-        dtype, size = np.dtype(_TYPES[entry.dtype]), math.prod(shape)
+        dtype, size = number_type(_TYPES[entry.dtype]), math.prod(shape)
         # A mapping for each read, since the pages that it touches count as ours until it closes.
         stored = np.memmap(file, dtype, "r", entry.start, size) if size else np.empty(0, dtype)
-        is_short = entry.dtype in ("F16", "BF16")
-        return np.array(stored.reshape(shape)[index], np.float32 if is_short else dtype)
+        values = np.asarray(stored).reshape(shape)[index]
+        if entry.dtype == "BF16":
+            return from_bfloat16(values)
+        return np.array(values, np.float32 if entry.dtype == "F16" else dtype)
 
 
 @contextmanager

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import ml_dtypes
 import numpy as np
 
+from fleetx.checkpoint.number_types import from_bfloat16
 from fleetx.checkpoint.safetensors_file import entries, read_slice
 from fleetx.common.errors import InputError
 from fleetx.common.hub import MissingFileError, find_file, find_files
@@ -40,7 +40,7 @@ def holds_floats(array: Array) -> bool:
 def read_floats(array: Array, index: Index) -> np.ndarray:
     values = np.asarray(array[index])
     if values.dtype == np.uint16:
-        values = values.view(ml_dtypes.bfloat16)
+        return from_bfloat16(values)
     return values.astype(np.float32, copy=False)
 
 

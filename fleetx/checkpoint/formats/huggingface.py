@@ -12,6 +12,7 @@ import numpy as np
 from fleetx.checkpoint.formats import config_json, foreign
 from fleetx.checkpoint.formats.arrays import SAFETENSORS_TYPES
 from fleetx.checkpoint.formats.foreign import Unread
+from fleetx.checkpoint.number_types import number_type
 from fleetx.checkpoint.source import Pretrained, require_range
 from fleetx.common.errors import InputError
 from fleetx.common.files import naming
@@ -56,7 +57,7 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
     config |= config_json.head_config(model, tokenizer, family.classifier_class)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     arrays = foreign.to_arrays(model, family.naming) | _empty_shared(model.spec)
-    _write_weights(folder, arrays, np.dtype(dtype), _kept_in_float32(model.spec))
+    _write_weights(folder, arrays, number_type(dtype), _kept_in_float32(model.spec))
     write_tokenizer(folder, tokenizer, "hf", family.model_type)
 
 

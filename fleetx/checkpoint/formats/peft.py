@@ -22,6 +22,7 @@ from fleetx.checkpoint.formats.huggingface import write_safetensors, write_token
 from fleetx.checkpoint.formats.peft_config import AdapterConfig, read_adapter_config
 from fleetx.checkpoint.formats.peft_tensors import Changes
 from fleetx.checkpoint.formats.unused import Unused
+from fleetx.checkpoint.number_types import number_type
 from fleetx.checkpoint.source import Computed, Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -132,7 +133,7 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
     folder.mkdir()
     (folder / CONFIG).write_text(json.dumps(config, indent=2))
     prefixed = {peft_tensors.PREFIX + name: array for name, array in arrays.items()}
-    write_safetensors(folder / WEIGHTS, prefixed, np.dtype(dtype))
+    write_safetensors(folder / WEIGHTS, prefixed, number_type(dtype))
     write_tokenizer(folder, tokenizer, "hf", family.model_type)
 
 

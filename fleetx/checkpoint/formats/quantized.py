@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import ml_dtypes
 import numpy as np
 
 from fleetx.checkpoint.formats.arrays import FLOAT_TYPES, FP8, MXFP4, Array, Index, read_floats
+from fleetx.checkpoint.number_types import number_type
 from fleetx.common.errors import InputError, either
 from fleetx.spec.families import Json
 
 _KEY = "quantization_config"
 _FP8_TYPES, _EXPONENT_TYPES = ("F8_E4M3", "F8_E5M2"), ("F8_E8M0", "U8")
 _GROUP = 32  # so many values of MXFP4 share a scale
-_FP4 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+_FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()  # E2M1
 _FP4_PAIRS = np.stack([np.tile(_FP4, 16), np.repeat(_FP4, 16)], -1)  # of each byte, low bits first
 
 
@@ -185,7 +185,7 @@ def _take_scales(
 def _read_scales(scales: Array, index: Index) -> np.ndarray:
     if str(scales.dtype) not in _EXPONENT_TYPES:
         return read_floats(scales, index)
-    return np.asarray(scales[index]).view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+    return np.asarray(scales[index]).view(number_type("float8_e8m0fnu")).astype(np.float32)
 
 
 def _scaled(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
