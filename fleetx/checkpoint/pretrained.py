@@ -1,6 +1,6 @@
 """Opens whatever `Model.pretrained` names, and adapts it."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -49,7 +49,7 @@ def open_pretrained(
         if (folder := checkpoint.folder.resolve()) in adapters:
             raise InputError(f"{location} is that LoRA checkpoint itself")
         model = native.read(checkpoint, partial(_open_base, control, (*adapters, folder)))
-        return finite(model, spares_tokens=True)
+        return _checked(model)
     if not lacks_file(location, peft.CONFIG):
         if (folder := path.resolve()) in adapters:
             raise InputError(f"{location} is that adapter itself")
@@ -58,7 +58,24 @@ def open_pretrained(
     else:
         model = _open_other_format(location, heads)
     agree_on_files(control, "the pretrained weights", model.files)
-    return finite(model, spares_tokens=True)
+    return _checked(model)
+
+
+def _checked(model: Pretrained) -> Pretrained:
+    return _checking(model, model.weights.shapes.keys() - _spared(model))
+
+
+def finite(model: Pretrained) -> Pretrained:
+    """Also checks what `open_pretrained` lets pass."""
+    return _checking(model, _spared(model))
+
+
+def _spared(model: Pretrained) -> set[str]:
+    """A bad row of an untied embedding harms only the texts that have its token.
+
+    Inference refuses those one by one.
+    """
+    return set() if model.spec.tie_word_embeddings else {WORDS}
 
 
 def _with_ending(location: str) -> str:
@@ -168,18 +185,13 @@ def with_vocabulary(model: Pretrained, size: int) -> Pretrained:
     return replace(model, weights=weights, spec=replace(model.spec, vocab_size=size))
 
 
-def finite(model: Pretrained, spares_tokens: bool = False) -> Pretrained:
-    """Its weights are checked as they are read.
-
-    A bad row of an untied embedding harms only the texts that have its token, and inference
-    refuses those one by one. `spares_tokens` lets such rows pass.
-    """
-    spared = (WORDS,) if spares_tokens and not model.spec.tie_word_embeddings else ()
+def _checking(model: Pretrained, names: Container[str]) -> Pretrained:
+    """These of its weights are refused as they are read, unless they are finite."""
     source = model.weights
 
     def read(shard: Shard) -> np.ndarray:
         values = source.read(shard)
-        if shard.name in spared or (is_finite := np.isfinite(values)).all():
+        if shard.name not in names or (is_finite := np.isfinite(values)).all():
             return values
         first = np.unravel_index(is_finite.argmin(), is_finite.shape)
         place = tuple(int(start + n) for start, n in zip(shard.offset, first, strict=True))

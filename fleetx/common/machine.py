@@ -1,14 +1,17 @@
 """This process's share of the machine."""
 
 import ctypes
+import gc
 import math
+import mmap
 import os
 import platform
 import resource
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -21,6 +24,8 @@ from fleetx.common.launcher import LAUNCHER
 _requested_threads = os.environ.get("OMP_NUM_THREADS", "")
 if _requested_threads == "1" and ("paddle" in sys.modules or "PADDLE_TRAINER_ID" in os.environ):
     _requested_threads = ""
+MANY_BYTES = 1 << 19  # from which on `zero_pages` pays
+_is_ours = threading.Event()
 _CGROUP = Path("/sys/fs/cgroup")
 # A container's limit, and the entries of memory.stat that it cannot drop: version 2, then 1.
 _CGROUP_FILES = {
@@ -148,6 +153,37 @@ def return_freed_memory() -> None:
     """For the holes that building a model leaves, which later blocks may never fit."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def zero_pages(size: int) -> mmap.mmap:
+    """Memory that costs nothing until it is written, and then few page faults."""
+    try:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise MemoryError(f"could not allocate {in_units(size)}") from None
+    if sys.platform == "linux":
+        with suppress(OSError):  # the system has no huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
+def own_the_process() -> None:
+    """For the command line. A user's program keeps the garbage collector as it is."""
+    _is_ours.set()
+
+
+@contextmanager
+def lasting_objects() -> Iterator[None]:
+    """Around imports, whose objects the garbage collector would search again and again."""
+    if not _is_ours.is_set():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def resident_bytes() -> int:

@@ -9,7 +9,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from fleetx.checkpoint.source import TensorSource, read_shard
+from fleetx.checkpoint.loading import load_weight
+from fleetx.checkpoint.source import TensorSource
 from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
 from fleetx.config.data_section import Split
@@ -97,7 +98,7 @@ class LocalModel:
             if source is None or (is_optional and weight.shard.name not in source.shapes):
                 new.append(weight)
             else:
-                weight_tools.write_values(weight.values, read_shard(source, weight.shard))
+                load_weight(weight, source)
         weight_tools.initialize(new, self.module.config.global_.seed)
         weight_tools.require_equal_replicas(weights, self.layout)
         self.store.refresh()

@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from fleetx.checkpoint.loading import load_weight
 from fleetx.checkpoint.source import TensorSource, read_shard
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -21,7 +22,7 @@ from fleetx.distributed.mappings import context_parallel_slice
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.store import ParameterStore
-from fleetx.distributed.parameters.weights import initialize, write_values
+from fleetx.distributed.parameters.weights import initialize
 from fleetx.inference.decoder import running, through_stages
 from fleetx.models.setup import ModelSetup, set_up
 from fleetx.models.transformer import Transformer
@@ -82,7 +83,7 @@ def decoding_view(model: Transformer, setup: ModelSetup) -> Transformer:
 def _loaded(model: Transformer, setup: ModelSetup, layout: Layout) -> Transformer:
     assert setup.pretrained
     for weight in ParameterStore(model, layout).weights:
-        write_values(weight.values, read_shard(setup.pretrained.weights, weight.shard))
+        load_weight(weight, setup.pretrained.weights)
     model.eval()
     return model
 

@@ -1,13 +1,11 @@
-"""Weights in bfloat16 or int8, laid out for the CPU's inference kernels. They have no gradient.
-
-Huge pages gained under 3%, so they are not asked for.
-"""
+"""Weights in bfloat16 or int8, laid out for the CPU's inference kernels. They have no gradient."""
 
 import math
 
 import numpy as np
 from paddle import Tensor
 
+from fleetx.common.machine import MANY_BYTES, zero_pages
 from fleetx.ops.runtime import native
 
 BLOCK = 32  # inputs
@@ -27,8 +25,11 @@ class PackedWeight:
         self._name, self._type = weight_type, list(BLOCK_BYTES).index(weight_type)
         self._bytes_per_output = -(-inputs // BLOCK) * BLOCK_BYTES[weight_type]
         size = -(-outputs // OUTPUT_UNIT) * OUTPUT_UNIT * self._bytes_per_output
-        self.memory = native.aligned_bytes(size)
-        self.memory.fill(0)  # zero bytes stand for zeros in any type
+        if size >= MANY_BYTES:  # zero bytes stand for zeros in any type
+            self.memory = np.frombuffer(zero_pages(size), np.uint8)
+        else:
+            self.memory = native.aligned_bytes(size)
+            self.memory.fill(0)
 
     def write(self, values: np.ndarray, first: int = 0) -> None:
         """Rounds values[outputs, inputs] into the outputs from `first` on, in whole units."""

@@ -199,7 +199,14 @@ def _weights(
     def read(shard: Shard) -> np.ndarray:
         shares = ((part, part.shard.overlap(shard)) for part in by_tensor[shard.name])
         blocks = [part.read(arrays[part.array], own) for part, own in shares if own.size]
-        return np.concatenate(blocks, -2) if len(blocks) > 1 else blocks[0]
+        if len(blocks) == 1:
+            return blocks[0]
+        first = by_tensor[shard.name][0]
+        if not (first.is_transposed and first.inputs):
+            return np.concatenate(blocks, -2)
+        # In the order in which they are stored, since NumPy is slow to transpose.
+        stored = np.empty((*shard.shape[1:], shard.shape[0]), np.float32)
+        return np.concatenate(blocks, -2, out=np.moveaxis(stored, -1, 0))
 
     return Computed(location, {x.shard.name: x.shard.global_shape for x in listed}, read)
 

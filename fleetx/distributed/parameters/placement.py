@@ -10,10 +10,13 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 
 from fleetx.common.errors import InputError
+from fleetx.common.machine import MANY_BYTES, zero_pages
+from fleetx.distributed.device import on_gpu
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.tensor import Origin, Role, TensorSpec
@@ -96,6 +99,15 @@ def tensor_parallel_shard(spec: TensorSpec, layout: Layout) -> Shard:
     return whole.narrow(spec.split_axis, mp.rank * length, length)
 
 
+class _UntouchedZeros(nn.initializer.Initializer):
+    """Paddle would take longer to write zeros than it takes to load the weights over them."""
+
+    def forward(self, parameter: Tensor, block: object = None) -> None:
+        zeros = np.frombuffer(zero_pages(4 * math.prod(parameter.shape)), np.float32)
+        values = Tensor(zeros.reshape(parameter.shape), paddle.CPUPlace(), zero_copy=True)
+        parameter.get_tensor()._share_data_with(values.get_tensor())
+
+
 def create_parameter(spec: TensorSpec, layout: Layout, shard: Shard | None = None) -> Tensor:
     """This rank's shard as a matrix or a vector. The engine fills in its initial or stored values.
 
@@ -108,8 +120,10 @@ def create_parameter(spec: TensorSpec, layout: Layout, shard: Shard | None = Non
         shape = [rows, math.prod(shard.shape[1:])]
         if (layout if spec.expert is None else layout.of_experts).zero_stage == 3:
             gathered_shape, shape = tuple(shape), [1, 1]
-    constant = paddle.nn.initializer.Constant(float(spec.role == "norm"))
-    parameter = paddle.create_parameter(shape, "float32", default_initializer=constant)
+    initializer = nn.initializer.Constant(float(spec.role == "norm"))
+    if spec.role != "norm" and 4 * math.prod(shape) >= MANY_BYTES and not on_gpu():
+        initializer = _UntouchedZeros()
+    parameter = paddle.create_parameter(shape, "float32", default_initializer=initializer)
     parameter.stop_gradient = not spec.trained
     parameter.info = ParameterInfo(
         shard, spec.role, spec.std, spec.origin, spec.expert is not None, gathered_shape

@@ -1,5 +1,6 @@
 """The part of each of the model's tensors that this rank updates, and its initial values."""
 
+import ctypes
 import math
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +19,10 @@ from fleetx.distributed.control.agreement import agree_among_holders
 from fleetx.distributed.mesh import PARAMETER_AXES, Layout
 from fleetx.distributed.parameters.placement import ParameterInfo, Placement, Placements
 from fleetx.distributed.parameters.shard import Shard
+from fleetx.ops.runtime import native
 
 _TILE = 256
+_FEW_VALUES = 1 << 16  # for which threads or a kernel do not pay
 
 
 @dataclass
@@ -88,8 +91,11 @@ def normal_values(shard: Shard, seed: int, std: float) -> np.ndarray:
         range(span.start // step, -(-span.stop // step))
         for span, step in zip(shard.slices, steps, strict=False)
     )
-    with ThreadPoolExecutor(thread_count()) as pool:
-        list(pool.map(draw, product(*tiles)))
+    if shard.size <= _FEW_VALUES:
+        list(map(draw, product(*tiles)))
+    else:
+        with ThreadPoolExecutor(thread_count()) as pool:
+            list(pool.map(draw, product(*tiles)))
     return values
 
 
@@ -119,13 +125,42 @@ def require_equal_replicas(weights: list[Weight], layout: Layout) -> None:
     agree_among_holders(layout.control, "the initial weights", checksums, advice)
 
 
-def write_values(tensor: Tensor, values: np.ndarray) -> None:
-    """Writes a shard's values into the tensor that holds it, and leaves the padding."""
-    if values.size:
-        array = np.require(values.reshape(-1), requirements=["C", "W"])
-        is_cpu = tensor.place.is_cpu_place()  # where another copy would raise the peak
-        flat = Tensor(array, tensor.place, zero_copy=is_cpu).astype(tensor.dtype)
-        paddle.assign(flat, tensor.reshape([-1])[: values.size])
+def write_values(tensor: Tensor, values: np.ndarray, start: int = 0) -> None:
+    """Writes a shard's values into the tensor that holds it, and leaves the padding.
+
+    `start` is for a later part of the shard.
+    """
+    if not values.size:
+        return
+    is_cpu, own = tensor.place.is_cpu_place(), slice(start, start + values.size)
+    if is_cpu and values.size > _FEW_VALUES and values.dtype == np.float32:
+        if tensor.dtype == paddle.float32 and tensor.is_contiguous():
+            memory = _memory_of(tensor)[own]
+            _copy(values, memory.reshape(values.shape))
+            return
+        if not values.flags.c_contiguous:
+            values = _copy(values, np.empty(values.shape, np.float32))
+    array = np.require(values.reshape(-1), requirements=["C", "W"])
+    # On a CPU, another copy would raise the peak.
+    flat = Tensor(array, tensor.place, zero_copy=is_cpu).astype(tensor.dtype)
+    paddle.assign(flat, tensor.reshape([-1])[own])
+
+
+def _memory_of(tensor: Tensor) -> np.ndarray:
+    """Of float32 on a CPU. What NumPy takes through DLPack may be read-only."""
+    memory = (ctypes.c_float * int(tensor.size)).from_address(tensor.data_ptr())
+    return np.frombuffer(memory, np.float32)
+
+
+def _copy(values: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """NumPy is slow to transpose, which most stored matrices need."""
+    stored = np.moveaxis(values, 0, -1)
+    is_transposed = stored.flags.c_contiguous and not values.flags.c_contiguous
+    if is_transposed and native.available():
+        native.call("copy_transposed", stored, target, len(values), values.size // len(values))
+    else:
+        target[...] = values
+    return target
 
 
 def read_values(tensor: Tensor, shard: Shard) -> np.ndarray:

@@ -77,26 +77,63 @@ void multiply(const float* x, const typename Type::Block* weights, Result y, Ind
   });
 }
 
+// A square of matrix[rows, cols], with zeros beyond its edges.
+FLEETX_INLINE void load_tile(Vec (&tile)[kLanes], const float* matrix, Index row, Index col, Index rows, Index cols) {
+  if (row + kLanes <= rows && col + kLanes <= cols) {
+    for (int i = 0; i < kLanes; ++i) tile[i] = load(matrix + (row + i) * cols + col);
+    return;
+  }
+  const int width = std::clamp<Index>(cols - col, 0, kLanes);
+  for (int i = 0; i < kLanes; ++i) tile[i] = row + i < rows && width ? load(matrix + (row + i) * cols + col, width) : Vec{};
+}
+
 }  // namespace
 
 // Packs weight[outputs, depth], which is stored as [depth, outputs] if `transposed`.
 FLEETX_KERNEL fleetx_pack(const float* weight, Index transposed, void* packed, Index type, Index outputs,
                           Index depth) {
-  const Matrix source = stored(weight, outputs, depth, transposed);
   const Index blocks = ceil_div(depth, kBlock);
   with_type(type, [&](auto kind) {
     using Type = decltype(kind);
     parallel_for(round_up(outputs, kOutputUnit) / kLanes, [&](Index panel) {
       for (Index block = 0; block < blocks; ++block) {
-        for (int lane = 0; lane < kLanes; ++lane) {
-          const Index output = panel * kLanes + lane, first = block * kBlock;
-          const Index count = output < outputs ? std::min<Index>(kBlock, depth - first) : 0;
-          BlockValues values = {};
-          for (Index k = 0; k < count; ++k) values[k] = *source.from(output, first + k).data;
-          Type::put(static_cast<typename Type::Block*>(packed)[panel * blocks + block], lane, values);
+        BlockWeights weights;
+        for (Index k = 0; k < kBlock; k += kLanes) {
+          const Index output = panel * kLanes, input = block * kBlock + k;
+          Vec tile[kLanes];
+          if (transposed) {
+            load_tile(tile, weight, input, output, depth, outputs);
+          } else {
+            load_tile(tile, weight, output, input, outputs, depth);
+            transpose(tile);
+          }
+          std::copy_n(tile, kLanes, weights + k);
         }
+        Type::put(static_cast<typename Type::Block*>(packed)[panel * blocks + block], weights);
       }
     });
+  });
+}
+
+// to[rows, cols] = from[cols, rows]^T, for weights that a file stores the other way round.
+FLEETX_KERNEL fleetx_copy_transposed(const float* from, float* to, Index rows, Index cols) {
+  constexpr Index kSide = 64;
+  // A thread takes whole rows, so that no two fault in the same page.
+  parallel_for(ceil_div(rows, kSide), [&](Index band) {
+    const Index row = band * kSide, height = std::min(kSide, rows - row);
+    alignas(64) float turned[kSide][kSide];  // in L1, whatever the strides
+    for (Index col = 0; col < cols; col += kSide) {
+      const Index width = std::min(kSide, cols - col);
+      for (Index across = 0; across < width; across += kLanes) {
+        for (Index down = 0; down < height; down += kLanes) {
+          Vec tile[kLanes];
+          load_tile(tile, from, col + across, row + down, cols, rows);
+          transpose(tile);
+          for (int i = 0; i < kLanes; ++i) store(&turned[down + i][across], tile[i]);
+        }
+      }
+      for (Index i = 0; i < height; ++i) convert(turned[i], to + (row + i) * cols + col, width);
+    }
   });
 }
 

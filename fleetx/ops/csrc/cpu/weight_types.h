@@ -12,6 +12,7 @@ constexpr int kBlock = 32;
 constexpr int kPackedRows = kRegisters / 4;  // of the left factor, in one tile
 
 using BlockValues = float[kBlock];
+using BlockWeights = Vec[kBlock];  // an output in each lane
 
 struct BFloat16 {
   struct Block {
@@ -21,9 +22,10 @@ struct BFloat16 {
     float values[kBlock];
   };
 
-  static void put(Block& block, int lane, const BlockValues& values) {
-    const auto bits = [&](int k) -> std::uint32_t { return narrow(values[k], optimizer::Format::kBFloat16); };
-    for (int k = 0; k < kBlock / 2; ++k) block.pairs[k][lane] = bits(2 * k) | bits(2 * k + 1) << 16;
+  static void put(Block& block, const BlockWeights& weights) {
+    for (int k = 0; k < kBlock; k += 2) {
+      block.pairs[k / 2] = round_high(weights[k]) >> 16 | (round_high(weights[k + 1]) & kHighHalf);
+    }
   }
   static float get(const Block& block, int lane, int k) {
     return widen(block.pairs[k / 2][lane] >> k % 2 * 16, optimizer::Format::kBFloat16);
@@ -67,7 +69,13 @@ struct Int8 {
     float scale;
   };
 
-  // Halves round away from zero. The scale is NaN if any value is not finite.
+  // To the nearest integer. Halves round away from zero.
+  FLEETX_INLINE static Ints halved(Vec doubled) {
+    const Ints twice = __builtin_convertvector(doubled, Ints);
+    return (twice + (twice >= 0 ? 1 : 0)) >> 1;
+  }
+
+  // The scale is NaN if any value is not finite.
   FLEETX_INLINE static float quantize(const BlockValues& values, std::int8_t (&levels)[kBlock]) {
     typedef std::int8_t Bytes __attribute__((vector_size(kLanes)));
     Vec top{}, zeros{};
@@ -77,20 +85,25 @@ struct Int8 {
     }
     const float scale = max_lanes(top) / 127 + sum_lanes(zeros), factor = scale > 1e-30f ? 2 / scale : 0;
     for (int k = 0; k < kBlock; k += kLanes) {
-      const Ints twice = factor ? __builtin_convertvector(load(values + k) * factor, Ints) : Ints{};
-      const Bytes rounded = __builtin_convertvector((twice + (twice >= 0 ? 1 : 0)) >> 1, Bytes);
+      const Bytes rounded = __builtin_convertvector(factor ? halved(load(values + k) * factor) : Ints{}, Bytes);
       std::memcpy(levels + k, &rounded, kLanes);
     }
     return scale;
   }
 
-  static void put(Block& block, int lane, const BlockValues& values) {
-    std::int8_t levels[kBlock];
-    block.scales[lane] = narrow(quantize(values, levels), optimizer::Format::kFloat16);
+  // Rounds each lane as `quantize` would.
+  static void put(Block& block, const BlockWeights& weights) {
+    Vec top{}, zeros{};
+    for (const Vec v : weights) top = larger(top, larger(v, -v)), zeros += v * 0.0f;
+    const Vec scales = top / 127 + zeros, factors = 2 / scales;
+    for (int lane = 0; lane < kLanes; ++lane) block.scales[lane] = narrow(scales[lane], optimizer::Format::kFloat16);
     for (int quad = 0; quad < kQuads; ++quad) {
-      std::uint32_t bytes;
-      std::memcpy(&bytes, levels + 4 * quad, 4);
-      block.quads[quad][lane] = bytes ^ kWeightOffset * 0x01010101u;
+      Bits bytes{};
+      for (int i = 0; i < 4; ++i) {
+        const Ints levels = halved(scales > 1e-30f ? weights[4 * quad + i] * factors : Vec{});
+        bytes |= ((Bits)levels & 0xFFu) << 8 * i;
+      }
+      block.quads[quad] = (Ints)(bytes ^ kWeightOffset * 0x01010101u);
     }
   }
   static float get(const Block& block, int lane, int k) {
