@@ -40,5 +40,6 @@ setup(
         "visualdl>=2.5.3",
         "xopen>=2.1",  # has zstd built in
         "xxhash>=3",
+        "zlib-ng>=0.4",
     ],
 )

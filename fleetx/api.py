@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from fleetx.common import hub
 from fleetx.common.console import hush_libraries, log
 from fleetx.common.errors import InputError
-from fleetx.common.machine import hush_paddle_import
+from fleetx.common.machine import hush_paddle_import, lasting_objects
 from fleetx.config import Config, load_config
 from fleetx.config.document import shipped_configs
 from fleetx.config.loader import Source, load_config_for_one_process
@@ -221,7 +221,8 @@ def _warn_of_weight_type(config: Config, work: str) -> None:
 
 def _begin_command(also_warnings: bool = False) -> None:
     hush_paddle_import(also_warnings)
-    import paddle  # noqa: F401
+    with lasting_objects():
+        import paddle  # noqa: F401
 
     hush_libraries()
     hub.refresh()

@@ -33,7 +33,7 @@ NOTE = "base.json"
 VERSION = 2
 # A cosine. <|im_end|> has 0.9999 with another row in SmolLM2-135M, and 0.991 after its chat tuning.
 _ALIKE = 0.995
-_ROWS_AT_ONCE = 8192
+_ROWS_AT_ONCE = 1024
 
 
 class BaseNote(BaseModel):
@@ -149,13 +149,15 @@ def untrained_rows(base: Pretrained, tokens: np.ndarray) -> list[int]:
     name = HEAD if HEAD in base.weights.shapes else WORDS
     table = Shard.whole(name, base.weights.shapes[name])
 
-    def directions(start: int, count: int) -> np.ndarray:
+    def rows_and_lengths(start: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         rows = base.weights.read(table.narrow(0, start, count))
-        return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-8)
+        return rows, np.sqrt(np.einsum("ij,ij->i", rows, rows)).clip(1e-8)[:, None]
 
-    own = np.concatenate([directions(token, 1) for token in tokens.tolist()])
-    starts = range(0, table.shape[0], _ROWS_AT_ONCE)
-    alike = sum((directions(start, _ROWS_AT_ONCE) @ own.T > _ALIKE).sum(0) for start in starts)
+    directions = np.concatenate([np.divide(*rows_and_lengths(x, 1)) for x in tokens.tolist()])
+    alike = np.zeros(len(tokens), int)
+    for start in range(0, table.shape[0], _ROWS_AT_ONCE):
+        rows, lengths = rows_and_lengths(start, _ROWS_AT_ONCE)
+        alike += (rows @ directions.T > _ALIKE * lengths).sum(0)
     return tokens[alike != 1].tolist()  # a row of zeros is not even like itself
 
 

@@ -4,7 +4,6 @@ import json
 import math
 import os
 import stat
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
+from zlib_ng.zlib_ng import crc32  # several times as fast as zlib's
 
 from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
@@ -46,7 +46,7 @@ def blocks_of(path: Path) -> Iterator[bytes]:
 def describe_file(path: Path) -> FileEntry:
     size = checksum = 0
     for block in blocks_of(path):
-        size, checksum = size + len(block), zlib.crc32(block, checksum)
+        size, checksum = size + len(block), crc32(block, checksum)
     return FileEntry(size=size, crc32=checksum)
 
 
@@ -166,7 +166,7 @@ def require_checksum(body: dict[str, Any], path: Path) -> None:
 
 
 def _checksum(body: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(body, sort_keys=True).encode())
+    return crc32(json.dumps(body, sort_keys=True).encode())
 
 
 def validated(model: type[Model], body: dict[str, Any], path: Path) -> Model:

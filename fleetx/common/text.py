@@ -26,6 +26,7 @@ _START_BYTES = 1 << 20  # from which the encoding is guessed
 _LEAST_CONFIDENCE = 0.02
 _BY_CHANCE = 8  # characters of UTF-8 that a block in another encoding may seem to have
 _BEYOND_ASCII = re.compile(rb"[\0\x80-\xff]|\x1b\$")  # with UTF-16's zeros and ISO-2022's escapes
+_CONTROLS = bytes(range(32)).translate(None, b"\t\n\r")
 # xopen chooses among decompressors whose errors have no common base.
 _DAMAGE = ("error", "IsalError", "LZMAError", "ZstdError")
 _NAME_IT = "save it as UTF-8, or name a data file's encoding with dataset.encoding or --encoding"
@@ -85,6 +86,8 @@ def decoded(path: Path, content: io.BufferedReader, encoding: str | None = None)
 
 def _guess_encoding(path: Path, start: bytes) -> str | None:
     """None if it looks binary, as does UTF-8 with many control characters."""
+    if _is_plain_utf_8(start):  # as nearly all files are, and chardet is slow to load and to tell
+        return "utf-8"
     import chardet
 
     guess = chardet.detect(
@@ -98,6 +101,14 @@ def _guess_encoding(path: Path, start: bytes) -> str | None:
         raise InputError(f"{path} is not text, but {guess['mime_type']}")
     # UTF-8 is strict, so a weak guess ends in an error that names the line.
     return guess["encoding"] if guess["confidence"] >= _LEAST_CONFIDENCE else "utf-8"
+
+
+def _is_plain_utf_8(start: bytes) -> bool:
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(start, len(start) <= _START_BYTES)
+    except UnicodeError:
+        return False
+    return len(start.translate(None, _CONTROLS)) == len(start)
 
 
 def _evidence(start: bytes) -> bytes:

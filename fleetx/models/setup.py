@@ -240,5 +240,6 @@ def _load_tokenizer(
         tokenizer = with_named_template(tokenizer, template)
     if added := [tokenizer.spelling(number) for number in range(size, tokenizer.vocab_size)]:
         log.info(f"Model.chat_template adds untrained tokens: {', '.join(added)}")
-    agree(control, "the tokenizer", {"its checksum": tokenizer.checksum[:12]})
+    if control.size > 1:  # the checksum takes a while
+        agree(control, "the tokenizer", {"its checksum": tokenizer.checksum[:12]})
     return tokenizer, bool(added)

@@ -89,7 +89,7 @@ class LibraryTokenizer(Tokenizer):
         self.name, self.backend = name, backend
         self.settings, self.generation = {**settings, **_AS_WRITTEN}, generation or {}
         self.chat_template = settings.get("chat_template")
-        self.vocab_size = max(backend.get_vocab().values()) + 1
+        self.vocab_size = _rows_for(backend)
         self.end_of_text = backend.token_to_id(settings["eos_token"])
         if backend.num_special_tokens_to_add(False):
             probe = backend.encode("a")
@@ -250,6 +250,13 @@ class LibraryTokenizer(Tokenizer):
             "vocab.json": json.dumps(self.vocabulary()).encode(),
             SETTINGS: _json(settings | {"added_tokens_decoder": added}),
         }
+
+
+def _rows_for(backend: tokenizers.Tokenizer) -> int:
+    """More than it has tokens if their ids leave gaps. Only then is the vocabulary copied."""
+    count = backend.get_vocab_size()
+    has_gaps = None in map(backend.id_to_token, range(count))
+    return max(backend.get_vocab().values()) + 1 if has_gaps else count
 
 
 def _json(body: Mapping[str, Any]) -> bytes:

@@ -22,6 +22,7 @@ _MEASURES = {
 }
 _COLORS = {"train": "C0", "eval": "C1", "test": "C2"}
 _COLUMNS = 3
+_GAP_INCHES = 0.55  # between two rows of plots
 _FEW_POINTS = 30  # each of which then gets a dot
 _SECONDS_BETWEEN_DRAWINGS = 60
 
@@ -92,9 +93,14 @@ def draw_curves(run: History) -> Any:
     small += ["."] * (-len(small) % _COLUMNS)  # empty places
     grid: Any = [[name] * _COLUMNS for name in wide]
     grid += [small[n : n + _COLUMNS] for n in range(0, len(small), _COLUMNS)]
-    inches = [3.2 if row[0] in wide else 1.7 for row in grid]
-    figure = Figure(figsize=(10, sum(inches)), layout="constrained")
-    for name, plot in figure.subplot_mosaic(grid, height_ratios=inches).items():
+    inches = [2.65 if row[0] in wide else 1.15 for row in grid]
+    height = sum(inches) + _GAP_INCHES * len(inches) + 0.3
+    figure = Figure(figsize=(10, height))
+    # Fixed, since a layout that Matplotlib works out takes as long as the drawing.
+    margins = {"left": 0.075, "right": 0.98, "top": 1 - 0.3 / height, "bottom": 0.55 / height}
+    margins |= {"wspace": 0.27, "hspace": _GAP_INCHES * len(inches) / sum(inches)}
+    plots = figure.subplot_mosaic(grid, height_ratios=inches, gridspec_kw=margins)
+    for name, plot in plots.items():
         for split, color in _COLORS.items():
             if run.series(split, name):
                 run.draw(plot, split, name, color)
