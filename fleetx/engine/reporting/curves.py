@@ -97,8 +97,8 @@ def draw_curves(run: History) -> Any:
     height = sum(inches) + _GAP_INCHES * len(inches) + 0.3
     figure = Figure(figsize=(10, height))
     # Fixed, since a layout that Matplotlib works out takes as long as the drawing.
-    margins = {"left": 0.075, "right": 0.98, "top": 1 - 0.3 / height, "bottom": 0.55 / height}
-    margins |= {"wspace": 0.27, "hspace": _GAP_INCHES * len(inches) / sum(inches)}
+    margins = {"left": 0.085, "right": 0.98, "top": 1 - 0.3 / height, "bottom": 0.55 / height}
+    margins |= {"wspace": 0.32, "hspace": _GAP_INCHES * len(inches) / sum(inches)}
     plots = figure.subplot_mosaic(grid, height_ratios=inches, gridspec_kw=margins)
     for name, plot in plots.items():
         for split, color in _COLORS.items():
