@@ -42,8 +42,7 @@ def train(config: Config | Source, callbacks: "Iterable[Callback]" = ()) -> "Out
     dataset = config.data.train.dataset
     if config.model.is_built_in and dataset.rows != "text" and not dataset.input_dir:
         raise InputError(
-            f"{config.objective} has no data; name it with --data PATH, or in "
-            "Data.Train.dataset.input_dir"
+            "the run has no data; name it with --data PATH, or in Data.Train.dataset.input_dir"
         )
     _begin_command()
     from fleetx.engine.trainer import run_training

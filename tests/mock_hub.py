@@ -63,6 +63,8 @@ class _Handler(BaseHTTPRequestHandler):
         model, kind, revision, name = (*match.groups(), "")[:4]
         if self.server.failing & {"", name}:
             return self.answer(424)  # the client would retry a 503 for half a minute
+        if model == "forbidden":
+            return self.answer(403)
         if model != "open" and (model != "gated" or name):
             code = "GatedRepo" if model == "gated" else "RepoNotFound"
             return self.answer(401, {"X-Error-Code": code})

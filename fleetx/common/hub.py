@@ -138,4 +138,8 @@ def _cause(error: Exception, revision: str | None) -> str:
         return f"the name is wrong, or you must {_LOG_IN}"
     if isinstance(error, errors.RevisionNotFoundError):
         return f"it has no revision {revision}"
+    for failure in (error, error.__cause__):
+        status = getattr(getattr(failure, "response", None), "status_code", None)
+        if status in (401, 403):
+            return f"the hub refused access (HTTP {status}); if the name is right, {_LOG_IN}"
     return first_line(error)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -18,7 +17,6 @@ from fleetx.config.schema import CompressConfig
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.distributed.collectives import Group
 from fleetx.distributed.control.plane import ControlPlane
-from fleetx.distributed.mappings import context_parallel_slice
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.store import ParameterStore
@@ -26,9 +24,10 @@ from fleetx.distributed.parameters.weights import initialize
 from fleetx.inference.decoder import running, through_stages
 from fleetx.models.setup import ModelSetup, set_up
 from fleetx.models.transformer import Transformer
-from fleetx.nn.context import Batch, context_of
+from fleetx.nn.context import Batch
 from fleetx.nn.embedding import VocabParallelEmbedding
 from fleetx.nn.linear import Linear
+from fleetx.nn.sharing import ModelInput, tree_of
 from fleetx.ops.packed import OUTPUT_UNIT, PackedWeight
 from fleetx.ops.runtime import amp, randomness
 
@@ -115,16 +114,18 @@ class FrozenModel:
             (model := setup.build(layout)).eval()
             initialize(ParameterStore(model, layout).weights, setup.config.global_.seed + 1)
         self._model, self._precision = model, precision
+        self._shares = setup.config.engine.share_prefixes
         amp.cast_weights(self._model, precision)
 
     def token_log_probs(self, batch: Batch) -> Tensor:
         """[targets], on every rank."""
         model, layout, labels = self._model, self._model.layout, batch.labels
-        tokens = context_parallel_slice(np.atleast_2d(batch.tokens), layout)
+        given = ModelInput(batch, tree_of(batch, model.spec) if self._shares else None, layout)
         with running(self._precision):
-            hidden = through_stages(model, tokens, context_of(batch), self._precision)
+            hidden = through_stages(model, given.tokens, given.context, self._precision)
             if not layout.is_last_stage:
                 return layout.pp.all_reduce(paddle.zeros([int((labels >= 0).sum())]))
+            hidden = given.of_each_token(hidden)
             return layout.pp.all_reduce(model.target_log_probs(hidden, labels))
 
 

@@ -11,12 +11,15 @@ import tokenizers
 import torch
 import transformers
 
+from fleetx import InputError
 from fleetx.checkpoint import loading
 from fleetx.checkpoint.formats.quantized import _FP4
 from fleetx.checkpoint.number_types import from_bfloat16
+from fleetx.common import hub
 from fleetx.data.tokenizers.library import LibraryTokenizer
 from fleetx.distributed.parameters.weights import write_values
 from tests.helpers import environment, our_logits
+from tests.mock_hub import serving_hub
 from tests.peers import their_logits
 
 
@@ -68,3 +71,8 @@ print({"chardet", "ml_dtypes", "paddle"} & set(sys.modules))
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, env=environment())
     assert done.stdout == b"set()\n", done.stderr
+
+
+def test_a_refusal_by_the_hub_is_named():
+    with serving_hub(), pytest.raises(InputError, match=r"refused access \(HTTP 403\).*HF_TOKEN"):
+        hub.folder_of("org/forbidden")
