@@ -13,7 +13,7 @@ from fleetx.nn.layer import Layer, mark_sequence_parallel, rows_at, spread_rows
 from fleetx.nn.mixers.latent import LatentAttention
 from fleetx.nn.moe import MoE
 from fleetx.nn.norm import Norm
-from fleetx.ops import fork, to_device
+from fleetx.ops import dropout_add, fork, to_device
 from fleetx.ops.runtime import assigned
 from fleetx.spec.attention import AttentionSpec, LatentAttentionSpec
 from fleetx.spec.block import Branch
@@ -210,4 +210,4 @@ class Transformer(Layer):
 
     def _for_head(self, hidden: Tensor) -> Tensor:
         scaling = 1 if self.spec.num_classes else self.spec.logits_scaling
-        return self.norm(hidden) if scaling == 1 else self.norm(hidden) * (1 / scaling)
+        return dropout_add(self.norm(hidden), None, None, None, 1 / scaling)

@@ -33,6 +33,13 @@ def config_for(weight_type):
     )
 
 
+def test_decoding_with_scaled_logits_is_replayed(replays, logged):
+    peer_of("granite")
+    list(InferenceEngine(config_for("float32"), Layout()).generate([PROMPT]))
+    assert replays
+    assert "stock ops" not in logged.text
+
+
 def round_in_place(model, weight_type):
     """The linear layers and the table of tokens. In int8, also the linear layers' inputs."""
 
