@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from benchmarks import gpu_kernels, published
+from benchmarks import gpu_kernels, jobs, published
 from benchmarks.turns import Contestant, Result, end_turn, take_turns
+from tests.chats import prepare_chats
 from tests.helpers import ROOT
 
 
@@ -57,3 +59,15 @@ def test_each_kind_of_race_gives_a_row():
     command = [sys.executable, "-m", "benchmarks", "--rounds", "1", "--only", *races]
     table = subprocess.check_output(command, cwd=ROOT, text=True)
     assert table.count("% of") == len(races)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["sft", "dpo"])
+def test_both_sides_of_a_whole_job_run(objective):
+    prepare_chats(max_position_embeddings=1024)
+    work = {"objective": objective, "steps": 1, "shared": True, "bfloat16": False}
+    work["model"] = str(Path("hf").absolute())
+    both = [Contestant(x.__name__, x, work) for x in (jobs.train_fleetx, jobs.train_trl)]
+    for result in take_turns(both, 1).values():
+        assert len(result.rates) == 1
+        assert result.peak_bytes > 100 << 20

@@ -1,6 +1,7 @@
 """The linear layer's matmul, alone or with LoRA's update. Weights are stored as [in, out]."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -45,7 +46,7 @@ def lora_linear(
     is_frozen = weight.stop_gradient and (bias is None or bias.stop_gradient)
     if native.serves(tensor_of(x)) and is_frozen and dropped is None:
         x = Operand.of(x)
-        return _LoraLinear.run(x.tensor, weight, bias, a, b, factor, x)
+        return _LoraLinear.run(x.tensor, weight, bias, a, b, factor, x, paddle.is_grad_enabled())
     update = linear(linear(x if dropped is None else dropped, a) * factor, b)
     return linear(x, weight, bias) + update
 
@@ -88,24 +89,18 @@ def scale(x: Tensor, factor: float, out: Tensor, accumulate: bool = False) -> Te
     return out
 
 
-def linear_forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, onto: Tensor | None = None
-) -> Tensor:
-    """The result is added to `onto`, if that is given."""
+def linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     (*leading, inputs), outputs = x.shape, weight.shape[1]
     native.require_shape(weight, inputs, outputs)
     native.require_shape(bias, outputs)
-    native.require_shape(onto, *leading, outputs)
-    y = native.empty(*leading, outputs) if onto is None else onto
     sizes = math.prod(leading), outputs, inputs
-    return matmul(x, weight, y, sizes, bias=bias, accumulate=y is onto)
+    return matmul(x, weight, native.empty(*leading, outputs), sizes, bias=bias)
 
 
-def input_gradient(dy: Tensor, weight: Tensor, rounds: bool, onto: Tensor | None = None) -> Tensor:
+def input_gradient(dy: Tensor, weight: Tensor, rounds: bool) -> Tensor:
     (*leading, outputs), inputs = dy.shape, weight.shape[0]
-    dx = native.empty(*leading, inputs) if onto is None else onto
-    sizes = math.prod(leading), inputs, outputs
-    return matmul(dy, weight, dx, sizes, transpose_b=True, accumulate=dx is onto, rounds=rounds)
+    dx, sizes = native.empty(*leading, inputs), (math.prod(leading), inputs, outputs)
+    return matmul(dy, weight, dx, sizes, transpose_b=True, rounds=rounds)
 
 
 def weight_gradient(x: Tensor, dy: Tensor, target: WeightGradient, rounds: bool) -> Tensor | None:
@@ -198,22 +193,42 @@ class _LoraLinear(KernelOp):
         b: Tensor,
         factor: float,
         operand: Operand,
+        training: bool,
     ) -> Tensor:
-        narrow = linear_forward(rounded := operand.factor(), a, None)
-        narrow = bfloat16.rounded(scale(narrow, factor, narrow))
+        (*leading, inputs), (rank, outputs) = x.shape, b.shape
+        native.require_shape(weight, inputs, outputs)
+        native.require_shape(bias, outputs)
+        native.require_shape(a, inputs, rank)
+        rows, rounded = math.prod(leading), operand.factor()
+        y, narrow = native.empty(*leading, outputs), native.empty(rows, rank) if training else None
         keep(ctx, [x, weight, bias, a, b], operand.kept(rounded), narrow, weight, a, b)
-        ctx.d_a, ctx.d_b = WeightGradient(a), WeightGradient(b)
-        ctx.factor, ctx.gather = factor, operand.gather
-        return linear_forward(narrow, b, None, onto=linear_forward(rounded, weight, bias))
+        ctx.d_a, ctx.d_b, ctx.gather = WeightGradient(a), WeightGradient(b), operand.gather
+        ctx.settings = float(factor), bfloat16.is_on(), rows, inputs, outputs, rank
+        factors = rounded, bfloat16.holds(rounded), weight, bfloat16.holds(weight)
+        native.call("lora_forward", *factors, bias, a, b, narrow, y, *ctx.settings)
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (kept, narrow, weight, a, b), dy = take_saved(ctx), dy.contiguous()
-        (wants_x, _, _, wants_a, wants_b), rounds = ctx.wanted, bfloat16.holds(narrow)
-        d_narrow, dx = input_gradient(dy, b, rounds), None
-        scale(d_narrow, ctx.factor, d_narrow)
-        d_b = weight_gradient(narrow, dy, ctx.d_b, rounds) if wants_b else None
-        if wants_x:
-            dx = input_gradient(d_narrow, a, rounds, onto=input_gradient(dy, weight, rounds))
-        d_a = weight_gradient(ctx.gather(kept), d_narrow, ctx.d_a, rounds) if wants_a else None
+        wants_x, _, _, wants_a, wants_b = ctx.wanted
+        x, d_b = ctx.gather(kept), None
+        dx = native.empty(*dy.shape[:-1], a.shape[0]) if wants_x else None
+        factors = x, bfloat16.holds(x), weight if wants_x else None, bfloat16.holds(weight)
+
+        def run(*targets: Tensor | bool | None) -> None:
+            native.call("lora_backward", *factors, a, b, narrow, dy, dx, *targets, *ctx.settings)
+
+        def write_both(out: Tensor | None, add: bool) -> None:
+            nonlocal d_b
+            d_b = _written(ctx.d_b, wants_b, partial(run, out, add))
+
+        d_a = _written(ctx.d_a, wants_a, write_both)
         return hand_back(ctx, dx, None, None, d_a, d_b)
+
+
+def _written(
+    target: WeightGradient, is_wanted: bool, kernel: Callable[[Tensor | None, bool], None]
+) -> Tensor | None:
+    """`target.write`, for a kernel that has to run even if this gradient is not wanted."""
+    return target.write(kernel) if is_wanted else kernel(None, False)

@@ -66,7 +66,8 @@ def test_the_base_gets_no_gradient_work_no_state_and_no_place_in_a_checkpoint(mo
     endings = ("", "/moment1", "/moment2")
     assert set(tensors()) == {x + ending for x in [*paths, "score.weight"] for ending in endings}
     weight_gradients = [given[-3:-1] for given in calls if given[0] == "matmul" and given[2]]
-    assert set(weight_gradients) == {(24, 3), (3, 72)}
+    assert set(weight_gradients) == {(24, 3)}  # the classifier's
+    assert {given[-3:] for given in calls if given[0] == "lora_backward"} == {(24, 72, 3)}
     assert "embedding_backward" not in {given[0] for given in calls}
 
 
