@@ -55,7 +55,9 @@ def head_log_probs(
     """[labels.size], under the logits `hidden table^T`. A negative label gets 0."""
     ids = labels.astype(np.int64).reshape(-1)
     if native.serves(hidden):
-        return _LogProbs.run(hidden.flatten(0, -2), table, ids, part)
+        trains_hidden = paddle.is_grad_enabled() and not hidden.stop_gradient
+        op = _FrozenLogProbs if trains_hidden and table.stop_gradient else _LogProbs
+        return op.run(hidden.flatten(0, -2), table, ids, part)
     return -reference_token_losses(hidden, table, to_device(ids), part).flatten()
 
 
@@ -256,6 +258,27 @@ class _LogProbs(KernelOp):
             return hand_back(ctx, d_hidden, ctx.d_table.write(run))
         run(None, False)
         return hand_back(ctx, d_hidden, None)
+
+
+class _FrozenLogProbs(KernelOp):
+    """With a frozen table, forward takes each row's gradient, and backward only scales it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, table: Tensor, labels: np.ndarray, part: VocabularyPart
+    ) -> Tensor:
+        logits = _Logits(hidden, table, labels, part, bfloat16.is_on())
+        losses, d_hidden = np.empty(labels.size, np.float32), native.empty(*hidden.shape)
+        for rows in logits:
+            losses[rows], log_sums = logits.losses(own := logits.exponentiate())
+            logits.differentiate(own, log_sums, labels[rows] >= 0)
+            logits.write_hidden_gradient(_rows(d_hidden, rows))
+        keep(ctx, [hidden, table], d_hidden)
+        return paddle.to_tensor(-losses)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return hand_back(ctx, take_saved(ctx)[0] * -dy.unsqueeze(1), None)
 
 
 def _rows(x: Tensor, rows: slice) -> Tensor:
