@@ -162,7 +162,7 @@ def _packed_attention(sizes: Sizes, length: int, window: int | None, dtype: str)
 
 def _tree_attention(sizes: Sizes, dtype: str) -> list[Tensor]:
     """The last branches see the trunk across whole tiles of keys that they do not see."""
-    starts = np.array([0, 140, 150, 450, 451, 700, 900, _LENGTH])
+    starts = np.array([0, 14, 15, 44, 45, 68, 88, 100]) * _LENGTH // 100
     tree = ops.Tree(starts, np.array([-1, 0, 1, 1, 0, 0, -1]))
     qkv = _qkv(sizes, dtype, 1, _LENGTH)
     return _differentiated(partial(ops.tree_attention, tree=tree, flash=True), qkv)
