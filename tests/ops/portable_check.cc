@@ -18,6 +18,10 @@ void fleetx_matmul_bfloat16(const void*, Index, const void*, Index, const float*
 void fleetx_choose(const float*, const float*, Index*, Index, Index, Index, Index, Index);
 void fleetx_combine_forward(const float*, const Index*, const float*, float*, Index, Index, Index);
 void fleetx_combine_backward(const float*, const Index*, const float*, const float*, float*, float*, Index, Index, Index);
+void fleetx_experts_forward(const Index*, Index, Index, const float*, Index, const Index*, void*, Index, float*, Index,
+                            Index, double, double, Index, Index);
+void fleetx_experts_backward(const Index*, Index, Index, const float*, Index, const Index*, const void*, Index,
+                             const float*, float*, const Index*, Index, Index, double, double, Index, Index);
 void fleetx_orthogonalize(float*, double, double, Index, Index, Index);
 void fleetx_round(const float*, void*, Index, Index);
 void fleetx_pack(const float*, Index, void*, Index, Index, Index);
@@ -51,6 +55,8 @@ void fleetx_rope_forward(const float*, const float*, const float*, float*, void*
 void fleetx_rope_backward(const void*, Index, const float*, const float*, const float*, float*, float*, float*,
                           const Index*, const Index*, const float*, const float*, Index, Index, Index, double, double,
                           double, Index, Index, Index, Index, Index);
+void fleetx_rope_last(const float*, float*, double, const Index*, const Index*, const float*, const float*, Index, Index,
+                      Index, double, Index, Index, Index, Index);
 void fleetx_qk_squares(const float*, float*, Index, Index, Index, Index);
 void fleetx_qk_norm_forward(const float*, const float*, const float*, const float*, float*, void*, double, Index, Index,
                             Index, Index);
@@ -283,7 +289,8 @@ int main() {
   print("embedding", y), print("embedding_gradient", dx);
 
   std::vector<Index> chosen(5 * 3);
-  fleetx_choose(noise(5 * 12).data(), noise(12).data(), chosen.data(), 5, 12, 3, 4, 2);
+  const Floats scores = noise(5 * 12), score_bias = noise(12);
+  fleetx_choose(scores.data(), score_bias.data(), chosen.data(), 5, 12, 3, 4, 2);
   print("chosen", Floats(chosen.begin(), chosen.end()));
 
   const std::vector<Index> places{4, 0, 2, 5, 1, 3};
@@ -319,4 +326,32 @@ int main() {
   cpu::step({{gradient, weight.data(), {mean.data(), variance.data()}, copy.data(), Format::kFloat16, true}},
             {Rule::kAdamW, 0.1, 0.9, 0.95, 1e-3, 0.1, 1.0}, {&squares, &divisor, &updates});
   print("adamw", weight);
+
+  for (Index interleaved : {0, 1}) {  // the last 6 of 11 channels, in 7 heads
+    fleetx_rope_last(x.data(), y.data(), -1.0, ids.data(), nullptr, frequencies.data(), nullptr, 0, 3, interleaved, 1.1,
+                     rows, rows, 7, 11);
+    print("rope_last", y);
+  }
+
+  const Index inner = 19, borders[] = {0, 1, 41, 47, rows}, matrix = width * inner;
+  Floats ups = noise(4 * 2 * matrix), downs = noise(4 * matrix), up_biases = noise(4 * 2 * inner);
+  Floats d_ups = ups, d_downs = downs, d_up_biases = up_biases, d_down_biases(4 * width), kept(rows * 2 * inner);
+  std::vector<Index> experts, gradients;
+  for (Index n = 0; n < 4; ++n) {
+    const auto own = [&](const Floats& all) { return reinterpret_cast<Index>(all.data() + n * all.size() / 4); };
+    experts.insert(experts.end(), {borders[n], borders[n + 1] - borders[n], own(ups), own(up_biases), own(downs), at(bias)});
+    gradients.insert(gradients.end(), {own(d_ups), n % 2, own(d_up_biases), own(d_downs), n / 2, own(d_down_biases)});
+  }
+  fleetx_experts_forward(experts.data(), 4, 0, x.data(), rows, ids.data(), kept.data(), 0, y.data(), 3, 1, 0.0, 0.0, width,
+                         inner);
+  fleetx_experts_backward(experts.data(), 4, 0, x.data(), rows, ids.data(), kept.data(), 0, dy.data(), dx.data(),
+                          gradients.data(), 3, 1, 0.0, 0.0, width, inner);
+  print("experts", y), print("experts_gradient", joined({dx, d_ups, d_downs, d_up_biases, d_down_biases}));
+
+  for (Index flags = 0; flags < 4; ++flags) {  // several blocks of the rows and of the depth on Zen 3
+    const Index high = 139, wide = 147, deep = 531;
+    Floats left = noise(high * deep), right = noise(deep * wide), product(high * wide);
+    fleetx_matmul(left.data(), flags & 1, right.data(), flags & 2, nullptr, product.data(), 0, high, wide, deep);
+    print("large_matmul", product);
+  }
 }
