@@ -231,4 +231,7 @@ def _written(
     target: WeightGradient, is_wanted: bool, kernel: Callable[[Tensor | None, bool], None]
 ) -> Tensor | None:
     """`target.write`, for a kernel that has to run even if this gradient is not wanted."""
-    return target.write(kernel) if is_wanted else kernel(None, False)
+    if is_wanted:
+        return target.write(kernel)
+    kernel(None, False)
+    return None
