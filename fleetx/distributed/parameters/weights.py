@@ -149,7 +149,7 @@ def write_values(tensor: Tensor, values: np.ndarray, start: int = 0) -> None:
 def _memory_of(tensor: Tensor) -> np.ndarray:
     """Of float32 on a CPU. What NumPy takes through DLPack may be read-only."""
     memory = (ctypes.c_float * int(tensor.size)).from_address(tensor.data_ptr())
-    return np.frombuffer(memory, np.float32)
+    return np.frombuffer(memoryview(memory).cast("B"), np.float32)
 
 
 def _copy(values: np.ndarray, target: np.ndarray) -> np.ndarray:
