@@ -81,12 +81,13 @@ def _rope(spec: TransformerSpec) -> str | None:
 
 
 def _window(spec: TransformerSpec) -> str | None:
-    blocks = sum(x.size for x in spec.block_kinds if getattr(x.block.mixer, "window", None))
-    if not blocks:
+    windows = [(getattr(x.block.mixer, "window", None), x.size) for x in spec.block_kinds]
+    if not (blocks := sum(size for window, size in windows if window)):
         return None
+    sizes = " or ".join(f"{x:,}" for x in sorted({window for window, _ in windows if window}))
     where = f" in {blocks} of the blocks" if blocks < spec.num_layers else ""
     theta = f" (RoPE theta {spec.sliding_rope_theta:,.0f})" if spec.sliding_rope_theta else ""
-    return f"window {spec.sliding_window:,}{where}{theta}"
+    return f"window {sizes}{where}{theta}"
 
 
 def _experts(spec: TransformerSpec) -> str | None:

@@ -319,6 +319,8 @@ def test_streamed_text_only_grows_under_byte_fallback():
     script = iter([*tokenizer.encode(["the中文好!"])[0], 2])
 
     class Scripted:
+        border = None
+
         def start(self, *_):
             return np.eye(tokenizer.vocab_size, dtype=np.float32)[[next(script)]]
 
