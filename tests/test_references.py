@@ -105,17 +105,14 @@ def test_granite4_writes_and_trains_as_in_transformers(public_data):
     samples, losses = Pretrain(config, Layout()).build_data("train"), []
     for step in range(5):
         batch = samples.batch(range(4 * step, 4 * step + 4))
-        logits = peer(torch.tensor(batch.tokens)).logits
-        (
-            loss := torch.nn.functional.cross_entropy(logits.mT, torch.tensor(batch.labels))
-        ).backward()
+        tokens, labels = torch.tensor(batch.tokens), torch.tensor(batch.labels)
+        (loss := peer(tokens, labels=labels, shift_labels=labels, use_cache=False).loss).backward()
         # In float64, since a float32 sum over so many values loses digits.
         norm = math.hypot(*(x.grad.double().norm().item() for x in peer.parameters()))
         torch.nn.utils.clip_grads_with_norm_(peer.parameters(), 1.0, torch.tensor(norm))
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    print(column("loss"), losses)
     assert column("loss") == pytest.approx(losses, abs=1e-4)
 
 
