@@ -26,7 +26,6 @@ _START_BYTES = 1 << 20  # from which the encoding is guessed
 _LEAST_CONFIDENCE = 0.02
 _BY_CHANCE = 8  # characters of UTF-8 that a block in another encoding may seem to have
 _BEYOND_ASCII = re.compile(rb"[\0\x80-\xff]|\x1b\$")  # with UTF-16's zeros and ISO-2022's escapes
-_CONTROLS = bytes(range(32)).translate(None, b"\t\n\r")
 # xopen chooses among decompressors whose errors have no common base.
 _DAMAGE = ("error", "IsalError", "LZMAError", "ZstdError")
 _NAME_IT = "save it as UTF-8, or name a data file's encoding with dataset.encoding or --encoding"
@@ -86,8 +85,6 @@ def decoded(path: Path, content: io.BufferedReader, encoding: str | None = None)
 
 def _guess_encoding(path: Path, start: bytes) -> str | None:
     """None if it looks binary, as does UTF-8 with many control characters."""
-    if _is_plain_utf_8(start):  # as nearly all files are, and chardet is slow to load and to tell
-        return "utf-8"
     import chardet
 
     guess = chardet.detect(
@@ -101,14 +98,6 @@ def _guess_encoding(path: Path, start: bytes) -> str | None:
         raise InputError(f"{path} is not text, but {guess['mime_type']}")
     # UTF-8 is strict, so a weak guess ends in an error that names the line.
     return guess["encoding"] if guess["confidence"] >= _LEAST_CONFIDENCE else "utf-8"
-
-
-def _is_plain_utf_8(start: bytes) -> bool:
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(start, len(start) <= _START_BYTES)
-    except UnicodeError:
-        return False
-    return len(start.translate(None, _CONTROLS)) == len(start)
 
 
 def _evidence(start: bytes) -> bytes:
@@ -160,10 +149,11 @@ def lines_of(path: Path, blocks: Iterator[str]) -> Iterator[tuple[int, str]]:
         yield number, last
 
 
-def read_text(path: Path, limit: int, kind: str) -> str:
+def read_text(path: Path, limit: int, kind: str, encoding: str | None = None) -> str:
     """A whole file of at most `limit` characters. `kind` is what it should be, for messages."""
     with opened(path) as (content, _):
-        return "".join(limited(path, without_binary(path, decoded(path, content)), limit, kind))
+        blocks = without_binary(path, decoded(path, content, encoding))
+        return "".join(limited(path, blocks, limit, kind))
 
 
 def limited(path: Path, blocks: Iterator[str], limit: int, kind: str) -> Iterator[str]:

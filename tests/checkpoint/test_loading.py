@@ -60,14 +60,11 @@ def test_a_vocabulary_with_gaps_has_rows_up_to_its_last_id():
     assert LibraryTokenizer("gaps", backend, {"eos_token": "</s>"}).vocab_size == 10
 
 
-def test_plain_files_need_no_library_that_is_slow_to_import():
+def test_opening_weights_needs_no_library_that_is_slow_to_import():
     code = """
-import pathlib, sys
+import sys
 import fleetx.checkpoint.pretrained
-from fleetx.common.text import read_json_object
-pathlib.Path("a.json").write_bytes('{"\\u0120": 1}'.encode())
-assert read_json_object(pathlib.Path("a.json")) == {"\\u0120": 1}
-print({"chardet", "ml_dtypes", "paddle"} & set(sys.modules))
+print({"ml_dtypes", "paddle"} & set(sys.modules))
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, env=environment())
     assert done.stdout == b"set()\n", done.stderr

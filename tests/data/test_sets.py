@@ -92,7 +92,8 @@ def test_a_table_takes_a_few_times_its_tokens():
     write_csv("a.csv", [{"text": f"{n:020}", "label": n % 2} for n in range(20_000)])
 
     def peak(count):
-        rows = read_labelled(Path("a.csv"), Task(("text",)), True)
+        rows = iter(read_labelled(Path("a.csv"), Task(("text",)), True))
+        next(rows)  # the guess of the encoding has a higher peak
         rows = (row for _, row in zip(range(count), rows, strict=False))
         tracemalloc.start()
         examples = to_examples(rows, ["0", "1"], TextEncoder(ByteTokenizer(), 99, False))
@@ -102,7 +103,7 @@ def test_a_table_takes_a_few_times_its_tokens():
         return found
 
     peak(1)  # imports
-    assert peak(6000) - peak(2000) < 2 * 4000 * 20 * 4
+    assert peak(12_000) - peak(4000) < 2 * 8000 * 20 * 4
 
 
 @KINDS

@@ -143,7 +143,7 @@ def _find_source(location: str) -> Path:
 
 
 def _from_json(location: str, path: Path, settings: Settings) -> tokenizers.Tokenizer:
-    text = read_text(path, MAX_JSON, "a tokenizer")
+    text = read_text(path, MAX_JSON, "a tokenizer", "utf-8")  # the library writes no other
     try:
         backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
