@@ -24,7 +24,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest $(TWO_AT_A_TIME)
 
 test-layouts: $(VENV)/.test
-	$(BIN)/pytest -m 'layouts and not slow'
+	$(BIN)/pytest $(TWO_AT_A_TIME) -m 'layouts and not slow'
 
 test-portability: $(VENV)/.test
 	$(BIN)/pytest $(TWO_AT_A_TIME) -m 'portability and not slow' tests/ops

@@ -22,7 +22,7 @@ _MEASURES = {
 }
 _COLORS = {"train": "C0", "eval": "C1", "test": "C2"}
 _COLUMNS = 3
-_GAP_INCHES = 0.55  # between two rows of plots
+_GAP_INCHES = 0.7  # between two rows of plots, for a title above a factor such as 1e-5
 _FEW_POINTS = 30  # each of which then gets a dot
 _SECONDS_BETWEEN_DRAWINGS = 60
 
