@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from fleetx.checkpoint.loading import load_weights
+from fleetx.checkpoint.loading import load_weight
 from fleetx.checkpoint.source import TensorSource
 from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
@@ -92,15 +92,13 @@ class LocalModel:
         weights = [
             x for x in self.weights if x.info.origin is Origin.FROZEN_BASE or not only_frozen_base
         ]
-        source, new, stored = self.module.initial_weights(), [], []
+        source, new = self.module.initial_weights(), []
         for weight in weights:
             is_optional = weight.info.origin is Origin.ADDED
             if source is None or (is_optional and weight.shard.name not in source.shapes):
                 new.append(weight)
             else:
-                stored.append(weight)
-        if source is not None:
-            load_weights(stored, source)
+                load_weight(weight, source)
         weight_tools.initialize(new, self.module.config.global_.seed)
         weight_tools.require_equal_replicas(weights, self.layout)
         self.store.refresh()

@@ -11,7 +11,7 @@ from functools import partial
 import paddle
 from paddle import Tensor
 
-from fleetx.checkpoint.loading import load_weights
+from fleetx.checkpoint.loading import load_weight
 from fleetx.checkpoint.source import TensorSource, read_shard
 from fleetx.checkpoint.writer import Stored
 from fleetx.distributed.device import on_gpu
@@ -123,7 +123,8 @@ class TrainStep(LocalModel):
         self.load_weights(source)
 
     def load_weights(self, source: TensorSource) -> None:
-        load_weights(self._saved, source)
+        for weight in self._saved:
+            load_weight(weight, source)
         weight_tools.require_equal_replicas(self._saved, self.layout)
         self.store.refresh()
         self._copy_buffers()

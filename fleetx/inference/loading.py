@@ -5,7 +5,7 @@ from dataclasses import replace
 import paddle
 from paddle import Tensor
 
-from fleetx.checkpoint.loading import load_weights
+from fleetx.checkpoint.loading import load_weight
 from fleetx.checkpoint.source import TensorSource, read_shard
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -81,7 +81,8 @@ def decoding_view(model: Transformer, setup: ModelSetup) -> Transformer:
 
 def _loaded(model: Transformer, setup: ModelSetup, layout: Layout) -> Transformer:
     assert setup.pretrained
-    load_weights(ParameterStore(model, layout).weights, setup.pretrained.weights)
+    for weight in ParameterStore(model, layout).weights:
+        load_weight(weight, setup.pretrained.weights)
     model.eval()
     return model
 
