@@ -21,13 +21,8 @@ from fleetx.data.readers.finding import rereadable
 Entry = TypeVar("Entry")
 Values = dict[str, Any]  # NumPy arrays and JSON values
 Note = tuple[int, str]  # a level and a line of the log
-_LIBRARIES = (
-    "chardet",
-    "jinja2",
-    "pyarrow",
-    "tokenizers",
-    "sentencepiece",
-)  # that read, render or tokenize
+# Those that read, render or tokenize.
+_LIBRARIES = ("chardet", "jinja2", "pyarrow", "tokenizers", "sentencepiece")
 
 
 def cached(

@@ -158,11 +158,8 @@ class TransformerSpec(ModelSpec):
         scalar = self.query_pre_attn_scalar
         scale = scalar**-0.5 if scalar else self.attention_multiplier
         gain = math.sqrt(scale * math.sqrt(self.head_size)) if scale else 1.0
-        size, channels = (
-            self.qk_rope_head_dim or self.head_size,
-            (self.partial_rotary_factor, self.rope_interleave),
-        )
-        return RopeSpec(size, self.rope_theta, self.rope_scaling, gain, *channels)
+        size, share = self.qk_rope_head_dim or self.head_size, self.partial_rotary_factor
+        return RopeSpec(size, self.rope_theta, self.rope_scaling, gain, share, self.rope_interleave)
 
     @property
     def embedding_scale(self) -> float:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fleetx.common.arithmetic import shared_length
 from fleetx.data.finetuning.packing import Numbers, PackedBatch
 
 # A shorter prefix, such as a role's header, saves little, and ties all examples to one block of a
@@ -44,7 +45,7 @@ def prefix_tree(batch: PackedBatch, border: int | None = None) -> PrefixTree | N
     keys = [(border is not None and len(x) > border, x.tobytes()) for x in examples]
     order = sorted(range(len(keys)), key=keys.__getitem__)
     shared = [0] + [
-        _shared_length(examples[a], examples[b]) if keys[a][0] == keys[b][0] else 0
+        _prefix_length(examples[a], examples[b]) if keys[a][0] == keys[b][0] else 0
         for a, b in pairwise(order)
     ]
     if (repeats := sum(shared)) < LEAST_SAVING * size:
@@ -63,10 +64,8 @@ def prefix_tree(batch: PackedBatch, border: int | None = None) -> PrefixTree | N
     return PrefixTree(*_segments(before), sources, nodes, repeats)
 
 
-def _shared_length(first: Numbers, second: Numbers) -> int:
-    most = min(len(first), len(second))
-    differing = np.flatnonzero(first[:most] != second[:most])
-    length = int(differing[0]) if len(differing) else most
+def _prefix_length(first: Numbers, second: Numbers) -> int:
+    length = shared_length(first, second)
     return length if length >= LEAST_PREFIX else 0
 
 

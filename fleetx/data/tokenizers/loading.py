@@ -38,9 +38,8 @@ GPT2 = "openai-community/gpt2"
 CHINESE = ("gpt-cpm-large-cn", "gpt-cpm-small-cn-distill")  # PaddleNLP's names
 # What `files()` may have
 TOKENIZER_FILES = ("tokenizer.json", SETTINGS, GENERATION, SENTENCEPIECE, STORED_MODEL)
-_STARTS_WITH_BOS = re.compile(
-    "llama|gemma|mi[sx]tral"
-)  # these classes, unless they are told not to
+# These classes, unless they are told not to.
+_STARTS_WITH_BOS = re.compile("llama|gemma|mi[sx]tral")
 _OWN_FOLDERS = ("manifest.json", "fleetx.json")  # a checkpoint has one, and an export the other
 _END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _LOOKS_SPECIAL = re.compile(r"<[|\uff5c]?[\w/\u2581-]+[|\uff5c]>|<\|\w+>|<(?:start|end)_of_\w+>")

@@ -62,10 +62,7 @@ class Sizes:
 
 
 def _head_size(mixer: Mixer) -> int:
-    """Latent attention pads its queries, keys and values to one size."""
-    if isinstance(mixer, LatentAttentionSpec):
-        return -(-max(mixer.head_size, mixer.value_size) // 8) * 8
-    return mixer.head_size
+    return mixer.padded_size if isinstance(mixer, LatentAttentionSpec) else mixer.head_size
 
 
 @dataclass(frozen=True)
