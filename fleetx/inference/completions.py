@@ -19,7 +19,15 @@ from fleetx.data.readers.fields import whole_characters
 from fleetx.data.readers.prompts import split_answer
 from fleetx.data.tokenizers.base import Ids
 from fleetx.data.tokenizers.chat_template import ChatTemplate
-from fleetx.inference.search import Batcher, BeamSearch, Decoder, FinishReason, Sampling, Search
+from fleetx.inference.search import (
+    Batcher,
+    BeamSearch,
+    Decoder,
+    FinishReason,
+    Hypothesis,
+    Sampling,
+    Search,
+)
 from fleetx.inference.transcript import Transcript
 
 # A text, a chat's messages, or a row in any form that finetuning takes.
@@ -40,6 +48,16 @@ class Completion:
     score: float  # their summed log-probability / count ** length_penalty
     finish_reason: FinishReason  # `stop` at an end token or a stop text, else `length`
     reference: str | None = None  # the answer that the prompt's row had
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollout(Completion):
+    """A sample to learn from. Its numbers are those of softmax(logits / temperature), before all
+    cuts and penalties. For greedy decoding, that temperature is 1."""
+
+    log_probs: tuple[float, ...]  # of each new token
+    entropies: tuple[float, ...]  # of the distribution at each new token, in nats
+    plain_text: str  # all new tokens but the special ones, as TRL decodes them
 
 
 class TooLongError(InputError):
@@ -156,6 +174,25 @@ class Completer:
         self, decoder: Decoder, numbers: range, on_text: OnText | None = None
     ) -> Iterator[Completion]:
         """Continues the prompts of these numbers, and yields the results in their order."""
+        return (completion for completion, _ in self._results(decoder, numbers, on_text))
+
+    def rollouts(self, decoder: Decoder, numbers: range) -> Iterator[Rollout]:
+        """The same, with what reinforcement learning needs. A beam search cannot give that."""
+        if self._config.decode_strategy == "beam_search":
+            raise InputError("rollouts are sampled, but Generation.decode_strategy is beam_search")
+        tokenizer = self._template.tokenizer
+        special = set(tokenizer.special_tokens().values())
+        for completion, result in self._results(decoder, numbers):
+            yield Rollout(
+                **vars(completion),
+                log_probs=result.log_probs,
+                entropies=result.entropies,
+                plain_text=tokenizer.decode([x for x in result.tokens if x not in special]),
+            )
+
+    def _results(
+        self, decoder: Decoder, numbers: range, on_text: OnText | None = None
+    ) -> Iterator[tuple[Completion, Hypothesis]]:
         size, coming = self._config.batch_size, iter(numbers)
         batcher, begun, cut = Batcher(decoder, size), deque[Search](), 0
         for number in numbers:
@@ -173,9 +210,10 @@ class Completer:
                 assert reason
                 cut += reason == "length" and search.limit < prompt.wanted_tokens(self._config)
                 score = search.score(result)
-                yield Completion(
+                completion = Completion(
                     prompt.text, result.text, result.tokens, score, reason, prompt.reference
                 )
+                yield completion, result
         if cut:
             log.warning(
                 f"{counted(cut, 'sequence')} ended early, at the last of the model's "

@@ -32,6 +32,9 @@ class Hypothesis:
     row: int = 0  # its place in the decoder's latest batch
     number: int = 0  # which of its prompt's samples it is
     finish_reason: FinishReason | None = None
+    # Of each token that was drawn, at the temperature, and before all cuts and penalties.
+    log_probs: tuple[float, ...] = ()
+    entropies: tuple[float, ...] = ()
 
     @property
     def text(self) -> str:
@@ -111,7 +114,12 @@ class Sampling(Search):
             own = logits[hypothesis.row]
             token = self._choose(self.penalised(own, hypothesis), hypothesis)
             log_probs = log_softmax(own)
+            is_greedy = self.config.decode_strategy == "greedy_search"
+            tempered = log_softmax(own / (1 if is_greedy else self.config.temperature or 1))
+            shorter = hypothesis
             hypothesis = self.extended(hypothesis, token, float(log_probs[token]))
+            hypothesis.log_probs = (*shorter.log_probs, float(tempered[token]))
+            hypothesis.entropies = (*shorter.entropies, -float(np.exp(tempered) @ tempered))
             (self.finished if hypothesis.finish_reason else longer).append(hypothesis)
             if self.on_token:
                 self.on_token(hypothesis, log_probs)
