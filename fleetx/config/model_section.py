@@ -99,6 +99,9 @@ class LoraConfig(Section):
     train_embeddings: bool | None = key(
         None, "Also trains the embedding and the head. If unset, only to learn a special token."
     )
+    base_type: Literal["int8", "int4"] | None = key(
+        None, "Keeps the frozen base in 8 or 4 bits (QLoRA). If unset, in floating point."
+    )
 
 
 class MoeConfig(Section):
