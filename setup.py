@@ -13,7 +13,12 @@ if device not in PADDLE:
 setup(
     packages=[*find_packages(include=["fleetx", "fleetx.*"]), "fleetx.configs"],
     package_dir={"fleetx.configs": "configs"},
-    package_data={"fleetx": ["py.typed"], "fleetx.configs": ["*.yaml"], "fleetx.ops": ["csrc/*/*"]},
+    package_data={
+        "fleetx": ["py.typed"],
+        "fleetx.configs": ["*.yaml"],
+        "fleetx.ops": ["csrc/*/*"],
+        "fleetx.common": ["*.cc"],
+    },
     include_package_data=False,
     install_requires=[
         f"{PADDLE[device]}>=3.2,<3.4",

@@ -20,7 +20,7 @@ PROGRAM = "llama-batched-bench"
 
 def weight_bytes(pretrained: str) -> float:
     from fleetx.checkpoint.pretrained import open_architecture
-    from fleetx.ops.packed import bytes_per_weight
+    from fleetx.common.quantized import bytes_per_weight
 
     spec, _ = open_architecture(pretrained, None)
     return spec.parameter_count() * bytes_per_weight("int8")

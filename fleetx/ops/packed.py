@@ -1,45 +1,76 @@
-"""Weights in bfloat16 or int8, laid out for the CPU's inference kernels. They have no gradient."""
+"""Weights in bfloat16, int8 or int4, laid out for the CPU's kernels. They have no gradient."""
 
 import math
+from typing import Any
 
 import numpy as np
 from paddle import Tensor
 
+from fleetx.common import quantized
 from fleetx.common.machine import MANY_BYTES, zero_pages
+from fleetx.common.quantized import BLOCK_BYTES, quantize, row_bytes
 from fleetx.ops.runtime import native
 
-BLOCK = 32  # inputs
-BLOCK_BYTES = {"bfloat16": 2 * BLOCK, "int8": BLOCK + 2}  # of one output
 OUTPUT_UNIT = 64
-
-
-def bytes_per_weight(weight_type: str) -> float:
-    return BLOCK_BYTES[weight_type] / BLOCK
+bytes_per_weight = quantized.bytes_per_weight
 
 
 class PackedWeight:
     """It takes the place of a linear layer's weight, or of a table with a row per output."""
 
-    def __init__(self, weight_type: str, outputs: int, inputs: int) -> None:
-        self.outputs, self.inputs = outputs, inputs
-        self._name, self._type = weight_type, list(BLOCK_BYTES).index(weight_type)
-        self._bytes_per_output = -(-inputs // BLOCK) * BLOCK_BYTES[weight_type]
+    stop_gradient = True
+    info: Any = None  # what a parameter would know about itself
+
+    def __init__(
+        self, weight_type: str, outputs: int, inputs: int, rounds_inputs: bool = True
+    ) -> None:
+        """`rounds_inputs` says whether its layer is to use `matmul`, which is for decoding."""
+        self.outputs, self.inputs, self.rounds_inputs = outputs, inputs, rounds_inputs
+        self.weight_type, self.type_number = weight_type, list(BLOCK_BYTES).index(weight_type)
+        self._bytes_per_output = row_bytes(weight_type, inputs)
         size = -(-outputs // OUTPUT_UNIT) * OUTPUT_UNIT * self._bytes_per_output
-        if size >= MANY_BYTES:  # zero bytes stand for zeros in any type
-            self.memory = np.frombuffer(zero_pages(size), np.uint8)
-        else:
-            self.memory = native.aligned_bytes(size)
-            self.memory.fill(0)
+        self.memory = self._allocate(size)
+
+    def _allocate(self, size: int) -> np.ndarray:
+        """Zero bytes stand for zeros in any type."""
+        if size >= MANY_BYTES:
+            return np.frombuffer(zero_pages(size), np.uint8)
+        memory = native.aligned_bytes(size)
+        memory.fill(0)
+        return memory
 
     def write(self, values: np.ndarray, first: int = 0) -> None:
         """Rounds values[outputs, inputs] into the outputs from `first` on, in whole units."""
-        outputs, inputs = values.shape
-        if inputs != self.inputs or first % OUTPUT_UNIT or not 0 <= first <= self.outputs - outputs:
-            raise ValueError(f"values of shape {values.shape} do not fit at output {first}")
+        target = self._place_for(values, self.inputs, first)
+        if self.weight_type == "int4":
+            self.write_blocks(quantize(values, "int4"), first)
+            return
         transposed = not values.flags.c_contiguous
         source = np.ascontiguousarray(values.T if transposed else values, np.float32)
-        target = self.memory[first * self._bytes_per_output :]
-        native.call("pack", source, transposed, target, self._type, outputs, inputs)
+        native.call("pack", source, transposed, target, self.type_number, *values.shape)
+
+    def write_blocks(self, blocks: np.ndarray, first: int = 0) -> None:
+        """Takes the bytes[outputs, ...] of Q8_0 or Q4_0 as they are, likewise."""
+        assert self.weight_type != "bfloat16" and blocks.dtype == np.uint8
+        target = self._place_for(blocks, self._bytes_per_output, first)
+        source = np.ascontiguousarray(blocks)
+        native.call("pack_blocks", source, target, self.type_number, len(blocks), self.inputs)
+
+    def blocks(self, first: int = 0, count: int | None = None) -> np.ndarray:
+        """Of `count` outputs, or of all from `first` on, as `write_blocks` takes them."""
+        assert self.weight_type != "bfloat16"
+        outputs = range(self.outputs)[first:][:count]
+        blocks = np.empty((len(outputs), self._bytes_per_output), np.uint8)
+        sizes = outputs.start, len(outputs), self.inputs
+        native.call("unpack_blocks", self.memory, blocks, self.type_number, *sizes)
+        return blocks
+
+    def values(self, first: int = 0, count: int | None = None) -> np.ndarray:
+        """The same outputs as float32[outputs, inputs]."""
+        ids = np.arange(self.outputs)[first:][:count]
+        values = np.empty((len(ids), self.inputs), np.float32)
+        native.call("packed_embedding", self.memory, ids, values, *self._sizes(len(ids)))
+        return values
 
     def matmul(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         leading = x.shape[:-1]
@@ -52,7 +83,7 @@ class PackedWeight:
 
     def rounded_input(self, x: Tensor) -> Tensor:
         """As `matmul` rounds it."""
-        if self._name != "int8":
+        if self.weight_type == "bfloat16" or not self.rounds_inputs:
             return x
         y = native.empty(*x.shape)
         native.call("round_to_int8", x.contiguous(), y, *native.rows_and_width(x))
@@ -61,12 +92,18 @@ class PackedWeight:
     def call(self, kernel: str, x: Tensor, *others: Tensor | int) -> None:
         """For a kernel that takes x, the packed values and their type first."""
         native.constant_on_replay(self.memory)
-        native.call(kernel, x, self.memory, self._type, *others)
+        native.call(kernel, x, self.memory, self.type_number, *others)
 
     def rows(self, ids: np.ndarray) -> Tensor:
         y = native.empty(*ids.shape, self.inputs)
         native.call("packed_embedding", self.memory, ids, y, *self._sizes(ids.size))
         return y
 
+    def _place_for(self, rows: np.ndarray, width: int, first: int) -> np.ndarray:
+        fits = rows.shape[1:] == (width,) and 0 <= first <= self.outputs - len(rows)
+        if not fits or first % OUTPUT_UNIT:
+            raise ValueError(f"values of shape {rows.shape} do not fit at output {first}")
+        return self.memory[first * self._bytes_per_output :]
+
     def _sizes(self, rows: int) -> tuple[int, ...]:
-        return self._type, rows, self.outputs, self.inputs
+        return self.type_number, rows, self.outputs, self.inputs

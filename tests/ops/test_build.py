@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from fleetx.common import compiler
 from fleetx.ops.runtime import build
 from tests.helpers import SMALL, column, environment, run_command, train
 
@@ -36,16 +37,14 @@ def test_a_killed_build_blocks_nobody_and_racing_ranks_build_once(tmp_path):
 
 def test_without_a_working_compiler_the_references_run_and_one_line_says_so():
     train(out="kernels")
-    for compiler, cause in [("no-such-compiler", "no C++ compiler"), ("false", "build.log")]:
-        output = f"Engine.save_load.output_dir={compiler}"
-        done = run_command("train", "-c", SMALL, "-o", output, CXX=compiler)
+    for cxx, cause in [("no-such-compiler", "no C++ compiler"), ("false", "build.log")]:
+        output = f"Engine.save_load.output_dir={cxx}"
+        done = run_command("train", "-c", SMALL, "-o", output, CXX=cxx)
         assert done.returncode == 0, done.stderr
         (warning,) = [line for line in done.stderr.splitlines() if "warning" in line.lower()]
         assert cause in warning
         assert "stock Paddle ops" in warning
-        for found, expected in zip(
-            column("loss", compiler), column("loss", "kernels"), strict=True
-        ):
+        for found, expected in zip(column("loss", cxx), column("loss", "kernels"), strict=True):
             assert abs(found - expected) < 1e-5
 
 
@@ -58,6 +57,6 @@ def test_the_cache_follows_the_source_paddle_and_the_processor(monkeypatch):
     keys.add(build._cache_key(cuda=False))
     monkeypatch.setattr(build.paddle, "__version__", "9.9")
     keys.add(build._cache_key(cuda=False))
-    monkeypatch.setattr(build, "processor", lambda: ["another"])
+    monkeypatch.setattr(compiler, "processor", lambda: ["another"])
     keys.add(build._cache_key(cuda=False))
     assert len(keys) == 4

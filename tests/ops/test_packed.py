@@ -1,5 +1,6 @@
 """Packed weights against the gguf package's rounding, and matmuls in float64."""
 
+import gguf
 import ml_dtypes
 import numpy as np
 import paddle
@@ -8,16 +9,21 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from fleetx import ops
+from fleetx.common.quantized import quantize
 from fleetx.ops.packed import PackedWeight
 from tests.helpers import relative_error
 from tests.peers import q8_0
 
-TYPES = ["bfloat16", "int8"]
+GGUF_TYPES = {"int8": gguf.GGMLQuantizationType.Q8_0, "int4": gguf.GGMLQuantizationType.Q4_0}
+TYPES = ["bfloat16", "int8", "int4"]
 
 
 def rounded(values, weight_type):
     if weight_type == "int8":
         return q8_0(values)
+    if weight_type == "int4":
+        blocks = quantize(values, "int4")
+        return gguf.quants.dequantize(blocks, GGUF_TYPES["int4"])[:, : values.shape[1]]
     return values.astype(ml_dtypes.bfloat16).astype(np.float32)
 
 
@@ -50,17 +56,38 @@ def test_a_matmul_is_that_of_the_rounded_values(weight_type, rows, outputs, inpu
     x, values, bias = noise(rows, inputs), noise(outputs, inputs, seed=1), noise(outputs, seed=2)
     weight, given_bias = packed(values, weight_type), paddle.to_tensor(bias) if has_bias else None
     found = ops.linear(paddle.to_tensor(x), weight, given_bias).numpy()
-    left = q8_0(x, np.float32) if weight_type == "int8" else x
+    left = x if weight_type == "bfloat16" else q8_0(x, np.float32)
     expected = left.astype(np.float64) @ rounded(values, weight_type).T + bias * has_bias
     np.testing.assert_allclose(found, expected, atol=2e-6 * inputs)
     alone = ops.linear(paddle.to_tensor(x[-1:]), weight, given_bias).numpy()
     assert alone.tobytes() == found[-1:].tobytes()
 
 
+@pytest.mark.parametrize("weight_type", GGUF_TYPES)
+def test_any_blocks_of_a_file_are_used_as_they_are(weight_type):
+    size = gguf.GGML_QUANT_SIZES[GGUF_TYPES[weight_type]][1]
+    blocks = np.random.default_rng(0).integers(256, size=(70, 3, size), dtype=np.uint8)
+    blocks[..., :2] = (noise(70, 3, 1) / 100).astype(np.float16).view(np.uint8)
+    blocks = blocks.reshape(70, -1)
+    values, x = gguf.quants.dequantize(blocks, GGUF_TYPES[weight_type]), noise(5, 96)
+    weight = PackedWeight(weight_type, 70, 96)
+    weight.write_blocks(blocks[64:], 64)
+    weight.write_blocks(blocks[:64])
+    np.testing.assert_array_equal(weight.blocks(), blocks)
+    np.testing.assert_array_equal(weight.blocks(13, 60), blocks[13:])
+    np.testing.assert_array_equal(weight.values(5, 20), values[5:25])
+    found = ops.linear(paddle.to_tensor(x), weight).numpy()
+    assert relative_error(found, q8_0(x, np.float32).astype(np.float64) @ values.T) < 1e-6
+
+
 def test_the_largest_integers_do_not_saturate():
     signs = np.float32([[1] * 64, [-1] * 64, [1, -1] * 32])
-    found = ops.linear(paddle.to_tensor(127 * signs), packed(127 * signs, "int8")).numpy()
+    x = paddle.to_tensor(127 * signs)
+    found = ops.linear(x, packed(127 * signs, "int8")).numpy()
     assert relative_error(found, 127 * 127 * signs @ signs.T) == 0
+    sevens = PackedWeight("int4", 1, 64)
+    sevens.write_blocks(np.uint8([[*np.float16([1]).view(np.uint8), *[0xFF] * 16] * 2]))
+    assert ops.linear(x, sevens).numpy().tolist() == [[7 * 127 * 64], [-7 * 127 * 64], [0]]
 
 
 @pytest.mark.parametrize("weight_type", TYPES)
@@ -77,5 +104,7 @@ def test_sizes_that_do_not_fit_are_refused():
     for shape, first in [((10, 33), 0), ((10, 32), 5), ((40, 32), 64)]:
         with pytest.raises(ValueError, match="do not fit"):
             weight.write(noise(*shape), first)
+    with pytest.raises(ValueError, match="do not fit"):
+        weight.write_blocks(quantize(noise(10, 32), "int4"))
     with pytest.raises(ValueError, match="expected a tensor of shape"):
         ops.linear(paddle.ones([2, 31]), weight)

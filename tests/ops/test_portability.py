@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fleetx.common.compiler import processor_flags
 from fleetx.ops.runtime import build
 from tests.helpers import relative_error
 
@@ -36,7 +37,7 @@ def results(folder, compiler, flags, emulator=()):
 
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
-    return results(tmp_path_factory.mktemp("native"), "g++", build._processor_flags())
+    return results(tmp_path_factory.mktemp("native"), "g++", processor_flags())
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compares from an x86-64 machine")

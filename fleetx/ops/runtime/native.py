@@ -17,12 +17,13 @@ from paddle.profiler import RecordEvent
 from paddle.profiler.utils import in_profiler_mode
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
+from fleetx.common.compiler import BuildError
 from fleetx.common.console import log
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.machine import thread_count, uses_kernels
 from fleetx.ops import gpu
 from fleetx.ops.runtime import assigned
-from fleetx.ops.runtime.build import BuildError, build_library
+from fleetx.ops.runtime.build import build_library
 
 Memory: TypeAlias = Tensor | np.ndarray
 

@@ -87,13 +87,31 @@ FLEETX_INLINE void load_tile(Vec (&tile)[kLanes], const float* matrix, Index row
   for (int i = 0; i < kLanes; ++i) tile[i] = row + i < rows && width ? load(matrix + (row + i) * cols + col, width) : Vec{};
 }
 
+// As a file has it.
+template <class Type>
+struct __attribute__((packed)) StoredBlock {
+  static constexpr int kWords = sizeof(Type::Block::words) / sizeof(Ints);
+  std::uint16_t scale;
+  std::uint32_t words[kWords];
+};
+
+// Calls body(block, lane, place) for `count` outputs from `first` on. The places follow a file's order.
+template <class Block, class Body>
+void for_each_block(Block* packed, Index first, Index count, Index depth, Body body) {
+  const Index blocks = ceil_div(depth, kBlock);
+  for_each_row(count, [&](Index row) {
+    const Index output = first + row;
+    for (Index k = 0; k < blocks; ++k) body(packed[output / kLanes * blocks + k], output % kLanes, row * blocks + k);
+  });
+}
+
 }  // namespace
 
-// Packs weight[outputs, depth], which is stored as [depth, outputs] if `transposed`.
+// Packs weight[outputs, depth] in bfloat16 or int8. It is stored as [depth, outputs] if `transposed`.
 FLEETX_KERNEL fleetx_pack(const float* weight, Index transposed, void* packed, Index type, Index outputs,
                           Index depth) {
   const Index blocks = ceil_div(depth, kBlock);
-  with_type(type, [&](auto kind) {
+  const auto pack_as = [&](auto kind) {
     using Type = decltype(kind);
     parallel_for(round_up(outputs, kOutputUnit) / kLanes, [&](Index panel) {
       for (Index block = 0; block < blocks; ++block) {
@@ -111,6 +129,33 @@ FLEETX_KERNEL fleetx_pack(const float* weight, Index transposed, void* packed, I
         }
         Type::put(static_cast<typename Type::Block*>(packed)[panel * blocks + block], weights);
       }
+    });
+  };
+  type == 0 ? pack_as(BFloat16{}) : pack_as(Int8{});
+}
+
+// Packs GGUF's blocks of weight[outputs, depth] as they are.
+FLEETX_KERNEL fleetx_pack_blocks(const char* stored, void* packed, Index type, Index outputs, Index depth) {
+  with_integer_type(type, [&](auto kind) {
+    using Type = decltype(kind);
+    for_each_block(static_cast<typename Type::Block*>(packed), 0, outputs, depth, [&](auto& block, int lane, Index place) {
+      StoredBlock<Type> own;
+      std::memcpy(&own, stored + place * sizeof own, sizeof own);
+      block.scales[lane] = own.scale;
+      for (int word = 0; word < own.kWords; ++word) block.words[word][lane] = own.words[word] ^ Type::kFlipped;
+    });
+  });
+}
+
+// The reverse, for `count` outputs from `first` on.
+FLEETX_KERNEL fleetx_unpack_blocks(const void* packed, char* stored, Index type, Index first, Index count, Index depth) {
+  with_integer_type(type, [&](auto kind) {
+    using Type = decltype(kind);
+    for_each_block(static_cast<const typename Type::Block*>(packed), first, count, depth, [&](auto& block, int lane, Index place) {
+      StoredBlock<Type> own;
+      own.scale = block.scales[lane];
+      for (int word = 0; word < own.kWords; ++word) own.words[word] = block.words[word][lane] ^ Type::kFlipped;
+      std::memcpy(stored + place * sizeof own, &own, sizeof own);
     });
   });
 }
@@ -147,7 +192,7 @@ FLEETX_KERNEL fleetx_packed_matmul(const float* x, const void* packed, const flo
   });
 }
 
-// x[rows, depth] as a matmul with int8 weights rounds it.
+// x[rows, depth] as a matmul with int8 or int4 weights rounds it.
 FLEETX_KERNEL fleetx_round_to_int8(const float* x, float* y, Index rows, Index depth) {
   for_each_row(rows, [&](Index row) {
     for (Index k = 0; k < depth; k += kBlock) {

@@ -56,14 +56,36 @@ struct BFloat16 {
   }
 };
 
+// Blocks of GGUF, turned so that each output has a lane: four bytes of its codes in each word.
+template <int Words>
+struct __attribute__((packed, aligned(2 * kLanes))) ScaledBlock {
+  Ints words[Words];
+  Halves scales;
+};
+
+template <int Words>
+FLEETX_INLINE Vec scales_of(const ScaledBlock<Words>& block) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps((__m256i)block.scales);
+#elif defined(__AVX2__) && defined(__F16C__)
+  return _mm256_cvtph_ps((__m128i)block.scales);
+#elif defined(__aarch64__)
+  return (Vec)vcvt_f32_f16((float16x4_t)block.scales);
+#else
+  const Bits both = __builtin_convertvector(block.scales, Bits);
+  const Ints bits = (Ints)(both & 0x7FFFu);
+  const Vec normal = (Vec)((bits << 13) + (bits >= 0x7C00 ? 224 << 23 : 112 << 23));
+  const Vec magnitude = bits < 0x0400 ? __builtin_convertvector(bits, Vec) * 0x1p-24f : normal;
+  return (Vec)((Bits)magnitude | both >> 15 << 31);
+#endif
+}
+
 // The values of GGUF's Q8_0: 32 integers with a float16 scale. Inputs are rounded in such blocks too.
 struct Int8 {
   static constexpr int kQuads = kBlock / 4;
+  static constexpr std::uint32_t kFlipped = kWeightOffset * 0x01010101u;  // the bits that differ from GGUF's
 
-  struct __attribute__((packed, aligned(2 * kLanes))) Block {
-    Ints quads[kQuads];
-    Halves scales;
-  };
+  using Block = ScaledBlock<kQuads>;
   struct Input {
     std::int32_t quads[kQuads], offset;
     float scale;
@@ -103,17 +125,17 @@ struct Int8 {
         const Ints levels = halved(scales > 1e-30f ? weights[4 * quad + i] * factors : Vec{});
         bytes |= ((Bits)levels & 0xFFu) << 8 * i;
       }
-      block.quads[quad] = (Ints)(bytes ^ kWeightOffset * 0x01010101u);
+      block.words[quad] = (Ints)(bytes ^ kFlipped);
     }
   }
   static float get(const Block& block, int lane, int k) {
-    const auto level = static_cast<std::int8_t>(block.quads[k / 4][lane] >> k % 4 * 8 ^ kWeightOffset);
+    const auto level = static_cast<std::int8_t>(block.words[k / 4][lane] >> k % 4 * 8 ^ kWeightOffset);
     return level * widen(block.scales[lane], optimizer::Format::kFloat16);
   }
   static void unpack(const Block& block, float* rows, Index stride) {
     const Vec scales = scales_of(block);
     for (int k = 0; k < kBlock; ++k) {
-      const Bits quad = (Bits)block.quads[k / 4] ^ kWeightOffset * 0x01010101u;
+      const Bits quad = (Bits)block.words[k / 4] ^ kFlipped;
       store(rows + k * stride, __builtin_convertvector((Ints)(quad << (24 - k % 4 * 8)) >> 24, Vec) * scales);
     }
   }
@@ -122,18 +144,6 @@ struct Int8 {
     input.scale = quantize(values, levels), input.offset = 0;
     std::memcpy(input.quads, levels, kBlock);
     for (int level : levels) input.offset -= kWeightOffset * level;
-  }
-
-  FLEETX_INLINE static Vec scales_of(const Block& block) {
-#if defined(__AVX512F__)
-    return _mm512_cvtph_ps((__m256i)block.scales);
-#elif defined(__AVX2__) && defined(__F16C__)
-    return _mm256_cvtph_ps((__m128i)block.scales);
-#else
-    const Ints bits = __builtin_convertvector(block.scales, Ints);  // no scale is negative
-    const Vec normal = (Vec)((bits << 13) + (bits >= 0x7C00 ? 224 << 23 : 112 << 23));
-    return bits < 0x0400 ? __builtin_convertvector(bits, Vec) * 0x1p-24f : normal;
-#endif
   }
 
   template <int Rows, int Panels>
@@ -151,7 +161,7 @@ struct Int8 {
         const Ints input = Ints{} + inputs[row].quads[quad];
 #pragma GCC unroll 4
         for (int panel = 0; panel < Panels; ++panel) {
-          dots[row][panel] = add_dots(dots[row][panel], blocks[panel * stride].quads[quad], input);
+          dots[row][panel] = add_dots(dots[row][panel], blocks[panel * stride].words[quad], input);
         }
       }
     }
@@ -166,11 +176,81 @@ struct Int8 {
   }
 };
 
-// The numbers are the places in BLOCK_BYTES of ops/packed.py.
+// The values of GGUF's Q4_0: 32 codes from 0 to 15, less 8, with a float16 scale. A byte holds the
+// code of input k and, above it, that of input k + 16. common/quantized.py chooses them.
+struct Int4 {
+  static constexpr int kWords = kBlock / 8;
+  static constexpr std::uint32_t kFlipped = 0;
+
+  using Block = ScaledBlock<kWords>;
+  struct Input {
+    std::int32_t quads[2 * kWords];
+    float scale, offset;  // the offset takes 8 from every code
+  };
+
+  static constexpr int word_of(int k) { return k / 4 % kWords; }
+  static constexpr int shift_of(int k) { return k % 4 * 8 + k / 16 * 4; }
+
+  static float get(const Block& block, int lane, int k) {
+    const int code = block.words[word_of(k)][lane] >> shift_of(k) & 15;
+    return (code - 8) * widen(block.scales[lane], optimizer::Format::kFloat16);
+  }
+  static void unpack(const Block& block, float* rows, Index stride) {
+    const Vec scales = scales_of(block);
+#pragma GCC unroll 32
+    for (int k = 0; k < kBlock; ++k) {
+      const Ints codes = block.words[word_of(k)] >> shift_of(k) & 15;
+      store(rows + k * stride, __builtin_convertvector(codes - 8, Vec) * scales);
+    }
+  }
+  static void prepare(Input& input, const BlockValues& values) {
+    std::int8_t levels[kBlock];
+    input.scale = Int8::quantize(values, levels);
+    std::memcpy(input.quads, levels, kBlock);
+    int sum = 0;
+    for (int level : levels) sum += level;
+    input.offset = -8 * sum * input.scale;
+  }
+
+  template <int Rows, int Panels>
+  FLEETX_INLINE static void add(Vec (&sums)[Rows][Panels], const Input* inputs, const Block* blocks, Index stride) {
+    SmallDots dots[Rows][Panels];
+#pragma GCC unroll 8
+    for (int step = 0; step < 2 * kWords; ++step) {
+      const int word = step / 2, half = step % 2;
+      Ints codes[Panels];
+#pragma GCC unroll 4
+      for (int panel = 0; panel < Panels; ++panel) codes[panel] = blocks[panel * stride].words[word] >> 4 * half & 0x0F0F0F0F;
+#pragma GCC unroll 8
+      for (int row = 0; row < Rows; ++row) {
+        const Ints input = Ints{} + inputs[row].quads[half * kWords + word];
+#pragma GCC unroll 4
+        for (int panel = 0; panel < Panels; ++panel) dots[row][panel].add(codes[panel], input);
+      }
+    }
+#pragma GCC unroll 4
+    for (int panel = 0; panel < Panels; ++panel) {
+      const Vec scales = scales_of(blocks[panel * stride]);
+#pragma GCC unroll 8
+      for (int row = 0; row < Rows; ++row) {
+        const Vec dot = __builtin_convertvector(dots[row][panel].total(), Vec);
+        sums[row][panel] += (dot * inputs[row].scale + inputs[row].offset) * scales;
+      }
+    }
+  }
+};
+
+// The numbers are the places in BLOCK_BYTES of common/quantized.py.
+template <class Body>
+void with_integer_type(Index number, Body body) {
+  static_assert(sizeof(Int8::Block) == 34 * kLanes && sizeof(Int4::Block) == 18 * kLanes);
+  number == 1 ? body(Int8{}) : body(Int4{});
+}
+
 template <class Body>
 void with_type(Index number, Body body) {
-  static_assert(sizeof(BFloat16::Block) == 64 * kLanes && sizeof(Int8::Block) == 34 * kLanes);
-  number == 0 ? body(BFloat16{}) : body(Int8{});
+  static_assert(sizeof(BFloat16::Block) == 64 * kLanes);
+  number == 0 ? body(BFloat16{}) : with_integer_type(number, body);
 }
 
 }  // namespace fleetx
