@@ -44,7 +44,7 @@ class Expert(Layer):
     def is_plain(self) -> bool:
         """Whether its `weights` are all that it computes with."""
         return all(
-            x.lora is None and x.quantizer is None and not isinstance(x.weight, PackedWeight)
+            x.adapter is None and x.quantizer is None and not isinstance(x.weight, PackedWeight)
             for x in (self.up, self.down)
         )
 

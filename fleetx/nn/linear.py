@@ -1,10 +1,12 @@
 """Linear layers, with Megatron's column and row parallelism, and LoRA."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 
+import paddle
 from paddle import Tensor, nn
 
 from fleetx import ops
@@ -21,7 +23,20 @@ from fleetx.nn.context import block_context
 from fleetx.nn.layer import Layer, mark_sequence_parallel
 from fleetx.ops import Operand
 from fleetx.ops.packed import PackedWeight
+from fleetx.ops.runtime import assigned, replay
 from fleetx.spec.tensor import LoraSpec, TensorSpec
+
+_adapts = ContextVar("adapters take part", default=True)
+
+
+@contextmanager
+def without_adapters() -> Iterator[None]:
+    """Within this block, models under LoRA compute their base alone, and without gradients.
+
+    Tensors that a run trains whole, such as embeddings, keep their present values.
+    """
+    with assigned(_adapts, False), replay.paused(), paddle.no_grad():
+        yield
 
 
 class Linear(Layer):
@@ -45,6 +60,11 @@ class Linear(Layer):
         self.quantizer: nn.Layer | None = None  # see quantization.py
         self.lora = LoRA(spec, spec.lora, layout) if spec.lora else None
 
+    @property
+    def adapter(self) -> "LoRA | None":
+        """The one that takes part in this pass."""
+        return self.lora if self.lora is not None and _adapts.get() else None
+
     def forward(self, x: Tensor | Operand) -> Tensor:
         return self.matmul(x, self.bias)
 
@@ -53,11 +73,11 @@ class Linear(Layer):
             if self.quantizer is not None:
                 with _regathering(x):  # PACT's backward pass reads it
                     x, weight = self.quantizer(ops.tensor_of(x), weight)
-            return (ops.linear if self.lora is None else self.lora)(x, weight, bias)
+            return (self.adapter or ops.linear)(x, weight, bias)
 
     def matmul_after(self, kind: ops.Activation, x: Tensor, bias: Tensor | None) -> Tensor:
         """`matmul(activate(x + bias))`, as one op where nothing else needs the activation."""
-        if self.quantizer is not None or self.lora is not None:
+        if self.quantizer is not None or self.adapter is not None:
             return self.matmul(ops.activate(x, bias, kind))
         with zero.gathered(self.weight, self.layout) as weight:
             return ops.activate_linear(x, bias, weight, kind)
@@ -70,7 +90,7 @@ class Linear(Layer):
         with zero.gathered(self.weight, self.layout) as weight:
             weight = weight if self.quantizer is None else self.quantizer.used_weight(weight)
             y = ops.per_head_matmul(x, weight, columns, transposed)
-        return y if self.lora is None else y + self.lora.per_head(x, columns, transposed)
+        return y if self.adapter is None else y + self.adapter.per_head(x, columns, transposed)
 
     def rounded_input(self, x: Tensor) -> Tensor:
         """As `matmul` rounds it to integers, if it does."""

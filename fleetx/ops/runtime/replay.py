@@ -8,6 +8,8 @@ must name all that changes between passes; see `Layer.is_replayable`.
 import math
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 
 import numpy as np
 import paddle
@@ -15,12 +17,19 @@ from paddle import Tensor
 from paddle.profiler.utils import in_profiler_mode
 
 from fleetx.common.console import log
-from fleetx.ops.runtime import native
+from fleetx.ops.runtime import assigned, native
 from fleetx.ops.runtime.differentiable import Function, Paired, adopt_gradient, alias
 from fleetx.ops.runtime.native import Memory, Recording
 
 WARM_UP_PASSES = 8
 MOST_INPUT_VALUES, MOST_PARAMETER_VALUES = 1 << 18, 1 << 22  # beyond these, Python hardly counts
+
+_is_paused = ContextVar("replays are paused", default=False)
+
+
+def paused() -> AbstractContextManager[object]:
+    """For passes without gradients that call other kernels than the same layers usually do."""
+    return assigned(_is_paused, True)
 
 
 class Replay:
@@ -36,7 +45,7 @@ class Replay:
 
     def __call__(self, x: Tensor, *arrays: np.ndarray) -> Tensor:
         """`arrays` are the kernels' arguments that change. The result lasts for one call."""
-        if not (self._is_possible and native.serves(x)):
+        if _is_paused.get() or not (self._is_possible and native.serves(x)):
             return self._function(x)
         if (shapes := [tuple(a.shape) for a in (x, *arrays)]) != self._shapes:
             self._shapes, self._x, self._arrays = shapes, x, arrays
