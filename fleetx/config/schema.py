@@ -230,7 +230,7 @@ class GenerationConfig(Section):
     )
     batch_size: Count = key(8, "Prompts that one rank decodes at once.")
     cached_tokens: Natural = key(4096, "Tokens of earlier prompts that a CPU keeps for reuse.")
-    weight_type: Literal["float32", "bfloat16", "int8"] = key(
+    weight_type: Literal["float32", "bfloat16", "int8", "int4"] = key(
         "float32", "The weights' type during inference."
     )
 
