@@ -12,13 +12,26 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
 
 from fleetx.checkpoint.manifest import FILE_NAME, read_manifest
 from fleetx.checkpoint.reader import OPTIMIZER_FILES, Checkpoint
-from fleetx.checkpoint.source import Adapter, Computed, Factors, Pretrained, TensorSource
+from fleetx.checkpoint.source import (
+    Adapter,
+    Computed,
+    Factors,
+    Pretrained,
+    Quantized,
+    TensorSource,
+    after_changes,
+    packed_type,
+    read_blocks,
+    read_rounded,
+    widened,
+)
 from fleetx.common.errors import InputError
 from fleetx.common.files import FileName, describe_file, partial_of, refuse_newer, sync, validated
 from fleetx.common.hub import commit_of, use_revision
@@ -161,13 +174,21 @@ def untrained_rows(base: Pretrained, tokens: np.ndarray) -> list[int]:
     return tokens[alike != 1].tolist()  # a row of zeros is not even like itself
 
 
+class Merged(NamedTuple):
+    weights: TensorSource
+    adapter: Adapter
+    unmerged: TensorSource  # the checkpoint's tensors, and the base's others
+
+
 def merged(
     trained: Checkpoint, config: LoraConfig, open_base: Callable[[str], Pretrained]
-) -> tuple[TensorSource, Adapter]:
+) -> Merged:
+    """The update is added to the weights that training saw, so to rounded ones after QLoRA."""
     note = BaseNote.read(trained.folder)
     base, stored = note.open(trained.folder, trained.control, open_base), trained.shapes
     adapted = {x.name: x for x in base.spec.tensors().values() if x.layer_name + LORA_A in stored}
     whole = {name: shape for name, shape in stored.items() if not name.endswith((LORA_A, LORA_B))}
+    frozen = _as_held(base, config.base_type) if config.base_type else base.weights
 
     def factors(name: str) -> Factors:
         a, b = (Shard.whole(x.name, x.shape) for x in adapted[name].lora_factors(config.rank))
@@ -176,7 +197,7 @@ def merged(
     def read(shard: Shard) -> np.ndarray:
         if shard.name in stored:
             return trained.read(shard)
-        values = base.weights.read(shard)
+        values = frozen.read(shard)
         if shard.name not in adapted:
             return values
         a, b = adapted[shard.name].lora_factors(config.rank)
@@ -184,7 +205,15 @@ def merged(
         rows = Shard.whole(a.name, a.shape).narrow(0, shard.offset[0], shard.shape[0])
         columns = Shard(b.name, b.shape, (0, *shard.offset[1:]), (config.rank, *shard.shape[1:]))
         scaled = trained.read(rows) * np.float32(config.alpha / config.rank)
-        return values + np.tensordot(scaled, trained.read(columns), 1)
+        # The update lies in memory as the values do, since NumPy is slow to transpose.
+        if values.strides[0] < values.strides[-1]:
+            update = np.moveaxis(np.tensordot(trained.read(columns), scaled, (0, 1)), -1, 0)
+        else:
+            update = np.tensordot(scaled, trained.read(columns), 1)
+        return np.add(update, values, out=update)
+
+    def read_unmerged(shard: Shard) -> np.ndarray:
+        return (trained if shard.name in stored else base.weights).read(shard)
 
     shapes = replace(base.spec, num_classes=stored.get(SCORE, (0, None))[1]).shapes() | whole
     own = Adapter(
@@ -195,9 +224,39 @@ def merged(
         config.dropout,
         factors={name: partial(factors, name) for name in adapted},
         replaced=frozenset(whole),
+        frozen=frozen,
+        base_type=config.base_type,
     )
-    adapter = _stacked(base.adapter, own) if base.adapter else own
-    return Computed(trained.location, shapes, read), adapter
+    quantized = after_changes(frozen, updated=adapted, replaced=whole)
+    kept = after_changes(base.weights, replaced=whole)
+    # Rounding mixes a lower adapter into its base for good.
+    lower = None if config.base_type else base.adapter
+    return Merged(
+        Computed(trained.location, shapes, read, quantized),
+        _stacked(lower, own) if lower else own,
+        Computed(trained.location, shapes | stored, read_unmerged, kept),
+    )
+
+
+def _as_held(base: Pretrained, weight_type: str) -> TensorSource:
+    """With its block matrices and its tables of tokens rounded."""
+    source, quantized = base.weights, {}
+
+    def blocks(shard: Shard, wanted: str) -> np.ndarray:
+        own = quantized[shard.name].weight_type
+        return widened(read_blocks(source, shard, own), own, wanted)
+
+    for tensor in base.spec.tensors().values():
+        if tensor.is_block_matrix or tensor.role == "vocabulary":
+            own = packed_type(source, tensor.name, weight_type, tensor.role == "vocabulary")
+            quantized[tensor.name] = Quantized(own, own != weight_type, blocks)
+
+    def read(shard: Shard) -> np.ndarray:
+        if shard.name not in quantized:
+            return source.read(shard)
+        return read_rounded(source, shard, weight_type)
+
+    return Computed(source.location, source.shapes, read, quantized)
 
 
 def _stacked(lower: Adapter, upper: Adapter) -> Adapter:

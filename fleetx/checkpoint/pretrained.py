@@ -1,8 +1,8 @@
 """Opens whatever `Model.pretrained` names, and adapts it."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -22,17 +22,20 @@ from fleetx.checkpoint.formats.pickles import read_pickled_arrays
 from fleetx.checkpoint.formats.quantized import read_encoding
 from fleetx.checkpoint.formats.unused import Unused
 from fleetx.checkpoint.manager import find_checkpoint
-from fleetx.checkpoint.source import Computed, Pretrained
+from fleetx.checkpoint.source import TABLES, Computed, Pretrained, TensorSource, read_blocks
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.hub import find_file, lacks_file
+from fleetx.common.quantized import quantize
 from fleetx.common.text import read_json_object
 from fleetx.data.tokenizers.loading import tokenizer_beside
 from fleetx.distributed.control.agreement import agree_on_commit, agree_on_files
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.families import Json
-from fleetx.spec.transformer import HEAD, SCORE, WORDS, TransformerSpec
+from fleetx.spec.transformer import SCORE, WORDS, TransformerSpec
+
+_ROWS_AT_ONCE = 4096
 
 
 def open_pretrained(
@@ -62,12 +65,14 @@ def open_pretrained(
 
 
 def _checked(model: Pretrained) -> Pretrained:
-    return _checking(model, model.weights.shapes.keys() - _spared(model))
+    return _with_sources(
+        model, lambda x: _checking(x, model.spec, x.shapes.keys() - _spared(model))
+    )
 
 
 def finite(model: Pretrained) -> Pretrained:
     """Also checks what `open_pretrained` lets pass."""
-    return _checking(model, _spared(model))
+    return _with_sources(model, lambda x: _checking(x, model.spec, _spared(model)))
 
 
 def _spared(model: Pretrained) -> set[str]:
@@ -159,7 +164,7 @@ def with_labels(model: Pretrained, labels: Sequence[str]) -> Pretrained:
             return source.read(shard)
         return source.read(Shard.whole(SCORE, shard.global_shape))[:, order][shard.slices]
 
-    weights = Computed(source.location, source.shapes, read)
+    weights = Computed(source.location, source.shapes, read, source.quantized)
     return replace(model, weights=weights, labels=tuple(labels))
 
 
@@ -167,27 +172,58 @@ def with_vocabulary(model: Pretrained, size: int) -> Pretrained:
     """Drops the last rows of the embedding, or adds some."""
     if size == model.spec.vocab_size:
         return model
-    source = model.weights
-    tables = {x: (size, source.shapes[x][1]) for x in (WORDS, HEAD) if x in source.shapes}
+    resized = _with_sources(model, partial(_resized, size=size))
+    return replace(resized, spec=replace(model.spec, vocab_size=size))
+
+
+def _with_sources(model: Pretrained, change: Callable[[TensorSource], TensorSource]) -> Pretrained:
+    unmerged = model.unmerged and (model.unmerged[0], change(model.unmerged[1]))
+    return replace(model, weights=change(model.weights), unmerged=unmerged)
+
+
+def _resized(source: TensorSource, size: int) -> TensorSource:
+    tables = {x: Shard.whole(x, source.shapes[x]) for x in TABLES if x in source.shapes}
+
+    @cache
+    def mean_row(name: str) -> np.ndarray:
+        """It gets the mean logit. A zero row's would top all of GPT-2's."""
+        table, rows = tables[name], tables[name].shape[0]
+        slices = (table.narrow(0, first, _ROWS_AT_ONCE) for first in range(0, rows, _ROWS_AT_ONCE))
+        total = np.sum([source.read(x).sum(0, np.float64) for x in slices], 0)
+        return np.asarray(total / rows, np.float32)
 
     def read(shard: Shard) -> np.ndarray:
         if shard.name not in tables:
             return source.read(shard)
-        stored = Shard.whole(shard.name, source.shapes[shard.name])
-        if stored.overlap(shard).shape == shard.shape:
-            return source.read(stored.overlap(shard))
-        # The mean row gets the mean logit. A zero row's would top all of GPT-2's.
-        rows = source.read(stored)
-        added = np.tile(rows.mean(0), (shard.global_shape[0] - len(rows), 1))
-        return np.concatenate([rows, added])[shard.slices]
+        stored = tables[shard.name].overlap(shard)
+        return with_added_rows(shard, source.read(stored) if stored.size else None, np.asarray)
 
-    weights = Computed(source.location, source.shapes | tables, read)
-    return replace(model, weights=weights, spec=replace(model.spec, vocab_size=size))
+    def blocks(shard: Shard, weight_type: str) -> np.ndarray:
+        stored = tables[shard.name].overlap(shard)
+        rows = read_blocks(source, stored, weight_type) if stored.size else None
+        return with_added_rows(shard, rows, partial(quantize, weight_type=weight_type))
+
+    def with_added_rows(
+        shard: Shard, rows: np.ndarray | None, encode: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        if rows is not None and len(rows) == shard.shape[0]:
+            return rows
+        mean = encode(mean_row(shard.name)[shard.slices[1]])
+        grown = np.tile(mean, (shard.shape[0], 1))
+        if rows is not None:
+            grown[: len(rows)] = rows
+        return grown
+
+    shapes = source.shapes | {name: (size, x.shape[1]) for name, x in tables.items()}
+    quantized = {
+        name: x._replace(blocks=blocks) if name in tables and x.blocks else x
+        for name, x in source.quantized.items()
+    }
+    return Computed(source.location, shapes, read, quantized)
 
 
-def _checking(model: Pretrained, names: Container[str]) -> Pretrained:
+def _checking(source: TensorSource, spec: TransformerSpec, names: Container[str]) -> TensorSource:
     """These of its weights are refused as they are read, unless they are finite."""
-    source = model.weights
 
     def read(shard: Shard) -> np.ndarray:
         values = source.read(shard)
@@ -197,11 +233,11 @@ def _checking(model: Pretrained, names: Container[str]) -> Pretrained:
         place = tuple(int(start + n) for start, n in zip(shard.offset, first, strict=True))
         value = Shard(shard.name, shard.global_shape, place, (1,) * len(place))
         raise InputError(
-            f"{source.location}: {_name_of(value, model.spec)} holds {values[first]}, and weights "
+            f"{source.location}: {_name_of(value, spec)} holds {values[first]}, and weights "
             "must be finite; take an earlier checkpoint, or another copy of the model"
         )
 
-    return replace(model, weights=Computed(source.location, source.shapes, read))
+    return Computed(source.location, source.shapes, read, source.quantized)
 
 
 def _name_of(value: Shard, spec: TransformerSpec) -> str:

@@ -14,6 +14,7 @@ from fleetx.checkpoint.manifest import (
     read_manifest,
 )
 from fleetx.checkpoint.safetensors_file import read_slice
+from fleetx.checkpoint.source import NONE_QUANTIZED
 from fleetx.common.errors import InputError
 from fleetx.common.files import fault_of
 from fleetx.distributed.control.agreement import agree, find_copies, share_of_copy
@@ -24,6 +25,8 @@ OPTIMIZER_FILES = "optimizer"
 
 
 class Checkpoint:
+    quantized = NONE_QUANTIZED
+
     def __init__(self, folder: Path, control: ControlPlane, with_optimizer: bool = True) -> None:
         """All ranks open it together, and all raise the same error.
 

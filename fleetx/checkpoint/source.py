@@ -1,23 +1,29 @@
 """Stored weights, whatever their format, and the settings that travel with them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
+from fleetx.common.quantized import BLOCK, BLOCK_BYTES, dequantize, quantize, tensor_type
+from fleetx.config.model_section import LoraConfig
 from fleetx.config.schema import Config, QuantizationConfig
 from fleetx.distributed.parameters.shard import Shard
-from fleetx.spec.transformer import SCORE, TransformerSpec
+from fleetx.spec.transformer import HEAD, SCORE, WORDS, TransformerSpec
+
+TABLES = WORDS, HEAD  # their inputs are their last axis, and other matrices' their first
 
 _LARGEST = {
     "float32": float(np.finfo(np.float32).max),
     "bfloat16": (2 - 2**-7) * 2.0**127,
     "float16": float(np.finfo(np.float16).max),
     "q8_0": 127 * float(np.finfo(np.float16).max),  # a block's scale is a float16
+    "q4_0": 7 * float(np.finfo(np.float16).max),
 }
 
 
@@ -68,6 +74,18 @@ class Regularization:
         return config.updated(keys)
 
 
+class Quantized(NamedTuple):
+    """A matrix whose values have been rounded to few bits already."""
+
+    weight_type: str  # the smaller of int4 and int8 that keeps them
+    is_sensitive: bool = False  # it is to stay in 8 bits where the others get 4
+    # A slice's blocks as they are stored, in that type or a wider one, if they are Q4_0 or Q8_0.
+    blocks: Callable[[Shard, str], np.ndarray] | None = None
+
+
+NONE_QUANTIZED: Mapping[str, Quantized] = MappingProxyType({})
+
+
 class TensorSource(Protocol):
     @property
     def location(self) -> str: ...
@@ -76,11 +94,90 @@ class TensorSource(Protocol):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """By our global names, in our layout."""
 
+    @property
+    def quantized(self) -> Mapping[str, Quantized]: ...
+
     def read(self, shard: Shard) -> np.ndarray:
         """Reads one slice, and no more of the file than that takes."""
 
 
 def read_shard(source: TensorSource, shard: Shard) -> np.ndarray:
+    _require_shape(source, shard)
+    return source.read(shard) if shard.size else np.empty(shard.shape, np.float32)
+
+
+def packed_type(source: TensorSource, name: str, weight_type: str, is_table: bool) -> str:
+    """The type of one matrix of a model that is held in `weight_type`."""
+    stored = source.quantized.get(name)
+    if weight_type == "int4" and stored and stored.is_sensitive:
+        return "int8"
+    return tensor_type(weight_type, is_table)
+
+
+def stored_blocks(source: TensorSource, shard: Shard, weight_type: str) -> np.ndarray | None:
+    """[outputs, bytes], if the source has this slice in blocks that the type holds exactly."""
+    stored = source.quantized.get(shard.name)
+    if not (stored and stored.blocks and weight_type in (stored.weight_type, "int8")):
+        return None
+    _require_shape(source, shard)
+    if not shard.size or shard != _in_whole_blocks(shard):
+        return None
+    return stored.blocks(shard, weight_type)
+
+
+def read_blocks(source: TensorSource, shard: Shard, weight_type: str) -> np.ndarray:
+    """[outputs, bytes]. The slice is quantized unless the source has it so."""
+    if (blocks := stored_blocks(source, shard, weight_type)) is not None:
+        return blocks
+    values = read_shard(source, shard)
+    rows = values if shard.name in TABLES else values.reshape(len(values), -1).T
+    return quantize(rows, weight_type)
+
+
+def read_rounded(source: TensorSource, shard: Shard, weight_type: str) -> np.ndarray:
+    """A slice of a matrix, with the values that it has in a model that is held in that type."""
+    is_table, wide = shard.name in TABLES, _in_whole_blocks(shard)
+    own = packed_type(source, shard.name, weight_type, is_table)
+    values = dequantize(read_blocks(source, wide, own), own, wide.shape[1 if is_table else 0])
+    return (values if is_table else values.T).reshape(wide.shape)[shard.within(wide)]
+
+
+def widened(blocks: np.ndarray, weight_type: str, wanted: str) -> np.ndarray:
+    """Blocks of int8 hold the scales and levels of int4 as they are."""
+    if weight_type == wanted:
+        return blocks
+    each = blocks.reshape(-1, BLOCK_BYTES[weight_type])
+    scales, codes, zero = each[:, :2], each[:, 2:], np.uint8(8)
+    wide = np.concatenate([scales, (codes & 15) - zero, (codes >> 4) - zero], axis=1)
+    return wide.reshape(*blocks.shape[:-1], -1)
+
+
+def after_changes(
+    base: TensorSource, updated: Container[str] = (), replaced: Container[str] = ()
+) -> dict[str, Quantized]:
+    """What stays true of a base's `quantized` under an adapter.
+
+    A small update of weights in 4 bits would vanish if they were rounded to 4 bits again.
+    """
+    found = {}
+    for name, stored in base.quantized.items():
+        if name in updated:
+            found[name] = Quantized("int8", stored.is_sensitive or stored.weight_type == "int4")
+        elif name not in replaced:
+            found[name] = stored
+    return found
+
+
+def _in_whole_blocks(shard: Shard) -> Shard:
+    axis = 1 if shard.name in TABLES else 0
+    start, stop = shard.offset[axis] // BLOCK * BLOCK, shard.slices[axis].stop
+    stop = min(-(-stop // BLOCK) * BLOCK, shard.global_shape[axis])
+    offset, shape = [*shard.offset], [*shard.shape]
+    offset[axis], shape[axis] = start, stop - start
+    return Shard(shard.name, shard.global_shape, tuple(offset), tuple(shape))
+
+
+def _require_shape(source: TensorSource, shard: Shard) -> None:
     if (shape := source.shapes.get(shard.name)) is None:
         raise InputError(f"{source.location} lacks the tensor {shard.name}")
     if shape != shard.global_shape:
@@ -89,7 +186,6 @@ def read_shard(source: TensorSource, shard: Shard) -> np.ndarray:
             f"{list(shard.global_shape)}"
         )
     heartbeat.beat()
-    return source.read(shard) if shard.size else np.empty(shard.shape, np.float32)
 
 
 Factors = tuple[np.ndarray, np.ndarray]  # A is [inputs, rank], and B [rank, outputs...]
@@ -106,6 +202,8 @@ class Adapter:
     dropout: float
     factors: Mapping[str, Callable[[], Factors]]  # by the names of the weights
     replaced: frozenset[str]
+    frozen: TensorSource  # the base as training saw it
+    base_type: str | None  # to which training rounded it
 
 
 @dataclass(frozen=True)
@@ -124,6 +222,9 @@ class Pretrained:
     quantization: QuantizationConfig | None = None  # if the weights come with scales
     files: tuple[Path, ...] = ()  # that hold the weights, where the format has no checksums
     adapter: Adapter | None = None  # of a LoRA run, whose `weights` have it merged
+    # Of a run with a base_type: its keys, and its tensors beside the base's, which are not rounded.
+    unmerged: tuple[LoraConfig, TensorSource] | None = None
+    weight_type: str | None = None  # that suits weights which are stored quantized
     regularization: Regularization = field(default_factory=Regularization)
 
     @property
@@ -138,13 +239,14 @@ class Computed(NamedTuple):
     location: str
     shapes: dict[str, tuple[int, ...]]
     read: Callable[[Shard], np.ndarray]
+    quantized: Mapping[str, Quantized] = NONE_QUANTIZED
 
 
 class Without:
     """A source that hides the tensors whose names have these endings."""
 
     def __init__(self, source: TensorSource, *endings: str) -> None:
-        self.location, self.read = source.location, source.read
+        self.location, self.read, self.quantized = source.location, source.read, source.quantized
         self.shapes = {name: s for name, s in source.shapes.items() if not name.endswith(endings)}
 
 

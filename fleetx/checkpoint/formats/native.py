@@ -52,9 +52,10 @@ def read(
     stored, spec = read_settings(folder := checkpoint.folder, checkpoint.manifest)
     model = stored.config.model
     weights: TensorSource = checkpoint
-    adapter = None
+    adapter = unmerged = None
     if model.lora:
-        weights, adapter = bases.merged(checkpoint, model.lora, partial(open_base, spec))
+        weights, adapter, apart = bases.merged(checkpoint, model.lora, partial(open_base, spec))
+        unmerged = (model.lora, apart) if model.lora.base_type else None
     shapes = replace(spec, num_classes=model.num_classes).shapes()
     found = {item for item in weights.shapes.items() if not item[0].endswith(QUANTIZATION_SUFFIXES)}
     if odd := found ^ set(shapes.items()):
@@ -73,6 +74,7 @@ def read(
         quantization=stored.config.quantization,
         files=(folder / FILE_NAME,),  # it has the checksums of the others
         adapter=adapter,
+        unmerged=unmerged,
         reads_pairs=len(task_of(stored.config.data.train.dataset).texts) > 1,
         regularization=Regularization.of_run(stored.config),
     )

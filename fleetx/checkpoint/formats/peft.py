@@ -65,6 +65,8 @@ def read(location: str, open_base: Open, open_beside: Open, resize: Resize) -> P
         labels=base.labels if classes == base.classes else (),
         files=(*base.files, path, file),
         adapter=None,
+        unmerged=None,
+        weight_type=None,
         left_out=tuple(dict.fromkeys(base.left_out + changes.left_out)),
     )
 

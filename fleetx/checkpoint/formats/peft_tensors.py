@@ -20,7 +20,7 @@ from fleetx.checkpoint.formats import foreign
 from fleetx.checkpoint.formats.arrays import Array, Index, read_floats, safetensors_arrays
 from fleetx.checkpoint.formats.foreign import Part, Unread
 from fleetx.checkpoint.formats.peft_config import CONFIG, AdapterConfig
-from fleetx.checkpoint.source import Adapter, Factors, TensorSource
+from fleetx.checkpoint.source import Adapter, Factors, TensorSource, after_changes
 from fleetx.common.errors import InputError
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.families import Family, Naming
@@ -191,6 +191,7 @@ class Adapted:
             for name, own in _by_tensor(parts).items()
         }
         self.shapes = base.shapes | {part.shard.name: part.shard.global_shape for part in parts}
+        self.quantized = after_changes(base, updated=self.changed)
 
     def read(self, shard: Shard) -> np.ndarray:
         is_known = self._base.shapes.get(shard.name) == shard.global_shape
