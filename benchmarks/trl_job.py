@@ -1,12 +1,22 @@
-"""What the recipes `sft` and `dpo` do, as a user of TRL would write it, at its fastest on a CPU."""
+"""What our recipes do, as a user of TRL would write it, at its fastest on a CPU."""
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import datasets
 import peft
 import trl
+
+from projects.rl.rewards import similarity
+
+
+def exact_match(completions: list[Any], answer: list[str], **kwargs: Any) -> list[float]:
+    texts = [completion[0]["content"].strip() for completion in completions]
+    return [float(text == right) for text, right in zip(texts, answer, strict=True)]
+
 
 # Padding-free rows, eager attention, micro-batches and a precomputed reference gain nothing.
 _SETTINGS = {
@@ -22,6 +32,7 @@ _SETTINGS = {
 _OBJECTIVES = {
     "sft": (trl.SFTTrainer, trl.SFTConfig, {"learning_rate": 2e-4}),
     "dpo": (trl.DPOTrainer, trl.DPOConfig, {"learning_rate": 1e-5}),
+    "grpo": (partial(trl.GRPOTrainer, reward_funcs=[exact_match, similarity]), trl.GRPOConfig, {}),
 }
 
 

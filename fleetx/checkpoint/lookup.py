@@ -52,6 +52,13 @@ def is_named_alone(config: Config) -> bool:
     return config.origins.is_override(_MODEL)
 
 
+def stored_config(name: str) -> Config | None:
+    """The keys of the model and of its answers, if the name is a run's or a checkpoint's."""
+    if not (stored := next(_manifests_in(name), None)):
+        return None
+    return read_config({x: stored[1].config.get(x) for x in ("Model", "Generation")}, [])
+
+
 def _keys_of_run(
     name: str, manifest: Manifest, written: Config, with_splits: bool
 ) -> dict[str, Any]:
@@ -76,6 +83,8 @@ def _keys_of_run(
         log.info(f"{name} was trained by {own}; to score with it, pass -o Model.objective={own}")
     elif not (written.model.objective or run.model.own_objective):
         taken |= {"loss", "metric", "dpo"}
+    if run.model.answer_metric:  # `eval` decides on that one
+        taken.discard("metric")
     model = run.model.model_dump(include=taken, exclude_none=True)
     if not with_splits:
         left_out = _OF_ITS_FILES  # its input stays, so that eval can tell what was trained on

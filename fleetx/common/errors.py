@@ -10,6 +10,10 @@ class InputError(Exception):
     """Bad input. The message names the thing, the cause and the way out."""
 
 
+class BetweenStepsError(InputError):
+    """All ranks raise it together, while no update is under way. So the run is saved first."""
+
+
 class RankLostError(Exception):
     """Another rank failed or ended, so this one cannot go on."""
 

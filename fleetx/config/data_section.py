@@ -21,14 +21,18 @@ from fleetx.config.fields import (
 Split = Literal["train", "eval", "test"]
 SPLITS: tuple[Split, ...] = ("train", "eval", "test")
 PARTS = {"train": 0, "eval": 1, "test": 2}  # their places in `dataset.split`
-OwnFiles = Literal["GPTDataset", "InstructionDataset", "PreferenceDataset", "TableDataset"]
-RowKind = Literal["text", "chats", "preferences", "labelled"]
+OwnFiles = Literal[
+    "GPTDataset", "InstructionDataset", "PreferenceDataset", "PromptDataset", "TableDataset"
+]
+RowKind = Literal["text", "chats", "preferences", "prompts", "labelled"]
 DATASETS: dict[RowKind, OwnFiles] = {
     "text": "GPTDataset",
     "chats": "InstructionDataset",
     "preferences": "PreferenceDataset",
+    "prompts": "PromptDataset",
     "labelled": "TableDataset",
 }
+WITH_PROMPTS: tuple[RowKind, ...] = ("chats", "preferences", "prompts")
 GlueName = Literal["CoLA", "SST2", "MRPC", "QQP", "STSB", "MNLI", "QNLI", "RTE", "WNLI"]
 DEFAULT_LENGTH = "the model's positions, at most 2048 with RoPE"
 

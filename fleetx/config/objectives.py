@@ -5,18 +5,28 @@ import re
 import sys
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from fleetx.common.errors import either, suggestion
 from fleetx.common.machine import hush_paddle_import
-from fleetx.config.data_section import DATASETS, RowKind
+from fleetx.config.data_section import DATASETS, WITH_PROMPTS, RowKind
 from fleetx.config.fields import ConfigError
-from fleetx.config.model_section import DROPOUT_KEYS, OBJECTIVES, DpoConfig, ModelConfig
+from fleetx.config.model_section import (
+    DROPOUT_KEYS,
+    EXACT_MATCH,
+    OBJECTIVES,
+    DpoConfig,
+    GrpoConfig,
+    MetricName,
+    ModelConfig,
+)
 from fleetx.config.schema import Config
 
 FINETUNE = "GPTFinetuneModule"
 SKIPPED = "Compress.Quantization.skip_tensor_map"
 OBJECTIVE, DATASET = "Model.objective", "Data.Train.dataset.name"
+REWARDS, METRIC = "Model.grpo.rewards", "Model.metric.eval.name"
+_SCORED_TOKENS = 512  # of an answer that gets a reward, unless max_dec_len is set; as in TRL
 
 
 def with_rows(config: Config) -> Config:
@@ -64,14 +74,14 @@ def rows_of(objective: Any) -> RowKind:
 
 
 def import_class(key: str, name: str, ours: Collection[str]) -> type[Any]:
-    """A user's, by its import path from the working folder."""
-    home, _, attribute = name.replace(":", ".").rpartition(".")
-    if not home or not all(part.isidentifier() for part in home.split(".")):
-        raise ConfigError(
-            key,
-            f"is {name}, but only {', '.join(ours)} or an import path such as "
-            f"package.file.Class is supported{suggestion(name, ours)}",
-        )
+    if not isinstance(found := import_named(key, name, ours, "Class"), type):
+        raise ConfigError(key, f"is {name}, which is not a class")
+    return found
+
+
+def import_named(key: str, name: str, ours: Collection[str], kind: str) -> Any:
+    """A user's class or function, by its import path from the working folder."""
+    home, attribute = _import_path(key, name, ours, kind)
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     hush_paddle_import()
@@ -79,9 +89,20 @@ def import_class(key: str, name: str, ours: Collection[str]) -> type[Any]:
         found = getattr(importlib.import_module(home), attribute, None)
     except ModuleNotFoundError as error:
         raise ConfigError(key, f"is {name}, but there is no module {error.name}") from None
-    if not isinstance(found, type):
-        raise ConfigError(key, f"is {name}, but {home} has no class {attribute}")
+    if not callable(found):
+        raise ConfigError(key, f"is {name}, but {home} has no {kind.lower()} {attribute}")
     return found
+
+
+def _import_path(key: str, name: str, ours: Collection[str], kind: str) -> tuple[str, str]:
+    home, _, attribute = name.replace(":", ".").rpartition(".")
+    if not home or not all(part.isidentifier() for part in home.split(".")):
+        raise ConfigError(
+            key,
+            f"is {name}, but only {', '.join(ours)} or an import path such as "
+            f"package.file.{kind} is supported{suggestion(name, ours)}",
+        )
+    return home, attribute
 
 
 def resolve_objective(config: Config) -> Config:
@@ -91,13 +112,19 @@ def resolve_objective(config: Config) -> Config:
         model = model.replace(module=FINETUNE)
     if model.module == "GPTModule" or (dataset.is_packed and not classifies):
         _refuse_classifier_keys(model, dataset.name)
+    _check_metric(config)
     _check_labels(model)
-    if dataset.rows == "preferences":  # dropout would differ between the two answers
+    # Dropout would differ between a pair's answers, and between the sampler and the trainer.
+    if dataset.rows in ("preferences", "prompts"):
         model = model.replace(**dict.fromkeys(set(DROPOUT_KEYS) - model.model_fields_set, 0.0))
-    if config.objective == "dpo":
-        model = model.replace(dpo=model.dpo or DpoConfig())
-    elif model.dpo and not model.own_objective:
-        raise ConfigError("Model.dpo", f"is for the objective dpo, but this is {config.objective}")
+    for name, section in (("dpo", DpoConfig), ("grpo", GrpoConfig)):
+        if config.objective == name:
+            model = model.replace(**{name: getattr(model, name) or section()})
+        elif getattr(model, name) and not model.own_objective:
+            complaint = f"is for the objective {name}, but this is {config.objective}"
+            raise ConfigError(f"Model.{name}", complaint)
+    for reward in set(model.grpo.rewards if model.grpo else ()) - {EXACT_MATCH}:
+        _import_path(REWARDS, reward, [EXACT_MATCH], "function")
     if config.engine.sample_prompts and (classifies or not model.is_built_in):
         raise ConfigError("Engine.sample_prompts", "is only for the built-in language models")
     if model.lora and config.quantization:
@@ -112,8 +139,60 @@ def resolve_objective(config: Config) -> Config:
     return config.replace(model=model)
 
 
+def with_answer_length(config: Config) -> Config:
+    """For a run that scores generated answers. `generate` has defaults of its own."""
+    model, generation = config.model, config.generation
+    if not (model.grpo or model.answer_metric) or "max_dec_len" in generation.model_fields_set:
+        return config
+    return config.updated({"Generation.max_dec_len": _SCORED_TOKENS})
+
+
+def require_rollouts(config: Config) -> None:
+    """For a run that trains by GRPO."""
+    generation, grpo = config.generation, config.model.grpo
+    assert grpo
+    if generation.decode_strategy != "sampling":
+        complaint = f"is {generation.decode_strategy}, but GRPO learns from samples; unset it"
+        raise ConfigError("Generation.decode_strategy", complaint)
+    for name, value in (("temperature", 0), ("top_k", 1)):
+        if getattr(generation, name) == value:
+            complaint = f"is {value}, so a group's completions would be equal, and teach nothing"
+            raise ConfigError(f"Generation.{name}", complaint)
+    if generation.num_return_sequences not in (1, grpo.num_generations):
+        complaint = "does not set the size of a group; use Model.grpo.num_generations"
+        raise ConfigError("Generation.num_return_sequences", complaint)
+    if grpo.beta and not config.model.pretrained:
+        complaint = "keeps the model near its pretrained weights, but Model.pretrained is unset"
+        raise ConfigError("Model.grpo.beta", complaint)
+
+
+def _check_metric(config: Config) -> None:
+    model, dataset = config.model, config.data.train.dataset
+    if not (model.metric and model.is_built_in):
+        return
+    for_classes = get_args(MetricName)
+    for split, choice in vars(model.metric).items():
+        key, name = f"Model.metric.{split}.name", choice.name
+        if name is None:
+            continue
+        if dataset.rows == "labelled":
+            if name not in for_classes:
+                hint = suggestion(name, for_classes)
+                raise ConfigError(key, f"is {name}, but should be {either(for_classes)}{hint}")
+        elif name in for_classes or split == "train":
+            raise ConfigError(
+                key,
+                f"is for classifiers here, but {dataset.name} has no labels; to score generated "
+                f"answers, set {METRIC} to ExactMatch or a reward function",
+            )
+        elif dataset.rows not in WITH_PROMPTS:
+            raise ConfigError(key, f"scores answers, but {dataset.name} has no prompts")
+        elif model.answer_metric != EXACT_MATCH:
+            _import_path(key, name, ["ExactMatch"], "function")
+
+
 def _refuse_classifier_keys(model: ModelConfig, dataset: str) -> None:
-    for key in ("num_classes", "labels", "lead_in", "loss", "metric"):
+    for key in ("num_classes", "labels", "lead_in", "loss"):
         if getattr(model, key) is not None:
             raise ConfigError(f"Model.{key}", f"is for classifiers, but {dataset} has no labels")
 

@@ -12,7 +12,7 @@ from fleetx.common.errors import InputError, suggestion
 from fleetx.config.data_section import DataConfig, DatasetConfig, GlueName
 from fleetx.config.fields import ConfigError, Origins
 from fleetx.config.layouts import check_layout
-from fleetx.config.objectives import FINETUNE, resolve_objective, with_rows
+from fleetx.config.objectives import FINETUNE, require_rollouts, resolve_objective, with_rows
 from fleetx.config.paddlefleetx import translated
 from fleetx.config.parallel import KEYS, Degrees, resolve_batches
 from fleetx.config.schema import (
@@ -92,9 +92,11 @@ def require_training(config: Config) -> None:
     if model.module == FINETUNE and config.objective == "pretrain":
         raise ConfigError(
             "Model.module",
-            f"is {FINETUNE}, which needs sft, dpo or classify in Model.objective; GPTModule trains "
-            "on plain text",
+            f"is {FINETUNE}, which needs sft, dpo, grpo or classify in Model.objective; GPTModule "
+            "trains on plain text",
         )
+    if config.objective == "grpo":
+        require_rollouts(config)
 
 
 def for_inference(config: Config) -> Config:

@@ -46,15 +46,18 @@ def evaluate(
     """The loss and the module's metrics. The test pass also writes its predictions in `folder`."""
     module, config, control = model.module, model.module.config, model.layout.control
     count = evaluated_count(config, split, samples)
-    results, rows = _forward_only(model, split, samples, range(count), on_progress, phase)
-    results = module.summarize(results)
+    place = folder or (lambda: config.output_folder)
+    results: dict[str, Any] = {"loss": None}
+    rows: list[Any] = []
+    if module.reports_loss:
+        results, rows = _forward_only(model, split, samples, range(count), on_progress, phase)
+    results = module.summarize(results) | module.score(split, place, on_progress)
     if not rows:
         return results
     predictions = np.array(rows)
 
     def write() -> None:
-        place = folder() if folder else config.output_folder
-        if path := module.write_predictions(place, predictions):
+        if path := module.write_predictions(place(), predictions):
             log.info(f"wrote {len(predictions):,} predictions to {path}")
 
     if split == "test":
@@ -100,6 +103,7 @@ def _forward_only(
             of_batch = model.run_passes(micro_batches, None, lambda done: None)
             sums += of_batch.loss_and_count()
             metrics.merge(of_batch)
+            metrics.take_reports(module)
     finally:
         module.model.train()
     loss, targets = model.layout.world.all_reduce(sums).tolist()

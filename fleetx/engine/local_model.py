@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -18,12 +19,13 @@ from fleetx.config.parallel import batch_sizes, passes_to_run
 from fleetx.data.batching import Share, prefetched, shares_of
 from fleetx.data.samples import Samples
 from fleetx.distributed import balance
+from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.parameters import weights as weight_tools
 from fleetx.distributed.parameters.store import ParameterStore
 from fleetx.distributed.pipeline_schedule import PipelineSchedule
 from fleetx.distributed.precision import settle_precision
 from fleetx.engine.metrics import BatchMetrics
-from fleetx.engine.module import Losses, Module
+from fleetx.engine.module import Filler, Losses, Module
 from fleetx.ops.runtime import amp, randomness
 from fleetx.spec.tensor import Origin
 
@@ -64,8 +66,21 @@ def read_batches(
             if not isinstance(data, list) or len(data) != len(shares):
                 name = type(module).__name__
                 raise InputError(f"{name}.prepare must return a list of as many batches as it gets")
+            if type(module).prepare is not Module.prepare:
+                shares, data = _without_fillers(shares, data, layout.control)
             data = samples.same_shape(data) if layout.pp.size > 1 else data
             yield batch, list(map(MicroBatch, shares, data, map(samples.shape_of, data)))
+
+
+def _without_fillers(
+    shares: list[Share], data: list[Any], control: ControlPlane
+) -> tuple[list[Share], list[Any]]:
+    """Ranks make the same passes, so one is left out only if it teaches none of them anything."""
+    counts = [x.counts and not isinstance(own, Filler) for x, own in zip(shares, data, strict=True)]
+    needed = control.decide("the passes", lambda: counts, lambda ranks: np.any(ranks, 0).tolist())
+    kept = np.flatnonzero(needed).tolist() or [0]
+    batches = [x.batch if isinstance(x, Filler) else x for x in data]
+    return [replace(shares[n], counts=counts[n]) for n in kept], [batches[n] for n in kept]
 
 
 class LocalModel:

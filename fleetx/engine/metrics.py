@@ -4,6 +4,7 @@ Each rank adds up its own as device tensors. Only a report reads them, and so wa
 """
 
 import io
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -47,6 +48,11 @@ class Metrics:
         self._add_loads(other.loads)
         self.spared += other.spared
 
+    def take_reports(self, module: Module) -> None:
+        for name, values in module.reported.items():
+            self._add_term(name, paddle.full([], math.fsum(values), "float64"), len(values))
+        module.reported.clear()
+
     def as_json(self) -> dict[str, Any]:
         """For `reduce_ranks`."""
         return {
@@ -59,6 +65,8 @@ class Metrics:
         }
 
     def _add_term(self, name: str, total: Tensor, count: Tensor | float) -> None:
+        if name in OWN_FIELDS:
+            raise InputError(f"a module's term cannot be called {name}; that name is reserved")
         self._sums[name] = self._sums[name] + total if name in self._sums else total
         self._counts[name] = self._counts.get(name, 0) + count
 
@@ -82,8 +90,6 @@ class BatchMetrics(Metrics):
         self._count += losses.count
         self.spared += losses.spared
         for name, value in losses.terms.items():
-            if name in OWN_FIELDS:
-                raise InputError(f"a module's term cannot be called {name}; that name is reserved")
             value = value if isinstance(value, Tensor) else paddle.full([], float(value), "float64")
             self._add_term(name, value.detach().astype("float64").reshape([]), losses.count)
         if self._layout.sep.rank == 0 and losses.predictions is not None:
@@ -137,7 +143,8 @@ class TrainingMetrics:
     def add(self, result: StepResult, tokens: int) -> None:
         self.sums = self.sums + result.sums
         self._steps += 1
-        self._tokens += tokens
+        self._tokens += tokens + self._module.generated_tokens
+        self._metrics.take_reports(self._module)
         self._metrics.merge(result.metrics)
 
     @contextmanager
@@ -159,8 +166,9 @@ class TrainingMetrics:
             lambda: self._metrics.as_json() | {"peak": peak},
             lambda parts: (max(x["peak"] for x in parts), _computed(parts), *reduce_ranks(parts)),
         )
+        loss = loss / count if count else math.nan
         record = {
-            "loss": loss / count if count else float("nan"),
+            "loss": loss if self._module.reports_loss else None,
             "found_inf": int(skipped),
             "tokens_per_s": rate,
             "ips_total": rate,

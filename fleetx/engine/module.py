@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,27 @@ class Losses:
                 raise InputError(f"Losses: {name} has the shape {list(shape)}; give its sum")
 
 
+@dataclass(frozen=True)
+class Filler:
+    """From `prepare`, for a micro-batch that has nothing to teach.
+
+    It counts for nothing, and `batch` runs only to keep this rank in step with the others.
+    """
+
+    batch: Any
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where training stands."""
+
+    step: int = 0  # the last that is done
+    last_step: int | None = None
+    epoch: float = 0
+    batch: range = range(0)  # the next step's samples, on all ranks
+    iteration: int = 0  # the steps that this batch has had
+
+
 class Module(ABC):
     """Subclass this and name the class in `Model.module`. Three methods are required."""
 
@@ -56,9 +78,14 @@ class Module(ABC):
     follows_split = False  # True spares it the check that `build_data` heeds dataset.split
     is_small_copy = False  # true under `verify`
     best_metric: str | None = None  # its highest marks the best checkpoint; else the lowest loss
+    reports_loss = True  # False if its value says nothing; validation then only calls `score`
+    iterations = 1  # the steps in a row that each batch gets
+    progress = Progress()
+    generated_tokens = 0  # by `prepare` for this step on all ranks, for the speed in the log
 
     def __init__(self, config: Config, layout: Layout) -> None:
         self.config, self.layout = config, layout
+        self.reported: dict[str, list[float]] = defaultdict(list)  # until the engine takes them
 
     @classmethod
     def model_spec(cls, config: Config) -> ModelSpec | None:
@@ -105,6 +132,17 @@ class Module(ABC):
     def prepare(self, batches: list[Any]) -> list[Any]:
         """Runs without gradients before a step's passes, which get these micro-batches instead."""
         return batches
+
+    def report(self, **values: Iterable[float]) -> None:
+        """For `prepare`: the next report has the mean of each, over all ranks and steps."""
+        for name, own in values.items():
+            self.reported[name] += map(float, own)
+
+    def score(
+        self, split: Split, folder: Callable[[], Path], on_progress: Callable[[float], None]
+    ) -> dict[str, float | None]:
+        """More results of an evaluation. All ranks call this, and rank 0 may write in `folder`."""
+        return {}
 
     def metrics(self, split: Split, predictions: np.ndarray) -> dict[str, float]:
         """From all ranks' predictions, in order: of a split, or since the last report."""

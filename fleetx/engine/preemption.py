@@ -31,7 +31,7 @@ _SPARE_SHARE, _MOST_SPARE_SECONDS = 0.01, 60  # of the time left, for a busy mac
 _POLL_SECONDS = 0.1
 
 
-class _StoppedError(Exception):
+class StoppedError(Exception):
     """Takes the main thread out of work whose result is no longer wanted."""
 
 
@@ -74,7 +74,7 @@ class PreemptionHandler:
         with self._turn:
             self._turn.wait_for(lambda: self._last is not None)
             if self._begun == self._last:
-                raise _StoppedError
+                raise StoppedError
             self._begun += 1
         yield
         with self._turn:
@@ -137,7 +137,7 @@ class PreemptionHandler:
         except Exception as error:
             self._error = error
         if not self._wait(lambda: self._has_left, _GRACE_SECONDS):
-            interrupt(_StoppedError())
+            interrupt(StoppedError())
             if self._control.size > 1 and not self._wait(lambda: self._has_left, _STUCK_SECONDS):
                 log.warning(self._error or "ending within a collective that cannot be left")
                 self._control.flush()

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, ValidationError
 from fleetx.checkpoint.manager import CheckpointManager, find_checkpoint
 from fleetx.checkpoint.manifest import FILE_NAME
 from fleetx.checkpoint.reader import Checkpoint
-from fleetx.common.errors import InputError
+from fleetx.common.errors import BetweenStepsError, InputError
 from fleetx.common.files import validated
 from fleetx.config.fields import Natural, flattened
 from fleetx.config.paddlefleetx import translated_identity
@@ -24,7 +24,7 @@ DATA = "training data, "  # starts those keys of a run's identity that `Samples.
 
 class Validation(BaseModel):
     step: int
-    loss: float
+    loss: float | None
     data: dict[str, Any]  # what it was measured on
     metric: float | None = None  # the module's `best_metric`
     scores: dict[str, float] = {}  # all that are finite; earlier releases stored none
@@ -33,14 +33,14 @@ class Validation(BaseModel):
     def of(
         cls, step: int, scores: dict[str, Any], data: dict[str, Any], metric: str | None
     ) -> "Validation | None":
-        """None if it has no loss to compare."""
+        """None if it has nothing to compare."""
         finite = {name: x for name, x in scores.items() if x is not None and math.isfinite(x)}
-        if "loss" not in finite:
+        if "loss" not in finite and (scores["loss"] is not None or metric not in finite):
             return None
-        found = cls(step=step, loss=finite["loss"], data=data, scores=finite)
+        found = cls(step=step, loss=finite.get("loss"), data=data, scores=finite)
         if metric:
             if metric not in scores:
-                raise InputError(
+                raise BetweenStepsError(
                     f"the module's best_metric, {metric}, is not among its metrics: "
                     + ", ".join(scores)
                 )
@@ -52,7 +52,7 @@ class Validation(BaseModel):
 
     @property
     def merit(self) -> tuple[float, float]:
-        return -math.inf if self.metric is None else self.metric, -self.loss
+        return -math.inf if self.metric is None else self.metric, -(self.loss or 0)
 
 
 class RunState(BaseModel):
@@ -60,6 +60,7 @@ class RunState(BaseModel):
 
     step: Natural = 0
     samples: Natural = 0  # of the present data, consumed by the whole job
+    iteration: Natural = 0  # the steps that the next batch has had, if it gets several
     epoch_size: Natural | None = None
     earlier_data: list[EarlierData] = []
     new_data_steps: list[Natural] = []  # after which the data changed
@@ -101,7 +102,7 @@ class RunState(BaseModel):
         initial, best = self.initial, self.best
         if not (initial and best and self.step):
             return None
-        name, before, after = "loss", initial.loss, best.loss
+        name, before, after = "loss", initial.loss or 0, best.loss or 0
         has_gained = after < before
         if initial.metric is not None and best.metric is not None:
             name, before, after = best.data["metric"], initial.metric, best.metric
@@ -123,6 +124,7 @@ class RunState(BaseModel):
             its_size = self.epoch_size or was.get("samples") or epoch_size
             earlier = [*self.earlier_data, EarlierData(was, self.samples, its_size)]
             changes |= {"earlier_data": earlier, "samples": 0, "validations_since_best": 0}
+            changes["iteration"] = 0
             changes["new_data_steps"] = [*self.new_data_steps, self.step]
         return self.model_copy(update=changes)
 

@@ -15,7 +15,7 @@ from fleetx.data.batching import Timeline
 from fleetx.data.samples import Samples, data_identities, in_epochs
 from fleetx.distributed.control.agreement import agree
 from fleetx.engine.local_model import Batches, read_batches
-from fleetx.engine.module import Module
+from fleetx.engine.module import Module, Progress
 from fleetx.engine.output import refuse_foreign
 from fleetx.engine.resume import DATA, RunState, find_resume_point
 from fleetx.optim.optimizer import state_names
@@ -68,7 +68,9 @@ class TrainingSchedule:
             self.start.best = None  # it lies in another run's folder
             self.start.validations_since_best = 0
         left, limit = self.timeline.steps_left(self.start.samples), engine.max_steps
-        ends = [] if left is None else [self.start.step + left]
+        self.start.iteration = min(self.start.iteration, module.iterations - 1)
+        begun = self.start.step - self.start.iteration
+        ends = [] if left is None else [max(self.start.step, begun + left * module.iterations)]
         self.last_step = min(ends + ([] if limit is None or limit < 0 else [limit]), default=None)
         self.start.first_planned_steps = self.start.first_planned_steps or self.last_step
         self._plan_the_decay()
@@ -80,19 +82,31 @@ class TrainingSchedule:
     def training_batches(self) -> Batches:
         def ranges() -> Iterator[range]:
             batch = self.timeline.batch_at(self.start.samples)
+            done = self.start.iteration
             while True:
-                yield batch
-                batch = self.timeline.batch_at(batch.stop)
+                yield from [batch] * (self._module.iterations - done)
+                batch, done = self.timeline.batch_at(batch.stop), 0
 
         steps = None if self.last_step is None else max(0, self.last_step - self.start.step)
         return read_batches(self._module, "train", self.data["train"], islice(ranges(), steps))
+
+    def advance(self, state: RunState, batch: range) -> None:
+        """By a step on this batch."""
+        state.step += 1
+        state.iteration = (state.iteration + 1) % self._module.iterations
+        state.samples = batch.start if state.iteration else self.timeline.after(batch)
+
+    def progress_at(self, state: RunState) -> Progress:
+        epoch, batch = self.timeline.epochs_at(state.samples), self.timeline.batch_at(state.samples)
+        return Progress(state.step, self.last_step, epoch, batch, state.iteration)
 
     def samples_in_all(self) -> int | None:
         """That the run takes from its first step to its last."""
         if self.last_step is None:
             return None
         timeline, steps = self.timeline, max(0, self.last_step - self.start.step)
-        count = self.start.samples + steps * timeline.batch_size
+        batches = -(-(steps + self.start.iteration) // self._module.iterations)
+        count = self.start.samples + batches * timeline.batch_size
         return count if timeline.end is None else min(count, timeline.end)
 
     def ends_at(self, state: RunState) -> bool:
@@ -142,7 +156,8 @@ class TrainingSchedule:
 
     def _ended_epoch(self, state: RunState) -> int | None:
         epochs, into_epoch = divmod(state.samples, self.timeline.epoch_size)
-        return epochs if self._config.engine.run_mode == "epoch" and not into_epoch else None
+        has_ended = not into_epoch and not state.iteration
+        return epochs if self._config.engine.run_mode == "epoch" and has_ended else None
 
     def _make_timeline(self) -> Timeline:
         config = self._config

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.common.console import log, outliving_the_terminal
-from fleetx.common.errors import InputError, counted
+from fleetx.common.errors import BetweenStepsError, InputError, counted
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.machine import uses_kernels
 from fleetx.config import Config
@@ -84,7 +84,9 @@ class Trainer:
             lambda step, path: self.callbacks.add(Event("save", step, checkpoint=path)),
         )
         log_settings(schedule, self.train_step, checked.estimate)
-        self._flops_per_token = module.flops_per_token() or checked.flops_per_token
+        own_flops = module.flops_per_token()
+        self._flops_per_token = checked.flops_per_token if own_flops is None else own_flops
+        module.progress = schedule.progress_at(self.state)
 
     def run(self) -> Outcome:
         state, schedule = self.state, self.schedule
@@ -102,7 +104,7 @@ class Trainer:
             self.metrics = TrainingMetrics(self.module, self._flops_per_token, state.unreported)
             try:
                 stop_signal = self.preemption.run(
-                    self._run_to_the_end, partial(self._save, False), self.saver.expected_seconds
+                    self._run_or_save, partial(self._save, False), self.saver.expected_seconds
                 )
             except Exception:
                 with suppress(Exception):
@@ -148,6 +150,16 @@ class Trainer:
             folder.record_config(self.config, schedule.start_is_saved)
         self.reporter = Reporter(self.config, folder, schedule, state)
         stack.callback(self.reporter.dashboards.close)
+
+    def _run_or_save(self) -> None:
+        try:
+            self._run_to_the_end()
+        except BetweenStepsError:
+            if self.state.step > self.schedule.start.step:
+                with self.preemption.critical_section():
+                    self._save(False)
+                log.info(f"step {self.state.step} is saved, and the same command goes on from it")
+            raise
 
     def _run_to_the_end(self) -> None:
         state, schedule = self.state, self.schedule
@@ -195,7 +207,8 @@ class Trainer:
                 with self.preemption.critical_section():
                     rate = schedule.rate_at(step)
                     result = train_step.apply_gradients(gradients, rate)
-                    state.step, state.samples = step, schedule.timeline.after(batch)
+                    schedule.advance(state, batch)
+                    self.module.progress = schedule.progress_at(state)
                     validates = schedule.is_validation_step(state)
                     state.owes_validation = validates and "eval" in schedule.data
                     self.metrics.add(result, tokens)
@@ -225,12 +238,7 @@ class Trainer:
         """Returns whether this step is the best so far on these samples."""
         state, samples, scores = self.state, self.schedule.data["eval"], self._evaluate("eval")
         data = samples.identity() | {"scored": evaluated_count(self.config, "eval", samples)}
-        try:
-            own = Validation.of(state.step, scores, data, self.module.best_metric)
-        except InputError:  # on all ranks; the mended module resumes with this validation
-            with self.preemption.critical_section():
-                self._save(False)
-            raise
+        own = Validation.of(state.step, scores, data, self.module.best_metric)
         # A module's own metric need not be equal on all ranks, but the decision to save must.
         told = self.control.on_first(
             f"the verdict on step {state.step}", lambda: own and own.model_dump()

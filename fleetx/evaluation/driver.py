@@ -41,7 +41,7 @@ from fleetx.engine.evaluation import evaluate, evaluated_count, predict, predict
 from fleetx.engine.local_model import LocalModel
 from fleetx.engine.module import Losses, Module
 from fleetx.engine.resume import RunState, changes_since
-from fleetx.evaluation.rows import with_data
+from fleetx.evaluation.rows import with_data, with_scoring_of_run
 from fleetx.evaluation.text import TextScorer
 from fleetx.models.setup import REFERENCE_SCORES, ModelSetup, set_up_reference, set_up_trained
 from fleetx.objectives import module_class, objective_class
@@ -62,9 +62,10 @@ def score(config: Config, data: str | None) -> dict[str, float]:
     if data is not None:
         config = with_data(config, data)
         reading = Reading.of(config.data.section("eval").dataset)
+    config = with_scoring_of_run(config)
     if config.offline_eval.eval_path:
         config = for_inference(config)
-    elif (weight_type := config.generation.weight_type) != "float32":
+    elif (weight_type := config.generation.weight_type) not in (None, "float32"):
         log.warning(f"Generation.weight_type is {weight_type}, which has no effect on these rows")
     with started(config) as layout:
         scorer = (

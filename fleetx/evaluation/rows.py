@@ -2,14 +2,24 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from shlex import quote
 
-from fleetx.checkpoint.lookup import PRETRAINED, find_weights
+from fleetx.checkpoint.lookup import PRETRAINED, find_weights, is_named_alone, stored_config
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, either
 from fleetx.config import Config
-from fleetx.config.data_section import DATASETS, DatasetConfig, RowKind, SourceConfig, SplitConfig
-from fleetx.config.model_section import OBJECTIVES, DpoConfig
+from fleetx.config.data_section import (
+    DATASETS,
+    WITH_PROMPTS,
+    DatasetConfig,
+    RowKind,
+    SourceConfig,
+    SplitConfig,
+)
+from fleetx.config.model_section import EXACT_MATCH, OBJECTIVES, DpoConfig, GrpoConfig, MetricConfig
+from fleetx.config.objectives import METRIC, REWARDS
+from fleetx.data.finetuning.prompts import REFERENCE_FIELDS
 from fleetx.data.readers import chats
 from fleetx.data.readers.delimited import Columns
 from fleetx.data.readers.finding import Found, find_files, rereadable
@@ -19,6 +29,7 @@ from fleetx.distributed.control.plane import ControlPlane
 from fleetx.models.base_model import open_named
 
 _OBJECTIVE_OF = {rows: name for name, rows in reversed(OBJECTIVES.items())}
+_OF_ANSWERS = "max_dec_len", "min_dec_len", "stop", "repetition_penalty"
 
 
 def with_data(config: Config, data: str) -> Config:
@@ -38,6 +49,8 @@ def with_data(config: Config, data: str) -> Config:
     if rows == "text" and not (model.own_objective and train.rows == rows):
         trained = whole.max_seq_len if train.rows == rows else None  # later positions are untrained
         length = config.offline_eval.max_seq_len or trained
+        if config.origins.is_override(METRIC):
+            raise InputError(f"{METRIC} scores answers, but {data} has texts and no prompts")
         return config.updated({"Offline_Eval.eval_path": data, "Offline_Eval.max_seq_len": length})
     if rows == "labelled" and not stored.classes:
         raise InputError(
@@ -51,13 +64,44 @@ def with_data(config: Config, data: str) -> Config:
         config = config.updated(keys)
     if rows == "preferences":
         config = config.updated({"Model.dpo": model.dpo or DpoConfig()})
-    if rows in ("chats", "preferences"):  # the default for training would cut long ones
+    if not config.model.own_objective:
+        grpo = (model.grpo or GrpoConfig()) if rows == "prompts" else None
+        config = config.updated({"Model.grpo": grpo})
+    if rows in WITH_PROMPTS:  # the default for training would cut long ones
         whole = whole.replace(max_seq_len=whole.max_seq_len or stored.spec.context_length)
     found = files_to_score(data, DOCUMENT_SUFFIXES if rows == "text" else RECORD_SUFFIXES, reading)
     found.warn()
     if found.files != [Path(data)]:
         log.info(f"scoring {data}: {found.describe()}")
     return _with_split(config, section, whole, [*map(str, found.files)])
+
+
+def with_scoring_of_run(config: Config) -> Config:
+    """A run that is named alone answers as in its validation.
+
+    Its reward functions are the user's code, and so are imported only if the user names them.
+    """
+    run = stored_config(config.model.pretrained or "") if is_named_alone(config) else None
+    if not (run and (run.model.grpo or run.model.answer_metric)):
+        return config
+    if config.data.train.dataset.rows not in WITH_PROMPTS:
+        return config
+    written, left_out = config.origins.since(None), []
+    keys = {f"Generation.{name}": getattr(run.generation, name) for name in _OF_ANSWERS}
+    if run.model.answer_metric == EXACT_MATCH:
+        keys["Model.metric"] = MetricConfig.model_validate({"eval": {"name": "ExactMatch"}})
+    elif run.model.answer_metric and METRIC not in written:
+        left_out.append(f"{METRIC}={run.model.answer_metric}")
+    if (theirs := run.model.grpo) and (own := config.model.grpo):
+        if own.rewards == theirs.rewards:
+            keys["Model.grpo.reward_weights"] = theirs.reward_weights
+        elif REWARDS not in written:
+            left_out.append(quote(f"{REWARDS}=[{','.join(theirs.rewards)}]"))
+    if left_out:
+        log.info(f"to score with the run's own functions, pass -o {' '.join(left_out)}")
+    if METRIC in written:
+        keys.pop("Model.metric", None)
+    return config.updated({key: value for key, value in keys.items() if key not in written})
 
 
 def files_to_score(data: str, suffixes: Collection[str], reading: Reading) -> Found:
@@ -89,7 +133,9 @@ def _kind_of_rows(
     if config.offline_eval.cloze_eval:
         return "text"
     file = next((x for x in files if content_suffix(x) in RECORD_SUFFIXES), files[0])
-    kinds = _kinds_of_first_row(file, dataset)
+    kinds = _kinds_of_first_row(file, dataset, bool(config.model.answer_metric))
+    if dataset.rows == "prompts" and "chats" in kinds:  # their answers are the references
+        return "prompts"
     rows = dataset.rows if dataset.rows in kinds and dataset.rows != "text" else kinds[0]
     if rows != "labelled" and (others := [_OBJECTIVE_OF[x] for x in kinds if x != rows]):
         log.warning(
@@ -99,7 +145,7 @@ def _kind_of_rows(
     return rows
 
 
-def _kinds_of_first_row(file: Path, dataset: DatasetConfig) -> list[RowKind]:
+def _kinds_of_first_row(file: Path, dataset: DatasetConfig, has_rewards: bool) -> list[RowKind]:
     """The most particular first."""
     prompt, text = dataset.prompt_field, dataset.text_field
     columns = Columns(one_of=["chosen", *chats.LISTS, "instruction", prompt, text])
@@ -110,9 +156,11 @@ def _kinds_of_first_row(file: Path, dataset: DatasetConfig) -> list[RowKind]:
             raise InputError(f"{file} has no rows")
     has = chats.Row(*first).find
     is_answered = has(prompt) and has(dataset.response_field, "completion")
+    is_checkable = has(*REFERENCE_FIELDS) or dataset.rows == "prompts" or has_rewards
     fits: dict[RowKind, object] = {
         "preferences": has("chosen") and has("rejected"),
         "chats": is_answered or has(*chats.LISTS) or (has("instruction") and not has("chosen")),
+        "prompts": has(prompt) and not (is_answered or has("chosen")) and is_checkable,
         "labelled": has(text) and has(dataset.label_field),
         "text": has(text),
     }

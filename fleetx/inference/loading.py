@@ -21,13 +21,12 @@ from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.store import ParameterStore
 from fleetx.distributed.parameters.weights import initialize
-from fleetx.inference.decoder import running, through_stages
+from fleetx.inference.scoring import token_log_probs
 from fleetx.models.setup import ModelSetup, set_up
 from fleetx.models.transformer import Transformer
 from fleetx.nn.context import Batch
 from fleetx.nn.embedding import VocabParallelEmbedding
 from fleetx.nn.linear import Linear
-from fleetx.nn.sharing import ModelInput, tree_of
 from fleetx.ops.packed import OUTPUT_UNIT, PackedWeight
 from fleetx.ops.runtime import amp, randomness
 
@@ -117,16 +116,8 @@ class FrozenModel:
         self._shares = setup.config.engine.share_prefixes
         amp.cast_weights(self._model, precision)
 
-    def token_log_probs(self, batch: Batch) -> Tensor:
-        """[targets], on every rank."""
-        model, layout, labels = self._model, self._model.layout, batch.labels
-        given = ModelInput(batch, tree_of(batch, model.spec) if self._shares else None, layout)
-        with running(self._precision):
-            hidden = through_stages(model, given.tokens, given.context, self._precision)
-            if not layout.is_last_stage:
-                return layout.pp.all_reduce(paddle.zeros([int((labels >= 0).sum())]))
-            hidden = given.of_each_token(hidden)
-            return layout.pp.all_reduce(model.target_log_probs(hidden, labels))
+    def token_log_probs(self, batch: Batch, temperature: float = 1) -> Tensor:
+        return token_log_probs(self._model, batch, self._precision, self._shares, temperature)
 
 
 def set_up_frozen(name: str, run: ModelSetup, control: ControlPlane) -> ModelSetup:

@@ -12,6 +12,7 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.machine import in_units
 from fleetx.config import Config
+from fleetx.config.data_section import WITH_PROMPTS
 from fleetx.config.fields import value_at
 from fleetx.config.model_section import ModelConfig
 from fleetx.config.parallel import Degrees
@@ -200,7 +201,7 @@ def _as_the_run_began(
     may_embed = lora and lora.train_embeddings is None
     resumed = resumed_checkpoint(config, control) if tells_date or may_embed else None
     stored = read_manifest(resumed).config if resumed else None
-    if tells_date and config.data.train.dataset.rows in ("chats", "preferences"):
+    if tells_date and config.data.train.dataset.rows in WITH_PROMPTS:
         today = control.on_first("the date", lambda: date.today().isoformat())
         model = model.replace(chat_date=value_at(stored, "Model.chat_date") or today)
     if may_embed and (adds_tokens or value_at(stored, "Model.lora.train_embeddings")):

@@ -27,6 +27,7 @@ from fleetx.spec.transformer import TransformerSpec
 
 _WORDS = ("a", "to", "the", "red", "fish", "swims", "é", "42")
 _ROWS = 400
+_ANSWER = 4  # tokens that the model writes
 _OPENING = "the fish"  # of most prompts, and long enough to be shared
 
 
@@ -54,6 +55,13 @@ def small_transformer(config: Config, folder: Path) -> Config:
     keys["Engine.sample_prompts"] = ["a"] if config.engine.sample_prompts else []
     keys["Model.tokenizer"] = tokenizer.name
     keys["Model.vocab_size_divisible_unit"] = spec.vocab_size_divisible_unit
+    if config.model.answer_metric:  # the user's functions would not know the synthetic rows
+        keys["Model.metric"] = None
+    if grpo := config.model.grpo:
+        rewards = [f"{__name__}.{synthetic_reward.__name__}"]
+        keys["Model.grpo"] = grpo.replace(rewards=rewards, reward_weights=None)
+        keys["Generation"] = config.generation.replace(max_dec_len=_ANSWER, min_dec_len=0, stop=[])
+        keys["Model.grpo.mask_truncated_completions"] = False  # a random model never stops
     if spec.lora:
         keys["Model.lora.rank"] = spec.lora.rank
     if quantization := config.quantization:
@@ -68,6 +76,10 @@ def small_transformer(config: Config, folder: Path) -> Config:
         native.write(folder / "pretrained", _random_model(base), tokenizer)
         keys["Model.pretrained"] = str(folder / "pretrained")
     return with_synthetic_data(config.updated(keys), folder / "data")
+
+
+def synthetic_reward(completion_ids: list[list[int]]) -> list[int]:
+    return [sum(ids) % 3 for ids in completion_ids]
 
 
 def _random_model(spec: TransformerSpec) -> Pretrained:
@@ -95,7 +107,9 @@ def with_synthetic_data(config: Config, folder: Path) -> Config:
     def record() -> dict[str, str]:
         if dataset.rows == "text":
             return {dataset.text_field: text(20)}
-        answers = [dataset.response_field] if dataset.rows == "chats" else ["chosen", "rejected"]
+        answers = (
+            ["chosen", "rejected"] if dataset.rows == "preferences" else [dataset.response_field]
+        )
         return {dataset.prompt_field: prompt(1)} | {field: text(2) for field in answers}
 
     def reading(sources: list[SourceConfig]) -> Config:

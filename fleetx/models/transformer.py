@@ -169,18 +169,20 @@ class Transformer(Layer):
         """Summed over the labels that are not negative."""
         return self.head.cross_entropy(self._for_head(hidden), labels)
 
-    def log_probs(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
+    def log_probs(self, hidden: Tensor, labels: np.ndarray, temperature: float = 1) -> Tensor:
         """Each label's, with a gradient. A negative label gets 0."""
-        return self.head.log_probs(self._for_head(hidden), labels)
+        return self.head.log_probs(self._for_head(hidden, temperature), labels)
 
-    def target_log_probs(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
+    def target_log_probs(
+        self, hidden: Tensor, labels: np.ndarray, temperature: float = 1
+    ) -> Tensor:
         """[targets], on every context-parallel rank, from the labels of all of them."""
         own = context_parallel_slice(labels, self.layout)
         rows, columns = np.nonzero(labels >= 0)
         owners, columns = np.divmod(columns, own.shape[1])
         places = to_device(rows * own.shape[1] + columns)
         is_own = to_device((owners == self.layout.sep.rank).astype(np.float32))
-        found = self.log_probs(hidden, own).flatten().gather(places)
+        found = self.log_probs(hidden, own, temperature).flatten().gather(places)
         return reduce_over_context(found * is_own, self.layout)
 
     def classify(self, hidden: Tensor, places: np.ndarray) -> Tensor:
@@ -208,6 +210,6 @@ class Transformer(Layer):
             return False
         return needed.mean() <= _MOST_NEEDED and not self.blocks.chunks[chunk][-1].needs_all_tokens
 
-    def _for_head(self, hidden: Tensor) -> Tensor:
-        scaling = 1 if self.spec.num_classes else self.spec.logits_scaling
+    def _for_head(self, hidden: Tensor, temperature: float = 1) -> Tensor:
+        scaling = 1 if self.spec.num_classes else self.spec.logits_scaling * temperature
         return dropout_add(self.norm(hidden), None, None, None, 1 / scaling)

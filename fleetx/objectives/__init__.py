@@ -7,6 +7,7 @@ from fleetx.config.parallel import KEYS, Degrees
 from fleetx.engine.module import Module
 from fleetx.objectives.classify import Classify
 from fleetx.objectives.dpo import Dpo
+from fleetx.objectives.grpo import Grpo
 from fleetx.objectives.objective import Objective
 from fleetx.objectives.pretrain import Pretrain
 from fleetx.objectives.sft import Sft
@@ -16,6 +17,7 @@ _OURS: dict[str, type[Objective]] = {
     "sft": Sft,
     "dpo": Dpo,
     "classify": Classify,
+    "grpo": Grpo,
 }
 
 

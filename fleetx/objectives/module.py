@@ -1,6 +1,6 @@
 """The built-in transformer as a module: its weights, its rows, and what its checkpoints hold."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.config.data_section import RowKind, Split
 from fleetx.config.fields import Section
+from fleetx.config.objectives import METRIC, with_answer_length
 from fleetx.config.parallel import batch_sizes
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.config.schema import Config
@@ -25,6 +26,7 @@ from fleetx.data.finetuning.labelled import LabelledData
 from fleetx.data.finetuning.packing import PackedSamples
 from fleetx.data.finetuning.preferences import PreferenceData
 from fleetx.data.finetuning.prefix_tree import PrefixTree
+from fleetx.data.finetuning.prompts import PromptData, PromptSamples
 from fleetx.data.finetuning.sft import ChatData
 from fleetx.data.pretraining.dataset import PretrainData, needs_tokenizer
 from fleetx.data.samples import Dataset, Samples
@@ -34,9 +36,8 @@ from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.device import on_gpu
 from fleetx.distributed.mesh import Layout
 from fleetx.engine.module import Module
-from fleetx.inference.completions import Completer, Completion
-from fleetx.inference.decoder import ModelDecoder
-from fleetx.inference.loading import FrozenModel, decoding_view
+from fleetx.inference.completions import Completer
+from fleetx.inference.loading import FrozenModel
 from fleetx.models.setup import ModelSetup, set_up, without_weights
 from fleetx.models.small_copy import small_transformer
 from fleetx.models.transformer import Transformer
@@ -44,12 +45,16 @@ from fleetx.nn.context import Batch
 from fleetx.nn.quantization import update_scales
 from fleetx.nn.router import SelectionBiases
 from fleetx.nn.sharing import tree_of
+from fleetx.objectives.rollouts import Rewards
+from fleetx.objectives.sampler import Sampler
+from fleetx.objectives.validation import score_answers
 from fleetx.spec.transformer import TransformerSpec
 
 _DATASETS: dict[RowKind, type[Dataset]] = {
     "text": PretrainData,
     "chats": ChatData,
     "preferences": PreferenceData,
+    "prompts": PromptData,
     "labelled": LabelledData,
 }
 _SURVEYED = 64  # samples, from which the table of settings tells how much is shared
@@ -62,16 +67,20 @@ class TransformerModule(Module):
 
     def __init__(self, config: Config, layout: Layout, trained: ModelSetup | None = None) -> None:
         """`trained` has the weights to evaluate."""
+        self.rewards = Rewards(config.model)  # first, so that a wrong name costs no download
+        if self.rewards.for_validation:
+            self.best_metric = self.rewards.headline
         setup = trained or set_up(
             config, layout.control, self.rows != "text" or needs_tokenizer(config)
         )
         self.data = _DATASETS[self.rows](setup.config, setup.tokenizer, layout.control)
-        super().__init__(self.data.config, layout)
+        super().__init__(with_answer_length(self.data.config), layout)
         self.setup, self.trains = replace(setup, config=self.config), trained is None
         self.files = setup.tokenizer.files() if setup.tokenizer else {}  # for the checkpoints
         self.files |= setup.base.files() if setup.base else {}
         self._frozen: dict[str, FrozenModel] = {}
         self._training_samples: Samples | None = None
+        self._prompts: dict[Split, PromptSamples] = {}  # whose answers an evaluation scores
         if self.trains:
             self._settle_selection_bias_rate()
 
@@ -95,7 +104,8 @@ class TransformerModule(Module):
 
     @classmethod
     def with_model_sizes(cls, config: Config) -> Config:
-        return set_up(without_weights(config), ControlPlane(), needs_tokenizer=False).config
+        config = with_answer_length(without_weights(config))
+        return set_up(config, ControlPlane(), needs_tokenizer=False).config
 
     @classmethod
     def small_copy(cls, config: Config, folder: Path) -> Config:
@@ -108,19 +118,46 @@ class TransformerModule(Module):
         samples = self.data.samples(split)
         if split == "train":
             self._training_samples = samples
-        learns_tokens = split == "train" and self.trains and self.rows != "labelled"
+        learns_tokens = split == "train" and self.trains and self.rows in ("chats", "preferences")
         if learns_tokens and isinstance(samples, PackedSamples):
             self._train_untrained_tokens(samples.examples.targets)
+        if self.rewards.for_validation:
+            self._find_prompts(split, samples)
         return samples
+
+    def _find_prompts(self, split: Split, samples: Samples | None) -> None:
+        prompts = samples if isinstance(samples, PromptSamples) else None
+        if samples and not prompts and split != "train":
+            data = PromptData(self.config, self.tokenizer, self.layout.control)
+            prompts = data.prompts_of(split)
+        if prompts:
+            self.rewards.check(prompts, is_training=split == "train")
+            self._prompts[split] = prompts
+        elif split == "eval" and self.config.model.answer_metric:
+            raise InputError(
+                f"{METRIC} scores the answers to held-out rows, but there are none; set "
+                "Data.Eval.dataset.input_dir, or Data.Train.dataset.hold_out with 10 rows or more"
+            )
+
+    def score(
+        self, split: Split, folder: Callable[[], Path], on_progress: Callable[[float], None]
+    ) -> dict[str, float | None]:
+        if not (prompts := self._prompts.get(split)):
+            return {}
+        at, config = self.progress, self.config.generation
+        name = f"answers/{split}_step_{at.step}.jsonl" if self.trains else "answers.jsonl"
+        return score_answers(
+            self.sampler, prompts, config, self.rewards, at, lambda: folder() / name, on_progress
+        )
 
     def tree_of(self, batch: Batch) -> PrefixTree | None:
         """None if this pass computes each example whole."""
-        if not self.config.engine.share_prefixes or (self.model.training and self._has_dropout):
+        if not self.config.engine.share_prefixes or (self.model.training and self.has_dropout):
             return None
         return tree_of(batch, self.model.spec)
 
     @cached_property
-    def _has_dropout(self) -> bool:
+    def has_dropout(self) -> bool:
         """One mask for a shared prefix would depend on which examples meet in a micro-batch."""
         spec = self.setup.spec
         in_lora = spec.lora and spec.lora.dropout
@@ -130,6 +167,8 @@ class TransformerModule(Module):
         samples = self._training_samples
         if not (self.config.engine.share_prefixes and isinstance(samples, PackedSamples)):
             return {}
+        if isinstance(samples, PromptSamples):  # its examples are yet to be generated
+            return {}
         micro = batch_sizes(self.config, "train").micro
         first = range(min(len(samples), micro * -(-_SURVEYED // micro)))
         batches = (samples.batch(first[start : start + micro]) for start in first[::micro])
@@ -137,7 +176,7 @@ class TransformerModule(Module):
         if not (repeats := sum(tree.repeats for tree in trees if tree)):
             return {}
         share = f"{repeats / samples.token_count(first):.0%} of the tokens"
-        if self._has_dropout:
+        if self.has_dropout:
             return {"prefixes": f"not shared in training; without dropout, that would save {share}"}
         return {"prefixes": f"shared, which saves about {share}"}
 
@@ -180,24 +219,17 @@ class TransformerModule(Module):
             self.config = self.config.updated({"Model.lora.train_embeddings": True})
             self.setup = replace(self.setup, config=self.config)
 
-    def complete(self, completer: Completer, count: int) -> list[Completion]:
-        """With the current weights."""
-        try:
-            return list(completer.complete(self._decoder, range(count)))
-        finally:
-            self._decoder.clear()  # training needs the cache's memory
-
     @cached_property
-    def _decoder(self) -> ModelDecoder:
-        view, tokens = decoding_view(self.model, self.setup), self.tokenizer.vocab_size
-        return ModelDecoder(view, tokens, self.inference_precision, cached_tokens=0)
+    def sampler(self) -> Sampler:
+        return Sampler(self.model, self.setup, self.template, self.inference_precision)
 
     def sample(self) -> list[tuple[str, str]]:
         config, texts = self.config, self.config.engine.sample_prompts
         prompts = [[{"role": "user", "content": x}] if self.data.has_chats else x for x in texts]
         positions, seed = self.setup.spec.context_length, config.global_.seed
         completer = Completer.of(prompts, self.template, positions, config.generation, seed)
-        found, each = self.complete(completer, len(texts)), config.generation.num_return_sequences
+        found = self.sampler.run(completer, len(texts), Completer.complete)
+        each = config.generation.num_return_sequences
         return [(texts[number // each], x.text) for number, x in enumerate(found)]
 
     def use_loads(self, loads: Mapping[str, Tensor], applied: Tensor) -> None:
@@ -228,6 +260,8 @@ class TransformerModule(Module):
         own, options = self.config.model.own_objective, self.config.model.options or {}
         shown = ", ".join([own or "", *(f"{key} {value}" for key, value in options.items())])
         rows = self.setup.describe() | ({"objective": shown} if own else {})
+        rewards = [f"{name} x {weight:g}" for name, weight in self.rewards.weights.items()]
+        rows |= {"rewards": " + ".join(x.removesuffix(" x 1") for x in rewards)} if rewards else {}
         return rows | self._describe_sharing()
 
     def initial_weights(self) -> TensorSource | None:

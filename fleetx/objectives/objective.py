@@ -14,10 +14,11 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from fleetx.checkpoint.pretrained import with_vocabulary
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, counted, either
 from fleetx.common.hashing import key_of
-from fleetx.config.data_section import Split
+from fleetx.config.data_section import WITH_PROMPTS, Split
 from fleetx.config.resolve import with_options
 from fleetx.data.batching import Unit
 from fleetx.data.finetuning.dataset import token_unit
@@ -27,10 +28,13 @@ from fleetx.distributed.mappings import context_parallel_slice, reduce_over_cont
 from fleetx.engine.module import Losses
 from fleetx.inference.completions import Completer, EncodedPrompt
 from fleetx.inference.loading import FrozenModel, set_up_frozen, stand_in_for
+from fleetx.inference.scoring import token_log_probs
 from fleetx.models.setup import REFERENCE_SCORES
 from fleetx.nn.context import Batch
+from fleetx.nn.linear import without_adapters
 from fleetx.nn.sharing import ModelInput
 from fleetx.objectives.module import TransformerModule
+from fleetx.objectives.rollouts import Groups, roll_out
 from fleetx.ops import to_device
 
 
@@ -51,9 +55,9 @@ class Objective(TransformerModule):
         labels = self.own_part(batch.labels)
         return Losses(self.model.cross_entropy(hidden, labels), int((labels >= 0).sum()))
 
-    def token_log_probs(self, batch: Batch, hidden: Tensor) -> Tensor:
+    def token_log_probs(self, batch: Batch, hidden: Tensor, temperature: float = 1) -> Tensor:
         """[targets], in the order of the batch."""
-        return self.model.target_log_probs(hidden, batch.labels)
+        return self.model.target_log_probs(hidden, batch.labels, temperature)
 
     def log_probs(self, batch: Batch, hidden: Tensor) -> Tensor:
         """Each example's sum over its targets: [examples], or for pairs [2, pairs]."""
@@ -100,14 +104,29 @@ class Objective(TransformerModule):
             self._frozen[name] = FrozenModel(setup, self.layout, self.inference_precision)
         return self._frozen[name]
 
+    def initial_log_probs(self, batch: Batch, temperature: float = 1) -> Tensor:
+        """For `prepare`: what `token_log_probs` would have given before training."""
+        lora, shares = self.config.model.lora, self.config.engine.share_prefixes
+        if not lora or lora.train_embeddings:
+            return self._initial_model.token_log_probs(batch, temperature)
+        with without_adapters():
+            return token_log_probs(self.sampler.view, batch, self.precision, shares, temperature)
+
+    def roll_out(self, batches: list[PackedBatch], count: int, shares_all: bool = False) -> Groups:
+        """For `prepare`: `count` answers to each prompt of the step, with their rewards."""
+        prompts = {position: x for batch in batches for position, x in batch.prompts.items()}
+        config = self.config.generation.replace(num_return_sequences=count)
+        rewards, at, is_training = self.rewards, self.progress, self.model.training
+        return roll_out(self.sampler, prompts, config, rewards, at, is_training, shares_all)
+
     def generate(self, batches: list[PackedBatch], **options: Any) -> list[PackedBatch]:
         """For `prepare`: the same prompts, with answers by the current weights as the targets.
 
         `options` are keys of `Generation`. The draws follow from each sample's place in the run.
         """
-        if self.rows not in ("chats", "preferences") or self.has_reference:
+        if self.rows not in WITH_PROMPTS or self.has_reference:
             raise InputError(
-                f"{self._name} generates only for chats or preferences without has_reference"
+                f"{self._name} generates only for {either(WITH_PROMPTS)} without has_reference"
             )
         config = with_options(self.config.generation, options)
         seed = key_of(self.config.global_.seed, "generate", self.model.training)
@@ -117,17 +136,15 @@ class Objective(TransformerModule):
             for position, sample in batch.contents.items()
             for number, example in enumerate(sample)
         ]
-        asked = self._with_those_in_step(prompts)
-        encoded = [EncodedPrompt("", ids, self.data.has_chats) for ids in asked.values()]
-        completer = Completer(encoded, asked, self.template, self.setup.spec.context_length, config)
-        found, each = iter(self.complete(completer, len(asked))), config.num_return_sequences
-        answers = {key: [next(found).token_ids for _ in range(each)] for key in asked}
-        made = ([_example(ids, answer) for answer in answers[key]] for key, ids in prompts)
+        asked = {key: EncodedPrompt("", ids, self.data.has_chats) for key, ids in prompts}
+        found = self.sampler.answer(asked, config, Completer.complete)
+        answers = dict(zip(asked, found, strict=True))
+        made = ([Example.answering(ids, x.token_ids) for x in answers[key]] for key, ids in prompts)
         return [
             PackedBatch.of(
                 {at: [x for _ in own for x in next(made)] for at, own in batch.contents.items()},
                 token_unit(self.config),
-                batch.group_size * each,
+                batch.group_size * config.num_return_sequences,
             )
             for batch in batches
         ]
@@ -193,6 +210,14 @@ class Objective(TransformerModule):
         return self.mean_over or ("prompts" if self.rows == "preferences" else "targets")
 
     @cached_property
+    def _initial_model(self) -> FrozenModel:
+        if not (base := self.setup.base):
+            raise InputError(f"{self._name} needs Model.pretrained for initial_log_probs")
+        weights = with_vocabulary(base.open(), self.setup.spec.vocab_size)
+        setup = replace(stand_in_for(self.setup), pretrained=weights)
+        return FrozenModel(setup, self.layout, self.inference_precision)
+
+    @cached_property
     def _reads_only_targets(self) -> bool:
         """The promise is about one `loss`, so a subclass with another does not inherit it."""
         members = (vars(kind) for kind in type(self).__mro__)
@@ -219,13 +244,6 @@ class Objective(TransformerModule):
         is_its_token = to_device(self.own_part(batch.examples).ravel() == examples[:, None])
         return reduce_over_context((per_token * is_its_token.astype("float32")).sum(1), self.layout)
 
-    def _with_those_in_step(self, prompts: list[tuple[int, list[int]]]) -> dict[int, list[int]]:
-        """Ranks that exchange weights or experts' inputs must all decode the same tokens."""
-        if self.layout.zero_stage < 3 and self.layout.ep.size == 1:
-            return dict(prompts)
-        parts = self.layout.control.all_gather("the prompts", prompts)
-        return {key: ids for part in parts for key, ids in part}
-
 
 def _by_group(batch: Batch, values: Tensor) -> Tensor:
     return values if batch.group_size == 1 else values.reshape([-1, batch.group_size]).T
@@ -233,9 +251,3 @@ def _by_group(batch: Batch, values: Tensor) -> Tensor:
 
 def _prompt_of(example: Example) -> list[int]:
     return example.tokens[: example.scored[0] + 1].tolist()
-
-
-def _example(prompt: list[int], answer: list[int]) -> Example:
-    tokens = np.array(prompt + answer, np.int32)
-    example = Example.predicting(tokens, np.arange(len(prompt), len(tokens)) - 1)
-    return example._replace(tokens=tokens[:-1])  # the last one predicts nothing

@@ -75,6 +75,7 @@ class Trial:
         self.folder, self.seconds = folder, seconds
         module = module_class(config)
         self.small = small = module.small_copy(shrunk(config), folder)
+        self._headline = "loss" if module.reports_loss else "reward"
         self.spec = module.model_spec(small)
         if (needed := Degrees.of(small).ranks * CPU_RUNTIME) > rank_memory():
             raise InputError(
@@ -135,7 +136,7 @@ class Trial:
         gradients = gradient_differences(*runs, tolerance)
         if dtype != "float32":  # later ones come from other weights, since Adam magnifies rounding
             gradients = [x for x in gradients if x.step == gradients[0].step]
-        reports = report_differences(*runs, "loss") + report_differences(*runs, "grad_norm")
+        reports = report_differences(*runs, self._headline) + report_differences(*runs, "grad_norm")
         return Comparison(title, gradients, reports, tolerance, against)
 
     def named(self, config: Config, name: str) -> Config:
@@ -170,10 +171,11 @@ def what_was_shrunk(config: Config, trial: Trial) -> str:
 def differences(comparison: Comparison) -> str:
     steps = [difference.step for difference in comparison.gradients + comparison.reports]
     count = len({difference.name for difference in comparison.gradients})
-    losses = [x for x in comparison.reports if x.name.endswith("loss")]
+    losses = [x for x in comparison.reports if not x.name.endswith("grad_norm")]
+    noun = "losses" if losses[0].name.endswith("loss") else "rewards"
     return (
         f"{comparison.title}, steps {min(steps)} to {max(steps)}, against {comparison.against}:\n"
-        f"  losses differ by at most {_largest(losses)}\n"
+        f"  {noun} differ by at most {_largest(losses)}\n"
         f"  gradients of {count} tensors by at most {_largest(comparison.gradients)}"
     )
 

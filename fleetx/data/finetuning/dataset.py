@@ -47,30 +47,35 @@ class FinetuningDataset(Dataset, Generic[Row]):
     def samples(self, split: Split) -> PackedSamples | None:
         if not (rows := SplitRows(self, split)).files:
             return None
-
-        def encoded() -> Values:
-            examples, facts = self.encode(rows)
-            if not len(examples.tokens):
-                raise NoExamplesError(f"{rows.name}: no row of the {split} split has a text")
-            return examples._asdict() | facts
-
         if rows.is_held_out and not rows.count:
             log.info(f"{rows.name} has under {_FEWEST_ROWS} rows, so none is held out to validate")
             return None
         rows.describe_sources()
         if split != "train":
             rows.compare_with_training()
+        return self.encoded(rows)
+
+    def encoded(self, rows: "SplitRows[Row]") -> PackedSamples | None:
+        def encode() -> Values:
+            examples, facts = self.encode(rows)
+            if not len(examples.tokens):
+                raise NoExamplesError(f"{rows.name}: no row of the {rows.split} split has a text")
+            return examples._asdict() | facts
+
         try:
-            values = rows.derived([type(self).__name__, self.cache_key], encoded)
+            values = rows.derived([type(self).__name__, self.cache_key], encode)
         except NoExamplesError as error:
             if not rows.is_held_out:
                 raise
             log.warning(f"there is no validation, since the held-out rows give nothing: {error}")
             return None
         examples = Examples._make(map(values.pop, Examples._fields))
-        self.take(split, values)
-        seed = self.config.global_.seed if rows.dataset.shuffle and split == "train" else None
-        return PackedSamples(rows.name, examples, token_unit(self.config), seed, self.group_size)
+        self.take(rows.split, values)
+        return self.packed(rows, examples, values)
+
+    def packed(self, rows: "SplitRows[Row]", examples: Examples, facts: Values) -> PackedSamples:
+        unit = token_unit(self.config)
+        return PackedSamples(rows.name, examples, unit, rows.seed, self.group_size)
 
     def sources(self, split: Split) -> list[Found]:
         """A section that is left out gets its part of Train's."""
@@ -131,6 +136,7 @@ class SplitRows(Generic[Row]):
         self._is_named = getattr(data.config.data, split) is not None
         self.dataset = data.config.data.section(split).dataset
         self.length = sample_length(data.config, self.dataset.max_seq_len)
+        self.seed = data.config.global_.seed if self.dataset.shuffle and split == "train" else None
         self._sources = data.sources(split)
         has_own_files = split == "test" or any(source.validation for source in self._sources)
         self._share = 0 if has_own_files else data.hold_out  # of the rows, which validate

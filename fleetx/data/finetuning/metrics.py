@@ -57,7 +57,7 @@ def _correlations(outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
     return {"pearson": pearson, "spearman": spearman, "pearson_and_spearman": mean}
 
 
-METRICS: dict[MetricName, Metric] = {
+METRICS: dict[str, Metric] = {
     "Accuracy": Metric(_accuracy, "accuracy"),
     "AccuracyAndF1": Metric(_accuracy_and_f1, "accuracy_and_f1"),
     "Mcc": Metric(_mcc, "mcc"),
@@ -73,14 +73,14 @@ def asks_for_regression(model: ModelConfig) -> bool:
 
 def choose_losses_and_metrics(
     model: ModelConfig, usual_metric: MetricName
-) -> tuple[dict[str, LossName], dict[str, MetricName]]:
+) -> tuple[dict[str, LossName], dict[str, str]]:
     """The losses and the metrics for `train` and `eval`. Training may have no metric."""
     loss, metric = model.loss or LossConfig(), model.metric or MetricConfig()
     regresses = model.num_classes == 1
     train = loss.train.name or loss.eval.name or ("MSELoss" if regresses else "CrossEntropyLoss")
     losses: dict[str, LossName] = {"train": train, "eval": loss.eval.name or train}
     usual = "PearsonAndSpearman" if regresses else usual_metric
-    metrics: dict[str, MetricName] = {"eval": metric.eval.name or metric.train.name or usual}
+    metrics = {"eval": metric.eval.name or metric.train.name or usual}
     if metric.train.name:
         metrics["train"] = metric.train.name
     for kind, chosen, names in (

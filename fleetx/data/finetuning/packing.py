@@ -34,12 +34,32 @@ class Example(NamedTuple):
         """The token after each of these places."""
         return cls(tokens, places.astype(np.int32), tokens[places + 1])
 
+    @classmethod
+    def answering(cls, prompt: Sequence[int], answer: Sequence[int]) -> "Example":
+        tokens = np.array([*prompt, *answer], np.int32)
+        example = cls.predicting(tokens, np.arange(len(prompt), len(tokens)) - 1)
+        return example._replace(tokens=tokens[:-1])  # the last one predicts nothing
+
     def cut(self, length: int) -> "Example | None":
         """Up to the last target that `length` tokens predict; None if they predict none."""
         if not (count := self.scored.searchsorted(length)):
             return None
         scored = self.scored[:count]
         return Example(self.tokens[: scored[-1] + 1], scored, self.targets[:count])
+
+
+class Prompt(NamedTuple):
+    """A row that the model is to answer."""
+
+    where: str  # its file and line
+    given: str | list[dict[str, Any]]  # a text, or a chat's messages
+    ids: list[int]
+    reference: str | None  # the right answer
+    columns: dict[str, Any]  # its other fields
+
+    @property
+    def is_chat(self) -> bool:
+        return not isinstance(self.given, str)
 
 
 class Examples(NamedTuple):
@@ -92,6 +112,7 @@ class PackedBatch:
     contents: Mapping[int, Sequence[Example]]  # of each sample, by its position in the run
     group_size: int = 1  # so many examples in a row have one prompt
     reference: NDArray[np.float32] | None = None  # each example's log-probability before training
+    prompts: Mapping[int, Prompt] = field(default_factory=dict)  # by position, for such rows
     values: dict[str, Any] = field(default_factory=dict)  # from an objective's `prepare`
 
     @classmethod

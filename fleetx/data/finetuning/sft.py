@@ -240,12 +240,15 @@ class ChatData(FinetuningDataset[Row]):
     def take(self, split: Split, facts: Values) -> None:
         if split != "train":
             return
-        log.info(f"the first example, with what is learnt in [[brackets]]:\n{facts['first']}")
+        self.show(facts["first"])
         self.has_chats = facts["has_chats"]
         if self.has_chats:
             self.files |= self._template.carried().files()
         elif not self._template.is_plain:
             log.info('texts are used as they are; give "messages" to use the chat template')
+
+    def show(self, first: str) -> None:
+        log.info(f"the first example, with what is learnt in [[brackets]]:\n{first}")
 
     @cached_property
     def _template(self) -> ChatTemplate:

@@ -96,6 +96,7 @@ class _Run(History):
             return model.module  # its options may as well be the model's sizes
         has_reference = model.dpo or any(name.startswith("reference-") for name in self._files)
         keys = model.model_dump(include={"dpo", "loss", "options"})
+        keys |= model.grpo.model_dump(include={"rewards", "reward_weights"}) if model.grpo else {}
         return self.config.objective, keys, model.pretrained if has_reference else None
 
     def _part(self, split: Split, scored: int | None) -> object:

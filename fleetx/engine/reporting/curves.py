@@ -88,7 +88,7 @@ def draw_curves(run: History) -> Any:
         names.remove("loss_scale")
     if not names:
         return None
-    wide = list(dict.fromkeys([names[0], "loss"]))
+    wide = [name for name in dict.fromkeys([names[0], "loss", "reward"]) if name in names]
     small = [name for name in names if name not in wide]
     small += ["."] * (-len(small) % _COLUMNS)  # empty places
     grid: Any = [[name] * _COLUMNS for name in wide]

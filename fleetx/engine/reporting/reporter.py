@@ -68,7 +68,8 @@ def _full_line(title: str, record: Record) -> str:
 
 def _short_line(title: str, record: Record) -> str:
     loss, metrics = record["loss"], metrics_of(record)
-    first = [title, "no labels" if loss is None else f"loss {loss:.4f}"]
+    first = [title] if loss is None else [title, f"loss {loss:.4f}"]
+    first += ["no labels"] if loss is None and not metrics else []
     first += [f"{record['found_inf']} skipped"] if record.get("found_inf") else []
     last = [f"{record['tokens_per_s']:,.0f} tokens/s"] if "tokens_per_s" in record else []
     fields = [f"{name} {value:.4g}" for name, value in metrics.items()]
@@ -130,6 +131,6 @@ class ProgressDisplay:
             visible=visible,
         )
 
-    def show(self, loss: float, metrics: dict[str, float]) -> None:
-        self.bars.update(self._run, note=f"loss {loss:.4f}")
+    def show(self, loss: float | None, metrics: dict[str, float]) -> None:
+        self.bars.update(self._run, note="" if loss is None else f"loss {loss:.4f}")
         self.bars.caption = printable(", ".join(f"{name}={x:.4g}" for name, x in metrics.items()))

@@ -1,0 +1,168 @@
+"""Prompts for the model to answer, each with the columns that its rewards may read."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fleetx.common.console import log
+from fleetx.common.errors import InputError, counted
+from fleetx.config.data_section import DatasetConfig, Split
+from fleetx.data.cache import Values
+from fleetx.data.finetuning.dataset import SplitRows, token_unit
+from fleetx.data.finetuning.packing import (
+    Example,
+    Examples,
+    NoExamplesError,
+    PackedBatch,
+    PackedSamples,
+    Prompt,
+)
+from fleetx.data.finetuning.sft import ChatData
+from fleetx.data.readers.chats import Chat, Row
+from fleetx.data.readers.prompts import split_answer
+from fleetx.data.tokenizers.base import Ids, in_batches
+
+REFERENCE_FIELDS = "answer", "solution", "reference"  # for a row that ends without an answer
+_SHOWN = 1000  # characters of the first prompt
+
+
+class _Asked(NamedTuple):
+    text: str  # as the model sees it
+    is_chat: bool
+    where: str
+    content: list[Any]  # what the row gives its `Prompt`
+
+
+class PromptSamples(PackedSamples):
+    """Each sample is one prompt. It has no targets until an objective generates them."""
+
+    def __init__(
+        self, name: str, examples: Examples, unit: int, seed: int | None, facts: Values
+    ) -> None:
+        super().__init__(name, examples, unit, seed)
+        self.noun, self._facts = "prompt", facts
+
+    def batch(self, positions: range) -> PackedBatch:
+        return replace(super().batch(positions), prompts=self.prompts(positions))
+
+    def prompts(self, positions: range) -> dict[int, Prompt]:
+        numbers = self._indices(positions).tolist()
+        return dict(zip(positions, map(self._prompt, numbers), strict=True))
+
+    def check_references(self) -> None:
+        """For `exact_match`, which scores only the rows that have one."""
+        count, first = self._facts["without_reference"]
+        if count == len(self):
+            raise InputError(
+                f"{first}: an exact match needs the right answer, but no row of {self._name} has "
+                'one. Put it in "answer", name its field in dataset.response_field, or name a '
+                "reward function of your own"
+            )
+        if count:
+            rows = counted(count, "row")
+            log.warning(f"no right answer, and so no exact match, in {rows}; the first is {first}")
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"columns": self._facts["digest"]}
+
+    def _prompt(self, number: int) -> Prompt:
+        start, stop = self._facts["bounds"][number : number + 2]
+        where, given, reference, columns = json.loads(self._facts["rows"][start:stop].tobytes())
+        columns = dict.fromkeys(self._facts["columns"]) | columns
+        return Prompt(where, given, self.examples.at(number).tokens.tolist(), reference, columns)
+
+
+class PromptData(ChatData):
+    """It takes any row that `generate` takes. A final answer becomes the reference."""
+
+    def encode(self, rows: SplitRows[Row]) -> tuple[Examples, Values]:
+        stored, bounds, digest = bytearray(), [0], hashlib.sha256()
+        names: dict[str, None] = {}
+        facts: Values = {"first": "", "has_chats": False, "without_reference": [0, ""]}
+
+        def examples() -> Iterator[list[Example]]:
+            for asked, ids in self._fitting(rows):
+                _, reference, columns = asked.content
+                digest.update(json.dumps([reference, columns], default=str).encode())
+                stored.extend(json.dumps([asked.where, *asked.content], default=str).encode())
+                bounds.append(len(stored))
+                names.update(dict.fromkeys(columns))
+                facts["first"] = facts["first"] or asked.text[-_SHOWN:]
+                facts["has_chats"] |= asked.is_chat
+                if reference is None:
+                    count, first = facts["without_reference"]
+                    facts["without_reference"] = [count + 1, first or asked.where]
+                last = np.array([len(ids) - 1], np.int32)
+                yield [Example(ids, last, ids[last])]
+
+        return Examples.of(examples()), facts | {
+            "rows": np.frombuffer(stored, np.uint8),
+            "bounds": np.array(bounds),
+            "columns": list(names),
+            "digest": digest.hexdigest()[:12],
+        }
+
+    def packed(self, rows: SplitRows[Row], examples: Examples, facts: Values) -> PromptSamples:
+        unit, seed = token_unit(self.config), rows.seed
+        return PromptSamples(rows.name, examples, unit, seed, facts)
+
+    def prompts_of(self, split: Split) -> PromptSamples | None:
+        """Those of a split that is also read as chats or pairs, and was checked then."""
+        samples = self.encoded(SplitRows(self, split))
+        assert samples is None or isinstance(samples, PromptSamples)
+        return samples
+
+    def show(self, first: str) -> None:
+        log.info(f"the first prompt:\n{first}")
+
+    def _fitting(self, rows: SplitRows[Row]) -> Iterator[tuple[_Asked, Ids]]:
+        """A prompt is never cut, since that would change the question."""
+        count, too_long = 0, []
+        for asked, ids in self._tokenized(self._asked(row, rows.dataset) for row in rows):
+            if len(ids) < rows.length:
+                count += 1
+                yield asked, ids
+                continue
+            too_long.append(asked.where)
+            if rows.split == "train" and not rows.dataset.allow_truncation:
+                raise InputError(
+                    f"{asked.where}: the prompt has {len(ids):,} tokens, and must have fewer than "
+                    f"dataset.max_seq_len, {rows.length:,}; raise that, or leave out such rows "
+                    "with dataset.allow_truncation=true"
+                )
+        if too_long:
+            note = f"{rows.name}: {counted(len(too_long), 'prompt')} of {rows.length:,} tokens or "
+            note += f"more (dataset.max_seq_len) cannot be answered; the first is {too_long[0]}"
+            if not count:
+                raise NoExamplesError(note)
+            log.warning(note)
+
+    def _asked(self, row: Row, dataset: DatasetConfig) -> _Asked:
+        prompt, reference = split_answer(row.record, row.where, dataset)
+        if reference is None:
+            reference = _as_text(row.value(*REFERENCE_FIELDS))
+        left_out = row.find(dataset.prompt_field, "prompt"), "completion"
+        columns = {name: x for name, x in row.record.items() if name not in left_out}
+        if not isinstance(prompt, Chat):
+            return _Asked(prompt, False, row.where, [prompt, reference, columns])
+        text = self._template.render_whole(prompt, add_generation_prompt=True)
+        return _Asked(text, True, row.where, [prompt.messages, reference, columns])
+
+    def _tokenized(self, prompts: Iterable[_Asked]) -> Iterator[tuple[_Asked, Ids]]:
+        for batch in in_batches(prompts, lambda asked: len(asked.text)):
+            chats = iter(self._template.encode([x.text for x in batch if x.is_chat]))
+            texts = iter(self.tokenizer.encode([x.text for x in batch if not x.is_chat]))
+            for asked in batch:
+                ids = next(chats) if asked.is_chat else self.tokenizer.with_prefix(next(texts))
+                yield asked, np.array(ids if len(ids) else [self.tokenizer.start_of_text], np.int32)
+
+
+def _as_text(value: Any) -> str | None:
+    """A list or an object is for a reward function of the user's own."""
+    if value is None or isinstance(value, list | Mapping):
+        return None
+    return (value if isinstance(value, str) else json.dumps(value, default=str)) or None

@@ -1,0 +1,203 @@
+"""Group relative policy optimization (Shao et al., 2024), with TRL's keys and results.
+
+A step samples a group of answers to each prompt, and scores them. It then makes the tokens of the
+answers likelier that beat their group, and those of the others less likely.
+"""
+
+from collections.abc import Callable, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from fleetx.config.data_section import Split
+from fleetx.config.model_section import GrpoConfig
+from fleetx.data.finetuning.dataset import token_unit
+from fleetx.data.finetuning.packing import Example, PackedBatch, Prompt
+from fleetx.data.samples import Samples
+from fleetx.engine.module import Filler, Losses
+from fleetx.objectives import rollouts
+from fleetx.objectives.objective import Objective
+from fleetx.objectives.rollouts import KEPT_ROLLOUTS, Answer, Groups
+from fleetx.ops import to_device
+
+_LEAST_STD = 1e-4
+_STEPS_BETWEEN_SAMPLES = 10  # in the log
+
+
+class _Learnt(NamedTuple):
+    answer: Answer
+    advantage: float
+    weight: float  # of each of its tokens
+
+
+def advantages_of(rewards: np.ndarray, scale: str) -> np.ndarray:
+    """Of rewards[prompts, answers], against their group's mean. NaN stands for no reward."""
+    known = np.ma.masked_invalid(rewards)
+    advantages = known - known.mean(1, keepdims=True)
+    if scale != "none":
+        advantages /= known.std(1 if scale == "group" else None, ddof=1, keepdims=True) + _LEAST_STD
+    return np.where(_are_equal(rewards)[:, None], 0, advantages.filled(0))  # without rounding
+
+
+def _are_equal(rewards: np.ndarray) -> np.ndarray:
+    return np.ma.masked_invalid(rewards).ptp(1).filled(0) == 0
+
+
+class Grpo(Objective):
+    rows = "prompts"
+    reads_only_targets = True
+    reports_loss = False  # it is near 0 however well the run goes
+
+    def __init__(self, *given: Any) -> None:
+        super().__init__(*given)
+        assert self.config.model.grpo
+        self.keys: GrpoConfig = self.config.model.grpo
+        self.iterations = self.keys.num_iterations
+        self.temperature = self.config.generation.temperature
+        self._groups: Groups = {}  # of the latest batch, on all ranks
+
+    def prepare(self, batches: list[PackedBatch]) -> list[PackedBatch | Filler]:
+        groups = self._groups_for(batches)
+        rewards = _table(groups, lambda answer: answer.reward)
+        advantages = advantages_of(rewards, self.keys.scale_rewards)
+        self._report(groups, rewards)
+
+        lengths = _table(groups, lambda answer: answer.length)
+        weights = self._token_weights(lengths, _table(groups, lambda answer: answer.is_truncated))
+        # Without the KL term, an answer that is as good as its group has no gradient.
+        is_learnt = (weights > 0) & ((advantages != 0) | (self.keys.beta > 0))
+        is_learnt |= self.has_dropout  # a mask depends on the answers before its own
+        weights *= lengths[is_learnt].sum()  # by which the engine divides
+
+        learnt = {
+            position: [
+                _Learnt(answer, advantages[row, column], weights[row, column])
+                for column, answer in enumerate(group)
+                if is_learnt[row, column]
+            ]
+            for row, (position, group) in enumerate(groups.items())
+        }
+        return [self._micro_batch(batch.prompts, learnt) for batch in batches]
+
+    def loss(self, batch: PackedBatch, hidden: Tensor) -> Losses:
+        keys, given = self.keys, batch.values
+        log_probs = self.token_log_probs(batch, hidden, self.temperature)
+        is_first = self.progress.iteration == 0  # then the weights are still the sampler's
+        log_ratios = log_probs - (log_probs.detach() if is_first else given["sampled"])
+        is_by_token = keys.importance_sampling_level == "token"
+        ratios = (log_ratios if is_by_token else _mean_of_each_answer(log_ratios, batch)).exp()
+
+        clipped = ratios.clip(1 - keys.epsilon, 1 + (keys.epsilon_high or keys.epsilon))
+        gains, limited = ratios * given["advantages"], clipped * given["advantages"]
+        losses = -paddle.where(limited < gains, limited, gains)
+        terms = {"clipped": limited < gains} if self.iterations > 1 else {}
+        if is_first:
+            terms["sampling_gap"] = (log_probs - given["sampled"]).abs()
+        if keys.beta:
+            to_reference = given["reference"] - log_probs
+            terms["kl"] = (to_reference.exp() - to_reference - 1) * log_ratios.exp()
+            losses += keys.beta * terms["kl"]
+        return self.mean_of(losses * given["weights"], **terms)
+
+    def _groups_for(self, batches: list[PackedBatch]) -> Groups:
+        at = self.progress
+        if at.iteration and [*self._groups] == [*at.batch]:
+            self.generated_tokens = 0
+            return self._groups
+        # Later iterations may be resumed in another layout, so rank 0 must have all answers.
+        groups = self.roll_out(batches, self.keys.num_generations, shares_all=self.iterations > 1)
+        self.generated_tokens = sum(x.length for group in groups.values() for x in group)
+        if self.layout.world.rank == 0 and at.step % _STEPS_BETWEEN_SAMPLES < self.iterations:
+            position, prompt = next(iter(batches[0].prompts.items()))
+            rollouts.show(prompt, groups[position], at.step + 1)
+        self._groups = groups
+        return groups
+
+    def _token_weights(self, lengths: np.ndarray, is_truncated: np.ndarray) -> np.ndarray:
+        """For each answer, the share of the step's loss that one of its tokens has."""
+        counts = 1 - is_truncated * self.keys.mask_truncated_completions
+        match self.keys.loss_type:
+            case "dapo":
+                return counts / max((counts * lengths).sum(), 1)
+            case "grpo":
+                return counts / (lengths * lengths.size)
+            case "dr_grpo":
+                return counts / (self.config.generation.max_dec_len * lengths.size)
+
+    def _micro_batch(
+        self, prompts: Mapping[int, Prompt], learnt: Mapping[int, list[_Learnt]]
+    ) -> PackedBatch | Filler:
+        """Its answers share their prompt's tokens, as any examples with one prefix do."""
+        own = {position: learnt[position] for position in prompts if learnt[position]}
+        if is_filler := not own:
+            position, prompt = next(iter(prompts.items()))
+            prompts = {position: prompt._replace(ids=prompt.ids[:1])}
+            own = {position: [_Learnt(Answer(None, {}, 1, 0, False, prompt.ids[:1], [0]), 0, 0)]}
+        examples = {
+            position: [Example.answering(prompts[position].ids, x.answer.tokens) for x in group]
+            for position, group in own.items()
+        }
+        batch = PackedBatch.of(examples, token_unit(self.config), group_size=1)
+        answers, advantages, weights = zip(*chain(*own.values()), strict=True)
+        lengths = [len(answer.tokens) for answer in answers]
+        values = {
+            "advantages": np.repeat(advantages, lengths),
+            "weights": np.repeat(weights, lengths),
+        }
+        values["sampled"] = np.concatenate([answer.log_probs for answer in answers])
+        batch.values.update({name: to_device(x.astype(np.float32)) for name, x in values.items()})
+        if self.keys.beta:
+            batch.values["reference"] = self.initial_log_probs(batch, self.temperature)
+        return Filler(batch) if is_filler else batch
+
+    def _report(self, groups: Groups, rewards: np.ndarray) -> None:
+        answers, known = [*chain(*groups.values())], rewards[~np.isnan(rewards)]
+        self.report(**rollouts.measures(answers))
+        self.report(
+            reward_std=[known.std(ddof=1)] if len(known) > 1 else [],
+            equal_rewards=_are_equal(rewards),
+            entropy=[sum(x.entropy for x in answers) / sum(x.length for x in answers)],
+        )
+
+    def use_initial_weights(
+        self,
+        data: Mapping[Split, Samples],
+        predict: Callable[[Samples], np.ndarray],
+        resumed: Path | None,
+    ) -> None:
+        super().use_initial_weights(data, predict, resumed)
+        if self.keys.beta and self.trains:
+            self.keep_base()
+        if resumed and self.progress.iteration:
+            self._groups = rollouts.read_stored(resumed)
+
+    def assets(self) -> dict[str, bytes]:
+        """The weights that wrote a batch's answers are gone after its first step."""
+        kept = {KEPT_ROLLOUTS: rollouts.stored(self._groups)} if self.progress.iteration else {}
+        return super().assets() | kept
+
+    def flops_per_token(self) -> float:
+        return 0  # no one figure suits decoding and training
+
+    def describe(self) -> dict[str, str]:
+        keys, limit = self.keys, self.config.generation.max_dec_len
+        groups = f"groups of {keys.num_generations} answers of up to {limit:,} tokens"
+        task = f"GRPO ({keys.loss_type}), {groups}, beta {keys.beta:g}"
+        return super().describe() | {"task": task}
+
+
+def _table(groups: Groups, value: Callable[[Answer], float | None]) -> np.ndarray:
+    """[prompts, answers], with NaN for None."""
+    return np.array([[*map(value, group)] for group in groups.values()], float)
+
+
+def _mean_of_each_answer(of_tokens: Tensor, batch: PackedBatch) -> Tensor:
+    """In the place of each of its tokens."""
+    answers = batch.examples[0, batch.scored]
+    is_its_token = to_device(answers == np.arange(answers[-1] + 1)[:, None]).astype("float32")
+    means = (of_tokens * is_its_token).sum(1) / is_its_token.sum(1)
+    return (means.unsqueeze(1) * is_its_token).sum(0)

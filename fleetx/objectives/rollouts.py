@@ -1,0 +1,164 @@
+"""Answers by the current weights, with their rewards: for a step to learn from, or to validate."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fleetx.common.console import log
+from fleetx.common.errors import BetweenStepsError, InputError
+from fleetx.common.files import refuse_newer
+from fleetx.common.hashing import key_of
+from fleetx.common.heartbeat import heartbeat
+from fleetx.config.model_section import EXACT_MATCH, ModelConfig
+from fleetx.config.objectives import METRIC, REWARDS
+from fleetx.config.schema import GenerationConfig
+from fleetx.data.finetuning.packing import Prompt
+from fleetx.data.finetuning.prompts import PromptSamples
+from fleetx.engine.module import Progress
+from fleetx.inference.completions import Completer, EncodedPrompt, Rollout
+from fleetx.objectives.rewards import (
+    Group,
+    RewardFunction,
+    Scores,
+    question_of,
+    scored,
+    shown,
+    total,
+)
+from fleetx.objectives.sampler import Sampler
+
+KEPT_ROLLOUTS = "rollouts.json"  # in a checkpoint
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Answer:
+    """All ranks know the first fields of all answers, but the others only of their own."""
+
+    reward: float | None  # None if no function applies
+    scores: dict[str, float | None]  # each function's
+    length: int
+    entropy: float  # summed over its tokens
+    is_truncated: bool
+    tokens: Sequence[int] = ()
+    log_probs: Sequence[float] = ()  # the sampler's
+    text: str = ""
+    notes: Mapping[str, str] | None = None  # that the functions logged
+
+
+Groups = dict[int, list[Answer]]  # by their prompt's position in the run
+
+
+class Rewards:
+    """`Model.grpo.rewards` with their weights, and `Model.metric.eval.name`."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        paths = model.grpo.rewards if model.grpo else []
+        weights = (model.grpo and model.grpo.reward_weights) or [1.0] * len(paths)
+        self.for_training = [RewardFunction(REWARDS, path, paths) for path in paths]
+        self.weights = {x.name: w for x, w in zip(self.for_training, weights, strict=True)}
+        self.for_validation = list(self.for_training)
+        if (metric := model.answer_metric) and metric not in paths:
+            self.for_validation.append(RewardFunction(METRIC, metric, paths))
+        self.headline = next((x.name for x in self.for_validation if x.path == metric), "reward")
+
+    def check(self, samples: PromptSamples, is_training: bool) -> None:
+        functions = self.for_training if is_training else self.for_validation
+        if any(function.path == EXACT_MATCH for function in functions):
+            samples.check_references()
+
+
+def roll_out(
+    sampler: Sampler,
+    prompts: Mapping[int, Prompt],
+    config: GenerationConfig,
+    rewards: Rewards,
+    at: Progress,
+    is_training: bool,
+    shares_all: bool = False,
+) -> Groups:
+    """All ranks call this with their own prompts, and get the answers to those of all ranks."""
+    layout, seed = sampler.layout, key_of(sampler.seed, "rollouts", is_training)
+    heartbeat.begin(phase := f"the answers after step {at.step}")
+    asked = {key_of(seed, n): EncodedPrompt("", x.ids, x.is_chat) for n, x in prompts.items()}
+    found = sampler.answer(asked, config, Completer.rollouts)
+    groups = [Group(*pair) for pair in zip(prompts.values(), found, strict=True)]
+    functions = rewards.for_training if is_training else rewards.for_validation
+
+    def score() -> list[Any]:
+        # One rank for each copy of the model, since a reward need not be the same twice.
+        if layout.mp.rank or layout.sep.rank or layout.pp.rank:
+            return []
+        scores = scored(functions, groups, at)
+        return [
+            [
+                position,
+                [vars(_answer(*pair, rewards, shares_all)) for pair in zip(*own, strict=True)],
+            ]
+            for position, *own in zip(prompts, found, scores, strict=True)
+        ]
+
+    try:
+        parts = layout.control.decide(phase, score, list)
+    except InputError as error:
+        raise BetweenStepsError(str(error)) from None
+    # A rank without a prompt of its own repeats the first rank's, whose answers then count.
+    everyones = _groups(item for part in reversed(parts) for item in part)
+    if not shares_all:
+        for position, own in zip(prompts, found, strict=True):
+            everyones[position] = [*map(_with_tokens, everyones[position], own)]
+    return everyones
+
+
+def _answer(rollout: Rollout, scores: Scores, rewards: Rewards, is_whole: bool) -> Answer:
+    reward, is_cut = total(scores.values, rewards.weights), rollout.finish_reason == "length"
+    answer = Answer(reward, scores.values, len(rollout.token_ids), sum(rollout.entropies), is_cut)
+    answer = replace(answer, notes=scores.notes)
+    return _with_tokens(answer, rollout) if is_whole else answer
+
+
+def _with_tokens(answer: Answer, rollout: Rollout) -> Answer:
+    tokens, log_probs = rollout.token_ids, rollout.log_probs
+    return replace(answer, tokens=tokens, log_probs=log_probs, text=rollout.plain_text)
+
+
+def measures(answers: Sequence[Answer]) -> dict[str, list[float]]:
+    """For a report, which takes the mean of each."""
+    listed = defaultdict(list)
+    for answer in answers:
+        for name, value in {"reward": answer.reward, **answer.scores}.items():
+            listed[name] += [] if value is None else [value]
+    lengths, truncated = [x.length for x in answers], [x.is_truncated for x in answers]
+    return {**listed, "completion_length": lengths, "truncated": truncated}
+
+
+def show(prompt: Prompt, answers: Sequence[Answer], step: int) -> None:
+    """The best, a middling and the worst of a group."""
+    ranked = sorted(answers, key=lambda x: (x.reward is None, -(x.reward or 0)))
+    lines = [f"[sample] step {step}, {prompt.where}: {shown(question_of(prompt))}"]
+    for answer in (ranked[n] for n in sorted({0, len(ranked) // 2, len(ranked) - 1})):
+        reward = "none" if answer.reward is None else f"{answer.reward:.3g}"
+        notes = "".join(f", {name} {shown(x)}" for name, x in (answer.notes or {}).items())
+        lines.append(f"  reward {reward}: {shown(answer.text)}{notes}")
+    log.info("\n".join(lines))
+
+
+def stored(groups: Groups) -> bytes:
+    listed = [[position, [*map(asdict, answers)]] for position, answers in groups.items()]
+    return json.dumps({"version": _VERSION, "groups": listed}).encode()
+
+
+def read_stored(checkpoint: Path) -> Groups:
+    if not (path := checkpoint / KEPT_ROLLOUTS).exists():
+        return {}
+    content = json.loads(path.read_bytes())
+    refuse_newer(path, content["version"], _VERSION)
+    return _groups(content["groups"])
+
+
+def _groups(listed: Any) -> Groups:
+    groups = {position: [Answer(**fields) for fields in own] for position, own in listed}
+    return dict(sorted(groups.items()))

@@ -1,0 +1,59 @@
+"""Decodes with the very weights that are being trained."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import TypeVar
+
+from fleetx.config.precision import PrecisionPolicy
+from fleetx.config.schema import GenerationConfig
+from fleetx.data.tokenizers.chat_template import ChatTemplate
+from fleetx.inference.completions import Completer, EncodedPrompt
+from fleetx.inference.decoder import ModelDecoder
+from fleetx.inference.loading import decoding_view
+from fleetx.inference.search import Decoder
+from fleetx.models.setup import ModelSetup
+from fleetx.models.transformer import Transformer
+
+Result = TypeVar("Result")
+Method = Callable[[Completer, Decoder, range], Iterator[Result]]  # of the completer
+
+
+class Sampler:
+    """All ranks must make the same calls, each with the prompts of its own copy of the model."""
+
+    def __init__(
+        self,
+        model: Transformer,
+        setup: ModelSetup,
+        template: ChatTemplate,
+        precision: PrecisionPolicy,
+    ) -> None:
+        self.layout, self.seed = model.layout, setup.config.global_.seed
+        self._template, self._positions = template, setup.spec.context_length
+        self.view, tokens = decoding_view(model, setup), template.tokenizer.vocab_size
+        self._decoder = ModelDecoder(self.view, tokens, precision, cached_tokens=0)
+
+    def run(self, completer: Completer, count: int, method: Method[Result]) -> list[Result]:
+        try:
+            return list(method(completer, self._decoder, range(count)))
+        finally:
+            self._decoder.clear()  # training needs the cache's memory
+
+    def answer(
+        self, prompts: Mapping[int, EncodedPrompt], config: GenerationConfig, method: Method[Result]
+    ) -> list[list[Result]]:
+        """For each of the prompts, which are given by the keys of their draws."""
+        asked = self._with_those_in_step(prompts)
+        completer = Completer([*asked.values()], asked, self._template, self._positions, config)
+        found = iter(self.run(completer, len(asked), method))
+        by_key = {key: [*islice(found, config.num_return_sequences)] for key in asked}
+        return [by_key[key] for key in prompts]
+
+    def _with_those_in_step(
+        self, prompts: Mapping[int, EncodedPrompt]
+    ) -> Mapping[int, EncodedPrompt]:
+        """Ranks that exchange weights or experts' inputs must all decode the same tokens."""
+        if self.layout.zero_stage < 3 and self.layout.ep.size == 1:
+            return prompts
+        parts = self.layout.control.all_gather("the prompts", [*prompts.items()])
+        return {key: EncodedPrompt(*prompt) for part in parts for key, prompt in part}
