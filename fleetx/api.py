@@ -180,9 +180,12 @@ def convert(
     dtype: str = "float32",
     revision: str | None = None,
     allow_differences: bool = False,
+    base: bool = False,
 ) -> None:
-    """Rewrites any `Model.pretrained` as fleetx, hf, paddlenlp, gguf, peft, pdparams or gptc.
+    """Rewrites any `Model.pretrained` in another format.
 
+    `to` is fleetx, hf, paddlenlp, gguf, pdparams or gptc, or for an adapter peft or gguf-lora.
+    With `base`, a LoRA run is written without its adapter, as training saw it.
     A model that would behave otherwise in that format is refused without `allow_differences`.
     """
     _begin_command()
@@ -190,7 +193,9 @@ def convert(
 
     name, path = os.fspath(source), Path(target).expanduser()
     hub.use_revision(name, revision)
-    conversion.convert(name, path, to, qkv, heads, tokenizer, vocab_size, dtype, allow_differences)
+    conversion.convert(
+        name, path, to, qkv, heads, tokenizer, vocab_size, dtype, allow_differences, base
+    )
 
 
 def as_config(
@@ -214,7 +219,7 @@ def as_config(
 
 
 def _warn_of_weight_type(config: Config, work: str) -> None:
-    if (weight_type := config.generation.weight_type) != "float32":
+    if (weight_type := config.generation.weight_type) not in (None, "float32"):
         log.warning(f"Generation.weight_type is {weight_type}, which has no effect on {work}")
 
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import gguf
 import torch
 
 from tests.families import FULL, GROUPS, LONGROPE, MODELS, SLIDING
@@ -113,3 +114,22 @@ def save(name, wide=False, **more):
             matrix *= 0.4  # so that the blocks do not amplify rounding errors
     peer.save_pretrained("hf")
     return peer
+
+
+def rewrite(target, keys=None, types=None, **options):
+    """Copies model.gguf with the gguf package. `types` gives each matrix's, from its name."""
+    reader = gguf.GGUFReader("model.gguf")
+    fields = {x: field for x, field in reader.fields.items() if not x.startswith("GGUF.")}
+    values = {name: field.contents() for name, field in fields.items()} | (keys or {})
+    writer = gguf.GGUFWriter(target, values.pop("general.architecture"), **options)
+    for name, value in values.items():
+        kinds = fields[name].types if name in fields.keys() - (keys or {}) else None
+        if value is not None:
+            writer.add_key_value(name, value, *kinds or [gguf.GGUFValueType.get_type(value)])
+    for tensor in reader.tensors:
+        kind = types(tensor.name) if types and tensor.data.ndim > 1 else tensor.tensor_type
+        writer.add_tensor(tensor.name, gguf.quantize(tensor.data, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -24,13 +24,9 @@ from fleetx.checkpoint.source import (
     Computed,
     Factors,
     Pretrained,
-    Quantized,
     TensorSource,
     after_changes,
-    packed_type,
-    read_blocks,
-    read_rounded,
-    widened,
+    as_held,
 )
 from fleetx.common.errors import InputError
 from fleetx.common.files import FileName, describe_file, partial_of, refuse_newer, sync, validated
@@ -188,7 +184,7 @@ def merged(
     base, stored = note.open(trained.folder, trained.control, open_base), trained.shapes
     adapted = {x.name: x for x in base.spec.tensors().values() if x.layer_name + LORA_A in stored}
     whole = {name: shape for name, shape in stored.items() if not name.endswith((LORA_A, LORA_B))}
-    frozen = _as_held(base, config.base_type) if config.base_type else base.weights
+    frozen = as_held(base, config.base_type) if config.base_type else base.weights
 
     def factors(name: str) -> Factors:
         a, b = (Shard.whole(x.name, x.shape) for x in adapted[name].lora_factors(config.rank))
@@ -238,25 +234,17 @@ def merged(
     )
 
 
-def _as_held(base: Pretrained, weight_type: str) -> TensorSource:
-    """With its block matrices and its tables of tokens rounded."""
-    source, quantized = base.weights, {}
-
-    def blocks(shard: Shard, wanted: str) -> np.ndarray:
-        own = quantized[shard.name].weight_type
-        return widened(read_blocks(source, shard, own), own, wanted)
-
-    for tensor in base.spec.tensors().values():
-        if tensor.is_block_matrix or tensor.role == "vocabulary":
-            own = packed_type(source, tensor.name, weight_type, tensor.role == "vocabulary")
-            quantized[tensor.name] = Quantized(own, own != weight_type, blocks)
+def without_update(model: Pretrained) -> Pretrained:
+    """A LoRA run's base as training saw it, with any tensors that the run trained whole."""
+    adapter, source = model.own_adapter(), model.weights
 
     def read(shard: Shard) -> np.ndarray:
-        if shard.name not in quantized:
-            return source.read(shard)
-        return read_rounded(source, shard, weight_type)
+        return (adapter.frozen if shard.name in adapter.factors else source).read(shard)
 
-    return Computed(source.location, source.shapes, read, quantized)
+    quantized = after_changes(source, replaced=adapter.factors)
+    quantized |= {x: own for x, own in adapter.frozen.quantized.items() if x in adapter.factors}
+    weights = Computed(source.location, source.shapes, read, quantized)
+    return replace(model, weights=weights, adapter=None, unmerged=None)
 
 
 def _stacked(lower: Adapter, upper: Adapter) -> Adapter:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from fleetx.checkpoint.bases import without_update
 from fleetx.checkpoint.formats import (
     foreign,
     gguf_file,
@@ -37,6 +38,7 @@ class _Format(NamedTuple):
     is_folder: bool = True
     has_tokenizer: bool = True
     chooses_qkv: bool = False
+    is_adapter: bool = False
 
 
 _FORMATS = {
@@ -44,7 +46,15 @@ _FORMATS = {
     "hf": _Format(huggingface.write, huggingface.differences, huggingface.DTYPES),
     "paddlenlp": _Format(paddlenlp.write, paddlenlp.differences, chooses_qkv=True),
     "gguf": _Format(gguf_file.write, gguf_file.differences, gguf_file.DTYPES, is_folder=False),
-    "peft": _Format(peft.write, peft.differences, huggingface.DTYPES),
+    "gguf-lora": _Format(
+        gguf_file.write_adapter,
+        gguf_file.adapter_differences,
+        gguf_file.ADAPTER_DTYPES,
+        is_folder=False,
+        has_tokenizer=False,
+        is_adapter=True,
+    ),
+    "peft": _Format(peft.write, peft.differences, huggingface.DTYPES, is_adapter=True),
     "pdparams": _Format(pdparams.write, is_folder=False, has_tokenizer=False, chooses_qkv=True),
     "gptc": _Format(gptc.write, is_folder=False, has_tokenizer=False),
 }
@@ -61,6 +71,7 @@ def convert(
     vocab_size: int | None,
     dtype: str,
     allow_differences: bool = False,
+    base: bool = False,
 ) -> None:
     if not (form := _FORMATS.get(to)):
         raise InputError(f"the format {to!r} is unknown; use {either(_FORMATS)}")
@@ -68,9 +79,12 @@ def convert(
         raise InputError(f"qkv is {qkv!r}; use fused or unfused")
     if dtype not in form.dtypes:
         raise InputError(f"the format {to} has no dtype {dtype}; use {either(form.dtypes)}")
+    if base and form.is_adapter:
+        raise InputError(f"the format {to} holds an adapter, so it cannot take --base")
     _require_free(target, to)
 
     stored = finite(open_pretrained(source, ControlPlane(), heads))
+    stored = without_update(stored) if base else stored
     rows = stored.spec.vocab_size
     size = vocab_size or rows
     tokenizer = _tokenizer(stored, tokenizer_name) if form.has_tokenizer else None

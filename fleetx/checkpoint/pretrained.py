@@ -25,6 +25,7 @@ from fleetx.checkpoint.manager import find_checkpoint
 from fleetx.checkpoint.source import TABLES, Computed, Pretrained, TensorSource, read_blocks
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
+from fleetx.common.gguf_files import find_gguf
 from fleetx.common.hub import find_file, lacks_file
 from fleetx.common.quantized import quantize
 from fleetx.common.text import read_json_object
@@ -53,7 +54,11 @@ def open_pretrained(
             raise InputError(f"{location} is that LoRA checkpoint itself")
         model = native.read(checkpoint, partial(_open_base, control, (*adapters, folder)))
         return _checked(model)
-    if not lacks_file(location, peft.CONFIG):
+    if parts := find_gguf(location):
+        from fleetx.checkpoint.formats import gguf_reader  # its library is slow to import
+
+        model = gguf_reader.read(location, parts)
+    elif not lacks_file(location, peft.CONFIG):
         if (folder := path.resolve()) in adapters:
             raise InputError(f"{location} is that adapter itself")
         below = partial(open_pretrained, control=control, adapters=(*adapters, folder))
@@ -145,7 +150,8 @@ def _read_config(location: str) -> tuple[Path, Json, TransformerSpec]:
 def open_architecture(location: str, heads: int | None) -> tuple[TransformerSpec, str | None]:
     """The spec and the tokenizer's name. Where a config.json tells them, no weights are needed."""
     location = _with_ending(location)
-    if lacks_file(location, peft.CONFIG) and not lacks_file(location, "config.json"):
+    has_config = not (find_gguf(location) or lacks_file(location, "config.json"))
+    if has_config and lacks_file(location, peft.CONFIG):
         return _read_config(location)[2], tokenizer_beside(location)
     model = open_pretrained(location, ControlPlane(), heads)
     return model.spec, model.tokenizer
@@ -173,7 +179,8 @@ def with_vocabulary(model: Pretrained, size: int) -> Pretrained:
     if size == model.spec.vocab_size:
         return model
     resized = _with_sources(model, partial(_resized, size=size))
-    return replace(resized, spec=replace(model.spec, vocab_size=size))
+    dtypes = model.dtypes if size < model.spec.vocab_size else ()  # a mean is of no shorter type
+    return replace(resized, spec=replace(model.spec, vocab_size=size), dtypes=dtypes)
 
 
 def _with_sources(model: Pretrained, change: Callable[[TensorSource], TensorSource]) -> Pretrained:

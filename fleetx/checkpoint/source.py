@@ -14,6 +14,7 @@ from fleetx.common.quantized import BLOCK, BLOCK_BYTES, dequantize, quantize, te
 from fleetx.config.model_section import LoraConfig
 from fleetx.config.schema import Config, QuantizationConfig
 from fleetx.distributed.parameters.shard import Shard
+from fleetx.spec.tensor import TensorSpec
 from fleetx.spec.transformer import HEAD, SCORE, WORDS, TransformerSpec
 
 TABLES = WORDS, HEAD  # their inputs are their last axis, and other matrices' their first
@@ -104,6 +105,10 @@ class TensorSource(Protocol):
 def read_shard(source: TensorSource, shard: Shard) -> np.ndarray:
     _require_shape(source, shard)
     return source.read(shard) if shard.size else np.empty(shard.shape, np.float32)
+
+
+def is_packable(tensor: TensorSpec) -> bool:
+    return tensor.is_block_matrix or tensor.role == "vocabulary"
 
 
 def packed_type(source: TensorSource, name: str, weight_type: str, is_table: bool) -> str:
@@ -232,6 +237,11 @@ class Pretrained:
         """0 without a classifier's head."""
         return self.weights.shapes.get(SCORE, (0, 0))[1]
 
+    def own_adapter(self) -> Adapter:
+        if not self.adapter:
+            raise InputError(f"{self.weights.location} is no LoRA run, so it has no adapter")
+        return self.adapter
+
 
 class Computed(NamedTuple):
     """A source whose slices a function makes, often from another source's."""
@@ -248,6 +258,27 @@ class Without:
     def __init__(self, source: TensorSource, *endings: str) -> None:
         self.location, self.read, self.quantized = source.location, source.read, source.quantized
         self.shapes = {name: s for name, s in source.shapes.items() if not name.endswith(endings)}
+
+
+def as_held(base: Pretrained, weight_type: str) -> TensorSource:
+    """With its block matrices and its tables of tokens rounded."""
+    source, quantized = base.weights, {}
+
+    def blocks(shard: Shard, wanted: str) -> np.ndarray:
+        own = quantized[shard.name].weight_type
+        return widened(read_blocks(source, shard, own), own, wanted)
+
+    for tensor in base.spec.tensors().values():
+        if is_packable(tensor):
+            own = packed_type(source, tensor.name, weight_type, tensor.role == "vocabulary")
+            quantized[tensor.name] = Quantized(own, own != weight_type, blocks)
+
+    def read(shard: Shard) -> np.ndarray:
+        if shard.name not in quantized:
+            return source.read(shard)
+        return read_rounded(source, shard, weight_type)
+
+    return Computed(source.location, source.shapes, read, quantized)
 
 
 def require_range(name: str, values: np.ndarray, dtype: str) -> None:

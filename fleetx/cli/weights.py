@@ -10,16 +10,23 @@ from fleetx.config.loader import load_config_for_one_process
 def convert_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a hub name, a folder or a file")
     parser.add_argument(
-        "target", metavar="TARGET", help="a new folder; for gguf, pdparams and gptc, a file"
+        "target",
+        metavar="TARGET",
+        help="a new folder; for gguf, gguf-lora, pdparams and gptc, a file",
     )
-    formats = ["fleetx", "hf", "paddlenlp", "gguf", "peft", "pdparams", "gptc"]
+    formats = ["fleetx", "hf", "paddlenlp", "gguf", "gguf-lora", "peft", "pdparams", "gptc"]
     parser.add_argument("--to", required=True, type=str.lower, choices=formats)
     parser.add_argument(
         "--dtype",
         type=str.lower,
         default="float32",
-        choices=["float32", "float16", "bfloat16", "q8_0"],
-        help="for hf, peft and gguf; only gguf has q8_0 (default: float32)",
+        choices=["float32", "float16", "bfloat16", "q8_0", "q4_0"],
+        help="for hf, peft, gguf and gguf-lora; only gguf has q8_0 and q4_0 (default: float32)",
+    )
+    parser.add_argument(
+        "--base",
+        action="store_true",
+        help="write a LoRA run's base as training saw it, without the adapter",
     )
     parser.add_argument("--revision", metavar="NAME", help="a hub model's branch, tag or commit")
     parser.add_argument(
@@ -51,7 +58,7 @@ def convert(options: argparse.Namespace) -> int:
     """Rewrite a model in another format."""
     keys = ("qkv", "heads", "tokenizer", "vocab_size", "dtype", "revision", "allow_differences")
     choices = {key: getattr(options, key) for key in keys}
-    api.convert(options.source, options.target, options.to, **choices)
+    api.convert(options.source, options.target, options.to, base=options.base, **choices)
     print(f"wrote {options.target}")
     return 0
 

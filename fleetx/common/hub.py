@@ -4,6 +4,7 @@ import glob
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def refresh() -> None:
 
 def use_revision(location: str, revision: str | None) -> None:
     """This repository's files now come from that branch, tag or commit, or else from main."""
-    if revision and Path(location).expanduser().exists():
+    if revision and Path(without_choice(location)).expanduser().exists():
         raise InputError(f"{location} is a local path, so it has no revision {revision}")
     if _revisions.get(location) != revision:
         _revisions[location] = revision
@@ -57,10 +58,31 @@ def use_commit(location: str, commit: str | None) -> None:
 def folder_of(location: str) -> Path:
     """For a repository, the folder has the settings and tokenizer, and what `find_file` adds."""
     if not _is_on_hub(location):
-        return Path(location).expanduser()
+        return Path(without_choice(location)).expanduser()
     if location not in _snapshots:
         _snapshots[location] = _download(location, _revisions.get(location), _OPTIONAL)
     return _snapshots[location]
+
+
+def without_choice(location: str) -> str:
+    """Of FOLDER:TEXT or ORG/REPO:TEXT, where the text chooses among its files, the first part."""
+    place, _, choice = location.rpartition(":")
+    if not place or choice.lower() in ("", "best") or Path(location).expanduser().exists():
+        return location
+    is_repository = "/" in place and _HUB_NAME.fullmatch(place)
+    return place if is_repository or Path(place).expanduser().is_dir() else location
+
+
+def file_names(location: str) -> list[str]:
+    """Those of a repository, or at the top of a folder. Without the hub, those in its cache."""
+    folder, is_on_hub = folder_of(location), _is_on_hub(location)
+    if is_on_hub:
+        from huggingface_hub import HfApi
+
+        with suppress(Exception):  # the type depends on the client's HTTP library
+            return HfApi().list_repo_files(without_choice(location), revision=folder.name)
+    paths = folder.glob("**/*" if is_on_hub else "*")
+    return [str(path.relative_to(folder)) for path in paths if path.is_file()]
 
 
 def find_file(location: str, name: str) -> Path:
@@ -94,13 +116,16 @@ def lacks_file(location: str, name: str) -> bool:
 
 
 def _is_on_hub(location: str) -> bool:
-    return bool(_HUB_NAME.fullmatch(location)) and not Path(location).exists()
+    place = without_choice(location)
+    return bool(_HUB_NAME.fullmatch(place)) and not Path(place).exists()
 
 
-def _download(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:
+def _download(location: str, revision: str | None, patterns: Sequence[str]) -> Path:
     """Where the hub cannot be reached, its client answers from the cache."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
+
+    repository = without_choice(location)
 
     class Progress(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:

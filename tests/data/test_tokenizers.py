@@ -13,12 +13,12 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers, proce
 
 import fleetx
 from fleetx import InputError
-from fleetx.checkpoint.formats.gguf_tokenizer import _RULES
 from fleetx.common.text import BLOCK_CHARACTERS
 from fleetx.data.pretraining import documents, preprocess
 from fleetx.data.pretraining.token_files import open_token_file
 from fleetx.data.readers.formats import GUESSED
 from fleetx.data.tokenizers.chat_template import ChatTemplate
+from fleetx.data.tokenizers.gguf_vocabulary import RULES
 from fleetx.data.tokenizers.loading import load_tokenizer
 from fleetx.data.tokenizers.pipelines import QWEN2_WORDS, split_then_bytes
 from fleetx.inference.completions import Completer
@@ -107,7 +107,7 @@ TWO_DIGITS = split_then_bytes(QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,2}|"))
         (kinds.sentencepiece_like, "paddlenlp", "PaddleNLP splits text by Qwen's rules"),
         (lambda: kinds.byte_level(TWO_DIGITS), "gguf", "no rule that splits text"),
         (lambda: changed(kinds.byte_level(), normalizer=normalizers.NFKC()), "gguf", "no rule"),
-        (lambda: kinds.byte_level(_RULES["tekken"].splitter), "gguf", "at combining marks"),
+        (lambda: kinds.byte_level(RULES["tekken"].splitter), "gguf", "at combining marks"),
         (kinds.spacing_only_the_start, "gguf", "the spaces after special tokens"),
         (with_stripping_token, "gguf", "the text beside '<.sep.>'"),
         (lambda: changed(kinds.sentencepiece_like(), post_processor=TWO_STARTS), "gguf", "has 2"),

@@ -1,5 +1,6 @@
 """Stored arrays that are read a slice at a time."""
 
+import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,10 @@ Index = tuple[slice, ...]
 # Paddle stores bfloat16 as uint16.
 FLOAT_TYPES = ("float32", "float64", "float16", "bfloat16", "uint16")
 SAFETENSORS_TYPES = dict(zip(("F32", "F64", "F16", "BF16", "U16"), FLOAT_TYPES, strict=True))
-FP8, MXFP4 = DECODED_TYPES = "FP8", "MXFP4"  # of arrays that decode their slices to float32
+
+
+class Decoded(str):
+    """The type of an array that decodes its slices to float32."""
 
 
 class Array(Protocol):
@@ -33,8 +37,14 @@ class Array(Protocol):
     def __getitem__(self, index: Index, /) -> Any: ...
 
 
+def whole_index(index: Index, shape: tuple[int, ...]) -> list[slice]:
+    """With a start and a stop for each axis."""
+    whole = *index, *[slice(None)] * (len(shape) - len(index))
+    return [slice(*own.indices(length)[:2]) for own, length in zip(whole, shape, strict=True)]
+
+
 def holds_floats(array: Array) -> bool:
-    return str(array.dtype) in FLOAT_TYPES + DECODED_TYPES
+    return isinstance(array.dtype, Decoded) or str(array.dtype) in FLOAT_TYPES
 
 
 def read_floats(array: Array, index: Index) -> np.ndarray:
@@ -53,6 +63,18 @@ class _InSafetensors:
 
     def __getitem__(self, index: Index) -> np.ndarray:
         return read_slice(self.path, self.key, self.shape, index)
+
+
+class Mapped:
+    """An array within a mapped file, whose pages count as ours until they are given back."""
+
+    def __init__(self, values: np.ndarray, file: mmap.mmap) -> None:
+        self._values, self._file, self.shape, self.dtype = values, file, values.shape, values.dtype
+
+    def __getitem__(self, index: Index) -> np.ndarray:
+        values = np.array(self._values[index])
+        self._file.madvise(mmap.MADV_DONTNEED)
+        return values
 
 
 def safetensors_arrays(path: Path) -> dict[str, Array]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -20,13 +20,21 @@ from fleetx.spec.transformer import HEAD, SCORE, WORDS, TransformerSpec
 
 _HEADS = (HEAD, SCORE)  # they have these names in every format, without its prefix
 _COMPARED_ROWS = 4096
+PIECE_VALUES = 1 << 22
 
 
 class Unread(NamedTuple):
-    """An array to write."""
+    """An array to write. It comes in pieces of whole rows, so that a large one is never held."""
 
     shape: tuple[int, ...]
-    read: Callable[[], np.ndarray]
+    pieces: Callable[[], Iterable[np.ndarray]]
+
+    @classmethod
+    def whole(cls, shape: tuple[int, ...], read: Callable[[], np.ndarray]) -> "Unread":
+        return cls(shape, lambda: [read()])
+
+    def read(self) -> np.ndarray:
+        return np.concatenate([piece.ravel() for piece in self.pieces()]).reshape(self.shape)
 
 
 @dataclass(frozen=True)
@@ -49,13 +57,21 @@ class Part:
         shape = (*rows, self.first_column + math.prod(outputs))
         return *(n + 1 for n in self.stacked), *(shape[::-1] if self.is_transposed else shape)
 
+    @property
+    def _column_axis(self) -> int:
+        """The first output axis that is longer than 1. A slice along it is a range of columns."""
+        shape = self.shard.shape
+        return next((n for n in range(self.inputs, len(shape)) if shape[n] > 1), self.inputs)
+
+    def slices_of_columns(self) -> Iterator[Shard]:
+        return iter([self.shard]) if self.is_interleaved else cut(self.shard, self._column_axis)
+
     def read(self, array: Array, wanted: Shard) -> np.ndarray:
         index, shape = wanted.within(self.shard), self.shard.shape
         if self.is_interleaved:  # so the array has our last two axes swapped
             swapped = replace(self, shard=_swapped(self.shard), is_interleaved=False)
             return swapped.read(array, _swapped(wanted)).swapaxes(-1, -2)
-        # Along the first output axis that is longer than 1, a slice is a range of columns.
-        axis = next((n for n in range(self.inputs, len(shape)) if shape[n] > 1), self.inputs)
+        axis = self._column_axis
         first, stride = self.first_column, math.prod(shape[axis + 1 :])
         columns = slice(first + index[axis].start * stride, first + index[axis].stop * stride)
         stored = (*index[: self.inputs], columns)
@@ -71,6 +87,16 @@ class Part:
         values = values.swapaxes(-1, -2) if self.is_interleaved else values
         values = values - self.offset if self.offset else values
         return values.reshape(*values.shape[: self.inputs], -1)
+
+    def columns_of_factor(self, b: np.ndarray) -> np.ndarray:
+        """From the whole tensor's LoRA factor B."""
+        return self.columns(b[(slice(None), *self.shard.slices[1:])])
+
+
+def cut(shard: Shard, axis: int, values: int | None = None) -> Iterator[Shard]:
+    """Into slices of about so many values, by default `PIECE_VALUES`."""
+    step = max(1, (values or PIECE_VALUES) * shard.shape[axis] // shard.size)
+    return (shard.narrow(axis, first, step) for first in range(0, shard.shape[axis], step))
 
 
 def _swapped(shard: Shard) -> Shard:
@@ -110,17 +136,28 @@ def from_arrays(
 def to_arrays(model: Pretrained, naming: Naming) -> dict[str, Unread]:
     """In float32, by their whole names."""
 
-    def read(parts: list[Part]) -> np.ndarray:
-        blocks = [part.columns(model.weights.read(part.shard)) for part in parts]
-        values = np.concatenate(blocks, -1) if len(blocks) > 1 else blocks[0]
-        return np.ascontiguousarray(values.T if parts[0].is_transposed else values, "<f4")
+    def columns(part: Part, shard: Shard) -> np.ndarray:
+        return part.columns(model.weights.read(shard))
 
-    def read_all(parts: list[Part]) -> np.ndarray:
-        experts = [read(list(own)) for _, own in groupby(parts, lambda part: part.stacked)]
-        return np.stack(experts) if parts[0].stacked else experts[0]
+    def rows_of(parts: list[Part]) -> Iterator[np.ndarray]:
+        first = parts[0]
+        if not first.inputs:
+            yield np.concatenate([columns(part, part.shard) for part in parts])
+        elif first.is_transposed:
+            for part in parts:
+                yield from (columns(part, shard).T for shard in part.slices_of_columns())
+        else:
+            for rows in cut(first.shard, 0):
+                start, count = rows.offset[0], rows.shape[0]
+                blocks = [columns(part, part.shard.narrow(0, start, count)) for part in parts]
+                yield np.concatenate(blocks, -1) if len(blocks) > 1 else blocks[0]
+
+    def pieces(parts: list[Part]) -> Iterator[np.ndarray]:
+        for _, own in groupby(parts, lambda part: part.stacked):
+            yield from (np.ascontiguousarray(rows, "<f4") for rows in rows_of(list(own)))
 
     by_array = parts_by_array(replace(model.spec, num_classes=model.classes or None), naming)
-    return {name: Unread(x[-1].array_shape, partial(read_all, x)) for name, x in by_array.items()}
+    return {name: Unread(x[-1].array_shape, partial(pieces, x)) for name, x in by_array.items()}
 
 
 def parts_by_array(spec: TransformerSpec, naming: Naming) -> dict[str, list[Part]]:

@@ -1,8 +1,11 @@
-"""GGUF, the format of llama.cpp. fleetx writes it, but does not read it."""
+"""Writes GGUF, the format of llama.cpp: a model, or an adapter for one."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -11,26 +14,45 @@ from gguf import GGUFValueType as ValueType
 from gguf import LlamaFileType as FileType
 
 from fleetx.checkpoint.formats import gguf_limits
+from fleetx.checkpoint.formats.foreign import Unread
 from fleetx.checkpoint.formats.gguf_metadata import metadata
-from fleetx.checkpoint.formats.gguf_tensors import tensors
+from fleetx.checkpoint.formats.gguf_tensors import (
+    BLOCK_DTYPES,
+    EMBEDDING,
+    OUTPUT,
+    factor_tensors,
+    packed_tensors,
+    tensors,
+)
 from fleetx.checkpoint.formats.gguf_tokenizer import add_tokenizer, name_for, tokenizer_differences
-from fleetx.checkpoint.source import Pretrained, require_range
+from fleetx.checkpoint.source import Pretrained, as_held, require_range
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
+from fleetx.common.files import naming
 from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.spec.families.llama_cpp import LlamaCpp
 
 DTYPES = {
     "float32": (TensorType.F32, FileType.ALL_F32),
     "float16": (TensorType.F16, FileType.MOSTLY_F16),
     "bfloat16": (TensorType.BF16, FileType.MOSTLY_BF16),
     "q8_0": (TensorType.Q8_0, FileType.MOSTLY_Q8_0),
+    "q4_0": (TensorType.Q4_0, FileType.MOSTLY_Q4_0),
 }
+ADAPTER_DTYPES = ("float32", "float16")
+_DTYPE_NAMES = {kind: name for name, (kind, _) in DTYPES.items()}
 _VALUE_TYPES = {
     bool: ValueType.BOOL,
     int: ValueType.UINT32,
     float: ValueType.FLOAT32,
     str: ValueType.STRING,
 }
+
+
+class _Encoded(NamedTuple):
+    shape: tuple[int, ...]
+    kind: TensorType
+    pieces: Callable[[], Iterable[np.ndarray]]  # of its bytes
 
 
 def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
@@ -43,41 +65,112 @@ def write(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str
     spec, theirs = model.spec, gguf_limits.architecture_for(model)
     if tokenizer is None:
         raise InputError("a GGUF file needs a tokenizer; name one with --tokenizer")
-    arrays, (wanted, file_type) = tensors(model, theirs), DTYPES[dtype]
-    types = {name: _type_of(name, array.shape, wanted) for name, array in arrays.items()}
-    if odd := [name for name, kind in types.items() if kind not in (wanted, TensorType.F32)]:
-        log.info(
-            f"{len(odd)} matrices, such as {odd[0]}, are written in float16, since {dtype} needs "
-            "rows that are a multiple of 32 long"
+    writer = gguf.GGUFWriter(path, theirs.architecture)
+    writer.add_name(name_for(tokenizer, Path(model.weights.location).name))
+    writer.add_file_type(DTYPES[dtype][1])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    for key, value in metadata(spec, theirs).items():
+        writer.add_key_value(f"{writer.arch}.{key}", value, _VALUE_TYPES[type(value)])
+    add_tokenizer(writer, tokenizer, spec.vocab_size)
+    _write_file(path, writer, _encoded_tensors(model, theirs, dtype))
+
+
+def adapter_differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
+    if model.adapter and model.adapter.replaced:
+        yield (
+            "an adapter in GGUF has no place for the trained embeddings, so it would work only "
+            "with the file that --base writes"
+        )
+
+
+def write_adapter(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
+    spec, theirs, adapter = model.spec, gguf_limits.architecture_for(model), model.own_adapter()
+    latent = (x for x in spec.tensors().values() if spec.kv_lora_rank and x.target == "qkv_proj")
+    if any(tensor.name in adapter.factors for tensor in latent):
+        raise InputError(
+            "llama.cpp would ignore the adapter's qkv_proj in latent attention; write the merged "
+            "model with --to gguf, or leave qkv_proj out of Model.lora.targets"
         )
     writer = gguf.GGUFWriter(path, theirs.architecture)
-    try:
-        writer.add_name(name_for(tokenizer, Path(model.weights.location).name))
-        writer.add_file_type(file_type)
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        for key, value in metadata(spec, theirs).items():
-            writer.add_key_value(f"{writer.arch}.{key}", value, _VALUE_TYPES[type(value)])
-        add_tokenizer(writer, tokenizer, spec.vocab_size)
-        for name, (shape, _) in arrays.items():
-            size = math.prod(gguf.quant_shape_to_byte_shape(shape, types[name]))
-            writer.add_tensor_info(name, shape, np.dtype(np.float32), size, types[name])
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for name, array in arrays.items():
-            writer.write_tensor_data(_encoded(name, array.read(), types[name]))
-    finally:
-        writer.close()
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, adapter.alpha)
+    factors = factor_tensors(spec, adapter, theirs).items()
+    _write_file(path, writer, {name: _encoded(name, x, DTYPES[dtype][0]) for name, x in factors})
+    own = BLOCK_DTYPES.get(adapter.base_type or "", "float32")
+    log.info(
+        "llama.cpp's --lora needs the weights that the adapter was trained on; "
+        f"--to gguf --base --dtype {own} writes them"
+    )
 
 
-def _type_of(name: str, shape: tuple[int, ...], wanted: TensorType) -> TensorType:
+def _encoded_tensors(model: Pretrained, theirs: LlamaCpp, dtype: str) -> dict[str, _Encoded]:
+    wanted, packed = DTYPES[dtype][0], {}
+    if weight_type := next((ours for ours, x in BLOCK_DTYPES.items() if x == dtype), None):
+        packed = packed_tensors(model, theirs, weight_type)
+    if weight_type == "int4":  # so that the other matrices, too, have the values that it runs with
+        model = replace(model, weights=as_held(model, weight_type))
+    encoded, odd = {}, []
+    for name, array in tensors(model, theirs).items():
+        if name in packed:
+            own, pieces = packed[name]
+            encoded[name] = _Encoded(array.shape, DTYPES[BLOCK_DTYPES[own]][0], pieces)
+        elif _stays_exact(name, array.shape):
+            encoded[name] = _encoded(name, array, TensorType.F32)
+        elif weight_type == "int4" or array.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
+            kind = TensorType.F32 if weight_type == "int4" else TensorType.F16
+            encoded[name] = _encoded(name, array, kind)
+            odd.append(name)
+        else:
+            encoded[name] = _encoded(name, array, wanted)
+    if odd:
+        log.info(
+            f"{len(odd)} matrices, such as {odd[0]}, are written in "
+            f"{_DTYPE_NAMES[encoded[odd[0]].kind]}, since {dtype} needs rows that are a multiple "
+            "of 32 long"
+        )
+    _explain_finer([name for name, x in packed.items() if x.weight_type != weight_type], model)
+    return encoded
+
+
+def _explain_finer(names: list[str], model: Pretrained) -> None:
+    if not (names := [name for name in names if name not in (EMBEDDING, OUTPUT)]):
+        return
+    cause = "4 bits would lose what the source keeps"
+    if model.adapter:
+        cause = (
+            "4 bits would round the adapter away; for smaller files, write the base with --base, "
+            "and the adapter with --to gguf-lora"
+        )
+    log.info(f"{len(names)} matrices, such as {names[0]}, are written in q8_0, since {cause}")
+
+
+def _stays_exact(name: str, shape: tuple[int, ...]) -> bool:
     # llama.cpp adds positions and biases to float32. A rounded router would choose other experts.
     is_added = name.startswith("position_embd") or name.endswith(".bias")
-    if len(shape) == 1 or is_added or "ffn_gate_inp" in name:
-        return TensorType.F32
-    return TensorType.F16 if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
+    return len(shape) == 1 or is_added or "ffn_gate_inp" in name
 
 
-def _encoded(name: str, values: np.ndarray, kind: TensorType) -> np.ndarray:
-    require_range(name, values, next(x for x, (its, _) in DTYPES.items() if its == kind))
-    return gguf.quantize(values, kind)
+def _encoded(name: str, array: Unread, kind: TensorType) -> _Encoded:
+    def encode(values: np.ndarray) -> np.ndarray:
+        require_range(name, values, _DTYPE_NAMES[kind])
+        return gguf.quantize(values, kind)
+
+    return _Encoded(array.shape, kind, lambda: map(encode, array.pieces()))
+
+
+def _write_file(path: Path, writer: gguf.GGUFWriter, encoded: Mapping[str, _Encoded]) -> None:
+    """The library writes the header. It would take only whole tensors."""
+    for name, (shape, kind, _) in encoded.items():
+        size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
+    with naming(path):
+        with closing(writer):
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+        with path.open("ab") as file:
+            writer.write_padding(file, file.tell())
+            for tensor in encoded.values():
+                file.writelines(np.ascontiguousarray(piece).data for piece in tensor.pieces())
+                writer.write_padding(file, file.tell())

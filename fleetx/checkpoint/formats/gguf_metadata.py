@@ -60,7 +60,7 @@ def _heads(spec: TransformerSpec) -> Keys:
 def _rope(spec: TransformerSpec, rope: RopeSpec) -> Keys:
     keys: Keys = {"rope.dimension_count": rope.size, "rope.freq_base": float(rope.theta)}
     if len(spec.nope_layers) == spec.num_layers:
-        keys["rope.scaling.finetuned"] = False  # despite its name, this turns RoPE off
+        keys["rope.scaling.finetuned"] = False  # see `LlamaCpp.has_rope_switch`
     return keys
 
 

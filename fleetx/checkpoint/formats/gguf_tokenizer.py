@@ -1,76 +1,27 @@
 """A tokenizer in GGUF's keys. llama.cpp has its own code for byte-level BPE and SentencePiece."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import gguf
 import tokenizers
 from gguf import TokenType
-from tokenizers import Regex, normalizers, pre_tokenizers
+from tokenizers import normalizers
 
 from fleetx.common.errors import InputError
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.chat_template import ChatTemplate
+from fleetx.data.tokenizers.gguf_vocabulary import KNOWN_ENDS, NOT_STRIPPING, RULES, STRIPPING_NAME
 from fleetx.data.tokenizers.library import FALLBACK_BYTES, ByteTokenizer, LibraryTokenizer
 from fleetx.data.tokenizers.pipelines import (
-    GPT2_SPLITTER,
     PROBE,
-    QWEN2_SPLITTER,
-    QWEN2_WORDS,
     is_byte_level,
-    split_then_bytes,
     splits_like,
 )
 
 Definition = dict[str, Any]  # a tokenizer.json
-
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORD = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
-_SIGNS_AND_SPACES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_TEKKEN_WORDS = rf"{_CASED_WORD}|\p{{N}}|{_SIGNS_AND_SPACES}"
-_O200K_WORDS = rf"{_CASED_WORD}(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{{N}}{{1,3}}|{_SIGNS_AND_SPACES}"
-_DEEPSEEK_WORDS = (
-    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_DEEPSEEK_SPLITTER = pre_tokenizers.Sequence(
-    [
-        pre_tokenizers.Split(Regex(r"\p{N}{1,3}"), "isolated"),
-        pre_tokenizers.Split(Regex("[\u4e00-\u9fa5\u3040-\u30ff]+"), "isolated"),  # Han and kana
-        split_then_bytes(_DEEPSEEK_WORDS),
-    ]
-)
-_LLAMA3_SPLITTER = split_then_bytes(QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|"))
-
-
-class _Rule(NamedTuple):
-    splitter: pre_tokenizers.PreTokenizer
-    ignores_merges: bool = False  # for a word that is in the vocabulary
-    splits_at_marks: bool = False  # llama.cpp does, though the splitter does not
-
-
-# llama.cpp's names for the ways in which it can split a text into words.
-_RULES = {
-    "gpt-2": _Rule(GPT2_SPLITTER),
-    "smollm": _Rule(pre_tokenizers.Sequence([pre_tokenizers.Digits(True), GPT2_SPLITTER])),
-    "llama-bpe": _Rule(_LLAMA3_SPLITTER, ignores_merges=True),
-    "dbrx": _Rule(_LLAMA3_SPLITTER),
-    "qwen2": _Rule(QWEN2_SPLITTER),
-    "tekken": _Rule(split_then_bytes(_TEKKEN_WORDS), ignores_merges=True, splits_at_marks=True),
-    "gpt-4o": _Rule(split_then_bytes(_O200K_WORDS), splits_at_marks=True),
-    "deepseek-v3": _Rule(_DEEPSEEK_SPLITTER),
-}
-# llama.cpp stops at these, whatever the file says.
-_KNOWN_ENDS = (
-    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
-    *("<end_of_turn>", "<|return|>", "<|call|>"),
-)
-# If a model's name has this, llama.cpp drops the spaces after each added token but these three.
-_STRIPPING_NAME = re.compile("(phi)-?(3)", re.IGNORECASE)
-_NOT_STRIPPING = {"<unk>", "<s>", "<|endoftext|>"}
 
 
 def tokenizer_differences(given: Tokenizer) -> Iterator[str]:
@@ -84,7 +35,7 @@ def tokenizer_differences(given: Tokenizer) -> Iterator[str]:
             f"llama.cpp has no rule that splits text as {name} does, so some texts would get "
             f"other tokens under the nearest, {_nearest_rule(tokenizer)}"
         )
-    elif _RULES[rule].splits_at_marks:
+    elif RULES[rule].splits_at_marks:
         yield (
             f"llama.cpp's rule {rule} splits words at combining marks, unlike {name}, so text in "
             "scripts such as Devanagari would get other tokens"
@@ -99,15 +50,15 @@ def tokenizer_differences(given: Tokenizer) -> Iterator[str]:
     if len(tokenizer.prefix) > 1:
         yield f"GGUF stores one token that starts a text, and {name} has {len(tokenizer.prefix)}"
     unstored = map(tokenizer.spelling, _end_ids(tokenizer)[3:])
-    if lost := [repr(end) for end in unstored if end not in _KNOWN_ENDS]:
+    if lost := [repr(end) for end in unstored if end not in KNOWN_ENDS]:
         yield f"GGUF stores three end tokens, so generation might not stop at {', '.join(lost)}"
 
 
 def name_for(given: Tokenizer, name: str) -> str:
     """The model's name, changed where llama.cpp would draw a wrong conclusion from it."""
     if not (isinstance(given, LibraryTokenizer) and _strips_by_name(given)):
-        return _STRIPPING_NAME.sub(r"\1 \2", name)
-    return name if _STRIPPING_NAME.search(name) else f"{name} (Phi-3 tokenizer)"
+        return STRIPPING_NAME.sub(r"\1 \2", name)
+    return name if STRIPPING_NAME.search(name) else f"{name} (Phi-3 tokenizer)"
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, given: Tokenizer, rows: int) -> None:
@@ -151,7 +102,7 @@ def _runnable(given: Tokenizer) -> tuple[LibraryTokenizer, Definition]:
 def _strips_by_name(tokenizer: LibraryTokenizer) -> bool:
     added = tokenizer.backend.get_added_tokens_decoder().values()
     stripping = {token.content for token in added if token.rstrip}
-    return "</s>" in stripping and {x.content for x in added} - stripping == _NOT_STRIPPING
+    return "</s>" in stripping and {x.content for x in added} - stripping == NOT_STRIPPING
 
 
 def _end_ids(tokenizer: LibraryTokenizer) -> list[int]:
@@ -161,13 +112,13 @@ def _end_ids(tokenizer: LibraryTokenizer) -> list[int]:
         with suppress(InputError):  # llama.cpp may still be able to render it
             ends = [*ChatTemplate(tokenizer).end_tokens.values()]
     if len(ends) > 3:
-        ends[1:] = sorted(ends[1:], key=lambda end: tokenizer.spelling(end) in _KNOWN_ENDS)
+        ends[1:] = sorted(ends[1:], key=lambda end: tokenizer.spelling(end) in KNOWN_ENDS)
     return ends
 
 
 def _matching_rule(definition: Definition) -> str | None:
     """llama.cpp's converter knows tokenizers by a hash. This goes by how they split a text."""
-    for name, rule in _RULES.items():
+    for name, rule in RULES.items():
         if splits_like(definition, rule.splitter) and (
             rule.ignores_merges == definition["model"]["ignore_merges"]
             or _merges_reach_all_tokens(definition)
@@ -184,7 +135,7 @@ def _merges_reach_all_tokens(definition: Definition) -> bool:
 
 def _nearest_rule(tokenizer: LibraryTokenizer) -> str:
     words = set(tokenizer.backend.pre_tokenizer.pre_tokenize_str(PROBE))
-    return min(_RULES, key=lambda x: len(words ^ set(_RULES[x].splitter.pre_tokenize_str(PROBE))))
+    return min(RULES, key=lambda x: len(words ^ set(RULES[x].splitter.pre_tokenize_str(PROBE))))
 
 
 def _add_byte_level(

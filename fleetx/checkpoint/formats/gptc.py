@@ -1,13 +1,14 @@
 """gpt.c's checkpoint: 256 int32 of header, a table of shapes, and the tensors as float32."""
 
 import math
+import mmap
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from fleetx.checkpoint.formats import config_json, foreign, pdparams
-from fleetx.checkpoint.formats.arrays import Array
+from fleetx.checkpoint.formats.arrays import Array, Mapped
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.errors import InputError
 from fleetx.spec.families import Naming, Setting
@@ -39,7 +40,9 @@ def read(path: Path) -> Pretrained:
     size = path.stat().st_size
     if size < 4 * _HEADER_VALUES:
         raise InputError(f"{path} is cut short within its gpt.c header")
-    words = np.memmap(path, "<i4", "r", shape=size // 4)
+    with path.open("rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    words = np.frombuffer(content, "<i4", size // 4)
     *sizes, table_length, steps = words[1:8].tolist()
     keys = {ours: Setting(theirs, None) for ours, theirs in _HEADER.items()}
     keys["ffn_hidden_size"] = Setting("", None)
@@ -59,7 +62,8 @@ def read(path: Path) -> Pretrained:
     for name, shape in shapes.items():
         if (found := words[at : at + 1 + len(shape)].tolist()) != [len(shape), *shape]:
             raise InputError(f"{path}: {name} has the shape {found[1:]}, not {list(shape)}")
-        arrays[name] = words[start : start + math.prod(shape)].view("<f4").reshape(shape)
+        values = words[start : start + math.prod(shape)].view("<f4").reshape(shape)
+        arrays[name] = Mapped(values, content)
         at, start = at + len(found), start + math.prod(shape)
     return foreign.from_arrays(str(path), arrays, spec, _NAMING, steps=max(0, steps), files=(path,))
 
@@ -74,7 +78,7 @@ def write(path: Path, model: Pretrained, tokenizer: object, dtype: str) -> None:
     with path.open("wb") as file:
         file.write(np.array(header + [0] * (_HEADER_VALUES - len(header)) + table, "<i4").tobytes())
         for array in arrays:
-            file.write(array.read().data)
+            file.writelines(piece.data for piece in array.pieces())
 
 
 def _shape_table(shapes: Iterable[tuple[int, ...]]) -> list[int]:

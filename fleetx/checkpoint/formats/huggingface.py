@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -75,7 +74,7 @@ def _empty_shared(spec: TransformerSpec) -> dict[str, Unread]:
     for name, (part, *_) in foreign.parts_by_array(with_one, spec.family.naming).items():
         if ".shared." in part.shard.name:
             shape = (0, spec.hidden_size) if "linear1" in part.shard.name else (spec.hidden_size, 0)
-            arrays[name] = Unread(shape, partial(np.empty, shape))
+            arrays[name] = Unread(shape, list)
     return arrays
 
 
@@ -110,7 +109,7 @@ def _write_weights(
 def write_safetensors(
     path: Path, arrays: Mapping[str, Unread], dtype: np.dtype, exact: Collection[str] = ()
 ) -> None:
-    """One tensor at a time, since the library's writer needs them all in memory.
+    """A piece at a time, since the library's writer needs all tensors in memory.
 
     Those in `exact` stay float32. They come first, so that each is aligned.
     """
@@ -128,6 +127,6 @@ def write_safetensors(
     with naming(path), path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for name, own in types.items():
-            if (values := arrays[name].read()).size:
+            for values in arrays[name].pieces():
                 require_range(name, values, own.name)
                 file.write(values.astype(own, copy=False).view(np.uint8).data)

@@ -9,9 +9,10 @@ from pydantic import BaseModel, NonNegativeInt
 
 from fleetx.checkpoint import bases
 from fleetx.checkpoint.formats.config_json import checked_spec, read_sizes
+from fleetx.checkpoint.formats.foreign import cut
 from fleetx.checkpoint.manifest import FILE_NAME, Manifest
 from fleetx.checkpoint.reader import Checkpoint
-from fleetx.checkpoint.source import Pretrained, Regularization, TensorSource
+from fleetx.checkpoint.source import TABLES, Pretrained, Regularization, TensorSource
 from fleetx.checkpoint.writer import Contents, write_checkpoint
 from fleetx.common.errors import InputError
 from fleetx.common.files import validated
@@ -24,6 +25,8 @@ from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.families import OPTION_KEYS
 from fleetx.spec.tensor import QUANTIZATION_SUFFIXES
 from fleetx.spec.transformer import SIZE_KEYS, TransformerSpec
+
+_PIECE_VALUES = 1 << 26  # of a table of tokens, which may be far larger than any other tensor
 
 
 class _State(BaseModel):
@@ -96,7 +99,10 @@ def write(
         )
     if model.quantization:
         config = config.updated({"Compress.Quantization": model.quantization})
-    shards = [Shard.whole(name, shape) for name, shape in model.weights.shapes.items()]
+    shards: list[Shard] = []
+    for name, shape in model.weights.shapes.items():
+        whole = Shard.whole(name, shape)
+        shards += cut(whole, 0, _PIECE_VALUES) if name in TABLES else [whole]
     contents = Contents(
         weights=[(shard, partial(model.weights.read, shard)) for shard in shards],
         optimizer=[],

@@ -26,7 +26,7 @@ from fleetx.checkpoint.number_types import number_type
 from fleetx.checkpoint.source import Computed, Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
-from fleetx.common.hub import find_file, lacks_file, use_revision
+from fleetx.common.hub import find_file, lacks_file, use_revision, without_choice
 from fleetx.common.text import read_json_object
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.loading import tokenizer_beside
@@ -64,6 +64,7 @@ def read(location: str, open_base: Open, open_beside: Open, resize: Resize) -> P
         tokenizer=tokenizer_beside(location) or base.tokenizer,
         labels=base.labels if classes == base.classes else (),
         files=(*base.files, path, file),
+        dtypes=(),  # the sums are no longer of the base's type
         adapter=None,
         unmerged=None,
         weight_type=None,
@@ -74,10 +75,15 @@ def read(location: str, open_base: Open, open_beside: Open, resize: Resize) -> P
 def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
     if not (adapter := model.adapter):
         return
+    way_out = (
+        "so you would have to write the base with --to hf --base, and load the adapter onto it"
+    )
     if not (base := _as_transformers_loads(adapter.base)):
+        yield f"peft cannot load the base {adapter.base}, {way_out}"
+    elif adapter.base_type:
         yield (
-            f"peft cannot load the base {adapter.base}, so you would have to convert that with "
-            "--to hf and load the adapter onto the result"
+            f"the adapter was trained on {adapter.base} rounded to {adapter.base_type}, but peft "
+            f"would add it to the unrounded weights, {way_out}"
         )
     else:
         theirs, ours = base.model_keys(), model.spec.model_keys()
@@ -93,8 +99,7 @@ def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]
 
 
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
-    if not (adapter := model.adapter):
-        raise InputError(f"{model.weights.location} is no LoRA run, so it has no adapter; use hf")
+    adapter = model.own_adapter()
     spec, family = replace(model.spec, num_classes=model.classes or None), model.spec.family
     base, naming = _config_of(adapter.base), peft_tensors.in_memory(family.naming)
     if family.multimodal and base.get("model_type") == family.multimodal.model_type:
@@ -165,7 +170,7 @@ def _as_transformers_loads(location: str) -> TransformerSpec | None:
     except InputError:
         return None
     is_plain = lacks_file(location, CONFIG) and not paddlenlp.has_its_names(spec, names)
-    return spec if is_plain else None
+    return spec if is_plain and without_choice(location) == location else None
 
 
 def _base_location(folder: Path, config: AdapterConfig) -> str | None:

@@ -63,7 +63,7 @@ def factor_arrays(
         experts = []
         for name, parts in _by_tensor(updated[array]).items():
             b = factors(array)[name][1]
-            columns = [part.columns(b[(slice(None), *part.shard.slices[1:])]) for part in parts]
+            columns = [part.columns_of_factor(b) for part in parts]
             experts.append(np.concatenate(columns, 1).T)
         return np.stack(experts, -1).reshape(len(experts[0]), -1).copy("C")
 
@@ -73,8 +73,8 @@ def factor_arrays(
             *stack, inputs, outputs = parts[-1].array_shape
             inputs, outputs = (outputs, inputs) if parts[-1].is_transposed else (inputs, outputs)
             rank = adapter.rank * math.prod(stack)
-            yield a, Unread((rank, inputs), partial(read_a, name))
-            yield b, Unread((outputs, rank), partial(read_b, name))
+            yield a, Unread.whole((rank, inputs), partial(read_a, name))
+            yield b, Unread.whole((outputs, rank), partial(read_b, name))
 
 
 class _Update:

@@ -3,6 +3,7 @@
 Not even NumPy's: the names that such a file uses lead to the stand-ins below.
 """
 
+import math
 import mmap
 import pickle
 import reprlib
@@ -12,7 +13,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fleetx.checkpoint.formats.arrays import Array
+from fleetx.checkpoint.formats.arrays import Array, Mapped
 from fleetx.checkpoint.formats.foreign import Unread
 from fleetx.common.errors import InputError, first_line
 
@@ -29,7 +30,8 @@ def read_pickled_arrays(path: Path) -> dict[str, Array]:
     with path.open("rb") as file:
         try:
             mapped = _MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
-            return _arrays_of(_Unpickler(mapped).load())
+            arrays = _arrays_of(_Unpickler(mapped).load())
+            return {name: Mapped(values, mapped) for name, values in arrays.items()}
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
         except Exception as error:  # damage can raise nearly anything
@@ -38,19 +40,24 @@ def read_pickled_arrays(path: Path) -> dict[str, Array]:
             ) from None
 
 
-def write_pickled_arrays(path: Path, unread: Mapping[str, Unread]) -> None:
-    arrays = {name: _Pickled(*array) for name, array in unread.items()}
+def write_pickled_arrays(path: Path, arrays: Mapping[str, Unread]) -> None:
+    """By its opcodes, since a pickler would need each array whole, and a copy of it."""
     with path.open("wb") as file:
-        pickler = pickle.Pickler(file, protocol=4)
-        pickler.fast = True  # remembers no object, so one array at a time is in memory
-        pickler.dump(arrays | {_NAME_TABLE: {name: name for name in arrays}})
+        file.write(pickle.PROTO + bytes([4]) + pickle.EMPTY_DICT)
+        for name, array in arrays.items():
+            # An empty array that gets a state. NumPy 2's own form needs a module that 1 lacks.
+            file.write(_pushing(name, np.ndarray, ((0,),)) + pickle.REDUCE + pickle.MARK)
+            file.write(_pushing(1, array.shape, np.dtype("<f4"), False) + pickle.BINBYTES8)
+            file.write((4 * math.prod(array.shape)).to_bytes(8, "little"))
+            file.writelines(piece.data for piece in array.pieces())
+            file.write(pickle.TUPLE + pickle.BUILD + pickle.SETITEM)
+        file.write(_pushing(_NAME_TABLE, {name: name for name in arrays}))
+        file.write(pickle.SETITEM + pickle.STOP)
 
 
-class _Pickled(Unread):
-    def __reduce__(self) -> tuple[Any, ...]:
-        # NumPy 2's own form names a module that older versions lack.
-        values = self.read()
-        return np.ndarray, ((0,),), (1, values.shape, values.dtype, False, values.tobytes())
+def _pushing(*values: object) -> bytes:
+    """The opcodes that put these on the stack. Protocol 3 has no frames around them."""
+    return b"".join(pickle.dumps(value, 3)[2:-1] for value in values)
 
 
 class _MappedFile(mmap.mmap):
@@ -141,7 +148,7 @@ class _Unpickler(pickle._Unpickler):
         return call
 
 
-def _arrays_of(stored: Any) -> dict[str, Array]:
+def _arrays_of(stored: Any) -> dict[str, np.ndarray]:
     if not isinstance(stored, dict):
         raise InputError(f"holds a {type(stored).__name__}, not names and arrays")
     arrays: dict[str, Any] = {}

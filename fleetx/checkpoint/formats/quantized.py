@@ -6,12 +6,20 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fleetx.checkpoint.formats.arrays import FLOAT_TYPES, FP8, MXFP4, Array, Index, read_floats
+from fleetx.checkpoint.formats.arrays import (
+    FLOAT_TYPES,
+    Array,
+    Decoded,
+    Index,
+    read_floats,
+    whole_index,
+)
 from fleetx.checkpoint.number_types import number_type
 from fleetx.common.errors import InputError, either
 from fleetx.spec.families import Json
 
 _KEY = "quantization_config"
+_FP8, _MXFP4 = Decoded("FP8"), Decoded("MXFP4")
 _FP8_TYPES, _EXPONENT_TYPES = ("F8_E4M3", "F8_E5M2"), ("F8_E8M0", "U8")
 _GROUP = 32  # so many values of MXFP4 share a scale
 _FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()  # E2M1
@@ -111,13 +119,13 @@ class _Fp8Array:
     scales: Array
     block: tuple[int, ...]  # the last along an axis may be cut short
     shape: tuple[int, ...]
-    dtype: str = FP8
+    dtype: str = _FP8
 
     def __getitem__(self, index: Index) -> np.ndarray:
         values = read_floats(self.values, index)
         if len(self.scales.shape) < len(self.shape):
             return _scaled(values, _read_scales(self.scales, ()))
-        spans = zip(_ranges(index, self.shape), self.block, strict=True)
+        spans = zip(whole_index(index, self.shape), self.block, strict=True)
         blocks = [np.arange(span.start, span.stop) // size for span, size in spans]
         scales = _read_scales(self.scales, tuple(slice(int(x[0]), int(x[-1]) + 1) for x in blocks))
         for axis, numbers in enumerate(blocks):
@@ -150,10 +158,10 @@ class _Mxfp4Array:
     blocks: Array  # [experts, outputs, groups of inputs, bytes]
     scales: Array
     shape: tuple[int, ...]
-    dtype: str = MXFP4
+    dtype: str = _MXFP4
 
     def __getitem__(self, index: Index) -> np.ndarray:
-        experts, inputs, outputs = _ranges(index, self.shape)
+        experts, inputs, outputs = whole_index(index, self.shape)
         groups = slice(inputs.start // _GROUP, -(-inputs.stop // _GROUP))
         stored = experts, outputs, groups
         scales = _read_scales(self.scales, stored)
@@ -192,9 +200,3 @@ def _scaled(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):  # the check for finite weights follows
         values *= scales
     return values
-
-
-def _ranges(index: Index, shape: tuple[int, ...]) -> list[slice]:
-    """With a start and a stop for each axis."""
-    whole = *index, *[slice(None)] * (len(shape) - len(index))
-    return [slice(*own.indices(length)[:2]) for own, length in zip(whole, shape, strict=True)]

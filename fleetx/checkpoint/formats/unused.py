@@ -8,6 +8,7 @@ from fleetx.spec.families.spellings import count
 from fleetx.spec.transformer import TransformerSpec
 
 HEADS = "num_nextn_predict_layers"
+PREDICTION_WEIGHTS = "the multi-token prediction weights"
 _MOST_HEADS = 64
 
 
@@ -25,7 +26,7 @@ class Unused:
             config = config.get("text_config") or {}
         for head in range(_count_heads(where, config) if family.prediction_heads else 0):
             pattern = family.prediction_heads.format(head=head, block=spec.num_layers + head)
-            self._patterns[pattern] = "the multi-token prediction weights"
+            self._patterns[pattern] = PREDICTION_WEIGHTS
         namings = filter(None, (family.naming, family.paddle_naming))
         self._prefix = "|".join(re.escape(naming.prefix) for naming in namings)
 

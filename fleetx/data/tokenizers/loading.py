@@ -12,6 +12,8 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, first_line
+from fleetx.common.gguf_files import find_gguf
+from fleetx.common.gguf_header import read_header
 from fleetx.common.hub import MissingFileError, find_file, folder_of, lacks_file, optional_file
 from fleetx.common.text import MAX_JSON, read_json_object, read_text
 from fleetx.data.tokenizers import sentencepiece_model
@@ -28,7 +30,6 @@ from fleetx.data.tokenizers.library import (
     byte_level,
 )
 from fleetx.data.tokenizers.pipelines import PROBE, QWEN2_WORDS, split_then_bytes
-from fleetx.data.tokenizers.sandbox import compiled
 from fleetx.data.tokenizers.sentencepiece_model import Model, read_model
 from fleetx.data.tokenizers.sentencepiece_tokenizer import STORED_MODEL, SentencePieceTokenizer
 
@@ -61,12 +62,14 @@ def tokenizer_beside(location: str) -> str | None:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """`name` is `bytes`, a tokenizer's file, a folder, a hub name, or one of CHINESE."""
+    """`name` is `bytes`, a tokenizer's or GGUF file, a folder, a hub name, or one of CHINESE."""
     if name.lower() == BYTES:
         return ByteTokenizer()
     path = Path(name).expanduser()
     if name in CHINESE or path.name == SENTENCEPIECE or (path / SENTENCEPIECE).exists():
         return ChineseTokenizer(name)
+    if parts := find_gguf(name):
+        return _from_gguf(name, parts[0])
     try:
         source = path if path.is_file() else _find_source(name)
     except MissingFileError as error:
@@ -120,6 +123,8 @@ def with_named_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
 
 def _special_tokens_in(source: str, tokenizer: Tokenizer) -> list[str]:
     """Those that look special. If none of them ends an answer, also the tag that does."""
+    from fleetx.data.tokenizers.sandbox import compiled  # Jinja is slow to import
+
     compiled(source)
     tokens = _LOOKS_SPECIAL.findall(source)
     template = ChatTemplate(tokenizer.with_template(source, tokens))
@@ -139,6 +144,18 @@ def _find_source(location: str) -> Path:
         if model := optional_file(location, "tokenizer.model"):
             return model
         raise
+
+
+def _from_gguf(name: str, path: Path) -> Tokenizer:
+    from fleetx.data.tokenizers.gguf_vocabulary import read_vocabulary  # it compiles its rules
+
+    backend, settings, ends = read_vocabulary(read_header(path))
+    _frame_as_set(backend, settings)
+    settings = _with_end_token(name, _lasting(settings), backend)
+    end = backend.token_to_id(settings["eos_token"])
+    generation = {"eos_token_id": [end, *ends]} if ends else {}
+    tokenizer = LibraryTokenizer(name, backend, settings, generation)
+    return ByteTokenizer() if _is_plain_bytes(tokenizer) else tokenizer
 
 
 def _from_json(location: str, path: Path, settings: Settings) -> tokenizers.Tokenizer:

@@ -1,6 +1,7 @@
 """Reads a SentencePiece model, and restates it in the steps of the `tokenizers` library."""
 
 import re
+from collections.abc import Mapping
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
@@ -117,10 +118,14 @@ def as_backend(model: Model, spaces_only_the_start: bool) -> tokenizers.Tokenize
         splitters.append(pre_tokenizers.Split(Regex(longest_first), "isolated"))
     if splitters:
         backend.pre_tokenizer = pre_tokenizers.Sequence(splitters)
-    joined = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    stripped = [decoders.Strip(" ", 1)] if rules.add_dummy_prefix else []
-    backend.decoder = decoders.Sequence(joined + stripped)
+    backend.decoder = piece_decoder(rules.add_dummy_prefix)
     return backend
+
+
+def piece_decoder(has_dummy_prefix: bool) -> decoders.Decoder:
+    joined = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    stripped = [decoders.Strip(" ", 1)] if has_dummy_prefix else []
+    return decoders.Sequence(joined + stripped)
 
 
 def add_symbols(backend: tokenizers.Tokenizer, model: Model) -> None:
@@ -155,18 +160,20 @@ def _unigram(model: Model) -> models.Unigram:
     return models.Unigram(scores, unknown, model.trainer.byte_fallback)
 
 
-def _bpe(model: Model) -> models.BPE:
+def merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
     """SentencePiece merges any two neighbours that make a piece, the best first.
 
     Among equals it takes the leftmost, so in a run of spaces the first piece keeps growing.
     """
-    scores = {x.piece: x.score for x in model.pieces if x.type == _Kind.NORMAL}
     halves = ((piece[:cut], piece[cut:]) for piece in scores for cut in range(1, len(piece)))
     merges = [(left, right) for left, right in halves if left in scores and right in scores]
-    merges.sort(key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])))
+    return sorted(merges, key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])))
+
+
+def _bpe(model: Model) -> models.BPE:
     return models.BPE(
         {x.piece: id_ for id_, x in enumerate(model.pieces)},
-        merges,
+        merges_by_score({x.piece: x.score for x in model.pieces if x.type == _Kind.NORMAL}),
         unk_token=_pieces(model, _Kind.UNKNOWN)[0],
         fuse_unk=True,
         byte_fallback=model.trainer.byte_fallback,

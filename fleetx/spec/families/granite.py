@@ -47,6 +47,7 @@ GRANITE = LLAMA.derive(
     llama_cpp=replace(
         LLAMA.llama_cpp,
         architecture="granite",
+        has_rope_switch=True,
         score_scale=lambda spec: spec.model_keys()["attention_multiplier"],
         numbers={
             "embedding_multiplier": "embedding_scale",
@@ -89,6 +90,7 @@ GRANITE4 = with_experts(
     may_be_dense=True,
     llama_cpp=replace(
         GRANITE.llama_cpp,
+        also_named=("granitemoe",),
         takes=("attention_bias", "shared_ffn_hidden_size"),
         fixed={"nope_layers": lambda spec: spec.nope_layers and tuple(range(spec.num_layers))},
     ),

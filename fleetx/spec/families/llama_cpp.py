@@ -53,11 +53,13 @@ class LlamaCpp:
     fixed: Mapping[str, Any] = field(default_factory=dict)  # the value it has, or a function for it
     numbers: Mapping[str, str] = field(default_factory=dict)  # its keys for further options
     otherwise: "LlamaCpp | None" = None  # for the models that this one cannot run
+    also_named: tuple[str, ...] = ()  # other architectures that its converter writes for the family
 
     layers: Layers = field(default_factory=dict)  # the names that differ from `GGUF_LAYERS`
     rotates_neighbours: bool = False  # its RoPE pairs channel 2i with 2i + 1
     has_rope_table: bool = False  # a tensor may give each pair any frequency
     has_longrope: bool = False
+    has_rope_switch: bool = False  # despite its name, rope.scaling.finetuned turns RoPE on and off
     has_windows: bool = False  # in all blocks but the last of every so many
     score_scale: Callable[[Any], float] = lambda spec: spec.head_size**-0.5
     # What it demands even of a model that has none.
