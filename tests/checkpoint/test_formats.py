@@ -236,7 +236,7 @@ def test_arrays_that_paddle_cut_into_slices_are_joined():
     cut |= {"w@@.0": values[:4], "w@@.1": values[4:], "t": values.reshape(2, 3).T}
     Path("model.pdparams").write_bytes(pickle.dumps(cut, protocol=2))
     found = pickles.read_pickled_arrays(Path("model.pdparams"))
-    assert {name: x.tolist() for name, x in found.items()} == {
+    assert {name: x[()].tolist() for name, x in found.items()} == {
         "w": [[0, 1, 2], [3, 4, 5]],
         "t": [[0, 3], [1, 4], [2, 5]],
     }
