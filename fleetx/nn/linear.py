@@ -22,6 +22,7 @@ from fleetx.distributed.parameters.placement import (
 from fleetx.nn.context import block_context
 from fleetx.nn.layer import Layer, mark_sequence_parallel
 from fleetx.ops import Operand
+from fleetx.ops.frozen import Frozen
 from fleetx.ops.packed import PackedWeight
 from fleetx.ops.runtime import assigned, replay
 from fleetx.spec.tensor import LoraSpec, TensorSpec
@@ -56,6 +57,10 @@ class Linear(Layer):
             return create_parameter(tensor, layout, shard)
 
         self.weight = create(spec, 1)
+        # A quantized shard starts with a whole block, and so may have another rank's last inputs.
+        self._foreign_inputs = 0
+        if isinstance(self.weight, Frozen):
+            self._foreign_inputs = self.weight.inputs - tensor_parallel_shard(spec, layout).shape[0]
         self.bias = create(spec.bias, 0) if spec.bias else None
         self.quantizer: nn.Layer | None = None  # see quantization.py
         self.lora = LoRA(spec, spec.lora, layout) if spec.lora else None
@@ -65,6 +70,11 @@ class Linear(Layer):
         """The one that takes part in this pass."""
         return self.lora if self.lora is not None and _adapts.get() else None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether `matmul` is just the product of its input and its weight."""
+        return self.quantizer is None and self.adapter is None and not self._foreign_inputs
+
     def forward(self, x: Tensor | Operand) -> Tensor:
         return self.matmul(x, self.bias)
 
@@ -73,11 +83,14 @@ class Linear(Layer):
             if self.quantizer is not None:
                 with _regathering(x):  # PACT's backward pass reads it
                     x, weight = self.quantizer(ops.tensor_of(x), weight)
+            if self._foreign_inputs:
+                y = ops.linear(_after_zeros(self._foreign_inputs, ops.tensor_of(x)), weight, bias)
+                return y if self.adapter is None else y + self.adapter.update(x)
             return (self.adapter or ops.linear)(x, weight, bias)
 
     def matmul_after(self, kind: ops.Activation, x: Tensor, bias: Tensor | None) -> Tensor:
         """`matmul(activate(x + bias))`, as one op where nothing else needs the activation."""
-        if self.quantizer is not None or self.adapter is not None:
+        if not self.is_plain:
             return self.matmul(ops.activate(x, bias, kind))
         with zero.gathered(self.weight, self.layout) as weight:
             return ops.activate_linear(x, bias, weight, kind)
@@ -155,12 +168,18 @@ class LoRA(Layer):
         if weight.split_axis is not None:  # the unsharded factor meets only a shard of the other
             place(self.b if weight.is_row_parallel else self.a, "mp", Placement.PARTIAL)
 
-    def forward(self, x: Tensor | Operand, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor | Operand, weight: Tensor | Frozen, bias: Tensor | None) -> Tensor:
         """The adapted layer's whole result."""
         with zero.gathered(self.a, self.layout) as a, zero.gathered(self.b, self.layout) as b:
             return ops.lora_linear(
                 x, weight, bias, a, b, self.scale, self._dropped(ops.tensor_of(x))
             )
+
+    def update(self, x: Tensor | Operand) -> Tensor:
+        """The update's term of that."""
+        dropped = self._dropped(ops.tensor_of(x))
+        with zero.gathered(self.a, self.layout) as a, zero.gathered(self.b, self.layout) as b:
+            return ops.linear(ops.linear(x if dropped is None else dropped, a) * self.scale, b)
 
     def per_head(self, x: Tensor, columns: range, transposed: bool) -> Tensor:
         """The update's term of `Linear.per_head`."""
@@ -181,6 +200,10 @@ class LoRA(Layer):
         layer_name = f"{self._weight.layer_name}.lora_dropout"
         mask = ops.DropoutMask(self.dropout, layer_name, *places, first_column=first)
         return ops.dropout_add(x, None, None, mask)
+
+
+def _after_zeros(count: int, x: Tensor) -> Tensor:
+    return paddle.concat([paddle.zeros([*x.shape[:-1], count], x.dtype), x], -1)
 
 
 def _regathering(x: Tensor | Operand) -> AbstractContextManager[object]:

@@ -9,10 +9,17 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from fleetx.ops import gpu
-from fleetx.ops.linear import input_gradient, linear, linear_forward, weight_gradient
+from fleetx.ops.frozen import Frozen
+from fleetx.ops.linear import (
+    has_own_matmul,
+    input_gradient,
+    linear,
+    linear_forward,
+    weight_gradient,
+)
 from fleetx.ops.packed import PackedWeight
 from fleetx.ops.runtime import bfloat16, native
-from fleetx.ops.runtime.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
+from fleetx.ops.runtime.differentiable import KernelOp, gradient_target, hand_back, keep, take_saved
 from fleetx.ops.runtime.operand import Operand, with_copy
 from fleetx.spec.feed_forward import Clamp
 
@@ -54,10 +61,10 @@ def activate(x: Tensor, bias: Tensor | None, kind: Activation) -> Tensor | Opera
 
 
 def activate_linear(
-    x: Tensor, bias: Tensor | None, weight: Tensor | PackedWeight, kind: Activation
+    x: Tensor, bias: Tensor | None, weight: Tensor | Frozen, kind: Activation
 ) -> Tensor:
     """linear(activate(x, bias), weight), which need not keep the activation for backward."""
-    if native.serves(x) and not isinstance(weight, PackedWeight):
+    if native.serves(x) and not has_own_matmul(weight):
         return _ActivateLinear.run(x, bias, weight, kind)
     return linear(activate(x, bias, kind), weight)
 
@@ -125,12 +132,12 @@ class _Activate(KernelOp):
 class _ActivateLinear(KernelOp):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, bias: Tensor | None, weight: Tensor, kind: Activation
+        ctx: Any, x: Tensor, bias: Tensor | None, weight: Tensor | PackedWeight, kind: Activation
     ) -> Tensor:
         y_copy = bfloat16.empty_copy(*(shape := kind.shape_of(x)))
         y = native.empty(*shape) if y_copy is None else None  # the matmul reads only one
         keep(ctx, [x, bias, weight], _forward(ctx, x, bias, kind, y, y_copy), bias, weight)
-        ctx.d_weight = WeightGradient(weight)
+        ctx.d_weight = gradient_target(weight)
         return linear_forward(y_copy if y is None else y, weight, None)
 
     @staticmethod

@@ -12,16 +12,24 @@ from paddle import Tensor
 
 from fleetx.ops.activation import Activation, activate_linear
 from fleetx.ops.embedding import embedding
-from fleetx.ops.linear import linear
+from fleetx.ops.frozen import Frozen
+from fleetx.ops.linear import kernel_factor, linear, require_shape, shape_of
 from fleetx.ops.moe import Numbers
 from fleetx.ops.runtime import bfloat16, native
-from fleetx.ops.runtime.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
+from fleetx.ops.runtime.differentiable import (
+    KernelOp,
+    WeightGradient,
+    gradient_target,
+    hand_back,
+    keep,
+    take_saved,
+)
 
 
 class MlpWeights(NamedTuple):
-    up: Tensor
+    up: Tensor | Frozen
     up_bias: Tensor | None
-    down: Tensor
+    down: Tensor | Frozen
     down_bias: Tensor | None
 
 
@@ -50,17 +58,17 @@ class _GroupedMlp(KernelOp):
         ctx: Any, ids: Numbers, sizes: Numbers, kind: Activation, tokens: Tensor, *weights: Any
     ) -> Tensor:
         mlps, width = _by_expert(weights), tokens.shape[1]
-        inner, wide = mlps[0].down.shape[0], mlps[0].down.shape[0] * (2 if kind.gated else 1)
+        inner = shape_of(mlps[0].down)[0]
+        wide = inner * (2 if kind.gated else 1)
         assert len(mlps) == len(sizes) and sizes.min() > 0 and sizes.sum() == len(ids)
         for mlp in mlps:
-            native.require_shape(mlp.up, width, wide)
+            require_shape(mlp.up, width, wide)
             native.require_shape(mlp.up_bias, wide)
-            native.require_shape(mlp.down, inner, width)
+            require_shape(mlp.down, inner, width)
             native.require_shape(mlp.down_bias, width)
-            assert mlp.up.dtype == mlp.down.dtype == mlps[0].up.dtype
         ctx.ids, ctx.sizes = np.ascontiguousarray(ids, np.int64), sizes
         ctx.settings = *kind.kernel_arguments(), width, inner
-        ctx.targets = [(_target(mlp.up), _target(mlp.down)) for mlp in mlps]
+        ctx.targets = [(gradient_target(mlp.up), gradient_target(mlp.down)) for mlp in mlps]
         dtype = paddle.bfloat16 if bfloat16.is_on() else paddle.float32
         kept, y = native.empty(len(ids), wide, dtype=dtype), native.empty(len(ids), width)
         native.call("experts_forward", *_inputs(ctx, mlps, tokens, kept), y, *ctx.settings)
@@ -91,18 +99,18 @@ def _by_expert(weights: Sequence[Any]) -> list[MlpWeights]:
 
 def _inputs(ctx: Any, mlps: list[MlpWeights], tokens: Tensor, kept: Tensor) -> tuple[Any, ...]:
     """The first arguments of both kernels. ZeRO-3 gathers the weights elsewhere for backward."""
-    addresses = np.array([[*map(_address, mlp)] for mlp in mlps], np.int64)
-    table = np.column_stack([ctx.sizes.cumsum() - ctx.sizes, ctx.sizes, addresses])
-    experts = table, len(mlps), bfloat16.holds(mlps[0].up)
-    return *experts, tokens, tokens.shape[0], ctx.ids, kept, bfloat16.holds(kept)
+    weights = np.array([*map(_described, mlps)], np.int64)
+    table = np.column_stack([ctx.sizes.cumsum() - ctx.sizes, ctx.sizes, weights])
+    return table, len(mlps), tokens, tokens.shape[0], ctx.ids, kept, bfloat16.holds(kept)
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def _described(mlp: MlpWeights) -> list[int]:
+    (up, up_type), (down, down_type) = kernel_factor(mlp.up), kernel_factor(mlp.down)
+    return [*map(_address, (up, mlp.up_bias, down, mlp.down_bias)), up_type, down_type]
 
 
-def _target(weight: Tensor) -> WeightGradient | None:
-    return None if weight.stop_gradient else WeightGradient(weight)
+def _address(memory: native.Memory | None) -> int:
+    return 0 if memory is None else native.address(memory)
 
 
 def _opened(target: WeightGradient | None) -> list[int]:

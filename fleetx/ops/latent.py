@@ -23,6 +23,8 @@ from fleetx.ops.attention import (
     window_bias,
 )
 from fleetx.ops.dropout import DropoutMask, kernel_arguments
+from fleetx.ops.frozen import BlockWeight, Frozen
+from fleetx.ops.linear import shape_of
 from fleetx.ops.packed import PackedWeight
 from fleetx.ops.runtime import bfloat16, native
 from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_saved
@@ -180,19 +182,17 @@ def cached_latent_attention(
     return attend_to_states(queries, states, bias, rank, scale)
 
 
-def per_head_matmul(
-    x: Tensor, weight: Tensor | PackedWeight, columns: range, transposed: bool
-) -> Tensor:
+def per_head_matmul(x: Tensor, weight: Tensor | Frozen, columns: range, transposed: bool) -> Tensor:
     """Each head of x[batch, tokens, heads, :] times its `columns` of weight[inputs, heads x size].
 
     The kernels have no gradient.
     """
+    if isinstance(weight, BlockWeight):
+        return reference_per_head_matmul(x, weight.dequantized().T, columns, transposed)
     if not (isinstance(weight, PackedWeight) or native.serves(x)):
         return reference_per_head_matmul(x, weight, columns, transposed)
     (batch, tokens, heads, _), x = x.shape, x.contiguous()
-    inputs, outputs = (
-        (weight.inputs, weight.outputs) if isinstance(weight, PackedWeight) else weight.shape
-    )
+    inputs, outputs = shape_of(weight)
     if outputs % heads or not 0 <= columns.start < columns.stop <= outputs // heads:
         raise ValueError(f"{heads} heads of {outputs} outputs lack the columns of {columns}")
     depth, width = (len(columns), inputs) if transposed else (inputs, len(columns))

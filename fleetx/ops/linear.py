@@ -5,22 +5,31 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
 from fleetx.ops import gpu
+from fleetx.ops.frozen import BlockWeight, Frozen
 from fleetx.ops.packed import PackedWeight
 from fleetx.ops.runtime import bfloat16, native
-from fleetx.ops.runtime.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
+from fleetx.ops.runtime.differentiable import (
+    KernelOp,
+    WeightGradient,
+    gradient_target,
+    hand_back,
+    keep,
+    take_saved,
+)
 from fleetx.ops.runtime.operand import Operand, tensor_of
 
+_FLOAT32, _BFLOAT16, _FIRST_PACKED = 0, 1, 2  # the types of csrc/cpu/product.h
 
-def linear(
-    x: Tensor | Operand, weight: Tensor | PackedWeight, bias: Tensor | None = None
-) -> Tensor:
+
+def linear(x: Tensor | Operand, weight: Tensor | Frozen, bias: Tensor | None = None) -> Tensor:
     tensor = tensor_of(x)
-    if isinstance(weight, PackedWeight):
+    if has_own_matmul(weight):
         return weight.matmul(tensor, bias)
     if native.serves(tensor):
         x = Operand.of(x)
@@ -35,7 +44,7 @@ def linear(
 
 def lora_linear(
     x: Tensor | Operand,
-    weight: Tensor,
+    weight: Tensor | Frozen,
     bias: Tensor | None,
     a: Tensor,
     b: Tensor,
@@ -44,7 +53,7 @@ def lora_linear(
 ) -> Tensor:
     """x weight + bias + factor x a b. The update reads `dropped` instead, if x has had dropout."""
     is_frozen = weight.stop_gradient and (bias is None or bias.stop_gradient)
-    if native.serves(tensor_of(x)) and is_frozen and dropped is None:
+    if native.serves(tensor_of(x)) and is_frozen and dropped is None and not has_own_matmul(weight):
         x = Operand.of(x)
         return _LoraLinear.run(x.tensor, weight, bias, a, b, factor, x, paddle.is_grad_enabled())
     update = linear(linear(x if dropped is None else dropped, a) * factor, b)
@@ -59,9 +68,32 @@ def reference_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
     return y + bias.astype(y.dtype)
 
 
+def has_own_matmul(weight: Tensor | Frozen) -> bool:
+    """Whether it takes its own `matmul`, in place of the kernels that multiply floats."""
+    return isinstance(weight, Frozen) and (isinstance(weight, BlockWeight) or weight.rounds_inputs)
+
+
+def shape_of(weight: Tensor | Frozen) -> tuple[int, ...]:
+    """A linear layer's inputs and outputs."""
+    return (weight.inputs, weight.outputs) if isinstance(weight, Frozen) else tuple(weight.shape)
+
+
+def require_shape(weight: Tensor | Frozen, inputs: int, outputs: int) -> None:
+    if (shape := shape_of(weight)) != (inputs, outputs):
+        raise ValueError(f"expected a weight of shape {(inputs, outputs)}, got {shape}")
+
+
+def kernel_factor(factor: Tensor | PackedWeight) -> tuple[Tensor | np.ndarray, int]:
+    """Its memory, and the number by which the kernels know its type."""
+    if not isinstance(factor, PackedWeight):
+        return factor, _BFLOAT16 if bfloat16.holds(factor) else _FLOAT32
+    native.constant_on_replay(memory := factor.memory)
+    return memory, _FIRST_PACKED + factor.type_number
+
+
 def matmul(
     a: Tensor,
-    b: Tensor,
+    b: Tensor | PackedWeight,
     out: Tensor,
     sizes: tuple[int, int, int],
     *,
@@ -73,13 +105,17 @@ def matmul(
 ) -> Tensor:
     """The bare kernel: out[rows, cols] = a[rows, depth] b[depth, cols] for sizes in that order.
 
-    It multiplies in bfloat16 if it `rounds`, or if a factor has that type.
+    It multiplies in bfloat16 if it `rounds`, or if a factor is a tensor of that type. A packed
+    weight counts as [inputs, outputs].
     """
-    arguments = a, transpose_a, b, transpose_b, bias, out, accumulate, *sizes
-    if any(types := (bfloat16.holds(a), bfloat16.holds(b))) or rounds:
-        native.call("matmul_bfloat16", *arguments, *types)
+    (right, b_type), rest = kernel_factor(b), (transpose_b, bias, out, accumulate, *sizes)
+    if (a_is_narrow := bfloat16.holds(a)) or b_type == _BFLOAT16 or rounds:
+        native.call("matmul_bfloat16", a, transpose_a, right, *rest, a_is_narrow, b_type)
+    elif b_type >= _FIRST_PACKED:
+        assert not transpose_a
+        native.call("matmul_dequantized", a, right, b_type, *rest)
     else:
-        native.call("matmul", *arguments)
+        native.call("matmul", a, transpose_a, right, *rest)
     return out
 
 
@@ -89,16 +125,16 @@ def scale(x: Tensor, factor: float, out: Tensor, accumulate: bool = False) -> Te
     return out
 
 
-def linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    (*leading, inputs), outputs = x.shape, weight.shape[1]
-    native.require_shape(weight, inputs, outputs)
+def linear_forward(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None) -> Tensor:
+    leading, (inputs, outputs) = x.shape[:-1], shape_of(weight)
+    native.require_shape(x, *leading, inputs)
     native.require_shape(bias, outputs)
     sizes = math.prod(leading), outputs, inputs
     return matmul(x, weight, native.empty(*leading, outputs), sizes, bias=bias)
 
 
-def input_gradient(dy: Tensor, weight: Tensor, rounds: bool) -> Tensor:
-    (*leading, outputs), inputs = dy.shape, weight.shape[0]
+def input_gradient(dy: Tensor, weight: Tensor | PackedWeight, rounds: bool) -> Tensor:
+    (*leading, outputs), inputs = dy.shape, shape_of(weight)[0]
     dx, sizes = native.empty(*leading, inputs), (math.prod(leading), inputs, outputs)
     return matmul(dy, weight, dx, sizes, transpose_b=True, rounds=rounds)
 
@@ -124,12 +160,12 @@ def add_product(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
 class _Linear(KernelOp):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, operand: Operand
+        ctx: Any, x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None, operand: Operand
     ) -> Tensor:
         factor = operand.factor()
         keep(ctx, [x, weight, bias], weight, None if weight.stop_gradient else operand.kept(factor))
         ctx.gather, ctx.start_reduction = operand.gather, operand.start_reduction
-        ctx.d_weight, ctx.rounds = WeightGradient(weight), bfloat16.is_on()
+        ctx.d_weight, ctx.rounds = gradient_target(weight), bfloat16.is_on()
         return linear_forward(factor, weight, bias)
 
     @staticmethod
@@ -187,7 +223,7 @@ class _LoraLinear(KernelOp):
     def forward(
         ctx: Any,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | PackedWeight,
         bias: Tensor | None,
         a: Tensor,
         b: Tensor,
@@ -196,7 +232,7 @@ class _LoraLinear(KernelOp):
         training: bool,
     ) -> Tensor:
         (*leading, inputs), (rank, outputs) = x.shape, b.shape
-        native.require_shape(weight, inputs, outputs)
+        require_shape(weight, inputs, outputs)
         native.require_shape(bias, outputs)
         native.require_shape(a, inputs, rank)
         rows, rounded = math.prod(leading), operand.factor()
@@ -204,7 +240,7 @@ class _LoraLinear(KernelOp):
         keep(ctx, [x, weight, bias, a, b], operand.kept(rounded), narrow, weight, a, b)
         ctx.d_a, ctx.d_b, ctx.gather = WeightGradient(a), WeightGradient(b), operand.gather
         ctx.settings = float(factor), bfloat16.is_on(), rows, inputs, outputs, rank
-        factors = rounded, bfloat16.holds(rounded), weight, bfloat16.holds(weight)
+        factors = *kernel_factor(rounded), *kernel_factor(weight)
         native.call("lora_forward", *factors, bias, a, b, narrow, y, *ctx.settings)
         return y
 
@@ -214,7 +250,7 @@ class _LoraLinear(KernelOp):
         wants_x, _, _, wants_a, wants_b = ctx.wanted
         x, d_b = ctx.gather(kept), None
         dx = native.empty(*dy.shape[:-1], a.shape[0]) if wants_x else None
-        factors = x, bfloat16.holds(x), weight if wants_x else None, bfloat16.holds(weight)
+        factors = *kernel_factor(x), *(kernel_factor(weight) if wants_x else (None, _FLOAT32))
 
         def run(*targets: Tensor | bool | None) -> None:
             native.call("lora_backward", *factors, a, b, narrow, dy, dx, *targets, *ctx.settings)

@@ -11,12 +11,13 @@ import paddle
 from paddle import Tensor
 
 from fleetx.ops import gpu
+from fleetx.ops.frozen import BlockWeight, Frozen
 from fleetx.ops.gpu import to_device
 from fleetx.ops.gpu.loss import ChunkedHeadLoss
-from fleetx.ops.linear import matmul, scale
+from fleetx.ops.linear import has_own_matmul, linear, matmul, scale
 from fleetx.ops.packed import PackedWeight
 from fleetx.ops.runtime import bfloat16, native
-from fleetx.ops.runtime.differentiable import KernelOp, WeightGradient, hand_back, keep, take_saved
+from fleetx.ops.runtime.differentiable import KernelOp, gradient_target, hand_back, keep, take_saved
 from fleetx.ops.runtime.operand import Operand
 
 CHUNK_VALUES = 1 << 25  # the most logits that the kernel holds at once: 128 MiB
@@ -33,38 +34,39 @@ class VocabularyPart:
 
 
 def head_loss(
-    x: Tensor | Operand, table: Tensor, labels: np.ndarray, part: VocabularyPart
+    x: Tensor | Operand, table: Tensor | Frozen, labels: np.ndarray, part: VocabularyPart
 ) -> Tensor:
     """The summed cross entropy of the logits `x table^T`. Negative labels do not count."""
     x, ids = Operand.of(x), labels.astype(np.int64).reshape(-1)
     hidden, training = x.tensor, paddle.is_grad_enabled()
-    if native.serves(hidden):
+    if _takes_kernels(hidden, table):
         return _HeadLoss.run(hidden, table, ids, part, training)
     column = to_device(ids.reshape(-1, 1))
     if gpu.fuses("cross_entropy_with_softmax", hidden):
         own, counted = column - part.first, (column >= 0).astype("float32")
+        values = table.dequantized() if isinstance(table, BlockWeight) else table
         return ChunkedHeadLoss.apply(
-            hidden, table, own, counted, part.size, part.gather, training, x.start_reduction
+            hidden, values, own, counted, part.size, part.gather, training, x.start_reduction
         )
     return reference_token_losses(hidden, table, column, part).sum()
 
 
 def head_log_probs(
-    hidden: Tensor, table: Tensor, labels: np.ndarray, part: VocabularyPart
+    hidden: Tensor, table: Tensor | Frozen, labels: np.ndarray, part: VocabularyPart
 ) -> Tensor:
     """[labels.size], under the logits `hidden table^T`. A negative label gets 0."""
     ids = labels.astype(np.int64).reshape(-1)
-    if native.serves(hidden):
+    if _takes_kernels(hidden, table):
         trains_hidden = paddle.is_grad_enabled() and not hidden.stop_gradient
         op = _FrozenLogProbs if trains_hidden and table.stop_gradient else _LogProbs
         return op.run(hidden.flatten(0, -2), table, ids, part)
     return -reference_token_losses(hidden, table, to_device(ids), part).flatten()
 
 
-def head_logits(hidden: Tensor, table: Tensor | PackedWeight) -> Tensor:
+def head_logits(hidden: Tensor, table: Tensor | Frozen) -> Tensor:
     """hidden[rows, width] table^T, in float32."""
-    if isinstance(table, PackedWeight):
-        return table.matmul(hidden)
+    if isinstance(table, Frozen):
+        return linear(hidden, table).astype("float32")
     if not native.serves(hidden):
         return paddle.matmul(hidden, table, transpose_y=True).astype("float32")
     (rows, width), size = hidden.shape, table.shape[0]
@@ -74,10 +76,10 @@ def head_logits(hidden: Tensor, table: Tensor | PackedWeight) -> Tensor:
 
 
 def head_scores(
-    hidden: Tensor, table: Tensor | PackedWeight, labels: np.ndarray, part: VocabularyPart
+    hidden: Tensor, table: Tensor | Frozen, labels: np.ndarray, part: VocabularyPart
 ) -> tuple[np.ndarray, np.ndarray]:
     """Without a gradient: for each row, its label's log-probability and the likeliest token."""
-    tokens = table.outputs if isinstance(table, PackedWeight) else table.shape[0]
+    tokens = _shape_of(table)[0]
     step, chunks = max(1, CHUNK_VALUES // tokens), []
     for start in range(0, len(labels), step):
         logits = head_logits(hidden[start : start + step], table)
@@ -92,16 +94,19 @@ def head_scores(
 
 
 def reference_token_losses(
-    hidden: Tensor, table: Tensor, labels: Tensor, part: VocabularyPart
+    hidden: Tensor, table: Tensor | Frozen, labels: Tensor, part: VocabularyPart
 ) -> Tensor:
-    logits = paddle.matmul(hidden, table, transpose_y=True).flatten(0, -2)
-    labels = labels.reshape([-1, 1])
+    if isinstance(table, Frozen):
+        logits = table.matmul(hidden).flatten(0, -2)
+    else:
+        logits = paddle.matmul(hidden, table, transpose_y=True).flatten(0, -2)
+    labels, tokens = labels.reshape([-1, 1]), _shape_of(table)[0]
     with paddle.amp.auto_cast(enable=False):
         logits = logits if logits.dtype == paddle.float64 else logits.astype("float32")
         # With a 1-D mask, the GPU's kernel would mask the rows of square logits.
-        is_padding = paddle.arange(table.shape[0]).unsqueeze(0) >= part.size
+        is_padding = paddle.arange(tokens).unsqueeze(0) >= part.size
         logits = logits.masked_fill(is_padding, -1e30)
-        column = (labels - part.first).clip(0, table.shape[0] - 1)
+        column = (labels - part.first).clip(0, tokens - 1)
         held = (column + part.first == labels).astype(logits.dtype)
         target = logits.take_along_axis(column, 1, broadcast=False) * held
         # A CPU sums one value after the other, which in float32 would put 1% into the gradient.
@@ -117,14 +122,22 @@ class _Logits:
     """The logits of hidden[rows, width] for the kernels, one chunk of the rows at a time."""
 
     def __init__(
-        self, hidden: Tensor, table: Tensor, labels: np.ndarray, part: VocabularyPart, rounds: bool
+        self,
+        hidden: Tensor,
+        table: Tensor | PackedWeight,
+        labels: np.ndarray,
+        part: VocabularyPart,
+        rounds: bool,
     ) -> None:
-        native.require_shape(hidden, labels.size, table.shape[1])
-        native.require_shape(table, max(part.size, table.shape[0]), table.shape[1])
+        tokens, width = _shape_of(table)
+        native.require_shape(hidden, labels.size, width)
+        if part.size > tokens:
+            raise ValueError(f"a table of {tokens} rows cannot hold {part.size} tokens")
+        self._is_packed = isinstance(table, PackedWeight)  # to a matmul it is [width, tokens]
         self._hidden, self._table, self._labels = hidden, table, labels
         self._part, self._multiply = part, partial(matmul, rounds=rounds)
         # By the padded table, which is the same on all ranks that gather together.
-        self.chunk_count = math.ceil(labels.size * table.shape[0] / CHUNK_VALUES)
+        self.chunk_count = math.ceil(labels.size * tokens / CHUNK_VALUES)
         self._step = math.ceil(labels.size / self.chunk_count)
         self._values = native.empty(self._step * part.size + 1)
 
@@ -135,7 +148,9 @@ class _Logits:
             rows = slice(start, min(start + self._step, count))
             self.chunk, self._own_labels = _rows(self._hidden, rows), self._labels[rows]
             sizes = rows.stop - start, self._part.size, width
-            self._multiply(self.chunk, self._table, self._values, sizes, transpose_b=True)
+            self._multiply(
+                self.chunk, self._table, self._values, sizes, transpose_b=not self._is_packed
+            )
             yield rows
 
     def exponentiate(self) -> Tensor:
@@ -161,7 +176,8 @@ class _Logits:
 
     def write_hidden_gradient(self, out: Tensor) -> None:
         count, width = self.chunk.shape
-        self._multiply(self._values, self._table, out, (count, width, self._part.size))
+        sizes = count, width, self._part.size
+        self._multiply(self._values, self._table, out, sizes, transpose_b=self._is_packed)
 
     def write_table_gradient(self, chunk: Tensor, out: Tensor, add: bool) -> None:
         (count, width), size = chunk.shape, self._part.size
@@ -181,7 +197,7 @@ class _HeadLoss(KernelOp):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        table: Tensor,
+        table: Tensor | PackedWeight,
         labels: np.ndarray,
         part: VocabularyPart,
         training: bool,
@@ -190,7 +206,9 @@ class _HeadLoss(KernelOp):
         logits, total = _Logits(flat, table, labels, part, bfloat16.is_on()), 0.0
         d_hidden = native.empty(*hidden.shape) if training and not hidden.stop_gradient else None
         trains_table = training and not table.stop_gradient
-        earlier = native.empty(*table.shape) if trains_table and logits.chunk_count > 1 else None
+        earlier = (
+            native.empty(*_shape_of(table)) if trains_table and logits.chunk_count > 1 else None
+        )
         for rows in logits:
             own, counted = logits.exponentiate(), labels[rows] >= 0
             losses, log_sums = logits.losses(own)
@@ -203,7 +221,7 @@ class _HeadLoss(KernelOp):
             if earlier is not None and rows.stop < labels.size:
                 logits.write_table_gradient(logits.chunk, earlier, add=rows.start > 0)
         keep(ctx, [hidden, table])
-        ctx.d_table = WeightGradient(table)
+        ctx.d_table = gradient_target(table)
         ctx.gradients = d_hidden, earlier, logits if trains_table else None
         return paddle.full([], total, paddle.float32)
 
@@ -229,11 +247,15 @@ class _LogProbs(KernelOp):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, table: Tensor, labels: np.ndarray, part: VocabularyPart
+        ctx: Any,
+        hidden: Tensor,
+        table: Tensor | PackedWeight,
+        labels: np.ndarray,
+        part: VocabularyPart,
     ) -> Tensor:
         keep(ctx, [hidden, table], hidden, table)
         ctx.labels, ctx.part, ctx.rounds = labels, part, bfloat16.is_on()
-        ctx.d_table, ctx.log_sums = WeightGradient(table), np.empty(labels.size)
+        ctx.d_table, ctx.log_sums = gradient_target(table), np.empty(labels.size)
         logits = _Logits(hidden, table, labels, part, ctx.rounds)
         losses = np.empty(labels.size, np.float32)
         for rows in logits:
@@ -265,7 +287,11 @@ class _FrozenLogProbs(KernelOp):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, table: Tensor, labels: np.ndarray, part: VocabularyPart
+        ctx: Any,
+        hidden: Tensor,
+        table: Tensor | PackedWeight,
+        labels: np.ndarray,
+        part: VocabularyPart,
     ) -> Tensor:
         logits = _Logits(hidden, table, labels, part, bfloat16.is_on())
         losses, d_hidden = np.empty(labels.size, np.float32), native.empty(*hidden.shape)
@@ -279,6 +305,14 @@ class _FrozenLogProbs(KernelOp):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         return hand_back(ctx, take_saved(ctx)[0] * -dy.unsqueeze(1), None)
+
+
+def _takes_kernels(hidden: Tensor, table: Tensor | Frozen) -> bool:
+    return native.serves(hidden) and not has_own_matmul(table)
+
+
+def _shape_of(table: Tensor | Frozen) -> tuple[int, ...]:
+    return (table.outputs, table.inputs) if isinstance(table, Frozen) else tuple(table.shape)
 
 
 def _rows(x: Tensor, rows: slice) -> Tensor:

@@ -32,21 +32,25 @@ class Paired(paddle.autograd.PyLayer):
         return ctx.function(gradient)
 
 
-def keep(ctx: Any, inputs: list[Tensor | None], *saved: Tensor | None) -> None:
-    """Remembers a forward pass's tensor inputs, for `hand_back`, and what backward reads."""
-    ctx.wanted = [None if tensor is None else not tensor.stop_gradient for tensor in inputs]
-    ctx.save_for_backward(*saved)
+def keep(ctx: Any, inputs: list[Any], *saved: Any) -> None:
+    """Remembers a forward pass's tensor inputs, for `hand_back`, and what backward reads.
+
+    In the place of a tensor there may be None, or a packed weight.
+    """
+    ctx.wanted = [not x.stop_gradient if isinstance(x, Tensor) else None for x in inputs]
+    ctx.others = [None if isinstance(x, Tensor) else x for x in saved]
+    ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in saved])
 
 
-def take_saved(ctx: Any) -> tuple[Tensor, ...]:
+def take_saved(ctx: Any) -> list[Any]:
     """Paddle itself would hold every activation until the whole backward pass is over."""
     saved = ctx.saved_tensor()
     ctx.save_for_backward()
-    return saved
+    return [other if x is None else x for x, other in zip(saved, ctx.others, strict=True)]
 
 
 def hand_back(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-    """Paddle wants no entry for an input that was None, and None for a frozen one."""
+    """Paddle wants no entry for an input that was no tensor, and None for a frozen one."""
     pairs = zip(gradients, ctx.wanted, strict=True)
     return tuple([g if wanted else None for g, wanted in pairs if wanted is not None])
 
@@ -58,6 +62,11 @@ def alias(x: Tensor) -> Tensor:
 
 def adopt_gradient(parameter: Tensor, gradient: Tensor) -> None:
     parameter._copy_gradient_from(gradient)  # shares it, where setting `grad` would copy
+
+
+def gradient_target(weight: Any) -> Any:
+    """A `WeightGradient`, or None for a frozen weight."""
+    return None if weight.stop_gradient else WeightGradient(weight)
 
 
 class WeightGradient:

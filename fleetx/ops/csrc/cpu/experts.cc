@@ -4,12 +4,10 @@
 
 #include "bfloat16.h"
 #include "parallel.h"
+#include "product.h"
 
 namespace fleetx {
 
-FLEETX_KERNEL fleetx_matmul(const float*, Index, const float*, Index, const float*, float*, Index, Index, Index, Index);
-FLEETX_KERNEL fleetx_matmul_bfloat16(const void*, Index, const void*, Index, const float*, float*, Index, Index, Index,
-                                     Index, Index, Index);
 FLEETX_KERNEL fleetx_embedding_forward(const void*, Index, const Index*, float*, Index, Index, Index);
 FLEETX_KERNEL fleetx_activation_forward(const float*, const float*, float*, Bf16*, Bf16*, Index, Index, double, double,
                                         Index, Index);
@@ -24,6 +22,7 @@ struct Expert {
   const float* up_bias;
   const void* down;
   const float* down_bias;
+  Index up_type, down_type;
 };
 
 struct ExpertGradients {
@@ -36,22 +35,6 @@ struct ExpertGradients {
 };
 
 namespace {
-
-struct Factor {
-  const void* data;
-  Index is_bfloat16 = false, is_transposed = false;
-};
-
-void product(Factor a, Factor b, const float* bias, float* c, Index accumulate, Index rounds, Index rows, Index cols,
-             Index depth) {
-  if (rounds || a.is_bfloat16 || b.is_bfloat16) {
-    fleetx_matmul_bfloat16(a.data, a.is_transposed, b.data, b.is_transposed, bias, c, accumulate, rows, cols, depth,
-                           a.is_bfloat16, b.is_bfloat16);
-  } else {
-    fleetx_matmul(static_cast<const float*>(a.data), a.is_transposed, static_cast<const float*>(b.data),
-                  b.is_transposed, bias, c, accumulate, rows, cols, depth);
-  }
-}
 
 // Threads share a matmul of few rows badly, so each takes whole experts, the largest first.
 // All work together on an expert that would keep the others waiting.
@@ -77,55 +60,52 @@ thread_local Scratch inputs_scratch, hidden_scratch, active_scratch, gradient_sc
 
 // Row r of y is its expert's MLP of tokens[ids[r]]. `kept` receives the activation's inputs, in
 // bfloat16 if the op `rounds`.
-FLEETX_KERNEL fleetx_experts_forward(const Expert* experts, Index count, Index has_bfloat16_weights, const float* tokens,
-                                     Index token_count, const Index* ids, void* kept, Index rounds, float* y,
-                                     Index function, Index gated, double alpha, double limit, Index width, Index inner) {
+FLEETX_KERNEL fleetx_experts_forward(const Expert* experts, Index count, const float* tokens, Index token_count,
+                                     const Index* ids, void* kept, Index rounds, float* y, Index function, Index gated,
+                                     double alpha, double limit, Index width, Index inner) {
+  const Product multiply{rounds != 0};
   const Index wide = inner << gated;
   for_each_expert(experts, count, [&](Index number) {
-    const auto [first, rows, up, up_bias, down, down_bias] = experts[number];
+    const auto [first, rows, up, up_bias, down, down_bias, up_type, down_type] = experts[number];
     float* x = inputs_scratch.reserve(rows * width);
     float* hidden = rounds ? hidden_scratch.reserve(rows * wide) : static_cast<float*>(kept) + first * wide;
     float* active = active_scratch.reserve(rows * inner);
     fleetx_embedding_forward(tokens, false, ids + first, x, rows, token_count, width);
-    product({x}, {up, has_bfloat16_weights}, nullptr, hidden, false, rounds, rows, wide, width);
+    multiply({x}, {up, up_type}, hidden, false, rows, wide, width);
     if (rounds) {
       fleetx_activation_forward(hidden, up_bias, nullptr, static_cast<Bf16*>(kept) + first * wide,
                                 reinterpret_cast<Bf16*>(active), function, gated, alpha, limit, rows, inner);
     } else {
       fleetx_activation_forward(hidden, up_bias, active, nullptr, nullptr, function, gated, alpha, limit, rows, inner);
     }
-    product({active, rounds}, {down, has_bfloat16_weights}, down_bias, y + first * width, false, rounds, rows, width,
-            inner);
+    multiply({active, rounds}, {down, down_type}, y + first * width, false, rows, width, inner, down_bias);
   });
 }
 
 // d_rows, which may be null, receives the gradient of each row's token.
-FLEETX_KERNEL fleetx_experts_backward(const Expert* experts, Index count, Index has_bfloat16_weights,
-                                      const float* tokens, Index token_count, const Index* ids, const void* kept,
-                                      Index rounds, const float* all_dy, float* d_rows, const ExpertGradients* gradients,
-                                      Index function, Index gated, double alpha, double limit, Index width,
-                                      Index inner) {
+FLEETX_KERNEL fleetx_experts_backward(const Expert* experts, Index count, const float* tokens, Index token_count,
+                                      const Index* ids, const void* kept, Index rounds, const float* all_dy,
+                                      float* d_rows, const ExpertGradients* gradients, Index function, Index gated,
+                                      double alpha, double limit, Index width, Index inner) {
+  const Product multiply{rounds != 0};
   const Index wide = inner << gated, row_bytes = wide * (rounds ? sizeof(Bf16) : sizeof(float));
   for_each_expert(experts, count, [&](Index number) {
-    const auto [first, rows, up, up_bias, down, down_bias] = experts[number];
+    const auto [first, rows, up, up_bias, down, down_bias, up_type, down_type] = experts[number];
     const ExpertGradients& d = gradients[number];
     const float* dy = all_dy + first * width;
     float* d_active = gradient_scratch.reserve(rows * inner);
     float* d_hidden = hidden_scratch.reserve(rows * wide);
     float* active = d.down ? active_scratch.reserve(rows * inner) : nullptr;
-    product({dy}, {down, has_bfloat16_weights, true}, nullptr, d_active, false, rounds, rows, inner, width);
+    multiply({dy}, {down, down_type, true}, d_active, false, rows, inner, width);
     fleetx_activation_backward(static_cast<const char*>(kept) + first * row_bytes, rounds, up_bias, d_active, d_hidden,
                                d.up_bias, active, function, gated, alpha, limit, rows, inner);
-    if (d.down) product({active, rounds, true}, {dy}, nullptr, d.down, d.adds_to_down, rounds, inner, width, rows);
+    if (d.down) multiply({active, rounds, true}, {dy}, d.down, d.adds_to_down, inner, width, rows);
     if (d.down_bias) fleetx_dropout_add_backward(dy, nullptr, d.down_bias, nullptr, 0.0, rows, width);
-    if (d_rows) {
-      product({d_hidden}, {up, has_bfloat16_weights, true}, nullptr, d_rows + first * width, false, rounds, rows, width,
-              wide);
-    }
+    if (d_rows) multiply({d_hidden}, {up, up_type, true}, d_rows + first * width, false, rows, width, wide);
     if (d.up) {
       float* x = inputs_scratch.reserve(rows * width);
       fleetx_embedding_forward(tokens, false, ids + first, x, rows, token_count, width);
-      product({x, false, true}, {d_hidden}, nullptr, d.up, d.adds_to_up, rounds, width, wide, rows);
+      multiply({x, kFloat32, true}, {d_hidden}, d.up, d.adds_to_up, width, wide, rows);
     }
   });
 }

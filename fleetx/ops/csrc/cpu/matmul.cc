@@ -4,6 +4,8 @@
 
 #include <unistd.h>
 
+#include "product.h"
+
 namespace fleetx {
 namespace {
 
@@ -32,7 +34,8 @@ void multiply_transposed(Matrix a, Packed b, Result c, Index rows, Index cols, I
   }
 }
 
-void multiply_part(const Matmul& p) {
+template <class Right>
+void multiply_part(const MatmulOf<Right>& p) {
   if constexpr (kBlocksInL3) {
     // Copying blocks of a does not pay if its sums are short, or if all of b stays in L2 for many rows.
     const bool b_stays = p.a.col_stride == 1 && p.k_block() * p.cols <= 1 << 16 && p.rows > p.cols;
@@ -50,10 +53,11 @@ void multiply_part(const Matmul& p) {
 }
 
 // Threads share nothing: each packs for its own part of c.
-void multiply_in_parts(const Matmul& p) {
+template <class Right>
+void multiply_in_parts(const MatmulOf<Right>& p) {
   for_each_part(p.rows, p.cols, p.k_block(), kTileRows, [&](Span rows, Span cols) {
     const Result c = p.c.from(rows.first, cols.first);
-    multiply_part({p.a.from(rows.first, 0), p.b.from(0, cols.first), c, rows.count, cols.count, p.depth});
+    multiply_part<Right>({p.a.from(rows.first, 0), p.b.from(0, cols.first), c, rows.count, cols.count, p.depth});
   });
 }
 
@@ -77,7 +81,17 @@ FLEETX_KERNEL fleetx_matmul(const float* a, Index transpose_a, const float* b, I
   const Result result{c, cols, accumulate != 0, bias};
   if (is_trivial(result, rows, cols, depth)) return;
   const Matmul matmul{stored(a, rows, depth, transpose_a), stored(b, depth, cols, transpose_b), result, rows, cols, depth};
-  (rows <= kFewRows && !transpose_a ? multiply_few_rows : multiply_in_parts)(matmul);
+  (rows <= kFewRows && !transpose_a ? multiply_few_rows : multiply_in_parts<Matrix>)(matmul);
+}
+
+// The same for a packed weight, which is [inputs, outputs] unless it is transposed. It does not round a.
+FLEETX_KERNEL fleetx_matmul_dequantized(const float* a, const void* b, Index b_type, Index transpose_b,
+                                        const float* bias, float* c, Index accumulate, Index rows, Index cols,
+                                        Index depth) {
+  const Result result{c, cols, accumulate != 0, bias};
+  if (is_trivial(result, rows, cols, depth)) return;
+  const PackedMatrix right = stored_packed(b, b_type - kFirstPacked, depth, cols, transpose_b);
+  multiply_in_parts<PackedMatrix>({stored(a, rows, depth, false), right, result, rows, cols, depth});
 }
 
 }  // namespace fleetx

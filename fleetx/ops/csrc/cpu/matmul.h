@@ -2,6 +2,7 @@
 // same bits in a batch of any size.
 #pragma once
 
+#include "matmul_packed.h"
 #include "parallel.h"
 #include "tiles.h"
 
@@ -17,8 +18,10 @@ constexpr bool kBlocksInL3 = false;
 constexpr Index kLongestInL3 = 512;
 
 // c[rows, cols] = a[rows, depth] b[depth, cols].
-struct Matmul {
-  Matrix a, b;
+template <class Right>
+struct MatmulOf {
+  Matrix a;
+  Right b;
   Result c;
   Index rows, cols, depth;
 
@@ -29,6 +32,7 @@ struct Matmul {
     return round_up(ceil_div(depth, ceil_div(depth, longest)), 16);
   }
 };
+using Matmul = MatmulOf<Matrix>;
 
 // Whether there is nothing to multiply. If so, c has its result.
 inline bool is_trivial(const Result& c, Index rows, Index cols, Index depth) {
@@ -57,7 +61,8 @@ void for_each_part(Index rows, Index cols, Index packed_depth, Index row_unit, B
 }
 
 // One thread's part.
-void multiply_on_zen_3(const Matmul& part);
+template <class Right>
+void multiply_on_zen_3(const MatmulOf<Right>& part);
 
 // For so few rows that reading b takes longer than the arithmetic.
 constexpr Index kFewRows = 16;

@@ -3,6 +3,7 @@
 #include "bfloat16.h"
 #include "matmul.h"
 #include "pairs.h"
+#include "product.h"
 
 namespace fleetx {
 namespace {
@@ -15,7 +16,7 @@ constexpr Index kWidestByStrips = 1024;  // a wider result has many parts, which
 
 // For one block of the depth, and one slab of the rows.
 template <class A, class B>
-void multiply_block(MatrixOf<A> a, MatrixOf<B> b, Result c, Index rows, Index cols, Index depth) {
+void multiply_block(MatrixOf<A> a, B b, Result c, Index rows, Index cols, Index depth) {
   constexpr Index kStrip = 128;
   static thread_local Scratch left_scratch;
   const Index pairs = padded_pairs(depth);
@@ -36,7 +37,7 @@ void multiply_block(MatrixOf<A> a, MatrixOf<B> b, Result c, Index rows, Index co
 // AMX outruns L3, so each thread packs a strip of the left factor just before it needs it, and fetches
 // the next one meanwhile.
 template <class A, class B>
-void multiply_by_strips(MatrixOf<A> a, MatrixOf<B> b, Result c, Index rows, Index cols, Index depth, Index k_block) {
+void multiply_by_strips(MatrixOf<A> a, B b, Result c, Index rows, Index cols, Index depth, Index k_block) {
   constexpr Index kStrip = 2 * kPairUnit, kPerFloat = sizeof(float) / sizeof(A);
   for_each_part(rows, cols, k_block / 2, kStrip, [&](Span down, Span across) {
     static thread_local Scratch left_scratch, right_scratch;
@@ -57,7 +58,7 @@ void multiply_by_strips(MatrixOf<A> a, MatrixOf<B> b, Result c, Index rows, Inde
 }
 
 template <class A, class B>
-void multiply_rounded(MatrixOf<A> a, MatrixOf<B> b, Result c, Index rows, Index cols, Index depth) {
+void multiply_rounded(MatrixOf<A> a, B b, Result c, Index rows, Index cols, Index depth) {
   const Index longest = uses_amx() ? kLongestOnAmx : kLongestBlock;
   const Index k_block = round_up(ceil_div(depth, ceil_div(depth, longest)), 2 * kPairUnit);
   if (uses_amx() && a.col_stride == 1 && cols <= kWidestByStrips) {
@@ -73,17 +74,18 @@ void multiply_rounded(MatrixOf<A> a, MatrixOf<B> b, Result c, Index rows, Index 
 
 }  // namespace
 
-// As fleetx_matmul. Each factor is float32, or else bfloat16 already.
+// As fleetx_matmul. Each factor is float32, or else bfloat16 already. The right one may also be packed.
 FLEETX_KERNEL fleetx_matmul_bfloat16(const void* a, Index transpose_a, const void* b, Index transpose_b,
                                      const float* bias, float* c, Index accumulate, Index rows, Index cols,
-                                     Index depth, Index a_is_bfloat16, Index b_is_bfloat16) {
+                                     Index depth, Index a_is_bfloat16, Index b_type) {
   const Result result{c, cols, accumulate != 0, bias};
   if (is_trivial(result, rows, cols, depth)) return;
   with_values(a, a_is_bfloat16, [&](auto left) {
-    with_values(b, b_is_bfloat16, [&](auto right) {
-      multiply_rounded(stored(left, rows, depth, transpose_a), stored(right, depth, cols, transpose_b), result, rows,
-                       cols, depth);
-    });
+    const auto multiply_by = [&](auto right) {
+      multiply_rounded(stored(left, rows, depth, transpose_a), right, result, rows, cols, depth);
+    };
+    if (b_type >= kFirstPacked) return multiply_by(stored_packed(b, b_type - kFirstPacked, depth, cols, transpose_b));
+    with_values(b, b_type, [&](auto right) { multiply_by(stored(right, depth, cols, transpose_b)); });
   });
 }
 

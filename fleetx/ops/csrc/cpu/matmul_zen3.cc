@@ -119,8 +119,8 @@ Upcoming upcoming(Matrix m, Index rows, Index cols) {
 Index lines_of(const Upcoming& next) { return next.rows * ceil_div(next.cols, kLineFloats); }
 
 // The first block of rows packs each panel just before it needs it, and leaves it for the others.
-template <bool Transposed>
-void multiply_block_of_depth(const Matmul& p, Index k, Index depth, float* block, float* panels) {
+template <bool Transposed, class Right>
+void multiply_block_of_depth(const MatmulOf<Right>& p, Index k, Index depth, float* block, float* panels) {
   static constexpr auto kKernels = tile_kernels<Transposed>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
   const Index blocks = p.rows <= kMostRows ? 1 : ceil_div(p.rows, kBlockRows);
   const Index next_depth = std::min(depth, p.depth - k - depth);
@@ -161,15 +161,19 @@ void multiply_block_of_depth(const Matmul& p, Index k, Index depth, float* block
 
 }  // namespace
 
-void multiply_on_zen_3(const Matmul& p) {
+template <class Right>
+void multiply_on_zen_3(const MatmulOf<Right>& p) {
   static thread_local Scratch scratch;
   const Index k_block = p.k_block();
   float* block = scratch.reserve(kMostRows * kRowStride + packed_size(k_block, p.cols));
-  const auto run = p.a.col_stride == 1 ? multiply_block_of_depth<false> : multiply_block_of_depth<true>;
+  const auto run = p.a.col_stride == 1 ? multiply_block_of_depth<false, Right> : multiply_block_of_depth<true, Right>;
   for (Index k = 0; k < p.depth; k += k_block) {
     run(p, k, std::min(k_block, p.depth - k), block, block + kMostRows * kRowStride);
   }
 }
+
+template void multiply_on_zen_3(const MatmulOf<Matrix>&);
+template void multiply_on_zen_3(const MatmulOf<PackedMatrix>&);
 
 }  // namespace fleetx
 
