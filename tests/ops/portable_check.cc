@@ -15,12 +15,13 @@ void fleetx_set_threads(Index);
 void fleetx_matmul(const float*, Index, const float*, Index, const float*, float*, Index, Index, Index, Index);
 void fleetx_matmul_bfloat16(const void*, Index, const void*, Index, const float*, float*, Index, Index, Index, Index,
                             Index, Index);
+void fleetx_matmul_dequantized(const float*, const void*, Index, Index, const float*, float*, Index, Index, Index, Index);
 void fleetx_choose(const float*, const float*, Index*, Index, Index, Index, Index, Index);
 void fleetx_combine_forward(const float*, const Index*, const float*, float*, Index, Index, Index);
 void fleetx_combine_backward(const float*, const Index*, const float*, const float*, float*, float*, Index, Index, Index);
-void fleetx_experts_forward(const Index*, Index, Index, const float*, Index, const Index*, void*, Index, float*, Index,
+void fleetx_experts_forward(const Index*, Index, const float*, Index, const Index*, void*, Index, float*, Index,
                             Index, double, double, Index, Index);
-void fleetx_experts_backward(const Index*, Index, Index, const float*, Index, const Index*, const void*, Index,
+void fleetx_experts_backward(const Index*, Index, const float*, Index, const Index*, const void*, Index,
                              const float*, float*, const Index*, Index, Index, double, double, Index, Index);
 void fleetx_orthogonalize(float*, double, double, Index, Index, Index);
 void fleetx_round(const float*, void*, Index, Index);
@@ -161,6 +162,14 @@ int main() {
     fleetx_packed_matmul(a.data(), lines.data(), bias.data(), some.data(), type, 47, width, depth);
     fleetx_packed_embedding(lines.data(), ids.data(), looked_up.data(), type, rows, width, depth);
     print("packed_matmul", some), print("packed_embedding", looked_up);
+
+    Floats back(47 * depth);
+    fleetx_matmul_dequantized(some.data(), lines.data(), 2 + type, 1, nullptr, back.data(), 0, 47, depth, width);
+    fleetx_matmul_dequantized(a.data(), lines.data(), 2 + type, 0, bias.data(), some.data(), 0, 47, width, depth);
+    print("dequantized", joined({some, back}));
+    fleetx_matmul_bfloat16(b.data(), 0, lines.data(), 1, nullptr, back.data(), 0, 47, depth, width, 0, 2 + type);
+    fleetx_matmul_bfloat16(a.data(), 0, lines.data(), 0, bias.data(), some.data(), 0, 47, width, depth, 0, 2 + type);
+    print("dequantized_pairs", joined({some, back}));
 
     Floats narrow(7 * 7 * 9), wide(7 * 7 * depth);  // 7 rows of 7 heads, with 9 of their 11 columns
     fleetx_packed_per_head_matmul(a.data(), lines.data(), type, narrow.data(), 7, depth, 7, 11, 2, 9, 0);
@@ -339,12 +348,12 @@ int main() {
   std::vector<Index> experts, gradients;
   for (Index n = 0; n < 4; ++n) {
     const auto own = [&](const Floats& all) { return reinterpret_cast<Index>(all.data() + n * all.size() / 4); };
-    experts.insert(experts.end(), {borders[n], borders[n + 1] - borders[n], own(ups), own(up_biases), own(downs), at(bias)});
+    experts.insert(experts.end(), {borders[n], borders[n + 1] - borders[n], own(ups), own(up_biases), own(downs), at(bias), 0, 0});
     gradients.insert(gradients.end(), {own(d_ups), n % 2, own(d_up_biases), own(d_downs), n / 2, own(d_down_biases)});
   }
-  fleetx_experts_forward(experts.data(), 4, 0, x.data(), rows, ids.data(), kept.data(), 0, y.data(), 3, 1, 0.0, 0.0, width,
+  fleetx_experts_forward(experts.data(), 4, x.data(), rows, ids.data(), kept.data(), 0, y.data(), 3, 1, 0.0, 0.0, width,
                          inner);
-  fleetx_experts_backward(experts.data(), 4, 0, x.data(), rows, ids.data(), kept.data(), 0, dy.data(), dx.data(),
+  fleetx_experts_backward(experts.data(), 4, x.data(), rows, ids.data(), kept.data(), 0, dy.data(), dx.data(),
                           gradients.data(), 3, 1, 0.0, 0.0, width, inner);
   print("experts", y), print("experts_gradient", joined({dx, d_ups, d_downs, d_up_biases, d_down_biases}));
 

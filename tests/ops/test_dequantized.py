@@ -103,7 +103,6 @@ def test_the_head(make, weight_type):
         assert_matches_pytorch(ours, theirs, [(70, 40)], {0})
 
 
-@pytest.mark.simulated_gpu
 @pytest.mark.parametrize("weight_type", ["int8", "int4"])
 def test_stock_ops_dequantize_exactly(weight_type, monkeypatch):
     monkeypatch.setattr(frozen, "CHUNK_VALUES", 400)

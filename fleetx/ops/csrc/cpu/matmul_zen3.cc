@@ -118,13 +118,17 @@ Upcoming upcoming(Matrix m, Index rows, Index cols) {
 
 Index lines_of(const Upcoming& next) { return next.rows * ceil_div(next.cols, kLineFloats); }
 
+// A block of a transposed packed weight spans two panels, and is dequantized once for both.
+constexpr Index cols_packed_at_once(const Matrix&) { return kTileCols; }
+Index cols_packed_at_once(const PackedMatrix& b) { return b.is_transposed ? 2 * kTileCols : kTileCols; }
+
 // The first block of rows packs each panel just before it needs it, and leaves it for the others.
 template <bool Transposed, class Right>
 void multiply_block_of_depth(const MatmulOf<Right>& p, Index k, Index depth, float* block, float* panels) {
   static constexpr auto kKernels = tile_kernels<Transposed>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
   const Index blocks = p.rows <= kMostRows ? 1 : ceil_div(p.rows, kBlockRows);
   const Index next_depth = std::min(depth, p.depth - k - depth);
-  const Index panel_stride = blocks > 1 ? depth : 0;
+  const Index at_once = cols_packed_at_once(p.b);
   const Result c = p.c.for_block_at(k);
   for (Index number = 0; number < blocks; ++number) {
     const auto [first, rows] = share(p.rows, kTileRows, number, blocks);
@@ -137,15 +141,15 @@ void multiply_block_of_depth(const MatmulOf<Right>& p, Index k, Index depth, flo
 
     for (Index col = 0; col < p.cols; col += kTileCols) {
       const Index width = std::min(kTileCols, p.cols - col), rest = p.cols - col - width;
-      float* panel = panels + col * panel_stride;
+      float* panel = panels + (blocks > 1 ? col : col % at_once) * depth;
       Upcoming next_panel;
-      if (number == 0) pack(p.b.from(k, col), depth, width, panel);
+      if (number == 0 && col % at_once == 0) pack(p.b.from(k, col), depth, std::min(at_once, width + rest), panel);
       if (number == 0 && rest > 0) {
-        next_panel = upcoming(p.b.from(k, col + width), depth, std::min(kTileCols, rest));
+        if ((col + width) % at_once == 0) next_panel = upcoming(p.b.from(k, col + width), depth, std::min(at_once, rest));
       } else if (rest > 0 || !is_last) {
         next_panel = {rest > 0 ? panel + depth * kTileCols : panels, 0, 1, depth * kTileCols};
       } else {
-        next_panel = upcoming(p.b.from(k + depth, 0), next_depth, std::min(kTileCols, p.cols));
+        next_panel = upcoming(p.b.from(k + depth, 0), next_depth, std::min(at_once, p.cols));
       }
       const Index block_lines = rest < kLastCols ? lines_of(next_block) * width / (width + rest) : 0;
       const Index lines = ceil_div(lines_of(next_panel) + block_lines, std::max<Index>(1, tiles - 2));
