@@ -10,7 +10,8 @@ import resource
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -25,6 +26,7 @@ _requested_threads = os.environ.get("OMP_NUM_THREADS", "")
 if _requested_threads == "1" and ("paddle" in sys.modules or "PADDLE_TRAINER_ID" in os.environ):
     _requested_threads = ""
 MANY_BYTES = 1 << 19  # from which on `zero_pages` pays
+_REGION_BYTES = 1 << 27
 _is_ours = threading.Event()
 _CGROUP = Path("/sys/fs/cgroup")
 # A container's limit, and the entries of memory.stat that it cannot drop: version 2, then 1.
@@ -155,8 +157,32 @@ def return_freed_memory() -> None:
         trim(0)
 
 
-def zero_pages(size: int) -> mmap.mmap:
+def zero_pages(size: int) -> memoryview:
     """Memory that costs nothing until it is written, and then few page faults."""
+    return memoryview(_mapped(size)) if size > _REGION_BYTES // 4 else _regions.take(size)
+
+
+class _Regions:
+    """Smaller blocks share a mapping, and so its huge pages. It ends with the last of them."""
+
+    def __init__(self) -> None:
+        self._current: Callable[[], mmap.mmap | None] = lambda: None
+        self._used, self._lock = 0, threading.Lock()
+
+    def take(self, size: int) -> memoryview:
+        with self._lock:
+            if (region := self._current()) is None or self._used + size > _REGION_BYTES:
+                region = _mapped(_REGION_BYTES)
+                self._current, self._used = weakref.ref(region), 0
+            start = self._used
+            self._used += -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        return memoryview(region)[start : start + size]
+
+
+_regions = _Regions()
+
+
+def _mapped(size: int) -> mmap.mmap:
     try:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError):

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from fleetx.checkpoint.loading import load_weight
+from fleetx.checkpoint.loading import load_weight, packing_of, random_source
 from fleetx.checkpoint.source import TensorSource
 from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
@@ -21,7 +21,9 @@ from fleetx.data.samples import Samples
 from fleetx.distributed import balance
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.parameters import weights as weight_tools
+from fleetx.distributed.parameters.placement import held_as, packed_weights
 from fleetx.distributed.parameters.store import ParameterStore
+from fleetx.distributed.parameters.weight_types import WeightTypes
 from fleetx.distributed.pipeline_schedule import PipelineSchedule
 from fleetx.distributed.precision import settle_precision
 from fleetx.engine.metrics import BatchMetrics
@@ -89,7 +91,11 @@ class LocalModel:
         wish, spec = config.engine.mix_precision, module.model_spec(config)
         self.precision = module.precision = settle_precision(wish, spec, self.layout.control)
         randomness.seed_paddle(config.global_.seed)
-        module.model = module.build_model()
+        base_type = config.model.lora.base_type if config.model.lora else None
+        # It is opened early, since a file's own types have a say in the packed ones.
+        self._source = module.initial_weights() if base_type else None
+        with held_as(WeightTypes(self.precision, packing_of(base_type, self._source))):
+            module.model = module.build_model()
         self.store = ParameterStore(module.model, self.layout, self.precision)
         self.weights = self.store.weights
         has_experts = bool(spec and spec.expert_counts)  # perhaps only in other stages
@@ -107,14 +113,17 @@ class LocalModel:
         weights = [
             x for x in self.weights if x.info.origin is Origin.FROZEN_BASE or not only_frozen_base
         ]
-        source, new = self.module.initial_weights(), []
+        source, self._source = self._source or self.module.initial_weights(), None
+        seed, packed, new = self.module.config.global_.seed, packed_weights(self.module.model), []
         for weight in weights:
             is_optional = weight.info.origin is Origin.ADDED
             if source is None or (is_optional and weight.shard.name not in source.shapes):
                 new.append(weight)
             else:
                 load_weight(weight, source)
-        weight_tools.initialize(new, self.module.config.global_.seed)
+        weight_tools.initialize(new, seed)
+        for matrix in packed:
+            load_weight(matrix, source or random_source(matrix.info, seed))
         weight_tools.require_equal_replicas(weights, self.layout)
         self.store.refresh()
         return source

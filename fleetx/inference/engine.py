@@ -7,11 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from fleetx.common.console import log
-from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
 from fleetx.config import Config
 from fleetx.config.precision import PrecisionPolicy
-from fleetx.config.schema import GenerationConfig, MixedPrecisionConfig
+from fleetx.config.schema import GenerationConfig
 from fleetx.data.batching import padded
 from fleetx.data.evaluation_sets import Passage
 from fleetx.data.tokenizers.chat_template import ChatTemplate
@@ -20,14 +19,10 @@ from fleetx.distributed.mesh import Layout
 from fleetx.distributed.precision import settle_precision
 from fleetx.inference.completions import Completer, Completion, OnText, Prompt
 from fleetx.inference.decoder import ModelDecoder, running
-from fleetx.inference.loading import load_packed_transformer, load_transformer
+from fleetx.inference.loading import inference_types, load_transformer, type_as_stored
 from fleetx.models.setup import set_up_trained
 from fleetx.models.transformer import Transformer
 from fleetx.nn.context import PaddedRows
-from fleetx.nn.quantization import round_weights
-from fleetx.ops import packed
-from fleetx.ops.runtime import amp, native
-from fleetx.spec.model import ModelSpec
 
 _BATCHES_PER_ROUND = 4
 
@@ -38,9 +33,17 @@ class InferenceEngine:
     def __init__(self, config: Config, layout: Layout) -> None:
         self._config, self._layout = config, layout
         self._setup = set_up_trained(config, layout.control, classifier=False)
-        self._precision, self._packing = _number_types(config, self._setup.spec, layout)
-        self._bytes_each = packed.bytes_per_weight(self._packing) if self._packing else 4
-        self._setup.require_room_for_weights(layout, self._bytes_each)
+        self._weight_type = config.generation.weight_type or type_as_stored(self._setup)
+        precision = PrecisionPolicy()
+        if on_gpu() and self._weight_type != "bfloat16":
+            precision = settle_precision(
+                config.engine.mix_precision, self._setup.spec, layout.control
+            )
+        self._types = inference_types(
+            self._setup, layout, precision, self._weight_type, "Generation.weight_type"
+        )
+        self._precision = self._types.precision
+        self._setup.require_room_for_weights(layout, self._types)
         assert self._setup.tokenizer
         self.tokenizer = self._setup.tokenizer
         self.template = ChatTemplate(self.tokenizer, config.model.chat_day)
@@ -52,14 +55,9 @@ class InferenceEngine:
     def model(self) -> Transformer:
         rows = self._setup.describe()
         shown = "; ".join(rows[name] for name in ("model", "quantization") if name in rows)
-        if self._packing:
-            log.info(f"loading {rows['weights']} in {self._packing}: {shown}")
-            return load_packed_transformer(self._setup, self._layout, self._packing)
-        log.info(f"loading {rows['weights']}: {shown}")
-        model = load_transformer(self._setup, self._layout)
-        round_weights(model)
-        amp.cast_weights(model, self._precision)
-        return model
+        held = "" if self._weight_type == "float32" else f" in {self._weight_type}"
+        log.info(f"loading {rows['weights']}{held}: {shown}")
+        return load_transformer(self._setup, self._layout, self._types)
 
     @cached_property
     def decoder(self) -> ModelDecoder:
@@ -68,8 +66,7 @@ class InferenceEngine:
 
     def spare_bytes(self) -> float:
         """What the whole weights leave of a device's memory."""
-        weights = self._bytes_each * self._setup.spec.parameter_count()
-        return device_memory(self._layout.control) - weights
+        return device_memory(self._layout.control) - sum(self._setup.weight_bytes(self._types))
 
     def completer(self, prompts: Sequence[Prompt], keys: GenerationConfig, seed: int) -> Completer:
         dataset = self._config.data.train.dataset
@@ -114,25 +111,3 @@ class InferenceEngine:
             hidden = model.forward_at(inputs, np.concatenate(places), rows)
             scores, likeliest = model.scores(hidden, labels)
         return scores, likeliest == labels
-
-
-def _number_types(
-    config: Config, spec: ModelSpec, layout: Layout
-) -> tuple[PrecisionPolicy, str | None]:
-    """The precision policy, and the type into which a CPU packs the weights."""
-    weight_type = config.generation.weight_type
-    if on_gpu():
-        if weight_type == "int8":
-            raise InputError("Generation.weight_type is int8, which needs a CPU; use bfloat16")
-        wish = config.engine.mix_precision
-        if weight_type != "float32":
-            wish = MixedPrecisionConfig(enable=True, dtype=weight_type, level="O2")
-        return settle_precision(wish, spec, layout.control), None
-    if weight_type == "float32":
-        return PrecisionPolicy(), None
-    if not native.available():
-        raise InputError(
-            f"Generation.weight_type is {weight_type}, which needs fleetx's kernels, but they are "
-            "switched off or could not be built; use float32"
-        )
-    return PrecisionPolicy(), weight_type

@@ -5,59 +5,93 @@ from dataclasses import replace
 import paddle
 from paddle import Tensor
 
-from fleetx.checkpoint.loading import load_weight
-from fleetx.checkpoint.source import TensorSource, read_shard
+from fleetx.checkpoint.loading import load_weight, packing_of, random_source, with_inputs
+from fleetx.checkpoint.source import Computed, TensorSource, read_shard
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.machine import return_freed_memory
 from fleetx.config.fields import Origins
 from fleetx.config.model_section import ModelConfig
 from fleetx.config.precision import PrecisionPolicy
-from fleetx.config.schema import CompressConfig
+from fleetx.config.schema import CompressConfig, MixedPrecisionConfig
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.distributed.collectives import Group
 from fleetx.distributed.control.plane import ControlPlane
+from fleetx.distributed.device import on_gpu
 from fleetx.distributed.mesh import Layout
-from fleetx.distributed.parameters.shard import Shard
+from fleetx.distributed.parameters.placement import ParameterInfo, held_as, packed_weights
 from fleetx.distributed.parameters.store import ParameterStore
-from fleetx.distributed.parameters.weights import initialize
+from fleetx.distributed.parameters.weight_types import WeightTypes
+from fleetx.distributed.parameters.weights import Weight
+from fleetx.distributed.precision import settle_precision
 from fleetx.inference.scoring import token_log_probs
 from fleetx.models.setup import ModelSetup, set_up
 from fleetx.models.transformer import Transformer
 from fleetx.nn.context import Batch
-from fleetx.nn.embedding import VocabParallelEmbedding
-from fleetx.nn.linear import Linear
-from fleetx.ops.packed import OUTPUT_UNIT, PackedWeight
-from fleetx.ops.runtime import amp, randomness
-
-_TABLE_ROWS = 64 * OUTPUT_UNIT  # read at a time
+from fleetx.nn.quantization import Quantizer, quantized_layers
+from fleetx.ops.packed import PackedWeight
+from fleetx.ops.runtime import amp, native, randomness
 
 
-def load_transformer(setup: ModelSetup, layout: Layout) -> Transformer:
-    """In float32 and in evaluation mode."""
-    return _loaded(setup.build(layout), setup, layout)
+def type_as_stored(setup: ModelSetup) -> str:
+    """The default weight type: the smallest that keeps the stored values."""
+    stored = setup.pretrained
+    if stored is None or setup.config.quantization or not (on_gpu() or native.available()):
+        return "float32"
+    # A CPU multiplies by bfloat16 weights in float32. A GPU would round the activations too.
+    if stored.dtypes == ("bfloat16",) and stored.adapter is None and not on_gpu():
+        return "bfloat16"
+    return stored.weight_type or "float32"
 
 
-def load_packed_transformer(setup: ModelSetup, layout: Layout, weight_type: str) -> Transformer:
-    """Packs the linear layers and the tables of tokens. Only one is in float32 at any time."""
-    assert setup.pretrained
-    with paddle.LazyGuard():  # its parameters get no memory yet
+def inference_types(
+    setup: ModelSetup, layout: Layout, precision: PrecisionPolicy, weight_type: str, key: str
+) -> WeightTypes:
+    """`key` gave the weight type. On GPUs, bfloat16 takes the place of `precision`."""
+    if weight_type == "float32":
+        return WeightTypes(precision, trains=False)
+    if on_gpu() and weight_type == "bfloat16":
+        wish = MixedPrecisionConfig(enable=True, dtype="bfloat16", level="O2")
+        return WeightTypes(settle_precision(wish, setup.spec, layout.control), trains=False)
+    if on_gpu():
+        raise InputError(f"{key} is {weight_type}, which needs a CPU; use bfloat16")
+    if not native.available():
+        raise InputError(
+            f"{key} is {weight_type}, which needs fleetx's kernels, but they are switched off or "
+            "could not be built; use float32"
+        )
+    source = setup.pretrained.weights if setup.pretrained else None
+    return WeightTypes(precision, packing_of(weight_type, source), trains=False)
+
+
+def load_transformer(setup: ModelSetup, layout: Layout, types: WeightTypes) -> Transformer:
+    """In evaluation mode. Without pretrained weights it is random, but unlike a run's start."""
+    with held_as(types):
         model = setup.build(layout)
-    layers = [x for x in model.sublayers() if isinstance(x, Linear | VocabParallelEmbedding)]
-    shards = {layer: layer.weight.info.shard for layer in layers}
-    for layer in layers:
-        shape = layer.weight.shape
-        outputs, inputs = reversed(shape) if isinstance(layer, Linear) else shape
-        del layer.weight
-        layer.weight = PackedWeight(weight_type, outputs, inputs)
-    for parameter in model.parameters():
-        parameter.initialize()
-    _loaded(model, setup, layout)  # first, since a quantizer's scales round its layer's weight
-    for layer, shard in shards.items():
-        fill = _fill_linear if isinstance(layer, Linear) else _fill_table
-        fill(layer, shard, setup.pretrained.weights)
+    amp.cast_weights(model, types.precision)
+    quantizers = {layer.weight.info: quantizer for layer, quantizer in quantized_layers(model)}
+    weights: list[Weight | PackedWeight] = [*ParameterStore(model, layout).weights]
+    weights += packed_weights(model)
+    # A quantizer rounds its layer's weight, so its scales come first.
+    for weight in sorted(weights, key=lambda weight: weight.info in quantizers):
+        info = weight.info
+        if setup.pretrained and info in quantizers:
+            load_weight(weight, _rounded(setup.pretrained.weights, info, quantizers[info]))
+        elif setup.pretrained:
+            load_weight(weight, setup.pretrained.weights)
+        elif info.std:
+            load_weight(weight, random_source(info, setup.config.global_.seed + 1))
     return_freed_memory()
+    model.eval()
     return model
+
+
+def _rounded(source: TensorSource, info: ParameterInfo, quantizer: Quantizer) -> TensorSource:
+    """Holds one weight as training saw it, so that passes need not round it each time."""
+    own = with_inputs(info.shard, 0, info.shard.global_shape[0])
+    matrix = paddle.to_tensor(read_shard(source, own).reshape(own.shape[0], -1))
+    values = quantizer.rounded_for_good(matrix).numpy().reshape(own.shape)
+    return Computed(source.location, source.shapes, lambda shard: values[shard.within(own)])
 
 
 def decoding_view(model: Transformer, setup: ModelSetup) -> Transformer:
@@ -73,48 +107,32 @@ def decoding_view(model: Transformer, setup: ModelSetup) -> Transformer:
     layers = dict(model.named_sublayers(include_self=True))
     for path, layer in view.named_sublayers(include_self=True):
         for name, _ in [*layer.named_parameters(include_sublayers=False)]:
+            delattr(layer, name)  # else Paddle would take only a parameter, and no packed weight
             setattr(layer, name, getattr(layers[path], name))
     view.eval()
     return view
 
 
-def _loaded(model: Transformer, setup: ModelSetup, layout: Layout) -> Transformer:
-    assert setup.pretrained
-    for weight in ParameterStore(model, layout).weights:
-        load_weight(weight, setup.pretrained.weights)
-    model.eval()
-    return model
-
-
-def _fill_linear(layer: Linear, shard: Shard, source: TensorSource) -> None:
-    values = read_shard(source, shard).reshape(layer.weight.inputs, -1)
-    if layer.quantizer is not None:
-        values = layer.quantizer.rounded_for_good(paddle.to_tensor(values)).numpy()
-    layer.weight.write(values.T)
-
-
-def _fill_table(layer: VocabParallelEmbedding, shard: Shard, source: TensorSource) -> None:
-    for first in range(0, shard.shape[0], _TABLE_ROWS):
-        layer.weight.write(read_shard(source, shard.narrow(0, first, _TABLE_ROWS)), first)
-
-
 class FrozenModel:
     """The run's tensor-parallel ranks and pipeline stages divide it. Each replica has a copy."""
 
-    def __init__(self, setup: ModelSetup, layout: Layout, precision: PrecisionPolicy) -> None:
-        """Without pretrained weights it is random, but unlike the run's initial model."""
+    def __init__(
+        self,
+        setup: ModelSetup,
+        layout: Layout,
+        precision: PrecisionPolicy,
+        weight_type: str | None = None,
+    ) -> None:
+        """`weight_type` takes the values of `Generation.weight_type`."""
         alone = Group()
         layout = replace(layout, sharding=alone, ep=alone, expert_axes={}, zero_stage=0)
-        setup.require_room_for_weights(layout)
+        weight_type, key = weight_type or "float32", "the frozen model's weight_type"
+        types = inference_types(setup, layout, precision, weight_type, key)
+        setup.require_room_for_weights(layout, types)
         if setup.pretrained:
             log.info(f"loading the frozen model {setup.pretrained.weights.location}")
-            model = load_transformer(setup, layout)
-        else:
-            (model := setup.build(layout)).eval()
-            initialize(ParameterStore(model, layout).weights, setup.config.global_.seed + 1)
-        self._model, self._precision = model, precision
+        self._model, self._precision = load_transformer(setup, layout, types), types.precision
         self._shares = setup.config.engine.share_prefixes
-        amp.cast_weights(self._model, precision)
 
     def token_log_probs(self, batch: Batch, temperature: float = 1) -> Tensor:
         return token_log_probs(self._model, batch, self._precision, self._shares, temperature)

@@ -24,6 +24,7 @@ from fleetx.distributed.control.agreement import agree, agree_on_commit
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.device import device_memory
 from fleetx.distributed.mesh import Layout
+from fleetx.distributed.parameters.weight_types import WeightTypes
 from fleetx.models.base_model import (
     Base,
     open_named,
@@ -61,15 +62,25 @@ class ModelSetup:
             add_quantizers(model, spec, self.config.quantization)
         return model
 
-    def require_room_for_weights(self, layout: Layout, bytes_each: float = 4) -> None:
+    def weight_bytes(self, types: WeightTypes) -> tuple[float, float]:
+        """Of the routed experts, and of all else."""
+        experts = others = 0.0
+        for tensor in self.spec.tensors().values():
+            size = tensor.size * types.bytes_each(tensor)
+            if tensor.expert is None:
+                others += size
+            else:
+                experts += size
+        return experts, others
+
+    def require_room_for_weights(self, layout: Layout, types: WeightTypes | None = None) -> None:
         ranks = layout.mp.size * layout.pp.size
         expert_ranks = ranks * layout.ep.size
         if layout.zero_stage == 3:  # it shards an expert only among the ranks that hold it
             ranks *= layout.sharding.size
             expert_ranks *= layout.of_experts.sharding.size
-        experts = sum(x.size for x in self.spec.tensors().values() if x.expert is not None)
-        others = self.spec.parameter_count() - experts
-        needed = bytes_each * (others / ranks + experts / expert_ranks)
+        experts, others = self.weight_bytes(types or WeightTypes())
+        needed = others / ranks + experts / expert_ranks
         if needed > (available := device_memory(layout.control)):
             degrees = "mp_degree or ep_degree" if experts else "mp_degree"
             raise InputError(
@@ -112,7 +123,8 @@ def set_up(
         log.info(note)
     if key:
         pretrained = open_named(config.model, control, key)
-        config = with_pretrained(config, pretrained, key)
+        # Their type is chosen, and logged, when they are loaded.
+        config = with_pretrained(config, replace(pretrained, dtypes=()), key)
     elif config.model.pretrained:
         config, pretrained, base = with_base(config, control)
     model = config.model

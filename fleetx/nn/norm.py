@@ -21,7 +21,7 @@ class Norm(Layer, nn.LayerNorm):
             raise InputError(
                 f"{type(self).__name__} needs the role norm in the spec of {spec.name}"
             )
-        super().__init__(spec.size)
+        super().__init__(spec.size, weight_attr=False, bias_attr=False)
         self.epsilon, self.weight = epsilon, create_parameter(spec, layout)
         self.bias = create_parameter(spec.bias, layout) if spec.bias else None
 

@@ -56,7 +56,7 @@ def add_quantizers(model: nn.Layer, spec: ModelSpec, config: QuantizationConfig)
 
 def update_scales(model: nn.Layer, layout: Layout, applied: Tensor) -> None:
     """Call it when the weights have changed. The step's inputs count only if it was `applied`."""
-    if not (pairs := _quantized_layers(model)):
+    if not (pairs := quantized_layers(model)):
         return
     tops = paddle.stack([quantizer.take_largest_input() for _, quantizer in pairs])
     for group in (layout.mp, layout.sharding, layout.replicas):
@@ -66,15 +66,9 @@ def update_scales(model: nn.Layer, layout: Layout, applied: Tensor) -> None:
         quantizer.follow_input(top, applied)
 
 
-def round_weights(model: nn.Layer) -> None:
-    """For inference, whose passes then need not round the weights each time."""
-    for layer, quantizer in _quantized_layers(model):
-        paddle.assign(quantizer.rounded_for_good(layer.weight.detach()), layer.weight.detach())
-
-
 def store_as_int8(model: nn.Layer) -> None:
     """For export: each quantized layer's weight becomes int8, with its scale beside it."""
-    for layer, quantizer in _quantized_layers(model):
+    for layer, quantizer in quantized_layers(model):
         levels = levels_of(quantizer.config.weight_bits)
         step = quantizer.weight_scale.numpy() / np.float32(levels)
         steps = layer.weight.numpy() / np.where(step > 0, step, np.float32(1))
@@ -183,7 +177,7 @@ class _Dequantizer(Layer):
         return paddle.cast(weight, "float32") * self.weight_step
 
 
-def _quantized_layers(model: nn.Layer) -> list[tuple[Linear, Quantizer]]:
+def quantized_layers(model: nn.Layer) -> list[tuple[Linear, Quantizer]]:
     layers = (layer for layer in model.sublayers() if isinstance(layer, Linear))
     return [(layer, layer.quantizer) for layer in layers if isinstance(layer.quantizer, Quantizer)]
 

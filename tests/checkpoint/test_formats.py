@@ -143,6 +143,7 @@ def test_paddles_bfloat16_is_read_as_such(peer, logged):
     short = {name: (x.view(np.uint32) >> 16).astype(np.uint16) for name, x in state.items()}
     Path("model.pdparams").write_bytes(pickle.dumps(short, protocol=5))
     assert_same_model(peer, "model.pdparams", HEADS)
+    fleetx.convert("model.pdparams", "back", "hf", heads=peer.config.n_head)
     assert "bfloat16 to float32" in logged.text
 
 

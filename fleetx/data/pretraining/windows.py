@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fleetx.data.batching import Unit
-from fleetx.data.pretraining.corpus import Corpus
 from fleetx.data.samples import Blend, EarlierData, Samples, in_epochs, order_key, sample_indices
+
+if TYPE_CHECKING:  # the layers import this file, and inference needs no preprocessing
+    from fleetx.data.pretraining.corpus import Corpus
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class TokenBatch:
 
 @dataclass(frozen=True)
 class Source:
-    corpus: Corpus
+    corpus: "Corpus"
     tokens: range  # the part of the corpus that this split has
     weight: float
 

@@ -16,7 +16,6 @@ from fleetx.common.errors import InputError, first_line
 from fleetx.data.readers.chats import END_THINK, REASONING, THINK, Chat, Dialect, Message
 from fleetx.data.readers.fields import whole_characters
 from fleetx.data.tokenizers.base import Ids, Tokenizer
-from fleetx.data.tokenizers.sandbox import compiled
 from fleetx.data.tokenizers.tagged_chat import Part, TaggedChat
 
 MARK = "\ue000"  # of Unicode's private use, so it stands out where a template puts it
@@ -77,6 +76,8 @@ class ChatTemplate:
     def render(
         self, chat: Chat, add_generation_prompt: bool = False, dialect: Dialect | None = None
     ) -> str:
+        from fleetx.data.tokenizers.sandbox import compiled  # Jinja is slow to import
+
         variables: dict[str, Any] = {"tools": None, "documents": None}
         variables |= {"strftime_now": self._strftime_now, **self._named_tokens, **chat.variables}
         messages = list(map((dialect or self.dialect).translated, chat.messages))

@@ -6,6 +6,7 @@ The gradient reduction, the clip norm and each rank's share of a checkpoint foll
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -16,9 +17,14 @@ from paddle import Tensor, nn
 
 from fleetx.common.errors import InputError
 from fleetx.common.machine import MANY_BYTES, zero_pages
+from fleetx.common.quantized import BLOCK
+from fleetx.config.precision import bytes_of
 from fleetx.distributed.device import on_gpu
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.shard import Shard
+from fleetx.distributed.parameters.weight_types import WeightTypes
+from fleetx.ops.packed import PackedWeight
+from fleetx.ops.runtime import assigned
 from fleetx.spec.tensor import Origin, Role, TensorSpec
 
 
@@ -36,6 +42,8 @@ _UNDIVIDED: Placements = {
     "mp": Placement.REPLICATED,
     "pp": Placement.SHARDED,  # one stage has it
 }
+_ARRAY_TYPES = {paddle.float32: np.float32, paddle.float16: np.float16, paddle.bfloat16: np.uint16}
+_types: ContextVar[WeightTypes | None] = ContextVar("the types of new weights", default=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,33 +111,55 @@ class _UntouchedZeros(nn.initializer.Initializer):
     """Paddle would take longer to write zeros than it takes to load the weights over them."""
 
     def forward(self, parameter: Tensor, block: object = None) -> None:
-        zeros = np.frombuffer(zero_pages(4 * math.prod(parameter.shape)), np.float32)
+        dtype = np.dtype(_ARRAY_TYPES[parameter.dtype])
+        zeros = np.frombuffer(zero_pages(dtype.itemsize * math.prod(parameter.shape)), dtype)
         values = Tensor(zeros.reshape(parameter.shape), paddle.CPUPlace(), zero_copy=True)
         parameter.get_tensor()._share_data_with(values.get_tensor())
+
+
+def held_as(types: WeightTypes) -> AbstractContextManager[object]:
+    """Around the building of a model, whose weights are otherwise float32."""
+    return assigned(_types, types)
+
+
+def packed_weights(model: nn.Layer) -> list[PackedWeight]:
+    """Each once. They are no parameters, so Paddle does not list them."""
+    held = (vars(layer).get("weight") for layer in model.sublayers(include_self=True))
+    return list(dict.fromkeys(x for x in held if isinstance(x, PackedWeight)))
 
 
 def create_parameter(spec: TensorSpec, layout: Layout, shard: Shard | None = None) -> Tensor:
     """This rank's shard as a matrix or a vector. The engine fills in its initial or stored values.
 
-    `shard` may name a part of the tensor-parallel shard.
+    `shard` may name a part of the tensor-parallel shard. Within `held_as`, a frozen matrix may be
+    packed, and is then no parameter.
     """
-    shard, gathered_shape = shard or tensor_parallel_shard(spec, layout), None
+    shard, types = shard or tensor_parallel_shard(spec, layout), _types.get() or WeightTypes()
+    info = ParameterInfo(shard, spec.role, spec.std, spec.origin, spec.expert is not None)
     shape = [shard.size]
-    if spec.role not in ("norm", "vector"):
+    if is_matrix := spec.role not in ("norm", "vector"):
         rows = spec.shard_length(layout.mp.size) if spec.split_axis == 0 else shard.shape[0]
         shape = [rows, math.prod(shard.shape[1:])]
-        if (layout if spec.expert is None else layout.of_experts).zero_stage == 3:
-            gathered_shape, shape = tuple(shape), [1, 1]
-    initializer = nn.initializer.Constant(float(spec.role == "norm"))
-    if spec.role != "norm" and 4 * math.prod(shape) >= MANY_BYTES and not on_gpu():
-        initializer = _UntouchedZeros()
-    parameter = paddle.create_parameter(shape, "float32", default_initializer=initializer)
-    parameter.stop_gradient = not spec.trained
-    parameter.info = ParameterInfo(
-        shard, spec.role, spec.std, spec.origin, spec.expert is not None, gathered_shape
-    )
+    if packed_type := types.packed_type(spec):
+        outputs, inputs = shape if spec.role == "vocabulary" else reversed(shape)
+        if types.trains and spec.role != "vocabulary":  # a base has the same blocks in any layout
+            inputs += shard.offset[0] % BLOCK
+        parameter = PackedWeight(packed_type, outputs, inputs, rounds_inputs=not types.trains)
+    else:
+        if is_matrix and info.sees(layout).zero_stage == 3:
+            info.gathered_shape, shape = tuple(shape), [1, 1]
+        parameter = _constant_parameter(shape, types.dtype(spec), float(spec.role == "norm"))
+        parameter.stop_gradient = not spec.trained
+    parameter.info = info
     if spec.split_axis is not None:
         place(parameter, "mp", Placement.SHARDED)
     if spec.tied:
         place(parameter, "pp", Placement.PARTIAL)
     return parameter
+
+
+def _constant_parameter(shape: list[int], dtype: str, value: float) -> Tensor:
+    initializer = nn.initializer.Constant(value)
+    if not value and bytes_of(dtype) * math.prod(shape) >= MANY_BYTES and not on_gpu():
+        initializer = _UntouchedZeros()
+    return paddle.create_parameter(shape, dtype, default_initializer=initializer)

@@ -28,12 +28,12 @@ class ParameterStore:
         self._layout, self.pool = layout, BufferPool()
         self.tensors = tensors = _tensors_of(model)
         self.has_frozen_base = any(x.info.origin is Origin.FROZEN_BASE for x in tensors)
-        # The masters start from these, since stock layers have their initial values already.
+        self._has_masters = bool(precision and precision.has_masters)
+        # Masters start from these, since stock layers have their initial values already. Our large
+        # matrices have none yet, and are in 16 bits from the start.
         self._uncast: dict[ParameterInfo, Tensor] = {}
-        if precision and precision.has_masters:
-            # A frozen base is neither updated nor saved.
-            updated = (x for x in tensors if x.info.origin is not Origin.FROZEN_BASE)
-            self._uncast = {x.info: alias(x) for x in updated}
+        if self._has_masters:
+            self._uncast = {x.info: alias(x) for x in tensors if x.dtype == paddle.float32}
         if precision:
             amp.cast_weights(model, precision)
 
@@ -77,10 +77,16 @@ class ParameterStore:
         for bucket in self._whole_buckets:
             bucket.wait()
 
+    def _needs_master(self, tensor: Tensor) -> bool:
+        """A frozen base is neither updated nor saved."""
+        is_narrow = tensor.dtype in (paddle.float16, paddle.bfloat16)
+        return self._has_masters and is_narrow and tensor.info.origin is not Origin.FROZEN_BASE
+
     def _unsharded(self, tensor: Tensor) -> Weight:
-        view, master = tensor.detach(), self._uncast.pop(tensor.info, None)
-        if master is None or master.dtype == view.dtype:
+        view, uncast = tensor.detach(), self._uncast.pop(tensor.info, None)
+        if not self._needs_master(tensor):
             return self._weight(tensor, tensor.info.shard, view)
+        master = view.astype("float32") if uncast is None else uncast
         return self._weight(tensor, tensor.info.shard, master, copy=view)
 
     def _own_range(self, bucket: Bucket) -> Tensor:
@@ -96,9 +102,9 @@ class ParameterStore:
         uncast = self._uncast.pop(tensor.info, None)
         for start, piece in tensor.info.shard.pieces(first, first + bucket.own_size):
             view = flat_view(own, start - first, piece.size)
-            if uncast is None or uncast.dtype == view.dtype:
+            if not self._needs_master(tensor):
                 yield self._weight(tensor, piece, view, start=start)
-            elif bucket.kind.is_gathered:
+            elif bucket.kind.is_gathered or uncast is None:
                 yield self._weight(tensor, piece, view.astype("float32"), view, start)
             else:
                 master = flat_view(uncast.flatten(), start, piece.size).clone()

@@ -17,6 +17,7 @@ from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.data.tokenizers.loading import TOKENIZER_FILES
 from fleetx.distributed.device import choose_device
 from fleetx.distributed.mesh import Layout
+from fleetx.distributed.parameters.weight_types import WeightTypes
 from fleetx.inference.cache.dense import GraphCache
 from fleetx.inference.export.description import (
     FILE_NAME,
@@ -48,7 +49,7 @@ def export_model(folder: Path, setup: ModelSetup) -> None:
     choose_device("cpu")  # a graph that was traced on a GPU would have copies to that GPU in it
     folder.mkdir(parents=True, exist_ok=True)
     with scratch_folder(folder, ".exporting-") as scratch:
-        model = load_transformer(replace(setup, pretrained=stored), Layout())
+        model = load_transformer(replace(setup, pretrained=stored), Layout(), WeightTypes())
         store_as_int8(model)
         _save_graph(model, scratch / STEM)
         for file, content in assets.items():

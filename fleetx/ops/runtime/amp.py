@@ -9,27 +9,17 @@ from paddle import nn
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.ops import gpu
 from fleetx.ops.runtime import bfloat16
-from fleetx.spec.tensor import Origin
 
 # Paddle would otherwise cast the whole embedding table to float32 for every look-up.
 _LOOKUPS = frozenset({"lookup_table", "lookup_table_v2"})
 
 
 def cast_weights(model: nn.Layer, policy: PrecisionPolicy) -> None:
+    """For stock layers and what is small. Our large matrices are created in their type."""
     if policy.has_masters:
         kept = [layer for layer in model.sublayers() if getattr(layer, "keeps_float32", False)]
         kept.append(nn.LayerNorm)  # and so all our norms, which Paddle spares only in float16
         paddle.amp.decorate(model, level="O2", dtype=policy.weights, excluded_layers=kept)
-    elif policy.frozen_base != policy.weights:
-        for parameter in filter(_is_frozen_matrix, model.parameters()):
-            narrow = parameter.astype(policy.frozen_base)
-            parameter.get_tensor()._share_data_with(narrow.get_tensor())
-
-
-def _is_frozen_matrix(parameter: paddle.Tensor) -> bool:
-    info = getattr(parameter, "info", None)
-    is_frozen = info is not None and info.origin is Origin.FROZEN_BASE and info.role != "router"
-    return is_frozen and parameter.ndim > 1
 
 
 @contextmanager
