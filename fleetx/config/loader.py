@@ -20,6 +20,11 @@ from fleetx.spec.families import FAMILIES
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
+_TRL_KEYS = {
+    "max_completion_length": "Generation.max_dec_len",
+    "reward_funcs": "Model.grpo.rewards",
+}
+
 
 def load_config(path: Source, overrides: Iterable[str] = (), *, ranks: int | None = None) -> Config:
     """Reads a YAML file, a shipped configuration's name or a dict, with `Key.sub=value` overrides.
@@ -99,6 +104,8 @@ def _hint(path: list[str]) -> str:
     *parents, word = path
     parent = ".".join(part for part in parents if not part.isdecimal())
     ours = _all_keys(Config)
+    if parent == "Model.grpo" and word in _TRL_KEYS:
+        return f"; did you mean {_TRL_KEYS[word]}?"
     if elsewhere := [key for key in (*ours, *FOREIGN_KEYS) if key.endswith(f".{word}")]:
         return f"; did you mean {elsewhere[0]}?"
     if parent.startswith("Model") and (spelt := _our_key_for(word)):

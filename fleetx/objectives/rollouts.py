@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -92,14 +93,9 @@ def roll_out(
         # One rank for each copy of the model, since a reward need not be the same twice.
         if layout.mp.rank or layout.sep.rank or layout.pp.rank:
             return []
-        scores = scored(functions, groups, at)
-        return [
-            [
-                position,
-                [vars(_answer(*pair, rewards, shares_all)) for pair in zip(*own, strict=True)],
-            ]
-            for position, *own in zip(prompts, found, scores, strict=True)
-        ]
+        answer = partial(_answer, rewards=rewards, is_whole=shares_all)
+        own = zip(prompts, found, scored(functions, groups, at), strict=True)
+        return [[position, [vars(x) for x in map(answer, *group)]] for position, *group in own]
 
     try:
         parts = layout.control.decide(phase, score, list)
