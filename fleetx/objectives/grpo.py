@@ -88,8 +88,9 @@ class Grpo(Objective):
         log_probs = self.token_log_probs(batch, hidden, self.temperature)
         is_first = self.progress.iteration == 0  # then the weights are still the sampler's
         log_ratios = log_probs - (log_probs.detach() if is_first else given["sampled"])
-        is_by_token = keys.importance_sampling_level == "token"
-        ratios = (log_ratios if is_by_token else _mean_of_each_answer(log_ratios, batch)).exp()
+        ratios = log_ratios.exp()
+        if keys.importance_sampling_level == "sequence":
+            ratios = _mean_of_each_answer(log_ratios, given["lengths"]).exp()
 
         clipped = ratios.clip(1 - keys.epsilon, 1 + (keys.epsilon_high or keys.epsilon))
         gains, limited = ratios * given["advantages"], clipped * given["advantages"]
@@ -138,7 +139,7 @@ class Grpo(Objective):
             prompts = {position: prompt._replace(ids=prompt.ids[:1])}
             own = {position: [_Learnt(Answer(None, {}, 1, 0, False, prompt.ids[:1], [0]), 0, 0)]}
         examples = {
-            position: [Example.answering(prompts[position].ids, x.answer.tokens) for x in group]
+            position: [x for one in group for x in self._examples(prompts[position], one.answer)]
             for position, group in own.items()
         }
         batch = PackedBatch.of(examples, token_unit(self.config), group_size=1)
@@ -150,9 +151,16 @@ class Grpo(Objective):
         }
         values["sampled"] = np.concatenate([answer.log_probs for answer in answers])
         batch.values.update({name: to_device(x.astype(np.float32)) for name, x in values.items()})
+        batch.values["lengths"] = lengths
         if self.keys.beta:
             batch.values["reference"] = self.initial_log_probs(batch, self.temperature)
         return Filler(batch) if is_filler else batch
+
+    def _examples(self, prompt: Prompt, answer: Answer) -> list[Example]:
+        """Under LongRoPE, the sampler changed its frequencies where the text passed a border."""
+        scaling = self.model.spec.rope_scaling
+        whole = Example.answering(prompt.ids, answer.tokens)
+        return whole.parted(scaling.border if scaling else None)
 
     def _report(self, groups: Groups, rewards: np.ndarray) -> None:
         answers, known = [*chain(*groups.values())], rewards[~np.isnan(rewards)]
@@ -195,9 +203,8 @@ def _table(groups: Groups, value: Callable[[Answer], float | None]) -> np.ndarra
     return np.array([[*map(value, group)] for group in groups.values()], float)
 
 
-def _mean_of_each_answer(of_tokens: Tensor, batch: PackedBatch) -> Tensor:
+def _mean_of_each_answer(of_tokens: Tensor, lengths: list[int]) -> Tensor:
     """In the place of each of its tokens."""
-    answers = batch.examples[0, batch.scored]
-    is_its_token = to_device(answers == np.arange(answers[-1] + 1)[:, None]).astype("float32")
+    is_its_token = to_device(np.eye(len(lengths), dtype=np.float32).repeat(lengths, 1))
     means = (of_tokens * is_its_token).sum(1) / is_its_token.sum(1)
     return (means.unsqueeze(1) * is_its_token).sum(0)

@@ -155,7 +155,7 @@ def test_advantages_follow_their_formula(rewards):
         )
 
 
-@pytest.mark.parametrize("name", ["gpt2", *DISTINCT])
+@pytest.mark.parametrize("name", ["untied gpt2", *DISTINCT])
 def test_the_sampler_and_the_trainer_agree_in_every_family(name, monkeypatch):
     gaps, loss = [], Grpo.loss
 

@@ -137,7 +137,10 @@ def test_exact_match_validates_picks_the_best_and_is_evaluated_again():
     assert scores[steps.index(best)] == max(scores)
 
     fleetx.convert("out", "trained", "hf")
-    chats, lines = lines_in("held_out.jsonl"), lines_in("out/answers/eval_step_30.jsonl")
+    chats, lines = (
+        lines_in("held_out.jsonl"),
+        lines_in(f"out/answers/eval_step_{outcome.step}.jsonl"),
+    )
     expected = greedy_answers("trained", [row["messages"][:-1] for row in chats])
     for line, row, answer in zip(lines, chats, expected, strict=True):
         *prompt, right = row["messages"]

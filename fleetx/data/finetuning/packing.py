@@ -47,6 +47,14 @@ class Example(NamedTuple):
         scored = self.scored[:count]
         return Example(self.tokens[: scored[-1] + 1], scored, self.targets[:count])
 
+    def parted(self, border: int | None) -> list["Example"]:
+        """The targets that `border` tokens predict get an example of their own."""
+        if border is None or not self.scored[0] < border <= self.scored[-1]:
+            return [self]
+        count = self.scored.searchsorted(border)
+        first = Example(self.tokens[:border], self.scored[:count], self.targets[:count])
+        return [first, Example(self.tokens, self.scored[count:], self.targets[count:])]
+
 
 class Prompt(NamedTuple):
     """A row that the model is to answer."""
