@@ -17,7 +17,8 @@ from fleetx.distributed.parameters.placement import ParameterInfo
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.weight_types import Packing
 from fleetx.distributed.parameters.weights import Weight, normal_values, write_values
-from fleetx.ops.packed import OUTPUT_UNIT, PackedWeight
+from fleetx.ops.frozen import Frozen
+from fleetx.ops.packed import OUTPUT_UNIT
 from fleetx.spec.tensor import TensorSpec
 
 _SLICE = 1 << 21  # values that are read at a time
@@ -37,8 +38,8 @@ def packing_of(weight_type: str | None, source: TensorSource | None) -> Packing 
     return type_of
 
 
-def load_weight(weight: Weight | PackedWeight, source: TensorSource) -> None:
-    if isinstance(weight, PackedWeight):
+def load_weight(weight: Weight | Frozen, source: TensorSource) -> None:
+    if isinstance(weight, Frozen):
         _load_packed(weight, source)
         return
     shard = weight.shard
@@ -64,7 +65,7 @@ def with_inputs(shard: Shard, start: int, stop: int) -> Shard:
     return replace(shard, offset=(start, *shard.offset[1:]), shape=(count, *shard.shape[1:]))
 
 
-def _load_packed(weight: PackedWeight, source: TensorSource) -> None:
+def _load_packed(weight: Frozen, source: TensorSource) -> None:
     shard, kind, is_table = weight.info.shard, weight.weight_type, weight.info.role == "vocabulary"
     outputs = shard.shape[0] if is_table else weight.outputs  # a table's padding stays zeros
     if not (is_table or weight.rounds_inputs):  # with the whole of the blocks that the shard cuts

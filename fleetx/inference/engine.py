@@ -33,6 +33,8 @@ class InferenceEngine:
     def __init__(self, config: Config, layout: Layout) -> None:
         self._config, self._layout = config, layout
         self._setup = set_up_trained(config, layout.control, classifier=False)
+        if config.generation.weight_type is None:
+            self._setup = self._setup.as_trained()
         self._weight_type = config.generation.weight_type or type_as_stored(self._setup)
         precision = PrecisionPolicy()
         if on_gpu() and self._weight_type != "bfloat16":

@@ -29,13 +29,15 @@ from fleetx.models.setup import ModelSetup, set_up
 from fleetx.models.transformer import Transformer
 from fleetx.nn.context import Batch
 from fleetx.nn.quantization import Quantizer, quantized_layers
-from fleetx.ops.packed import PackedWeight
+from fleetx.ops.frozen import Frozen
 from fleetx.ops.runtime import amp, native, randomness
 
 
 def type_as_stored(setup: ModelSetup) -> str:
     """The default weight type: the smallest that keeps the stored values."""
-    stored = setup.pretrained
+    stored, lora = setup.pretrained, setup.config.model.lora
+    if lora and lora.base_type:
+        return lora.base_type
     if stored is None or setup.config.quantization or not (on_gpu() or native.available()):
         return "float32"
     # A CPU multiplies by bfloat16 weights in float32. A GPU would round the activations too.
@@ -48,19 +50,21 @@ def inference_types(
     setup: ModelSetup, layout: Layout, precision: PrecisionPolicy, weight_type: str, key: str
 ) -> WeightTypes:
     """`key` gave the weight type. On GPUs, bfloat16 takes the place of `precision`."""
+    source = setup.pretrained.weights if setup.pretrained else None
+    if (
+        lora := setup.config.model.lora
+    ):  # as in training: only the base is packed, and its matmuls do not round their inputs
+        return WeightTypes(precision, packing_of(lora.base_type, source))
     if weight_type == "float32":
         return WeightTypes(precision, trains=False)
     if on_gpu() and weight_type == "bfloat16":
         wish = MixedPrecisionConfig(enable=True, dtype="bfloat16", level="O2")
         return WeightTypes(settle_precision(wish, setup.spec, layout.control), trains=False)
-    if on_gpu():
-        raise InputError(f"{key} is {weight_type}, which needs a CPU; use bfloat16")
-    if not native.available():
+    if not (on_gpu() or native.available()):
         raise InputError(
             f"{key} is {weight_type}, which needs fleetx's kernels, but they are switched off or "
             "could not be built; use float32"
         )
-    source = setup.pretrained.weights if setup.pretrained else None
     return WeightTypes(precision, packing_of(weight_type, source), trains=False)
 
 
@@ -70,7 +74,7 @@ def load_transformer(setup: ModelSetup, layout: Layout, types: WeightTypes) -> T
         model = setup.build(layout)
     amp.cast_weights(model, types.precision)
     quantizers = {layer.weight.info: quantizer for layer, quantizer in quantized_layers(model)}
-    weights: list[Weight | PackedWeight] = [*ParameterStore(model, layout).weights]
+    weights: list[Weight | Frozen] = [*ParameterStore(model, layout).weights]
     weights += packed_weights(model)
     # A quantizer rounds its layer's weight, so its scales come first.
     for weight in sorted(weights, key=lambda weight: weight.info in quantizers):

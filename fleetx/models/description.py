@@ -132,6 +132,7 @@ def _balance(config: Config, spec: TransformerSpec) -> str | None:
 def _lora(lora: LoraConfig) -> str:
     facts = f"rank {lora.rank}, alpha {lora.alpha:g}, on {', '.join(lora.targets)}"
     facts = _listed(facts, lora.dropout and f"dropout {lora.dropout:g}")
+    facts = f"{facts}; the base is in {lora.base_type}" if lora.base_type else facts
     return f"{facts}; the embeddings are trained" if lora.train_embeddings else facts
 
 

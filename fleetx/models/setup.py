@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 
+from fleetx.checkpoint.loading import packing_of
 from fleetx.checkpoint.lookup import PRETRAINED, find_weights, resumed_checkpoint, stored_tokenizer
 from fleetx.checkpoint.manifest import read_manifest, setting_of
 from fleetx.checkpoint.pretrained import finite, open_architecture, with_labels, with_vocabulary
@@ -62,6 +63,16 @@ class ModelSetup:
             add_quantizers(model, spec, self.config.quantization)
         return model
 
+    def as_trained(self) -> "ModelSetup":
+        """The weights of a QLoRA run keep their adapters apart, so that the base stays quantized."""
+        if not (self.pretrained and self.pretrained.unmerged):
+            return self
+        lora, weights = self.pretrained.unmerged
+        lora = lora.replace(dropout=0.0, train_embeddings=bool(lora.train_embeddings))
+        config = self.config.updated({"Model.lora": lora, "Model.fuse_attn_qkv": True})
+        stored = replace(self.pretrained, weights=weights, unmerged=None)
+        return replace(self, config=config, pretrained=stored)
+
     def weight_bytes(self, types: WeightTypes) -> tuple[float, float]:
         """Of the routed experts, and of all else."""
         experts = others = 0.0
@@ -79,7 +90,9 @@ class ModelSetup:
         if layout.zero_stage == 3:  # it shards an expert only among the ranks that hold it
             ranks *= layout.sharding.size
             expert_ranks *= layout.of_experts.sharding.size
-        experts, others = self.weight_bytes(types or WeightTypes())
+        lora = self.config.model.lora
+        types = types or WeightTypes(packing=packing_of(lora.base_type if lora else None, None))
+        experts, others = self.weight_bytes(types)
         needed = others / ranks + experts / expert_ranks
         if needed > (available := device_memory(layout.control)):
             degrees = "mp_degree or ep_degree" if experts else "mp_degree"

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import paddle
 from paddle import Tensor, nn
@@ -22,7 +22,7 @@ from fleetx.distributed.parameters.placement import (
 from fleetx.nn.context import block_context
 from fleetx.nn.layer import Layer, mark_sequence_parallel
 from fleetx.ops import Operand
-from fleetx.ops.frozen import Frozen
+from fleetx.ops.frozen import BlockWeight, Frozen
 from fleetx.ops.packed import PackedWeight
 from fleetx.ops.runtime import assigned, replay
 from fleetx.spec.tensor import LoraSpec, TensorSpec
@@ -57,10 +57,6 @@ class Linear(Layer):
             return create_parameter(tensor, layout, shard)
 
         self.weight = create(spec, 1)
-        # A quantized shard starts with a whole block, and so may have another rank's last inputs.
-        self._foreign_inputs = 0
-        if isinstance(self.weight, Frozen):
-            self._foreign_inputs = self.weight.inputs - tensor_parallel_shard(spec, layout).shape[0]
         self.bias = create(spec.bias, 0) if spec.bias else None
         self.quantizer: nn.Layer | None = None  # see quantization.py
         self.lora = LoRA(spec, spec.lora, layout) if spec.lora else None
@@ -69,6 +65,13 @@ class Linear(Layer):
     def adapter(self) -> "LoRA | None":
         """The one that takes part in this pass."""
         return self.lora if self.lora is not None and _adapts.get() else None
+
+    @cached_property
+    def _foreign_inputs(self) -> int:
+        """A quantized shard starts with a whole block, and so may have another rank's inputs."""
+        if not isinstance(self.weight, Frozen):
+            return 0
+        return self.weight.inputs - self.weight.info.shard.shape[0]
 
     @property
     def is_plain(self) -> bool:
@@ -111,6 +114,8 @@ class Linear(Layer):
         return self.weight.rounded_input(x) if isinstance(self.weight, PackedWeight) else x
 
     def is_replayable(self) -> bool:
+        if isinstance(self.weight, BlockWeight):
+            return False
         return self.layout.mp.size == 1 and not self.layout.zero_stage  # collectives are no kernels
 
 
@@ -188,6 +193,10 @@ class LoRA(Layer):
                 narrow = ops.per_head_matmul(x, b, columns, True)
                 return ops.linear(narrow * self.scale, a.T.contiguous())
             return ops.per_head_matmul(ops.linear(x, a) * self.scale, b, columns, False)
+
+    def is_replayable(self) -> bool:
+        """In decoding. `per_head` adds stock ops, so a layer that uses it must say so itself."""
+        return not self.training
 
     def _dropped(self, x: Tensor) -> Tensor | None:
         if not (self.training and self.dropout):

@@ -93,9 +93,13 @@ class BlockWeight:
 Frozen: TypeAlias = PackedWeight | BlockWeight
 
 
+def uses_packed_weights() -> bool:
+    return gpu.index() is None and native.available()
+
+
 def frozen_weight(weight_type: str, outputs: int, inputs: int, rounds_inputs: bool) -> Frozen:
     """Zeros, in the form that this device computes with. Only a CPU's kernels ever round inputs."""
-    if gpu.index() is None and native.available():
+    if uses_packed_weights():
         return PackedWeight(weight_type, outputs, inputs, rounds_inputs)
     return BlockWeight(weight_type, outputs, inputs)
 

@@ -21,9 +21,10 @@ from fleetx.common.quantized import BLOCK
 from fleetx.config.precision import bytes_of
 from fleetx.distributed.device import on_gpu
 from fleetx.distributed.mesh import Layout
+from fleetx.distributed.parameters.quantized import sharded_weight
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.weight_types import WeightTypes
-from fleetx.ops.packed import PackedWeight
+from fleetx.ops.frozen import Frozen, frozen_weight, uses_packed_weights
 from fleetx.ops.runtime import assigned
 from fleetx.spec.tensor import Origin, Role, TensorSpec
 
@@ -83,7 +84,7 @@ def info_of(parameter: Tensor) -> ParameterInfo:
 
 def mark_block(block: nn.Layer, chunk: int) -> None:
     tag = BlockTag(chunk)
-    for info in map(info_of, block.parameters()):
+    for info in map(info_of, [*block.parameters(), *packed_weights(block)]):
         info.block = info.block or tag
 
 
@@ -122,10 +123,10 @@ def held_as(types: WeightTypes) -> AbstractContextManager[object]:
     return assigned(_types, types)
 
 
-def packed_weights(model: nn.Layer) -> list[PackedWeight]:
+def packed_weights(model: nn.Layer) -> list[Frozen]:
     """Each once. They are no parameters, so Paddle does not list them."""
     held = (vars(layer).get("weight") for layer in model.sublayers(include_self=True))
-    return list(dict.fromkeys(x for x in held if isinstance(x, PackedWeight)))
+    return list(dict.fromkeys(x for x in held if isinstance(x, Frozen)))
 
 
 def create_parameter(spec: TensorSpec, layout: Layout, shard: Shard | None = None) -> Tensor:
@@ -142,9 +143,13 @@ def create_parameter(spec: TensorSpec, layout: Layout, shard: Shard | None = Non
         shape = [rows, math.prod(shard.shape[1:])]
     if packed_type := types.packed_type(spec):
         outputs, inputs = shape if spec.role == "vocabulary" else reversed(shape)
-        if types.trains and spec.role != "vocabulary":  # a base has the same blocks in any layout
+        rounds_inputs = not types.trains and uses_packed_weights()
+        if not rounds_inputs and spec.role != "vocabulary":  # it has the same blocks in any layout
             inputs += shard.offset[0] % BLOCK
-        parameter = PackedWeight(packed_type, outputs, inputs, rounds_inputs=not types.trains)
+        if types.trains and info.sees(layout).zero_stage == 3:
+            parameter = sharded_weight(packed_type, outputs, inputs)
+        else:
+            parameter = frozen_weight(packed_type, outputs, inputs, rounds_inputs)
     else:
         if is_matrix and info.sees(layout).zero_stage == 3:
             info.gathered_shape, shape = tuple(shape), [1, 1]
