@@ -97,6 +97,7 @@ def train_fleetx(
     untimed_steps: int = 0,
     bfloat16: bool = False,
     lora_rank: int = 0,
+    base_type: str | None = None,
 ) -> None:
     import fleetx
     from fleetx.objectives.pretrain import Pretrain
@@ -123,6 +124,7 @@ def train_fleetx(
     config["Engine"]["mix_precision"] = {"enable": bfloat16, "dtype": "bfloat16"}
     if lora_rank:
         adapter = {"rank": lora_rank, "alpha": 2 * lora_rank, "targets": _ALL_LINEAR}
+        adapter |= {"base_type": base_type}
         config["Model"] |= {"pretrained": f"HuggingFaceTB/{size}", "lora": adapter}
     settings.write_text(json.dumps(config))
     fleetx.train(fleetx.load_config(settings, list(overrides)))

@@ -68,7 +68,8 @@ def with_inputs(shard: Shard, start: int, stop: int) -> Shard:
 def _load_packed(weight: Frozen, source: TensorSource) -> None:
     shard, kind, is_table = weight.info.shard, weight.weight_type, weight.info.role == "vocabulary"
     outputs = shard.shape[0] if is_table else weight.outputs  # a table's padding stays zeros
-    if not (is_table or weight.rounds_inputs):  # with the whole of the blocks that the shard cuts
+    if not (is_table or weight.rounds_inputs or kind == "bfloat16"):
+        # With the whole of the blocks that the shard cuts.
         start, stop = shard.offset[0], shard.slices[0].stop
         shard = with_inputs(shard, start - start % BLOCK, stop + -stop % BLOCK)
     step = OUTPUT_UNIT * max(1, _SLICE // (OUTPUT_UNIT * weight.inputs))

@@ -51,9 +51,7 @@ def inference_types(
 ) -> WeightTypes:
     """`key` gave the weight type. On GPUs, bfloat16 takes the place of `precision`."""
     source = setup.pretrained.weights if setup.pretrained else None
-    if (
-        lora := setup.config.model.lora
-    ):  # as in training: only the base is packed, and its matmuls do not round their inputs
+    if lora := setup.config.model.lora:  # as in training, which does not round the inputs
         return WeightTypes(precision, packing_of(lora.base_type, source))
     if weight_type == "float32":
         return WeightTypes(precision, trains=False)
@@ -76,13 +74,16 @@ def load_transformer(setup: ModelSetup, layout: Layout, types: WeightTypes) -> T
     quantizers = {layer.weight.info: quantizer for layer, quantizer in quantized_layers(model)}
     weights: list[Weight | Frozen] = [*ParameterStore(model, layout).weights]
     weights += packed_weights(model)
+    stored = setup.pretrained.weights if setup.pretrained else None
     # A quantizer rounds its layer's weight, so its scales come first.
     for weight in sorted(weights, key=lambda weight: weight.info in quantizers):
         info = weight.info
-        if setup.pretrained and info in quantizers:
-            load_weight(weight, _rounded(setup.pretrained.weights, info, quantizers[info]))
-        elif setup.pretrained:
-            load_weight(weight, setup.pretrained.weights)
+        if info.role == "adapter" and not (stored and info.shard.name in stored.shapes):
+            continue  # a base alone, to which zeros add nothing
+        if stored and info in quantizers:
+            load_weight(weight, _rounded(stored, info, quantizers[info]))
+        elif stored:
+            load_weight(weight, stored)
         elif info.std:
             load_weight(weight, random_source(info, setup.config.global_.seed + 1))
     return_freed_memory()

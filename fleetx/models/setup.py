@@ -64,7 +64,7 @@ class ModelSetup:
         return model
 
     def as_trained(self) -> "ModelSetup":
-        """The weights of a QLoRA run keep their adapters apart, so that the base stays quantized."""
+        """A QLoRA run with its adapters apart, so that its base stays quantized."""
         if not (self.pretrained and self.pretrained.unmerged):
             return self
         lora, weights = self.pretrained.unmerged

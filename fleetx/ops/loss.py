@@ -14,7 +14,7 @@ from fleetx.ops import gpu
 from fleetx.ops.frozen import BlockWeight, Frozen
 from fleetx.ops.gpu import to_device
 from fleetx.ops.gpu.loss import ChunkedHeadLoss
-from fleetx.ops.linear import has_own_matmul, linear, matmul, scale
+from fleetx.ops.linear import linear, matmul, scale
 from fleetx.ops.packed import PackedWeight
 from fleetx.ops.runtime import bfloat16, native
 from fleetx.ops.runtime.differentiable import KernelOp, gradient_target, hand_back, keep, take_saved
@@ -308,7 +308,7 @@ class _FrozenLogProbs(KernelOp):
 
 
 def _takes_kernels(hidden: Tensor, table: Tensor | Frozen) -> bool:
-    return native.serves(hidden) and not has_own_matmul(table)
+    return native.serves(hidden) and not isinstance(table, BlockWeight)
 
 
 def _shape_of(table: Tensor | Frozen) -> tuple[int, ...]:

@@ -68,7 +68,7 @@ def test_sequences_join_and_leave_a_batch_as_on_the_cpu(name):
     assert len({len(x.token_ids) for x in found}) > 1
 
 
-def test_weights_are_bfloat16_on_request_and_int8_is_refused(learned):
+def test_weights_are_bfloat16_or_quantized_on_request(learned):
     keys = [f"Model.pretrained={learned / 'llama'}", GREEDY.replace("LENGTH", "9"), *GPU]
 
     def completion(*more):
@@ -76,8 +76,9 @@ def test_weights_are_bfloat16_on_request_and_int8_is_refused(learned):
 
     mixed = completion("Engine.mix_precision={enable: true, dtype: bfloat16, level: O2}")
     assert completion("Generation.weight_type=bfloat16") == mixed != completion()
-    with pytest.raises(fleetx.InputError, match="int8, which needs a CPU"):
-        completion("Generation.weight_type=int8")
+    for weight_type in ("int8", "int4"):
+        quantized = completion(f"Generation.weight_type={weight_type}")
+        assert quantized.text == "defghijkl" and quantized != completion()
 
 
 @pytest.mark.parametrize("precision", PRECISIONS[1:])
