@@ -90,7 +90,6 @@ WITHOUT_EFFECT: dict[str, Any] = {
 UNSUPPORTED: dict[str, tuple[str, Any, Any]] = {
     "Compress.Prune": ("pruning", Any, None),
     "Compress.Distillation": ("distillation", Any, None),
-    "Distributed.sharding.sharding_offload": ("offloading", bool, False),
     "Inference.mp_degree": ("an exported model on several devices", int, 1),
 }
 FOREIGN_KEYS = [*ALIASES, *SWITCHES, *WITHOUT_EFFECT, f"{_MOE}.gate", EXPERT_MODE]

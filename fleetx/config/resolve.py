@@ -57,6 +57,12 @@ def resolve(config: Config, ranks: int) -> Config:
         raise ConfigError(
             "Optimizer.momentum", f"is for SGD and Muon; {config.optimizer.name} has beta1"
         )
+    if config.optimizer.name == "Muon" and config.distributed.sharding.sharding_offload:
+        raise ConfigError(
+            "Optimizer.name",
+            "is Muon, whose update needs a GPU's matmuls; use AdamW, or set "
+            "Distributed.sharding.sharding_offload to false",
+        )
     if config.model.options and config.model.is_built_in and not config.model.own_objective:
         raise ConfigError(
             "Model.options", f"is for your own module or objective; {config.objective} has none"

@@ -193,6 +193,9 @@ class ShardingConfig(Section):
     )
     reduce_overlap: bool = key(True, "Reduces gradients during backward, even without ZeRO.")
     broadcast_overlap: bool = key(True, "Gathers weights while earlier layers compute.")
+    sharding_offload: bool = key(
+        False, "Keeps gradients and the optimizer's state in a GPU's host, and updates there."
+    )
 
 
 class DistributedConfig(Section):

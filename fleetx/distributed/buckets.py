@@ -64,13 +64,13 @@ class Bucket:
         return flat_view(flat, self.own_start, self.own_size)
 
 
-def plan_buckets(tensors: Sequence[Tensor], layout: Layout) -> list[Bucket]:
-    """In the model's order. A tensor that needs no collective and no wider gradient is in none."""
+def plan_buckets(tensors: Sequence[Tensor], layout: Layout, offloads: bool) -> list[Bucket]:
+    """In the model's order. A tensor whose gradient is neither sent nor widened is in none."""
     by_kind: dict[Kind, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         kind = _kind_of(tensor, layout)
         is_narrow = tensor.dtype in (paddle.float16, paddle.bfloat16)
-        if kind.is_sharded or (kind.is_trained and (kind.partial_axes or is_narrow)):
+        if kind.is_sharded or (kind.is_trained and (kind.partial_axes or is_narrow or offloads)):
             by_kind[kind].append(tensor)
     buckets = [
         Bucket(members, kind, layout)

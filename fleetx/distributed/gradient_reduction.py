@@ -5,7 +5,6 @@ earlier layers' backward. The buckets start in a fixed order, from the model's e
 rank did not use only delays them on that rank, until the end of the pass.
 """
 
-import math
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -16,117 +15,17 @@ import paddle
 from paddle import Tensor
 
 from fleetx.common.errors import InputError
-from fleetx.distributed.buckets import Bucket, BufferPool, Member, flat_view
-from fleetx.distributed.collectives import Pending
+from fleetx.distributed.gradient_buffers import (
+    DATA_AXES,
+    GradientBuffer,
+    GradientSlot,
+    OffloadedBuffer,
+)
 from fleetx.distributed.mesh import PARAMETER_AXES, Layout
 from fleetx.distributed.parameters.store import ParameterStore
 from fleetx.distributed.parameters.weights import Weight
+from fleetx.ops.gpu.host import CopyStream
 from fleetx.ops.runtime.differentiable import adopt_gradient
-
-_DATA_AXES = ("sharding", "replicas")
-
-
-class GradientBuffer:
-    """A bucket's gradients, in one flat float32 buffer.
-
-    Under ZeRO-2 and 3 it is whole only during a backward pass, and this rank keeps its range.
-    A 16-bit buffer left the worst gradient 56% off after 1,536 micro-batches, and this one 0.5%.
-    """
-
-    def __init__(self, bucket: Bucket, pool: BufferPool) -> None:
-        self.bucket, self._pool = bucket, pool
-        self.is_transient = bucket.kind.is_sharded and bucket.layout.zero_stage >= 2
-        self._whole = None if self.is_transient else paddle.empty([bucket.size], "float32")
-        self.own = (
-            paddle.empty([bucket.own_size], "float32")
-            if self.is_transient
-            else bucket.own_part(self._whole)
-        )
-        self.slots = [GradientSlot(self, member) for member in bucket.members]
-        self._pending: Pending | None = None
-        self.clear()
-
-    def clear(self) -> None:
-        """Nothing is zeroed: the first gradient of a step overwrites the last step's."""
-        self.finish()
-        self._written: set[Member] = set()
-        self.axes_left = list(self.bucket.kind.partial_axes)
-        self._has_sum = False
-        self.is_closed = False  # to further gradients, since its collective has started
-        self.was_late = False  # one came nonetheless, and is lost
-
-    def open(self, member: Member) -> tuple[Tensor, bool]:
-        if self.is_closed:
-            self.was_late = True
-            return paddle.empty(member.shape, "float32"), False
-        has_values = member in self._written
-        self._written.add(member)
-        return member.view_in(self._taken()), has_values
-
-    def close(self) -> None:
-        """A weight that no pass has used gets a gradient of zero."""
-        if self.is_closed:
-            return
-        if self._written:
-            for member in self.bucket.members:
-                if member not in self._written:
-                    member.view_in(self._taken()).zero_()
-        else:
-            self._taken().zero_()
-        self.is_closed = True
-
-    def start(self, axis: str) -> None:
-        """Starts the sum over the ranks along one axis."""
-        group = self.bucket.layout.holders(axis)
-        if axis == "sharding" and self.bucket.kind.is_sharded:
-            self._pending = group.start_reduce_scatter(
-                self.bucket.own_part(self._whole), self._whole
-            )
-        else:
-            self._pending = group.start_all_reduce(self.own)
-        self.axes_left = [other for other in self.axes_left if other != axis]
-
-    def finish(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending is None:
-            return
-        summed = pending()
-        if self.is_transient and self._whole is not None:
-            _write(summed, self.own, self._has_sum)
-            self._pool.give_back(self._whole)
-            self._whole, self._has_sum = None, True
-
-    def reopen(self) -> None:
-        """For the next backward pass, under ZeRO-2 and 3."""
-        self.finish()
-        self._written, self.is_closed = set(), False
-
-    def _taken(self) -> Tensor:
-        if self._whole is None:
-            self._whole = self._pool.take(self.bucket.size, paddle.float32)
-        return self._whole
-
-
-class GradientSlot:
-    """Where a parameter's gradient goes, in place of `grad`."""
-
-    def __init__(self, buffer: GradientBuffer, member: Member) -> None:
-        self.buffer, self.member = buffer, member
-        member.parameter.info.gradient_slot = self
-
-    def open(self) -> tuple[Tensor, bool]:
-        """A tensor to write the gradient to, and whether it holds an earlier one to add to."""
-        return self.buffer.open(self.member)
-
-    def add(self, gradient: Tensor) -> None:
-        target, has_values = self.open()
-        gradient = gradient.detach().astype("float32").contiguous()
-        _write(gradient, target, has_values)
-
-    def reduced(self, start: int, shape: list[int]) -> Tensor:
-        """The part of the summed gradient from this value of the parameter on."""
-        first = self.member.start + start - self.buffer.bucket.own_start
-        return flat_view(self.buffer.own, first, math.prod(shape)).reshape(shape)
 
 
 class GradientReducer:
@@ -136,7 +35,11 @@ class GradientReducer:
         self._store, self._layout = store, layout
         self._weights = [weight for weight in store.weights if weight.is_trained]
         trained = [bucket for bucket in reversed(store.buckets) if bucket.kind.is_trained]
-        self._buffers = [GradientBuffer(bucket, store.pool) for bucket in trained]
+        self._stream = stream = CopyStream() if store.offloads else None
+        self._buffers = [
+            OffloadedBuffer(x, store.pool, stream) if stream else GradientBuffer(x, store.pool)
+            for x in trained
+        ]
         self._slots = [slot for buffer in self._buffers for slot in buffer.slots]
         for number, slot in enumerate(self._slots):
             # Python's collector cannot see through Paddle's hooks.
@@ -191,9 +94,10 @@ class GradientReducer:
         a second gradient after it seemed done. The first step finds these, on any rank.
         """
         late = [buffer.was_late for buffer in self._buffers]
-        if self._is_first_step and any(self._layout[axis].size > 1 for axis in _DATA_AXES):
+        sends = self._store.offloads or any(self._layout[axis].size > 1 for axis in DATA_AXES)
+        if self._is_first_step and sends:
             flags = paddle.to_tensor([*late, False], "float32")
-            for axis in _DATA_AXES:
+            for axis in DATA_AXES:
                 self._layout[axis].all_reduce(flags)
             if self._layout.world.all_reduce(flags.sum(keepdim=True)).item():
                 self._early -= {x for x, f in zip(self._buffers, flags.tolist(), strict=False) if f}
@@ -205,13 +109,14 @@ class GradientReducer:
             raise InputError(
                 f"a weight near {self._buffers[late.index(True)].bucket.name} is shared by "
                 "recomputed parts in this step, but was not in the first, so its reduction began "
-                "too early; set Distributed.sharding to {reduce_overlap: false, sharding_stage: 1}"
+                "too early; set Distributed.sharding to {reduce_overlap: false, sharding_stage: 1"
+                + (", sharding_offload: false}" if self._store.offloads else "}")
             )
         self._is_first_step = False
         return False
 
     def reduce(self) -> list[Tensor]:
-        """One step's gradients, shaped like each weight's `values`. They last until `discard`."""
+        """One step's gradients, shaped and placed like each weight's `values`, until `discard`."""
         self._finish_in_flight()
         for buffer in self._buffers:
             if not buffer.is_transient:
@@ -225,6 +130,8 @@ class GradientReducer:
                     buffer.start(axis)
         for buffer in buffers:
             buffer.finish()
+        if self._stream:
+            self._stream.wait()
         return list(map(_gradient, self._weights))
 
     def discard(self) -> None:
@@ -271,7 +178,7 @@ class GradientReducer:
         # Two whole buffers are enough: one that is being filled, and one that is being sent.
         if self._in_flight:
             self._in_flight.finish()
-        buffer.start("sharding")
+        buffer.send(is_last_pass=not self._passes_left[self._chunk_of(buffer)])
         self._in_flight = buffer
         if not self._layout.overlaps_gradients:
             buffer.finish()
@@ -282,16 +189,9 @@ class GradientReducer:
         self._in_flight = None
 
 
-def _write(values: Tensor, target: Tensor, adds: bool) -> None:
-    if adds:
-        target.add_(values)
-    else:
-        paddle.assign(values, target)
-
-
 def _data_axis(buffer: GradientBuffer) -> str:
     """The axis of its first collective, if that may run during backward."""
-    return next((axis for axis in buffer.bucket.kind.partial_axes if axis in _DATA_AXES), "")
+    return next((axis for axis in buffer.bucket.kind.partial_axes if axis in DATA_AXES), "")
 
 
 def _gradient(weight: Weight) -> Tensor:

@@ -1,7 +1,7 @@
 """One training step: the passes and the gradient reduction, and then the optimizer's update.
 
 The first half changes nothing, so a preempted run can be saved while it is under way. Neither half
-reads a value from the device.
+reads a value from the device, unless the optimizer is offloaded.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,6 +14,7 @@ from paddle import Tensor
 from fleetx.checkpoint.loading import load_weight
 from fleetx.checkpoint.source import TensorSource, read_shard
 from fleetx.checkpoint.writer import Stored
+from fleetx.common.console import log
 from fleetx.distributed.device import on_gpu
 from fleetx.distributed.gradient_reduction import GradientReducer
 from fleetx.distributed.parameters import weights as weight_tools
@@ -24,6 +25,7 @@ from fleetx.engine.metrics import BatchMetrics, StepResult
 from fleetx.engine.module import Module
 from fleetx.engine.resume import RunState
 from fleetx.ops.gpu.self_check import check_optimizer_ops
+from fleetx.optim.offload import OffloadedOptimizer
 from fleetx.optim.optimizer import LossScaler, Optimizer
 from fleetx.spec.tensor import Origin
 
@@ -44,12 +46,16 @@ class TrainStep(LocalModel):
     """The model with its optimizer."""
 
     def __init__(self, module: Module) -> None:
-        super().__init__(module)
+        wants_offload = module.config.distributed.sharding.sharding_offload
+        if wants_offload and not on_gpu():
+            log.info("sharding_offload changes nothing on a CPU, whose memory is the host's")
+        super().__init__(module, offloads=wants_offload and on_gpu())
         self._trained = [weight for weight in self.weights if weight.is_trained]
         self._saved = [x for x in self.weights if x.info.origin is not Origin.FROZEN_BASE]
         if on_gpu():
             replace_failed_ops(self.layout.control, check_optimizer_ops(self.precision.weights))
-        self.optimizer = Optimizer(module.config.optimizer, self.store, self.layout)
+        kind = OffloadedOptimizer if self.store.offloads else Optimizer
+        self.optimizer = kind(module.config.optimizer, self.store, self.layout)
         self.scaler = LossScaler(self.precision.initial_loss_scale)
         self._reducer = GradientReducer(self.store, self.layout)
         self._skipped_in_a_row = paddle.zeros([1], "float64")

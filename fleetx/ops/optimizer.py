@@ -11,9 +11,9 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from fleetx.common.compiler import BuildError
 from fleetx.ops import gpu
 from fleetx.ops.runtime import native
-from fleetx.ops.runtime.build import BuildError
 
 _OWN, _STOCK = GPU_OPS = "fleetx_optimizer_step", "adamw_"  # the second serves without nvcc
 _NEWTON_SCHULZ_STEPS, _COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)

@@ -74,16 +74,7 @@ class Optimizer:
         self, gradients: list[Tensor], learning_rate: float, sum_squares: Tensor, divisor: Tensor
     ) -> None:
         """Applies `gradients / divisor`, clipped, unless `sum_squares` is not finite."""
-        config = self.config
-        hyperparameters = kernels.Hyperparameters(
-            self.rule,
-            learning_rate,
-            beta1=config.momentum if config.name == "SGD" else config.beta1,
-            beta2=config.beta2,
-            epsilon=config.epsilon,
-            weight_decay=config.weight_decay,
-            clip_norm=config.grad_clip.clip_norm if config.grad_clip else 0.0,
-        )
+        hyperparameters = self._hyperparameters(learning_rate)
         scalars = kernels.Scalars(sum_squares, divisor, self.updates)
         kernels.step(
             self._of(self._slots, False), self._of(gradients, False), hyperparameters, scalars
@@ -97,6 +88,18 @@ class Optimizer:
         for weight, slot, names in zip(self.weights, self._slots, self._names, strict=True):
             for name, tensor in zip(names, slot.state, strict=True):
                 yield weight, weight.shard.renamed(f"{weight.shard.name}/{name}"), tensor
+
+    def _hyperparameters(self, learning_rate: float) -> kernels.Hyperparameters:
+        config = self.config
+        return kernels.Hyperparameters(
+            self.rule,
+            learning_rate,
+            beta1=config.momentum if config.name == "SGD" else config.beta1,
+            beta2=config.beta2,
+            epsilon=config.epsilon,
+            weight_decay=config.weight_decay,
+            clip_norm=config.grad_clip.clip_norm if config.grad_clip else 0.0,
+        )
 
     def _of(self, items: list[Item], hidden: bool) -> list[Item]:
         return [x for x, its in zip(items, self._is_hidden, strict=True) if its == hidden]

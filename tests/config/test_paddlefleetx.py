@@ -145,7 +145,7 @@ def test_the_samplers_shuffle_counts_only_for_finetuning(rows, shuffles):
         ("Data: {Train: {collate_fn: mine}}", "collate_fn is 'mine', but should be 'gpt_collate"),
         ("Model: {architecture: mixtral, moe_configs: {expert_mode: no}}", "Mixtral has experts"),
         ("Compress: {Distillation: {a: 1}}", "Compress.Distillation asks for distillation"),
-        ("Distributed: {sharding: {sharding_offload: true}}", "sharding_offload asks for offload"),
+        ("Optimizer: {name: Muon}\nDistributed: {sharding: {sharding_offload: 1}}", "Muon, wh"),
         ("Inference: {mp_degree: 2}", "Inference.mp_degree asks for an exported model on several"),
         ("Data: {Train: {dataset: {max_lenght: 8}}}", "did you mean max_length?"),
         ("Quantization: {pact_alpha: 1}", "did you mean Compress.Quantization?"),

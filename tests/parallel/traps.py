@@ -29,8 +29,9 @@ from fleetx.engine.train_step import TrainStep
 from fleetx.engine.trainer import Trainer
 from fleetx.objectives.pretrain import Pretrain
 from fleetx.ops import gpu
-from fleetx.ops.gpu import self_check
+from fleetx.ops.gpu import host, self_check
 from fleetx.ops.runtime import amp
+from fleetx.optim import offload
 from fleetx.optim.optimizer import Optimizer
 from tests.helpers import saved_steps
 from tests.parallel.processes import wait_until
@@ -242,6 +243,13 @@ def a_late_bucket_for_each_layer(patch):
     """All-gathers run at once, since ranks that use other layers wait for them in other orders."""
     late_collectives(patch, ("all_reduce", "reduce_scatter"))
     patch.setattr(buckets, "bucket_limit", lambda _: 1)
+
+
+def offload_in_many_parts(patch):
+    """As in a large model, buckets, the update's rounds and the sums of passes cut tensors."""
+    late_collectives(patch)
+    patch.setattr(offload, "_ROUND_VALUES", 5000)
+    patch.setattr(host, "_ADDED_AT_ONCE", 3000)
 
 
 def counts_collectives(patch):

@@ -5,7 +5,7 @@ import paddle
 
 from fleetx import Losses
 from fleetx.distributed.device import on_gpu
-from fleetx.distributed.gradient_reduction import GradientBuffer
+from fleetx.distributed.gradient_buffers import GradientBuffer
 from fleetx.objectives.pretrain import Pretrain
 from fleetx.ops import attention, to_device
 from tests.toy_module import Weighted

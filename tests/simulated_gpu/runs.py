@@ -8,6 +8,7 @@ from tests.finetuning import NO_DROPOUT
 from tests.parallel.jobs import Case
 
 CPU = "Global.device=cpu"
+OFFLOAD = "Distributed.sharding.sharding_offload=true"
 # With so large an epsilon, Adam does not make whole steps of 16-bit rounding errors.
 SMOOTH = "Optimizer={epsilon: 0.1, lr: {learning_rate: 0.03}}"
 SHORT = ["Engine.max_steps=3", "Global.micro_batch_size=2", SMOOTH, NO_DROPOUT]

@@ -6,7 +6,7 @@ import pytest
 
 from tests.parallel.jobs import Case, assert_same_run, run_cases
 from tests.parallel.test_layouts import EP, GROUPED, INTERLEAVED, MODES, OPTIONS
-from tests.simulated_gpu.runs import CPU, FAMILIES, PRECISIONS, SHORT, assert_near, on_gpu
+from tests.simulated_gpu.runs import CPU, FAMILIES, OFFLOAD, PRECISIONS, SHORT, assert_near, on_gpu
 
 RUN = [
     *SHORT,
@@ -21,6 +21,7 @@ MODELS = {
     "lora": ["Model={pretrained: llama, lora: {rank: 2}}"],
     "deep": ["Model.num_layers=8"],
     "moe": [*MOE, "Model.moe_configs.top_k=2"],
+    "moe with AdamW": [MOE[0], "Model.moe_configs.top_k=2"],
     "all experts": [*MOE, "Model.moe_configs.top_k=4"],  # so that rounding changes no choice
 }
 LAYOUTS = {}  # name: ranks, model, precision, the case
@@ -58,6 +59,15 @@ add(2, ["ep"], "all experts", "float16 O1")
 add(4, ["ep", "mp-sequence"], "all experts", "bfloat16 O2", *OPTIONS[1])
 add(4, ["ep", "sharding-3"], "moe", "float32")
 add(4, ["ep", "sep"], "moe", "float32")
+for ranks, modes, model, precision in [
+    (2, ["pp"], "gpt2", "float32"),
+    (2, ["sharding-1"], "lora", "bfloat16 O2"),
+    (2, ["sharding-3"], "qwen3", "float32"),
+    (4, ["dp", "sharding-2"], "qwen3", "float32"),
+    (4, ["mp-sequence", "sharding-1"], "gpt2", "float32"),
+    (4, ["ep", "sharding-3"], "moe with AdamW", "float32"),
+]:
+    add(ranks, modes, model, precision, OFFLOAD, trap="offload_in_many_parts")
 SOUND = list(LAYOUTS)
 add(2, ["dp"], "llama", "float32", trap="swiglu_is_wrong_on_the_last_gpu")
 

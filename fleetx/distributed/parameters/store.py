@@ -23,9 +23,14 @@ class ParameterStore:
     """`weights` lists what this rank holds of the parameters and the persistent buffers."""
 
     def __init__(
-        self, model: nn.Layer, layout: Layout, precision: PrecisionPolicy | None = None
+        self,
+        model: nn.Layer,
+        layout: Layout,
+        precision: PrecisionPolicy | None = None,
+        offloads: bool = False,
     ) -> None:
-        self._layout, self.pool = layout, BufferPool()
+        """If it `offloads`, each trained weight has a master on the GPU's host."""
+        self._layout, self.pool, self.offloads = layout, BufferPool(), offloads
         self.tensors = tensors = _tensors_of(model)
         self.has_frozen_base = any(x.info.origin is Origin.FROZEN_BASE for x in tensors)
         self._has_masters = bool(precision and precision.has_masters)
@@ -37,7 +42,7 @@ class ParameterStore:
         if precision:
             amp.cast_weights(model, precision)
 
-        self.buckets = plan_buckets(tensors, layout)
+        self.buckets = plan_buckets(tensors, layout, offloads)
         gathered = [bucket for bucket in self.buckets if bucket.kind.is_gathered]
         self.gatherer = Gatherer(gathered, layout, self.pool) if gathered else None
         self._whole_buckets: list[WholeBucket] = []
@@ -57,8 +62,7 @@ class ParameterStore:
     def refresh(self) -> None:
         """Brings the model up to date after anything but the optimizer wrote `values`."""
         for weight in self.weights:
-            if weight.copy is not None:
-                paddle.assign(weight.values.astype(weight.copy.dtype), weight.copy)
+            weight.refresh_copy()
         self.all_gather_updates()
         self.await_updates()
         return_freed_memory()
@@ -126,6 +130,8 @@ class ParameterStore:
             for axis, placement in placements.items()
             if placement is not Placement.SHARDED and layout.holders(axis).rank > 0
         )
+        if self.offloads and not tensor.stop_gradient:
+            values, copy = values.cpu(), values if copy is None else copy
         return Weight(tensor, shard, values, placements, copy_on, copy, start or 0)
 
 

@@ -31,10 +31,10 @@ class Weight:
 
     parameter: Tensor
     shard: Shard  # of `values`
-    values: Tensor  # a view of the parameter, or its float32 master
+    values: Tensor  # a view of the parameter, or its float32 master, which may be on the host
     placements: Placements  # of `values`
     copy_on: frozenset[str]  # the axes along which a lower rank holds the same values
-    copy: Tensor | None = None  # the 16-bit view that follows a master
+    copy: Tensor | None = None  # the view that follows a master
     start: int = 0  # of a piece, among the parameter's values
 
     @property
@@ -56,6 +56,14 @@ class Weight:
         tensor = self.parameter
         is_frozen_matrix = isinstance(tensor, EagerParamBase) and tensor.ndim > 1
         return not (self.is_trained or self.info.role or is_frozen_matrix)
+
+    def refresh_copy(self) -> None:
+        if self.copy is None:
+            return
+        master, place = self.values, self.copy.place
+        if master.place.is_cpu_place() and not place.is_cpu_place():
+            master = master._copy_to(place, True)
+        paddle.assign(master.astype(self.copy.dtype), self.copy)
 
 
 def initialize(weights: list[Weight], seed: int) -> None:
