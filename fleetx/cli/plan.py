@@ -13,9 +13,10 @@ from fleetx.cli.options import add_configuration, count
 from fleetx.common.arithmetic import divisors
 from fleetx.common.console import hush_libraries, log
 from fleetx.common.errors import InputError
-from fleetx.common.machine import hush_paddle_import, usable_cores
+from fleetx.common.machine import hush_paddle_import, rank_memory, usable_cores
 from fleetx.config import Config
 from fleetx.config.loader import load_config_for_any_launch, read_config
+from fleetx.config.objectives import with_answer_length
 from fleetx.config.parallel import MODEL_AXES
 from fleetx.config.resolve import require_training
 from fleetx.config.schema import DistributedConfig
@@ -33,6 +34,7 @@ _CPU_RANKS = 8  # on one machine, even if it has fewer cores
 # Each flag: the device's field, its unit, and the help.
 _FIGURES = {
     "memory": ("memory", 2**30, "GIB", "of one device"),
+    "host-memory": ("host_memory", 2**30, "GIB", "one GPU's share of its host's, for offload"),
     "tflops": ("flops", 1e12, "N", "one device's peak for the run's precision"),
     "link": ("link", 1e9, "GB/S", "from one device to the others of its node"),
     "network": ("network", 1e9, "GB/S", "from one device to other nodes"),
@@ -66,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """List the parallel layouts that fit a cluster, fastest first."""
+    """List the layouts that fit your devices, or the changes that would."""
     from fleetx.planner.report import Report
     from fleetx.planner.search import rank_layouts
 
@@ -92,6 +94,7 @@ def describe_workload(config: Config, device: "Device") -> "Workload":
     from fleetx.planner.workload import Workload
 
     require_training(config)
+    config = with_answer_length(config)
     alone = config.replace(distributed=DistributedConfig(dp_degree=1))
     spec, axes = _spec_in_the_file(config), MODEL_AXES
     if spec is None:
@@ -104,11 +107,15 @@ def describe_workload(config: Config, device: "Device") -> "Workload":
             "module a model_spec"
         )
     work = Workload.of(config, spec, device, None)
-    if config.engine.run_mode == "epoch":
+    if config.engine.run_mode == "epoch" or config.data.train.dataset.is_packed:
         try:
-            work = Workload.of(config, spec, device, _read_samples(alone))
+            read, samples = _read_samples(alone)
         except InputError as error:
-            log.warning(f"{error}. Assuming that each sample has {work.length} tokens")
+            length = work.rollouts.prompt if work.rollouts else work.length
+            log.warning(f"{error}. Assuming that each sample has {length} tokens")
+        else:  # the data may have made LoRA train the embeddings too
+            config = config.updated({"Model.lora": read.config.model.lora})
+            work = Workload.of(config, read.model_spec(read.config) or spec, device, samples)
     return replace(work, axes=axes)
 
 
@@ -132,13 +139,16 @@ def _module_class(config: Config) -> "type[Module]":
     return module_class(config)
 
 
-def _read_samples(config: Config) -> "Samples":
-    module = _module_class(config)
+def _read_samples(config: Config) -> "tuple[Module, Samples]":
+    if config.model.is_built_in and not config.data.train.dataset.input_dir:
+        raise InputError("no --data is given")
+    module_class = _module_class(config)
     from fleetx.distributed.mesh import Layout
 
-    if not (samples := module(config.model_copy(deep=True), Layout()).build_data("train")):
+    module = module_class(config.model_copy(deep=True), Layout())
+    if not (samples := module.build_data("train")):
         raise InputError(f"{config.model.module} has no training samples")
-    return samples
+    return module, samples
 
 
 def _positive(text: str) -> float:
@@ -172,6 +182,8 @@ def _device(options: argparse.Namespace, config: Config) -> "Device":
     may_be_gpu = not options.device and config.global_.device != "cpu"
     device = devices.own_gpu() if may_be_gpu else devices.GPUS.get(options.device)
     total, per_node = options.devices, options.devices_per_node
+    if device and may_be_gpu:
+        device = replace(device, host_memory=rank_memory(min(total, per_node or device.per_node)))
     device = device or devices.cpu(_cpu_ranks(options, total))
     if not _makes_whole_nodes(total, per_node):
         raise InputError(f"{total} devices do not make whole nodes of {per_node}")
@@ -181,7 +193,7 @@ def _device(options: argparse.Namespace, config: Config) -> "Device":
     given = {
         field: value * unit
         for flag, (field, unit, *_) in _FIGURES.items()
-        if (value := getattr(options, flag))
+        if (value := getattr(options, flag.replace("-", "_")))
     }
     float32_flops = given.get("flops", device.float32_flops)
     return replace(device, per_node=per_node, float32_flops=float32_flops, **given)

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetx.config.fields import value_at
 from fleetx.config.parallel import KEYS, Degrees, batch_sizes, is_sequence_parallel, zero_stage
 from fleetx.config.schema import Config
 
 Column = NDArray[np.float64]  # a value for each layout
 RECOMPUTE = (None, "core_attn", "full_attn", "full")  # by their numbers in `Candidates.recompute`
 NONE, CORE_ATTN, FULL_ATTN, FULL = range(4)
+_FOLLOWING = ("Global.local_batch_size", "Engine.accumulate_steps", "Distributed.dp_degree")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,15 @@ class Candidate:
     def row(self) -> tuple[int, ...]:
         options = self.zero_stage, self.sequence_parallel, self.micro
         return *astuple(self.degrees), *options, RECOMPUTE.index(self.recompute)
+
+    def overrides(self, global_batch: int, written: dict[str, Any]) -> dict[str, Any]:
+        """Those of `keys` that a file needs whose keys, before they are resolved, are `written`."""
+        return {
+            key: value
+            for key, value in self.keys(global_batch).items()
+            if (given := value_at(written, key)) != value
+            if given is not None or key not in _FOLLOWING
+        }
 
     def keys(self, global_batch: int) -> dict[str, Any]:
         """The configuration's keys that make this layout, whatever the file says."""

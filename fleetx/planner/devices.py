@@ -1,5 +1,6 @@
 """The speeds and sizes of a cluster's devices."""
 
+import math
 import platform
 import re
 import subprocess
@@ -27,6 +28,7 @@ _PEAK_TFLOPS = {
     "RTX 3090$": 71,
 }
 CPU = "cpu"
+_PCIE = 25e9
 
 
 def peak_tflops(name: str) -> float | None:
@@ -49,13 +51,16 @@ class Device:
     matmul_share: float = 0.92  # of the peak, which large matmuls sustain
     attention_share: float = 0.92  # likewise for fused attention
     narrow_types: frozenset[str] = frozenset({"float16", "bfloat16"})  # that it may compute in
+    # A GPU's share of its host, for offload.
+    host_memory: float = math.inf
+    host_bandwidth: float = 30e9
+    host_link: float = _PCIE
 
     @property
     def is_gpu(self) -> bool:
         return self.name != CPU
 
 
-_PCIE = 25e9
 # GiB; TFLOP/s of 16 bits, and of float32 without TF32; GB/s of the memory, the link and the
 # network; the shares; and the GPUs that are like it. The rates are NVIDIA's figures. In a DGX each
 # GPU has an InfiniBand adapter; others share one.

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from fleetx.planner.candidates import CORE_ATTN, FULL, FULL_ATTN, NONE, Candidates, Column
-from fleetx.planner.workload import GRADIENT_BYTES, PerKind, Stages, Workload
+from fleetx.planner.stages import Stages
+from fleetx.planner.workload import GRADIENT_BYTES, PerKind, Workload
 
+ERROR = 0.15  # by which an estimate may be off
 CPU_LOGITS = 1 << 25  # the most that the head's kernel holds at once
 GPU_LOGITS = 1 << 27  # likewise in float32 on a GPU, where each has three copies
 CPU_RUNTIME = 0.35 * 2**30  # Python, Paddle and the libraries
 _GPU_RUNTIME = 2 * 2**30  # CUDA's context, NCCL's buffers and the matmuls' workspaces
+_DEQUANTIZING = 0.3 * 2**30  # the float32 pieces of a matrix that a GPU unpacks
+_CACHE_GROWTH = 1.25  # a KV cache grows in steps, and is copied when it does
 _HOLES = 0.03  # the share of the tensors' memory that the allocator cannot hand out again
 
 
@@ -18,10 +22,10 @@ _HOLES = 0.03  # the share of the tensors' memory that the allocator cannot hand
 class Memory:
     """Bytes at the peak, on the fullest rank."""
 
-    weights: Column
+    weights: Column  # with those of a reference model
     gradients: Column
     optimizer: Column  # with the masters of 16-bit weights
-    activations: Column
+    activations: Column  # or the KV cache of rollouts, if that is larger
     other: Column  # the runtime, and short-lived buffers
 
     @property
@@ -35,6 +39,19 @@ def memory_of(work: Workload, layouts: Candidates) -> Memory:
     highest = np.flatnonzero(peaks == stages.worst(peaks).repeat(stages.per_layout))
     fullest = highest[highest.searchsorted(stages.firsts)]
     return Memory(*(column[fullest] for column in vars(each).values()))
+
+
+def host_memory_of(work: Workload, layouts: Candidates) -> Column:
+    """The bytes that the fullest rank offloads."""
+    if not work.offloads:
+        return np.zeros_like(layouts.dp)
+    stages = Stages.of(work, layouts)
+    return stages.worst((GRADIENT_BYTES + 4 * stages.optimizer_values) * stages.held(True, 1))
+
+
+def fits(work: Workload, layouts: Candidates, peaks: Column) -> Column:
+    has_room_on_host = host_memory_of(work, layouts) <= work.device.host_memory
+    return (peaks <= work.device.memory) & has_room_on_host
 
 
 def block_activations(work: Workload, layouts: Candidates, recompute: Column | int) -> PerKind:
@@ -61,10 +78,12 @@ def passes_in_flight(stage: Stages) -> Column:
 
 
 def _stage_memory(stage: Stages) -> Memory:
-    work, layouts, size = stage.work, stage.layouts, stage.work.weight_bytes
-    weights = stage.bytes_of_weights * stage.held(False, 3) / np.maximum(stage.values, 1)
+    work, layouts = stage.work, stage.layouts
+    weights = stage.own_weight_bytes + _reference_model(stage)
     gradients = GRADIENT_BYTES * stage.held(True, 2)
     optimizer = 4 * stage.optimizer_values * stage.held(True, 1)
+    if work.offloads:
+        gradients, optimizer = 0 * gradients, 0 * optimizer
 
     whole = block_activations(work, layouts, NONE)
     recomputed = block_activations(work, layouts, layouts.recompute)
@@ -74,7 +93,8 @@ def _stage_memory(stage: Stages) -> Memory:
     extra = whole / 2
     if not work.device.is_gpu:  # its MLP has the gradients of the gate, `up` and their product
         extra = np.maximum(extra, 1.5 * work.activations.mlp * work.tokens(layouts) / layouts.mp)
-    activations = blocks + np.maximum(_head_activations(stage), stage.largest(whole + extra - kept))
+    head = _head_activations(stage) + _unshared_states(stage)
+    activations = blocks + np.maximum(head, stage.largest(whole + extra - kept))
 
     # In a step of one pass, gradients that need no bucket take the place of freed activations.
     needs_buckets = (layouts.dp * layouts.sharding * layouts.sep > 1) | work.precision.has_masters
@@ -82,13 +102,38 @@ def _stage_memory(stage: Stages) -> Memory:
     lasts = needs_buckets | (work.passes(layouts) > 1)
     gradients = np.where(lasts, gradients, np.maximum(early, gradients - blocks))
 
-    tensors = weights + gradients + optimizer + activations
-    # But for ZeRO-3, the model is built in float32, which lasts until its masters are copied.
-    copies = work.precision.has_masters * size * stage.trained
-    building = (layouts.zero_stage < 3) * (4 * stage.values + copies)
-    other = np.maximum(_buffers(stage) + _HOLES * tensors, building - tensors)
+    if work.rollouts:  # they end before the passes, and before gradients without buckets exist
+        activations = np.maximum(activations, _decoding(stage) - ~needs_buckets * gradients)
+
+    other = _buffers(stage) + _HOLES * (weights + gradients + optimizer + activations)
     other += _GPU_RUNTIME if work.device.is_gpu else CPU_RUNTIME
     return Memory(weights, gradients, optimizer, activations, other)
+
+
+def _reference_model(stage: Stages) -> Column:
+    """A wholly frozen base serves as it is. A copy has all experts, and ZeRO does not divide it."""
+    work, lora = stage.work, stage.work.config.model.lora
+    has_copy = work.asks_reference and not (lora and not lora.train_embeddings)
+    values = stage.values + stage.experts * (stage.layouts.ep - 1)
+    return has_copy * work.weight_bytes * values
+
+
+def _decoding(stage: Stages) -> Column:
+    """The KV cache, and a step's logits. Only a CPU's cache holds a group's prompt once."""
+    work, rollouts = stage.work, stage.work.rollouts
+    assert rollouts
+    logits = 12 * rollouts.completions * stage.logits * stage.layouts.mp
+    cache = rollouts.tokens(shares_prompt=not work.device.is_gpu) * stage.cached_bytes
+    return work.prompts_at_once(stage.layouts) * (_CACHE_GROWTH * cache + logits)
+
+
+def _unshared_states(stage: Stages) -> Column | float:
+    """The head gets each completion's hidden states with its prompt's, and gives them gradients."""
+    work = stage.work
+    if not work.rollouts:
+        return 0
+    tokens = stage.layouts.micro * work.rollouts.tokens(shares_prompt=False)
+    return (stage.logits > 0) * 2 * tokens * work.spec.hidden_size * work.hidden_bytes
 
 
 def _head_activations(stage: Stages) -> Column:
@@ -103,8 +148,13 @@ def _head_activations(stage: Stages) -> Column:
 
 
 def _buffers(stage: Stages) -> Column:
-    """ZeRO-2 holds a table's gradient and two buckets' whole, and ZeRO-3 also their weights."""
-    zero_stage, two = stage.layouts.zero_stage, 2 * stage.bucket
+    """ZeRO-2 and offload hold a table's gradient and two buckets' whole, and ZeRO-3 also their
+    weights. A GPU unpacks one matrix of a quantized base at a time."""
+    work, zero_stage, two = stage.work, stage.layouts.zero_stage, 2 * stage.bucket
     gradients = GRADIENT_BYTES * np.minimum(stage.one_trained_table + two, stage.trained)
-    weights = stage.work.weight_bytes * (stage.largest_table + two)
-    return (zero_stage >= 2) * gradients + (zero_stage == 3) * weights
+    weights = stage.bytes_of_weights / np.maximum(stage.values, 1) * (stage.largest_table + two)
+    buffers = ((zero_stage >= 2) | work.offloads) * gradients + (zero_stage == 3) * weights
+    if work.device.is_gpu:
+        pieces = np.minimum(_DEQUANTIZING, 10 * stage.largest_packed)
+        buffers += work.activation_bytes * stage.largest_packed + pieces
+    return buffers

@@ -1,5 +1,6 @@
 """Estimates as text and as JSON."""
 
+import math
 import shlex
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -8,13 +9,12 @@ from typing import Any
 from fleetx.common.console import table
 from fleetx.common.launcher import LAUNCHER
 from fleetx.common.machine import in_units
-from fleetx.config.fields import value_at
 from fleetx.planner.candidates import Candidate
+from fleetx.planner.remedies import Remedy, remedies
 from fleetx.planner.search import Estimate, Ranking, devices_that_fit
 from fleetx.planner.workload import Workload
 
 _TIME_UNITS = {"years": 365 * 86400, "days": 86400, "h": 3600, "min": 60, "s": 1, "ms": 1e-3}
-_FOLLOWING = ("Global.local_batch_size", "Engine.accumulate_steps", "Distributed.dp_degree")
 _HEADER = (
     *("", "dp", "sharding", "mp", "pp", "sep", "micro", "recompute", "peak", "weights", "grads"),
     *("optim", "activ", "other", "bubble", "sent", "step", "tokens/s", "MFU", "finish"),
@@ -29,7 +29,20 @@ def duration(seconds: float) -> str:
 
 def peak_in_words(estimate: Estimate) -> str:
     parts = ", ".join(f"{name} {size / 2**30:,.2f}" for name, size in estimate.memory.items())
-    return f"{estimate.peak / 2**30:,.2f} GiB per device ({parts})"
+    offloaded = f", with {in_units(estimate.host)} on its host" if estimate.host else ""
+    return f"{estimate.peak / 2**30:,.2f} GiB per device ({parts}){offloaded}"
+
+
+def remedies_in_words(found: list[Remedy], written: dict[str, Any]) -> list[str]:
+    """`written` has the keys of the file and the overrides, before they are resolved."""
+    lines = []
+    for remedy in found:
+        estimate, title = remedy.estimate, ", ".join(remedy.names)
+        offloaded = f" and {in_units(estimate.host)} on the host" if estimate.host else ""
+        costs = f"{in_units(estimate.peak)}{offloaded}, {duration(estimate.seconds)} per step"
+        arguments = shlex.join(["-o", *_as_overrides(remedy.overrides(written))])
+        lines += ["", f"  {title[0].upper()}{title[1:]}: {costs}", f"    {arguments}"]
+    return lines
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,7 @@ class Report:
                 "recompute": x.candidate.recompute,
                 "peak_gib": x.peak / 2**30,
                 **{f"{name}_gib": size / 2**30 for name, size in x.memory.items()},
+                "host_gib": x.host / 2**30,
                 "bubble": x.bubble,
                 "bytes_per_step": round(x.sent),
                 "step_seconds": x.seconds,
@@ -64,7 +78,11 @@ class Report:
 
     def as_text(self) -> str:
         best, ranking = list(enumerate(self.ranking.best, 1)), self.ranking
-        rows = [_HEADER, *((str(number), *self._cells(x)) for number, x in best)]
+        rows = [[*_HEADER], *([str(number), *self._cells(x)] for number, x in best)]
+        if self.work.offloads:
+            hosts = ["host", *(f"{x.host / 2**30:,.1f}" for x in ranking.best)]
+            for row, host in zip(rows, hosts, strict=True):
+                row.insert(_HEADER.index("bubble"), host)
         is_spread = self.devices > self.work.device.per_node
         return "\n".join(
             [
@@ -81,21 +99,30 @@ class Report:
         )
 
     def shortage(self, memory_among: Callable[[int], float]) -> str:
-        least = self.ranking.least_peak
-        enough = devices_that_fit(self.work, self.devices, memory_among)
-        cause = (
-            f"the smallest takes {in_units(least)} per device"
-            if least
-            else f"none divides this model and its global batch of {self.work.batch:,}"
-        )
-        way_out = (
-            f"One would fit on {enough:,} devices."
+        """Where the memory goes, and what would fit."""
+        work, smallest = self.work, self.ranking.smallest
+        enough = devices_that_fit(work, self.devices, memory_among)
+        more = (
+            f"The run as it is would fit on {enough:,} devices."
             if enough
-            else "No number of these devices is enough. Use larger ones, or shorter samples."
+            else "No number of these devices is enough for the run as it is."
         )
-        return "\n".join(
-            [*self._premises(), f"No layout fits: {cause}. {way_out}", *self._advice()]
-        )
+        if smallest is None:
+            cause = f"none divides this model and its global batch of {work.batch:,}"
+            return "\n".join([*self._premises(), f"No layout fits: {cause}. {more}"])
+        total = f"No layout fits: the smallest takes {in_units(smallest.peak)} per device"
+        if smallest.host:
+            total += f", and {in_units(smallest.host)} on its host"
+        parts = [
+            (name, f"{size / 2**30:,.2f} GiB", f"{size / smallest.peak:.0%}")
+            for name, size in smallest.memory.items()
+        ]
+        lines = [*self._premises(), f"{total}. {more}", "", table(parts, "right", indent=2), ""]
+        devices = "this device" if self.devices == 1 else f"these {self.devices:,} devices"
+        if not (found := remedies(work, self.devices)):
+            return "\n".join([*lines, f"No change of settings makes it fit on {devices}."])
+        lines.append(f"On {devices}, it fits with one of these. Add the arguments to your command.")
+        return "\n".join([*lines, *remedies_in_words(found, self.written)])
 
     def _advice(self) -> list[str]:
         work = self.work
@@ -115,10 +142,19 @@ class Report:
         links = f", {device.link / 1e9:g} GB/s within a node" if self.devices > 1 else ""
         if nodes > 1:
             links += f", {device.network / 1e9:g} GB/s between the {nodes:,} nodes"
+        samples = f"{work.batch:,} x {work.length:,} tokens"
+        if rollouts := work.rollouts:
+            samples = f"{work.batch:,} prompts of {rollouts.prompt:,} tokens, each with "
+            samples += f"{rollouts.completions:,} completions of up to {rollouts.new_tokens:,}"
+        adapter = ""
+        if lora := work.config.model.lora:
+            adapter = f"LoRA on a base in {lora.base_type}, " if lora.base_type else "LoRA, "
+        is_known = work.offloads and math.isfinite(device.host_memory)
+        host = f" and {in_units(device.host_memory)} of its host's" if is_known else ""
         return [
             f"{work.spec.parameter_count() / 1e6:,.1f}M parameters in {work.precision.matmuls}, "
-            f"batches of {work.batch:,} x {work.length:,} tokens{steps}",
-            f"{self.devices:,} x {device.name}: {in_units(device.memory)}, "
+            f"{adapter}batches of {samples}{steps}",
+            f"{self.devices:,} x {device.name}: {in_units(device.memory)}{host}, "
             f"{work.peak_flops / 1e12:.3g} TFLOP/s{links}",
         ]
 
@@ -144,12 +180,7 @@ class Report:
         ]
 
     def _command(self, candidate: Candidate) -> str:
-        changes = {
-            key: value
-            for key, value in candidate.keys(self.work.batch).items()
-            if (written := value_at(self.written, key)) != value
-            if written is not None or key not in _FOLLOWING
-        }
+        changes = candidate.overrides(self.work.batch, self.written)
         file, *overrides = [*self.arguments, *_as_overrides(changes)]
         arguments = shlex.join(["-c", file, *(["-o", *overrides] if overrides else [])])
         command = f"fleetx train {arguments}"

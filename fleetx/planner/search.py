@@ -11,7 +11,7 @@ from fleetx.common.arithmetic import divisors, factorisations
 from fleetx.config.layouts import expert_degrees, micro_sizes, model_faults
 from fleetx.config.parallel import Degrees
 from fleetx.planner.candidates import CORE_ATTN, FULL, FULL_ATTN, NONE, Candidate, Candidates
-from fleetx.planner.memory import memory_of
+from fleetx.planner.memory import fits, host_memory_of, memory_of
 from fleetx.planner.timing import timing_of
 from fleetx.planner.workload import Workload
 
@@ -23,6 +23,7 @@ class Estimate:
     seconds: float  # of a step
     bubble: float
     sent: float
+    host: float  # the bytes that it offloads
 
     @property
     def peak(self) -> float:
@@ -34,16 +35,17 @@ class Ranking:
     best: list[Estimate]
     fitting: int
     valid: int
-    least_peak: float | None
+    smallest: Estimate | None  # of the valid ones
 
 
 def estimates(work: Workload, layouts: Candidates) -> list[Estimate]:
     memory, timing = vars(memory_of(work, layouts)), timing_of(work, layouts)
+    others = timing.seconds, timing.bubble, timing.sent, host_memory_of(work, layouts)
     return [
         Estimate(
             layouts.candidate(n),
             {name: float(column[n]) for name, column in memory.items()},
-            *(float(column[n]) for column in (timing.seconds, timing.bubble, timing.sent)),
+            *(float(column[n]) for column in others),
         )
         for n in range(len(layouts.dp))
     ]
@@ -51,12 +53,13 @@ def estimates(work: Workload, layouts: Candidates) -> list[Estimate]:
 
 def rank_layouts(work: Workload, devices: int, count: int | None) -> Ranking:
     """The `count` fastest of those that fit; among equals, the smallest."""
-    layouts = _valid_layouts(work, devices)
+    layouts = valid_layouts(work, devices)
     peaks = memory_of(work, layouts).peak
-    fits = np.flatnonzero(peaks <= work.device.memory)
-    order = np.lexsort([peaks[fits], timing_of(work, layouts.take(fits)).seconds])
-    best = estimates(work, layouts.take(fits[order[:count]]))
-    return Ranking(best, len(fits), len(peaks), float(peaks.min()) if len(peaks) else None)
+    fitting = np.flatnonzero(fits(work, layouts, peaks))
+    order = np.lexsort([peaks[fitting], timing_of(work, layouts.take(fitting)).seconds])
+    best = estimates(work, layouts.take(fitting[order[:count]]))
+    smallest = estimates(work, layouts.take(np.argmin(peaks, keepdims=True))) if len(peaks) else []
+    return Ranking(best, len(fitting), len(peaks), next(iter(smallest), None))
 
 
 def devices_that_fit(
@@ -81,14 +84,17 @@ def devices_that_fit(
     layouts = replace(layouts, pp=np.tile(stages, len(rows)))
     counts, of_layout = np.unique(layouts.ranks.astype(np.int64), return_inverse=True)
     room = np.array([memory_among(int(count)) for count in counts])
-    counts = counts[of_layout[memory_of(work, layouts).peak <= room[of_layout]]]
+    has_room = memory_of(work, layouts).peak <= room[of_layout]
+    counts = counts[
+        of_layout[has_room & (host_memory_of(work, layouts) <= work.device.host_memory)]
+    ]
     if work.device.is_gpu:
         counts = counts[(counts <= work.device.per_node) | (counts % work.device.per_node == 0)]
     larger = counts[counts > tried]
     return int(larger.min()) if len(larger) else int(counts.max()) if len(counts) else None
 
 
-def _valid_layouts(work: Workload, devices: int) -> Candidates:
+def valid_layouts(work: Workload, devices: int) -> Candidates:
     sequence_options = cache(partial(_sequence_options, work))
 
     @cache

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fleetx.planner.candidates import CORE_ATTN, FULL, FULL_ATTN, Candidates, Column
-from fleetx.planner.workload import GRADIENT_BYTES, PerKind, Stages, Workload
+from fleetx.planner.stages import Stages
+from fleetx.planner.workload import GRADIENT_BYTES, PerKind, Workload
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class _Efficiency:
 
 _CPU = _Efficiency(half_rate_rows=20, streamed=60, launch=1e-3, latency=4e-4)
 _GPU = _Efficiency(half_rate_rows=100, streamed=220, launch=1.5e-3, latency=2e-5)
-_ROUTING = 4e-10  # seconds in which the host passes over one probability, while the device waits
+_UNPACKING = 20  # bytes read or written for each weight
 _LINK_SHARE = 0.8  # of its nominal speed
 _OVERLAP_COST = 0.25  # the share of a hidden collective's time that the kernels beside it lose
 _FORWARD, _BACKWARD = 1 / 3, 2 / 3  # of a pass's computation
@@ -57,8 +58,9 @@ def timing_of(work: Workload, layouts: Candidates) -> Timing:
     slowest = stage.worst(one_pass.seconds)
     others = np.add.reduceat(one_pass.seconds, stage.firsts) - slowest
     filling = (stages - 1) * others / np.maximum(stage.per_layout - 1, 1) / virtual
+    rollouts = layouts.pp * stage.worst(_rollouts(stage)) if work.rollouts else 0
     return Timing(
-        passes * slowest + filling + stage.worst(update.seconds),
+        passes * slowest + filling + stage.worst(update.seconds) + rollouts,
         (stages - 1) / (virtual * passes + stages - 1),
         stage.worst(work.passes(stage.layouts) * one_pass.sent + update.sent),
     )
@@ -85,12 +87,13 @@ def _compute(stage: Stages) -> Column:
     core, mixer, block = (_recomputed(stage, level) for level in (CORE_ATTN, FULL_ATTN, FULL))
     # Forward, the input's gradient, and the weight's gradient unless it is frozen.
     is_trained = any(x.trained and x.is_block_matrix for own in work.block_tensors for x in own)
-    matmuls = 3 if is_trained else 2
+    matmuls = (3 if is_trained else 2) + work.asks_reference
     in_a_block = stage.active(lambda tensor: tensor.role == "attention") * (matmuls + mixer)
     in_a_block += stage.active(lambda tensor: tensor.role == "mlp") * (matmuls + block)
     # Fused attention computes its scores again in backward.
     mixing = work.per_kind(lambda x: x.mixer.products(work.span, not work.keeps_scores))
-    in_a_block += mixing / layouts.mp * device.matmul_share / device.attention_share * (3.5 + core)
+    attending = 3.5 + core + work.asks_reference
+    in_a_block += mixing / layouts.mp * device.matmul_share / device.attention_share * attending
     per_token = stage.total(in_a_block)
     flops = 2 * tokens * (per_token + matmuls * stage.logits * width)
     narrowness = efficiency.half_rate_rows * (1 / tokens + layouts.mp / width)
@@ -100,9 +103,13 @@ def _compute(stage: Stages) -> Column:
     streamed = efficiency.streamed * width * (1 / layouts.token_split + 1 / layouts.mp) / 2
     if work.keeps_scores:
         streamed = streamed + 20 * work.per_kind(lambda x: x.mixer.scores(work.span)) / layouts.mp
-    passes = 1 + block / 3
+    passes = 1 + (block + work.asks_reference) / 3
     logits = stage.logits * (20 if device.is_gpu else 4)
     bytes_ = tokens * work.hidden_bytes * (stage.total(streamed * passes) + logits)
+    if (
+        device.is_gpu
+    ):  # it unpacks a quantized matrix for each use; a CPU's kernels read it as it is
+        bytes_ += _UNPACKING * stage.packed * (matmuls + (layouts.recompute == FULL))
     seconds += bytes_ / device.bandwidth
 
     # An expert's matmuls have fewer rows than a dense layer's.
@@ -110,10 +117,43 @@ def _compute(stage: Stages) -> Column:
     routed = stage.active(lambda tensor: tensor.expert is not None) * matmuls
     fewer_rows = stage.total(routed * (experts / np.maximum(top_k, 1) / layouts.ep - 1) / tokens)
     seconds *= 1 + efficiency.half_rate_rows * fewer_rows / np.maximum(per_token, 1)
-    routing = stage.total(experts * (top_k + 8) * (1 + block)) * tokens * _ROUTING
+    # The router passes over its float32 scores several times.
+    seconds += 4 * tokens * stage.total(experts * (top_k + 8) * (1 + block)) / device.bandwidth
     # A GPU computes while its host launches the next kernels.
     launches = efficiency.launch * stage.total(passes * (1 + experts / layouts.ep / 3) + 0.1 * core)
-    return routing + (np.maximum(seconds, launches) if device.is_gpu else seconds + launches)
+    return np.maximum(seconds, launches) if device.is_gpu else seconds + launches
+
+
+def _rollouts(stage: Stages) -> Column:
+    """A stage's seconds of decoding for each step. One token follows another through the stages."""
+    work, layouts, device, rollouts = (
+        stage.work,
+        stage.layouts,
+        stage.work.device,
+        stage.work.rollouts,
+    )
+    assert rollouts and work.config.model.grpo
+    own, at_once = work.decoded_prompts(layouts), work.prompts_at_once(layouts)
+    rows, blocks, efficiency = at_once * rollouts.completions, stage.total(1), _efficiency(work)
+    in_blocks, head = (
+        stage.total(stage.active(lambda _: True)),
+        stage.logits * work.spec.hidden_size,
+    )
+    # A CPU decodes in float32.
+    rate = (work.peak_flops if device.is_gpu else device.float32_flops) * device.matmul_share
+    prefill = 2 * own * rollouts.prompt * in_blocks / rate
+
+    cache = rows * (rollouts.prompt + rollouts.new_tokens / 2) * stage.cached_bytes
+    read = stage.bytes_of_weights + cache + device.is_gpu * _UNPACKING * stage.packed
+    token = 2 * rows * (in_blocks + head) / rate + read / device.bandwidth
+    if device.is_gpu:  # a CPU replays its kernels
+        token = np.maximum(token, efficiency.launch * _FORWARD * blocks)
+    hidden = rows * work.spec.hidden_size * work.hidden_bytes
+    token += _gather(stage, "mp", 4 * blocks * hidden, 2 * blocks).seconds
+    gathers = layouts.zero_stage == 3
+    token += _gather(stage, "sharding", gathers * stage.bytes_of_weights, gathers * blocks).seconds
+    decoding = np.ceil(own / at_once) * rollouts.new_tokens * token
+    return (prefill + decoding) / work.config.model.grpo.num_iterations
 
 
 def _overlapping(stage: Stages) -> tuple[Column, Column]:
@@ -124,6 +164,10 @@ def _overlapping(stage: Stages) -> tuple[Column, Column]:
     keys = stage.work.config.distributed.sharding
     share = (1 - 1 / stage.buckets) * stage.work.device.is_gpu
     return share * keys.reduce_overlap, share * keys.broadcast_overlap
+
+
+def _reduces_each_pass(stage: Stages) -> Column:
+    return stage.layouts.zero_stage >= (1 if stage.work.offloads else 2)
 
 
 def _traffic_of_a_pass(stage: Stages, computing: Column) -> _Cost:
@@ -152,7 +196,7 @@ def _traffic_of_a_pass(stage: Stages, computing: Column) -> _Cost:
     cost += _send(stage, sends * hidden / layouts.mp, sends)
 
     # ZeRO-2 reduces the gradients in every pass. ZeRO-3 also gathers the weights, each way.
-    reduces, gathers = layouts.zero_stage >= 2, 2 * (layouts.zero_stage == 3)
+    reduces, gathers = _reduces_each_pass(stage), 2 * (layouts.zero_stage == 3)
     sharded = _shared(stage, layouts.sharding / layouts.ep_of_sharding)
     gradients = sharded * GRADIENT_BYTES
     weights = stage.bytes_of_weights - (stage.trained - sharded) * work.weight_bytes
@@ -162,6 +206,10 @@ def _traffic_of_a_pass(stage: Stages, computing: Column) -> _Cost:
     cost += reduced.behind(_BACKWARD * computing, of_gradients)
     window = np.maximum(computing - reduced.seconds, _FORWARD * computing)
     cost += gathered.behind(window, of_weights)
+    if work.offloads:  # the earlier passes' sum comes up, and the new one goes down
+        copied = (2 - 1 / work.passes(layouts)) * GRADIENT_BYTES * stage.held(True, 1)
+        copying = _Cost(copied / (work.device.host_link * _LINK_SHARE))
+        return cost + copying.behind(_BACKWARD * computing, of_gradients)
     # A pass's gradient is added to the earlier ones.
     return cost + _Cost(3 * reduces * gradients / layouts.sharding / work.device.bandwidth)
 
@@ -173,7 +221,8 @@ def _update(stage: Stages, computing: Column) -> _Cost:
     gradients, (of_gradients, of_weights) = sharded * GRADIENT_BYTES, _overlapping(stage)
     own = stage.held(True, 1) * GRADIENT_BYTES
     replicated = _shared(stage, layouts.dp * layouts.sep * layouts.ep_of_sharding / layouts.ep)
-    reduces, gathers = layouts.zero_stage == 1, np.isin(layouts.zero_stage, (1, 2))
+    reduces = (layouts.zero_stage == 1) & ~_reduces_each_pass(stage)
+    gathers = np.isin(layouts.zero_stage, (1, 2))
     reduced = _gather(stage, "sharding", reduces * gradients, reduces * stage.buckets)
     cost = reduced.behind(_BACKWARD * computing, of_gradients)
     both_ways = 2 * own * replicated / np.maximum(stage.trained, 1)
@@ -185,7 +234,8 @@ def _update(stage: Stages, computing: Column) -> _Cost:
     tied = stage.tied * GRADIENT_BYTES / layouts.sharded_from(1)
     cost += _send(stage, tied, np.sign(tied))
     touched = own / GRADIENT_BYTES * (8 * stage.optimizer_values + 8 + 2 * work.weight_bytes)
-    return cost + _Cost(touched / work.device.bandwidth) + _orthogonalization(stage, own)
+    bandwidth = work.device.host_bandwidth if work.offloads else work.device.bandwidth
+    return cost + _Cost(touched / bandwidth) + _orthogonalization(stage, own)
 
 
 def _shared(stage: Stages, holders_of_an_expert: Column) -> Column:

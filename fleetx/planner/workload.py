@@ -1,13 +1,14 @@
-"""What is to be trained, and the part of it that each pipeline stage has."""
+"""What is to be trained, and on which kind of device."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetx.config.parallel import LEAST_BUCKET, LEAST_PART, MODEL_AXES, batch_sizes
+from fleetx.common.quantized import bytes_per_weight, tensor_type
+from fleetx.config.parallel import MODEL_AXES, batch_sizes
 from fleetx.config.precision import PrecisionPolicy, bytes_of
 from fleetx.config.schema import Config
 from fleetx.data.batching import Timeline
@@ -16,11 +17,24 @@ from fleetx.planner.candidates import Candidate, Candidates, Column
 from fleetx.planner.devices import Device
 from fleetx.spec.block import Activations, BlockSpec
 from fleetx.spec.model import ModelSpec, with_companions
-from fleetx.spec.tensor import TensorSpec
+from fleetx.spec.tensor import Origin, TensorSpec
+from fleetx.spec.transformer import TransformerSpec
 
 PerKind = NDArray[np.float64]  # a column for each kind of block, as [kinds, stages] or [kinds, 1]
-Choice = Callable[[TensorSpec], bool]
 GRADIENT_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """What GRPO generates for one prompt, if no completion ends early."""
+
+    prompt: int  # tokens
+    completions: int
+    new_tokens: int  # of each
+
+    def tokens(self, shares_prompt: bool) -> int:
+        prompts = 1 if shares_prompt else self.completions
+        return prompts * self.prompt + self.completions * self.new_tokens
 
 
 @dataclass(frozen=True)
@@ -32,6 +46,7 @@ class Workload:
     span: int  # those that attend to each other; fewer where a sample packs several examples
     axes: tuple[str, ...] = MODEL_AXES  # along which the model can be divided
     samples: Samples | None = None  # if they have been read
+    rollouts: Rollouts | None = None  # a sample is then a prompt with its completions
 
     @classmethod
     def of(
@@ -42,7 +57,25 @@ class Workload:
         if samples and samples.tokens_per_sample > 1:
             length = samples.tokens_per_sample
         span = (samples and samples.attention_span) or length
-        return cls(config, spec, device, length, span, samples=samples)
+        return cls(config, spec, device, length, span, samples=samples).with_rows(length, span)
+
+    def with_rows(self, length: int, span: int) -> "Workload":
+        """For a data set whose samples have that length. GRPO adds completions to each."""
+        grpo, config = self.config.model.grpo, self.config
+        if not (grpo and isinstance(self.spec, TransformerSpec)):
+            return replace(self, length=length, span=span)
+        positions = self.spec.context_length
+        new_tokens = min(config.generation.max_dec_len, positions - 1)
+        rollouts = Rollouts(min(length, positions - new_tokens), grpo.num_generations, new_tokens)
+        length = rollouts.tokens(config.engine.share_prefixes)
+        return replace(self, length=length, span=rollouts.prompt + new_tokens, rollouts=rollouts)
+
+    def at_its_longest(self, may_grow: bool = False) -> "Workload":
+        """For the samples that decide whether a run fits. A module's `prepare` may extend them."""
+        allowed = self.spec.sample_length(self.config.data.train.dataset.max_seq_len)
+        longest = self.samples.longest if self.samples else None
+        length = max(longest or allowed, allowed if may_grow and not self.rollouts else 0)
+        return self.with_rows(length, self.span * length // self.length if longest else self.span)
 
     @property
     def steps(self) -> int | None:
@@ -73,6 +106,15 @@ class Workload:
         return PrecisionPolicy.of(wish, self.device.is_gpu)
 
     @property
+    def offloads(self) -> bool:
+        return self.device.is_gpu and self.config.distributed.sharding.sharding_offload
+
+    @property
+    def asks_reference(self) -> bool:
+        """Whether each micro-batch has one more forward pass, with the initial weights."""
+        return bool(self.config.model.grpo and self.config.model.grpo.beta)
+
+    @property
     def peak_flops(self) -> float:
         return self.device.flops if self.precision.is_mixed else self.device.float32_flops
 
@@ -88,6 +130,19 @@ class Workload:
     @property
     def weight_bytes(self) -> int:
         return bytes_of(self.precision.weights)
+
+    def is_packed(self, tensor: TensorSpec) -> bool:
+        """Whether it is held in 8 or 4 bits."""
+        lora = self.config.model.lora
+        is_large = tensor.is_block_matrix or tensor.role == "vocabulary"
+        return bool(lora and lora.base_type and is_large and tensor.origin is Origin.FROZEN_BASE)
+
+    def bytes_each(self, tensor: TensorSpec) -> float:
+        """Of its values in the model."""
+        lora = self.config.model.lora
+        if lora and lora.base_type and self.is_packed(tensor):
+            return bytes_per_weight(tensor_type(lora.base_type, tensor.role == "vocabulary"))
+        return self.weight_bytes if tensor.trained else bytes_of(self.precision.frozen_base)
 
     @cached_property
     def block_tensors(self) -> list[list[TensorSpec]]:
@@ -123,6 +178,14 @@ class Workload:
     def passes(self, layouts: Candidates) -> Column:
         return self.batch / (layouts.dp * layouts.sharding * layouts.micro)
 
+    def decoded_prompts(self, layouts: Candidates) -> Column:
+        """By one rank in a step. Under ZeRO-3 and expert parallelism, each rank decodes all."""
+        together = (layouts.zero_stage == 3) | (layouts.ep > 1)
+        return self.batch / np.where(together, 1, layouts.dp * layouts.sharding)
+
+    def prompts_at_once(self, layouts: Candidates) -> Column:
+        return np.minimum(self.decoded_prompts(layouts), self.config.generation.batch_size)
+
     def tokens(self, layouts: Candidates) -> Column:
         """Of a rank's micro-batch."""
         return layouts.micro * self.length / layouts.sep
@@ -148,162 +211,3 @@ class Workload:
         is_covered = np.tril((counts >= counts[:, None]).all(2), -1).any(1)
         index = np.arange(float(stages))
         return np.column_stack([index, counts])[~is_covered | (index == stages - 1)]
-
-
-@dataclass(frozen=True)
-class Stages:
-    """Of many layouts, the pipeline stages that may be the fullest or the slowest.
-
-    A column has a value for each stage. Counts are one rank's.
-    """
-
-    work: Workload
-    layouts: Candidates  # each once for each of its stages
-    firsts: NDArray[np.intp]  # where each layout's stages start
-    index: Column
-    blocks: PerKind
-    recomputable: PerKind  # the share of those that `Model.no_recompute_layers` does not name
-
-    @classmethod
-    def of(cls, work: Workload, layouts: Candidates) -> "Stages":
-        pairs = layouts.pp * (limit := layouts.virtual.max(initial=0) + 1) + layouts.virtual
-        pipelines, of_layout = np.unique(pairs, return_inverse=True)
-        tables = [work.telling_stages(*map(int, divmod(pair, limit))) for pair in pipelines]
-        sizes = np.array([len(table) for table in tables], np.intp)
-        counts = sizes[of_layout]
-        firsts, owners = counts.cumsum() - counts, np.repeat(np.arange(len(counts)), counts)
-        rows = ((sizes.cumsum() - sizes)[of_layout] - firsts)[owners] + np.arange(len(owners))
-        table = np.concatenate(tables or [work.telling_stages(1, 1)]).T.take(rows, axis=1)
-        recomputable, kept = np.split(table[1:], 2)
-        blocks = recomputable + kept
-        shares = recomputable / np.maximum(blocks, 1)
-        return cls(work, layouts.take(owners), firsts, table[0], blocks, shares)
-
-    def total(self, of_one: PerKind | float) -> Column:
-        """Over a stage's blocks."""
-        return (self.blocks * of_one).sum(0)
-
-    def largest(self, of_one: PerKind) -> Column:
-        """Among a stage's blocks."""
-        return np.where(self.blocks > 0, of_one, 0).max(0)
-
-    def worst(self, column: Column) -> Column:
-        """For each layout, the highest value among its stages."""
-        return np.maximum.reduceat(column, self.firsts)
-
-    @cached_property
-    def per_layout(self) -> NDArray[np.intp]:
-        return np.diff(self.firsts, append=len(self.index))
-
-    @cached_property
-    def logits(self) -> Column:
-        """For each token, with padding. Only the last stage of a language model has any."""
-        table = self.work.spec.output_table()
-        return self._has_head * (table.shard_length(self.layouts.mp) if table else 0.0)
-
-    def active(self, chosen: Choice) -> PerKind:
-        """The values of a block's matrices that a token meets, wherever they lie."""
-        degrees, of_layout = self.layouts.mp_degrees
-        sizes = np.zeros((len(self.blocks), len(degrees)))
-        for own, tensors in zip(sizes, self.work.block_tensors, strict=True):
-            for tensor in (x for x in tensors if x.is_block_matrix and chosen(x)):
-                own += tensor.shard_size(degrees) * tensor.used_share
-        return sizes.take(of_layout, axis=1)
-
-    @cached_property
-    def values(self) -> Column:
-        return self._count(lambda tensor: True)
-
-    @cached_property
-    def trained(self) -> Column:
-        return self._count(lambda tensor: tensor.trained)
-
-    @cached_property
-    def bytes_of_weights(self) -> Column:
-        frozen = bytes_of(self.work.precision.frozen_base) * (self.values - self.trained)
-        return self.work.weight_bytes * self.trained + frozen
-
-    @cached_property
-    def optimizer_values(self) -> Column:
-        """For each trained weight on average, with its master."""
-        rule, masters = self.work.config.optimizer, 1 if self.work.precision.has_masters else 0
-        moments = 2 if rule.name != "SGD" else 1 if rule.momentum else 0
-        return moments + masters - self._count(self.work.uses_muon) / np.maximum(self.trained, 1)
-
-    @cached_property
-    def experts(self) -> Column:
-        return self._count(lambda tensor: tensor.expert is not None)
-
-    @cached_property
-    def trained_experts(self) -> Column:
-        return self._count(lambda tensor: tensor.trained and tensor.expert is not None)
-
-    def held(self, trained_only: bool, zero_stage: int) -> Column:
-        """A rank's count of all values, or the trained ones, if ZeRO shards from that stage."""
-        layouts, values = self.layouts, self.trained if trained_only else self.values
-        experts = self.trained_experts if trained_only else self.experts
-        again = experts * (layouts.ep_of_sharding - 1) * (layouts.zero_stage >= zero_stage)
-        return (values + again) / layouts.sharded_from(zero_stage)
-
-    @cached_property
-    def largest_table(self) -> Column:
-        """The values of one of the vocabulary's tables, if the stage has any."""
-        table = self.work.spec.output_table()
-        tables = self._count(lambda tensor: tensor.role == "vocabulary")
-        return np.minimum(tables, self._size_of([table])) if table else tables
-
-    @cached_property
-    def one_trained_table(self) -> Column:
-        tables = self._count(lambda tensor: tensor.role == "vocabulary" and tensor.trained)
-        return np.minimum(tables, self.largest_table)
-
-    @cached_property
-    def bucket(self) -> Column:
-        """The values of the largest bucket of blocks."""
-        return self.largest(self._matrices * self._blocks_per_bucket)
-
-    @cached_property
-    def buckets(self) -> Column:
-        return np.ceil((self.blocks / self._blocks_per_bucket).sum(0)) + 1
-
-    @cached_property
-    def tied(self) -> Column:
-        """The trained values whose gradients the two ends of a pipeline exchange."""
-        return (self.layouts.pp > 1) * self._count(lambda tensor: tensor.tied and tensor.trained)
-
-    @cached_property
-    def _matrices(self) -> PerKind:
-        return self._in_a_block(lambda tensor: tensor.is_block_matrix)
-
-    @cached_property
-    def _blocks_per_bucket(self) -> PerKind:
-        """ZeRO-3 has a bucket for each block."""
-        layouts = self.layouts
-        limit = np.maximum(LEAST_BUCKET, layouts.dp * layouts.sharding * LEAST_PART)
-        fitting = np.where(layouts.zero_stage < 3, limit // np.maximum(self._matrices, 1), 1)
-        return np.clip(fitting, 1, self.total(1))
-
-    @cached_property
-    def _has_head(self) -> Column:
-        return self.index == self.layouts.pp - 1
-
-    def _count(self, chosen: Choice) -> Column:
-        spec = self.work.spec
-        first, last = (
-            list(filter(chosen, with_companions(tensors)))
-            for tensors in (spec.embedding_tensors(), spec.head_tensors())
-        )
-        tied = self._has_head * self._size_of(tensor for tensor in first if tensor.tied)
-        embeddings = np.where(self.index == 0, self._size_of(first), tied)
-        blocks = self.total(self._in_a_block(chosen))
-        return embeddings + blocks + self._has_head * self._size_of(last)
-
-    def _in_a_block(self, chosen: Choice) -> PerKind:
-        return np.array([self._size_of(filter(chosen, x)) for x in self.work.block_tensors])
-
-    def _size_of(self, tensors: Iterable[TensorSpec]) -> Column:
-        degrees, of_layout = self.layouts.mp_degrees
-        sizes = np.zeros((2, len(degrees)))  # the second are the experts'
-        for tensor in tensors:
-            sizes[int(tensor.expert is not None)] += tensor.shard_size(degrees)
-        return sizes[0][of_layout] + sizes[1][of_layout] / self.layouts.ep

@@ -1,6 +1,7 @@
 """The mixers that attend."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from fleetx.spec.block import Activations, Mixer, NormSpec, Tensors
 from fleetx.spec.rope import RopeSpec
@@ -110,6 +111,9 @@ class LatentAttentionSpec(Mixer):
 
     def products(self, span: int, is_fused: bool) -> float:
         return self.heads * (self.head_size + self.value_size) * (span / 2 if is_fused else span)
+
+    def cached_values(self, mp: Any) -> Any:
+        return self.rank + self.rope.head_size + 0 * mp
 
     def scores(self, span: int) -> int:
         return self.heads * span

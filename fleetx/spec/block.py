@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from fleetx.spec.tensor import Role, TensorSpec
 
 Shape = tuple[int, ...]
@@ -107,6 +109,10 @@ class Mixer(Branch):
     @abstractmethod
     def products(self, span: int, is_fused: bool) -> float:
         """A token's multiply-adds in forward besides the matrices', among `span` tokens."""
+
+    def cached_values(self, mp: Any) -> Any:
+        """That one of `mp` ranks keeps of each token in decoding. `mp` may be an array."""
+        return 2 * self.head_size * np.ceil(self.key_value_heads / mp)
 
     def scores(self, span: int) -> int:
         """Those that it writes out for each token, unless it is fused."""

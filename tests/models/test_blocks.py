@@ -17,7 +17,8 @@ from fleetx.objectives.pretrain import Pretrain
 from fleetx.planner.candidates import Candidate, Candidates
 from fleetx.planner.devices import GPUS
 from fleetx.planner.search import estimates
-from fleetx.planner.workload import Stages, Workload
+from fleetx.planner.stages import Stages
+from fleetx.planner.workload import Workload
 from fleetx.verification.trial import shrunk
 from tests.helpers import (
     SMALL,

@@ -15,7 +15,7 @@ from fleetx.ops.gpu import loss as gpu_loss
 from fleetx.planner import devices, memory
 from fleetx.planner.candidates import Candidate, Candidates
 from fleetx.planner.search import estimates
-from fleetx.planner.workload import Stages
+from fleetx.planner.stages import Stages
 from tests import finetuning
 from tests.helpers import small_config, tensors, train
 
