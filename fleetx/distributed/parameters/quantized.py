@@ -5,6 +5,7 @@ The buckets and the gatherer see a stand-in for each weight, as they do for a pa
 
 import zlib
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,11 @@ class ShardedWeight:
     def _allocate(self, size: int) -> Any:
         self._size = size
 
+    @cached_property
     def stand_in(self) -> Tensor:
-        self._stand_in = paddle.zeros([1], "uint8")
-        self._stand_in.info = replace(self.info, gathered_shape=(self._size,))
-        return self._stand_in
+        tensor = paddle.zeros([1], "uint8")
+        tensor.info = replace(self.info, gathered_shape=(self._size,))
+        return tensor
 
     def hold(self, own: Tensor, start: int) -> None:
         """`own` is this rank's range of a bucket. It begins at byte `start` of this weight."""
@@ -39,7 +41,7 @@ class ShardedWeight:
 
     @property
     def memory(self) -> Any:
-        with self._stand_in.info.use() as whole:
+        with self.stand_in.info.use() as whole:
             return np.from_dlpack(whole) if isinstance(self, PackedWeight) else whole
 
     @memory.setter
