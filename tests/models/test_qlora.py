@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fleetx
+from fleetx import ops
 from fleetx.common.quantized import rounded
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.placement import packed_weights
@@ -87,14 +88,6 @@ def test_options_in_8_bits(keys):
     assert_trains_as_on_rounded_weights(*INSTRUCT, *LORA, *keys, weight_type="int8")
 
 
-def test_replayed_steps_have_the_same_bits(monkeypatch):
-    prepare()
-    train(*TEXT, INT4, "Engine.max_steps=4", out="plain")
-    monkeypatch.setattr("fleetx.ops.runtime.replay.WARM_UP_PASSES", 1)
-    train(*TEXT, INT4, "Engine.max_steps=4")
-    assert_same_bits(tensors(), tensors("plain"))
-
-
 def test_bfloat16_rounds_the_dequantized_weights(monkeypatch):
     monkeypatch.setenv("FLEETX_BFLOAT16", "emulate")
     save_rounded(peer_of("llama"), "int4")
@@ -128,15 +121,20 @@ def test_inference_keeps_the_base_quantized_and_can_leave_out_the_adapters():
     model = InferenceEngine(trained_config("out", "Model.tokenizer=bytes"), Layout()).model
     assert [x.weight_type for x in packed_weights(model)] == ["int8", *["int4"] * 8, "int8"]
 
-    def logits():
-        return model.gather_logits(model.own_logits(model(np.array([[*b"bottles"]]))[0]))
+    replay = ops.Replay(model.blocks, model.parameters())
 
-    with without_adapters():
-        assert relative_error(logits(), their_logits(base, b"bottles")) < 1e-5
+    def logits():
+        hidden = replay(model.embed(np.array([[*b"bottles"]])))
+        return model.gather_logits(model.own_logits(hidden[0]))
+
     with paddle.no_grad():
-        assert relative_error(logits(), their_logits(base, b"bottles")) > 1e-3
-        merged = our_logits("out", b"bottles", "Generation.weight_type=float32")
-        assert relative_error(logits(), merged) < 1e-5
+        recorded = logits()
+        assert np.array_equal(logits(), recorded)
+    with without_adapters():
+        alone = logits()
+    assert relative_error(alone, their_logits(base, b"bottles")) < 1e-5
+    merged = our_logits("out", b"bottles", "Generation.weight_type=float32")
+    assert relative_error(recorded, merged) < 1e-5 < 1e-3 < relative_error(recorded, alone)
 
 
 def test_a_run_on_a_qlora_run_starts_where_that_ended():

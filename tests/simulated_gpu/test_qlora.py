@@ -1,5 +1,7 @@
 """LoRA on a quantized base on one simulated GPU, against the CPU's kernels."""
 
+from pathlib import Path
+
 import numpy as np
 import paddle
 import pytest
@@ -8,7 +10,7 @@ import fleetx
 from fleetx import ops
 from fleetx.ops import frozen
 from tests.families import peer_of
-from tests.helpers import trained_config
+from tests.helpers import TEXT, trained_config
 from tests.simulated_gpu.runs import CPU, assert_near, on_gpu, record
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -24,6 +26,7 @@ pytestmark = pytest.mark.usefixtures("device")
 )
 def test_it_trains_and_decodes_as_on_the_cpu(family, base_type, precision):
     peer_of(family)
+    Path("text.txt").write_text(TEXT)
     keys = [f"Model={{pretrained: hf, lora: {{rank: 3, base_type: {base_type}}}}}"]
     keys += ["Engine.max_steps=2"]
     assert_near(record("gpu", *on_gpu(precision), *keys), record("cpu", CPU, *keys), precision)
