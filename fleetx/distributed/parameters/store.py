@@ -10,7 +10,13 @@ from fleetx.common.machine import return_freed_memory
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.distributed.buckets import Bucket, BufferPool, Member, flat_view, plan_buckets
 from fleetx.distributed.mesh import Layout
-from fleetx.distributed.parameters.placement import ParameterInfo, Placement, info_of
+from fleetx.distributed.parameters.placement import (
+    ParameterInfo,
+    Placement,
+    info_of,
+    packed_weights,
+)
+from fleetx.distributed.parameters.quantized import ShardedWeight, require_same_packing
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.weights import Weight
 from fleetx.distributed.zero import Gatherer, WholeBucket
@@ -42,14 +48,22 @@ class ParameterStore:
         if precision:
             amp.cast_weights(model, precision)
 
-        self.buckets = plan_buckets(tensors, layout, offloads)
+        quantized = [x for x in packed_weights(model) if isinstance(x, ShardedWeight)]
+        if quantized:
+            require_same_packing(layout.control)
+        stand_ins = {x.stand_in.info: x for x in quantized}
+        self.buckets = plan_buckets([*tensors, *(x.stand_in for x in quantized)], layout, offloads)
         gathered = [bucket for bucket in self.buckets if bucket.kind.is_gathered]
         self.gatherer = Gatherer(gathered, layout, self.pool) if gathered else None
         self._whole_buckets: list[WholeBucket] = []
         pieces: dict[ParameterInfo, list[Weight]] = {}
         for bucket in (bucket for bucket in self.buckets if bucket.kind.is_sharded):
             own = self._own_range(bucket)
-            pieces |= {x.parameter.info: [*self._pieces(x, bucket, own)] for x in bucket.members}
+            for member in bucket.members:
+                if (info := member.parameter.info) in stand_ins:
+                    stand_ins[info].hold(own, bucket.own_start - member.start)
+                else:
+                    pieces[info] = [*self._pieces(member, bucket, own)]
         self.weights: list[Weight] = []
         for tensor in tensors:
             is_sharded = tensor.info in pieces
