@@ -39,7 +39,7 @@ TEXT_IDS = list(b"To be, or not to")
 
 
 @contextmanager
-def served(path):
+def served(path, *options):
     """Yields a function that posts to llama-server."""
     (port,), client = free_ports(1), build_opener(ProxyHandler({}))
     command = ["llama-server", "-m", path, "--host", "127.0.0.1", "--port", str(port), "-c", "256"]
@@ -49,7 +49,7 @@ def served(path):
 
     with (
         Path("server.log").open("w") as log,
-        subprocess.Popen([*command, *EXACT, *SMALL], stdout=log, stderr=log) as server,
+        subprocess.Popen([*command, *EXACT, *SMALL, *options], stdout=log, stderr=log) as server,
     ):
         try:
             while True:
@@ -118,10 +118,10 @@ def test_each_family_continues_as_generate_does(make, kind, options):
     assert_continues_alike("hf", allow_differences="sliding_window" in options)
 
 
-def continued(prompt=TEXT_IDS):
+def continued(prompt=TEXT_IDS, path="model.gguf", options=()):
     """The greedy tokens, and at each step the log-probabilities of the likeliest, by their ids."""
     request = {"prompt": prompt, "n_predict": NEW_TOKENS, "temperature": 0, "n_probs": 8}
-    with served("model.gguf") as post:
+    with served(path, *options) as post:
         steps = post("completion", request)["completion_probabilities"]
     likeliest = [{x["id"]: x["logprob"] for x in step["top_logprobs"]} for step in steps]
     return [step["id"] for step in steps], likeliest

@@ -191,7 +191,11 @@ def _as_ours(
 ) -> dict[str, Array]:
     """Undoes what `gguf_tensors.tensors` does."""
     changes, arrays = head_changes(spec, theirs), dict[str, Array]()
+    by_array = foreign.parts_by_array(spec, naming_of(theirs))
     for name, tensor in stored.items():
+        shape = by_array[name][-1].array_shape if name in by_array else tensor.shape
+        if (1, *shape) == tensor.shape or shape == (1, *tensor.shape):  # ggml tells none apart
+            tensor = replace(tensor, entry=tensor.entry._replace(shape=shape))
         if name in changes:
             arrays[name] = replace(tensor, change=changes[name].inverse())
         elif name not in (ROPE_TABLE, SHORT_FACTORS, LONG_FACTORS):
