@@ -26,6 +26,7 @@ from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.transformer import BLOCKS, WORDS
 from tests import tokenizer_kinds as kinds
 from tests.gguf_models import DIFFERENT, RUNNABLE, rewrite, save
+from tests.helpers import our_logits
 from tests.mock_hub import serving_hub
 from tests.peers import their_logits
 
@@ -91,6 +92,15 @@ def test_q4_0_has_the_values_of_int4_and_gives_its_blocks_back(name):
             own = expected[rows.slices]
             np.testing.assert_array_equal(found, own if is_table else own.reshape(len(own), -1).T)
     assert WORDS in file.weights.quantized
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weight_type"), [("q4_0", "int4"), ("q8_0", "int8"), ("bfloat16", "bfloat16")]
+)
+def test_a_file_runs_in_its_own_type_as_its_source_does_in_that(dtype, weight_type):
+    written(dtype=dtype, wide=True)
+    expected = our_logits("hf", IDS, f"Generation.weight_type={weight_type}")
+    np.testing.assert_array_equal(our_logits("model.gguf", IDS), expected)
 
 
 def test_stored_blocks_are_never_quantized_again():

@@ -30,7 +30,7 @@ from fleetx.checkpoint.formats.gguf_tensors import (
 )
 from fleetx.checkpoint.formats.unused import PREDICTION_WEIGHTS
 from fleetx.checkpoint.number_types import from_bfloat16
-from fleetx.checkpoint.source import TABLES, Computed, Pretrained, Quantized, widened
+from fleetx.checkpoint.source import TABLES, Computed, Pretrained, Quantized, is_packable, widened
 from fleetx.common.errors import InputError, first_line
 from fleetx.common.gguf_header import Header, TensorEntry, read_header
 from fleetx.common.quantized import BLOCK_BYTES, dequantize, row_bytes
@@ -59,12 +59,14 @@ def read(location: str, parts: Sequence[Path]) -> Pretrained:
     spec, theirs = min(candidates(header, stored), key=misfits)
     arrays, naming = _as_ours(stored, spec, theirs), naming_of(theirs)
     model = foreign.from_arrays(location, arrays, spec, naming)
-    quantized, weight_type = _quantized(arrays, foreign.parts(spec, naming))
+    packable = {tensor.name for tensor in spec.tensors().values() if is_packable(tensor)}
+    matrices = [part for part in foreign.parts(spec, naming) if part.shard.name in packable]
+    quantized, weight_type = _quantized(arrays, matrices)
     return replace(
         model,
         weights=Computed(location, model.weights.shapes, model.weights.read, quantized),
         tokenizer=location if has_vocabulary(header) else None,
-        dtypes=() if weight_type else model.dtypes,
+        dtypes=() if weight_type else tuple(sorted({arrays[x.array].dtype for x in matrices})),
         left_out=(PREDICTION_WEIGHTS,) if unused else (),
         files=tuple(parts),
         weight_type=weight_type,
@@ -84,7 +86,9 @@ class _Tensor:
 
     @property
     def dtype(self) -> str:
-        return _FLOATS.get(self.kind) or Decoded(self.kind.name)
+        if self.kind not in _FLOATS:
+            return Decoded(self.kind.name)
+        return "float32" if self.change and self.change.gains is not None else _FLOATS[self.kind]
 
     @property
     def byte_shape(self) -> tuple[int, ...]:
