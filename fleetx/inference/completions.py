@@ -185,8 +185,8 @@ class Completer:
         for completion, result in self._results(decoder, numbers):
             yield Rollout(
                 **vars(completion),
-                log_probs=result.log_probs,
-                entropies=result.entropies,
+                log_probs=tuple(drawn.tempered for drawn in result.drawn),
+                entropies=tuple(drawn.entropy for drawn in result.drawn),
                 plain_text=tokenizer.decode([x for x in result.tokens if x not in special]),
             )
 

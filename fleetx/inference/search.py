@@ -5,8 +5,11 @@ Batching is continuous: a search joins the batch when there is room, and leaves 
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import islice
+from math import isfinite
 from typing import Literal, Protocol
 
 import numpy as np
@@ -15,13 +18,14 @@ from numpy.typing import NDArray
 from fleetx.common.errors import InputError
 from fleetx.common.hashing import mix
 from fleetx.config.schema import GenerationConfig
+from fleetx.inference.draws import Draw, Drawn, Logits, Results, log_softmax
 from fleetx.inference.transcript import Transcript
 
-Logits = NDArray[np.float32]
 FinishReason = Literal["stop", "length"]
 
 NOT_FINITE = "the model's logits are not finite, so its weights have diverged or are damaged"
 _PROMPT_TOKENS = 2048  # that join in one step, while the running sequences wait
+_TEMPERATURES = 1e-30, 1e30  # beyond which nothing changes
 
 
 @dataclass
@@ -32,9 +36,7 @@ class Hypothesis:
     row: int = 0  # its place in the decoder's latest batch
     number: int = 0  # which of its prompt's samples it is
     finish_reason: FinishReason | None = None
-    # Of each token that was drawn, at the temperature, and before all cuts and penalties.
-    log_probs: tuple[float, ...] = ()
-    entropies: tuple[float, ...] = ()
+    drawn: tuple[Drawn, ...] = ()  # for each token, unless a beam search found it
 
     @property
     def text(self) -> str:
@@ -51,8 +53,8 @@ class Search(ABC):
     config: GenerationConfig
     key: int  # every draw is a hash of it, and so depends neither on the batch nor on the rank
     on_failure: Callable[[Exception], None] | None = None  # else the error is raised
-    # Sampling tells it each longer hypothesis, and the log-probabilities of its token's draw.
-    on_token: Callable[[Hypothesis, Logits], None] | None = None
+    # Sampling tells it each longer hypothesis, and the means to get the step's logits.
+    on_token: Callable[[Hypothesis, Callable[[], Logits]], None] | None = None
     width: int = field(init=False)  # the most that are live at once
     live: list[Hypothesis] = field(init=False)
     finished: list[Hypothesis] = field(default_factory=list)
@@ -61,11 +63,9 @@ class Search(ABC):
     def __post_init__(self) -> None:
         """Sets `width` and `live`."""
 
-    def advance(self, logits: Logits) -> None:
-        if all(np.isfinite(logits[hypothesis.row].max()) for hypothesis in self.live):
-            self.extend(logits)
-        else:
-            self.fail(InputError(NOT_FINITE))
+    def draws(self) -> list[Draw]:
+        """What `extend` wants to have drawn."""
+        return []
 
     def fail(self, error: Exception) -> None:
         self.live = []
@@ -74,8 +74,8 @@ class Search(ABC):
         self.on_failure(error)
 
     @abstractmethod
-    def extend(self, logits: Logits) -> None:
-        """Replaces `live` by longer hypotheses. Each reads the row that it names."""
+    def extend(self, drawn: list[Drawn], logits: Callable[[], Logits]) -> None:
+        """Replaces `live` by longer hypotheses. Whole logits cost a copy or a collective."""
 
     @abstractmethod
     def results(self) -> list[Hypothesis]: ...
@@ -108,58 +108,39 @@ class Sampling(Search):
         self.live = [Hypothesis([], self.transcript, number=n) for n in range(self.width)]
         self._keys = mix(np.array([self.key], np.uint64), np.arange(self.width))
 
-    def extend(self, logits: Logits) -> None:
+    def draws(self) -> list[Draw]:
+        config, position = self.config, len(self.live[0].tokens)
+        is_greedy = config.decode_strategy == "greedy_search" or config.temperature == 0
+        least, most = _TEMPERATURES
+        temperature = 1.0 if is_greedy else min(max(config.temperature, least), most)
+        rules = temperature, is_greedy, config.top_k, config.top_p
+        has_penalty = config.repetition_penalty != 1 or position < config.min_dec_len
+        keys = mix(self._keys, np.array([position])).tolist()
+        return [
+            Draw(
+                hypothesis.row,
+                keys[hypothesis.number],
+                *rules,
+                partial(self.penalised, hypothesis=hypothesis) if has_penalty else None,
+            )
+            for hypothesis in self.live
+        ]
+
+    def extend(self, drawn: list[Drawn], logits: Callable[[], Logits]) -> None:
+        if not all(isfinite(own.log_probability) for own in drawn):
+            self.fail(InputError(NOT_FINITE))
+            return
         longer: list[Hypothesis] = []
-        for hypothesis in self.live:
-            own = logits[hypothesis.row]
-            token = self._choose(self.penalised(own, hypothesis), hypothesis)
-            log_probs = log_softmax(own)
-            is_greedy = self.config.decode_strategy == "greedy_search"
-            tempered = log_softmax(own / (1 if is_greedy else self.config.temperature or 1))
-            shorter = hypothesis
-            hypothesis = self.extended(hypothesis, token, float(log_probs[token]))
-            hypothesis.log_probs = (*shorter.log_probs, float(tempered[token]))
-            hypothesis.entropies = (*shorter.entropies, -float(np.exp(tempered) @ tempered))
+        for shorter, own in zip(self.live, drawn, strict=True):
+            hypothesis = self.extended(shorter, own.token, own.log_probability)
+            hypothesis.drawn = (*shorter.drawn, own)
             (self.finished if hypothesis.finish_reason else longer).append(hypothesis)
             if self.on_token:
-                self.on_token(hypothesis, log_probs)
+                self.on_token(hypothesis, logits)
         self.live = longer
 
     def results(self) -> list[Hypothesis]:
         return sorted([*self.finished, *self.live], key=lambda hypothesis: hypothesis.number)
-
-    def _choose(self, logits: Logits, hypothesis: Hypothesis) -> int:
-        if self.config.decode_strategy == "greedy_search" or self.config.temperature == 0:
-            return int(logits.argmax())
-        (bits,) = mix(self._keys[[hypothesis.number]], np.array([len(hypothesis.tokens)]))
-        uniform = (int(bits) >> 11) / 2**53
-        tokens, weights = candidates(logits, self.config)
-        bounds = weights.cumsum()
-        return int(tokens[bounds.searchsorted(uniform * bounds[-1], side="right")])
-
-
-def candidates(
-    logits: Logits, config: GenerationConfig
-) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-    """The tokens that may be drawn, and weights in proportion to their probabilities.
-
-    Tokens that tie at a cut all stay.
-    """
-    if 0 < config.top_k < len(logits):
-        tokens = np.flatnonzero(logits >= np.partition(logits, -config.top_k)[-config.top_k])
-        logits = logits[tokens]
-    else:
-        tokens = np.arange(len(logits))
-    weights = (logits - logits.max()).astype(np.float64)
-    with np.errstate(over="ignore"):  # minus infinity is right for a tiny temperature
-        weights /= config.temperature
-    np.exp(weights, out=weights)
-    if config.top_p == 1:
-        return tokens, weights
-    falling = np.sort(weights)[::-1]
-    totals = falling.cumsum()
-    kept = np.flatnonzero(weights >= falling[totals.searchsorted(config.top_p * totals[-1])])
-    return tokens[kept], weights[kept]
 
 
 class BeamSearch(Search):
@@ -168,10 +149,13 @@ class BeamSearch(Search):
     def __post_init__(self) -> None:
         self.width, self.live = self.config.num_beams or 1, [Hypothesis([], self.transcript)]
 
-    def extend(self, logits: Logits) -> None:
+    def extend(self, drawn: list[Drawn], logits: Callable[[], Logits]) -> None:
+        if not all(np.isfinite(logits()[hypothesis.row].max()) for hypothesis in self.live):
+            self.fail(InputError(NOT_FINITE))
+            return
         # Even if each beam ends in every way that it can, this leaves enough that go on.
         endings = len(self.transcript.ends) + len(self.config.stop)
-        ranked = self._best_extensions(logits, (1 + endings) * self.width)
+        ranked = self._best_extensions(logits(), (1 + endings) * self.width)
         self.finished += [x for x in ranked[: self.width] if x.finish_reason]
         self.finished = sorted(self.finished, key=self.score, reverse=True)[: self.width]
         self.live = [hypothesis for hypothesis in ranked if not hypothesis.finish_reason]
@@ -194,22 +178,22 @@ class BeamSearch(Search):
         return [self.extended(*extension) for extension in extensions[:count]]
 
 
-def log_softmax(logits: Logits) -> Logits:
-    shifted = logits - logits.max()
-    return shifted - np.log(np.exp(shifted).sum())
-
-
 class Decoder(Protocol):
-    """A model with its KV cache. Both calls return the next token's logits for their sequences."""
+    """A model with its KV cache, and with a row of the next token's logits for each sequence."""
 
     # A sequence that grows beyond so many tokens must start again, since all its states change.
     border: int | None
 
-    def start(self, prompts: list[list[int]], joins: bool) -> Logits:
+    def start(self, prompts: list[list[int]], joins: bool) -> None:
         """If it `joins`, these follow the present sequences. Else they replace all."""
 
-    def advance(self, parents: list[int], tokens: list[int]) -> Logits:
+    def advance(self, parents: list[int], tokens: list[int]) -> None:
         """Sequence i is now the former `parents[i]`, followed by `tokens[i]`. The others end."""
+
+    def logits(self) -> Logits: ...
+
+    def draw(self, draws: Sequence[Draw]) -> Results:
+        """As `reference_draws` does from those logits."""
 
 
 class Batcher:
@@ -223,29 +207,33 @@ class Batcher:
     def step(self) -> bool:
         """Extends each running search by a token, and returns whether there was any."""
         self.running = [search for search in self.running if search.live]
-        live, parts = [hypothesis for search in self.running for hypothesis in search.live], []
+        live = [hypothesis for search in self.running for hypothesis in search.live]
         if crossing := self._crossing():
             again = {id(hypothesis) for hypothesis, _ in crossing}
             live = [hypothesis for hypothesis in live if id(hypothesis) not in again]
         if live:
-            parts.append(self._decoder.advance([x.row for x in live], [x.tokens[-1] for x in live]))
+            self._decoder.advance([x.row for x in live], [x.tokens[-1] for x in live])
         for hypothesis, tokens in crossing:  # in turn, so that beams can reuse each other's start
-            parts.append(self._decoder.start([tokens], bool(parts)))
+            self._decoder.start([tokens], bool(live))
             live.append(hypothesis)
         for row, hypothesis in enumerate(live):
             hypothesis.row = row
         if joining := self._admit(limits_tokens=bool(live)):
-            prompts = [search.prompt.tolist() for search in joining]
-            parts.append(self._decoder.start(prompts, bool(live)))
+            self._decoder.start([search.prompt.tolist() for search in joining], bool(live))
         for row, search in enumerate(joining, len(live)):
             for hypothesis in search.live:
                 hypothesis.row = row
-        if not parts:
-            return False
-        logits = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        for search in self.running:
-            search.advance(logits)
-        return True
+        self._extend()
+        return bool(self.running)
+
+    def _extend(self) -> None:
+        wanted = [search.draws() for search in self.running]
+        draws, logits = [draw for own in wanted for draw in own], cache(self._decoder.logits)
+        results = iter(self._decoder.draw(draws).tolist() if draws else ())
+        for search, own in zip(self.running, wanted, strict=True):
+            drawn = [Drawn(int(token), *numbers) for token, *numbers in islice(results, len(own))]
+            if search.live:  # the failure of another may have stopped it
+                search.extend(drawn, logits)
 
     def _crossing(self) -> list[tuple[Hypothesis, list[int]]]:
         """Those whose newest token is the first beyond the border, with all their tokens."""

@@ -9,12 +9,10 @@ import paddle.nn.functional as F
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from fleetx.common.hashing import key_of, mix
+from fleetx.common.hashing import COLUMN_STEP, column_bits, key_of, mix
 from fleetx.ops.runtime import native
 from fleetx.ops.runtime.differentiable import KernelOp, alias, hand_back, keep
 from fleetx.ops.runtime.randomness import current_place, seed_paddle
-
-_COLUMN_STEP = 0x9E3779B9
 
 
 class DropoutMask:
@@ -45,7 +43,7 @@ class DropoutMask:
             keys = mix(keys, coordinate)
         keys = keys.reshape(-1)
         # The hash starts from the key's low half plus a multiple of the column.
-        keys.view(np.uint32)[::2] += np.uint32(self._first_column * _COLUMN_STEP % 2**32)
+        keys.view(np.uint32)[::2] += np.uint32(self._first_column * COLUMN_STEP % 2**32)
         return keys
 
     def move_to_current_place(self) -> None:
@@ -64,11 +62,8 @@ class DropoutMask:
         if not x.place.is_cpu_place():
             self.seed_stock_dropout()
             return F.dropout(x, self.probability)
-        u32, keys = np.uint32, self.row_keys[:, None]
-        bits = np.arange(x.shape[-1], dtype=u32) * u32(_COLUMN_STEP) + keys.astype(u32)
-        bits = (bits ^ (bits >> 16)) * u32(0x85EBCA6B)
-        bits = (bits ^ (bits >> 13) ^ (keys >> np.uint64(32)).astype(u32)) * u32(0xC2B2AE35)
-        kept = (bits ^ (bits >> 16)) >= u32(self.probability * 2**32)
+        bits = column_bits(self.row_keys[:, None], np.arange(x.shape[-1]))
+        kept = bits >= np.uint32(self.probability * 2**32)
         factors = kept * np.float32(1 / (1 - self.probability))
         return x * paddle.to_tensor(factors.reshape(tuple(x.shape)), x.dtype)
 

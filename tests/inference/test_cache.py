@@ -8,7 +8,7 @@ import pytest
 
 import fleetx
 from fleetx.inference import decoder
-from fleetx.inference.search import log_softmax
+from fleetx.inference.draws import log_softmax
 from fleetx.spec import transformer
 from fleetx.spec.rope import RopeSpec
 from tests.helpers import our_logits, small_config, train

@@ -7,8 +7,8 @@ import torch
 
 import fleetx
 from fleetx.distributed.mesh import Layout
+from fleetx.inference.draws import log_softmax
 from fleetx.inference.engine import InferenceEngine
-from fleetx.inference.search import log_softmax
 from fleetx.nn.linear import Linear
 from tests.families import peer_of
 from tests.helpers import our_logits, relative_error, trained_config

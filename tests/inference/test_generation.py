@@ -19,7 +19,7 @@ from fleetx.data.readers.prompts import read_prompts
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.inference.completions import Completer
-from fleetx.inference.search import candidates
+from fleetx.inference.draws import Draw, candidates, reference_draws
 from tests.helpers import SMALL, run_command, small_config, train, trained_config
 from tests.peers import END, random_gpt2, their_logits
 
@@ -118,8 +118,8 @@ def test_the_filters_are_transformers(seed, temperature, top_k, top_p):
     expected = torch.tensor(logits[None], dtype=torch.float64) / temperature
     for warper in transformers.TopKLogitsWarper(top_k), transformers.TopPLogitsWarper(top_p):
         expected = warper(None, expected)
-    config = GenerationConfig(temperature=temperature, top_k=top_k, top_p=top_p)
-    weights = np.bincount(*candidates(logits, config), minlength=30)
+    draw = Draw(0, 0, temperature, top_k=top_k, top_p=top_p)
+    weights = np.bincount(*candidates(logits, draw), minlength=30)
     np.testing.assert_allclose(weights / weights.sum(), expected.softmax(1)[0], atol=1e-5)
 
 
@@ -158,9 +158,15 @@ class Recites:
         self.tokens = iter([*text.encode(), END])
 
     def start(self, *_):
-        return 50 * np.eye(257, dtype=np.float32)[[next(self.tokens)]]
+        self.rows = 50 * np.eye(257, dtype=np.float32)[[next(self.tokens)]]
 
     advance = start
+
+    def logits(self):
+        return self.rows
+
+    def draw(self, draws):
+        return reference_draws(self.rows, draws)
 
 
 class Terminal(io.StringIO):

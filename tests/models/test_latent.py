@@ -8,9 +8,9 @@ import fleetx
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.distributed.mesh import Layout
 from fleetx.inference import decoder
+from fleetx.inference.draws import log_softmax
 from fleetx.inference.engine import InferenceEngine
 from fleetx.inference.loading import decoding_view
-from fleetx.inference.search import log_softmax
 from fleetx.models.setup import ModelSetup
 from fleetx.nn.linear import Linear
 from tests.families import peer_of
@@ -50,8 +50,12 @@ def decoder_of(weights, *keys):
 
 def decoded(steps):
     """The logits after PROMPT and after each token of REST, beside a shorter sequence."""
-    first = steps.start([[1, 2], PROMPT], False)[1]
-    return np.stack([first, *(steps.advance([0, 1], [3, token])[1] for token in REST)])
+    steps.start([[1, 2], PROMPT], False)
+    rows = [steps.logits()[1]]
+    for token in REST:
+        steps.advance([0, 1], [3, token])
+        rows.append(steps.logits()[1])
+    return np.stack(rows)
 
 
 def random_transformer(*keys):
@@ -89,10 +93,12 @@ def test_a_token_costs_only_its_latent_and_its_key_and_a_step_expands_nothing(mo
 def test_a_prompt_has_the_same_bits_however_much_of_it_was_cached():
     peer_of("deepseek_v3")
     steps = decoder_of("hf")
-    alone = steps.start([PROMPT + REST], False)
+    steps.start([PROMPT + REST], False)
+    alone = steps.logits()
     steps.clear()
     steps.start([PROMPT], False)
-    assert steps.start([[5], PROMPT + REST], False)[1].tobytes() == alone[0].tobytes()
+    steps.start([[5], PROMPT + REST], False)
+    assert steps.logits()[1].tobytes() == alone[0].tobytes()
 
 
 @pytest.mark.parametrize("weight_type", ["float32", "bfloat16", "int8"])

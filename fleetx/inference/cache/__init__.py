@@ -32,6 +32,3 @@ class Cache(Context, ABC):
     def run(self, step: Callable[[Tensor], Tensor], x: Tensor, weights: list[Tensor]) -> Tensor:
         """`step(x)`, for a pass after `extend` whose layers allow a replay."""
         return step(x)
-
-    def forget_prompts(self) -> None:
-        """Those that it keeps for later ones, if any."""

@@ -21,13 +21,14 @@ from fleetx.data.tokenizers.library import BYTES
 from fleetx.data.tokenizers.loading import load_tokenizer
 from fleetx.distributed.device import choose_device, on_gpu
 from fleetx.inference.completions import Completer, Completion, OnText, Prompt
+from fleetx.inference.draws import Draw, Logits, Results, reference_draws
 from fleetx.inference.export.description import GRAPH_FILES, Description
-from fleetx.inference.search import Logits
 
 
 class ExportedModel:
     _mask: Tensor
     _cache: list[Tensor]
+    _logits: Logits
 
     def __init__(self, folder: Path, description: Description, config: Config) -> None:
         self.description, self._config, self.border = description, config, description.border
@@ -61,7 +62,7 @@ class ExportedModel:
         for batch in batches:
             yield from completer.complete(self, batch, on_text)
 
-    def start(self, prompts: list[list[int]], joins: bool) -> Logits:
+    def start(self, prompts: list[list[int]], joins: bool) -> None:
         earlier = [x.clone() for x in (self._mask, *self._cache)] if joins else []
         tokens, self._mask = _with_mask(prompts)
         sizes = self.description
@@ -71,20 +72,26 @@ class ExportedModel:
             for heads, parts, size in states
         ]
         logits = self._step(tokens)
+        self._logits = np.concatenate([self._logits, logits]) if joins else logits
         if joins:
             self._mask = _joined(earlier[0], self._mask, 0, 1)
             pasts = zip(earlier[1:], self._cache, strict=True)
             self._cache = [_joined(first, second, 1, 3) for first, second in pasts]
-        return logits
 
-    def advance(self, parents: list[int], tokens: list[int]) -> Logits:
+    def advance(self, parents: list[int], tokens: list[int]) -> None:
         """The KV cache and the mask stay on the device."""
         order, ids = paddle.to_tensor([parents, tokens], "int64").unbind()
         # Always a copy, since the predictor may write the next cache where this one is.
         self._cache = [past.index_select(order, 1) for past in self._cache]
         ids = ids.unsqueeze(1).clone()
         self._mask = paddle.concat([self._mask.index_select(order), paddle.ones_like(ids)], 1)
-        return self._step(ids)
+        self._logits = self._step(ids)
+
+    def logits(self) -> Logits:
+        return self._logits
+
+    def draw(self, draws: Sequence[Draw]) -> Results:
+        return reference_draws(self._logits, draws)
 
     def _step(self, tokens: Tensor) -> Logits:
         logits, *self._cache = self._predictor.run([tokens, self._mask, *self._cache])

@@ -12,8 +12,9 @@ import numpy as np
 
 from fleetx.common.console import log
 from fleetx.common.errors import first_line
+from fleetx.inference.draws import Drawn, Logits
 from fleetx.inference.engine import InferenceEngine
-from fleetx.inference.search import NOT_FINITE, Batcher, FinishReason, Hypothesis, Logits, Search
+from fleetx.inference.search import NOT_FINITE, Batcher, FinishReason, Hypothesis, Search
 
 _IDLE_SECONDS = 0.2  # between looks at the signal to stop
 _CACHE_SHARE = 1 / 3  # of the spare memory, since a cache has slack and is copied when it grows
@@ -40,17 +41,22 @@ class Job:
     report: Callable[[Token | Exception], None]  # is called on the worker's thread
     _sent: Counter[int] = field(default_factory=Counter)  # characters of each sequence
 
-    def on_token(self, first_index: int, hypothesis: Hypothesis, log_probs: Logits) -> None:
-        def value(token: int) -> float:
-            return max(float(log_probs[token]), _LEAST_LOG_PROBABILITY)
-
-        index, token = first_index + hypothesis.number, hypothesis.tokens[-1]
+    def on_token(
+        self, first_index: int, hypothesis: Hypothesis, logits: Callable[[], Logits]
+    ) -> None:
+        index, drawn = first_index + hypothesis.number, hypothesis.drawn[-1]
         text, self._sent[index] = hypothesis.text[self._sent[index] :], len(hypothesis.text)
-        count = min(self.alternatives, len(log_probs))
-        best = np.argpartition(-log_probs, count - 1)[:count].tolist() if count else []
-        pairs = sorted(((x, value(x)) for x in best), key=lambda pair: -pair[1])
+        pairs = self._likeliest(logits()[hypothesis.row], drawn) if self.alternatives else []
         start, reason = hypothesis.transcript.token_start, hypothesis.finish_reason
-        self.report(Token(index, token, start, text, value(token), pairs, reason))
+        value = max(drawn.log_probability, _LEAST_LOG_PROBABILITY)
+        self.report(Token(index, drawn.token, start, text, value, pairs, reason))
+
+    def _likeliest(self, logits: Logits, drawn: Drawn) -> list[tuple[int, float]]:
+        count = min(self.alternatives, len(logits))
+        best = np.argpartition(-logits, count - 1)[:count]
+        values = logits[best].astype(np.float64) - logits[drawn.token] + drawn.log_probability
+        pairs = zip(best.tolist(), values.clip(_LEAST_LOG_PROBABILITY, 0).tolist(), strict=True)
+        return sorted(pairs, key=lambda pair: -pair[1])
 
     def on_failure(self, error: Exception) -> None:
         if self.searches:
@@ -106,7 +112,8 @@ class Worker:
         """What goes wrong with each of a few prompts of one token. It ends all sequences."""
         size = self._tokenizer.vocab_size
         try:
-            logits = self._decoder.start([[size * part // 4] for part in range(4)], joins=False)
+            self._decoder.start([[size * part // 4] for part in range(4)], joins=False)
+            logits = self._decoder.logits()
         except Exception as error:
             return first_line(error)
         return None if np.isfinite(logits.max(1)).any() else NOT_FINITE
