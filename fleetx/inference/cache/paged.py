@@ -22,6 +22,8 @@ _TABLE_STEP = 128  # columns; a pass can be replayed for as long as the table ke
 _PASS_TOKENS = 1024  # of a prefill, which bounds its activations
 _MOST_PROMPTS = 64  # each new prompt is compared with all that are kept
 _LEAST_SPARE = 256  # slots
+_STEPS_AHEAD = 16  # for which sequences that branch get room, since growing ends a replay
+_LEAST_SHARED = 8  # tokens, for which a prompt is worth dividing
 
 
 class _Piece(NamedTuple):
@@ -48,18 +50,17 @@ class PagedCache(Cache):
         self._replay: ops.Replay | None = None  # on the present stores
 
     def prefills(self, prompts: list[list[int]], joins: bool) -> Iterator[tuple[Numbers, Numbers]]:
-        """Each pass is one row."""
+        """Each pass is one row. What prompts have in common is computed for the first of them."""
         self._sequences = self._sequences if joins else []
         first, arrays = len(self._sequences), [np.array(prompt, np.int64) for prompt in prompts]
         self._sequences += map(self.pool.known_start, arrays)
         pieces, room = [], _PASS_TOKENS  # of the next pass
-        for row, prompt in enumerate(arrays, first):
-            done = len(self._sequences[row])
-            self._add_slots(row, self._take(len(prompt) - done))
+        for number, (done, *stops) in enumerate(self._share_slots(arrays, first)):
+            prompt, slots = arrays[number], self._sequences[first + number]
             while done < len(prompt):
-                tokens = prompt[done:][:room]
+                tokens = prompt[done : min(stop for stop in stops if stop > done)][:room]
                 done, room = done + len(tokens), room - len(tokens)
-                pieces.append(_Piece(self._sequences[row][:done], tokens, len(prompt)))
+                pieces.append(_Piece(slots[:done], tokens, len(prompt)))
                 if not room:
                     yield self._prefill(pieces)
                     pieces, room = [], _PASS_TOKENS
@@ -69,8 +70,9 @@ class PagedCache(Cache):
             self.pool.keep(prompt, slots)
 
     def extend(self, parents: list[int], tokens: list[int]) -> Numbers:
+        soon = _STEPS_AHEAD * max(0, len(parents) - len(self._sequences))
         self._sequences = [self._sequences[parent] for parent in parents]
-        for row, slot in enumerate(self._take(len(parents))[:, None]):
+        for row, slot in enumerate(self._take(len(parents), soon)[:, None]):
             self._add_slots(row, slot)
         self._pages = _pages(self._sequences)
         self._positions = self._lasts = self._pages.lengths[:, None] - 1
@@ -93,6 +95,27 @@ class PagedCache(Cache):
     def forget_prompts(self) -> None:
         self.pool.kept = []
 
+    def _share_slots(self, prompts: list[Numbers], first: int) -> list[list[int]]:
+        """Gives all slots to the sequences from `first` on, which have those of a kept beginning.
+
+        For each, it returns where its own tokens start, and then where its pieces end. One ends
+        where another prompt branches off, since a mask would not hide a later token's NaN.
+        """
+        borders: list[list[int]] = []
+        for number, prompt in enumerate(prompts):
+            row, earlier = first + number, range(number)[-_MOST_PROMPTS:]
+            alike = (n for n in earlier if self.pool.are_alike(len(prompts[n]), len(prompt)))
+            lengths = {n: shared_length(prompts[n], prompt[:-1]) for n in alike}
+            if (shared := max(lengths.values(), default=0)) >= len(
+                self._sequences[row]
+            ) + _LEAST_SHARED:
+                source = next(n for n, length in lengths.items() if length == shared)
+                self._sequences[row] = self._sequences[first + source][:shared]
+                borders[source].append(shared)
+            borders.append([done := len(self._sequences[row]), len(prompt)])
+            self._add_slots(row, self._take(len(prompt) - done))
+        return borders
+
     def _most_slots(self, search: Search) -> int:
         """Its sequences share their prompt, unless they grow past the border."""
         prompt = len(search.prompt)
@@ -110,8 +133,8 @@ class PagedCache(Cache):
     def _add_slots(self, row: int, slots: Numbers) -> None:
         self._sequences[row] = np.concatenate([self._sequences[row], slots])
 
-    def _take(self, count: int) -> Numbers:
-        before, slots = self.pool.capacity, self.pool.take(count, self._sequences)
+    def _take(self, count: int, soon: int = 0) -> Numbers:
+        before, slots = self.pool.capacity, self.pool.take(count, self._sequences, soon)
         if self.pool.capacity > before:
             self._replay = None
             for name, store in self._stores.items():
@@ -132,7 +155,7 @@ def _pages(sequences: Sequence[Numbers], starts: Numbers | None = None) -> ops.P
 class _Kept(NamedTuple):
     tokens: Numbers
     slots: Numbers
-    is_long: bool  # only prompts on the same side of the border have the same states
+    length: int  # of the whole prompt
 
 
 class SlotPool:
@@ -144,13 +167,13 @@ class SlotPool:
         self._free: Numbers = np.empty(0, np.int64)
         self.kept: list[_Kept] = []  # the latest last
 
-    def take(self, count: int, in_use: list[Numbers]) -> Numbers:
-        """It may raise `capacity`."""
-        if count > len(self._free):
+    def take(self, count: int, in_use: list[Numbers], soon: int = 0) -> Numbers:
+        """It may raise `capacity`, also for those that will `soon` be taken."""
+        if count + soon > len(self._free):
             is_used = np.zeros(self.capacity, bool)
             for slots in (*in_use, *(kept.slots for kept in self.kept)):
                 is_used[slots] = True
-            needed = int(is_used.sum()) + count
+            needed = int(is_used.sum()) + count + soon
             if needed + needed // 8 > self.capacity:  # else it would sweep in every step
                 self.capacity = needed + max(needed // 2, _LEAST_SPARE)
             more = np.arange(len(is_used), self.capacity)
@@ -158,19 +181,24 @@ class SlotPool:
         taken, self._free = self._free[:count], self._free[count:]
         return taken
 
+    def are_alike(self, first: int, second: int) -> bool:
+        """Whether prompts of these lengths have the same states: not across the border."""
+        return (first > self._border) == (second > self._border)
+
     def known_start(self, prompt: Numbers) -> Numbers:
         """The slots of its longest kept beginning. The last token is left to give the logits."""
-        alike = (kept for kept in self.kept if kept.is_long == (len(prompt) > self._border))
+        alike = (kept for kept in self.kept if self.are_alike(kept.length, len(prompt)))
         starts = (kept.slots[: shared_length(kept.tokens, prompt[:-1])] for kept in alike)
         return max(starts, key=len, default=self._free[:0])
 
     def keep(self, prompt: Numbers, slots: Numbers) -> None:
         """It replaces the prompts that it continues, and pushes out the oldest."""
-        new = _Kept(prompt[: self._most_kept], slots[: self._most_kept], len(prompt) > self._border)
+        new = _Kept(prompt[: self._most_kept], slots[: self._most_kept], len(prompt))
         others = [
             x
             for x in self.kept
-            if x.is_long != new.is_long or shared_length(x.tokens, prompt) < len(x.tokens)
+            if not self.are_alike(x.length, new.length)
+            or shared_length(x.tokens, prompt) < len(x.tokens)
         ]
         self.kept = [*others, new][-_MOST_PROMPTS:]
         while sum(len(kept.tokens) for kept in self.kept) > self._most_kept:
