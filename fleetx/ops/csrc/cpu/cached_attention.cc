@@ -44,15 +44,36 @@ void score(const float* queries, const Entries& entries, float* scores, Index to
   }
 }
 
-// out = the sum of weights[t] x value t. The weights are zero from `tokens` on.
-void mix(const float* weights, const Entries& entries, float* out, Index tokens, EntryShape shape) {
-  for_each_vector(shape.value_dim, [&](Index i, auto count) {
-    Vec sums[4] = {};
-    for (Index first = 0; first < tokens; first += 4) {
+// The channels from `first` on of several queries' results, which stay in registers meanwhile.
+template <int Queries, int Vectors, class Count>
+FLEETX_INLINE void mix_tile(const float* weights, const Entries& entries, Index first, Count count, float* out,
+                            Index out_stride, Index tokens) {
+  Vec sums[Queries][Vectors] = {};
+  for (Index t = 0; t < tokens; ++t) {
+#pragma GCC unroll 8
+    for (int v = 0; v < Vectors; ++v) {
+      const Vec value = load(entries[t] + first + v * kLanes, count);
 #pragma GCC unroll 4
-      for (int t = 0; t < 4; ++t) sums[t] += weights[first + t] * load(entries[first + t] + shape.value_start + i, count);
+      for (int q = 0; q < Queries; ++q) sums[q][v] += weights[q * kChunk + t] * value;
     }
-    store(out + i, sums[0] + sums[1] + sums[2] + sums[3], count);
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < Queries * Vectors; ++i) {
+    store(out + i / Vectors * out_stride + i % Vectors * kLanes, sums[i / Vectors][i % Vectors], count);
+  }
+}
+
+// Each query's row of out = the sum of its weights[t] x value t. In a batch, a sequence's slots lie
+// at a fixed distance and so push each other out of L1. That is why queries share each value's load.
+template <int Queries>
+void mix(const float* weights, const Entries& entries, float* out, Index out_stride, Index tokens, EntryShape shape) {
+  constexpr int kVectors = 4;
+  Index done = 0;
+  for (; done + kVectors * kLanes <= shape.value_dim; done += kVectors * kLanes) {
+    mix_tile<Queries, kVectors>(weights, entries, shape.value_start + done, kLanes, out + done, out_stride, tokens);
+  }
+  for_each_vector(shape.value_dim - done, [&](Index i, auto count) {
+    mix_tile<Queries, 1>(weights, entries, shape.value_start + done + i, count, out + done + i, out_stride, tokens);
   });
 }
 
@@ -89,12 +110,16 @@ void attend(const Pages& pages, Queries queries_of, Entry entry_of, const float*
     static thread_local Scratch own;
     float* weights = own.reserve(group * kChunk);
     score(queries_of(row, number), entries, weights, tokens, group, shape);
-    for (Index q = 0; q < group; ++q, weights += kChunk) {
-      float* partial = partials + ((row * heads + number * group + q) * chunks + chunk) * stride;
-      partial[dim] = row_max(weights, tokens);
-      partial[dim + 1] = exponentiate_row(weights, tokens, partial[dim], scale);
-      std::fill(weights + tokens, weights + round_up(tokens, 4), 0.0f);
-      mix(weights, entries, partial, tokens, shape);
+    float* const first = partials + ((row * heads + number * group) * chunks + chunk) * stride;
+    for (Index q = 0; q < group; ++q) {
+      float* partial = first + q * chunks * stride;
+      partial[dim] = row_max(weights + q * kChunk, tokens);
+      partial[dim + 1] = exponentiate_row(weights + q * kChunk, tokens, partial[dim], scale);
+    }
+    for (Index q = 0, count; q < group; q += count) {
+      count = group - q == 4 ? 2 : std::min<Index>(3, group - q);
+      const auto run = count == 3 ? mix<3> : count == 2 ? mix<2> : mix<1>;
+      run(weights + q * kChunk, entries, first + q * chunks * stride, chunks * stride, tokens, shape);
     }
   });
 
