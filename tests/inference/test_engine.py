@@ -53,7 +53,7 @@ def test_neither_company_nor_the_cache_nor_chunks_change_a_bit(
 ):
     random_model("mistral", sliding_window=window, max_position_embeddings=256)
     options, stored = (
-        {"seed": 1024, "max_dec_len": 40, "stop": ["a", "\x07"]},
+        {"seed": 1024, "max_dec_len": 40, "stop": [*"aeiou", "\x07"]},
         f"Generation.weight_type={weight_type}",
     )
     alone = load(stored, "Generation.cached_tokens=0").generate(PROMPTS, batch_size=1, **options)
