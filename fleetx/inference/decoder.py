@@ -95,7 +95,8 @@ class ModelDecoder:
         return self._from_last_stage(own, (self._sequences, self._tokens))
 
     def draw(self, draws: Sequence[Draw]) -> Results:
-        own = draw_tokens(self._joined_logits(), self._tokens, draws) if self._logits else None
+        sizes = self._tokens, self._model.spec.vocab_size
+        own = draw_tokens(self._joined_logits(), draws, *sizes) if self._logits else None
         return self._from_last_stage(own, (len(draws), len(Drawn._fields)))
 
     def _joined_logits(self) -> Tensor:

@@ -34,28 +34,29 @@ class Drawn(NamedTuple):
     """Its numbers are from before all cuts and penalties. They are NaN if the logits are faulty."""
 
     token: int
-    log_probability: float  # at a temperature of 1
-    tempered: float  # the same at the draw's temperature
-    entropy: float  # also at that
+    log_probability: float  # at a temperature of 1, among the tokenizer's ids
+    tempered: float  # at the draw's temperature, and among all of the model's ids, as in training
+    entropy: float  # of that distribution
 
 
-def reference_draws(logits: Logits, draws: Sequence[Draw]) -> Results:
-    """It defines the draws of fast_draws.py."""
+def reference_draws(logits: Logits, draws: Sequence[Draw], tokens: int) -> Results:
+    """Among the first `tokens` ids. It defines the draws of fast_draws.py."""
     with np.errstate(over="ignore"):  # minus infinity is right for a tiny temperature
-        return np.array([_drawn(logits[draw.row], draw) for draw in draws], np.float32)
+        return np.array([_drawn(logits[draw.row], draw, tokens) for draw in draws], np.float32)
 
 
-def _drawn(logits: Logits, draw: Draw) -> Drawn:
-    if not np.isfinite(logits.max()):
+def _drawn(whole: Logits, draw: Draw, tokens: int) -> Drawn:
+    if not np.isfinite((logits := whole[:tokens]).max()):
         return Drawn(0, np.nan, np.nan, np.nan)
-    exponents, weights = plain = _weighed(logits, 1.0)
-    if draw.temperature != 1:
-        exponents, weights = _weighed(logits, draw.temperature)
     values = draw.adjusted(logits) if draw.adjusted else logits
     token = int(values.argmax())
     if not draw.is_greedy and np.isfinite(values[token]):
         token = _winner(values, draw)
-    log_probability, total = plain[0][token] - np.log(plain[1].sum()), weights.sum()
+    exponents, weights = _weighed(logits, 1.0)
+    log_probability = exponents[token] - np.log(weights.sum())
+    if draw.temperature != 1 or len(whole) > tokens:
+        exponents, weights = _weighed(whole, draw.temperature)
+    total = weights.sum()
     entropy = np.log(total) - (weights * np.maximum(exponents, LEAST_EXPONENT)).sum() / total
     return Drawn(token, log_probability, exponents[token] - np.log(total), entropy)
 

@@ -23,20 +23,21 @@ _DRAW = np.dtype(
 _LEAST_ON_DEVICE, _MOST_ON_DEVICE = 1 << 17, 1 << 23
 
 
-def draw_tokens(logits: Tensor, tokens: int, draws: Sequence[Draw]) -> Results:
-    """From the first `tokens` columns of logits[rows, columns], in float32."""
+def draw_tokens(logits: Tensor, draws: Sequence[Draw], tokens: int, model_tokens: int) -> Results:
+    """`reference_draws(logits[:, :model_tokens], draws, tokens)`, for float32 logits."""
     if native.serves(logits):
-        return _kernel_draws(logits.contiguous(), tokens, draws)
+        return _kernel_draws(logits.contiguous(), draws, tokens, model_tokens)
     if gpu.holds(logits) and len(draws) * tokens >= _LEAST_ON_DEVICE and all(map(_is_plain, draws)):
         step = max(1, _MOST_ON_DEVICE // tokens)
         parts = [draws[start : start + step] for start in range(0, len(draws), step)]
-        return paddle.concat([_stock_draws(logits[:, :tokens], part) for part in parts]).numpy()
-    return reference_draws(logits.numpy()[:, :tokens], draws)
+        whole = logits[:, :model_tokens]
+        return paddle.concat([_stock_draws(whole, part, tokens) for part in parts]).numpy()
+    return reference_draws(logits.numpy()[:, :model_tokens], draws, tokens)
 
 
-def _kernel_draws(logits: Tensor, tokens: int, draws: Sequence[Draw]) -> Results:
+def _kernel_draws(logits: Tensor, draws: Sequence[Draw], tokens: int, model_tokens: int) -> Results:
     rows, width = logits.shape
-    if tokens > width or not all(0 <= draw.row < rows for draw in draws):
+    if not (0 < tokens <= model_tokens <= width and all(0 <= x.row < rows for x in draws)):
         raise ValueError("a draw lies outside the logits")
     values = logits.numpy() if any(draw.adjusted for draw in draws) else None
     copies = [x.adjusted(values[x.row, :tokens]) if x.adjusted else None for x in draws]
@@ -47,7 +48,7 @@ def _kernel_draws(logits: Tensor, tokens: int, draws: Sequence[Draw]) -> Results
         cuts = min(draw.top_k, tokens), draw.top_p
         table[number] = own, adjusted, draw.key, draw.temperature, draw.is_greedy, *cuts
     results = np.empty((len(draws), 4), np.float32)
-    native.call("draw_tokens", table, results, len(draws), tokens)
+    native.call("draw_tokens", table, results, len(draws), tokens, model_tokens)
     return results
 
 
@@ -55,27 +56,29 @@ def _is_plain(draw: Draw) -> bool:
     return not draw.adjusted and (draw.is_greedy or (draw.top_k, draw.top_p) == (0, 1))
 
 
-def _stock_draws(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _stock_draws(logits: Tensor, draws: Sequence[Draw], tokens: int) -> Tensor:
     """Plain draws in Paddle's own ops."""
     # One upload, in a type that holds all of these exactly.
     given = [(x.row, x.key % 2**32, x.key >> 32, x.temperature, not x.is_greedy) for x in draws]
     rows, low, high, temperatures, has_noise = ops.to_device(np.array(given, np.float64)).split(
         5, 1
     )
-    values = logits.gather(rows.astype("int64").flatten())
-    shifted = values - values.max(1, keepdim=True)
-    exponents = shifted / temperatures.astype("float32")
-    weights = exponents.exp()
-    total = _row_sums(weights)
+    whole = logits.gather(rows.astype("int64").flatten())
+    shifted, temperatures = _less_the_top(whole[:, :tokens]), temperatures.astype("float32")
+    noise = _gumbel(low.astype("int64"), high.astype("int64"), tokens)
+    scores = shifted / temperatures + noise * has_noise.astype("float32")
+    drawn = scores.argmax(1, keepdim=True).clip(0, tokens - 1)  # even among NaNs
 
-    noise = _gumbel(low.astype("int64"), high.astype("int64"), values.shape[1])
-    scores = exponents + noise * has_noise.astype("float32")
-    tokens = scores.argmax(1, keepdim=True).clip(0, values.shape[1] - 1)  # even among NaNs
-
-    log_probability = shifted.take_along_axis(tokens, 1) - _row_sums(shifted.exp()).log()
-    tempered = exponents.take_along_axis(tokens, 1) - total.log()
+    log_probability = shifted.take_along_axis(drawn, 1) - _row_sums(shifted.exp()).log()
+    exponents = _less_the_top(whole) / temperatures
+    total = _row_sums(weights := exponents.exp())
+    tempered = exponents.take_along_axis(drawn, 1) - total.log()
     entropy = total.log() - _row_sums(weights * exponents.clip(LEAST_EXPONENT)) / total
-    return paddle.concat([tokens.astype("float32"), log_probability, tempered, entropy], 1)
+    return paddle.concat([drawn.astype("float32"), log_probability, tempered, entropy], 1)
+
+
+def _less_the_top(values: Tensor) -> Tensor:
+    return values - values.max(1, keepdim=True)
 
 
 def _row_sums(values: Tensor) -> Tensor:

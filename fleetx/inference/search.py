@@ -25,6 +25,7 @@ FinishReason = Literal["stop", "length"]
 
 NOT_FINITE = "the model's logits are not finite, so its weights have diverged or are damaged"
 _PROMPT_TOKENS = 2048  # that join in one step, while the running sequences wait
+_LEAST_TWINS = 4  # rows saved; a pass whose shape has changed cannot be replayed
 _TEMPERATURES = 1e-30, 1e30  # beyond which nothing changes
 
 
@@ -211,20 +212,29 @@ class Batcher:
         if crossing := self._crossing():
             again = {id(hypothesis) for hypothesis, _ in crossing}
             live = [hypothesis for hypothesis in live if id(hypothesis) not in again]
-        if live:
-            self._decoder.advance([x.row for x in live], [x.tokens[-1] for x in live])
+        rows = self._advance(live) if live else 0
         for hypothesis, tokens in crossing:  # in turn, so that beams can reuse each other's start
-            self._decoder.start([tokens], bool(live))
-            live.append(hypothesis)
-        for row, hypothesis in enumerate(live):
-            hypothesis.row = row
-        if joining := self._admit(limits_tokens=bool(live)):
-            self._decoder.start([search.prompt.tolist() for search in joining], bool(live))
-        for row, search in enumerate(joining, len(live)):
+            self._decoder.start([tokens], joins=rows > 0)
+            hypothesis.row, rows = rows, rows + 1
+        if joining := self._admit(limits_tokens=rows > 0):
+            self._decoder.start([search.prompt.tolist() for search in joining], joins=rows > 0)
+        for row, search in enumerate(joining, rows):
             for hypothesis in search.live:
                 hypothesis.row = row
         self._extend()
         return bool(self.running)
+
+    def _advance(self, live: list[Hypothesis]) -> int:
+        """Returns the number of rows. A prompt's samples share one for as long as they agree."""
+        steps = [(hypothesis.row, hypothesis.tokens[-1]) for hypothesis in live]
+        distinct = {step: row for row, step in enumerate(dict.fromkeys(steps))}
+        rows: Sequence[int] = range(len(steps))
+        if len(steps) - len(distinct) >= _LEAST_TWINS:
+            rows, steps = [distinct[step] for step in steps], [*distinct]
+        self._decoder.advance([parent for parent, _ in steps], [token for _, token in steps])
+        for hypothesis, row in zip(live, rows, strict=True):
+            hypothesis.row = row
+        return len(steps)
 
     def _extend(self) -> None:
         wanted = [search.draws() for search in self.running]

@@ -34,26 +34,13 @@ class Sampler:
         self._decoder = ModelDecoder(self.view, tokens, precision, cached_tokens=0)
 
     def run(self, completer: Completer, count: int, method: Method[Result]) -> list[Result]:
-        try:
+        with self._decoder.on_own_prompts():
             return list(method(completer, self._decoder, range(count)))
-        finally:
-            self._decoder.clear()  # training needs the cache's memory
 
     def answer(
         self, prompts: Mapping[int, EncodedPrompt], config: GenerationConfig, method: Method[Result]
     ) -> list[list[Result]]:
         """For each of the prompts, which are given by the keys of their draws."""
-        asked = self._with_those_in_step(prompts)
-        completer = Completer([*asked.values()], asked, self._template, self._positions, config)
-        found = iter(self.run(completer, len(asked), method))
-        by_key = {key: [*islice(found, config.num_return_sequences)] for key in asked}
-        return [by_key[key] for key in prompts]
-
-    def _with_those_in_step(
-        self, prompts: Mapping[int, EncodedPrompt]
-    ) -> Mapping[int, EncodedPrompt]:
-        """Ranks that exchange weights or experts' inputs must all decode the same tokens."""
-        if self.layout.zero_stage < 3 and self.layout.ep.size == 1:
-            return prompts
-        parts = self.layout.control.all_gather("the prompts", [*prompts.items()])
-        return {key: EncodedPrompt(*prompt) for part in parts for key, prompt in part}
+        completer = Completer([*prompts.values()], prompts, self._template, self._positions, config)
+        found = iter(self.run(completer, len(prompts), method))
+        return [[*islice(found, config.num_return_sequences)] for _ in prompts]

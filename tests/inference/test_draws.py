@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 import fleetx
 from fleetx import ops
 from fleetx.common.hashing import column_bits, mix
-from fleetx.inference import fast_draws
-from fleetx.inference.draws import Draw, candidates, reference_draws
+from fleetx.inference import fast_draws, search
+from fleetx.inference.draws import Draw, candidates
+from fleetx.inference.draws import reference_draws as plain_draws
 from fleetx.ops.runtime import native
 from tests.helpers import TEXT, trained_config
 from tests.inference.test_engine import poisoned_model
@@ -28,32 +29,38 @@ def noise(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def kernel_draws(logits, draws):
+def reference_draws(logits, draws, tokens=None):
+    return plain_draws(logits, draws, tokens or logits.shape[1])
+
+
+def kernel_draws(logits, draws, tokens=None):
     """The rows have padding, which would win if it were read."""
-    padded = np.pad(logits, [(0, 0), (0, 3)], constant_values=1e4)
-    return fast_draws._kernel_draws(paddle.to_tensor(padded), logits.shape[1], draws)
+    padded, size = np.pad(logits, [(0, 0), (0, 3)], constant_values=1e4), logits.shape[1]
+    return fast_draws._kernel_draws(paddle.to_tensor(padded), draws, tokens or size, size)
 
 
-def stock_draws(logits, draws):
-    return fast_draws._stock_draws(paddle.to_tensor(logits), draws).numpy()
+def stock_draws(logits, draws, tokens=None):
+    return fast_draws._stock_draws(
+        paddle.to_tensor(logits), draws, tokens or logits.shape[1]
+    ).numpy()
 
 
-def by_the_formula(logits, draw):
-    row = logits[draw.row]
+def by_the_formula(logits, draw, size):
+    row = logits[draw.row, :size]
     values = draw.adjusted(row) if draw.adjusted else row
     tokens, _ = candidates(values, draw)
     uniform = 1 - (column_bits(np.array([draw.key], np.uint64), tokens) + 0.5) / 2**32
     scores = values[tokens].astype(float) / draw.temperature - np.log(-np.log(uniform))
     token = values.argmax() if draw.is_greedy else tokens[scores.argmax()]
-    exact = torch.tensor(row).double()
+    exact = torch.tensor(logits[draw.row]).double()
     tempered = torch.distributions.Categorical(logits=exact / draw.temperature)
-    return token, exact.log_softmax(0)[token], tempered.logits[token], tempered.entropy()
+    return token, exact[:size].log_softmax(0)[token], tempered.logits[token], tempered.entropy()
 
 
-def assert_as_the_formula(ways, logits, draws):
-    expected = np.array([by_the_formula(logits, draw) for draw in draws], float)
+def assert_as_the_formula(ways, logits, draws, tokens=None):
+    expected = np.array([by_the_formula(logits, draw, tokens) for draw in draws], float)
     for way in ways:
-        found = way(logits, draws)
+        found = way(logits, draws, tokens)
         assert found[:, 0].tolist() == expected[:, 0].tolist(), way.__name__
         np.testing.assert_allclose(found[:, 1:], expected[:, 1:], 1e-6, 5e-6, err_msg=way.__name__)
 
@@ -91,6 +98,13 @@ def test_a_large_vocabulary_follows_the_formula_with_any_number_of_threads():
         native.call("set_threads", threads)
         found.add(kernel_draws(logits, draws).tobytes())
     assert len(found) == 1
+
+
+@pytest.mark.usefixtures("kernels")
+def test_ids_that_the_tokenizer_lacks_count_as_in_training_but_are_never_drawn():
+    (logits := noise(1, 40))[0, 35] = 6
+    draws = [Draw(0, key, [1.0, 0.7][n % 2], n < 2) for n, key in enumerate(keys(12))]
+    assert_as_the_formula([kernel_draws, reference_draws, stock_draws], logits, draws, 33)
 
 
 @pytest.mark.usefixtures("kernels")
@@ -151,6 +165,20 @@ def test_rollouts_have_the_tempered_distribution_before_cuts_and_penalties(tempe
         np.testing.assert_allclose(rollout.log_probs, theirs.log_prob(torch.tensor(ids)), atol=1e-4)
         np.testing.assert_allclose(rollout.entropies, theirs.entropy(), atol=1e-4)
         assert rollout.plain_text == bytes(x for x in ids if x < 256).decode(errors="replace")
+
+
+@pytest.mark.usefixtures("kernels")
+def test_samples_share_a_row_while_they_agree_and_no_bit_changes(monkeypatch):
+    random_model()
+    engine = engine_of(
+        "Generation={top_k: 2, num_return_sequences: 8, batch_size: 2, stop: [a, e]}"
+    )
+    rows, advance = [], engine.decoder.advance
+    monkeypatch.setattr(engine.decoder, "advance", lambda *a: rows.append(len(a[0])) or advance(*a))
+    found = list(engine.generate(["To be", "or", "not"]))
+    assert rows[0] <= 4 and rows[1] <= 8
+    monkeypatch.setattr(search, "_LEAST_TWINS", 99)
+    assert list(engine.generate(["To be", "or", "not"])) == found
 
 
 @pytest.mark.usefixtures("both_paths")

@@ -166,7 +166,7 @@ class Recites:
         return self.rows
 
     def draw(self, draws):
-        return reference_draws(self.rows, draws)
+        return reference_draws(self.rows, draws, 257)
 
 
 class Terminal(io.StringIO):

@@ -91,7 +91,7 @@ class ExportedModel:
         return self._logits
 
     def draw(self, draws: Sequence[Draw]) -> Results:
-        return reference_draws(self._logits, draws)
+        return reference_draws(self._logits, draws, self._logits.shape[1])
 
     def _step(self, tokens: Tensor) -> Logits:
         logits, *self._cache = self._predictor.run([tokens, self._mask, *self._cache])

@@ -108,7 +108,8 @@ class LatentAttention(Layer):
         return self._values_of(mixed)
 
     def is_replayable(self) -> bool:
-        return not self.training  # in backward, Paddle adds up the input's two gradients
+        # Stock ops add up the input's two gradients in backward, and an adapter's term per head.
+        return not self.training and self.kv_b_proj.lora is None
 
     def _mix_expanded(
         self, x: Projected, packed: PackedContext | ops.Tree | None

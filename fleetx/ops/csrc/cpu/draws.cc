@@ -142,12 +142,14 @@ Index sampled(const Row& row, const Draw& draw, Index top_token) {
   return token;
 }
 
-Drawn drawn(const Draw& draw, Index size) {
+Drawn drawn(const Draw& draw, Index size, Index model_size) {
   Index token = likeliest(draw.logits, size);
-  const Row plain{draw.logits, size, draw.logits[token], 1}, tempered{draw.logits, size, plain.top, draw.temperature};
+  const Row plain{draw.logits, size, draw.logits[token], 1};
   const Sums plain_sums = sums_from(plain, -kInfinity);
   if (!std::isfinite(plain_sums.weight)) return {0, NAN, NAN, NAN};
-  const Sums sums = draw.temperature == 1 ? plain_sums : sums_from(tempered, -kInfinity);
+  const float top = std::max(plain.top, row_max(draw.logits + size, model_size - size));
+  const Row tempered{draw.logits, model_size, top, draw.temperature};
+  const Sums sums = draw.temperature == 1 && model_size == size ? plain_sums : sums_from(tempered, -kInfinity);
 
   if (draw.adjusted != draw.logits) token = likeliest(draw.adjusted, size);
   const Row adjusted{draw.adjusted, size, draw.adjusted[token], draw.temperature};
@@ -159,10 +161,10 @@ Drawn drawn(const Draw& draw, Index size) {
 
 }  // namespace
 
-// Each draw's rows have `size` values.
-FLEETX_KERNEL fleetx_draw_tokens(const void* draws, float* results, Index count, Index size) {
+// Each draw has `model_size` logits, and takes one of the first `size` tokens.
+FLEETX_KERNEL fleetx_draw_tokens(const void* draws, float* results, Index count, Index size, Index model_size) {
   parallel_for(count, [&](Index number) {
-    const Drawn result = drawn(static_cast<const Draw*>(draws)[number], size);
+    const Drawn result = drawn(static_cast<const Draw*>(draws)[number], size, model_size);
     std::memcpy(results + 4 * number, &result, sizeof result);
   });
 }
