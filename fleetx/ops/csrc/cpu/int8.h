@@ -58,40 +58,30 @@ FLEETX_INLINE Ints add_dots(Ints sums, Ints weights, Ints inputs) {
 #endif
 }
 
-// The same for up to eight steps with weights from 0 to 15. Where no instruction sums four products,
-// they are small enough to stay in 16 bits until the end: 16 x 15 x 127 < 2^15.
-class SmallDots {
- public:
-  FLEETX_INLINE void add(Ints codes, Ints inputs) {
-    if constexpr (kSumsQuads) {
-      sums_ = add_dots(sums_, codes, inputs);
-    } else {
-      sums_ = (Ints)((Shorts)sums_ + pairs(codes, inputs));
-    }
-#if defined(__AVX2__)
-    asm("" : "+v"(sums_));  // or GCC reorders the sums until they no longer fit in registers
-#endif
-  }
-  FLEETX_INLINE Ints total() const { return kSumsQuads ? sums_ : sum_halves((Shorts)sums_); }
-
- private:
 #if defined(__ARM_FEATURE_DOTPROD)
-  static constexpr bool kSumsQuads = true;
+constexpr bool kHasDots = true;
 #else
-  static constexpr bool kSumsQuads = kWeightOffset != 0;
+constexpr bool kHasDots = kWeightOffset != 0;
 #endif
 
-  FLEETX_INLINE static Shorts pairs(Ints codes, Ints inputs) {
+// The same for weights from 0 to 15, at most eight times in a row. Without an instruction for whole
+// dot products, their sums can then stay in the halves of a lane: 16 x 15 x 127 < 2^15.
+FLEETX_INLINE Ints add_small_dots(Ints partial, Ints codes, Ints inputs) {
+  if constexpr (kHasDots) return add_dots(partial, codes, inputs);
 #if defined(__AVX512BW__)
-    return (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs);
+  const Shorts pairs = (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs);
 #elif defined(__AVX2__) && !defined(__AVX512F__)
-    return (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
+  const Shorts pairs = (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
 #else
-    return dots_of_pairs(codes, inputs);
+  const Shorts pairs = dots_of_pairs(codes, inputs);
 #endif
-  }
+  partial = (Ints)((Shorts)partial + pairs);
+#if defined(__AVX2__)
+  asm("" : "+v"(partial));  // or GCC reorders the sums until they no longer fit in registers
+#endif
+  return partial;
+}
 
-  Ints sums_{};
-};
+FLEETX_INLINE Ints total_of_small_dots(Ints partial) { return kHasDots ? partial : sum_halves((Shorts)partial); }
 
 }  // namespace fleetx

@@ -7,25 +7,26 @@
 namespace fleetx {
 namespace {
 
-constexpr Index kOutputUnit = 64;                 // OUTPUT_UNIT of ops/packed.py
-constexpr Index kRowsAtOnce = 16 * kPackedRows;  // whose inputs stay in L2 while the weights pass
-constexpr Index kBytesAhead = 4096;               // over all the panels of a tile
+constexpr Index kOutputUnit = 64;              // OUTPUT_UNIT of ops/packed.py
+constexpr Index kRowsAtOnce = 4 * kRegisters;  // whose inputs stay in L2 while the weights pass
+constexpr Index kBytesAhead = 4096;            // over all the panels of a tile
 
 template <class Type, int Rows>
 void multiply_tile(const typename Type::Input* inputs, const typename Type::Block* weights, Index blocks, Result y,
                    Index cols) {
-  constexpr int kPanels = Rows <= kPackedRows / 2 ? 4 : 2;
+  constexpr int kPanels = std::min(4, kRegisters / 2 / Rows);  // half of the registers hold sums
   constexpr Index kBytes = sizeof *weights, kAhead = kBytesAhead / kPanels;
+  // From this block on, prefetches pass the end of a panel, and go to the one that takes its place.
+  const Index turn = std::max<Index>(0, blocks - kAhead / kBytes), panel_bytes = blocks * kBytes;
   for (Index col = 0; col < cols; col += kPanels * kLanes, weights += kPanels * blocks) {
     Vec sums[Rows][kPanels] = {};
-    for (Index block = 0; block < blocks; ++block) {
-      // Past the end of a panel, the one that takes its place comes next.
-      const Index skipped = block * kBytes + kAhead < blocks * kBytes ? 0 : (kPanels - 1) * blocks;
+    const char* ahead = reinterpret_cast<const char*>(weights) + kAhead;
+    for (Index block = 0; block < blocks; ++block, ahead += kBytes) {
+      if (block == turn) ahead += (kPanels - 1) * panel_bytes;
       for (int panel = 0; panel < kPanels; ++panel) {
-        const char* ahead = reinterpret_cast<const char*>(weights + panel * blocks + block + skipped) + kAhead;
-        for (Index line = 0; line < kBytes; line += 64) __builtin_prefetch(ahead + line);
+        for (Index line = 0; line < kBytes; line += 64) __builtin_prefetch(ahead + panel * panel_bytes + line);
       }
-      Type::add(sums, inputs + block * kPackedRows, weights + block, blocks);
+      Type::add(sums, inputs + block * Type::kRows, weights + block, blocks);
     }
 #pragma GCC unroll 4
     for (int panel = 0; panel < kPanels; ++panel) {
@@ -40,7 +41,7 @@ void multiply_tile(const typename Type::Input* inputs, const typename Type::Bloc
 }
 
 // Fewer rows than a whole tile has are taken in powers of two.
-template <class Type, int Rows = kPackedRows>
+template <class Type, int Rows = Type::kRows>
 void multiply_rows(const typename Type::Input* inputs, const typename Type::Block* weights, Index blocks, Result y,
                    Index rows, Index cols) {
   const Index taken = rows & Rows;
@@ -55,24 +56,24 @@ void multiply(const float* x, const typename Type::Block* weights, Result y, Ind
   using Input = typename Type::Input;
   static thread_local Scratch scratch;
   const Index blocks = ceil_div(depth, kBlock), units = ceil_div(outputs, kOutputUnit);
-  // [tiles, blocks, kPackedRows]
-  Input* inputs = reinterpret_cast<Input*>(scratch.reserve(round_up(rows, kPackedRows) * blocks * sizeof(Input) / 4));
+  // [tiles, blocks, kRows]
+  Input* inputs = reinterpret_cast<Input*>(scratch.reserve(round_up(rows, Type::kRows) * blocks * sizeof(Input) / 4));
   for_each_row(rows, [&](Index row) {
-    Input* own = inputs + (row - row % kPackedRows) * blocks + row % kPackedRows;
+    Input* own = inputs + (row - row % Type::kRows) * blocks + row % Type::kRows;
     for (Index k = 0; k < depth; k += kBlock) {
       BlockValues values;
       for (int i = 0; i < kBlock; i += kLanes) {
         const int count = std::clamp<Index>(depth - k - i, 0, kLanes);
         store(values + i, count ? load(x + row * depth + k + i, count) : Vec{});
       }
-      Type::prepare(own[k / kBlock * kPackedRows], values);
+      Type::prepare(own[k / kBlock * Type::kRows], values);
     }
   });
   parallel_for(ceil_div(rows, kRowsAtOnce) * units, [&](Index task) {
     const Index first = task / units * kRowsAtOnce, col = task % units * kOutputUnit;
-    for (Index row = first; row < std::min(rows, first + kRowsAtOnce); row += kPackedRows) {
+    for (Index row = first; row < std::min(rows, first + kRowsAtOnce); row += Type::kRows) {
       multiply_rows<Type>(inputs + row * blocks, weights + col / kLanes * blocks, blocks, y.from(row, col),
-                          std::min<Index>(kPackedRows, rows - row), std::min(kOutputUnit, outputs - col));
+                          std::min<Index>(Type::kRows, rows - row), std::min(kOutputUnit, outputs - col));
     }
   });
 }

@@ -9,12 +9,13 @@
 namespace fleetx {
 
 constexpr int kBlock = 32;
-constexpr int kPackedRows = kRegisters / 4;  // of the left factor, in one tile
 
 using BlockValues = float[kBlock];
 using BlockWeights = Vec[kBlock];  // an output in each lane
 
 struct BFloat16 {
+  static constexpr int kRows = kRegisters / 4;  // of the left factor, in one tile
+
   struct Block {
     Bits pairs[kBlock / 2];
   };
@@ -82,7 +83,7 @@ FLEETX_INLINE Vec scales_of(const ScaledBlock<Words>& block) {
 
 // The values of GGUF's Q8_0: 32 integers with a float16 scale. Inputs are rounded in such blocks too.
 struct Int8 {
-  static constexpr int kQuads = kBlock / 4;
+  static constexpr int kRows = 8, kQuads = kBlock / 4;
   static constexpr std::uint32_t kFlipped = kWeightOffset * 0x01010101u;  // the bits that differ from GGUF's
 
   using Block = ScaledBlock<kQuads>;
@@ -179,7 +180,7 @@ struct Int8 {
 // The values of GGUF's Q4_0: 32 codes from 0 to 15, less 8, with a float16 scale. A byte holds the
 // code of input k and, above it, that of input k + 16. common/quantized.py chooses them.
 struct Int4 {
-  static constexpr int kWords = kBlock / 8;
+  static constexpr int kRows = 8, kWords = kBlock / 8;
   static constexpr std::uint32_t kFlipped = 0;
 
   using Block = ScaledBlock<kWords>;
@@ -214,7 +215,7 @@ struct Int4 {
 
   template <int Rows, int Panels>
   FLEETX_INLINE static void add(Vec (&sums)[Rows][Panels], const Input* inputs, const Block* blocks, Index stride) {
-    SmallDots dots[Rows][Panels];
+    Ints dots[Rows][Panels];
 #pragma GCC unroll 8
     for (int step = 0; step < 2 * kWords; ++step) {
       const int word = step / 2, half = step % 2;
@@ -225,7 +226,9 @@ struct Int4 {
       for (int row = 0; row < Rows; ++row) {
         const Ints input = Ints{} + inputs[row].quads[half * kWords + word];
 #pragma GCC unroll 4
-        for (int panel = 0; panel < Panels; ++panel) dots[row][panel].add(codes[panel], input);
+        for (int panel = 0; panel < Panels; ++panel) {
+          dots[row][panel] = add_small_dots(step ? dots[row][panel] : Ints{}, codes[panel], input);
+        }
       }
     }
 #pragma GCC unroll 4
@@ -233,7 +236,7 @@ struct Int4 {
       const Vec scales = scales_of(blocks[panel * stride]);
 #pragma GCC unroll 8
       for (int row = 0; row < Rows; ++row) {
-        const Vec dot = __builtin_convertvector(dots[row][panel].total(), Vec);
+        const Vec dot = __builtin_convertvector(total_of_small_dots(dots[row][panel]), Vec);
         sums[row][panel] += (dot * inputs[row].scale + inputs[row].offset) * scales;
       }
     }
