@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import inference, int8, jobs, limits, optimizers, recipes, tokenizing, training
+from benchmarks import inference, jobs, limits, optimizers, quantized, recipes, tokenizing, training
 from benchmarks.turns import PEER_SETTINGS, Contestant
 from fleetx.common.machine import has_bfloat16
 
@@ -123,19 +123,21 @@ def _decoding(size: str, batch: int) -> Race:
     return Race(f"{size} decoding, batch {batch}", "tokens/s", own, [peer], 7, limits.READING, cost)
 
 
-def _int8(size: str, batch: int, prompt: int, new_tokens: int) -> Race:
-    if not shutil.which(int8.PROGRAM):
-        raise MissingDataError(f"llama.cpp's {int8.PROGRAM} is not on the PATH")
+def _quantized(weight_type: str, size: str, batch: int, prompt: int, new_tokens: int) -> Race:
+    if not shutil.which(quantized.PROGRAM):
+        raise MissingDataError(f"llama.cpp's {quantized.PROGRAM} is not on the PATH")
     name = f"HuggingFaceTB/{size}"
-    work = {"pretrained": name, "batch": batch, "prompt": prompt, "new_tokens": new_tokens}
-    own = _own(int8.run_fleetx, **work)
+    work = {"batch": batch, "prompt": prompt, "new_tokens": new_tokens}
+    work |= {"pretrained": name, "weight_type": weight_type}
+    own = _own(quantized.run_fleetx, **work)
     peers = [
-        _peer(f"llama.cpp, flash attention {flash}", int8.run_llama_cpp, flash=flash, **work)
+        _peer(f"llama.cpp, flash attention {flash}", quantized.run_llama_cpp, flash=flash, **work)
         for flash in ("off", "on")
     ]
     if not new_tokens:
-        return Race(f"{size} int8, prompt of {prompt}", "tokens/s", own, peers, 7)
-    title, cost = f"{size} int8 decoding, batch {batch}", int8.weight_bytes(name) / batch
+        return Race(f"{size} {weight_type}, prompt of {prompt}", "tokens/s", own, peers, 7)
+    title = f"{size} {weight_type} decoding, batch {batch}"
+    cost = quantized.weight_bytes(name, weight_type) / batch
     return Race(title, "tokens/s", own, peers, 7, limits.READING, cost)
 
 
@@ -198,12 +200,15 @@ RACES: dict[str, Callable[[], Race]] = {
     "decode-8": partial(_decoding, "124M", 8),
     "llama-decode-1": partial(_decoding, "SmolLM2-135M", 1),
     "llama-decode-8": partial(_decoding, "SmolLM2-135M", 8),
-    "int8-1": partial(_int8, "SmolLM2-135M", 1, 8, 64),
-    "int8-8": partial(_int8, "SmolLM2-135M", 8, 8, 64),
-    "int8-prompt": partial(_int8, "SmolLM2-135M", 1, 512, 0),
-    "int8-360M-1": partial(_int8, "SmolLM2-360M", 1, 8, 64),
-    "int8-360M-8": partial(_int8, "SmolLM2-360M", 8, 8, 64),
-    "int8-360M-prompt": partial(_int8, "SmolLM2-360M", 1, 512, 0),
+    "int8-1": partial(_quantized, "int8", "SmolLM2-135M", 1, 8, 64),
+    "int8-8": partial(_quantized, "int8", "SmolLM2-135M", 8, 8, 64),
+    "int8-prompt": partial(_quantized, "int8", "SmolLM2-135M", 1, 512, 0),
+    "int8-360M-1": partial(_quantized, "int8", "SmolLM2-360M", 1, 8, 64),
+    "int8-360M-8": partial(_quantized, "int8", "SmolLM2-360M", 8, 8, 64),
+    "int8-360M-prompt": partial(_quantized, "int8", "SmolLM2-360M", 1, 512, 0),
+    "int4-360M-1": partial(_quantized, "int4", "SmolLM2-360M", 1, 8, 64),
+    "int4-360M-8": partial(_quantized, "int4", "SmolLM2-360M", 8, 8, 64),
+    "int4-360M-prompt": partial(_quantized, "int4", "SmolLM2-360M", 1, 512, 0),
     "lambada": _lambada,
     "dp2": _data_parallel,
     "preprocess": _preprocess,
