@@ -5,6 +5,8 @@ import numpy as np
 import torch
 import transformers
 
+from fleetx.common.quantized import quantize
+
 END = 256
 MOES = ("mixtral", "qwen3_moe", "granitemoe")
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4}
@@ -96,6 +98,16 @@ def q8_0(values, scale_type=np.float16):
     else:
         blocks = stored[:, 2:].view(np.int8) * (abs(blocks).max(1, keepdims=True) / 127)
     return blocks.reshape(*values.shape[:-1], -1)[..., :width]
+
+
+def stored_as(values, weight_type):
+    """As packed weights hold values[outputs, inputs]. Only int4's choice of codes is fleetx's."""
+    if weight_type == "bfloat16":
+        return torch.tensor(values).bfloat16().float().numpy()
+    if weight_type == "int8":
+        return q8_0(values)
+    found = gguf.quants.dequantize(quantize(values, "int4"), gguf.GGMLQuantizationType.Q4_0)
+    return found[:, : values.shape[1]]
 
 
 def their_logits(model, tokens):

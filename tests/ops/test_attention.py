@@ -9,7 +9,7 @@ from fleetx import ops
 from fleetx.ops.packed import PackedWeight
 from fleetx.ops.runtime import bfloat16, native
 from tests.helpers import relative_error
-from tests.peers import q8_0
+from tests.peers import stored_as
 
 LENGTH, STARTS = 70, np.array([0, 1, 57, 70, 140])
 
@@ -156,17 +156,15 @@ def test_cached_states_are_the_keys_and_values_of_all_heads():
 
 
 @pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize("kind", ["float32", "frozen bfloat16", "bfloat16", "int8"])
+@pytest.mark.parametrize("kind", ["float32", "frozen bfloat16", "bfloat16", "int8", "int4"])
 def test_each_head_meets_its_own_columns(kind):
     values = noise(45, 3 * 23)
-    if kind in ("bfloat16", "int8"):
+    if kind in ("bfloat16", "int8", "int4"):
         (weight := PackedWeight(kind, 3 * 23, 45)).write(values.T)
     else:
         weight = paddle.to_tensor(values).astype(kind.split()[-1])
     if kind != "float32":
-        values = (
-            q8_0(values.T).T if kind == "int8" else torch.tensor(values).bfloat16().float().numpy()
-        )
+        values = stored_as(values.T, kind.split()[-1]).T
     part = values.reshape(45, 3, 23)[:, :, 4:]
     for transposed, size, rule in [(False, 45, "bthi,ihc->bthc"), (True, 19, "bthc,ihc->bthi")]:
         x = noise(4, 2, 3, size)

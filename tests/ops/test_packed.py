@@ -1,7 +1,6 @@
 """Packed weights against the gguf package's rounding, and matmuls in float64."""
 
 import gguf
-import ml_dtypes
 import numpy as np
 import paddle
 import pytest
@@ -12,19 +11,10 @@ from fleetx import ops
 from fleetx.common.quantized import quantize
 from fleetx.ops.packed import PackedWeight
 from tests.helpers import relative_error
-from tests.peers import q8_0
+from tests.peers import q8_0, stored_as
 
 GGUF_TYPES = {"int8": gguf.GGMLQuantizationType.Q8_0, "int4": gguf.GGMLQuantizationType.Q4_0}
 TYPES = ["bfloat16", "int8", "int4"]
-
-
-def rounded(values, weight_type):
-    if weight_type == "int8":
-        return q8_0(values)
-    if weight_type == "int4":
-        blocks = quantize(values, "int4")
-        return gguf.quants.dequantize(blocks, GGUF_TYPES["int4"])[:, : values.shape[1]]
-    return values.astype(ml_dtypes.bfloat16).astype(np.float32)
 
 
 def noise(*shape, seed=0):
@@ -45,7 +35,7 @@ def test_the_values_are_those_of_the_format(weight_type, order):
     values[0, :32], values[1, :32] = np.r_[127, np.arange(-15, 16) + 0.5], 0
     weight = packed(np.asarray(values, order=order), weight_type)
     found = ops.embedding(weight, np.arange(-1, 71)).numpy()
-    np.testing.assert_array_equal(found[1:-1], rounded(values, weight_type))
+    np.testing.assert_array_equal(found[1:-1], stored_as(values, weight_type))
     assert not found[[0, -1]].any()  # these ids belong to other ranks
 
 
@@ -57,7 +47,7 @@ def test_a_matmul_is_that_of_the_rounded_values(weight_type, rows, outputs, inpu
     weight, given_bias = packed(values, weight_type), paddle.to_tensor(bias) if has_bias else None
     found = ops.linear(paddle.to_tensor(x), weight, given_bias).numpy()
     left = x if weight_type == "bfloat16" else q8_0(x, np.float32)
-    expected = left.astype(np.float64) @ rounded(values, weight_type).T + bias * has_bias
+    expected = left.astype(np.float64) @ stored_as(values, weight_type).T + bias * has_bias
     np.testing.assert_allclose(found, expected, atol=2e-6 * inputs)
     alone = ops.linear(paddle.to_tensor(x[-1:]), weight, given_bias).numpy()
     assert alone.tobytes() == found[-1:].tobytes()

@@ -67,7 +67,6 @@ constexpr bool kHasDots = kWeightOffset != 0;
 // The same for weights from 0 to 15, at most eight times in a row. Without an instruction for whole
 // dot products, their sums can then stay in the halves of a lane: 16 x 15 x 127 < 2^15.
 FLEETX_INLINE Ints add_small_dots(Ints partial, Ints codes, Ints inputs) {
-  if constexpr (kHasDots) return add_dots(partial, codes, inputs);
 #if defined(__AVX512BW__)
   const Shorts pairs = (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs);
 #elif defined(__AVX2__) && !defined(__AVX512F__)
@@ -75,9 +74,12 @@ FLEETX_INLINE Ints add_small_dots(Ints partial, Ints codes, Ints inputs) {
 #else
   const Shorts pairs = dots_of_pairs(codes, inputs);
 #endif
-  partial = (Ints)((Shorts)partial + pairs);
+  partial = kHasDots ? add_dots(partial, codes, inputs) : (Ints)((Shorts)partial + pairs);
+  // Without these, GCC reorders the sums until they no longer fit in registers.
 #if defined(__AVX2__)
-  asm("" : "+v"(partial));  // or GCC reorders the sums until they no longer fit in registers
+  if constexpr (!kHasDots) asm("" : "+v"(partial));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(partial));
 #endif
   return partial;
 }
