@@ -115,6 +115,13 @@ def _adamw() -> Race:
     return Race("AdamW with clipping", "values/s", own, [peer], 7, limits.UPDATING, cost)
 
 
+def _qlora() -> Race:
+    race = _training("SmolLM2-135M", 4, 256, lora_rank=16)
+    own = _own(race.own.function, **race.own.settings, base_type="int4")
+    peer = Contestant("LoRA in float32", race.own.function, race.own.settings)
+    return replace(race, title=f"{race.title}, int4 base", own=own, peers=[peer])
+
+
 def _decoding(size: str, batch: int) -> Race:
     work = {"pretrained": inference.MODELS[size], "batch": batch}
     own = _own(inference.decode_fleetx, **work)
@@ -179,6 +186,7 @@ RACES: dict[str, Callable[[], Race]] = {
     "llama-step": partial(_training, "SmolLM2-135M", 4, 256),
     "llama-step-long": partial(_training, "SmolLM2-135M", 1, 2048),
     "lora-step": partial(_training, "SmolLM2-135M", 4, 256, lora_rank=16),
+    "qlora-step": _qlora,
     "bf16-step": partial(_training, "124M", 8, 128, bfloat16=True),
     "bf16-step-long": partial(_training, "124M", 1, 1024, bfloat16=True),
     "bf16-llama-step": partial(_training, "SmolLM2-135M", 4, 256, bfloat16=True),

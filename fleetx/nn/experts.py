@@ -15,7 +15,6 @@ from fleetx.distributed.parameters.placement import Placement, place
 from fleetx.nn.layer import Layer
 from fleetx.nn.linear import Linear
 from fleetx.ops.experts import MlpWeights, grouped_mlp
-from fleetx.ops.linear import has_own_matmul
 from fleetx.ops.moe import Indices, Numbers
 from fleetx.spec.block import Tensors
 from fleetx.spec.feed_forward import MlpSpec
@@ -43,7 +42,7 @@ class Expert(Layer):
     @property
     def is_plain(self) -> bool:
         """Whether its `weights` are all that it computes with."""
-        return self.up.is_plain and self.down.is_plain and not has_own_matmul(self.up.weight)
+        return self.up.is_plain and self.down.is_plain
 
     def weights(self, stack: ExitStack) -> MlpWeights:
         """Under ZeRO-3 they last as long as the stack."""

@@ -13,8 +13,9 @@ from paddle import Tensor
 from fleetx.ops.activation import Activation, activate_linear
 from fleetx.ops.embedding import embedding
 from fleetx.ops.frozen import Frozen
-from fleetx.ops.linear import kernel_factor, linear, require_shape, shape_of
+from fleetx.ops.linear import has_own_matmul, kernel_factor, linear, require_shape, shape_of
 from fleetx.ops.moe import Numbers
+from fleetx.ops.packed import PackedWeight
 from fleetx.ops.runtime import bfloat16, native
 from fleetx.ops.runtime.differentiable import (
     KernelOp,
@@ -37,7 +38,9 @@ def grouped_mlp(
     tokens: Tensor, ids: Numbers, sizes: Numbers, mlps: Sequence[MlpWeights], kind: Activation
 ) -> Tensor:
     """MLP n takes the next sizes[n] rows of tokens[ids], at least one. An id of -1 reads zeros."""
-    if native.serves(tokens):
+    if isinstance(up := mlps[0].up, PackedWeight) and has_own_matmul(up):
+        return _packed_mlp(tokens, ids, sizes, mlps, kind)
+    if native.serves(tokens) and not has_own_matmul(up):
         return _GroupedMlp.run(ids, sizes, kind, tokens, *(x for mlp in mlps for x in mlp))
     return reference_grouped_mlp(tokens, ids, sizes, mlps, kind)
 
@@ -52,20 +55,25 @@ def reference_grouped_mlp(
     return paddle.concat(results)
 
 
+def _packed_mlp(
+    tokens: Tensor, ids: Numbers, sizes: Numbers, mlps: Sequence[MlpWeights], kind: Activation
+) -> Tensor:
+    """For decoding, which has no gradient."""
+    (count, width), ids = tokens.shape, np.ascontiguousarray(ids, np.int64)
+    inner, y = _inner_size(width, ids, sizes, mlps, kind), native.empty(len(ids), width)
+    given = _table(sizes, mlps), len(mlps), tokens.contiguous(), count, ids
+    native.call("packed_experts", *given, y, *kind.kernel_arguments(), width, inner)
+    return y
+
+
 class _GroupedMlp(KernelOp):
     @staticmethod
     def forward(
         ctx: Any, ids: Numbers, sizes: Numbers, kind: Activation, tokens: Tensor, *weights: Any
     ) -> Tensor:
         mlps, width = _by_expert(weights), tokens.shape[1]
-        inner = shape_of(mlps[0].down)[0]
+        inner = _inner_size(width, ids, sizes, mlps, kind)
         wide = inner * (2 if kind.gated else 1)
-        assert len(mlps) == len(sizes) and sizes.min() > 0 and sizes.sum() == len(ids)
-        for mlp in mlps:
-            require_shape(mlp.up, width, wide)
-            native.require_shape(mlp.up_bias, wide)
-            require_shape(mlp.down, inner, width)
-            native.require_shape(mlp.down_bias, width)
         ctx.ids, ctx.sizes = np.ascontiguousarray(ids, np.int64), sizes
         ctx.settings = *kind.kernel_arguments(), width, inner
         ctx.targets = [(gradient_target(mlp.up), gradient_target(mlp.down)) for mlp in mlps]
@@ -93,15 +101,34 @@ class _GroupedMlp(KernelOp):
         return hand_back(ctx, d_tokens, *results)
 
 
+def _inner_size(
+    width: int, ids: Numbers, sizes: Numbers, mlps: Sequence[MlpWeights], kind: Activation
+) -> int:
+    """The inputs of each second matrix. It checks all shapes, which the kernels trust."""
+    inner = shape_of(mlps[0].down)[0]
+    wide = inner * (2 if kind.gated else 1)
+    assert len(mlps) == len(sizes) and sizes.min() > 0 and sizes.sum() == len(ids)
+    for mlp in mlps:
+        require_shape(mlp.up, width, wide)
+        native.require_shape(mlp.up_bias, wide)
+        require_shape(mlp.down, inner, width)
+        native.require_shape(mlp.down_bias, width)
+    return inner
+
+
 def _by_expert(weights: Sequence[Any]) -> list[MlpWeights]:
     return [MlpWeights(*weights[first : first + 4]) for first in range(0, len(weights), 4)]
 
 
 def _inputs(ctx: Any, mlps: list[MlpWeights], tokens: Tensor, kept: Tensor) -> tuple[Any, ...]:
     """The first arguments of both kernels. ZeRO-3 gathers the weights elsewhere for backward."""
-    weights = np.array([*map(_described, mlps)], np.int64)
-    table = np.column_stack([ctx.sizes.cumsum() - ctx.sizes, ctx.sizes, weights])
+    table = _table(ctx.sizes, mlps)
     return table, len(mlps), tokens, tokens.shape[0], ctx.ids, kept, bfloat16.holds(kept)
+
+
+def _table(sizes: Numbers, mlps: Sequence[MlpWeights]) -> np.ndarray:
+    weights = np.array([*map(_described, mlps)], np.int64)
+    return np.column_stack([sizes.cumsum() - sizes, sizes, weights])
 
 
 def _described(mlp: MlpWeights) -> list[int]:

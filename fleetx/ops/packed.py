@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
-from fleetx.common import quantized
 from fleetx.common.machine import MANY_BYTES, zero_pages
 from fleetx.common.quantized import BLOCK_BYTES, quantize, row_bytes
 from fleetx.ops.runtime import native
 
 OUTPUT_UNIT = 64
-bytes_per_weight = quantized.bytes_per_weight
 
 
 class PackedWeight:

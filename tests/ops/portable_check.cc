@@ -26,6 +26,10 @@ void fleetx_experts_backward(const Index*, Index, const float*, Index, const Ind
 void fleetx_orthogonalize(float*, double, double, Index, Index, Index);
 void fleetx_round(const float*, void*, Index, Index);
 void fleetx_pack(const float*, Index, void*, Index, Index, Index);
+void fleetx_pack_blocks(const void*, void*, Index, Index, Index);
+void fleetx_unpack_blocks(const void*, void*, Index, Index, Index, Index);
+void fleetx_packed_experts(const Index*, Index, const float*, Index, const Index*, float*, Index, Index, double, double,
+                           Index, Index);
 void fleetx_packed_matmul(const float*, const void*, const float*, float*, Index, Index, Index, Index);
 void fleetx_packed_embedding(const void*, const Index*, float*, Index, Index, Index, Index);
 void fleetx_round_to_int8(const float*, float*, Index, Index);
@@ -119,6 +123,28 @@ struct Either {
   void* filled() { return fleetx_round(floats.data(), halves.data(), 1, floats.size()), data(); }
 };
 
+struct alignas(64) Line {
+  char bytes[64];
+};
+
+// Integer types also go through GGUF's blocks. Those of int4 have scales of both signs.
+std::vector<Line> pack(const Floats& values, Index type, Index outputs, Index depth) {
+  const Index blocks = (depth + 31) / 32, bytes = type == 0 ? 64 : type == 1 ? 34 : 18;
+  std::vector<Line> lines((outputs + 63) / 64 * blocks * bytes);
+  Halves stored(outputs * blocks * bytes / 2);
+  if (type == 2) {
+    for (std::size_t i = 0; i < stored.size(); ++i) {
+      const auto bits = static_cast<std::uint16_t>((values[i] + 1) * 32767);
+      stored[i] = i % 9 ? bits : 0x2C00 | (bits & 0x83FF);
+    }
+  } else {
+    fleetx_pack(values.data(), type, lines.data(), type, outputs, depth);
+  }
+  if (type == 1) fleetx_unpack_blocks(lines.data(), stored.data(), type, 0, outputs, depth);
+  if (type > 0) fleetx_pack_blocks(stored.data(), lines.data(), type, outputs, depth);
+  return lines;
+}
+
 int main() {
   fleetx_set_threads(3);
   const Index rows = 53, width = 77, depth = 401, heads = 2, group = 2, dim = 22, size = rows * width;
@@ -152,16 +178,18 @@ int main() {
     print("few_rows", few);
   }
 
-  for (Index type : {0, 1}) {
-    struct alignas(64) Line {
-      char bytes[64];
-    };
-    std::vector<Line> lines(128 * 13 * (type ? 34 : 64) / 64);  // 128 outputs of 13 blocks
+  for (Index type : {0, 1, 2}) {
+    const std::vector<Line> lines = pack(b, type, width, depth), square = pack(b, type, 33, 33);
     Floats looked_up(rows * depth), some(47 * width);
-    fleetx_pack(b.data(), type, lines.data(), type, width, depth);
     fleetx_packed_matmul(a.data(), lines.data(), bias.data(), some.data(), type, 47, width, depth);
     fleetx_packed_embedding(lines.data(), ids.data(), looked_up.data(), type, rows, width, depth);
     print("packed_matmul", some), print("packed_embedding", looked_up);
+
+    const Index both = reinterpret_cast<Index>(square.data()), first_ids[] = {1, 0};
+    const Index two[] = {0, 1, both, 0, both, 0, 2 + type, 2 + type, 1, 1, both, 0, both, 0, 2 + type, 2 + type};
+    Floats mixed(2 * 33);
+    fleetx_packed_experts(two, 2, a.data(), 2, first_ids, mixed.data(), 3, 0, 0.0, 0.0, 33, 33);
+    print("packed_experts", mixed);
 
     Floats back(47 * depth);
     fleetx_matmul_dequantized(some.data(), lines.data(), 2 + type, 1, nullptr, back.data(), 0, 47, depth, width);

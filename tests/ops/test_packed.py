@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from fleetx import ops
 from fleetx.common.quantized import quantize
+from fleetx.ops.experts import MlpWeights, grouped_mlp, reference_grouped_mlp
 from fleetx.ops.packed import PackedWeight
 from tests.helpers import relative_error
 from tests.peers import q8_0, stored_as
@@ -68,6 +69,20 @@ def test_any_blocks_of_a_file_are_used_as_they_are(weight_type):
     np.testing.assert_array_equal(weight.values(5, 20), values[5:25])
     found = ops.linear(paddle.to_tensor(x), weight).numpy()
     assert relative_error(found, q8_0(x, np.float32).astype(np.float64) @ values.T) < 1e-6
+
+
+@pytest.mark.parametrize("types", [("int8", "int8"), ("int4", "int4"), ("int4", "int8")])
+def test_grouped_experts_have_the_bits_of_single_ones(types):
+    def expert(seed):
+        up, down = map(packed, [noise(70, 40, seed=seed), noise(40, 35, seed=seed)], types)
+        up_bias, down_bias = (paddle.to_tensor(noise(size, seed=seed)) for size in (70, 40))
+        return MlpWeights(up, up_bias, down, down_bias)
+
+    ids, sizes = np.r_[3, np.arange(-1, 11), 0, 7], np.array([1, 12, 2])
+    given = paddle.to_tensor(noise(11, 40)), ids, sizes, [*map(expert, range(3))]
+    kind = ops.Activation("silu", True, None)
+    expected = reference_grouped_mlp(*given, kind).numpy()
+    np.testing.assert_array_equal(grouped_mlp(*given, kind).numpy(), expected)
 
 
 def test_the_largest_integers_do_not_saturate():

@@ -9,6 +9,7 @@
 namespace fleetx {
 
 FLEETX_KERNEL fleetx_embedding_forward(const void*, Index, const Index*, float*, Index, Index, Index);
+FLEETX_KERNEL fleetx_packed_matmul(const float*, const void*, const float*, float*, Index, Index, Index, Index);
 FLEETX_KERNEL fleetx_activation_forward(const float*, const float*, float*, Bf16*, Bf16*, Index, Index, double, double,
                                         Index, Index);
 FLEETX_KERNEL fleetx_activation_backward(const void*, Index, const float*, const float*, float*, float*, void*, Index,
@@ -79,6 +80,23 @@ FLEETX_KERNEL fleetx_experts_forward(const Expert* experts, Index count, const f
       fleetx_activation_forward(hidden, up_bias, active, nullptr, nullptr, function, gated, alpha, limit, rows, inner);
     }
     multiply({active, rounds}, {down, down_type}, y + first * width, false, rows, width, inner, down_bias);
+  });
+}
+
+// The same for decoding, with the matmul of packed.cc. It keeps nothing.
+FLEETX_KERNEL fleetx_packed_experts(const Expert* experts, Index count, const float* tokens, Index token_count,
+                                    const Index* ids, float* y, Index function, Index gated, double alpha, double limit,
+                                    Index width, Index inner) {
+  const Index wide = inner << gated;
+  for_each_expert(experts, count, [&](Index number) {
+    const auto [first, rows, up, up_bias, down, down_bias, up_type, down_type] = experts[number];
+    float* x = inputs_scratch.reserve(rows * width);
+    float* hidden = hidden_scratch.reserve(rows * wide);
+    float* active = active_scratch.reserve(rows * inner);
+    fleetx_embedding_forward(tokens, false, ids + first, x, rows, token_count, width);
+    fleetx_packed_matmul(x, up, nullptr, hidden, up_type - kFirstPacked, rows, wide, width);
+    fleetx_activation_forward(hidden, up_bias, active, nullptr, nullptr, function, gated, alpha, limit, rows, inner);
+    fleetx_packed_matmul(active, down, down_bias, y + first * width, down_type - kFirstPacked, rows, width, inner);
   });
 }
 

@@ -9,12 +9,13 @@
 namespace fleetx {
 
 constexpr int kBlock = 32;
+constexpr int kPackedRows = kRegisters / 4;  // in one tile of a left factor that stays in floats
 
 using BlockValues = float[kBlock];
 using BlockWeights = Vec[kBlock];  // an output in each lane
 
 struct BFloat16 {
-  static constexpr int kRows = kRegisters / 4;  // of the left factor, in one tile
+  static constexpr int kRows = kPackedRows;
 
   struct Block {
     Bits pairs[kBlock / 2];
@@ -135,6 +136,7 @@ struct Int8 {
   }
   static void unpack(const Block& block, float* rows, Index stride) {
     const Vec scales = scales_of(block);
+#pragma GCC unroll 32
     for (int k = 0; k < kBlock; ++k) {
       const Bits quad = (Bits)block.words[k / 4] ^ kFlipped;
       store(rows + k * stride, __builtin_convertvector((Ints)(quad << (24 - k % 4 * 8)) >> 24, Vec) * scales);
