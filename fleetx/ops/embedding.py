@@ -6,17 +6,20 @@ import numpy as np
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops.frozen import Frozen
+from fleetx.ops.frozen import BlockWeight, Frozen
 from fleetx.ops.gpu import to_device
+from fleetx.ops.packed import PackedWeight
 from fleetx.ops.runtime import bfloat16, native
 from fleetx.ops.runtime.differentiable import KernelOp, WeightGradient
 
 
 def embedding(table: Tensor | Frozen, ids: np.ndarray | Tensor) -> Tensor:
+    if isinstance(table, BlockWeight):
+        return table.rows(to_device(ids.astype(np.int64)) if isinstance(ids, np.ndarray) else ids)
     if not isinstance(ids, np.ndarray):  # on a GPU, or in a graph that is being traced
         return reference_embedding(table, ids)
     ids = np.ascontiguousarray(ids, np.int64)
-    if isinstance(table, Frozen):
+    if isinstance(table, PackedWeight):
         return table.rows(ids)
     if native.serves(table, or_bfloat16=True):
         return _Embedding.run(table, ids)

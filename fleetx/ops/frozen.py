@@ -61,13 +61,13 @@ class BlockWeight:
         y = _DequantizedMatmul.run(x, self)
         return y if bias is None else y + bias.astype(y.dtype)
 
-    def rows(self, ids: np.ndarray) -> Tensor:
+    def rows(self, ids: Tensor) -> Tensor:
         """An id outside the table reads as zeros."""
         nearest = ids.clip(0, self.outputs - 1)
         is_narrow = paddle.base.core._get_amp_attrs()._amp_level == paddle.base.core.AmpLevel.O2
         dtype = _matmul_dtype() if is_narrow else paddle.float32  # as a parameter would have it
-        rows = self._values(self._blocks().gather(gpu.to_device(nearest.ravel())), dtype)
-        is_held = gpu.to_device((nearest == ids).reshape(-1, 1)).astype(dtype)
+        rows = self._values(self._blocks().gather(nearest.flatten()), dtype)
+        is_held = (nearest == ids).reshape([-1, 1]).astype(dtype)
         return (rows * is_held).reshape([*ids.shape, self.inputs])
 
     def _blocks(self) -> Tensor:
