@@ -1,5 +1,6 @@
 """Fills a model's weights from stored ones, a slice at a time."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,8 @@ from fleetx.checkpoint.source import (
     read_blocks,
     read_shard,
 )
+from fleetx.common.heartbeat import heartbeat
+from fleetx.common.machine import thread_count
 from fleetx.common.quantized import BLOCK, tensor_type
 from fleetx.distributed.parameters.placement import ParameterInfo
 from fleetx.distributed.parameters.shard import Shard
@@ -23,6 +26,8 @@ from fleetx.spec.tensor import TensorSpec
 
 _SLICE = 1 << 21  # values that are read at a time
 _SLICE_OF_INPUTS = 1 << 24  # larger, since most files have an output's inputs side by side
+_PIECE = 1 << 21  # bytes
+_TOUCHED_EVERY = 1024  # bytes, since NumPy keeps the GIL for under 500 values
 
 
 def packing_of(weight_type: str | None, source: TensorSource | None) -> Packing | None:
@@ -51,6 +56,25 @@ def load_weight(weight: Weight | Frozen, source: TensorSource) -> None:
     rows = max(1, most // width)
     for first in range(0, shard.shape[0], rows):
         write_values(weight.values, read_shard(source, shard.narrow(0, first, rows)), first * width)
+
+
+def fault_in(weights: list[Frozen]) -> None:
+    """Gives new packed weights their pages, with each thread far from the others.
+
+    The threads that pack them would meet on each huge page, and wait for one another.
+    """
+
+    def touch(pieces: list[np.ndarray]) -> None:
+        for piece in pieces:
+            piece[::_TOUCHED_EVERY] = 0
+            heartbeat.beat()
+
+    arrays = (x.memory for x in weights if isinstance(x.memory, np.ndarray))
+    pieces = [x[at : at + _PIECE] for x in arrays for at in range(0, len(x), _PIECE)]
+    if (threads := thread_count()) > 1 and pieces:
+        each = -(-len(pieces) // threads)
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(touch, (pieces[at : at + each] for at in range(0, len(pieces), each))))
 
 
 def random_source(info: ParameterInfo, seed: int) -> TensorSource:

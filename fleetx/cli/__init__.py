@@ -11,7 +11,6 @@ from fleetx.cli import corpus, generate, plan, scoring, serve, training, weights
 from fleetx.cli.options import add_configuration
 from fleetx.common.console import discard, printable
 from fleetx.common.errors import BAD_INPUT, InputError, RankLostError, explain_os_error, first_line
-from fleetx.common.machine import own_the_process
 
 
 class Command(NamedTuple):
@@ -42,8 +41,6 @@ _EXAMPLES = """examples:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if arguments is None:
-        own_the_process()
     parser = argparse.ArgumentParser(
         prog="fleetx",
         description="LLM training on PaddlePaddle.",

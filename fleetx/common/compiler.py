@@ -12,7 +12,6 @@ from pathlib import Path
 
 from fleetx.common.files import cache_folder, sync
 from fleetx.common.heartbeat import heartbeat
-from fleetx.common.locks import locked
 from fleetx.common.machine import processor
 
 
@@ -26,6 +25,8 @@ def cached_library(name: str, key: str, build: Callable[[Path], Path]) -> Path:
     library = folder / f"fleetx_{name}.so"
     if library.exists():
         return library
+    from fleetx.common.locks import locked  # its import is slow, and a build is rare
+
     folder.mkdir(exist_ok=True)
     with locked(folder / "lock", f"to build the {name}"):
         if not library.exists():

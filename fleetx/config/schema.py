@@ -233,8 +233,10 @@ class GenerationConfig(Section):
     )
     batch_size: Count = key(8, "Prompts that one rank decodes at once.")
     cached_tokens: Natural = key(4096, "Tokens of earlier prompts that a CPU keeps for reuse.")
-    weight_type: Literal["float32", "bfloat16", "int8", "int4"] = key(
-        "float32", "The weights' type during inference."
+    weight_type: Literal["float32", "bfloat16", "int8", "int4"] | None = key(
+        None,
+        "The weights' [type](generation.md#smaller-weights) during inference. If unset, the "
+        "smallest that keeps them as they are stored, or as QLoRA trained them.",
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import paddle
 from paddle import Tensor
 
-from fleetx.checkpoint.loading import load_weight, packing_of, random_source, with_inputs
+from fleetx.checkpoint.loading import fault_in, load_weight, packing_of, random_source, with_inputs
 from fleetx.checkpoint.source import Computed, TensorSource, read_shard
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -38,12 +38,17 @@ def type_as_stored(setup: ModelSetup) -> str:
     stored, lora = setup.pretrained, setup.config.model.lora
     if lora and lora.base_type:
         return lora.base_type
-    if stored is None or setup.config.quantization or not (on_gpu() or native.available()):
-        return "float32"
-    # A CPU multiplies by bfloat16 weights in float32. A GPU would round the activations too.
-    if stored.dtypes == ("bfloat16",) and stored.adapter is None and not on_gpu():
-        return "bfloat16"
-    return stored.weight_type or "float32"
+    if stored and stored.weight_type and (on_gpu() or native.available()):
+        return stored.weight_type
+    return _float_type(setup)
+
+
+def _float_type(setup: ModelSetup) -> str:
+    """It gives the results of float32. A GPU would round the activations to bfloat16 too."""
+    stored = setup.pretrained
+    is_narrow = stored and stored.dtypes == ("bfloat16",) and not stored.adapter
+    may_pack = not (on_gpu() or setup.config.quantization) and native.available()
+    return "bfloat16" if is_narrow and may_pack else "float32"
 
 
 def inference_types(
@@ -73,7 +78,8 @@ def load_transformer(setup: ModelSetup, layout: Layout, types: WeightTypes) -> T
     amp.cast_weights(model, types.precision)
     quantizers = {layer.weight.info: quantizer for layer, quantizer in quantized_layers(model)}
     weights: list[Weight | Frozen] = [*ParameterStore(model, layout).weights]
-    weights += packed_weights(model)
+    weights += (packed := packed_weights(model))
+    fault_in(packed)
     stored = setup.pretrained.weights if setup.pretrained else None
     # A quantizer rounds its layer's weight, so its scales come first.
     for weight in sorted(weights, key=lambda weight: weight.info in quantizers):
@@ -128,10 +134,10 @@ class FrozenModel:
         precision: PrecisionPolicy,
         weight_type: str | None = None,
     ) -> None:
-        """`weight_type` takes the values of `Generation.weight_type`."""
+        """`weight_type` is as `Generation.weight_type`, but by default it rounds nothing."""
         alone = Group()
         layout = replace(layout, sharding=alone, ep=alone, expert_axes={}, zero_stage=0)
-        weight_type, key = weight_type or "float32", "the frozen model's weight_type"
+        weight_type, key = weight_type or _float_type(setup), "the frozen model's weight_type"
         types = inference_types(setup, layout, precision, weight_type, key)
         setup.require_room_for_weights(layout, types)
         if setup.pretrained:

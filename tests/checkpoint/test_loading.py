@@ -44,7 +44,7 @@ def test_values_land_in_their_place_and_nowhere_else(shape, is_transposed, dtype
 
 def test_large_tensors_load_as_in_transformers(monkeypatch):
     """They take other ways than those of the tiny models in other tests."""
-    monkeypatch.setattr(loading, "_TABLE_VALUES", 70_000)
+    monkeypatch.setattr(loading, "_SLICE", 70_000)
     sizes = {"hidden_size": 264, "intermediate_size": 500, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     torch.manual_seed(0)
@@ -52,7 +52,9 @@ def test_large_tensors_load_as_in_transformers(monkeypatch):
     peer.to(torch.bfloat16).save_pretrained("hf")
     peer = transformers.LlamaForCausalLM.from_pretrained("hf", dtype=torch.float32)
     tokens = np.array([0, 264, 265, 529, 530, 600])
-    assert np.allclose(our_logits("hf", tokens), their_logits(peer, tokens), atol=1e-5)
+    for weight_type in ("float32", "bfloat16"):
+        found = our_logits("hf", tokens, f"Generation.weight_type={weight_type}")
+        assert np.allclose(found, their_logits(peer, tokens), atol=1e-5)
 
 
 def test_a_vocabulary_with_gaps_has_rows_up_to_its_last_id():

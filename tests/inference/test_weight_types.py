@@ -51,7 +51,7 @@ def round_in_place(model, weight_type):
     [("gpt2", []), ("llama", []), ("qwen2", ["Model.fuse_attn_qkv=false"]), ("qwen3", [])],
 )
 def test_the_logits_are_those_of_the_rounded_model(kind, keys, weight_type):
-    peer = random_model(kind, vocab_size=4200)  # whose table is read in two parts
+    peer = random_model(kind, vocab_size=4200)
     exact = their_logits(peer, TOKENS)
     round_in_place(peer, weight_type)
     expected = their_logits(peer, TOKENS)

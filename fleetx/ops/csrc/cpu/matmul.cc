@@ -81,7 +81,7 @@ FLEETX_KERNEL fleetx_matmul(const float* a, Index transpose_a, const float* b, I
   const Result result{c, cols, accumulate != 0, bias};
   if (is_trivial(result, rows, cols, depth)) return;
   const Matmul matmul{stored(a, rows, depth, transpose_a), stored(b, depth, cols, transpose_b), result, rows, cols, depth};
-  (rows <= kFewRows && !transpose_a ? multiply_few_rows : multiply_in_parts<Matrix>)(matmul);
+  rows <= kFewRows && !transpose_a ? multiply_few_rows(matmul) : multiply_in_parts(matmul);
 }
 
 // The same for a packed weight, which is [inputs, outputs] unless it is transposed. It does not round a.
@@ -91,7 +91,9 @@ FLEETX_KERNEL fleetx_matmul_dequantized(const float* a, const void* b, Index b_t
   const Result result{c, cols, accumulate != 0, bias};
   if (is_trivial(result, rows, cols, depth)) return;
   const PackedMatrix right = stored_packed(b, b_type - kFirstPacked, depth, cols, transpose_b);
-  multiply_in_parts<PackedMatrix>({stored(a, rows, depth, false), right, result, rows, cols, depth});
+  const MatmulOf<PackedMatrix> matmul{stored(a, rows, depth, false), right, result, rows, cols, depth};
+  const bool is_bfloat16 = b_type == kFirstPacked;
+  rows <= kFewRows && is_bfloat16 && !transpose_b ? multiply_few_rows(matmul) : multiply_in_parts(matmul);
 }
 
 }  // namespace fleetx

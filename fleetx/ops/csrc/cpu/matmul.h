@@ -67,5 +67,6 @@ void multiply_on_zen_3(const MatmulOf<Right>& part);
 // For so few rows that reading b takes longer than the arithmetic.
 constexpr Index kFewRows = 16;
 void multiply_few_rows(const Matmul& matmul);
+void multiply_few_rows(const MatmulOf<PackedMatrix>& matmul);  // of bfloat16, and not transposed
 
 }  // namespace fleetx
