@@ -13,6 +13,7 @@ from fleetx.config.parallel import KEYS, Degrees, batch_sizes, is_sequence_paral
 from fleetx.config.schema import Config
 
 Column = NDArray[np.float64]  # a value for each layout
+Flags = NDArray[np.bool_]  # likewise
 RECOMPUTE = (None, "core_attn", "full_attn", "full")  # by their numbers in `Candidates.recompute`
 NONE, CORE_ATTN, FULL_ATTN, FULL = range(4)
 _FOLLOWING = ("Global.local_batch_size", "Engine.accumulate_steps", "Distributed.dp_degree")

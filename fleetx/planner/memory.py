@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fleetx.planner.candidates import CORE_ATTN, FULL, FULL_ATTN, NONE, Candidates, Column
+from fleetx.planner.candidates import CORE_ATTN, FULL, FULL_ATTN, NONE, Candidates, Column, Flags
 from fleetx.planner.stages import Stages
 from fleetx.planner.workload import GRADIENT_BYTES, PerKind, Workload
 
@@ -49,7 +49,7 @@ def host_memory_of(work: Workload, layouts: Candidates) -> Column:
     return stages.worst((GRADIENT_BYTES + 4 * stages.optimizer_values) * stages.held(True, 1))
 
 
-def fits(work: Workload, layouts: Candidates, peaks: Column) -> Column:
+def fits(work: Workload, layouts: Candidates, peaks: Column) -> Flags:
     has_room_on_host = host_memory_of(work, layouts) <= work.device.host_memory
     return (peaks <= work.device.memory) & has_room_on_host
 
@@ -148,13 +148,12 @@ def _head_activations(stage: Stages) -> Column:
 
 
 def _buffers(stage: Stages) -> Column:
-    """ZeRO-2 and offload hold a table's gradient and two buckets' whole, and ZeRO-3 also their
-    weights. A GPU unpacks one matrix of a quantized base at a time."""
+    """ZeRO-2 and offload hold a table's and two buckets' gradients, and ZeRO-3 their weights."""
     work, zero_stage, two = stage.work, stage.layouts.zero_stage, 2 * stage.bucket
     gradients = GRADIENT_BYTES * np.minimum(stage.one_trained_table + two, stage.trained)
     weights = stage.bytes_of_weights / np.maximum(stage.values, 1) * (stage.largest_table + two)
     buffers = ((zero_stage >= 2) | work.offloads) * gradients + (zero_stage == 3) * weights
-    if work.device.is_gpu:
+    if work.device.is_gpu:  # it unpacks one matrix of a quantized base at a time
         pieces = np.minimum(_DEQUANTIZING, 10 * stage.largest_packed)
         buffers += work.activation_bytes * stage.largest_packed + pieces
     return buffers

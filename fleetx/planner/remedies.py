@@ -10,13 +10,12 @@ import numpy as np
 from fleetx.common.errors import counted
 from fleetx.config.model_section import LoraConfig
 from fleetx.config.parallel import Degrees
-from fleetx.config.transformer import transformer_spec
 from fleetx.planner.candidates import FULL, Candidate
 from fleetx.planner.memory import ERROR, fits, memory_of
 from fleetx.planner.search import Estimate, estimates, valid_layouts
 from fleetx.planner.timing import timing_of
 from fleetx.planner.workload import Workload
-from fleetx.spec.transformer import TransformerSpec
+from fleetx.spec.tensor import LoraSpec
 
 _MOST_REMEDIES = 4
 _MOST_EXTRA_HARM = 4  # beyond the first remedy's; nobody would choose one that does more
@@ -116,10 +115,10 @@ def _changed(work: Workload, changes: list[_Change]) -> Workload:
     keys = {key: value for change in changes for key, value in change.keys.items()}
     config, spec = work.config, work.spec
     if "Model.lora.rank" in keys:
-        config = config.updated({"Model.lora": LoraConfig()})
+        lora = LoraConfig(rank=_LORA_RANK)
+        config = config.updated({"Model.lora": lora})
+        spec = spec.adapted(LoraSpec(lora.rank, lora.alpha, tuple(lora.targets)))
     config = config.updated(keys)
-    if "Model.lora.rank" in keys and isinstance(spec, TransformerSpec):
-        spec = replace(spec, lora=transformer_spec(config).lora)
     length = work.rollouts.prompt if work.rollouts else keys.get(_LENGTH, work.length)
     return replace(work, config=config, spec=spec).with_rows(length, min(work.span, length))
 
@@ -143,7 +142,7 @@ def _adapter(work: Workload) -> Iterator[_Change]:
     model = work.config.model
     if not (model.pretrained and model.is_built_in) or work.config.quantization:
         return
-    keys, base_type = {}, model.lora and model.lora.base_type
+    keys, base_type = dict[str, Any](), model.lora.base_type if model.lora else None
     if not model.lora:
         keys = {"Model.lora.rank": _LORA_RANK}
         yield _Change("LoRA", keys, 2)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fleetx.planner.candidates import CORE_ATTN, FULL, FULL_ATTN, Candidates, Column
+from fleetx.planner.candidates import CORE_ATTN, FULL, FULL_ATTN, Candidates, Column, Flags
 from fleetx.planner.stages import Stages
 from fleetx.planner.workload import GRADIENT_BYTES, PerKind, Workload
 
@@ -106,9 +106,7 @@ def _compute(stage: Stages) -> Column:
     passes = 1 + (block + work.asks_reference) / 3
     logits = stage.logits * (20 if device.is_gpu else 4)
     bytes_ = tokens * work.hidden_bytes * (stage.total(streamed * passes) + logits)
-    if (
-        device.is_gpu
-    ):  # it unpacks a quantized matrix for each use; a CPU's kernels read it as it is
+    if device.is_gpu:  # it unpacks a quantized matrix for each use
         bytes_ += _UNPACKING * stage.packed * (matmuls + (layouts.recompute == FULL))
     seconds += bytes_ / device.bandwidth
 
@@ -126,19 +124,13 @@ def _compute(stage: Stages) -> Column:
 
 def _rollouts(stage: Stages) -> Column:
     """A stage's seconds of decoding for each step. One token follows another through the stages."""
-    work, layouts, device, rollouts = (
-        stage.work,
-        stage.layouts,
-        stage.work.device,
-        stage.work.rollouts,
-    )
+    work, layouts = stage.work, stage.layouts
+    device, rollouts = work.device, work.rollouts
     assert rollouts and work.config.model.grpo
-    own, at_once = work.decoded_prompts(layouts), work.prompts_at_once(layouts)
+    own, at_once = work.own_samples(layouts), work.prompts_at_once(layouts)
     rows, blocks, efficiency = at_once * rollouts.completions, stage.total(1), _efficiency(work)
-    in_blocks, head = (
-        stage.total(stage.active(lambda _: True)),
-        stage.logits * work.spec.hidden_size,
-    )
+    in_blocks = stage.total(stage.active(lambda _: True))
+    head = stage.logits * work.spec.hidden_size
     # A CPU decodes in float32.
     rate = (work.peak_flops if device.is_gpu else device.float32_flops) * device.matmul_share
     prefill = 2 * own * rollouts.prompt * in_blocks / rate
@@ -166,7 +158,7 @@ def _overlapping(stage: Stages) -> tuple[Column, Column]:
     return share * keys.reduce_overlap, share * keys.broadcast_overlap
 
 
-def _reduces_each_pass(stage: Stages) -> Column:
+def _reduces_each_pass(stage: Stages) -> Flags:
     return stage.layouts.zero_stage >= (1 if stage.work.offloads else 2)
 
 

@@ -18,7 +18,6 @@ from fleetx.planner.devices import Device
 from fleetx.spec.block import Activations, BlockSpec
 from fleetx.spec.model import ModelSpec, with_companions
 from fleetx.spec.tensor import Origin, TensorSpec
-from fleetx.spec.transformer import TransformerSpec
 
 PerKind = NDArray[np.float64]  # a column for each kind of block, as [kinds, stages] or [kinds, 1]
 GRADIENT_BYTES = 4
@@ -62,9 +61,9 @@ class Workload:
     def with_rows(self, length: int, span: int) -> "Workload":
         """For a data set whose samples have that length. GRPO adds completions to each."""
         grpo, config = self.config.model.grpo, self.config
-        if not (grpo and isinstance(self.spec, TransformerSpec)):
+        if not grpo:
             return replace(self, length=length, span=span)
-        positions = self.spec.context_length
+        positions = self.spec.most_tokens()
         new_tokens = min(config.generation.max_dec_len, positions - 1)
         rollouts = Rollouts(min(length, positions - new_tokens), grpo.num_generations, new_tokens)
         length = rollouts.tokens(config.engine.share_prefixes)
@@ -178,13 +177,13 @@ class Workload:
     def passes(self, layouts: Candidates) -> Column:
         return self.batch / (layouts.dp * layouts.sharding * layouts.micro)
 
-    def decoded_prompts(self, layouts: Candidates) -> Column:
-        """By one rank in a step. Under ZeRO-3 and expert parallelism, each rank decodes all."""
-        together = (layouts.zero_stage == 3) | (layouts.ep > 1)
-        return self.batch / np.where(together, 1, layouts.dp * layouts.sharding)
+    def own_samples(self, layouts: Candidates) -> Column:
+        """A rank's, in a step."""
+        return self.batch / (layouts.dp * layouts.sharding)
 
     def prompts_at_once(self, layouts: Candidates) -> Column:
-        return np.minimum(self.decoded_prompts(layouts), self.config.generation.batch_size)
+        """That a rank decodes."""
+        return np.minimum(self.own_samples(layouts), self.config.generation.batch_size)
 
     def tokens(self, layouts: Candidates) -> Column:
         """Of a rank's micro-batch."""

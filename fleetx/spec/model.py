@@ -14,7 +14,7 @@ from fleetx.common.errors import InputError
 from fleetx.spec.attention import AttentionSpec
 from fleetx.spec.block import Activations, BlockSpec, Tensors
 from fleetx.spec.feed_forward import MlpSpec
-from fleetx.spec.tensor import TensorSpec
+from fleetx.spec.tensor import LoraSpec, TensorSpec
 
 Spec = TypeVar("Spec", bound="ModelSizes")
 Listed = TypeVar("Listed", bound="ModelSpec")
@@ -93,6 +93,14 @@ class ModelSpec(ModelSizes, ABC):
     @abstractmethod
     def sample_length(self, max_seq_len: int | None) -> int:
         """The most tokens that a sample has, given `dataset.max_seq_len`."""
+
+    def most_tokens(self) -> int:
+        """Of a prompt and its completion together."""
+        return self.sample_length(None)
+
+    def adapted(self, lora: LoraSpec) -> "ModelSpec":
+        """The same model under LoRA, if it has that."""
+        return self
 
     def block_spec(self, index: int) -> BlockSpec:
         """The sizes that its tensors show. A branch without matrices has a size of 0."""

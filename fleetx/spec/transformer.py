@@ -209,6 +209,12 @@ class TransformerSpec(ModelSpec):
         positions = self.max_position_embeddings
         return max_seq_len or (min(positions, DEFAULT_LENGTH) if self.rope else positions)
 
+    def most_tokens(self) -> int:
+        return self.context_length
+
+    def adapted(self, lora: LoraSpec) -> "TransformerSpec":
+        return replace(self, lora=lora)
+
     def padded_vocabulary(self, mp: int) -> int:
         return mp * self._vocabulary(WORDS).shard_length(mp)
 

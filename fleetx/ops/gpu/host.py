@@ -33,7 +33,7 @@ class Pinned:
         self._tensor = paddle.to_tensor(zeros, place=paddle.CUDAPinnedPlace())
         memory = (ctypes.c_uint8 * zeros.nbytes).from_address(self._tensor.data_ptr())
         memory.owner = self._tensor  # type: ignore[attr-defined]  # so that views keep it alive
-        self._array = np.frombuffer(memory, zeros.dtype)
+        self._array = np.frombuffer(memoryview(memory).cast("B"), zeros.dtype)
 
     def view(self, start: int, size: int) -> Tensor:
         """For the CPU's kernels, which do not take a pinned tensor."""
