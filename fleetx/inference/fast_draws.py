@@ -96,10 +96,12 @@ def _gumbel(low: Tensor, high: Tensor, tokens: int) -> Tensor:
 
     def folded(bits: Tensor, shift: int) -> Tensor:
         bits = bits.bitwise_and(whole(2**32 - 1))
-        return bits.bitwise_xor(bits.bitwise_right_shift(whole(shift)))
+        return bits.bitwise_xor(bits.floor_divide(whole(2**shift)))
 
     bits = folded(times(paddle.arange(tokens, dtype="int64"), COLUMN_STEP) + low, 16)
     bits = folded(times(bits, COLUMN_FACTORS[0]), 13).bitwise_xor(high)
     bits = folded(times(bits, COLUMN_FACTORS[1]), 16)
     uniform = ((bits.astype("float32") + 0.5) * 2.0**-32).clip(max=1 - 2.0**-24)
-    return -(-(-uniform).log1p()).log()
+    # Paddle's log1p(x) is log(1 + x) on a GPU, which would make the largest noises infinite.
+    series = uniform * (1 + uniform * (1 / 2 + uniform / 3))
+    return -paddle.where(uniform < 2**-6, series, -(1 - uniform).log()).log()

@@ -13,7 +13,7 @@ import fleetx
 from fleetx import ops
 from fleetx.common.hashing import column_bits, mix
 from fleetx.inference import fast_draws, search
-from fleetx.inference.draws import Draw, candidates
+from fleetx.inference.draws import Draw, candidates, gumbel
 from fleetx.inference.draws import reference_draws as plain_draws
 from fleetx.ops.runtime import native
 from tests.helpers import TEXT, trained_config
@@ -98,6 +98,14 @@ def test_a_large_vocabulary_follows_the_formula_with_any_number_of_threads():
         native.call("set_threads", threads)
         found.add(kernel_draws(logits, draws).tobytes())
     assert len(found) == 1
+
+
+def test_stock_ops_give_the_noise_even_where_it_is_largest():
+    key = np.array(keys(1), np.uint64)
+    halves = (paddle.to_tensor([[x]]) for x in (int(key[0]) % 2**32, int(key[0]) >> 32))
+    expected = gumbel(column_bits(key, np.arange(100_000)))
+    found, may_win = fast_draws._gumbel(*halves, len(expected)).numpy()[0], expected > -1
+    np.testing.assert_allclose(found[may_win], expected[may_win], atol=1e-5)
 
 
 @pytest.mark.usefixtures("kernels")
