@@ -22,6 +22,7 @@ from fleetx.data.tokenizers.gguf_vocabulary import RULES
 from fleetx.data.tokenizers.loading import load_tokenizer
 from fleetx.data.tokenizers.pipelines import QWEN2_WORDS, split_then_bytes
 from fleetx.inference.completions import Completer
+from fleetx.inference.draws import reference_draws
 from tests import tokenizer_kinds as kinds
 from tests.helpers import (
     assert_same_bits,
@@ -322,9 +323,15 @@ def test_streamed_text_only_grows_under_byte_fallback():
         border = None
 
         def start(self, *_):
-            return np.eye(tokenizer.vocab_size, dtype=np.float32)[[next(script)]]
+            self.token = next(script)
 
         advance = start
+
+        def logits(self):
+            return np.eye(tokenizer.vocab_size, dtype=np.float32)[[self.token]]
+
+        def draw(self, draws):
+            return reference_draws(self.logits(), draws, tokenizer.vocab_size)
 
     config = trained_config("hf", GREEDY, "Generation.max_dec_len=30").generation
     completer = Completer.of([""], ChatTemplate(tokenizer), 99, config, 0)

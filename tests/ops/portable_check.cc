@@ -16,6 +16,7 @@ void fleetx_matmul(const float*, Index, const float*, Index, const float*, float
 void fleetx_matmul_bfloat16(const void*, Index, const void*, Index, const float*, float*, Index, Index, Index, Index,
                             Index, Index);
 void fleetx_matmul_dequantized(const float*, const void*, Index, Index, const float*, float*, Index, Index, Index, Index);
+void fleetx_draw_tokens(const void*, float*, Index, Index, Index);
 void fleetx_choose(const float*, const float*, Index*, Index, Index, Index, Index, Index);
 void fleetx_combine_forward(const float*, const Index*, const float*, float*, Index, Index, Index);
 void fleetx_combine_backward(const float*, const Index*, const float*, const float*, float*, float*, Index, Index, Index);
@@ -143,6 +144,25 @@ std::vector<Line> pack(const Floats& values, Index type, Index outputs, Index de
   if (type == 1) fleetx_unpack_blocks(lines.data(), stored.data(), type, 0, outputs, depth);
   if (type > 0) fleetx_pack_blocks(stored.data(), lines.data(), type, outputs, depth);
   return lines;
+}
+
+void check_draws() {
+  struct Draw {
+    const float *logits, *adjusted;
+    std::uint64_t key;
+    double temperature;
+    Index is_greedy, top_k;
+    double top_p;
+  };
+  const Floats logits = noise(1003), adjusted = noise(997);
+  std::vector<Draw> draws;
+  for (Index n = 0; n < 60; ++n) {
+    const float* values = n % 7 ? logits.data() : adjusted.data();
+    draws.push_back({logits.data(), values, next(), n % 2 ? 1 : 0.2, n == 3, n % 3 * 40, n % 5 ? 1 : 0.6});
+  }
+  Floats results(4 * draws.size());
+  fleetx_draw_tokens(draws.data(), results.data(), draws.size(), adjusted.size(), logits.size());
+  print("draws", results);
 }
 
 int main() {
@@ -391,4 +411,5 @@ int main() {
     fleetx_matmul(left.data(), flags & 1, right.data(), flags & 2, nullptr, product.data(), 0, high, wide, deep);
     print("large_matmul", product);
   }
+  check_draws();
 }

@@ -64,7 +64,7 @@ def test_another_build_agrees(compiler, flags, emulator, expected, tmp_path):
     if not all(map(shutil.which, [compiler, *emulator])):
         pytest.skip(f"needs {compiler} and {' '.join(emulator)}")
     found = results(tmp_path, compiler, flags, emulator)
-    assert len(found) == 150
+    assert len(found) == 151
     for (name, values), (_, wanted) in zip(found, expected, strict=True):
         # Attention rounds values that it has computed, and one next to a tie may go either way.
         assert relative_error(values, wanted) < (2e-4 if "rounded" in name else 2e-6), name
