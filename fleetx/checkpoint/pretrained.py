@@ -26,7 +26,7 @@ from fleetx.checkpoint.source import TABLES, Computed, Pretrained, TensorSource,
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.gguf_files import find_gguf
-from fleetx.common.hub import find_file, lacks_file
+from fleetx.common.hub import commit_of, find_file, lacks_file
 from fleetx.common.quantized import quantize
 from fleetx.common.text import read_json_object
 from fleetx.data.tokenizers.loading import tokenizer_beside
@@ -57,7 +57,9 @@ def open_pretrained(
     if parts := find_gguf(location):
         from fleetx.checkpoint.formats import gguf_reader  # its library is slow to import
 
-        model = gguf_reader.read(location, parts)
+        # A folder may gain other files, so a run notes the one that it took.
+        is_exact = path.is_file() or commit_of(location)
+        model = gguf_reader.read(location if is_exact else str(parts[0]), parts)
     elif not lacks_file(location, peft.CONFIG):
         if (folder := path.resolve()) in adapters:
             raise InputError(f"{location} is that adapter itself")
@@ -150,8 +152,8 @@ def _read_config(location: str) -> tuple[Path, Json, TransformerSpec]:
 def open_architecture(location: str, heads: int | None) -> tuple[TransformerSpec, str | None]:
     """The spec and the tokenizer's name. Where a config.json tells them, no weights are needed."""
     location = _with_ending(location)
-    has_config = not (find_gguf(location) or lacks_file(location, "config.json"))
-    if has_config and lacks_file(location, peft.CONFIG):
+    has_config = lacks_file(location, peft.CONFIG) and not lacks_file(location, "config.json")
+    if has_config and not find_gguf(location):
         return _read_config(location)[2], tokenizer_beside(location)
     model = open_pretrained(location, ControlPlane(), heads)
     return model.spec, model.tokenizer

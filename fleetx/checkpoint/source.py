@@ -262,7 +262,7 @@ class Without:
 
 def as_held(base: Pretrained, weight_type: str) -> TensorSource:
     """With its block matrices and its tables of tokens rounded."""
-    source, quantized = base.weights, {}
+    source, quantized = base.weights, dict[str, Quantized]()
 
     def blocks(shard: Shard, wanted: str) -> np.ndarray:
         own = quantized[shard.name].weight_type

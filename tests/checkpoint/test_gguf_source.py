@@ -145,6 +145,9 @@ def test_the_tokenizer_and_its_template_come_back(make):
     assert after.decode(ids) == before.decode(ids)
     for key in ("chat_template", "prefix", "end_of_text", "vocab_size", "fingerprint"):
         assert getattr(after, key) == getattr(before, key)
+    for to in ("hf", "gguf"):
+        fleetx.convert("model.gguf", f"as {to}", to)
+        assert load_tokenizer(f"as {to}").encode([text])[0].tolist() == ids
 
 
 @pytest.mark.parametrize(
@@ -249,7 +252,7 @@ def test_one_file_of_a_repository_is_chosen_and_only_that_is_downloaded(llama):
             opened("org/open")
         with pytest.raises(InputError, match="no GGUF file named Q2_K"):
             opened("org/open:Q2_K")
-        fleetx.convert("org/open:q6_k", "back", "hf")
+        assert fleetx.load_model("org/open:q6_k").engine.tokenizer.vocab_size == 257
         assert [path.name for path in Path("hub").rglob("*.gguf")] == ["m-Q6_K.gguf"]
         assert len(opened("org/open:Q8_0").files) == 2
         assert find_gguf("org/open:m-Q6_K_L.gguf")[0].name == "m-Q6_K_L.gguf"

@@ -267,8 +267,8 @@ def _blocks(stored: list[tuple[Part, _Tensor]], shard: Shard, weight_type: str) 
     for part, tensor in stored:
         if (own := part.shard.overlap(shard)).size:
             outputs = part.shard.shape[1:]
-            rows = np.arange(math.prod(outputs)).reshape(outputs)[own.within(part.shard)[1:]]
-            rows = part.first_column + rows.ravel()
-            found = tensor.blocks(part.stacked, rows, own.slices[0], weight_type)
+            numbers = part.first_column + np.arange(math.prod(outputs)).reshape(outputs)
+            numbers = numbers[own.within(part.shard)[1:]]
+            found = tensor.blocks(part.stacked, numbers.ravel(), own.slices[0], weight_type)
             blocks[own.within(shard)[1:]] = found.reshape(*own.shape[1:], -1)
     return blocks.reshape(-1, blocks.shape[-1])

@@ -153,7 +153,7 @@ def factor_tensors(spec: TransformerSpec, adapter: Adapter, theirs: LlamaCpp) ->
 
 def head_changes(spec: TransformerSpec, theirs: LlamaCpp) -> dict[str, HeadChange]:
     """From our rows to theirs, by the tensors' names. A model may lack the biases among them."""
-    changes = {}
+    changes: dict[str, HeadChange] = {}
     for index in range(spec.num_layers):
         mixer, layers = spec.block_spec(index).mixer, {}
         if isinstance(mixer, LatentAttentionSpec):
