@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
@@ -21,6 +21,7 @@ from fleetx.ops.runtime.differentiable import KernelOp, gradient_target, hand_ba
 from fleetx.ops.runtime.operand import Operand
 
 CHUNK_VALUES = 1 << 25  # the most logits that the kernel holds at once: 128 MiB
+_KernelTable: TypeAlias = Tensor | PackedWeight
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ class _Logits:
     def __init__(
         self,
         hidden: Tensor,
-        table: Tensor | PackedWeight,
+        table: _KernelTable,
         labels: np.ndarray,
         part: VocabularyPart,
         rounds: bool,
@@ -148,9 +149,8 @@ class _Logits:
             rows = slice(start, min(start + self._step, count))
             self.chunk, self._own_labels = _rows(self._hidden, rows), self._labels[rows]
             sizes = rows.stop - start, self._part.size, width
-            self._multiply(
-                self.chunk, self._table, self._values, sizes, transpose_b=not self._is_packed
-            )
+            factors = self.chunk, self._table
+            self._multiply(*factors, self._values, sizes, transpose_b=not self._is_packed)
             yield rows
 
     def exponentiate(self) -> Tensor:
@@ -197,7 +197,7 @@ class _HeadLoss(KernelOp):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        table: Tensor | PackedWeight,
+        table: _KernelTable,
         labels: np.ndarray,
         part: VocabularyPart,
         training: bool,
@@ -206,9 +206,8 @@ class _HeadLoss(KernelOp):
         logits, total = _Logits(flat, table, labels, part, bfloat16.is_on()), 0.0
         d_hidden = native.empty(*hidden.shape) if training and not hidden.stop_gradient else None
         trains_table = training and not table.stop_gradient
-        earlier = (
-            native.empty(*_shape_of(table)) if trains_table and logits.chunk_count > 1 else None
-        )
+        has_earlier = trains_table and logits.chunk_count > 1
+        earlier = native.empty(*_shape_of(table)) if has_earlier else None
         for rows in logits:
             own, counted = logits.exponentiate(), labels[rows] >= 0
             losses, log_sums = logits.losses(own)
@@ -247,11 +246,7 @@ class _LogProbs(KernelOp):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        table: Tensor | PackedWeight,
-        labels: np.ndarray,
-        part: VocabularyPart,
+        ctx: Any, hidden: Tensor, table: _KernelTable, labels: np.ndarray, part: VocabularyPart
     ) -> Tensor:
         keep(ctx, [hidden, table], hidden, table)
         ctx.labels, ctx.part, ctx.rounds = labels, part, bfloat16.is_on()
@@ -287,11 +282,7 @@ class _FrozenLogProbs(KernelOp):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        table: Tensor | PackedWeight,
-        labels: np.ndarray,
-        part: VocabularyPart,
+        ctx: Any, hidden: Tensor, table: _KernelTable, labels: np.ndarray, part: VocabularyPart
     ) -> Tensor:
         logits = _Logits(hidden, table, labels, part, bfloat16.is_on())
         losses, d_hidden = np.empty(labels.size, np.float32), native.empty(*hidden.shape)
