@@ -27,7 +27,9 @@ _WORDS = (
 )
 
 
-def write_rows(objective: str, examples: int, shared: bool, seed: int) -> None:
+def write_rows(
+    objective: str, examples: int, shared: bool, seed: int, system_words: int = _SYSTEM_WORDS
+) -> None:
     """Unless the system prompt is `shared`, each example has its own."""
     chance = random.Random(seed)
 
@@ -37,11 +39,11 @@ def write_rows(objective: str, examples: int, shared: bool, seed: int) -> None:
     def near(words: int) -> int:
         return words + chance.randint(-2, 2)
 
-    common = message("system", _SYSTEM_WORDS)
-    answers = ["chosen", "rejected"] if objective == "dpo" else ["completion"]
+    common = message("system", system_words)
+    answers = {"sft": ["completion"], "dpo": ["chosen", "rejected"], "grpo": []}[objective]
     with Path(ROWS).open("w") as file:
         for _ in range(examples):
-            system = common if shared else message("system", _SYSTEM_WORDS)
+            system = common if shared else message("system", system_words)
             row = {"prompt": system + message("user", near(_QUESTION_WORDS))}
             row |= {name: message("assistant", near(_ANSWER_WORDS)) for name in answers}
             print(json.dumps(row), file=file)

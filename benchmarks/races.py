@@ -8,7 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import inference, jobs, limits, optimizers, quantized, recipes, tokenizing, training
+from benchmarks import (
+    inference,
+    jobs,
+    limits,
+    optimizers,
+    quantized,
+    recipes,
+    rl,
+    tokenizing,
+    training,
+)
 from benchmarks.turns import PEER_SETTINGS, Contestant
 from fleetx.common.machine import has_bfloat16
 
@@ -77,6 +87,12 @@ def _job(objective: str, steps: int, shared: bool = True, bfloat16: bool = False
     title = ", ".join([f"{objective.upper()} job of {steps} steps", *remarks])
     own, peer = _own(jobs.train_fleetx, **work), _peer("TRL", jobs.train_trl, **work)
     return Race(title, "s", own, [peer], 3)
+
+
+def _grpo(new_tokens: int, rounds: int) -> Race:
+    own = _own(rl.step_fleetx, new_tokens=new_tokens)
+    peer = _peer("TRL", rl.step_trl, new_tokens=new_tokens)
+    return Race(f"GRPO step, {new_tokens} new tokens", "s", own, [peer], rounds)
 
 
 def _first_token() -> Race:
@@ -201,6 +217,8 @@ RACES: dict[str, Callable[[], Race]] = {
     "sft-job-unshared": partial(_job, "sft", 6, shared=False),
     "bf16-sft-job": partial(_job, "sft", 6, bfloat16=True),
     "bf16-dpo-job": partial(_job, "dpo", 3, bfloat16=True),
+    "grpo-step": partial(_grpo, 12, 5),
+    "grpo-step-long": partial(_grpo, 256, 2),
     "first-token": _first_token,
     "time-to-loss": _time_to_loss,
     "adamw": _adamw,

@@ -36,15 +36,22 @@ _OBJECTIVES = {
 }
 
 
-def main(objective: str, model: str, rows: str, output: str, settings: str) -> None:
+def trainer_for(
+    objective: str, model: str, rows: str, output: str, settings: dict[str, Any], **more: Any
+) -> Any:
     trainer_class, config_class, own = _OBJECTIVES[objective]
     examples = [json.loads(line) for line in Path(rows).read_text().splitlines()]
-    trainer = trainer_class(
+    return trainer_class(
         model,
-        args=config_class(output, **_SETTINGS | own | json.loads(settings)),
+        args=config_class(output, **_SETTINGS | own | settings),
         train_dataset=datasets.Dataset.from_list(examples),
         peft_config=peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
+        **more,
     )
+
+
+def main(objective: str, model: str, rows: str, output: str, settings: str) -> None:
+    trainer = trainer_for(objective, model, rows, output, json.loads(settings))
     trainer.train()
     trainer.save_model()
 

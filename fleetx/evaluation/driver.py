@@ -140,6 +140,7 @@ class _SplitScorer:
         config, kind = self.config, objective_class(self.config)
         tokenizes = kind.rows != "text" or needs_tokenizer(config)
         setup = set_up_trained(config, self.layout.control, kind.rows == "labelled", tokenizes)
+        setup = setup.as_trained()
         if kind is Dpo:  # a file for DPO asks for rewards, and is told if there can be none
             wants_rewards = not (self.has_new_data or is_named_alone(config))
             has_reference = any(_location(setup).glob(REFERENCE_SCORES.format("*")))
@@ -217,7 +218,7 @@ def predict_table(
             for row in read_table(file, Columns(task.texts), reading):
                 yield Labelled(row.where, tuple(map(str, row.cells)), "", row.record)
 
-    setup = set_up_trained(config, layout.control, classifier=True)
+    setup = set_up_trained(config, layout.control, classifier=True).as_trained()
     module = Classify(config, layout, setup)
     length = sample_length(setup.config, config.data.train.dataset.max_seq_len)
     with cache.reading(found.files):

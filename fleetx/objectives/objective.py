@@ -214,7 +214,9 @@ class Objective(TransformerModule):
         if not (base := self.setup.base):
             raise InputError(f"{self._name} needs Model.pretrained for initial_log_probs")
         weights = with_vocabulary(base.open(), self.setup.spec.vocab_size)
-        setup = replace(stand_in_for(self.setup), pretrained=weights)
+        lora = self.config.model.lora  # a quantized base is rounded as in training
+        run = self.setup if lora and lora.base_type else stand_in_for(self.setup)
+        setup = replace(run, pretrained=weights)
         return FrozenModel(setup, self.layout, self.inference_precision)
 
     @cached_property

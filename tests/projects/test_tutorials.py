@@ -1,4 +1,4 @@
-"""The commands of the tutorials on pretraining and classification, at a tiny size."""
+"""The commands of the tutorials on pretraining, classification and RL, at a tiny size."""
 
 import csv
 import shutil
@@ -11,7 +11,8 @@ from gguf import GGUFReader
 
 import fleetx
 from fleetx.cli import main
-from tests.helpers import ROOT, column, commands_in
+from tests.chats import prepare_chats
+from tests.helpers import ROOT, code_in, column, commands_in
 from tests.peers import random_gpt2
 
 PRETRAIN = "projects/pretrain/README.md"
@@ -66,3 +67,21 @@ def test_from_a_csv_to_predictions():
         rows = list(csv.DictReader(file))
     assert [row["Ticket"] for row in rows] == ["301", "302", "303", "304"]
     assert {row["prediction"] for row in rows} <= {"account", "billing", "shipping"}
+
+
+def test_from_prompts_to_scored_answers():
+    prepare_chats(max_position_embeddings=256)
+    Path("HuggingFaceTB").mkdir()
+    Path("hf").rename("HuggingFaceTB/SmolLM2-135M-Instruct")
+    ((_, *words),) = commands_in(page := "projects/rl/README.md", "python")
+    subprocess.run([sys.executable, *words], check=True)
+    for path in Path("output/orders-data").iterdir():
+        path.write_text("".join(path.read_text().splitlines(keepends=True)[:8]))
+    follow(page, "Engine.max_steps=2")
+    assert len(column("similarity", "output/orders")) == 2
+    assert Path("output/orders/answers.jsonl").read_text().count('"reference"') == 8
+
+    Path("rewards.py").write_text(code_in("docs/rl.md", "python")[0])
+    Path("prompts.jsonl").write_text(code_in("docs/rl.md", "json")[0])
+    follow("docs/rl.md", "Generation.max_dec_len=3")
+    assert column("is_short", "out-own") == [pytest.approx(-0.03, abs=0.005)]
