@@ -13,6 +13,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from fleetx.common.console import log
+from fleetx.common.errors import counted
 from fleetx.config.data_section import Split
 from fleetx.config.model_section import GrpoConfig
 from fleetx.data.finetuning.dataset import token_unit
@@ -59,6 +61,7 @@ class Grpo(Objective):
         self.iterations = self.keys.num_iterations
         self.temperature = self.config.generation.temperature
         self._groups: Groups = {}  # of the latest batch, on all ranks
+        self._has_warned = self.layout.world.rank > 0
 
     def prepare(self, batches: list[PackedBatch]) -> list[PackedBatch | Filler]:
         groups = self._groups_for(batches)
@@ -132,38 +135,46 @@ class Grpo(Objective):
     def _micro_batch(
         self, prompts: Mapping[int, Prompt], learnt: Mapping[int, list[_Learnt]]
     ) -> PackedBatch | Filler:
-        """Its answers share their prompt's tokens, as any examples with one prefix do."""
-        own = {position: learnt[position] for position in prompts if learnt[position]}
-        if is_filler := not own:
-            position, prompt = next(iter(prompts.items()))
-            prompts = {position: prompt._replace(ids=prompt.ids[:1])}
-            own = {position: [_Learnt(Answer(None, {}, 1, 0, False, prompt.ids[:1], [0]), 0, 0)]}
+        if own := {position: learnt[position] for position in prompts if learnt[position]}:
+            return self._packed(own, {position: prompts[position].ids for position in own})
+        position, token = min(prompts), [self.tokenizer.start_of_text]
+        nothing = _Learnt(Answer(None, {}, 1, 0, False, token, [0]), advantage=0, weight=0)
+        return Filler(self._packed({position: [nothing]}, {position: token}))
+
+    def _packed(
+        self, learnt: Mapping[int, list[_Learnt]], prompts: Mapping[int, list[int]]
+    ) -> PackedBatch:
+        """The answers share their prompt's tokens, as any examples with one prefix do."""
         examples = {
             position: [x for one in group for x in self._examples(prompts[position], one.answer)]
-            for position, group in own.items()
+            for position, group in learnt.items()
         }
         batch = PackedBatch.of(examples, token_unit(self.config), group_size=1)
-        answers, advantages, weights = zip(*chain(*own.values()), strict=True)
-        lengths = [len(answer.tokens) for answer in answers]
-        values = {
-            "advantages": np.repeat(advantages, lengths),
-            "weights": np.repeat(weights, lengths),
-        }
-        values["sampled"] = np.concatenate([answer.log_probs for answer in answers])
-        batch.values.update({name: to_device(x.astype(np.float32)) for name, x in values.items()})
-        batch.values["lengths"] = lengths
+        answers, advantages, weights = zip(*chain(*learnt.values()), strict=True)
+        lengths = batch.values["lengths"] = [len(answer.tokens) for answer in answers]
+        for name, of_tokens in (
+            ("advantages", np.repeat(advantages, lengths)),
+            ("weights", np.repeat(weights, lengths)),
+            ("sampled", np.concatenate([answer.log_probs for answer in answers])),
+        ):
+            batch.values[name] = to_device(of_tokens.astype(np.float32))
         if self.keys.beta:
             batch.values["reference"] = self.initial_log_probs(batch, self.temperature)
-        return Filler(batch) if is_filler else batch
+        return batch
 
-    def _examples(self, prompt: Prompt, answer: Answer) -> list[Example]:
+    def _examples(self, prompt: list[int], answer: Answer) -> list[Example]:
         """Under LongRoPE, the sampler changed its frequencies where the text passed a border."""
         scaling = self.model.spec.rope_scaling
-        whole = Example.answering(prompt.ids, answer.tokens)
+        whole = Example.answering(prompt, answer.tokens)
         return whole.parted(scaling.border if scaling else None)
 
     def _report(self, groups: Groups, rewards: np.ndarray) -> None:
         answers, known = [*chain(*groups.values())], rewards[~np.isnan(rewards)]
+        if (count := len(answers) - len(known)) and not self._has_warned:
+            log.warning(
+                f"every reward is None for {counted(count, 'answer')}; such ones teach nothing"
+            )
+            self._has_warned = True
         self.report(**rollouts.measures(answers))
         self.report(
             reward_std=[known.std(ddof=1)] if len(known) > 1 else [],

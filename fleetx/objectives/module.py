@@ -45,7 +45,7 @@ from fleetx.nn.context import Batch
 from fleetx.nn.quantization import update_scales
 from fleetx.nn.router import SelectionBiases
 from fleetx.nn.sharing import tree_of
-from fleetx.objectives.rollouts import Rewards
+from fleetx.objectives.rewards import Rewards
 from fleetx.objectives.sampler import Sampler
 from fleetx.objectives.validation import score_answers
 from fleetx.spec.transformer import TransformerSpec
@@ -68,7 +68,7 @@ class TransformerModule(Module):
     def __init__(self, config: Config, layout: Layout, trained: ModelSetup | None = None) -> None:
         """`trained` has the weights to evaluate."""
         self.rewards = Rewards(config.model)  # first, so that a wrong name costs no download
-        if self.rewards.for_validation:
+        if self.rewards.functions:
             self.best_metric = self.rewards.headline
         setup = trained or set_up(
             config, layout.control, self.rows != "text" or needs_tokenizer(config)
@@ -121,7 +121,7 @@ class TransformerModule(Module):
         learns_tokens = split == "train" and self.trains and self.rows in ("chats", "preferences")
         if learns_tokens and isinstance(samples, PackedSamples):
             self._train_untrained_tokens(samples.examples.targets)
-        if self.rewards.for_validation:
+        if self.rewards.functions:
             self._find_prompts(split, samples)
         return samples
 

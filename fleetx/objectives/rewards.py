@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 from fleetx.common.errors import InputError, counted
 from fleetx.common.heartbeat import heartbeat
-from fleetx.config.model_section import EXACT_MATCH
-from fleetx.config.objectives import import_named
+from fleetx.config.model_section import EXACT_MATCH, ModelConfig
+from fleetx.config.objectives import METRIC, REWARDS, import_named
 from fleetx.data.finetuning.packing import Prompt
+from fleetx.data.finetuning.prompts import PromptSamples
 from fleetx.data.readers.chats import split_at_reasoning
 from fleetx.data.readers.fields import find_name
 from fleetx.engine.module import Progress
@@ -149,20 +150,36 @@ class RewardFunction:
         return InputError("\n  ".join(lines))
 
 
-def scored(
-    functions: Sequence[RewardFunction], groups: Sequence[Group], at: Progress
-) -> list[list[Scores]]:
-    """For each completion of each group."""
-    scores = [[Scores() for _ in group.completions] for group in groups]
-    for function in functions:
-        function.score(groups, scores, at)
-    return scores
+class Rewards:
+    """`Model.grpo.rewards` with their weights. Validation adds `Model.metric.eval.name`."""
 
+    def __init__(self, model: ModelConfig) -> None:
+        paths = model.grpo.rewards if model.grpo else []
+        weights = (model.grpo and model.grpo.reward_weights) or [1.0] * len(paths)
+        self.functions = [RewardFunction(REWARDS, path, paths) for path in paths]
+        self.weights = {x.name: weight for x, weight in zip(self.functions, weights, strict=True)}
+        if (metric := model.answer_metric) and metric not in paths:
+            self.functions.append(RewardFunction(METRIC, metric, paths))
+        self.headline = next((x.name for x in self.functions if x.path == metric), "reward")
 
-def total(values: dict[str, float | None], weights: dict[str, float]) -> float | None:
-    """The weighted sum of those that are not None, if there is any."""
-    terms = [weight * x for name, weight in weights.items() if (x := values[name]) is not None]
-    return math.fsum(terms) if terms else None
+    def check(self, samples: PromptSamples, is_training: bool) -> None:
+        if any(function.path == EXACT_MATCH for function in self._used(is_training)):
+            samples.check_references()
+
+    def score(self, groups: Sequence[Group], at: Progress, is_training: bool) -> list[list[Scores]]:
+        """For each completion of each group."""
+        scores = [[Scores() for _ in group.completions] for group in groups]
+        for function in self._used(is_training):
+            function.score(groups, scores, at)
+        return scores
+
+    def total(self, values: dict[str, float | None]) -> float | None:
+        """The weighted sum of those that are not None, if there is any."""
+        terms = [w * x for name, w in self.weights.items() if (x := values[name]) is not None]
+        return math.fsum(terms) if terms else None
+
+    def _used(self, is_training: bool) -> list[RewardFunction]:
+        return [x for x in self.functions if x.name in self.weights or not is_training]
 
 
 def question_of(prompt: Prompt) -> str:

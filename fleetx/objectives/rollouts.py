@@ -13,22 +13,11 @@ from fleetx.common.errors import BetweenStepsError, InputError
 from fleetx.common.files import refuse_newer
 from fleetx.common.hashing import key_of
 from fleetx.common.heartbeat import heartbeat
-from fleetx.config.model_section import EXACT_MATCH, ModelConfig
-from fleetx.config.objectives import METRIC, REWARDS
 from fleetx.config.schema import GenerationConfig
 from fleetx.data.finetuning.packing import Prompt
-from fleetx.data.finetuning.prompts import PromptSamples
 from fleetx.engine.module import Progress
 from fleetx.inference.completions import Completer, EncodedPrompt, Rollout
-from fleetx.objectives.rewards import (
-    Group,
-    RewardFunction,
-    Scores,
-    question_of,
-    scored,
-    shown,
-    total,
-)
+from fleetx.objectives.rewards import Group, Rewards, Scores, question_of, shown
 from fleetx.objectives.sampler import Sampler
 
 KEPT_ROLLOUTS = "rollouts.json"  # in a checkpoint
@@ -53,25 +42,6 @@ class Answer:
 Groups = dict[int, list[Answer]]  # by their prompt's position in the run
 
 
-class Rewards:
-    """`Model.grpo.rewards` with their weights, and `Model.metric.eval.name`."""
-
-    def __init__(self, model: ModelConfig) -> None:
-        paths = model.grpo.rewards if model.grpo else []
-        weights = (model.grpo and model.grpo.reward_weights) or [1.0] * len(paths)
-        self.for_training = [RewardFunction(REWARDS, path, paths) for path in paths]
-        self.weights = {x.name: w for x, w in zip(self.for_training, weights, strict=True)}
-        self.for_validation = list(self.for_training)
-        if (metric := model.answer_metric) and metric not in paths:
-            self.for_validation.append(RewardFunction(METRIC, metric, paths))
-        self.headline = next((x.name for x in self.for_validation if x.path == metric), "reward")
-
-    def check(self, samples: PromptSamples, is_training: bool) -> None:
-        functions = self.for_training if is_training else self.for_validation
-        if any(function.path == EXACT_MATCH for function in functions):
-            samples.check_references()
-
-
 def roll_out(
     sampler: Sampler,
     prompts: Mapping[int, Prompt],
@@ -87,14 +57,13 @@ def roll_out(
     asked = {key_of(seed, n): EncodedPrompt("", x.ids, x.is_chat) for n, x in prompts.items()}
     found = sampler.answer(asked, config, Completer.rollouts)
     groups = [Group(*pair) for pair in zip(prompts.values(), found, strict=True)]
-    functions = rewards.for_training if is_training else rewards.for_validation
 
     def score() -> list[Any]:
         # One rank for each copy of the model, since a reward need not be the same twice.
         if layout.mp.rank or layout.sep.rank or layout.pp.rank:
             return []
         answer = partial(_answer, rewards=rewards, is_whole=shares_all)
-        own = zip(prompts, found, scored(functions, groups, at), strict=True)
+        own = zip(prompts, found, rewards.score(groups, at, is_training), strict=True)
         return [[position, [vars(x) for x in map(answer, *group)]] for position, *group in own]
 
     try:
@@ -110,7 +79,7 @@ def roll_out(
 
 
 def _answer(rollout: Rollout, scores: Scores, rewards: Rewards, is_whole: bool) -> Answer:
-    reward, is_cut = total(scores.values, rewards.weights), rollout.finish_reason == "length"
+    reward, is_cut = rewards.total(scores.values), rollout.finish_reason == "length"
     answer = Answer(reward, scores.values, len(rollout.token_ids), sum(rollout.entropies), is_cut)
     answer = replace(answer, notes=scores.notes)
     return _with_tokens(answer, rollout) if is_whole else answer

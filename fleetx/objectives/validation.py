@@ -12,7 +12,8 @@ from fleetx.config.schema import GenerationConfig
 from fleetx.data.finetuning.packing import Prompt
 from fleetx.data.finetuning.prompts import PromptSamples
 from fleetx.engine.module import Progress
-from fleetx.objectives.rollouts import Answer, Rewards, measures, roll_out
+from fleetx.objectives.rewards import Rewards
+from fleetx.objectives.rollouts import Answer, measures, roll_out
 from fleetx.objectives.sampler import Sampler
 
 _BATCHES_PER_ROUND = 4

@@ -8,6 +8,7 @@ import pytest
 
 import fleetx
 from fleetx.config.paddlefleetx import FOREIGN_KEYS
+from fleetx.objectives import rollouts
 from tests.helpers import column, tensors
 from tests.released.test_version_1 import FILES
 
@@ -72,3 +73,10 @@ def test_a_dpo_run_has_its_scores_but_must_be_told_its_reference_for_other_pairs
         margin(run, longer)
     named = "Model.pretrained=base/checkpoints/step_00000002"
     assert margin(run, longer, named) == pytest.approx(0.15, abs=0.05)
+
+
+def test_rollouts_open_whole():
+    folder = CHECKPOINT.parent
+    groups = rollouts.read_stored(folder)
+    assert [(x.reward, x.tokens) for x in groups[4]] == [(1.5, [52, 2]), (None, [53])]
+    assert rollouts.stored(groups) == (folder / "rollouts.json").read_bytes().strip()
