@@ -21,8 +21,7 @@ class _Slabs:
     That makes them an eighth faster to read. A mapping goes with the last of its parts.
     """
 
-    SIZE = 1 << 26
-    SIZES_TO_SHARE = range(1 << 16, 1 << 23)
+    SIZE, LEAST_PART, LARGEST_PART = 1 << 26, 1 << 16, 1 << 23
 
     def __init__(self) -> None:
         self._open: weakref.ref[np.ndarray] | None = None
@@ -59,10 +58,10 @@ class PackedWeight:
 
     def _allocate(self, size: int) -> np.ndarray:
         """Zero bytes stand for zeros in any type."""
-        if size in _Slabs.SIZES_TO_SHARE:  # in whole cache lines, as there are 64 outputs in a unit
-            return _slabs.take(size)
-        if size >= _Slabs.SIZES_TO_SHARE.stop:
+        if size > _Slabs.LARGEST_PART:
             return np.frombuffer(zero_pages(size), np.uint8)
+        if size >= _Slabs.LEAST_PART:  # in whole cache lines, as a unit has 64 outputs
+            return _slabs.take(size)
         memory = native.aligned_bytes(size)
         memory.fill(0)
         return memory
