@@ -30,6 +30,7 @@ def decode_fleetx(pretrained: str, batch: int) -> None:
 
     keys = [
         "decode_strategy=greedy_search",
+        "weight_type=float32",
         "cached_tokens=0",  # the prompts repeat
         f"min_dec_len={NEW_TOKENS}",
         f"max_dec_len={NEW_TOKENS}",

@@ -1,8 +1,6 @@
 """Weights in bfloat16, int8 or int4, laid out for the CPU's kernels. They have no gradient."""
 
 import math
-import threading
-import weakref
 from typing import Any
 
 import numpy as np
@@ -13,31 +11,7 @@ from fleetx.common.quantized import BLOCK_BYTES, quantize, row_bytes
 from fleetx.ops.runtime import native
 
 OUTPUT_UNIT = 64
-
-
-class _Slabs:
-    """Hands out parts of large mappings, so that small weights lie on huge pages too.
-
-    That makes them an eighth faster to read. A mapping goes with the last of its parts.
-    """
-
-    SIZE, LEAST_PART, LARGEST_PART = 1 << 26, 1 << 16, 1 << 23
-
-    def __init__(self) -> None:
-        self._open: weakref.ref[np.ndarray] | None = None
-        self._used, self._lock = 0, threading.Lock()
-
-    def take(self, size: int) -> np.ndarray:
-        with self._lock:
-            slab = self._open() if self._open else None
-            if slab is None or self._used + size > self.SIZE:
-                slab = np.frombuffer(zero_pages(self.SIZE), np.uint8)
-                self._open, self._used = weakref.ref(slab), 0
-            self._used += size
-            return slab[self._used - size : self._used]
-
-
-_slabs = _Slabs()
+_HUGE_PAGES_FROM = 1 << 16  # bytes. Decoding reads weights on such pages an eighth faster.
 
 
 class PackedWeight:
@@ -58,10 +32,8 @@ class PackedWeight:
 
     def _allocate(self, size: int) -> np.ndarray:
         """Zero bytes stand for zeros in any type."""
-        if size > _Slabs.LARGEST_PART:
+        if size >= _HUGE_PAGES_FROM:
             return np.frombuffer(zero_pages(size), np.uint8)
-        if size >= _Slabs.LEAST_PART:  # in whole cache lines, as a unit has 64 outputs
-            return _slabs.take(size)
         memory = native.aligned_bytes(size)
         memory.fill(0)
         return memory

@@ -1,7 +1,5 @@
 """Packed weights against the gguf package's rounding, and matmuls in float64."""
 
-import weakref
-
 import gguf
 import numpy as np
 import paddle
@@ -12,7 +10,7 @@ from hypothesis import strategies as st
 from fleetx import ops
 from fleetx.common.quantized import quantize
 from fleetx.ops.experts import MlpWeights, grouped_mlp, reference_grouped_mlp
-from fleetx.ops.packed import PackedWeight, _Slabs
+from fleetx.ops.packed import PackedWeight
 from tests.helpers import relative_error
 from tests.peers import q8_0, stored_as
 
@@ -104,16 +102,6 @@ def test_a_value_that_is_not_finite_shows_in_the_result(weight_type, bad):
     x[1, 7] = values[2, 35] = bad
     found = ops.linear(paddle.to_tensor(x), packed(values, weight_type)).numpy()
     assert (np.isfinite(found) == np.outer([1, 0, 1], [1, 1, 0, 1, 1])).all()
-
-
-def test_weights_share_a_mapping_that_goes_with_the_last_of_them():
-    slabs = _Slabs()
-    first, second, third = (slabs.take(_Slabs.SIZE // 2) for _ in range(3))
-    assert first.base is second.base is not third.base
-    assert not np.may_share_memory(first, second)
-    mappings = [weakref.ref(part.base) for part in (first, third)]
-    del first, third
-    assert [mapping() is None for mapping in mappings] == [False, True]
 
 
 def test_sizes_that_do_not_fit_are_refused():
