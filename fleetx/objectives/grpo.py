@@ -171,9 +171,7 @@ class Grpo(Objective):
     def _report(self, groups: Groups, rewards: np.ndarray) -> None:
         answers, known = [*chain(*groups.values())], rewards[~np.isnan(rewards)]
         if (count := len(answers) - len(known)) and not self._has_warned:
-            log.warning(
-                f"every reward is None for {counted(count, 'answer')}; such ones teach nothing"
-            )
+            log.warning(f"no function gave a reward to {counted(count, 'answer')} of this step")
             self._has_warned = True
         self.report(**rollouts.measures(answers))
         self.report(
