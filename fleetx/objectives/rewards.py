@@ -61,8 +61,9 @@ class Scores:
 class RewardFunction:
     def __init__(self, key: str, path: str, others: Sequence[str] = ()) -> None:
         """`key` names it by its import `path`. It is reported by the last word, if that is free."""
-        is_ours = path == EXACT_MATCH
-        self._function = exact_match if is_ours else import_named(key, path, [], "function")
+        self._function: Callable[..., Any] = (
+            exact_match if path == EXACT_MATCH else import_named(key, path, [], "function")
+        )
         self.path, name = path, _last_word(path)
         is_taken = name in _TAKEN or any(name == _last_word(x) for x in others if x != path)
         self.name = path if is_taken else name

@@ -64,7 +64,7 @@ def roll_out(
             return []
         answer = partial(_answer, rewards=rewards, is_whole=shares_all)
         own = zip(prompts, found, rewards.score(groups, at, is_training), strict=True)
-        return [[position, [vars(x) for x in map(answer, *group)]] for position, *group in own]
+        return [[position, [*map(vars, map(answer, x, scores))]] for position, x, scores in own]
 
     try:
         parts = layout.control.decide(phase, score, list)
@@ -92,7 +92,7 @@ def _with_tokens(answer: Answer, rollout: Rollout) -> Answer:
 
 def measures(answers: Sequence[Answer]) -> dict[str, list[float]]:
     """For a report, which takes the mean of each."""
-    listed = defaultdict(list)
+    listed = defaultdict[str, list[float]](list)
     for answer in answers:
         for name, value in {"reward": answer.reward, **answer.scores}.items():
             listed[name] += [] if value is None else [value]

@@ -54,7 +54,7 @@ def score_answers(
 
 
 def _line(prompt: Prompt, answer: Answer) -> bytes:
-    record = {"row": prompt.where, "prompt": prompt.given, "answer": answer.text}
+    record: dict[str, object] = {"row": prompt.where, "prompt": prompt.given, "answer": answer.text}
     record |= {"reference": prompt.reference, "scores": answer.scores}
     record |= {} if answer.reward is None else {"reward": answer.reward}
     record |= {"truncated": answer.is_truncated} | ({"notes": answer.notes} if answer.notes else {})
