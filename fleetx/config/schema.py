@@ -235,8 +235,7 @@ class GenerationConfig(Section):
     cached_tokens: Natural = key(4096, "Tokens of earlier prompts that a CPU keeps for reuse.")
     weight_type: Literal["float32", "bfloat16", "int8", "int4"] | None = key(
         None,
-        "The weights' [type](generation.md#smaller-weights) during inference. If unset, the "
-        "smallest that keeps them as they are stored, or as QLoRA trained them.",
+        "The weights' [type](generation.md#smaller-weights) during inference. If unset, as stored.",
     )
 
 

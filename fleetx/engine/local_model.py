@@ -86,7 +86,8 @@ def _without_fillers(
 
 
 class LocalModel:
-    def __init__(self, module: Module, offloads: bool = False) -> None:
+    def __init__(self, module: Module, offloads: bool = False, updates: bool = True) -> None:
+        """Only if the run `updates` them do 16-bit weights get masters."""
         config, self.layout, self.module = module.config, module.layout, module
         wish, spec = config.engine.mix_precision, module.model_spec(config)
         self.precision = module.precision = settle_precision(wish, spec, self.layout.control)
@@ -96,7 +97,11 @@ class LocalModel:
         self._source = module.initial_weights() if base_type else None
         with held_as(WeightTypes(self.precision, packing_of(base_type, self._source))):
             module.model = module.build_model()
-        self.store = ParameterStore(module.model, self.layout, self.precision, offloads)
+        if updates:
+            self.store = ParameterStore(module.model, self.layout, self.precision, offloads)
+        else:
+            amp.cast_weights(module.model, self.precision)
+            self.store = ParameterStore(module.model, self.layout)
         self.weights = self.store.weights
         has_experts = bool(spec and spec.expert_counts)  # perhaps only in other stages
         if self.layout.ep.size > 1 and not has_experts:

@@ -18,13 +18,16 @@ from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.placement import held_as, packed_weights
 from fleetx.distributed.parameters.weight_types import WeightTypes
+from fleetx.engine.local_model import LocalModel
 from fleetx.inference.engine import InferenceEngine
 from fleetx.inference.loading import FrozenModel
 from fleetx.models.setup import set_up, set_up_trained
+from fleetx.objectives.pretrain import Pretrain
 from fleetx.ops.linear import matmul
 from fleetx.ops.packed import PackedWeight
 from fleetx.ops.runtime import native
 from tests.helpers import our_logits, relative_error, small_config, train, trained_config
+from tests.parallel.traps import float16_as_on_a_gpu
 from tests.peers import random_model, their_logits
 
 TOKENS = b"To be, or not to be"
@@ -109,6 +112,19 @@ def test_no_large_matrix_is_built_in_float32(keys, precision):
         model = setup.build(Layout())
     wide = {x.info.role for x in model.parameters() if x.dtype == paddle.float32}
     assert wide - {"adapter"} == {"norm"}
+
+
+def test_a_model_that_is_only_evaluated_has_no_masters(monkeypatch):
+    float16_as_on_a_gpu(monkeypatch)
+    random_model()
+    half = "Engine.mix_precision={enable: true, dtype: float16, level: O2}"
+    config = small_config("Model.pretrained=hf", BYTES, half)
+    trained, evaluated = (LocalModel(Pretrain(config, Layout()), updates=x) for x in (True, False))
+    trained.initialize()
+    evaluated.initialize()
+    for with_master, alone in zip(trained.weights, evaluated.weights, strict=True):
+        assert with_master.values.dtype == paddle.float32 and alone.copy is None
+        assert alone.values.numpy().tobytes() == with_master.copy.numpy().tobytes()
 
 
 @pytest.mark.parametrize(
