@@ -64,7 +64,7 @@ def test_what_llama_cpp_would_not_apply_is_refused():
     trained("deepseek_v3", "train_embeddings: true")
     with pytest.raises(InputError, match=r"no place for the trained embeddings.*--base"):
         fleetx.convert("out", "adapter.gguf", "gguf-lora")
-    with pytest.raises(InputError, match="would ignore the adapter's qkv_proj"):
+    with pytest.raises(InputError, match="deepseek2 cannot apply an adapter to qkv_proj"):
         fleetx.convert("out", "adapter.gguf", "gguf-lora", allow_differences=True)
     with pytest.raises(InputError, match="cannot take --base"):
         fleetx.convert("out", "adapter.gguf", "gguf-lora", base=True)

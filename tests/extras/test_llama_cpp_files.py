@@ -29,6 +29,7 @@ GREEDY = f"Generation={{decode_strategy: greedy_search, max_dec_len: {NEW_TOKENS
 NEAR_TIE = 0.15
 LLAMA_3_2 = {"rope_type": "llama3", "factor": 32.0, "original_max_position_embeddings": 8192}
 LLAMA_3_2 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+TARGETS = {"deepseek_v3": "out_proj, linear1, linear2", "glm4_moe": "qkv_proj, linear1"}
 WITH_ADAPTER = ["--lora", "adapter.gguf"]
 
 
@@ -77,7 +78,7 @@ def train_adapter(base, lora):
 )
 def test_an_adapter_computes_what_the_merged_model_does(name):
     save(name)
-    train_adapter("hf", "targets: [out_proj, linear1, linear2]" if "deepseek" in name else "")
+    train_adapter("hf", f"targets: [{TARGETS[name]}]" if name in TARGETS else "")
     fleetx.convert("out", "model.gguf", "gguf", base=True)
     assert max(errors("out", *continued(options=WITH_ADAPTER))) < (
         5e-3 if "gemma" in name else 3e-4  # it looks GELU up in a table

@@ -85,11 +85,13 @@ def adapter_differences(model: Pretrained, tokenizer: Tokenizer | None) -> Itera
 
 def write_adapter(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
     spec, theirs, adapter = model.spec, gguf_limits.architecture_for(model), model.own_adapter()
-    latent = (x for x in spec.tensors().values() if spec.kv_lora_rank and x.target == "qkv_proj")
-    if any(tensor.name in adapter.factors for tensor in latent):
+    targets = {
+        tensor.target for tensor in spec.tensors().values() if tensor.name in adapter.factors
+    }
+    if lacking := " and ".join(x for x in theirs.cannot_adapt if x in targets):
         raise InputError(
-            "llama.cpp would ignore the adapter's qkv_proj in latent attention; write the merged "
-            "model with --to gguf, or leave qkv_proj out of Model.lora.targets"
+            f"llama.cpp's {theirs.architecture} cannot apply an adapter to {lacking}; write the "
+            "merged model with --to gguf, or train with other Model.lora.targets"
         )
     writer = gguf.GGUFWriter(path, theirs.architecture)
     writer.add_type(gguf.GGUFType.ADAPTER)

@@ -81,5 +81,6 @@ DEEPSEEK_V3 = LLAMA.derive(
         takes=(*ROUTER_KEYS, *_LATENT),
         fixed={**LLAMA_CPP_EXPERTS, "q_lora_rank": _llama_cpp_rank},
         rotates_neighbours=True,
+        cannot_adapt=("qkv_proj",),
     ),
 )

@@ -35,5 +35,6 @@ GLM4_MOE = LLAMA.derive(
         takes=(*ROUTER_KEYS, "head_dim", "attention_bias", "partial_rotary_factor", "use_qk_norm"),
         fixed=LLAMA_CPP_EXPERTS,
         layers=NORM_AFTER_ATTENTION,
+        cannot_adapt=("out_proj", "linear2"),
     ),
 )

@@ -62,6 +62,7 @@ class LlamaCpp:
     has_rope_switch: bool = False  # despite its name, rope.scaling.finetuned turns RoPE on and off
     has_windows: bool = False  # in all blocks but the last of every so many
     score_scale: Callable[[Any], float] = lambda spec: spec.head_size**-0.5
+    cannot_adapt: tuple[str, ...] = ()  # the LoRA targets that it would ignore, or abort on
     # What it demands even of a model that has none.
     needs_head: bool = False
     needs_output_bias: bool = False
