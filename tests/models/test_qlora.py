@@ -1,9 +1,12 @@
 """LoRA on a base in 8 or 4 bits, against LoRA on a float32 copy of the rounded base."""
 
+import shutil
+
 import numpy as np
 import paddle
 import pytest
 import torch
+import transformers
 
 import fleetx
 from fleetx import ops
@@ -25,6 +28,7 @@ from tests.helpers import (
     trained_config,
 )
 from tests.peers import their_logits
+from tests.rl import GRPO, prepare_prompts
 
 LORA = ["Model.lora={rank: 3, alpha: 5}", "Engine.max_steps=2"]
 INT4 = "Model.lora.base_type=int4"
@@ -50,10 +54,10 @@ def save_rounded(model, weight_type, tables=True):
     return model
 
 
-def assert_trains_as_on_rounded_weights(*keys, weight_type="int4"):
+def assert_trains_as_on_rounded_weights(*keys, weight_type="int4", report="loss"):
     train(*keys, f"Model.lora.base_type={weight_type}")
     train(*keys, "Model.pretrained=rounded", out="float")
-    for name in ("loss", "grad_norm"):
+    for name in (report, "grad_norm"):
         np.testing.assert_allclose(column(name), column(name, "float"), rtol=1e-5)
     found, expected = tensors(), tensors("float")
     assert found.keys() == expected.keys()
@@ -113,6 +117,15 @@ def test_the_reference_of_dpo_is_the_rounded_base():
     outcome = train(*keys, INT4)
     assert column("loss")[0] == pytest.approx(np.log(2), abs=1e-5)
     assert evaluate(*keys)["loss"] == pytest.approx(outcome.losses["eval"], rel=1e-5)
+
+
+@pytest.mark.parametrize("trains_tables", [False, True])
+def test_grpo_samples_from_the_rounded_base_and_refers_to_it(trains_tables):
+    prepare_prompts()
+    shutil.copytree("hf", "rounded")  # for its tokenizer
+    save_rounded(transformers.AutoModelForCausalLM.from_pretrained("hf"), "int4", not trains_tables)
+    keys = f"Model.lora.train_embeddings={trains_tables}", "Model.grpo.beta=0.1"
+    assert_trains_as_on_rounded_weights(*GRPO, *LORA, *keys, report="reward")
 
 
 def test_inference_keeps_the_base_quantized_and_can_leave_out_the_adapters():
