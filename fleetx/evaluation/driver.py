@@ -95,7 +95,7 @@ def loaded(module: Module) -> LocalModel:
     if isinstance(module, Objective):
         log.info(f"loading {module.describe()['weights']}")
         module.setup.require_room_for_weights(module.layout)
-    model = LocalModel(module)
+    model = LocalModel(module, updates=False)
     if isinstance(source := model.initialize(), Checkpoint):
         _require_same_model(source, module)
     return model
@@ -151,7 +151,7 @@ class _SplitScorer:
         """That model is gone again before the trained one loads."""
         reference = set_up_reference(self.config, trained.setup, self.layout.control)
         module = type(trained)(self.config, self.layout, reference)
-        return predict_initially(LocalModel(module), samples)
+        return predict_initially(LocalModel(module, updates=False), samples)
 
 
 def _location(setup: ModelSetup) -> Path:
