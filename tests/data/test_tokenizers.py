@@ -322,7 +322,7 @@ def test_streamed_text_only_grows_under_byte_fallback():
     class Scripted:
         border = None
 
-        def start(self, *_):
+        def start(self, *_, **__):
             self.token = next(script)
 
         advance = start

@@ -157,7 +157,7 @@ class Recites:
     def __init__(self, text):
         self.tokens = iter([*text.encode(), END])
 
-    def start(self, *_):
+    def start(self, *_, **__):
         self.rows = 50 * np.eye(257, dtype=np.float32)[[next(self.tokens)]]
 
     advance = start
