@@ -93,6 +93,10 @@ def trained_config(weights, *overrides):
     return fleetx.load_config("gpt_base", [f"Model.pretrained={weights}", *overrides])
 
 
+def logits_of(model, hidden):
+    return model.own_logits(hidden).numpy()[:, : model.spec.vocab_size]
+
+
 def our_logits(weights, tokens, *overrides):
     """At every position of one sequence."""
     import paddle
@@ -104,7 +108,7 @@ def our_logits(weights, tokens, *overrides):
         trained_config(weights, "Model.tokenizer=bytes", *overrides), Layout()
     ).model
     with paddle.no_grad():
-        return model.gather_logits(model.own_logits(model(np.array([list(tokens)]))[0]))
+        return logits_of(model, model(np.array([list(tokens)]))[0])
 
 
 def code_in(page, language):

@@ -1,7 +1,6 @@
 """The transformer. This one definition trains in every layout, decodes, and is exported."""
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
 from fleetx.distributed.mappings import context_parallel_slice, reduce_over_context
@@ -193,11 +192,6 @@ class Transformer(Layer):
         """From [rows, width] to this rank's part of the logits, of tokens or of classes."""
         head = self.score if self.spec.num_classes else self.head
         return head.own_logits(self._for_head(hidden))
-
-    def gather_logits(self, own: Tensor) -> np.ndarray:
-        if self.layout.mp.size > 1:
-            own = paddle.concat(self.layout.mp.all_gather(own).unbind(), 1)
-        return own.numpy()[:, : self.spec.vocab_size]
 
     def scores(self, hidden: Tensor, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each row of [rows, width], its label's log-probability and the likeliest token."""

@@ -18,6 +18,7 @@ from tests.finetuning import QUANTIZE
 from tests.helpers import (
     assert_same_bits,
     column,
+    logits_of,
     our_logits,
     relative_error,
     small_config,
@@ -116,7 +117,7 @@ def test_decoding_during_training_uses_the_adapters():
     assert model.blocks.chunks[0][0].mixer.kv_b_proj.lora
     view = decoding_view(model, setup)
     with paddle.no_grad():
-        expected = view.gather_logits(view.own_logits(view(np.array([PROMPT + REST]))[0]))
+        expected = logits_of(view, view(np.array([PROMPT + REST]))[0])
     found = decoded(decoder.ModelDecoder(view, 257, PrecisionPolicy(), 0))
     assert relative_error(found, expected[len(PROMPT) - 1 :]) < 1e-5
 

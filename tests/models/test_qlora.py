@@ -21,6 +21,7 @@ from tests.finetuning import CLASSIFY, INSTRUCT, LESSONS, evaluate, prepare, wri
 from tests.helpers import (
     assert_same_bits,
     column,
+    logits_of,
     our_logits,
     relative_error,
     tensors,
@@ -138,7 +139,7 @@ def test_inference_keeps_the_base_quantized_and_can_leave_out_the_adapters():
 
     def logits():
         hidden = replay(model.embed(np.array([[*b"bottles"]])))
-        return model.gather_logits(model.own_logits(hidden[0]))
+        return logits_of(model, hidden[0])
 
     with paddle.no_grad():
         recorded = logits()

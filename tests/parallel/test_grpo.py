@@ -32,8 +32,8 @@ MODES = MODES | {"ep": ["Distributed.ep_degree=2"]}
 CASES = [
     *(("plain", mode) for mode in ("dp", "mp", "pp")),
     *(("lora", mode) for mode in ("mp-sequence", "pp", "sep", "sharding-3")),
-    *(("reference", mode) for mode in ("mp-sequence", "sharding-1")),
-    *(("moe", mode) for mode in ("ep", "sharding-2")),
+    *(("reference", mode) for mode in ("mp-sequence", "sharding-2")),
+    *(("moe", mode) for mode in ("ep", "sharding-3")),
 ]
 
 
