@@ -144,6 +144,10 @@ class Module(ABC):
         """More results of an evaluation. All ranks call this, and rank 0 may write in `folder`."""
         return {}
 
+    def scoring(self) -> dict[str, Any]:
+        """JSON values that decide `best_metric`. Validations compete only if these are equal."""
+        return {}
+
     def metrics(self, split: Split, predictions: np.ndarray) -> dict[str, float]:
         """From all ranks' predictions, in order: of a split, or since the last report."""
         return {}

@@ -238,6 +238,7 @@ class Trainer:
         """Returns whether this step is the best so far on these samples."""
         state, samples, scores = self.state, self.schedule.data["eval"], self._evaluate("eval")
         data = samples.identity() | {"scored": evaluated_count(self.config, "eval", samples)}
+        data |= self.module.scoring()
         own = Validation.of(state.step, scores, data, self.module.best_metric)
         # A module's own metric need not be equal on all ranks, but the decision to save must.
         told = self.control.on_first(

@@ -19,11 +19,11 @@ from fleetx.config.data_section import (
 )
 from fleetx.config.model_section import EXACT_MATCH, OBJECTIVES, DpoConfig, GrpoConfig, MetricConfig
 from fleetx.config.objectives import METRIC, REWARDS
-from fleetx.data.finetuning.prompts import REFERENCE_FIELDS
 from fleetx.data.readers import chats
 from fleetx.data.readers.delimited import Columns
 from fleetx.data.readers.finding import Found, find_files, rereadable
 from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, RECORD_SUFFIXES, Reading, content_suffix
+from fleetx.data.readers.prompts import QUESTION_FIELDS, REFERENCE_FIELDS
 from fleetx.data.readers.records import open_data
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.models.base_model import open_named
@@ -98,7 +98,7 @@ def with_scoring_of_run(config: Config) -> Config:
         elif REWARDS not in written:
             left_out.append(quote(f"{REWARDS}=[{','.join(theirs.rewards)}]"))
     if left_out:
-        log.info(f"to score with the run's own functions, pass -o {' '.join(left_out)}")
+        log.warning(f"to score with the run's own functions, pass -o {' '.join(left_out)}")
     if METRIC in written:
         keys.pop("Model.metric", None)
     return config.updated({key: value for key, value in keys.items() if key not in written})
@@ -148,7 +148,9 @@ def _kind_of_rows(
 def _kinds_of_first_row(file: Path, dataset: DatasetConfig, has_rewards: bool) -> list[RowKind]:
     """The most particular first."""
     prompt, text = dataset.prompt_field, dataset.text_field
-    columns = Columns(one_of=["chosen", *chats.LISTS, "instruction", prompt, text])
+    columns = Columns(
+        one_of=["chosen", *chats.LISTS, "instruction", prompt, text, *QUESTION_FIELDS]
+    )
     with open_data(rereadable(file), Reading.of(dataset), columns, may_be_text=True) as opened:
         if opened.format == "text":
             return ["text"]
@@ -156,11 +158,12 @@ def _kinds_of_first_row(file: Path, dataset: DatasetConfig, has_rewards: bool) -
             raise InputError(f"{file} has no rows")
     has = chats.Row(*first).find
     is_answered = has(prompt) and has(dataset.response_field, "completion")
+    is_asked = has(prompt) or (has(*QUESTION_FIELDS) and not has(text))
     is_checkable = has(*REFERENCE_FIELDS) or dataset.rows == "prompts" or has_rewards
     fits: dict[RowKind, object] = {
         "preferences": has("chosen") and has("rejected"),
         "chats": is_answered or has(*chats.LISTS) or (has("instruction") and not has("chosen")),
-        "prompts": has(prompt) and not (is_answered or has("chosen")) and is_checkable,
+        "prompts": is_asked and is_checkable and not (is_answered or has("chosen")),
         "labelled": has(text) and has(dataset.label_field),
         "text": has(text),
     }

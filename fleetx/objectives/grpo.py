@@ -28,6 +28,7 @@ from fleetx.ops import to_device
 
 _LEAST_STD = 1e-4
 _STEPS_BETWEEN_SAMPLES = 10  # in the log
+_MOST_IDLE_STEPS = 3  # in a row, before a warning
 
 
 class _Learnt(NamedTuple):
@@ -61,7 +62,7 @@ class Grpo(Objective):
         self.iterations = self.keys.num_iterations
         self.temperature = self.config.generation.temperature
         self._groups: Groups = {}  # of the latest batch, on all ranks
-        self._has_warned = self.layout.world.rank > 0
+        self._idle_steps, self._has_warned = 0, False
 
     def prepare(self, batches: list[PackedBatch]) -> list[PackedBatch | Filler]:
         groups = self._groups_for(batches)
@@ -170,15 +171,26 @@ class Grpo(Objective):
 
     def _report(self, groups: Groups, rewards: np.ndarray) -> None:
         answers, known = [*chain(*groups.values())], rewards[~np.isnan(rewards)]
-        if (count := len(answers) - len(known)) and not self._has_warned:
-            log.warning(f"no function gave a reward to {counted(count, 'answer')} of this step")
-            self._has_warned = True
+        self._warn(rewards)
         self.report(**rollouts.measures(answers))
         self.report(
             reward_std=[known.std(ddof=1)] if len(known) > 1 else [],
             equal_rewards=_are_equal(rewards),
             entropy=[sum(x.entropy for x in answers) / sum(x.length for x in answers)],
         )
+
+    def _warn(self, rewards: np.ndarray) -> None:
+        if self.layout.world.rank > 0:
+            return
+        if (count := np.isnan(rewards).sum()) and not self._has_warned:
+            log.warning(f"no function gave a reward to {counted(count, 'answer')} of this step")
+            self._has_warned = True
+        self._idle_steps = self._idle_steps + 1 if _are_equal(rewards).all() else 0
+        if self._idle_steps == _MOST_IDLE_STEPS:
+            log.warning(
+                f"for {_MOST_IDLE_STEPS} steps, all answers of each group have had the same "
+                "reward, which teaches nothing. Unless they are all right, reward partial success"
+            )
 
     def use_initial_weights(
         self,

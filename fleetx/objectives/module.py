@@ -150,6 +150,12 @@ class TransformerModule(Module):
             self.sampler, prompts, config, self.rewards, at, lambda: folder() / name, on_progress
         )
 
+    def scoring(self) -> dict[str, Any]:
+        if not self.rewards.functions:
+            return {}
+        weights = self.rewards.weights if self.best_metric == "reward" else None
+        return {"reward_weights": weights, "max_dec_len": self.config.generation.max_dec_len}
+
     def tree_of(self, batch: Batch) -> PrefixTree | None:
         """None if this pass computes each example whole."""
         if not self.config.engine.share_prefixes or (self.model.training and self.has_dropout):

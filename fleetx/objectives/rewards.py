@@ -132,7 +132,7 @@ class RewardFunction:
         values, count = values.tolist() if hasattr(values, "tolist") else values, len(group[1])
         if not isinstance(values, list | tuple) or len(values) != count:
             given = counted(len(values), "reward") if isinstance(values, list) else shown(values)
-            wanted = f"a list with one for each of {counted(count, 'completion')}"
+            wanted = f"a list of {counted(count, 'reward')}, one for each completion"
             raise self._fault(group, None, f"returned {given}, but should return {wanted}")
         for number, value in enumerate(values):
             if value is not None and not _is_finite(value):
@@ -161,7 +161,10 @@ class Rewards:
         self.weights = {x.name: weight for x, weight in zip(self.functions, weights, strict=True)}
         if (metric := model.answer_metric) and metric not in paths:
             self.functions.append(RewardFunction(METRIC, metric, paths))
-        self.headline = next((x.name for x in self.functions if x.path == metric), "reward")
+        # Under another name, an exact match could pass for the reward of a run's own functions.
+        self.has_total = bool(paths) and self.weights != {EXACT_MATCH: 1}
+        usual = "reward" if self.has_total else EXACT_MATCH
+        self.headline = next((x.name for x in self.functions if x.path == metric), usual)
 
     def check(self, samples: PromptSamples, is_training: bool) -> None:
         if any(function.path == EXACT_MATCH for function in self._used(is_training)):

@@ -48,7 +48,7 @@ def score_answers(
 
     layout.control.on_first("the writing of the answers", write)
     means = {name: fmean(x) if x else None for name, x in measures(answers).items()}
-    if not rewards.weights:
+    if not rewards.has_total:
         del means["reward"]
     return {rewards.headline: None} | means
 

@@ -76,7 +76,7 @@ def test_an_async_function_and_a_spreadsheet_give_the_same_run():
         ("exit", "raised SystemExit", 0),
         ("nan", "returned nan; a reward is a finite number", 2),
         ("text", "returned '1'", 0),
-        ("count", "returned 3 rewards, but should return a list with one for each of 4", 0),
+        ("count", "returned 3 rewards, but should return a list of 4 rewards", 0),
         ("one", "returned 1.0, but should return a list", 0),
     ],
 )
@@ -95,6 +95,34 @@ def test_a_fault_is_named_and_loses_nothing(fault, complaint, culprit):
         for out in ("out", "unbroken"):
             train(*run, out=out)
         assert_same_bits(tensors(), tensors("unbroken"))
+
+
+def test_a_column_of_questions_gets_the_chat_template():
+    prepare_prompts()
+    write_csv(
+        "rows.csv",
+        [{"Question": x["prompt"][0]["content"], "Answer": x["answer"]} for x in PROMPTS],
+    )
+    found = []
+    for name in ("rows.csv", "prompts.jsonl"):
+        fleetx.evaluate(fleetx.api.as_config("hf", ["Generation.max_dec_len=3"]), name)
+        (path,) = Path("output").glob("*/answers.jsonl")
+        found.append([line | {"row": None} for line in lines_in(path)])
+    assert found[0] == found[1]
+    assert (found[0][7]["prompt"], found[0][7]["reference"]) == (PROMPTS[7]["prompt"], "7")
+    (completion,) = fleetx.generate("hf", [{"question": "6 x 7?", "solution": 42}])
+    assert (completion.reference, completion.prompt[-10:]) == ("42", "assistant\n")
+
+
+def test_another_reward_is_not_compared_with_the_first_and_an_idle_run_is_told(logged):
+    prepare_prompts()
+    run = [*GRPO, "Data.Train.dataset.hold_out=0.1"]
+    train(*run, "Engine.max_steps=1")
+    logged.clear()
+    outcome = train(*run, "Model.grpo.reward_weights=0")
+    assert outcome.best_checkpoint == outcome.checkpoint
+    assert "has not beaten" not in logged.text
+    assert logged.text.count("which teaches nothing") == 1
 
 
 def test_other_answers_are_other_data():
@@ -174,6 +202,7 @@ def test_eval_imports_a_runs_functions_only_if_they_are_named(logged, monkeypatc
     results = fleetx.evaluate("out", "prompts.jsonl")
     assert (results["exact_match"], results["examples"]) == (0, 20)
     assert results["completion_length"] <= 6
+    assert "reward" not in results
     assert f"pass -o '{rewards}'" in logged.text
     assert fleetx.evaluate("hf", "prompts.jsonl").keys() == results.keys()
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,10 +23,9 @@ from fleetx.data.finetuning.packing import (
 )
 from fleetx.data.finetuning.sft import ChatData
 from fleetx.data.readers.chats import Chat, Row
-from fleetx.data.readers.prompts import split_answer
+from fleetx.data.readers.prompts import QUESTION_FIELDS, split_answer
 from fleetx.data.tokenizers.base import Ids, in_batches
 
-REFERENCE_FIELDS = "answer", "solution", "reference"  # for a row that ends without an answer
 _SHOWN = 1000  # characters of the first prompt
 
 
@@ -78,6 +77,9 @@ class PromptSamples(PackedSamples):
 
 class PromptData(ChatData):
     """It takes any row that `generate` takes. A final answer becomes the reference."""
+
+    other_fields = QUESTION_FIELDS
+    template_advice = 'give messages, or name the column "question",'
 
     def encode(self, rows: SplitRows[Row]) -> tuple[Examples, Values]:
         stored, bounds, digest = bytearray(), [0], hashlib.sha256()
@@ -143,8 +145,6 @@ class PromptData(ChatData):
 
     def _asked(self, row: Row, dataset: DatasetConfig) -> _Asked:
         prompt, reference = split_answer(row.record, row.where, dataset)
-        if reference is None:
-            reference = _as_text(row.value(*REFERENCE_FIELDS))
         left_out = row.find(dataset.prompt_field, "prompt"), "completion"
         columns = {name: x for name, x in row.record.items() if name not in left_out}
         if not isinstance(prompt, Chat):
@@ -159,10 +159,3 @@ class PromptData(ChatData):
             for asked in batch:
                 ids = next(chats) if asked.is_chat else self.tokenizer.with_prefix(next(texts))
                 yield asked, np.array(ids if len(ids) else [self.tokenizer.start_of_text], np.int32)
-
-
-def _as_text(value: Any) -> str | None:
-    """A list or an object is for a reward function of the user's own."""
-    if value is None or isinstance(value, list | Mapping):
-        return None
-    return (value if isinstance(value, str) else json.dumps(value, default=str)) or None

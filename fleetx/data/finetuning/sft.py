@@ -209,14 +209,17 @@ class SftEncoder:
 
 class ChatData(FinetuningDataset[Row]):
     encoder_class = SftEncoder
+    other_fields: tuple[str, ...] = ()  # that may hold a prompt
+    template_advice = 'give "messages"'
 
     def read(self, file: Path, dataset: DatasetConfig, split: Split) -> Iterator[Row]:
-        fields = [dataset.prompt_field, *chats.FIELDS]
+        fields = [dataset.prompt_field, *chats.FIELDS, *self.other_fields]
         return (Row(*item) for item in read_records(file, fields, Reading.of(dataset)))
 
     def texts_of(self, row: Row, dataset: DatasetConfig) -> Iterator[str]:
         """Alike for a row that is saved in another format, or with another id or source."""
         fields = [*_BEFORE_THE_PROMPT, dataset.prompt_field, "input", dataset.response_field]
+        fields += self.other_fields
         names = dict.fromkeys(map(str.lower, [*fields, *_ANSWERS]))
         record = {name.strip().lower(): value for name, value in row.record.items()}
         return _texts_in([record[name] for name in names if name in record])
@@ -245,7 +248,7 @@ class ChatData(FinetuningDataset[Row]):
         if self.has_chats:
             self.files |= self._template.carried().files()
         elif not self._template.is_plain:
-            log.info('texts are used as they are; give "messages" to use the chat template')
+            log.info(f"texts are used as they are; {self.template_advice} to use the chat template")
 
     def show(self, first: str) -> None:
         log.info(f"the first example, with what is learnt in [[brackets]]:\n{first}")

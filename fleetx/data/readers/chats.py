@@ -128,6 +128,12 @@ def read_example(
     return _prompt_text(row, prompt_field, _HINT), _answer_text(row, name, needs_answer)
 
 
+def asking(row: Row, name: str, response_field: str) -> Chat:
+    """From a row in which this field is the user's message. It need not have an answer."""
+    answers = answers_in(row, row.find(response_field, "completion") or response_field, False)
+    return _chat_of(row, _question(row, name, _HINT), answers)
+
+
 def listed_chat(row: Row) -> Chat | None:
     """From a row with a list of messages."""
     return _chat_of(row, [], _messages_of(row, name)) if (name := row.find(*LISTS)) else None

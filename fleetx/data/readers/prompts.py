@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 from fleetx.common.console import log
@@ -17,8 +18,10 @@ from fleetx.data.readers.finding import find_files
 from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, GUESSED, Reading
 from fleetx.data.readers.records import open_data
 
+QUESTION_FIELDS = "question", "problem"  # a user's message, which gets the chat template
+REFERENCE_FIELDS = "answer", "solution", "reference"  # for a row that ends without an answer
 _HINT = (
-    '; a row has "prompt", "messages", "instruction", "chosen" or "text". '
+    '; a row has "prompt", "messages", "question", "instruction", "chosen" or "text". '
     "Data.Train.dataset.prompt_field names another field"
 )
 
@@ -67,7 +70,7 @@ def split_answer(given: Any, where: str, dataset: DatasetConfig) -> tuple[str | 
 def _prompts(
     path: Path, reading: Reading, columns: Sequence[str], dataset: DatasetConfig
 ) -> Iterator[str | Record]:
-    names = dataset.prompt_field, "prompt", *chats.FIELDS
+    names = dataset.prompt_field, "prompt", *chats.FIELDS, *QUESTION_FIELDS
     fields = [*dict.fromkeys([*columns[:1], *names, dataset.text_field])]
     wanted = Columns(one_of=fields, is_table=bool(columns))
     with open_data(path, reading, wanted, may_be_text=True) as file:
@@ -95,6 +98,26 @@ def _prompt(row: Row, columns: Sequence[str], dataset: DatasetConfig) -> str | R
 
 
 def _content(row: Row, dataset: DatasetConfig) -> Chat | PlainText:
+    """With its right answer, if it has one."""
+    content = _as_written(row, dataset)
+    if not isinstance(content, Chat):
+        return content if content[1] is not None else (content[0], _reference(row))
+    is_open = content.messages and content.messages[-1]["role"] != "assistant"
+    if is_open and (reference := _reference(row)):
+        answer = {"role": "assistant", "content": reference}
+        return content.with_messages([*content.messages, answer])
+    return content
+
+
+def _reference(row: Row) -> str | None:
+    """A list or an object is for a reward function of the user's own."""
+    name = row.find(*REFERENCE_FIELDS)
+    if name is None or isinstance(row.record[name], list | dict | NoneType):
+        return None
+    return str(row.value(name)) or None
+
+
+def _as_written(row: Row, dataset: DatasetConfig) -> Chat | PlainText:
     """Of a preference, the chosen side."""
     asked = row.find(dataset.prompt_field, "prompt") or dataset.prompt_field
     if all(map(row.find, chats.SIDES)):
@@ -110,4 +133,6 @@ def _content(row: Row, dataset: DatasetConfig) -> Chat | PlainText:
         return chat.with_messages(chat.messages + chats.answers_in(row, name, False))
     if row.find(asked, "instruction"):
         return chats.read_example(row, asked, dataset.response_field, needs_answer=False)
+    if (name := row.find(*QUESTION_FIELDS)) and not row.find(dataset.text_field):
+        return chats.asking(row, name, dataset.response_field)
     return row.text(dataset.text_field, _HINT), None
