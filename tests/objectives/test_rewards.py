@@ -133,6 +133,13 @@ def test_other_answers_are_other_data():
         train(*GRPO)
 
 
+def test_an_empty_prompt_is_refused():
+    prepare_prompts()
+    write_csv("rows.csv", [{"question": "6 x 7?", "level": 1}, {"question": " ", "level": 1}])
+    with pytest.raises(fleetx.InputError, match=r"rows\.csv:3: the prompt is empty"):
+        train(*GRPO, "Data.Train.dataset.input_dir=rows.csv")
+
+
 def test_exact_match_needs_the_right_answers():
     prepare_prompts()
     write_lines("prompts.jsonl", [{"prompt": row["prompt"]} for row in PROMPTS])

@@ -35,6 +35,11 @@ class _Asked(NamedTuple):
     where: str
     content: list[Any]  # what the row gives its `Prompt`
 
+    @property
+    def is_blank(self) -> bool:
+        given = self.content[0]
+        return not str(given[-1]["content"] if self.is_chat else given).strip()
+
 
 class PromptSamples(PackedSamples):
     """Each sample is one prompt. It has no targets until an objective generates them."""
@@ -125,6 +130,10 @@ class PromptData(ChatData):
         """A prompt is never cut, since that would change the question."""
         count, too_long = 0, []
         for asked, ids in self._tokenized(self._asked(row, rows.dataset) for row in rows):
+            if asked.is_blank and rows.split == "train":
+                raise InputError(
+                    f"{asked.where}: the prompt is empty; fill it in, or remove the row"
+                )
             if len(ids) < rows.length:
                 count += 1
                 yield asked, ids
