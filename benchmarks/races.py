@@ -89,10 +89,11 @@ def _job(objective: str, steps: int, shared: bool = True, bfloat16: bool = False
     return Race(title, "s", own, [peer], 3)
 
 
-def _grpo(new_tokens: int, rounds: int) -> Race:
+def _grpo(new_tokens: int, passes: list[int], rounds: int) -> Race:
+    """TRL divides a step into so many passes."""
     own = _own(rl.step_fleetx, new_tokens=new_tokens)
-    peer = _peer("TRL", rl.step_trl, new_tokens=new_tokens)
-    return Race(f"GRPO step, {new_tokens} new tokens", "s", own, [peer], rounds)
+    peers = [_peer(f"TRL in {n}", rl.step_trl, new_tokens=new_tokens, passes=n) for n in passes]
+    return Race(f"GRPO step, {new_tokens} new tokens", "s", own, peers, rounds)
 
 
 def _first_token() -> Race:
@@ -217,8 +218,8 @@ RACES: dict[str, Callable[[], Race]] = {
     "sft-job-unshared": partial(_job, "sft", 6, shared=False),
     "bf16-sft-job": partial(_job, "sft", 6, bfloat16=True),
     "bf16-dpo-job": partial(_job, "dpo", 3, bfloat16=True),
-    "grpo-step": partial(_grpo, 12, 5),
-    "grpo-step-long": partial(_grpo, 256, 2),
+    "grpo-step": partial(_grpo, 12, [1, 4], 5),
+    "grpo-step-long": partial(_grpo, 256, [4], 2),
     "first-token": _first_token,
     "time-to-loss": _time_to_loss,
     "adamw": _adamw,

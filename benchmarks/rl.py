@@ -21,8 +21,11 @@ PROMPTS, SAMPLES = 4, 8
 _SYSTEM_WORDS = 40  # a prompt then has about 75 tokens
 _STEPS = 100
 _TRL = {"num_generations": SAMPLES, "bf16": False, "learning_rate": 2e-5}
-# A group at a time, since the whole step's activations take 20 GiB with long answers.
-_TRL |= {"per_device_train_batch_size": SAMPLES, "gradient_accumulation_steps": PROMPTS}
+
+
+def _in_passes(count: int) -> dict[str, int]:
+    size = PROMPTS * SAMPLES // count
+    return {"per_device_train_batch_size": size, "gradient_accumulation_steps": count}
 
 
 def checksum(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
@@ -44,7 +47,7 @@ def step_fleetx(new_tokens: int, model: str = MODEL) -> None:
     fleetx.train(config, callbacks=[lambda event: end_turn(1)])
 
 
-def step_trl(new_tokens: int, model: str = MODEL) -> None:
+def step_trl(new_tokens: int, passes: int, model: str = MODEL) -> None:
     import transformers
 
     from benchmarks.trl_job import trainer_for
@@ -55,7 +58,8 @@ def step_trl(new_tokens: int, model: str = MODEL) -> None:
 
     write_rows("grpo", PROMPTS * _STEPS, True, 0, _SYSTEM_WORDS)
     lengths = {"max_completion_length": new_tokens}
-    settings = _TRL | lengths | {"generation_kwargs": {"min_new_tokens": new_tokens}}
+    settings = _TRL | _in_passes(passes) | lengths
+    settings |= {"generation_kwargs": {"min_new_tokens": new_tokens}}
     more = {"reward_funcs": checksum, "callbacks": [Turns()]}
     trainer_for("grpo", model, ROWS, OUTPUT, settings, **more).train()
 
@@ -70,7 +74,7 @@ def tutorial_scores(seed: int, folder: Path) -> list[float]:
     keys += ["Engine.eval_freq=-1", f"Engine.save_load.output_dir={outputs[0]}"]
     fleetx.train(config := fleetx.load_config(ROOT / "projects/rl/orders.yaml", keys))
 
-    settings = _TRL | {"seed": seed, "max_steps": config.engine.max_steps}
+    settings = _TRL | _in_passes(PROMPTS) | {"seed": seed, "max_steps": config.engine.max_steps}
     settings["learning_rate"] = config.optimizer.lr.learning_rate
     settings["max_completion_length"] = limit = config.generation.max_dec_len
     job = ["benchmarks.trl_job", "grpo", MODEL, data / "train.jsonl", outputs[1]]

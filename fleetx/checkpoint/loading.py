@@ -1,5 +1,6 @@
 """Fills a model's weights from stored ones, a slice at a time."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -58,23 +59,21 @@ def load_weight(weight: Weight | Frozen, source: TensorSource) -> None:
         write_values(weight.values, read_shard(source, shard.narrow(0, first, rows)), first * width)
 
 
-def fault_in(weights: list[Frozen]) -> None:
-    """Gives new packed weights their pages, with each thread far from the others.
+def with_pages(weights: list[Weight | Frozen]) -> Iterator[Weight | Frozen]:
+    """Yields them in order, while other threads give the next packed ones their pages.
 
-    The threads that pack them would meet on each huge page, and wait for one another.
+    A page's first touch costs as much as filling it does.
     """
 
-    def touch(pieces: list[np.ndarray]) -> None:
-        for piece in pieces:
-            piece[::_TOUCHED_EVERY] = 0
-            heartbeat.beat()
+    def touched(weight: Weight | Frozen) -> Weight | Frozen:
+        if isinstance(weight, Frozen) and isinstance(weight.memory, np.ndarray):
+            for start in range(0, len(weight.memory), _PIECE):
+                weight.memory[start : start + _PIECE : _TOUCHED_EVERY] = 0
+                heartbeat.beat()
+        return weight
 
-    arrays = (x.memory for x in weights if isinstance(x.memory, np.ndarray))
-    pieces = [x[at : at + _PIECE] for x in arrays for at in range(0, len(x), _PIECE)]
-    if (threads := thread_count()) > 1 and pieces:
-        each = -(-len(pieces) // threads)
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(touch, (pieces[at : at + each] for at in range(0, len(pieces), each))))
+    with ThreadPoolExecutor(max(1, thread_count() - 1)) as pool:
+        yield from pool.map(touched, weights)
 
 
 def random_source(info: ParameterInfo, seed: int) -> TensorSource:

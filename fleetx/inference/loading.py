@@ -5,7 +5,13 @@ from dataclasses import replace
 import paddle
 from paddle import Tensor
 
-from fleetx.checkpoint.loading import fault_in, load_weight, packing_of, random_source, with_inputs
+from fleetx.checkpoint.loading import (
+    load_weight,
+    packing_of,
+    random_source,
+    with_inputs,
+    with_pages,
+)
 from fleetx.checkpoint.source import Computed, TensorSource, read_shard
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -78,11 +84,11 @@ def load_transformer(setup: ModelSetup, layout: Layout, types: WeightTypes) -> T
     amp.cast_weights(model, types.precision)
     quantizers = {layer.weight.info: quantizer for layer, quantizer in quantized_layers(model)}
     weights: list[Weight | Frozen] = [*ParameterStore(model, layout).weights]
-    weights += (packed := packed_weights(model))
-    fault_in(packed)
+    # The tables come last, so that reading does not wait for their pages.
+    weights += sorted(packed_weights(model), key=lambda x: x.info.role == "vocabulary")
     stored = setup.pretrained.weights if setup.pretrained else None
     # A quantizer rounds its layer's weight, so its scales come first.
-    for weight in sorted(weights, key=lambda weight: weight.info in quantizers):
+    for weight in with_pages(sorted(weights, key=lambda weight: weight.info in quantizers)):
         info = weight.info
         if info.role == "adapter" and not (stored and info.shard.name in stored.shapes):
             continue  # a base alone, to which zeros add nothing

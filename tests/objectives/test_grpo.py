@@ -131,9 +131,10 @@ def test_losses_gradients_and_reports_match_trl(settings):
         {"kl": "kl"} if "beta" in settings else {}
     )
     names |= {"entropy": "entropy"} if len(settings) == 1 else {}
+    every = settings.get("num_iterations", 1)  # TRL reports rewards only when it samples
     for own, its in names.items():
-        for record, report in zip(records(), reports, strict=True):
-            assert record[own] == pytest.approx(report.get(its, record[own]), abs=1e-5), own
+        found = [x.get(own) for x in records()[::every]]
+        assert found == pytest.approx([x[its] for x in reports[::every]], abs=1e-5), own
     assert 0 < statistics.mean(column("truncated")) < 1
     assert "num_iterations" not in settings or max(column("clipped")) > 0
 
