@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -41,7 +42,8 @@ def score_answers(
         answers += [answer for (answer,) in groups.values()]
 
     def write() -> None:
-        lines = map(_line, samples.prompts(everything).values(), answers)
+        line = partial(_line, has_total=rewards.has_total)
+        lines = map(line, samples.prompts(everything).values(), answers)
         (path := file()).parent.mkdir(exist_ok=True)
         path = write_keeping(path, b"".join(lines), lambda head: head.startswith(_FIRST_FIELD))
         log.info(f"wrote {counted(len(answers), 'answer')} to {path}")
@@ -53,9 +55,9 @@ def score_answers(
     return {rewards.headline: None} | means
 
 
-def _line(prompt: Prompt, answer: Answer) -> bytes:
+def _line(prompt: Prompt, answer: Answer, has_total: bool) -> bytes:
     record: dict[str, object] = {"row": prompt.where, "prompt": prompt.given, "answer": answer.text}
     record |= {"reference": prompt.reference, "scores": answer.scores}
-    record |= {} if answer.reward is None else {"reward": answer.reward}
+    record |= {"reward": answer.reward} if has_total else {}
     record |= {"truncated": answer.is_truncated} | ({"notes": answer.notes} if answer.notes else {})
     return (json.dumps(record, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
