@@ -106,7 +106,7 @@ def prepare_to_stop():
         {"loss_type": "grpo", "beta": 0.2, "scale_rewards": "batch"},
         {"loss_type": "dr_grpo", "scale_rewards": "none", "mask_truncated_completions": True},
         {"num_iterations": 2, "beta": 0.1, "epsilon": 0.1, "epsilon_high": 0.15},
-        {"num_iterations": 2, "importance_sampling_level": "sequence", "epsilon": 0.05}
+        {"num_iterations": 2, "importance_sampling_level": "sequence", "epsilon": 0.3}
         | {"mask_truncated_completions": True},
     ],
     ids=lambda settings: " ".join(settings) or "defaults",

@@ -1,6 +1,5 @@
 """GRPO on several ranks against one process."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -69,7 +68,7 @@ def test_a_layout_draws_the_samples_of_one_process_and_learns_alike(folder, job,
         assert column("reward", out, split) == pytest.approx(column("reward", reference, split))
     answers = [sorted((run / "answers").iterdir())[-1].read_text() for run in runs]
     assert answers[0] == answers[1]
-    assert json.loads(answers[0].partition("\n")[0])["answer"]
+    assert answers[0].count('"answer": ') == 5
 
 
 def test_a_batch_gets_its_second_step_in_another_layout(folder):
@@ -85,7 +84,8 @@ def test_a_fault_on_one_rank_saves_the_run(folder, monkeypatch):
     assert saved_steps("faulty") == [2]
 
 
+@pytest.mark.slow
 def test_verify_needs_neither_the_rewards_nor_their_columns(folder, monkeypatch):
     monkeypatch.chdir(folder)
-    keys = [*GRPO, *JOBS["lora"], "Distributed.mp_degree=2"]
+    keys = [*GRPO, *JOBS["lora"], "Distributed.mp_degree=2", "Model.lora.base_type=int4"]
     assert main(["verify", "-c", str(SMALL), "-o", *keys]) == 0

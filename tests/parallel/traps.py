@@ -219,14 +219,14 @@ def hooks_without_the_accumulation_count(patch):
     """Hooks sum the norms' and biases' gradients after every pass, not once per step."""
     build = ParameterStore.__init__
 
-    def with_hooks(store, model, layout, precision):
+    def with_hooks(store, model, layout, *more):
         for parameter in model.parameters():
             if placements_of(parameter)["mp"] is Placement.PARTIAL:
                 place(parameter, "mp", Placement.REPLICATED)
                 parameter._register_backward_hook(
                     lambda parameter=parameter: layout.mp.all_reduce(parameter.grad)
                 )
-        build(store, model, layout, precision)
+        build(store, model, layout, *more)
 
     patch.setattr(ParameterStore, "__init__", with_hooks)
 
