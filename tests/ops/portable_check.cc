@@ -181,7 +181,7 @@ int main() {
     print("matmul", y);
   }
   for (Index flags = 0; flags < 16; ++flags) {
-    Either left{a, flags & 4}, right{b, flags & 8};
+    Either left{a, flags / 4 % 2}, right{b, flags / 8};
     fleetx_matmul_bfloat16(left.filled(), flags & 1, right.filled(), flags & 2, bias.data(), y.data(), flags % 3, rows,
                            width, depth, left.is_16, right.is_16);
     print("matmul_of_pairs", y);
