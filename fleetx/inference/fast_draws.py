@@ -39,7 +39,7 @@ def _kernel_draws(logits: Tensor, draws: Sequence[Draw], tokens: int, model_toke
     rows, width = logits.shape
     if not (0 < tokens <= model_tokens <= width and all(0 <= x.row < rows for x in draws)):
         raise ValueError("a draw lies outside the logits")
-    values = logits.numpy() if any(draw.adjusted for draw in draws) else np.empty(0)
+    values = logits.numpy() if any(draw.adjusted for draw in draws) else np.empty(0, np.float32)
     copies = [x.adjusted(values[x.row, :tokens]) if x.adjusted else None for x in draws]
     table, first = np.empty(len(draws), _DRAW), native.address(logits)
     for number, (draw, copy) in enumerate(zip(draws, copies, strict=True)):

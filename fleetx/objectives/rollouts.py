@@ -90,7 +90,7 @@ def _with_tokens(answer: Answer, rollout: Rollout) -> Answer:
     return replace(answer, tokens=tokens, log_probs=log_probs, text=rollout.plain_text)
 
 
-def measures(answers: Sequence[Answer]) -> dict[str, list[float]]:
+def measures(answers: Sequence[Answer]) -> dict[str, Sequence[float]]:
     """For a report, which takes the mean of each."""
     listed = defaultdict[str, list[float]](list)
     for answer in answers:
