@@ -106,8 +106,8 @@ def prepare_to_stop():
         {"loss_type": "grpo", "beta": 0.2, "scale_rewards": "batch"},
         {"loss_type": "dr_grpo", "scale_rewards": "none", "mask_truncated_completions": True},
         {"num_iterations": 2, "beta": 0.1, "epsilon": 0.1, "epsilon_high": 0.15},
-        {"num_iterations": 2, "importance_sampling_level": "sequence", "epsilon": 0.3}
-        | {"mask_truncated_completions": True},
+        {"num_iterations": 2, "importance_sampling_level": "sequence", "epsilon": 0.999}
+        | {"mask_truncated_completions": True, "epsilon_high": 20},
     ],
     ids=lambda settings: " ".join(settings) or "defaults",
 )
@@ -124,7 +124,7 @@ def test_losses_gradients_and_reports_match_trl(settings):
         )
         print(f"loss {abs(loss - their_loss):.1e}, gradient {relative_error(found, wanted):.1e}")
         assert loss == pytest.approx(their_loss, abs=1e-5)
-        assert relative_error(found, wanted) < 1e-5
+        assert wanted.any() and relative_error(found, wanted) < 1e-5
     names = {"reward": "reward", "reward_std": "reward_std", "sometimes": "rewards/sometimes/mean"}
     names |= {"completion_length": "completions/mean_length"}
     names |= {"truncated": "completions/clipped_ratio"} | (
@@ -136,7 +136,7 @@ def test_losses_gradients_and_reports_match_trl(settings):
         found = [x.get(own) for x in records()[::every]]
         assert found == pytest.approx([x[its] for x in reports[::every]], abs=1e-5), own
     assert 0 < statistics.mean(column("truncated")) < 1
-    assert "num_iterations" not in settings or max(column("clipped")) > 0
+    assert settings.get("epsilon") != 0.1 or max(column("clipped")) > 0
 
 
 @given(

@@ -23,8 +23,8 @@ pytestmark = pytest.mark.reliability
 
 KILLS = [
     ("fleetx.inference.decoder:ModelDecoder", "advance", 14),  # within a rollout
-    ("fleetx.objectives.rewards:RewardFunction", "_numbers", 10),  # between two rewards
-    ("fleetx.objectives.grpo:Grpo", "loss", 4),  # in a batch's second step
+    ("fleetx.objectives.rewards:RewardFunction", "_numbers", 6),  # between two rewards
+    ("fleetx.objectives.grpo:Grpo", "loss", 2),  # in a batch's second step
     ("fleetx.objectives.validation", "write_keeping", 1),
     ("fleetx.optim.optimizer:Optimizer", "step", 3),
 ]
