@@ -51,8 +51,9 @@ class Example(NamedTuple):
         """The targets that `border` tokens predict get an example of their own."""
         if border is None or not self.scored[0] < border <= self.scored[-1]:
             return [self]
-        count = self.scored.searchsorted(border)
-        first = Example(self.tokens[:border], self.scored[:count], self.targets[:count])
+        first = self.cut(border)
+        assert first
+        count = len(first.scored)
         return [first, Example(self.tokens, self.scored[count:], self.targets[count:])]
 
 

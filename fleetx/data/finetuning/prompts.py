@@ -31,14 +31,12 @@ _SHOWN = 1000  # characters of the first prompt
 
 class _Asked(NamedTuple):
     text: str  # as the model sees it
-    is_chat: bool
-    where: str
-    content: list[Any]  # what the row gives its `Prompt`
+    prompt: Prompt  # still without its ids
 
     @property
     def is_blank(self) -> bool:
-        given = self.content[0]
-        return not str(given[-1]["content"] if self.is_chat else given).strip()
+        given = self.prompt.given
+        return not (given if isinstance(given, str) else str(given[-1]["content"])).strip()
 
 
 class PromptSamples(PackedSamples):
@@ -93,16 +91,16 @@ class PromptData(ChatData):
 
         def examples() -> Iterator[list[Example]]:
             for asked, ids in self._fitting(rows):
-                _, reference, columns = asked.content
+                where, given, _, reference, columns = asked.prompt
                 digest.update(json.dumps([reference, columns], default=str).encode())
-                stored.extend(json.dumps([asked.where, *asked.content], default=str).encode())
+                stored.extend(json.dumps([where, given, reference, columns], default=str).encode())
                 bounds.append(len(stored))
                 names.update(dict.fromkeys(columns))
                 facts["first"] = facts["first"] or asked.text[-_SHOWN:]
-                facts["has_chats"] |= asked.is_chat
+                facts["has_chats"] |= asked.prompt.is_chat
                 if reference is None:
                     count, first = facts["without_reference"]
-                    facts["without_reference"] = [count + 1, first or asked.where]
+                    facts["without_reference"] = [count + 1, first or where]
                 last = np.array([len(ids) - 1], np.int32)
                 yield [Example(ids, last, ids[last])]
 
@@ -130,18 +128,17 @@ class PromptData(ChatData):
         """A prompt is never cut, since that would change the question."""
         count, too_long = 0, []
         for asked, ids in self._tokenized(self._asked(row, rows.dataset) for row in rows):
+            where = asked.prompt.where
             if asked.is_blank and rows.split == "train":
-                raise InputError(
-                    f"{asked.where}: the prompt is empty; fill it in, or remove the row"
-                )
+                raise InputError(f"{where}: the prompt is empty; fill it in, or remove the row")
             if len(ids) < rows.length:
                 count += 1
                 yield asked, ids
                 continue
-            too_long.append(asked.where)
+            too_long.append(where)
             if rows.split == "train" and not rows.dataset.allow_truncation:
                 raise InputError(
-                    f"{asked.where}: the prompt has {len(ids):,} tokens, and must have fewer than "
+                    f"{where}: the prompt has {len(ids):,} tokens, and must have fewer than "
                     f"dataset.max_seq_len, {rows.length:,}; raise that, or leave out such rows "
                     "with dataset.allow_truncation=true"
                 )
@@ -157,14 +154,15 @@ class PromptData(ChatData):
         left_out = row.find(dataset.prompt_field, "prompt"), "completion"
         columns = {name: x for name, x in row.record.items() if name not in left_out}
         if not isinstance(prompt, Chat):
-            return _Asked(prompt, False, row.where, [prompt, reference, columns])
+            return _Asked(prompt, Prompt(row.where, prompt, [], reference, columns))
         text = self._template.render_whole(prompt, add_generation_prompt=True)
-        return _Asked(text, True, row.where, [prompt.messages, reference, columns])
+        return _Asked(text, Prompt(row.where, prompt.messages, [], reference, columns))
 
     def _tokenized(self, prompts: Iterable[_Asked]) -> Iterator[tuple[_Asked, Ids]]:
         for batch in in_batches(prompts, lambda asked: len(asked.text)):
-            chats = iter(self._template.encode([x.text for x in batch if x.is_chat]))
-            texts = iter(self.tokenizer.encode([x.text for x in batch if not x.is_chat]))
+            chats = iter(self._template.encode([x.text for x in batch if x.prompt.is_chat]))
+            texts = iter(self.tokenizer.encode([x.text for x in batch if not x.prompt.is_chat]))
             for asked in batch:
-                ids = next(chats) if asked.is_chat else self.tokenizer.with_prefix(next(texts))
+                is_chat = asked.prompt.is_chat
+                ids = next(chats) if is_chat else self.tokenizer.with_prefix(next(texts))
                 yield asked, np.array(ids if len(ids) else [self.tokenizer.start_of_text], np.int32)
