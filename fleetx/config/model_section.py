@@ -5,83 +5,37 @@ from datetime import date
 from functools import partial
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from fleetx.config.data_section import RowKind
+from fleetx.config.architecture_sections import MoeConfig, RopeScalingConfig
 from fleetx.config.fields import (
     BelowOne,
     Count,
     Limit,
     Listed,
     Natural,
-    NonNegative,
     Positive,
     Section,
     key,
     spelt,
 )
+from fleetx.config.objective_sections import (
+    OBJECTIVES,
+    DpoConfig,
+    GrpoConfig,
+    LossConfig,
+    MetricConfig,
+    MetricName,
+    reward_name,
+)
 from fleetx.spec.block import MoeSpec
 from fleetx.spec.families import FAMILIES, Family
-from fleetx.spec.rope import ROPE_KEYS
 
 ActivationName = Literal["gelu_new", "gelu", "relu", "silu"]
 DROPOUT_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 LinearName = Literal["qkv_proj", "out_proj", "linear1", "linear2"]
-LossName = Literal["CrossEntropyLoss", "MSELoss", "L1Loss"]
-MetricName = Literal["Accuracy", "AccuracyAndF1", "Mcc", "PearsonAndSpearman"]
-METRIC_NAMES = [*get_args(MetricName), "ExactMatch"]
 MODULES = ["GPTModule", "GPTFinetuneModule", "GPTGenerationModule", "GPTEvalModule"]
-# Each of ours, with the rows that it reads.
-OBJECTIVES: dict[str, RowKind] = {
-    "pretrain": "text",
-    "sft": "chats",
-    "dpo": "preferences",
-    "classify": "labelled",
-    "grpo": "prompts",
-}
-EXACT_MATCH = "exact_match"  # the built-in reward
 Day = Annotated[str, AfterValidator(lambda text: date.fromisoformat(text).isoformat())]
-
-
-class RopeScalingConfig(Section):
-    rope_type: Literal["linear", "llama3", "yarn", "longrope"] = Field(
-        description="Stretches the context."
-    )
-    factor: Positive = Field(description="Multiplies the context length.")
-    original_max_position_embeddings: Count | None = key(
-        None, "The unstretched length, for all types but `linear`."
-    )
-    low_freq_factor: Positive | None = key(
-        None, "`llama3` fully slows channels that turn fewer times in that length. If unset, 1."
-    )
-    high_freq_factor: Positive | None = key(
-        None, "`llama3` keeps channels that turn more times. If unset, 4."
-    )
-    beta_slow: Positive | None = key(None, "YaRN's `low_freq_factor`. If unset, 1.")
-    beta_fast: Positive | None = key(None, "YaRN's `high_freq_factor`. If unset, 32.")
-    truncate: bool | None = key(None, "Rounds YaRN's limits to whole channels. If unset, `true`.")
-    attention_factor: Positive | None = key(
-        None, "Multiplies the turned channels. If unset, for YaRN 1 + 0.1 ln `factor`."
-    )
-    mscale: NonNegative | None = key(None, "DeepSeek's weight for that logarithm.")
-    mscale_all_dim: NonNegative | None = key(None, "DeepSeek's weight for it in all channels.")
-    short_factor: tuple[Positive, ...] | None = key(None, "LongRoPE's divisor for each frequency.")
-    long_factor: tuple[Positive, ...] | None = key(
-        None, "Its divisors in sequences beyond the unstretched length."
-    )
-
-    @model_validator(mode="after")
-    def _check(self) -> "RopeScalingConfig":
-        own = ROPE_KEYS[self.rope_type]
-        if foreign := sorted(self.model_fields_set - {"rope_type", "factor", *own}):
-            raise ValueError(f"{self.rope_type} has no {foreign[0]}")
-        if own and not self.original_max_position_embeddings:
-            raise ValueError(f"{self.rope_type} needs original_max_position_embeddings")
-        if self.rope_type == "longrope" and not (self.short_factor and self.long_factor):
-            raise ValueError("longrope needs short_factor and long_factor")
-        if (self.low_freq_factor or 1) >= (self.high_freq_factor or 4):
-            raise ValueError("low_freq_factor should be below high_freq_factor")
-        return self
 
 
 def _dropout(where: str) -> Any:
@@ -105,94 +59,6 @@ class LoraConfig(Section):
     base_type: Literal["int8", "int4"] | None = key(
         None, "Keeps the frozen base in 8 or 4 bits (QLoRA). If unset, in floating point."
     )
-
-
-class MoeConfig(Section):
-    num_experts: Annotated[Count, Field(le=4096)] | None = key(
-        None, "Experts per block, over all ranks. If unset, the family's."
-    )
-    top_k: Count | None = key(None, "Experts per token. If unset, the family's.")
-    norm_topk_prob: bool | None = key(
-        None,
-        "Scales the chosen experts' weights to sum to 1. If unset, `true`, except for Qwen and "
-        "top-1 `gpt2`.",
-    )
-    routed_scaling_factor: Positive | None = key(None, "Multiplies those weights (DeepSeek, GLM).")
-    n_group: Count | None = key(None, "Groups of experts (DeepSeek, GLM). If unset, 1.")
-    topk_group: Count | None = key(None, "The groups from which a token chooses. If unset, 1.")
-    num_shared_experts: Natural | None = key(
-        None, "Experts that every token passes (DeepSeek, ERNIE, GLM)."
-    )
-    shared_ffn_hidden_size: Count | None = key(
-        None, "The width of the shared expert (Granite 4, Qwen2-MoE)."
-    )
-
-
-class DpoConfig(Section):
-    beta: Positive = key(0.1, "Higher values keep the model closer to its reference.")
-
-
-def _reward_name(given: Any) -> Any:
-    is_ours = isinstance(given, str) and given.lower().replace("_", "") == "exactmatch"
-    return EXACT_MATCH if is_ours else given
-
-
-def _scaling(given: Any) -> Any:
-    """TRL also takes true and false."""
-    return {"true": "group", "false": "none"}.get(str(given).lower(), given)
-
-
-class GrpoConfig(Section):
-    rewards: Annotated[
-        Listed[Annotated[str, BeforeValidator(_reward_name)]], Field(min_length=1)
-    ] = key([EXACT_MATCH], "[Reward functions](rl.md#rewards), each as `package.file.function`.")
-    reward_weights: Listed[float] | None = key(None, "One for each function. If unset, 1.")
-    num_generations: Annotated[Count, Field(ge=2)] = key(8, "Completions in a prompt's group.")
-    loss_type: Literal["dapo", "grpo", "dr_grpo"] = key(
-        "dapo", "Averages over the step's tokens, over each completion's, or over `max_dec_len`."
-    )
-    scale_rewards: Annotated[Literal["group", "batch", "none"], BeforeValidator(_scaling)] = key(
-        "group", "Divides advantages by the standard deviation of these rewards."
-    )
-    beta: NonNegative = key(0.0, "Weighs the KL divergence from the initial model.")
-    epsilon: Positive = key(0.2, "Clips the ratio of new to old probability at 1 - `epsilon`.")
-    epsilon_high: Positive | None = key(None, "Clips it at 1 + this. If unset, `epsilon`.")
-    num_iterations: Count = key(1, "Steps that learn from each batch of completions.")
-    importance_sampling_level: Literal["token", "sequence"] = key(
-        "token", "Takes that ratio for each token, or one for the completion (GSPO)."
-    )
-    mask_truncated_completions: bool = key(False, "Gives no loss to those that reach the limit.")
-
-    @model_validator(mode="after")
-    def _check(self) -> "GrpoConfig":
-        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
-            raise ValueError(f"needs one of reward_weights for each of {len(self.rewards)} rewards")
-        if len(set(self.rewards)) < len(self.rewards):
-            raise ValueError("should name each of its rewards once")
-        return self
-
-
-class LossChoice(Section):
-    name: LossName | None = key(None, "A classifier's loss. If unset, the other split's or task's.")
-
-
-class LossConfig(Section):
-    train: LossChoice = LossChoice()
-    eval: LossChoice = LossChoice()
-
-
-class MetricChoice(Section):
-    name: Annotated[str, BeforeValidator(partial(spelt, words=METRIC_NAMES))] | None = key(
-        None,
-        "A classifier's `Accuracy`, `AccuracyAndF1`, `Mcc` or `PearsonAndSpearman`. `eval` may "
-        "[score generated answers](evaluation.md#generated-answers) by `ExactMatch` or a reward "
-        "function. If unset, for `eval`, that of `train` or the task.",
-    )
-
-
-class MetricConfig(Section):
-    train: MetricChoice = MetricChoice()
-    eval: MetricChoice = MetricChoice()
 
 
 class ModelConfig(Section):
@@ -332,7 +198,7 @@ class ModelConfig(Section):
     def answer_metric(self) -> str | None:
         """The reward function that scores generated answers in validation."""
         name = self.metric.eval.name if self.metric else None
-        return None if name in get_args(MetricName) else _reward_name(name)
+        return None if name in get_args(MetricName) else reward_name(name)
 
     @property
     def chat_day(self) -> date | None:

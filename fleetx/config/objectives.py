@@ -11,14 +11,13 @@ from fleetx.common.errors import either, suggestion
 from fleetx.common.machine import hush_paddle_import
 from fleetx.config.data_section import DATASETS, WITH_PROMPTS, RowKind
 from fleetx.config.fields import ConfigError
-from fleetx.config.model_section import (
-    DROPOUT_KEYS,
+from fleetx.config.model_section import DROPOUT_KEYS, ModelConfig
+from fleetx.config.objective_sections import (
     EXACT_MATCH,
     OBJECTIVES,
     DpoConfig,
     GrpoConfig,
     MetricName,
-    ModelConfig,
 )
 from fleetx.config.schema import Config
 

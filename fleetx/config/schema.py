@@ -25,7 +25,8 @@ from fleetx.config.fields import (
     seconds_in,
     spelt,
 )
-from fleetx.config.model_section import OBJECTIVES, LinearName, ModelConfig
+from fleetx.config.model_section import LinearName, ModelConfig
+from fleetx.config.objective_sections import OBJECTIVES
 
 ScheduleName = Literal[
     "CosineAnnealingWithWarmupDecay", "LinearDecayWithWarmup", "Constant", "WarmupStableDecay"

@@ -17,7 +17,13 @@ from fleetx.config.data_section import (
     SourceConfig,
     SplitConfig,
 )
-from fleetx.config.model_section import EXACT_MATCH, OBJECTIVES, DpoConfig, GrpoConfig, MetricConfig
+from fleetx.config.objective_sections import (
+    EXACT_MATCH,
+    OBJECTIVES,
+    DpoConfig,
+    GrpoConfig,
+    MetricConfig,
+)
 from fleetx.config.objectives import METRIC, REWARDS
 from fleetx.data.readers import chats
 from fleetx.data.readers.delimited import Columns

@@ -14,7 +14,8 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.config import Config
 from fleetx.config.data_section import SourceConfig
-from fleetx.config.model_section import MetricConfig, ModelConfig
+from fleetx.config.model_section import ModelConfig
+from fleetx.config.objective_sections import MetricConfig
 from fleetx.config.parallel import Degrees
 from fleetx.config.transformer import transformer_spec, with_architecture
 from fleetx.data.finetuning import glue

@@ -12,7 +12,7 @@ from paddle import Tensor
 from fleetx.checkpoint.source import TensorSource
 from fleetx.common.console import log
 from fleetx.config.data_section import Split
-from fleetx.config.model_section import LossName
+from fleetx.config.objective_sections import LossName
 from fleetx.data.finetuning import glue
 from fleetx.data.finetuning.labelled import LabelledData
 from fleetx.data.finetuning.metrics import METRICS, choose_losses_and_metrics

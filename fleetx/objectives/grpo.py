@@ -16,7 +16,7 @@ from paddle import Tensor
 from fleetx.common.console import log
 from fleetx.common.errors import counted
 from fleetx.config.data_section import Split
-from fleetx.config.model_section import GrpoConfig
+from fleetx.config.objective_sections import GrpoConfig
 from fleetx.data.finetuning.dataset import token_unit
 from fleetx.data.finetuning.packing import Example, PackedBatch, Prompt
 from fleetx.data.samples import Samples

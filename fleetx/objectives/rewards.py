@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 from fleetx.common.errors import InputError, counted
 from fleetx.common.heartbeat import heartbeat
-from fleetx.config.model_section import EXACT_MATCH, ModelConfig
+from fleetx.config.model_section import ModelConfig
+from fleetx.config.objective_sections import EXACT_MATCH
 from fleetx.config.objectives import METRIC, REWARDS, import_named
 from fleetx.data.finetuning.packing import Prompt
 from fleetx.data.finetuning.prompts import PromptSamples

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fleetx.common.errors import InputError, either
 from fleetx.config.data_section import DataConfig, DatasetConfig, Split
-from fleetx.config.model_section import MetricName
+from fleetx.config.objective_sections import MetricName
 from fleetx.data.readers.finding import Found
 from fleetx.data.readers.formats import plain_name
 

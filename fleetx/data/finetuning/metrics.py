@@ -9,7 +9,8 @@ import numpy as np
 
 from fleetx.common.errors import InputError, either
 from fleetx.config.fields import options
-from fleetx.config.model_section import LossConfig, LossName, MetricConfig, MetricName, ModelConfig
+from fleetx.config.model_section import ModelConfig
+from fleetx.config.objective_sections import LossConfig, LossName, MetricConfig, MetricName
 
 _REGRESSION = ("MSELoss", "L1Loss", "PearsonAndSpearman")
 
