@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, ClassVar
 
-from fleetx.spec.attention import AttentionSpec, LatentAttentionSpec
-from fleetx.spec.block import Activations, BlockSpec, Branch, Mixer, MoeSpec, NormSpec, Tensors
+from fleetx.spec.assembly import block_of
+from fleetx.spec.block import Activations, BlockSpec, MoeSpec, NormSpec, Tensors
 from fleetx.spec.families import FAMILIES, GPT2, OPTION_KEYS, Family
-from fleetx.spec.feed_forward import Clamp, ExpertsSpec, MlpSpec
 from fleetx.spec.model import BlockKind, ModelSizes, ModelSpec, listable
 from fleetx.spec.rope import RopeScaling, RopeSpec
 from fleetx.spec.tensor import LoraSpec, Origin, TensorSpec
@@ -174,13 +173,7 @@ class TransformerSpec(ModelSpec):
         return scaling.stretched(positions)
 
     def block_spec(self, index: int) -> BlockSpec:
-        family, std = self.family, self.initializer_range
-        added = (x for key, layers in family.biases.items() if getattr(self, key) for x in layers)
-        # The residual stream's variance must not grow with the depth.
-        branch: dict[str, Any] = {"std": std, "output_std": std / math.sqrt(2 * self.num_layers)}
-        branch |= {"width": self.hidden_size, "biased": (*family.biased, *added)}
-        branches = self._mixer(index, branch), self._feed_forward(index, branch)
-        return BlockSpec(*branches, self.norm, family.pre_norms, family.post_norms)
+        return block_of(self, index)
 
     def embedding_tensors(self) -> Tensors:
         is_tied = self.tie_word_embeddings and self.num_classes is None
@@ -249,51 +242,6 @@ class TransformerSpec(ModelSpec):
         if (rope := small.rope) and rope.scaling:
             return replace(small, rope_scaling=rope.scaling.shrunk(_SMALL_LENGTH // 2, rope.size))
         return small
-
-    def _mixer(self, index: int, branch: dict[str, Any]) -> Mixer:
-        rope, scaling = self.rope, self.rope_scaling
-        branch = branch | {
-            "heads": self.num_attention_heads,
-            "key_value_heads": self.key_value_heads,
-            "head_size": self.head_size,
-            "dropout": self.attention_probs_dropout_prob,
-        }
-        if rope and self.kv_lora_rank:
-            sharpening = scaling.sharpening(scaling.mscale_all_dim) if scaling else 1
-            return LatentAttentionSpec(
-                query_rank=self.q_lora_rank,
-                rank=self.kv_lora_rank,
-                value_size=self.v_head_dim,
-                rope=rope,
-                scale=sharpening**2 / math.sqrt(self.head_size),
-                **branch,
-            )
-        window = None if index in self.full_attention_layers else self.sliding_window
-        if rope and window and self.sliding_rope_theta:
-            rope = replace(rope, theta=self.sliding_rope_theta, scaling=None)
-        if rope and index in self.nope_layers:  # the op also applies the gain
-            rope = replace(rope, share=0, scaling=None) if rope.gain != 1 else None
-        return AttentionSpec(
-            window=window,
-            rope=rope,
-            qk_norm=self.norm if self.use_qk_norm else None,
-            norms_across_heads=self.family.qk_norm_across_heads,
-            has_sinks=self.family.sinks,
-            **branch,
-        )
-
-    def _feed_forward(self, index: int, branch: dict[str, Any]) -> Branch:
-        clamp = Clamp(self.swiglu_alpha, self.swiglu_limit) if self.swiglu_limit else None
-        branch = branch | {
-            "activation": self.activation,
-            "is_gated": self.family.gated_mlp,
-            "clamp": clamp,
-        }
-        if index in self.mlp_only_layers:
-            return MlpSpec(inner_size=self.dense_inner_size, **branch)
-        if self.moe:
-            return ExpertsSpec(moe=self.moe, inner_size=self.ffn_hidden_size, **branch)
-        return MlpSpec(inner_size=self.ffn_hidden_size, **branch)
 
     def _borders(self) -> Sequence[int]:
         listed = {index for key in LAYER_KEYS for index in getattr(self, key)}

@@ -1,0 +1,81 @@
+"""From the built-in transformer's options to the spec of one of its blocks."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from fleetx.spec.attention import AttentionSpec, LatentAttentionSpec
+from fleetx.spec.block import BlockSpec, Branch, Mixer
+from fleetx.spec.feed_forward import Clamp, ExpertsSpec, MlpSpec
+
+if TYPE_CHECKING:
+    from fleetx.spec.transformer import TransformerSpec
+
+Fields = dict[str, Any]
+
+
+def block_of(model: TransformerSpec, index: int) -> BlockSpec:
+    family, branch = model.family, _branch_fields(model)
+    branches = _attention(model, index, branch), _feed_forward(model, index, branch)
+    return BlockSpec(*branches, model.norm, family.pre_norms, family.post_norms)
+
+
+def _branch_fields(model: TransformerSpec) -> Fields:
+    family, std = model.family, model.initializer_range
+    added = (x for key, layers in family.biases.items() if getattr(model, key) for x in layers)
+    return {
+        "width": model.hidden_size,
+        "biased": (*family.biased, *added),
+        "std": std,
+        # The residual stream's variance must not grow with the depth.
+        "output_std": std / math.sqrt(2 * model.num_layers),
+    }
+
+
+def _attention(model: TransformerSpec, index: int, branch: Fields) -> Mixer:
+    rope, scaling = model.rope, model.rope_scaling
+    branch = branch | {
+        "heads": model.num_attention_heads,
+        "key_value_heads": model.key_value_heads,
+        "head_size": model.head_size,
+        "dropout": model.attention_probs_dropout_prob,
+    }
+    if rope and model.kv_lora_rank:
+        sharpening = scaling.sharpening(scaling.mscale_all_dim) if scaling else 1
+        return LatentAttentionSpec(
+            query_rank=model.q_lora_rank,
+            rank=model.kv_lora_rank,
+            value_size=model.v_head_dim,
+            rope=rope,
+            scale=sharpening**2 / math.sqrt(model.head_size),
+            **branch,
+        )
+    window = None if index in model.full_attention_layers else model.sliding_window
+    if rope and window and model.sliding_rope_theta:
+        rope = replace(rope, theta=model.sliding_rope_theta, scaling=None)
+    if rope and index in model.nope_layers:  # the op also applies the gain
+        rope = replace(rope, share=0, scaling=None) if rope.gain != 1 else None
+    return AttentionSpec(
+        window=window,
+        rope=rope,
+        qk_norm=model.norm if model.use_qk_norm else None,
+        norms_across_heads=model.family.qk_norm_across_heads,
+        has_sinks=model.family.sinks,
+        **branch,
+    )
+
+
+def _feed_forward(model: TransformerSpec, index: int, branch: Fields) -> Branch:
+    clamp = Clamp(model.swiglu_alpha, model.swiglu_limit) if model.swiglu_limit else None
+    branch = branch | {
+        "activation": model.activation,
+        "is_gated": model.family.gated_mlp,
+        "clamp": clamp,
+    }
+    if index in model.mlp_only_layers:
+        return MlpSpec(inner_size=model.dense_inner_size, **branch)
+    if model.moe:
+        return ExpertsSpec(moe=model.moe, inner_size=model.ffn_hidden_size, **branch)
+    return MlpSpec(inner_size=model.ffn_hidden_size, **branch)
