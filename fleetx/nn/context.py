@@ -25,7 +25,10 @@ Batch = TokenBatch | PackedBatch
 
 @runtime_checkable
 class Mixer(Protocol):
-    """A layer in which tokens see each other. Only the mixer reads its `x` and its state."""
+    """A layer in which tokens see each other, with a state for each token.
+
+    Only the mixer reads its `x` and its state.
+    """
 
     layer_name: str  # in the model; a cache keeps the state by it
     state_shape: tuple[int, int, int]  # of a token on this rank: heads, parts, and a part's size
@@ -44,8 +47,39 @@ class Mixer(Protocol):
     def mix_dense(self, x: Any, context: "DenseContext") -> Tensor: ...
 
 
+@runtime_checkable
+class RecurrentMixer(Protocol):
+    """The same with one state for a whole sequence, which starts as zeros."""
+
+    layer_name: str
+    state_shapes: Sequence[tuple[int, ...]]  # of its float32 parts, for a sequence on this rank
+
+    def mix_segments(self, x: Any, tree: ops.Tree | None) -> Any:
+        """The tree counts the tokens through the batch. Without one, each row is a sequence."""
+
+    def mix_stored(self, x: Any, stores: Sequence[Tensor], carry: ops.Carry) -> Tensor:
+        """Each store is [slots, *a part's shape]."""
+
+    def mix_carried(
+        self, x: Any, state: Sequence[Tensor] | None, real: Tensor | None
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """In stock ops. Each row continues from `state`, whose parts are [rows, *shape].
+
+        `real[rows, tokens]` is 0 for padding. It also returns the state after the last real tokens.
+        """
+
+
 def mixers_of(model: nn.Layer) -> list[Mixer]:
-    return [layer for layer in model.sublayers() if isinstance(layer, Mixer)]
+    """One for each state, since a mixer that reads an earlier one's has that one's name."""
+    firsts: dict[str, Mixer] = {}
+    for layer in model.sublayers():
+        if isinstance(layer, Mixer):
+            firsts.setdefault(layer.layer_name, layer)
+    return [*firsts.values()]
+
+
+def recurrent_mixers_of(model: nn.Layer) -> list[RecurrentMixer]:
+    return [layer for layer in model.sublayers() if isinstance(layer, RecurrentMixer)]
 
 
 class Context:
@@ -53,6 +87,7 @@ class Context:
 
     _positions: Any = None
     _lasts: Any = None
+    _tree: Any = None
 
     def positions(self, hidden: Tensor, layout: Layout) -> Any:
         """Each token's position in its sequence."""
@@ -81,6 +116,9 @@ class Context:
 
     def mix(self, mixer: Mixer, x: Any) -> Any:
         return mixer.mix_rows(x)
+
+    def recur(self, mixer: RecurrentMixer, x: Any) -> Any:
+        return mixer.mix_segments(x, self._tree)
 
 
 WHOLE_ROWS = Context()
@@ -118,6 +156,10 @@ class PackedContext(Context):
         lengths = np.diff(self.starts)
         return np.repeat(lengths - 1, lengths).reshape(self._positions.shape)
 
+    @cached_property
+    def _tree(self) -> ops.Tree:
+        return ops.Tree(self.starts, np.full(len(self.starts) - 1, -1))
+
     def token_samples(self, batch: int, length: int, layout: Layout) -> TokenSamples:
         is_padding = (self.samples == 0) & (self.offsets == 0)  # it repeats the first token
         is_padding[0, 0] = False
@@ -141,11 +183,19 @@ class DenseContext(Context):
     def mix(self, mixer: Mixer, x: Any) -> Tensor:
         return mixer.mix_dense(x, self)
 
+    def recur(self, mixer: RecurrentMixer, x: Any) -> Tensor:
+        """It calls `mix_carried`, and keeps the state."""
+        raise NotImplementedError
+
     def extended(self, layer_name: str, new: Sequence[Tensor]) -> Sequence[Tensor] | None:
         """Adds the parts of the new tokens' state, each [rows, heads, tokens, size].
 
         Returns those of all tokens, or None if the rows start with these.
         """
+        raise NotImplementedError
+
+    def known(self, layer_name: str, new: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        """What `extended` returned in this pass, for a later mixer that reads the same state."""
         raise NotImplementedError
 
     def bias(self, window: int | None) -> Tensor:

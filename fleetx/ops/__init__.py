@@ -20,6 +20,7 @@ from fleetx.ops.attention import (
     tree_attention,
     window_bias,
 )
+from fleetx.ops.carry import Carry
 from fleetx.ops.dropout import DropoutMask, dropout_add, fork
 from fleetx.ops.embedding import embedding
 from fleetx.ops.gpu import to_device
