@@ -78,7 +78,7 @@ def with_pages(weights: list[Weight | Frozen]) -> Iterator[Weight | Frozen]:
 
 def random_source(info: ParameterInfo, seed: int) -> TensorSource:
     """Holds one weight's initial values."""
-    shard, draw = info.shard, partial(normal_values, seed=seed, std=info.std)
+    shard, draw = info.shard, partial(normal_values, seed=seed, std=info.std, mean=info.mean)
     return Computed("the initial values", {shard.name: shard.global_shape}, draw)
 
 

@@ -35,6 +35,7 @@ ActivationName = Literal["gelu_new", "gelu", "relu", "silu"]
 DROPOUT_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 LinearName = Literal["qkv_proj", "out_proj", "linear1", "linear2"]
 MODULES = ["GPTModule", "GPTFinetuneModule", "GPTGenerationModule", "GPTEvalModule"]
+Taps = Annotated[Count, Field(ge=2)]
 Day = Annotated[str, AfterValidator(lambda text: date.fromisoformat(text).isoformat())]
 
 
@@ -137,6 +138,19 @@ class ModelConfig(Section):
     qk_rope_head_dim: Count | None = key(None, "Its channels with RoPE. If unset, 64.")
     v_head_dim: Count | None = key(None, "The width of its values. If unset, 128.")
     rope_interleave: bool | None = key(None, "Its RoPE pairs neighbours. If unset, `true`.")
+    linear_attention_layers: list[Natural] | None = key(
+        None, "Blocks with Gated DeltaNet in place of attention. If unset, three in four (Qwen3.5)."
+    )
+    linear_num_key_heads: Count | None = key(None, "Its query and key heads. If unset, 16.")
+    linear_num_value_heads: Count | None = key(None, "Its value heads. If unset, 32.")
+    linear_key_head_dim: Count | None = key(None, "The width of its keys. If unset, 128.")
+    linear_value_head_dim: Count | None = key(None, "The width of its values. If unset, 128.")
+    linear_conv_kernel_dim: Taps | None = key(None, "Tokens in its convolution. If unset, 4.")
+    conv_layers: list[Natural] | None = key(
+        None, "Blocks with a gated short convolution in place of attention (LFM2)."
+    )
+    conv_kernel_size: Taps | None = key(None, "Tokens in that convolution. If unset, 3.")
+    conv_bias: bool | None = key(None, "Adds biases to it and to its projections.")
     norm_epsilon: Positive | None = key(None, "Added to a norm's variance. If unset, the family's.")
     tie_word_embeddings: bool | None = key(
         None, "Uses the embedding as the output head. If unset, the family's."

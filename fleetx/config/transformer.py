@@ -105,6 +105,13 @@ def check_architecture(model: ModelConfig) -> None:
             f"is {spec.key_value_heads}, which does not divide the {heads} attention heads; use "
             f"{either(divisors(heads))}",
         )
+    keys, values = spec.linear_num_key_heads, spec.linear_num_value_heads
+    if keys and values % keys:
+        raise ConfigError(
+            "Model.linear_num_key_heads",
+            f"is {keys}, which does not divide the {values} of linear_num_value_heads; use "
+            f"{either(divisors(values))}",
+        )
     _check_rope(spec)
     if model.sliding_window == 0:
         raise ConfigError("Model.sliding_window", "is 0; use 1 or more, or -1 for no window")

@@ -88,7 +88,7 @@ def _random_model(spec: TransformerSpec) -> Pretrained:
 
     def read(shard: Shard) -> np.ndarray:
         if (tensor := tensors[shard.name]).std:
-            return normal_values(shard, 0, tensor.std)
+            return normal_values(shard, 0, tensor.std, tensor.mean)
         return np.full(shard.shape, tensor.role == "norm", np.float32)
 
     return Pretrained(Computed("random weights", spec.shapes(), read), spec)

@@ -24,9 +24,14 @@ def is_hidden(info: ParameterInfo) -> bool:
     return info.role in ("attention", "mlp")
 
 
-def matrices_of(name: str, shape: tuple[int, ...]) -> list[Shard]:
-    """Q, K and V, or the gate and the up matrix, are fused along the last axis but one."""
+def matrices_of(name: str, shape: tuple[int, ...], parts: tuple[int, ...] = ()) -> list[Shard]:
+    """Those that one tensor fuses.
+
+    Without `parts`, Q, K and V, or the gate and the up matrix, lie along the last axis but one.
+    """
     whole, axis = Shard.whole(name, shape), len(shape) - 2
+    if parts:
+        return [whole.narrow(2, sum(parts[:n]), length) for n, length in enumerate(parts)]
     if len(shape) not in (3, 4):
         return [whole]
     first = shape[axis] - 2 if len(shape) == 4 else 1  # only queries are several
@@ -43,8 +48,9 @@ class Muon:
         """`weights` are this rank's pieces of the hidden tensors `infos`. All ranks call this."""
         self._momentum, self._exchanges = momentum, []
         for axes in [layout, layout.of_experts] if layout.ep.size > 1 else [layout]:
-            shapes = {x.shard.name: x.shard.global_shape for x in infos if x.sees(layout) is axes}
-            matrices = [matrix for item in shapes.items() for matrix in matrices_of(*item)]
+            own = (x for x in infos if x.sees(layout) is axes)
+            tensors = dict.fromkeys((x.shard.name, x.shard.global_shape, x.parts) for x in own)
+            matrices = [matrix for tensor in tensors for matrix in matrices_of(*tensor)]
             pieces = {n: x.shard for n, x in enumerate(weights) if x.info.sees(layout) is axes}
             group = topology.sharers(layout, of_experts=axes is not layout)
             self._exchanges.append(WholeMatrices(matrices, pieces, group, _cost))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fleetx.spec.attention import AttentionSpec, LatentAttentionSpec
 from fleetx.spec.block import BlockSpec, Branch, Mixer
 from fleetx.spec.feed_forward import Clamp, ExpertsSpec, MlpSpec
+from fleetx.spec.recurrent import ConvolutionSpec, DeltaRuleSpec
 
 if TYPE_CHECKING:
     from fleetx.spec.transformer import TransformerSpec
@@ -18,7 +19,7 @@ Fields = dict[str, Any]
 
 def block_of(model: TransformerSpec, index: int) -> BlockSpec:
     family, branch = model.family, _branch_fields(model)
-    branches = _attention(model, index, branch), _feed_forward(model, index, branch)
+    branches = _mixer(model, index, branch), _feed_forward(model, index, branch)
     return BlockSpec(*branches, model.norm, family.pre_norms, family.post_norms)
 
 
@@ -32,6 +33,29 @@ def _branch_fields(model: TransformerSpec) -> Fields:
         # The residual stream's variance must not grow with the depth.
         "output_std": std / math.sqrt(2 * model.num_layers),
     }
+
+
+def _mixer(model: TransformerSpec, index: int, branch: Fields) -> Mixer:
+    if index in model.linear_attention_layers:
+        return DeltaRuleSpec(
+            heads=model.linear_num_value_heads,
+            key_value_heads=model.linear_num_key_heads,
+            head_size=model.linear_value_head_dim,
+            key_size=model.linear_key_head_dim,
+            taps=model.linear_conv_kernel_dim,
+            norm=model.norm,
+            **branch | {"biased": ()},
+        )
+    if index in model.conv_layers:
+        biased = ("in_proj", "conv", "out_proj") if model.conv_bias else ()
+        return ConvolutionSpec(
+            heads=model.hidden_size,
+            key_value_heads=model.hidden_size,
+            head_size=1,
+            taps=model.conv_kernel_size,
+            **branch | {"biased": biased},
+        )
+    return _attention(model, index, branch)
 
 
 def _attention(model: TransformerSpec, index: int, branch: Fields) -> Mixer:

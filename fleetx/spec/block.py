@@ -114,6 +114,10 @@ class Mixer(Branch):
         """That one of `mp` ranks keeps of each token in decoding. `mp` may be an array."""
         return 2 * self.head_size * np.ceil(self.key_value_heads / mp)
 
+    def state_values(self, mp: Any) -> Any:
+        """The float32 values that it keeps of each whole sequence, besides those."""
+        return 0 * mp
+
     def scores(self, span: int) -> int:
         """Those that it writes out for each token, unless it is fused."""
         return 0

@@ -8,7 +8,8 @@ from enum import Enum
 from typing import Any, Literal
 
 # `vocabulary` is a table with a row per token. `attention` and `mlp` are a block's matrices,
-# those of its mixer and of its feed-forward part.
+# those of its mixer and of its feed-forward part. A `router` is a small matrix that gates. It stays
+# in float32, as does a `vector`, which is held flat whatever its shape.
 Role = Literal[
     "vocabulary", "embedding", "attention", "mlp", "router", "head", "adapter", "norm", "vector"
 ]
@@ -55,6 +56,8 @@ class TensorSpec:
     expert: int | None = None  # whose it is, in an MoE
     target: str | None = None  # its name in `Model.lora.targets`, which several layers may share
     used_share: float = 1  # of the tokens, those that pass through it
+    mean: float = 0.0  # of the initial values, if they have a `std`
+    parts: tuple[int, ...] = ()  # the lengths of the matrices that are fused along its third axis
 
     @property
     def layer_name(self) -> str:

@@ -32,6 +32,7 @@ _SMALL_LENGTH, _SMALL_PADDING, _SMALL_LORA_RANK = 16, 8, 4
 _SMALL_OPTIONS = {"sliding_window": 5, "query_pre_attn_scalar": 12}
 _SMALL_OPTIONS |= {"q_lora_rank": 24, "kv_lora_rank": 16}
 _SMALL_OPTIONS |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
+_SMALL_OPTIONS |= {"linear_key_head_dim": 8, "linear_value_head_dim": 16}
 ROUTER_KEYS = ("num_experts", "top_k", "norm_topk_prob")  # those that every MoE stores
 
 
@@ -64,6 +65,15 @@ class TransformerSpec(ModelSpec):
     qk_nope_head_dim: int = 0
     qk_rope_head_dim: int = 0
     v_head_dim: int = 0
+    linear_attention_layers: tuple[int, ...] = ()  # the blocks that have the gated delta rule
+    linear_num_key_heads: int = 0
+    linear_num_value_heads: int = 0
+    linear_key_head_dim: int = 0
+    linear_value_head_dim: int = 0
+    linear_conv_kernel_dim: int = 0
+    conv_layers: tuple[int, ...] = ()  # the blocks that have a gated short convolution
+    conv_kernel_size: int = 0
+    conv_bias: bool = False
     swiglu_limit: float | None = None
     swiglu_alpha: float = 1.0
     moe: MoeSpec | None = None
@@ -222,6 +232,9 @@ class TransformerSpec(ModelSpec):
             for key in LAYER_KEYS
         }
         own |= {key: size for key, size in _SMALL_OPTIONS.items() if getattr(self, key)}
+        if keys := self.linear_num_key_heads:
+            heads, group = small.num_attention_heads, min(self.linear_num_value_heads // keys, 2)
+            own |= {"linear_num_key_heads": heads, "linear_num_value_heads": group * heads}
         is_grouped = self.key_value_heads < self.num_attention_heads
         has_own_size = self.num_attention_heads * self.head_size != self.hidden_size
         size = small.hidden_size // small.num_attention_heads * (2 if has_own_size else 1)

@@ -63,6 +63,8 @@ class ParameterInfo:
     std: float = 0.0  # of the initial values; 0 leaves those that it was created with
     origin: Origin = Origin.PRETRAINED
     is_expert: bool = False
+    mean: float = 0.0  # of the initial values
+    parts: tuple[int, ...] = ()  # see `TensorSpec`
     # Under ZeRO-3 the parameter is a placeholder of one value, for a matrix of this shape.
     gathered_shape: tuple[int, ...] | None = None
     placements: Placements = field(default_factory=lambda: _UNDIVIDED)
@@ -136,7 +138,8 @@ def create_parameter(spec: TensorSpec, layout: Layout, shard: Shard | None = Non
     packed, and is then no parameter.
     """
     shard, types = shard or tensor_parallel_shard(spec, layout), _types.get() or WeightTypes()
-    info = ParameterInfo(shard, spec.role, spec.std, spec.origin, spec.expert is not None)
+    is_expert = spec.expert is not None
+    info = ParameterInfo(shard, spec.role, spec.std, spec.origin, is_expert, spec.mean, spec.parts)
     shape = [shard.size]
     if is_matrix := spec.role not in ("norm", "vector"):
         rows = spec.shard_length(layout.mp.size) if spec.split_axis == 0 else shard.shape[0]

@@ -68,19 +68,19 @@ class Weight:
 
 def initialize(weights: list[Weight], seed: int) -> None:
     for weight in weights:
-        if weight.info.std:
-            write_values(weight.values, normal_values(weight.shard, seed, weight.info.std))
+        if (info := weight.info).std:
+            write_values(weight.values, normal_values(weight.shard, seed, info.std, info.mean))
         heartbeat.beat()
 
 
-def normal_values(shard: Shard, seed: int, std: float) -> np.ndarray:
+def normal_values(shard: Shard, seed: int, std: float, mean: float = 0.0) -> np.ndarray:
     """A function of the seed, the tensor's name and the global position.
 
     Each tile of a global matrix has its own stream, so a rank draws only the tiles it meets.
     """
     whole = Shard.whole(shard.name, shard.global_shape)
     steps = [_TILE, max(1, _TILE // math.prod(shard.global_shape[2:]))]
-    if len(shard.shape) == 3:  # a gated MLP's matrix, whose last axis is the long one
+    if len(shard.shape) == 3:  # its last axis is the long one
         steps.append(_TILE)
     key = key_of(seed, "initial", shard.name)
     values = np.empty(shard.shape, np.float32)
@@ -104,7 +104,7 @@ def normal_values(shard: Shard, seed: int, std: float) -> np.ndarray:
     else:
         with ThreadPoolExecutor(thread_count()) as pool:
             list(pool.map(draw, product(*tiles)))
-    return values
+    return values + np.float32(mean) if mean else values
 
 
 def require_equal_replicas(weights: list[Weight], layout: Layout) -> None:

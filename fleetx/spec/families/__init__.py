@@ -28,3 +28,7 @@ FAMILIES = {
 }
 # The `Model` keys that only some families have.
 OPTION_KEYS = tuple(dict.fromkeys(key for family in FAMILIES.values() for key in family.options))
+_RECURRENT = "linear_attention_layers", "linear_num_key_heads", "linear_num_value_heads"
+_RECURRENT += "linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim"
+_RECURRENT += "conv_layers", "conv_kernel_size", "conv_bias"
+OPTION_KEYS = tuple(dict.fromkeys([*OPTION_KEYS, *_RECURRENT]))
