@@ -1,11 +1,15 @@
 """The transformer's rows in the table that a run starts with."""
 
+from collections import Counter
+
 from fleetx.common.errors import counted
 from fleetx.config import Config
 from fleetx.config.model_section import LoraConfig
 from fleetx.config.schema import QuantizationConfig
 from fleetx.config.transformer import transformer_spec
 from fleetx.spec.attention import LatentAttentionSpec
+from fleetx.spec.block import Mixer
+from fleetx.spec.recurrent import ConvolutionSpec, DeltaRuleSpec
 from fleetx.spec.transformer import TransformerSpec
 
 
@@ -15,6 +19,7 @@ def describe_model(config: Config, weights: str | None) -> dict[str, str]:
     rows = {
         "model": _sizes(model.name if model.architecture == "gpt2" else spec.family.title, spec),
         "architecture": _architecture(spec),
+        "mixers": _mixers(spec),
         "experts": _experts(spec),
         "router": _router(spec),
         "balance": _balance(config, spec),
@@ -57,6 +62,27 @@ def _architecture(spec: TransformerSpec) -> str | None:
         f"GLU clamped at {spec.swiglu_limit:g}" if spec.swiglu_limit else spec.activation,
         "tied head" if spec.tie_word_embeddings else "untied head",
     )
+
+
+def _mixers(spec: TransformerSpec) -> str | None:
+    """Of a hybrid."""
+    blocks: Counter[str] = Counter()
+    for kind in spec.block_kinds:
+        blocks[_mixer(kind.block.mixer)] += kind.size
+    if list(blocks) == ["attention"]:
+        return None
+    return ", ".join(f"{count} x {name}" for name, count in blocks.items())
+
+
+def _mixer(mixer: Mixer) -> str:
+    match mixer:
+        case DeltaRuleSpec():
+            keys = f"{counted(mixer.key_value_heads, 'key head')} of {mixer.key_size}"
+            values = f"{counted(mixer.heads, 'value head')} of {mixer.head_size}"
+            return f"Gated DeltaNet ({keys}, {values})"
+        case ConvolutionSpec():
+            return f"convolution over {mixer.taps} tokens"
+    return "attention"
 
 
 def _latent(spec: TransformerSpec) -> str | None:

@@ -47,7 +47,8 @@ def add_quantizers(model: nn.Layer, spec: ModelSpec, config: QuantizationConfig)
         weight.name
         for index in range(spec.num_layers)
         for key, weight in spec.block_tensors(index).items()
-        if is_chosen(weight) and key not in config.skip_tensor_map.get(f"block_{index}", ())
+        if weight.role != "router" and is_chosen(weight)
+        if (weight.target or key) not in config.skip_tensor_map.get(f"block_{index}", ())
     }
     for layer in model.sublayers():
         if isinstance(layer, Linear) and layer.spec.name in chosen:

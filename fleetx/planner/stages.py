@@ -74,6 +74,12 @@ class Stages:
         values = np.array([kind.block.mixer.cached_values(mp) for kind in kinds])
         return self.work.hidden_bytes * self.total(values)
 
+    @cached_property
+    def state_bytes(self) -> Column:
+        """Of each sequence in decoding, whatever its length."""
+        kinds, mp = self.work.spec.block_kinds, self.layouts.mp
+        return 4 * self.total(np.array([kind.block.mixer.state_values(mp) for kind in kinds]))
+
     def active(self, chosen: Choice) -> PerKind:
         """The values of a block's matrices that a token meets, wherever they lie."""
         degrees, of_layout = self.layouts.mp_degrees

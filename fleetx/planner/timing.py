@@ -136,6 +136,7 @@ def _rollouts(stage: Stages) -> Column:
     prefill = 2 * own * rollouts.prompt * in_blocks / rate
 
     cache = rows * (rollouts.prompt + rollouts.new_tokens / 2) * stage.cached_bytes
+    cache = cache + 2 * rows * stage.state_bytes  # it is written too
     read = stage.bytes_of_weights + cache + device.is_gpu * _UNPACKING * stage.packed
     token = 2 * rows * (in_blocks + head) / rate + read / device.bandwidth
     if device.is_gpu:  # a CPU replays its kernels
@@ -176,8 +177,9 @@ def _traffic_of_a_pass(stage: Stages, computing: Column) -> _Cost:
     # Ranks that share key heads reduce-scatter QKV, and all-gather its gradient.
     shared = (2 + mixer) * (work.per_kind(lambda x: x.mixer.key_value_heads) % layouts.mp > 0)
     cost += _gather(stage, "mp", stage.total(shared * 3 * mixed), stage.total(shared))
-    # The all-to-alls of QKV, and of attention's result.
-    exchanged = stage.total((2 + mixer) * 4 * mixed) / layouts.mp
+    # The all-to-alls of the mixer's projections, and of its result.
+    channels = work.per_kind(lambda block: block.mixer.exchanged_size)
+    exchanged = stage.total((2 + mixer) * channels * channel) / layouts.mp
     cost += _gather(stage, "sep", exchanged, 2 * stage.total(2 + mixer))
     _, top_k = _experts(work)
     exchanges = (4 + 2 * block) * (top_k > 0)  # to the experts and back, each way

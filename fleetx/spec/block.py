@@ -106,6 +106,11 @@ class Mixer(Branch):
     def inner_size(self) -> int:
         return self.heads * self.head_size
 
+    @property
+    def exchanged_size(self) -> int:
+        """About how many of a token's values context parallelism sends, there and back."""
+        return 4 * self.inner_size
+
     @abstractmethod
     def products(self, span: int, is_fused: bool) -> float:
         """A token's multiply-adds in forward besides the matrices', among `span` tokens."""

@@ -65,6 +65,10 @@ class DeltaRuleSpec(RecurrentSpec):
         """Of the convolution: all queries, keys and values."""
         return 2 * self.key_value_heads * self.key_size + self.inner_size
 
+    @property
+    def exchanged_size(self) -> int:
+        return self.channels + 2 * self.inner_size + 2 * self.heads
+
     def tensors(self, block: str) -> Tensors:
         module, keys = f"{block}.linear_attn", self.key_value_heads
 
