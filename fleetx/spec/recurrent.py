@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fleetx.spec.block import Activations, Mixer, NormSpec, Shape, Tensors
-from fleetx.spec.tensor import TensorSpec
+from fleetx.spec.tensor import Role, TensorSpec
 
 # A head's state starts out decaying by rate x step per token. Their logarithms have the mean and
 # the deviation of Mamba 2's, which draws rates from 1 to 16, and steps from 0.001 to 0.1.
@@ -35,10 +35,11 @@ class RecurrentSpec(Mixer):
             share = f"a rank's {own} of " if mp > 1 else ""
             yield "sep", f"is {sep}, which does not divide {share}the {self.independent}"
 
-    def _filter(self, module: str, channels: Shape) -> TensorSpec:
+    def _filter(self, module: str, channels: Shape, parts: Shape = ()) -> TensorSpec:
         """Its last tap meets the token itself. It has the deviation of PyTorch's default."""
         shape, std = (self.taps, *channels), 1 / math.sqrt(3 * self.taps)
-        return TensorSpec(f"{module}.conv.weight", shape, "vector", std, 1, "conv" in self.biased)
+        name, has_bias = f"{module}.conv.weight", "conv" in self.biased
+        return TensorSpec(name, shape, "vector", std, 1, has_bias, parts=parts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +73,7 @@ class DeltaRuleSpec(RecurrentSpec):
     def tensors(self, block: str) -> Tensors:
         module, keys = f"{block}.linear_attn", self.key_value_heads
 
-        def by_key_head(key: str, role: Any, *parts: int) -> Tensors:
+        def by_key_head(key: str, role: Role, *parts: int) -> Tensors:
             shape = self.width, keys, sum(parts)
             return {key: self._linear(module, key, role, shape, 1, target="qkv_proj", parts=parts)}
 
@@ -81,12 +82,13 @@ class DeltaRuleSpec(RecurrentSpec):
             return {key: TensorSpec(f"{module}.{key}", shape, "vector", split_axis=0, **start)}
 
         values, out = self.group * self.head_size, (self.inner_size, self.width)
+        qkv = self.key_size, self.key_size, values
         return {
             # A query, a key, the group's values, and the gates z of the group's results.
-            **by_key_head("qkvz_proj", "attention", self.key_size, self.key_size, values, values),
+            **by_key_head("qkvz_proj", "attention", *qkv, values),
             # b sets how strongly a token writes to each state, and a how fast that decays.
             **by_key_head("ba_proj", "router", self.group, self.group),
-            "conv": self._filter(module, (keys, self.channels // keys)),
+            "conv": self._filter(module, (keys, sum(qkv)), qkv),
             **by_head("A_log", _LOG_RATE),
             **by_head("dt_bias", _LOG_STEP),
             "gated_norm": self.norm.tensor(f"{module}.gated_norm", self.head_size),
