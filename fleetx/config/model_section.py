@@ -131,6 +131,16 @@ class ModelConfig(Section):
     sliding_rope_theta: Annotated[float, Field(gt=1)] | None = key(
         None, "RoPE's base in blocks with a window, which ignore `rope_scaling` (Gemma, OLMo 3)."
     )
+    global_head_dim: Count | None = key(
+        None, "A head's width in blocks without a window (Gemma 4). If unset, 512."
+    )
+    num_global_key_value_heads: Count | None = key(
+        None, "The key and value heads of those blocks. If unset, `num_key_value_heads`."
+    )
+    attention_k_eq_v: bool | None = key(None, "In those blocks, one projection gives both.")
+    num_kv_shared_layers: Natural | None = key(
+        None, "The last blocks, which reuse the keys and values of an earlier one (Gemma 4)."
+    )
     use_qk_norm: bool | None = key(None, "Normalizes each query and key (GLM).")
     kv_lora_rank: Count | None = key(None, "The width of DeepSeek's latent. If unset, 512.")
     q_lora_rank: Count | None = key(None, "The width of its queries' latent. If unset, none.")

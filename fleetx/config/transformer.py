@@ -99,12 +99,13 @@ def check_architecture(model: ModelConfig) -> None:
             f"is {heads}, which does not divide the hidden size {model.hidden_size}; use "
             f"{either(usual)}",
         )
-    if heads % spec.key_value_heads:
-        raise ConfigError(
-            "Model.num_key_value_heads",
-            f"is {spec.key_value_heads}, which does not divide the {heads} attention heads; use "
-            f"{either(divisors(heads))}",
-        )
+    for key in ("num_key_value_heads", "num_global_key_value_heads"):
+        if (count := getattr(spec, key)) and heads % count:
+            raise ConfigError(
+                f"Model.{key}",
+                f"is {count}, which does not divide the {heads} attention heads; use "
+                f"{either(divisors(heads))}",
+            )
     keys, values = spec.linear_num_key_heads, spec.linear_num_value_heads
     if keys and values % keys:
         raise ConfigError(
@@ -120,6 +121,7 @@ def check_architecture(model: ModelConfig) -> None:
     if spec.dense_ffn_hidden_size and not spec.mlp_only_layers:
         raise ConfigError("Model.dense_ffn_hidden_size", "needs Model.mlp_only_layers")
     _check_layers(model, *LAYER_KEYS)
+    _check_shared_keys(spec)
     listed = [key for key in LAYER_KEYS if getattr(model, key)]
     try:
         for spelling in model.family.spellings if listed else ():
@@ -133,6 +135,9 @@ def check_architecture(model: ModelConfig) -> None:
 def _check_rope(spec: TransformerSpec) -> None:
     if not (rope := spec.rope):
         return
+    for key in ("head_dim", "global_head_dim") if rope.is_proportional else ():
+        if (size := getattr(spec, key) or spec.head_size) % 2:
+            raise ConfigError(f"Model.{key}", f"is {size}, but rotary positions need an even size")
     if rope.size % 2 or not rope.size:
         key = "qk_rope_head_dim" if spec.kv_lora_rank else "head_dim"
         key, value = ("partial_rotary_factor", rope.share) if rope.share < 1 else (key, rope.size)
@@ -148,6 +153,17 @@ def _check_rope(spec: TransformerSpec) -> None:
         if (factors := getattr(scaling, key)) and len(factors) != rope.size // 2:
             complaint = f"has {len(factors)} values in {key}, but {rope.size // 2} pairs turn"
             raise ConfigError("Model.rope_scaling", complaint)
+
+
+def _check_shared_keys(spec: TransformerSpec) -> None:
+    for index in range(max(spec.first_reusing_layer, 0), spec.num_layers):
+        if (window := spec.window_of(index)) not in spec.key_sources:
+            raise ConfigError(
+                "Model.num_kv_shared_layers",
+                f"is {spec.num_kv_shared_layers}, which leaves no block "
+                f"{'with' if window else 'without'} a window whose keys and values block {index} "
+                "could reuse",
+            )
 
 
 def _check_layers(model: ModelConfig, *keys: str) -> None:

@@ -15,7 +15,8 @@ from fleetx.nn.linear import (
     MergedColumnParallelLinear,
     RowParallelLinear,
 )
-from fleetx.nn.mixers.attention import Rotary, SelfAttention
+from fleetx.nn.mixers.attention import SelfAttention
+from fleetx.nn.mixers.heads import Rotary
 from fleetx.nn.norm import LayerNorm, RMSNorm
 from fleetx.spec.model import ModelSpec
 from fleetx.spec.rope import RopeSpec

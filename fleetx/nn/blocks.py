@@ -1,7 +1,8 @@
 """A stack of blocks, of which each pipeline stage builds and runs its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from paddle import Tensor, nn
@@ -13,6 +14,17 @@ from fleetx.distributed.parameters.placement import mark_block
 from fleetx.nn.context import WHOLE_ROWS, Context, block_context
 from fleetx.nn.layer import Layer, all_replayable, mark_sequence_parallel, recomputed
 from fleetx.ops.runtime import randomness
+
+Named = Mapping[str, Tensor]
+
+
+class LinkedBlock(Layer):
+    """A block that takes or gives tensors beside the hidden states. `Blocks` carries them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reads: dict[str, str] = {}  # for keyword arguments of `forward`, the tensors' names
+        self.writes: str | None = None  # the name of a tensor that it returns after the states
 
 
 class Blocks(Layer):
@@ -28,15 +40,19 @@ class Blocks(Layer):
         build: Callable[[int], nn.Layer],
         layout: Layout,
         recomputes_attention: bool = False,
+        opened: Callable[[Tensor, int], tuple[Tensor, Named]] | None = None,
     ) -> None:
-        """With `recomputes_attention`, the blocks see to all recompute but `full` themselves."""
+        """With `recomputes_attention`, the blocks see to all recompute but `full` themselves.
+
+        `opened(x, chunk)` divides a chunk's input into hidden states and tensors that blocks read.
+        """
         if count < layout.chunk_count > 1:
             raise InputError(
                 f"the pipeline has {layout.chunk_count} chunks, but the model only {count} blocks; "
                 "lower Distributed.pp_degree or Model.virtual_pp_degree"
             )
         super().__init__()
-        self.layout, seed = layout, randomness.paddle_seed()
+        self.layout, self._opened, seed = layout, opened, randomness.paddle_seed()
         self.chunks: dict[int, list[nn.Layer]] = {chunk: [] for chunk in layout.own_chunks}
         self._recomputed: set[nn.Layer] = set()
         for chunk, blocks in self.chunks.items():
@@ -48,6 +64,10 @@ class Blocks(Layer):
                 granularity = layout.recompute_of(index)
                 if granularity == "full" or (granularity and not recomputes_attention):
                     self._recomputed.add(block)
+        self._last_readers = {
+            chunk: {name: block for block in blocks for name in _links(block)[0].values()}
+            for chunk, blocks in self.chunks.items()
+        }
         randomness.seed_paddle(seed, count)
         mark_sequence_parallel(self, layout)
 
@@ -57,14 +77,17 @@ class Blocks(Layer):
         chunk: int = 0,
         context: Context = WHOLE_ROWS,
         places: np.ndarray | None = None,
+        beside: Named | None = None,
     ) -> Tensor:
         """Runs one chunk. Without a pipeline, chunk 0 has all blocks.
 
         With `places`, the last block gets them as a third argument, and returns only those tokens.
+        `beside` has tensors that blocks read, and that no block of this chunk writes.
         """
-        if self.training and context is WHOLE_ROWS and places is None and self._training_replay:
+        is_plain = context is WHOLE_ROWS and places is None and not beside
+        if self.training and is_plain and self._training_replay:
             return self._training_replay(x)
-        return self._run(x, chunk, context, places)
+        return self._run(x, chunk, context, places, beside)
 
     def is_replayable(self) -> bool:
         return True
@@ -75,15 +98,31 @@ class Blocks(Layer):
         chunk: int = 0,
         context: Context = WHOLE_ROWS,
         places: np.ndarray | None = None,
+        beside: Named | None = None,
     ) -> Tensor:
         token, blocks = block_context.set(context), self.chunks[chunk]
         try:
+            x, opened = (x, {}) if self._opened is None else self._opened(x, chunk)
+            named = {**opened, **(beside or {})}
             for block in blocks:
+                reads, writes = _links(block)
+                taken = [self._take(named, name, chunk, block) for name in reads.values()]
                 call = partial(_call, block, context, places if block is blocks[-1] else None)
-                x = recomputed(call, x) if block in self._recomputed else call(x)
+                x = recomputed(call, x, *taken) if block in self._recomputed else call(x, *taken)
+                if writes:
+                    x, named[writes] = x
         finally:
             block_context.reset(token)
         return x
+
+    def _take(self, named: dict[str, Tensor], name: str, chunk: int, block: nn.Layer) -> Tensor:
+        """A tensor's last reader frees it. The others fork it, so that a kernel adds gradients."""
+        if name not in named:
+            raise InputError(f"a block reads {name}, which nothing before it in its chunk gives")
+        if self._last_readers[chunk][name] is block:
+            return named.pop(name)
+        own, named[name] = ops.fork(named[name])
+        return own
 
     @cached_property
     def _training_replay(self) -> ops.TrainingReplay | None:
@@ -93,5 +132,12 @@ class Blocks(Layer):
         return ops.TrainingReplay(self._run, self.parameters())
 
 
-def _call(block: nn.Layer, context: Context, places: np.ndarray | None, x: Tensor) -> Tensor:
-    return block(x, context) if places is None else block(x, context, places)
+def _links(block: nn.Layer) -> tuple[dict[str, str], str | None]:
+    return (block.reads, block.writes) if isinstance(block, LinkedBlock) else ({}, None)
+
+
+def _call(
+    block: nn.Layer, context: Context, places: np.ndarray | None, x: Tensor, *taken: Tensor
+) -> Any:
+    named = dict(zip(block.reads, taken, strict=True)) if taken else {}
+    return block(x, context, **named) if places is None else block(x, context, places, **named)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextvars import copy_context
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import paddle
@@ -16,6 +16,8 @@ from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.placement import Placement, place, placements_of
 from fleetx.ops import Operand
 from fleetx.ops.runtime import randomness
+
+Result = TypeVar("Result")  # a tensor or an operand, or a tuple of those
 
 
 class Layer(nn.Layer):
@@ -68,9 +70,7 @@ def spread_rows(rows: Tensor, places: np.ndarray, shape: tuple[int, ...]) -> Ten
     return rows.gather(ops.to_device(sources)).reshape([*shape, -1])
 
 
-def recomputed(
-    function: Callable[..., Tensor | Operand], x: Tensor | Operand, *others: Tensor
-) -> Tensor | Operand:
+def recomputed(function: Callable[..., Result], x: Tensor | Operand, *others: Tensor) -> Result:
     """Gradient checkpointing: keeps only the inputs, and runs `function` again in backward.
 
     The second run has the same dropout masks, and gets a plain tensor.
@@ -79,16 +79,24 @@ def recomputed(
         return function(x, *others)
     variables = copy_context()  # with the micro-batch's place in the run
     states = [(generator, generator.get_state()) for generator in randomness.generators()]
-    first = [x]  # the first run's input and then its result, since Paddle passes only tensors
+    first: list[Any] = [x]  # the first run's input, then its result: Paddle passes only tensors
 
-    def run(tensor: Tensor, *others: Tensor) -> Tensor:
+    def run(tensor: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         for generator, state in states:  # for a stock dropout in a user's block
             generator.set_state(state)
         result = variables.copy().run(function, first[0] if first else tensor, *others)
         if first:
             first[0] = result
-        return ops.tensor_of(result)
+        return tuple(map(ops.tensor_of, _as_tuple(result)))
 
-    y = recompute(run, ops.tensor_of(x), *others, preserve_rng_state=False)
+    tensors = recompute(run, ops.tensor_of(x), *others, preserve_rng_state=False)
     result = first.pop()
-    return replace(result, tensor=y) if isinstance(result, Operand) else y
+    tracked = tuple(
+        replace(own, tensor=tensor) if isinstance(own, Operand) else tensor
+        for own, tensor in zip(_as_tuple(result), tensors, strict=True)
+    )
+    return cast(Result, tracked if isinstance(result, tuple) else tracked[0])
+
+
+def _as_tuple(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)

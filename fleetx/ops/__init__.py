@@ -24,6 +24,7 @@ from fleetx.ops.carry import Carry
 from fleetx.ops.dropout import DropoutMask, dropout_add, fork
 from fleetx.ops.embedding import embedding
 from fleetx.ops.gpu import to_device
+from fleetx.ops.heads import join_members, pick_members, sigmoid_gate
 from fleetx.ops.latent import (
     ExpandedHeads,
     attend_to_states,

@@ -24,11 +24,13 @@ class Rotation(NamedTuple):
 
     frequencies: NDArray[np.float32]  # one for each pair
     amplitude: float = 1.0  # multiplies the channels that turn
-    epsilon: float = 0.0  # of the QK norm
+    epsilon: float = 0.0  # of the norms
     gain: float = 1.0  # multiplies the other channels
     interleaved: bool = False
     long_frequencies: NDArray[np.float32] | None = None  # for all tokens of a sequence
     border: int = 0  # that has more than so many
+    norms_values: bool = False  # by an RMSNorm without weights
+    only_queries: bool = False  # the keys and values are another block's, and stay as they are
 
 
 def rope(
@@ -44,17 +46,24 @@ def rope(
     With the weights, an RMSNorm of each query and key comes first. `lasts[batch, length or 1]` has
     the last position of each token's sequence, unless all sequences are as long as the rows.
     """
+    if (k_weight is None) != (q_weight is None or rotation.only_queries):
+        raise ValueError("the keys need a norm if, and only if, they turn and the queries have one")
     if native.serves(qkv):
         y_copy = bfloat16.empty_copy(*qkv.shape)
         y = _Rope.run(qkv, q_weight, k_weight, y_copy, positions, lasts, rotation)
         return with_copy(y, y_copy)
     with paddle.amp.auto_cast(enable=False):
-        turning, value = qkv.split([qkv.shape[3] - 1, 1], axis=3)
-        if q_weight is not None:
+        still = 2 if rotation.only_queries else 1
+        turning, rest = qkv.split([qkv.shape[3] - still, still], axis=3)
+        if rotation.norms_values and not rotation.only_queries:
+            rest = norm(rest, paddle.ones(qkv.shape[4:], "float32"), None, rotation.epsilon)
+        if q_weight is not None and k_weight is None:
+            turning = norm(turning, q_weight, None, rotation.epsilon)
+        elif q_weight is not None:
             parts = zip(turning.split([qkv.shape[3] - 2, 1], 3), (q_weight, k_weight), strict=True)
             turning = paddle.concat([norm(x, w, None, rotation.epsilon) for x, w in parts], 3)
         turn = partial(_turned, positions=positions, rotation=rotation, lasts=lasts)
-        return paddle.concat([_partly(turn, turning, rotation), value], 3)
+        return paddle.concat([_partly(turn, turning, rotation), rest], 3)
 
 
 def rope_last(x: Tensor, positions: Any, rotation: Rotation, lasts: Any = None) -> Tensor:
@@ -149,7 +158,8 @@ def _angles(
         native.constant_on_replay(long)
     if lasts is not None and lasts.shape != tokens:
         lasts = np.broadcast_to(lasts, tokens).copy()
-    turning = rotation.border, pairs, rotation.interleaved, float(rotation.amplitude)
+    options = rotation.interleaved + 2 * rotation.norms_values + 4 * rotation.only_queries
+    turning = rotation.border, pairs, options, float(rotation.amplitude)
     return positions, lasts, rotation.frequencies, long, *turning
 
 
@@ -192,7 +202,7 @@ class _Rope(KernelOp):
             *(batch * length, length, heads, members - 2, dim),
         )
         y, copy, kept = native.empty(*qkv.shape), None, None
-        if q_weight is not None:  # only the norm's backward pass needs the input
+        if q_weight is not None or rotation.norms_values:  # only a norm's backward pass needs it
             kept = qkv if (copy := bfloat16.empty_copy(*qkv.shape)) is None else copy
         keep(ctx, [qkv, q_weight, k_weight, y_copy], kept, q_weight, k_weight)
         native.call("rope_forward", qkv, q_weight, k_weight, y, copy, y_copy, *ctx.settings)

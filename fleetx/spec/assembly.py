@@ -10,6 +10,7 @@ from fleetx.spec.attention import AttentionSpec, LatentAttentionSpec
 from fleetx.spec.block import BlockSpec, Branch, Mixer
 from fleetx.spec.feed_forward import Clamp, ExpertsSpec, MlpSpec
 from fleetx.spec.recurrent import ConvolutionSpec, DeltaRuleSpec
+from fleetx.spec.rope import RopeSpec
 
 if TYPE_CHECKING:
     from fleetx.spec.transformer import TransformerSpec
@@ -21,6 +22,31 @@ def block_of(model: TransformerSpec, index: int) -> BlockSpec:
     family, branch = model.family, _branch_fields(model)
     branches = _mixer(model, index, branch), _feed_forward(model, index, branch)
     return BlockSpec(*branches, model.norm, family.pre_norms, family.post_norms)
+
+
+def rope_of(model: TransformerSpec, is_local: bool) -> RopeSpec | None:
+    """That of the blocks with a window, or of the others."""
+    if not model.rope_theta:
+        return None
+    head, scalar = _head_size(model, is_local), model.query_pre_attn_scalar
+    scale = scalar**-0.5 if scalar else model.attention_multiplier
+    rope = RopeSpec(
+        model.qk_rope_head_dim or head,
+        model.rope_theta,
+        model.rope_scaling,
+        gain=math.sqrt(scale * math.sqrt(head)) if scale else 1.0,
+        share=model.partial_rotary_factor,
+        interleaved=model.rope_interleave,
+    )
+    if is_local and model.sliding_rope_theta:
+        rope = replace(rope, theta=model.sliding_rope_theta, scaling=None)
+    if model.family.proportional_rope:
+        rope = replace(rope, share=1.0) if is_local else replace(rope, is_proportional=True)
+    return rope
+
+
+def _head_size(model: TransformerSpec, is_local: bool) -> int:
+    return model.head_size if is_local else model.global_head_dim or model.head_size
 
 
 def _branch_fields(model: TransformerSpec) -> Fields:
@@ -59,11 +85,13 @@ def _mixer(model: TransformerSpec, index: int, branch: Fields) -> Mixer:
 
 
 def _attention(model: TransformerSpec, index: int, branch: Fields) -> Mixer:
-    rope, scaling = model.rope, model.rope_scaling
+    family, window = model.family, model.window_of(index)
+    rope, scaling = rope_of(model, is_local=bool(window)), model.rope_scaling
+    own_key_heads = None if window else model.num_global_key_value_heads
     branch = branch | {
         "heads": model.num_attention_heads,
-        "key_value_heads": model.key_value_heads,
-        "head_size": model.head_size,
+        "key_value_heads": own_key_heads or model.key_value_heads,
+        "head_size": _head_size(model, is_local=bool(window)),
         "dropout": model.attention_probs_dropout_prob,
     }
     if rope and model.kv_lora_rank:
@@ -76,17 +104,20 @@ def _attention(model: TransformerSpec, index: int, branch: Fields) -> Mixer:
             scale=sharpening**2 / math.sqrt(model.head_size),
             **branch,
         )
-    window = None if index in model.full_attention_layers else model.sliding_window
-    if rope and window and model.sliding_rope_theta:
-        rope = replace(rope, theta=model.sliding_rope_theta, scaling=None)
     if rope and index in model.nope_layers:  # the op also applies the gain
         rope = replace(rope, share=0, scaling=None) if rope.gain != 1 else None
+    source = model.key_sources.get(window)
     return AttentionSpec(
         window=window,
         rope=rope,
         qk_norm=model.norm if model.use_qk_norm else None,
-        norms_across_heads=model.family.qk_norm_across_heads,
-        has_sinks=model.family.sinks,
+        norms_across_heads=family.qk_norm_across_heads,
+        has_sinks=family.sinks,
+        is_gated=family.gates_attention,
+        norms_values=family.norms_values,
+        keys_are_values=bool(model.attention_k_eq_v) and not window,
+        source=source if index >= model.first_reusing_layer else None,
+        is_source=index == source,
         **branch,
     )
 

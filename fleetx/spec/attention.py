@@ -1,6 +1,6 @@
 """The mixers that attend."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fleetx.spec.block import Activations, Mixer, NormSpec, Tensors
@@ -18,25 +18,52 @@ class AttentionSpec(Mixer):
     norms_across_heads: bool = False  # one norm spans all queries, and one all keys
     has_sinks: bool = False  # each head's softmax has one more, learnt score
     dropout: float = 0.0
+    is_gated: bool = False  # the sigmoid of a further projection multiplies the heads' results
+    norms_values: bool = False  # as `qk_norm` does, but without weights
+    keys_are_values: bool = False  # one projection gives both, before their norms and RoPE
+    source: int | None = None  # the block whose keys and values it takes, for lack of its own
+    is_source: bool = False  # later blocks take its keys and values
+
+    @property
+    def other_members(self) -> int:
+        """Of a key and a value, how many the block projects."""
+        if self.source is not None:
+            return 0
+        return 1 if self.keys_are_values else 2
+
+    @property
+    def projection(self) -> str:
+        """The key of the tensor that makes those and the queries."""
+        return ("q_proj", "qk_proj", "qkv_proj")[self.other_members]
 
     def tensors(self, block: str) -> Tensors:
         module, keys, size = f"{block}.self_attn", self.key_value_heads, self.head_size
-        # Each key head has its group of queries, then its key, then its value.
-        qkv, out = (self.width, keys, self.heads // keys + 2, size), (self.inner_size, self.width)
-        tensors = {"qkv_proj": self._linear(module, "qkv_proj", "attention", qkv, 1)}
+        # Each key head has its queries, each followed by its gate if any, then its key and its
+        # value. Without keys, each query stands alone.
+        groups = keys if self.other_members else self.heads
+        parts = self.heads // groups * (2 if self.is_gated else 1), *[1] * self.other_members
+        shape = self.width, groups, sum(parts), size
+        first = self._linear(module, self.projection, "attention", shape, 1, target="qkv_proj")
+        tensors = {self.projection: replace(first, has_bias="qkv_proj" in self.biased, parts=parts)}
         if self.qk_norm:
-            for key, heads in (("q_norm", self.heads), ("k_norm", keys)):
+            normed = {"q_norm": self.heads} | ({"k_norm": keys} if self.other_members else {})
+            for key, heads in normed.items():
                 width = size * heads if self.norms_across_heads else size
                 tensors[key] = self.qk_norm.tensor(f"{module}.{key}", width)
         if self.has_sinks:
             tensors["sinks"] = TensorSpec(f"{module}.sinks", (self.heads,), "vector", split_axis=0)
-        return tensors | {"out_proj": self._linear(module, "out_proj", "attention", out, 0)}
+        out = self._linear(module, "out_proj", "attention", (self.inner_size, self.width), 0)
+        return tensors | {"out_proj": out}
 
     def activations(self, value_bytes: int, on_gpu: bool, has_lora: bool) -> Activations:
         qkv = (self.heads + 2 * self.key_value_heads) * self.head_size
         values = self.inner_size + (2 * qkv if self.qk_norm else qkv)
+        values += 2 * self.inner_size if self.is_gated else 0  # the gates, and what they leave
         scores = self.heads * _score_bytes(value_bytes, self.dropout)
         return Activations(attention=value_bytes * values, scores=scores)
+
+    def cached_values(self, mp: Any) -> Any:
+        return super().cached_values(mp) if self.source is None else 0 * mp
 
     def products(self, span: int, is_fused: bool) -> float:
         """A fused kernel skips the future, and what lies before the window."""

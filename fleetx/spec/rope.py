@@ -90,10 +90,11 @@ class RopeSpec:
     gain: float = 1.0  # multiplies queries and keys
     share: float = 1.0  # of the channels, those that turn
     interleaved: bool = False  # channel 2i pairs with 2i + 1 instead
+    is_proportional: bool = False  # all channels pair, and the fastest `share` of the pairs turn
 
     @property
     def size(self) -> int:
-        return int(self.head_size * self.share)
+        return self.head_size if self.is_proportional else int(self.head_size * self.share)
 
     def frequencies(self, is_long: bool = False) -> Floats:
         """Each pair's angle per position. In float32, which is what published models learnt.
@@ -103,6 +104,8 @@ class RopeSpec:
         exponents = np.arange(0, self.size, 2, dtype=np.float32) / (self.size or 1)
         periods = (np.float32(self.theta) ** exponents).astype(np.float32)
         plain: Floats = np.reciprocal(periods)
+        if self.is_proportional:
+            plain[int(self.share * self.head_size // 2) :] = 0
         if self.scaling is None:
             return plain
         if self.scaling.border:

@@ -1,12 +1,12 @@
 """The built-in transformer. In every family its tensors have PaddleFleetX's names for GPT."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any, ClassVar
 
-from fleetx.spec.assembly import block_of
+from fleetx.spec.assembly import block_of, rope_of
 from fleetx.spec.block import Activations, BlockSpec, MoeSpec, NormSpec, Tensors
 from fleetx.spec.families import FAMILIES, GPT2, OPTION_KEYS, Family
 from fleetx.spec.model import BlockKind, ModelSizes, ModelSpec, listable
@@ -21,8 +21,8 @@ SIZE_KEYS = (
     "ffn_hidden_size",
     "max_position_embeddings",
 )
-# The options that list blocks. Only these make one block differ from another.
-LAYER_KEYS = tuple(key for key in OPTION_KEYS if key.endswith("_layers"))
+# The options that list blocks. Only these, and shared keys and values, make blocks differ.
+LAYER_KEYS = tuple(x for x in OPTION_KEYS if x.endswith("_layers") and not x.startswith("num_"))
 EMBEDDINGS, BLOCKS = "gpt.embeddings", "gpt.decoder.layers"
 WORDS, POSITIONS = (f"{EMBEDDINGS}.{kind}_embeddings.weight" for kind in ("word", "position"))
 HEAD = "lm_head.weight"  # a language model's, unless it is tied to the embedding
@@ -60,6 +60,10 @@ class TransformerSpec(ModelSpec):
     sliding_window: int | None = None
     sliding_rope_theta: float | None = None  # if set, blocks with the window have no scaling
     full_attention_layers: tuple[int, ...] = ()  # the blocks that ignore the window
+    global_head_dim: int | None = None  # these three are for the blocks without a window
+    num_global_key_value_heads: int | None = None
+    attention_k_eq_v: bool = False
+    num_kv_shared_layers: int | None = None  # the last blocks; see `key_sources`
     kv_lora_rank: int | None = None  # if set, attention is latent, with the four keys below
     q_lora_rank: int | None = None
     qk_nope_head_dim: int = 0
@@ -162,13 +166,23 @@ class TransformerSpec(ModelSpec):
     @property
     def rope(self) -> RopeSpec | None:
         """That of a block with RoPE and without a window."""
-        if not self.rope_theta:
-            return None
-        scalar = self.query_pre_attn_scalar
-        scale = scalar**-0.5 if scalar else self.attention_multiplier
-        gain = math.sqrt(scale * math.sqrt(self.head_size)) if scale else 1.0
-        size, share = self.qk_rope_head_dim or self.head_size, self.partial_rotary_factor
-        return RopeSpec(size, self.rope_theta, self.rope_scaling, gain, share, self.rope_interleave)
+        return rope_of(self, is_local=False)
+
+    @property
+    def first_reusing_layer(self) -> int:
+        return self.num_layers - (self.num_kv_shared_layers or 0)
+
+    @cached_property
+    def key_sources(self) -> dict[int | None, int]:
+        """By window, the last block with keys and values of its own, if later ones reuse them."""
+        if not self.num_kv_shared_layers:
+            return {}
+        first = max(self.first_reusing_layer, 0)
+        windows = set(map(self.window_of, range(first, listable(self.num_layers))))
+        return {self.window_of(x): x for x in range(first) if self.window_of(x) in windows}
+
+    def window_of(self, index: int) -> int | None:
+        return None if index in self.full_attention_layers else self.sliding_window
 
     @property
     def embedding_scale(self) -> float:
@@ -224,9 +238,11 @@ class TransformerSpec(ModelSpec):
     def shrunk(self, chunks: int) -> "TransformerSpec":
         """It keeps a block of each kind, and fills up with the first others."""
         small = ModelSizes.shrunk(self, chunks)
-        kept = [kind.first for kind in self.block_kinds]
-        others = (index for index in range(small.num_layers) if index not in kept)
-        kept = sorted([*kept, *islice(others, max(small.num_layers - len(kept), 0))])
+        needed = {kind.first for kind in self.block_kinds}
+        if self.key_sources:  # one chunk has all that share, so the others need earlier blocks
+            needed.update(range(min(chunks - 1, self.num_layers)))
+        others = (index for index in range(small.num_layers) if index not in needed)
+        kept = sorted([*needed, *islice(others, max(small.num_layers - len(needed), 0))])
         own: dict[str, Any] = {
             key: tuple(new for new, old in enumerate(kept) if old in getattr(self, key))
             for key in LAYER_KEYS
@@ -247,6 +263,10 @@ class TransformerSpec(ModelSpec):
             max_position_embeddings=_SMALL_LENGTH,
             num_key_value_heads=small.num_attention_heads // (2 if is_grouped else 1),
             head_dim=None if self.kv_lora_rank else size,
+            global_head_dim=self.global_head_dim and 2 * size,
+            num_global_key_value_heads=self.num_global_key_value_heads and 1,
+            num_kv_shared_layers=self.num_kv_shared_layers
+            and sum(index >= self.first_reusing_layer for index in kept),
             partial_rotary_factor=1.0 if self.partial_rotary_factor == 1 else 0.5,
             # With more, a rank would hold little but padding.
             vocab_size_divisible_unit=min(self.vocab_size_divisible_unit, _SMALL_PADDING),
@@ -258,7 +278,8 @@ class TransformerSpec(ModelSpec):
 
     def _borders(self) -> Sequence[int]:
         listed = {index for key in LAYER_KEYS for index in getattr(self, key)}
-        borders = {0, *listed, *(index + 1 for index in listed)}
+        listed.update(self.key_sources.values())
+        borders = {0, self.first_reusing_layer, *listed, *(index + 1 for index in listed)}
         return sorted(index for index in borders if index < self.num_layers)
 
     def _kind_of(self, index: int) -> BlockSpec:

@@ -71,6 +71,6 @@ def test_backward_ends_at_the_first_adapter(target, recompute, monkeypatch):
     loss.backward()
     read = {x.data_ptr() for x in given if isinstance(x, paddle.Tensor)}
     mixer, mlp = (first := model.blocks.chunks[0][0]).mixer, first.mlp
-    layers = [mixer.qkv_proj[0], mixer.out_proj, mlp.up, mlp.down]
+    layers = [mixer.qkv_proj.parts[0], mixer.out_proj, mlp.up, mlp.down]
     adapted = [layer.lora is not None for layer in layers].index(True)
     assert [x.weight.data_ptr() in read for x in layers] == [n > adapted for n in range(4)]

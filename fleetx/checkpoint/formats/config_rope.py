@@ -12,7 +12,7 @@ from fleetx.spec.transformer import TransformerSpec
 
 _SCALING, _PARAMETERS = "rope_scaling", "rope_parameters"
 _SHARE, _ORIGINAL = "partial_rotary_factor", "original_max_position_embeddings"
-_LOCAL = "sliding_rope_theta"
+_LOCAL, _PROPORTIONAL = "sliding_rope_theta", "proportional"
 
 
 def read_rope(config: Json, family: Family, positions: int) -> Json:
@@ -21,6 +21,8 @@ def read_rope(config: Json, family: Family, positions: int) -> Json:
     options = {}
     if local := family.options.get(_LOCAL):
         given, options[_LOCAL] = _by_type_of_layer(config, local)
+        if family.proportional_rope:
+            return options | _proportional(config, given, family, positions)
     else:
         given = _object(name, config.get(name) or family.assumed.get(name))
         given |= {_ORIGINAL: config[_ORIGINAL]} if config.get(_ORIGINAL) else {}
@@ -53,6 +55,22 @@ def _by_type_of_layer(config: Json, local: Setting) -> tuple[Json, object]:
         raise InputError("truncate False is not supported for this family's YaRN")
     older = None if local.theirs == _PARAMETERS else config.get(local.theirs)
     return full | scaling, sliding.get("rope_theta", older)
+
+
+def _proportional(config: Json, given: Json, family: Family, positions: int) -> Json:
+    """Its factor is a linear scaling. The other types are its cases in which all pairs turn."""
+    name = f"{_PARAMETERS}.{FULL}"
+    if config.get(_SCALING):
+        raise InputError(f"{_SCALING} is not supported for {family.title}; use {name}")
+    if not given:
+        return {"rope_theta": None, _SHARE: None, _SCALING: None}
+    share, kind = given.get(_SHARE, 1.0), _type_of(given)
+    if kind == _PROPORTIONAL:
+        given = given | {"rope_type": "default" if given.get("factor", 1) == 1 else "linear"}
+    elif share != 1:
+        raise InputError(f"{name} has a {_SHARE}, which needs the type {_PROPORTIONAL}")
+    scaling = _scaling(name, given, family, positions)
+    return {"rope_theta": given.get("rope_theta"), _SHARE: share, _SCALING: scaling}
 
 
 def _scaling(name: str, given: Json, family: Family, positions: int) -> Json | None:
@@ -95,4 +113,7 @@ def rope_config(spec: TransformerSpec) -> Json:
         plain = {"rope_type": "default", "rope_theta": spec.sliding_rope_theta}
         by_type = {FULL: plain | {"rope_theta": spec.rope_theta} | scaling, SLIDING: plain}
         config[_PARAMETERS] = ... if spec.sliding_rope_theta == local.default else by_type
+        if spec.family.proportional_rope:
+            by_type[FULL] |= {"rope_type": _PROPORTIONAL, _SHARE: spec.partial_rotary_factor}
+            return {_PARAMETERS: by_type, "rope_theta": ..., _SHARE: ..., _SCALING: ...}
     return config

@@ -15,7 +15,7 @@ from fleetx.nn.context import WHOLE_ROWS, Context, DenseContext, PackedContext
 from fleetx.nn.dropout import attention_mask
 from fleetx.nn.layer import BiasPending, Layer, recomputed
 from fleetx.nn.linear import ColumnParallelLinear, Linear, RowParallelLinear
-from fleetx.nn.mixers.attention import Rotary
+from fleetx.nn.mixers.heads import Rotary
 from fleetx.nn.norm import Norm
 from fleetx.ops import Operand
 from fleetx.spec.attention import LatentAttentionSpec
