@@ -1,0 +1,142 @@
+"""Gated DeltaNet's token mixing: all that lies between its projections.
+
+The inputs are [batch, length, key heads, ...]. A key head serves a `group` of value heads, and has
+
+    in qkvz: q[key size], k[key size], v[group, value size], z[group, value size]
+    in ba: b[group], a[group]
+
+q, k and v pass a causal convolution and SiLU, and q and k an L2 norm. Each value head then keeps a
+matrix S[key size, value size]. For each token:
+
+    S *= exp(-exp(a_log) * softplus(a + dt_bias))
+    S += outer(k, sigmoid(b) * (v - k S))
+    y = RMSNorm(q S / sqrt(key size)) * silu(z)
+
+A sequence's state has two parts: the convolution's history [taps - 1, channels], and the matrices
+[value heads, key size, value size].
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from fleetx.ops.carry import Carry
+from fleetx.ops.convolution import reference_convolve, widened
+from fleetx.ops.runtime.operand import Operand
+from fleetx.ops.segments import over_carry, over_tree
+from fleetx.ops.tree import Tree
+
+_L2_EPSILON = 1e-6
+
+
+class DeltaWeights(NamedTuple):
+    convolution: Tensor  # [taps, channels] in any shape. The channels are each key head's q, k, v.
+    a_log: Tensor  # [value heads]
+    dt_bias: Tensor  # [value heads]
+    norm: Tensor  # [value size]
+
+
+class _Sizes(NamedTuple):
+    key_heads: int
+    group: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    @classmethod
+    def of(cls, qkvz: Tensor, weights: DeltaWeights) -> "_Sizes":
+        key_heads, width = qkvz.shape[2:]
+        group, value_size = weights.a_log.shape[0] // key_heads, weights.norm.shape[0]
+        key_size = width // 2 - group * value_size
+        taps = math.prod(weights.convolution.shape) // (key_heads * (width - group * value_size))
+        return cls(key_heads, group, key_size, value_size, taps)
+
+
+def gated_delta_rule(
+    qkvz: Tensor, ba: Tensor, weights: DeltaWeights, epsilon: float, tree: Tree | None = None
+) -> Tensor | Operand:
+    """Gives [batch, length, value heads * value size]. Without a tree, each row is a sequence."""
+    return reference_gated_delta_rule(qkvz, ba, weights, epsilon, tree)
+
+
+def carried_delta_rule(
+    qkvz: Tensor,
+    ba: Tensor,
+    weights: DeltaWeights,
+    epsilon: float,
+    stores: Sequence[Tensor],
+    carry: Carry,
+) -> Tensor | Operand:
+    """The same without gradients, from and to the slots of a store for each part of the state."""
+    histories, matrices = stores
+    convolve = partial(reference_convolve, weights.convolution)
+    return around_recurrence(
+        qkvz,
+        ba,
+        weights,
+        epsilon,
+        partial(over_carry, convolve, histories, carry),
+        partial(over_carry, reference_recurrence, matrices, carry),
+    )
+
+
+def reference_gated_delta_rule(
+    qkvz: Tensor, ba: Tensor, weights: DeltaWeights, epsilon: float, tree: Tree | None
+) -> Tensor:
+    convolve = partial(over_tree, partial(reference_convolve, weights.convolution), tree)
+    recur = partial(over_tree, reference_recurrence, tree)
+    return around_recurrence(qkvz, ba, weights, epsilon, convolve, recur)
+
+
+def around_recurrence(
+    qkvz: Tensor,
+    ba: Tensor,
+    weights: DeltaWeights,
+    epsilon: float,
+    convolve: Callable[[Tensor], Tensor],
+    recur: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor],
+) -> Tensor:
+    """The op around any form of its two recurrent parts.
+
+    `convolve` gets [batch, length, channels]. `recur` gets what `reference_recurrence` does,
+    except for the state.
+    """
+    key_heads, group, key_size, value_size, _ = _Sizes.of(qkvz, weights)
+    values, by_head = group * value_size, [0, 0, key_heads * group, value_size]
+    with paddle.amp.auto_cast(enable=False):
+        qkv, z = widened(qkvz).split([2 * key_size + values, values], axis=3)
+        b, a = widened(ba).split(2, axis=3)
+        qkv = F.silu(convolve(qkv.flatten(2))).reshape([0, 0, key_heads, 2 * key_size + values])
+        q, k, v = qkv.split([key_size, key_size, values], axis=3)
+        q, k = _unit(q) * key_size**-0.5, _unit(k)
+        rate = widened(weights.a_log).exp()
+        log_decay = -rate * F.softplus(a.flatten(2) + widened(weights.dt_bias))
+        o = recur(q, k, v.reshape(by_head), log_decay, F.sigmoid(b.flatten(2)))
+        normed = o * (o.square().mean(-1, keepdim=True) + epsilon).rsqrt() * widened(weights.norm)
+        return (normed * F.silu(z.reshape(by_head))).flatten(2).astype(qkvz.dtype)
+
+
+def reference_recurrence(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """q and k are [batch, length, key heads, key size], and the others have the value heads."""
+    batch, _, heads, value_size = v.shape
+    q, k = (x.repeat_interleave(heads // x.shape[2], axis=2).unsqueeze(-1) for x in (q, k))
+    if state is None:
+        state = paddle.zeros([batch, heads, k.shape[3], value_size], v.dtype)
+    outputs = []
+    inputs = q, k, v, log_decay.exp()[..., None, None], beta.unsqueeze(-1)
+    for query, key, value, decay, strength in zip(*(x.unbind(1) for x in inputs), strict=True):
+        state = state * decay
+        state = state + key * (strength * (value - (key * state).sum(-2))).unsqueeze(-2)
+        outputs.append((query * state).sum(-2))
+    return paddle.stack(outputs, 1), state
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * (x.square().sum(-1, keepdim=True) + _L2_EPSILON).rsqrt()
