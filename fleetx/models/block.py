@@ -5,6 +5,7 @@ from paddle import Tensor
 
 from fleetx.distributed.mesh import Layout
 from fleetx.nn import MLP, Residual, SelfAttention
+from fleetx.nn.blocks import LinkedBlock
 from fleetx.nn.context import Context, block_context
 from fleetx.nn.layer import Layer, rows_at
 from fleetx.nn.mixers.latent import LatentAttention
@@ -18,7 +19,7 @@ from fleetx.spec.feed_forward import ExpertsSpec, MlpSpec
 from fleetx.spec.transformer import BLOCKS, TransformerSpec
 
 
-class Block(Layer):
+class Block(LinkedBlock):
     def __init__(
         self, spec: TransformerSpec, index: int, layout: Layout, fuses_qkv: bool, flash: bool
     ) -> None:
@@ -57,15 +58,30 @@ class Block(Layer):
 
         self.norm1, self.mixer, self.add_mixer = norm("norm1"), build(block.mixer), residual(1)
         self.norm2, self.mlp, self.add_mlp = norm("norm2"), build(block.feed_forward), residual(2)
+        if isinstance(attention := block.mixer, AttentionSpec):
+            if attention.source is not None:
+                self.reads["keys_and_values"] = f"the keys and values of block {attention.source}"
+            self.writes = f"the keys and values of block {index}" if attention.is_source else None
 
-    def forward(self, x: Tensor, context: Context, places: np.ndarray | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        context: Context,
+        places: np.ndarray | None = None,
+        keys_and_values: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """[batch, length, width]. With `places`, only those tokens pass the MLP, as one row."""
         normed, x = fork(x) if self.norm1 is None else self.norm1.open_branch(x)
-        x = self.add_mixer(x, self.mixer(normed, context), context)
+        reused = () if keys_and_values is None else (keys_and_values,)
+        mixed = self.mixer(normed, context, *reused)
+        mixed, written = mixed if self.writes else (mixed, None)
+        x = self.add_mixer(x, mixed, context)
         if places is None:
-            return self._feed_forward(x, context)
-        with assigned(block_context, some := _SomeTokens(context, x, places)):
-            return self._feed_forward(rows_at(x, places)[None], some)
+            x = self._feed_forward(x, context)
+        else:
+            with assigned(block_context, some := _SomeTokens(context, x, places)):
+                x = self._feed_forward(rows_at(x, places)[None], some)
+        return x if written is None else (x, written)
 
     @property
     def needs_all_tokens(self) -> bool:
