@@ -20,6 +20,7 @@ from fleetx.models.transformer import Transformer
 from fleetx.nn.context import Context
 from fleetx.nn.layer import all_replayable, rows_at
 from fleetx.ops.runtime import amp
+from fleetx.spec.recurrent import RecurrentSpec
 
 
 class ModelDecoder:
@@ -34,14 +35,15 @@ class ModelDecoder:
         self._cached_tokens, scaling = cached_tokens, model.spec.rope_scaling
         self.border = scaling.border if scaling else None
         self._may_replay, self._weights = all_replayable(model.blocks), model.parameters()
+        mixers = (kind.block.mixer for kind in model.spec.block_kinds)
+        self._is_recurrent = any(isinstance(mixer, RecurrentSpec) for mixer in mixers)
         self._is_in_step = False
         self.clear()
 
     def clear(self) -> None:
         """Ends all sequences, and frees the cache."""
-        self.cache: Cache = (
-            DenseCache() if on_gpu() else PagedCache(self._cached_tokens, self.border)
-        )
+        paged = self._cached_tokens, self.border, self._is_recurrent
+        self.cache: Cache = DenseCache() if on_gpu() else PagedCache(*paged)
         self._sequences = 0
         self._logits: list[Tensor] = []  # of consecutive sequences, and only on the last stage
 

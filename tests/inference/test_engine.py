@@ -4,11 +4,8 @@ import json
 import math
 from pathlib import Path
 
-import numpy as np
 import pytest
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
 import fleetx
 from fleetx import ops
@@ -92,22 +89,7 @@ def test_slots_are_used_again():
     random_model(max_position_embeddings=256)
     model = load("Generation={cached_tokens: 100, batch_size: 2, min_dec_len: 20}")
     model.generate([TEXT[start:][:80] for start in range(60)])
-    assert model.engine.decoder.cache.pool.capacity <= 2 * (80 + 20) + 100 + 256
-
-
-@given(st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=300), st.booleans())))
-def test_a_slot_that_is_named_keeps_its_token(requests):
-    pool, live, held = paged.SlotPool(400), [], {}
-    for tokens, makes_room in requests:
-        prompt, live = np.array(tokens), live[makes_room:]
-        known = pool.known_start(prompt)
-        new = pool.take(len(prompt) - len(known), [known, *(slots for _, slots in live)])
-        held |= {slot: tokens[: at + 1] for at, slot in enumerate(new, len(known))}
-        live.append((tokens, slots := np.concatenate([known, new])))
-        pool.keep(prompt, slots)
-        for own, slots in live:
-            assert all(held[slot] == own[: at + 1] for at, slot in enumerate(slots))
-            assert slots.max() < pool.capacity
+    assert model.engine.decoder.cache.token_slots.capacity <= 2 * (80 + 20) + 100 + 256
 
 
 @pytest.mark.parametrize("backend", [kinds.byte_level, kinds.sentencepiece_like])

@@ -1,27 +1,26 @@
-"""The cache on a CPU, whose kernels find each token through a table."""
+"""The cache on a CPU, whose kernels find each token and each sequence's state through a table."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from numpy.typing import NDArray
 from paddle import Tensor
 
 from fleetx import ops
 from fleetx.common.arithmetic import shared_length
 from fleetx.inference.cache import Cache
+from fleetx.inference.cache.kept import MOST_PROMPTS, KeptPrompts, NewPrompt, Snapshots
+from fleetx.inference.cache.slots import StateSlots, TokenSlots
 from fleetx.inference.search import Search
-from fleetx.nn.context import Mixer
+from fleetx.nn.context import Mixer, RecurrentMixer
 from fleetx.ops.runtime import native
-
-Numbers = NDArray[np.int64]
+from fleetx.ops.tree import Numbers
 
 _TABLE_STEP = 128  # columns; a pass can be replayed for as long as the table keeps its shape
 _PASS_TOKENS = 1024  # of a prefill, which bounds its activations
-_MOST_PROMPTS = 64  # each new prompt is compared with all that are kept
-_LEAST_SPARE = 256  # slots
 _STEPS_AHEAD = 16  # for which sequences that branch get room, since growing ends a replay
 _LEAST_SHARED = 8  # tokens, for which a prompt is worth dividing
 
@@ -29,6 +28,7 @@ _LEAST_SHARED = 8  # tokens, for which a prompt is worth dividing
 class _Piece(NamedTuple):
     """What one pass computes of a prompt."""
 
+    row: int
     slots: Numbers  # up to its end
     tokens: Numbers
     prompt_length: int
@@ -42,10 +42,15 @@ class PagedCache(Cache):
     bits than decoding does.
     """
 
-    def __init__(self, cached_tokens: int, border: int | None = None) -> None:
-        """`border` is the `Decoder`'s."""
-        self.pool, self._border = SlotPool(cached_tokens, border), border
-        self._stores: dict[str, Tensor] = {}  # [slots, *state_shape] for each mixer
+    def __init__(
+        self, cached_tokens: int, border: int | None = None, is_recurrent: bool = False
+    ) -> None:
+        """`border` is the `Decoder`'s. `is_recurrent` tells of all stages, whose passes agree."""
+        self._border, self._is_recurrent = border, is_recurrent
+        self.kept = (Snapshots if is_recurrent else KeptPrompts)(cached_tokens, border)
+        self.token_slots, self.state_slots = TokenSlots(), StateSlots()
+        self._stores: dict[str, Tensor] = {}  # [token slots, *state_shape] for each mixer
+        self._states: dict[str, list[Tensor]] = {}  # [state slots, *shape] for each recurrent one
         self._sequences: list[Numbers] = []
         self._replay: ops.Replay | None = None  # on the present stores
 
@@ -53,21 +58,22 @@ class PagedCache(Cache):
         """Each pass is one row. What prompts have in common is computed for the first of them."""
         self._sequences = self._sequences if joins else []
         first, arrays = len(self._sequences), [np.array(prompt, np.int64) for prompt in prompts]
-        self._sequences += map(self.pool.known_start, arrays)
-        pieces, room = [], _PASS_TOKENS  # of the next pass
-        for number, (done, *stops) in enumerate(self._share_slots(arrays, first)):
-            prompt, slots = arrays[number], self._sequences[first + number]
-            while done < len(prompt):
-                tokens = prompt[done : min(stop for stop in stops if stop > done)][:room]
-                done, room = done + len(tokens), room - len(tokens)
-                pieces.append(_Piece(slots[:done], tokens, len(prompt)))
-                if not room:
-                    yield self._prefill(pieces)
-                    pieces, room = [], _PASS_TOKENS
-        if pieces:
-            yield self._prefill(pieces)
-        for prompt, slots in zip(arrays, self._sequences[first:], strict=True):
-            self.pool.keep(prompt, slots)
+        self._sequences += map(self.kept.known_start, arrays)
+        known = [len(slots) for slots in self._sequences[first:]]
+        own_starts = self._share_slots(arrays, first)
+        sequences = [*zip(self._sequences[first:], own_starts, strict=True)]
+        kept = self.kept.after(map(NewPrompt, arrays, self._sequences[first:], known))
+        self.kept.entries = [entry for entry in self.kept.entries if entry in kept]
+        # A piece ends where a prompt branches off, since a mask would not hide a later token's NaN.
+        cuts = {int(slots[done - 1]) for slots, done in sequences if done}
+        if self._is_recurrent:
+            snapshots = {int(entry.slots[-1]) for entry in kept}
+            self.state_slots.start(first, sequences, snapshots)
+            self._grow_states()
+            cuts |= snapshots
+        rows = zip(range(first, len(self._sequences)), arrays, own_starts, strict=True)
+        yield from map(self._prefill, self._passes(rows, [*cuts]))
+        self.kept.entries = kept  # only now, since a pass may be interrupted
 
     def extend(self, parents: list[int], tokens: list[int]) -> Numbers:
         soon = _STEPS_AHEAD * max(0, len(parents) - len(self._sequences))
@@ -76,45 +82,78 @@ class PagedCache(Cache):
             self._add_slots(row, slot)
         self._pages = _pages(self._sequences)
         self._positions = self._lasts = self._pages.lengths[:, None] - 1
+        if self._is_recurrent:
+            self._carry = self.state_slots.extend(parents)
+            self._grow_states()
         return np.array(tokens, np.int64)[:, None]
 
     def mix(self, mixer: Mixer, x: Any) -> Tensor:
         if (name := mixer.layer_name) not in self._stores:
-            self._stores[name] = native.empty(self.pool.capacity, *mixer.state_shape)
+            self._stores[name] = native.empty(self.token_slots.capacity, *mixer.state_shape)
         return mixer.mix_paged(x, self._stores[name], self._pages)
 
+    def recur(self, mixer: RecurrentMixer, x: Any) -> Tensor:
+        if (name := mixer.layer_name) not in self._states:
+            slots = self.state_slots.capacity
+            self._states[name] = [native.empty(slots, *shape) for shape in mixer.state_shapes]
+        return mixer.mix_stored(x, self._states[name], self._carry)
+
     def most_bytes(self, searches: Sequence[Search]) -> int:
-        each = sum(math.prod(x.shape[1:]) * x.element_size() for x in self._stores.values())
-        return each * sum(map(self._most_slots, searches))
+        tokens, states = sum(map(self._most_slots, searches)), sum(x.width for x in searches)
+        of_token, of_state = self._stores.values(), chain(*self._states.values())
+        return tokens * _slot_bytes(of_token) + states * _slot_bytes(of_state)
 
     def run(self, step: Callable[[Tensor], Tensor], x: Tensor, weights: list[Tensor]) -> Tensor:
-        self._replay = self._replay or ops.Replay(step, [*weights, *self._stores.values()])
+        if not self._replay:
+            stores = chain(self._stores.values(), *self._states.values())
+            self._replay = ops.Replay(step, [*weights, *stores])
         # These are all that it gives to kernels and that changes between passes of one shape.
-        return self._replay(x, self._pages.table, self._pages.lengths, self._positions)
+        carry = self._carry if self._is_recurrent else ()
+        return self._replay(x, self._pages.table, self._pages.lengths, self._positions, *carry)
 
     def forget_prompts(self) -> None:
-        self.pool.kept = []
+        self.kept.entries = []
 
-    def _share_slots(self, prompts: list[Numbers], first: int) -> list[list[int]]:
+    def _share_slots(self, prompts: list[Numbers], first: int) -> list[int]:
         """Gives all slots to the sequences from `first` on, which have those of a kept beginning.
 
-        For each, it returns where its own tokens start, and then where its pieces end. One ends
-        where another prompt branches off, since a mask would not hide a later token's NaN.
+        For each, it returns where its own tokens start. Its last token is shared with no other,
+        since that gives its logits and its own state.
         """
-        borders: list[list[int]] = []
+        starts: list[int] = []
         for number, prompt in enumerate(prompts):
-            row, earlier = first + number, range(number)[-_MOST_PROMPTS:]
-            alike = (n for n in earlier if self.pool.are_alike(len(prompts[n]), len(prompt)))
-            lengths = {n: shared_length(prompts[n], prompt[:-1]) for n in alike}
-            if (shared := max(lengths.values(), default=0)) >= len(
-                self._sequences[row]
-            ) + _LEAST_SHARED:
+            row, earlier = first + number, range(number)[-MOST_PROMPTS:]
+            alike = (n for n in earlier if self.kept.are_alike(len(prompts[n]), len(prompt)))
+            lengths = {n: shared_length(prompts[n][:-1], prompt[:-1]) for n in alike}
+            if self._is_recurrent:  # there is no state within what a prompt has inherited
+                lengths = {n: length for n, length in lengths.items() if length >= starts[n]}
+            shared = max(lengths.values(), default=0)
+            if shared >= len(self._sequences[row]) + _LEAST_SHARED:
                 source = next(n for n, length in lengths.items() if length == shared)
                 self._sequences[row] = self._sequences[first + source][:shared]
-                borders[source].append(shared)
-            borders.append([done := len(self._sequences[row]), len(prompt)])
+            starts.append(done := len(self._sequences[row]))
             self._add_slots(row, self._take(len(prompt) - done))
-        return borders
+        return starts
+
+    def _passes(
+        self, prompts: Iterable[tuple[int, Numbers, int]], cuts: list[int]
+    ) -> Iterator[list[_Piece]]:
+        """For each prompt's row, tokens and own start. A piece ends after each slot of `cuts`."""
+        is_cut = np.zeros(self.token_slots.capacity, bool)
+        is_cut[cuts] = True
+        pieces, room = [], _PASS_TOKENS  # of the next pass
+        for row, prompt, done in prompts:
+            slots = self._sequences[row]
+            for stop in [*(np.flatnonzero(is_cut[slots]) + 1).tolist(), len(prompt)]:
+                while done < stop:
+                    tokens = prompt[done:stop][:room]
+                    done, room = done + len(tokens), room - len(tokens)
+                    pieces.append(_Piece(row, slots[:done], tokens, len(prompt)))
+                    if not room:
+                        yield pieces
+                        pieces, room = [], _PASS_TOKENS
+        if pieces:
+            yield pieces
 
     def _most_slots(self, search: Search) -> int:
         """Its sequences share their prompt, unless they grow past the border."""
@@ -123,8 +162,10 @@ class PagedCache(Cache):
         return prompt * (search.width if crosses else 1) + search.width * search.limit
 
     def _prefill(self, pieces: list[_Piece]) -> tuple[Numbers, Numbers]:
-        slots, tokens, lengths = zip(*pieces, strict=True)
+        rows, slots, tokens, lengths = zip(*pieces, strict=True)
         self._pages = _pages(slots, starts := np.cumsum([0, *map(len, tokens)]))
+        if self._is_recurrent:
+            self._carry = self.state_slots.of_pieces([*zip(rows, slots, strict=True)], starts)
         spans = zip(self._pages.lengths, tokens, strict=True)
         self._positions = np.concatenate([np.arange(n - len(new), n) for n, new in spans])[None]
         self._lasts = np.repeat(lengths, np.diff(starts))[None] - 1
@@ -134,13 +175,28 @@ class PagedCache(Cache):
         self._sequences[row] = np.concatenate([self._sequences[row], slots])
 
     def _take(self, count: int, soon: int = 0) -> Numbers:
-        before, slots = self.pool.capacity, self.pool.take(count, self._sequences, soon)
-        if self.pool.capacity > before:
-            self._replay = None
+        in_use = chain(self._sequences, (entry.slots for entry in self.kept.entries))
+        before, slots = self.token_slots.capacity, self.token_slots.take(count, in_use, soon)
+        if self.token_slots.capacity > before:
             for name, store in self._stores.items():
-                self._stores[name] = native.empty(self.pool.capacity, *store.shape[1:])
-                paddle.assign(store, self._stores[name][:before])
+                self._stores[name] = self._grown(store, self.token_slots.capacity)
         return slots
+
+    def _grow_states(self) -> None:
+        for stores in self._states.values():
+            if stores[0].shape[0] == self.state_slots.capacity:
+                return
+            stores[:] = [self._grown(store, self.state_slots.capacity) for store in stores]
+
+    def _grown(self, store: Tensor, slots: int) -> Tensor:
+        self._replay = None
+        larger = native.empty(slots, *store.shape[1:])
+        paddle.assign(store, larger[: store.shape[0]])
+        return larger
+
+
+def _slot_bytes(stores: Iterable[Tensor]) -> int:
+    return sum(math.prod(store.shape[1:]) * store.element_size() for store in stores)
 
 
 def _pages(sequences: Sequence[Numbers], starts: Numbers | None = None) -> ops.Pages:
@@ -150,56 +206,3 @@ def _pages(sequences: Sequence[Numbers], starts: Numbers | None = None) -> ops.P
         # The reference reads the padding too, so that must name a slot that was written.
         row[: len(slots)], row[len(slots) :] = slots, slots[0]
     return ops.Pages(table, lengths, starts)
-
-
-class _Kept(NamedTuple):
-    tokens: Numbers
-    slots: Numbers
-    length: int  # of the whole prompt
-
-
-class SlotPool:
-    """Beams and prompts share slots, so none has an owner. When the free ones run out, all become
-    free again that neither a live sequence nor a kept prompt names."""
-
-    def __init__(self, most_kept: int, border: int | None = None) -> None:
-        self.capacity, self._most_kept, self._border = 0, most_kept, border or math.inf
-        self._free: Numbers = np.empty(0, np.int64)
-        self.kept: list[_Kept] = []  # the latest last
-
-    def take(self, count: int, in_use: list[Numbers], soon: int = 0) -> Numbers:
-        """It may raise `capacity`, also for those that will `soon` be taken."""
-        if count + soon > len(self._free):
-            is_used = np.zeros(self.capacity, bool)
-            for slots in (*in_use, *(kept.slots for kept in self.kept)):
-                is_used[slots] = True
-            needed = int(is_used.sum()) + count + soon
-            if needed + needed // 8 > self.capacity:  # else it would sweep in every step
-                self.capacity = needed + max(needed // 2, _LEAST_SPARE)
-            more = np.arange(len(is_used), self.capacity)
-            self._free = np.concatenate([np.flatnonzero(~is_used), more])
-        taken, self._free = self._free[:count], self._free[count:]
-        return taken
-
-    def are_alike(self, first: int, second: int) -> bool:
-        """Whether prompts of these lengths have the same states: not across the border."""
-        return (first > self._border) == (second > self._border)
-
-    def known_start(self, prompt: Numbers) -> Numbers:
-        """The slots of its longest kept beginning. The last token is left to give the logits."""
-        alike = (kept for kept in self.kept if self.are_alike(kept.length, len(prompt)))
-        starts = (kept.slots[: shared_length(kept.tokens, prompt[:-1])] for kept in alike)
-        return max(starts, key=len, default=self._free[:0])
-
-    def keep(self, prompt: Numbers, slots: Numbers) -> None:
-        """It replaces the prompts that it continues, and pushes out the oldest."""
-        new = _Kept(prompt[: self._most_kept], slots[: self._most_kept], len(prompt))
-        others = [
-            x
-            for x in self.kept
-            if not self.are_alike(x.length, new.length)
-            or shared_length(x.tokens, prompt) < len(x.tokens)
-        ]
-        self.kept = [*others, new][-_MOST_PROMPTS:]
-        while sum(len(kept.tokens) for kept in self.kept) > self._most_kept:
-            del self.kept[0]
