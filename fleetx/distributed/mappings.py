@@ -184,9 +184,20 @@ def reduce_scatter_heads(qkv: Tensor, mp: Group) -> Tensor:
 
 def ulysses_scatter_heads(qkv: Tensor, sep: Group) -> Tensor:
     """From a rank's positions of all heads to all positions of its heads."""
+    return qkv if sep.size == 1 else _all_positions(_heads_by_rank(qkv, sep.size), sep)
+
+
+def ulysses_scatter(x: Tensor, axis: int, sep: Group) -> Tensor:
+    """The same for any x[batch, positions, ...] whose heads lie along `axis`, and divide evenly."""
     if sep.size == 1:
-        return qkv
-    received = with_backward(_heads_by_rank(qkv, sep.size), sep.all_to_all, sep.all_to_all)
+        return x
+    own = [size // sep.size if n == axis else size for n, size in enumerate(x.shape)]
+    by_rank = x.reshape([math.prod(own[:axis]), sep.size, -1]).transpose([1, 0, 2])
+    return _all_positions(by_rank.reshape([sep.size, *own]), sep)
+
+
+def _all_positions(by_rank: Tensor, sep: Group) -> Tensor:
+    received = with_backward(by_rank, sep.all_to_all, sep.all_to_all)
     _, batch, length, *head = received.shape
     return received.flatten(3).transpose([1, 0, 2, 3]).reshape([batch, sep.size * length, *head])
 

@@ -8,6 +8,8 @@ from fleetx.nn import MLP, Residual, SelfAttention
 from fleetx.nn.blocks import LinkedBlock
 from fleetx.nn.context import Context, block_context
 from fleetx.nn.layer import Layer, rows_at
+from fleetx.nn.mixers.convolution import GatedConvolution
+from fleetx.nn.mixers.delta import GatedDeltaNet
 from fleetx.nn.mixers.latent import LatentAttention
 from fleetx.nn.moe import MoE
 from fleetx.nn.norm import Norm
@@ -16,6 +18,7 @@ from fleetx.ops.runtime import assigned
 from fleetx.spec.attention import AttentionSpec, LatentAttentionSpec
 from fleetx.spec.block import Branch
 from fleetx.spec.feed_forward import ExpertsSpec, MlpSpec
+from fleetx.spec.recurrent import ConvolutionSpec, DeltaRuleSpec
 from fleetx.spec.transformer import BLOCKS, TransformerSpec
 
 
@@ -40,6 +43,10 @@ class Block(LinkedBlock):
                     )
                 case LatentAttentionSpec():
                     return LatentAttention(branch, tensors, layout, flash, recompute)
+                case DeltaRuleSpec():
+                    return GatedDeltaNet(branch, tensors, layout, recompute)
+                case ConvolutionSpec():
+                    return GatedConvolution(branch, tensors, layout, recompute)
                 case ExpertsSpec():
                     return MoE(branch, tensors, layout, spec.blocks_with_experts)
                 case MlpSpec():
