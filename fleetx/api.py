@@ -181,20 +181,23 @@ def convert(
     revision: str | None = None,
     allow_differences: bool = False,
     base: bool = False,
+    towers: str | os.PathLike[str] | None = None,
 ) -> None:
     """Rewrites any `Model.pretrained` in another format.
 
     `to` is fleetx, hf, paddlenlp, gguf, pdparams or gptc, or for an adapter peft or gguf-lora.
     With `base`, a LoRA run is written without its adapter, as training saw it.
+    `towers` names the multimodal model whose other towers go beside the text tower, or is "none".
     A model that would behave otherwise in that format is refused without `allow_differences`.
     """
     _begin_command()
     from fleetx.checkpoint import conversion
 
     name, path = os.fspath(source), Path(target).expanduser()
+    towers_of = None if towers is None else os.fspath(towers)
     hub.use_revision(name, revision)
     conversion.convert(
-        name, path, to, qkv, heads, tokenizer, vocab_size, dtype, allow_differences, base
+        name, path, to, qkv, heads, tokenizer, vocab_size, dtype, allow_differences, base, towers_of
     )
 
 

@@ -15,12 +15,14 @@ from fleetx.checkpoint.formats import (
     paddlenlp,
     pdparams,
     peft,
+    towers,
 )
 from fleetx.checkpoint.pretrained import finite, log_adaptations, open_pretrained, with_vocabulary
-from fleetx.checkpoint.source import Pretrained, Without
+from fleetx.checkpoint.source import Pretrained, Towers, Without
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, either
 from fleetx.common.files import sync
+from fleetx.common.hub import commit_of
 from fleetx.common.locks import scratch_folder
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.loading import GPT2, load_tokenizer
@@ -39,11 +41,14 @@ class _Format(NamedTuple):
     has_tokenizer: bool = True
     chooses_qkv: bool = False
     is_adapter: bool = False
+    has_towers: bool = False  # or a note of them
 
 
 _FORMATS = {
-    "fleetx": _Format(native.write),
-    "hf": _Format(huggingface.write, huggingface.differences, huggingface.DTYPES),
+    "fleetx": _Format(native.write, has_towers=True),
+    "hf": _Format(
+        huggingface.write, huggingface.model_differences, huggingface.DTYPES, has_towers=True
+    ),
     "paddlenlp": _Format(paddlenlp.write, paddlenlp.differences, chooses_qkv=True),
     "gguf": _Format(gguf_file.write, gguf_file.differences, gguf_file.DTYPES, is_folder=False),
     "gguf-lora": _Format(
@@ -72,6 +77,7 @@ def convert(
     dtype: str,
     allow_differences: bool = False,
     base: bool = False,
+    towers_of: str | None = None,
 ) -> None:
     if not (form := _FORMATS.get(to)):
         raise InputError(f"the format {to!r} is unknown; use {either(_FORMATS)}")
@@ -81,10 +87,13 @@ def convert(
         raise InputError(f"the format {to} has no dtype {dtype}; use {either(form.dtypes)}")
     if base and form.is_adapter:
         raise InputError(f"the format {to} holds an adapter, so it cannot take --base")
+    if towers_of and not form.has_towers:
+        raise InputError(f"the format {to} holds no other towers, so it cannot take --towers")
     _require_free(target, to)
 
     stored = finite(open_pretrained(source, ControlPlane(), heads))
     stored = without_update(stored) if base else stored
+    stored = _with_towers(stored, to, towers_of)
     rows = stored.spec.vocab_size
     size = vocab_size or rows
     tokenizer = _tokenizer(stored, tokenizer_name) if form.has_tokenizer else None
@@ -108,6 +117,28 @@ def convert(
             sync(path)
         _require_free(target, to)  # it may have been taken meanwhile
         written.rename(target)
+
+
+def _with_towers(model: Pretrained, to: str, named: str | None) -> Pretrained:
+    if named == "none" or not _FORMATS[to].has_towers:
+        return replace(model, towers=None)
+    if named:
+        model = replace(model, towers=Towers(location=named, revision=commit_of(named)))
+    if not model.towers or (to == "fleetx" and not named):
+        return model
+    try:
+        model = towers.checked(model)
+    except InputError as error:
+        raise InputError(
+            f"the other towers of {model.weights.location} cannot be added: {error}. Name the "
+            "model that has them with --towers, or pass --towers none for the text tower alone"
+        ) from None
+    if to == "fleetx":
+        return model
+    original = towers.Original.of(model)
+    added = dict.fromkeys(original.titles.values())
+    log.info(f"took {' and '.join(added)} unchanged from {original.location}")
+    return replace(model, left_out=tuple(x for x in model.left_out if x not in added))
 
 
 def _fuses_qkv(model: Pretrained, to: str, qkv: str | None) -> bool | None:

@@ -11,7 +11,6 @@ from fleetx.checkpoint.formats import (
     config_json,
     foreign,
     gptc,
-    huggingface,
     native,
     paddlenlp,
     pdparams,
@@ -22,7 +21,8 @@ from fleetx.checkpoint.formats.pickles import read_pickled_arrays
 from fleetx.checkpoint.formats.quantized import read_encoding
 from fleetx.checkpoint.formats.unused import Unused
 from fleetx.checkpoint.manager import find_checkpoint
-from fleetx.checkpoint.source import TABLES, Computed, Pretrained, TensorSource, read_blocks
+from fleetx.checkpoint.safetensors_file import WEIGHTS
+from fleetx.checkpoint.source import TABLES, Computed, Pretrained, TensorSource, Towers, read_blocks
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.gguf_files import find_gguf
@@ -117,7 +117,7 @@ def _open_folder(location: str) -> Pretrained:
     config_path, config, spec = _read_config(location)
     unused, config = Unused(config_path, config, spec), config_json.text_config(config_path, config)
     is_gpt = config.get("model_type") == paddlenlp.GPT
-    names = [huggingface.WEIGHTS, paddlenlp.WEIGHTS][:: -1 if is_gpt else 1]
+    names = [WEIGHTS, paddlenlp.WEIGHTS][:: -1 if is_gpt else 1]
     files = weight_files(location, *names, leaves_out=unused.leaves_out)
     arrays: dict[str, Array] = {}
     for path in files:
@@ -139,6 +139,9 @@ def _open_folder(location: str) -> Pretrained:
         labels=config_json.read_labels(config, model.classes),
         files=(config_path, *files),
         left_out=unused.left_out,
+        towers=Towers(location=location, revision=commit_of(location))
+        if unused.has_towers
+        else None,
     )
 
 

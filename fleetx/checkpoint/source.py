@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from pydantic import BaseModel
 
 from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
@@ -211,6 +212,16 @@ class Adapter:
     base_type: str | None  # to which training rounded it
 
 
+class Towers(BaseModel):
+    """The multimodal model whose text tower some weights were. Its other towers stay there."""
+
+    version: int = 1
+    location: str
+    relative: str | None = None  # to a checkpoint, for when the two have moved together
+    revision: str | None = None  # of a hub model
+    fingerprint: str | None = None  # of a folder, if it may have changed since it was read
+
+
 @dataclass(frozen=True)
 class Pretrained:
     weights: TensorSource
@@ -220,6 +231,7 @@ class Pretrained:
     fused: bool | None = None  # how the QKV projection is stored, where the format has a choice
     dtypes: tuple[str, ...] = ()  # as stored
     left_out: tuple[str, ...] = ()  # what the files hold beside the model, for a message
+    towers: Towers | None = None
     labels: tuple[str, ...] = ()  # a classifier's, where the format tells
     max_length: int | None = None  # of the texts that it was trained on
     lead_in: bool | None = None  # whether those had one, where the format tells

@@ -28,6 +28,12 @@ def convert_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="write a LoRA run's base as training saw it, without the adapter",
     )
+    parser.add_argument(
+        "--towers",
+        metavar="MODEL",
+        help="for hf and fleetx: the multimodal model whose other towers go beside the text tower, "
+        "or none (default: the one that the source came from)",
+    )
     parser.add_argument("--revision", metavar="NAME", help="a hub model's branch, tag or commit")
     parser.add_argument(
         "--qkv",
@@ -57,8 +63,8 @@ def convert_arguments(parser: argparse.ArgumentParser) -> None:
 def convert(options: argparse.Namespace) -> int:
     """Rewrite a model in another format."""
     keys = ("qkv", "heads", "tokenizer", "vocab_size", "dtype", "revision", "allow_differences")
-    choices = {key: getattr(options, key) for key in keys}
-    api.convert(options.source, options.target, options.to, base=options.base, **choices)
+    choices = {key: getattr(options, key) for key in (*keys, "base", "towers")}
+    api.convert(options.source, options.target, options.to, **choices)
     print(f"wrote {options.target}")
     return 0
 

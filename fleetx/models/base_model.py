@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from fleetx.checkpoint.bases import NOTE, BaseNote, fingerprint_of
-from fleetx.checkpoint.formats import native
+from fleetx.checkpoint.formats import native, towers
 from fleetx.checkpoint.lookup import OWN_RUN, PRETRAINED, resumed_checkpoint
 from fleetx.checkpoint.manager import is_run, run_of_best
 from fleetx.checkpoint.manifest import Manifest, read_manifest, setting_of
 from fleetx.checkpoint.pretrained import log_adaptations, open_pretrained
-from fleetx.checkpoint.source import Pretrained, Regularization
+from fleetx.checkpoint.source import Pretrained, Regularization, Towers
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.hub import use_revision
@@ -22,6 +22,8 @@ from fleetx.config.transformer import transformer_spec, with_weights
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.spec.transformer import TransformerSpec
 
+_CHECKPOINT = "checkpoints/step"  # within an output folder, it stands for any
+
 
 @dataclass(frozen=True)
 class Base:
@@ -29,16 +31,21 @@ class Base:
     open: Callable[[], Pretrained]  # a resumed run may never need it
     note: BaseNote | None  # earlier releases wrote one only for LoRA
     checkpoint: Path  # to which the note's paths are relative
+    towers: Towers | None = None
 
     def files(self) -> dict[str, bytes]:
         """For each checkpoint."""
-        return {NOTE: self.note.model_dump_json().encode()} if self.note else {}
+        files = {NOTE: self.note.model_dump_json().encode()} if self.note else {}
+        return files | towers.note_files(self.towers)
 
     def found_in(self, model: Pretrained, config: Config, control: ControlPlane) -> "Base":
         """The note must describe `model`, whose files then need no second reading."""
         known = self.note.fingerprint if self.note and self.note.version > 1 else None
         note = BaseNote.of(model, known or fingerprint_of(model, control), config.output_folder)
-        return replace(self, open=lambda: model, note=note)
+        if (place := model.towers) and self.towers and self.towers.fingerprint:
+            place = place.model_copy(update={"fingerprint": self.towers.fingerprint})
+        noted = towers.note_of(place, config.output_folder / _CHECKPOINT, control)
+        return replace(self, open=lambda: model, note=note, towers=noted)
 
 
 @contextmanager
@@ -67,7 +74,7 @@ def stored_base(
     if NOTE in manifest.files:
         note = BaseNote.read(checkpoint)
         open_noted = partial(note.open, checkpoint, control, open_model, named)
-        return Base(name, open_noted, note, checkpoint)
+        return Base(name, open_noted, note, checkpoint, towers.read_note(checkpoint))
 
     def open_by_name() -> Pretrained:
         location = named if named and _lies_within(named, name) else name
@@ -116,11 +123,12 @@ def with_base(config: Config, control: ControlPlane) -> tuple[Config, Pretrained
             own = replace(Regularization.of_run(stored.config), output_router_logits=has_coef)
             tokenizer = stored.config.model.tokenizer
             return with_sizes_of(own.applied_to(config), spec, tokenizer, PRETRAINED), None, base
-    model, folder = open_named(config.model, control), config.output_folder
+    model = open_named(config.model, control)
     config = with_pretrained(model.regularization.applied_to(config), model, PRETRAINED)
-    note = BaseNote.of(model, fingerprint_of(model, control), folder)
-    base = Base(config.model.pretrained or "", lambda: model, note, folder / "checkpoints/step")
-    return config, model, base
+    base = Base(
+        config.model.pretrained or "", lambda: model, None, config.output_folder / _CHECKPOINT
+    )
+    return config, model, base.found_in(model, config, control)
 
 
 def with_pretrained(config: Config, stored: Pretrained, key: str) -> Config:

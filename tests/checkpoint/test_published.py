@@ -68,7 +68,7 @@ def test_the_text_tower_of_a_vision_model_loads(is_published, is_tied, logged):
     expected = their_logits(peer, TOKENS)
     assert_close(our_logits("hf", TOKENS), expected)
     assert logged.text.count("left out the vision tower") == 1
-    fleetx.convert("hf", "text", "hf")
+    fleetx.convert("hf", "text", "hf", towers="none")
     assert logged.text.count("left out the vision tower") == 2
     model = loaded("text")
     assert type(model) is transformers.Gemma3ForCausalLM
@@ -91,9 +91,10 @@ def test_a_run_says_once_what_it_left_out_and_keeps_the_end_tokens(logged):
     Path("hf/generation_config.json").write_text('{"eos_token_id": [256, 10]}')
     train("Model.pretrained=hf", "Model.tokenizer=hf", "Engine.max_steps=1")
     assert logged.text.count("left out") == 1
-    fleetx.convert("out", "text", "hf")
-    model = loaded("text")
-    assert model.generation_config.eos_token_id == model.config.eos_token_id == [256, 10]
+    for target, towers in (("whole", None), ("text", "none")):
+        fleetx.convert("out", target, "hf", towers=towers)
+        model = loaded(target)
+        assert model.generation_config.eos_token_id == model.config.eos_token_id == [256, 10]
 
 
 def test_the_hub_is_not_asked_for_a_shard_that_is_left_out():

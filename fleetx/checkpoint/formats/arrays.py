@@ -105,7 +105,7 @@ def weight_files(
         if not isinstance(shards, dict) or any(Path(str(x)).name != x for x in shards.values()):
             raise InputError(f"{index}: weight_map must name files in the same folder")
         if not (needed := {file for key, file in shards.items() if not leaves_out(key)}):
-            raise InputError(f"{index}: weight_map has no tensor of the language model")
+            raise InputError(f"{index}: weight_map has none of the tensors that are needed")
         return find_files(location, sorted(needed))
     raise missing[0]
 

@@ -8,7 +8,6 @@ from pydantic import ValidationError
 
 from fleetx.checkpoint.formats.config_rope import read_rope, rope_config
 from fleetx.checkpoint.formats.quantized import read_encoding
-from fleetx.checkpoint.formats.unused import HEADS
 from fleetx.checkpoint.source import Pretrained, Regularization
 from fleetx.common.errors import InputError, either
 from fleetx.config.fields import ConfigError
@@ -188,7 +187,7 @@ def architecture_config(spec: TransformerSpec) -> Json:
     if "sliding_window" in family.options:
         config |= {"sliding_window": spec.sliding_window}
     if family.prediction_heads:  # where the key is absent, readers look for one
-        config |= {HEADS: 0}
+        config |= {family.heads_key: 0}
     config |= rope_config(spec)
     for spelling in family.spellings:
         config |= spelling.write(keys)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,13 +49,16 @@ class Part:
     stacked: tuple[int, ...] = ()  # an expert's number, if the array has all along a first axis
     is_interleaved: bool = False  # its members alternate, column by column
     offset: float = 0.0  # by which our values exceed theirs
+    has_unit_axis: bool = False  # the array is [channels, 1, taps], as PyTorch has a convolution
 
     @property
     def array_shape(self) -> tuple[int, ...]:
         """Of the array, if this part is its last."""
         rows, outputs = self.shard.shape[: self.inputs], self.shard.shape[self.inputs :]
         shape = (*rows, self.first_column + math.prod(outputs))
-        return *(n + 1 for n in self.stacked), *(shape[::-1] if self.is_transposed else shape)
+        shape = shape[::-1] if self.is_transposed else shape
+        shape = (shape[0], 1, shape[1]) if self.has_unit_axis else shape
+        return *(n + 1 for n in self.stacked), *shape
 
     @property
     def _column_axis(self) -> int:
@@ -74,9 +77,12 @@ class Part:
         axis = self._column_axis
         first, stride = self.first_column, math.prod(shape[axis + 1 :])
         columns = slice(first + index[axis].start * stride, first + index[axis].stop * stride)
-        stored = (*index[: self.inputs], columns)
-        order, expert = -1 if self.is_transposed else 1, (slice(n, n + 1) for n in self.stacked)
-        values = read_floats(array, (*expert, *stored[::order]))[(0,) * len(self.stacked)]
+        stored = (*index[: self.inputs], columns)[:: -1 if self.is_transposed else 1]
+        if self.has_unit_axis:
+            values = read_floats(array, (stored[0], slice(0, 1), stored[1]))[:, 0]
+        else:
+            expert = (slice(n, n + 1) for n in self.stacked)
+            values = read_floats(array, (*expert, *stored))[(0,) * len(self.stacked)]
         values = values.T if self.is_transposed else values
         values = values.reshape(*wanted.shape[: axis + 1], *shape[axis + 1 :])
         values = values[(slice(None),) * (axis + 1) + index[axis + 1 :]]
@@ -111,11 +117,8 @@ def from_arrays(
     renamed = ((name.removeprefix(naming.prefix), array) for name, array in arrays.items())
     arrays = {name: array for name, array in renamed if not re.fullmatch(naming.ignored, name)}
     arrays = {name: array for name, array in arrays.items() if 0 not in array.shape}
-    if not naming.bare and any(name.endswith("experts.gate_up_proj") for name in arrays):
-        raise InputError(
-            f"{location} has its experts fused as transformers holds them in memory; load it "
-            "there, and save it with save_original_format=True"
-        )
+    if any(name.endswith("experts.gate_up_proj") for name in arrays):
+        naming = naming.in_transformers()
     classes = None
     if SCORE in arrays:
         shape = arrays[SCORE].shape
@@ -187,38 +190,46 @@ def parts(spec: TransformerSpec, naming: Naming) -> Iterator[Part]:
     blocks = [(index, spec.block_tensors(index)) for index in range(spec.num_layers)]
     for index, tensors in [(0, spec.embedding_tensors()), *blocks, (0, spec.head_tensors())]:
         for key, weight in tensors.items():
-            kind = re.sub(r"\.\d+\.", ".", key)
-            names = naming.layers.get(kind, weight.layer_name)
-            names = (names,) if isinstance(names, str) else names
-            layers = [name.format(index, weight.expert) for name in names]
-            is_stacked = weight.expert is not None and names[0].count("{}") == 1
-            how: dict[str, Any] = {
-                "stacked": (weight.expert,) if is_stacked else (0,) if kind in naming.rows else (),
-                "is_interleaved": kind in naming.interleaved,
-                "offset": naming.norm_offset if weight.role == "norm" else 0.0,
-            }
-            endings = {".weight": "", ".bias": "_bias"} if kind in naming.bare else {}
-            for tensor in weight.with_companions():
-                ending = tensor.name.removeprefix(weight.layer_name)
-                arrays = [layer + endings.get(ending, ending) for layer in layers]
-                arrays = arrays[:1] if how["is_interleaved"] else arrays
-                for part in _split(tensor, arrays, (weight.target or key) in naming.transposed):
-                    yield replace(part, **how)
+            yield from _parts_of_layer(key, weight, index, naming)
 
 
-def _split(tensor: TensorSpec, arrays: list[str], is_transposed: bool) -> Iterator[Part]:
-    """A fused tensor has its members along the last axis but one. Only queries are several."""
-    whole, inputs = Shard.whole(tensor.name, tensor.shape), tensor.role not in ("norm", "vector")
-    shards = [whole]
-    if len(arrays) > 1:
-        axis = len(tensor.shape) - 2
-        first = tensor.shape[axis] - len(arrays) + 1
-        others = (whole.narrow(axis, member, 1) for member in range(first, tensor.shape[axis]))
-        shards = [whole.narrow(axis, 0, first), *others]
-    taken = dict.fromkeys(arrays, 0)
-    for array, shard in zip(arrays, shards, strict=True):
-        yield Part(shard, array, int(inputs), taken[array], is_transposed)
-        taken[array] += math.prod(shard.shape[inputs:])
+def _parts_of_layer(key: str, weight: TensorSpec, block: int, naming: Naming) -> Iterator[Part]:
+    kind, in_module = re.sub(r"\.\d+\.", ".", key), ".".join(weight.layer_name.split(".")[-2:])
+    names = naming.layers.get(in_module) or naming.layers.get(kind, weight.layer_name)
+    names = (names,) if isinstance(names, str) else names
+    layers = [name.format(block, weight.expert) for name in names]
+    is_stacked = weight.expert is not None and names[0].count("{}") == 1
+    has_offset = weight.role == "norm" and kind not in naming.plain_norms
+    how: dict[str, Any] = {
+        "stacked": (weight.expert,) if is_stacked else (0,) if kind in naming.rows else (),
+        "is_interleaved": kind in naming.interleaved,
+        "offset": naming.norm_offset if has_offset else 0.0,
+    }
+    endings = {".weight": "", ".bias": "_bias"} if kind in naming.bare else {}
+    for tensor in weight.with_companions():
+        # A convolution's filters are a matrix with the taps for its inputs.
+        is_filter = tensor is weight and weight.role == "vector" and len(weight.shape) > 1
+        inputs = int(is_filter or tensor.role not in ("norm", "vector"))
+        is_transposed = is_filter or (weight.target or key) in naming.transposed
+        how["has_unit_axis"] = is_filter and naming.filters_have_inputs
+        ending = tensor.name.removeprefix(weight.layer_name)
+        arrays = [layer + endings.get(ending, ending) for layer in layers]
+        arrays = arrays[:1] if how["is_interleaved"] else arrays
+        taken = dict.fromkeys(arrays, 0)
+        shards = _members(Shard.whole(tensor.name, tensor.shape), inputs, len(arrays), weight.parts)
+        for array, shard in zip(arrays, shards, strict=True):
+            yield Part(shard, array, inputs, taken[array], is_transposed, **how)
+            taken[array] += math.prod(shard.shape[inputs:])
+
+
+def _members(whole: Shard, inputs: int, count: int, sizes: tuple[int, ...]) -> list[Shard]:
+    """A fused tensor has them one after the other, or in each key head with these sizes."""
+    if count == 1:
+        return [whole]
+    if not sizes:
+        return [whole.narrow(inputs, member, 1) for member in range(count)]
+    ends = zip(accumulate(sizes), sizes, strict=True)
+    return [whole.narrow(inputs + 1, end - size, size) for end, size in ends]
 
 
 def _weights(
@@ -239,11 +250,12 @@ def _weights(
         if len(blocks) == 1:
             return blocks[0]
         first = by_tensor[shard.name][0]
+        axis = -2 if first.shard.shape[-1] == shard.global_shape[-1] else -1
         if not (first.is_transposed and first.inputs):
-            return np.concatenate(blocks, -2)
+            return np.concatenate(blocks, axis)
         # In the order in which they are stored, since NumPy is slow to transpose.
         stored = np.empty((*shard.shape[1:], shard.shape[0]), np.float32)
-        return np.concatenate(blocks, -2, out=np.moveaxis(stored, -1, 0))
+        return np.concatenate(blocks, axis, out=np.moveaxis(stored, -1, 0))
 
     return Computed(location, {x.shard.name: x.shard.global_shape for x in listed}, read)
 

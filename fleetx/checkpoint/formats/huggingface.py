@@ -1,27 +1,26 @@
 """Writes config.json and safetensors as transformers does. pretrained.py reads such folders."""
 
 import json
-import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from fleetx.checkpoint.formats import config_json, foreign
+from fleetx.checkpoint.formats import config_json, foreign, towers
 from fleetx.checkpoint.formats.arrays import SAFETENSORS_TYPES
 from fleetx.checkpoint.formats.foreign import Unread
 from fleetx.checkpoint.number_types import number_type
+from fleetx.checkpoint.safetensors_file import WEIGHTS, Stored, write_file
 from fleetx.checkpoint.source import Pretrained, require_range
 from fleetx.common.errors import InputError
-from fleetx.common.files import naming
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.spec.transformer import TransformerSpec
 
-WEIGHTS = "model.safetensors"
 DTYPES = ("float32", "float16", "bfloat16")
 SHARD_BYTES = 1 << 32
-_FLOAT32 = np.dtype("float32")
+_CODES = {name: code for code, name in SAFETENSORS_TYPES.items()}
 
 
 def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
@@ -44,6 +43,13 @@ def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]
         yield from tokenizer.export_differences("hf", model.spec.family.model_type)
 
 
+def model_differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
+    """With those that an adapter does not have."""
+    yield from differences(model, tokenizer)
+    if model.towers:
+        yield from towers.differences(model, tokenizer)
+
+
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
     family = model.spec.family
     if model.spec.moe and not family.moe:
@@ -54,9 +60,18 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
     config = config_json.architecture_config(model.spec) | {"torch_dtype": dtype}
     config |= config_json.regularization_config(model, family.regularization)
     config |= config_json.head_config(model, tokenizer, family.classifier_class)
+    naming = family.naming.in_transformers() if family.naming.stacks_experts else family.naming
+    arrays = foreign.to_arrays(model, naming) | _empty_shared(model.spec)
+    tensors = encoded(arrays, dtype, _kept_in_float32(model.spec))
+    if model.towers:
+        original = towers.Original.of(model)
+        config = original.config_with(config)
+        tensors = {original.text_name(name): x for name, x in tensors.items()}
+        tensors |= encoded(original.tensors(), dtype)
+        for name, content in original.processor(tokenizer).items():
+            (folder / name).write_bytes(content)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    arrays = foreign.to_arrays(model, family.naming) | _empty_shared(model.spec)
-    _write_weights(folder, arrays, number_type(dtype), _kept_in_float32(model.spec))
+    _write_shards(folder, tensors)
     write_tokenizer(folder, tokenizer, "hf", family.model_type)
 
 
@@ -79,54 +94,43 @@ def _empty_shared(spec: TransformerSpec) -> dict[str, Unread]:
 
 
 def _kept_in_float32(spec: TransformerSpec) -> set[str]:
-    """A router with a selection bias, as in transformers. Rounding would change its choices."""
-    names = set()
+    """What is published so, and a router with a selection bias, whose choices would change."""
+    names, naming = set(), spec.family.naming
     for tensors in map(spec.block_tensors, range(spec.num_layers)):
-        if "selection_bias" in tensors:
-            names |= {tensors["selection_bias"].name, tensors["router"].name}
-    by_array = foreign.parts_by_array(spec, spec.family.naming) if names else {}
+        keys = ("selection_bias", "router") if "selection_bias" in tensors else ()
+        names |= {tensors[key].name for key in (*keys, *naming.exact) if key in tensors}
+    by_array = foreign.parts_by_array(spec, naming) if names else {}
     return {array for array, parts in by_array.items() if parts[0].shard.name in names}
 
 
-def _write_weights(
-    folder: Path, arrays: Mapping[str, Unread], dtype: np.dtype, exact: Collection[str]
-) -> None:
-    shards: dict[int, dict[str, Unread]] = {}
+def encoded(
+    arrays: Mapping[str, Unread | Stored], dtype: str, exact: Collection[str] = ()
+) -> dict[str, Stored]:
+    """Those in `exact` stay float32."""
+
+    def pieces(name: str, array: Unread, own: str) -> Iterator[memoryview]:
+        for values in array.pieces():
+            require_range(name, values, own)
+            yield values.astype(number_type(own), order="C", copy=False).view(np.uint8).data
+
+    def stored(name: str, array: Unread) -> Stored:
+        own = "float32" if name in exact else dtype
+        return Stored(array.shape, _CODES[own], partial(pieces, name, array, own))
+
+    return {name: x if isinstance(x, Stored) else stored(name, x) for name, x in arrays.items()}
+
+
+def _write_shards(folder: Path, tensors: Mapping[str, Stored]) -> None:
+    shards: dict[int, dict[str, Stored]] = {}
     total = 0
-    for name, array in arrays.items():
-        shards.setdefault(total // SHARD_BYTES, {})[name] = array
-        total += (_FLOAT32 if name in exact else dtype).itemsize * math.prod(array.shape)
+    for name, tensor in tensors.items():
+        shards.setdefault(total // SHARD_BYTES, {})[name] = tensor
+        total += tensor.size
     places: dict[str, str] = {}
     for number, shard in enumerate(shards.values(), 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else WEIGHTS
-        write_safetensors(folder / file, shard, dtype, exact)
+        write_file(folder / file, shard)
         places |= dict.fromkeys(shard, file)
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": places}
         (folder / f"{WEIGHTS}.index.json").write_text(json.dumps(index, indent=2))
-
-
-def write_safetensors(
-    path: Path, arrays: Mapping[str, Unread], dtype: np.dtype, exact: Collection[str] = ()
-) -> None:
-    """A piece at a time, since the library's writer needs all tensors in memory.
-
-    Those in `exact` stay float32. They come first, so that each is aligned.
-    """
-    types = {x: _FLOAT32 for x in arrays if x in exact}
-    types |= {x: dtype for x in arrays if x not in exact}
-    codes = {name: code for code, name in SAFETENSORS_TYPES.items()}
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, own in types.items():
-        shape = arrays[name].shape
-        start, end = end, end + own.itemsize * math.prod(shape)
-        entries[name] = {"dtype": codes[own.name], "shape": shape, "data_offsets": [start, end]}
-    header = json.dumps(entries).encode()
-    header += b" " * (-len(header) % 8)
-    with naming(path), path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        for name, own in types.items():
-            for values in arrays[name].pieces():
-                require_range(name, values, own.name)
-                file.write(values.astype(own, copy=False).view(np.uint8).data)

@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, NonNegativeInt
 
 from fleetx.checkpoint import bases
+from fleetx.checkpoint.formats import towers
 from fleetx.checkpoint.formats.config_json import checked_spec, read_sizes
 from fleetx.checkpoint.formats.foreign import cut
 from fleetx.checkpoint.manifest import FILE_NAME, Manifest
@@ -76,6 +77,7 @@ def read(
         lead_in=model.lead_in,
         quantization=stored.config.quantization,
         files=(folder / FILE_NAME,),  # it has the checksums of the others
+        towers=towers.read_note(folder),
         adapter=adapter,
         unmerged=unmerged,
         reads_pairs=len(task_of(stored.config.data.train.dataset).texts) > 1,
@@ -103,11 +105,13 @@ def write(
     for name, shape in model.weights.shapes.items():
         whole = Shard.whole(name, shape)
         shards += cut(whole, 0, _PIECE_VALUES) if name in TABLES else [whole]
+    control = ControlPlane()
+    note = towers.note_files(towers.note_of(model.towers, None, control))
     contents = Contents(
         weights=[(shard, partial(model.weights.read, shard)) for shard in shards],
         optimizer=[],
         state={"step": model.steps, "identity": {}},
         config=config.as_dict(),
-        assets=tokenizer.files() if tokenizer else {},
+        assets=note | (tokenizer.files() if tokenizer else {}),
     )
-    write_checkpoint(folder, contents, ControlPlane())
+    write_checkpoint(folder, contents, control)

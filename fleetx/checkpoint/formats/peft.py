@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fleetx.checkpoint import safetensors_file
 from fleetx.checkpoint.formats import (
     config_json,
     foreign,
@@ -18,11 +19,10 @@ from fleetx.checkpoint.formats import (
 )
 from fleetx.checkpoint.formats.arrays import safetensors_arrays, weight_files
 from fleetx.checkpoint.formats.foreign import Part
-from fleetx.checkpoint.formats.huggingface import write_safetensors, write_tokenizer
+from fleetx.checkpoint.formats.huggingface import encoded, write_tokenizer
 from fleetx.checkpoint.formats.peft_config import AdapterConfig, read_adapter_config
 from fleetx.checkpoint.formats.peft_tensors import Changes
 from fleetx.checkpoint.formats.unused import Unused
-from fleetx.checkpoint.number_types import number_type
 from fleetx.checkpoint.source import Computed, Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -69,6 +69,7 @@ def read(location: str, open_base: Open, open_beside: Open, resize: Resize) -> P
         unmerged=None,
         weight_type=None,
         left_out=tuple(dict.fromkeys(base.left_out + changes.left_out)),
+        towers=None if changes.left_out else base.towers,  # the base's are not the adapted ones
     )
 
 
@@ -101,7 +102,7 @@ def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
     adapter = model.own_adapter()
     spec, family = replace(model.spec, num_classes=model.classes or None), model.spec.family
-    base, naming = _config_of(adapter.base), peft_tensors.in_memory(family.naming)
+    base, naming = _config_of(adapter.base), family.naming.in_transformers()
     if family.multimodal and base.get("model_type") == family.multimodal.model_type:
         naming = replace(naming, prefix=family.multimodal.prefix)
     by_array = foreign.parts_by_array(spec, naming)
@@ -140,7 +141,7 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
     folder.mkdir()
     (folder / CONFIG).write_text(json.dumps(config, indent=2))
     prefixed = {peft_tensors.PREFIX + name: array for name, array in arrays.items()}
-    write_safetensors(folder / WEIGHTS, prefixed, number_type(dtype))
+    safetensors_file.write_file(folder / WEIGHTS, encoded(prefixed, dtype))
     write_tokenizer(folder, tokenizer, "hf", family.model_type)
 
 
@@ -165,7 +166,7 @@ def _as_transformers_loads(location: str) -> TransformerSpec | None:
         config = read_json_object(find_file(location, "config.json"))
         spec = config_json.read_spec(location, config)
         leaves_out = Unused(location, config, spec).leaves_out
-        files = weight_files(location, huggingface.WEIGHTS, leaves_out=leaves_out)
+        files = weight_files(location, safetensors_file.WEIGHTS, leaves_out=leaves_out)
         names = safetensors_arrays(files[0])
     except InputError:
         return None

@@ -23,26 +23,13 @@ from fleetx.checkpoint.formats.peft_config import CONFIG, AdapterConfig
 from fleetx.checkpoint.source import Adapter, Factors, TensorSource, after_changes
 from fleetx.common.errors import InputError
 from fleetx.distributed.parameters.shard import Shard
-from fleetx.spec.families import Family, Naming
+from fleetx.spec.families import Family
 from fleetx.spec.transformer import HEAD, TransformerSpec
 
 PREFIX = "base_model.model."
 _INNER = ".base_layer"
 _WRAPPERS = re.compile(r"\.(base_layer|modules_to_save)(?=\.)")
 _FACTORS = ".lora_A.weight", ".lora_B.weight"
-
-
-def in_memory(naming: Naming) -> Naming:
-    """transformers 5 has two stacks for a block's experts, in a module beside the router."""
-    naming = naming.extended(naming.in_memory)
-    if not isinstance(router := naming.layers.get("router"), str):
-        return naming
-    experts = router.rpartition(".")[0] + ".experts"
-    stacks: dict[str, str | tuple[str, ...]] = {
-        "experts.linear1": (f"{experts}.gate_up_proj",) * 2,
-        "experts.linear2": f"{experts}.down_proj",
-    }
-    return naming.extended(stacks, bare=tuple(stacks))
 
 
 def factor_arrays(
@@ -139,13 +126,16 @@ def read_changes(file: Path, spec: TransformerSpec, config: AdapterConfig) -> Ch
 
 
 def _text_tensors(file: Path, family: Family) -> tuple[dict[str, Array], tuple[str, ...]]:
-    """Those of the language model, and what a message calls the others."""
+    """Those of the language model, and what a message calls the other towers that it changes."""
     stored = {key.removeprefix(PREFIX): array for key, array in safetensors_arrays(file).items()}
     left_out = set()
     for module, title in family.multimodal.towers.items() if family.multimodal else ():
         for key in [key for key in stored if key.removeprefix("model.").startswith(f"{module}.")]:
-            left_out.add(title)
-            del stored[key]
+            array = stored.pop(key)
+            # Training on text leaves the B of such a tower at zero.
+            is_idle = key.endswith(_FACTORS[1]) and not read_floats(array, ()).any()
+            if not (is_idle or key.endswith(_FACTORS[0])):
+                left_out.add(title)
     return stored, tuple(sorted(left_out))
 
 
@@ -207,7 +197,7 @@ class Adapted:
 
 def _parts(spec: TransformerSpec) -> list[Part]:
     """Under the names of transformers 5, and under those of its files, which version 4 had."""
-    parts = list(foreign.parts(spec, in_memory(spec.family.naming)))
+    parts = list(foreign.parts(spec, spec.family.naming.in_transformers()))
     names = {part.array for part in parts}
     return parts + [x for x in foreign.parts(spec, spec.family.naming) if x.array not in names]
 

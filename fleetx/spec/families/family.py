@@ -53,6 +53,7 @@ class Family:
     prediction_heads: str = ""
     heads_divide_width: bool = False  # transformers insists on that, even with a head_dim
 
+    heads_key: str = "num_nextn_predict_layers"  # in config.json, the number of prediction heads
     counts_scaled_positions: bool = False  # max_position_embeddings includes a linear scaling
     rms_norm: bool = False  # else LayerNorm
     pre_norms: bool = True
