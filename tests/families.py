@@ -10,6 +10,9 @@ GROUPS = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per
 WINDOWED = {"use_sliding_window": True, "sliding_window": 5}
 # Of six blocks, only 1 and 5 have experts.
 DENSE = {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+LINEAR, CONV = "linear_attention", "conv"
+UNEVEN = {"linear_num_key_heads": 4, "linear_num_value_heads": 12, "linear_conv_kernel_dim": 3}
+UNEVEN |= {"linear_key_head_dim": 6, "linear_value_head_dim": 10}
 MODELS = {
     "llama": ("llama", {}),
     "tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
@@ -133,6 +136,40 @@ MODELS = {
             "rope_parameters": {"rope_type": "default"},
         },
     ),
+    "qwen3_5": ("qwen3_5_text", {"tie_word_embeddings": True}),
+    "qwen3_5 with uneven heads": (
+        "qwen3_5_text",
+        UNEVEN
+        | {
+            "num_hidden_layers": 3,
+            "layer_types": [LINEAR, FULL, LINEAR],
+            "attention_bias": True,
+            "rms_norm_eps": 0.01,
+            "rope_parameters": YARN | {"rope_theta": 20.0, "partial_rotary_factor": 0.5},
+        },
+    ),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {}),
+    "qwen3_next": ("qwen3_next", {}),
+    "qwen3_next with a dense block": (
+        "qwen3_next",
+        UNEVEN | {"mlp_only_layers": [0], "norm_topk_prob": False},
+    ),
+    "lfm2": ("lfm2", {}),
+    "lfm2 with biases": (
+        "lfm2",
+        {
+            "num_hidden_layers": 3,
+            "layer_types": None,
+            "full_attn_idxs": [1],
+            "conv_bias": True,
+            "conv_L_cache": 4,
+            "block_auto_adjust_ff_dim": True,
+            "block_ffn_dim_multiplier": 1.3,
+            "block_multiple_of": 16,
+            "tie_word_embeddings": False,
+        },
+    ),
+    "lfm2_moe": ("lfm2_moe", {"routed_scaling_factor": 1.5}),
 }
 # For each family that has a part of its own, the model with the most parts.
 DISTINCT = [
@@ -140,6 +177,7 @@ DISTINCT = [
     *("granitemoehybrid with experts and no positions", "phi3 with partial longrope"),
     *("gemma3_text scaled", "olmo2", "olmo3", "qwen2_moe", "glm4_moe with groups"),
     *("deepseek_v3", "gpt_oss"),
+    *("qwen3_5 with uneven heads", "qwen3_5_moe", "lfm2 with biases"),
 ]
 
 

@@ -23,12 +23,16 @@ _ROUTED = _NARROW | {
 }
 _LATENT = {"q_lora_rank": 14, "kv_lora_rank": 10, "num_key_value_heads": 4}
 _LATENT |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 6}
+_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 16}
+_DELTA |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "full_attention_interval": 2}
+_GATED_SHARED = _NARROW | {"num_experts": 4, "shared_expert_intermediate_size": 20}
+_CONV = {"layer_types": ["conv", "full_attention"]}
 _SIZES = {
     "qwen3": {"head_dim": 10},
     "mixtral": _EXPERTS,
     "granitemoe": _EXPERTS,
     "qwen3_moe": _EXPERTS | _NARROW,
-    "qwen2_moe": _NARROW | {"num_experts": 4, "shared_expert_intermediate_size": 20},
+    "qwen2_moe": _GATED_SHARED,
     "ernie4_5": {"head_dim": 10},
     "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 12},
     "granitemoehybrid": _EXPERTS
@@ -37,6 +41,11 @@ _SIZES = {
     "olmo3": {"sliding_window": 5},
     "glm4_moe": _ROUTED | {"head_dim": 8},
     "deepseek_v3": _ROUTED | _LATENT,
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA | _GATED_SHARED,
+    "qwen3_next": _DELTA | _GATED_SHARED,
+    "lfm2": _CONV | {"block_auto_adjust_ff_dim": False},
+    "lfm2_moe": _CONV | _NARROW | {"num_experts": 4, "num_dense_layers": 1},
     "gpt_oss": _EXPERTS | {"head_dim": 10, "sliding_window": 5},
 }
 _GPT2_LAYERS = {
@@ -69,8 +78,11 @@ def random_model(kind="llama", folder="hf", task=transformers.AutoModelForCausal
     with torch.no_grad():
         for parameter in model.parameters():  # so that biases and norms matter
             parameter += 0.3 * torch.randn_like(parameter)
+        for name, parameter in model.named_parameters():
+            if name.endswith(("A_log", "dt_bias")):  # at first, a state is gone within one token
+                parameter.normal_(-1, 1)
         for name, buffer in model.named_buffers():
-            if name.endswith("correction_bias"):
+            if name.endswith(("correction_bias", "expert_bias")):
                 buffer += 0.3 * torch.randn_like(buffer)
     model.save_pretrained(folder)
     return model.eval()

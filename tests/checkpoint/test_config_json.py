@@ -136,6 +136,14 @@ ERNIE_21B = {"moe_capacity": [64] * 3, "moe_gate": "topk", "moe_use_aux_free": T
 KIMI = {"num_attention_heads": 64, "num_key_value_heads": 64, "vocab_size": 163840}
 KIMI |= {"n_routed_experts": 384, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 KIMI |= {"rope_scaling": {"type": "yarn", "factor": 32.0, "beta_fast": 1.0, "beta_slow": 1.0}}
+QWEN_SMALL = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24}
+QWEN_SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
+LFM = {
+    "hidden_size": 2048,
+    "num_hidden_layers": 16,
+    "block_ff_dim": 12288,
+    "intermediate_size": 8192,
+}
 
 
 @pytest.mark.parametrize(
@@ -146,6 +154,10 @@ KIMI |= {"rope_scaling": {"type": "yarn", "factor": 32.0, "beta_fast": 1.0, "bet
         ({"model_type": "deepseek_v3", "quantization_config": {"quant_method": "fp8"}}, 671.0),
         ({"model_type": "kimi_k2", "scoring_func": "sigmoid"} | KIMI, 1026.4),
         ({"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}, 20.9),
+        ({"model_type": "qwen3_5", "text_config": QWEN_SMALL, "tie_word_embeddings": True}, 0.8),
+        ({"model_type": "qwen3_5_moe"}, 34.7),
+        ({"model_type": "qwen3_next"}, 79.7),
+        ({"model_type": "lfm2", "full_attn_idxs": [2, 5, 8, 10, 12, 14]} | LFM, 1.2),
     ],
 )
 def test_a_published_shape_has_its_published_size(config, billions):
@@ -163,6 +175,11 @@ def test_a_published_shape_has_its_published_size(config, billions):
         ({"model_type": "ernie4_5_moe", "moe_gate_act": "sigmoid"}, "moe_gate_act"),
         ({"model_type": "granitemoe", "head_dim": 64}, "head_dim 64"),
         ({"model_type": "smollm3", "layer_types": [SLIDING] * 36}, "use_sliding_window"),
+        ({"model_type": "qwen3_5", "text_config": {"attn_output_gate": False}}, "attn_output_gate"),
+        ({"model_type": "qwen3_5_text", "output_gate_type": "sigmoid"}, "output_gate_type"),
+        ({"model_type": "qwen3_next", "hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"model_type": "lfm2", "layer_types": [SLIDING] * 32}, "full_attention or conv"),
+        ({"model_type": "lfm2_moe", "use_expert_bias": False}, "use_expert_bias"),
     ],
 )
 def test_what_we_would_compute_otherwise_is_refused_by_name(config, message):

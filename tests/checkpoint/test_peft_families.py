@@ -31,10 +31,11 @@ RUN += [f"Optimizer.lr={{name: Constant, learning_rate: {RATE}}}"]
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 # Between them, these have each way to arrange an adapter's tensors.
 DISTINCT = ["mixtral", "granitemoehybrid with experts and no positions", "deepseek_v3", "gpt_oss"]
-DISTINCT += ["phi3 with partial longrope"]
+DISTINCT += ["phi3 with partial longrope", "qwen3_5 with uneven heads"]
 OTHERS = ["mistral", "qwen2_moe", "qwen3_moe", "granite", "granitemoe", "granitemoehybrid"]
 OTHERS += ["ernie4_5 with biases", "ernie4_5_moe", "gemma3_text scaled", "olmo2", "olmo3"]
 OTHERS += ["smollm3", "glm4_moe", "deepseek_v3 with plain queries", "gpt_oss clamped early"]
+OTHERS += ["qwen3_5_moe", "qwen3_next with a dense block", "lfm2 with biases", "lfm2_moe"]
 FAMILIES = [*DISTINCT, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
 
 
@@ -75,6 +76,10 @@ def test_peft_loads_our_adapter_and_takes_the_same_step(name):
     for key, factor in ((key, x) for key, x in adapted.named_parameters() if x.requires_grad):
         # The members of a fused layer share our one A.
         fused = re.sub(r"\.([qkv]|gate|up)_proj\.lora_A", ".fused", key)
+        fused = re.sub(r"\.w[13]\.lora_A", ".fused", fused)
+        fused = re.sub(
+            r"in_proj_(qkv|z)\.lora_A", "qkvz", re.sub(r"in_proj_[ba]\.lora_A", "ba", fused)
+        )
         gradients.setdefault(fused, {})[key.replace(".default", "")] = factor.grad
     first, second = (load_file(Path(x, WEIGHTS)) for x in ("adapter", "stepped"))
     for members in gradients.values():

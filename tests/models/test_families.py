@@ -34,6 +34,8 @@ from tests.peers import END, LLAMA3, random_model, their_logits
 
 TOKENS = b"\0To be, or not to be\xff"
 NO_DROPOUT = "Model={hidden_dropout_prob: 0, attention_probs_dropout_prob: 0}"
+SMALL_HEADS = "head_dim: 16, linear_num_key_heads: 2, linear_num_value_heads: 4"
+SMALL_HEADS += ", linear_key_head_dim: 8, linear_value_head_dim: 8"
 ONE_PLAIN_STEP = "Optimizer={name: SGD, grad_clip: , weight_decay: 0, lr: {learning_rate: 1}}"
 
 
@@ -211,6 +213,7 @@ def test_a_model_from_scratch_learns_resumes_and_loads_in_transformers(kind):
     family = FAMILIES[kind]
     keys = "kv_lora_rank: 8" if "kv_lora_rank" in family.options else "num_key_value_heads: 2"
     keys += ", moe_configs: {num_experts: 4, top_k: 2}" if family.moe else ""
+    keys += f", {SMALL_HEADS}" if "linear_key_head_dim" in family.options else ""
     model = f"Model={{architecture: {kind}, {keys}}}"
     train(model, "Engine.max_steps=12", out="whole")
     train(model)

@@ -19,7 +19,16 @@ from fleetx.objectives.pretrain import Pretrain
 from fleetx.ops import routing
 from fleetx.spec.block import MoeSpec
 from tests.finetuning import CLASSIFY, INSTRUCT, QUANTIZE, prepare
-from tests.helpers import column, our_logits, records, relative_error, small_config, tensors, train
+from tests.helpers import (
+    assert_same_bits,
+    column,
+    our_logits,
+    records,
+    relative_error,
+    small_config,
+    tensors,
+    train,
+)
 from tests.models.test_families import ONE_PLAIN_STEP, TOKENS, assert_close, loaded
 from tests.peers import random_model, their_logits
 
@@ -67,10 +76,12 @@ def test_expert_parallelism_counts_in_the_room_for_the_weights(monkeypatch):
     )
 
 
-def test_experts_that_transformers_saved_fused_are_named():
-    random_model("mixtral").save_pretrained("fused", save_original_format=False)
-    with pytest.raises(InputError, match="save_original_format=True"):
-        fleetx.convert("fused", "ours", "fleetx")
+@pytest.mark.parametrize("kind", ["mixtral", "granitemoe", "qwen3_5_moe_text"])
+def test_experts_load_whether_transformers_saved_them_stacked_or_apart(kind):
+    random_model(kind).save_pretrained("stacked", save_original_format=False)
+    for source in ("hf", "stacked"):
+        fleetx.convert(source, f"from_{source}", "fleetx")
+    assert_same_bits(tensors("from_stacked"), tensors("from_hf"))
 
 
 @pytest.mark.usefixtures("both_paths")

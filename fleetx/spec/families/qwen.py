@@ -41,6 +41,10 @@ def _write_dense(dense: list[int], _: int) -> Json:
     return {"decoder_sparse_step": 1, "mlp_only_layers": dense}
 
 
+def sparse_steps(size: int) -> Spelling:
+    return dense_layers(_read_dense, _write_dense, size)
+
+
 QWEN2 = LLAMA.derive(
     "Qwen2",
     "qwen2",
@@ -78,7 +82,7 @@ QWEN2_MOE = with_experts(
     sizes=EXPERT_SIZE,
     options={"attention_bias": Setting("qkv_bias", True), **dense_options()},
     assumed={"num_key_value_heads": 16, "shared_expert_intermediate_size": 5632},
-    spellings=(_EARLY, dense_layers(_read_dense, _write_dense, 5632)),
+    spellings=(_EARLY, sparse_steps(5632)),
     biased=(),
     biases={"attention_bias": ("qkv_proj",)},
     naming=LLAMA.naming.extended(
@@ -106,7 +110,7 @@ QWEN3_MOE = with_experts(QWEN3, MoeSpec(128, 8, False), **_ROUTER).derive(
     defaults={"head_dim": None},
     fixed={_SWITCH: [False]},
     aliases={"num_local_experts": "num_experts"},
-    spellings=(dense_layers(_read_dense, _write_dense, 6144),),
+    spellings=(sparse_steps(6144),),
     llama_cpp=LlamaCpp("qwen3moe", takes=("head_dim",)),
     assumed={"num_key_value_heads": 4},
 )

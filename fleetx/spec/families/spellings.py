@@ -13,6 +13,16 @@ def every(period: int) -> Callable[[int], range]:
     return lambda layers: range(period - 1, layers, period)
 
 
+def between(period: int, layers: int) -> list[int]:
+    """All but the last of every `period` blocks."""
+    return [index for index in range(layers) if (index + 1) % period]
+
+
+def recurrent_layers(period: int) -> Callable[[int], list[int]]:
+    """A hybrid's default. The last of every `period` blocks has attention, or the last of fewer."""
+    return lambda layers: between(min(period, layers), layers)
+
+
 def count(config: Json, key: str, default: int, least: int = 0) -> int:
     value = default if config.get(key) is None else config[key]
     if type(value) is not int or value < least:
@@ -66,6 +76,20 @@ def periodic_windows(key: str, default: int) -> Spelling:
     return Spelling(listed.read, write)
 
 
+def listed_types(config: Json, layers: int, kind: str) -> list[int] | None:
+    """A hybrid's blocks of this kind, if `layer_types` is there. The others have attention."""
+    if (kinds := config.get("layer_types")) is None:
+        return None
+    known = kind, FULL, "attention"  # the last is an older name
+    if not isinstance(kinds, list) or [x in known for x in kinds] != [True] * layers:
+        raise InputError(f"layer_types needs {FULL} or {kind} for each layer")
+    return [index for index, own in enumerate(kinds) if own == kind]
+
+
+def layer_types(listed: list[int] | None, layers: int, kind: str) -> list[str]:
+    return [kind if index in (listed or ()) else FULL for index in range(layers)]
+
+
 def window_options(window: int | None, period: int | None = None) -> dict[str, Setting]:
     return {
         "sliding_window": Setting("sliding_window", window),
@@ -102,8 +126,7 @@ def dense_options(first: int = 0, key: str = "mlp_only_layers") -> dict[str, Set
     }
 
 
-def first_dense(first: int, size: int) -> Spelling:
-    key = "first_k_dense_replace"
+def first_dense(first: int, size: int, key: str = "first_k_dense_replace") -> Spelling:
     return dense_layers(
         lambda config, layers: list(range(min(count(config, key, first), layers))),
         lambda dense, _: {key: len(dense)},
