@@ -28,7 +28,7 @@ class Unused:
         for head in range(_count_heads(where, config, family)):
             pattern = family.prediction_heads.format(head=head, block=spec.num_layers + head)
             self._patterns[pattern] = PREDICTION_WEIGHTS
-        for block in range(spec.num_layers - spec.num_kv_shared_layers, spec.num_layers):
+        for block in range(spec.first_reusing_layer, spec.num_layers):
             pattern = rf"layers\.{block}\.self_attn\.[kv]_(proj|norm)\."
             self._patterns[pattern] = "the key and value weights that no block uses"
         namings = filter(None, (family.naming, family.paddle_naming))
