@@ -27,7 +27,9 @@ from tests.helpers import small_config, train
 from tests.peers import random_model
 
 TRL = Path(find_spec("trl").origin).parent / "chat_templates"
-SPECIAL = re.compile(r"<\|\w+\|>|<\uff5c[\w▁]+\uff5c>|<(?:start|end)_of_turn>|\[gMASK\]|<sop>")
+SPECIAL = re.compile(
+    r"<\|\w+\|?>|<\w+\|>|<\uff5c[\w▁]+\uff5c>|<(?:start|end)_of_turn>|\[gMASK\]|<sop>"
+)
 DEEPSEEK_END = "<｜end▁of▁sentence｜>"
 ERNIE = (
     "{{ cls_token }}{% for m in messages %}{{ m.role | title }}: {{ m.content }}"
@@ -39,6 +41,12 @@ FAMILIES = {
     "gptoss": ("<|return|>", "<|return|>"),
     "glm4moe": ("<|endoftext|>", "<|user|>"),
     "gemma3": ("</s>", "<end_of_turn>"),
+    "gemma4_v5": ("</s>", "<turn|>"),
+    "gemma4_v10": ("</s>", "<turn|>"),
+    "qwen3_5_nothink": ("<|endoftext|>", "<|im_end|>"),
+    "qwen3_6": ("<|im_end|>", "<|im_end|>"),
+    "lfm2": ("<|im_end|>", "<|im_end|>"),
+    "lfm2_2_5_v2": ("<|im_end|>", "<|im_end|>"),
     "phi3": ("<|endoftext|>", "<|end|>"),
     "phi4": ("<|im_end|>", "<|im_end|>"),
     "phi4_mini": ("<|endoftext|>", "<|end|>"),
@@ -66,10 +74,11 @@ def prepared(family):
         source = load_tokenizer(family).chat_template
     else:
         source = (TRL / f"{family}.jinja").read_text("utf-8")
-    backend = kinds.sentencepiece_like() if family in ("gemma3", "phi3") else kinds.byte_level()
-    if family == "gemma3":
+    is_gemma = family.startswith("gemma")
+    backend = kinds.sentencepiece_like() if is_gemma or family == "phi3" else kinds.byte_level()
+    if is_gemma:
         backend.normalizer = backend.normalizer[1]  # puts no space before a text
-    end = FAMILIES[family][0]
+    end = "</s>" if is_gemma else FAMILIES[family][0]
     for token in sorted({end, *SPECIAL.findall(source)}):
         backend.add_special_tokens([AddedToken(token, normalized=False, rstrip=family == "phi3")])
     kinds.save(backend, chat_template=source, eos_token=end, bos_token=backend.id_to_token(0))
@@ -141,10 +150,41 @@ def test_harmonys_analysis_is_reasoning_and_is_dropped_from_later_prompts(answer
     assert "<|channel|>final<|message|>Hi<|end|>" in later and "Hm." not in later
 
 
+# The revision v9 renders reasoning only before a call, and v5 even if it has not asked for any.
+@pytest.mark.parametrize("family", ["gemma4_v5", "gemma4_v9"])
+def test_gemmas_thought_channel_is_reasoning_before_a_call_and_before_an_answer(family):
+    template = ChatTemplate(tokenizer := prepared(family))
+    call = assistant("", reasoning="Ask.", tool_calls=[{"name": "tide", "arguments": {}}])
+    messages = [
+        user("a"),
+        call,
+        {"role": "tool", "content": "high"},
+        assistant("Hi", thought="So."),
+    ]
+    messages += [user("b"), assistant("<think>\nHm.\n</think>\n\nLow")]
+    first, second, third = answers_in(examples([{"messages": messages}], template))
+    assert "<|think|>" in tokenizer.decode(first[0])
+    assert tokenizer.decode(first[1]) == (
+        "<|channel>thought\nAsk.\n<channel|><|tool_call>call:tide{}<tool_call|><|tool_response>"
+    )
+    assert tokenizer.decode(second[0] + second[1]).endswith(
+        "<tool_response|><|channel>thought\nSo.\n<channel|>Hi<turn|>"
+    )
+    assert tokenizer.decode(third[1]) == "<|channel>thought\nHm.\n<channel|>Low<turn|>"
+    assert shown(template, [user("b")], third[1]) == "<think>Hm.\n</think>Low"
+    for text in ("<think>Hm.\n</think>Low", "Hm.\n</think>Low"):  # the prompt may open it
+        later = EncodedPrompt.of([user("a"), assistant(text), user("b")], template, "a prompt").text
+        assert "model\nLow<turn|>" in later
+
+
 @pytest.mark.parametrize(
-    ("family", "end"), [("gptoss", "<|call|>"), ("glm4moe", "<|observation|>")]
+    ("family", "end"),
+    [
+        *(("gptoss", "<|call|>"), ("glm4moe", "<|observation|>")),
+        *(("qwen3_6", "<|im_end|>"), ("lfm2_2_5_v2", "<|im_end|>")),
+    ],
 )
-def test_a_tool_call_has_an_end_of_its_own(family, end):
+def test_a_tool_call_is_learnt_up_to_its_end(family, end):
     template = ChatTemplate(tokenizer := prepared(family))
     call = assistant("", tool_calls=[{"name": "tide", "arguments": {"port": "Oban"}}])
     ((_, said),) = answers_in(examples([{"messages": [user("a"), call]}], template))

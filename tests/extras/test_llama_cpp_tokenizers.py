@@ -9,11 +9,13 @@ from pathlib import Path
 import gguf
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers, trainers
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN35
 
 from fleetx.checkpoint.formats.gguf_tokenizer import add_tokenizer, name_for, tokenizer_differences
 from fleetx.data.tokenizers.loading import load_tokenizer
 from fleetx.data.tokenizers.pipelines import PROBE, QWEN2_WORDS, split_then_bytes
 from tests import tokenizer_kinds as kinds
+from tests.gguf_models import rewrite
 
 pytestmark = [
     pytest.mark.llama_cpp,
@@ -77,9 +79,10 @@ def learnt_on_the_probe(splitter):
 @pytest.mark.parametrize(
     ("splitter", "rule"),
     [
-        (split_then_bytes(CL100K), "llama-bpe"),  # GLM-4.5 and SmolLM3
+        (split_then_bytes(CL100K), "llama-bpe"),  # GLM-4.5, SmolLM3 and LFM2
         (splitting(CL100K, behavior="removed", invert=True), "llama-bpe"),  # Phi-4 and OLMo
         (split_then_bytes(QWEN2_WORDS), "qwen2"),
+        (split_then_bytes(QWEN35), "qwen35"),
         (splitting(*DEEPSEEK), "deepseek-v3"),
         (splitting(O200K), "gpt-4o"),  # gpt-oss
         (splitting(O200K, behavior="removed", invert=True), "gpt-4o"),  # Phi-4-mini
@@ -152,6 +155,26 @@ def test_sentencepiece_and_its_likes_give_the_same_ids_under_any_name(save, name
     added = [x.content for x in tokenizer.backend.get_added_tokens_decoder().values()]
     beside = (f"{x}the{x} cat{x}\n sat" for x in added if "▁" not in x)
     assert_same_ids(tokenizer, PROBE + "".join(beside))
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "lfm2"])
+def test_the_kinds_that_only_its_converter_writes_are_read(kind):
+    backend = kinds.byte_level(split_then_bytes(CL100K))
+    if kind == "gemma4":
+        backend = kinds.sentencepiece_like()
+        backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.add_special_tokens(["<|channel>"])
+    kinds.save(backend)
+    source, keys = written(), {"add_bos_token": None, "pre": kind}
+    if kind == "gemma4":
+        merges = [" ".join(pair) for pair in source.definition()["model"]["merges"]]
+        keys |= {"model": kind, "merges": merges, "scores": None}
+    Path("words.gguf").rename("model.gguf")
+    rewrite("words.gguf", {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    tokenizer, text = load_tokenizer("words.gguf"), f"{PROBE}<|channel>the cat"
+    assert tokenizer.encode([text])[0].tolist() == source.encode([text])[0].tolist()
+    assert len(tokenizer.prefix) == 1 and "<|channel>" in tokenizer.special_tokens()
+    assert_same_ids(tokenizer, text)
 
 
 @pytest.mark.parametrize("save", [save_gemma_model, save_gemma_json])

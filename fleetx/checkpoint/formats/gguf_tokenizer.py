@@ -13,13 +13,15 @@ from tokenizers import normalizers
 from fleetx.common.errors import InputError
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.chat_template import ChatTemplate
-from fleetx.data.tokenizers.gguf_vocabulary import KNOWN_ENDS, NOT_STRIPPING, RULES, STRIPPING_NAME
-from fleetx.data.tokenizers.library import FALLBACK_BYTES, ByteTokenizer, LibraryTokenizer
-from fleetx.data.tokenizers.pipelines import (
-    PROBE,
-    is_byte_level,
-    splits_like,
+from fleetx.data.tokenizers.gguf_vocabulary import (
+    KNOWN_ENDS,
+    NOT_STRIPPING,
+    RULES,
+    SHOWN_SPECIALS,
+    STRIPPING_NAME,
 )
+from fleetx.data.tokenizers.library import FALLBACK_BYTES, ByteTokenizer, LibraryTokenizer
+from fleetx.data.tokenizers.pipelines import PROBE, is_byte_level, splits_like
 
 Definition = dict[str, Any]  # a tokenizer.json
 
@@ -68,7 +70,8 @@ def add_tokenizer(writer: gguf.GGUFWriter, given: Tokenizer, rows: int) -> None:
     tokens = [known.get(number, f"[PAD{number}]") for number in range(rows)]
     types = [TokenType.NORMAL if number in known else TokenType.UNUSED for number in range(rows)]
     for added in definition["added_tokens"]:
-        types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        is_hidden = added["special"] and added["content"] not in SHOWN_SPECIALS
+        types[added["id"]] = TokenType.CONTROL if is_hidden else TokenType.USER_DEFINED
     if is_byte_level(definition):
         _add_byte_level(writer, tokenizer, definition)
     else:

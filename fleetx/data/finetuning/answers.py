@@ -142,7 +142,11 @@ class AnswerRenderer:
     def _switch(self) -> Mapping[str, Any] | None:
         """The variables under which an answer can have reasoning: none, mostly. None if never."""
         messages = [QUESTION, {"role": "assistant", "content": "Hi", REASONING[0]: "Hm"}]
-        for switch in ({}, *THINKING_SWITCHES):
+        usual, enabled = (self.template.trial([QUESTION], **x) for x in ({}, THINKING_SWITCHES[0]))
+        render = self.template.try_render
+        # Some render any reasoning, although their usual prompt does not ask for it.
+        is_off = usual and enabled and render(usual, True) != render(enabled, True)
+        for switch in THINKING_SWITCHES if is_off else ({}, *THINKING_SWITCHES):
             if chat := self.template.trial(messages, **switch):
                 stop = len(chat.messages)
                 if self._draft(chat, stop - 1, stop).has_room_for(messages[-1]):
@@ -161,6 +165,9 @@ class AnswerRenderer:
         if draft.has_room_for(message) and not is_doubled:
             is_reopened = draft.said.lstrip().startswith(THINK) and _is_open(prompt)
             return _with_thought(_Draft(prompt, ""), draft.said) if is_reopened else draft
+        if self.template.dialect.moves_reasoning and not draft.shows(message):
+            opening, closing = (markup for markup, tag in self.template.markup.items() if tag)
+            return draft._replace(said=f"{opening}{reasoning}\n{closing}{draft.said}")
         if field := reasoning_field(message):
             thought, rest = f"{THINK}\n{reasoning}\n{END_THINK}", "\n\n"
         elif self.template.dialect.reasoning_fields:

@@ -197,7 +197,7 @@ def split_at_reasoning(content: str) -> tuple[str, str]:
 
 def _with_reasoning_apart(message: Message) -> Message:
     thought, rest = split_at_reasoning(message["content"])
-    if not thought.lstrip().startswith(THINK) or reasoning_field(message):
+    if not thought or reasoning_field(message):  # the prompt may have opened it
         return message
     reasoning = thought.strip().removeprefix(THINK).removesuffix(END_THINK).strip()
     return message | {"content": rest.lstrip()} | ({REASONING[0]: reasoning} if reasoning else {})

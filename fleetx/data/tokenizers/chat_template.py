@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import date, datetime, time
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from os.path import commonprefix
 from typing import Any, NamedTuple
@@ -41,14 +41,13 @@ _PLAIN = r"""
 
 # A template's habits are found by rendering trial chats of these messages.
 QUESTION = {"role": "user", "content": "Hello"}
-_ANSWER = {"role": "assistant", "content": MARK}
+_ANSWER: Message = {"role": "assistant", "content": MARK}
 _NAME, _ID, _WORD = "tide", "123456789", "Tobermory"
 _FUNCTION = {"name": _NAME, "arguments": {"port": _WORD}}
-_CALL = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"type": "function", "id": _ID, "function": _FUNCTION}],
-}
+_CALL, _MARKED_CALL = (
+    _ANSWER | {"content": "", "tool_calls": [{"type": "function", "id": _ID, "function": function}]}
+    for function in (_FUNCTION, _FUNCTION | {"arguments": {"port": MARK}})
+)
 _RESULT = {"role": "tool", "name": _NAME, "tool_call_id": _ID, "content": "high"}
 _PORT = {"port": {"type": "string", "description": "A port"}}
 _PARAMETERS = {"type": "object", "properties": _PORT, "required": ["port"]}
@@ -233,9 +232,10 @@ class ChatTemplate:
         chat = self.trial(messages)
         return (chat and self.try_render(chat, add_generation_prompt)) or ""
 
-    def _before(self, answer: Message, dialect: Dialect) -> str:
+    def _before(self, answer: Message, dialect: Dialect, **variables: Any) -> str:
         """What lies between the generation prompt and the MARK in this answer, if it goes on so."""
-        asked, answered = self.trial([QUESTION], dialect), self.trial([QUESTION, answer], dialect)
+        chats = [QUESTION], [QUESTION, answer]
+        asked, answered = (self.trial(messages, dialect, **variables) for messages in chats)
         with suppress(InputError):
             if asked and answered:
                 prompt = self.render(asked, True, dialect)
@@ -245,14 +245,18 @@ class ChatTemplate:
 
     def _markup(self, dialect: Dialect) -> dict[str, str]:
         plain = self._before(_ANSWER, dialect)
-        if END_THINK in plain or not self._specials.search(plain):
+        if END_THINK in plain:
             return {}
-        thought = self._before(_ANSWER | {REASONING[0]: _WORD}, dialect)
-        opening, _, rest = thought.partition(_WORD)
-        closing = rest.removesuffix(plain)
-        if not all(map(self._specials.search, (opening, closing))):
-            return {plain: ""}
-        return {plain: "", opening: THINK, closing: END_THINK}
+        shown = {plain: ""} if self._specials.search(plain) else {}
+        if not dialect.reasoning_fields:
+            return shown
+        for answer, tools in ((_ANSWER, {}), (_MARKED_CALL, _TOOLS)):
+            before = partial(self._before, dialect=dialect, **tools, **THINKING_SWITCHES[0])
+            opening, _, rest = before(answer | {REASONING[0]: _WORD}).partition(_WORD)
+            closing = rest.removesuffix(before(answer)).lstrip()
+            if END_THINK not in closing and all(map(self._specials.search, (opening, closing))):
+                return shown | {opening: THINK, closing: END_THINK}
+        return shown
 
     def _is_shown_at_first(self, tagged: Chat, part: Part) -> bool:
         """Some of Mistral's show the system text only while the user has the last word."""

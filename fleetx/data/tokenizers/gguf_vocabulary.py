@@ -13,6 +13,7 @@ from fleetx.data.tokenizers.pipelines import (
     GPT2_SPLITTER,
     QWEN2_SPLITTER,
     QWEN2_WORDS,
+    QWEN35_WORDS,
     split_then_bytes,
 )
 from fleetx.data.tokenizers.sentencepiece_model import SPACE, merges_by_score, piece_decoder
@@ -49,6 +50,7 @@ RULES = {
     "llama-bpe": _Rule(_LLAMA3_SPLITTER, ignores_merges=True),
     "dbrx": _Rule(_LLAMA3_SPLITTER),
     "qwen2": _Rule(QWEN2_SPLITTER),
+    "qwen35": _Rule(split_then_bytes(QWEN35_WORDS)),
     "tekken": _Rule(split_then_bytes(_TEKKEN_WORDS), ignores_merges=True, splits_at_marks=True),
     "gpt-4o": _Rule(split_then_bytes(_O200K_WORDS), splits_at_marks=True),
     "deepseek-v3": _Rule(_DEEPSEEK_SPLITTER),
@@ -57,22 +59,28 @@ RULES = {
 _ALIASES = {
     "gpt-2": ("phi-2", "mpt", "olmo", "gigachat", "mellum", "granite-docling"),
     "smollm": ("starcoder", "refact", "minerva-7b"),
-    "llama-bpe": ("llama3", "llama-v3", "falcon3", "midm-2.0", "glm4"),
+    "llama-bpe": ("llama3", "llama-v3", "falcon3", "midm-2.0", "glm4", "lfm2"),
     "dbrx": ("smaug-bpe", "chatglm-bpe"),
     "qwen2": ("deepseek-r1-qwen", "stablelm2", "megrez", "kormo"),
     "tekken": ("pixtral",),
     "gpt-4o": ("llama4", "kanana2"),
 }
 _READ_RULES = RULES | {alias: RULES[name] for name, own in _ALIASES.items() for alias in own}
-_WITH_BOS = ("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0", "tekken", "pixtral")
+_WITH_BOS = ("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0", "lfm2", "tekken", "pixtral")
 # llama.cpp stops at these, whatever the file says.
 KNOWN_ENDS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
-    *("<end_of_turn>", "<|return|>", "<|call|>"),
+    *("<end_of_turn>", "<|return|>", "<|call|>", "<eos>", "<turn|>", "<|tool_response>"),
 )
+# Special tokens that a file marks as user-defined, so that llama.cpp's chat parser sees them.
+SHOWN_SPECIALS = {
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
+}
 # If a model's name has this, llama.cpp drops the spaces after each added token but these three.
 STRIPPING_NAME = re.compile("(phi)-?(3)", re.IGNORECASE)
 NOT_STRIPPING = {"<unk>", "<s>", "<|endoftext|>"}
+_MODELS = ("gpt2", "llama", "gemma4")  # the last is SentencePiece's BPE with its merges listed
 _PADDING = re.compile(r"\[PAD\d+]")  # it stands for a row of the embedding that has no token
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # with its spellings
 _OTHER_TOKENIZER = "name the original model's tokenizer in Model.tokenizer or --tokenizer"
@@ -98,8 +106,8 @@ def has_vocabulary(header: Header) -> bool:
 def read_vocabulary(header: Header) -> Vocabulary:
     keys = header.keys("tokenizer.ggml.")
     model, tokens = keys.get("model", str), [*keys.listed("tokens", str)]
-    if model not in ("gpt2", "llama"):
-        raise keys.refusal("model", f"it must be gpt2 or llama, or else {_OTHER_TOKENIZER}")
+    if model not in _MODELS:
+        raise keys.refusal("model", f"it must be {either(_MODELS)}, or else {_OTHER_TOKENIZER}")
     kinds = _for_each_token(keys, "token_type", int, _Kind.NORMAL)
     while tokens and _PADDING.fullmatch(tokens[-1]):
         tokens.pop()
@@ -111,11 +119,11 @@ def read_vocabulary(header: Header) -> Vocabulary:
     else:
         backend = _sentencepiece(keys, tokens, kinds, named.get("unk_token"))
     strips = bool(STRIPPING_NAME.search(header.keys().get("general.name", str, "")))
-    backend.add_tokens(_added_tokens(tokens, kinds, {*named.values()}, strips))
+    backend.add_tokens(_added_tokens(tokens, kinds, {*named.values(), *SHOWN_SPECIALS}, strips))
 
     has_bos = model == "llama" or keys.raw("pre") in _WITH_BOS
     settings = named | _templates(header)
-    settings["add_bos_token"] = keys.get("add_bos_token", bool, has_bos)
+    settings["add_bos_token"] = keys.get("add_bos_token", bool, has_bos) or model == "gemma4"
     settings["add_eos_token"] = keys.get("add_eos_token", bool, False)
     ends = [keys.get(f"{role}_token_id", int, None) for role in ("eot", "eom")]
     ends += [backend.token_to_id(token) for token in KNOWN_ENDS]
@@ -134,12 +142,15 @@ def _byte_level(keys: Keys, tokens: list[str]) -> tokenizers.Tokenizer:
     if not (rule := _READ_RULES.get(keys.get("pre", str, ""))):
         raise keys.refusal("pre", f"it must split as {either(RULES)}, or else {_OTHER_TOKENIZER}")
     ids = {token: number for number, token in enumerate(tokens)}
-    halves = (merge.partition(" ") for merge in keys.listed("merges", str))
-    merges = [(a, b) for a, _, b in halves if a in ids and b in ids and a + b in ids]
-    model = tokenizers.models.BPE(ids, merges, ignore_merges=rule.ignores_merges)
+    model = tokenizers.models.BPE(ids, _listed_merges(keys, ids), ignore_merges=rule.ignores_merges)
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer, backend.decoder = rule.splitter, tokenizers.decoders.ByteLevel()
     return backend
+
+
+def _listed_merges(keys: Keys, ids: dict[str, int]) -> list[tuple[str, str]]:
+    halves = (merge.partition(" ") for merge in keys.listed("merges", str))
+    return [(a, b) for a, _, b in halves if a in ids and b in ids and a + b in ids]
 
 
 def _sentencepiece(
@@ -147,13 +158,16 @@ def _sentencepiece(
 ) -> tokenizers.Tokenizer:
     if keys.get("remove_extra_whitespaces", bool, False):
         raise keys.refusal("remove_extra_whitespaces", _OTHER_TOKENIZER)
-    pieces = zip(tokens, kinds, _for_each_token(keys, "scores", float, 0.0), strict=False)
-    scores = {x: score for x, kind, score in pieces if kind in (_Kind.NORMAL, _Kind.USER_DEFINED)}
     ids = {token: number for number, token in enumerate(tokens)}
-    model = tokenizers.models.BPE(
-        ids, merges_by_score(scores), unk_token=unknown, fuse_unk=True, byte_fallback=True
-    )
-    backend, adds_space = tokenizers.Tokenizer(model), keys.get("add_space_prefix", bool, True)
+    if keys.raw("model") == "gemma4":
+        merges, adds_space = _listed_merges(keys, ids), False
+    else:
+        pieces = zip(tokens, kinds, _for_each_token(keys, "scores", float, 0.0), strict=False)
+        merged = _Kind.NORMAL, _Kind.USER_DEFINED
+        merges = merges_by_score({x: score for x, kind, score in pieces if kind in merged})
+        adds_space = keys.get("add_space_prefix", bool, True)
+    model = tokenizers.models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
     prefix = [normalizers.Prepend(SPACE)] if adds_space else []
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
     backend.decoder = piece_decoder(adds_space)
@@ -161,11 +175,11 @@ def _sentencepiece(
 
 
 def _added_tokens(
-    tokens: list[str], kinds: list[int], named: set[str], strips: bool
+    tokens: list[str], kinds: list[int], specials: set[str], strips: bool
 ) -> list[AddedToken]:
     added = []
     for token, kind in zip(tokens, kinds, strict=False):
-        is_special = kind in (_Kind.UNKNOWN, _Kind.CONTROL) or token in named
+        is_special = kind in (_Kind.UNKNOWN, _Kind.CONTROL) or token in specials
         if token and (is_special or kind == _Kind.USER_DEFINED):
             rstrip = strips and token not in NOT_STRIPPING
             added.append(AddedToken(token, normalized=False, special=is_special, rstrip=rstrip))

@@ -29,7 +29,7 @@ from fleetx.data.tokenizers.library import (
     LibraryTokenizer,
     byte_level,
 )
-from fleetx.data.tokenizers.pipelines import PROBE, QWEN2_WORDS, split_then_bytes
+from fleetx.data.tokenizers.pipelines import PROBE, QWEN2_WORDS, QWEN35_WORDS, split_then_bytes
 from fleetx.data.tokenizers.sentencepiece_model import Model, read_model
 from fleetx.data.tokenizers.sentencepiece_tokenizer import STORED_MODEL, SentencePieceTokenizer
 
@@ -181,9 +181,11 @@ def _from_vocabulary(location: str, settings: Settings, config: Settings) -> tok
         raise InputError(f"{location}: not a GPT-2 vocabulary: {first_line(error)}") from None
     _add_tokens(location, backend, settings)
     adds_space = bool(settings.get("add_prefix_space"))
-    if "qwen" in _class_of(settings, config):
+    if "qwen" in (kind := _class_of(settings, config)):
+        is_qwen35 = "qwen3_5" in f"{kind} {config.get('model_type')}"
+        words = QWEN35_WORDS if is_qwen35 else QWEN2_WORDS
         backend.normalizer = normalizers.NFC()
-        backend.pre_tokenizer = split_then_bytes(QWEN2_WORDS, adds_space)
+        backend.pre_tokenizer = split_then_bytes(words, adds_space)
     else:
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=adds_space)
     _frame_as_set(backend, settings)

@@ -11,6 +11,8 @@ QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Combining marks belong to their word.
+QWEN35_WORDS = QWEN2_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 _PIECES = (
     *("the", "Cat", "USA", "'s", "'LL", "'", "é", "Жук", "中文", "かな", "한글", "हिन्दी", "🙂"),
     *("7", "1234567", "½", " ", "  ", " " * 9, "\t", "\n", "\n\n", "\r\n", "\u00a0"),
