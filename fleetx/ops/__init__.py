@@ -21,8 +21,13 @@ from fleetx.ops.attention import (
     window_bias,
 )
 from fleetx.ops.carry import Carry
-from fleetx.ops.convolution import carried_convolution, gated_convolution
-from fleetx.ops.delta_rule import DeltaWeights, carried_delta_rule, gated_delta_rule
+from fleetx.ops.convolution import carried_convolution, dense_convolution, gated_convolution
+from fleetx.ops.delta_rule import (
+    DeltaWeights,
+    carried_delta_rule,
+    dense_delta_rule,
+    gated_delta_rule,
+)
 from fleetx.ops.dropout import DropoutMask, dropout_add, fork
 from fleetx.ops.embedding import embedding
 from fleetx.ops.gpu import to_device

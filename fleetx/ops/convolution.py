@@ -5,13 +5,14 @@ last tap meets the current token. A sequence's state is its history: the last va
 [taps - 1, channels].
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import paddle
 from paddle import Tensor
 
 from fleetx.ops.carry import Carry
+from fleetx.ops.gpu.recurrence import ConvolveRows, convolve_segments, keeping_inputs
 from fleetx.ops.runtime.operand import Operand
 from fleetx.ops.segments import over_carry, over_tree
 from fleetx.ops.tree import Tree
@@ -21,7 +22,7 @@ def gated_convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, tree: Tree | None = None
 ) -> Tensor | Operand:
     """Gives [batch, length, channels]. Without a tree, each row is a sequence."""
-    return reference_gated_convolution(x, weight, bias, tree)
+    return stock_gated_convolution(x, weight, bias, tree)
 
 
 def carried_convolution(
@@ -30,6 +31,28 @@ def carried_convolution(
     """The same without gradients, from and to the slots of `histories`."""
     convolve = partial(over_carry, partial(reference_convolve, weight), histories, carry)
     return between_gates(x, bias, convolve)
+
+
+def dense_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: Sequence[Tensor] | None,
+    real: Tensor | None,
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """In stock ops, from each row's state to that after its tokens for which `real` is not 0."""
+    convolve = ConvolveRows(weight, state[0] if state else None, real)
+    y = between_gates(x, bias, convolve)
+    return y, [convolve.state]
+
+
+def stock_gated_convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, tree: Tree | None
+) -> Tensor:
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return between_gates(x, bias, partial(convolve_segments, weight, tree))
+
+    return keeping_inputs(run, x, weight, *([] if bias is None else [bias]))
 
 
 def reference_gated_convolution(

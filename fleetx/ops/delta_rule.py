@@ -27,6 +27,7 @@ from paddle import Tensor
 
 from fleetx.ops.carry import Carry
 from fleetx.ops.convolution import reference_convolve, widened
+from fleetx.ops.gpu import recurrence
 from fleetx.ops.runtime.operand import Operand
 from fleetx.ops.segments import over_carry, over_tree
 from fleetx.ops.tree import Tree
@@ -61,7 +62,7 @@ def gated_delta_rule(
     qkvz: Tensor, ba: Tensor, weights: DeltaWeights, epsilon: float, tree: Tree | None = None
 ) -> Tensor | Operand:
     """Gives [batch, length, value heads * value size]. Without a tree, each row is a sequence."""
-    return reference_gated_delta_rule(qkvz, ba, weights, epsilon, tree)
+    return stock_gated_delta_rule(qkvz, ba, weights, epsilon, tree)
 
 
 def carried_delta_rule(
@@ -83,6 +84,42 @@ def carried_delta_rule(
         partial(over_carry, convolve, histories, carry),
         partial(over_carry, reference_recurrence, matrices, carry),
     )
+
+
+def dense_delta_rule(
+    qkvz: Tensor,
+    ba: Tensor,
+    weights: DeltaWeights,
+    epsilon: float,
+    state: Sequence[Tensor] | None,
+    real: Tensor | None,
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """In stock ops, from each row's state to that after its tokens for which `real` is not 0."""
+    history, matrices = state or (None, None)
+    convolve = recurrence.ConvolveRows(weights.convolution, history, real)
+    recur = recurrence.RecurRows(matrices, real)
+    y = around_recurrence(qkvz, ba, weights, epsilon, convolve, recur)
+    return y, (convolve.state, recur.state)
+
+
+def stock_gated_delta_rule(
+    qkvz: Tensor, ba: Tensor, weights: DeltaWeights, epsilon: float, tree: Tree | None
+) -> Tensor:
+    """Its intermediates are many times its inputs, so only some heads have them at a time."""
+
+    def run(qkvz: Tensor, ba: Tensor, *own: Tensor) -> Tensor:
+        convolve = partial(recurrence.convolve_segments, own[0], tree)
+        recur = partial(recurrence.recur_segments, tree)
+        return around_recurrence(qkvz, ba, DeltaWeights(*own), epsilon, convolve, recur)
+
+    sizes = _Sizes.of(qkvz, weights)
+    if (count := recurrence.parts_of_heads(tree, qkvz, sizes.group)) == 1:
+        return recurrence.keeping_inputs(run, qkvz, ba, *weights)
+    with paddle.amp.auto_cast(enable=False):
+        filters = weights.convolution.reshape([sizes.taps, -1]).split(count, 1)
+        inputs = qkvz.split(count, 2), ba.split(count, 2), filters
+        parts = zip(*inputs, weights.a_log.split(count), weights.dt_bias.split(count), strict=True)
+        return paddle.concat([recurrence.keeping_inputs(run, *x, weights.norm) for x in parts], 2)
 
 
 def reference_gated_delta_rule(

@@ -57,6 +57,8 @@ def test_an_export_that_lists_no_states_has_layers_that_are_alike():
     train(MODEL, "Engine.max_steps=1")
     path = fleetx.export(small_config(MODEL)) / "fleetx.json"
     description = json.loads(path.read_text())
-    del description["states"], description["crc32"]
-    path.write_text(json.dumps(description))
+    heads, _, size = description.pop("states")[0]
+    del description["recurrent_states"], description["crc32"]
+    sizes = {"layers": 3, "heads": heads, "head_size": size}
+    path.write_text(json.dumps(description | sizes | {"version": 1}))
     assert_scores_of_whole_sequences(fleetx.infer(small_config(MODEL, SEARCHES[0]), PROMPTS))

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 from fleetx.common.errors import InputError
 from fleetx.common.files import (
@@ -22,7 +22,7 @@ from fleetx.config import Config
 FILE_NAME = "fleetx.json"
 STEM = "model"
 GRAPH_FILES = (f"{STEM}.json", f"{STEM}.pdiparams")  # the graph and its weights
-VERSION = 1
+VERSION = 2
 _LISTED = re.compile(r'"([\w.-]+)": *\{\s*"size"')
 
 StateShape = Annotated[list[PositiveInt], Field(min_length=3, max_length=3)]  # heads, parts, size
@@ -32,10 +32,8 @@ class Description(BaseModel):
     format: Literal["fleetx-export"] = "fleetx-export"
     version: int = VERSION
     kind: Literal["language_model", "classifier"]
-    layers: PositiveInt
-    heads: PositiveInt  # of the first layer's KV cache
-    head_size: PositiveInt
-    states: list[StateShape] | None = None  # of each layer; if absent, all are as the first
+    states: list[StateShape]  # of a token, for each past
+    recurrent_states: list[list[NonNegativeInt]] = []  # of a sequence
     max_length: PositiveInt
     border: PositiveInt | None = None  # a row that grows beyond it needs a new past
     labels: list[str]  # none for regression
@@ -43,6 +41,14 @@ class Description(BaseModel):
     quantized: bool
     byte_tokenizer: bool  # else the tokenizer's files are in the folder
     files: dict[FileName, FileEntry]
+
+
+class _EqualStates(BaseModel):
+    """Version 1 may have these in place of `states`."""
+
+    layers: PositiveInt
+    heads: PositiveInt
+    head_size: PositiveInt
 
 
 def model_folder(config: Config) -> Path:
@@ -67,8 +73,11 @@ def read_description(folder: Path) -> Description:
     if isinstance(version := body.get("version"), int):
         refuse_newer(folder, version, VERSION)
     try:
-        if "crc32" in body:  # it is optional in version 1
+        if "crc32" in body or version != 1:  # it is optional in version 1
             require_checksum(body, path)
+        if version == 1 and body.get("states") is None:
+            sizes = validated(_EqualStates, body, path)
+            body["states"] = [[sizes.heads, 2, sizes.head_size]] * sizes.layers
         description = validated(Description, body, path)
     except InputError as error:
         raise InputError(f"{error}; export again") from None

@@ -28,6 +28,7 @@ from fleetx.inference.export.description import GRAPH_FILES, Description
 class ExportedModel:
     _mask: Tensor
     _cache: list[Tensor]
+    _carried: list[Tensor]  # the recurrent states
     _logits: Logits
 
     def __init__(self, folder: Path, description: Description, config: Config) -> None:
@@ -64,25 +65,28 @@ class ExportedModel:
 
     def start(self, prompts: list[list[int]], joins: bool) -> None:
         earlier = [x.clone() for x in (self._mask, *self._cache)] if joins else []
+        carried = [x.clone() for x in self._carried] if joins else []
         tokens, self._mask = _with_mask(prompts)
-        sizes = self.description
-        states = sizes.states or [[sizes.heads, 2, sizes.head_size]] * sizes.layers
         self._cache = [
             paddle.zeros([parts, len(prompts), heads, 0, size], "float32")
-            for heads, parts, size in states
+            for heads, parts, size in self.description.states
         ]
+        shapes = self.description.recurrent_states
+        self._carried = [paddle.zeros([len(prompts), *shape], "float32") for shape in shapes]
         logits = self._step(tokens)
         self._logits = np.concatenate([self._logits, logits]) if joins else logits
         if joins:
             self._mask = _joined(earlier[0], self._mask, 0, 1)
             pasts = zip(earlier[1:], self._cache, strict=True)
             self._cache = [_joined(first, second, 1, 3) for first, second in pasts]
+            self._carried = [*map(paddle.concat, zip(carried, self._carried, strict=True))]
 
     def advance(self, parents: list[int], tokens: list[int]) -> None:
-        """The KV cache and the mask stay on the device."""
+        """The states and the mask stay on the device."""
         order, ids = paddle.to_tensor([parents, tokens], "int64").unbind()
         # Always a copy, since the predictor may write the next cache where this one is.
         self._cache = [past.index_select(order, 1) for past in self._cache]
+        self._carried = [state.index_select(order) for state in self._carried]
         ids = ids.unsqueeze(1).clone()
         self._mask = paddle.concat([self._mask.index_select(order), paddle.ones_like(ids)], 1)
         self._logits = self._step(ids)
@@ -94,7 +98,8 @@ class ExportedModel:
         return reference_draws(self._logits, draws, self._logits.shape[1])
 
     def _step(self, tokens: Tensor) -> Logits:
-        logits, *self._cache = self._predictor.run([tokens, self._mask, *self._cache])
+        logits, *states = self._predictor.run([tokens, self._mask, *self._cache, *self._carried])
+        self._cache, self._carried = states[: len(self._cache)], states[len(self._cache) :]
         return logits.numpy()[:, : self.tokenizer.vocab_size]
 
     def _classify(self, texts: list[str]) -> list[Prediction]:

@@ -1,6 +1,8 @@
 """Writes a static graph of stock ops, with its weights, the tokenizer and the description."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import paddle
@@ -29,7 +31,7 @@ from fleetx.inference.export.description import (
 from fleetx.inference.loading import load_transformer
 from fleetx.models.setup import ModelSetup
 from fleetx.models.transformer import Transformer
-from fleetx.nn.context import mixers_of
+from fleetx.nn.context import mixers_of, recurrent_mixers_of
 from fleetx.nn.quantization import store_as_int8
 
 
@@ -69,14 +71,11 @@ def _describe(
     setup: ModelSetup, stored: Pretrained, model: Transformer, files: dict[str, FileEntry]
 ) -> Description:
     config, keys, spec = setup.config, setup.config.model, stored.spec
-    states = [list(mixer.state_shape) for mixer in mixers_of(model)]
     classes, positions = keys.num_classes or 0, setup.spec.context_length
     return Description(
         kind="classifier" if classes else "language_model",
-        layers=keys.num_layers,
-        heads=states[0][0],
-        head_size=states[0][2],
-        states=states,
+        states=[list(mixer.state_shape) for mixer in mixers_of(model)],
+        recurrent_states=_recurrent_shapes(model),
         max_length=spec.sample_length(stored.max_length) if classes else positions,
         border=scaling.border if (scaling := model.spec.rope_scaling) else None,
         labels=keys.labels or [str(number) for number in range(classes) if classes > 1],
@@ -87,13 +86,21 @@ def _describe(
     )
 
 
+def _recurrent_shapes(model: Transformer) -> list[list[int]]:
+    return [list(shape) for mixer in recurrent_mixers_of(model) for shape in mixer.state_shapes]
+
+
 def _save_graph(model: Transformer, stem: Path) -> None:
     """For any batch and length."""
     tokens = [InputSpec([None, None], "int64", name) for name in ("input_ids", "attention_mask")]
-    shapes = [] if model.spec.num_classes else [mixer.state_shape for mixer in mixers_of(model)]
-    pasts = [
+    shapes = [mixer.state_shape for mixer in mixers_of(model)]
+    states = [
         InputSpec([parts, None, heads, None, size], "float32", f"past_{number}")
         for number, (heads, parts, size) in enumerate(shapes)
+    ]
+    states += [
+        InputSpec([None, *shape], "float32", f"state_{number}")
+        for number, shape in enumerate(_recurrent_shapes(model))
     ]
     # Only Paddle's own attribute look-up turns a parameter into a value of the graph.
     for layer in model.sublayers():
@@ -101,7 +108,9 @@ def _save_graph(model: Transformer, stem: Path) -> None:
             vars(layer).pop(name, None)
     graph = _Graph(model)
     graph.eval()
-    paddle.jit.save(graph, str(stem), input_spec=[*tokens, pasts])
+    paddle.jit.save(
+        graph, str(stem), input_spec=[*tokens, [] if model.spec.num_classes else states]
+    )
 
 
 class _Graph(nn.Layer):
@@ -111,10 +120,17 @@ class _Graph(nn.Layer):
 
     # No branch depends on a tensor, so Paddle need not rewrite the code.
     @paddle.jit.not_to_static
-    def forward(self, tokens: Tensor, mask: Tensor, pasts: list[Tensor]) -> list[Tensor]:
-        """The logits at each row's last real token, and a language model's longer states."""
-        names = [mixer.layer_name for mixer in mixers_of(self.model)] if pasts else []
-        cache = GraphCache(tokens, mask, dict(zip(names, pasts, strict=True)))
+    def forward(self, tokens: Tensor, mask: Tensor, states: list[Tensor]) -> list[Tensor]:
+        """The logits at each row's last real token, and a language model's next states."""
+        given, pasts, carried = iter(states), {}, dict[str, Sequence[Tensor]]()
+        if states:
+            pasts = {mixer.layer_name: next(given) for mixer in mixers_of(self.model)}
+            carried = {
+                mixer.layer_name: [next(given) for _ in mixer.state_shapes]
+                for mixer in recurrent_mixers_of(self.model)
+            }
+        cache = GraphCache(tokens, mask, pasts, carried)
         hidden = self.model(tokens, cache)
         last = paddle.stack([paddle.arange(paddle.shape(hidden)[0]), cache.counts.argmax(1)], 1)
-        return [self.model.own_logits(paddle.gather_nd(hidden, last)), *cache.states.values()]
+        logits = self.model.own_logits(paddle.gather_nd(hidden, last))
+        return [logits, *cache.states.values(), *chain(*cache.carried.values())]
