@@ -149,7 +149,8 @@ MODELS = {
         },
     ),
     "qwen3_5_moe": ("qwen3_5_moe_text", {}),
-    "qwen3_next": ("qwen3_next", {}),
+    # With 1e-6, rounding the weights moves transformers' own gradients by more than 1e-4.
+    "qwen3_next": ("qwen3_next", {"rms_norm_eps": 1e-3}),
     "qwen3_next with a dense block": (
         "qwen3_next",
         UNEVEN | {"mlp_only_layers": [0], "norm_topk_prob": False},
