@@ -1,6 +1,7 @@
 """Which parallel layouts can run a configuration, and the nearest one that can."""
 
 import math
+import shlex
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, astuple, replace
 
@@ -9,8 +10,16 @@ from fleetx.common.errors import counted, either
 from fleetx.common.launcher import LAUNCHER
 from fleetx.config.data_section import SPLITS
 from fleetx.config.fields import ConfigError
-from fleetx.config.parallel import KEYS, MODEL_AXES, Degrees, passes_to_run
+from fleetx.config.parallel import (
+    CHUNK_SIZES,
+    KEYS,
+    MODEL_AXES,
+    Degrees,
+    listed_chunk_sizes,
+    passes_to_run,
+)
 from fleetx.config.schema import Config
+from fleetx.spec import pipeline
 from fleetx.spec.model import ModelSpec
 
 Fault = tuple[str, str]  # a key, and what is wrong with it
@@ -23,6 +32,7 @@ def check_layout(
     degrees, sequence = Degrees.of(config), config.model.sequence_parallel
     faults = [
         *(model_faults(config, spec, degrees, sequence) if spec else ()),
+        *_border_faults(config, spec, degrees),
         *schedule_faults(degrees, config.engine.accumulate_steps or 1),
         *_launch_faults(degrees, ranks),
         *_expert_faults(spec, degrees),
@@ -56,6 +66,21 @@ def model_faults(
             yield "Model.sequence_parallel", f"needs mp_degree {mp} to divide a rank's {own}"
     if (layers := spec.num_layers) < chunks:
         yield KEYS["pp"], f"is {degrees.pp}, which makes {chunks} parts of only {layers} layers"
+    elif chunks > (most := spec.last_border + 1):
+        yield (
+            KEYS["pp"],
+            f"is {degrees.pp}, which makes {chunks} parts, but {_sharing(spec)}, which allows at "
+            f"most {most}",
+        )
+
+
+def chunk_sizes_for(config: Config, spec: ModelSpec | None, degrees: Degrees) -> list[int] | None:
+    """A value of `pp_layers` that suits these degrees. None if they need no such key."""
+    if degrees.pp == 1 or spec is None:
+        return None
+    sizes = pipeline.chunk_sizes(spec, degrees.chunks, listed_chunk_sizes(config))
+    is_even = sizes == pipeline.even_sizes(spec.num_layers, degrees.chunks)
+    return None if is_even and not isinstance(config.distributed.pp_layers, list) else sizes
 
 
 def schedule_faults(degrees: Degrees, passes: int) -> Iterator[Fault]:
@@ -77,22 +102,53 @@ def micro_sizes(config: Config, degrees: Degrees) -> list[int]:
     return [size for size in sizes if not any(schedule_faults(degrees, local // size))]
 
 
-def overrides_for(config: Config, degrees: Degrees, micro: int) -> list[str]:
+def overrides_for(
+    config: Config, spec: ModelSpec | None, degrees: Degrees, micro: int
+) -> list[str]:
     """The `-o` arguments that turn a resolved configuration to this layout."""
     sizes, given = config.global_, asdict(Degrees.of(config))
     given["virtual"] = config.model.virtual_pp_degree
     local = (sizes.global_batch_size or 0) // degrees.data_ranks
     changes = [(KEYS[name], given[name], new) for name, new in asdict(degrees).items()]
+    if (listed := config.distributed.pp_layers) != "auto" and degrees.pp > 1:
+        needed = chunk_sizes_for(config, spec, degrees)
+        if spec is None and listed and len(listed) == degrees.chunks:  # nothing speaks against it
+            needed = listed
+        changes.append((CHUNK_SIZES, listed, needed))
     changes.append(("Global.local_batch_size", sizes.local_batch_size, local))
     if not sizes.chooses_micro_batch:
         changes.append(("Global.micro_batch_size", sizes.micro_batch_size, micro))
         changes.append(("Engine.accumulate_steps", config.engine.accumulate_steps, local // micro))
-    return [f"{key}={new}" for key, old, new in changes if old != new]
+    return [f"{key}={_as_argument(new)}" for key, old, new in changes if old != new]
+
+
+def _as_argument(value: object) -> str:
+    """A shell would take brackets for a pattern."""
+    return "" if value is None else shlex.quote(str(value).replace(" ", ""))
 
 
 def expert_degrees(spec: ModelSpec | None, data_ranks: int) -> list[int]:
     counts = spec.expert_counts if spec else ()
     return divisors(math.gcd(*counts, data_ranks)) if counts else [1]
+
+
+def _border_faults(config: Config, spec: ModelSpec | None, degrees: Degrees) -> Iterator[Fault]:
+    listed, chunks = list(listed_chunk_sizes(config)), degrees.chunks
+    if listed and len(listed) != chunks:
+        yield CHUNK_SIZES, f"is {listed}, but the pipeline has {chunks} chunks"
+    if spec is None or config.distributed.pp_layers == "auto":
+        return
+    sizes = listed or pipeline.even_sizes(spec.num_layers, chunks)
+    if sum(sizes) != spec.num_layers:
+        yield CHUNK_SIZES, f"lists {sum(sizes)} blocks, but the model has {spec.num_layers}"
+    elif (border := sum(sizes[:-1])) > spec.last_border:
+        key, value = (CHUNK_SIZES, listed) if listed else (KEYS["pp"], degrees.pp)
+        yield key, f"is {value}, which puts a border before block {border}, but {_sharing(spec)}"
+
+
+def _sharing(spec: ModelSpec) -> str:
+    first, last = spec.last_border, spec.num_layers - 1
+    return f"blocks {first} to {last} share keys and values, and so must be in one chunk"
 
 
 def _expert_faults(spec: ModelSpec | None, degrees: Degrees) -> Iterator[Fault]:
@@ -139,5 +195,5 @@ def _way_out(config: Config, ranks: int, spec: ModelSpec | None, axes: Collectio
         # Among equals, take the cheapest communication, and a micro-batch that still fits.
         return change, -degrees.dp, degrees.sep, micro > wanted_micro, abs(micro - wanted_micro)
 
-    overrides = " ".join(overrides_for(config, *min(candidates, key=distance)))
+    overrides = " ".join(overrides_for(config, spec, *min(candidates, key=distance)))
     return f"The nearest layout for {counted(ranks, 'rank')} is: -o {overrides}"

@@ -25,6 +25,7 @@ KEYS = {
     "virtual": "Model.virtual_pp_degree",
     "ep": "Distributed.ep_degree",
 }
+CHUNK_SIZES = "Distributed.pp_layers"
 # These divide the model, so it must be written for them.
 MODEL_AXES: tuple[str, ...] = ("mp", "pp", "sep")
 _DEFAULT_GLOBAL_BATCH = 8
@@ -79,6 +80,14 @@ class Degrees:
         return " x ".join(f"{name} {n}" for name, n in self.above_one().items()) or "one process"
 
 
+def listed_chunk_sizes(config: Config) -> tuple[int, ...]:
+    """Empty unless there is a pipeline, and the configuration lists the blocks of its chunks."""
+    given = config.distributed
+    return (
+        tuple(given.pp_layers) if given.pp_degree > 1 and isinstance(given.pp_layers, list) else ()
+    )
+
+
 def zero_stage(config: Config) -> int:
     """0 without sharding."""
     sharding = config.distributed.sharding
@@ -95,11 +104,12 @@ def is_sequence_parallel(config: Config) -> bool:
 
 
 def layout_in_words(config: Config) -> str:
-    degrees = Degrees.of(config)
+    degrees, sizes = Degrees.of(config), listed_chunk_sizes(config)
     options = {
         f"ZeRO-{zero_stage(config)}": degrees.sharding > 1,
         "sequence parallel": is_sequence_parallel(config),
         f"{degrees.virtual} chunks per stage": degrees.virtual > 1,
+        f"blocks as {' + '.join(map(str, sizes))}": bool(sizes),
         f"experts on {degrees.ep} ranks": degrees.ep > 1,
     }
     ranks = f"{degrees.ranks} ranks = " if degrees.ranks > 1 else ""

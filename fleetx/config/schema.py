@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, WrapValidator, model_validator
 
 from fleetx.config.data_section import DEFAULT_LENGTH, DataConfig
 from fleetx.config.fields import (
@@ -199,10 +199,22 @@ class ShardingConfig(Section):
     )
 
 
+def _chunk_sizes(given: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(spelt(given, ["auto"]))
+    except ValidationError:
+        raise ValueError("should be a list of numbers of blocks, each 1 or more, or auto") from None
+
+
 class DistributedConfig(Section):
     dp_degree: Count | None = key(None, "Data parallelism. If unset, all remaining ranks.")
     mp_degree: Count = key(1, "Tensor parallelism.")
     pp_degree: Count = key(1, "Pipeline parallelism.")
+    pp_layers: Annotated[list[Count] | Literal["auto"], WrapValidator(_chunk_sizes)] | None = key(
+        None,
+        "The [blocks of each pipeline chunk](parallelism.md#pipeline-borders), as in `[13, 22]`. "
+        "`auto` is as even as the model allows. If unset, even.",
+    )
     sep_degree: Count = key(1, "Context parallelism (Ulysses).")
     ep_degree: Count = key(1, "Expert parallelism, among the data-parallel ranks.")
     start_timeout: Annotated[Positive, Field(le=1e6)] = key(

@@ -7,6 +7,8 @@ from typing import Any
 
 from fleetx.distributed.collectives import Group
 from fleetx.distributed.control.plane import ControlPlane
+from fleetx.spec import pipeline
+from fleetx.spec.model import ModelSpec
 
 # A parameter has a placement on each of these, and gradients are reduced in this order.
 PARAMETER_AXES = {
@@ -38,6 +40,7 @@ class Layout:
     zero_stage: int = 0  # 0 without ZeRO
     sequence_parallel: bool = False
     chunks_per_stage: int = 1  # above 1 in an interleaved pipeline
+    chunk_sizes: tuple[int, ...] = ()  # each chunk's number of blocks, unless they are even
     recompute: str | None = None  # the granularity
     no_recompute_layers: frozenset[int] = frozenset()
     overlaps_gradients: bool = False  # their reduction starts during backward
@@ -89,10 +92,13 @@ class Layout:
         return chunk == self.chunk_count - 1
 
     def layers_of(self, chunk: int, layer_count: int) -> range:
-        """Left-over layers go to the first chunks, since the last one also runs the head."""
-        each, extra = divmod(layer_count, self.chunk_count)
-        start = chunk * each + min(chunk, extra)
-        return range(start, start + each + (chunk < extra))
+        sizes = self.chunk_sizes or pipeline.even_sizes(layer_count, self.chunk_count)
+        return range(sum(sizes[:chunk]), sum(sizes[: chunk + 1]))
+
+    def placing(self, spec: ModelSpec) -> "Layout":
+        """With chunk sizes that suit this model. A frozen one may need others than the run's."""
+        sizes = pipeline.chunk_sizes(spec, self.chunk_count, self.chunk_sizes)
+        return replace(self, chunk_sizes=tuple(sizes))
 
     def recompute_of(self, layer: int) -> str | None:
         return None if layer in self.no_recompute_layers else self.recompute

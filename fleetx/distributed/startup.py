@@ -25,7 +25,7 @@ from fleetx.common.machine import (
 from fleetx.common.signals import terminate_quietly, terminate_with_parent
 from fleetx.config import Config
 from fleetx.config.fields import flattened
-from fleetx.config.parallel import Degrees, is_sequence_parallel, zero_stage
+from fleetx.config.parallel import Degrees, is_sequence_parallel, listed_chunk_sizes, zero_stage
 from fleetx.distributed import gloo, topology
 from fleetx.distributed.collectives import Group
 from fleetx.distributed.control.agreement import agree
@@ -105,6 +105,7 @@ def _join(config: Config, control: ControlPlane) -> Layout:
         layout,
         zero_stage=zero_stage(config),
         sequence_parallel=is_sequence_parallel(config),
+        chunk_sizes=listed_chunk_sizes(config),
         recompute=model.recompute_granularity if model.use_recompute else None,
         no_recompute_layers=frozenset(model.no_recompute_layers),
         overlaps_gradients=sharding.reduce_overlap,

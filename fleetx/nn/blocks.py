@@ -40,23 +40,25 @@ class Blocks(Layer):
         build: Callable[[int], nn.Layer],
         layout: Layout,
         recomputes_attention: bool = False,
-        opened: Callable[[Tensor, int], tuple[Tensor, Named]] | None = None,
     ) -> None:
-        """With `recomputes_attention`, the blocks see to all recompute but `full` themselves.
-
-        `opened(x, chunk)` divides a chunk's input into hidden states and tensors that blocks read.
-        """
+        """With `recomputes_attention`, the blocks see to all recompute but `full` themselves."""
         if count < layout.chunk_count > 1:
             raise InputError(
                 f"the pipeline has {layout.chunk_count} chunks, but the model only {count} blocks; "
                 "lower Distributed.pp_degree or Model.virtual_pp_degree"
             )
+        if layout.chunk_sizes and sum(layout.chunk_sizes) != count:
+            raise InputError(
+                f"Distributed.pp_layers lists {sum(layout.chunk_sizes)} blocks, but the model has "
+                f"{count}"
+            )
         super().__init__()
-        self.layout, self._opened, seed = layout, opened, randomness.paddle_seed()
+        self.layers = {chunk: layout.layers_of(chunk, count) for chunk in layout.own_chunks}
+        self.layout, seed = layout, randomness.paddle_seed()
         self.chunks: dict[int, list[nn.Layer]] = {chunk: [] for chunk in layout.own_chunks}
         self._recomputed: set[nn.Layer] = set()
         for chunk, blocks in self.chunks.items():
-            for index in layout.layers_of(chunk, count):
+            for index in self.layers[chunk]:
                 # Stock layers' initial values must not depend on what else this stage has built.
                 randomness.seed_paddle(seed, index)
                 blocks.append(block := self.add_sublayer(str(index), build(index)))
@@ -101,9 +103,8 @@ class Blocks(Layer):
         beside: Named | None = None,
     ) -> Tensor:
         token, blocks = block_context.set(context), self.chunks[chunk]
+        named = dict(beside or {})
         try:
-            x, opened = (x, {}) if self._opened is None else self._opened(x, chunk)
-            named = {**opened, **(beside or {})}
             for block in blocks:
                 reads, writes = _links(block)
                 taken = [self._take(named, name, chunk, block) for name in reads.values()]

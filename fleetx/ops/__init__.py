@@ -11,8 +11,6 @@ tests compare each kernel with it, and gpu/self_check.py does the same on a GPU.
 from fleetx.ops.activation import Activation, activate, activate_linear
 from fleetx.ops.attention import (
     Pages,
-    biased_attention,
-    by_head,
     cached_attention,
     causal_attention,
     packed_attention,
@@ -52,4 +50,5 @@ from fleetx.ops.quantize import column_abs_max, fake_quantize
 from fleetx.ops.rope import Rotation, rope, rope_last
 from fleetx.ops.runtime.operand import Operand, tensor_of
 from fleetx.ops.runtime.replay import Replay, TrainingReplay
+from fleetx.ops.stock_attention import biased_attention, by_head
 from fleetx.ops.tree import Tree, repeated_tokens

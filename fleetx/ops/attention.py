@@ -10,17 +10,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-import paddle.nn.functional as F
 from numpy.typing import NDArray
 from paddle import Tensor
 
+from fleetx.ops import gpu
 from fleetx.ops.dropout import DropoutMask, kernel_arguments
 from fleetx.ops.gpu import to_device
 from fleetx.ops.gpu.attention import fused_attention, kernel_for
 from fleetx.ops.runtime import bfloat16, native
 from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.runtime.operand import Operand, tensor_of, with_copy
+from fleetx.ops.stock_attention import (
+    biased_attention,
+    blockwise_attention,
+    by_head,
+    reference_attention,
+)
 from fleetx.ops.tree import Paths, Tree, repeated_tokens
+from fleetx.spec.attention import LARGEST_FUSED_HEAD, QUERY_BLOCK
 
 MaskOf = Callable[[np.ndarray], DropoutMask | None]  # for the tokens at [sequences, length]
 Slots = NDArray[np.int64]
@@ -33,13 +40,17 @@ def causal_attention(
     window: int | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor | Operand:
-    """`mask` has a row per sample, head and query. `flash` allows Paddle's fused op on a GPU."""
+    """`mask` has a row per sample, head and query. `flash` spares a GPU the matrix of scores."""
     if native.serves(tensor_of(qkv)):
         return _run_kernel(Operand.of(qkv), mask, None, window, sinks)
     qkv = tensor_of(qkv)
     is_plain = sinks is None and (not window or window >= qkv.shape[1])
     if kernel := flash and kernel_for(qkv, is_plain):
         return fused_attention(kernel, qkv, mask, window, sinks=sinks)
+    # From three blocks on, skipping the future pays for computing the scores twice.
+    is_large = qkv.shape[4] > LARGEST_FUSED_HEAD or qkv.shape[1] > 2 * QUERY_BLOCK
+    if flash and gpu.holds(qkv) and is_large:
+        return blockwise_attention(qkv, mask, window, sinks)
     return reference_attention(qkv, mask, window, sinks)
 
 
@@ -109,12 +120,6 @@ def query_heads(qkv: Tensor | Operand) -> int:
     return qkv.shape[2] * (qkv.shape[3] - 2)
 
 
-def by_head(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries [batch, key heads, group, length, dim], and keys and values without the group."""
-    parts = qkv.transpose([0, 2, 3, 1, 4]).split([qkv.shape[3] - 2, 1, 1], axis=2)
-    return parts[0], parts[1].squeeze(2), parts[2].squeeze(2)
-
-
 def reference_packed_attention(
     qkv: Tensor,
     starts: np.ndarray,
@@ -136,44 +141,6 @@ def reference_packed_attention(
         tokens.append(index[is_real])
     order = to_device(np.concatenate(tokens).argsort())
     return paddle.concat(outputs).gather(order).unsqueeze(0)
-
-
-def reference_attention(
-    qkv: Tensor, mask: DropoutMask | None, window: int | None = None, sinks: Tensor | None = None
-) -> Tensor:
-    never = paddle.full([qkv.shape[1]] * 2, float("-inf"), qkv.dtype)  # [queries, keys]
-    unseen = never.triu(1) + never.tril(-window) if window else never.triu(1)
-    return biased_attention(*by_head(qkv), unseen, mask, sinks)
-
-
-def biased_attention(
-    queries: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor,
-    mask: DropoutMask | None = None,
-    sinks: Tensor | None = None,
-) -> Tensor:
-    """In stock ops, for what `by_head` gives. `bias` is added to the scores, which are
-    [batch, key heads, group, queries, keys]."""
-    group, dim = queries.shape[2], queries.shape[4]
-
-    def times(x: Tensor, y: Tensor, transpose_y: bool) -> Tensor:
-        """A group's rows share one matmul, so no key or value is repeated."""
-        rows = paddle.matmul(x.flatten(2, 3), y, transpose_y=transpose_y)
-        return paddle.stack(rows.split(group, axis=2), 2) if group > 1 else rows.unsqueeze(2)
-
-    scores = times(queries * dim**-0.5, key, True)
-    scores = scores + bias.astype(scores.dtype)
-    weights = F.softmax(scores) if sinks is None else _softmax_with_sinks(scores, sinks, group)
-    weights = weights if mask is None else mask.apply(weights)
-    return times(weights, value, False).transpose([0, 3, 1, 2, 4]).flatten(2)
-
-
-def _softmax_with_sinks(scores: Tensor, sinks: Tensor, group: int) -> Tensor:
-    zeros = scores[..., :1].detach().astype("float32").clip(0, 0)  # zeros_like warns in a graph
-    column = (zeros + sinks.astype("float32").reshape([-1, group, 1, 1])).astype(scores.dtype)
-    return F.softmax(paddle.concat([scores, column], 4))[..., :-1]
 
 
 def _run_kernel(

@@ -14,7 +14,6 @@ from paddle import Tensor
 from fleetx.ops.attention import (
     MaskOf,
     Pages,
-    biased_attention,
     causal_attention,
     checked_starts,
     packed_attention,
@@ -29,6 +28,7 @@ from fleetx.ops.packed import PackedWeight
 from fleetx.ops.runtime import bfloat16, native
 from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.runtime.operand import Operand, tensor_of, with_copy
+from fleetx.ops.stock_attention import biased_attention
 from fleetx.ops.tree import Paths, Tree
 
 

@@ -1,7 +1,7 @@
 """Candidate layouts as columns of numbers, so that the formulas estimate thousands at once."""
 
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetx.config.fields import value_at
-from fleetx.config.parallel import KEYS, Degrees, batch_sizes, is_sequence_parallel, zero_stage
+from fleetx.config.parallel import (
+    CHUNK_SIZES,
+    KEYS,
+    Degrees,
+    batch_sizes,
+    is_sequence_parallel,
+    zero_stage,
+)
 from fleetx.config.schema import Config
 
 Column = NDArray[np.float64]  # a value for each layout
@@ -28,6 +35,7 @@ class Candidate:
     sequence_parallel: bool
     micro: int
     recompute: str | None
+    chunk_sizes: list[int] | None = field(default=None, compare=False)  # if they must be listed
 
     @classmethod
     def of(cls, config: Config) -> "Candidate":
@@ -58,6 +66,7 @@ class Candidate:
         local, stage = global_batch // self.degrees.data_ranks, self.zero_stage
         return {
             **{key: getattr(self.degrees, name) for name, key in KEYS.items()},
+            **({CHUNK_SIZES: self.chunk_sizes} if self.chunk_sizes else {}),
             **({"Distributed.sharding.sharding_stage": stage} if stage else {}),
             "Model.sequence_parallel": self.sequence_parallel,
             "Model.use_recompute": bool(self.recompute),

@@ -15,6 +15,7 @@ CPU_RUNTIME = 0.35 * 2**30  # Python, Paddle and the libraries
 _GPU_RUNTIME = 2 * 2**30  # CUDA's context, NCCL's buffers and the matmuls' workspaces
 _DEQUANTIZING = 0.3 * 2**30  # the float32 pieces of a matrix that a GPU unpacks
 _CACHE_GROWTH = 1.25  # a KV cache grows in steps, and is copied when it does
+_SCORE_COPIES = 4  # blockwise attention's softmax has them before and after, each with a gradient
 _HOLES = 0.03  # the share of the tensors' memory that the allocator cannot hand out again
 
 
@@ -93,6 +94,10 @@ def _stage_memory(stage: Stages) -> Memory:
     extra = whole / 2
     if not work.device.is_gpu:  # its MLP has the gradients of the gate, `up` and their product
         extra = np.maximum(extra, 1.5 * work.activations.mlp * work.tokens(layouts) / layouts.mp)
+    elif not work.keeps_scores:
+        scores = work.per_kind(lambda block: block.mixer.passing_scores(work.span))
+        passing = _SCORE_COPIES * work.activation_bytes * scores
+        extra = extra + passing * work.tokens(layouts) / layouts.mp
     head = _head_activations(stage) + _unshared_states(stage)
     activations = blocks + np.maximum(head, stage.largest(whole + extra - kept))
 

@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 
 from fleetx.common.arithmetic import divisors, factorisations
-from fleetx.config.layouts import expert_degrees, micro_sizes, model_faults
+from fleetx.config.layouts import chunk_sizes_for, expert_degrees, micro_sizes, model_faults
 from fleetx.config.parallel import Degrees
 from fleetx.planner.candidates import CORE_ATTN, FULL, FULL_ATTN, NONE, Candidate, Candidates
 from fleetx.planner.memory import fits, host_memory_of, memory_of
@@ -43,12 +43,17 @@ def estimates(work: Workload, layouts: Candidates) -> list[Estimate]:
     others = timing.seconds, timing.bubble, timing.sent, host_memory_of(work, layouts)
     return [
         Estimate(
-            layouts.candidate(n),
+            _with_chunk_sizes(work, layouts.candidate(n)),
             {name: float(column[n]) for name, column in memory.items()},
             *(float(column[n]) for column in others),
         )
         for n in range(len(layouts.dp))
     ]
+
+
+def _with_chunk_sizes(work: Workload, candidate: Candidate) -> Candidate:
+    sizes = chunk_sizes_for(work.config, work.spec, candidate.degrees)
+    return replace(candidate, chunk_sizes=sizes)
 
 
 def rank_layouts(work: Workload, devices: int, count: int | None) -> Ranking:
@@ -119,13 +124,16 @@ def valid_layouts(work: Workload, devices: int) -> Candidates:
 
 
 def _interleavings(layers: int, stages: int) -> Iterator[int]:
-    """Only those that cut equal chunks, which are all that could pay."""
+    """Only those that cut equal chunks, which are all that could pay.
+
+    Blocks that share keys and values count as one of the `layers`.
+    """
     if stages <= layers:
         yield from divisors(layers // stages) if stages > 2 and layers % stages == 0 else [1]
 
 
 def _most_stages(work: Workload) -> int:
-    return work.spec.num_layers if "pp" in work.axes else 1
+    return work.spec.last_border + 1 if "pp" in work.axes else 1
 
 
 def _sequence_options(work: Workload, mp: int, sep: int) -> list[bool]:

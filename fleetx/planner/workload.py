@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetx.common.quantized import bytes_per_weight, tensor_type
-from fleetx.config.parallel import MODEL_AXES, batch_sizes
+from fleetx.config.parallel import MODEL_AXES, batch_sizes, listed_chunk_sizes
 from fleetx.config.precision import PrecisionPolicy, bytes_of
 from fleetx.config.schema import Config
 from fleetx.data.batching import Timeline
@@ -17,6 +17,7 @@ from fleetx.planner.candidates import Candidate, Candidates, Column
 from fleetx.planner.devices import Device
 from fleetx.spec.block import Activations, BlockSpec
 from fleetx.spec.model import ModelSpec, with_companions
+from fleetx.spec.pipeline import chunk_sizes
 from fleetx.spec.tensor import Origin, TensorSpec
 
 PerKind = NDArray[np.float64]  # a column for each kind of block, as [kinds, stages] or [kinds, 1]
@@ -195,9 +196,8 @@ class Workload:
         It leaves out a middle stage if an earlier one has as many blocks of every kind, since that
         one has as much to do, and more micro-batches in flight.
         """
-        each, extra = divmod(self.spec.num_layers, stages * virtual)
-        chunks = np.arange(stages * virtual + 1)
-        borders = chunks * each + np.minimum(chunks, extra)  # as in `Layout.layers_of`
+        sizes = chunk_sizes(self.spec, stages * virtual, listed_chunk_sizes(self.config))
+        borders = np.cumsum([0, *sizes])
         exempt = set(self.config.model.no_recompute_layers)
 
         def held(runs: list[range]) -> NDArray[np.int64]:

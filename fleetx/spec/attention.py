@@ -8,6 +8,8 @@ from fleetx.spec.rope import RopeSpec
 from fleetx.spec.tensor import TensorSpec
 
 _LATENT_NORM = NormSpec(is_rms=True, epsilon=1e-6)  # whatever the model's other norms have
+LARGEST_FUSED_HEAD = 256  # of a GPU's fused attention
+QUERY_BLOCK = 512  # without that, a GPU takes so many queries at a time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +66,12 @@ class AttentionSpec(Mixer):
 
     def cached_values(self, mp: Any) -> Any:
         return super().cached_values(mp) if self.source is None else 0 * mp
+
+    def passing_scores(self, span: int) -> float:
+        if self.head_size <= LARGEST_FUSED_HEAD:
+            return 0
+        keys = min(span, (self.window or span) + QUERY_BLOCK)
+        return self.heads * min(QUERY_BLOCK, span) * keys / span
 
     def products(self, span: int, is_fused: bool) -> float:
         """A fused kernel skips the future, and what lies before the window."""

@@ -127,6 +127,10 @@ class Mixer(Branch):
         """Those that it writes out for each token, unless it is fused."""
         return 0
 
+    def passing_scores(self, span: int) -> float:
+        """For each token, those that a GPU holds while the mixer runs, for lack of a fused op."""
+        return 0
+
     def split_sizes(self) -> dict[str, int]:
         return {f"{self.heads} attention heads": self.heads}
 

@@ -124,6 +124,16 @@ class ModelSpec(ModelSizes, ABC):
             runs.setdefault(self._kind_of(start), []).append(range(start, stop))
         return [BlockKind(self.block_spec(own[0].start), own) for own in runs.values()]
 
+    @cached_property
+    def last_border(self) -> int:
+        """The last block with which a pipeline's chunk may start.
+
+        Only hidden states pass between chunks, and shared keys and values serve to the last block.
+        """
+        mixers = (kind.block.mixer for kind in self.block_kinds)
+        sources = (x.source for x in mixers if isinstance(x, AttentionSpec))
+        return min((x for x in sources if x is not None), default=self.num_layers - 1)
+
     @property
     def expert_counts(self) -> set[int]:
         """Of the blocks that have experts."""

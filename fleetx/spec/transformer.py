@@ -239,6 +239,9 @@ class TransformerSpec(ModelSpec):
         """It keeps a block of each kind, and fills up with the first others."""
         small = ModelSizes.shrunk(self, chunks)
         needed = {kind.first for kind in self.block_kinds}
+        if self.global_head_dim:  # config.json can describe those only if the last block is one
+            last = self.num_layers - 1
+            needed = {last if last in x.runs[-1] else x.first for x in self.block_kinds}
         if self.key_sources:  # one chunk has all that share, so the others need earlier blocks
             needed.update(range(min(chunks - 1, self.num_layers)))
         others = (index for index in range(small.num_layers) if index not in needed)

@@ -8,8 +8,8 @@ import torch
 from fleetx import ops
 from fleetx.ops import loss
 from fleetx.ops.activation import FUNCTIONS
-from fleetx.ops.attention import reference_attention
 from fleetx.ops.runtime import native, randomness
+from fleetx.ops.stock_attention import reference_attention
 from fleetx.spec.rope import RopeSpec
 from tests.helpers import relative_error
 

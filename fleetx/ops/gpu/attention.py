@@ -10,13 +10,14 @@ from fleetx.ops import gpu
 from fleetx.ops.dropout import DropoutMask
 from fleetx.ops.gpu import to_device
 from fleetx.ops.runtime.differentiable import hand_back, keep, take_saved
+from fleetx.spec.attention import LARGEST_FUSED_HEAD
 
 _FLASH, _MASKED, _EFFICIENT = "flash_attn", "flashmask_attention", "memory_efficient_attention"
 
 
 def kernel_for(qkv: Tensor, is_plain: bool) -> str | None:
     """The op's name, if there is one. Plain attention has whole rows, no window and no sinks."""
-    if not gpu.holds(qkv) or qkv.shape[4] % 8:
+    if not gpu.holds(qkv) or qkv.shape[4] % 8 or qkv.shape[4] > LARGEST_FUSED_HEAD:
         return None
     flash = _FLASH if is_plain else _MASKED
     names = [flash] if _suits_flash(qkv) else []
@@ -109,7 +110,7 @@ class _WithSinks(paddle.autograd.PyLayer):
 
 def _suits_flash(qkv: Tensor) -> bool:
     # The backward kernel for larger heads needs the shared memory of an A100 or an H100.
-    largest_head = 256 if gpu.capability() in ((8, 0), (9, 0)) else 192
+    largest_head = LARGEST_FUSED_HEAD if gpu.capability() in ((8, 0), (9, 0)) else 192
     is_16_bit = qkv.dtype in (paddle.float16, paddle.bfloat16)
     return is_16_bit and gpu.capability() >= (8, 0) and qkv.shape[4] <= largest_head
 

@@ -14,9 +14,10 @@ from fleetx import ops
 from fleetx.common.errors import first_line
 from fleetx.ops import gpu, optimizer
 from fleetx.ops.gpu.attention import fused_attention
-from fleetx.spec.attention import AttentionSpec, LatentAttentionSpec
+from fleetx.spec.attention import LARGEST_FUSED_HEAD, AttentionSpec, LatentAttentionSpec
 from fleetx.spec.block import Mixer
 from fleetx.spec.model import ModelSpec
+from fleetx.spec.recurrent import RecurrentSpec
 
 _TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}  # relative to a result's norm
 _OPTIMIZER_TOLERANCE = 1e-4
@@ -43,9 +44,11 @@ class Sizes:
     def of(cls, spec: ModelSpec | None) -> "Sizes":
         if spec is None:
             return cls()
-        table, mixers = spec.output_table(), [kind.block.mixer for kind in spec.block_kinds]
+        table, blocks = spec.output_table(), [kind.block for kind in spec.block_kinds]
+        mixers = [x.mixer for x in blocks if not isinstance(x.mixer, RecurrentSpec)]
+        heads = [size for size in map(_head_size, mixers) if size <= LARGEST_FUSED_HEAD]
         return cls(
-            max(map(_head_size, mixers)) or cls.head,
+            max(heads, default=0) or cls.head,
             any(x.key_value_heads < x.heads for x in mixers),
             getattr(spec, "attention_probs_dropout_prob", 0.0),
             spec.hidden_size,
