@@ -162,7 +162,8 @@ def set_up_frozen(name: str, run: ModelSetup, control: ControlPlane) -> ModelSet
     config = run.config.replace(
         model=ModelConfig(pretrained=name, **keys), compress=CompressConfig()
     )
-    config = config.updated({"Distributed.ep_degree": 1}).with_origins(Origins())
+    own_layout = {"Distributed.ep_degree": 1, "Distributed.pp_layers": "auto"}
+    config = config.updated(own_layout).with_origins(Origins())
     setup = set_up(config, control, run.tokenizer is not None, key="the frozen model")
     if run.tokenizer and setup.tokenizer:
         _require_same_tokens(name, setup.tokenizer, run.tokenizer)
