@@ -245,7 +245,11 @@ class GenerationConfig(Section):
         1.0, "Divides a log-probability by the length to this power."
     )
     batch_size: Count = key(8, "Prompts that one rank decodes at once.")
-    cached_tokens: Natural = key(4096, "Tokens of earlier prompts that a CPU keeps for reuse.")
+    cached_tokens: Natural = key(
+        4096,
+        "Tokens of earlier prompts that a CPU keeps for reuse. Each snapshot of a hybrid's "
+        "recurrent state counts as 256.",
+    )
     weight_type: Literal["float32", "bfloat16", "int8", "int4"] | None = key(
         None,
         "The weights' [type](generation.md#smaller-weights) during inference. If unset, as stored.",
