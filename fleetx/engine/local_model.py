@@ -68,7 +68,7 @@ def read_batches(
             if not isinstance(data, list) or len(data) != len(shares):
                 name = type(module).__name__
                 raise InputError(f"{name}.prepare must return a list of as many batches as it gets")
-            if type(module).prepare is not Module.prepare:
+            if module.prepares_batches:
                 shares, data = _without_fillers(shares, data, layout.control)
             data = samples.same_shape(data) if layout.pp.size > 1 else data
             yield batch, list(map(MicroBatch, shares, data, map(samples.shape_of, data)))

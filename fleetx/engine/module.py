@@ -133,6 +133,10 @@ class Module(ABC):
         """Runs without gradients before a step's passes, which get these micro-batches instead."""
         return batches
 
+    @property
+    def prepares_batches(self) -> bool:
+        return type(self).prepare is not Module.prepare
+
     def report(self, **values: Iterable[float]) -> None:
         """For `prepare`: the next report has the mean of each, over all ranks and steps."""
         for name, own in values.items():

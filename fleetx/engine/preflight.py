@@ -51,7 +51,7 @@ def preflight(module: Module, samples: Samples) -> Preflight:
         device = replace(device, narrow_types=frozenset())
     work = replace(Workload.of(config, spec, device, samples), axes=module.model_axes())
     if config.global_.chooses_micro_batch:
-        longest = work.at_its_longest(may_grow=type(module).prepare is not Module.prepare)
+        longest = work.at_its_longest(may_grow=module.prepares_batches)
         size = control.on_first(
             "the choice of the micro-batch", partial(_largest_micro_batch, longest)
         )

@@ -6,29 +6,20 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from fleetx.common.quantized import BLOCK, BLOCK_BYTES, quantize, row_bytes
+from fleetx.common.quantized import BLOCK, BLOCK_BYTES, quantize
 from fleetx.ops import gpu
-from fleetx.ops.packed import PackedWeight
+from fleetx.ops.packed import FrozenWeight, PackedWeight
 from fleetx.ops.runtime import native
 from fleetx.ops.runtime.differentiable import KernelOp
 
 CHUNK_VALUES = 1 << 25  # the most that are dequantized at once, in float32
 
 
-class BlockWeight:
+class BlockWeight(FrozenWeight):
     """GGUF's Q8_0 or Q4_0 blocks, a row for each output, which stock ops dequantize for each use.
 
     It serves GPUs, and is the reference for the float matmuls on a `PackedWeight`.
     """
-
-    stop_gradient, rounds_inputs = True, False
-    info: Any = None  # what a parameter would know about itself
-
-    def __init__(self, weight_type: str, outputs: int, inputs: int) -> None:
-        assert weight_type in ("int8", "int4")
-        self.weight_type, self.outputs, self.inputs = weight_type, outputs, inputs
-        self._bytes_per_output = row_bytes(weight_type, inputs)
-        self.memory = self._allocate(outputs * self._bytes_per_output)
 
     def _allocate(self, size: int) -> Tensor:
         return paddle.zeros([size], "uint8")
@@ -38,11 +29,9 @@ class BlockWeight:
         self.write_blocks(quantize(values, self.weight_type), first)
 
     def write_blocks(self, blocks: np.ndarray, first: int = 0) -> None:
-        width = self._bytes_per_output
-        if blocks.shape[1:] != (width,) or not 0 <= first <= self.outputs - len(blocks):
-            raise ValueError(f"blocks of shape {blocks.shape} do not fit at output {first}")
+        start = self._first_byte(blocks, self._bytes_per_output, first)
         if blocks.size:
-            target = self.memory._slice(first * width, first * width + blocks.size)
+            target = self.memory._slice(start, start + blocks.size)
             paddle.assign(paddle.to_tensor(blocks.ravel()), target)
 
     def dequantized(self, dtype: paddle.dtype | None = None) -> Tensor:

@@ -1,6 +1,7 @@
 """Weights in bfloat16, int8 or int4, laid out for the CPU's kernels. They have no gradient."""
 
 import math
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
@@ -14,21 +15,39 @@ OUTPUT_UNIT = 64
 _HUGE_PAGES_FROM = 1 << 16  # bytes. Decoding reads weights on such pages an eighth faster.
 
 
-class PackedWeight:
+class FrozenWeight(ABC):
     """It takes the place of a linear layer's weight, or of a table with a row per output."""
 
-    stop_gradient = True
+    stop_gradient, rounds_inputs = True, False
     info: Any = None  # what a parameter would know about itself
+    output_unit = 1  # it holds a multiple of so many outputs, and a write starts at one
+
+    def __init__(self, weight_type: str, outputs: int, inputs: int) -> None:
+        self.weight_type, self.outputs, self.inputs = weight_type, outputs, inputs
+        self._bytes_per_output = row_bytes(weight_type, inputs)
+        held = -(-outputs // self.output_unit) * self.output_unit
+        self.memory = self._allocate(held * self._bytes_per_output)
+
+    @abstractmethod
+    def _allocate(self, size: int) -> Any: ...
+
+    def _first_byte(self, rows: np.ndarray, width: int, first: int) -> int:
+        """Where these outputs go, if they fit from `first` on."""
+        fits = rows.shape[1:] == (width,) and 0 <= first <= self.outputs - len(rows)
+        if not fits or first % self.output_unit:
+            raise ValueError(f"values of shape {rows.shape} do not fit at output {first}")
+        return first * self._bytes_per_output
+
+
+class PackedWeight(FrozenWeight):
+    output_unit = OUTPUT_UNIT
 
     def __init__(
         self, weight_type: str, outputs: int, inputs: int, rounds_inputs: bool = True
     ) -> None:
         """`rounds_inputs` says whether its layer is to use `matmul`, which is for decoding."""
-        self.outputs, self.inputs, self.rounds_inputs = outputs, inputs, rounds_inputs
-        self.weight_type, self.type_number = weight_type, list(BLOCK_BYTES).index(weight_type)
-        self._bytes_per_output = row_bytes(weight_type, inputs)
-        size = -(-outputs // OUTPUT_UNIT) * OUTPUT_UNIT * self._bytes_per_output
-        self.memory = self._allocate(size)
+        super().__init__(weight_type, outputs, inputs)
+        self.rounds_inputs, self.type_number = rounds_inputs, list(BLOCK_BYTES).index(weight_type)
 
     def _allocate(self, size: int) -> np.ndarray:
         """Zero bytes stand for zeros in any type."""
@@ -40,7 +59,7 @@ class PackedWeight:
 
     def write(self, values: np.ndarray, first: int = 0) -> None:
         """Rounds values[outputs, inputs] into the outputs from `first` on, in whole units."""
-        target = self._place_for(values, self.inputs, first)
+        target = self.memory[self._first_byte(values, self.inputs, first) :]
         if self.weight_type == "int4":
             self.write_blocks(quantize(values, "int4"), first)
             return
@@ -51,7 +70,7 @@ class PackedWeight:
     def write_blocks(self, blocks: np.ndarray, first: int = 0) -> None:
         """Takes the bytes[outputs, ...] of Q8_0 or Q4_0 as they are, likewise."""
         assert self.weight_type != "bfloat16" and blocks.dtype == np.uint8
-        target = self._place_for(blocks, self._bytes_per_output, first)
+        target = self.memory[self._first_byte(blocks, self._bytes_per_output, first) :]
         source = np.ascontiguousarray(blocks)
         native.call("pack_blocks", source, target, self.type_number, len(blocks), self.inputs)
 
@@ -97,12 +116,6 @@ class PackedWeight:
         y = native.empty(*ids.shape, self.inputs)
         native.call("packed_embedding", self.memory, ids, y, *self._sizes(ids.size))
         return y
-
-    def _place_for(self, rows: np.ndarray, width: int, first: int) -> np.ndarray:
-        fits = rows.shape[1:] == (width,) and 0 <= first <= self.outputs - len(rows)
-        if not fits or first % OUTPUT_UNIT:
-            raise ValueError(f"values of shape {rows.shape} do not fit at output {first}")
-        return self.memory[first * self._bytes_per_output :]
 
     def _sizes(self, rows: int) -> tuple[int, ...]:
         return self.type_number, rows, self.outputs, self.inputs

@@ -14,7 +14,7 @@ RUN = ["Model.lora={rank: 3, base_type: int4}", "Engine.max_steps=2", "Global.mi
 RUN += ["Engine.sample_prompts=[green]", "Generation.max_dec_len=3"]
 MODELS = {"latent": "deepseek_v3", "dense": "one key head of its own size"}
 LAYOUTS = MODES | {"ep": EP, "recomputed-3": [*MODES["sharding-3"], "Model.use_recompute=true"]}
-CASES = [("latent", mode) for mode in ("mp", "ep", "sharding-3", "sep")]
+CASES = [("latent", mode) for mode in ("mp", "ep", "sharding-1", "sharding-3", "sep")]
 CASES += [("dense", mode) for mode in ("mp-sequence", "pp", "sharding-2", "recomputed-3")]
 
 
