@@ -87,7 +87,7 @@ def normal_values(shard: Shard, seed: int, std: float, mean: float = 0.0) -> np.
 
     def draw(place: tuple[int, ...]) -> None:
         tile = whole
-        for axis, (number, step) in enumerate(zip(place, steps, strict=True)):
+        for axis, (number, step) in enumerate(zip(place, steps, strict=False)):
             tile = tile.narrow(axis, number * step, step)
         counter = [0] * (4 - len(place)) + list(reversed(place))
         stream = np.random.Generator(np.random.Philox(key=key, counter=counter))
