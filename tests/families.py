@@ -13,6 +13,12 @@ DENSE = {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3
 LINEAR, CONV = "linear_attention", "conv"
 UNEVEN = {"linear_num_key_heads": 4, "linear_num_value_heads": 12, "linear_conv_kernel_dim": 3}
 UNEVEN |= {"linear_key_head_dim": 6, "linear_value_head_dim": 10}
+# As in Gemma 4's E2B, and in its 26B-A4B.
+REUSING = {"num_hidden_layers": 5, "layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL]}
+REUSING |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 4.0}
+K_EQ_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "layer_types": [SLIDING, FULL]}
+BESIDE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+BESIDE |= {"moe_intermediate_size": 12}
 MODELS = {
     "llama": ("llama", {}),
     "tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
@@ -89,6 +95,15 @@ MODELS = {
             "attention_bias": True,
             "tie_word_embeddings": False,
         },
+    ),
+    "gemma4_text": ("gemma4_text", REUSING),
+    "gemma4_text with experts": (
+        "gemma4_text",
+        K_EQ_V | BESIDE | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0},
+    ),
+    "gemma4_unified_text": (
+        "gemma4_unified_text",
+        K_EQ_V | {"tie_word_embeddings": False, "attention_bias": True, "rms_norm_eps": 0.1},
     ),
     "olmo2": ("olmo2", {"num_key_value_heads": 4}),
     "olmo3": ("olmo3", {"num_hidden_layers": 4, "rope_scaling": YARN}),
@@ -177,7 +192,7 @@ DISTINCT = [
     *("ernie4_5 with biases", "ernie4_5_moe", "granite", "smollm3 with windows"),
     *("granitemoehybrid with experts and no positions", "phi3 with partial longrope"),
     *("gemma3_text scaled", "olmo2", "olmo3", "qwen2_moe", "glm4_moe with groups"),
-    *("deepseek_v3", "gpt_oss"),
+    *("deepseek_v3", "gpt_oss", "gemma4_text", "gemma4_text with experts"),
     *("qwen3_5 with uneven heads", "qwen3_5_moe", "lfm2 with biases"),
 ]
 

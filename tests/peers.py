@@ -27,7 +27,10 @@ _DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 16
 _DELTA |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "full_attention_interval": 2}
 _GATED_SHARED = _NARROW | {"num_experts": 4, "shared_expert_intermediate_size": 20}
 _CONV = {"layer_types": ["conv", "full_attention"]}
+_GEMMA4 = {"head_dim": 10, "global_head_dim": 16, "sliding_window": 5}
 _SIZES = {
+    "gemma4_text": _GEMMA4 | {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": 257},
+    "gemma4_unified_text": _GEMMA4,
     "qwen3": {"head_dim": 10},
     "mixtral": _EXPERTS,
     "granitemoe": _EXPERTS,
@@ -82,7 +85,7 @@ def random_model(kind="llama", folder="hf", task=transformers.AutoModelForCausal
             if name.endswith(("A_log", "dt_bias")):  # at first, a state is gone within one token
                 parameter.normal_(-1, 1)
         for name, buffer in model.named_buffers():
-            if name.endswith(("correction_bias", "expert_bias")):
+            if name.endswith(("correction_bias", "layer_scalar", "expert_bias")):
                 buffer += 0.3 * torch.randn_like(buffer)
     model.save_pretrained(folder)
     return model.eval()

@@ -16,9 +16,10 @@ from fleetx.config.model_section import LoraConfig
 from fleetx.config.schema import Config, QuantizationConfig
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.tensor import TensorSpec
-from fleetx.spec.transformer import HEAD, SCORE, WORDS, TransformerSpec
+from fleetx.spec.transformer import HEAD, LAYER_WORDS, SCORE, WORDS, TransformerSpec
 
-TABLES = WORDS, HEAD  # their inputs are their last axis, and other matrices' their first
+# Their inputs are their last axis, and other matrices' their first.
+TABLES = WORDS, LAYER_WORDS, HEAD
 
 _LARGEST = {
     "float32": float(np.finfo(np.float32).max),

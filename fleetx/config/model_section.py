@@ -177,6 +177,12 @@ class ModelConfig(Section):
     dense_ffn_hidden_size: Count | None = key(
         None, "The width of those MLPs. If unset, about 8/3 x width."
     )
+    use_double_wide_mlp: bool | None = key(
+        None, "Doubles the MLP's width in the blocks of `num_kv_shared_layers` (Gemma 4)."
+    )
+    hidden_size_per_layer_input: Natural | None = key(
+        None, "The width of each block's own token embedding (Gemma 4). If unset, none."
+    )
     embedding_multiplier: Positive | None = key(None, "Multiplies the token embeddings (Granite).")
     residual_multiplier: Positive | None = key(None, "Multiplies each sublayer's output (Granite).")
     attention_multiplier: Positive | None = key(
@@ -186,6 +192,9 @@ class ModelConfig(Section):
         None, "Its root divides the attention scores (Gemma). If unset, `head_dim`."
     )
     logits_scaling: Positive | None = key(None, "Divides the logits (Granite).")
+    final_logit_softcapping: Positive | None = key(
+        None, "Keeps the logits within this bound, by a tanh (Gemma 4)."
+    )
     initializer_range: Positive = key(0.02, "The initial weights' standard deviation.")
     hidden_dropout_prob: BelowOne = _dropout("after the embeddings and each sublayer")
     attention_probs_dropout_prob: BelowOne = _dropout("of attention weights")

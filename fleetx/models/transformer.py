@@ -5,13 +5,14 @@ from paddle import Tensor
 
 from fleetx.distributed.mappings import context_parallel_slice, reduce_over_context
 from fleetx.distributed.mesh import Layout
-from fleetx.models.block import Block
+from fleetx.models.block import Block, layer_input_name
 from fleetx.nn import Blocks, Embedding, Residual
 from fleetx.nn.context import WHOLE_ROWS, Context
 from fleetx.nn.embedding import ClassifierHead, VocabParallelEmbedding
 from fleetx.nn.layer import Layer, mark_sequence_parallel, spread_rows
+from fleetx.nn.layer_inputs import LayerEmbedding
 from fleetx.nn.norm import Norm
-from fleetx.ops import dropout_add, to_device
+from fleetx.ops import dropout_add, join_channels, split_channels, split_evenly, to_device
 from fleetx.spec.transformer import EMBEDDINGS, TransformerSpec
 
 _MOST_NEEDED = 0.75  # of the tokens; beyond this share, picking them out gains too little
@@ -26,18 +27,21 @@ class Transformer(Layer):
         super().__init__()
         self.spec, self.layout = spec, layout
         first, last = spec.embedding_tensors(), spec.head_tensors()
+        cap = spec.final_logit_softcapping
         if layout.is_first_stage or (layout.is_last_stage and first["words"].tied):
-            self.words = VocabParallelEmbedding(first["words"], layout)
-        self.positions = None
+            self.words = VocabParallelEmbedding(first["words"], layout, cap)
+        self.positions = self.layer_embedding = None
         if layout.is_first_stage and "positions" in first:
             self.positions = Embedding(first["positions"], layout)
             mark_sequence_parallel(self.positions, layout)
+        if layout.is_first_stage and "layer_words" in first:
+            self.layer_embedding = LayerEmbedding(first, layout, spec.norm_epsilon)
         dropout, scale = spec.hidden_dropout_prob, spec.embedding_scale
         self.dropout = Residual(f"{EMBEDDINGS}.dropout", dropout, layout, scale)
         self.blocks = Blocks(
             spec.num_layers,
             lambda index: Block(spec, index, layout, fuses_qkv, flash),
-            layout,
+            layout.placing(spec),
             spec.recomputes_attention,
         )
         if layout.is_last_stage:
@@ -46,7 +50,7 @@ class Transformer(Layer):
             if "score" in last:
                 self.score = ClassifierHead(last["score"], layout)
             if "lm_head" in last:
-                self.lm_head = VocabParallelEmbedding(last["lm_head"], layout)
+                self.lm_head = VocabParallelEmbedding(last["lm_head"], layout, cap)
 
     @property
     def head(self) -> VocabParallelEmbedding:
@@ -67,22 +71,43 @@ class Transformer(Layer):
         """
         hidden = self.embed(tokens, context) if chunk == 0 else hidden
         if needed is None or not self._skips(needed, chunk):
-            return self.blocks(hidden, chunk, context)
+            return self.run_blocks(hidden, context, chunk)
         # A rank that needs no token still takes one, so that all ranks use the same weights.
         places = np.flatnonzero(needed) if needed.any() else np.zeros(1, np.int64)
-        return spread_rows(self.blocks(hidden, chunk, context, places)[0], places, needed.shape)
+        rows = self.run_blocks(hidden, context, chunk, places)[0]
+        return spread_rows(rows, places, needed.shape)
 
     def forward_at(
         self, tokens: np.ndarray, places: np.ndarray, context: Context = WHOLE_ROWS
     ) -> Tensor:
         """For inference: the last hidden states of only these tokens, as [places, width]."""
-        return self.blocks(self.embed(tokens, context), 0, context, places)[0]
+        return self.run_blocks(self.embed(tokens, context), context, 0, places)[0]
 
     def embed(self, tokens: np.ndarray, context: Context = WHOLE_ROWS) -> Tensor:
+        """The stream: the hidden states, and beside them any inputs of single blocks."""
         hidden = self.words(tokens)
         if self.positions is not None:
             hidden = hidden + self.positions(context.positions(hidden, self.layout))
-        return self.dropout(None, hidden, context)
+        hidden = self.dropout(None, hidden, context)
+        if self.layer_embedding is None:
+            return hidden
+        return join_channels(hidden, self.layer_embedding(tokens, hidden))
+
+    def run_blocks(
+        self, stream: Tensor, context: Context, chunk: int = 0, places: np.ndarray | None = None
+    ) -> Tensor:
+        """From a chunk's stream to the next chunk's, or to the last hidden states.
+
+        The stream is one tensor, so a pipeline sends it and a replay takes it like any other.
+        """
+        spec = self.spec
+        if not spec.hidden_size_per_layer_input:
+            return self.blocks(stream, chunk, context, places)
+        hidden, inputs = split_channels(stream, spec.hidden_size)
+        each = enumerate(split_evenly(inputs, spec.num_layers))
+        beside = {layer_input_name(index): own for index, own in each}
+        hidden = self.blocks(hidden, chunk, context, places, beside)
+        return hidden if self.layout.is_last_chunk(chunk) else join_channels(hidden, inputs)
 
     def cross_entropy(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
         """Summed over the labels that are not negative."""
@@ -90,7 +115,7 @@ class Transformer(Layer):
 
     def log_probs(self, hidden: Tensor, labels: np.ndarray, temperature: float = 1) -> Tensor:
         """Each label's, with a gradient. A negative label gets 0."""
-        return self.head.log_probs(self._for_head(hidden, temperature), labels)
+        return self.head.log_probs(self._for_head(hidden), labels, temperature)
 
     def target_log_probs(
         self, hidden: Tensor, labels: np.ndarray, temperature: float = 1
@@ -124,6 +149,6 @@ class Transformer(Layer):
             return False
         return needed.mean() <= _MOST_NEEDED and not self.blocks.chunks[chunk][-1].needs_all_tokens
 
-    def _for_head(self, hidden: Tensor, temperature: float = 1) -> Tensor:
-        scaling = 1 if self.spec.num_classes else self.spec.logits_scaling * temperature
+    def _for_head(self, hidden: Tensor) -> Tensor:
+        scaling = 1 if self.spec.num_classes else self.spec.logits_scaling
         return dropout_add(self.norm(hidden), None, None, None, 1 / scaling)

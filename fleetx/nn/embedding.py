@@ -1,5 +1,6 @@
 """Embedding tables, and the heads of language models and classifiers."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -33,7 +34,8 @@ class Embedding(Layer):
 class VocabParallelEmbedding(Layer):
     """A table of tokens whose rows the tensor-parallel ranks divide. It is also an output head."""
 
-    def __init__(self, spec: TensorSpec, layout: Layout) -> None:
+    def __init__(self, spec: TensorSpec, layout: Layout, cap: float | None = None) -> None:
+        """With a `cap`, a head's logits are cap x tanh(logits / cap)."""
         if not spec.is_row_parallel:
             raise InputError(
                 f"VocabParallelEmbedding needs split_axis=0 in the spec of {spec.name}"
@@ -44,6 +46,7 @@ class VocabParallelEmbedding(Layer):
             size=tensor_parallel_shard(spec, layout).shape[0],
             first=layout.mp.rank * spec.shard_length(layout.mp.size),
             gather=partial(mappings.stack_ranks, group=layout.mp),
+            cap=cap,
         )
 
     def forward(self, tokens: np.ndarray) -> Tensor:
@@ -59,11 +62,14 @@ class VocabParallelEmbedding(Layer):
         with zero.gathered(self.weight, self.layout) as table:
             return ops.head_loss(hidden, table, own, self.part)
 
-    def log_probs(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
+    def log_probs(self, hidden: Tensor, labels: np.ndarray, temperature: float = 1) -> Tensor:
         """Each label's, in their shape and with a gradient. A negative label gets 0."""
+        # To divide capped logits is to divide both the logits and their cap.
+        part = replace(self.part, cap=self.part.cap and self.part.cap / temperature)
+        hidden = ops.dropout_add(hidden, None, None, None, 1 / temperature)
         hidden, own = self._scored(hidden, labels)
         with zero.gathered(self.weight, self.layout) as table:
-            found = ops.head_log_probs(ops.tensor_of(hidden), table, own, self.part)
+            found = ops.head_log_probs(ops.tensor_of(hidden), table, own, part)
         if own is not labels:
             places = np.cumsum(labels >= 0) * (labels.ravel() >= 0)
             found = paddle.concat([paddle.zeros([1], found.dtype), found]).gather(
@@ -74,7 +80,7 @@ class VocabParallelEmbedding(Layer):
     def own_logits(self, hidden: Tensor) -> Tensor:
         """For inference: [rows, width] to this rank's part of [rows, tokens], with padding."""
         with zero.gathered(self.weight, self.layout) as table:
-            return ops.head_logits(hidden, table)
+            return ops.head_logits(hidden, table, self.part.cap)
 
     def scores(self, hidden: Tensor, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For inference: each row's log-probability of its label, and its likeliest token."""

@@ -14,7 +14,8 @@ from fleetx.distributed import mappings
 from fleetx.distributed.mesh import Layout
 from fleetx.nn.experts import Expert, run_experts
 from fleetx.nn.layer import Layer
-from fleetx.nn.router import Gate, Router
+from fleetx.nn.norm import Norm
+from fleetx.nn.router import Gate, Router, norm_of_all_tokens
 from fleetx.ops import routing
 from fleetx.ops.moe import Numbers, repeated
 from fleetx.ops.runtime import amp, native
@@ -29,7 +30,7 @@ class MoE(Layer):
         """`blocks` counts those of the whole model that have experts."""
         super().__init__()
         self.spec, self.layout = spec.moe, layout
-        self.router = Router(spec.moe, tensors, layout, blocks)
+        self.router = Router(spec, tensors, layout, blocks)
         count = spec.moe.num_experts // layout.ep.size
         own = range(layout.ep.rank * count, (layout.ep.rank + 1) * count)
         self.experts = nn.LayerList(Expert(spec, tensors, f"experts.{n}", layout) for n in own)
@@ -101,8 +102,48 @@ class MoE(Layer):
     def _traced(self, x: Tensor) -> Tensor:
         """A static graph runs every expert, and weighs those that were not chosen with 0."""
         tokens = x.reshape([-1, x.shape[-1]])
-        weights = self.router.all_weights(tokens).split(self.spec.num_experts, -1)
-        terms = [own * expert(tokens) for own, expert in zip(weights, self._experts, strict=True)]
+        terms = self._terms_of_all(tokens, tokens)
         if self.shared is not None:
             terms.append(self._gated(self.shared(tokens), tokens))
-        return paddle.add_n(terms).reshape([paddle.shape(x)[0], -1, x.shape[-1]])
+        return _summed_as(x, terms)
+
+    def _terms_of_all(self, tokens: Tensor, inputs: Tensor) -> list[Tensor]:
+        """The router reads `tokens`, and the experts `inputs`."""
+        weights = self.router.all_weights(tokens).split(self.spec.num_experts, -1)
+        return [own * expert(inputs) for own, expert in zip(weights, self._experts, strict=True)]
+
+
+class MoEBesideMlp(MoE):
+    """The router, the experts and the shared MLP each norm the residual stream for themselves.
+
+    The two results are normed apart too, so tensor parallelism has to add up each.
+    """
+
+    def __init__(self, spec: ExpertsSpec, tensors: Tensors, layout: Layout, blocks: int) -> None:
+        super().__init__(spec, tensors, layout, blocks)
+        epsilon = spec.norm.epsilon
+        self.shared_norm = norm_of_all_tokens(tensors["shared_norm"], layout, epsilon)
+        self.experts_norm = norm_of_all_tokens(tensors["experts_norm"], layout, epsilon)
+        self.shared_post_norm = Norm(tensors["shared_post_norm"], layout, epsilon)
+        self.experts_post_norm = Norm(tensors["experts_post_norm"], layout, epsilon)
+
+    def forward(self, x: Tensor | ops.Operand) -> Tensor:
+        assert self.shared is not None
+        x = mappings.copy_to_tensor_parallel(x, self.layout)
+        results = self.shared(self.shared_norm(x)), self._of_experts(x)
+        shared, routed = (mappings.reduce_from_tensor_parallel(y, self.layout) for y in results)
+        return self.experts_post_norm.close_branch(self.shared_post_norm(shared), routed)
+
+    def _of_experts(self, x: Tensor) -> Tensor:
+        tokens = x.reshape([-1, x.shape[-1]])
+        inputs = self.experts_norm(tokens)
+        if type(x) is Value:
+            return _summed_as(x, self._terms_of_all(tokens, inputs))
+        with amp.in_float32():
+            chosen, weights = self.router(tokens, *x.shape[:2])
+        return self._routed(inputs, chosen, weights).reshape(x.shape)
+
+
+def _summed_as(x: Tensor, terms: list[Tensor]) -> Tensor:
+    """In a static graph, from [tokens, width] to the shape of x."""
+    return paddle.add_n(terms).reshape([paddle.shape(x)[0], -1, x.shape[-1]])

@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm."""
+"""LayerNorm, RMSNorm, and a stored scalar."""
 
 from paddle import Tensor, nn
 
@@ -60,3 +60,19 @@ class RMSNorm(Norm):
         super().__init__(spec, layout, epsilon)
 
     is_replayable = Norm.is_replayable
+
+
+class Scalar(Layer):
+    """Multiplies by one value, which is not trained."""
+
+    keeps_float32 = True
+
+    def __init__(self, spec: TensorSpec, layout: Layout) -> None:
+        super().__init__()
+        self.weight = create_parameter(spec, layout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.scale_by(x, self.weight)
+
+    def is_replayable(self) -> bool:
+        return True

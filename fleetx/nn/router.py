@@ -16,12 +16,21 @@ from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.placement import Placement, create_parameter, place
 from fleetx.nn.context import block_context
 from fleetx.nn.layer import Layer
+from fleetx.nn.norm import Norm
 from fleetx.ops import routing
-from fleetx.spec.block import MoeSpec, Tensors
+from fleetx.spec.block import Tensors
+from fleetx.spec.feed_forward import ExpertsSpec
 from fleetx.spec.tensor import TensorSpec
 
 # The least sums of a token's chosen scores, as in transformers.
 _LEAST_SIGMOIDS, _LEAST_PROBABILITY = 1e-20, 1e-12
+
+
+def norm_of_all_tokens(spec: TensorSpec, layout: Layout, epsilon: float) -> Norm:
+    """One behind a tensor-parallel input, where each rank computes a term of its gradient."""
+    norm = Norm(spec, layout, epsilon)
+    place(norm.weight, "mp", Placement.PARTIAL)
+    return norm
 
 
 class Gate(Layer):
@@ -43,12 +52,17 @@ class Gate(Layer):
 
 
 class Router(Gate):
-    def __init__(self, spec: MoeSpec, tensors: Tensors, layout: Layout, blocks: int) -> None:
+    def __init__(self, spec: ExpertsSpec, tensors: Tensors, layout: Layout, blocks: int) -> None:
         """The balance loss is the mean of the whole model's `blocks` that have experts."""
         super().__init__(tensors["router"], layout)
-        self.spec, self.blocks = spec, blocks
+        self.spec, self.blocks = spec.moe, blocks
         bias = tensors.get("selection_bias")
         self.selection_bias = create_parameter(bias, layout) if bias else None
+        self.norm = self.expert_scale = None
+        if spec.moe.stands_beside_mlp:
+            self.norm = norm_of_all_tokens(tensors["router_norm"], layout, spec.norm.epsilon)
+            self.expert_scale = create_parameter(tensors["expert_scale"], layout)
+            place(self.expert_scale, "mp", Placement.PARTIAL)
 
     def forward(self, tokens: Tensor, batch: int, length: int) -> tuple[Tensor, Tensor]:
         """From [tokens, width] to each token's experts and their weights, as [tokens, top k]."""
@@ -61,17 +75,29 @@ class Router(Gate):
                 self.layer_name, scores, chosen, samples, self.layout, self.blocks, self.spec
             )
         places = chosen + ops.to_device(experts * np.arange(batch * length)[:, None])
-        weights = scores.flatten().gather(places.flatten()).reshape(chosen.shape)
-        return chosen, self._weights(weights)
+
+        def of_chosen(values: Tensor) -> Tensor:
+            return values.flatten().gather(places.flatten()).reshape(chosen.shape)
+
+        weights = self._weights(of_chosen(scores))
+        if self.expert_scale is None:
+            return chosen, weights
+        # No place is read twice, so a GPU adds up the gradient in a fixed order.
+        return chosen, weights * of_chosen(self.expert_scale.expand(scores.shape))
 
     def all_weights(self, tokens: Tensor) -> Tensor:
         """[tokens, experts], with 0 for the experts that a token has not chosen."""
         scores = self._scores(tokens)
         chosen = routing.choose(scores, self.selection_bias, self.spec)
-        return self._weights(scores * F.one_hot(chosen, self.spec.num_experts).sum(1))
+        weights = self._weights(scores * F.one_hot(chosen, self.spec.num_experts).sum(1))
+        return weights if self.expert_scale is None else weights * self.expert_scale
 
     def _scores(self, tokens: Tensor) -> Tensor:
-        return (F.sigmoid if self.spec.is_sigmoid else F.softmax)(self.logits(tokens))
+        if self.norm is None:
+            logits = self.logits(tokens)
+        else:
+            logits = self.logits(self.norm(tokens.astype("float32"))) * tokens.shape[-1] ** -0.5
+        return (F.sigmoid if self.spec.is_sigmoid else F.softmax)(logits)
 
     def _weights(self, scores: Tensor) -> Tensor:
         spec = self.spec

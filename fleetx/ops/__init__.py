@@ -19,6 +19,7 @@ from fleetx.ops.attention import (
     window_bias,
 )
 from fleetx.ops.carry import Carry
+from fleetx.ops.channels import join_channels, scale_by, split_channels, split_evenly
 from fleetx.ops.convolution import carried_convolution, dense_convolution, gated_convolution
 from fleetx.ops.delta_rule import (
     DeltaWeights,
@@ -34,15 +35,14 @@ from fleetx.ops.latent import (
     ExpandedHeads,
     attend_to_states,
     cached_latent_attention,
-    join_channels,
     latent_attention,
     packed_latent_attention,
     per_head_matmul,
-    split_channels,
     tree_latent_attention,
 )
 from fleetx.ops.linear import linear, lora_linear
-from fleetx.ops.loss import VocabularyPart, head_log_probs, head_logits, head_loss, head_scores
+from fleetx.ops.logits import VocabularyPart, head_logits
+from fleetx.ops.loss import head_log_probs, head_loss, head_scores
 from fleetx.ops.moe import Grouping, combine
 from fleetx.ops.norm import add_norm, norm, norm_and_residual
 from fleetx.ops.qk_norm import norm_across_heads

@@ -13,7 +13,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fleetx.ops.latent import join_channels, split_channels
+from fleetx.ops.channels import join_channels, split_channels
 from fleetx.ops.runtime import bfloat16, native
 from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.runtime.operand import Operand, tensor_of, with_copy

@@ -215,36 +215,3 @@ def reference_per_head_matmul(
     y = paddle.matmul(rows, by_head[:, :, columns.start : columns.stop], transpose_y=transposed)
     tokens = paddle.shape(x)[1] if tokens < 0 else tokens  # unknown in a static graph
     return y.transpose([1, 0, 2]).reshape([-1, tokens, heads, y.shape[2]])
-
-
-def split_channels(x: Tensor, first: int) -> tuple[Tensor, Tensor]:
-    """The `first` ones of the last axis, and the others."""
-    is_served = native.serves(x)
-    left, right = _Split.run(x, first) if is_served else x.split([first, x.shape[-1] - first], -1)
-    return left, right
-
-
-def join_channels(left: Tensor, right: Tensor) -> Tensor:
-    """The inverse. Its kernel has no gradient."""
-    if not native.serves(left):
-        return paddle.concat([left, right.astype(left.dtype)], -1)
-    (rows, first), second = native.rows_and_width(left), right.shape[-1]
-    native.require_shape(right, *left.shape[:-1], second)
-    x = native.empty(*left.shape[:-1], first + second)
-    native.call(
-        "split_channels", x, left.contiguous(), right.contiguous(), True, rows, first, second
-    )
-    return x
-
-
-class _Split(KernelOp):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, first: int) -> tuple[Tensor, Tensor]:
-        rows, width = native.rows_and_width(x)
-        left, right = (native.empty(*x.shape[:-1], size) for size in (first, width - first))
-        native.call("split_channels", x, left, right, False, rows, first, width - first)
-        return left, right
-
-    @staticmethod
-    def backward(ctx: Any, d_left: Tensor, d_right: Tensor) -> Tensor:
-        return join_channels(d_left, d_right)

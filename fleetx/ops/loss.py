@@ -1,8 +1,7 @@
-"""The output head: its logits, alone or fused with what losses and scores need of them."""
+"""The output head, fused with what losses and scores need of its logits."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -14,7 +13,8 @@ from fleetx.ops import gpu
 from fleetx.ops.frozen import BlockWeight, Frozen
 from fleetx.ops.gpu import to_device
 from fleetx.ops.gpu.loss import ChunkedHeadLoss
-from fleetx.ops.linear import linear, matmul, scale
+from fleetx.ops.linear import matmul, scale
+from fleetx.ops.logits import VocabularyPart, head_logits, reference_cap
 from fleetx.ops.packed import PackedWeight
 from fleetx.ops.runtime import bfloat16, native
 from fleetx.ops.runtime.differentiable import KernelOp, gradient_target, hand_back, keep, take_saved
@@ -22,16 +22,6 @@ from fleetx.ops.runtime.operand import Operand
 
 CHUNK_VALUES = 1 << 25  # the most logits that the kernel holds at once: 128 MiB
 _KernelTable: TypeAlias = Tensor | PackedWeight
-
-
-@dataclass(frozen=True)
-class VocabularyPart:
-    """The first `size` rows of the table are the tokens from `first` on; the rest is padding."""
-
-    size: int
-    first: int = 0
-    # Stacks a tensor from each of the ranks that divide the vocabulary.
-    gather: Callable[[Tensor], Tensor] = lambda values: values.unsqueeze(0)
 
 
 def head_loss(
@@ -47,7 +37,7 @@ def head_loss(
         own, counted = column - part.first, (column >= 0).astype("float32")
         values = table.dequantized() if isinstance(table, BlockWeight) else table
         return ChunkedHeadLoss.apply(
-            hidden, values, own, counted, part.size, part.gather, training, x.start_reduction
+            hidden, values, own, counted, part, training, x.start_reduction
         )
     return reference_token_losses(hidden, table, column, part).sum()
 
@@ -64,18 +54,6 @@ def head_log_probs(
     return -reference_token_losses(hidden, table, to_device(ids), part).flatten()
 
 
-def head_logits(hidden: Tensor, table: Tensor | Frozen) -> Tensor:
-    """hidden[rows, width] table^T, in float32."""
-    if isinstance(table, Frozen):
-        return linear(hidden, table).astype("float32")
-    if not native.serves(hidden):
-        return paddle.matmul(hidden, table, transpose_y=True).astype("float32")
-    (rows, width), size = hidden.shape, table.shape[0]
-    native.require_shape(table, size, width)
-    out = native.empty(rows, size)
-    return matmul(hidden.contiguous(), table, out, (rows, size, width), transpose_b=True)
-
-
 def head_scores(
     hidden: Tensor, table: Tensor | Frozen, labels: np.ndarray, part: VocabularyPart
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -83,7 +61,7 @@ def head_scores(
     tokens = _shape_of(table)[0]
     step, chunks = max(1, CHUNK_VALUES // tokens), []
     for start in range(0, len(labels), step):
-        logits = head_logits(hidden[start : start + step], table)
+        logits = head_logits(hidden[start : start + step], table, part.cap)
         if part.size < tokens:
             logits[:, part.size :] = -1e30
         statistics = _statistics if native.serves(hidden) else _reference_statistics
@@ -106,7 +84,7 @@ def reference_token_losses(
         logits = logits if logits.dtype == paddle.float64 else logits.astype("float32")
         # With a 1-D mask, the GPU's kernel would mask the rows of square logits.
         is_padding = paddle.arange(tokens).unsqueeze(0) >= part.size
-        logits = logits.masked_fill(is_padding, -1e30)
+        logits = reference_cap(logits, part.cap).masked_fill(is_padding, -1e30)
         column = (labels - part.first).clip(0, tokens - 1)
         held = (column + part.first == labels).astype(logits.dtype)
         target = logits.take_along_axis(column, 1, broadcast=False) * held
@@ -157,7 +135,12 @@ class _Logits:
         """Leaves exp(logit - largest). Returns each row's largest, sum and label's logit or 0."""
         labels, own = self._own_labels, native.empty(3, self._own_labels.size)
         targets = np.where(labels >= 0, labels - self._part.first, -1)
-        native.call("softmax_statistics", self._values, targets, own, labels.size, self._part.size)
+        arguments, sizes = (self._values, targets, own), (labels.size, self._part.size)
+        self._slopes = np.ones(labels.size, np.float32)  # of the cap, at each label's logit
+        if cap := self._part.cap:
+            native.call("capped_softmax_statistics", *arguments, self._slopes, float(cap), *sizes)
+        else:
+            native.call("softmax_statistics", *arguments, *sizes)
         return own
 
     def losses(self, own: Tensor) -> tuple[np.ndarray, np.ndarray]:
@@ -170,7 +153,7 @@ class _Logits:
     def differentiate(self, own: Tensor, log_sums: np.ndarray, weights: np.ndarray) -> None:
         """Turns the exponentials into the gradient of the rows' weighted losses."""
         with np.errstate(all="ignore"):
-            factors = np.stack([np.exp(own.numpy()[0] - log_sums) * weights, weights])
+            factors = np.stack([np.exp(own.numpy()[0] - log_sums), self._slopes]) * weights
             arguments = self._own_labels - self._part.first, factors.astype(np.float32)
         native.call("softmax_gradient", self._values, *arguments, len(weights), self._part.size)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fleetx.spec.attention import AttentionSpec, LatentAttentionSpec
 from fleetx.spec.block import BlockSpec, Branch, Mixer
-from fleetx.spec.feed_forward import Clamp, ExpertsSpec, MlpSpec
+from fleetx.spec.feed_forward import Clamp, ExpertsSpec, LayerInputSpec, MlpSpec
 from fleetx.spec.recurrent import ConvolutionSpec, DeltaRuleSpec
 from fleetx.spec.rope import RopeSpec
 
@@ -21,7 +21,10 @@ Fields = dict[str, Any]
 def block_of(model: TransformerSpec, index: int) -> BlockSpec:
     family, branch = model.family, _branch_fields(model)
     branches = _mixer(model, index, branch), _feed_forward(model, index, branch)
-    return BlockSpec(*branches, model.norm, family.pre_norms, family.post_norms)
+    size = model.hidden_size_per_layer_input
+    third = LayerInputSpec(size=size, activation=model.activation, **branch) if size else None
+    norms = model.norm, family.pre_norms, family.post_norms
+    return BlockSpec(*branches, *norms, layer_input=third, has_scalar=family.layer_scalars)
 
 
 def rope_of(model: TransformerSpec, is_local: bool) -> RopeSpec | None:
@@ -131,6 +134,10 @@ def _feed_forward(model: TransformerSpec, index: int, branch: Fields) -> Branch:
     }
     if index in model.mlp_only_layers:
         return MlpSpec(inner_size=model.dense_inner_size, **branch)
-    if model.moe:
-        return ExpertsSpec(moe=model.moe, inner_size=model.ffn_hidden_size, **branch)
-    return MlpSpec(inner_size=model.ffn_hidden_size, **branch)
+    size, moe = model.ffn_hidden_size, model.moe
+    is_double = model.use_double_wide_mlp and index >= model.first_reusing_layer
+    if not moe:
+        return MlpSpec(inner_size=2 * size if is_double else size, **branch)
+    if is_double:
+        moe = replace(moe, shared_ffn_hidden_size=2 * moe.shared_size(size))
+    return ExpertsSpec(moe=moe, inner_size=size, norm=model.norm, **branch)

@@ -55,6 +55,8 @@ class MoeSpec:
     is_sigmoid: bool = False  # else the scores are a softmax
     has_selection_bias: bool = False  # it changes the choice of experts, but not their weights
     gates_shared: bool = False  # each token weighs the shared experts by a sigmoid
+    # The router, the experts and the shared MLP have their own norms, and each expert a scale.
+    stands_beside_mlp: bool = False
 
     def shared_size(self, expert_size: int) -> int:
         """The shared experts are one MLP of this width."""
@@ -74,6 +76,11 @@ class Branch(ABC):
     biased: tuple[str, ...] = ()  # the linear layers that have a bias
     std: float = 0.0  # of the initial weights
     output_std: float = 0.0  # of those that write to the stream
+
+    @property
+    def takes_pre_norm(self) -> bool:
+        """Otherwise it reads the stream as it is, even in a block with pre-norms."""
+        return True
 
     @abstractmethod
     def tensors(self, block: str) -> Tensors:
@@ -149,6 +156,12 @@ class BlockSpec:
     norm: NormSpec = NormSpec()
     has_pre_norms: bool = True  # of each branch's input
     has_post_norms: bool = False  # of each branch's result, before it joins the stream
+    layer_input: Branch | None = None  # a third branch, for the block's own embedding of a token
+    has_scalar: bool = False  # it multiplies the block's result, and is stored but not trained
+
+    @property
+    def branches(self) -> list[Branch]:
+        return [x for x in (self.mixer, self.feed_forward, self.layer_input) if x]
 
     @property
     def moe(self) -> MoeSpec | None:
@@ -159,7 +172,10 @@ class BlockSpec:
             return {key: self.norm.tensor(f"{name}.{key}", self.mixer.width)} if is_there else {}
 
         tensors: Tensors = {}
-        for number, branch in enumerate((self.mixer, self.feed_forward), 1):
-            tensors |= norm(f"norm{number}", self.has_pre_norms) | branch.tensors(name)
-            tensors |= norm(f"post_norm{number}", self.has_post_norms)
+        for number, branch in enumerate(self.branches, 1):
+            tensors |= norm(f"norm{number}", self.has_pre_norms and branch.takes_pre_norm)
+            tensors |= branch.tensors(name) | norm(f"post_norm{number}", self.has_post_norms)
+        if self.has_scalar:  # as a norm's weight, it starts at 1
+            scalar = TensorSpec(f"{name}.layer_scalar.weight", (1,), "norm", trained=False)
+            tensors["layer_scalar"] = scalar
         return tensors

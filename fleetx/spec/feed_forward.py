@@ -1,12 +1,13 @@
-"""A block's feed-forward part: an MLP, or experts."""
+"""The branches that take each token by itself: an MLP, experts, and a gated per-layer input."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
-from fleetx.spec.block import Activations, Branch, MoeSpec, Tensors
+from fleetx.spec.block import Activations, Branch, MoeSpec, NormSpec, Tensors
 from fleetx.spec.tensor import TensorSpec
 
 SELECTION_BIAS = ".selection_bias"  # it follows a router's name
+_OWN_NORMS = "router_norm", "experts_norm", "experts_post_norm", "shared_norm", "shared_post_norm"
 
 
 class Clamp(NamedTuple):
@@ -47,6 +48,11 @@ class ExpertsSpec(MlpSpec):
     """A router, and several such MLPs."""
 
     moe: MoeSpec
+    norm: NormSpec  # of those that it has beside an MLP
+
+    @property
+    def takes_pre_norm(self) -> bool:
+        return not self.moe.stands_beside_mlp
 
     @property
     def shared(self) -> MlpSpec | None:
@@ -70,6 +76,9 @@ class ExpertsSpec(MlpSpec):
         if self.shared and self.moe.gates_shared:
             shape = self.width, 1
             tensors["shared_gate"] = self._linear(block, "shared_gate", "router", shape, None)
+        if self.moe.stands_beside_mlp:
+            tensors |= {key: self.norm.tensor(f"{block}.{key}", self.width) for key in _OWN_NORMS}
+            tensors["expert_scale"] = TensorSpec(f"{block}.expert_scale.weight", (count,), "norm")
         return tensors
 
     def activations(self, value_bytes: int, on_gpu: bool, has_lora: bool) -> Activations:
@@ -81,6 +90,8 @@ class ExpertsSpec(MlpSpec):
         token = 4 * self.width if value_bytes < 4 else 0
         gated = (value_bytes if on_gpu else 4) * self.width if moe.gates_shared else 0
         routed = moe.top_k * per_choice + 8 * moe.num_experts + token + gated
+        if moe.stands_beside_mlp:  # the router's and the experts' inputs, and the post-norms'
+            routed += (4 + 3 * value_bytes) * self.width
         kept = Activations(mlp=moe.top_k * each, routed=routed)
         if shared := self.shared:
             return kept + shared.activations(value_bytes, on_gpu, has_lora)
@@ -89,3 +100,29 @@ class ExpertsSpec(MlpSpec):
     def split_sizes(self) -> dict[str, int]:
         shared = {"shared experts' width": self.shared.inner_size} if self.shared else {}
         return {"experts' width": self.inner_size} | shared
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerInputSpec(Branch):
+    """A GLU whose second factor is the block's own embedding of the token. No rank divides it."""
+
+    size: int
+    activation: str
+
+    @property
+    def takes_pre_norm(self) -> bool:
+        return False
+
+    def tensors(self, block: str) -> Tensors:
+        gate = self._linear(block, "input_gate", "mlp", (self.width, self.size), None)
+        out = self._linear(block, "input_proj", "mlp", (self.size, self.width), None)
+        return {"input_gate": gate, "input_proj": replace(out, std=self.output_std)}
+
+    def activations(self, value_bytes: int, on_gpu: bool, has_lora: bool) -> Activations:
+        """With the inputs of its gate and its norm, and its share of the embedding's."""
+        inner = (4 if on_gpu else 2) * self.size
+        kept = value_bytes * (2 * self.width + inner + self.size)
+        return Activations(input=value_bytes * 2 * self.size, outside=kept)
+
+    def split_sizes(self) -> dict[str, int]:
+        return {}

@@ -98,6 +98,11 @@ class ModelSpec(ModelSizes, ABC):
         """Of a prompt and its completion together."""
         return self.sample_length(None)
 
+    @property
+    def stream_width(self) -> int:
+        """The values of a token that pass from one chunk of a pipeline to the next."""
+        return self.hidden_size
+
     def adapted(self, lora: LoraSpec) -> "ModelSpec":
         """The same model under LoRA, if it has that."""
         return self
@@ -181,7 +186,8 @@ class ModelSpec(ModelSizes, ABC):
 
         table = self.output_table()
         blocks = sum(kind.size * of_block(kind) for kind in self.block_kinds)
-        return blocks + (flops(table) if table else 0)
+        first = sum(map(flops, _matrices(self.embedding_tensors(), "mlp")))
+        return first + blocks + (flops(table) if table else 0)
 
     def activations(self, value_bytes: int, on_gpu: bool) -> Activations:
         """A field in which the blocks differ is an array, with a value for each of `block_kinds`.

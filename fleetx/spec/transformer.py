@@ -25,6 +25,7 @@ SIZE_KEYS = (
 LAYER_KEYS = tuple(x for x in OPTION_KEYS if x.endswith("_layers") and not x.startswith("num_"))
 EMBEDDINGS, BLOCKS = "gpt.embeddings", "gpt.decoder.layers"
 WORDS, POSITIONS = (f"{EMBEDDINGS}.{kind}_embeddings.weight" for kind in ("word", "position"))
+LAYER_WORDS = f"{EMBEDDINGS}.layer_embeddings.weight"  # all blocks' own, side by side
 HEAD = "lm_head.weight"  # a language model's, unless it is tied to the embedding
 SCORE = "score.weight"  # a classifier's head
 DEFAULT_LENGTH = 2048  # of samples, where positions are rotary and may number 131,072
@@ -33,6 +34,7 @@ _SMALL_OPTIONS = {"sliding_window": 5, "query_pre_attn_scalar": 12}
 _SMALL_OPTIONS |= {"q_lora_rank": 24, "kv_lora_rank": 16}
 _SMALL_OPTIONS |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
 _SMALL_OPTIONS |= {"linear_key_head_dim": 8, "linear_value_head_dim": 16}
+_SMALL_OPTIONS |= {"hidden_size_per_layer_input": 8}
 ROUTER_KEYS = ("num_experts", "top_k", "norm_topk_prob")  # those that every MoE stores
 
 
@@ -83,11 +85,14 @@ class TransformerSpec(ModelSpec):
     moe: MoeSpec | None = None
     mlp_only_layers: tuple[int, ...] = ()  # the blocks that have no experts
     dense_ffn_hidden_size: int | None = None  # see `dense_inner_size`
+    use_double_wide_mlp: bool = False  # in the blocks that reuse keys and values
+    hidden_size_per_layer_input: int = 0
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0  # of each branch
     attention_multiplier: float | None = None  # of the scores, in place of head_size ** -0.5
     query_pre_attn_scalar: int | None = None  # in place of the head size there
     logits_scaling: float = 1.0  # divides them
+    final_logit_softcapping: float | None = None
     num_classes: int | None = None  # None for a language model
     vocab_size_divisible_unit: int = 1
     initializer_range: float = 0.02
@@ -189,6 +194,10 @@ class TransformerSpec(ModelSpec):
         return self.hidden_size**0.5 if self.family.scales_embedding else self.embedding_multiplier
 
     @property
+    def stream_width(self) -> int:
+        return self.hidden_size + self.num_layers * self.hidden_size_per_layer_input
+
+    @property
     def context_length(self) -> int:
         """The longest sequence. A config.json that scales RoPE often keeps its old positions."""
         positions, scaling = self.max_position_embeddings, self.rope_scaling
@@ -206,6 +215,7 @@ class TransformerSpec(ModelSpec):
             shape = self.max_position_embeddings, self.hidden_size
             tables["positions"] = TensorSpec(POSITIONS, shape, "embedding", self.initializer_range)
         trained = not self.freezes_embedding
+        tables |= self._layer_embedding() if self.hidden_size_per_layer_input else {}
         return self._with_lora({key: replace(x, trained=trained) for key, x in tables.items()})
 
     def block_tensors(self, index: int) -> Tensors:
@@ -290,7 +300,16 @@ class TransformerSpec(ModelSpec):
 
     def _within_branches(self, kind: BlockKind, value_bytes: int, on_gpu: bool) -> Activations:
         how = value_bytes, on_gpu, bool(self.lora)
-        return kind.block.mixer.activations(*how) + kind.block.feed_forward.activations(*how)
+        return sum((branch.activations(*how) for branch in kind.block.branches), Activations())
+
+    def _layer_embedding(self) -> Tensors:
+        name, width = f"{EMBEDDINGS}.layer_projection.weight", self.stream_width - self.hidden_size
+        size, std = self.hidden_size_per_layer_input, self.initializer_range
+        return {
+            "layer_words": replace(self._vocabulary(LAYER_WORDS), shape=(self.vocab_size, width)),
+            "layer_projection": TensorSpec(name, (self.hidden_size, width), "mlp", std),
+            "layer_norm": self.norm.tensor(f"{EMBEDDINGS}.layer_norm", size),
+        }
 
     def _vocabulary(self, name: str) -> TensorSpec:
         shape, unit = (self.vocab_size, self.hidden_size), self.vocab_size_divisible_unit
@@ -302,7 +321,7 @@ class TransformerSpec(ModelSpec):
             return tensors
         return {
             key: tensor
-            if lora.trains_vocabulary and tensor.role == "vocabulary"
+            if lora.trains_vocabulary and tensor.name in (WORDS, HEAD)
             else replace(
                 tensor,
                 trained=False,

@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor, _C_ops
 
 from fleetx.ops.linear import add_product
+from fleetx.ops.logits import VocabularyPart
 from fleetx.ops.runtime.differentiable import WeightGradient, hand_back, keep
 
 CHUNK_VALUES = 1 << 27  # the most logits that exist in float32 at once: 512 MiB
@@ -30,36 +31,41 @@ class ChunkedHeadLoss(paddle.autograd.PyLayer):
         table: Tensor,
         labels: Tensor,  # [rows, 1], counted from the table's first row
         counted: Tensor,  # [rows, 1], 1.0 or 0.0
-        size: int,
-        gather: Callable[[Tensor], Tensor],
+        part: VocabularyPart,
         training: bool,
         start_reduction: Callable[[Tensor], None],  # of the gradient of `hidden`
     ) -> Tensor:
+        size, cap = part.size, part.cap
         flat, weight = hidden.detach().flatten(0, -2), table.detach()
         dtype = paddle.matmul(flat[:1], weight[:1], transpose_y=True).dtype  # as AMP has it
         with paddle.amp.auto_cast(enable=False):
             flat, weight = flat.astype(dtype), weight.astype(dtype)
             rows, tokens = len(flat), len(table)
-            padding = (paddle.arange(tokens).unsqueeze(0) >= size).astype(dtype) * _NEVER
+            is_padding = paddle.arange(tokens).unsqueeze(0) >= size
+            padding = is_padding.astype("float32" if cap else dtype) * _NEVER
             columns = labels.clip(0, max(size - 1, 0))
             held = ((labels >= 0) & (labels < size)).astype("float32") * counted
             step = -(-rows // -(-rows * tokens // CHUNK_VALUES))
             losses, d_hidden, ctx.chunks = [], [], []
             for span in (slice(start, start + step) for start in range(0, rows, step)):
                 logits = paddle.matmul(flat[span], weight, transpose_y=True)
+                if cap:
+                    logits = logits.astype("float32").scale_(1 / cap).tanh_().scale_(cap)
                 logits = (logits.add_(padding) if size < tokens else logits).astype("float32")
                 softmax, own_loss = _C_ops.cross_entropy_with_softmax(
                     logits, columns[span], False, True, True, -100, -1
                 )
                 picked = _C_ops.take_along_axis(logits, columns[span], 1)
                 own_log_sum = own_loss + picked
-                parts = gather(paddle.stack([own_log_sum, picked * held[span]]))
+                parts = part.gather(paddle.stack([own_log_sum, picked * held[span]]))
                 log_sum = parts[:, 0].logsumexp(0)
                 losses.append(((log_sum - parts[:, 1].sum(0)) * counted[span]).sum())
                 if not training:
                     continue
                 softmax.multiply_((own_log_sum - log_sum).exp() * counted[span])
                 _C_ops.put_along_axis_(softmax, columns[span], -held[span], 1, "add", True)
+                if cap:  # its slope
+                    softmax.multiply_(logits.multiply_(logits).scale_(-1 / cap**2, 1.0))
                 d_logits = softmax.astype(dtype)
                 if not hidden.stop_gradient:
                     d_hidden.append(paddle.matmul(d_logits, weight))

@@ -4,6 +4,7 @@ from fleetx.spec.families.deepseek import DEEPSEEK_V3
 from fleetx.spec.families.ernie import ERNIE, ERNIE_MOE
 from fleetx.spec.families.family import Family, Json, Setting
 from fleetx.spec.families.gemma import GEMMA3
+from fleetx.spec.families.gemma4 import GEMMA4, GEMMA4_UNIFIED
 from fleetx.spec.families.glm import GLM4_MOE
 from fleetx.spec.families.gpt2 import GPT2
 from fleetx.spec.families.gpt_oss import GPT_OSS
@@ -25,7 +26,8 @@ FAMILIES = {
     for family in (
         *(GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, MIXTRAL, QWEN2_MOE, QWEN3_MOE, ERNIE, ERNIE_MOE),
         *(GRANITE, GRANITE_MOE, GRANITE4, SMOLLM3, PHI3, GEMMA3, OLMO2, OLMO3, GLM4_MOE),
-        *(DEEPSEEK_V3, GPT_OSS, QWEN3_NEXT, QWEN3_5, QWEN3_5_MOE, LFM2, LFM2_MOE),
+        *(DEEPSEEK_V3, GPT_OSS, GEMMA4, GEMMA4_UNIFIED),
+        *(QWEN3_NEXT, QWEN3_5, QWEN3_5_MOE, LFM2, LFM2_MOE),
     )
 }
 # The `Model` keys that only some families have.

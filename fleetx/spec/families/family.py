@@ -64,6 +64,7 @@ class Family:
     gates_attention: bool = False  # by the sigmoid of a further projection
     norms_values: bool = False  # attention's, without weights
     proportional_rope: bool = False  # see `RopeSpec`; blocks with a window then turn all channels
+    layer_scalars: bool = False  # see `BlockSpec.has_scalar`
     scales_embedding: bool = False  # by the root of the width
     biased: tuple[str, ...] = ()  # the linear layers that always have a bias
     biases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # those that options add

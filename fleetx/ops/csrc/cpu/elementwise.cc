@@ -48,6 +48,11 @@ FLEETX_KERNEL fleetx_scale(const float* x, double scale, float* y, Index accumul
   });
 }
 
+// The same with a factor that a replay must read anew.
+FLEETX_KERNEL fleetx_scale_by(const float* x, const float* factor, float* y, Index size) {
+  fleetx_scale(x, *factor, y, false, size);
+}
+
 FLEETX_KERNEL fleetx_round(const float* x, Bf16* y, Index rows, Index width) {
   for_each_row(rows, [&](Index row) { keep_rounded(x, y, row * width, width); });
 }
