@@ -16,12 +16,16 @@ pytestmark = pytest.mark.layouts
 GROUPED, WINDOW = "num_key_value_heads: 2", "sliding_window: 5, full_attention_layers: [1]"
 DENSE_FIRST = "mlp_only_layers: [0], dense_ffn_hidden_size: 40"
 EXPERTS = "ffn_hidden_size: 12, moe_configs: {num_experts: 8, top_k: 3"
+DELTA = "head_dim: 8, linear_num_key_heads: 4, linear_num_value_heads: 8, linear_key_head_dim: 6, "
+DELTA += "linear_value_head_dim: 10"
 FAMILIES = {
     "ernie4_5_moe": f"{GROUPED}, {DENSE_FIRST}, {EXPERTS}}}",
     "olmo3": f"{GROUPED}, {WINDOW}, attention_bias: true",
     "deepseek_v3": f"q_lora_rank: 14, kv_lora_rank: 10, qk_nope_head_dim: 6, qk_rope_head_dim: 4, "
     f"v_head_dim: 8, {DENSE_FIRST}, {EXPERTS}, n_group: 4, topk_group: 2}}",
     "gpt_oss": f"{GROUPED}, {WINDOW}, swiglu_limit: 0.5, {EXPERTS}}}",
+    "qwen3_5_moe_text": f"{GROUPED}, {DELTA}, linear_attention_layers: [0, 2], {EXPERTS}}}",
+    "lfm2": f"{GROUPED}, conv_layers: [0, 2], conv_bias: true",
 }
 OTHERS = {
     "gemma3_text": f"num_key_value_heads: 1, head_dim: 6, {WINDOW}, query_pre_attn_scalar: 9",
@@ -104,6 +108,7 @@ def test_pairs_of_modes_make_the_run_of_one_process():
         for (a, b), family in zip(PAIRS, cycle(FAMILIES))
     ]
     for family, mode in product(FAMILIES, ("mp-sequence", "pp")):
-        layouts += [(family, f"ep x {mode}", *EP, *MODES[mode])] if family != "olmo3" else []
+        if "ep" in modes_of(family):
+            layouts.append((family, f"ep x {mode}", *EP, *MODES[mode]))
     layouts += [(family, "mp 4", "Distributed.mp_degree=4") for family in FAMILIES]
     assert_all_match(4, layouts)
