@@ -24,7 +24,9 @@ class GatedConvolution(Recurrent):
         self.channels = spec.inner_size // layout.mp.size
         self.state_shapes = [(spec.taps - 1, self.channels)]
         self.in_proj = ColumnParallelLinear(tensors["in_proj"], layout)
-        self.small = SmallWeights(tensors["conv"].with_companions(), layout)
+        conv = tensors["conv"]
+        bias = {"bias": conv.bias} if conv.bias else {}
+        self.small = SmallWeights({"conv": conv} | bias, layout)
 
     def project(self, x: Tensor | Operand) -> Projections:
         gated = self.in_proj(x).reshape([0, 0, 3, self.channels])

@@ -33,7 +33,7 @@ class GatedDeltaNet(Recurrent):
         self.qkvz_proj = Linear(tensors["qkvz_proj"], layout)
         self.ba_proj = Linear(tensors["ba_proj"], layout)
         self.ba_proj.keeps_float32 = True
-        self.small = SmallWeights([tensors[key] for key in _SMALL], layout)
+        self.small = SmallWeights({key: tensors[key] for key in _SMALL}, layout)
 
     def project(self, x: Tensor | Operand) -> Projections:
         x = Operand.of(mappings.column_parallel_input(x, self.layout))

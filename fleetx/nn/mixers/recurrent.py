@@ -13,6 +13,7 @@ from fleetx.nn.context import WHOLE_ROWS, Context
 from fleetx.nn.layer import BiasPending, Layer, recomputed
 from fleetx.nn.linear import RowParallelLinear
 from fleetx.ops import Operand
+from fleetx.spec.block import Tensors
 from fleetx.spec.tensor import TensorSpec
 
 Projections = Sequence[Tensor]  # each [batch, length, ...], with this rank's heads
@@ -53,21 +54,21 @@ class SmallWeights(Layer):
 
     keeps_float32 = True
 
-    def __init__(self, specs: Sequence[TensorSpec], layout: Layout) -> None:
+    def __init__(self, specs: Tensors, layout: Layout) -> None:
         super().__init__()
         self.sep, self._specs = layout.sep, specs
-        self._weights = [create_parameter(spec, layout) for spec in specs]
-        for number, (spec, weight) in enumerate(zip(specs, self._weights, strict=True)):
-            self.add_parameter(str(number), weight)
+        for key, spec in specs.items():
+            setattr(self, key, weight := create_parameter(spec, layout))
             if spec.split_axis is None:  # each rank applies it to its own heads
                 place(weight, "mp", Placement.PARTIAL)
 
     def own(self) -> list[Tensor]:
         """For the heads that this rank runs. Its gradient for the others' is zero."""
+        weights = [getattr(self, key) for key in self._specs]
         if self.sep.size == 1:
-            return self._weights
+            return weights
         with paddle.amp.auto_cast(enable=False):
-            return [*map(self._own, self._specs, self._weights)]
+            return [*map(self._own, self._specs.values(), weights)]
 
     def _own(self, spec: TensorSpec, weight: Tensor) -> Tensor:
         if (axis := spec.split_axis) is None:
