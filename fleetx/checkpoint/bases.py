@@ -25,6 +25,7 @@ from fleetx.checkpoint.source import (
     Factors,
     Pretrained,
     TensorSource,
+    Towers,
     after_changes,
     as_held,
 )
@@ -174,6 +175,7 @@ class Merged(NamedTuple):
     weights: TensorSource
     adapter: Adapter
     unmerged: TensorSource  # the checkpoint's tensors, and the base's others
+    towers: Towers | None  # the base's
 
 
 def merged(
@@ -231,6 +233,7 @@ def merged(
         Computed(trained.location, shapes, read, quantized),
         _stacked(lower, own) if lower else own,
         Computed(trained.location, shapes | stored, read_unmerged, kept),
+        base.towers,
     )
 
 

@@ -41,13 +41,13 @@ class _Format(NamedTuple):
     has_tokenizer: bool = True
     chooses_qkv: bool = False
     is_adapter: bool = False
-    has_towers: bool = False  # or a note of them
+    knows_towers: bool = False  # it holds a multimodal model's other towers, or refers to them
 
 
 _FORMATS = {
-    "fleetx": _Format(native.write, has_towers=True),
+    "fleetx": _Format(native.write, knows_towers=True),
     "hf": _Format(
-        huggingface.write, huggingface.model_differences, huggingface.DTYPES, has_towers=True
+        huggingface.write, huggingface.model_differences, huggingface.DTYPES, knows_towers=True
     ),
     "paddlenlp": _Format(paddlenlp.write, paddlenlp.differences, chooses_qkv=True),
     "gguf": _Format(gguf_file.write, gguf_file.differences, gguf_file.DTYPES, is_folder=False),
@@ -59,7 +59,9 @@ _FORMATS = {
         has_tokenizer=False,
         is_adapter=True,
     ),
-    "peft": _Format(peft.write, peft.differences, huggingface.DTYPES, is_adapter=True),
+    "peft": _Format(
+        peft.write, peft.differences, huggingface.DTYPES, is_adapter=True, knows_towers=True
+    ),
     "pdparams": _Format(pdparams.write, is_folder=False, has_tokenizer=False, chooses_qkv=True),
     "gptc": _Format(gptc.write, is_folder=False, has_tokenizer=False),
 }
@@ -87,7 +89,7 @@ def convert(
         raise InputError(f"the format {to} has no dtype {dtype}; use {either(form.dtypes)}")
     if base and form.is_adapter:
         raise InputError(f"the format {to} holds an adapter, so it cannot take --base")
-    if towers_of and not form.has_towers:
+    if towers_of not in (None, "none") and not form.knows_towers:
         raise InputError(f"the format {to} holds no other towers, so it cannot take --towers")
     _require_free(target, to)
 
@@ -120,11 +122,11 @@ def convert(
 
 
 def _with_towers(model: Pretrained, to: str, named: str | None) -> Pretrained:
-    if named == "none" or not _FORMATS[to].has_towers:
+    if named == "none" or not _FORMATS[to].knows_towers:
         return replace(model, towers=None)
     if named:
         model = replace(model, towers=Towers(location=named, revision=commit_of(named)))
-    if not model.towers or (to == "fleetx" and not named):
+    if not model.towers or (to != "hf" and not named):
         return model
     try:
         model = towers.checked(model)
@@ -133,7 +135,7 @@ def _with_towers(model: Pretrained, to: str, named: str | None) -> Pretrained:
             f"the other towers of {model.weights.location} cannot be added: {error}. Name the "
             "model that has them with --towers, or pass --towers none for the text tower alone"
         ) from None
-    if to == "fleetx":
+    if to != "hf":
         return model
     original = towers.Original.of(model)
     added = dict.fromkeys(original.titles.values())

@@ -31,8 +31,8 @@ def convert_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--towers",
         metavar="MODEL",
-        help="for hf and fleetx: the multimodal model whose other towers go beside the text tower, "
-        "or none (default: the one that the source came from)",
+        help="for hf, peft and fleetx: the multimodal model whose other towers go with the text "
+        "tower, or none (default: the one that the source came from)",
     )
     parser.add_argument("--revision", metavar="NAME", help="a hub model's branch, tag or commit")
     parser.add_argument(

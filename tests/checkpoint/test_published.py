@@ -17,7 +17,7 @@ from fleetx.spec.families import FAMILIES
 from tests.families import MODELS, peer_of
 from tests.helpers import our_logits, train
 from tests.mock_hub import serving_hub
-from tests.models.test_families import TOKENS, assert_close, edit_config, loaded
+from tests.models.test_families import SMALL_HEADS, TOKENS, assert_close, edit_config, loaded
 from tests.peers import random_model, their_logits
 
 WEIGHTS = "model.safetensors"
@@ -136,6 +136,14 @@ def test_only_the_prediction_heads_that_are_announced_are_left_out(name, head, l
         open_pretrained("hf", ControlPlane())
 
 
+def test_qwen3_next_has_a_prediction_head_that_it_does_not_announce(logged):
+    peer_of("qwen3_next")
+    expected = load_file(Path("hf", WEIGHTS))
+    add_tensors("mtp.fc.weight", "mtp.layers.0.mlp.experts.0.up_proj.weight")
+    assert_same_tensors(exported("hf", "back"), expected)
+    assert logged.text.count("left out the multi-token prediction weights") == 1
+
+
 @pytest.mark.parametrize("surplus", ["vision_tower.head.weight", BLOCK_HEAD[0]])
 def test_a_family_without_towers_or_heads_leaves_nothing_out(surplus):
     peer_of("gemma3_text scaled")
@@ -187,6 +195,9 @@ FROM_SCRATCH = [
     ("ernie4_5_moe", "moe_configs: {num_shared_experts: 0}"),
     ("deepseek_v3", "moe_configs: {num_shared_experts: 0}"),
     ("granitemoehybrid", "moe_configs: {num_experts: 4}"),
+    ("qwen3_next", "linear_attention_layers: [1], mlp_only_layers: [0]"),
+    ("qwen3_5_text", "linear_attention_layers: []"),
+    ("lfm2", "conv_layers: [1], conv_bias: true, head_dim: 6"),
 ]
 
 
@@ -196,6 +207,7 @@ def test_a_model_from_scratch_loads_whole_in_transformers(kind, keys):
     family = FAMILIES[kind]
     few = "Model.moe_configs={num_experts: 4, top_k: 2}"
     overrides = [few] if family.moe and not family.may_be_dense else []
+    overrides += [f"Model={{{SMALL_HEADS}}}"] if "linear_key_head_dim" in family.options else []
     overrides += [f"Model={{architecture: {kind}, initializer_range: 0.3, {keys}}}"]
     train(*overrides, "Engine.max_steps=1")
     fleetx.convert("out", "hf", "hf")
@@ -205,7 +217,9 @@ def test_a_model_from_scratch_loads_whole_in_transformers(kind, keys):
     assert_close(our_logits("hf", b"To be, or"), our_logits("out", b"To be, or"))
 
 
-@pytest.mark.parametrize("kind", ["gemma3_text", "deepseek_v3", "gpt_oss", "olmo3", "phi3"])
+@pytest.mark.parametrize(
+    "kind", ["gemma3_text", "deepseek_v3", "gpt_oss", "olmo3", "phi3", "qwen3_next"]
+)
 def test_a_classifier_goes_back_whole(kind):
     task = transformers.AutoModelForSequenceClassification
     peer = random_model(kind, task=task, num_labels=3)

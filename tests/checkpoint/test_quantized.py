@@ -44,7 +44,11 @@ def in_fp8(settings, block, ending="_scale_inv", scale_type=torch.float32):
     stored = load_file(WEIGHTS)
     decoded = dict(stored)
     for name, values in list(stored.items()):
-        if not name.endswith(("proj.weight", "mqa.weight")) or "o_proj" in name:
+        if (
+            not name.endswith(("proj.weight", "mqa.weight", "qkv.weight", "z.weight"))
+            or "o_proj" in name
+            or values.ndim > 2
+        ):
             continue
         (rows, columns), (height, width) = values.shape, [*map(min, block, values.shape)]
         grid = -(-rows // height), -(-columns // width)
@@ -94,6 +98,9 @@ def assert_every_slice_is_decoded():
         ("qwen3", BLOCKS | {"scale_fmt": "ue8m0"}, [(4, 16), "_scale_inv", torch.uint8]),
         ("phi3", BLOCKS | {"scale_fmt": "ue8m0"}, [(4, 16), "_scale_inv", torch.float8_e8m0fnu]),
         ("llama", FP8, [(128, 128)]),
+        ("qwen3_5 with uneven heads", BLOCKS, [(4, 16)]),
+        ("qwen3_5_moe", BLOCKS, [(4, 16), "_scale_inv", torch.bfloat16]),
+        ("qwen3_next with a dense block", BLOCKS, [(4, 16)]),
         ("glm4_moe", compressed(), [(1, 999), "_scale"]),
         ("llama", compressed(strategy="block", block_structure=[8, 8]), [(8, 8), "_scale"]),
     ],

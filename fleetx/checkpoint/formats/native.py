@@ -56,9 +56,10 @@ def read(
     stored, spec = read_settings(folder := checkpoint.folder, checkpoint.manifest)
     model = stored.config.model
     weights: TensorSource = checkpoint
-    adapter = unmerged = None
+    adapter = unmerged = base_towers = None
     if model.lora:
-        weights, adapter, apart = bases.merged(checkpoint, model.lora, partial(open_base, spec))
+        merged = bases.merged(checkpoint, model.lora, partial(open_base, spec))
+        weights, adapter, apart, base_towers = merged
         unmerged = (model.lora, apart) if model.lora.base_type else None
     shapes = replace(spec, num_classes=model.num_classes).shapes()
     found = {item for item in weights.shapes.items() if not item[0].endswith(QUANTIZATION_SUFFIXES)}
@@ -77,7 +78,7 @@ def read(
         lead_in=model.lead_in,
         quantization=stored.config.quantization,
         files=(folder / FILE_NAME,),  # it has the checksums of the others
-        towers=towers.read_note(folder),
+        towers=towers.read_note(folder) or base_towers,  # earlier releases wrote no note
         adapter=adapter,
         unmerged=unmerged,
         reads_pairs=len(task_of(stored.config.data.train.dataset).texts) > 1,

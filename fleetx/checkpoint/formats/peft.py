@@ -103,7 +103,11 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
     adapter = model.own_adapter()
     spec, family = replace(model.spec, num_classes=model.classes or None), model.spec.family
     base, naming = _config_of(adapter.base), family.naming.in_transformers()
-    if family.multimodal and base.get("model_type") == family.multimodal.model_type:
+    if family.multimodal and model.towers:
+        log.info(
+            "the adapter is for the whole model, with its other towers; --towers none writes one "
+            "for the text tower alone"
+        )
         naming = replace(naming, prefix=family.multimodal.prefix)
     by_array = foreign.parts_by_array(spec, naming)
     updated = {name: x for name, x in by_array.items() if x[0].shard.name in adapter.factors}

@@ -41,9 +41,10 @@ _PROCESSOR_FILES = (
 )
 _TEXT, _ROPE = "text_config", ("rope_scaling", "rope_parameters")
 _LABELS = "id2label", "label2id"
-# These describe the original's files or its head.
-_OUTDATED = ("dtype", "torch_dtype", "quantization_config", "transformers_weights")
-_OUTDATED_OF_HEAD = ("architectures", "problem_type", "num_labels", *_LABELS)
+_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id"
+# These keys are not true of an export.
+_OF_FILES = "dtype", "torch_dtype", "quantization_config", "transformers_weights"
+_OF_HEAD = "architectures", "problem_type", "num_labels", *_LABELS
 
 
 @dataclass(frozen=True)
@@ -121,24 +122,23 @@ class Original:
 
     def config_with(self, own: Json) -> Json:
         """`own` is the config.json that the text tower would have alone."""
-        family, dtype = self.spec.family, {"dtype": own["torch_dtype"]}
-        old = self.config.get(_TEXT) or {}
+        family, old = self.spec.family, self.config.get(_TEXT) or {}
         # The original's values of these may matter to the other towers.
-        kept = [*family.fixed, *(x for x in own if x.endswith("_token_id") and own[x] is None)]
+        kept = [*family.fixed, *(x for x in _TOKENS if own[x] is None)]
         kept += [family.heads_key] if PREDICTION_WEIGHTS in self.titles.values() else []
-        text = _without(old, *_ROPE, *family.aliases) | _without(own, *kept)
+        own, dtype = _without(own, *kept), {"dtype": own["torch_dtype"]}
+        text = _without(old, *_ROPE, *family.aliases) | own
         if sections := _image_positions(old):
-            text[_ROPE[1]] = text[_ROPE[1]] | sections
-        text = _without(text, *_OUTDATED, *_OUTDATED_OF_HEAD)
+            text[_ROPE[1]] = text.get(_ROPE[1], {}) | sections
 
-        config = _without(self.config, *_OUTDATED, *_OUTDATED_OF_HEAD)
-        for key in [key for key, x in config.items() if key.endswith("_config") and x]:
-            config[key] = _without(config[key], *_OUTDATED)
-        config |= {key: text[key] for key in config if key.endswith("_token_id") and key in text}
-        config |= {key: own[key] for key in ("tie_word_embeddings", *_LABELS) if key in own}
-        name = own["architectures"][0].replace("TextFor", "For")
-        name = name.replace("ForCausalLM", "ForConditionalGeneration")
-        return config | {"architectures": [name], _TEXT: text | dtype, **dtype}
+        config = {
+            key: _without(value, *_OF_FILES) if isinstance(value, dict) else value
+            for key, value in _without(self.config, *_OF_FILES, *_OF_HEAD).items()
+        }
+        outer = "tie_word_embeddings", *_LABELS, *(key for key in _TOKENS if key in config)
+        config |= {key: own[key] for key in outer if key in own}
+        config[_TEXT] = _without(text, *_OF_FILES, *_OF_HEAD) | dtype
+        return config | {"architectures": [_whole_class(*own["architectures"])]} | dtype
 
     def processor(self, tokenizer: Tokenizer | None) -> dict[str, bytes]:
         """Its files. It does not look for a chat template in the tokenizer's settings."""
@@ -153,6 +153,10 @@ class Original:
 
 def _without(config: Json, *keys: str) -> Json:
     return {key: value for key, value in config.items() if key not in keys}
+
+
+def _whole_class(text_class: str) -> str:
+    return text_class.replace("TextFor", "For").replace("CausalLM", "ConditionalGeneration")
 
 
 def _image_positions(text: Json) -> Json:
