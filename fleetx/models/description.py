@@ -55,13 +55,27 @@ def _architecture(spec: TransformerSpec) -> str | None:
         return None
     return _listed(
         f"head size {spec.head_size}",
+        spec.global_head_dim and f"{spec.global_head_dim} without a window",
         _latent(spec),
         _rope(spec),
         _window(spec),
         spec.family.sinks and "attention sinks",
+        spec.family.gates_attention and "gated attention",
         f"GLU clamped at {spec.swiglu_limit:g}" if spec.swiglu_limit else spec.activation,
+        *_rare_options(spec),
         "tied head" if spec.tie_word_embeddings else "untied head",
     )
+
+
+def _rare_options(spec: TransformerSpec) -> list[object]:
+    size, cap = spec.hidden_size_per_layer_input, spec.final_logit_softcapping
+    wide = "a double-wide MLP and " if spec.use_double_wide_mlp else ""
+    last = counted(spec.num_kv_shared_layers or 0, "block")
+    return [
+        spec.num_kv_shared_layers and f"{wide}reused keys and values in the last {last}",
+        size and f"per-layer embeddings of {size}",
+        cap and f"logits capped at {cap:g}",
+    ]
 
 
 def _mixers(spec: TransformerSpec) -> str | None:

@@ -56,6 +56,8 @@ def small_transformer(config: Config, folder: Path) -> Config:
     keys["Engine.sample_prompts"] = ["a"] if config.engine.sample_prompts else []
     keys["Model.tokenizer"] = tokenizer.name
     keys["Model.vocab_size_divisible_unit"] = spec.vocab_size_divisible_unit
+    if spec.key_sources and degrees.pp > 1:  # even chunks may suit the model, but not its copy
+        keys["Distributed.pp_layers"] = "auto"
     if config.model.answer_metric:  # the user's functions would not know the synthetic rows
         keys["Model.metric"] = None
     if grpo := config.model.grpo:

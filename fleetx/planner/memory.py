@@ -124,11 +124,12 @@ def _reference_model(stage: Stages) -> Column:
 
 
 def _decoding(stage: Stages) -> Column:
-    """The KV cache, and a step's logits. Only a CPU's cache holds a group's prompt once."""
+    """The cache, and a step's logits. Only a CPU's cache holds a group's prompt once."""
     work, rollouts = stage.work, stage.work.rollouts
     assert rollouts
     logits = 12 * rollouts.completions * stage.logits * stage.layouts.mp
     cache = rollouts.tokens(shares_prompt=not work.device.is_gpu) * stage.cached_bytes
+    cache = cache + rollouts.completions * stage.state_bytes
     return work.prompts_at_once(stage.layouts) * (_CACHE_GROWTH * cache + logits)
 
 
@@ -155,7 +156,7 @@ def _head_activations(stage: Stages) -> Column:
 def _buffers(stage: Stages) -> Column:
     """ZeRO-2 and offload hold a table's and two buckets' gradients, and ZeRO-3 their weights."""
     work, zero_stage, two = stage.work, stage.layouts.zero_stage, 2 * stage.bucket
-    gradients = GRADIENT_BYTES * np.minimum(stage.one_trained_table + two, stage.trained)
+    gradients = GRADIENT_BYTES * np.minimum(stage.largest_trained_table + two, stage.trained)
     weights = stage.bytes_of_weights / np.maximum(stage.values, 1) * (stage.largest_table + two)
     buffers = ((zero_stage >= 2) | work.offloads) * gradients + (zero_stage == 3) * weights
     if work.device.is_gpu:  # it unpacks one matrix of a quantized base at a time

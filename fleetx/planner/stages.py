@@ -146,15 +146,18 @@ class Stages:
 
     @cached_property
     def largest_table(self) -> Column:
-        """The values of one of the vocabulary's tables, if the stage has any."""
-        table = self.work.spec.output_table()
-        tables = self._count(lambda tensor: tensor.role == "vocabulary")
-        return np.minimum(tables, self._size_of([table])) if table else tables
+        """The values of the stage's largest table with a row per token, if it has any."""
+        return self._largest_table(lambda _: True)
+
+    @cached_property
+    def largest_trained_table(self) -> Column:
+        return self._largest_table(lambda tensor: tensor.trained)
 
     @cached_property
     def one_trained_table(self) -> Column:
-        tables = self._count(lambda tensor: tensor.role == "vocabulary" and tensor.trained)
-        return np.minimum(tables, self.largest_table)
+        """No larger than the head's, whose gradient is the first to exist."""
+        table, largest = self.work.spec.output_table(), self.largest_trained_table
+        return np.minimum(largest, self._size_of([table])) if table else largest
 
     @cached_property
     def bucket(self) -> Column:
@@ -193,6 +196,13 @@ class Stages:
         embeddings = np.where(self.index == 0, self._size_of(first, chosen), tied)
         blocks = self.total(self._in_a_block(chosen))
         return embeddings + blocks + self._has_head * self._size_of(last, chosen)
+
+    def _largest_table(self, chosen: Choice) -> Column:
+        first, last = self.work.spec.embedding_tensors(), self.work.spec.head_tensors()
+        held = [(x, (self.index == 0) | (x.tied & self._has_head)) for x in first.values()]
+        held += [(x, self._has_head) for x in last.values()]
+        sizes = (here * self._size_of([x], chosen) for x, here in held if x.role == "vocabulary")
+        return np.max([0 * self.index, *sizes], 0)
 
     def _in_a_block(self, chosen: Choice) -> PerKind:
         return np.array([self._size_of(x, chosen) for x in self.work.block_tensors])

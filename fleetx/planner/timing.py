@@ -172,7 +172,8 @@ def _traffic_of_a_pass(stage: Stages, computing: Column) -> _Cost:
     # An all-reduce counts as a reduce-scatter and an all-gather.
     all_reduces, blocks = stage.total(4 + mixer + block), stage.total(1)
     gathers = 2 * (all_reduces + blocks * layouts.sequence_parallel) + 4 * (stage.largest_table > 0)
-    cost = _gather(stage, "mp", gathers * hidden, gathers / 2)
+    beside = (stage.index == 0) * (work.spec.stream_width - work.spec.hidden_size)  # embedded too
+    cost = _gather(stage, "mp", gathers * hidden + 2 * beside * channel, gathers / 2)
     cost = cost.behind(_WEIGHT_GRADIENTS * computing, work.device.is_gpu * 2 * blocks / all_reduces)
     # Ranks that share key heads reduce-scatter QKV, and all-gather its gradient.
     shared = (2 + mixer) * (work.per_kind(lambda x: x.mixer.key_value_heads) % layouts.mp > 0)
@@ -187,7 +188,7 @@ def _traffic_of_a_pass(stage: Stages, computing: Column) -> _Cost:
     cost += _gather(stage, "ep", routed, 1.5 * stage.total(exchanges))
     # To two neighbours, but for the ends of two stages. Tensor-parallel ranks each send a part.
     sends = layouts.virtual * np.minimum(layouts.pp - 1, 2)
-    cost += _send(stage, sends * hidden / layouts.mp, sends)
+    cost += _send(stage, sends * channel * work.spec.stream_width / layouts.mp, sends)
 
     # ZeRO-2 reduces the gradients in every pass. ZeRO-3 also gathers the weights, each way.
     reduces, gathers = _reduces_each_pass(stage), 2 * (layouts.zero_stage == 3)

@@ -218,6 +218,7 @@ def shrunk(config: Config) -> Config:
             "Optimizer.lr": _visible_rate(config.optimizer.lr),
             "Optimizer.epsilon": max(config.optimizer.epsilon, LEAST_EPSILON),
             "Model.no_recompute_layers": [0] if config.model.no_recompute_layers else [],
+            "Distributed.pp_layers": config.distributed.pp_layers and "auto",  # the copy's differ
             "Profiler.enable": False,
             **{f"Data.{name}.sampler.batch_size": None for name, section in sections if section},
         }
