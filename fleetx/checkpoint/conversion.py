@@ -139,7 +139,7 @@ def _with_towers(model: Pretrained, to: str, named: str | None) -> Pretrained:
         return model
     original = towers.Original.of(model)
     added = dict.fromkeys(original.titles.values())
-    log.info(f"took {' and '.join(added)} unchanged from {original.location}")
+    log.info(f"copied from {original.location}: {', '.join(added)}")
     return replace(model, left_out=tuple(x for x in model.left_out if x not in added))
 
 

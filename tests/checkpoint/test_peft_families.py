@@ -36,6 +36,7 @@ OTHERS = ["mistral", "qwen2_moe", "qwen3_moe", "granite", "granitemoe", "granite
 OTHERS += ["ernie4_5 with biases", "ernie4_5_moe", "gemma3_text scaled", "olmo2", "olmo3"]
 OTHERS += ["smollm3", "glm4_moe", "deepseek_v3 with plain queries", "gpt_oss clamped early"]
 OTHERS += ["qwen3_5_moe", "qwen3_next with a dense block", "lfm2 with biases", "lfm2_moe"]
+OTHERS += ["gemma4_text", "gemma4_text with experts", "gemma4_unified_text"]
 FAMILIES = [*DISTINCT, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
 
 

@@ -1,11 +1,11 @@
 """A text tower goes back out beside the towers that it came with."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
@@ -20,6 +20,7 @@ from tests.checkpoint.test_peft import trained_by_peft
 from tests.checkpoint.test_peft_families import RUN, in_peft
 from tests.checkpoint.test_published import WEIGHTS, assert_loads_whole, vision_model
 from tests.checkpoint.test_quantized import BLOCKS, in_fp8
+from tests.families import peer_of
 from tests.finetuning import CLASSIFY, prepare
 from tests.helpers import our_logits, train
 from tests.mock_hub import serving_hub
@@ -27,7 +28,7 @@ from tests.models.test_families import assert_close, edit_config, loaded
 from tests.peers import random_model, their_logits
 
 WHOLE = transformers.AutoModelForImageTextToText
-TEXT, IMAGE = b"To be, or not", 250
+TEXT, IMAGE, SOUND = b"To be, or not", 250, 249
 FULL = ["Model.pretrained=hf", "Data.Train.dataset.max_seq_len=16", "Engine.max_steps=1"]
 FULL += ["Optimizer.lr={name: Constant, learning_rate: 0.02}"]
 HEAD = {"mtp.fc.weight": torch.ones(24, 48), "mtp.layers.0.mlp.up_proj.weight": torch.ones(40, 24)}
@@ -45,19 +46,40 @@ def qwen(kind="qwen3_5", is_tied=False):
     vision |= {"temporal_patch_size": 1, "out_hidden_size": 24, "num_position_embeddings": 4}
     tokens = {"image_token_id": IMAGE, "video_token_id": 251}
     tokens |= {"vision_start_token_id": 252, "vision_end_token_id": 253}
-    config = transformers.AutoConfig.for_model(
-        kind, text_config=keys, vision_config=vision, tie_word_embeddings=is_tied, **tokens
-    )
-    model = WHOLE.from_config(config).eval().requires_grad_(False)
-    model.model.language_model.load_state_dict(text.model.state_dict())
-    model.lm_head.load_state_dict(text.lm_head.state_dict())
-    for parameter in model.model.visual.parameters():
-        parameter += 0.3 * torch.randn_like(parameter)
-    shutil.rmtree("hf")
-    model.save_pretrained("hf", save_original_format=False)
+    model = around(text, kind, text_config=keys, vision_config=vision, **tokens)
     edit_tensors(HEAD)
     Path("hf/preprocessor_config.json").write_text(json.dumps(PROCESSOR))
     return model
+
+
+def gemma4(name):
+    """It also hears, and its images see their own later tokens."""
+    text = peer_of(name, pad_token_id=0, use_bidirectional_attention="vision")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision = sizes | {"intermediate_size": 8, "num_key_value_heads": 1, "head_dim": 8}
+    vision |= {"patch_size": 2, "pooling_kernel_size": 2, "position_embedding_size": 8}
+    audio = sizes | {"subsampling_conv_channels": [8, 4], "output_proj_dims": 8}
+    keys = {"text_config": text.config.to_dict(), "vision_config": vision, "audio_config": audio}
+    model = around(text, "gemma4", **keys, image_token_id=IMAGE, audio_token_id=SOUND)
+    if text.config.num_kv_shared_layers:
+        edit_tensors({"model.language_model.layers.4.self_attn.k_proj.weight": torch.ones(32, 24)})
+    return model
+
+
+def around(text, kind, **keys):
+    keys["tie_word_embeddings"] = text.config.tie_word_embeddings
+    model = WHOLE.from_config(transformers.AutoConfig.for_model(kind, **keys))
+    for parameter in model.eval().requires_grad_(False).parameters():
+        parameter += 0.3 * torch.randn_like(parameter)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    shutil.rmtree("hf")
+    model.save_pretrained("hf", save_original_format=False)
+    return model
+
+
+def loaded_whole(folder):
+    return WHOLE.from_pretrained(folder)
 
 
 def edit_tensors(changes):
@@ -65,12 +87,19 @@ def edit_tensors(changes):
 
 
 def with_an_image(model):
-    """The logits of a text around an image, whose tokens have three different positions."""
+    """The logits of a text around an image, and around a sound if the model hears."""
     torch.manual_seed(1)
     if model.config.model_type == "gemma3":
         image = {"pixel_values": torch.randn(1, 3, 8, 8)}
         tokens = torch.tensor([[*b"To", *[IMAGE] * 4, *b"be"]])
         image["token_type_ids"] = (tokens == IMAGE).long()
+    elif model.config.model_type == "gemma4":
+        grid = torch.cartesian_prod(torch.arange(4), torch.arange(4))
+        image = {"pixel_values": torch.rand(1, 16, 12), "image_position_ids": grid[None]}
+        image |= {"input_features": torch.randn(1, 8, 8)}
+        image |= {"input_features_mask": torch.ones(1, 8, dtype=torch.bool)}
+        tokens = torch.tensor([[*b"To", *[IMAGE] * 4, *b"be", SOUND, SOUND, *b"or"]])
+        image["mm_token_type_ids"] = (tokens == IMAGE).long()
     else:
         image = {"pixel_values": torch.randn(24, 12), "image_grid_thw": torch.tensor([[1, 4, 6]])}
         tokens = torch.tensor([[*b"To", 252, *[IMAGE] * 6, 253, *b"be"]])
@@ -96,6 +125,8 @@ MODELS = {
     "qwen3_5": lambda: qwen(is_tied=True),
     "qwen3_5_moe": lambda: qwen("qwen3_5_moe"),
     "gemma3": lambda: vision_model(tie_word_embeddings=False, image_token_index=IMAGE),
+    "gemma4": lambda: gemma4("gemma4_text"),
+    "gemma4 with experts": lambda: gemma4("gemma4_text with experts"),
 }
 
 
@@ -106,7 +137,7 @@ def test_a_model_comes_back_with_its_names_and_sees_images_as_before(name, logge
     fleetx.convert("hf", "ours", "fleetx")
     logged.clear()
     assert_has_the_towers("ours")
-    assert "took the vision tower" in logged.text and "left out" not in logged.text
+    assert re.search("copied from .*the vision tower", logged.text) and "left out" not in logged.text
     assert load_file(Path("whole", WEIGHTS)).keys() == load_file(Path("hf", WEIGHTS)).keys()
     model = assert_loads_whole("whole", WHOLE)
     assert model.config.architectures == [type(peer).__name__]
@@ -153,10 +184,6 @@ def test_a_model_in_fp8_goes_out_decoded():
     assert "mtp.layers.0.mlp.up_proj.weight_scale_inv" in load_file(Path("hf", WEIGHTS))
     assert_has_the_towers("hf", original="plain")
     assert_close(with_an_image(loaded_whole("whole")), with_an_image(loaded_whole("plain")))
-
-
-def loaded_whole(folder):
-    return WHOLE.from_pretrained(folder)
 
 
 @pytest.mark.parametrize(
@@ -266,9 +293,11 @@ def test_a_classifier_keeps_the_vision_tower_but_no_prediction_head():
     assert not HEAD.keys() & beside_the_text("whole").keys()
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe"])
-def test_peft_loads_our_adapter_onto_either_class(kind):
-    peer = qwen(kind)
+@pytest.mark.parametrize(
+    "name", ["qwen3_5_moe", "gemma4", pytest.param("gemma4 with experts", marks=pytest.mark.slow)]
+)
+def test_peft_loads_our_adapter_onto_either_class(name):
+    peer = MODELS[name]()
     train(*RUN, "Engine.max_steps=1")
     fleetx.convert("out", "adapter", "peft")
     expected = our_logits("out", TEXT)
@@ -276,9 +305,8 @@ def test_peft_loads_our_adapter_onto_either_class(kind):
     assert_close(their_logits(in_peft(peer), TEXT), expected)
     assert_close(our_logits("adapter", TEXT), expected)
     fleetx.convert("out", "for_text", "peft", towers="none")
-    text = peft.AutoPeftModelForCausalLM.from_pretrained("for_text")
-    assert type(text.get_base_model()).__name__.endswith("ForCausalLM")
-    assert_close(their_logits(text, TEXT), expected)
+    fleetx.convert("hf", "text", "hf", towers="none")
+    assert_close(their_logits(in_peft(loaded("text"), "for_text"), TEXT), expected)
 
 
 @pytest.mark.parametrize("load", [loaded, loaded_whole])
