@@ -5,7 +5,7 @@ import copy
 import gguf
 import torch
 
-from tests.families import FULL, GROUPS, LONGROPE, MODELS, SLIDING
+from tests.families import CONV, FULL, GROUPS, K_EQ_V, LINEAR, LONGROPE, MODELS, SLIDING
 from tests.peers import GRANITE, LLAMA3, YARN, random_model
 
 _LINEAR = {"rope_type": "linear", "factor": 3.0}
@@ -65,6 +65,43 @@ _EDGES = {
         "gpt_oss",
         _TIED | {"attention_bias": False, "layer_types": [FULL] * 2, "rope_parameters": _LINEAR},
     ),
+    "qwen3_5 with three values to a key": (
+        "qwen3_5_text",
+        {
+            "linear_num_value_heads": 6,
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 16,
+            "linear_conv_kernel_dim": 3,
+            "num_hidden_layers": 4,
+            "full_attention_interval": 3,
+            "rope_parameters": YARN | {"rope_theta": 20.0, "partial_rotary_factor": 0.5},
+        },
+    ),
+    "qwen3_5 without attention": ("qwen3_5_text", {"layer_types": [LINEAR] * 2}),
+    "qwen3_5 with attention first": ("qwen3_5_text", {"layer_types": [FULL, LINEAR]}),
+    "lfm2 with attention first": (
+        "lfm2",
+        {"layer_types": [FULL, CONV], "conv_L_cache": 4, "tie_word_embeddings": False},
+    ),
+    "qwen3_next as published": ("qwen3_next", {}),
+    "lfm2_moe unscaled": ("lfm2_moe", {}),
+    "gemma4_unified_text scaled": (
+        "gemma4_unified_text",
+        K_EQ_V
+        | {
+            "tie_word_embeddings": False,
+            "rope_parameters": {
+                FULL: {"rope_type": "proportional", "rope_theta": 50.0, "factor": 3.0}
+                | {"partial_rotary_factor": 0.5},
+                SLIDING: {"rope_type": "default", "rope_theta": 9.0},
+            },
+        },
+    ),
+    "gemma4_text all global": ("gemma4_text", {"layer_types": [FULL] * 2}),
+    "gemma4_text reusing the first keys": (
+        "gemma4_text",
+        {"num_hidden_layers": 3, "layer_types": [FULL, SLIDING, FULL], "num_kv_shared_layers": 1},
+    ),
 }
 ALL = MODELS | _EDGES
 # With a part of the message.
@@ -91,22 +128,35 @@ REFUSED = {
     "deepseek_v3 with plain queries": "attention_bias",
     "deepseek_v3 of 27 blocks": "q_lora_rank",
     "gpt_oss clamped early": "swiglu_alpha 1.2 in place of 1.702 or swiglu_limit 0.8",
+    "qwen3_5 with uneven heads": "attention_bias or linear_value_head_dim 10 in place of 6",
+    "qwen3_5 with attention first": "linear_attention_layers other than all but the last of",
+    "qwen3_next with a dense block": "mlp_only_layers or norm_topk_prob false",
+    "qwen3_5 without attention": "a model without an attention block",
+    "gemma4_text all global": "full attention in every block",
+    "lfm2 with biases": "conv_bias",
+    "lfm2_moe": "routed_scaling_factor 1.5 in place of 1.0",
+    "gemma4_unified_text": "attention_bias",
+    "gemma4_text reusing the first keys": "num_kv_shared_layers unless they follow a block with",
 }
 # These need --allow-differences.
 DIFFERENT = {
     **dict.fromkeys(["mistral", "mixtral", "phi3", "qwen2 with a late window"], "the window's 5"),
     **dict.fromkeys(["phi3 with partial longrope", "llama with longrope"], "would get long_factor"),
     "gpt_oss": "truncate false",
+    "qwen3_next": "norm_epsilon 0.001 in place of 1e-06",
 }
 RUNNABLE = [name for name in ALL if name not in REFUSED | DIFFERENT]
 _WIDTHS = ("hidden_size", "intermediate_size", "moe_intermediate_size", "q_lora_rank")
 _WIDTHS += ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
+_WIDTHS += ("linear_key_head_dim", "linear_value_head_dim")
 
 
 def save(name, wide=False, **more):
     """In the folder `hf`. It writes only ASCII. If it is `wide`, q8_0 fits most of its rows."""
     kind, options = ALL[name]
     widths = dict.fromkeys(_WIDTHS, 32) if wide else {}
+    if wide and kind == "gemma4_text":
+        widths |= {"head_dim": 8, "hidden_size_per_layer_input": 32}
     peer = random_model(kind, **copy.deepcopy(options | widths | more))
     with torch.no_grad():
         peer.lm_head.weight[128:] = 0
@@ -116,8 +166,9 @@ def save(name, wide=False, **more):
     return peer
 
 
-def rewrite(target, keys=None, types=None, **options):
-    """Copies model.gguf with the gguf package. `types` gives each matrix's, from its name."""
+def rewrite(target, keys=None, types=None, change=dict, **options):
+    """Copies model.gguf with the gguf package. `types` gives each matrix's, from its name, and
+    `change` makes other float32 arrays from its own."""
     reader = gguf.GGUFReader("model.gguf")
     fields = {x: field for x, field in reader.fields.items() if not x.startswith("GGUF.")}
     values = {name: field.contents() for name, field in fields.items()} | (keys or {})
@@ -126,9 +177,10 @@ def rewrite(target, keys=None, types=None, **options):
         kinds = fields[name].types if name in fields.keys() - (keys or {}) else None
         if value is not None:
             writer.add_key_value(name, value, *kinds or [gguf.GGUFValueType.get_type(value)])
-    for tensor in reader.tensors:
-        kind = types(tensor.name) if types and tensor.data.ndim > 1 else tensor.tensor_type
-        writer.add_tensor(tensor.name, gguf.quantize(tensor.data, kind), raw_dtype=kind)
+    for name, array in change({x.name: x.data for x in reader.tensors}).items():
+        is_matrix = array.ndim > 1 and "conv" not in name
+        kind = types(name) if types and is_matrix else gguf.GGMLQuantizationType.F32
+        writer.add_tensor(name, gguf.quantize(array, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -66,6 +66,11 @@ class Keys:
             raise self.refusal(key, f"it must be a list of {kind.__name__}")
         return value
 
+    def each(self, key: str, default: int) -> list[int]:
+        """A count for each block, or one for all."""
+        is_listed = isinstance(value := self.raw(key), list) and value
+        return list(self.listed(key, int) if is_listed else [self.get(key, int, default)])
+
     def raw(self, key: str) -> Any:
         self._asked.add(key)
         return self._values.get(self._prefix + key)

@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType as TensorType
 import fleetx
 from fleetx import InputError
 from tests.gguf_models import DIFFERENT, REFUSED, save
+from tests.helpers import train
 
 
 def convert(**options):
@@ -48,3 +49,13 @@ def test_routers_sinks_and_biases_keep_their_bits_in_q8_0(name, ours, theirs):
     assert tensors["blk.1.ffn_up_exps.weight"].tensor_type == TensorType.Q8_0
     expected = weights[f"model.layers.1.{theirs}"]
     np.testing.assert_array_equal(tensors[f"blk.1.{ours}"].data, expected)
+
+
+def test_an_adapter_of_experts_that_have_a_scale_is_refused():
+    save("gemma4_text with experts")
+    train(
+        "Model={pretrained: hf, tokenizer: bytes, lora: {rank: 2}}",
+        *("Data.Train.dataset.max_seq_len=16", "Engine.max_steps=1"),
+    )
+    with pytest.raises(InputError, match="gemma4 cannot apply an adapter to linear2"):
+        fleetx.convert("out", "adapter.gguf", "gguf-lora")

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from itertools import product
 from pathlib import Path
 
 import gguf
@@ -32,6 +33,13 @@ from tests.peers import their_logits
 
 QUICK = ("llama3", "qwen2 as llama", "gemma3_text with two ropes", "gpt_oss plain", "olmo3")
 QUICK += ("deepseek_v3 with its own scales", "granitemoehybrid with experts and no positions")
+QUICK += ("qwen3_5 with three values to a key", "lfm2_moe unscaled", "gemma4_text with experts")
+FUSED = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+}
 IDS = list(b"To be")
 UP, DOWN = "blk.0.ffn_up.weight", "blk.1.ffn_down.weight"
 
@@ -66,7 +74,7 @@ def test_each_model_comes_back_with_its_logits(name):
     np.testing.assert_allclose(their_logits(back, IDS), their_logits(peer, IDS), atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["gpt_oss plain", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["gpt_oss plain", "deepseek_v3", "qwen3_5", "gemma4_text"])
 def test_q4_0_has_the_values_of_int4_and_gives_its_blocks_back(name):
     written(name, "q4_0", wide=True)
     source, file, chance = opened("hf"), opened(), random.Random(0)
@@ -187,6 +195,56 @@ def llama_bytes(tmp_path_factory):
 def llama(llama_bytes):
     Path("model.gguf").write_bytes(llama_bytes)
     return llama_bytes
+
+
+def joined(arrays):
+    """As llama.cpp's converter writes some files."""
+    for whole_name, layers in FUSED.items():
+        for block, ending in product(("blk.0.", "blk.1."), (".weight", ".bias")):
+            if arrays.keys() >= {*(names := [block + layer + ending for layer in layers])}:
+                axis = int("exps" in whole_name)
+                arrays[block + whole_name + ending] = np.concatenate(
+                    [*map(arrays.pop, names)], axis
+                )
+    return arrays
+
+
+@pytest.mark.parametrize(("name", "count"), [("qwen3_5_moe", 6), ("qwen2", 8)])
+def test_layers_that_are_joined_in_one_tensor_are_read_apart(name, count):
+    written(name, wide=True, shared_expert_intermediate_size=32)
+    for target, change in (("apart.gguf", dict), ("joined.gguf", joined)):
+        rewrite(target, types=lambda name: TensorType.Q8_0, change=change)
+    fewer = (len(read_header(Path(x)).tensors) for x in ("apart.gguf", "joined.gguf"))
+    assert next(fewer) - next(fewer) == count
+    np.testing.assert_array_equal(our_logits("joined.gguf", IDS), our_logits("apart.gguf", IDS))
+
+
+def test_value_heads_that_cut_through_blocks_keep_their_stored_values():
+    written("qwen3_5", hidden_size=32, intermediate_size=32)  # four heads of 8 in one block
+    rewrite("small.gguf", types=lambda name: TensorType.Q4_0)
+    (stored,) = (x for x in gguf.GGUFReader("small.gguf").tensors if "ssm_out" in x.name)
+    tiled = gguf.dequantize(stored.data, TensorType.Q4_0).reshape(32, 2, 2, 8)
+    model, name = opened("small.gguf"), f"{BLOCKS}.0.linear_attn.out_proj.weight"
+    np.testing.assert_array_equal(whole(model, name), tiled.swapaxes(1, 2).reshape(32, 32).T)
+    assert stored_blocks(model.weights, Shard.whole(name, (32, 32)), "int8") is None
+
+
+def test_an_older_qwen3_next_has_its_projection_as_transformers_does():
+    peer = written("qwen3_next as published")
+    fused = peer.model.layers[0].linear_attn.in_proj_qkvz.weight.detach().numpy()
+
+    def older(arrays):
+        del arrays["blk.0.attn_qkv.weight"], arrays["blk.0.attn_gate.weight"]
+        return arrays | {"blk.0.ssm_in.weight": fused}
+
+    rewrite("older.gguf", change=older)
+    np.testing.assert_allclose(our_logits("older.gguf", IDS), their_logits(peer, IDS), atol=1e-4)
+
+
+def test_keys_of_a_block_that_reuses_anothers_are_left_out():
+    written("gemma4_text")
+    rewrite("more.gguf", change=lambda x: x | {"blk.4.attn_k.weight": x["blk.2.attn_k.weight"]})
+    assert opened("more.gguf").left_out == ("the key and value weights that no block uses",)
 
 
 def test_prediction_heads_are_left_out(llama):

@@ -137,7 +137,10 @@ def errors_against(peer, tokens, likeliest, prompt=TEXT_IDS):
 def assert_computes_alike(peer, prompt=TEXT_IDS):
     tokens, likeliest = continued(prompt)
     # llama.cpp looks GELU up in a table of float16 values.
-    has_gelu = peer.config.model_type in ("gpt2", "gemma3_text")
+    has_gelu = [module for module in peer.modules() if "GELU" in type(module).__name__]
+    for gelu in has_gelu:
+        gelu.register_forward_pre_hook(lambda _, inputs: inputs[0].half().float())
+        gelu.register_forward_hook(lambda _, inputs, output: output.half().float())
     assert max(errors_against(peer, tokens, likeliest, prompt)) < (5e-3 if has_gelu else 1e-4)
     greedy = f"Generation={{decode_strategy: greedy_search, max_dec_len: {NEW_TOKENS}}}"
     config = trained_config("hf", "Model.tokenizer=bytes", greedy)
@@ -190,7 +193,9 @@ def test_gpt_oss_differs_only_by_the_ends_of_yarns_ramp():
             for name in (
                 *("ernie4_5", "ernie4_5_moe", "granitemoehybrid with experts and no positions"),
                 *("smollm3", "phi3 with partial rope", "gemma3_text", "olmo3", "qwen2_moe"),
-                "glm4_moe with groups",
+                *("glm4_moe with groups", "qwen3_5", "qwen3_5_moe", "lfm2"),
+                "qwen3_next as published",
+                *("lfm2_moe unscaled", "gemma4_text", "gemma4_text with experts"),
             )
         ),
     ],

@@ -30,6 +30,7 @@ NEAR_TIE = 0.15
 LLAMA_3_2 = {"rope_type": "llama3", "factor": 32.0, "original_max_position_embeddings": 8192}
 LLAMA_3_2 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TARGETS = {"deepseek_v3": "out_proj, linear1, linear2", "glm4_moe": "qkv_proj, linear1"}
+TARGETS |= {"gemma4_text with experts": "qkv_proj, out_proj, linear1"}
 WITH_ADAPTER = ["--lora", "adapter.gguf"]
 
 
@@ -71,7 +72,9 @@ def train_adapter(base, lora):
 @pytest.mark.parametrize(
     "name",
     [
-        *("granitemoehybrid with experts and no positions", "phi3 with partial rope"),
+        *("granitemoehybrid with experts and no positions", "phi3 with partial rope", "qwen3_5"),
+        *slow("qwen3_5_moe", "qwen3_next as published", "lfm2", "lfm2_moe unscaled"),
+        *slow("gemma4_text", "gemma4_text with experts"),
         *slow("llama", "gpt_oss truncated", "qwen2_moe", "glm4_moe", "ernie4_5_moe", "olmo3"),
         *slow("gemma3_text with two ropes", "smollm3", "qwen3", "deepseek_v3"),
     ],
@@ -86,8 +89,11 @@ def test_an_adapter_computes_what_the_merged_model_does(name):
 
 
 @pytest.mark.parametrize("start", ["safetensors", "llama-quantize"])
-def test_a_q4_0_base_and_our_adapter_give_the_tokens_of_generate(start):
-    save("llama", wide=True)
+@pytest.mark.parametrize(
+    "name", ["llama", *slow("qwen3_5", "qwen3_next as published", "lfm2", "gemma4_text")]
+)
+def test_a_q4_0_base_and_our_adapter_give_the_tokens_of_generate(name, start):
+    save(name, wide=True)
     if start == "safetensors":
         train_adapter("hf", "base_type: int4")
         fleetx.convert("out", "model.gguf", "gguf", base=True, dtype="q4_0")

@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as TensorType
 from gguf import GGUFValueType as ValueType
 from gguf import LlamaFileType as FileType
 
-from fleetx.checkpoint.formats import gguf_limits
+from fleetx.checkpoint.formats import foreign, gguf_limits
 from fleetx.checkpoint.formats.foreign import Unread
 from fleetx.checkpoint.formats.gguf_metadata import metadata
 from fleetx.checkpoint.formats.gguf_tensors import (
@@ -21,6 +21,7 @@ from fleetx.checkpoint.formats.gguf_tensors import (
     EMBEDDING,
     OUTPUT,
     factor_tensors,
+    matrices,
     packed_tensors,
     tensors,
 )
@@ -46,6 +47,7 @@ _VALUE_TYPES = {
     int: ValueType.UINT32,
     float: ValueType.FLOAT32,
     str: ValueType.STRING,
+    list: ValueType.ARRAY,
 }
 
 
@@ -88,7 +90,7 @@ def write_adapter(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dt
     targets = {
         tensor.target for tensor in spec.tensors().values() if tensor.name in adapter.factors
     }
-    if lacking := " and ".join(x for x in theirs.cannot_adapt if x in targets):
+    if lacking := " and ".join(x for x in gguf_limits.unadaptable(spec, theirs) if x in targets):
         raise InputError(
             f"llama.cpp's {theirs.architecture} cannot apply an adapter to {lacking}; write the "
             "merged model with --to gguf, or train with other Model.lora.targets"
@@ -112,12 +114,15 @@ def _encoded_tensors(model: Pretrained, theirs: LlamaCpp, dtype: str) -> dict[st
         packed = packed_tensors(model, theirs, weight_type)
     if weight_type == "int4":  # so that the other matrices, too, have the values that it runs with
         model = replace(model, weights=as_held(model, weight_type))
+    # llama.cpp adds positions and biases to float32, and convolves in that. A rounded router would
+    # choose other experts.
+    exact = foreign.parts_by_array(model.spec, theirs.naming).keys() - matrices(model.spec, theirs)
     encoded, odd = {}, []
     for name, array in tensors(model, theirs).items():
         if name in packed:
             own, pieces = packed[name]
             encoded[name] = _Encoded(array.shape, DTYPES[BLOCK_DTYPES[own]][0], pieces)
-        elif _stays_exact(name, array.shape):
+        elif name in exact or len(array.shape) == 1:
             encoded[name] = _encoded(name, array, TensorType.F32)
         elif weight_type == "int4" or array.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
             kind = TensorType.F32 if weight_type == "int4" else TensorType.F16
@@ -128,8 +133,8 @@ def _encoded_tensors(model: Pretrained, theirs: LlamaCpp, dtype: str) -> dict[st
     if odd:
         log.info(
             f"{len(odd)} matrices, such as {odd[0]}, are written in "
-            f"{_DTYPE_NAMES[encoded[odd[0]].kind]}, since {dtype} needs rows that are a multiple "
-            "of 32 long"
+            f"{_DTYPE_NAMES[encoded[odd[0]].kind]}, since {dtype} needs rows that are whole "
+            "blocks of 32"
         )
     _explain_finer([name for name, x in packed.items() if x.weight_type != weight_type], model)
     return encoded
@@ -145,12 +150,6 @@ def _explain_finer(names: list[str], model: Pretrained) -> None:
             "and the adapter with --to gguf-lora"
         )
     log.info(f"{len(names)} matrices, such as {names[0]}, are written in q8_0, since {cause}")
-
-
-def _stays_exact(name: str, shape: tuple[int, ...]) -> bool:
-    # llama.cpp adds positions and biases to float32. A rounded router would choose other experts.
-    is_added = name.startswith("position_embd") or name.endswith(".bias")
-    return len(shape) == 1 or is_added or "ffn_gate_inp" in name
 
 
 def _encoded(name: str, array: Unread, kind: TensorType) -> _Encoded:

@@ -20,6 +20,18 @@ _GENERAL = {"num_key_value_heads", "norm_epsilon", "tie_word_embeddings", "activ
 _GENERAL |= {"rope_theta", "rope_scaling", "query_pre_attn_scalar"}
 _GENERAL |= {"sliding_window", "full_attention_layers"}
 _GENERAL |= {"num_experts", "top_k", "dense_ffn_hidden_size"}
+# llama.cpp's keys for the options that are a count, in each architecture that has them.
+COUNTS = {
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "conv_kernel_size": "shortconv.l_cache",
+    "num_kv_shared_layers": "attention.shared_kv_layers",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+}
+_GENERAL |= {*COUNTS, "linear_attention_layers", "conv_layers"}
+_DELTA_EPSILON = 1e-6  # under the root by which the delta rule divides its queries and keys
 _PLAIN_ROUTER = MoeSpec(0, 0, norm_topk_prob=True)
 _MOST = 512  # blocks, and experts
 
@@ -42,6 +54,11 @@ def differences(spec: TransformerSpec, theirs: LlamaCpp) -> Iterator[str]:
             f"llama.cpp has no sliding window for {spec.family.title}, so the context would be "
             f"cut from {spec.context_length:,} tokens to the window's {length:,}"
         )
+    if spec.linear_attention_layers and spec.norm_epsilon != _DELTA_EPSILON:
+        yield (
+            f"llama.cpp would normalize linear attention's queries and keys with the norm_epsilon "
+            f"{spec.norm_epsilon:g} in place of {_DELTA_EPSILON:g}"
+        )
     if not (rope := spec.rope) or not (scaling := rope.scaling):
         return
     if needs_rope_table(rope) and not theirs.has_rope_table:
@@ -56,6 +73,12 @@ def differences(spec: TransformerSpec, theirs: LlamaCpp) -> Iterator[str]:
         )
 
 
+def unadaptable(spec: TransformerSpec, theirs: LlamaCpp) -> tuple[str, ...]:
+    """LoRA's targets. Some versions leave an expert's scale out of the adapter's part."""
+    has_scales = spec.moe and spec.moe.stands_beside_mlp
+    return (*theirs.cannot_adapt, "linear2") if has_scales else theirs.cannot_adapt
+
+
 def context_length(spec: TransformerSpec, theirs: LlamaCpp) -> int:
     """Within its window, a model computes the same without it."""
     is_cut = window_period(spec) != 1 and not theirs.has_windows
@@ -63,10 +86,18 @@ def context_length(spec: TransformerSpec, theirs: LlamaCpp) -> int:
 
 
 def window_period(spec: TransformerSpec) -> int | None:
-    """The last of every so many blocks has no window. None if they follow no such rule."""
-    full = spec.full_attention_layers if spec.sliding_window else tuple(range(spec.num_layers))
-    period = full[0] + 1 if full else spec.num_layers + 1
-    return period if full == tuple(range(period - 1, spec.num_layers, period)) else None
+    return _period([spec.window_of(index) is None for index in range(spec.num_layers)])
+
+
+def attention_period(spec: TransformerSpec) -> int | None:
+    return _period([index not in spec.linear_attention_layers for index in range(spec.num_layers)])
+
+
+def _period(is_full: list[bool]) -> int | None:
+    """The last of every so many blocks has full attention. None if they follow no such rule."""
+    period = [*is_full, True].index(True) + 1
+    is_regular = all(full == (number % period == 0) for number, full in enumerate(is_full, 1))
+    return period if is_regular else None
 
 
 def needs_rope_table(rope: RopeSpec) -> bool:
@@ -89,18 +120,31 @@ def _lacking(model: Pretrained, theirs: LlamaCpp) -> Iterator[str]:
         yield f"the activation {spec.activation}"
     if theirs.has_windows:
         yield from _lacking_windows(spec, theirs)
+    yield from _lacking_mixers(spec)
     yield from _lacking_options(spec, theirs)
     if (rope := spec.rope) and rope.scaling:
         yield from _lacking_scaling(spec, rope, rope.scaling, theirs)
 
 
 def _lacking_windows(spec: TransformerSpec, theirs: LlamaCpp) -> Iterator[str]:
-    if (period := window_period(spec)) is None:
+    if (period := window_period(spec)) is None and not theirs.lists_windows:
         yield "full_attention_layers other than the last of every so many blocks"
-    elif period > spec.num_layers:  # it aborts unless there are blocks of both kinds
+    elif period == spec.num_layers + 1:  # it aborts unless there are blocks of both kinds
         yield "a sliding_window in every block"
+    elif period == 1 and theirs.lists_windows:
+        yield "full attention in every block"
     elif theirs.needs_window and spec.num_layers == 1:
         yield "a single block"
+
+
+def _lacking_mixers(spec: TransformerSpec) -> Iterator[str]:
+    if len(spec.linear_attention_layers + spec.conv_layers) == spec.num_layers:
+        yield "a model without an attention block"
+    elif attention_period(spec) is None:
+        yield "linear_attention_layers other than all but the last of every so many blocks"
+    own, sources = spec.first_reusing_layer, spec.key_sources.items()
+    if any(own < 2 or source != own - (2 if window else 1) for window, source in sources):
+        yield "num_kv_shared_layers unless they follow a block with a window and one without"
 
 
 def _lacking_options(spec: TransformerSpec, theirs: LlamaCpp) -> Iterator[str]:

@@ -1,36 +1,51 @@
 """The keys by which a GGUF file describes a model. An architecture reads those that it knows."""
 
 import math
+from collections.abc import Callable
 
 from gguf import ExpertGatingFuncType as Gating
 
-from fleetx.checkpoint.formats.gguf_limits import context_length, needs_rope_table, window_period
-from fleetx.spec.attention import LatentAttentionSpec
+from fleetx.checkpoint.formats.gguf_limits import (
+    COUNTS,
+    attention_period,
+    context_length,
+    needs_rope_table,
+    window_period,
+)
+from fleetx.spec.attention import AttentionSpec, LatentAttentionSpec
 from fleetx.spec.block import MoeSpec
 from fleetx.spec.families.llama_cpp import LlamaCpp
+from fleetx.spec.feed_forward import ExpertsSpec, MlpSpec
 from fleetx.spec.rope import RopeSpec
 from fleetx.spec.transformer import TransformerSpec
 
-Keys = dict[str, bool | int | float | str]  # llama.cpp refuses a value of another type
+# llama.cpp refuses a value of another type.
+Keys = dict[str, bool | int | float | str | list[int] | list[bool]]
 
 
 def metadata(spec: TransformerSpec, theirs: LlamaCpp) -> Keys:
     """Without the architecture's name, which starts each key."""
-    inner_size = spec.dense_inner_size if spec.mlp_only_layers else spec.ffn_hidden_size
+    counts = (key for key in COUNTS if key in (*spec.family.options, *theirs.needs_counts))
     epsilon = "layer_norm_rms_epsilon" if spec.norm.is_rms else "layer_norm_epsilon"
     keys: Keys = {
         "context_length": context_length(spec, theirs),
         "embedding_length": spec.hidden_size,
         "block_count": spec.num_layers,
-        "feed_forward_length": inner_size,
+        "feed_forward_length": _inner_size(spec),
         f"attention.{epsilon}": float(spec.norm_epsilon),
-        **{key: float(spec.model_keys()[ours]) for ours, key in theirs.numbers.items()},
+        **{key: float(spec.model_keys()[ours] or 0) for ours, key in theirs.numbers.items()},
+        **{COUNTS[key]: getattr(spec, key) or 0 for key in counts},
         **_heads(spec),
     }
     if spec.rope:
-        keys |= _rope(spec, spec.rope) | _scaling(spec, spec.rope, theirs)
-    if theirs.has_windows:
+        keys |= _rope(spec, spec.rope, theirs) | _scaling(spec, spec.rope, theirs)
+    if theirs.lists_windows:
+        keys |= _listed_windows(spec)
+    elif theirs.has_windows:
         keys |= _windows(spec, theirs)
+    if spec.linear_num_value_heads:
+        keys["ssm.inner_size"] = spec.linear_num_value_heads * spec.linear_value_head_dim
+        keys["full_attention_interval"] = attention_period(spec) or 0
     return keys | _experts(spec, spec.moe) if spec.moe else keys
 
 
@@ -40,10 +55,32 @@ def latent_score_scale(mixer: LatentAttentionSpec) -> float:
     return (1 + 0.1 * math.log(factor)) ** 2 / math.sqrt(mixer.head_size)
 
 
+def _by_block(spec: TransformerSpec, value_of: Callable[[int], int]) -> int | list[int]:
+    values = [*map(value_of, range(spec.num_layers))]
+    return values[0] if len(set(values)) == 1 else values
+
+
+def _inner_size(spec: TransformerSpec) -> int | list[int]:
+    """Of the MLP. It is the experts' where no block has one."""
+
+    def of_block(index: int) -> int:
+        part = spec.block_spec(index).feed_forward
+        if isinstance(part, ExpertsSpec) and part.moe.stands_beside_mlp:
+            return part.moe.shared_size(part.inner_size)
+        return part.inner_size if isinstance(part, MlpSpec) else spec.ffn_hidden_size
+
+    return spec.dense_inner_size if spec.mlp_only_layers else _by_block(spec, of_block)
+
+
 def _heads(spec: TransformerSpec) -> Keys:
-    mixer = spec.block_spec(0).mixer
-    sizes = {"head_count": mixer.heads, "head_count_kv": mixer.key_value_heads}
-    sizes |= {"key_length": mixer.head_size, "value_length": mixer.head_size}
+    def key_heads(index: int) -> int:
+        if isinstance(mixer := spec.block_spec(index).mixer, AttentionSpec):
+            return mixer.key_value_heads
+        return 0 if index in spec.conv_layers else spec.key_value_heads  # 0 marks a convolution
+
+    size, mixer = spec.global_head_dim or spec.head_size, spec.block_spec(0).mixer
+    sizes = {"head_count": spec.num_attention_heads, "head_count_kv": _by_block(spec, key_heads)}
+    sizes |= {"key_length": size, "value_length": size}
     if isinstance(mixer, LatentAttentionSpec):  # it attends to the latent, as to one key head
         sizes |= {
             "head_count_kv": 1,
@@ -57,10 +94,12 @@ def _heads(spec: TransformerSpec) -> Keys:
     return {f"attention.{key}": size for key, size in sizes.items()}
 
 
-def _rope(spec: TransformerSpec, rope: RopeSpec) -> Keys:
+def _rope(spec: TransformerSpec, rope: RopeSpec, theirs: LlamaCpp) -> Keys:
     keys: Keys = {"rope.dimension_count": rope.size, "rope.freq_base": float(rope.theta)}
     if len(spec.nope_layers) == spec.num_layers:
         keys["rope.scaling.finetuned"] = False  # see `LlamaCpp.has_rope_switch`
+    if theirs.has_rope_sections:  # the pairs take turns, and in a text all three are its position
+        keys["rope.dimension_sections"] = [*(len(range(n, rope.size // 2, 3)) for n in range(3)), 0]
     return keys
 
 
@@ -92,6 +131,17 @@ def _windows(spec: TransformerSpec, theirs: LlamaCpp) -> Keys:
     if spec.sliding_rope_theta:
         keys["rope.freq_base_swa"] = float(spec.sliding_rope_theta)
     return keys
+
+
+def _listed_windows(spec: TransformerSpec) -> Keys:
+    has_window = [bool(spec.window_of(index)) for index in range(spec.num_layers)]
+    sizes = "attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"
+    return {
+        "attention.sliding_window": spec.sliding_window or 0,
+        "attention.sliding_window_pattern": has_window,
+        "rope.freq_base_swa": float(spec.sliding_rope_theta or 0),
+        **dict.fromkeys(sizes, spec.head_size),
+    }
 
 
 def _experts(spec: TransformerSpec, moe: MoeSpec) -> Keys:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from fleetx.checkpoint.formats.arrays import Array, read_floats
-from fleetx.checkpoint.formats.gguf_tensors import LONG_FACTORS, ROPE_TABLE, SHORT_FACTORS
+from fleetx.checkpoint.formats.gguf_tensors import LONG_FACTORS, ROPE_TABLE, SHORT_FACTORS, STILL
 from fleetx.common.errors import InputError
 from fleetx.common.gguf_header import Keys
 from fleetx.spec.families import Json
@@ -47,6 +47,17 @@ def read_scaling(keys: Keys, tensors: Mapping[str, Array], ours: Json, size: int
     if amplitude != 1:
         raise keys.refusal(_AMPLITUDE, "it needs the type yarn or longrope")
     return None if factor == 1 else {"rope_type": "linear", "factor": factor}
+
+
+def count_turned(keys: Keys, tensors: Mapping[str, Array], size: int) -> int:
+    """The channels that turn under proportional RoPE, whose table stops the slower pairs."""
+    if ROPE_TABLE not in tensors:
+        raise InputError(f"{keys.path} lacks the tensor {ROPE_TABLE}")
+    divisors = _table(keys, ROPE_TABLE, tensors[ROPE_TABLE], size)
+    pairs = divisors.count(1)
+    if any(divisor < STILL for divisor in divisors[pairs:]):
+        raise InputError(f"{keys.path}: {ROPE_TABLE} must hold only ones, and then {STILL:g}")
+    return 2 * pairs
 
 
 def _table(keys: Keys, name: str, array: Array, size: int) -> list[float]:

@@ -8,7 +8,7 @@ from fleetx.spec.block import MoeSpec
 from fleetx.spec.families.family import Json, Setting, Spelling
 from fleetx.spec.families.gemma import GEMMA3
 from fleetx.spec.families.llama import LLAMA, mlp_names, with_experts
-from fleetx.spec.families.llama_cpp import LlamaCpp
+from fleetx.spec.families.llama_cpp import GGUF_LAYERS, LlamaCpp
 from fleetx.spec.families.naming import Multimodal
 from fleetx.spec.families.spellings import FULL, count, every, windows
 
@@ -128,7 +128,22 @@ GEMMA4_UNIFIED = LLAMA.derive(
         bare=("layer_scalar",),
     ),
     multimodal=Multimodal("gemma4_unified", _TOWERS),
-    llama_cpp=LlamaCpp("gemma4"),
+    llama_cpp=LlamaCpp(
+        "gemma4",
+        takes=(
+            *("head_dim", *_GLOBAL.values(), "attention_k_eq_v", "use_double_wide_mlp"),
+            *("sliding_rope_theta", "partial_rotary_factor", "shared_ffn_hidden_size"),
+        ),
+        numbers={"final_logit_softcapping": "final_logit_softcapping"},
+        layers={
+            "shared.linear1": GGUF_LAYERS["linear1"],
+            "shared.linear2": GGUF_LAYERS["linear2"],
+        },
+        has_windows=True,
+        lists_windows=True,
+        needs_counts=(_INPUT_SIZE,),
+        score_scale=lambda _: 1.0,
+    ),
 )
 _INPUTS = {
     "layer_words": "embed_tokens_per_layer",

@@ -6,7 +6,7 @@ from fleetx.common.errors import InputError
 from fleetx.spec.block import MoeSpec
 from fleetx.spec.families.family import Json, Setting, Spelling
 from fleetx.spec.families.llama import BIASES, EXPERT_SIZE, LLAMA, mlp_names
-from fleetx.spec.families.llama_cpp import LlamaCpp
+from fleetx.spec.families.llama_cpp import DENSE_FIRST, LlamaCpp
 from fleetx.spec.families.spellings import (
     count,
     dense_options,
@@ -97,7 +97,7 @@ LFM2 = LLAMA.derive(
         },
         filters_have_inputs=True,
     ),
-    llama_cpp=LlamaCpp("lfm2"),
+    llama_cpp=LlamaCpp("lfm2", layers={"norm": "token_embd_norm"}),
 )
 
 LFM2_MOE = LFM2.derive(
@@ -115,5 +115,5 @@ LFM2_MOE = LFM2.derive(
         "top_k": "num_experts_per_tok",
         **{key: key for key in ("num_experts", "norm_topk_prob", "routed_scaling_factor")},
     },
-    llama_cpp=LlamaCpp("lfm2moe"),
+    llama_cpp=LlamaCpp("lfm2moe", fixed=DENSE_FIRST, layers=LFM2.llama_cpp.layers),
 )

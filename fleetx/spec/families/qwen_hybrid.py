@@ -3,10 +3,12 @@
 Their MoEs have Qwen2-MoE's gated shared expert. Qwen3.6 has the architecture of 3.5.
 """
 
+from dataclasses import replace
+
 from fleetx.spec.block import MoeSpec
 from fleetx.spec.families.family import Json, Setting, Spelling
 from fleetx.spec.families.llama import EXPERT_SIZE, with_experts
-from fleetx.spec.families.llama_cpp import LlamaCpp
+from fleetx.spec.families.llama_cpp import NORM_AFTER_ATTENTION, LlamaCpp
 from fleetx.spec.families.naming import Multimodal
 from fleetx.spec.families.qwen import QWEN2_MOE, QWEN3, sparse_steps
 from fleetx.spec.families.spellings import (
@@ -58,6 +60,21 @@ def _write_rope(keys: Json) -> Json:
 
 
 _TYPES = Spelling(_read_types, _write_types)
+_LLAMA_CPP = LlamaCpp(
+    "qwen35",
+    takes=("head_dim", "partial_rotary_factor", "shared_ffn_hidden_size"),
+    fixed={"linear_value_head_dim": lambda spec: spec.linear_key_head_dim},
+    layers=NORM_AFTER_ATTENTION,
+    has_rope_sections=True,
+    tiles_value_heads=True,
+)
+_LLAMA_CPP_NEXT = LlamaCpp(
+    "qwen3next",
+    _LLAMA_CPP.takes,
+    _LLAMA_CPP.fixed,
+    layers={**NORM_AFTER_ATTENTION, "ba_proj": "blk.{}.ssm_ba"},
+)
+_IN_OLDER_FILES = {**_LLAMA_CPP_NEXT.layers, "qkvz_proj": "blk.{}.ssm_in"}
 
 QWEN3_5 = QWEN3.derive(
     "Qwen3.5",
@@ -100,7 +117,7 @@ QWEN3_5 = QWEN3.derive(
     multimodal=Multimodal("qwen3_5", _VISION),
     prediction_heads=_HEADS,
     heads_key="mtp_num_hidden_layers",
-    llama_cpp=LlamaCpp("qwen35"),
+    llama_cpp=_LLAMA_CPP,
     classifier_class="Qwen3_5TextForSequenceClassification",
 )
 
@@ -116,7 +133,7 @@ QWEN3_5_MOE = with_experts(
     assumed={"num_key_value_heads": 2, "shared_expert_intermediate_size": 512},
     multimodal=Multimodal("qwen3_5_moe", _VISION),
     prediction_heads=_HEADS,
-    llama_cpp=LlamaCpp("qwen35moe"),
+    llama_cpp=replace(_LLAMA_CPP, architecture="qwen35moe"),
 )
 
 QWEN3_NEXT = with_experts(
@@ -138,5 +155,5 @@ QWEN3_NEXT = with_experts(
     ),
     prediction_heads=_HEADS,
     heads_key="num_nextn_predict_layers",
-    llama_cpp=LlamaCpp("qwen3next"),
+    llama_cpp=replace(_LLAMA_CPP_NEXT, otherwise=replace(_LLAMA_CPP_NEXT, layers=_IN_OLDER_FILES)),
 )
