@@ -47,7 +47,8 @@ class PackedWeight(FrozenWeight):
     ) -> None:
         """`rounds_inputs` says whether its layer is to use `matmul`, which is for decoding."""
         super().__init__(weight_type, outputs, inputs)
-        self.rounds_inputs, self.type_number = rounds_inputs, list(BLOCK_BYTES).index(weight_type)
+        self.rounds_inputs = rounds_inputs and weight_type != "bfloat16"
+        self.type_number = list(BLOCK_BYTES).index(weight_type)
 
     def _allocate(self, size: int) -> np.ndarray:
         """Zero bytes stand for zeros in any type."""
@@ -101,7 +102,7 @@ class PackedWeight(FrozenWeight):
 
     def rounded_input(self, x: Tensor) -> Tensor:
         """As `matmul` rounds it."""
-        if self.weight_type == "bfloat16" or not self.rounds_inputs:
+        if not self.rounds_inputs:
             return x
         y = native.empty(*x.shape)
         native.call("round_to_int8", x.contiguous(), y, *native.rows_and_width(x))
