@@ -122,7 +122,8 @@ def check_architecture(model: ModelConfig) -> None:
         raise ConfigError("Model.dense_ffn_hidden_size", "needs Model.mlp_only_layers")
     _check_layers(model, *LAYER_KEYS)
     _check_shared_keys(spec)
-    listed = [key for key in LAYER_KEYS if getattr(model, key)]
+    given = (key for key in LAYER_KEYS if getattr(model, key) is not None)
+    listed = sorted(given, key=lambda key: not getattr(model, key))  # an empty one is blamed last
     try:
         for spelling in model.family.spellings if listed else ():
             spelling.write(spec.model_keys())

@@ -15,7 +15,6 @@ CPU_RUNTIME = 0.35 * 2**30  # Python, Paddle and the libraries
 _GPU_RUNTIME = 2 * 2**30  # CUDA's context, NCCL's buffers and the matmuls' workspaces
 _DEQUANTIZING = 0.3 * 2**30  # the float32 pieces of a matrix that a GPU unpacks
 _CACHE_GROWTH = 1.25  # a KV cache grows in steps, and is copied when it does
-_SCORE_COPIES = 4  # blockwise attention's softmax has them before and after, each with a gradient
 _HOLES = 0.03  # the share of the tensors' memory that the allocator cannot hand out again
 
 
@@ -94,10 +93,8 @@ def _stage_memory(stage: Stages) -> Memory:
     extra = whole / 2
     if not work.device.is_gpu:  # its MLP has the gradients of the gate, `up` and their product
         extra = np.maximum(extra, 1.5 * work.activations.mlp * work.tokens(layouts) / layouts.mp)
-    elif not work.keeps_scores:
-        scores = work.per_kind(lambda block: block.mixer.passing_scores(work.span))
-        passing = _SCORE_COPIES * work.activation_bytes * scores
-        extra = extra + passing * work.tokens(layouts) / layouts.mp
+    else:
+        extra = extra + _passing(work, layouts)
     head = _head_activations(stage) + _unshared_states(stage)
     activations = blocks + np.maximum(head, stage.largest(whole + extra - kept))
 
@@ -113,6 +110,14 @@ def _stage_memory(stage: Stages) -> Memory:
     other = _buffers(stage) + _HOLES * (weights + gradients + optimizer + activations)
     other += _GPU_RUNTIME if work.device.is_gpu else CPU_RUNTIME
     return Memory(weights, gradients, optimizer, activations, other)
+
+
+def _passing(work: Workload, layouts: Candidates) -> PerKind:
+    """What a GPU's mixer holds only while it runs. Scores that are kept are counted as that."""
+    how = work.tokens(layouts) / layouts.mp, work.span, work.activation_bytes
+    mixers = (kind.block.mixer for kind in work.spec.block_kinds)
+    passing = np.array([mixer.passing_bytes(*how) for mixer in mixers], np.float64)
+    return np.where(work.keeps_scores & (work.activations.scores > 0), 0.0, passing)
 
 
 def _reference_model(stage: Stages) -> Column:

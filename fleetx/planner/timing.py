@@ -22,6 +22,7 @@ class _Efficiency:
 _CPU = _Efficiency(half_rate_rows=20, streamed=60, launch=1e-3, latency=4e-4)
 _GPU = _Efficiency(half_rate_rows=100, streamed=220, launch=1.5e-3, latency=2e-5)
 _UNPACKING = 20  # bytes read or written for each weight
+_REREADING = 3  # a forward pass of stock ops moves so many times the bytes of their intermediates
 _LINK_SHARE = 0.8  # of its nominal speed
 _OVERLAP_COST = 0.25  # the share of a hidden collective's time that the kernels beside it lose
 _FORWARD, _BACKWARD = 1 / 3, 2 / 3  # of a pass's computation
@@ -108,6 +109,9 @@ def _compute(stage: Stages) -> Column:
     bytes_ = tokens * work.hidden_bytes * (stage.total(streamed * passes) + logits)
     if device.is_gpu:  # it unpacks a quantized matrix for each use
         bytes_ += _UNPACKING * stage.packed * (matmuls + (layouts.recompute == FULL))
+        unfused = work.per_kind(lambda x: x.mixer.intermediate_bytes) * tokens / layouts.mp
+        # Backward runs those ops' forward pass again.
+        bytes_ += _REREADING * stage.total(unfused * (4 + core + work.asks_reference))
     seconds += bytes_ / device.bandwidth
 
     # An expert's matmuls have fewer rows than a dense layer's.

@@ -10,6 +10,7 @@ from fleetx.spec.tensor import TensorSpec
 _LATENT_NORM = NormSpec(is_rms=True, epsilon=1e-6)  # whatever the model's other norms have
 LARGEST_FUSED_HEAD = 256  # of a GPU's fused attention
 QUERY_BLOCK = 512  # without that, a GPU takes so many queries at a time
+_SCORE_COPIES = 4  # their softmax has them before and after, each with a gradient
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,11 +68,12 @@ class AttentionSpec(Mixer):
     def cached_values(self, mp: Any) -> Any:
         return super().cached_values(mp) if self.source is None else 0 * mp
 
-    def passing_scores(self, span: int) -> float:
+    def passing_bytes(self, tokens: Any, span: int, value_bytes: int) -> Any:
         if self.head_size <= LARGEST_FUSED_HEAD:
-            return 0
+            return 0 * tokens
         keys = min(span, (self.window or span) + QUERY_BLOCK)
-        return self.heads * min(QUERY_BLOCK, span) * keys / span
+        scores = tokens * self.heads * min(QUERY_BLOCK, span) * keys / span
+        return _SCORE_COPIES * value_bytes * scores
 
     def products(self, span: int, is_fused: bool) -> float:
         """A fused kernel skips the future, and what lies before the window."""

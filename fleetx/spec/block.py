@@ -134,9 +134,17 @@ class Mixer(Branch):
         """Those that it writes out for each token, unless it is fused."""
         return 0
 
-    def passing_scores(self, span: int) -> float:
-        """For each token, those that a GPU holds while the mixer runs, for lack of a fused op."""
+    @property
+    def intermediate_bytes(self) -> float:
+        """Those that a GPU's stock ops make of a token, where the mixer has no fused op at all."""
         return 0
+
+    def passing_bytes(self, tokens: Any, span: int, value_bytes: int) -> Any:
+        """The most that a GPU holds while the mixer runs, beside what it keeps.
+
+        `tokens` may be an array. A rank that has half of the heads counts half of its tokens.
+        """
+        return self.intermediate_bytes * tokens
 
     def split_sizes(self) -> dict[str, int]:
         return {f"{self.heads} attention heads": self.heads}

@@ -6,12 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from fleetx.spec.block import Activations, Mixer, NormSpec, Shape, Tensors
 from fleetx.spec.tensor import Role, TensorSpec
 
 # A head's state starts out decaying by rate x step per token. Their logarithms have the mean and
 # the deviation of Mamba 2's, which draws rates from 1 to 16, and steps from 0.001 to 0.1.
 _LOG_RATE, _LOG_STEP = {"mean": 1.96, "std": 0.68}, {"mean": -4.6, "std": 1.33}
+STRETCH = 192  # a CPU keeps the delta rule's state for backward after every so many tokens
+HEAD_TOKENS = 1 << 16  # a GPU takes so many of its value heads x tokens at a time
+# The stock ops' peak in backward, for each token and channel of a head.
+_DELTA_BYTES, _CONVOLUTION_BYTES = 230, 48
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +102,19 @@ class DeltaRuleSpec(RecurrentSpec):
         }
 
     def activations(self, value_bytes: int, on_gpu: bool, has_lora: bool) -> Activations:
-        return Activations(attention=value_bytes * (2 * self.channels + 3 * self.inner_size))
+        """The projections and the result. Backward computes all that lies between again."""
+        gates = 2 * self.heads * (value_bytes if on_gpu else 4)
+        kept = value_bytes * (self.channels + 2 * self.inner_size) + gates
+        return Activations(attention=kept + (0 if on_gpu else 4 * self.state_values(1) / STRETCH))
+
+    @property
+    def intermediate_bytes(self) -> float:
+        return _DELTA_BYTES * self.heads * (self.key_size + self.head_size) / 2
+
+    def passing_bytes(self, tokens: Any, span: int, value_bytes: int) -> Any:
+        """A GPU takes some key heads at a time, and at least one."""
+        at_once = np.maximum(HEAD_TOKENS / self.heads, tokens / self.key_value_heads)
+        return self.intermediate_bytes * np.minimum(tokens, at_once)
 
     def products(self, span: int, is_fused: bool) -> float:
         """A token reads the state with its key, writes to it, and reads it with its query."""
@@ -125,6 +143,10 @@ class ConvolutionSpec(RecurrentSpec):
 
     def activations(self, value_bytes: int, on_gpu: bool, has_lora: bool) -> Activations:
         return Activations(attention=value_bytes * 4 * self.inner_size)
+
+    @property
+    def intermediate_bytes(self) -> float:
+        return _CONVOLUTION_BYTES * self.inner_size
 
     def products(self, span: int, is_fused: bool) -> float:
         return self.taps * self.inner_size

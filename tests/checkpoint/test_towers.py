@@ -137,7 +137,9 @@ def test_a_model_comes_back_with_its_names_and_sees_images_as_before(name, logge
     fleetx.convert("hf", "ours", "fleetx")
     logged.clear()
     assert_has_the_towers("ours")
-    assert re.search("copied from .*the vision tower", logged.text) and "left out" not in logged.text
+    assert (
+        re.search("copied from .*the vision tower", logged.text) and "left out" not in logged.text
+    )
     assert load_file(Path("whole", WEIGHTS)).keys() == load_file(Path("hf", WEIGHTS)).keys()
     model = assert_loads_whole("whole", WHOLE)
     assert model.config.architectures == [type(peer).__name__]
