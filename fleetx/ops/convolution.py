@@ -5,32 +5,51 @@ last tap meets the current token. A sequence's state is its history: the last va
 [taps - 1, channels].
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from fleetx.ops.carry import Carry
 from fleetx.ops.gpu.recurrence import ConvolveRows, convolve_segments, keeping_inputs
-from fleetx.ops.runtime.operand import Operand
+from fleetx.ops.runtime import bfloat16, native
+from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_saved
+from fleetx.ops.runtime.operand import Operand, with_copy
 from fleetx.ops.segments import over_carry, over_tree
-from fleetx.ops.tree import Tree
+from fleetx.ops.tree import Numbers, Tree, tree_over
 
 
 def gated_convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, tree: Tree | None = None
 ) -> Tensor | Operand:
     """Gives [batch, length, channels]. Without a tree, each row is a sequence."""
-    return stock_gated_convolution(x, weight, bias, tree)
+    if not native.serves(x):
+        return stock_gated_convolution(x, weight, bias, tree)
+    previous, y_copy = tree_over(x, tree).previous, bfloat16.empty_copy(*_result_shape(x))
+    if tree is None:
+        native.constant_on_replay(previous)
+    return with_copy(_GatedConvolution.run(x, weight, bias, y_copy, previous), y_copy)
 
 
 def carried_convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, histories: Tensor, carry: Carry
 ) -> Tensor | Operand:
     """The same without gradients, from and to the slots of `histories`."""
-    convolve = partial(over_carry, partial(reference_convolve, weight), histories, carry)
-    return between_gates(x, bias, convolve)
+    if not native.serves(x):
+        convolve = partial(over_carry, partial(reference_convolve, weight), histories, carry)
+        return between_gates(x, bias, convolve)
+    tokens, channels, taps = _checked_sizes(x, weight, bias)
+    native.require_shape(histories, histories.shape[0], taps - 1, channels)
+    carry.require_within(histories, tokens)
+    y, y_copy = native.empty(*_result_shape(x)), bfloat16.empty_copy(*_result_shape(x))
+    states = histories, *carry, len(carry.sources)
+    native.call(
+        "carried_convolution", x.contiguous(), weight, bias, y, y_copy, *states, channels, taps
+    )
+    return with_copy(y, y_copy)
 
 
 def dense_convolution(
@@ -85,3 +104,48 @@ def reference_convolve(weight: Tensor, x: Tensor, history: Tensor | None) -> tup
 def widened(x: Tensor) -> Tensor:
     """In float32 at least."""
     return x if x.dtype == paddle.float64 else x.astype("float32")
+
+
+def _result_shape(x: Tensor) -> tuple[int, int, int]:
+    batch, length, _, channels = x.shape
+    return batch, length, channels
+
+
+def _checked_sizes(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[int, int, int]:
+    """The tokens, channels and taps."""
+    batch, length, channels = _result_shape(x)
+    native.require_shape(x, batch, length, 3, channels)
+    native.require_shape(bias, channels)
+    return batch * length, channels, taps_of(weight, channels)
+
+
+def taps_of(weight: Tensor, channels: int) -> int:
+    taps, rest = divmod(math.prod(weight.shape), channels)
+    if rest or not taps:
+        raise ValueError(f"a weight of shape {weight.shape} does not fit {channels} channels")
+    return taps
+
+
+class _GatedConvolution(KernelOp):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        y_copy: Tensor | None,
+        previous: Numbers,
+    ) -> Tensor:
+        ctx.settings = previous, *_checked_sizes(x, weight, bias)
+        y, x_copy = native.empty(*_result_shape(x)), bfloat16.empty_copy(*x.shape)
+        native.call("convolution_forward", x, weight, bias, y, x_copy, y_copy, *ctx.settings)
+        keep(ctx, [x, weight, bias, y_copy], x if x_copy is None else x_copy, weight, bias)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias = take_saved(ctx)
+        inputs = x, bfloat16.holds(x), weight, bias, dy.contiguous()
+        gradients = [native.empty_like(tensor) for tensor in (x, weight, bias)]
+        native.call("convolution_backward", *inputs, *gradients, *ctx.settings)
+        return hand_back(ctx, *gradients, None)

@@ -19,18 +19,21 @@ A sequence's state has two parts: the convolution's history [taps - 1, channels]
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
 from fleetx.ops.carry import Carry
-from fleetx.ops.convolution import reference_convolve, widened
+from fleetx.ops.convolution import reference_convolve, taps_of, widened
 from fleetx.ops.gpu import recurrence
-from fleetx.ops.runtime.operand import Operand
+from fleetx.ops.runtime import bfloat16, native
+from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_saved
+from fleetx.ops.runtime.operand import Operand, with_copy
 from fleetx.ops.segments import over_carry, over_tree
-from fleetx.ops.tree import Tree
+from fleetx.ops.tree import Numbers, Tree, tree_over
 
 _L2_EPSILON = 1e-6
 
@@ -54,15 +57,43 @@ class _Sizes(NamedTuple):
         key_heads, width = qkvz.shape[2:]
         group, value_size = weights.a_log.shape[0] // key_heads, weights.norm.shape[0]
         key_size = width // 2 - group * value_size
-        taps = math.prod(weights.convolution.shape) // (key_heads * (width - group * value_size))
+        taps = taps_of(weights.convolution, key_heads * (width - group * value_size))
         return cls(key_heads, group, key_size, value_size, taps)
+
+    @property
+    def value_heads(self) -> int:
+        return self.key_heads * self.group
+
+    @property
+    def state_shapes(self) -> list[tuple[int, ...]]:
+        channels = 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+        return [(self.taps - 1, channels), (self.value_heads, self.key_size, self.value_size)]
+
+    def result_shape(self, qkvz: Tensor) -> tuple[int, ...]:
+        return *qkvz.shape[:2], self.value_heads * self.value_size
+
+    def checked(self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights) -> Numbers:
+        """As the kernels take them, once the tensors are known to agree with them."""
+        by_head, values = (*qkvz.shape[:2], self.key_heads), self.group * self.value_size
+        native.require_shape(qkvz, *by_head, 2 * (max(self.key_size, 1) + values))
+        native.require_shape(ba, *by_head, 2 * self.group)
+        native.require_shape(weights.a_log, self.value_heads)
+        native.require_shape(weights.dt_bias, self.value_heads)
+        native.constant_on_replay(array := np.array(self, np.int64))
+        return array
 
 
 def gated_delta_rule(
     qkvz: Tensor, ba: Tensor, weights: DeltaWeights, epsilon: float, tree: Tree | None = None
 ) -> Tensor | Operand:
     """Gives [batch, length, value heads * value size]. Without a tree, each row is a sequence."""
-    return stock_gated_delta_rule(qkvz, ba, weights, epsilon, tree)
+    if not native.serves(qkvz):
+        return stock_gated_delta_rule(qkvz, ba, weights, epsilon, tree)
+    stretches = tree_over(qkvz, tree).stretches
+    if tree is None:
+        native.constant_on_replay(stretches)
+    y_copy = bfloat16.empty_copy(*_Sizes.of(qkvz, weights).result_shape(qkvz))
+    return with_copy(_GatedDeltaRule.run(qkvz, ba, *weights, y_copy, stretches, epsilon), y_copy)
 
 
 def carried_delta_rule(
@@ -75,15 +106,21 @@ def carried_delta_rule(
 ) -> Tensor | Operand:
     """The same without gradients, from and to the slots of a store for each part of the state."""
     histories, matrices = stores
-    convolve = partial(reference_convolve, weights.convolution)
-    return around_recurrence(
-        qkvz,
-        ba,
-        weights,
-        epsilon,
-        partial(over_carry, convolve, histories, carry),
-        partial(over_carry, reference_recurrence, matrices, carry),
-    )
+    if not native.serves(qkvz):
+        convolve = partial(reference_convolve, weights.convolution)
+        recur = partial(over_carry, reference_recurrence, matrices, carry)
+        return around_recurrence(
+            qkvz, ba, weights, epsilon, partial(over_carry, convolve, histories, carry), recur
+        )
+    sizes = _Sizes.of(qkvz, weights)
+    for store, shape in zip(stores, sizes.state_shapes, strict=True):
+        native.require_shape(store, histories.shape[0], *shape)
+    carry.require_within(histories, qkvz.shape[0] * qkvz.shape[1])
+    inputs, shape = (qkvz.contiguous(), ba.contiguous(), *weights), sizes.result_shape(qkvz)
+    y, y_copy = native.empty(*shape), bfloat16.empty_copy(*shape)
+    settings = len(carry.sources), sizes.checked(qkvz, ba, weights), float(epsilon)
+    native.call("carried_delta_rule", *inputs, y, y_copy, *stores, *carry, *settings)
+    return with_copy(y, y_copy)
 
 
 def dense_delta_rule(
@@ -177,3 +214,30 @@ def reference_recurrence(
 
 def _unit(x: Tensor) -> Tensor:
     return x * (x.square().sum(-1, keepdim=True) + _L2_EPSILON).rsqrt()
+
+
+class _GatedDeltaRule(KernelOp):
+    """Besides its inputs, it keeps only the state after each stretch that is continued."""
+
+    @staticmethod
+    def forward(ctx: Any, qkvz: Tensor, ba: Tensor, *rest: Any) -> Tensor:
+        *parts, y_copy, stretches, epsilon = rest
+        weights = DeltaWeights(*parts)
+        sizes, slots = _Sizes.of(qkvz, weights), int(stretches[:, -1].max()) + 1
+        ctx.settings = stretches, len(stretches), sizes.checked(qkvz, ba, weights), float(epsilon)
+        states = native.empty(slots, sum(map(math.prod, sizes.state_shapes))) if slots else None
+        y, copy = native.empty(*sizes.result_shape(qkvz)), bfloat16.empty_copy(*qkvz.shape)
+        results = y, copy, y_copy, states
+        native.call("delta_rule_forward", qkvz, ba, *weights, *results, *ctx.settings)
+        keep(
+            ctx, [qkvz, ba, *weights, y_copy], qkvz if copy is None else copy, ba, *weights, states
+        )
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        qkvz, *others, states = take_saved(ctx)
+        inputs = qkvz, bfloat16.holds(qkvz), *others, states, dy.contiguous()
+        gradients = [native.empty_like(tensor) for tensor in (qkvz, *others)]
+        native.call("delta_rule_backward", *inputs, *gradients, *ctx.settings)
+        return hand_back(ctx, *gradients, None)

@@ -1,7 +1,7 @@
 """A row of tokens that form trees, in which a token follows its ancestors and no others."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ Numbers = NDArray[np.int64]
 
 # One long trunk would occupy only a thread for each head, so the CPU's kernels get it in pieces.
 _PIECES, _LEAST_PIECE = 8, 256
+_STRETCH = 192  # tokens between the states that a recurrent kernel keeps for backward
 
 
 class Paths(NamedTuple):
@@ -58,6 +59,26 @@ class Tree:
                 ends[parent] = max(ends[parent], ends[segment])
         return np.repeat(ends, np.diff(self.starts))
 
+    @cached_property
+    def previous(self) -> Numbers:
+        """For each token, the one that it follows, or -1."""
+        previous = np.arange(-1, self.size - 1)
+        previous[self.starts[:-1]] = self.starts[self.parents + 1] - 1
+        return previous
+
+    @cached_property
+    def stretches(self) -> Numbers:
+        """The segments, cut into a tree of short ones: rows of first token, count, parent and slot.
+
+        The slots number the stretches that others continue, and are -1 for the rest.
+        """
+        bounds = pairwise(self.starts.tolist())
+        firsts = np.concatenate([np.arange(start, stop, _STRETCH) for start, stop in bounds])
+        parents = np.searchsorted(firsts, self.previous[firsts], side="right") - 1
+        is_continued = np.isin(np.arange(len(firsts)), parents)
+        slots = np.where(is_continued, is_continued.cumsum() - 1, -1)
+        return np.stack([firsts, np.diff(firsts, append=self.size), parents, slots], axis=1)
+
     def paths(self, window: int | None, in_pieces: bool = False) -> Paths:
         """With a `window`, they lack the ancestors that none of their own tokens sees."""
         most = max(-(-self.size // _PIECES), _LEAST_PIECE) if in_pieces else self.size
@@ -88,6 +109,21 @@ class Tree:
             if parents[segment + 1] != segment:
                 yield own, line[: depths[segment]].copy()
                 own = 0
+
+
+def tree_over(x: Tensor, tree: Tree | None) -> Tree:
+    """`tree`, which must have the tokens of x[batch, length, ...], or else one with x's rows."""
+    batch, length = x.shape[:2]
+    if tree is None:
+        return _rows(batch, length)
+    if tree.size != batch * length:
+        raise ValueError(f"a tree of {tree.size} tokens does not fit {batch} x {length}")
+    return tree
+
+
+@lru_cache(maxsize=8)
+def _rows(batch: int, length: int) -> Tree:
+    return Tree(np.arange(batch + 1) * length, np.full(batch, -1))
 
 
 def repeated_tokens(x: Tensor, places: Numbers) -> Tensor:
