@@ -23,7 +23,7 @@ def noise(*shape, seed=0):
 
 
 def packed(values, weight_type):
-    weight = PackedWeight(weight_type, *values.shape)
+    weight = PackedWeight(weight_type, *values.shape, rounds_inputs=weight_type != "bfloat16")
     weight.write(values)
     return weight
 

@@ -183,10 +183,10 @@ FLEETX_KERNEL fleetx_copy_transposed(const float* from, float* to, Index rows, I
   });
 }
 
-// y[rows, outputs] = x[rows, depth] weight^T + bias. A row has the same bits in a batch of any size.
+// y[rows, outputs] = x[rows, depth] weight^T + bias, in int8 or int4. A row has the same bits in any batch.
 FLEETX_KERNEL fleetx_packed_matmul(const float* x, const void* packed, const float* bias, float* y, Index type,
                                    Index rows, Index outputs, Index depth) {
-  with_type(type, [&](auto kind) {
+  with_integer_type(type, [&](auto kind) {
     using Type = decltype(kind);
     multiply<Type>(x, static_cast<const typename Type::Block*>(packed), {y, outputs, false, bias}, rows, outputs,
                    depth);

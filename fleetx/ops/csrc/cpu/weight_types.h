@@ -15,13 +15,8 @@ using BlockValues = float[kBlock];
 using BlockWeights = Vec[kBlock];  // an output in each lane
 
 struct BFloat16 {
-  static constexpr int kRows = kPackedRows;
-
   struct Block {
     Bits pairs[kBlock / 2];
-  };
-  struct Input {
-    float values[kBlock];
   };
 
   static void put(Block& block, const BlockWeights& weights) {
@@ -37,23 +32,6 @@ struct BFloat16 {
     for (int k = 0; k < kBlock; k += 2) {
       store(rows + k * stride, (Vec)(block.pairs[k / 2] << 16));
       store(rows + (k + 1) * stride, (Vec)(block.pairs[k / 2] & kHighHalf));
-    }
-  }
-  static void prepare(Input& input, const BlockValues& values) { std::memcpy(input.values, values, sizeof values); }
-
-  template <int Rows, int Panels>
-  FLEETX_INLINE static void add(Vec (&sums)[Rows][Panels], const Input* inputs, const Block* blocks, Index stride) {
-    for (int k = 0; k < kBlock; k += 2) {
-#pragma GCC unroll 2
-      for (int odd = 0; odd < 2; ++odd) {
-#pragma GCC unroll 4
-        for (int panel = 0; panel < Panels; ++panel) {
-          const Bits pair = blocks[panel * stride].pairs[k / 2];
-          const Vec weights = (Vec)(odd ? pair & kHighHalf : pair << 16);
-#pragma GCC unroll 8
-          for (int row = 0; row < Rows; ++row) sums[row][panel] += splat(inputs[row].values[k + odd]) * weights;
-        }
-      }
     }
   }
 };
