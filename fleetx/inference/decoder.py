@@ -132,7 +132,7 @@ class ModelDecoder:
         return logits if len(places) else []
 
     def _own_logits(self, embedded: Tensor) -> Tensor:
-        return self._model.own_logits(self._model.blocks(embedded, context=self.cache).squeeze(1))
+        return self._model.own_logits(self._model.run_blocks(embedded, self.cache).squeeze(1))
 
     def _gathered(self, own: Tensor) -> Tensor:
         mp = self._layout.mp
@@ -155,7 +155,7 @@ def through_stages(
         if chunk in layout.own_chunks:
             hidden = model(tokens, context, chunk, hidden).astype("float32")
         else:
-            hidden = paddle.zeros([rows, length, model.spec.hidden_size])
+            hidden = paddle.zeros([rows, length, model.spec.stream_width])
         if not layout.is_last_chunk(chunk):
             hidden = layout.pp.all_reduce(hidden.contiguous())
         hidden = hidden.astype(precision.weights)
