@@ -3,6 +3,7 @@ _base_: qwen3_0.6B.yaml
 
 Global:
   global_batch_size: 1024
+  micro_batch_size: 1
 
 Engine:
   save_load:

@@ -224,7 +224,7 @@ def test_the_command_has_a_private_log_folder_and_the_users_text(plan):
     ("name", "billions"),
     [
         *(("ernie4_5_0.3B", 0.36), ("ernie4_5_21B_A3B", 21.8), ("deepseek_v3", 671)),
-        *(("qwen3_5_0.8B", 0.752), ("qwen3_5_35B_A3B", 34.7)),
+        *(("qwen3_30B_A3B", 30.5), ("qwen3_5_0.8B", 0.752), ("qwen3_5_35B_A3B", 34.7)),
     ],
 )
 def test_a_published_shape_has_its_size_and_fits_its_gpus(name, billions):
