@@ -14,12 +14,12 @@ from paddle import Tensor
 from fleetx.ops.embedding import embedding
 from fleetx.ops.gpu import to_device
 from fleetx.ops.runtime import native
+from fleetx.spec.recurrent import STRETCH
 
 Numbers = NDArray[np.int64]
 
 # One long trunk would occupy only a thread for each head, so the CPU's kernels get it in pieces.
 _PIECES, _LEAST_PIECE = 8, 256
-_STRETCH = 192  # tokens between the states that a recurrent kernel keeps for backward
 
 
 class Paths(NamedTuple):
@@ -73,7 +73,7 @@ class Tree:
         The slots number the stretches that others continue, and are -1 for the rest.
         """
         bounds = pairwise(self.starts.tolist())
-        firsts = np.concatenate([np.arange(start, stop, _STRETCH) for start, stop in bounds])
+        firsts = np.concatenate([np.arange(start, stop, STRETCH) for start, stop in bounds])
         parents = np.searchsorted(firsts, self.previous[firsts], side="right") - 1
         is_continued = np.isin(np.arange(len(firsts)), parents)
         slots = np.where(is_continued, is_continued.cumsum() - 1, -1)
