@@ -40,7 +40,8 @@ def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]
             "would classify by the token before that one"
         )
     if tokenizer:
-        yield from tokenizer.export_differences("hf", model.spec.family.model_type)
+        whole = spec.family.multimodal if model.towers else None
+        yield from tokenizer.export_differences("hf", (whole or spec.family).model_type)
 
 
 def model_differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:

@@ -107,12 +107,13 @@ def write(
         whole = Shard.whole(name, shape)
         shards += cut(whole, 0, _PIECE_VALUES) if name in TABLES else [whole]
     control = ControlPlane()
-    note = towers.note_files(towers.note_of(model.towers, None, control))
+    assets = tokenizer.files() if tokenizer else {}
+    assets |= towers.note_files(towers.note_of(model.towers, None, control))
     contents = Contents(
         weights=[(shard, partial(model.weights.read, shard)) for shard in shards],
         optimizer=[],
         state={"step": model.steps, "identity": {}},
         config=config.as_dict(),
-        assets=note | (tokenizer.files() if tokenizer else {}),
+        assets=assets,
     )
     write_checkpoint(folder, contents, control)

@@ -161,7 +161,7 @@ def _whole_class(text_class: str) -> str:
 
 def _image_positions(text: Json) -> Json:
     """M-RoPE's keys. They change nothing for text, whose three positions are equal."""
-    rope = next((text[key] for key in _ROPE if text.get(key)), {})
+    rope: Json = next((text[key] for key in _ROPE if text.get(key)), {})
     return {key: value for key, value in rope.items() if key.startswith("mrope_")}
 
 
@@ -213,7 +213,7 @@ def note_of(towers: Towers | None, checkpoint: Path | None, control: ControlPlan
 
     return Towers(
         location=(location := str(path.resolve())),
-        relative=checkpoint and os.path.relpath(location, checkpoint.resolve()),
+        relative=os.path.relpath(location, checkpoint.resolve()) if checkpoint else None,
         fingerprint=towers.fingerprint or control.on_first("the other towers", fingerprint),
     )
 
