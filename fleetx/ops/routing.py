@@ -5,8 +5,17 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
+from fleetx.ops.heads import sigmoid_gate
 from fleetx.ops.runtime import native
+from fleetx.ops.runtime.operand import tensor_of
 from fleetx.spec.block import MoeSpec
+
+
+def sigmoid(logits: Tensor) -> Tensor:
+    """On a CPU, Paddle's gives a tensor's last values other bits, so the batch would matter."""
+    if not native.serves(logits):
+        return F.sigmoid(logits)
+    return tensor_of(sigmoid_gate(paddle.ones_like(logits), logits))
 
 
 def choose(scores: Tensor, bias: Tensor | None, rule: MoeSpec) -> Tensor:
