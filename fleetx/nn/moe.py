@@ -5,7 +5,6 @@ Paddle's MoELayer needs a GPU, and takes its balance loss over a rank's micro-ba
 
 import numpy as np
 import paddle
-import paddle.nn.functional as F
 from paddle import Tensor, nn
 from paddle.pir import Value
 
@@ -94,7 +93,7 @@ class MoE(Layer):
         if self.shared_gate is None:
             return shared
         with amp.in_float32():
-            gates = F.sigmoid(self.shared_gate.logits(tokens))
+            gates = routing.sigmoid(self.shared_gate.logits(tokens))
         if native.serves(shared):  # Paddle is slow to sum the gradient of a broadcast
             return ops.combine(shared, np.arange(shared.shape[0])[:, None], gates)
         return shared * gates.astype(shared.dtype)

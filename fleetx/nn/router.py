@@ -97,7 +97,7 @@ class Router(Gate):
             logits = self.logits(tokens)
         else:
             logits = self.logits(self.norm(tokens.astype("float32"))) * tokens.shape[-1] ** -0.5
-        return (F.sigmoid if self.spec.is_sigmoid else F.softmax)(logits)
+        return (routing.sigmoid if self.spec.is_sigmoid else F.softmax)(logits)
 
     def _weights(self, scores: Tensor) -> Tensor:
         spec = self.spec

@@ -40,7 +40,7 @@ def save_rounded(model, weight_type, tables=True):
     """Rounds a model of transformers as fleetx is to, and writes it to the folder `rounded`."""
     kind = model.config.model_type
     for name, parameter in model.named_parameters():
-        is_table = name.endswith(("embed_tokens.weight", "wte.weight", "lm_head.weight"))
+        is_table = "embed_tokens" in name or name.endswith(("wte.weight", "lm_head.weight"))
         is_router = "router" in name or name.endswith(("gate.weight", "wpe.weight"))
         if parameter.ndim < 2 or is_router or "bias" in name or (is_table and not tables):
             continue

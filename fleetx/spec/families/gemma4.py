@@ -32,7 +32,7 @@ def _global_heads(config: Json, full: list[int] | None, layers: int) -> Json:
     """Published files have two keys for them, and transformers now writes `per_layer_config`."""
     if "per_layer_config" not in config:
         return {} if config.get("attention_k_eq_v") else {"num_global_key_value_heads": None}
-    by_block = config["per_layer_config"] or {}
+    by_block = config["per_layer_config"]
     if not isinstance(by_block, dict) or not all(isinstance(x, dict) for x in by_block.values()):
         raise InputError("per_layer_config should have an object for each of some blocks")
     usual = {key: config[key] for key in _GLOBAL}
