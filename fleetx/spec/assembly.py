@@ -109,12 +109,16 @@ def _attention(model: TransformerSpec, index: int, branch: Fields) -> Mixer:
         )
     if rope and index in model.nope_layers:  # the op also applies the gain
         rope = replace(rope, share=0, scaling=None) if rope.gain != 1 else None
+    # Where nothing divides the scores, norms of ones would start each softmax all but one-hot, and
+    # the blocks would magnify rounding errors a hundredfold in a step.
+    is_unscaled = model.use_qk_norm and model.attention_multiplier == 1
     source = model.key_sources.get(window)
     return AttentionSpec(
         window=window,
         rope=rope,
         qk_norm=model.norm if model.use_qk_norm else None,
         norms_across_heads=family.qk_norm_across_heads,
+        qk_norm_start=branch["head_size"] ** -0.25 if is_unscaled else None,
         has_sinks=family.sinks,
         is_gated=family.gates_attention,
         norms_values=family.norms_values,

@@ -19,6 +19,7 @@ class AttentionSpec(Mixer):
     rope: RopeSpec | None = None
     qk_norm: NormSpec | None = None
     norms_across_heads: bool = False  # one norm spans all queries, and one all keys
+    qk_norm_start: float | None = None  # the initial weights lie near this, and are not ones
     has_sinks: bool = False  # each head's softmax has one more, learnt score
     dropout: float = 0.0
     is_gated: bool = False  # the sigmoid of a further projection multiplies the heads' results
@@ -52,7 +53,8 @@ class AttentionSpec(Mixer):
             normed = {"q_norm": self.heads} | ({"k_norm": keys} if self.other_members else {})
             for key, heads in normed.items():
                 width = size * heads if self.norms_across_heads else size
-                tensors[key] = self.qk_norm.tensor(f"{module}.{key}", width)
+                norm, start = self.qk_norm.tensor(f"{module}.{key}", width), self.qk_norm_start
+                tensors[key] = replace(norm, mean=start, std=start * self.std) if start else norm
         if self.has_sinks:
             tensors["sinks"] = TensorSpec(f"{module}.sinks", (self.heads,), "vector", split_axis=0)
         out = self._linear(module, "out_proj", "attention", (self.inner_size, self.width), 0)

@@ -37,9 +37,9 @@ from tests.parallel.jobs import assert_same_run
 SHARING = [
     "Model={architecture: gemma4_text, num_layers: 7, num_kv_shared_layers: 3}",
     "Model={sliding_window: 5, full_attention_layers: [1, 3, 6], ffn_hidden_size: 24}",
-    "Model={num_key_value_heads: 2, head_dim: 4, attention_bias: true}",
-    "Model={num_global_key_value_heads: 1, global_head_dim: 8, attention_k_eq_v: true}",
-    f"Optimizer.epsilon={LEAST_EPSILON}",
+    "Model={num_key_value_heads: 2, head_dim: 8, attention_bias: true, initializer_range: 0.02}",
+    "Model={num_global_key_value_heads: 1, global_head_dim: 16, attention_k_eq_v: true}",
+    f"Optimizer={{epsilon: {LEAST_EPSILON}, lr: {{learning_rate: 1e-3}}}}",
 ]
 PARTS = ("full", "full_attn", "core_attn")
 TWO_STAGES = "Distributed.pp_degree=2"
@@ -87,9 +87,17 @@ def test_training_is_replayed_with_the_same_bits(replays, monkeypatch):
 
 def test_the_cache_and_its_plan_count_only_the_blocks_with_keys_of_their_own():
     shapes = [mixer.state_shape for mixer in mixers_of(Transformer(spec_of(), Layout()))]
-    assert shapes == [(2, 2, 4), (1, 2, 8)] * 2
+    assert shapes == [(2, 2, 8), (1, 2, 16)] * 2
     work = describe_workload(small_config(*SHARING), GPUS["A100"])
-    assert Stages.of(work, Candidates.of([work.configured])).cached_bytes == [4 * 4 * 16]
+    assert Stages.of(work, Candidates.of([work.configured])).cached_bytes == [4 * 4 * 32]
+
+
+def test_scores_that_nothing_divides_start_with_a_variance_near_one():
+    train(*SHARING, "Engine.max_steps=1", "Optimizer.lr.learning_rate=1e-9")
+    weights = tensors()
+    for block, size in [(0, 8), (1, 16)]:
+        q, k = (weights[f"gpt.decoder.layers.{block}.self_attn.{x}_norm.weight"] for x in "qk")
+        assert len(q) == size and np.square(q * k).sum() == pytest.approx(1, rel=0.1)
 
 
 class Scales(LinkedBlock):
@@ -199,10 +207,10 @@ def test_plan_counts_the_scores_of_one_block_of_queries_for_heads_of_512():
     assert more == pytest.approx(4 * one_block, rel=0.05)
 
 
-@pytest.mark.parametrize("virtual", [1, 2])
-def test_the_small_copy_of_verify_shares_and_has_room_for_its_chunks(virtual):
+@pytest.mark.parametrize(("virtual", "listed"), [(1, "[4, 6, 10]"), (2, "auto")])
+def test_the_small_copy_of_verify_shares_and_has_room_for_its_chunks(virtual, listed):
     blocks = "num_layers: 20, num_kv_shared_layers: 8, full_attention_layers: [5, 11, 19]"
-    layout = "Distributed={pp_degree: 3, pp_layers: auto}", "Global.global_batch_size=12"
+    layout = f"Distributed={{pp_degree: 3, pp_layers: {listed}}}", "Global.global_batch_size=12"
     keys = f"Model={{{blocks}, virtual_pp_degree: {virtual}}}"
     trial = Trial(small_config(*SHARING, keys, *layout, ranks=3), Path(), 1)
     Path("small.yaml").write_text(trial.small.as_yaml())

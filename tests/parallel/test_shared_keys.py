@@ -17,7 +17,7 @@ from tests.sharing import DPO, SFT, UNSHARED, write_rows
 pytestmark = pytest.mark.layouts
 
 MODES = MODES | {"pp": ["Distributed={pp_degree: 2, pp_layers: [1, 6]}"]}
-INPUTS = "Model={hidden_size_per_layer_input: 4, final_logit_softcapping: 5}"
+INPUTS = "Model={hidden_size_per_layer_input: 8, final_logit_softcapping: 5}"
 GEMMA = [
     *RUN,
     *SHARING,
