@@ -125,9 +125,8 @@ def with_base(config: Config, control: ControlPlane) -> tuple[Config, Pretrained
             return with_sizes_of(own.applied_to(config), spec, tokenizer, PRETRAINED), None, base
     model = open_named(config.model, control)
     config = with_pretrained(model.regularization.applied_to(config), model, PRETRAINED)
-    base = Base(
-        config.model.pretrained or "", lambda: model, None, config.output_folder / _CHECKPOINT
-    )
+    name, checkpoint = config.model.pretrained or "", config.output_folder / _CHECKPOINT
+    base = Base(name, lambda: model, None, checkpoint)
     return config, model, base.found_in(model, config, control)
 
 

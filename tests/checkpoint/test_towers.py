@@ -130,7 +130,11 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+def slow(*names):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("name", [*list(MODELS)[:-1], *slow("gemma4 with experts")])
 def test_a_model_comes_back_with_its_names_and_sees_images_as_before(name, logged):
     peer = MODELS[name]()
     assert_close(our_logits("hf", TEXT), their_logits(peer, TEXT))
@@ -295,9 +299,7 @@ def test_a_classifier_keeps_the_vision_tower_but_no_prediction_head():
     assert not HEAD.keys() & beside_the_text("whole").keys()
 
 
-@pytest.mark.parametrize(
-    "name", ["qwen3_5_moe", "gemma4", pytest.param("gemma4 with experts", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("name", ["qwen3_5_moe", *slow("gemma4", "gemma4 with experts")])
 def test_peft_loads_our_adapter_onto_either_class(name):
     peer = MODELS[name]()
     train(*RUN, "Engine.max_steps=1")

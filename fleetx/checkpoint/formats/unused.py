@@ -19,9 +19,8 @@ class Unused:
         self._patterns: dict[str, str] = {}  # each with what a message calls it
         self._met: set[str] = set()
         self._multimodal = whole = family.multimodal
-        self._towers = (
-            whole.towers if whole and whole.model_type == config.get("model_type") else {}
-        )
+        is_whole = whole and whole.model_type == config.get("model_type")
+        self._towers = whole.towers if whole and is_whole else {}
         if self._towers:
             self._patterns |= {rf"{module}\.": title for module, title in self._towers.items()}
             config = config.get("text_config") or {}
