@@ -1,18 +1,38 @@
-"""Published weights: greedy decoding, and LAMBADA. Loading is not timed."""
+"""Greedy decoding, and LAMBADA. Loading is not timed."""
 
+import atexit
+import shutil
+import tempfile
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from benchmarks.training import SIZES
 from benchmarks.turns import end_turn
 from fleetx.data.evaluation_sets import Passage, lambada_passages
 from fleetx.data.tokenizers.loading import GPT2, load_tokenizer
 
-MODELS = {"124M": GPT2, "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
+_PUBLISHED = {"124M": GPT2, "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
 NEW_TOKENS = 64
 EXAMPLES = 500
 _EXAMPLES_PER_BATCH = 16  # as in gpt_eval_lambada
 _SUBJECTS = ["ship", "train", "doctor", "teacher", "army", "king", "letter", "storm"]
+
+
+def weights_of(size: str) -> str:
+    """The published ones, or else a folder with random ones and GPT-2's tokenizer."""
+    if size in _PUBLISHED:
+        return _PUBLISHED[size]
+    import torch
+
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
+    torch.manual_seed(0)
+    model, tokenizer = SIZES[size].torch_model().model, load_tokenizer(GPT2)
+    model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.end_of_text
+    model.save_pretrained(folder)
+    for name, content in tokenizer.files().items():
+        Path(folder, name).write_bytes(content)
+    return folder
 
 
 def _prompts(batch: int) -> list[str]:

@@ -140,7 +140,7 @@ def _qlora() -> Race:
 
 
 def _decoding(size: str, batch: int) -> Race:
-    work = {"pretrained": inference.MODELS[size], "batch": batch}
+    work = {"pretrained": inference.weights_of(size), "batch": batch}
     own = _own(inference.decode_fleetx, **work)
     peer = _peer("transformers", inference.decode_transformers, **work)
     cost = 4 * training.SIZES[size].spec().parameter_count() / batch
@@ -210,6 +210,7 @@ RACES: dict[str, Callable[[], Race]] = {
     "bf16-lora-step": partial(_training, "SmolLM2-135M", 4, 256, bfloat16=True, lora_rank=16),
     "gemma-step": partial(_training, "Gemma 3 270M", 2, 256),
     "deepseek-step": partial(_training, "DeepSeek-V3 150M", 4, 256),
+    "hybrid-step": partial(_training, "Qwen3.5 150M", 1, 2048),
     "mixture": partial(_training, "moe", 8, 256),
     "mixture-64": partial(_training, "moe with 64 experts", 8, 256),
     "mixture-dense": _moe_against_dense,
@@ -227,6 +228,8 @@ RACES: dict[str, Callable[[], Race]] = {
     "decode-8": partial(_decoding, "124M", 8),
     "llama-decode-1": partial(_decoding, "SmolLM2-135M", 1),
     "llama-decode-8": partial(_decoding, "SmolLM2-135M", 8),
+    "hybrid-decode": partial(_decoding, "Qwen3.5 150M", 1),
+    "hybrid-decode-8": partial(_decoding, "Qwen3.5 150M", 8),
     "int8-1": partial(_quantized, "int8", "SmolLM2-135M", 1, 8, 64),
     "int8-8": partial(_quantized, "int8", "SmolLM2-135M", 8, 8, 64),
     "int8-prompt": partial(_quantized, "int8", "SmolLM2-135M", 1, 512, 0),

@@ -72,6 +72,10 @@ _DEEPSEEK = {"architecture": "deepseek_v3", "q_lora_rank": 384, "kv_lora_rank": 
 _DEEPSEEK |= {"qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 64}
 _DEEPSEEK |= {"ffn_hidden_size": 352, "mlp_only_layers": [0], "dense_ffn_hidden_size": 2048}
 _DEEPSEEK |= {"moe_configs": {"num_experts": 16, "top_k": 4, "n_group": 4, "topk_group": 2}}
+# Three blocks in four have linear attention, and the heads are those of the published models.
+_HYBRID = {"architecture": "qwen3_5_text", "num_key_value_heads": 2, "head_dim": 256}
+_HYBRID |= {"linear_num_key_heads": 12, "linear_num_value_heads": 12, "ffn_hidden_size": 1792}
+_HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "tie_word_embeddings": True}
 SIZES = {
     "124M": Size(50257, 1024, 768, 12, 12, 1),
     "small": Size(257, 64, 128, 4, 4, 50),
@@ -79,6 +83,7 @@ SIZES = {
     "SmolLM2-135M": Size(49152, 8192, 576, 30, 9, 1, _SMOLLM2),
     "Gemma 3 270M": Size(262144, 32768, 640, 18, 4, 1, _GEMMA),
     "DeepSeek-V3 150M": Size(32000, 4096, 768, 7, 12, 1, _DEEPSEEK),
+    "Qwen3.5 150M": Size(50257, 4096, 768, 12, 6, 1, _HYBRID),
     "moe": Size(8192, 256, 512, 4, 8, 2, _MOE),
     "moe with 64 experts": Size(8192, 256, 512, 4, 8, 2, _FINE_MOE),
     "its dense twin": Size(
