@@ -148,7 +148,7 @@ DIFFERENT = {
 RUNNABLE = [name for name in ALL if name not in REFUSED | DIFFERENT]
 _WIDTHS = ("hidden_size", "intermediate_size", "moe_intermediate_size", "q_lora_rank")
 _WIDTHS += ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
-_WIDTHS += ("linear_key_head_dim", "linear_value_head_dim")
+_WIDTHS += ("linear_key_head_dim", "linear_value_head_dim", "shared_expert_intermediate_size")
 
 
 def save(name, wide=False, **more):

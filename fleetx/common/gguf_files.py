@@ -13,7 +13,8 @@ from fleetx.common.hub import file_names, find_files, lacks_file, without_choice
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _OF_OTHER_FORMATS = ("tokenizer.json", "tokenizer_config.json", "adapter_config.json")
 _OTHER_WEIGHTS = (".safetensors", ".pdparams")
-_NO_MODELS = re.compile("mmproj|imatrix", re.IGNORECASE)  # a vision tower, and statistics
+# A vision tower, statistics, and a multi-token prediction head.
+_NO_MODELS = re.compile("mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)
 
 
 def find_gguf(location: str) -> list[Path]:

@@ -142,6 +142,13 @@ def test_a_files_usual_type_decides_how_it_is_held(usual, weight_type, of_the_fi
     np.testing.assert_array_equal(whole(model, names[1]), expected)
 
 
+def test_a_matrix_that_was_spared_from_quantization_keeps_8_bits():
+    written(wide=True)
+    rewrite("mixed.gguf", types=lambda name: TensorType.F16 if name == DOWN else TensorType.Q4_0)
+    weights, names = opened("mixed.gguf").weights, [f"{BLOCKS}.{n}.linear2.weight" for n in (0, 1)]
+    assert [packed_type(weights, x, "int4", False) for x in names] == ["int4", "int8"]
+
+
 @pytest.mark.parametrize("make", [kinds.byte_level, kinds.sentencepiece_like])
 def test_the_tokenizer_and_its_template_come_back(make):
     kinds.model_with(make(), settings={"chat_template": kinds.TEMPLATE}, vocab_size=420)
@@ -211,7 +218,7 @@ def joined(arrays):
 
 @pytest.mark.parametrize(("name", "count"), [("qwen3_5_moe", 6), ("qwen2", 8)])
 def test_layers_that_are_joined_in_one_tensor_are_read_apart(name, count):
-    written(name, wide=True, shared_expert_intermediate_size=32)
+    written(name, wide=True)
     for target, change in (("apart.gguf", dict), ("joined.gguf", joined)):
         rewrite(target, types=lambda name: TensorType.Q8_0, change=change)
     fewer = (len(read_header(Path(x)).tensors) for x in ("apart.gguf", "joined.gguf"))
@@ -300,7 +307,7 @@ def test_a_split_file_needs_all_its_parts(llama):
 
 def test_one_file_of_a_repository_is_chosen_and_only_that_is_downloaded(llama):
     Path("repository/Q8_0").mkdir(parents=True)
-    for name in ("m-Q6_K.gguf", "m-Q6_K_L.gguf", "mmproj-Q6_K.gguf"):
+    for name in ("m-Q6_K.gguf", "m-Q6_K_L.gguf", "mmproj-Q6_K.gguf", "mtp-m-Q6_K.gguf"):
         Path("repository", name).write_bytes(llama)
     rewrite("repository/Q8_0/m-Q8_0.gguf", split_max_tensors=12)
     Path("repository/config.json").write_text('{"model_type": "llama"}')

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers, processors, trainers
 
 import fleetx
 from fleetx import InputError
@@ -20,7 +20,7 @@ from fleetx.data.readers.formats import GUESSED
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.gguf_vocabulary import RULES
 from fleetx.data.tokenizers.loading import load_tokenizer
-from fleetx.data.tokenizers.pipelines import QWEN2_WORDS, split_then_bytes
+from fleetx.data.tokenizers.pipelines import PROBE, QWEN2_WORDS, split_then_bytes
 from fleetx.inference.completions import Completer
 from fleetx.inference.draws import reference_draws
 from tests import tokenizer_kinds as kinds
@@ -95,6 +95,19 @@ def changed(backend, **parts):
 def with_stripping_token():
     (backend := kinds.byte_level()).add_special_tokens([AddedToken("<|sep|>", rstrip=True)])
     return backend
+
+
+@pytest.mark.parametrize("rule", ["qwen2", "qwen35"])
+def test_an_export_differs_where_autotokenizer_would_split_by_qwen3_5s_rules(rule):
+    backend = kinds.byte_level(RULES[rule].splitter)
+    backend.train_from_iterator([PROBE], trainers.BpeTrainer(show_progress=False))
+    backend.add_special_tokens(["<|endoftext|>"])
+    kinds.save(backend)
+    transformers.AutoConfig.for_model("qwen3_5_moe_text").save_pretrained("hf")
+    ours, theirs = load_tokenizer("hf"), transformers.AutoTokenizer.from_pretrained("./hf")
+    is_same = theirs(PROBE).input_ids == ours.encode([PROBE])[0].tolist()
+    assert is_same == (rule == "qwen35")
+    assert is_same != any(ours.export_differences("hf", "qwen3_5_moe_text"))
 
 
 TWO_STARTS = processors.TemplateProcessing("<s> <s> $A", special_tokens=[("<s>", 1)])

@@ -99,7 +99,7 @@ def changes_for(spec: TransformerSpec, theirs: LlamaCpp) -> dict[str, Change]:
 
 def _by_tensor(layers: dict[str, Change]) -> dict[str, Change]:
     """Of the attention layers that do change."""
-    changes = {}
+    changes: dict[str, Change] = {}
     for layer, (order, gains, *_) in layers.items():
         if gains is not None and np.allclose(gains, 1, rtol=1e-7, atol=0):
             gains = None

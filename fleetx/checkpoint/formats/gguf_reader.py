@@ -31,7 +31,7 @@ from fleetx.checkpoint.formats.gguf_tensors import (
 from fleetx.checkpoint.formats.unused import PREDICTION_WEIGHTS
 from fleetx.checkpoint.source import TABLES, Computed, Pretrained, Quantized
 from fleetx.common.gguf_header import read_header
-from fleetx.common.quantized import row_bytes
+from fleetx.common.quantized import BLOCK, row_bytes
 from fleetx.data.tokenizers.gguf_vocabulary import has_vocabulary
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.families.llama_cpp import LlamaCpp
@@ -140,7 +140,9 @@ def _quantized(
         usual = None
     for name, stored in by_tensor.items():
         kinds = {tensor.kind for _, tensor in stored}
-        if kinds <= FLOATS.keys():
+        # Floats among quantized matrices were spared on purpose, if their rows could be blocks.
+        fits = all(x.shape[-1] % BLOCK == 0 and x.change.keeps_blocks for _, x in stored)
+        if kinds <= FLOATS.keys() and (usual is None or not fits):
             continue
         is_sensitive = usual is not None and max(map(_bits, kinds)) > _bits(usual)
         blocks = partial(_blocks, stored) if all(x.has_our_blocks for _, x in stored) else None

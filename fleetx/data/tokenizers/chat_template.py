@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import date, datetime, time
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import product
 from os.path import commonprefix
 from typing import Any, NamedTuple
@@ -251,9 +251,10 @@ class ChatTemplate:
         if not dialect.reasoning_fields:
             return shown
         for answer, tools in ((_ANSWER, {}), (_MARKED_CALL, _TOOLS)):
-            before = partial(self._before, dialect=dialect, **tools, **THINKING_SWITCHES[0])
-            opening, _, rest = before(answer | {REASONING[0]: _WORD}).partition(_WORD)
-            closing = rest.removesuffix(before(answer)).lstrip()
+            forms, switch = (answer, answer | {REASONING[0]: _WORD}), THINKING_SWITCHES[0]
+            bare, thought = (self._before(x, dialect, **tools, **switch) for x in forms)
+            opening, _, rest = thought.partition(_WORD)
+            closing = rest.removesuffix(bare).lstrip()
             if END_THINK not in closing and all(map(self._specials.search, (opening, closing))):
                 return shown | {opening: THINK, closing: END_THINK}
         return shown

@@ -13,7 +13,7 @@ from fleetx.data.tokenizers.pipelines import (
     GPT2_SPLITTER,
     QWEN2_SPLITTER,
     QWEN2_WORDS,
-    QWEN35_WORDS,
+    QWEN35_SPLITTER,
     split_then_bytes,
 )
 from fleetx.data.tokenizers.sentencepiece_model import SPACE, merges_by_score, piece_decoder
@@ -50,7 +50,7 @@ RULES = {
     "llama-bpe": _Rule(_LLAMA3_SPLITTER, ignores_merges=True),
     "dbrx": _Rule(_LLAMA3_SPLITTER),
     "qwen2": _Rule(QWEN2_SPLITTER),
-    "qwen35": _Rule(split_then_bytes(QWEN35_WORDS)),
+    "qwen35": _Rule(QWEN35_SPLITTER),
     "tekken": _Rule(split_then_bytes(_TEKKEN_WORDS), ignores_merges=True, splits_at_marks=True),
     "gpt-4o": _Rule(split_then_bytes(_O200K_WORDS), splits_at_marks=True),
     "deepseek-v3": _Rule(_DEEPSEEK_SPLITTER),

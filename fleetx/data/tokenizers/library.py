@@ -14,6 +14,7 @@ from fleetx.data.tokenizers.base import Ids, Tokenizer
 from fleetx.data.tokenizers.pipelines import (
     GPT2_SPLITTER,
     QWEN2_SPLITTER,
+    QWEN35_SPLITTER,
     is_byte_level,
     splits_like,
 )
@@ -174,6 +175,8 @@ class LibraryTokenizer(Tokenizer):
         """In these cases the library's class takes only the vocabulary from the files."""
         if library == "hf" and model_type == "qwen2":
             loader, rules, splitter = "transformers 5's AutoTokenizer", "Qwen", QWEN2_SPLITTER
+        elif library == "hf" and model_type in ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"):
+            loader, rules, splitter = "transformers 5's AutoTokenizer", "Qwen3.5", QWEN35_SPLITTER
         elif library == "paddlenlp" and model_type == "gpt2":
             loader, rules, splitter = "PaddleNLP", "GPT-2", GPT2_SPLITTER
         elif library == "paddlenlp" and model_type != "llama":

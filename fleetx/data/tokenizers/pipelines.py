@@ -28,7 +28,7 @@ def split_then_bytes(words: str, adds_space: bool = False) -> pre_tokenizers.Pre
 
 
 GPT2_SPLITTER = pre_tokenizers.ByteLevel(add_prefix_space=False)
-QWEN2_SPLITTER = split_then_bytes(QWEN2_WORDS)
+QWEN2_SPLITTER, QWEN35_SPLITTER = map(split_then_bytes, (QWEN2_WORDS, QWEN35_WORDS))
 
 
 def is_byte_level(definition: Mapping[str, Any]) -> bool:
