@@ -120,6 +120,13 @@ class Context:
     def recur(self, mixer: RecurrentMixer, x: Any) -> Any:
         return mixer.mix_segments(x, self._tree)
 
+    def narrow_to(self, places: np.ndarray) -> bool:
+        """Whether the rest of this pass may take only these tokens, each as a row of its own.
+
+        It is asked before mixers that add nothing to the state, and only a cache can agree.
+        """
+        return False
+
 
 WHOLE_ROWS = Context()
 # That of the running block, for layers that are not given it.

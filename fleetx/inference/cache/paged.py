@@ -98,6 +98,15 @@ class PagedCache(Cache):
             self._states[name] = [native.empty(slots, *shape) for shape in mixer.state_shapes]
         return mixer.mix_stored(x, self._states[name], self._carry)
 
+    def narrow_to(self, places: Numbers) -> bool:
+        table, _, starts = self._pages
+        assert starts is not None
+        self._positions = self._positions[0, places, None]
+        self._lasts = self._lasts[0, places, None]
+        rows = starts.searchsorted(places, "right") - 1
+        self._pages = ops.Pages(table[rows], self._positions[:, 0] + 1)
+        return True
+
     def most_bytes(self, searches: Sequence[Search]) -> int:
         tokens, states = sum(map(self._most_slots, searches)), sum(x.width for x in searches)
         of_token, of_state = self._stores.values(), chain(*self._states.values())
