@@ -33,6 +33,7 @@ from tests.rl import GRPO, prepare_prompts
 
 LORA = ["Model.lora={rank: 3, alpha: 5}", "Engine.max_steps=2"]
 INT4 = "Model.lora.base_type=int4"
+UNROUNDED = ".gate.weight", "expert_gate.weight", "wpe.weight"
 TEXT = ["Model.pretrained=hf", *LORA]
 
 
@@ -41,7 +42,7 @@ def save_rounded(model, weight_type, tables=True):
     kind = model.config.model_type
     for name, parameter in model.named_parameters():
         is_table = "embed_tokens" in name or name.endswith(("wte.weight", "lm_head.weight"))
-        is_router = "router" in name or name.endswith(("gate.weight", "wpe.weight"))
+        is_router = "router" in name or name.endswith(UNROUNDED)
         if parameter.ndim < 2 or is_router or "bias" in name or (is_table and not tables):
             continue
         inputs_first = not is_table and (
