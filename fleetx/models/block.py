@@ -82,6 +82,7 @@ class Block(LinkedBlock):
         if isinstance(attention := block.mixer, AttentionSpec):
             if attention.source is not None:
                 self.reads["keys_and_values"] = f"the keys and values of block {attention.source}"
+                self.adds_to_cache = False
             self.writes = f"the keys and values of block {index}" if attention.is_source else None
 
     def forward(

@@ -25,6 +25,7 @@ class LinkedBlock(Layer):
         super().__init__()
         self.reads: dict[str, str] = {}  # for keyword arguments of `forward`, the tensors' names
         self.writes: str | None = None  # the name of a tensor that it returns after the states
+        self.adds_to_cache = True  # else a prefill needs it only for the tokens that give logits
 
 
 class Blocks(Layer):
@@ -70,6 +71,7 @@ class Blocks(Layer):
             chunk: {name: block for block in blocks for name in _links(block)[0].values()}
             for chunk, blocks in self.chunks.items()
         }
+        self._tails = {chunk: _tail_of(blocks) for chunk, blocks in self.chunks.items()}
         randomness.seed_paddle(seed, count)
         mark_sequence_parallel(self, layout)
 
@@ -103,9 +105,12 @@ class Blocks(Layer):
         beside: Named | None = None,
     ) -> Tensor:
         token, blocks = block_context.set(context), self.chunks[chunk]
-        named = dict(beside or {})
+        named, is_narrowed = dict(beside or {}), False
         try:
             for block in blocks:
+                if places is not None and block is self._tails[chunk] and context.narrow_to(places):
+                    named = {name: _each_a_row(own, places) for name, own in named.items()}
+                    x, places, is_narrowed = _each_a_row(x, places), None, True
                 reads, writes = _links(block)
                 taken = [self._take(named, name, chunk, block) for name in reads.values()]
                 call = partial(_call, block, context, places if block is blocks[-1] else None)
@@ -114,7 +119,7 @@ class Blocks(Layer):
                     x, named[writes] = x
         finally:
             block_context.reset(token)
-        return x
+        return x.reshape([1, -1, x.shape[2]]) if is_narrowed else x
 
     def _take(self, named: dict[str, Tensor], name: str, chunk: int, block: nn.Layer) -> Tensor:
         """A tensor's last reader frees it. The others fork it, so that a kernel adds gradients."""
@@ -131,6 +136,21 @@ class Blocks(Layer):
         if self.layout.world.size > 1 or self.layout.recompute or not all_replayable(self):
             return None
         return ops.TrainingReplay(self._run, self.parameters())
+
+
+def _tail_of(blocks: list[nn.Layer]) -> nn.Layer | None:
+    """The block from which on none adds to a cache."""
+    tail = None
+    for block in reversed(blocks):
+        if not isinstance(block, LinkedBlock) or block.adds_to_cache:
+            break
+        tail = block
+    return tail
+
+
+def _each_a_row(x: Tensor, places: np.ndarray) -> Tensor:
+    """From [1, tokens, ...] to [places, 1, ...]."""
+    return x[0].gather(ops.to_device(places)).unsqueeze(1)
 
 
 def _links(block: nn.Layer) -> tuple[dict[str, str], str | None]:

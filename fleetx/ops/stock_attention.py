@@ -92,7 +92,8 @@ class _Blocks:
             first = max(start + 1 - self.window, 0) if self.window else 0
             yield slice(start, stop), slice(first, stop)
 
-    def attend(self, queries: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+    def attend(self, parts: list[Tensor], sinks: Tensor | None) -> Tensor:
+        queries, key, value = parts
         rows, columns = queries.shape[3], key.shape[2]
         never, past = paddle.full([rows, columns], float("-inf"), key.dtype), columns - rows
         unseen = never.triu(past + 1)
@@ -109,7 +110,7 @@ class _Blockwise(paddle.autograd.PyLayer):
     ) -> Tensor:
         ctx.blocks, inputs = blocks, [queries, key, value, sinks]
         keep(ctx, inputs, *inputs)
-        results = [blocks.attend(*_parts(queries, key, value, *x), sinks) for x in blocks]
+        results = [blocks.attend(_parts(queries, key, value, *x), sinks) for x in blocks]
         return paddle.concat(results, 1)
 
     @staticmethod
@@ -124,7 +125,7 @@ class _Blockwise(paddle.autograd.PyLayer):
             for part in parts:
                 part.stop_gradient = False
             with paddle.enable_grad():
-                out = ctx.blocks.attend(*parts[:3], None if sinks is None else parts[3])
+                out = ctx.blocks.attend(parts[:3], None if sinks is None else parts[3])
             terms = paddle.grad([out], parts, [d_out[:, rows].contiguous()])
             d_queries.append(terms[0])
             d_key[:, :, columns] += terms[1].astype("float32")

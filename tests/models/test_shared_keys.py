@@ -19,6 +19,9 @@ from fleetx.cli.plan import describe_workload
 from fleetx.config.parallel import Degrees
 from fleetx.config.transformer import transformer_spec
 from fleetx.distributed.mesh import Layout
+from fleetx.inference.cache import paged
+from fleetx.inference.engine import InferenceEngine
+from fleetx.models.block import Block
 from fleetx.models.transformer import Transformer
 from fleetx.nn.blocks import LinkedBlock
 from fleetx.nn.context import mixers_of
@@ -30,8 +33,18 @@ from fleetx.planner.stages import Stages
 from fleetx.spec import pipeline
 from fleetx.verification.comparison import record
 from fleetx.verification.trial import LEAST_EPSILON, Trial
-from tests.helpers import SMALL, assert_same_bits, column, small_config, tensors, train
+from tests.families import peer_of
+from tests.helpers import (
+    SMALL,
+    assert_same_bits,
+    column,
+    small_config,
+    tensors,
+    train,
+    trained_config,
+)
 from tests.parallel.jobs import assert_same_run
+from tests.peers import their_logits
 
 # Blocks 4 and 5 reuse those of block 2, and block 6 those of block 3, in which K = V.
 SHARING = [
@@ -90,6 +103,29 @@ def test_the_cache_and_its_plan_count_only_the_blocks_with_keys_of_their_own():
     assert shapes == [(2, 2, 8), (1, 2, 16)] * 2
     work = describe_workload(small_config(*SHARING), GPUS["A100"])
     assert Stages.of(work, Candidates.of([work.configured])).cached_bytes == [4 * 4 * 32]
+
+
+@pytest.mark.usefixtures("both_paths")
+def test_a_prefill_takes_only_the_last_tokens_through_the_blocks_that_reuse(monkeypatch):
+    peer, prompts = peer_of("gemma4_text"), [list(b"To be, or not"), list(b"a"), list(b"That is")]
+    config = trained_config("hf", "Model.tokenizer=bytes")
+    decoder, tokens, forward = InferenceEngine(config, Layout()).decoder, set(), Block.forward
+
+    def watched(block, x, *others, **named):
+        tokens.add((block.adds_to_cache, x.shape[1]))
+        return forward(block, x, *others, **named)
+
+    monkeypatch.setattr(Block, "forward", watched)
+    monkeypatch.setattr(paged, "_PASS_TOKENS", 7)  # no prompt ends in the first pass
+    decoder.start(prompts, joins=False)
+    assert tokens == {(True, 7), (False, 1)}
+    for more in ([], [33]):
+        if more:
+            decoder.advance([0, 1, 2], more * 3)
+        expected = np.array([their_logits(peer, prompt + more)[-1] for prompt in prompts])
+        np.testing.assert_allclose(
+            found := decoder.logits(), expected[:, : found.shape[1]], atol=1e-4
+        )
 
 
 def test_scores_that_nothing_divides_start_with_a_variance_near_one():

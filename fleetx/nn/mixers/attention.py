@@ -105,7 +105,7 @@ class SelfAttention(Layer):
             recomputed(attend, *inputs) if self.recompute == "full_attn" else attend(*inputs)
         )
         result = BiasPending(y, self.out_proj.bias)
-        return (result, *shared) if shared else result
+        return (result, shared[0]) if shared else result
 
     def _attend(
         self, context: Context, x: Tensor | Operand, keys_and_values: Tensor | None = None
