@@ -91,10 +91,10 @@ def _stage_memory(stage: Stages) -> Memory:
     blocks = passes_in_flight(stage) * stage.total(kept)
     # Backward takes a recomputed block whole, and about half as much again for gradients.
     extra = whole / 2
-    if not work.device.is_gpu:  # its MLP has the gradients of the gate, `up` and their product
-        extra = np.maximum(extra, 1.5 * work.activations.mlp * work.tokens(layouts) / layouts.mp)
-    else:
+    if work.device.is_gpu:
         extra = extra + _passing(work, layouts)
+    else:
+        extra = np.maximum(extra, _inner_gradients(work) * work.tokens(layouts) / layouts.mp)
     head = _head_activations(stage) + _unshared_states(stage)
     activations = blocks + np.maximum(head, stage.largest(whole + extra - kept))
 
@@ -110,6 +110,16 @@ def _stage_memory(stage: Stages) -> Memory:
     other = _buffers(stage) + _HOLES * (weights + gradients + optimizer + activations)
     other += _GPU_RUNTIME if work.device.is_gpu else CPU_RUNTIME
     return Memory(weights, gradients, optimizer, activations, other)
+
+
+def _inner_gradients(work: Workload) -> PerKind:
+    """On a CPU, the most bytes that backward adds for a token within a branch.
+
+    An MLP has the gradients of the gate, `up` and their product. A mixer has float32 ones of all
+    that it kept, but by then the MLP's values are gone.
+    """
+    kept = work.activations
+    return np.maximum(1.5 * kept.mlp, 4 / work.activation_bytes * kept.attention - kept.mlp)
 
 
 def _passing(work: Workload, layouts: Candidates) -> PerKind:

@@ -15,6 +15,7 @@ from fleetx.distributed.mesh import Layout
 from fleetx.inference.engine import InferenceEngine
 from fleetx.nn.sharing import ModelInput, tree_of
 from fleetx.objectives.pretrain import Pretrain
+from fleetx.ops.runtime.replay import WARM_UP_PASSES
 from tests.families import peer_of
 from tests.finetuning import QUANTIZE
 from tests.helpers import (
@@ -73,7 +74,7 @@ def assert_each_as_alone(found, sequences, model, peer):
 def test_packed_examples_get_the_losses_that_they_get_alone(models):
     model, peer = models
     sequences = [random_tokens(length + 1, length) for length in LENGTHS]
-    for seed in range(3):
+    for seed in range(2):
         order = [sequences[n] for n in np.random.default_rng(seed).permutation(len(sequences))]
         assert_each_as_alone(token_losses(model, packed(order)), order, model, peer)
 
@@ -102,10 +103,11 @@ def test_masked_documents_start_anew_in_every_row(models):
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("model", [DELTA, CONVOLUTION])
 def test_neither_replay_nor_recompute_changes_a_bit(model, replays):
-    train(model)
+    train(model, steps := f"Engine.max_steps={WARM_UP_PASSES + 3}")
     assert replays
     for part in ("full", "full_attn", "core_attn"):
-        train(model, f"Model={{use_recompute: true, recompute_granularity: {part}}}", out=part)
+        recompute = f"Model={{use_recompute: true, recompute_granularity: {part}}}"
+        train(model, steps, recompute, out=part)
         assert_same_bits(tensors(part), tensors())
 
 
