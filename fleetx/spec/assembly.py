@@ -20,11 +20,17 @@ Fields = dict[str, Any]
 
 def block_of(model: TransformerSpec, index: int) -> BlockSpec:
     family, branch = model.family, _branch_fields(model)
-    branches = _mixer(model, index, branch), _feed_forward(model, index, branch)
     size = model.hidden_size_per_layer_input
     third = LayerInputSpec(size=size, activation=model.activation, **branch) if size else None
-    norms = model.norm, family.pre_norms, family.post_norms
-    return BlockSpec(*branches, *norms, layer_input=third, has_scalar=family.layer_scalars)
+    return BlockSpec(
+        _mixer(model, index, branch),
+        _feed_forward(model, index, branch),
+        model.norm,
+        family.pre_norms,
+        family.post_norms,
+        layer_input=third,
+        has_scalar=family.layer_scalars,
+    )
 
 
 def rope_of(model: TransformerSpec, is_local: bool) -> RopeSpec | None:

@@ -179,13 +179,7 @@ def test_a_setting_that_we_lack_is_refused_by_name(changes, message):
         read_spec("config.json", {"model_type": "gemma4_text"} | published("E4B") | changes)
 
 
-@pytest.mark.parametrize(
-    ("keys", "message"),
-    [
-        ("full_attention_layers: [0]", "the last block has no window, so the list must have 1"),
-        ("full_attention_layers: []", "the last block has no window"),
-    ],
-)
-def test_keys_that_transformers_would_read_otherwise_are_refused(keys, message):
-    with pytest.raises(InputError, match=message):
-        small_config(f"Model={{architecture: gemma4_text, {keys}}}")
+@pytest.mark.parametrize("listed", [[0], []])
+def test_a_window_in_the_last_block_is_refused_since_transformers_would_drop_it(listed):
+    with pytest.raises(InputError, match="the last block has no window, so the list must have 1"):
+        small_config(f"Model={{architecture: gemma4_text, full_attention_layers: {listed}}}")

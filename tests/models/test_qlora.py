@@ -1,5 +1,6 @@
 """LoRA on a base in 8 or 4 bits, against LoRA on a float32 copy of the rounded base."""
 
+import re
 import shutil
 
 import numpy as np
@@ -33,7 +34,8 @@ from tests.rl import GRPO, prepare_prompts
 
 LORA = ["Model.lora={rank: 3, alpha: 5}", "Engine.max_steps=2"]
 INT4 = "Model.lora.base_type=int4"
-UNROUNDED = ".gate.weight", "expert_gate.weight", "wpe.weight"
+# Routers and other gates, the filters of convolutions, and learnt positions.
+UNROUNDED = r"router|(\.|expert_)gate\.weight|in_proj_(a|b|ba)\.|conv(1d)?\.weight|wpe|bias"
 TEXT = ["Model.pretrained=hf", *LORA]
 
 
@@ -42,8 +44,7 @@ def save_rounded(model, weight_type, tables=True):
     kind = model.config.model_type
     for name, parameter in model.named_parameters():
         is_table = "embed_tokens" in name or name.endswith(("wte.weight", "lm_head.weight"))
-        is_router = "router" in name or name.endswith(UNROUNDED)
-        if parameter.ndim < 2 or is_router or "bias" in name or (is_table and not tables):
+        if parameter.ndim < 2 or re.search(UNROUNDED, name) or (is_table and not tables):
             continue
         inputs_first = not is_table and (
             kind == "gpt2" or (kind == "gpt_oss" and "experts" in name)
