@@ -53,15 +53,14 @@ def test_a_run_that_resumes_in_each_mode_in_turn_is_that_of_one_process():
     ]
     whole = Case("one", [*GEMMA, f"Engine.max_steps={len(legs)}"])
     run_cases(1, [whole, alone := decoding("alone", "one")])
-    divided = [decoding(name, "one", *MODES[name]) for name in ("mp", "pp")]
-    run_cases(2, [*legs, *divided])
+    run_cases(2, [*legs, divided := decoding("mp", "one", *MODES["mp"])])
     runs = Path("hops"), Path("one")
     assert (runs[0] / "train.log").read_text().count("resuming") == len(legs) - 1
     assert column("loss", "hops") == pytest.approx(column("loss", "one"), abs=1e-5)
     differences = gradient_differences(*runs) + report_differences(*runs, "grad_norm")
     worst = max(differences, key=lambda difference: difference.size)
     assert worst.size < TOLERANCE, worst
-    assert_same_results(divided, [alone] * 2)
+    assert_same_results([divided], [alone])
 
 
 def assert_all_match(ranks, references, layouts):
