@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from fleetx.inference import decoder
 from fleetx.inference.draws import log_softmax
 from fleetx.spec import transformer
 from fleetx.spec.rope import RopeSpec
-from tests.helpers import our_logits, small_config, train
+from tests.families import peer_of
+from tests.helpers import TEXT, our_logits, small_config, train, trained_config
+from tests.peers import their_logits
 
 MODEL = "Model={architecture: llama, num_layers: 3, initializer_range: 0.4}"
 PROMPTS = ["a", "To be, ", "", "or", "not"]
@@ -19,6 +22,7 @@ SEARCHES = [
     "Generation={batch_size: 2, max_dec_len: 8, stop: [a, e, i, o, u, n, r, s, t, A, E, I, O, U]}",
     "Generation={batch_size: 2, max_dec_len: 6, num_beams: 3, num_return_sequences: 2}",
 ]
+TRAINED = partial(our_logits, "out")
 MIXERS = [
     {"heads": 4, "key_value_heads": 2, "head_size": 6, "window": 3, "rope": RopeSpec(6, 100.0)},
     {"heads": 3, "key_value_heads": 3, "head_size": 10, "window": None, "rope": None},
@@ -26,10 +30,10 @@ MIXERS = [
 ]
 
 
-def assert_scores_of_whole_sequences(completions):
+def assert_scores_of_whole_sequences(completions, logits_of=TRAINED):
     for found in completions:
         prompt = [*found.prompt.encode()] or [256]
-        logits = our_logits("out", [*prompt, *found.token_ids[:-1]])[len(prompt) - 1 :]
+        logits = np.asarray(logits_of([*prompt, *found.token_ids[:-1]]))[len(prompt) - 1 :]
         scores = [log_softmax(row)[x] for row, x in zip(logits, found.token_ids, strict=True)]
         assert found.score == pytest.approx(np.mean(scores), rel=1e-5)
 
@@ -62,3 +66,18 @@ def test_an_export_that_lists_no_states_has_layers_that_are_alike():
     sizes = {"layers": 3, "heads": heads, "head_size": size}
     path.write_text(json.dumps(description | sizes | {"version": 1}))
     assert_scores_of_whole_sequences(fleetx.infer(small_config(MODEL, SEARCHES[0]), PROMPTS))
+
+
+@pytest.mark.parametrize("kind", ["dense", "graph"])
+@pytest.mark.parametrize("name", ["qwen3_5 with uneven heads", "lfm2 with biases"])
+def test_stock_ops_keep_the_state_of_sequences_that_join_and_branch(name, kind, monkeypatch):
+    peer = peer_of(name, max_position_embeddings=160)
+    monkeypatch.setattr(decoder, "on_gpu", lambda: True)
+    monkeypatch.setenv("FLEETX_KERNELS", "off")
+    keys = "Model.tokenizer=bytes", "Inference.model_dir=exported"
+    if kind == "graph":
+        fleetx.export(trained_config("hf", *keys))
+    for search in SEARCHES:
+        command = fleetx.infer if kind == "graph" else fleetx.generate
+        found = command(trained_config("hf", *keys, search), ["a", TEXT[:140], "or", "not"])
+        assert_scores_of_whole_sequences(found, partial(their_logits, peer))

@@ -76,7 +76,7 @@ class ConvolveRows:
         window = paddle.concat([self.state, x], 1)
         y = paddle.add_n([_span(window, tap, length) * weight[tap] for tap in range(taps)])
         if real is None:
-            self.state = window[:, length:].contiguous()
+            self.state = window[:, length:].clone()  # a view would hold all tokens
             return y
         self.state = _taken(window, real.sum(1, keepdim=True) + paddle.arange(taps - 1))
         return _taken(y, (real.cumsum(1) - 1).clip(0))
