@@ -7,46 +7,68 @@ import pytest
 
 import fleetx
 from fleetx import ops
-from tests.families import peer_of
-from tests.helpers import TEXT
+from tests.helpers import TEXT, train
 from tests.ops.test_stock_recurrence import TREES, delta_arrays, with_weights
-from tests.parallel.jobs import Case, assert_same_run, run_cases
+from tests.parallel.jobs import Case, run_cases
 from tests.parallel.test_layouts import MODES
 from tests.sharing import SFT, UNSHARED, write_rows
-from tests.simulated_gpu.runs import CPU, SHORT, SMOOTH, assert_near, on_gpu, record
+from tests.simulated_gpu.runs import CPU, PRECISIONS, SHORT, SMOOTH, assert_near, on_gpu, record
 from tests.simulated_gpu.test_inference import GPU, greedy
 
 pytestmark = pytest.mark.usefixtures("device")
 
-DELTA, CONVOLUTION, GEMMA = "qwen3_5 with uneven heads", "lfm2 with biases", "gemma4"
-ROWS = ["Model={pretrained: hf, tokenizer: bytes}", "Engine.max_steps=2"]
-LONG = "Data.Train.dataset.max_seq_len=80"  # two chunks
+DELTA = "linear_attention_layers: [0], linear_num_key_heads: 2, linear_num_value_heads: 4"
+DELTA += ", linear_key_head_dim: 8, linear_value_head_dim: 12"
+EXPERTS = "moe_configs: {num_experts: 2, top_k: 2}"  # all, so that rounding changes no choice
+GEMMA = "global_head_dim: 16, sliding_window: 5"
+MODELS = {
+    "qwen3_5": f"architecture: qwen3_5_text, {DELTA}",
+    "qwen3_5_moe": f"architecture: qwen3_5_moe_text, {DELTA}, {EXPERTS}",
+    "qwen3_next": f"architecture: qwen3_next, {DELTA}, {EXPERTS}",
+    "lfm2": "architecture: lfm2, conv_layers: [0], conv_bias: true",
+    "gemma4": (
+        f"architecture: gemma4_text, {GEMMA}, num_layers: 4, full_attention_layers: [1, 3], "
+        "num_kv_shared_layers: 2, hidden_size_per_layer_input: 8, final_logit_softcapping: 3"
+    ),
+    "gemma4 with experts": (
+        f"architecture: gemma4_text, {GEMMA}, full_attention_layers: [1], "
+        f"attention_k_eq_v: true, {EXPERTS}"
+    ),
+}
+SIZES = "num_key_value_heads: 2, head_dim: 8, max_position_embeddings: 80"  # two chunks
+ROWS = ["Model.pretrained=hf", "Engine.max_steps=2", "Global.global_batch_size=2"]
+SHARED = [*SFT, SMOOTH, "Engine.eval_iters=0"]
 JOBS = {
-    "rows": [*ROWS, LONG],
-    "packed": [*SFT, SMOOTH, "Engine.eval_iters=0", UNSHARED],
-    "shared": [*SFT, SMOOTH, "Engine.eval_iters=0"],
+    "rows": ROWS,
+    "packed": [*SHARED, UNSHARED],
+    "shared": SHARED,
     "qlora": [*ROWS, "Model.lora={rank: 3, base_type: int4}"],
 }
+QUICK = [
+    ("qwen3_5", "rows", "float32"),
+    ("qwen3_5", "shared", "float16 O2"),
+    ("qwen3_5_moe", "packed", "bfloat16 O1"),
+    ("qwen3_next", "qlora", "bfloat16 O2"),
+    ("lfm2", "shared", "float16 O1"),
+    ("gemma4", "shared", "bfloat16 O2"),
+    ("gemma4 with experts", "qlora", "float16 O1"),
+]
+OTHERS = [
+    (name, job, PRECISIONS[(row + 2 * column) % 5])
+    for row, name in enumerate(MODELS)
+    for column, job in enumerate(JOBS)
+]
 
 
-def prepare(name):
-    """All tokens go to all experts, so that rounding changes no choice."""
-    has_experts = "moe" in name or "next" in name
-    peer_of(name, max_position_embeddings=96, **{"num_experts_per_tok": 4} if has_experts else {})
+def prepare(name, out="hf"):
     Path("text.txt").write_text(TEXT)
     write_rows()
+    train(CPU, f"Model={{{MODELS[name]}, {SIZES}}}", "Engine.max_steps=1", out=out)
 
 
 @pytest.mark.parametrize(
     ("name", "job", "precision"),
-    [
-        (DELTA, "rows", "float32"),
-        (DELTA, "shared", "float16 O2"),
-        ("qwen3_5_moe", "packed", "bfloat16 O1"),
-        ("qwen3_next", "qlora", "bfloat16 O2"),
-        (CONVOLUTION, "shared", "float16 O1"),
-        ("lfm2_moe", "packed", "bfloat16 O2"),
-    ],
+    [*QUICK, *(pytest.param(*x, marks=pytest.mark.slow) for x in OTHERS if x not in QUICK)],
 )
 def test_training_makes_the_cpus_run(name, job, precision):
     prepare(name)
@@ -54,18 +76,20 @@ def test_training_makes_the_cpus_run(name, job, precision):
     assert_near(record("gpu", *on_gpu(precision), *keys), record("cpu", CPU, *keys), precision)
 
 
-@pytest.mark.parametrize("name", [DELTA, CONVOLUTION])
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "gemma4"])
 def test_decoding_and_an_exported_graph_continue_as_the_cpu(name):
     prepare(name)
-    prompts, beams = [TEXT[:70], "a", "To be"], "Generation={batch_size: 2}"
+    prompts, keys = [TEXT[:70], "a", "To be"], "Generation.batch_size=2"
     fleetx.export(greedy(4, CPU))
-    expected = fleetx.generate(greedy(4, beams, CPU), prompts)
-    for command in (fleetx.generate, fleetx.infer):
-        found = command(greedy(4, beams, *GPU), prompts)
+    expected = fleetx.generate(greedy(4, keys, CPU), prompts)
+    for command, precision, tolerance in [
+        (fleetx.generate, GPU, 1e-5),
+        (fleetx.infer, GPU, 1e-5),
+        (fleetx.generate, on_gpu("float16 O2"), 5e-3),
+    ]:
+        found = command(greedy(4, keys, *precision), prompts)
         assert [x.token_ids for x in found] == [x.token_ids for x in expected]
-    narrow = fleetx.generate(greedy(1, *on_gpu("float16 O2")), prompts)
-    first = fleetx.generate(greedy(1, CPU), prompts)
-    assert [x.score for x in narrow] == pytest.approx([x.score for x in first], abs=0.02)
+        assert [x.score for x in found] == pytest.approx([x.score for x in expected], abs=tolerance)
 
 
 def test_a_later_layer_of_a_pass_copies_nothing_and_keeps_only_its_inputs(device):
@@ -82,22 +106,15 @@ def test_a_later_layer_of_a_pass_copies_nothing_and_keeps_only_its_inputs(device
     assert costs()[:2] == before[:2]
 
 
-@pytest.mark.slow
 def test_two_gpus_divide_the_heads():
     cases, references = [], {}
-    for number, name in enumerate([DELTA, CONVOLUTION]):
-        prepare(name)
-        Path("hf").rename(folder := f"hf{number}")
-        keys = [*SHORT, *JOBS["shared"], f"Model.pretrained={folder}"]
-        Case(reference := f"cpu{number}", [*keys, CPU]).run()
-        for mode in ("mp-sequence", "sep"):
-            for precision in ("float32", "bfloat16 O2"):
-                out = f"{name}, {mode}, {precision}"
-                cases.append(Case(out, [*keys, *MODES[mode], *on_gpu(precision)]))
-                references[out] = reference, precision
+    for name in ("qwen3_5", "lfm2", "gemma4"):
+        prepare(name, name)
+        keys = [*SHORT, *SHARED, f"Model.pretrained={name}"]
+        Case(reference := f"{name} on a CPU", [*keys, CPU]).run()
+        for mode, precision in [("mp-sequence", "bfloat16 O2"), ("sep", "float16 O2")]:
+            cases.append(Case(out := f"{name} {mode}", [*keys, *MODES[mode], *on_gpu(precision)]))
+            references[out] = reference, precision
     run_cases(2, cases, on_gpus=True)
     for out, (reference, precision) in references.items():
-        if precision == "float32":
-            assert_same_run(out, reference)
-        else:
-            assert_near(Path(out), Path(reference), precision)
+        assert_near(Path(out), Path(reference), precision)

@@ -24,7 +24,7 @@ from fleetx.ops.tree import Numbers, Tree
 T = TypeVar("T")
 
 # Of heads times padded tokens. With heads of 128, the backward pass of so many takes about 2 GB.
-_MOST_AT_ONCE = 1 << 17
+_MOST_AT_ONCE = 1 << 16
 
 
 def convolve_segments(weight: Tensor, tree: Tree | None, x: Tensor) -> Tensor:
