@@ -56,7 +56,7 @@ def assert_as_in_float64(function, reference, arrays, tolerance=1e-5):
 @pytest.mark.parametrize("name", TREES)
 def test_the_delta_rule_has_the_results_and_gradients_of_the_recurrence(name, monkeypatch):
     if name == "branches":  # each key head by itself
-        monkeypatch.setattr(recurrence, "_MOST_AT_ONCE", 1)
+        monkeypatch.setattr(recurrence, "HEAD_TOKENS", 1)
     forms = delta_rule.stock_gated_delta_rule, delta_rule.reference_gated_delta_rule
     assert_as_in_float64(*(with_weights(op, TREES[name]) for op in forms), delta_arrays(2, 80))
 
@@ -135,7 +135,8 @@ def as_graph(arrays, shapes):
 
 @pytest.mark.filterwarnings("ignore:no variable in your model")
 @pytest.mark.parametrize("is_graph", [False, True])
-def test_rows_continue_from_their_states_wherever_they_are_padded(is_graph):
+def test_rows_continue_from_their_states_wherever_they_are_padded(is_graph, monkeypatch):
+    monkeypatch.setattr(recurrence, "HEAD_TOKENS", 1)  # a prefill takes each key head by itself
     arrays = [x.astype(np.float32) for x in delta_arrays(3, 212)]
     real = np.ones((3, 212), np.int64)
     real[1, 2:75] = real[2, :30] = real[2, 140:210] = 0

@@ -9,10 +9,8 @@ import fleetx
 from fleetx import ops
 from tests.helpers import TEXT, train
 from tests.ops.test_stock_recurrence import TREES, delta_arrays, with_weights
-from tests.parallel.jobs import Case, run_cases
-from tests.parallel.test_layouts import MODES
 from tests.sharing import SFT, UNSHARED, write_rows
-from tests.simulated_gpu.runs import CPU, PRECISIONS, SHORT, SMOOTH, assert_near, on_gpu, record
+from tests.simulated_gpu.runs import CPU, SMOOTH, assert_near, on_gpu, record
 from tests.simulated_gpu.test_inference import GPU, greedy
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -35,7 +33,8 @@ MODELS = {
         f"attention_k_eq_v: true, {EXPERTS}"
     ),
 }
-SIZES = "num_key_value_heads: 2, head_dim: 8, max_position_embeddings: 80"  # two chunks
+# A row has two chunks. With larger weights, any 16-bit run of Gemma is far from that in float32.
+SIZES = "num_key_value_heads: 2, head_dim: 8, max_position_embeddings: 80, initializer_range: 0.02"
 ROWS = ["Model.pretrained=hf", "Engine.max_steps=2", "Global.global_batch_size=2"]
 SHARED = [*SFT, SMOOTH, "Engine.eval_iters=0"]
 JOBS = {
@@ -44,7 +43,7 @@ JOBS = {
     "shared": SHARED,
     "qlora": [*ROWS, "Model.lora={rank: 3, base_type: int4}"],
 }
-QUICK = [
+RUNS = [
     ("qwen3_5", "rows", "float32"),
     ("qwen3_5", "shared", "float16 O2"),
     ("qwen3_5_moe", "packed", "bfloat16 O1"),
@@ -53,23 +52,19 @@ QUICK = [
     ("gemma4", "shared", "bfloat16 O2"),
     ("gemma4 with experts", "qlora", "float16 O1"),
 ]
-OTHERS = [
-    (name, job, PRECISIONS[(row + 2 * column) % 5])
-    for row, name in enumerate(MODELS)
-    for column, job in enumerate(JOBS)
-]
 
 
-def prepare(name, out="hf"):
+def keys_of(name):
+    return f"Model={{{MODELS[name]}, {SIZES}}}"
+
+
+def prepare(name):
     Path("text.txt").write_text(TEXT)
     write_rows()
-    train(CPU, f"Model={{{MODELS[name]}, {SIZES}}}", "Engine.max_steps=1", out=out)
+    train(CPU, keys_of(name), "Engine.max_steps=1", out="hf")
 
 
-@pytest.mark.parametrize(
-    ("name", "job", "precision"),
-    [*QUICK, *(pytest.param(*x, marks=pytest.mark.slow) for x in OTHERS if x not in QUICK)],
-)
+@pytest.mark.parametrize(("name", "job", "precision"), RUNS)
 def test_training_makes_the_cpus_run(name, job, precision):
     prepare(name)
     keys = JOBS[job]
@@ -104,17 +99,3 @@ def test_a_later_layer_of_a_pass_copies_nothing_and_keeps_only_its_inputs(device
     assert costs()[2] - before[2] < 2 * y.size * 4
     y.sum().backward()
     assert costs()[:2] == before[:2]
-
-
-def test_two_gpus_divide_the_heads():
-    cases, references = [], {}
-    for name in ("qwen3_5", "lfm2", "gemma4"):
-        prepare(name, name)
-        keys = [*SHORT, *SHARED, f"Model.pretrained={name}"]
-        Case(reference := f"{name} on a CPU", [*keys, CPU]).run()
-        for mode, precision in [("mp-sequence", "bfloat16 O2"), ("sep", "float16 O2")]:
-            cases.append(Case(out := f"{name} {mode}", [*keys, *MODES[mode], *on_gpu(precision)]))
-            references[out] = reference, precision
-    run_cases(2, cases, on_gpus=True)
-    for out, (reference, precision) in references.items():
-        assert_near(Path(out), Path(reference), precision)

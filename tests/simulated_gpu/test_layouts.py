@@ -6,6 +6,7 @@ import pytest
 
 from tests.parallel.jobs import Case, assert_same_run, run_cases
 from tests.parallel.test_layouts import EP, GROUPED, INTERLEAVED, MODES, OPTIONS
+from tests.simulated_gpu import test_hybrids
 from tests.simulated_gpu.runs import CPU, FAMILIES, OFFLOAD, PRECISIONS, SHORT, assert_near, on_gpu
 
 RUN = [
@@ -23,6 +24,7 @@ MODELS = {
     "moe": [*MOE, "Model.moe_configs.top_k=2"],
     "moe with AdamW": [MOE[0], "Model.moe_configs.top_k=2"],
     "all experts": [*MOE, "Model.moe_configs.top_k=4"],  # so that rounding changes no choice
+    **{name: [test_hybrids.keys_of(name)] for name in ("qwen3_5", "lfm2", "gemma4")},
 }
 LAYOUTS = {}  # name: ranks, model, precision, the case
 
@@ -59,6 +61,9 @@ add(2, ["ep"], "all experts", "float16 O1")
 add(4, ["ep", "mp-sequence"], "all experts", "bfloat16 O2", *OPTIONS[1])
 add(4, ["ep", "sharding-3"], "moe", "float32")
 add(4, ["ep", "sep"], "moe", "float32")
+for model in ("qwen3_5", "lfm2", "gemma4"):
+    add(2, ["mp-sequence"], model, "bfloat16 O2")
+    add(2, ["sep"], model, "float16 O2")
 for ranks, modes, model, precision in [
     (2, ["pp"], "gpt2", "float32"),
     (2, ["sharding-1"], "lora", "bfloat16 O2"),

@@ -19,12 +19,10 @@ from paddle.pir import Value
 from fleetx.ops import gpu
 from fleetx.ops.gpu.chunks import CHUNK, Batch, Chunking, Lookup
 from fleetx.ops.runtime.differentiable import hand_back, keep, take_saved
-from fleetx.ops.tree import Numbers, Tree
+from fleetx.ops.tree import Numbers, Tree, tree_over
+from fleetx.spec.recurrent import HEAD_TOKENS
 
 T = TypeVar("T")
-
-# Of heads times padded tokens. With heads of 128, the backward pass of so many takes about 2 GB.
-_MOST_AT_ONCE = 1 << 16
 
 
 def convolve_segments(weight: Tensor, tree: Tree | None, x: Tensor) -> Tensor:
@@ -52,7 +50,7 @@ def parts_of_heads(tree: Tree | None, x: Tensor, group: int) -> int:
     """Into how many equal runs to divide x[batch, length, key heads, ...], to bound the memory."""
     key_heads, size = x.shape[2], _once(tree, x, "chunks", Chunking).padded_size
     divisors = (n for n in range(1, key_heads) if key_heads % n == 0)
-    return next((n for n in divisors if key_heads // n * group * size <= _MOST_AT_ONCE), key_heads)
+    return next((n for n in divisors if key_heads // n * group * size <= HEAD_TOKENS), key_heads)
 
 
 class ConvolveRows:
@@ -271,12 +269,8 @@ class _KeepingInputs(paddle.autograd.PyLayer):
 
 def _once(tree: Tree | None, x: Tensor, purpose: object, make: Callable[[Tree], T]) -> T:
     """For all blocks of a pass. Without a tree, each row of x[batch, length, ...] is a root."""
-    batch, length = x.shape[:2]
-
-    def made() -> T:
-        return make(tree or Tree(np.arange(batch + 1) * length, np.full(batch, -1)))
-
-    return gpu.shared(tree, (purpose, batch, length, gpu.index()), made)
+    own = tree_over(x, tree)
+    return gpu.shared(own, (purpose, gpu.index()), lambda: make(own))
 
 
 def _windows(tree: Tree, taps: int) -> Numbers:
