@@ -8,7 +8,7 @@ uploads an array of pointers, and waits for that.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -72,7 +72,8 @@ class ConvolveRows:
         if real is not None:  # the real tokens move to the front
             x = _taken(x, ((1 - real) * length + paddle.arange(length)).argsort(1))
         window = paddle.concat([self.state, x], 1)
-        y = paddle.add_n([_span(window, tap, length) * weight[tap] for tap in range(taps)])
+        terms = (_span(window, tap, length) * weight[tap] for tap in range(taps))
+        y = reduce(paddle.add, terms)  # `add_n` would upload an array of pointers
         if real is None:
             self.state = window[:, length:].clone()  # a view would hold all tokens
             return y
