@@ -35,6 +35,7 @@ MODELS = {
 }
 # A row has two chunks. With larger weights, any 16-bit run of Gemma is far from that in float32.
 SIZES = "num_key_value_heads: 2, head_dim: 8, max_position_embeddings: 80, initializer_range: 0.02"
+RATE = "Optimizer.lr.learning_rate=0.003"  # which suits such small weights
 ROWS = ["Model.pretrained=hf", "Engine.max_steps=2", "Global.global_batch_size=2"]
 SHARED = [*SFT, SMOOTH, "Engine.eval_iters=0"]
 JOBS = {
@@ -67,7 +68,7 @@ def prepare(name):
 @pytest.mark.parametrize(("name", "job", "precision"), RUNS)
 def test_training_makes_the_cpus_run(name, job, precision):
     prepare(name)
-    keys = JOBS[job]
+    keys = [*JOBS[job], RATE]
     assert_near(record("gpu", *on_gpu(precision), *keys), record("cpu", CPU, *keys), precision)
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from tests.parallel.jobs import Case, assert_same_run, run_cases
 from tests.parallel.test_layouts import EP, GROUPED, INTERLEAVED, MODES, OPTIONS
-from tests.simulated_gpu import test_hybrids
 from tests.simulated_gpu.runs import CPU, FAMILIES, OFFLOAD, PRECISIONS, SHORT, assert_near, on_gpu
+from tests.simulated_gpu.test_hybrids import RATE, keys_of
 
 RUN = [
     *SHORT,
@@ -24,7 +24,7 @@ MODELS = {
     "moe": [*MOE, "Model.moe_configs.top_k=2"],
     "moe with AdamW": [MOE[0], "Model.moe_configs.top_k=2"],
     "all experts": [*MOE, "Model.moe_configs.top_k=4"],  # so that rounding changes no choice
-    **{name: [test_hybrids.keys_of(name)] for name in ("qwen3_5", "lfm2", "gemma4")},
+    **{name: [keys_of(name), RATE] for name in ("qwen3_5", "lfm2", "gemma4")},
 }
 LAYOUTS = {}  # name: ranks, model, precision, the case
 
