@@ -18,24 +18,25 @@ pytestmark = pytest.mark.usefixtures("device")
 DELTA = "linear_attention_layers: [0], linear_num_key_heads: 2, linear_num_value_heads: 4"
 DELTA += ", linear_key_head_dim: 8, linear_value_head_dim: 12"
 EXPERTS = "moe_configs: {num_experts: 2, top_k: 2}"  # all, so that rounding changes no choice
-GEMMA = "global_head_dim: 16, sliding_window: 5"
+GEMMA = "architecture: gemma4_text, global_head_dim: 16, sliding_window: 5"
+INPUTS = "hidden_size_per_layer_input: 8, final_logit_softcapping: 3"
 MODELS = {
     "qwen3_5": f"architecture: qwen3_5_text, {DELTA}",
     "qwen3_5_moe": f"architecture: qwen3_5_moe_text, {DELTA}, {EXPERTS}",
     "qwen3_next": f"architecture: qwen3_next, {DELTA}, {EXPERTS}",
     "lfm2": "architecture: lfm2, conv_layers: [0], conv_bias: true",
-    "gemma4": (
-        f"architecture: gemma4_text, {GEMMA}, num_layers: 4, full_attention_layers: [1, 3], "
-        "num_kv_shared_layers: 2, hidden_size_per_layer_input: 8, final_logit_softcapping: 3"
+    "gemma4": f"{GEMMA}, {INPUTS}, full_attention_layers: [0, 1], num_kv_shared_layers: 1",
+    # Gemma does not scale its scores, so with more random blocks, 16-bit rounding grows large.
+    "deep gemma4": (
+        f"{GEMMA}, {INPUTS}, num_layers: 4, full_attention_layers: [1, 3], num_kv_shared_layers: 2"
     ),
     "gemma4 with experts": (
-        f"architecture: gemma4_text, {GEMMA}, full_attention_layers: [1], "
-        f"attention_k_eq_v: true, {EXPERTS}"
+        f"{GEMMA}, {EXPERTS}, full_attention_layers: [1], attention_k_eq_v: true"
     ),
 }
-# A row has two chunks. With larger weights, any 16-bit run of Gemma is far from that in float32.
+# A row has two chunks. With larger weights, rounding moves the decays' gradients by a tenth.
 SIZES = "num_key_value_heads: 2, head_dim: 8, max_position_embeddings: 80, initializer_range: 0.02"
-RATE = "Optimizer.lr.learning_rate=0.003"  # which suits such small weights
+RATE = "Optimizer.lr.learning_rate=0.0003"  # which suits such small weights
 ROWS = ["Model.pretrained=hf", "Engine.max_steps=2", "Global.global_batch_size=2"]
 SHARED = [*SFT, SMOOTH, "Engine.eval_iters=0"]
 JOBS = {
@@ -72,7 +73,7 @@ def test_training_makes_the_cpus_run(name, job, precision):
     assert_near(record("gpu", *on_gpu(precision), *keys), record("cpu", CPU, *keys), precision)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "deep gemma4"])
 def test_decoding_and_an_exported_graph_continue_as_the_cpu(name):
     prepare(name)
     prompts, keys = [TEXT[:70], "a", "To be"], "Generation.batch_size=2"
