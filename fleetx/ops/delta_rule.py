@@ -25,6 +25,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
+from paddle.pir import Value
 
 from fleetx.ops.carry import Carry
 from fleetx.ops.convolution import reference_convolve, taps_of, widened
@@ -133,30 +134,48 @@ def dense_delta_rule(
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """In stock ops, from each row's state to that after its tokens for which `real` is not 0."""
     history, matrices = state or (None, None)
-    convolve = recurrence.ConvolveRows(weights.convolution, history, real)
-    recur = recurrence.RecurRows(matrices, real)
-    y = around_recurrence(qkvz, ba, weights, epsilon, convolve, recur)
-    return y, (convolve.state, recur.state)
+
+    def run(qkvz: Tensor, ba: Tensor, *own: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        convolve = recurrence.ConvolveRows(own[0], history, real)
+        recur = recurrence.RecurRows(matrices, real)
+        y = around_recurrence(qkvz, ba, DeltaWeights(*own), epsilon, convolve, recur)
+        return y, (convolve.state, recur.state)
+
+    if state is not None or type(qkvz) is Value:
+        return run(qkvz, ba, *weights)
+    with paddle.amp.auto_cast(enable=False):
+        ys, states = zip(*(run(*x) for x in _some_heads(qkvz, ba, weights, None)), strict=True)
+        histories, own_matrices = zip(*states, strict=True)
+        return _joined(ys, 2), (_joined(histories, 2), _joined(own_matrices, 1))
 
 
 def stock_gated_delta_rule(
     qkvz: Tensor, ba: Tensor, weights: DeltaWeights, epsilon: float, tree: Tree | None
 ) -> Tensor:
-    """Its intermediates are many times its inputs, so only some heads have them at a time."""
-
     def run(qkvz: Tensor, ba: Tensor, *own: Tensor) -> Tensor:
         convolve = partial(recurrence.convolve_segments, own[0], tree)
         recur = partial(recurrence.recur_segments, tree)
         return around_recurrence(qkvz, ba, DeltaWeights(*own), epsilon, convolve, recur)
 
+    with paddle.amp.auto_cast(enable=False):
+        parts = _some_heads(qkvz, ba, weights, tree)
+        return _joined([recurrence.keeping_inputs(run, *x) for x in parts], 2)
+
+
+def _some_heads(
+    qkvz: Tensor, ba: Tensor, weights: DeltaWeights, tree: Tree | None
+) -> list[tuple[Tensor, ...]]:
+    """The inputs for runs of heads, since stock ops' intermediates are many times as large."""
     sizes = _Sizes.of(qkvz, weights)
     if (count := recurrence.parts_of_heads(tree, qkvz, sizes.group)) == 1:
-        return recurrence.keeping_inputs(run, qkvz, ba, *weights)
-    with paddle.amp.auto_cast(enable=False):
-        filters = weights.convolution.reshape([sizes.taps, -1]).split(count, 1)
-        inputs = qkvz.split(count, 2), ba.split(count, 2), filters
-        parts = zip(*inputs, weights.a_log.split(count), weights.dt_bias.split(count), strict=True)
-        return paddle.concat([recurrence.keeping_inputs(run, *x, weights.norm) for x in parts], 2)
+        return [(qkvz, ba, *weights)]
+    filters = weights.convolution.reshape([sizes.taps, -1]).split(count, 1)
+    own = filters, weights.a_log.split(count), weights.dt_bias.split(count), [weights.norm] * count
+    return [*zip(qkvz.split(count, 2), ba.split(count, 2), *own, strict=True)]
+
+
+def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else paddle.concat(parts, axis)
 
 
 def reference_gated_delta_rule(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from paddle import Tensor
+from paddle.pir import Value
 
 from fleetx.ops.runtime import bfloat16, native
 
@@ -25,7 +26,9 @@ class Operand:
 
     @classmethod
     def of(cls, x: "Tensor | Operand") -> "Operand":
-        return x if isinstance(x, Operand) else cls(x.contiguous())
+        if isinstance(x, Operand):
+            return x
+        return cls(x if type(x) is Value else x.contiguous())  # in a graph, it would only warn
 
     @property
     def shape(self) -> list[int]:
