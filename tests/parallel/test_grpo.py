@@ -26,6 +26,8 @@ JOBS = {
     ],
     "reference": ["Engine.max_steps=3", "Model.grpo={beta: 0.1, scale_rewards: batch}"],
     "moe": ["Engine.max_steps=4", "Model.pretrained=moe", "Engine.balance_loss_weight=0.3"],
+    # Of its two stages in a pipeline, only the first has a recurrent mixer.
+    "hybrid": ["Engine.max_steps=3", "Model.pretrained=hybrid"],
 }
 MODES = MODES | {"ep": ["Distributed.ep_degree=2"]}
 CASES = [
@@ -33,6 +35,7 @@ CASES = [
     *(("lora", mode) for mode in ("mp-sequence", "pp", "sep", "sharding-3")),
     *(("reference", mode) for mode in ("mp-sequence", "sharding-2")),
     *(("moe", mode) for mode in ("ep", "sharding-3")),
+    *(("hybrid", mode) for mode in ("pp", "sep", "sharding-3")),
 ]
 
 
@@ -46,6 +49,8 @@ def folder(tmp_path_factory):
         patch.chdir(tmp_path_factory.mktemp("grpo"))
         prepare_prompts("mixtral")
         Path("hf").rename("moe")
+        prepare_prompts("qwen3_5_text")
+        Path("hf").rename("hybrid")
         prepare_prompts()
         run_cases(1, [case(job) for job in JOBS])
         halfway = case("lora", "dp", "Engine.max_steps=3", out="moved")

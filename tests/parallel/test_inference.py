@@ -59,8 +59,10 @@ def assert_same_results(several, references):
             partial(random_model, "qwen3_moe", num_experts_per_tok=1),
             {"ep": "Distributed.ep_degree=2"},
         ),
+        (partial(random_model, "qwen3_5_text"), {"mp": LAYOUTS["mp"]}),
+        pytest.param(partial(random_model, "lfm2"), LAYOUTS, marks=pytest.mark.slow),
     ],
-    ids=["gpt2", "qwen3", "qwen3_moe"],
+    ids=["gpt2", "qwen3", "qwen3_moe", "qwen3_5", "lfm2"],
 )
 def test_two_ranks_generate_and_score_as_one_process(save_model, layouts):
     save_model()
