@@ -17,7 +17,9 @@ GROUPED, WINDOW = "num_key_value_heads: 2", "sliding_window: 5, full_attention_l
 DENSE_FIRST = "mlp_only_layers: [0], dense_ffn_hidden_size: 40"
 EXPERTS = "ffn_hidden_size: 12, moe_configs: {num_experts: 8, top_k: 3"
 DELTA = "head_dim: 8, linear_num_key_heads: 4, linear_num_value_heads: 8, linear_key_head_dim: 6, "
-DELTA += "linear_value_head_dim: 10"
+# A document's first result is (q . k) v. Its norm makes that nearly the sign of q . k, whose slope
+# would amplify rounding from step to step, unless the epsilon is large.
+DELTA += "linear_value_head_dim: 10, norm_epsilon: 0.01"
 FAMILIES = {
     "ernie4_5_moe": f"{GROUPED}, {DENSE_FIRST}, {EXPERTS}}}",
     "olmo3": f"{GROUPED}, {WINDOW}, attention_bias: true",
@@ -25,10 +27,10 @@ FAMILIES = {
     f"v_head_dim: 8, {DENSE_FIRST}, {EXPERTS}, n_group: 4, topk_group: 2}}",
     "gpt_oss": f"{GROUPED}, {WINDOW}, swiglu_limit: 0.5, {EXPERTS}}}",
     "qwen3_5_moe_text": f"{GROUPED}, {DELTA}, linear_attention_layers: [0, 2], {EXPERTS}}}",
-    "lfm2": f"{GROUPED}, conv_layers: [0, 2], conv_bias: true",
 }
 OTHERS = {
     "gemma3_text": f"num_key_value_heads: 1, head_dim: 6, {WINDOW}, query_pre_attn_scalar: 9",
+    "lfm2": f"{GROUPED}, conv_layers: [0, 2], conv_bias: true",
     "olmo2": "num_key_value_heads: 1",
     "qwen2_moe": f"{GROUPED}, {EXPERTS}}}",
     "glm4_moe": f"{GROUPED}, use_qk_norm: true, {DENSE_FIRST}, {EXPERTS}}}",

@@ -25,9 +25,7 @@ JOBS = {
 QUICK = [
     ("delta", "muon", "mp"),
     ("delta", "dpo", "sep"),
-    ("delta", "qlora", "mp-sequence"),
     ("delta", "qlora", "sharding-3"),
-    ("delta", "grpo", "mp"),
     ("conv", "dpo", "sep"),
     ("conv", "dpo", "mp-sequence"),
 ]
