@@ -3,13 +3,16 @@
 import json
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import fleetx
+from fleetx.distributed.mesh import Layout
 from fleetx.inference import decoder
 from fleetx.inference.draws import log_softmax
+from fleetx.inference.engine import InferenceEngine
 from fleetx.spec import transformer
 from fleetx.spec.rope import RopeSpec
 from tests.families import peer_of
@@ -81,3 +84,13 @@ def test_stock_ops_keep_the_state_of_sequences_that_join_and_branch(name, kind, 
         command = fleetx.infer if kind == "graph" else fleetx.generate
         found = command(trained_config("hf", *keys, search), ["a", TEXT[:140], "or", "not"])
         assert_scores_of_whole_sequences(found, partial(their_logits, peer))
+
+
+def test_the_dense_cache_counts_a_recurrent_state_once_for_each_sequence(monkeypatch):
+    peer_of("lfm2")
+    monkeypatch.setattr(decoder, "on_gpu", lambda: True)
+    steps = InferenceEngine(trained_config("hf", "Model.tokenizer=bytes"), Layout()).decoder
+    steps.start([[1, 2, 3], [4]], joins=False)
+    search = SimpleNamespace(prompt=[1, 2, 3], limit=7, width=5)
+    keys_and_values, history = 10 * 2 * 2 * 6, 2 * 24
+    assert steps.cache.most_bytes([search]) == 5 * 4 * (keys_and_values + history)

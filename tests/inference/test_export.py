@@ -128,3 +128,24 @@ def test_damage_is_named_and_no_foreign_file_is_replaced():
     with pytest.raises(fleetx.InputError, match="export did not write it"):
         fleetx.export(small_config("Model.pretrained=hf", "Inference.model_dir=."))
     assert Path("model.json").read_text() == "mine"
+
+
+RECURRENT = (
+    "Model={architecture: qwen3_5_text, num_key_value_heads: 2, head_dim: 8, "
+    "linear_attention_layers: [0, 1], linear_num_key_heads: 2, linear_num_value_heads: 2, "
+    "linear_key_head_dim: 4, linear_value_head_dim: 6, linear_conv_kernel_dim: 2}"
+)
+
+
+def test_a_model_without_attention_is_exported_and_so_is_its_classifier():
+    train(RECURRENT, "Engine.max_steps=1", out="recurrent")
+    model = ["Model.pretrained=recurrent", "Inference.model_dir=m"]
+    fleetx.export(small_config(*model))
+    assert_same_completions(*model)
+    test = "Data.Test.dataset.input_dir=rows.csv"
+    train(*CLASSIFY, test, "Model.pretrained=recurrent", "Engine.max_steps=1")
+    fleetx.export(config := small_config("Model.pretrained=out", "Inference.model_dir=m", out="b"))
+    found = fleetx.infer(config, [row["text"] for row in ROWS])
+    with Path("out/predictions.csv").open(encoding="utf-8") as file:
+        expected = [float(row["probability"]) for row in csv.DictReader(file)]
+    assert [x.probabilities[x.label] for x in found] == pytest.approx(expected, abs=1e-4)
