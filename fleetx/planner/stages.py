@@ -199,7 +199,9 @@ class Stages:
 
     def _largest_table(self, chosen: Choice) -> Column:
         first, last = self.work.spec.embedding_tensors(), self.work.spec.head_tensors()
-        held = [(x, (self.index == 0) | (x.tied & self._has_head)) for x in first.values()]
+        held = [
+            (x, np.where(self.index == 0, 1.0, x.tied * self._has_head)) for x in first.values()
+        ]
         held += [(x, self._has_head) for x in last.values()]
         sizes = (here * self._size_of([x], chosen) for x, here in held if x.role == "vocabulary")
         return np.max([0 * self.index, *sizes], 0)

@@ -72,6 +72,7 @@ def _branch_fields(model: TransformerSpec) -> Fields:
 
 def _mixer(model: TransformerSpec, index: int, branch: Fields) -> Mixer:
     if index in model.linear_attention_layers:
+        branch = branch | {"biased": ()}
         return DeltaRuleSpec(
             heads=model.linear_num_value_heads,
             key_value_heads=model.linear_num_key_heads,
@@ -79,16 +80,16 @@ def _mixer(model: TransformerSpec, index: int, branch: Fields) -> Mixer:
             key_size=model.linear_key_head_dim,
             taps=model.linear_conv_kernel_dim,
             norm=model.norm,
-            **branch | {"biased": ()},
+            **branch,
         )
     if index in model.conv_layers:
-        biased = ("in_proj", "conv", "out_proj") if model.conv_bias else ()
+        branch = branch | {"biased": ("in_proj", "conv", "out_proj") if model.conv_bias else ()}
         return ConvolutionSpec(
             heads=model.hidden_size,
             key_value_heads=model.hidden_size,
             head_size=1,
             taps=model.conv_kernel_size,
-            **branch | {"biased": biased},
+            **branch,
         )
     return _attention(model, index, branch)
 
