@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -30,8 +31,18 @@ ZEN_3 = "-D__znver3__"  # its matmul has other blocks
 SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
+def declarations():
+    """Of all kernels, as their definitions have them. Pointers to their own types become void*."""
+    sources = "".join(path.read_text() for path in FILES)
+    kernels = re.findall(r"^FLEETX_KERNEL (\w+\([^)]*\)) \{", sources, re.MULTILINE)
+    lines = "".join(f'extern "C" void {kernel};\n' for kernel in kernels)
+    plain = re.sub(r"\b(?!float|Index)[\w:]+\*", "void*", lines)
+    return f"#include <cstdint>\nusing Index = std::int64_t;\n{plain}"
+
+
 def results(folder, compiler, flags, emulator=()):
-    start = [compiler, *build.CXX_FLAGS, *flags, f"-I{build.SOURCES}"]
+    (folder / "kernels.h").write_text(declarations())
+    start = [compiler, *build.CXX_FLAGS, *flags, f"-I{build.SOURCES}", f"-I{folder}"]
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda f: subprocess.run([*start, "-c", f], cwd=folder, check=True), FILES))
     subprocess.run([*start, *folder.glob("*.o"), "-ocheck"], cwd=folder, check=True)
@@ -64,7 +75,7 @@ def test_another_build_agrees(compiler, flags, emulator, expected, tmp_path):
     if not all(map(shutil.which, [compiler, *emulator])):
         pytest.skip(f"needs {compiler} and {' '.join(emulator)}")
     found = results(tmp_path, compiler, flags, emulator)
-    assert len(found) == 151
+    assert len(found) == 174
     for (name, values), (_, wanted) in zip(found, expected, strict=True):
         # Attention rounds values that it has computed, and one next to a tie may go either way.
         assert relative_error(values, wanted) < (2e-4 if "rounded" in name else 2e-6), name
