@@ -121,22 +121,23 @@ class RecurRows:
 
     def _in_turn(self, inputs: list[Tensor]) -> Tensor:
         """A chunk at a time, in a loop that a graph can hold for any length."""
-        v = inputs[2]
-        length = _size(v, 2)
+        values = inputs[2]
+        length = _size(values, 2)
 
         def goes_on(first: Any, *_: Tensor) -> Any:
             return first < length
 
         def add_chunk(first: Any, state: Tensor, y: Tensor) -> list[Any]:
             stop = first + CHUNK
-            chunks = _Chunks(*(paddle.slice(x, [2], [first], [stop]) for x in inputs), _solved)
+            q, k, v, log_decay, beta = (paddle.slice(x, [2], [first], [stop]) for x in inputs)
+            chunks = _Chunks(q, k, v, log_decay, beta, _solved)
             more, written = chunks.run(state)
             return [stop, chunks.last_states(state, written), paddle.concat([y, more], 2)]
 
         # The results follow a spare token, since oneDNN fails on an empty slice.
         zero = length * 0
-        variables = [zero, self.state, paddle.slice(v, [2], [zero], [zero + 1])]
-        if type(v) is Value:
+        variables = [zero, self.state, paddle.slice(values, [2], [zero], [zero + 1])]
+        if type(values) is Value:
             variables = paddle.static.nn.while_loop(goes_on, add_chunk, variables)
         else:
             while goes_on(*variables):
