@@ -9,6 +9,7 @@ import fleetx
 from fleetx.distributed.mesh import Layout
 from fleetx.inference.draws import log_softmax
 from fleetx.inference.engine import InferenceEngine
+from fleetx.nn.embedding import VocabParallelEmbedding
 from fleetx.nn.linear import Linear
 from tests.families import peer_of
 from tests.helpers import our_logits, relative_error, trained_config
@@ -21,6 +22,7 @@ OTHERS = [
     *("ernie4_5 with biases", "ernie4_5_moe", "granite", "granitemoehybrid", "smollm3"),
     *("granitemoehybrid with experts and no positions", "phi3 with partial longrope"),
     *("gemma3_text scaled", "olmo2", "glm4_moe with groups", "deepseek_v3 with plain queries"),
+    *("qwen3_5 with uneven heads", "qwen3_5_moe", "lfm2 with biases", "gemma4_text"),
 ]
 NAMES = [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
 PROMPT = "To be"
@@ -41,7 +43,7 @@ def test_decoding_with_scaled_logits_is_replayed(replays, logged):
 
 
 def round_in_place(model, weight_type):
-    """The linear layers and the table of tokens. In int8, also the linear layers' inputs."""
+    """The linear layers and the tables of tokens. In int8, also the linear layers' inputs."""
 
     def rounded(values):
         is_int8 = weight_type == "int8"
@@ -50,9 +52,10 @@ def round_in_place(model, weight_type):
     def round_input(x, weight):
         return paddle.to_tensor(q8_0(x.numpy(), np.float32).astype(np.float32)), weight
 
-    model.words.weight.set_value(np.ascontiguousarray(rounded(model.words.weight.numpy())))
     for layer in model.sublayers():
-        if isinstance(layer, Linear):
+        if isinstance(layer, VocabParallelEmbedding):
+            layer.weight.set_value(np.ascontiguousarray(rounded(layer.weight.numpy())))
+        elif isinstance(layer, Linear) and layer.spec.role != "router":
             layer.weight.set_value(np.ascontiguousarray(rounded(layer.weight.numpy().T).T))
             layer.quantizer = round_input if weight_type == "int8" else None
 

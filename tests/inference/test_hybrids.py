@@ -16,12 +16,14 @@ from tests.helpers import TEXT, our_logits, trained_config
 from tests.peers import their_logits
 from tests.serving import serving
 
-QUICK = ["qwen3_5 with uneven heads", "lfm2 with biases", "gemma4_text"]
+RECURRENT = ["qwen3_5 with uneven heads", "lfm2 with biases"]
+QUICK = [*RECURRENT, "gemma4_text"]
 OTHERS = ["qwen3_5_moe", "qwen3_next", "lfm2_moe", "gemma4_text with experts"]
 NAMES = [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
 # They repeat, continue and part from each other, before and after the places of snapshots.
 PROMPTS = [TEXT[:length] for length in (90, 1, 70, 90, 5, 106)]
 PROMPTS += ["other", TEXT[:60] + TEXT[:45], TEXT[:60] + "?"]
+SLOW_TYPES = [pytest.param(name, marks=pytest.mark.slow) for name in ("bfloat16", "int4")]
 ROOMY = {"max_position_embeddings": 128}
 
 
@@ -62,7 +64,7 @@ def test_greedy_and_beam_search_continue_as_transformers_does(name):
 
 
 @pytest.mark.usefixtures("both_paths")
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", RECURRENT)
 def test_samples_that_join_branch_and_leave_have_the_scores_of_whole_passes(name):
     peer, prompts = peer_of(name, **ROOMY), [TEXT[:40], "a", TEXT[:20] + "?", TEXT[:41]]
     options = {"seed": 1, "num_return_sequences": 2, "max_dec_len": 5, "stop": [*"abcdefghijklm"]}
@@ -72,7 +74,7 @@ def test_samples_that_join_branch_and_leave_have_the_scores_of_whole_passes(name
 
 
 @pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize("weight_type", ["float32", "int8"])
+@pytest.mark.parametrize("weight_type", ["float32", pytest.param("int8", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", NAMES)
 def test_neither_company_nor_snapshots_nor_passes_change_a_bit(name, weight_type, monkeypatch):
     peer_of(name, **ROOMY)
@@ -88,7 +90,7 @@ def test_neither_company_nor_snapshots_nor_passes_change_a_bit(name, weight_type
 
 
 @pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize("weight_type", ["float32", "bfloat16", "int8", "int4"])
+@pytest.mark.parametrize("weight_type", ["float32", "int8", *SLOW_TYPES])
 @pytest.mark.parametrize("name", QUICK)
 def test_beams_are_replayed_with_every_type_of_weights(name, weight_type, replays, logged):
     peer_of(name)
@@ -127,7 +129,7 @@ def test_a_next_turn_starts_from_a_snapshot_though_the_template_drops_the_openin
 
 
 @pytest.mark.usefixtures("both_paths")
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", RECURRENT)
 def test_a_nan_reaches_neither_its_neighbours_nor_the_next_users_of_its_slots(name):
     peer = peer_of(name, tie_word_embeddings=False, **ROOMY)
     peer.model.embed_tokens.weight.data[ord("~")] = math.nan
@@ -158,7 +160,7 @@ def test_texts_of_different_lengths_are_scored_together(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", QUICK[::2])
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4_text"])
 def test_the_server_answers_as_generate_does(name):
     peer_of(name, **ROOMY)
     options = {"model": "any", "max_tokens": 6, "temperature": 0}
