@@ -114,7 +114,8 @@ def _seconds(function: Callable[..., paddle.Tensor], shapes: list[list[int]]) ->
     """The CPU time of all threads."""
     inputs = [_trained(shape) for shape in shapes]
     start = time.process_time()
-    paddle.grad(y := function(*inputs), inputs, y.detach())
+    y = function(*inputs)
+    y.backward(y.detach())
     return time.process_time() - start
 
 
