@@ -97,6 +97,15 @@ def test_a_run_says_once_what_it_left_out_and_keeps_the_end_tokens(logged):
         assert model.generation_config.eos_token_id == model.config.eos_token_id == [256, 10]
 
 
+def test_an_export_stops_at_the_tokenizers_end_token_too():
+    vision_model(eos_token_id=10)
+    for name, content in ByteTokenizer().exported("hf", "gemma3_text").items():
+        Path("hf", name).write_bytes(content)
+    Path("hf/generation_config.json").write_text('{"eos_token_id": 10}')
+    fleetx.convert("hf", "exported", "hf")
+    assert loaded("exported").generation_config.eos_token_id == [256, 10]
+
+
 def test_the_hub_is_not_asked_for_a_shard_that_is_left_out():
     vision_model()
     tensors = load_file(path := Path("hf", WEIGHTS))

@@ -169,6 +169,9 @@ class LibraryTokenizer(Tokenizer):
 
     def exported(self, library: str, model_type: str) -> dict[str, bytes]:
         own = self._for_transformers() if library == "hf" else self._for_paddlenlp(model_type)
+        if self.generation:  # the libraries then stop only at its tokens, and not at `eos_token`
+            ends = {"eos_token_id": self.special_ids()["eos_token_id"]}
+            own[GENERATION] = _json({**self.generation, **ends})
         return self.files() | own
 
     def export_differences(self, library: str, model_type: str) -> Iterator[str]:
