@@ -97,12 +97,21 @@ class BaseNote(BaseModel):
             if self.describes(base, control):
                 return base
             faults.append(f"{place} has changed")
+        if self.relative and not places:
+            faults[0] = (
+                f"cannot be read: {self.location} does not exist; if it has moved, run `train` "
+                "again with --model and its new path"
+            )
         raise InputError(f"{checkpoint} holds finetuned weights, but their base {faults[0]}")
 
     def hold(self, checkpoint: Path, output_folder: Path) -> None:
         """Keeps the base in `output_folder` if it is a checkpoint, and likewise a base below it."""
         source = next(self._paths(checkpoint), None)
-        if source is None or not (source / FILE_NAME).is_file():
+        if source is None:
+            return
+        if not (source / FILE_NAME).is_file():
+            if (checkpoint / NOTE).is_file():
+                BaseNote.read(checkpoint)._follow(checkpoint, source, output_folder)
             return
         manifest, held = read_manifest(source), output_folder / "bases" / self.fingerprint
         if not held.exists():
@@ -110,6 +119,14 @@ class BaseNote(BaseModel):
             _link(source, [FILE_NAME, *names], held)
         if manifest.setting("Model.lora"):
             BaseNote.read(source).hold(source, output_folder)
+
+    def _follow(self, checkpoint: Path, moved: Path, output_folder: Path) -> None:
+        """A checkpoint never changes, so a link tells it where its base has gone."""
+        if self.relative and not any(self._paths(checkpoint)):
+            link = output_folder / "bases" / self.fingerprint
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)  # to where it was before
+            link.symlink_to(moved)
 
     def _paths(self, checkpoint: Path, named: str | None = None) -> Iterator[Path]:
         places = [f"../../bases/{self.fingerprint}"]

@@ -82,6 +82,17 @@ def test_it_resumes_to_the_same_bits_and_evaluates_merged(task):
         train(*task)
 
 
+def test_a_finished_run_learns_where_its_base_has_moved():
+    train(*INSTRUCT, LORA)
+    expected = our_logits("out", b"1+1")
+    for old, new in (("hf", "second"), ("second", "third")):
+        shutil.move(old, new)
+        with pytest.raises(fleetx.InputError, match="run `train` again with --model"):
+            our_logits("out", b"1+1")
+        train(*INSTRUCT, LORA, f"Model.pretrained={new}")
+        assert np.array_equal(our_logits("out", b"1+1"), expected)
+
+
 def test_the_base_may_move_with_the_run_but_not_change():
     train(*INSTRUCT, LORA)
     expected = our_logits("out", b"1+1")
