@@ -108,20 +108,20 @@ def _hint(path: list[str]) -> str:
         return f"; did you mean {_TRL_KEYS[word]}?"
     if elsewhere := [key for key in (*ours, *FOREIGN_KEYS) if key.endswith(f".{word}")]:
         return f"; did you mean {elsewhere[0]}?"
-    if parent.startswith("Model") and (spelt := _our_key_for(word)):
-        return f"; did you mean Model.{spelt}?"
+    if parent.startswith("Model") and (spelt := _our_keys_for(word)):
+        return f"; did you mean {either(spelt)}?"
     near = suggestion(word, _names_in(parent, [*ours, *FOREIGN_KEYS]))
     return near or f"; the keys here are {', '.join(_names_in(parent, ours))}"
 
 
-def _our_key_for(word: str) -> str | None:
-    """For a key of some family's config.json."""
+def _our_keys_for(word: str) -> list[str]:
+    """For a key of config.json, as the first family that has it. `layer_types` has several."""
+    found = []
     for family in FAMILIES.values():
         keys = {x.theirs: ours for ours, x in {**family.options, **family.sizes}.items()}
         keys |= {theirs: f"moe_configs.{ours}" for ours, theirs in family.moe_keys.items()}
-        if word in keys:
-            return keys[word]
-    return None
+        found += [f"Model.{keys[word]}"] if word in keys else []
+    return [*dict.fromkeys(found)] if word == "layer_types" else found[:1]
 
 
 def _names_in(section: str, keys: list[str]) -> list[str]:

@@ -42,6 +42,8 @@ def remedies_in_words(found: list[Remedy], written: dict[str, Any]) -> list[str]
         costs = f"{in_units(estimate.peak)}{offloaded}, {duration(estimate.seconds)} per step"
         arguments = shlex.join(["-o", *_as_overrides(remedy.overrides(written))])
         lines += ["", f"  {title[0].upper()}{title[1:]}: {costs}", f"    {arguments}"]
+    if any("Model.lora.rank" in change.keys for remedy in found for change in remedy.changes):
+        lines += ["", "With LoRA, also raise the learning rate about tenfold."]
     return lines
 
 

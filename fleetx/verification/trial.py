@@ -161,8 +161,12 @@ def what_was_shrunk(config: Config, trial: Trial) -> str:
         changes = {key: text for key, text in changes.items() if not key.startswith("Data.")}
         changes["Data"] = f"a synthetic {config.data.train.dataset.name}"
     if "Model.pretrained" in changes:
+        # The weights would have replaced the defaults, and the file's sizes.
+        defaults = {key for key in changes if key.startswith("Model.")} - {
+            *config.origins.distances
+        }
+        changes = {key: text for key, text in changes.items() if key not in defaults}
         changes["Model.pretrained"] = f"{config.model.pretrained} -> random weights"
-        # The weights would have replaced the file's sizes.
         sizes = (f"Model.{key}" for key in trial.spec.size_keys()) if trial.spec else ()
         changes |= {key: f"the weights' -> {new[key]}" for key in sizes}
     return f"Shrunk:\n{table(list(changes.items()), indent=2)}"

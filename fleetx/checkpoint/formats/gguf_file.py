@@ -103,8 +103,8 @@ def write_adapter(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dt
     _write_file(path, writer, {name: _encoded(name, x, DTYPES[dtype][0]) for name, x in factors})
     own = BLOCK_DTYPES.get(adapter.base_type or "", "float32")
     log.info(
-        "llama.cpp's --lora needs the weights that the adapter was trained on; "
-        f"--to gguf --base --dtype {own} writes them"
+        "llama.cpp's --lora needs the base that the adapter was trained on; "
+        f"unless you have that file, --to gguf --base --dtype {own} writes it"
     )
 
 
