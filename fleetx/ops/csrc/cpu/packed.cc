@@ -9,12 +9,14 @@ namespace {
 
 constexpr Index kOutputUnit = 64;              // OUTPUT_UNIT of ops/packed.py
 constexpr Index kRowsAtOnce = 4 * kRegisters;  // whose inputs stay in L2 while the weights pass
-constexpr Index kBytesAhead = 4096;            // over all the panels of a tile
+// A tile's panels are so many streams from memory. With AVX2, fewer and shorter prefetches read faster.
+constexpr int kMostPanels = kRegisters / 8;
+constexpr Index kBytesAhead = 1024 * kMostPanels;  // over all the panels of a tile
 
 template <class Type, int Rows>
 void multiply_tile(const typename Type::Input* inputs, const typename Type::Block* weights, Index blocks, Result y,
                    Index cols) {
-  constexpr int kPanels = std::min(4, kRegisters / 2 / Rows);  // half of the registers hold sums
+  constexpr int kPanels = std::min(kMostPanels, kRegisters / 2 / Rows);  // half of the registers hold sums
   constexpr Index kBytes = sizeof *weights, kAhead = kBytesAhead / kPanels;
   // From this block on, prefetches pass the end of a panel, and go to the one that takes its place.
   const Index turn = std::max<Index>(0, blocks - kAhead / kBytes), panel_bytes = blocks * kBytes;
