@@ -28,7 +28,7 @@ from fleetx.checkpoint.formats.gguf_tensors import (
     VALUE_EXPANSION,
     matrices,
 )
-from fleetx.checkpoint.formats.unused import PREDICTION_WEIGHTS
+from fleetx.checkpoint.formats.unused import IDLE_WEIGHTS, PREDICTION_WEIGHTS
 from fleetx.checkpoint.source import TABLES, Computed, Pretrained, Quantized
 from fleetx.common.gguf_header import read_header
 from fleetx.common.quantized import BLOCK, row_bytes
@@ -38,7 +38,6 @@ from fleetx.spec.families.llama_cpp import LlamaCpp
 from fleetx.spec.transformer import TransformerSpec
 
 _BLOCK = re.compile(r"blk\.(\d+)\.")
-_IDLE_WEIGHTS = "the key and value weights that no block uses"
 _OF_OWN_KEYS = "attn_k.weight", "attn_v.weight", "attn_k_norm.weight"
 
 
@@ -66,7 +65,7 @@ def read(location: str, parts: Sequence[Path]) -> Pretrained:
         weights=Computed(location, model.weights.shapes, model.weights.read, quantized),
         tokenizer=location if has_vocabulary(header) else None,
         dtypes=() if weight_type else tuple(sorted({arrays[name].dtype for name in rounded})),
-        left_out=tuple(compress((PREDICTION_WEIGHTS, _IDLE_WEIGHTS), (unused, idle))),
+        left_out=tuple(compress((PREDICTION_WEIGHTS, IDLE_WEIGHTS), (unused, idle))),
         files=tuple(parts),
         weight_type=weight_type,
     )

@@ -8,6 +8,7 @@ from fleetx.spec.families.spellings import count
 from fleetx.spec.transformer import TransformerSpec
 
 PREDICTION_WEIGHTS = "the multi-token prediction weights"
+IDLE_WEIGHTS = "the key and value weights that no block uses"
 _MOST_HEADS = 64
 
 
@@ -29,7 +30,7 @@ class Unused:
             self._patterns[pattern] = PREDICTION_WEIGHTS
         for block in range(spec.first_reusing_layer, spec.num_layers):
             pattern = rf"layers\.{block}\.self_attn\.[kv]_(proj|norm)\."
-            self._patterns[pattern] = "the key and value weights that no block uses"
+            self._patterns[pattern] = IDLE_WEIGHTS
         namings = filter(None, (family.naming, family.paddle_naming))
         self._prefix = "|".join(re.escape(naming.prefix) for naming in namings)
 

@@ -277,8 +277,7 @@ def _once(tree: Tree | None, x: Tensor, purpose: object, make: Callable[[Tree], 
 
 def _windows(tree: Tree, taps: int) -> Numbers:
     """[tokens, taps]: each token after its nearest ancestors, with -1 before its root's start."""
-    previous = np.append(np.arange(tree.size) - 1, -1)
-    previous[tree.starts[:-1]] = np.append(tree.starts[1:] - 1, -1)[tree.parents]
+    previous = np.append(tree.previous, -1)  # and nothing comes before -1
     columns = [np.arange(tree.size)]
     while len(columns) < taps:
         columns.insert(0, previous[columns[0]])
