@@ -24,9 +24,11 @@ setup(
         f"{PADDLE[device]}>=3.2,<3.4",
         "chardet>=7.8,<8",
         "filelock>=3.12",
+        "fsspec>=2024.2",
         "gguf>=0.17,<1",
         "huggingface_hub>=0.30",
         "jinja2>=3.1.6",  # earlier sandboxes have holes
+        "llguidance>=1.1,<2",
         "matplotlib>=3.7",
         "ml_dtypes>=0.5",  # has MXFP4's types
         "numpy>=1.26",
