@@ -190,7 +190,7 @@ def convert(
     `towers` names the multimodal model whose other towers go beside the text tower, or is "none".
     A model that would behave otherwise in that format is refused without `allow_differences`.
     """
-    _begin_command()
+    _begin_without_paddle()
     from fleetx.checkpoint import conversion
 
     name, path = os.fspath(source), Path(target).expanduser()
@@ -199,6 +199,29 @@ def convert(
     conversion.convert(
         name, path, to, qkv, heads, tokenizer, vocab_size, dtype, allow_differences, base, towers_of
     )
+
+
+def merge(
+    models: Sequence[str | os.PathLike[str]],
+    output: str | os.PathLike[str],
+    weights: Sequence[float] | None = None,
+    *,
+    heads: int | None = None,
+    tokenizer: str | None = None,
+    dtype: str = "float32",
+    allow_differences: bool = False,
+    towers: str | os.PathLike[str] | None = None,
+) -> None:
+    """Writes the weighted mean of models of one shape, in Hugging Face's format.
+
+    The weights are divided by their sum. The keywords are those of `convert`.
+    """
+    _begin_without_paddle()
+    from fleetx.checkpoint import merging
+
+    names = [*map(os.fspath, [models] if isinstance(models, str | os.PathLike) else models)]
+    path, towers_of = Path(output).expanduser(), None if towers is None else os.fspath(towers)
+    merging.merge(names, path, weights, heads, tokenizer, dtype, allow_differences, towers_of)
 
 
 def as_config(
@@ -231,5 +254,9 @@ def _begin_command(also_warnings: bool = False) -> None:
     with lasting_objects():
         import paddle  # noqa: F401
 
+    _begin_without_paddle()
+
+
+def _begin_without_paddle() -> None:
     hush_libraries()
     hub.refresh()

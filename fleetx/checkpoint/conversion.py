@@ -81,21 +81,33 @@ def convert(
     base: bool = False,
     towers_of: str | None = None,
 ) -> None:
-    if not (form := _FORMATS.get(to)):
-        raise InputError(f"the format {to!r} is unknown; use {either(_FORMATS)}")
+    form = _format(to, dtype)
     if qkv not in (None, "fused", "unfused"):
         raise InputError(f"qkv is {qkv!r}; use fused or unfused")
-    if dtype not in form.dtypes:
-        raise InputError(f"the format {to} has no dtype {dtype}; use {either(form.dtypes)}")
     if base and form.is_adapter:
         raise InputError(f"the format {to} holds an adapter, so it cannot take --base")
     if towers_of not in (None, "none") and not form.knows_towers:
         raise InputError(f"the format {to} holds no other towers, so it cannot take --towers")
-    _require_free(target, to)
+    require_free(target, to)
 
     stored = finite(open_pretrained(source, ControlPlane(), heads))
     stored = without_update(stored) if base else stored
-    stored = _with_towers(stored, to, towers_of)
+    save(stored, target, to, dtype, tokenizer_name, allow_differences, towers_of, qkv, vocab_size)
+
+
+def save(
+    stored: Pretrained,
+    target: Path,
+    to: str = "hf",
+    dtype: str = "float32",
+    tokenizer_name: str | None = None,
+    allow_differences: bool = False,
+    towers_of: str | None = None,
+    qkv: str | None = None,
+    vocab_size: int | None = None,
+) -> None:
+    """Also for a model that is computed from others as it is read. `made` then says how."""
+    form, stored = _format(to, dtype), _with_towers(stored, to, towers_of)
     rows = stored.spec.vocab_size
     size = vocab_size or rows
     tokenizer = _tokenizer(stored, tokenizer_name) if form.has_tokenizer else None
@@ -117,8 +129,16 @@ def convert(
         form.write(written, _storable(model, to), tokenizer, dtype)
         for path in [*written.glob("*"), written]:
             sync(path)
-        _require_free(target, to)  # it may have been taken meanwhile
+        require_free(target, to)  # it may have been taken meanwhile
         written.rename(target)
+
+
+def _format(to: str, dtype: str) -> _Format:
+    if not (form := _FORMATS.get(to)):
+        raise InputError(f"the format {to!r} is unknown; use {either(_FORMATS)}")
+    if dtype not in form.dtypes:
+        raise InputError(f"the format {to} has no dtype {dtype}; use {either(form.dtypes)}")
+    return form
 
 
 def _with_towers(model: Pretrained, to: str, named: str | None) -> Pretrained:
@@ -155,7 +175,7 @@ def _fuses_qkv(model: Pretrained, to: str, qkv: str | None) -> bool | None:
     return usual == "fused"
 
 
-def _require_free(target: Path, to: str) -> None:
+def require_free(target: Path, to: str = "hf") -> None:
     is_empty_folder = target.is_dir() and not any(target.iterdir())
     if target.exists() and not (is_empty_folder and _FORMATS[to].is_folder):
         raise InputError(f"{target} exists; remove it, or name another target")

@@ -223,6 +223,15 @@ class Towers(BaseModel):
     fingerprint: str | None = None  # of a folder, if it may have changed since it was read
 
 
+class Making(NamedTuple):
+    """How a model is computed from others, for its card. It has no text, which might be private."""
+
+    method: str  # the command
+    sources: "tuple[Pretrained, ...]"
+    settings: Mapping[str, float | list[float]] = MappingProxyType({})
+    results: Mapping[str, float] = MappingProxyType({})
+
+
 @dataclass(frozen=True)
 class Pretrained:
     weights: TensorSource
@@ -244,6 +253,7 @@ class Pretrained:
     unmerged: tuple[LoraConfig, TensorSource] | None = None
     weight_type: str | None = None  # that suits weights which are stored quantized
     regularization: Regularization = field(default_factory=Regularization)
+    made: Making | None = None
 
     @property
     def classes(self) -> int:

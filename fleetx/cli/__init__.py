@@ -29,6 +29,7 @@ COMMANDS = {
     "tokenizer": Command(corpus.tokenizer_arguments, corpus.tokenizer),
     "preprocess": Command(corpus.preprocess_arguments, corpus.preprocess),
     "convert": Command(weights.convert_arguments, weights.convert),
+    "merge": Command(weights.merge_arguments, weights.merge),
     "export": Command(weights.export_arguments, weights.export),
     "inference": Command(generate.prompt_arguments, generate.inference),
     "plan": Command(plan.add_arguments, plan.run),

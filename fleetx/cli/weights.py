@@ -1,10 +1,12 @@
-"""`convert` and `export`."""
+"""`convert`, `merge` and `export`."""
 
 import argparse
 
 from fleetx import api
 from fleetx.cli.options import add_key, add_model, count, model_config
 from fleetx.config.loader import load_config_for_one_process
+
+_SHARED = ("dtype", "towers", "heads", "tokenizer", "allow_differences")  # by convert and merge
 
 
 def convert_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,18 +30,25 @@ def convert_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="write a LoRA run's base as training saw it, without the adapter",
     )
-    parser.add_argument(
-        "--towers",
-        metavar="MODEL",
-        help="for hf, peft and fleetx: the multimodal model whose other towers go with the text "
-        "tower, or none (default: the one that the source came from)",
-    )
     parser.add_argument("--revision", metavar="NAME", help="a hub model's branch, tag or commit")
     parser.add_argument(
         "--qkv",
         type=str.lower,
         choices=["fused", "unfused"],
         help="for paddlenlp and pdparams (default: as in the source, or fused)",
+    )
+    parser.add_argument(
+        "--vocab-size", type=count, metavar="N", help="cut or pad the embedding to this many rows"
+    )
+    _add_shared(parser)
+
+
+def _add_shared(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--towers",
+        metavar="MODEL",
+        help="for hf, peft and fleetx: the multimodal model whose other towers go with the text "
+        "tower, or none (default: the one that the source came from)",
     )
     parser.add_argument(
         "--heads",
@@ -51,9 +60,6 @@ def convert_arguments(parser: argparse.ArgumentParser) -> None:
         "--tokenizer", metavar="NAME", help="the one to write (default: the source's)"
     )
     parser.add_argument(
-        "--vocab-size", type=count, metavar="N", help="cut or pad the embedding to this many rows"
-    )
-    parser.add_argument(
         "--allow-differences",
         action="store_true",
         help="write the model even if it will behave otherwise in that format",
@@ -62,10 +68,40 @@ def convert_arguments(parser: argparse.ArgumentParser) -> None:
 
 def convert(options: argparse.Namespace) -> int:
     """Rewrite a model in another format."""
-    keys = ("qkv", "heads", "tokenizer", "vocab_size", "dtype", "revision", "allow_differences")
-    choices = {key: getattr(options, key) for key in (*keys, "base", "towers")}
+    keys = (*_SHARED, "qkv", "vocab_size", "revision", "base")
+    choices = {key: getattr(options, key) for key in keys}
     api.convert(options.source, options.target, options.to, **choices)
     print(f"wrote {options.target}")
+    return 0
+
+
+def merge_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "models", metavar="MODEL", nargs="+", help="a hub name, a run, RUN:best, a folder or a file"
+    )
+    parser.add_argument("--output", required=True, metavar="TARGET", help="a new folder")
+    parser.add_argument(
+        "--weights",
+        type=float,
+        nargs="+",
+        metavar="W",
+        help="one for each model; they are divided by their sum (default: equal)",
+    )
+    parser.add_argument(
+        "--dtype",
+        type=str.lower,
+        default="float32",
+        choices=["float32", "float16", "bfloat16"],
+        help="default: float32",
+    )
+    _add_shared(parser)
+
+
+def merge(options: argparse.Namespace) -> int:
+    """Average models of one shape, and write the result in Hugging Face's format."""
+    choices = {key: getattr(options, key) for key in _SHARED}
+    api.merge(options.models, options.output, options.weights, **choices)
+    print(f"wrote {options.output}")
     return 0
 
 
