@@ -7,6 +7,7 @@ be a model: a hub name, a run, `RUN:best`, a folder or a file.
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,8 @@ from fleetx.common.errors import InputError
 from fleetx.common.machine import hush_paddle_import, lasting_objects
 from fleetx.config import Config, load_config
 from fleetx.config.document import shipped_configs
-from fleetx.config.loader import Source, load_config_for_one_process
+from fleetx.config.inputs import with_inputs
+from fleetx.config.loader import Source, load_config_for_one_process, read_config
 from fleetx.config.resolve import for_inference, require_training, with_options
 
 if TYPE_CHECKING:
@@ -29,37 +31,55 @@ if TYPE_CHECKING:
     from fleetx.inference.language_model import LanguageModel
 
 
-def train(config: Config | Source, callbacks: "Iterable[Callback]" = ()) -> "Outcome":
+def train(
+    config: Config | Source,
+    callbacks: "Iterable[Callback]" = (),
+    *,
+    data: Any = None,
+    eval_data: Any = None,
+) -> "Outcome":
     """Runs or resumes the training that `config` describes.
+
+    `data` and `eval_data` take the place of the `input_dir` of `Data.Train` and `Data.Eval`. Each
+    is a list of dicts, a `datasets.Dataset`, a pandas or Arrow table, or a path. The output folder
+    keeps a copy of such rows, and all ranks must give the same ones.
 
     On rank 0, each callback is called with an `Event` for every report, evaluation and save.
     """
     began, callbacks = time.monotonic(), list(callbacks)
     if others := [callback for callback in callbacks if not callable(callback)]:
-        raise InputError(f"a callback is a function of one fleetx.Event, unlike {others[0]!r}")
-    config = config if isinstance(config, Config) else load_config(config)
-    require_training(config)
-    dataset = config.data.train.dataset
-    if config.model.is_built_in and dataset.rows != "text" and not dataset.input_dir:
         raise InputError(
-            "the run has no data; name it with --data PATH, or in Data.Train.dataset.input_dir"
+            f"a callback is a function of one fleetx.Event, unlike {others[0]!r:.80}; rows go in "
+            "data="
         )
-    _begin_command()
-    from fleetx.engine.trainer import run_training
-    from fleetx.objectives import module_class
+    with _with_data(config, data, eval_data) as config:
+        require_training(config)
+        dataset = config.data.train.dataset
+        if config.model.is_built_in and dataset.rows != "text" and not dataset.input_dir:
+            raise InputError(
+                "the run has no data; name it with --data PATH, or in Data.Train.dataset.input_dir"
+                ". In Python, pass data=ROWS"
+            )
+        _begin_command()
+        from fleetx.engine.trainer import run_training
+        from fleetx.objectives import module_class
 
-    return run_training(module_class(config), config, None, callbacks, began)
+        return run_training(module_class(config), config, None, callbacks, began)
 
 
-def evaluate(
-    config: Config | Source, data: str | os.PathLike[str] | None = None
-) -> dict[str, float]:
-    """Scores `data`, or else `Offline_Eval.eval_path` or the validation split. Writes eval.json."""
+def evaluate(config: Config | Source, data: Any = None) -> dict[str, float]:
+    """Scores `data`, or else `Offline_Eval.eval_path` or the validation split. Writes eval.json.
+
+    `data` is a path, or rows as `train` takes them.
+    """
+    from fleetx.data.given import as_temporary_path
+
     config = as_config(config, with_splits=data is None)
-    _begin_command()
-    from fleetx.evaluation.driver import score
+    with nullcontext() if data is None else as_temporary_path("data", data) as path:
+        _begin_command()
+        from fleetx.evaluation.driver import score
 
-    return score(config, None if data is None else os.fspath(data))
+        return score(config, path)
 
 
 def predict(config: Config, source: str, reading: "Reading", output: Path) -> Path:
@@ -242,6 +262,19 @@ def as_config(
     if is_recipe or name.lower().endswith((".yaml", ".yml")):
         return load(name, overrides)
     return config_of_model(name, overrides, load, with_splits)
+
+
+@contextmanager
+def _with_data(config: Config | Source, data: Any, eval_data: Any) -> Iterator[Config]:
+    from fleetx.data.given import as_path
+
+    paths = {}
+    with ExitStack() as stack:
+        for section, name, given in ("Train", "data", data), ("Eval", "eval_data", eval_data):
+            if given is not None:
+                written = config if isinstance(config, Config) else read_config(config, [])
+                paths[section] = stack.enter_context(as_path(name, given, written.output_folder))
+        yield with_inputs(config, paths)
 
 
 def _warn_of_weight_type(config: Config, work: str) -> None:

@@ -1,17 +1,14 @@
 """Arguments that several commands take."""
 
 import argparse
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
-
-import yaml
 
 from fleetx import api
 from fleetx.common.errors import InputError
 from fleetx.config import Config, load_config
 from fleetx.config.data_section import known_encoding, one_character
-from fleetx.config.document import shipped_configs
+from fleetx.config.document import literal_override, shipped_configs
 from fleetx.data.readers.formats import Reading
 
 if TYPE_CHECKING:
@@ -44,8 +41,7 @@ def add_key(parser: argparse.ArgumentParser, flag: str, value: str, key: str, ab
     def override(text: str) -> str:
         if not text:  # as from an unset shell variable; the key would fall back to its default
             raise argparse.ArgumentTypeError("it is empty")
-        quoted = yaml.safe_dump(text, default_style='"', allow_unicode=True, width=sys.maxsize)
-        return f"{key}={quoted.strip()}"
+        return literal_override(key, text)
 
     parser.add_argument(
         flag,

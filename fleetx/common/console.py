@@ -1,4 +1,4 @@
-"""Logs and progress bars, both on standard error."""
+"""Logs and progress bars, both on standard error or in a notebook's cell."""
 
 import errno
 import logging
@@ -17,11 +17,14 @@ from rich.progress import BarColumn, Progress, ProgressColumn, TimeRemainingColu
 from rich.table import Column, Table
 from rich.text import Text
 
+from fleetx.common.notebook import LiveOutput, as_text
+
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 log = logging.getLogger("fleetx")
 ON_A_TERMINAL = "on_a_terminal"  # in a log call's `extra`, a shorter text for it
 _CONTROL = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")  # all but the tab and the line feed
 _WIDTH = 1 << 20  # so that no path or command is wrapped or cut
+_BRIEF_SECONDS = 1  # in a notebook, shorter work gets no bar
 
 
 class _ConsoleHandler(logging.Handler):
@@ -33,6 +36,16 @@ class _ConsoleHandler(logging.Handler):
         text = getattr(record, ON_A_TERMINAL, text) if console.file.isatty() else text
         text = printable(text).encode(console.encoding, "replace").decode(console.encoding)
         console.print(text, style=style, soft_wrap=True)
+
+
+class _NotebookHandler(logging.Handler):
+    """A cell marks standard error in red. It shows the reports in place, and not line by line."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not hasattr(record, ON_A_TERMINAL):
+            stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+            text = printable(_labelled(record)).encode(errors="replace").decode()
+            print(text, file=stream, flush=True)
 
 
 class _FileHandler(logging.FileHandler):
@@ -54,7 +67,7 @@ def _labelled(record: logging.LogRecord) -> str:
     return label + record.getMessage()
 
 
-log.addHandler(_ConsoleHandler())
+log.addHandler(_NotebookHandler() if console.is_jupyter else _ConsoleHandler())
 log.setLevel(logging.INFO)
 log.propagate = False  # Paddle gives the root logger a handler of its own
 
@@ -138,8 +151,29 @@ class Bars(Progress):
             yield Text(self.caption)
 
 
+class _NotebookBars(Bars):
+    """rich's own would need ipywidgets, which many notebooks lack or cannot show."""
+
+    def __init__(self, *columns: ProgressColumn | str) -> None:
+        super().__init__(*columns, console=console, disable=True)
+        self._output = LiveOutput(_BRIEF_SECONDS)
+
+    def update(self, *task: Any, **values: Any) -> None:
+        super().update(*task, **values)
+        self._output.offer(lambda: as_text(self.get_renderable()))
+
+    def stop(self) -> None:
+        self._output.erase()
+
+
+def shows_in_notebook() -> bool:
+    return console.is_jupyter and log.isEnabledFor(logging.INFO)
+
+
 def progress_bars(*columns: ProgressColumn | str) -> Bars:
-    """Bars that show on a terminal only, and leave nothing behind."""
+    """Bars that show only on a terminal or in a notebook, and leave nothing behind."""
+    if shows_in_notebook():
+        return _NotebookBars(*columns)
     shown = console.is_terminal and log.isEnabledFor(logging.INFO)
     return Bars(
         *columns,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Number
@@ -82,6 +83,12 @@ def read_tree(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Ite
     for override in overrides:
         _apply_override(root, override)
     return root
+
+
+def literal_override(key: str, text: str) -> str:
+    """One that takes its value as text, whatever that holds."""
+    quoted = yaml.safe_dump(text, default_style='"', allow_unicode=True, width=sys.maxsize)
+    return f"{key}={quoted.strip()}"
 
 
 def _read_file(path: Path, children: tuple[Path, ...] = (), distance: int = 1) -> Node:

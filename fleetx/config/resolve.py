@@ -37,13 +37,13 @@ SCHEDULE_KEYS: dict[ScheduleName, tuple[str, ...]] = {
 _DEFAULT_PEAK = 3e-4
 _TRACKERS = {"tensorboard": "tensorboardX", "wandb": "wandb", "swanlab": "swanlab"}
 _COMMANDS = {"GPTGenerationModule": "generate", "GPTEvalModule": "eval"}
-_OF_THE_INPUT = {"input_dir", "split", "text_field", "dtype", "include", "encoding", "delimiter"}
+OF_THE_INPUT = {"input_dir", "split", "text_field", "dtype", "include", "encoding", "delimiter"}
 _COLUMNS = {"text_field", "prompt_field", "response_field"}
 _OF_THE_TASK = {*_COLUMNS, "text_pair_field", "label_field", "pack"}
 
 
 def resolve(config: Config, ranks: int) -> Config:
-    config = resolve_objective(_resolve_data(with_rows(config)))
+    config = resolve_objective(resolve_data(with_rows(config)))
     engine = _resolve_engine(config.engine, finetunes=config.data.train.dataset.is_packed)
     endless = engine.run_mode == "step" and engine.max_steps == -1
     config = config.updated(
@@ -223,7 +223,7 @@ def _resolve_schedule(lr: ScheduleConfig, origins: Origins, endless: bool) -> Sc
     return lr
 
 
-def _resolve_data(config: Config) -> Config:
+def resolve_data(config: Config) -> Config:
     """Eval and Test take their unset keys from Train."""
     train = config.data.train.dataset
     _check_dataset("Data.Train.dataset", train)
@@ -246,7 +246,7 @@ def _inheriting(key: str, dataset: DatasetConfig, train: DatasetConfig) -> Datas
         raise ConfigError(f"{key}.name", f"is {dataset.name}, but Data.Train has {train.name}")
     inherited = set(_OF_THE_TASK) if train.is_packed else {"mask_documents"}
     if not dataset.input_dir or _places(dataset) == _places(train):
-        inherited |= _OF_THE_INPUT - (set() if train.split_weights else {"split"})
+        inherited |= OF_THE_INPUT - (set() if train.split_weights else {"split"})
     return dataset.replace(
         name=train.name,
         max_seq_len=dataset.max_seq_len or train.max_seq_len,

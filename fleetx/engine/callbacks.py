@@ -47,7 +47,7 @@ class Callbacks:
         self._exist = control.on_first("the callbacks", lambda: bool(callbacks))
         self._events: deque[Event] = deque()
         self._stops = False
-        self.error: Exception | None = None  # to raise once the run is saved
+        self.error: BaseException | None = None  # to raise once the run is saved
 
     def add(self, event: Event) -> None:
         if self._callbacks:
@@ -66,6 +66,6 @@ class Callbacks:
             try:
                 for callback in self._callbacks:
                     callback(event)
-            except Exception as error:
+            except (Exception, KeyboardInterrupt) as error:
                 self.error, self._stops = error, True
             self._stops |= event.stops

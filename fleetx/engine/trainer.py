@@ -149,7 +149,7 @@ class Trainer:
             output.require_space(folder.path, self.train_step.checkpoint_bytes, keep_last)
             folder.record_config(self.config, schedule.start_is_saved)
         self.reporter = Reporter(self.config, folder, schedule, state)
-        stack.callback(self.reporter.dashboards.close)
+        stack.callback(self.reporter.close)
 
     def _run_or_save(self) -> None:
         try:

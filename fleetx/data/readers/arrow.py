@@ -29,14 +29,18 @@ def arrow_records(
         with ExitStack() as stack:
             for batch, unread in _batches(path, content, columns, stack):
                 heartbeat.beat()
-                names = distinct(batch.schema.names)
-                cells = [_values(column, encoding or "utf-8") for column in batch.columns]
-                for row in zip(*cells, strict=True):
+                for record in batch_records(batch, encoding):
                     number += 1
-                    yield f"{path}: row {number}", unread | dict(zip(names, row, strict=True))
+                    yield f"{path}: row {number}", unread | record
     except (pyarrow.ArrowException, OSError, ValueError, RecursionError) as error:
         cause = first_line(error)
         raise InputError(f"{path} is damaged, or neither Parquet nor Arrow: {cause}") from None
+
+
+def batch_records(batch: Any, encoding: str | None = None) -> Iterator[Record]:
+    names = distinct(batch.schema.names)
+    cells = [_values(column, encoding or "utf-8") for column in batch.columns]
+    return (dict(zip(names, row, strict=True)) for row in zip(*cells, strict=True))
 
 
 def _batches(

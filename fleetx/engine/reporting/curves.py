@@ -7,7 +7,9 @@ from io import BytesIO
 from itertools import chain
 from typing import Any
 
+from fleetx.common.console import shows_in_notebook
 from fleetx.common.files import replacing
+from fleetx.common.notebook import LiveOutput, as_picture
 from fleetx.engine.output import CURVES, OutputFolder
 from fleetx.engine.reporting.records import Record, Thinned, scores_of
 from fleetx.engine.resume import RunState
@@ -25,6 +27,7 @@ _COLUMNS = 3
 _GAP_INCHES = 0.7  # between two rows of plots, for a title above a factor such as 1e-5
 _FEW_POINTS = 30  # each of which then gets a dot
 _SECONDS_BETWEEN_DRAWINGS = 60
+_FIRST_SECONDS_IN_A_NOTEBOOK = 3  # each drawing doubles them, since it takes time from the run
 
 
 class History:
@@ -61,10 +64,13 @@ class Curves:
         """`state` is the trainer's own, so each drawing has the best step so far."""
         self._state, self._folder, self._drawn_at = state, folder, time.monotonic()
         self._splits: dict[str, Thinned[Record]] = defaultdict(Thinned)
+        self._in_cell = LiveOutput() if shows_in_notebook() else None
+        self._pause = _FIRST_SECONDS_IN_A_NOTEBOOK if self._in_cell else _SECONDS_BETWEEN_DRAWINGS
 
     def show(self, record: Record) -> None:
         self._splits[record["split"]].add(record)
-        if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS:
+        if time.monotonic() - self._drawn_at > self._pause:
+            self._pause = min(2 * self._pause, _SECONDS_BETWEEN_DRAWINGS)
             self._draw()
 
     def close(self) -> None:
@@ -74,6 +80,8 @@ class Curves:
         self._drawn_at = time.monotonic()
         figure = draw_curves(History(chain(*self._splits.values()), self._state))
         picture = figure and as_png(figure)
+        if picture and self._in_cell:
+            self._in_cell.show(as_picture(picture, f"the curves of {self._folder.path}"))
         if picture and self._folder.is_own():
             with replacing(self._folder.path / CURVES) as partial:
                 partial.write_bytes(picture)

@@ -1,4 +1,4 @@
-"""Sends a run's reports to all their destinations, and shows its progress on a terminal."""
+"""Sends a run's reports to all their destinations, and shows its progress."""
 
 import math
 import time
@@ -13,8 +13,10 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from fleetx.common.console import ON_A_TERMINAL, log, printable, progress_bars
+from fleetx.common.console import ON_A_TERMINAL, log, printable, progress_bars, shows_in_notebook
+from fleetx.common.notebook import Content, LiveOutput
 from fleetx.config import Config
+from fleetx.config.data_section import SPLITS
 from fleetx.engine.output import METRICS, OutputFolder
 from fleetx.engine.reporting.dashboards import Dashboards
 from fleetx.engine.reporting.records import ENGINE_FIELDS, MetricsFile, Record, metrics_of
@@ -46,16 +48,36 @@ class Reporter:
         size = self._file.rewind(state.step if is_resumed else -1, state.owes_validation)
         self.latest = self._file.latest()
         history = partial(self._file.outline, size)
+        self._in_cell = LiveOutput() if shows_in_notebook() else None
+        if self._in_cell:  # which gives it the place above the curves
+            self._in_cell.show(self._latest_lines())
         self.dashboards = Dashboards(config, folder, state, history, is_resumed)
 
     def report(self, record: Record) -> None:
         self._folder.require_own()
-        of = "" if self._last_step is None else f"/{self._last_step}"
-        title = f"[{record['split']}] step {record['step']}{of}"
+        title = self._title(record)
         log.info(_full_line(title, record), extra={ON_A_TERMINAL: _short_line(title, record)})
         self._file.append(record)
         self.latest[record["split"]] = record
         self.dashboards.show(record)
+        if self._in_cell and record["split"] == "train":
+            self._in_cell.offer(self._latest_lines)
+        elif self._in_cell:
+            self._in_cell.show(self._latest_lines())
+
+    def close(self) -> None:
+        if self._in_cell:
+            self._in_cell.show(self._latest_lines())
+        self.dashboards.close()
+
+    def _title(self, record: Record) -> str:
+        of = "" if self._last_step is None else f"/{self._last_step}"
+        return f"[{record['split']}] step {record['step']}{of}"
+
+    def _latest_lines(self) -> Content:
+        records = (self.latest[split] for split in SPLITS if split in self.latest)
+        lines = (_short_line(self._title(record), record) for record in records)
+        return {"text/plain": printable("\n".join(lines))}
 
 
 def _full_line(title: str, record: Record) -> str:
