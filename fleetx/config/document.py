@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Number
 from pathlib import Path, PurePath
@@ -14,6 +16,7 @@ import yaml
 
 from fleetx.common.errors import InputError, suggestion
 from fleetx.common.text import read_text
+from fleetx.config.json_schema import schema_text
 
 MAX_CHARACTERS = 1 << 20
 MAX_DEPTH = 32  # of nesting, and of bases
@@ -21,6 +24,7 @@ MAX_VALUES = 100_000  # after expanding aliases, and then MAX_CHARACTERS holds a
 
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {"map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value"}
+_SCHEMA = "json_schema"  # a key whose mapping is one value, in which "1" is not 1
 
 
 @dataclass
@@ -28,6 +32,24 @@ class Node:
     value: dict[str, Node] | list[Node] | str | None
     where: str  # "file:line" or "-o Key=value"
     distance: int = 0  # 0 for an override, 1 for the file, 2 for its base, ...
+    is_quoted: bool = False
+
+    def as_json(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: node.as_json() for key, node in self.value.items()}
+        if isinstance(self.value, list):
+            return [node.as_json() for node in self.value]
+        if self.value is None or self.is_quoted:
+            return self.value
+        with suppress(ValueError):
+            return json.loads(self.value.lower() if self.value.isalpha() else self.value)
+        return self.value
+
+    def under(self, key: str) -> Node:
+        """As the value of this key."""
+        if key != _SCHEMA or not isinstance(self.value, dict):
+            return self
+        return Node(json.dumps(self.as_json()), self.where, self.distance)
 
     def plain(self) -> Any:
         if isinstance(self.value, dict):
@@ -101,12 +123,15 @@ def _read_file(path: Path, children: tuple[Path, ...] = (), distance: int = 1) -
     return _with_base(root, path.parent, (*children, path))
 
 
-def _from_python(value: Any, depth: int) -> Node:
+def _from_python(value: Any, depth: int, name: str = "") -> Node:
     where = "the configuration"
+    if name == _SCHEMA and isinstance(value, Mapping | type):
+        return Node(schema_text(value), where, 1)
     if depth > MAX_DEPTH:
         raise InputError(f"{where}: nested over {MAX_DEPTH} levels deep")
     if isinstance(value, Mapping):
-        return Node({str(key): _from_python(x, depth + 1) for key, x in value.items()}, where, 1)
+        inner = {str(key): _from_python(x, depth + 1, key) for key, x in value.items()}
+        return Node(inner, where, 1)
     if isinstance(value, list | tuple):
         return Node([_from_python(item, depth + 1) for item in value], where, 1)
     if not isinstance(value, str | PurePath | Number | None):
@@ -146,7 +171,7 @@ def _apply_override(root: Node, override: str) -> None:
     # Only lists, mappings, quotes and blanks need YAML, which would misread `a: b` and `a #b`.
     if text.startswith(tuple("[{'\"")) or text in ("", "~", "null", "None"):
         try:
-            value = _Parser(where, 0).parse(text)
+            value = _Parser(where, 0).parse(text).under(last)
         except InputError as error:
             raise InputError(f"{error}. If it is plain text, write {dotted}='...'") from None
     else:
@@ -237,7 +262,7 @@ class _Parser:
         assert isinstance(tree, yaml.ScalarNode)
         self.characters += len(tree.value)
         is_unset = tree.tag == f"{_TAG}null" or (tree.value == "None" and not tree.style)
-        return Node(None if is_unset else tree.value, where, self.distance)
+        return Node(None if is_unset else tree.value, where, self.distance, bool(tree.style))
 
     def _convert_mapping(self, tree: yaml.MappingNode, depth: int) -> dict[str, Node]:
         own: dict[str, Node] = {}
@@ -249,7 +274,7 @@ class _Parser:
             if key.value in own:
                 first = own[key.value].where
                 raise InputError(f"{where}: {key.value} is given twice, first at {first}")
-            own[key.value] = self._convert(value, where, depth + 1)
+            own[key.value] = self._convert(value, where, depth + 1).under(key.value)
         if merged := own.pop("<<", None):
             for other in merged.value if isinstance(merged.value, list) else [merged]:
                 if not isinstance(other.value, dict):

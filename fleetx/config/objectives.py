@@ -153,10 +153,14 @@ def require_rollouts(config: Config) -> None:
     if generation.decode_strategy != "sampling":
         complaint = f"is {generation.decode_strategy}, but GRPO learns from samples; unset it"
         raise ConfigError("Generation.decode_strategy", complaint)
-    for name, value in (("temperature", 0), ("top_k", 1)):
+    for name, value in (("temperature", 0), ("top_k", 1), ("min_p", 1)):
         if getattr(generation, name) == value:
             complaint = f"is {value}, so a group's completions would be equal, and teach nothing"
             raise ConfigError(f"Generation.{name}", complaint)
+    for name in ("json_schema", "logit_bias", "presence_penalty", "frequency_penalty"):
+        if getattr(generation, name):
+            complaint = "would draw GRPO's samples from another distribution than it trains"
+            raise ConfigError(f"Generation.{name}", f"{complaint}; unset it, and use a reward")
     if generation.num_return_sequences not in (1, grpo.num_generations):
         complaint = "does not set the size of a group; use Model.grpo.num_generations"
         raise ConfigError("Generation.num_return_sequences", complaint)

@@ -140,7 +140,7 @@ def with_options(config: GenerationConfig, options: Mapping[str, Any]) -> Genera
         )
         raise InputError(f"there is no option {unknown[0]}{hint}")
     keys = config.model_dump(exclude_unset=True)
-    if not {"temperature", "top_k", "top_p", "num_beams"}.isdisjoint(options):
+    if not {"temperature", "top_k", "top_p", "min_p", "num_beams"}.isdisjoint(options):
         keys |= {"decode_strategy": None, "num_beams": None}
     try:
         return _resolve_generation(GenerationConfig.model_validate(keys | dict(options)))
@@ -183,6 +183,9 @@ def _resolve_generation(config: GenerationConfig) -> GenerationConfig:
             f"is {returned}, but this {strategy} finds only {most}; sample, or search with more "
             "beams",
         )
+    if config.min_dec_len and config.json_schema:
+        complaint = "cannot hold with a json_schema, whose answer ends when it is complete"
+        raise ConfigError("Generation.min_dec_len", complaint)
     if config.min_dec_len > config.max_dec_len:
         if "max_dec_len" in config.model_fields_set:
             complaint = f"is {config.min_dec_len}, above max_dec_len {config.max_dec_len}"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import Field, ValidationError, WrapValidator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, model_validator
 
 from fleetx.config.data_section import DEFAULT_LENGTH, DataConfig
 from fleetx.config.fields import (
@@ -25,6 +25,7 @@ from fleetx.config.fields import (
     seconds_in,
     spelt,
 )
+from fleetx.config.json_schema import schema_text
 from fleetx.config.model_section import LinearName, ModelConfig
 from fleetx.config.objective_sections import OBJECTIVES
 
@@ -233,7 +234,22 @@ class GenerationConfig(Section):
     top_p: Annotated[float, Field(gt=0, le=1)] = key(
         1.0, "Samples among the likeliest tokens with this total probability."
     )
+    min_p: Annotated[float, Field(ge=0, le=1)] = key(
+        0.0, "Samples among the tokens with at least this share of the top probability."
+    )
     repetition_penalty: Positive = key(1.0, "Above 1, discourages tokens that already occurred.")
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = key(
+        0.0, "Is subtracted from the logit of each token that the completion already has."
+    )
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = key(
+        0.0, "The same, once for each time that the token occurred."
+    )
+    logit_bias: dict[Natural, Annotated[float, Field(ge=-100, le=100)]] = key(
+        {}, "Adds to the logits of token ids, as in `{198: -100}`."
+    )
+    json_schema: Annotated[str, BeforeValidator(schema_text)] | None = key(
+        None, "Completions are JSON that follows this schema: a mapping, or a JSON file."
+    )
     min_dec_len: Natural = key(0, "The fewest new tokens.")
     max_dec_len: Count = key(20, "The most new tokens. If unset, 20, or 1024 for chats.")
     stop: Listed[Annotated[str, Field(min_length=1)]] = key(

@@ -18,7 +18,8 @@ from fleetx.data.readers.chats import Chat, Row, listed_chat
 from fleetx.data.readers.fields import whole_characters
 from fleetx.data.readers.prompts import split_answer
 from fleetx.data.tokenizers.base import Ids
-from fleetx.data.tokenizers.chat_template import ChatTemplate
+from fleetx.data.tokenizers.chat_template import MARK, ChatTemplate, left_out
+from fleetx.inference.grammar import Grammar
 from fleetx.inference.search import (
     Batcher,
     BeamSearch,
@@ -35,7 +36,7 @@ Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 # Is told the prompt and the text so far of the sequence that comes next. That text only grows.
 OnText = Callable[[str, str], None]
 
-ANSWER_TOKENS = 1024  # of a chat, unless max_dec_len is set
+ANSWER_TOKENS = 1024  # for a chat or a JSON schema, unless max_dec_len is set
 _PIECE = 1 << 16  # characters
 _TOKENS_OF_A_CUT = 64  # ample for the word or special token that it may divide
 
@@ -73,10 +74,16 @@ class EncodedPrompt(NamedTuple):
     ids: list[int]
     is_chat: bool = False
     reference: str | None = None
+    continues: bool = False  # a chat's final message, which is the assistant's
 
     @classmethod
     def of(
-        cls, prompt: Prompt | Chat, template: ChatTemplate, where: str, positions: int = sys.maxsize
+        cls,
+        prompt: Prompt | Chat,
+        template: ChatTemplate,
+        where: str,
+        positions: int = sys.maxsize,
+        continues: bool = False,
     ) -> "EncodedPrompt":
         """Raises TooLongError unless the positions hold it and a new token."""
         tokenizer = template.tokenizer
@@ -85,10 +92,11 @@ class EncodedPrompt(NamedTuple):
             ids = tokenizer.with_prefix(encode_within(positions, text, tokenizer.encode, where))
         else:
             chat = prompt if isinstance(prompt, Chat) else as_chat(prompt, where)
-            text, lead = template.render_whole(chat, add_generation_prompt=True), template.lead
+            text = left_open(chat, template) if continues else template.render_whole(chat, True)
+            lead = "" if continues else template.lead
             ids = encode_within(positions, text, template.encode, where)
         is_chat, listed = not isinstance(prompt, str), ids.tolist() or [tokenizer.start_of_text]
-        return cls(text + lead, listed, is_chat).within(positions, where)
+        return cls(text + lead, listed, is_chat, continues=continues).within(positions, where)
 
     def within(self, positions: int, where: str) -> "EncodedPrompt":
         if len(self.ids) >= positions:
@@ -96,8 +104,24 @@ class EncodedPrompt(NamedTuple):
         return self
 
     def wanted_tokens(self, config: GenerationConfig) -> int:
-        has_default = self.is_chat and "max_dec_len" not in config.model_fields_set
-        return ANSWER_TOKENS if has_default else config.max_dec_len
+        has_default = "max_dec_len" not in config.model_fields_set
+        is_answer = self.is_chat or config.json_schema
+        return ANSWER_TOKENS if has_default and is_answer else config.max_dec_len
+
+
+def left_open(chat: Chat, template: ChatTemplate) -> str:
+    """Up to the end of the final message's content, for the model to go on from."""
+    *earlier, last = chat.messages
+    if last["role"] != "assistant" or last.get("tool_calls"):
+        raise InputError(
+            f"{chat.where}: only a final message of the assistant's, without tool calls, can be "
+            "continued"
+        )
+    marked = chat.with_messages([*earlier, last | {"content": (last["content"] or "") + MARK}])
+    text, mark, _ = template.render_whole(marked).rpartition(MARK)
+    if not mark:
+        raise left_out(chat, "the final message")
+    return text
 
 
 def encode_within(
@@ -148,9 +172,23 @@ class Completer:
         template: ChatTemplate,
         positions: int,
         config: GenerationConfig,
+        grammar: Grammar | None = None,  # in place of the JSON schema
+        fills_context: bool = False,  # then a chat has no limit, unless max_dec_len is set
     ) -> None:
         self._prompts, self._keys = prompts, list(keys)
         self._template, self._positions, self._config = template, positions, config
+        self._fills_context = fills_context and "max_dec_len" not in config.model_fields_set
+        tokenizer, self._grammar = template.tokenizer, grammar
+        if (token := max(config.logit_bias, default=0)) >= tokenizer.vocab_size:
+            raise InputError(
+                f"logit_bias names the token {token}, but the vocabulary has only "
+                f"{tokenizer.vocab_size:,}"
+            )
+        if (grammar or config.json_schema) and any(prompt.continues for prompt in prompts):
+            raise InputError("a message that is continued cannot follow a schema or a grammar")
+        if config.json_schema and not grammar:
+            lead = template.lead if any(prompt.is_chat for prompt in prompts) else ""
+            self._grammar = Grammar.of_schema(config.json_schema, tokenizer, lead)
 
     @classmethod
     def of(
@@ -161,12 +199,17 @@ class Completer:
         config: GenerationConfig,
         seed: int,
         dataset: DatasetConfig | None = None,
+        continues: bool = False,
     ) -> "Completer":
-        """Checks all prompts. `dataset` names the fields of rows."""
+        """Checks all prompts. `dataset` names the fields of rows.
+
+        A chat's final answer is cut off, unless the model `continues` it.
+        """
         encoded, dataset = [], dataset or DatasetConfig()
         for number, given in enumerate(prompts, 1):
-            prompt, reference = split_answer(given, where := f"prompt {number}", dataset)
-            found = EncodedPrompt.of(prompt, template, where, positions)
+            where = f"prompt {number}"
+            prompt, reference = (given, None) if continues else split_answer(given, where, dataset)
+            found = EncodedPrompt.of(prompt, template, where, positions, continues)
             encoded.append(found._replace(reference=reference))
         return cls(encoded, sampling_keys(encoded, seed), template, positions, config)
 
@@ -225,12 +268,18 @@ class Completer:
             raise InputError(f"prompt {number + 1}: {error}")
 
         prompt, config, template = self._prompts[number], self._config, self._template
-        limit = min(prompt.wanted_tokens(config), self._positions - len(prompt.ids))
+        is_open_ended, limit = (
+            self._fills_context and prompt.is_chat,
+            self._positions - len(prompt.ids),
+        )
+        limit = limit if is_open_ended else min(limit, prompt.wanted_tokens(config))
         ends = template.end_tokens.values() if prompt.is_chat else template.tokenizer.end_ids
         lead, markup = (template.lead, template.markup) if prompt.is_chat else ("", {})
+        lead = "" if prompt.continues else lead
         transcript = Transcript(
             template.tokenizer, [*ends], config.stop, lead, previous=prompt.ids[-1:], markup=markup
         )
         kind = BeamSearch if config.decode_strategy == "beam_search" else Sampling
         ids = np.array(prompt.ids, np.int32)
-        return kind(ids, limit, transcript, config, self._keys[number], name_the_prompt)
+        rules = ids, limit, transcript, config, self._keys[number], name_the_prompt
+        return kind(*rules, grammar=self._grammar, is_open_ended=is_open_ended)

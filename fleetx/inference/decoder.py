@@ -65,7 +65,7 @@ class ModelDecoder:
             self._is_in_step = False
             self.clear()
 
-    def start(self, prompts: list[list[int]], joins: bool) -> None:
+    def start(self, prompts: list[list[int]], joins: bool) -> list[int]:
         self._logits = self._logits if joins else []
         self._sequences = len(prompts) + (self._sequences if joins else 0)
         with running(self._precision):
@@ -77,6 +77,7 @@ class ModelDecoder:
             tops = self.logits()[-len(prompts) :].max(1)
             if not np.isfinite(tops).all():
                 self.cache.forget_prompts()
+        return self.cache.reused
 
     def advance(self, parents: list[int], tokens: list[int]) -> None:
         ids, self._sequences = self.cache.extend(parents, tokens), len(parents)
@@ -90,7 +91,7 @@ class ModelDecoder:
                 own = self.cache.run(self._own_logits, hidden, self._weights)
             else:
                 own = self._own_logits(hidden)
-            self._logits = [self._gathered(own)]
+            self._logits = [gathered(own, self._model)]
 
     def logits(self) -> Logits:
         own = self._joined_logits().numpy()[:, : self._tokens] if self._logits else None
@@ -128,21 +129,23 @@ class ModelDecoder:
         if self._layout.pp.size > 1:
             logits = self._through_stages(tokens, some)
         else:
-            logits = [self._gathered(model.own_logits(model.forward_at(tokens, some, self.cache)))]
+            logits = [gathered(model.own_logits(model.forward_at(tokens, some, self.cache)), model)]
         return logits if len(places) else []
 
     def _own_logits(self, embedded: Tensor) -> Tensor:
         return self._model.own_logits(self._model.run_blocks(embedded, self.cache).squeeze(1))
 
-    def _gathered(self, own: Tensor) -> Tensor:
-        mp = self._layout.mp
-        return own if mp.size == 1 else paddle.concat(mp.all_gather(own).unbind(), 1)
-
     def _through_stages(self, tokens: np.ndarray, places: np.ndarray) -> list[Tensor]:
         hidden = through_stages(self._model, tokens, self.cache, self._precision)
         if not self._layout.is_last_stage:
             return []
-        return [self._gathered(self._model.own_logits(rows_at(hidden, places)))]
+        return [gathered(self._model.own_logits(rows_at(hidden, places)), self._model)]
+
+
+def gathered(own: Tensor, model: Transformer) -> Tensor:
+    """Whole logits, from each tensor-parallel rank's part."""
+    mp = model.layout.mp
+    return own if mp.size == 1 else paddle.concat(mp.all_gather(own).unbind(), 1)
 
 
 def through_stages(

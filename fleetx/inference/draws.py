@@ -100,6 +100,14 @@ def candidates(values: Logits, draw: Draw) -> tuple[NDArray[np.integer], Logits]
     return tokens[kept], weights[kept]
 
 
+def within_min_p(values: Logits, draw: Draw, min_p: float) -> Logits:
+    """With all of the draw's cuts made, since transformers makes that of min-p last."""
+    floor = values.max() + draw.temperature * np.log(min_p)
+    if draw.top_p < 1 and np.isfinite(floor):
+        floor = max(floor, values[candidates(values, draw)[0]].min())
+    return np.where(values < floor, np.float32(-np.inf), values)
+
+
 def log_softmax(logits: Logits) -> Logits:
     shifted = logits - logits.max()
     return shifted - np.log(np.exp(shifted).sum())

@@ -20,6 +20,7 @@ from fleetx.distributed.precision import settle_precision
 from fleetx.inference.completions import Completer, Completion, OnText, Prompt
 from fleetx.inference.decoder import ModelDecoder, running
 from fleetx.inference.loading import inference_types, load_transformer, type_as_stored
+from fleetx.inference.scoring import TokenScore, prompt_scores
 from fleetx.models.setup import set_up_trained
 from fleetx.models.transformer import Transformer
 from fleetx.nn.context import PaddedRows
@@ -70,9 +71,11 @@ class InferenceEngine:
         """What the whole weights leave of a device's memory."""
         return device_memory(self._layout.control) - sum(self._setup.weight_bytes(self._types))
 
-    def completer(self, prompts: Sequence[Prompt], keys: GenerationConfig, seed: int) -> Completer:
+    def completer(
+        self, prompts: Sequence[Prompt], keys: GenerationConfig, seed: int, continues: bool = False
+    ) -> Completer:
         dataset = self._config.data.train.dataset
-        return Completer.of(prompts, self.template, self.positions, keys, seed, dataset)
+        return Completer.of(prompts, self.template, self.positions, keys, seed, dataset, continues)
 
     def generate(
         self, prompts: Sequence[Prompt], on_text: OnText | None = None
@@ -98,6 +101,11 @@ class InferenceEngine:
         ends = np.cumsum([passage.targets for passage in passages])[:-1]
         pairs = zip(*(np.split(x, ends) for x in self.token_scores(passages)), strict=True)
         return [(float(own.sum()), bool(hits.all())) for own, hits in pairs]
+
+    def prompt_scores(self, prompt: np.ndarray, alternatives: int) -> list[TokenScore]:
+        """For each token but the first. It takes a pass of its own, beside the decoder's."""
+        tokens = min(self.tokenizer.vocab_size, self.model.spec.vocab_size)
+        return prompt_scores(self.model, self._precision, tokens, prompt, alternatives)
 
     def token_scores(self, passages: Sequence[Passage]) -> tuple[np.ndarray, np.ndarray]:
         """The same for each target of each passage."""

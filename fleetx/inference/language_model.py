@@ -46,7 +46,12 @@ class LanguageModel:
         native.available()  # which builds the kernels, so that the first call need not wait
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], *, on_text: OnText | None = None, **options: Any
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        on_text: OnText | None = None,
+        continue_final_message: bool = False,
+        **options: Any,
     ) -> list[Completion]:
         """`num_return_sequences` completions of each prompt, in the prompts' order."""
         if fixed := [name for name in _OF_THE_LOAD if name in options]:
@@ -57,7 +62,7 @@ class LanguageModel:
             raise InputError("this model is in the middle of another call, and takes one at a time")
         try:
             seed = next(self._fresh_seeds) if seed is None else seed
-            completer = self.engine.completer(given, settings, seed)
+            completer = self.engine.completer(given, settings, seed, continue_final_message)
             return list(completer.complete(self._decoder, range(len(given)), on_text))
         finally:
             self._in_use.release()

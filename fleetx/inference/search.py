@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from math import isfinite
 from typing import Literal, Protocol
@@ -15,10 +15,11 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetx.common.errors import InputError
+from fleetx.common.errors import InputError, counted
 from fleetx.common.hashing import mix
 from fleetx.config.schema import GenerationConfig
-from fleetx.inference.draws import Draw, Drawn, Logits, Results, log_softmax
+from fleetx.inference.draws import Draw, Drawn, Logits, Results, log_softmax, within_min_p
+from fleetx.inference.grammar import Grammar, Guide
 from fleetx.inference.transcript import Transcript
 
 FinishReason = Literal["stop", "length"]
@@ -26,6 +27,7 @@ FinishReason = Literal["stop", "length"]
 NOT_FINITE = "the model's logits are not finite, so its weights have diverged or are damaged"
 _PROMPT_TOKENS = 2048  # that join in one step, while the running sequences wait
 _LEAST_TWINS = 4  # rows saved; a pass whose shape has changed cannot be replayed
+_FIRST_RESERVE = 1024  # new tokens, for which a search gets room in the cache when it starts
 _TEMPERATURES = 1e-30, 1e30  # beyond which nothing changes
 
 
@@ -38,6 +40,7 @@ class Hypothesis:
     number: int = 0  # which of its prompt's samples it is
     finish_reason: FinishReason | None = None
     drawn: tuple[Drawn, ...] = ()  # for each token, unless a beam search found it
+    guide: Guide | None = None  # while it is live
 
     @property
     def text(self) -> str:
@@ -56,13 +59,35 @@ class Search(ABC):
     on_failure: Callable[[Exception], None] | None = None  # else the error is raised
     # Sampling tells it each longer hypothesis, and the means to get the step's logits.
     on_token: Callable[[Hypothesis, Callable[[], Logits]], None] | None = None
+    on_start: Callable[[], None] | None = None  # is called when its turn has come
+    grammar: Grammar | None = None
+    is_open_ended: bool = False  # then `limit` gives way if the memory is too small for it
     width: int = field(init=False)  # the most that are live at once
     live: list[Hypothesis] = field(init=False)
     finished: list[Hypothesis] = field(default_factory=list)
+    # The batcher keeps these.
+    cached_tokens: int = field(init=False, default=0)  # of the prompt, which were not computed
+    reserved: int = field(init=False)  # new tokens for which the cache has room
+    decoded: int = field(init=False, default=0)  # new tokens that the cache holds
 
-    @abstractmethod
     def __post_init__(self) -> None:
-        """Sets `width` and `live`."""
+        """A subclass sets `width` and `live`."""
+        self.reserved = min(self.limit, _FIRST_RESERVE)
+
+    @property
+    def length(self) -> int:
+        """The new tokens of each live hypothesis."""
+        return len(self.live[0].tokens)
+
+    def begin(self) -> None:
+        """Before its first step. A grammar's states are large, so those who wait have none."""
+        if self.on_start:
+            self.on_start()
+        for hypothesis in self.live:
+            hypothesis.guide = self.grammar.guide() if self.grammar else None
+            hypothesis.finish_reason = None if self.limit else "length"
+        if not self.limit:
+            self.finished, self.live = self.live, []
 
     def draws(self) -> list[Draw]:
         """What `extend` wants to have drawn."""
@@ -88,44 +113,77 @@ class Search(ABC):
         tokens, total = [*hypothesis.tokens, token], hypothesis.log_probability + log_probability
         transcript = hypothesis.transcript.extended(token, is_last := len(tokens) >= self.limit)
         reason: FinishReason | None = "length" if is_last else None
-        reason = "stop" if transcript.is_stopped else reason
-        return Hypothesis(tokens, transcript, total, hypothesis.row, hypothesis.number, reason)
+        if transcript.is_stopped:  # a stop text cuts off what a grammar would have completed
+            reason = "length" if self.grammar and token not in transcript.ends else "stop"
+        place, guide = (hypothesis.row, hypothesis.number), None if reason else hypothesis.guide
+        return Hypothesis(tokens, transcript, total, *place, reason, guide=guide)
 
-    def penalised(self, values: Logits, hypothesis: Hypothesis) -> Logits:
-        values, penalty = values.copy(), self.config.repetition_penalty
-        if penalty != 1:
+    @property
+    def adjusts(self) -> bool:
+        """Whether `adjusted` has anything to do in this step."""
+        config = self.config
+        adds = config.logit_bias or config.presence_penalty or config.frequency_penalty
+        forbids = self.grammar or self.length < config.min_dec_len
+        return bool(adds or forbids) or config.repetition_penalty != 1
+
+    def adjusted(self, values: Logits, hypothesis: Hypothesis) -> Logits:
+        """A copy with the biases and penalties, and minus infinity for what may not come next."""
+        values, config, ends = values.copy(), self.config, self.transcript.ends
+        if config.logit_bias:
+            values[self._biases[0]] += self._biases[1]
+        if (penalty := config.repetition_penalty) != 1:
             seen = np.concatenate([self.prompt, np.array(hypothesis.tokens, np.int32)])
             values[seen] *= np.where(values[seen] < 0, penalty, 1 / penalty)
-        if len(hypothesis.tokens) < self.config.min_dec_len:
-            values[self.transcript.ends] = -np.inf
+        if config.presence_penalty or config.frequency_penalty:
+            seen, counts = np.unique(np.array(hypothesis.tokens, np.int32), return_counts=True)
+            values[seen] -= config.presence_penalty + config.frequency_penalty * counts
+        if hypothesis.guide:
+            hypothesis.guide.restrict(values, ends)
+        elif len(hypothesis.tokens) < config.min_dec_len:
+            values[ends] = -np.inf
         return values
+
+    @cached_property
+    def _biases(self) -> tuple[NDArray[np.int64], Logits]:
+        given = self.config.logit_bias
+        return np.array([*given], np.int64), np.array([*given.values()], np.float32)
+
+    def follow_grammar(self, branches: bool) -> None:
+        """Tells the guides the newest tokens. If it `branches`, hypotheses may share a parent."""
+        try:
+            for hypothesis in self.live:
+                if guide := hypothesis.guide:
+                    hypothesis.guide = guide.branch() if branches else guide
+                    hypothesis.guide.take(hypothesis.tokens[-1])
+        except InputError as error:
+            self.fail(error)
 
 
 class Sampling(Search):
-    """With temperature, top-k and top-p, or greedy."""
+    """With temperature, top-k, top-p and min-p, or greedy."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.width = self.config.num_return_sequences
         self.live = [Hypothesis([], self.transcript, number=n) for n in range(self.width)]
         self._keys = mix(np.array([self.key], np.uint64), np.arange(self.width))
 
     def draws(self) -> list[Draw]:
-        config, position = self.config, len(self.live[0].tokens)
+        config = self.config
         is_greedy = config.decode_strategy == "greedy_search" or config.temperature == 0
         least, most = _TEMPERATURES
         temperature = 1.0 if is_greedy else min(max(config.temperature, least), most)
         rules = temperature, is_greedy, config.top_k, config.top_p
-        has_penalty = config.repetition_penalty != 1 or position < config.min_dec_len
-        keys = mix(self._keys, np.array([position])).tolist()
-        return [
-            Draw(
-                hypothesis.row,
-                keys[hypothesis.number],
-                *rules,
-                partial(self.penalised, hypothesis=hypothesis) if has_penalty else None,
+        keys = mix(self._keys, np.array([self.length])).tolist()
+        return [self._adjusting(Draw(x.row, keys[x.number], *rules), x) for x in self.live]
+
+    def _adjusting(self, draw: Draw, hypothesis: Hypothesis) -> Draw:
+        adjusted = partial(self.adjusted, hypothesis=hypothesis)
+        if (min_p := self.config.min_p) and not draw.is_greedy:
+            return draw._replace(
+                top_p=1.0, adjusted=lambda values: within_min_p(adjusted(values), draw, min_p)
             )
-            for hypothesis in self.live
-        ]
+        return draw._replace(adjusted=adjusted) if self.adjusts else draw
 
     def extend(self, drawn: list[Drawn], logits: Callable[[], Logits]) -> None:
         if not all(isfinite(own.log_probability) for own in drawn):
@@ -139,6 +197,7 @@ class Sampling(Search):
             if self.on_token:
                 self.on_token(hypothesis, logits)
         self.live = longer
+        self.follow_grammar(branches=False)
 
     def results(self) -> list[Hypothesis]:
         return sorted([*self.finished, *self.live], key=lambda hypothesis: hypothesis.number)
@@ -148,6 +207,7 @@ class BeamSearch(Search):
     """By the rules that transformers follows with `early_stopping=False`."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.width, self.live = self.config.num_beams or 1, [Hypothesis([], self.transcript)]
 
     def extend(self, drawn: list[Drawn], logits: Callable[[], Logits]) -> None:
@@ -164,6 +224,10 @@ class BeamSearch(Search):
         is_full = self.live and len(self.finished) == self.width
         if is_full and self.score(self.live[0]) <= self.score(self.finished[-1]):
             self.live = []
+        if not self.live and len(self.finished) < self.config.num_return_sequences:
+            found = counted(len(self.finished), "sequence")
+            self.fail(InputError(f"the beam search finds only {found}; ask for fewer"))
+        self.follow_grammar(branches=True)
 
     def results(self) -> list[Hypothesis]:
         return self.finished[: self.config.num_return_sequences]
@@ -171,7 +235,7 @@ class BeamSearch(Search):
     def _best_extensions(self, logits: Logits, count: int) -> list[Hypothesis]:
         extensions = []
         for hypothesis in self.live:
-            values = self.penalised(log_softmax(logits[hypothesis.row]), hypothesis)
+            values = self.adjusted(log_softmax(logits[hypothesis.row]), hypothesis)
             best = np.argpartition(-values, min(count, len(values)) - 1)[:count]
             allowed = np.sort(best[values[best] > -np.inf]).tolist()
             extensions += [(hypothesis, token, float(values[token])) for token in allowed]
@@ -185,8 +249,11 @@ class Decoder(Protocol):
     # A sequence that grows beyond so many tokens must start again, since all its states change.
     border: int | None
 
-    def start(self, prompts: list[list[int]], joins: bool) -> None:
-        """If it `joins`, these follow the present sequences. Else they replace all."""
+    def start(self, prompts: list[list[int]], joins: bool) -> list[int] | None:
+        """If it `joins`, these follow the present sequences. Else they replace all.
+
+        It may return how many tokens of each it did not have to compute.
+        """
 
     def advance(self, parents: list[int], tokens: list[int]) -> None:
         """Sequence i is now the former `parents[i]`, followed by `tokens[i]`. The others end."""
@@ -206,55 +273,70 @@ class Batcher:
         self.has_room: Callable[[list[Search]], bool] = lambda _: True
 
     def step(self) -> bool:
-        """Extends each running search by a token, and returns whether there was any."""
+        """Gives each running search a token, and returns whether there was any."""
         self.running = [search for search in self.running if search.live]
-        live = [hypothesis for search in self.running for hypothesis in search.live]
-        if crossing := self._crossing():
-            again = {id(hypothesis) for hypothesis, _ in crossing}
-            live = [hypothesis for hypothesis in live if id(hypothesis) not in again]
-        rows = self._advance(live) if live else 0
-        for hypothesis, tokens in crossing:  # in turn, so that beams can reuse each other's start
-            self._decoder.start([tokens], joins=rows > 0)
-            hypothesis.row, rows = rows, rows + 1
+        self._reserve()
+        rows = self._advance()
         if joining := self._admit(limits_tokens=rows > 0):
-            self._decoder.start([search.prompt.tolist() for search in joining], joins=rows > 0)
-        for row, search in enumerate(joining, rows):
-            for hypothesis in search.live:
-                hypothesis.row = row
+            prompts = [search.prompt.tolist() for search in joining]
+            cached = self._decoder.start(prompts, joins=rows > 0) or [0] * len(prompts)
+            for number, search in enumerate(joining):
+                search.cached_tokens = search.cached_tokens if search.length else cached[number]
+                for hypothesis in search.live:
+                    hypothesis.row = rows + number
         self._extend()
         return bool(self.running)
 
-    def _advance(self, live: list[Hypothesis]) -> int:
-        """Returns the number of rows. A prompt's samples share one for as long as they agree."""
-        steps = [(hypothesis.row, hypothesis.tokens[-1]) for hypothesis in live]
+    def _reserve(self) -> None:
+        """Long searches get more room as they grow. If it runs out, the youngest pause.
+
+        Those later decode their tokens again, since a prefill would give other last bits.
+        """
+        growing = [x for x in self.running if x.length + 1 >= x.reserved and x.reserved < x.limit]
+        for search in growing:
+            before, search.reserved = search.reserved, min(search.limit, search.reserved * 3 // 2)
+            if search.is_open_ended and not self.has_room([search]):
+                search.limit = search.reserved = before
+        while growing and len(self.running) > 1 and not self.has_room(self.running):
+            self.waiting.appendleft(self.running.pop())
+
+    def _advance(self) -> int:
+        """Returns the number of rows."""
+        going, crossing = [], []
+        for search in self.running:
+            search.decoded += 1
+            is_beyond = len(search.prompt) + search.decoded - 1 == self._decoder.border
+            (crossing if is_beyond else going).append(search)
+        steps = [(x, x.tokens[search.decoded - 1]) for search in going for x in search.live]
+        rows = self._decode(steps) if steps else 0
+        for search in crossing:
+            for hypothesis in search.live:  # in turn, so that beams can reuse each other's start
+                tokens = [*search.prompt.tolist(), *hypothesis.tokens[: search.decoded]]
+                self._decoder.start([tokens], joins=rows > 0)
+                hypothesis.row, rows = rows, rows + 1
+        return rows
+
+    def _decode(self, live: list[tuple[Hypothesis, int]]) -> int:
+        """Each with its next token. A prompt's samples share a row for as long as they agree."""
+        steps = [(hypothesis.row, token) for hypothesis, token in live]
         distinct = {step: row for row, step in enumerate(dict.fromkeys(steps))}
         rows: Sequence[int] = range(len(steps))
         if len(steps) - len(distinct) >= _LEAST_TWINS:
             rows, steps = [distinct[step] for step in steps], [*distinct]
         self._decoder.advance([parent for parent, _ in steps], [token for _, token in steps])
-        for hypothesis, row in zip(live, rows, strict=True):
+        for (hypothesis, _), row in zip(live, rows, strict=True):
             hypothesis.row = row
         return len(steps)
 
     def _extend(self) -> None:
-        wanted = [search.draws() for search in self.running]
+        ready = [x for x in self.running if x.live and x.decoded == x.length]
+        wanted = [search.draws() for search in ready]
         draws, logits = [draw for own in wanted for draw in own], cache(self._decoder.logits)
         results = iter(self._decoder.draw(draws).tolist() if draws else ())
-        for search, own in zip(self.running, wanted, strict=True):
+        for search, own in zip(ready, wanted, strict=True):
             drawn = [Drawn(int(token), *numbers) for token, *numbers in islice(results, len(own))]
             if search.live:  # the failure of another may have stopped it
                 search.extend(drawn, logits)
-
-    def _crossing(self) -> list[tuple[Hypothesis, list[int]]]:
-        """Those whose newest token is the first beyond the border, with all their tokens."""
-        if not (border := self._decoder.border):
-            return []
-        return [
-            (hypothesis, [*search.prompt.tolist(), *hypothesis.tokens])
-            for search in self.running
-            for hypothesis in search.live
-            if len(search.prompt) + len(hypothesis.tokens) == border + 1
-        ]
 
     def _admit(self, limits_tokens: bool) -> list[Search]:
         first, tokens = len(self.running), 0
@@ -266,5 +348,8 @@ class Batcher:
                 break
             if self.waiting.popleft().live:
                 self.running.append(search)
-                tokens += len(search.prompt)
+                tokens, search.decoded = tokens + len(search.prompt), 0
+                if not search.length:
+                    search.begin()
+        self.running[first:] = [search for search in self.running[first:] if search.live]
         return self.running[first:]

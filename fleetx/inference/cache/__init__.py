@@ -15,6 +15,8 @@ from fleetx.nn.context import Context
 
 
 class Cache(Context, ABC):
+    reused: list[int]  # for each prompt of the latest `prefills`, the tokens that no pass computes
+
     @abstractmethod
     def prefills(
         self, prompts: list[list[int]], joins: bool
@@ -27,7 +29,7 @@ class Cache(Context, ABC):
 
     @abstractmethod
     def most_bytes(self, searches: Sequence[Search]) -> int:
-        """That these may come to need together. It knows the states' sizes after a prefill."""
+        """That these need with their reserved tokens. It knows the sizes after a prefill."""
 
     def run(self, step: Callable[[Tensor], Tensor], x: Tensor, weights: list[Tensor]) -> Tensor:
         """`step(x)`, for a pass after `extend` whose layers allow a replay."""

@@ -41,7 +41,7 @@ class DenseCache(DenseContext, Cache):
             self._lengths, self._room, self._stores = self._lengths[:0], 0, {}
             self._carried = {}
         tokens, lengths = padded(prompts), np.array([len(prompt) for prompt in prompts])
-        self._lengths = np.append(self._lengths, lengths)
+        self._lengths, self.reused = np.append(self._lengths, lengths), [0] * len(prompts)
         self._room, self._positions = max(self._room, tokens.shape[1]), None
         self._lasts = lengths[:, None] - 1
         self._real: Tensor | None = None
@@ -101,7 +101,7 @@ class DenseCache(DenseContext, Cache):
         return None if self._positions is None else self._stores[layer_name]
 
     def most_bytes(self, searches: Sequence[Search]) -> int:
-        room = max(self._room, *(len(x.prompt) + x.limit for x in searches))
+        room = max(self._room, *(len(x.prompt) + x.reserved for x in searches))
         parts = (part for stores in self._stores.values() for part in stores)
         each = sum(x.shape[1] * x.shape[3] * x.element_size() for x in parts)
         carried = (part for parts in self._carried.values() for part in parts)

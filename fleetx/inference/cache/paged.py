@@ -60,7 +60,7 @@ class PagedCache(Cache):
         first, arrays = len(self._sequences), [np.array(prompt, np.int64) for prompt in prompts]
         self._sequences += map(self.kept.known_start, arrays)
         known = [len(slots) for slots in self._sequences[first:]]
-        own_starts = self._share_slots(arrays, first)
+        self.reused = own_starts = self._share_slots(arrays, first)
         sequences = [*zip(self._sequences[first:], own_starts, strict=True)]
         kept = self.kept.after(map(NewPrompt, arrays, self._sequences[first:], known))
         self.kept.entries = [entry for entry in self.kept.entries if entry in kept]
@@ -167,8 +167,8 @@ class PagedCache(Cache):
     def _most_slots(self, search: Search) -> int:
         """Its sequences share their prompt, unless they grow past the border."""
         prompt = len(search.prompt)
-        crosses = self._border and prompt <= self._border < prompt + search.limit
-        return prompt * (search.width if crosses else 1) + search.width * search.limit
+        crosses = self._border and prompt <= self._border < prompt + search.reserved
+        return prompt * (search.width if crosses else 1) + search.width * search.reserved
 
     def _prefill(self, pieces: list[_Piece]) -> tuple[Numbers, Numbers]:
         rows, slots, tokens, lengths = zip(*pieces, strict=True)
