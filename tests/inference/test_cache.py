@@ -91,6 +91,6 @@ def test_the_dense_cache_counts_a_recurrent_state_once_for_each_sequence(monkeyp
     monkeypatch.setattr(decoder, "on_gpu", lambda: True)
     steps = InferenceEngine(trained_config("hf", "Model.tokenizer=bytes"), Layout()).decoder
     steps.start([[1, 2, 3], [4]], joins=False)
-    search = SimpleNamespace(prompt=[1, 2, 3], limit=7, width=5)
+    search = SimpleNamespace(prompt=[1, 2, 3], reserved=7, width=5)
     keys_and_values, history = 10 * 2 * 2 * 6, 2 * 24
     assert steps.cache.most_bytes([search]) == 5 * 4 * (keys_and_values + history)

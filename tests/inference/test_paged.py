@@ -137,7 +137,7 @@ def test_slots_that_prompts_share_count_once():
 
 def test_a_search_needs_a_state_for_each_of_its_sequences():
     (model := Model(0)).start([[1]])
-    search = SimpleNamespace(prompt=[0] * 10, width=3, limit=5)
+    search = SimpleNamespace(prompt=[0] * 10, width=3, reserved=5)
     assert model.cache.most_bytes([search] * 2) == 2 * 4 * (10 + 3 * 5 + 3 * (1 + LONGEST))
 
 

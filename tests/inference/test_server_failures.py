@@ -104,7 +104,8 @@ def test_a_failed_step_spares_those_that_wait_and_health_tells_if_it_lasts(model
         assert client.plain.get("/health").status_code == 200
 
 
-def test_a_request_waits_until_the_cache_has_room_for_all_that_it_may_reach(monkeypatch):
+def test_a_request_waits_until_the_cache_has_room_for_what_it_reserves(monkeypatch):
+    monkeypatch.setattr("fleetx.inference.search._FIRST_RESERVE", 200_000)
     random_model(max_position_embeddings=1 << 18)
     model = load(min_dec_len=1 << 18)
     spec, rows, advance = model.engine.model.spec, [], model.engine.decoder.advance

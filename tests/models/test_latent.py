@@ -85,7 +85,7 @@ def test_a_token_costs_only_its_latent_and_its_key_and_a_step_expands_nothing(mo
     assert "kv_a_proj" in layers and "kv_b_proj" not in layers
 
     class Search:
-        prompt, width, limit = PROMPT, 1, 1000 - len(PROMPT)
+        prompt, width, reserved = PROMPT, 1, 1000 - len(PROMPT)
 
     each = config.num_hidden_layers * (config.kv_lora_rank + config.qk_rope_head_dim)
     assert steps.cache.most_bytes([Search]) == 1000 * 4 * each

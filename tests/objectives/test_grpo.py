@@ -235,6 +235,8 @@ def test_the_reward_rises_and_the_log_tells_of_it(logged):
     [
         ("Generation.temperature=0", "a group's completions would be equal"),
         ("Generation.num_beams=2", "GRPO learns from samples"),
+        ("Generation.json_schema={type: object}", "json_schema would draw GRPO's samples from"),
+        ("Generation.presence_penalty=1", "presence_penalty would draw GRPO's samples from"),
         ("Generation.num_return_sequences=3", "use Model.grpo.num_generations"),
         ("Model.grpo.num_generations=1", "greater than or equal to 2"),
         ("Model.grpo.reward_weights=[1, 2]", "one of reward_weights for each of 1 rewards"),
