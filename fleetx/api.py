@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from fleetx.common import hub
 from fleetx.common.console import hush_libraries, log
-from fleetx.common.errors import InputError
-from fleetx.common.machine import hush_paddle_import, lasting_objects
+from fleetx.common.errors import InputError, clear_library_frames
+from fleetx.common.machine import free_unused_models, hush_paddle_import, lasting_objects
 from fleetx.config import Config, load_config
 from fleetx.config.document import shipped_configs
 from fleetx.config.inputs import with_inputs
@@ -52,7 +52,7 @@ def train(
             f"a callback is a function of one fleetx.Event, unlike {others[0]!r:.80}; rows go in "
             "data="
         )
-    with _with_data(config, data, eval_data) as config:
+    with _freeing_memory(), _with_data(config, data, eval_data) as config:
         require_training(config)
         dataset = config.data.train.dataset
         if config.model.is_built_in and dataset.rows != "text" and not dataset.input_dir:
@@ -75,7 +75,8 @@ def evaluate(config: Config | Source, data: Any = None) -> dict[str, float]:
     from fleetx.data.given import as_temporary_path
 
     config = as_config(config, with_splits=data is None)
-    with nullcontext() if data is None else as_temporary_path("data", data) as path:
+    scored = nullcontext() if data is None else as_temporary_path("data", data)
+    with _freeing_memory(), scored as path:
         _begin_command()
         from fleetx.evaluation.driver import score
 
@@ -277,12 +278,25 @@ def _with_data(config: Config | Source, data: Any, eval_data: Any) -> Iterator[C
         yield with_inputs(config, paths)
 
 
+@contextmanager
+def _freeing_memory() -> Iterator[None]:
+    """Also after an error, whose traceback a notebook keeps. A user's frames stay whole."""
+    try:
+        yield
+    except BaseException as error:
+        clear_library_frames(error)
+        raise
+    finally:
+        free_unused_models()
+
+
 def _warn_of_weight_type(config: Config, work: str) -> None:
     if (weight_type := config.generation.weight_type) not in (None, "float32"):
         log.warning(f"Generation.weight_type is {weight_type}, which has no effect on {work}")
 
 
 def _begin_command(also_warnings: bool = False) -> None:
+    free_unused_models()
     hush_paddle_import(also_warnings)
     with lasting_objects():
         import paddle  # noqa: F401

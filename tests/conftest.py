@@ -75,6 +75,11 @@ def without_curves(request, monkeypatch):
         traps.no_curves(monkeypatch)
 
 
+@pytest.fixture(autouse=True)
+def without_collections(monkeypatch):
+    traps.no_collections(monkeypatch)
+
+
 @pytest.fixture(scope="session")
 def standing_job():
     with closing(StandingJob()) as job:

@@ -68,7 +68,7 @@ def _labelled(record: logging.LogRecord) -> str:
 
 
 log.addHandler(_NotebookHandler() if console.is_jupyter else _ConsoleHandler())
-log.setLevel(logging.INFO)
+log.setLevel(log.level or logging.INFO)  # a user's program may have set it
 log.propagate = False  # Paddle gives the root logger a handler of its own
 
 

@@ -1,7 +1,9 @@
 """Errors that the user can mend."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+from contextlib import suppress
 
 BAD_INPUT = 2  # the exit status after one of these errors
 
@@ -38,6 +40,19 @@ def counted(count: int, noun: str) -> str:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def clear_library_frames(error: BaseException | None) -> None:
+    """Drops the variables of fleetx's and Paddle's calls in its traceback, and in its causes'."""
+    while error:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        # An error that was kept and raised later also holds the callers of its first place.
+        callers = [frame for frame, _ in traceback.walk_stack(frames[-1])] if frames else []
+        for frame in frames + callers:
+            if frame.f_globals.get("__name__", "").startswith(("fleetx.", "paddle.")):
+                with suppress(RuntimeError):  # it is still running
+                    frame.clear()
+        error = error.__context__
 
 
 def explain_os_error(error: OSError) -> str:

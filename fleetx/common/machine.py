@@ -212,6 +212,13 @@ def lasting_objects() -> Iterator[None]:
         gc.enable()
 
 
+def free_unused_models() -> None:
+    """They are in reference cycles, which a user's program may not collect for a long time."""
+    if not _is_ours.is_set():
+        gc.collect()
+        return_freed_memory()
+
+
 def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 

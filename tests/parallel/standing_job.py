@@ -61,6 +61,7 @@ def serve():
         log.handlers = [lines := BufferingHandler(sys.maxsize)]
         with pytest.MonkeyPatch.context() as patch:
             traps.no_curves(patch)
+            traps.no_collections(patch)
             if trap:
                 getattr(traps, trap)(patch)
             try:

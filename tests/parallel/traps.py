@@ -42,6 +42,11 @@ def no_curves(patch):
     patch.setattr("fleetx.engine.reporting.curves.draw_curves", lambda *_: None)
 
 
+def no_collections(patch):
+    """So does a search for garbage among PyTorch's objects."""
+    patch.setattr("fleetx.api.free_unused_models", lambda: None)
+
+
 def _is_last_rank():
     return own_rank() == world_size() - 1
 

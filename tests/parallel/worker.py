@@ -17,6 +17,7 @@ from tests.parallel.jobs import Case  # noqa: E402
 for case in [Case(**fields) for fields in json.loads(Path(sys.argv[1]).read_text())]:
     with pytest.MonkeyPatch.context() as patch:
         traps.no_curves(patch)
+        traps.no_collections(patch)
         patch.setattr(self_check, "_LENGTH", 128)  # the real length takes a simulated GPU seconds
         if case.trap:
             getattr(traps, case.trap)(patch)
