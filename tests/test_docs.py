@@ -128,8 +128,16 @@ def test_make_demo_trains_and_samples(capsys):
     assert main(generate) == 0 and "The value of " in capsys.readouterr().out
 
 
+def test_the_manuals_rows_train_a_tiny_model():
+    prepare_chats(max_position_embeddings=512)
+    Path("HuggingFaceTB").mkdir()
+    Path("hf").rename("HuggingFaceTB/SmolLM2-135M-Instruct")
+    Path("script.py").write_text(code_in("docs/python.md", "python")[0])
+    assert runpy.run_path("script.py")["outcome"].step == 12
+
+
 def test_the_manuals_callback_stops_its_run():
-    Path("script.py").write_text(code_in("docs/experiments.md", "python")[0])
+    Path("script.py").write_text(code_in("docs/python.md", "python")[1])
     outcome = runpy.run_path("script.py")["outcome"]
     assert (outcome.stop_reason, outcome.losses["eval"] < 3) == ("callback", True)
 

@@ -19,7 +19,11 @@ from rich.text import Text
 
 from fleetx.common.notebook import LiveOutput, as_text
 
-console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+# A command that a notebook runs seems to have a terminal, but no cell can move a cursor.
+_IS_TERMINAL = False if "JPY_PARENT_PID" in os.environ else None
+console = Console(
+    stderr=True, force_terminal=_IS_TERMINAL, highlight=False, markup=False, emoji=False
+)
 log = logging.getLogger("fleetx")
 ON_A_TERMINAL = "on_a_terminal"  # in a log call's `extra`, a shorter text for it
 _CONTROL = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")  # all but the tab and the line feed
@@ -202,5 +206,6 @@ def table(
     grid = Table.grid(*columns, padding=(0, 2, 0, 0))
     for row in cells:
         grid.add_row(*row)
-    Console(file=(text := StringIO()), width=_WIDTH, color_system=None).print(grid)
+    text = StringIO()
+    Console(file=text, width=_WIDTH, color_system=None, force_jupyter=False).print(grid)
     return "\n".join(" " * indent + line.rstrip() for line in text.getvalue().splitlines())
