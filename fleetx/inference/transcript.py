@@ -43,7 +43,7 @@ class Transcript:
         if stops or is_last:
             settled = min(stops, default=len(tail))
         else:
-            settled = 0 if may_be_lead else _start_of_any(self.stops, tail)
+            settled = 0 if may_be_lead else start_of_any(self.stops, tail)
         breaks_off = bool(self.unfinished) and not b"\x80" <= own < b"\xc0"  # which leaves a U+FFFD
         return replace(
             self,
@@ -69,13 +69,13 @@ class Transcript:
         """What is certain, and what may yet become markup."""
         for markup, shown in self.markup.items():
             text = text.replace(markup, shown)
-        start = _start_of_any(self.markup, text)
+        start = start_of_any(self.markup, text)
         if is_last and not any(x in text[start:] for x in self.tokenizer.special_tokens()):
             return text, ""
         return text[:start], text[start:]
 
 
-def _start_of_any(texts: Collection[str], tail: str) -> int:
+def start_of_any(texts: Collection[str], tail: str) -> int:
     """The first place from which more could complete one of these texts, or else the end."""
     places = range(max(0, len(tail) - max(map(len, texts), default=0)), len(tail))
     found = (at for at in places if any(text.startswith(tail[at:]) for text in texts))

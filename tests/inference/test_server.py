@@ -13,7 +13,7 @@ import torch
 
 import fleetx
 from fleetx.inference.server.app import MOST_BODY_BYTES, MOST_WAITING
-from tests.chats import TOOLS, prepare_chats, user
+from tests.chats import assistant, prepare_chats, user
 from tests.helpers import run_command
 from tests.inference.test_engine import LIMA, PERU, SMOLLM2
 from tests.peers import their_logits
@@ -96,7 +96,7 @@ def test_a_chat_is_the_same_streamed_whole_and_in_python(client, model):
         **request, stream_options={"include_usage": True}
     ) as stream:
         streamed = stream.until_done().current_completion_snapshot
-    assert streamed.usage == whole.usage
+    assert streamed.usage.total_tokens == whole.usage.total_tokens
     assert whole.usage.completion_tokens == 60
     for ours, theirs in zip(whole.choices, streamed.choices, strict=True):
         assert (ours.message.role, ours.finish_reason) == ("assistant", "length")
@@ -152,6 +152,71 @@ def test_logprobs_list_the_tokens_of_the_text_with_the_sampled_one_among_the_top
     assert whole.logprobs.tokens == [x for own in chunks for x in own.tokens] == given.tokens[:at]
 
 
+@pytest.mark.parametrize("new", [0, 2])
+def test_an_echo_has_transformers_logprobs_of_the_prompt(client, model, new):
+    (ids,) = model[2].engine.tokenizer.encode([text := "the é cat"])
+    logits = their_logits(model[1], ids[:-1].tolist()).log_softmax(1)
+    request = {"model": "m", "prompt": [text, ids.tolist()], "n": 2, "echo": True, "logprobs": 1}
+    request |= {"max_tokens": new, "temperature": 0}
+    reply = client.completions.create(**request)
+    chunks = [x.choices[0] for x in client.completions.create(**request, stream=True)]
+    assert (len(reply.choices), reply.usage.completion_tokens) == (4, 4 * new)
+    for choice in reply.choices:
+        listed, parts = choice.logprobs, [x for x in chunks if x.index == choice.index]
+        assert choice.text == text + (
+            expected(model, text, new, temperature=0)[0].text if new else ""
+        )
+        assert (len(listed.tokens), choice.finish_reason) == (len(ids) + new, "length")
+        assert listed.token_logprobs[0] is listed.top_logprobs[0] is None
+        own = logits[torch.arange(len(ids) - 1), ids[1:].tolist()].tolist()
+        assert listed.token_logprobs[1 : len(ids)] == pytest.approx(own, abs=1e-4)
+        best = [max(top.values()) for top in listed.top_logprobs[1 : len(ids)]]
+        assert best == pytest.approx(logits.max(1).values.tolist(), abs=1e-4)
+        pairs = zip(listed.tokens, listed.text_offset, strict=True)
+        assert all(choice.text.startswith(x, start) for x, start in pairs if "\\x" not in x)
+        assert "".join(x.text for x in parts) == choice.text
+        assert [x for part in parts for x in part.logprobs.tokens] == listed.tokens
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"presence_penalty": -2},
+        {"frequency_penalty": -1},
+        {"min_p": 0.9},
+        {"logit_bias": {"70": 9}},
+    ],
+    ids=str,
+)
+def test_penalties_and_cuts_act_as_in_python(client, model, option):
+    request = {"model": "m", "prompt": "the", "max_tokens": 60, "seed": 1}
+    (choice,) = client.completions.create(**request, extra_body=option | {"top_k": -1}).choices
+    assert choice.text == expected(model, "the", 60, seed=1, **option)[0].text
+    assert choice.text != expected(model, "the", 60, seed=1)[0].text
+
+
+def test_a_final_answer_is_continued_unless_the_request_says_otherwise(client, model):
+    messages, opened = [user("green"), assistant("on the")], "<|im_start|>assistant\n"
+    prompt = f"<|im_start|>user\ngreen<|im_end|>\n{opened}on the"
+    for more, rest in (({}, ""), ({"continue_final_message": False}, f"<|im_end|>\n{opened}")):
+        reply = client.chat.completions.create(
+            model="m", messages=messages, max_tokens=5, temperature=0, extra_body=more
+        )
+        (ids,) = model[2].engine.tokenizer.encode([prompt + rest])
+        assert reply.usage.prompt_tokens == len(ids)
+        assert (
+            reply.choices[0].message.content
+            == expected(model, prompt + rest, 5, temperature=0)[0].text
+        )
+
+
+def test_usage_counts_the_tokens_that_an_earlier_request_left_in_the_cache(client):
+    request = {"model": "m", "prompt": [*range(100, 200)], "max_tokens": 1}
+    first, second = (client.completions.create(**request).usage for _ in "ab")
+    assert first.prompt_tokens_details.cached_tokens == 0
+    assert 50 < second.prompt_tokens_details.cached_tokens < 100
+
+
 def test_a_top_p_of_zero_leaves_the_likeliest_token(client, model):
     reply = client.completions.create(model="m", prompt="the", max_tokens=9, top_p=0)
     assert reply.choices[0].text == expected(model, "the", 9, temperature=0)[0].text
@@ -194,6 +259,7 @@ def test_the_queue_has_a_limit_and_clients_that_leave_free_their_places(client):
 
 
 CHAT = {"messages": [user("a")], "max_tokens": 1}
+TOOL = {"type": "function", "function": {"name": "tide"}}
 
 
 @pytest.mark.parametrize(
@@ -206,15 +272,19 @@ CHAT = {"messages": [user("a")], "max_tokens": 1}
         ("completions", {"prompt": []}, 400, "prompt"),
         ("completions", {"prompt": "\ud800"}, 400, "Invalid JSON"),
         ("completions", {"prompt": [99999]}, 400, "outside the"),
-        ("completions", {"prompt": ["a"] * 9, "n": 2}, 400, "16 prompts x n"),
+        ("completions", {"prompt": ["a"] * 65, "n": 2}, 400, "128 prompts x n"),
         ("completions", {"prompt": "a", "max_tokens": 70000}, 400, "context_length_exceeded"),
         ("completions", {"prompt": "\x01" * 70000}, 400, "context_length_exceeded"),
-        ("completions", {"prompt": "a", "echo": True}, 400, "echo is not supported"),
+        ("completions", {"prompt": "a", "suffix": "b"}, 400, "suffix is not supported"),
         ("completions", {"prompt": "a", "temperature": "hot"}, 400, "temperature"),
         ("completions", b" " * (MOST_BODY_BYTES + 1), 413, "may have 2,097,152 bytes"),
         ("completions", iter([b" " * MOST_BODY_BYTES, b"{}"]), 413, "may have"),
-        ("chat/completions", CHAT | {"tools": TOOLS}, 400, "unsupported_parameter"),
-        ("chat/completions", CHAT | {"presence_penalty": 1}, 400, "unsupported_parameter"),
+        ("completions", {"prompt": "a", "logit_bias": {"99999": 1}}, 400, "names the token"),
+        ("completions", {"prompt": "a", "logit_bias": {"a": 1}}, 400, "logit_bias"),
+        ("chat/completions", CHAT | {"tools": [TOOL]}, 400, "ignores tools"),
+        ("chat/completions", CHAT | {"functions": [{}]}, 400, "unsupported_parameter"),
+        ("chat/completions", CHAT | {"reasoning_effort": "low"}, 400, "no setting"),
+        ("chat/completions", CHAT | {"continue_final_message": True}, 400, "only a final"),
         ("chat/completions", CHAT | {"top_logprobs": 2}, 400, "needs logprobs"),
         ("chat/completions", {"messages": [{"role": "bot", "content": ""}]}, 400, "the role 'bot'"),
         ("chat/completions", {"messages": [user([{"type": "image_url"}])]}, 400, "not text"),

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import secrets
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,24 +16,19 @@ from starlette.requests import ClientDisconnect
 
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, counted, first_line
-from fleetx.config.resolve import with_options
-from fleetx.inference.completions import Completer, EncodedPrompt, TooLongError, sampling_keys
+from fleetx.inference.grammar import Grammar
 from fleetx.inference.language_model import LanguageModel
-from fleetx.inference.search import Search
 from fleetx.inference.server.access import Access
+from fleetx.inference.server.planning import Plan, Planner
 from fleetx.inference.server.protocol import (
-    MOST_SEQUENCES,
     ApiError,
     ChatParameters,
-    ChatReply,
     CompletionParameters,
-    CompletionReply,
     Json,
     Parameters,
-    Reply,
-    parsed,
 )
-from fleetx.inference.server.worker import Job, Token, Worker
+from fleetx.inference.server.replies import Reply
+from fleetx.inference.server.worker import Echo, Job, Token, Worker
 
 MOST_BODY_BYTES = 1 << 21
 MOST_BODY_SECONDS = 60.0  # since a request holds its place while it arrives
@@ -46,11 +40,11 @@ class Exchange:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self.events: asyncio.Queue[Reply | Token | ApiError] = asyncio.Queue()
+        self.events: asyncio.Queue[Reply | Token | Echo | ApiError] = asyncio.Queue()
 
-    def report(self, event: Token | Exception) -> None:
+    def report(self, event: Token | Echo | Exception) -> None:
         """For the worker's thread."""
-        told = event if isinstance(event, Token) else ApiError(500, first_line(event))
+        told = ApiError(500, first_line(event)) if isinstance(event, Exception) else event
         with suppress(RuntimeError):  # the server has just stopped
             self._loop.call_soon_threadsafe(self.events.put_nowait, told)
 
@@ -62,14 +56,12 @@ class Exchange:
 
 class Service:
     def __init__(self, model: LanguageModel, worker: Worker, access: Access) -> None:
-        self._engine, self._worker, self._access = model.engine, worker, access
-        self._defaults = model.config.generation.replace(decode_strategy="sampling")
-        if model.config.generation.decode_strategy == "greedy_search":  # it refuses an n above 1
-            self._defaults = self._defaults.replace(temperature=0.0)
+        self._planner, self._worker, self._access = Planner(model), worker, access
         self._open: set[asyncio.Task[None]] = set()  # one for each request that is not over
         self._most_open = model.config.generation.batch_size + MOST_WAITING
         # Parsing and tokenizing take many times a body's size, so the bodies take turns.
         self._reader = ThreadPoolExecutor(1, "reader")
+        self._compiler = ThreadPoolExecutor(2, "compiler")  # so that no body waits for a grammar
         self._description: Json = {"id": model.engine.name, "object": "model", "owned_by": "fleetx"}
         self._description |= {"created": int(time.time()), "max_model_len": model.engine.positions}
 
@@ -128,9 +120,11 @@ class Service:
         """Holds a request's place, from before its body is read until its client is done."""
         job = None
         try:
-            reply, job = await asyncio.wrap_future(
-                self._reader.submit(self._prepare, kind, await _body(request), exchange)
-            )
+            run = asyncio.get_running_loop().run_in_executor
+            plan = await run(self._reader, self._planner.plan, kind, await _body(request))
+            grammar = await run(self._compiler, plan.compile) if plan.compile else None
+            reply, job = await run(self._reader, self._prepare, plan, grammar, exchange)
+            del plan  # which holds the request's text
             exchange.events.put_nowait(reply)
             self._worker.submit(job)
             while (await request.receive())["type"] != "http.disconnect":
@@ -142,49 +136,11 @@ class Service:
                 self._worker.end(job)
 
     def _prepare(
-        self, kind: type[Parameters], body: bytes, exchange: Exchange
+        self, plan: Plan, grammar: Grammar | None, exchange: Exchange
     ) -> tuple[Reply, Job]:
-        given, engine = parsed(kind, body), self._engine
-        is_chat = isinstance(given, ChatParameters)
-        try:
-            searches = self._searches(given)
-        except TooLongError as error:
-            raise ApiError(
-                400,
-                f"the model has {engine.positions:,} positions, but the prompt has "
-                f"{error.tokens} tokens, and {given.max_tokens or 1:,} more are wanted",
-                "messages" if is_chat else "prompt",
-                "context_length_exceeded",
-            ) from None
-        reply = (ChatReply if is_chat else CompletionReply)(engine, given, searches)
-        return reply, Job(searches, given.alternatives or 0, exchange.report)
-
-    def _searches(self, given: Parameters) -> list[Search]:
-        config = with_options(self._defaults, given.options)
-        if given.max_tokens:  # not as an option, since it may lie below the server's min_dec_len
-            config = config.replace(max_dec_len=given.max_tokens)
-        engine, prompts = self._engine, self._prompts(given)
-        keys = sampling_keys(prompts, secrets.randbits(63) if given.seed is None else given.seed)
-        completer = Completer(prompts, keys, engine.template, engine.positions, config)
-        return [completer.search(number) for number in range(len(prompts))]
-
-    def _prompts(self, given: Parameters) -> list[EncodedPrompt]:
-        template = self._engine.template
-        positions = self._engine.positions - (given.max_tokens or 1) + 1  # with one new token
-        if isinstance(given, ChatParameters):
-            chat = {"messages": given.messages, "chat_template_kwargs": given.chat_template_kwargs}
-            return [EncodedPrompt.of(chat, template, "the chat", positions)]
-        if len(given.prompt) * given.n > MOST_SEQUENCES:
-            raise ApiError(400, f"a request may have {MOST_SEQUENCES} prompts x n", "prompt")
-        size = self._engine.tokenizer.vocab_size
-        if any(not 0 <= x < size for ids in given.prompt if isinstance(ids, list) for x in ids):
-            raise ApiError(400, f"a token id lies outside the {size:,} of the vocabulary", "prompt")
-        return [
-            EncodedPrompt.of(x, template, "the prompt", positions)
-            if isinstance(x, str)
-            else EncodedPrompt("", x).within(positions, "the prompt")
-            for x in given.prompt
-        ]
+        given, searches = plan.given, self._planner.searches(plan, grammar)
+        echoes = isinstance(given, CompletionParameters) and given.echo
+        return plan.reply(searches), Job(searches, given.alternatives, echoes, exchange.report)
 
 
 async def _stream(reply: Reply, exchange: Exchange) -> AsyncIterator[str]:

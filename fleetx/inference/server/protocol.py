@@ -1,45 +1,47 @@
-"""OpenAI's completions and chat completions: their parameters, their replies, and their errors."""
+"""The parameters of OpenAI's completions and chat completions, and their errors."""
 
-import secrets
-import time
-from abc import ABC, abstractmethod
-from collections import defaultdict, deque
-from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
+from fleetx.common.errors import InputError
 from fleetx.config.fields import as_list
-from fleetx.inference.engine import InferenceEngine
-from fleetx.inference.search import FinishReason, Search
-from fleetx.inference.server.worker import Token
+from fleetx.config.json_schema import schema_text
 
-MOST_SEQUENCES = 16  # of one request: its prompts x n
+MOST_SEQUENCES = 128  # of one request: its prompts x n
+MOST_SAMPLES = 16
 MOST_STOPS = 16
+MOST_TOOLS = 128
 
 Json = dict[str, Any]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _Stops = Annotated[
-    list[_Stop], Field(max_length=MOST_STOPS, fail_fast=True), BeforeValidator(as_list)
+    list[_Stop],
+    Field(max_length=MOST_STOPS, fail_fast=True),
+    BeforeValidator(lambda given: [stop for stop in as_list(given) if stop != ""]),
 ]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 # Values that ask for nothing, and so are taken even for a parameter that fleetx lacks.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "logit_bias": ({},),
     "best_of": (1,),
     "echo": (False,),
     "suffix": ("",),
     "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "parallel_tool_calls": (True, False),
-    "response_format": ({"type": "text"},),
+    "tool_choice": ("auto",),
+    "parallel_tool_calls": (True,),
     "modalities": (["text"],),
     "function_call": ("none", "auto"),
     "verbosity": ("medium",),
     "functions": ([],),
-    "reasoning_effort": ("none",),
     "stop": ("",),
 }
 # These are for OpenAI's own records, billing and caches, and never change an answer.
@@ -79,14 +81,69 @@ class StreamOptions(_Strict):
     include_usage: bool = False
 
 
+class _JsonSchema(_Strict):
+    name: str = ""
+    description: str = ""
+    given: Json = Field({"type": "object"}, alias="schema")
+    strict: bool = True  # a schema is enforced either way
+
+
+class ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> "ResponseFormat":
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise ValueError("the type json_schema and the field json_schema need each other")
+        return self
+
+    @property
+    def demanded(self) -> Json | None:
+        return None if self.type == "text" else (self.json_schema or _JsonSchema()).given
+
+
+class _Named(_Strict):
+    name: Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.-]{1,128}$")]
+
+
+class _Function(_Named):
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = Field(False, exclude=True)
+
+    @model_validator(mode="after")
+    def _check(self) -> "_Function":
+        try:
+            schema_text(self.parameters or {})
+        except InputError as error:
+            raise ValueError(f"{self.name}: {error}") from None
+        return self
+
+
+class Tool(_Strict):
+    type: Literal["function"] = "function"
+    function: _Function
+
+
+class NamedTool(_Strict):
+    type: Literal["function"] = "function"
+    function: _Named
+
+
 class _Common(_Strict):
     model: str | None = None  # any name means the one model
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=0)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0.1, le=10)] | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_SEQUENCES)] = 1
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    logit_bias: Json | None = None  # `Generation` checks it
+    response_format: ResponseFormat | None = None
+    n: Annotated[int, Field(ge=1, le=MOST_SAMPLES)] = 1
     seed: int | None = None
     stop: _Stops | None = None
     stream: bool = False
@@ -95,10 +152,15 @@ class _Common(_Strict):
     @property
     def options(self) -> dict[str, Any]:
         """As keys of `Generation`."""
-        names = {"temperature", "top_p", "top_k", "repetition_penalty", "stop"}
+        names = {"temperature", "top_p", "top_k", "min_p", "stop", "logit_bias"}
+        names |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
         options = self.model_dump(include=names, exclude_none=True)
         if self.top_p == 0:  # only the likeliest token is left
             options |= {"top_p": 1.0, "temperature": 0.0}
+        if self.top_k == -1:  # as vLLM spells no limit
+            options["top_k"] = 0
+        if self.response_format:
+            options["json_schema"] = self.response_format.demanded
         return options | {"num_return_sequences": self.n}
 
 
@@ -114,6 +176,7 @@ class CompletionParameters(_Common):
         BeforeValidator(_as_prompts),
     ]
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    echo: bool = False
 
     @property
     def alternatives(self) -> int | None:
@@ -123,15 +186,44 @@ class CompletionParameters(_Common):
 
 class ChatParameters(_Common):
     messages: Annotated[list[dict[str, Any]], Field(min_length=1, fail_fast=True)]
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Annotated[str, Field(pattern=r"^[a-z]{1,16}$")] | None = None
+    tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS, fail_fast=True)] = []
+    tool_choice: NamedTool | Literal["auto", "none", "required"] = "auto"
+    parallel_tool_calls: bool = True
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None  # the opposite, which vLLM's clients send as well
+
+    @field_validator("tool_choice", mode="wrap")
+    @classmethod
+    def _explained(cls, given: Any, validate: Any) -> Any:
+        try:
+            return validate(given)
+        except ValidationError:
+            named = '{"type": "function", "function": {"name": ...}}'
+            raise ValueError(f"it should be auto, none, required or {named}") from None
 
     @model_validator(mode="after")
     def _check(self) -> "ChatParameters":
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
+        names = [tool.function.name for tool in self.tools]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two tools are called {twice[0]}")
+        if isinstance(choice := self.tool_choice, NamedTool) and choice.function.name not in names:
+            raise ValueError(f"tool_choice names {choice.function.name}, which is not in tools")
+        if choice == "required" and not names:
+            raise ValueError("tool_choice is required, but there are no tools")
+        if self.add_generation_prompt is not None:
+            if self.continue_final_message == self.add_generation_prompt:
+                raise ValueError(
+                    "just one of continue_final_message and add_generation_prompt is true"
+                )
+            self.continue_final_message = not self.add_generation_prompt
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         return self
 
@@ -152,131 +244,6 @@ def parsed(kind: type[Parameters], body: bytes) -> Parameters:
     if fault["type"] == "extra_forbidden":
         name = ".".join(map(str, fault["loc"]))
         raise ApiError(400, f"the parameter {name} is not supported", name, "unsupported_parameter")
-    raise ApiError(
-        400, f"{param or 'the body'}: {fault['msg'].removeprefix('Value error, ')}", param
-    )
-
-
-@dataclass
-class _Sequence:
-    """`logprobs` lists only the tokens of the text, so not an end token or a stop text's."""
-
-    texts: list[str] = field(default_factory=list)  # one for each token
-    length: int = 0
-    listed: list[Token] = field(default_factory=list)
-    held: deque[Token] = field(default_factory=deque)  # their text is not certain yet
-    finish_reason: FinishReason | None = None
-
-    def add(self, token: Token) -> list[Token]:
-        """Returns the tokens that are listed from now on."""
-        self.texts.append(token.text)
-        self.length, self.finish_reason = self.length + len(token.text), token.finish_reason
-        self.held.append(token)
-        first = len(self.listed)
-        while self.held and (self.held[0].start < self.length or self.finish_reason == "length"):
-            self.listed.append(self.held.popleft())
-        return self.listed[first:]
-
-
-class Reply(ABC):
-    """A request's tokens, as chunks of a stream or as a whole."""
-
-    id_prefix: str
-    kinds: tuple[str, str]  # of the whole, and of a chunk
-    opening: ClassVar[Json] = {}  # what starts each sequence of a stream
-
-    def __init__(self, engine: InferenceEngine, given: Parameters, searches: list[Search]) -> None:
-        name = f"{self.id_prefix}-{secrets.token_hex(12)}"
-        self._head = {"id": name, "created": int(time.time()), "model": engine.name}
-        self.tokenizer, self._has_logprobs = engine.tokenizer, given.alternatives is not None
-        self.stream = given.stream_options if given.stream else None
-        self.unfinished = sum(search.width for search in searches)  # sequences
-        self._prompt_tokens = sum(len(search.prompt) for search in searches)
-        self._sequences: dict[int, _Sequence] = defaultdict(_Sequence)
-
-    def add(self, token: Token) -> list[Token]:
-        self.unfinished -= 1 if token.finish_reason else 0
-        return self._sequences[token.index].add(token)
-
-    def chunks(self, token: Token) -> list[Json]:
-        """Adds the token too."""
-        choices = []
-        if self.opening and token.index not in self._sequences:
-            empty = {"index": token.index, "logprobs": None, "finish_reason": None}
-            choices.append(self.opening | empty)
-        choices.append(self._choice(token.index, token.text, self.add(token)))
-        usage = {"usage": None} if self.stream and self.stream.include_usage else {}
-        return [self._head | {"object": self.kinds[1], "choices": [x]} | usage for x in choices]
-
-    def usage_chunk(self) -> Json:
-        return self._head | {"object": self.kinds[1], "choices": [], "usage": self._usage()}
-
-    def whole(self) -> Json:
-        choices = [
-            self._choice(index, "".join(sequence.texts), sequence.listed)
-            for index, sequence in sorted(self._sequences.items())
-        ]
-        return self._head | {"object": self.kinds[0], "choices": choices, "usage": self._usage()}
-
-    @abstractmethod
-    def content(self, text: str) -> Json: ...
-
-    @abstractmethod
-    def logprobs(self, tokens: list[Token]) -> Json: ...
-
-    def _choice(self, index: int, text: str, tokens: list[Token]) -> Json:
-        return self.content(text) | {
-            "index": index,
-            "logprobs": self.logprobs(tokens) if self._has_logprobs else None,
-            "finish_reason": self._sequences[index].finish_reason,
-        }
-
-    def _usage(self) -> Json:
-        given, new = self._prompt_tokens, sum(len(x.texts) for x in self._sequences.values())
-        return {"prompt_tokens": given, "completion_tokens": new, "total_tokens": given + new}
-
-    def _name(self, token: int) -> str:
-        return self.tokenizer.bytes_of(token).decode(errors="backslashreplace")
-
-
-class CompletionReply(Reply):
-    id_prefix, kinds = "cmpl", ("text_completion", "text_completion")
-
-    def content(self, text: str) -> Json:
-        return {"text": text}
-
-    def logprobs(self, tokens: list[Token]) -> Json:
-        return {
-            "tokens": [self._name(token.id) for token in tokens],
-            "token_logprobs": [token.log_probability for token in tokens],
-            "top_logprobs": [self._likeliest_and_own(token) for token in tokens],
-            "text_offset": [token.start for token in tokens],
-        }
-
-    def _likeliest_and_own(self, token: Token) -> dict[str, float]:
-        named: dict[str, float] = {}
-        for other, value in token.alternatives:
-            named.setdefault(self._name(other), value)  # two tokens may have one name
-        return named | {self._name(token.id): token.log_probability}
-
-
-class ChatReply(Reply):
-    id_prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
-    opening: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}}
-
-    def content(self, text: str) -> Json:
-        if self.stream:
-            return {"delta": {"content": text}}
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
-
-    def logprobs(self, tokens: list[Token]) -> Json:
-        content = [
-            self._entry(token.id, token.log_probability)
-            | {"top_logprobs": [self._entry(*pair) for pair in token.alternatives]}
-            for token in tokens
-        ]
-        return {"content": content, "refusal": None}
-
-    def _entry(self, token: int, log_probability: float) -> Json:
-        raw = self.tokenizer.bytes_of(token)
-        return {"token": self._name(token), "logprob": log_probability, "bytes": list(raw)}
+    place = ".".join(map(str, fault["loc"])) if param in ("tools", "response_format") else param
+    message = fault["msg"].removeprefix("Value error, ")
+    raise ApiError(400, f"{place or 'the body'}: {message}", param)

@@ -11,9 +11,10 @@ from functools import partial
 import numpy as np
 
 from fleetx.common.console import log
-from fleetx.common.errors import first_line
+from fleetx.common.errors import InputError, first_line
 from fleetx.inference.draws import Drawn, Logits
 from fleetx.inference.engine import InferenceEngine
+from fleetx.inference.scoring import TokenScore
 from fleetx.inference.search import NOT_FINITE, Batcher, FinishReason, Hypothesis, Search
 
 _IDLE_SECONDS = 0.2  # between looks at the signal to stop
@@ -29,17 +30,38 @@ class Token:
     id: int
     start: int  # of its own characters in the sequence's text
     text: str  # what became certain with it
-    log_probability: float
+    log_probability: float | None  # a prompt's first token has none
     alternatives: list[tuple[int, float]]  # the likeliest, if they were asked for
-    finish_reason: FinishReason | None
+    finish_reason: FinishReason | None = None
+
+
+@dataclass(frozen=True)
+class Echo:
+    """A sequence's prompt, before its first new token."""
+
+    index: int
+    scores: list[TokenScore]  # of all its tokens but the first, if they were asked for
+    finish_reason: FinishReason | None  # if no new token is wanted
 
 
 @dataclass(eq=False)
 class Job:
     searches: list[Search]
-    alternatives: int
-    report: Callable[[Token | Exception], None]  # is called on the worker's thread
+    alternatives: int | None  # None for no log-probabilities at all
+    echoes: bool
+    report: Callable[[Token | Echo | Exception], None]  # is called on the worker's thread
     _sent: Counter[int] = field(default_factory=Counter)  # characters of each sequence
+
+    def on_start(self, number: int, engine: InferenceEngine) -> None:
+        search, scores = self.searches[number], []
+        if self.echoes and self.alternatives is not None:
+            try:
+                scores = [*map(_finite, engine.prompt_scores(search.prompt, self.alternatives))]
+            except InputError as error:
+                return search.fail(error)
+        if self.echoes or not search.limit:
+            for index in range(number * search.width, (number + 1) * search.width):
+                self.report(Echo(index, scores, None if search.limit else "length"))
 
     def on_token(
         self, first_index: int, hypothesis: Hypothesis, logits: Callable[[], Logits]
@@ -52,7 +74,7 @@ class Job:
         self.report(Token(index, drawn.token, start, text, value, pairs, reason))
 
     def _likeliest(self, logits: Logits, drawn: Drawn) -> list[tuple[int, float]]:
-        count = min(self.alternatives, len(logits))
+        count = min(self.alternatives or 0, len(logits))
         best = np.argpartition(-logits, count - 1)[:count]
         values = logits[best].astype(np.float64) - logits[drawn.token] + drawn.log_probability
         pairs = zip(best.tolist(), values.clip(_LEAST_LOG_PROBABILITY, 0).tolist(), strict=True)
@@ -70,9 +92,14 @@ class Job:
         self.searches = []  # they refer to the job, which would wait for the collector
 
 
+def _finite(score: TokenScore) -> TokenScore:
+    others = [(token, max(x, _LEAST_LOG_PROBABILITY)) for token, x in score.alternatives]
+    return TokenScore(max(score.log_probability, _LEAST_LOG_PROBABILITY), others)
+
+
 class Worker:
     def __init__(self, engine: InferenceEngine, size: int) -> None:
-        self._tokenizer, self._decoder = engine.tokenizer, engine.decoder
+        self._engine, self._decoder = engine, engine.decoder
         self._batcher, room = Batcher(self._decoder, size), _CACHE_SHARE * engine.spare_bytes()
         self._batcher.has_room = lambda searches: self._decoder.cache.most_bytes(searches) <= room
         # A SimpleQueue can miss its timeout after a signal, and then waits for ever.
@@ -82,6 +109,7 @@ class Worker:
     def submit(self, job: Job) -> None:
         for number, search in enumerate(job.searches):
             search.on_token = partial(job.on_token, number * search.width)
+            search.on_start = partial(job.on_start, number, self._engine)
             search.on_failure = job.on_failure
         self._orders.put(partial(self._batcher.waiting.extend, job.searches))
 
@@ -110,7 +138,7 @@ class Worker:
 
     def _trial(self) -> str | None:
         """What goes wrong with each of a few prompts of one token. It ends all sequences."""
-        size = self._tokenizer.vocab_size
+        size = self._engine.tokenizer.vocab_size
         try:
             self._decoder.start([[size * part // 4] for part in range(4)], joins=False)
             logits = self._decoder.logits()

@@ -1,0 +1,1 @@
+"""Reasoning and tool calls: how a model writes them, and how they are read and enforced."""
