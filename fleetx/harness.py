@@ -43,7 +43,8 @@ from fleetx.inference.engine import InferenceEngine  # noqa: E402
 from fleetx.inference.search import Batcher, Sampling  # noqa: E402
 from fleetx.inference.transcript import Transcript  # noqa: E402
 
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "repetition_penalty")
+_STORED_KEYS = ("top_k", "top_p", "min_p", "repetition_penalty")
+_SAMPLING_KEYS = ("temperature", *_STORED_KEYS, "presence_penalty", "frequency_penalty")
 _LENGTH_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 # Arguments of `--model hf` that cannot change a result here. fleetx runs no model's own code.
 _WITHOUT_EFFECT = ("trust_remote_code", "use_fast_tokenizer", "logits_cache", "attn_implementation")
@@ -210,7 +211,7 @@ class FleetxLM(TemplateLM):
         hidden.pop(self._think_end, None)
         transcript = Transcript(tokenizer, [*ends], stops, hidden=set(hidden.values()))
         # As transformers does, take what the task leaves open from generation_config.json.
-        stored = {x: tokenizer.generation.get(x) for x in ("top_k", "top_p", "repetition_penalty")}
+        stored = {x: tokenizer.generation.get(x) for x in _STORED_KEYS}
         defaults = {"top_k": 50} | {key: x for key, x in stored.items() if x is not None}
         config = _sampling(defaults | given)
         return Sampling(np.array(prompt, np.int32), limit, transcript, config, key)

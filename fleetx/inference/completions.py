@@ -237,7 +237,7 @@ class Completer:
         self, decoder: Decoder, numbers: range, on_text: OnText | None = None
     ) -> Iterator[tuple[Completion, Hypothesis]]:
         size, coming = self._config.batch_size, iter(numbers)
-        batcher, begun, cut = Batcher(decoder, size), deque[Search](), 0
+        batcher, begun, cut, incomplete = Batcher(decoder, size), deque[Search](), 0, 0
         for number in numbers:
             prompt = self._prompts[number]
             while not begun or begun[0].live:
@@ -252,11 +252,17 @@ class Completer:
                 reason = result.finish_reason
                 assert reason
                 cut += reason == "length" and search.limit < prompt.wanted_tokens(self._config)
+                incomplete += reason == "length" and bool(search.grammar)
                 score = search.score(result)
                 completion = Completion(
                     prompt.text, result.text, result.tokens, score, reason, prompt.reference
                 )
                 yield completion, result
+        if incomplete:
+            log.warning(
+                f"{counted(incomplete, 'answer')} broke off before the JSON was complete, at "
+                "max_dec_len or a stop text"
+            )
         if cut:
             log.warning(
                 f"{counted(cut, 'sequence')} ended early, at the last of the model's "

@@ -37,6 +37,7 @@ class LanguageModel:
     def __init__(self, config: Config, layout: Layout, seed: int | None = None) -> None:
         """`seed` is for each call that gives none."""
         self.config, self.engine, self._seed = config, InferenceEngine(config, layout), seed
+        self.engine.completer([], config.generation, 0)  # which refuses a bad schema at once
         self._decoder = self.engine.decoder  # which loads the weights
         self._in_use = threading.Lock()
         first = config.global_.seed

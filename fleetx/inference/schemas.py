@@ -5,8 +5,11 @@ Where llguidance is laxer than a validator, the schema is narrowed or refused fi
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
+from decimal import Decimal
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,6 +17,7 @@ from fleetx.common.errors import InputError
 from fleetx.config.json_schema import schema_text
 
 MOST_REFERENCES = 256  # distinct targets of `$ref`
+MOST_OPTIONAL = 400  # properties of one object, all of which llguidance may have to follow at once
 
 Schema = dict[str, Any]
 
@@ -21,6 +25,9 @@ _OPTIONS = {
     "whitespace_pattern": r" |\n[ \t]{0,32}",  # between two of JSON's tokens, and so never endless
     "json_allowed_escapes": 'nrbtf\\"',  # with \u, a further key could repeat a listed one
 }
+# Without \u, llguidance would drop the control characters that a schema asks for.
+_FOR_CONTROLS = {"json_allowed_escapes": 'nrbtf\\"u', "json_allow_general_unicode_escapes": True}
+_CONTROL = re.compile(r"\\u00([01]|7f)|\\\\[axv]")  # in JSON text, as itself or in a pattern
 _BY_NAME = "properties", "patternProperties", "$defs", "definitions"
 _VALUES = "const", "enum", "default", "examples"
 _CONSTRAINTS = (
@@ -39,7 +46,8 @@ _TIME = r"\d\d:\d\d:[0-5]\d(\.\d{1,9})?(Z|[+-]\d\d:\d\d)"
 _LABEL = r"[a-zA-Z0-9]+(-[a-zA-Z0-9]+)*"
 _HOST = rf"({_LABEL}\.)*[a-zA-Z]({_LABEL})?"
 _BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_AUTHORITY = rf"({_HOST}|{_BYTE}(\.{_BYTE}){{3}})(:[1-5]?\d{{1,4}})?"
+_AFTER_SCHEME = rf"://({_HOST}|{_BYTE}(\.{_BYTE}){{3}})(:[1-5]?\d{{1,4}})?([/?#].*)?"
+_WEB_ADDRESS = f"https?{_AFTER_SCHEME}"
 # What a format must match besides, so that parsers take it: no 29 February 2023, no leap second.
 _FORMATS = {
     "date": _DATE,
@@ -47,7 +55,7 @@ _FORMATS = {
     "date-time": f"{_DATE}T{_TIME}",
     "duration": r"P(T?\d{1,5}[YMWDHS])+",
     "email": rf"[^@]+@({_LABEL}\.)+[a-zA-Z]{{2,}}",
-    "uri": rf"(https?|[a-eg-z][a-z0-9]*|ftp)://{_AUTHORITY}([/?#].*)?|(urn:|mailto:|file:///)\w.*",
+    "uri": rf"([a-eg-z][a-z0-9]*|ftp){_AFTER_SCHEME}|(urn:|mailto:|file:///)\w.*",
 }
 
 
@@ -59,11 +67,21 @@ def json_rule(given: Any) -> str:
     _require_finite(root, {x["$ref"] for _, x in schemas if isinstance(x.get("$ref"), str)})
     for place, schema in schemas:
         _narrow(schema, place)
-    return f"%json {json.dumps(root | {'x-guidance': _OPTIONS})}"
+    options = _OPTIONS | _FOR_CONTROLS if _CONTROL.search(json.dumps(root)) else _OPTIONS
+    return f"%json {json.dumps(root | {'x-guidance': options})}"
 
 
 def _refusal(reason: str) -> InputError:
     return InputError(f"the JSON schema cannot be enforced: {reason}")
+
+
+def _too_large(reason: str) -> InputError:
+    return InputError(f"the JSON schema is too large: {reason}")
+
+
+def _part(schema: Schema, keyword: str, kind: type) -> Any:
+    """What is missing or malformed counts as empty, and is left for llguidance to name."""
+    return value if isinstance(value := schema.get(keyword), kind) else kind()
 
 
 def _require_constraints(root: Schema) -> None:
@@ -101,17 +119,18 @@ def _narrow(schema: Schema, place: str) -> None:
         del schema["uniqueItems"]
     if schema.get("propertyNames") in (True, {}, {"type": "string"}):
         del schema["propertyNames"]
-    least, required = schema.get("minProperties"), schema.get("required")
-    if _is_number(least) and least > max(1, len(required) if isinstance(required, list) else 0):
+    required = len(_part(schema, "required", list))
+    if (least := _part(schema, "minProperties", int)) > max(1, required):
         raise _refusal(f"{place} has minProperties {least}, but further keys could be equal")
+    if len(_part(schema, "properties", dict)) - required > MOST_OPTIONAL:
+        raise _too_large(f"{place} has over {MOST_OPTIONAL} optional properties")
     if not _is_exact([schema.get("const"), schema.get("enum")]):
         raise _refusal(f"{place} has a whole number beyond 2^53 in its const or enum")
     _narrow_bound(schema, place, "minimum", "exclusiveMinimum", -1)
     _narrow_bound(schema, place, "maximum", "exclusiveMaximum", 1)
-    if isinstance(name := schema.get("format"), str) and name in _FORMATS:
-        parts = schema.setdefault("allOf", [])
-        if isinstance(parts, list):
-            parts.append({"pattern": f"^({_FORMATS[name]})$"})
+    if pattern := _FORMATS.get(name := _part(schema, "format", str)):
+        is_web = name == "uri" and schema.get("maxLength") == 2083  # pydantic's HttpUrl
+        _also_require(schema, {"pattern": f"^({_WEB_ADDRESS if is_web else pattern})$"})
 
 
 def _narrow_bound(schema: Schema, place: str, inclusive: str, exclusive: str, sign: int) -> None:
@@ -123,8 +142,18 @@ def _narrow_bound(schema: Schema, place: str, inclusive: str, exclusive: str, si
         bounds.append(_just_below(min(max(sign * schema.pop(exclusive), -(2**53)), 2**53)))
     if bounds and min(bounds) < -_EXACT:
         raise _refusal(f"{place} has a {inclusive} beyond 2^53")
-    if bounds:
-        schema[inclusive] = sign * min(*bounds, _EXACT)
+    if not bounds:
+        return
+    schema[inclusive] = sign * (bound := min(*bounds, _EXACT))
+    # llguidance leaves out the shorter numbers with which such a bound begins, as 0.9 of 0.95.
+    whole, _, fraction = f"{Decimal(str(sign * bound)):f}".partition(".")
+    if bound > 0 and len(fraction) > 1 and schema.get("type") != "integer":
+        shorter = [float(f"{whole}.{fraction[:digits]}") for digits in range(1, len(fraction))]
+        _also_require(schema, {"anyOf": [{inclusive: sign * bound}, {"enum": shorter}]})
+
+
+def _also_require(schema: Schema, more: Schema) -> None:
+    schema["allOf"] = [*_part(schema, "allOf", list), more]
 
 
 def _just_below(bound: float) -> float:
@@ -146,7 +175,7 @@ def _is_exact(value: Any) -> bool:
 def _require_finite(root: Schema, references: set[str]) -> None:
     """A model could never finish a value that must contain itself."""
     if len(references) > MOST_REFERENCES:
-        raise InputError(f"the JSON schema is too large: over {MOST_REFERENCES} targets of $ref")
+        raise _too_large(f"it has over {MOST_REFERENCES} targets of $ref")
     endless = {reference: _target(root, reference) for reference in sorted(references)}
     while finite := [name for name, schema in endless.items() if _can_end(schema, endless)]:
         endless = {name: schema for name, schema in endless.items() if name not in finite}
@@ -170,13 +199,9 @@ def _target(root: Schema, reference: str) -> Any:
 
 
 def _can_end(schema: Any, endless: dict[str, Any]) -> bool:
-    """What is malformed passes, for llguidance to name."""
     if not isinstance(schema, dict):
         return True
-
-    def part(keyword: str, kind: type) -> Any:
-        return value if isinstance(value := schema.get(keyword), kind) else kind()
-
+    part = partial(_part, schema)
     needed = [*part("allOf", list)]
     if schema.get("type") == "object":
         required = {name for name in part("required", list) if isinstance(name, str)}

@@ -130,7 +130,9 @@ class Search(ABC):
         """A copy with the biases and penalties, and minus infinity for what may not come next."""
         values, config, ends = values.copy(), self.config, self.transcript.ends
         if config.logit_bias:
-            values[self._biases[0]] += self._biases[1]
+            tokens, biases = self._biases
+            is_known = tokens < len(values)  # a tokenizer may have tokens that its model lacks
+            values[tokens[is_known]] += biases[is_known]
         if (penalty := config.repetition_penalty) != 1:
             seen = np.concatenate([self.prompt, np.array(hypothesis.tokens, np.int32)])
             values[seen] *= np.where(values[seen] < 0, penalty, 1 / penalty)

@@ -21,6 +21,7 @@ PROMPTS = ["a", "To be, ", "", "or not", "a"]
 JOBS = {
     "sampling": ["Generation={num_return_sequences: 2, max_dec_len: 6, batch_size: 2}"],
     "beams": ["Generation={num_beams: 3, num_return_sequences: 2, max_dec_len: 6}"],
+    "schema": ["Generation={json_schema: {enum: [ab, [1, 2], 34]}, min_p: 0.1, max_dec_len: 6}"],
     "perplexity": ["Offline_Eval={eval_path: short.txt, batch_size: 3}"],
     "cloze": ["Offline_Eval={eval_path: five.jsonl, cloze_eval: true, batch_size: 2}"],
 }

@@ -24,6 +24,7 @@ JOBS = {
     "orpo, lora": [*ORPO, "Model.lora.rank=3"],
     "distill": DISTILL,
     "distill, moe": [*DISTILL, "Model.pretrained=moe", "Engine.balance_loss_weight=0.3"],
+    "distill, schema": [*DISTILL, "Generation.json_schema={enum: [ab, [1, 2], 34]}"],
     "reinforce": ["Model.objective=tests.objectives.own.Reinforce", CHATS, "Model.lora.rank=3"],
 }
 MODES = MODES | {"ep": ["Distributed.ep_degree=2"]}
@@ -35,6 +36,7 @@ CASES = {
             for mode in ("dp", "mp-sequence", "pp", "sep", "sharding-1", "sharding-3")
         ),
         *(("orpo", "sep"), ("distill, moe", "ep"), ("reinforce", "sharding-2")),
+        ("distill, schema", "pp"),
     ],
     4: [(job, "mp x pp") for job in ("orpo", "orpo, lora", "distill")],
 }

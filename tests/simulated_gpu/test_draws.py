@@ -1,5 +1,8 @@
 """Plain draws on the simulated GPU, against the CPU."""
 
+import json
+
+import numpy as np
 import pytest
 
 import fleetx
@@ -32,3 +35,21 @@ def test_a_large_batch_draws_on_the_device_and_downloads_no_logits(
     assert [x.token_ids for x in found] == [x.token_ids for x in expected]
     assert [x.score for x in found] == pytest.approx([x.score for x in expected], rel=1e-4)
     assert more - fewer <= 5 * 6 * 16  # four numbers for each token
+
+
+def test_a_schema_a_bias_and_a_prompts_scores_are_as_on_the_cpu(monkeypatch):
+    def results(*where):
+        model = fleetx.load_model(trained_config("hf", "Model.tokenizer=bytes", *where), seed=0)
+        keys = {"num_return_sequences": 3, "logit_bias": {ord("7"): 2}, "min_p": 0.05}
+        found = model.generate(["To be", "or"], json_schema=schema, **keys)
+        scores = model.engine.prompt_scores(np.array([*b"To be"], np.int32), 2)
+        return [json.loads(x.text) for x in found], scores
+
+    random_model()
+    monkeypatch.setattr(fast_draws, "_LEAST_ON_DEVICE", 1)
+    schema = {"type": "integer", "minimum": 100, "maximum": 999}
+    (expected, expected_scores), (found, scores) = results(CPU), results(*GPU)
+    assert found == expected and all(100 <= number <= 999 for number in found)
+    for ours, theirs in zip(scores, expected_scores, strict=True):
+        assert ours.log_probability == pytest.approx(theirs.log_probability, abs=1e-4)
+        assert dict(ours.alternatives) == pytest.approx(dict(theirs.alternatives), abs=1e-4)
