@@ -268,6 +268,7 @@ def as_config(
 @contextmanager
 def _with_data(config: Config | Source, data: Any, eval_data: Any) -> Iterator[Config]:
     from fleetx.data.given import as_path
+    from fleetx.data.kinds import with_rows_of_data
 
     paths = {}
     with ExitStack() as stack:
@@ -275,7 +276,7 @@ def _with_data(config: Config | Source, data: Any, eval_data: Any) -> Iterator[C
             if given is not None:
                 written = config if isinstance(config, Config) else read_config(config, [])
                 paths[section] = stack.enter_context(as_path(name, given, written.output_folder))
-        yield with_inputs(config, paths)
+        yield with_rows_of_data(with_inputs(config, paths))
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from fleetx.common.heartbeat import heartbeat
 from fleetx.common.machine import thread_count
 from fleetx.common.quantized import BLOCK, tensor_type
 from fleetx.distributed.parameters.placement import ParameterInfo
+from fleetx.distributed.parameters.quantized import ShardedWeight
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.weight_types import Packing
 from fleetx.distributed.parameters.weights import Weight, normal_values, write_values
@@ -66,7 +67,8 @@ def with_pages(weights: list[Weight | Frozen]) -> Iterator[Weight | Frozen]:
     """
 
     def touched(weight: Weight | Frozen) -> Weight | Frozen:
-        if isinstance(weight, Frozen) and isinstance(weight.memory, np.ndarray):
+        is_whole = isinstance(weight, Frozen) and not isinstance(weight, ShardedWeight)
+        if is_whole and isinstance(weight.memory, np.ndarray):
             for start in range(0, len(weight.memory), _PIECE):
                 weight.memory[start : start + _PIECE : _TOUCHED_EVERY] = 0
                 heartbeat.beat()

@@ -78,7 +78,7 @@ def _keys_of_run(
                 f"it; pass -o Model.module={run.model.module}"
             )
     elif written.model.objective == run.objective:
-        taken |= {"loss", "metric", "dpo", "options"}
+        taken |= {"loss", "metric", "dpo", "options", "teacher", "distill"}
     elif with_splits and (own := run.model.own_objective):
         log.info(f"{name} was trained by {own}; to score with it, pass -o Model.objective={own}")
     elif not (written.model.objective or run.model.own_objective):

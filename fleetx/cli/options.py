@@ -9,6 +9,7 @@ from fleetx.common.errors import InputError
 from fleetx.config import Config, load_config
 from fleetx.config.data_section import known_encoding, one_character
 from fleetx.config.document import literal_override, shipped_configs
+from fleetx.config.objectives import TEACHER
 from fleetx.data.readers.formats import Reading
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ def add_configuration(parser: argparse.ArgumentParser) -> None:
     known = ", ".join(shipped_configs())
     _add_file_and_overrides(parser, f"a YAML file, or one of {known}", is_required=True)
     add_key(parser, "--model", "MODEL", "Model.pretrained", "the hub name, run or folder to adapt")
+    add_key(parser, "--teacher", "MODEL", TEACHER, "the model to distil from")
     add_key(parser, "--data", "PATH", "Data.Train.dataset.input_dir", "a file, folder or pattern")
     add_key(parser, "--output", "FOLDER", "Engine.save_load.output_dir", "where the run writes")
 

@@ -91,9 +91,10 @@ def run(options: argparse.Namespace) -> int:
 
 def describe_workload(config: Config, device: "Device") -> "Workload":
     """It loads Paddle only if it has to ask the module."""
+    from fleetx.data.kinds import with_rows_of_data
     from fleetx.planner.workload import Workload
 
-    require_training(config)
+    require_training(config := with_rows_of_data(config, may_be_absent=True))
     config = with_answer_length(config)
     alone = config.replace(distributed=DistributedConfig(dp_degree=1))
     spec, axes = _spec_in_the_file(config), MODEL_AXES

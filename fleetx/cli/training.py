@@ -60,8 +60,10 @@ def verify_arguments(parser: argparse.ArgumentParser) -> None:
 
 def verify(options: argparse.Namespace) -> int:
     """Check a parallel layout against one process, in a small copy."""
+    from fleetx.data.kinds import with_rows_of_data
+
     config = load_config_for_any_launch(options.config, options.override)
-    require_training(config)
+    require_training(config := with_rows_of_data(config, may_be_absent=True))
     hush_paddle_import()
     from fleetx.verification.gpu_trial import GpuTrial, visible_gpus
     from fleetx.verification.ranks import JobFailedError

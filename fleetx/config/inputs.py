@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
-from fleetx.config.data_section import DatasetConfig, SourceConfig, SplitConfig
+from fleetx.config.data_section import DATASETS, DatasetConfig, RowKind, SourceConfig, SplitConfig
 from fleetx.config.document import literal_override
 from fleetx.config.loader import Source, load_config
-from fleetx.config.resolve import OF_THE_INPUT, resolve_data
+from fleetx.config.objectives import DATASET
+from fleetx.config.resolve import OF_THE_INPUT, resolve_data, resolve_engine
 from fleetx.config.schema import Config
 
 
@@ -23,6 +24,12 @@ def with_inputs(config: Config | Source, paths: Mapping[str, str]) -> Config:
         elif name in paths:
             config = config.updated({f"Data.{name}": SplitConfig()})
     return resolve_data(config.updated({key: [SourceConfig(path=x)] for key, x in keys.items()}))
+
+
+def with_kind_of_rows(config: Config, rows: RowKind) -> Config:
+    """For an objective that reads several, once the files have told which."""
+    config = resolve_data(config.updated({DATASET: DATASETS[rows]}))
+    return config.replace(engine=resolve_engine(config))
 
 
 def _as_written(config: Config, key: str, dataset: DatasetConfig) -> DatasetConfig:

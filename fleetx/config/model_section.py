@@ -21,11 +21,13 @@ from fleetx.config.fields import (
 )
 from fleetx.config.objective_sections import (
     OBJECTIVES,
+    DistillConfig,
     DpoConfig,
     GrpoConfig,
     LossConfig,
     MetricConfig,
     MetricName,
+    TeacherConfig,
     reward_name,
 )
 from fleetx.spec.block import MoeSpec
@@ -70,8 +72,8 @@ class ModelConfig(Section):
     )
     objective: Annotated[str, BeforeValidator(partial(spelt, words=[*OBJECTIVES]))] | None = key(
         None,
-        "`pretrain`, `sft`, `dpo`, `grpo`, `classify`, or [your own](objectives.md) as "
-        "`package.file.Class`. If unset, from `dataset.name`.",
+        "`pretrain`, `sft`, `dpo`, `grpo`, `distill`, `classify`, or [your own](objectives.md) "
+        "as `package.file.Class`. If unset, from `dataset.name`.",
     )
     name: Literal["GPT", "GPT-cn"] = key("GPT", "`GPT-cn` defaults to a Chinese tokenizer.")
     pretrained: str | None = key(
@@ -217,6 +219,8 @@ class ModelConfig(Section):
     lora: LoraConfig | None = None
     dpo: DpoConfig | None = None
     grpo: GrpoConfig | None = None
+    teacher: TeacherConfig | None = None
+    distill: DistillConfig | None = None
     options: dict[str, Any] | None = key(None, "The keys of your own objective or module.")
 
     @property

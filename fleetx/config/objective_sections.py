@@ -1,4 +1,4 @@
-"""The keys within `Model` that belong to an objective: DPO's, GRPO's, losses and metrics."""
+"""The keys within `Model` that belong to an objective: its options, losses and metrics."""
 
 from functools import partial
 from typing import Annotated, Any, Literal, get_args
@@ -18,8 +18,11 @@ OBJECTIVES: dict[str, RowKind] = {
     "dpo": "preferences",
     "classify": "labelled",
     "grpo": "prompts",
+    "distill": "chats",
 }
+DISTILLED: tuple[RowKind, ...] = ("chats", "prompts", "text")  # all that distill reads
 EXACT_MATCH = "exact_match"  # the built-in reward
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class DpoConfig(Section):
@@ -64,6 +67,25 @@ class GrpoConfig(Section):
         if len(set(self.rewards)) < len(self.rewards):
             raise ValueError("should name each of its rewards once")
         return self
+
+
+class TeacherConfig(Section):
+    pretrained: str | None = key(
+        None, "The [teacher](distillation.md): any `Model.pretrained` with the same tokenizer."
+    )
+    revision: str | None = key(None, "Its branch, tag or commit on the hub.")
+    weight_type: Literal["float32", "bfloat16", "int8", "int4"] | None = key(
+        None, "The type in which its weights are held. If unset, as stored."
+    )
+
+
+class DistillConfig(Section):
+    temperature: Positive = key(1.0, "Divides both models' logits.")
+    divergence: Literal["forward", "reverse"] = key(
+        "forward", "KL(teacher, student), or in `reverse` KL(student, teacher)."
+    )
+    label_weight: Share = key(0.0, "The share of the loss that is the data's cross entropy.")
+    on_policy: Share = key(0.0, "The share of samples whose answers the student writes.")
 
 
 class LossChoice(Section):

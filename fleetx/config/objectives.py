@@ -7,14 +7,16 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, get_args
 
-from fleetx.common.errors import either, suggestion
+from fleetx.common.errors import InputError, either, suggestion
 from fleetx.common.machine import hush_paddle_import
 from fleetx.config.data_section import DATASETS, WITH_PROMPTS, RowKind
 from fleetx.config.fields import ConfigError
 from fleetx.config.model_section import DROPOUT_KEYS, ModelConfig
 from fleetx.config.objective_sections import (
+    DISTILLED,
     EXACT_MATCH,
     OBJECTIVES,
+    DistillConfig,
     DpoConfig,
     GrpoConfig,
     MetricName,
@@ -25,7 +27,8 @@ FINETUNE = "GPTFinetuneModule"
 SKIPPED = "Compress.Quantization.skip_tensor_map"
 OBJECTIVE, DATASET = "Model.objective", "Data.Train.dataset.name"
 REWARDS, METRIC = "Model.grpo.rewards", "Model.metric.eval.name"
-_SCORED_TOKENS = 512  # of an answer that gets a reward, unless max_dec_len is set; as in TRL
+TEACHER, ON_POLICY = "Model.teacher.pretrained", "Model.distill.on_policy"
+_SCORED_TOKENS = 512  # of an answer that is learnt or scored, unless max_dec_len is set; as in TRL
 
 
 def with_rows(config: Config) -> Config:
@@ -37,6 +40,9 @@ def with_rows(config: Config) -> Config:
         return config.updated({DATASET: DATASETS["labelled"]}) if is_table else config
     if not model.is_built_in:
         raise ConfigError(OBJECTIVE, f"is for the built-in transformer; {model.module} has a step")
+    may_be_text = is_named or not model.metric  # a metric scores answers
+    if model.objective == "distill" and dataset.rows in DISTILLED and may_be_text:
+        return config
     is_later = not is_named or (
         config.origins.distances and DATASET not in config.origins.since(OBJECTIVE)
     )
@@ -53,8 +59,15 @@ def with_rows(config: Config) -> Config:
     return config
 
 
+def rows_follow_data(config: Config) -> bool:
+    """Distillation reads several kinds of rows. Unless the keys name one, the files tell."""
+    dataset = config.data.train.dataset
+    return config.objective == "distill" and "name" not in dataset.model_fields_set
+
+
 def require_rows(config: Config, rows: RowKind) -> None:
-    if (dataset := config.data.train.dataset).rows != rows:
+    dataset = config.data.train.dataset
+    if dataset.rows not in (DISTILLED if config.objective == "distill" else [rows]):
         raise ConfigError(
             OBJECTIVE,
             f"is {config.objective}, whose rows are {rows}, but {DATASET} is "
@@ -116,12 +129,15 @@ def resolve_objective(config: Config) -> Config:
     # Dropout would differ between a pair's answers, and between the sampler and the trainer.
     if dataset.rows in ("preferences", "prompts"):
         model = model.replace(**dict.fromkeys(set(DROPOUT_KEYS) - model.model_fields_set, 0.0))
-    for name, section in (("dpo", DpoConfig), ("grpo", GrpoConfig)):
+    for name, section in (("dpo", DpoConfig), ("grpo", GrpoConfig), ("distill", DistillConfig)):
         if config.objective == name:
             model = model.replace(**{name: getattr(model, name) or section()})
         elif getattr(model, name) and not model.own_objective:
             complaint = f"is for the objective {name}, but this is {config.objective}"
             raise ConfigError(f"Model.{name}", complaint)
+    if model.teacher and not (model.own_objective or config.objective == "distill"):
+        complaint = f"is for the objective distill, but this is {config.objective}"
+        raise ConfigError("Model.teacher", complaint)
     for reward in set(model.grpo.rewards if model.grpo else ()) - {EXACT_MATCH}:
         _import_path(REWARDS, reward, [EXACT_MATCH], "function")
     if config.engine.sample_prompts and (classifies or not model.is_built_in):
@@ -139,9 +155,10 @@ def resolve_objective(config: Config) -> Config:
 
 
 def with_answer_length(config: Config) -> Config:
-    """For a run that scores generated answers. `generate` has defaults of its own."""
+    """For a run that generates answers. `generate` has defaults of its own."""
     model, generation = config.model, config.generation
-    if not (model.grpo or model.answer_metric) or "max_dec_len" in generation.model_fields_set:
+    generates = model.grpo or model.answer_metric or (model.distill and model.distill.on_policy)
+    if not generates or "max_dec_len" in generation.model_fields_set:
         return config
     return config.updated({"Generation.max_dec_len": _SCORED_TOKENS})
 
@@ -167,6 +184,29 @@ def require_rollouts(config: Config) -> None:
     if grpo.beta and not config.model.pretrained:
         complaint = "keeps the model near its pretrained weights, but Model.pretrained is unset"
         raise ConfigError("Model.grpo.beta", complaint)
+
+
+def require_teacher(config: Config) -> None:
+    """For a run that distils."""
+    model, dataset = config.model, config.data.train.dataset
+    assert model.distill
+    if not (model.teacher and model.teacher.pretrained):
+        raise InputError(f"distill needs a teacher; name it with --teacher MODEL, or in {TEACHER}")
+    share = model.distill.on_policy
+    if share and dataset.rows == "text":
+        complaint = f"is {share:g}, but plain text has no prompts for the student to answer"
+        raise ConfigError(ON_POLICY, complaint)
+    if share < 1 and dataset.rows == "prompts":
+        raise ConfigError(
+            ON_POLICY,
+            f"is {share:g}, but the rows have only prompts; set it to 1, or name the field of the "
+            "answers in Data.Train.dataset.response_field",
+        )
+    if share == 1 and model.distill.label_weight:
+        complaint = f"weighs the given answers, but with {ON_POLICY} at 1 none is used"
+        raise ConfigError("Model.distill.label_weight", complaint)
+    if share and config.generation.num_return_sequences > 1:
+        raise ConfigError("Generation.num_return_sequences", "must be 1 in distillation")
 
 
 def _check_metric(config: Config) -> None:

@@ -12,7 +12,14 @@ from fleetx.common.errors import InputError, suggestion
 from fleetx.config.data_section import DataConfig, DatasetConfig, GlueName
 from fleetx.config.fields import ConfigError, Origins
 from fleetx.config.layouts import check_layout
-from fleetx.config.objectives import FINETUNE, require_rollouts, resolve_objective, with_rows
+from fleetx.config.objectives import (
+    FINETUNE,
+    require_rollouts,
+    require_teacher,
+    resolve_objective,
+    rows_follow_data,
+    with_rows,
+)
 from fleetx.config.paddlefleetx import translated
 from fleetx.config.parallel import KEYS, Degrees, resolve_batches
 from fleetx.config.schema import (
@@ -44,7 +51,7 @@ _OF_THE_TASK = {*_COLUMNS, "text_pair_field", "label_field", "pack"}
 
 def resolve(config: Config, ranks: int) -> Config:
     config = resolve_objective(resolve_data(with_rows(config)))
-    engine = _resolve_engine(config.engine, finetunes=config.data.train.dataset.is_packed)
+    engine = resolve_engine(config)
     endless = engine.run_mode == "step" and engine.max_steps == -1
     config = config.updated(
         {
@@ -98,11 +105,13 @@ def require_training(config: Config) -> None:
     if model.module == FINETUNE and config.objective == "pretrain":
         raise ConfigError(
             "Model.module",
-            f"is {FINETUNE}, which needs sft, dpo, grpo or classify in Model.objective; GPTModule "
-            "trains on plain text",
+            f"is {FINETUNE}, which needs sft, dpo, grpo, distill or classify in Model.objective; "
+            "GPTModule trains on plain text",
         )
     if config.objective == "grpo":
         require_rollouts(config)
+    if config.objective == "distill":
+        require_teacher(config)
 
 
 def for_inference(config: Config) -> Config:
@@ -149,13 +158,15 @@ def with_options(config: GenerationConfig, options: Mapping[str, Any]) -> Genera
         raise InputError(f"the option {fault['loc'][0]}: {fault['msg']}") from None
 
 
-def _resolve_engine(engine: EngineConfig, finetunes: bool) -> EngineConfig:
+def resolve_engine(config: Config) -> EngineConfig:
+    engine, finetunes = config.engine, config.data.train.dataset.is_packed
     if None not in (engine.router_aux_loss_coef, engine.balance_loss_weight):
         raise ConfigError(
             "Engine.router_aux_loss_coef",
             "and Engine.balance_loss_weight set the same weight; unset one",
         )
-    counts_epochs = finetunes or "num_train_epochs" in engine.model_fields_set
+    counts_epochs = finetunes or config.objective == "distill"
+    counts_epochs |= "num_train_epochs" in engine.model_fields_set
     mode = engine.run_mode or (
         "epoch" if counts_epochs and engine.max_steps in (None, -1) else "step"
     )
@@ -228,8 +239,13 @@ def _resolve_schedule(lr: ScheduleConfig, origins: Origins, endless: bool) -> Sc
 
 def resolve_data(config: Config) -> Config:
     """Eval and Test take their unset keys from Train."""
+    if rows_follow_data(config):
+        return config  # until `with_kind_of_rows` has been told
     train = config.data.train.dataset
     _check_dataset("Data.Train.dataset", train)
+    if train.hold_out and config.objective == "distill" and not train.is_packed:
+        parts = None if config.data.eval else [1 - train.hold_out, train.hold_out, 0.0]
+        train = train.replace(hold_out=0.0, split=train.split or parts)
     if train.hold_out and config.model.is_built_in and not train.is_packed:
         raise ConfigError("Data.Train.dataset.hold_out", "is for finetuning sets; set split")
     datasets = {"Data.Train.dataset": train}

@@ -27,6 +27,7 @@ from fleetx.data.finetuning.dataset import token_unit
 from fleetx.data.finetuning.labelled import Labelled, has_text
 from fleetx.data.finetuning.packing import PackedBatch, PackedSamples
 from fleetx.data.finetuning.predictions import table_with_results
+from fleetx.data.kinds import with_rows_of_data
 from fleetx.data.pretraining.dataset import needs_tokenizer
 from fleetx.data.readers.delimited import Columns
 from fleetx.data.readers.finding import find_files, rereadable
@@ -58,7 +59,7 @@ _BATCHES = 256  # whose outputs are gathered from the ranks at a time
 
 def score(config: Config, data: str | None) -> dict[str, float]:
     """On all of `data`, or else on `Offline_Eval.eval_path`, or else on the validation split."""
-    reading = GUESSED
+    config, reading = with_rows_of_data(config, may_be_absent=data is not None), GUESSED
     if data is not None:
         config = with_data(config, data)
         reading = Reading.of(config.data.section("eval").dataset)

@@ -25,12 +25,9 @@ from fleetx.config.objective_sections import (
     MetricConfig,
 )
 from fleetx.config.objectives import METRIC, REWARDS
-from fleetx.data.readers import chats
-from fleetx.data.readers.delimited import Columns
-from fleetx.data.readers.finding import Found, find_files, rereadable
-from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, RECORD_SUFFIXES, Reading, content_suffix
-from fleetx.data.readers.prompts import QUESTION_FIELDS, REFERENCE_FIELDS
-from fleetx.data.readers.records import open_data
+from fleetx.data.kinds import kinds_of_first_row, telling_file
+from fleetx.data.readers.finding import Found, find_files
+from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, RECORD_SUFFIXES, Reading
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.models.base_model import open_named
 
@@ -138,8 +135,8 @@ def _kind_of_rows(
         return "labelled"
     if config.offline_eval.cloze_eval:
         return "text"
-    file = next((x for x in files if content_suffix(x) in RECORD_SUFFIXES), files[0])
-    kinds = _kinds_of_first_row(file, dataset, bool(config.model.answer_metric))
+    file = telling_file(files)
+    kinds = kinds_of_first_row(file, dataset, bool(config.model.answer_metric))
     if dataset.rows == "prompts" and "chats" in kinds:  # their answers are the references
         return "prompts"
     rows = dataset.rows if dataset.rows in kinds and dataset.rows != "text" else kinds[0]
@@ -149,34 +146,3 @@ def _kind_of_rows(
             f"-o Model.objective={others[0]}"
         )
     return rows
-
-
-def _kinds_of_first_row(file: Path, dataset: DatasetConfig, has_rewards: bool) -> list[RowKind]:
-    """The most particular first."""
-    prompt, text = dataset.prompt_field, dataset.text_field
-    columns = Columns(
-        one_of=["chosen", *chats.LISTS, "instruction", prompt, text, *QUESTION_FIELDS]
-    )
-    with open_data(rereadable(file), Reading.of(dataset), columns, may_be_text=True) as opened:
-        if opened.format == "text":
-            return ["text"]
-        if not (first := next(opened.rows(), None)):
-            raise InputError(f"{file} has no rows")
-    has = chats.Row(*first).find
-    is_answered = has(prompt) and has(dataset.response_field, "completion")
-    is_asked = has(prompt) or (has(*QUESTION_FIELDS) and not has(text))
-    is_checkable = has(*REFERENCE_FIELDS) or dataset.rows == "prompts" or has_rewards
-    fits: dict[RowKind, object] = {
-        "preferences": has("chosen") and has("rejected"),
-        "chats": is_answered or has(*chats.LISTS) or (has("instruction") and not has("chosen")),
-        "prompts": is_asked and is_checkable and not (is_answered or has("chosen")),
-        "labelled": has(text) and has(dataset.label_field),
-        "text": has(text),
-    }
-    if kinds := [kind for kind, does_fit in fits.items() if does_fit]:
-        return kinds
-    raise InputError(
-        f'{first[0]}: a row has "messages", "{prompt}" and "{dataset.response_field}", "chosen" '
-        f'and "rejected", or "{text}", but this one has {", ".join(first[1]) or "no field"}. Name '
-        "other fields with -o Data.Train.dataset.prompt_field=NAME, response_field or text_field"
-    )

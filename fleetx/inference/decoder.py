@@ -149,14 +149,18 @@ def gathered(own: Tensor, model: Transformer) -> Tensor:
 
 
 def through_stages(
-    model: Transformer, tokens: np.ndarray, context: Context, precision: PrecisionPolicy
+    model: Transformer,
+    tokens: np.ndarray,
+    context: Context,
+    precision: PrecisionPolicy,
+    needed: np.ndarray | None = None,
 ) -> Tensor:
     """On the last stage, the last hidden states. Stages take turns, so only one works at a time."""
     layout, (rows, length), hidden = model.layout, tokens.shape, None
     length //= layout.mp.size if layout.sequence_parallel else 1
     for chunk in range(layout.chunk_count):
         if chunk in layout.own_chunks:
-            hidden = model(tokens, context, chunk, hidden).astype("float32")
+            hidden = model(tokens, context, chunk, hidden, needed).astype("float32")
         else:
             hidden = paddle.zeros([rows, length, model.spec.stream_width])
         if not layout.is_last_chunk(chunk):

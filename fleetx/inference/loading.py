@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import paddle
-from paddle import Tensor
 
 from fleetx.checkpoint.loading import (
     load_weight,
@@ -13,16 +12,11 @@ from fleetx.checkpoint.loading import (
     with_pages,
 )
 from fleetx.checkpoint.source import Computed, TensorSource, read_shard
-from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.machine import return_freed_memory
-from fleetx.config.fields import Origins
-from fleetx.config.model_section import ModelConfig
 from fleetx.config.precision import PrecisionPolicy
-from fleetx.config.schema import CompressConfig, MixedPrecisionConfig
-from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.config.schema import MixedPrecisionConfig
 from fleetx.distributed.collectives import Group
-from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.device import on_gpu
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.placement import ParameterInfo, held_as, packed_weights
@@ -30,10 +24,8 @@ from fleetx.distributed.parameters.store import ParameterStore
 from fleetx.distributed.parameters.weight_types import WeightTypes
 from fleetx.distributed.parameters.weights import Weight
 from fleetx.distributed.precision import settle_precision
-from fleetx.inference.scoring import token_log_probs
-from fleetx.models.setup import ModelSetup, set_up
+from fleetx.models.setup import ModelSetup
 from fleetx.models.transformer import Transformer
-from fleetx.nn.context import Batch
 from fleetx.nn.quantization import Quantizer, quantized_layers
 from fleetx.ops.frozen import Frozen
 from fleetx.ops.runtime import amp, native, randomness
@@ -79,11 +71,18 @@ def inference_types(
 
 def load_transformer(setup: ModelSetup, layout: Layout, types: WeightTypes) -> Transformer:
     """In evaluation mode. Without pretrained weights it is random, but unlike a run's start."""
+    return load_with_store(setup, layout, types)[0]
+
+
+def load_with_store(
+    setup: ModelSetup, layout: Layout, types: WeightTypes
+) -> tuple[Transformer, ParameterStore]:
     with held_as(types):
         model = setup.build(layout)
     amp.cast_weights(model, types.precision)
     quantizers = {layer.weight.info: quantizer for layer, quantizer in quantized_layers(model)}
-    weights: list[Weight | Frozen] = [*ParameterStore(model, layout).weights]
+    store = ParameterStore(model, layout)
+    weights: list[Weight | Frozen] = [*store.weights]
     # The tables come last, so that reading does not wait for their pages.
     weights += sorted(packed_weights(model), key=lambda x: x.info.role == "vocabulary")
     stored = setup.pretrained.weights if setup.pretrained else None
@@ -100,7 +99,7 @@ def load_transformer(setup: ModelSetup, layout: Layout, types: WeightTypes) -> T
             load_weight(weight, random_source(info, setup.config.global_.seed + 1))
     return_freed_memory()
     model.eval()
-    return model
+    return model, store
 
 
 def _rounded(source: TensorSource, info: ParameterInfo, quantizer: Quantizer) -> TensorSource:
@@ -128,58 +127,3 @@ def decoding_view(model: Transformer, setup: ModelSetup) -> Transformer:
             setattr(layer, name, getattr(layers[path], name))
     view.eval()
     return view
-
-
-class FrozenModel:
-    """The run's tensor-parallel ranks and pipeline stages divide it. Each replica has a copy."""
-
-    def __init__(
-        self,
-        setup: ModelSetup,
-        layout: Layout,
-        precision: PrecisionPolicy,
-        weight_type: str | None = None,
-    ) -> None:
-        """`weight_type` is as `Generation.weight_type`, but by default it rounds nothing."""
-        alone = Group()
-        layout = replace(layout, sharding=alone, ep=alone, expert_axes={}, zero_stage=0)
-        weight_type, key = weight_type or _float_type(setup), "the frozen model's weight_type"
-        types = inference_types(setup, layout, precision, weight_type, key)
-        setup.require_room_for_weights(layout, types)
-        if setup.pretrained:
-            log.info(f"loading the frozen model {setup.pretrained.weights.location}")
-        self._model, self._precision = load_transformer(setup, layout, types), types.precision
-        self._shares = setup.config.engine.share_prefixes
-
-    def token_log_probs(self, batch: Batch, temperature: float = 1) -> Tensor:
-        return token_log_probs(self._model, batch, self._precision, self._shares, temperature)
-
-
-def set_up_frozen(name: str, run: ModelSetup, control: ControlPlane) -> ModelSetup:
-    model = run.config.model
-    keys = model.model_dump(include={"sequence_parallel", "virtual_pp_degree"})
-    keys["revision"] = model.revision if name == model.pretrained else None
-    config = run.config.replace(
-        model=ModelConfig(pretrained=name, **keys), compress=CompressConfig()
-    )
-    own_layout = {"Distributed.ep_degree": 1, "Distributed.pp_layers": "auto"}
-    config = config.updated(own_layout).with_origins(Origins())
-    setup = set_up(config, control, run.tokenizer is not None, key="the frozen model")
-    if run.tokenizer and setup.tokenizer:
-        _require_same_tokens(name, setup.tokenizer, run.tokenizer)
-    return setup
-
-
-def stand_in_for(run: ModelSetup) -> ModelSetup:
-    """For `verify`, whose small model fits no real teacher."""
-    config = run.config.replace(compress=CompressConfig()).updated({"Model.lora": None})
-    return replace(run, config=config, pretrained=None)
-
-
-def _require_same_tokens(name: str, its: Tokenizer, ours: Tokenizer) -> None:
-    for number in range(ours.vocab_size):
-        if number >= its.vocab_size or its.spelling(number) != ours.spelling(number):
-            raise InputError(
-                f"the frozen model {name} has another tokenizer: its token {number} is not "
-                f"{ours.spelling(number)!r}"
-            )

@@ -1,20 +1,17 @@
-"""The log-probabilities of given tokens: a batch's targets, or a prompt's."""
+"""The log-probabilities of a prompt's own tokens."""
 
 from typing import NamedTuple
 
 import numpy as np
-import paddle
-from paddle import Tensor
 
 from fleetx.common.errors import InputError
 from fleetx.config.precision import PrecisionPolicy
-from fleetx.inference.decoder import gathered, running, through_stages
+from fleetx.inference.decoder import gathered, running
 from fleetx.inference.draws import Draw, Logits
 from fleetx.inference.fast_draws import draw_tokens
 from fleetx.inference.search import NOT_FINITE
 from fleetx.models.transformer import Transformer
-from fleetx.nn.context import Batch, PaddedRows
-from fleetx.nn.sharing import ModelInput, tree_of
+from fleetx.nn.context import PaddedRows
 
 _MOST_LOGITS = 1 << 23  # at once
 
@@ -22,24 +19,6 @@ _MOST_LOGITS = 1 << 23  # at once
 class TokenScore(NamedTuple):
     log_probability: float
     alternatives: list[tuple[int, float]]  # the likeliest tokens first, with theirs
-
-
-def token_log_probs(
-    model: Transformer,
-    batch: Batch,
-    precision: PrecisionPolicy,
-    shares_prefixes: bool,
-    temperature: float,
-) -> Tensor:
-    """[targets], on every rank."""
-    layout, labels = model.layout, batch.labels
-    given = ModelInput(batch, tree_of(batch, model.spec) if shares_prefixes else None, layout)
-    with running(precision):
-        hidden = through_stages(model, given.tokens, given.context, precision)
-        if not layout.is_last_stage:
-            return layout.pp.all_reduce(paddle.zeros([int((labels >= 0).sum())]))
-        hidden = given.of_each_token(hidden)
-        return layout.pp.all_reduce(model.target_log_probs(hidden, labels, temperature))
 
 
 def prompt_scores(

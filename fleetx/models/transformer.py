@@ -3,13 +3,18 @@
 import numpy as np
 from paddle import Tensor
 
-from fleetx.distributed.mappings import context_parallel_slice, reduce_over_context
+from fleetx import ops
+from fleetx.distributed.mappings import (
+    context_parallel_slice,
+    copy_to_tensor_parallel,
+    reduce_over_context,
+)
 from fleetx.distributed.mesh import Layout
 from fleetx.models.block import Block, layer_input_name
 from fleetx.nn import Blocks, Embedding, Residual
 from fleetx.nn.context import WHOLE_ROWS, Context
 from fleetx.nn.embedding import ClassifierHead, VocabParallelEmbedding
-from fleetx.nn.layer import Layer, mark_sequence_parallel, spread_rows
+from fleetx.nn.layer import Layer, mark_sequence_parallel, rows_at, spread_rows
 from fleetx.nn.layer_inputs import LayerEmbedding
 from fleetx.nn.norm import Norm
 from fleetx.ops import dropout_add, join_channels, split_channels, split_evenly, to_device
@@ -121,13 +126,38 @@ class Transformer(Layer):
         self, hidden: Tensor, labels: np.ndarray, temperature: float = 1
     ) -> Tensor:
         """[targets], on every context-parallel rank, from the labels of all of them."""
-        own = context_parallel_slice(labels, self.layout)
-        rows, columns = np.nonzero(labels >= 0)
-        owners, columns = np.divmod(columns, own.shape[1])
-        places = to_device(rows * own.shape[1] + columns)
-        is_own = to_device((owners == self.layout.sep.rank).astype(np.float32))
-        found = self.log_probs(hidden, own, temperature).flatten().gather(places)
-        return reduce_over_context(found * is_own, self.layout)
+        own, (places, is_own) = context_parallel_slice(labels, self.layout), self._targets(labels)
+        found = self.log_probs(hidden, own, temperature).flatten().gather(to_device(places))
+        return reduce_over_context(found * to_device(is_own.astype(np.float32)), self.layout)
+
+    def target_states(self, hidden: Tensor, labels: np.ndarray) -> Tensor:
+        """Likewise [targets, width]: the input of the head."""
+        places, is_own = self._targets(labels)
+        states = self._head_inputs(hidden, places)
+        if self.layout.sep.size == 1:
+            return states
+        own = states * to_device(is_own[:, None]).astype(states.dtype)
+        return reduce_over_context(own, self.layout)
+
+    def divergence(
+        self,
+        hidden: Tensor,
+        labels: np.ndarray,
+        label_weights: np.ndarray,
+        teacher: "Transformer",
+        its_states: Tensor,
+        how: ops.Divergence,
+    ) -> ops.DivergenceSums:
+        """Over this rank's targets. The weights and the teacher's states are of all targets."""
+        places, is_own = self._targets(labels)
+        # A rank without a target still takes one, so that all ranks use the same weights.
+        own = np.flatnonzero(is_own) if is_own.any() else np.zeros(1, np.int64)
+        if len(own) < len(places):
+            its_states = its_states.gather(to_device(own))
+        targets = np.where(is_own, labels[labels >= 0], -1)[own]
+        states = self._head_inputs(hidden, places[own])
+        given = targets, label_weights[own], teacher.head, its_states, how
+        return self.head.divergence(states, *given)
 
     def classify(self, hidden: Tensor, places: np.ndarray) -> Tensor:
         """From the tokens at these places of a packed row to [places, classes]."""
@@ -148,6 +178,16 @@ class Transformer(Layer):
         if self.layout.sequence_parallel or not self.layout.is_last_chunk(chunk):
             return False
         return needed.mean() <= _MOST_NEEDED and not self.blocks.chunks[chunk][-1].needs_all_tokens
+
+    def _targets(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each one's place among its context-parallel rank's tokens, and whether that is ours."""
+        length = labels.shape[1] // self.layout.sep.size
+        rows, columns = np.nonzero(labels >= 0)
+        owners, columns = np.divmod(columns, length)
+        return rows * length + columns, owners == self.layout.sep.rank
+
+    def _head_inputs(self, hidden: Tensor, places: np.ndarray) -> Tensor:
+        return rows_at(copy_to_tensor_parallel(self._for_head(hidden), self.layout), places)
 
     def _for_head(self, hidden: Tensor) -> Tensor:
         scaling = 1 if self.spec.num_classes else self.spec.logits_scaling

@@ -47,6 +47,7 @@ class VocabParallelEmbedding(Layer):
             first=layout.mp.rank * spec.shard_length(layout.mp.size),
             gather=partial(mappings.stack_ranks, group=layout.mp),
             cap=cap,
+            add_up=lambda x: mappings.average(x, layout.mp) * layout.mp.size,
         )
 
     def forward(self, tokens: np.ndarray) -> Tensor:
@@ -76,6 +77,25 @@ class VocabParallelEmbedding(Layer):
                 ops.to_device(places)
             )
         return found.reshape(labels.shape)
+
+    def divergence(
+        self,
+        hidden: Tensor,
+        labels: np.ndarray,
+        label_weights: np.ndarray,
+        teacher: "VocabParallelEmbedding",
+        its_hidden: Tensor,
+        how: ops.Divergence,
+    ) -> ops.DivergenceSums:
+        """From [rows, width] on all tensor-parallel ranks. No rank holds all of either's logits."""
+        _require_rows(labels.clip(0), self.spec, "a label")
+        with (
+            zero.gathered(teacher.weight, teacher.layout) as its_table,
+            zero.gathered(self.weight, self.layout) as table,
+        ):
+            ours = ops.Head(hidden, table, self.part)
+            theirs = ops.Head(its_hidden, its_table, teacher.part)
+            return ops.head_divergence(ours, theirs, labels, label_weights, how)
 
     def own_logits(self, hidden: Tensor) -> Tensor:
         """For inference: [rows, width] to this rank's part of [rows, tokens], with padding."""

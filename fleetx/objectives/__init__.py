@@ -6,6 +6,7 @@ from fleetx.config.objectives import OBJECTIVE, import_class, require_rows, rows
 from fleetx.config.parallel import KEYS, Degrees
 from fleetx.engine.module import Module
 from fleetx.objectives.classify import Classify
+from fleetx.objectives.distill import Distill
 from fleetx.objectives.dpo import Dpo
 from fleetx.objectives.grpo import Grpo
 from fleetx.objectives.objective import Objective
@@ -18,6 +19,7 @@ _OURS: dict[str, type[Objective]] = {
     "dpo": Dpo,
     "classify": Classify,
     "grpo": Grpo,
+    "distill": Distill,
 }
 
 

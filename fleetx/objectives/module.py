@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from paddle import Tensor
@@ -37,7 +37,6 @@ from fleetx.distributed.device import on_gpu
 from fleetx.distributed.mesh import Layout
 from fleetx.engine.module import Module
 from fleetx.inference.completions import Completer
-from fleetx.inference.loading import FrozenModel
 from fleetx.models.setup import ModelSetup, set_up, without_weights
 from fleetx.models.small_copy import small_transformer
 from fleetx.models.transformer import Transformer
@@ -61,7 +60,7 @@ _SURVEYED = 64  # samples, from which the table of settings tells how much is sh
 
 
 class TransformerModule(Module):
-    rows: ClassVar[RowKind]
+    rows: RowKind
     splits_model = True
     follows_split = True
 
@@ -78,7 +77,6 @@ class TransformerModule(Module):
         self.setup, self.trains = replace(setup, config=self.config), trained is None
         self.files = setup.tokenizer.files() if setup.tokenizer else {}  # for the checkpoints
         self.files |= setup.base.files() if setup.base else {}
-        self._frozen: dict[str, FrozenModel] = {}
         self._training_samples: Samples | None = None
         self._prompts: dict[Split, PromptSamples] = {}  # whose answers an evaluation scores
         if self.trains:

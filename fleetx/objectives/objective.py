@@ -17,28 +17,26 @@ from paddle import Tensor
 from fleetx.checkpoint.pretrained import with_vocabulary
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, counted, either
-from fleetx.common.hashing import key_of
 from fleetx.config.data_section import WITH_PROMPTS, Split
 from fleetx.config.resolve import with_options
 from fleetx.data.batching import Unit
 from fleetx.data.finetuning.dataset import token_unit
-from fleetx.data.finetuning.packing import Example, PackedBatch, PackedSamples
+from fleetx.data.finetuning.packing import PackedBatch, PackedSamples
 from fleetx.data.samples import Samples
 from fleetx.distributed.mappings import context_parallel_slice, reduce_over_context
 from fleetx.engine.module import Losses
-from fleetx.inference.completions import Completer, EncodedPrompt
-from fleetx.inference.loading import FrozenModel, set_up_frozen, stand_in_for
-from fleetx.inference.scoring import token_log_probs
+from fleetx.inference.frozen import FrozenModel, Predictions, token_log_probs
+from fleetx.models.frozen_setup import stand_in_for
 from fleetx.models.setup import REFERENCE_SCORES
 from fleetx.nn.context import Batch
 from fleetx.nn.linear import without_adapters
 from fleetx.nn.sharing import ModelInput
-from fleetx.objectives.module import TransformerModule
-from fleetx.objectives.rollouts import Groups, roll_out
-from fleetx.ops import to_device
+from fleetx.objectives.rollouts import Groups, answered, roll_out
+from fleetx.objectives.teachers import WithTeachers
+from fleetx.ops import Divergence, to_device
 
 
-class Objective(TransformerModule):
+class Objective(WithTeachers):
     """Subclass this, set `rows`, write `loss`, and name the class in `Model.objective`."""
 
     has_reference: ClassVar[bool] = False  # True scores each example before training
@@ -54,6 +52,28 @@ class Objective(TransformerModule):
         self._require_unit(batch, int(batch.counts("targets").sum()))
         labels = self.own_part(batch.labels)
         return Losses(self.model.cross_entropy(hidden, labels), int((labels >= 0).sum()))
+
+    def divergence(
+        self,
+        batch: Batch,
+        hidden: Tensor,
+        teacher: Predictions,
+        temperature: float = 1,
+        reverse: bool = False,
+        label_weight: float | np.ndarray = 0,
+    ) -> Losses:
+        """The targets' mean KL divergence from the teacher, times the temperature's square.
+
+        The cross entropy gets the share `label_weight`, which may have a value for each target.
+        """
+        self._require_unit(batch, count := int(batch.counts("targets").sum()))
+        assert teacher.states is not None
+        if len(teacher.states) != count:
+            raise InputError(f"{self._name}: the teacher's predictions are of another batch")
+        given = np.broadcast_to(label_weight, count), teacher.model, teacher.states
+        sums = self.model.divergence(hidden, batch.labels, *given, Divergence(temperature, reverse))
+        terms = {"divergence": sums.divergence, "cross_entropy": sums.cross_entropy}
+        return Losses(sums.loss, int((self.own_part(batch.labels) >= 0).sum()), terms=terms)
 
     def token_log_probs(self, batch: Batch, hidden: Tensor, temperature: float = 1) -> Tensor:
         """[targets], in the order of the batch."""
@@ -96,14 +116,6 @@ class Objective(TransformerModule):
         """Of [rows, length], the positions that this context-parallel rank has."""
         return context_parallel_slice(of_tokens, self.layout)
 
-    def frozen(self, name: str) -> FrozenModel:
-        """For `prepare`: any `Model.pretrained` with our tokenizer. It is loaded once."""
-        if name not in self._frozen:
-            run, control = self.setup, self.layout.control
-            setup = stand_in_for(run) if self.is_small_copy else set_up_frozen(name, run, control)
-            self._frozen[name] = FrozenModel(setup, self.layout, self.inference_precision)
-        return self._frozen[name]
-
     def initial_log_probs(self, batch: Batch, temperature: float = 1) -> Tensor:
         """For `prepare`: what `token_log_probs` would have given before training."""
         lora, shares = self.config.model.lora, self.config.engine.share_prefixes
@@ -119,35 +131,22 @@ class Objective(TransformerModule):
         rewards, at, is_training = self.rewards, self.progress, self.model.training
         return roll_out(self.sampler, prompts, config, rewards, at, is_training, shares_all)
 
-    def generate(self, batches: list[PackedBatch], **options: Any) -> list[PackedBatch]:
+    def generate(
+        self, batches: list[PackedBatch], share: float = 1, **options: Any
+    ) -> list[PackedBatch]:
         """For `prepare`: the same prompts, with answers by the current weights as the targets.
 
-        `options` are keys of `Generation`. The draws follow from each sample's place in the run.
+        All but this `share` of the samples keep theirs. `options` are keys of `Generation`.
         """
         if self.rows not in WITH_PROMPTS or self.has_reference:
             raise InputError(
                 f"{self._name} generates only for {either(WITH_PROMPTS)} without has_reference"
             )
         config = with_options(self.config.generation, options)
-        seed = key_of(self.config.global_.seed, "generate", self.model.training)
-        prompts = [
-            (key_of(seed, position, number), _prompt_of(example))
-            for batch in batches
-            for position, sample in batch.contents.items()
-            for number, example in enumerate(sample)
-        ]
-        asked = {key: EncodedPrompt("", ids, self.data.has_chats) for key, ids in prompts}
-        found = self.sampler.answer(asked, config, Completer.complete)
-        answers = dict(zip(asked, found, strict=True))
-        made = ([Example.answering(ids, x.token_ids) for x in answers[key]] for key, ids in prompts)
-        return [
-            PackedBatch.of(
-                {at: [x for _ in own for x in next(made)] for at, own in batch.contents.items()},
-                token_unit(self.config),
-                batch.group_size * config.num_return_sequences,
-            )
-            for batch in batches
-        ]
+        if share < 1 and config.num_return_sequences > 1:
+            raise InputError(f"{self._name}: a share of the samples can get only one answer each")
+        how = share, self.data.has_chats, self.model.training, token_unit(self.config)
+        return answered(self.sampler, batches, config, *how)
 
     def answers(self, batch: PackedBatch) -> list[str]:
         """The text of each example's targets."""
@@ -249,7 +248,3 @@ class Objective(TransformerModule):
 
 def _by_group(batch: Batch, values: Tensor) -> Tensor:
     return values if batch.group_size == 1 else values.reshape([-1, batch.group_size]).T
-
-
-def _prompt_of(example: Example) -> list[int]:
-    return example.tokens[: example.scored[0] + 1].tolist()

@@ -8,13 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fleetx.common.console import log
 from fleetx.common.errors import BetweenStepsError, InputError
 from fleetx.common.files import refuse_newer
 from fleetx.common.hashing import key_of
 from fleetx.common.heartbeat import heartbeat
 from fleetx.config.schema import GenerationConfig
-from fleetx.data.finetuning.packing import Prompt
+from fleetx.data.finetuning.packing import Example, PackedBatch, Prompt
 from fleetx.engine.module import Progress
 from fleetx.inference.completions import Completer, EncodedPrompt, Rollout
 from fleetx.objectives.rewards import Group, Rewards, Scores, question_of, shown
@@ -90,6 +92,45 @@ def _with_tokens(answer: Answer, rollout: Rollout) -> Answer:
     return replace(answer, tokens=tokens, log_probs=log_probs, text=rollout.plain_text)
 
 
+def answered(
+    sampler: Sampler,
+    batches: list[PackedBatch],
+    config: GenerationConfig,
+    share: float,
+    has_chats: bool,
+    is_training: bool,
+    unit: int,
+) -> list[PackedBatch]:
+    """The choice of the samples and their draws follow from each one's place in the run."""
+    seed = key_of(sampler.seed, "generate", is_training)
+
+    def is_chosen(position: int) -> bool:
+        """Evenly spread, so that each step has nearly its share."""
+        return int((position + 1) * share) > int(position * share)
+
+    asked = {
+        key_of(seed, position, number): EncodedPrompt("", _prompt_of(example), has_chats)
+        for batch in batches
+        for position, sample in batch.contents.items()
+        for number, example in enumerate(sample if is_chosen(position) else ())
+    }
+    found = dict(zip(asked, sampler.answer(asked, config, Completer.complete), strict=True))
+
+    def examples(position: int, sample: Sequence[Example]) -> Sequence[Example]:
+        if not is_chosen(position):
+            return sample
+        keys = (key_of(seed, position, number) for number in range(len(sample)))
+        return [Example.answering(asked[key].ids, x.token_ids) for key in keys for x in found[key]]
+
+    def with_answers(given: PackedBatch) -> PackedBatch:
+        contents = {position: examples(position, x) for position, x in given.contents.items()}
+        batch = PackedBatch.of(contents, unit, given.group_size * config.num_return_sequences)
+        chosen = np.array([*map(is_chosen, contents)])
+        return replace(batch, values={"generated": chosen[batch.samples[batch.scored]]})
+
+    return [*map(with_answers, batches)]
+
+
 def measures(answers: Sequence[Answer]) -> dict[str, Sequence[float]]:
     """For a report, which takes the mean of each."""
     listed = defaultdict[str, list[float]](list)
@@ -122,6 +163,10 @@ def read_stored(checkpoint: Path) -> Groups:
     content = json.loads(path.read_bytes())
     refuse_newer(path, content["version"], _VERSION)
     return _groups(content["groups"])
+
+
+def _prompt_of(example: Example) -> list[int]:
+    return example.tokens[: example.scored[0] + 1].tolist()
 
 
 def _groups(listed: Any) -> Groups:

@@ -27,6 +27,7 @@ from fleetx.ops.delta_rule import (
     dense_delta_rule,
     gated_delta_rule,
 )
+from fleetx.ops.divergence import DivergenceSums, head_divergence
 from fleetx.ops.dropout import DropoutMask, dropout_add, fork
 from fleetx.ops.embedding import embedding
 from fleetx.ops.gpu import to_device
@@ -41,7 +42,7 @@ from fleetx.ops.latent import (
     tree_latent_attention,
 )
 from fleetx.ops.linear import linear, lora_linear
-from fleetx.ops.logits import VocabularyPart, head_logits
+from fleetx.ops.logits import Divergence, Head, VocabularyPart, head_logits
 from fleetx.ops.loss import head_log_probs, head_loss, head_scores
 from fleetx.ops.moe import Grouping, combine
 from fleetx.ops.norm import add_norm, norm, norm_and_residual

@@ -20,6 +20,29 @@ class VocabularyPart:
     # Stacks a tensor from each of the ranks that divide the vocabulary.
     gather: Callable[[Tensor], Tensor] = lambda values: values.unsqueeze(0)
     cap: float | None = None  # of the logits; see `reference_cap`
+    # Sums a tensor over those ranks, and likewise its gradient.
+    add_up: Callable[[Tensor], Tensor] = lambda values: values
+
+
+@dataclass(frozen=True)
+class Head:
+    """Its logits are hidden[rows, width] table^T."""
+
+    hidden: Tensor
+    table: Tensor | Frozen
+    part: VocabularyPart
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """KL(teacher || student), or in reverse KL(student || teacher)."""
+
+    temperature: float = 1
+    is_reverse: bool = False
+
+
+def table_shape(table: Tensor | Frozen) -> tuple[int, ...]:
+    return (table.outputs, table.inputs) if isinstance(table, Frozen) else tuple(table.shape)
 
 
 def head_logits(hidden: Tensor, table: Tensor | Frozen, cap: float | None = None) -> Tensor:

@@ -20,7 +20,7 @@ from fleetx.distributed.parameters.placement import held_as, packed_weights
 from fleetx.distributed.parameters.weight_types import WeightTypes
 from fleetx.engine.local_model import LocalModel
 from fleetx.inference.engine import InferenceEngine
-from fleetx.inference.loading import FrozenModel
+from fleetx.inference.frozen import FrozenModel
 from fleetx.models.setup import set_up, set_up_trained
 from fleetx.objectives.pretrain import Pretrain
 from fleetx.ops.linear import matmul

@@ -147,10 +147,10 @@ def create_parameter(spec: TensorSpec, layout: Layout, shard: Shard | None = Non
     if packed_type := types.packed_type(spec):
         outputs, inputs = shape if spec.role == "vocabulary" else reversed(shape)
         is_quantized = packed_type != "bfloat16"
-        rounds_inputs = is_quantized and not types.trains and uses_packed_weights()
+        rounds_inputs = is_quantized and not types.suits_any_layout and uses_packed_weights()
         if is_quantized and not rounds_inputs and spec.role != "vocabulary":
             inputs += shard.offset[0] % BLOCK  # so that it has the same blocks in any layout
-        if types.trains and info.sees(layout).zero_stage == 3:
+        if types.suits_any_layout and info.sees(layout).zero_stage == 3:
             parameter = sharded_weight(packed_type, outputs, inputs)
         else:
             parameter = frozen_weight(packed_type, outputs, inputs, rounds_inputs)

@@ -48,9 +48,19 @@ class ShardedWeight:
     def memory(self, _: None) -> None:
         """The gatherer allocates it."""
 
+    def write(self, values: np.ndarray, first: int = 0) -> None:
+        (part := self._part(len(values))).write(values)
+        self._take(part, first)
+
     def write_blocks(self, blocks: np.ndarray, first: int = 0) -> None:
-        part = frozen_weight(self.weight_type, len(blocks), self.inputs, rounds_inputs=False)
-        part.write_blocks(blocks)
+        (part := self._part(len(blocks))).write_blocks(blocks)
+        self._take(part, first)
+
+    def _part(self, outputs: int) -> PackedWeight | BlockWeight:
+        return frozen_weight(self.weight_type, outputs, self.inputs, rounds_inputs=False)
+
+    def _take(self, part: PackedWeight | BlockWeight, first: int) -> None:
+        """Keeps this rank's bytes of these outputs, which begin at `first`."""
         offset = first * row_bytes(self.weight_type, self.inputs) - self._start  # within `own`
         start, stop = max(offset, 0), min(offset + len(part.memory), len(self._own))
         if start < stop:
@@ -78,5 +88,5 @@ def require_same_packing(control: ControlPlane) -> None:
     probe = frozen_weight("int8", OUTPUT_UNIT, 2 * BLOCK, rounds_inputs=False)
     probe.write(np.arange(probe.outputs * probe.inputs, dtype=np.float32).reshape(OUTPUT_UNIT, -1))
     checksum = zlib.crc32(np.asarray(probe.memory).tobytes())
-    subject = "the kind of processor, which ZeRO-3 with Model.lora.base_type needs to be the same"
+    subject = "the kind of processor, which must be the same for ZeRO-3 to divide packed weights"
     agree(control, subject, {"the checksum of a packed weight": checksum})

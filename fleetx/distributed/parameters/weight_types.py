@@ -15,6 +15,12 @@ class WeightTypes:
     precision: PrecisionPolicy = field(default_factory=PrecisionPolicy)
     packing: Packing | None = None
     trains: bool = True  # for inference all weights are frozen, and else only a base under LoRA
+    in_a_run: bool = False  # for a frozen model beside the one that trains
+
+    @property
+    def suits_any_layout(self) -> bool:
+        """Quantized weights then have the same blocks in each, and round no input."""
+        return self.trains or self.in_a_run
 
     def packed_type(self, spec: TensorSpec) -> str | None:
         """None for what stays a parameter."""
