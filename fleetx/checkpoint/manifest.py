@@ -20,6 +20,7 @@ from fleetx.common.files import (
     validated,
     with_checksum,
 )
+from fleetx.config.data_section import with_joined_lists
 from fleetx.config.fields import value_at
 from fleetx.config.paddlefleetx import translated
 from fleetx.distributed.parameters.shard import Shard
@@ -64,7 +65,7 @@ def piece_key(shard: Shard) -> str:
 
 class Manifest(BaseModel):
     state: dict[str, Any]
-    config: Annotated[dict[str, Any], AfterValidator(translated)]
+    config: Annotated[dict[str, Any], AfterValidator(translated), AfterValidator(with_joined_lists)]
     files: dict[FileName, FileEntry]
     shapes: dict[str, Sizes]
     groups: list[TensorGroup]

@@ -1,11 +1,23 @@
 """The keys of `Data`, and which input and which part of it each split gets."""
 
+import re
+from collections import Counter
 from fractions import Fraction
+from glob import has_magic
 from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    SerializerFunctionWrapHandler,
+    Tag,
+    field_serializer,
+    model_validator,
+)
 
 from fleetx.config.fields import (
     BelowOne,
@@ -16,6 +28,7 @@ from fleetx.config.fields import (
     Positive,
     Section,
     key,
+    value_at,
 )
 
 Split = Literal["train", "eval", "test"]
@@ -46,11 +59,39 @@ class SplitName(NamedTuple):
 class SourceConfig(Section):
     path: str = Field(description="A file, a folder or a pattern.")
     weight: Positive = key(1.0, "This source's share of the samples.")
+    name: str | None = key(None, "Names its validation scores. If unset, the end of the path.")
 
     @model_validator(mode="before")
     @classmethod
     def _from_bare_path(cls, given: Any) -> Any:
         return {"path": given} if isinstance(given, str) else given
+
+
+def _names_of(sources: list[SourceConfig]) -> list[str]:
+    """Of each path, the shortest end that no other source has."""
+    words = [_words_of(source.path) for source in sources]
+    lengths = range(1, max(map(len, words)) + 1)
+    ends = Counter(end for own in words for end in {"/".join(own[-n:]) for n in lengths})
+    ends.update(source.name for source in sources if source.name)
+    names = []
+    for number, (source, own) in enumerate(zip(sources, words, strict=True), 1):
+        free = (end for n in lengths if ends[end := "/".join(own[-n:])] == 1)
+        names.append(source.name or next(free, f"{own[-1]}_{number}"))
+    return names
+
+
+def _words_of(path: str) -> list[str]:
+    """Its folders and its file, without patterns and the file's endings."""
+    parts = (x for x in path.rpartition("://")[2].split("/") if x.strip(".~"))
+    *folders, last = [x for x in parts if not has_magic(x)] or ["data"]
+    return [*folders, re.sub(r"(?<=.)(\.[a-zA-Z]\w{0,6}){1,2}$", "", last)]
+
+
+def _distinct_names(sources: list[SourceConfig]) -> list[SourceConfig]:
+    for name, count in Counter(source.name for source in sources if source.name).items():
+        if count > 1:
+            raise ValueError(f"should have only one source with the name {name!r}")
+    return sources
 
 
 def _split_at_commas(given: Any) -> Any:
@@ -76,7 +117,7 @@ def one_character(delimiter: str) -> str:
     return delimiter
 
 
-Sources = Annotated[Listed[SourceConfig], Field(min_length=1)]
+Sources = Annotated[Listed[SourceConfig], Field(min_length=1), AfterValidator(_distinct_names)]
 SplitWeights = Annotated[
     list[NonNegative], BeforeValidator(_split_at_commas), Field(min_length=3, max_length=3)
 ]
@@ -102,7 +143,9 @@ class DatasetConfig(Section):
         0.0, "Finetuning without validation data validates on this share of the rows, up to 1,000."
     )
     max_seq_len: Count | None = key(None, f"Tokens per sample. If unset, {DEFAULT_LENGTH}.")
-    max_examples: Count | None = key(None, "Finetuning takes only this many rows.")
+    max_examples: Count | None = key(
+        None, "Finetuning takes only this many rows, or so many of each source of a blend."
+    )
     shuffle: bool = key(True, "Shuffles the samples in each epoch.")
     mask_documents: bool = key(False, "Pretraining restarts attention and positions per document.")
     include: Listed[str] = key(
@@ -147,6 +190,47 @@ class DatasetConfig(Section):
     def is_packed(self) -> bool:
         """Whether a micro-batch holds its examples end to end, padded to suit the layout."""
         return self.rows != "text"
+
+    @property
+    def is_blend(self) -> bool:
+        """Finetuning sets that have no weights are joined instead."""
+        sources = self.input_dir or []
+        has_weights = any("weight" in source.model_fields_set for source in sources)
+        return len(sources) > 1 and (has_weights or not self.is_packed)
+
+    @property
+    def source_names(self) -> list[str]:
+        """There are none for a single source, unless the user has named it."""
+        sources = self.input_dir or []
+        return _names_of(sources) if len(sources) > 1 or any(x.name for x in sources) else []
+
+    @field_serializer("input_dir", mode="wrap")
+    def _stored_sources(self, sources: Any, dump: SerializerFunctionWrapHandler) -> Any:
+        stored = dump(sources)
+        if not (self.is_packed and _has_unit_weights(stored)):
+            return stored
+        if self.is_blend:  # all ones would be read as in `with_joined_lists`
+            return [source | {"weight": 1 / len(stored)} for source in stored]
+        return _without_weights(stored)
+
+
+def with_joined_lists(stored: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's keys. Earlier releases gave each file that they joined a weight of 1."""
+    for split in SPLITS:
+        dataset = value_at(stored, f"Data.{split.title()}.dataset")
+        is_packed = value_at(dataset, "name") not in (None, DATASETS["text"])
+        if is_packed and _has_unit_weights(dataset.get("input_dir")):
+            dataset["input_dir"] = _without_weights(dataset["input_dir"])
+    return stored
+
+
+def _has_unit_weights(stored: Any) -> bool:
+    is_list = isinstance(stored, list) and len(stored) > 1
+    return is_list and all(value_at(source, "weight") == 1 for source in stored)
+
+
+def _without_weights(stored: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{name: x for name, x in source.items() if name != "weight"} for source in stored]
 
 
 class SamplerConfig(Section):

@@ -308,7 +308,7 @@ def _check_dataset(key: str, dataset: DatasetConfig) -> None:
         )
     if split is not None and not any(split):
         raise ConfigError(f"{key}.split", "has no weight above 0")
-    if dataset.is_packed and any(source.weight != 1 for source in sources):
+    if dataset.name in get_args(GlueName) and any(source.weight != 1 for source in sources):
         raise ConfigError(f"{key}.input_dir", f"has weights, but {dataset.name} blends nothing")
     if not dataset.is_packed and dataset.max_examples:
         raise ConfigError(f"{key}.max_examples", "is for finetuning sets; set Engine.max_steps")

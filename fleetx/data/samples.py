@@ -3,8 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,12 +26,21 @@ class EarlierData:
     epoch_size: int
 
 
+class Part(NamedTuple):
+    """One source of held-out samples. Its scores are those that it would get alone."""
+
+    name: str
+    samples: "Samples"
+    weight: float | None  # in the overall loss; if None, its number of targets
+
+
 class Samples(ABC):
     """An endless sequence of samples, in epochs of `len(self)`."""
 
     tokens_per_sample: int = 1
     attention_span: int | None = None  # the mean length of the examples, if a sample packs several
     longest: int | None = None  # the most tokens of a sample, if they differ
+    parts: Sequence[Part] = ()  # which an evaluation scores in place of the whole
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -44,6 +52,10 @@ class Samples(ABC):
         The result must depend on the places alone: that is what makes a run the same in every
         layout and after a resume.
         """
+
+    def passes(self) -> list["Samples"]:
+        """What an evaluation goes through."""
+        return [part.samples for part in self.parts] or [self]
 
     def token_count(self, positions: range) -> int:
         """For the speed in the log."""
@@ -136,29 +148,3 @@ def sample_indices(positions: NDArray[np.int64], size: int, key: int | None) -> 
 
 def order_key(seed: int, source: int) -> int:
     return key_of(seed, "order", source)
-
-
-class Blend:
-    """Interleaves sources so that every part of the run mixes them nearly by their weights."""
-
-    def __init__(self, weights: Sequence[float]) -> None:
-        exact = [Fraction(str(weight)) for weight in weights]
-        # Each source's share of what the sources before it leave.
-        self._shares = [(w / sum(exact[i:])).as_integer_ratio() for i, w in enumerate(exact)]
-
-    def taken(self, count: int) -> list[int]:
-        """How many of the first `count` places each source has."""
-        counts = []
-        for part, whole in self._shares:
-            counts.append((2 * count * part + whole) // (2 * whole))
-            count -= counts[-1]
-        return counts
-
-    def locate(self, position: int) -> tuple[int, int]:
-        """The source of a place in the run, and how many samples that source has given before."""
-        for source, (part, whole) in enumerate(self._shares):
-            taken = (2 * position * part + whole) // (2 * whole)
-            if (2 * (position + 1) * part + whole) // (2 * whole) > taken:
-                return source, taken
-            position -= taken
-        raise AssertionError("the last source takes all that is left")

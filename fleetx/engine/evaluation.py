@@ -1,11 +1,11 @@
 """The passes without gradients: validation, the test pass, and predictions."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -17,7 +17,7 @@ from fleetx.common.heartbeat import heartbeat
 from fleetx.config.data_section import Split
 from fleetx.config.parallel import batch_sizes
 from fleetx.config.schema import Config
-from fleetx.data.samples import Samples
+from fleetx.data.samples import Part, Samples
 from fleetx.engine.local_model import LocalModel, read_batches
 from fleetx.engine.metrics import Metrics, module_metrics, reduce_ranks
 from fleetx.engine.output import OutputFolder
@@ -28,11 +28,29 @@ _PHASE = "the pass with the initial weights"
 _BATCHES_PER_LINE = 4  # about the time of a training step, which is what a stop may lose
 
 
+class _Pass(NamedTuple):
+    means: dict[str, Any]  # the loss, and the module's terms
+    targets: float
+    rows: list[Any]  # the predictions
+
+
 def evaluated_count(config: Config, split: Split, samples: Samples) -> int:
-    """An evaluation scores this many samples from the start, each once."""
+    """An evaluation scores this many samples, each once. Every part has the limit for itself."""
     limit = config.engine.eval_iters if split == "eval" else config.engine.test_iters
     most = limit * batch_sizes(config, split).whole
-    return len(samples) if limit < 0 else min(len(samples), most)
+    return sum(len(x) if limit < 0 else min(len(x), most) for x in samples.passes())
+
+
+def scored_data(config: Config, samples: Samples) -> dict[str, Any]:
+    """What a validation is measured on."""
+    data = samples.identity() | {"scored": evaluated_count(config, "eval", samples)}
+    if not samples.parts:
+        return data
+    sources = {part.name: scored_data(config, part.samples) for part in samples.parts}
+    if None in (weights := [part.weight for part in samples.parts]):
+        return data | {"sources": sources}
+    total = sum(filter(None, weights))
+    return data | {"sources": sources, "weights": [round((x or 0) / total, 12) for x in weights]}
 
 
 def evaluate(
@@ -45,15 +63,20 @@ def evaluate(
 ) -> dict[str, Any]:
     """The loss and the module's metrics. The test pass also writes its predictions in `folder`."""
     module, config, control = model.module, model.module.config, model.layout.control
-    count = evaluated_count(config, split, samples)
     place = folder or (lambda: config.output_folder)
     results: dict[str, Any] = {"loss": None}
     rows: list[Any] = []
+    by_source: dict[str, Any] = {}
     if module.reports_loss:
-        results, rows = _forward_only(model, split, samples, range(count), on_progress, phase)
+        passes = _passes(model, split, samples, on_progress, phase)
+        results, rows = _overall(passes, samples.parts), [row for x in passes for row in x.rows]
+        for part, own in zip(samples.parts, passes, strict=False):
+            scores = module.summarize(dict(own.means))
+            scores |= module_metrics(module, split, np.array(own.rows)) if own.rows else {}
+            by_source |= of_source(part.name, scores, module.best_metric)
     results = module.summarize(results) | module.score(split, place, on_progress)
     if not rows:
-        return results
+        return results | by_source
     predictions = np.array(rows)
 
     def write() -> None:
@@ -62,20 +85,63 @@ def evaluate(
 
     if split == "test":
         control.on_first("the writing of the predictions", write)
-    return results | module_metrics(module, split, predictions)
+    return results | module_metrics(module, split, predictions) | by_source
+
+
+def of_source(name: str, scores: dict[str, Any], best_metric: str | None) -> dict[str, Any]:
+    """The main scores, as a report names those of one source."""
+    main = "loss", "bits_per_byte", best_metric
+    return {f"{key}/{name}": x for key, x in scores.items() if key in main or "accuracy" in key}
+
+
+def _passes(
+    model: LocalModel,
+    split: Split,
+    samples: Samples,
+    on_progress: Callable[[float], None],
+    phase: str,
+) -> list[_Pass]:
+    config, passes, done = model.module.config, [], 0
+    total = evaluated_count(config, split, samples)
+
+    def show(before: int, count: int, fraction: float) -> None:
+        on_progress((before + fraction * count) / total)
+
+    for own in samples.passes():
+        count = evaluated_count(config, split, own)
+        progress = partial(show, done, count)
+        passes.append(_forward_only(model, split, own, range(count), progress, phase))
+        done += count
+    return passes
+
+
+def _overall(passes: list[_Pass], parts: Sequence[Part]) -> dict[str, Any]:
+    """The means of the parts, by their weights."""
+    if len(passes) == 1:
+        return dict(passes[0].means)
+    means = {}
+    for name in dict.fromkeys(name for own in passes for name in own.means):
+        known = [
+            (own.means[name], part.weight or own.targets)
+            for part, own in zip(parts, passes, strict=True)
+            if own.means.get(name) is not None
+        ]
+        total = sum(weight for _, weight in known)
+        means[name] = sum(x * weight for x, weight in known) / total if total else None
+    return means
 
 
 def predict_initially(model: LocalModel, samples: Samples) -> np.ndarray:
     """For `Module.use_initial_weights`."""
     model.initialize()
     with progress_bar("scoring") as on_progress:
-        _, rows = _forward_only(model, "train", samples, range(len(samples)), on_progress, _PHASE)
-    return np.array(rows)
+        found = _forward_only(model, "train", samples, range(len(samples)), on_progress, _PHASE)
+    return np.array(found.rows)
 
 
 def predict(model: LocalModel, samples: Samples, positions: range, phase: str) -> list[list[float]]:
     """The module's predictions for these samples, on all ranks."""
-    return _forward_only(model, "train", samples, positions, lambda done: None, phase)[1]
+    return _forward_only(model, "train", samples, positions, lambda done: None, phase).rows
 
 
 @paddle.no_grad()
@@ -86,8 +152,7 @@ def _forward_only(
     positions: range,
     on_progress: Callable[[float], None],
     phase: str,
-) -> tuple[dict[str, Any], list[Any]]:
-    """The mean loss with the module's terms, and the predictions."""
+) -> _Pass:
     module, control = model.module, model.layout.control
     size = batch_sizes(module.config, split).whole
     batches = (positions[first : first + size] for first in range(0, len(positions), size))
@@ -108,7 +173,7 @@ def _forward_only(
         module.model.train()
     loss, targets = model.layout.world.all_reduce(sums).tolist()
     terms, rows = control.decide(f"the end of {phase}", metrics.as_json, reduce_ranks)
-    return {"loss": loss / targets if targets else None, **terms}, rows
+    return _Pass({"loss": loss / targets if targets else None, **terms}, targets, rows)
 
 
 class InitialPassStoppedError(Exception):

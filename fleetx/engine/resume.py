@@ -48,7 +48,9 @@ class Validation(BaseModel):
         return found
 
     def is_like(self, earlier: "Validation") -> bool:
-        return not _differences(earlier.data, dict.fromkeys(earlier.data) | self.data)
+        now = dict.fromkeys(earlier.data) | self.data
+        now.pop("sources", None)  # it repeats the rest, with names that change no score
+        return not _differences(earlier.data, now)
 
     @property
     def merit(self) -> tuple[float, float]:

@@ -17,7 +17,7 @@ from fleetx.distributed.control.agreement import agree
 from fleetx.engine.local_model import Batches, read_batches
 from fleetx.engine.module import Module, Progress
 from fleetx.engine.output import refuse_foreign
-from fleetx.engine.resume import DATA, RunState, find_resume_point
+from fleetx.engine.resume import DATA, RunState, Validation, find_resume_point
 from fleetx.optim.optimizer import state_names
 from fleetx.optim.schedules import last_stable_step, learning_rate
 
@@ -59,6 +59,7 @@ class TrainingSchedule:
         self.start = stored.on_data(identity, len(data["train"]))
         self.timeline = self._make_timeline()
         data["train"].follow(self.start.earlier_data)
+        self._keep_the_validation(stored.best or stored.initial)
         if self.start.earlier_data != stored.earlier_data:
             done = in_epochs(self.timeline.epochs_at(0))
             log.info(f"the new data follows step {stored.step}, and {done} on the earlier data")
@@ -130,6 +131,14 @@ class TrainingSchedule:
         rule, epoch = self._config.engine.save_load, self._ended_epoch(state)
         is_due = _due(state.step, rule.save_steps) or _due(epoch, rule.save_epoch)
         return is_due or state.step == state.last_stable_step
+
+    def _keep_the_validation(self, earlier: Validation | None) -> None:
+        """A run that has scored these sources as one goes on so, or its best step would be lost."""
+        samples = self.data.get("eval")
+        if earlier and "sources" not in earlier.data and samples and len(samples.parts) > 1:
+            now = samples.identity()
+            if all(earlier.data.get(key) == now.get(key) for key in ("content", "weights")):
+                samples.parts = ()
 
     def _plan_the_decay(self) -> None:
         """The checkpoint before a WSD run's decay is kept, since a longer run starts from it."""

@@ -18,7 +18,7 @@ from fleetx.distributed.device import on_gpu
 from fleetx.distributed.startup import started
 from fleetx.engine import output
 from fleetx.engine.callbacks import Callback, Callbacks, Event, Outcome, StopReason
-from fleetx.engine.evaluation import InitialPass, InitialPassStoppedError, evaluate, evaluated_count
+from fleetx.engine.evaluation import InitialPass, InitialPassStoppedError, evaluate, scored_data
 from fleetx.engine.metrics import StepResult, TrainingMetrics, profiling
 from fleetx.engine.module import Module
 from fleetx.engine.preemption import TIME_IS_UP, PreemptionHandler
@@ -237,8 +237,7 @@ class Trainer:
     def _validate(self) -> bool:
         """Returns whether this step is the best so far on these samples."""
         state, samples, scores = self.state, self.schedule.data["eval"], self._evaluate("eval")
-        data = samples.identity() | {"scored": evaluated_count(self.config, "eval", samples)}
-        data |= self.module.scoring()
+        data = scored_data(self.config, samples) | self.module.scoring()
         own = Validation.of(state.step, scores, data, self.module.best_metric)
         # A module's own metric need not be equal on all ranks, but the decision to save must.
         told = self.control.on_first(

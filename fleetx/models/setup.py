@@ -13,7 +13,7 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.machine import in_units
 from fleetx.config import Config
-from fleetx.config.data_section import WITH_PROMPTS
+from fleetx.config.data_section import SPLITS, WITH_PROMPTS, SourceConfig
 from fleetx.config.fields import value_at
 from fleetx.config.model_section import ModelConfig
 from fleetx.config.parallel import Degrees
@@ -140,6 +140,7 @@ def set_up(
         config = with_pretrained(config, replace(pretrained, dtypes=()), key)
     elif config.model.pretrained:
         config, pretrained, base = with_base(config, control)
+    config = config if key else _joined_as_the_run_began(config, control)
     model = config.model
     needs_tokenizer |= bool(model.chat_template or config.engine.sample_prompts)
     if needs_tokenizer or model.vocab_size is None or model.tokenizer:
@@ -232,6 +233,21 @@ def _as_the_run_began(
     if may_embed and (adds_tokens or value_at(stored, "Model.lora.train_embeddings")):
         model = model.updated({"lora.train_embeddings": True})
     return model
+
+
+def _joined_as_the_run_began(config: Config, control: ControlPlane) -> Config:
+    """The config.yaml of an earlier release has a weight of 1 for each of the files it joined."""
+    for split in (x for x in SPLITS if getattr(config.data, x)):
+        dataset, key = config.data.section(split).dataset, f"Data.{split.title()}.dataset.input_dir"
+        sources = dataset.input_dir or []
+        is_even = dataset.is_packed and dataset.is_blend and all(x.weight == 1 for x in sources)
+        if not is_even or config.engine.save_load.new_data:
+            continue
+        resumed, joined = resumed_checkpoint(config, control), [{"path": x.path} for x in sources]
+        if resumed and read_manifest(resumed).setting(key) == joined:
+            log.info(f"{key} stays joined; Engine.save_load.new_data would blend it by weight")
+            config = config.updated({key: [SourceConfig(path=x.path) for x in sources]})
+    return config
 
 
 def _load_tokenizer(

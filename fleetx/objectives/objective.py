@@ -188,7 +188,8 @@ class Objective(WithTeachers):
         """The checkpoints keep the reference's scores, so it is never loaded beside the model."""
         if self.config.model.lora or self.has_reference:
             self.keep_base()
-        for split, samples in data.items() if self.has_reference else ():
+        sets = [(split, x) for split, whole in data.items() for x in whole.passes()]
+        for split, samples in sets if self.has_reference else ():
             if self.rows == "labelled" or not isinstance(samples, PackedSamples):
                 raise InputError(f"{self._name}: has_reference is for chats or preferences")
             name = REFERENCE_SCORES.format(samples.digest)
@@ -197,7 +198,8 @@ class Objective(WithTeachers):
             else:
                 what = counted(samples.example_count, f"{split} {samples.noun}")
                 log.info(f"scoring {what} with the reference model")
-                scores = samples.in_file_order(predict(samples).ravel()).astype("<f4")
+                once = samples.each_once()
+                scores = once.in_file_order(predict(once).ravel()).astype("<f4")
             samples.reference, self.files[name] = scores, scores.tobytes()
 
     @property

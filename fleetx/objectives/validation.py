@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
@@ -12,6 +13,7 @@ from fleetx.common.files import write_keeping
 from fleetx.config.schema import GenerationConfig
 from fleetx.data.finetuning.packing import Prompt
 from fleetx.data.finetuning.prompts import PromptSamples
+from fleetx.engine.evaluation import of_source
 from fleetx.engine.module import Progress
 from fleetx.objectives.rewards import Rewards
 from fleetx.objectives.rollouts import Answer, measures, roll_out
@@ -49,6 +51,14 @@ def score_answers(
         log.info(f"wrote {counted(len(answers), 'answer')} to {path}")
 
     layout.control.on_first("the writing of the answers", write)
+    scores, rest = _means(answers, rewards), iter(answers)
+    for part in samples.parts:
+        own_means = _means([*islice(rest, len(part.samples))], rewards)
+        scores |= of_source(part.name, own_means, rewards.headline)
+    return scores
+
+
+def _means(answers: list[Answer], rewards: Rewards) -> dict[str, float | None]:
     means = {name: fmean(x) if x else None for name, x in measures(answers).items()}
     if not rewards.has_total:
         del means["reward"]

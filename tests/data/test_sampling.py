@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetx.data.batching import Timeline, prefetched, shares_of
-from fleetx.data.samples import Blend, sample_indices
+from fleetx.data.blend import Blend
+from fleetx.data.samples import sample_indices
 
 
 @given(st.integers(1, 300), st.integers(0, 10**9), st.none() | st.integers(0, 2**64 - 1))

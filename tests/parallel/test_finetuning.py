@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.chats import CHAT, DPO, prepare_chats
-from tests.finetuning import CLASSIFY, INSTRUCT, QUANTIZE, prepare
+from tests.finetuning import CLASSIFY, INSTRUCT, QUANTIZE, prepare, write_lines
 from tests.helpers import column, relative_error, tensors, train
 from tests.parallel.jobs import Case, assert_same_run, run_cases
 from tests.parallel.test_layouts import MODES
@@ -36,6 +36,10 @@ JOBS = {
     ],
     "chats": [*CHAT, "Model.pretrained=chatty", "Data.Train.dataset.pack=false", *SAMPLES],
     "dpo": [*DPO, "Model.pretrained=chatty", "Data.Train.dataset.split=[9, 1, 0]"],
+    "dpo, blend": [
+        *(*DPO, "Model.pretrained=chatty", "Data.Train.dataset.split=[4, 1, 0]"),
+        "Data.Train.dataset.input_dir=[{path: pairs.jsonl, weight: 3}, few.jsonl]",
+    ],
     "dpo lora": [*DPO, "Model={pretrained: chatty, lora: {rank: 3, dropout: 0.2}}", *RECOMPUTE],
     "qwen, lora dropout": [*INSTRUCT, "Model={pretrained: qwen, lora: {rank: 3, dropout: 0.2}}"],
     # With one key head, so that two tensor-parallel ranks share it.
@@ -63,6 +67,8 @@ def folder(tmp_path_factory):
         random_model("mixtral", "moe")
         prepare_chats()
         Path("hf").rename("chatty")
+        pairs = [{"prompt": f"{n}?", "chosen": "a" * n, "rejected": "b"} for n in range(1, 9)]
+        write_lines("few.jsonl", pairs)
         prepare()
         train(*CLASSIFY, out="classifier")
         random_model("qwen2", "qwen", num_key_value_heads=1, max_position_embeddings=64)

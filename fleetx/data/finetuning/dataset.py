@@ -1,35 +1,30 @@
-"""What all finetuning sets share: each split's rows, their cache, and the checks for leaks."""
+"""What all finetuning sets share: their sources, and the way from rows to samples."""
 
-import hashlib
 import logging
 from abc import abstractmethod
-from array import array
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, compress, islice
 from pathlib import Path
-from typing import Any, Generic, TypeVar
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, Generic, NamedTuple
 
 from fleetx.common.console import log
-from fleetx.common.errors import InputError, counted
+from fleetx.common.errors import InputError
 from fleetx.config.data_section import DatasetConfig, Split
 from fleetx.config.parallel import Degrees, is_sequence_parallel
 from fleetx.config.schema import Config
-from fleetx.config.transformer import sample_length
 from fleetx.data.cache import FileCache, Values
 from fleetx.data.finetuning.packing import Examples, NoExamplesError, PackedSamples
-from fleetx.data.readers.finding import Found, find_files, rereadable
+from fleetx.data.finetuning.split_rows import Row, SplitRows
+from fleetx.data.readers.finding import Found, find_files
 from fleetx.data.readers.formats import RECORD_SUFFIXES, Reading
-from fleetx.data.samples import Dataset, sample_indices
+from fleetx.data.samples import Dataset, Part
 
-Row = TypeVar("Row")
-_UNSCORED = 0  # the fingerprint of a row that has no texts to score
-_FEWEST_ROWS, _MOST_HELD_OUT = 10, 1000  # for `dataset.hold_out`
+
+class _Encoded(NamedTuple):
+    examples: Examples
+    facts: Values
 
 
 def token_unit(config: Config) -> int:
@@ -45,17 +40,49 @@ class FinetuningDataset(Dataset, Generic[Row]):
     is_benchmark = False  # its splits are as published, with any rows that they share
 
     def samples(self, split: Split) -> PackedSamples | None:
-        if not (rows := SplitRows(self, split)).files:
-            return None
-        if rows.is_held_out and not rows.count:
-            log.info(f"{rows.name} has under {_FEWEST_ROWS} rows, so none is held out to validate")
+        if not (rows := SplitRows(self, split)).files or rows.is_too_small():
             return None
         rows.describe_sources()
         if split != "train":
             rows.compare_with_training()
         return self.encoded(rows)
 
-    def encoded(self, rows: "SplitRows[Row]") -> PackedSamples | None:
+    def encoded(self, rows: SplitRows[Row]) -> PackedSamples | None:
+        """With a part for each source, if it is held out and its sources have names."""
+        if rows.dataset.is_blend:
+            return self._blended(rows)
+        if not (whole := self._examples(rows)):
+            return None
+        self.take(rows.split, whole.facts)
+        samples = self.packed(rows, *whole)
+        if rows.split != "train":
+            with _unlogged():  # all has been said of the whole
+                samples.parts = [
+                    Part(source.name, self.packed(own, *found), None)
+                    for source, own in rows.by_source()
+                    if own.count and (found := self._examples(own, may_be_empty=True))
+                ]
+        return samples
+
+    def _blended(self, rows: SplitRows[Row]) -> PackedSamples | None:
+        parts, sets = [], []
+        for source, own in rows.by_source():
+            if not own.is_too_small() and (found := self._examples(own)):
+                parts.append(Part(source.name, self.packed(own, *found), source.weight))
+                sets.append(found)
+        if not sets:
+            return None
+        facts = self.joined_facts([found.facts for found in sets])
+        self.take(rows.split, facts)
+        samples = self.packed(rows, Examples.joined([found.examples for found in sets]), facts)
+        if rows.split == "train":
+            sources = [x.samples for x in parts if isinstance(x.samples, PackedSamples)]
+            samples.blend(sources, [x.weight or 1 for x in parts])
+        else:
+            samples.parts = parts
+        return samples
+
+    def _examples(self, rows: SplitRows[Row], may_be_empty: bool = False) -> _Encoded | None:
         def encode() -> Values:
             examples, facts = self.encode(rows)
             if not len(examples.tokens):
@@ -65,15 +92,13 @@ class FinetuningDataset(Dataset, Generic[Row]):
         try:
             values = rows.derived([type(self).__name__, self.cache_key], encode)
         except NoExamplesError as error:
-            if not rows.is_held_out:
+            if not (rows.is_held_out or may_be_empty):
                 raise
             log.warning(f"there is no validation, since the held-out rows give nothing: {error}")
             return None
-        examples = Examples._make(map(values.pop, Examples._fields))
-        self.take(rows.split, values)
-        return self.packed(rows, examples, values)
+        return _Encoded(Examples._make(map(values.pop, Examples._fields)), values)
 
-    def packed(self, rows: "SplitRows[Row]", examples: Examples, facts: Values) -> PackedSamples:
+    def packed(self, rows: SplitRows[Row], examples: Examples, facts: Values) -> PackedSamples:
         unit = token_unit(self.config)
         return PackedSamples(rows.name, examples, unit, rows.seed, self.group_size)
 
@@ -87,8 +112,11 @@ class FinetuningDataset(Dataset, Generic[Row]):
             )
         if split == "eval" and self.hold_out:
             trained = self.sources("train")
-            own = [replace(x, files=x.validation, notes={}) for x in trained if x.validation]
-            return own or trained
+            holds_out = dataset.is_blend or not any(source.validation for source in trained)
+            return [
+                replace(x, files=x.validation, notes={}) if x.validation or not holds_out else x
+                for x in trained
+            ]
         if not data.has_part(split):
             return []
         reading, part = Reading.of(dataset), data.files_of(split)
@@ -114,153 +142,29 @@ class FinetuningDataset(Dataset, Generic[Row]):
         """JSON values that decide the examples, beside the files and the `dataset` keys."""
 
     @abstractmethod
-    def encode(self, rows: "SplitRows[Row]") -> tuple[Examples, Values]:
+    def encode(self, rows: SplitRows[Row]) -> tuple[Examples, Values]:
         """The examples, and facts about them. Both are cached."""
 
     @abstractmethod
     def take(self, split: Split, facts: Values) -> None:
         """Gets those facts at every start."""
 
+    @abstractmethod
+    def joined_facts(self, each: list[Values]) -> Values:
+        """Those of a blend, from its sources'."""
+
     @cached_property
     def cache(self) -> FileCache:
         return FileCache()
 
 
-class SplitRows(Generic[Row]):
-    """One split's rows, which are read anew for each pass over them, and never held."""
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    def drop(line: logging.LogRecord) -> bool:
+        return False
 
-    def __init__(
-        self, data: FinetuningDataset[Row], split: Split, with_held_out: bool = False
-    ) -> None:
-        self._data, self._config, self.split = data, data.config, split
-        self._is_named = getattr(data.config.data, split) is not None
-        self.dataset = data.config.data.section(split).dataset
-        self.length = sample_length(data.config, self.dataset.max_seq_len)
-        self.seed = data.config.global_.seed if self.dataset.shuffle and split == "train" else None
-        self._sources = data.sources(split)
-        has_own_files = split == "test" or any(source.validation for source in self._sources)
-        self._share = 0 if has_own_files else data.hold_out  # of the rows, which validate
-        self._with_held_out = with_held_out
-        self._is_divided = bool(self._share or self.dataset.split_weights)
-        self.is_held_out = bool(self._share) and split == "eval"
-        if self.is_held_out:  # a few rows must not stop a run that the others allow
-            self.dataset = self.dataset.replace(allow_truncation=True)
-        self.files = [file for source in self._sources for file in source.files]
-        more = f" and {len(self.files) - 3} more" if len(self.files) > 3 else ""
-        self.name = ", ".join(map(str, self.files[:3])) + more
-
-    def __iter__(self) -> Iterator[Row]:
-        return compress(chain.from_iterable(map(self._read, self.files)), self._chosen)
-
-    @property
-    def count(self) -> int:
-        return int(self._chosen.sum())
-
-    def derived(self, what: object, make: Callable[[], Values]) -> Values:
-        """What `make` derives from the rows. `what` is JSON, and has all else that decides it."""
-        if not self.count:
-            cause = "; add rows, or change dataset.split" if self.dataset.split_weights else ""
-            raise InputError(f"{self.name} has no rows for the {self.split} split{cause}")
-        choice = [self.split, self._is_named, self._share]
-        key = [what, choice, self.length, self.dataset.model_dump_json(exclude={"shuffle"})]
-        return self._data.cache.get(self.files, key, f"to tokenize {self.name}", make)
-
-    def describe_sources(self) -> None:
-        has_trains_input = self.dataset.paths == self._config.data.train.dataset.paths
-        if self.split != "train" and self._is_divided and has_trains_input:
-            return
-        for source in self._sources:
-            source.warn()
-        counts = iter(self._survey["counts"])
-        for source in self._sources if len(self.files) > 1 else ():
-            rows = counted(sum(islice(counts, len(source.files))), "row")
-            log.info(f"{source.name}: {source.describe()}, {rows}")
-
-    def compare_with_training(self) -> None:
-        try:
-            train = SplitRows(self._data, "train")
-        except InputError:  # `eval` does not need the training data
-            return
-        if not self._data.is_benchmark:
-            self._refuse_training_files(train)
-        own, shared = self._fingerprints, 0
-        # Nor should it wait for a pipe that nobody feeds.
-        if all(file.is_file() or self._data.cache.has_read(file) for file in train.files):
-            with suppress(InputError):
-                shared = int(np.isin(own, train._fingerprints).sum())
-        if shared:
-            is_usual = self._data.is_benchmark and 2 * shared < len(own)
-            log.log(
-                logging.INFO if is_usual else logging.WARNING,
-                f"{self.name}: {shared:,} of {len(own):,} {self.split} rows are also training "
-                "rows, and their score says nothing of new data",
-            )
-
-    def _refuse_training_files(self, train: "SplitRows[Row]") -> None:
-        """Unless both are parts of one division, or the user asks for that very file."""
-        own, trained = ([file.resolve() for file in data.files] for data in (self, train))
-        if self._is_divided and train._is_divided and own == trained:
-            return
-        asked_for = [] if self._is_divided else [path.resolve() for path in self.dataset.paths]
-        if both := set(own).intersection(trained).difference(asked_for):
-            name = self.files[own.index(min(both))]
-            raise InputError(
-                f"Data.{self.split.title()} would score the training file {name}; name other "
-                "files, or set rows aside with Data.Train.dataset.split"
-            )
-
-    def _read(self, file: Path) -> Iterable[Row]:
-        return self._data.read(rereadable(file), self.dataset, self.split)
-
-    @cached_property
-    def _survey(self) -> Values:
-        """The number of rows in each file, and a fingerprint of each row."""
-
-        def make() -> Values:
-            fingerprints, counts = array("Q"), []
-            for file in self.files:
-                before = len(fingerprints)
-                texts = (self._data.texts_of(row, self.dataset) for row in self._read(file))
-                fingerprints.extend(map(_fingerprint, texts))
-                counts.append(len(fingerprints) - before)
-            return {"fingerprints": np.array(fingerprints, np.uint64), "counts": counts}
-
-        irrelevant = {"shuffle", "pack", "max_seq_len", "max_examples", "allow_truncation"}
-        key = ["survey", self.split == "test", self.dataset.model_dump_json(exclude=irrelevant)]
-        return self._data.cache.get(self.files, key, f"to read {self.name}", make)
-
-    @cached_property
-    def _chosen(self) -> NDArray[np.bool_]:
-        """For each row of the files, whether this split takes it."""
-        count = sum(self._survey["counts"])
-        chosen = np.ones(count, bool)
-        if self._share and self._with_held_out:
-            return chosen
-        if self._is_divided and count:
-            part = self._part(count)
-            # At random, since a file may be sorted by label, but alike for every seed.
-            places = sample_indices(np.arange(count), count, 0)
-            chosen = (part.start <= places) & (places < part.stop)
-        if self._is_named and self.dataset.max_examples:
-            chosen &= chosen.cumsum() <= self.dataset.max_examples
-        return chosen
-
-    def _part(self, count: int) -> slice:
-        if not self._share:
-            return self._config.data.part(self.split, count)
-        held_out = min(max(round(self._share * count), 1), _MOST_HELD_OUT, count - 1)
-        border = count if count < _FEWEST_ROWS else count - held_out
-        return slice(0, border) if self.split == "train" else slice(border, count)
-
-    @property
-    def _fingerprints(self) -> NDArray[np.uint64]:
-        """Of the rows that are trained on or scored."""
-        own = self._survey["fingerprints"][self._chosen]
-        return own[own != _UNSCORED]
-
-
-def _fingerprint(texts: Iterable[str]) -> int:
-    if not (content := "\0".join(filter(None, map(str.strip, texts)))):
-        return _UNSCORED
-    digest = hashlib.blake2b(content.encode(errors="surrogatepass"), digest_size=8)
-    return int.from_bytes(digest.digest(), "little")
+    log.addFilter(drop)
+    try:
+        yield
+    finally:
+        log.removeFilter(drop)

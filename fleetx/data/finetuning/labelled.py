@@ -21,10 +21,11 @@ from fleetx.config import Config
 from fleetx.config.data_section import DatasetConfig, Split
 from fleetx.data.cache import Values
 from fleetx.data.finetuning import glue
-from fleetx.data.finetuning.dataset import FinetuningDataset, SplitRows
+from fleetx.data.finetuning.dataset import FinetuningDataset
 from fleetx.data.finetuning.glue import Task
 from fleetx.data.finetuning.metrics import asks_for_regression
 from fleetx.data.finetuning.packing import Example, Examples
+from fleetx.data.finetuning.split_rows import SplitRows
 from fleetx.data.readers.delimited import Columns
 from fleetx.data.readers.fields import Record, find_name, refuse
 from fleetx.data.readers.finding import Found
@@ -87,6 +88,9 @@ class LabelledData(FinetuningDataset[Labelled]):
     def take(self, split: Split, facts: Values) -> None:
         if "lines" in facts:
             self.test_lines = facts["lines"].tobytes()
+
+    def joined_facts(self, each: list[Values]) -> Values:
+        return {name: np.concatenate([facts[name] for facts in each]) for name in each[0]}
 
     def examples_of(self, rows: Iterable[Labelled], length: int) -> Examples:
         model = self.config.model

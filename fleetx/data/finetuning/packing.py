@@ -5,6 +5,7 @@ from array import array
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from heapq import heappop, heappush
 from typing import Any, NamedTuple
@@ -13,8 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetx.common.errors import InputError, counted
+from fleetx.config.fields import as_list
 from fleetx.data.batching import Unit
-from fleetx.data.samples import Samples, sample_order
+from fleetx.data.blend import BlendOrder
+from fleetx.data.samples import EarlierData, Samples, in_epochs, sample_order
 from fleetx.data.tokenizers.base import Ids
 
 Numbers = NDArray[np.int64]
@@ -99,6 +102,13 @@ class Examples(NamedTuple):
         flat += [np.frombuffer(x, np.int64) for x in bounds]
         return cls._make([*flat, np.frombuffer(digest.digest(), np.uint8)])
 
+    @classmethod
+    def joined(cls, sets: Sequence["Examples"]) -> "Examples":
+        *fields, digests = zip(*sets, strict=True)
+        flat = [*map(np.concatenate, fields[:3]), *map(joined_bounds, fields[3:])]
+        digest = hashlib.sha256(np.concatenate(digests).tobytes()).digest()
+        return cls._make([*flat, np.frombuffer(digest, np.uint8)])
+
     def at(self, number: int) -> Example:
         tokens = slice(self.token_bounds[number], self.token_bounds[number + 1])
         targets = slice(self.target_bounds[number], self.target_bounds[number + 1])
@@ -108,6 +118,11 @@ class Examples(NamedTuple):
         """As few samples as `pack` makes of them."""
         sequences = pack(np.diff(self.token_bounds), length)
         return Examples.of(map(self.at, numbers) for numbers in sequences)
+
+
+def joined_bounds(sets: Iterable[Numbers]) -> Numbers:
+    """For arrays that are put end to end."""
+    return np.concatenate([[0], *map(np.diff, sets)]).cumsum()
 
 
 @dataclass(frozen=True)
@@ -180,6 +195,8 @@ class PackedBatch:
 
 class PackedSamples(Samples):
     reference: NDArray[np.float32] | None = None  # for each example, in the order of the files
+    _order: BlendOrder | None = None  # of a blend
+    _sources: Sequence[tuple[str, str]] = ()  # each one's content and description
 
     def __init__(
         self, name: str, examples: Examples, unit: int, seed: int | None, group_size: int = 1
@@ -205,6 +222,23 @@ class PackedSamples(Samples):
             return batch
         return replace(batch, reference=self.reference[np.concatenate(numbers)])
 
+    def blend(self, sources: Sequence["PackedSamples"], weights: Sequence[float]) -> None:
+        """Draws by weight from these, whose examples it holds end to end."""
+        self._order = BlendOrder([*map(len, sources)], weights, self._seed)
+        self._sources = [(source.identity()["content"], source.describe()) for source in sources]
+
+    def follow(self, earlier: Sequence[EarlierData]) -> None:
+        if not self._order and any("weights" in data.identity for data in earlier):
+            self.blend([self], [1])
+        if self._order:
+            self._order.follow(self.identity(), earlier, _sources_of)
+
+    def each_once(self) -> "PackedSamples":
+        """Unlike a blend's, its epoch has every sample."""
+        plain = copy(self)
+        plain._order, plain._sources = None, ()
+        return plain
+
     def in_file_order(self, of_an_epoch: NDArray[Any]) -> NDArray[Any]:
         """From a value for each example."""
         return of_an_epoch[np.concatenate(self._examples_at(range(len(self)))).argsort()]
@@ -218,19 +252,41 @@ class PackedSamples(Samples):
 
     def identity(self) -> dict[str, Any]:
         content = f"{self.example_count} examples, {self._lengths.sum()} tokens #{self.digest}"
-        return {"content": content, "samples": len(self), "shuffle": self._seed is not None}
+        own = {"content": content, "samples": len(self), "shuffle": self._seed is not None}
+        if not (self._order and len(self._sources) > 1):
+            return own
+        contents = [content for content, _ in self._sources]
+        return own | {"content": contents, "weights": self._order.stored_weights}
 
     def describe(self) -> str:
         packed = f" in {len(self):,} sequences" if len(self) < self.example_count else ""
         count = counted(self.example_count, self.noun)
         return f"{count}{packed}, {self._lengths.sum():,} tokens, from {self._name}"
 
+    def describe_sources(self, taken: int | None) -> list[str]:
+        if not (self._order and len(self._sources) > 1):
+            return []
+        lines = []
+        each = zip(self._sources, self._order.shares, self._order.epochs(taken or 0), strict=True)
+        for (_, text), share, epochs in each:
+            use = "" if taken is None else f"; the run takes {in_epochs(epochs)}"
+            lines.append(f"{share:.0%}: {text}{use}")
+        return lines
+
     def _examples_at(self, positions: range) -> list[range]:
         bounds = self.examples.sample_bounds
         return [range(bounds[x], bounds[x + 1]) for x in self._indices(positions)]
 
     def _indices(self, positions: range) -> Numbers:
-        return sample_order(positions, len(self), self._seed)
+        if not self._order:
+            return sample_order(positions, len(self), self._seed)
+        owners, indices = self._order.at(positions)
+        return np.cumsum([0, *self._order.sizes])[owners] + indices
+
+
+def _sources_of(identity: dict[str, Any]) -> list[tuple[Any, ...]]:
+    """What decides each source's samples."""
+    return [(content, identity.get("shuffle")) for content in as_list(identity.get("content"))]
 
 
 def pack(lengths: Numbers, length: int) -> Sequence[Sequence[int]]:

@@ -12,7 +12,7 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError, counted
 from fleetx.config.data_section import DatasetConfig, Split
 from fleetx.data.cache import Values
-from fleetx.data.finetuning.dataset import SplitRows, token_unit
+from fleetx.data.finetuning.dataset import token_unit
 from fleetx.data.finetuning.packing import (
     Example,
     Examples,
@@ -20,8 +20,10 @@ from fleetx.data.finetuning.packing import (
     PackedBatch,
     PackedSamples,
     Prompt,
+    joined_bounds,
 )
 from fleetx.data.finetuning.sft import ChatData
+from fleetx.data.finetuning.split_rows import SplitRows
 from fleetx.data.readers.chats import Chat, Row
 from fleetx.data.readers.prompts import QUESTION_FIELDS, split_answer
 from fleetx.data.tokenizers.base import Ids, in_batches
@@ -109,6 +111,16 @@ class PromptData(ChatData):
             "bounds": np.array(bounds),
             "columns": list(names),
             "digest": digest.hexdigest()[:12],
+        }
+
+    def joined_facts(self, each: list[Values]) -> Values:
+        counts, places = zip(*(facts["without_reference"] for facts in each), strict=True)
+        return super().joined_facts(each) | {
+            "without_reference": [sum(counts), next(filter(None, places), "")],
+            "rows": np.concatenate([facts["rows"] for facts in each]),
+            "bounds": joined_bounds(facts["bounds"] for facts in each),
+            "columns": [*dict.fromkeys(name for facts in each for name in facts["columns"])],
+            "digest": " ".join(facts["digest"] for facts in each),
         }
 
     def packed(self, rows: SplitRows[Row], examples: Examples, facts: Values) -> PromptSamples:

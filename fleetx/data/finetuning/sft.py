@@ -19,9 +19,10 @@ from fleetx.config.data_section import DatasetConfig, Split
 from fleetx.data.cache import Values
 from fleetx.data.finetuning import loss_mask
 from fleetx.data.finetuning.answers import SHORT_CHAT, Answer, AnswerRenderer, last_before
-from fleetx.data.finetuning.dataset import FinetuningDataset, SplitRows
+from fleetx.data.finetuning.dataset import FinetuningDataset
 from fleetx.data.finetuning.loss_mask import MarkedText, Truncation, said_length
 from fleetx.data.finetuning.packing import Example, Examples, NoExamplesError
+from fleetx.data.finetuning.split_rows import SplitRows
 from fleetx.data.readers import chats
 from fleetx.data.readers.chats import Chat, Message, Row
 from fleetx.data.readers.formats import Reading
@@ -249,6 +250,9 @@ class ChatData(FinetuningDataset[Row]):
             self.files |= self._template.carried().files()
         elif not self._template.is_plain:
             log.info(f"texts are used as they are; {self.template_advice} to use the chat template")
+
+    def joined_facts(self, each: list[Values]) -> Values:
+        return each[0] | {"has_chats": any(facts["has_chats"] for facts in each)}
 
     def show(self, first: str) -> None:
         log.info(f"the first example, with what is learnt in [[brackets]]:\n{first}")

@@ -1,6 +1,7 @@
 """Turns the `Data` section into pretraining samples."""
 
 from glob import has_magic
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from fleetx.data.pretraining.corpus import BUILTIN, Corpus, find_corpus, is_text
 from fleetx.data.pretraining.windows import Source, TokenWindows
 from fleetx.data.readers.finding import Found
 from fleetx.data.readers.formats import Reading
-from fleetx.data.samples import Dataset
+from fleetx.data.samples import Dataset, Part
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.distributed.control.agreement import agree_on_files
 from fleetx.distributed.control.plane import ControlPlane
@@ -54,10 +55,11 @@ class PretrainData(Dataset):
         shares = dataset.shares
         length = sample_length(config, dataset.max_seq_len)
         sources = []
-        for found, weight in _find_sources(config, split):
+        names = dataset.source_names or repeat(None)
+        for (found, weight), name in zip(_find_sources(config, split), names, strict=False):
             corpus = self._corpus(found, dataset)
             part = corpus.split(shares)[PARTS[split]] if shares else range(len(corpus))
-            source = Source(corpus, part, weight)
+            source = Source(corpus, part, weight, name)
             if split == "train":
                 self._trained.append((_real_names(found), source))
             else:
@@ -86,7 +88,14 @@ class PretrainData(Dataset):
             source.corpus.require_ids_below(config.model.vocab_size)
         seed = config.global_.seed if dataset.shuffle else None
         end = self._tokenizer.end_of_text if self._tokenizer and dataset.mask_documents else None
-        return TokenWindows(sources, length, seed, end)
+        windows = TokenWindows(sources, length, seed, end)
+        if split != "train":
+            windows.parts = [
+                Part(x.name, TokenWindows([x], length, seed, end), x.weight)
+                for x in sources
+                if x.name
+            ]
+        return windows
 
     def _refuse_trained_files(self, split: Split, found: Found | None, source: Source) -> None:
         """Only the very file that Data.Train names may be scored on purpose."""

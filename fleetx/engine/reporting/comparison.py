@@ -14,7 +14,7 @@ from fleetx.common.console import printable, table
 from fleetx.common.errors import InputError
 from fleetx.common.files import validated, write_keeping
 from fleetx.config import Config
-from fleetx.config.data_section import Split
+from fleetx.config.data_section import SourceConfig, Split
 from fleetx.config.fields import flattened
 from fleetx.config.loader import read_config
 from fleetx.engine.output import CONFIG, METRICS, is_picture
@@ -75,11 +75,17 @@ class _Run(History):
             records = [x for x in records if validation and x["step"] == validation.step]
         return scores_of(records[-1], self.state.best_metric) if records else {}
 
-    def basis(self, split: Split) -> _Basis:
+    def basis(self, split: Split, source: str = "") -> _Basis:
         model, dataset = self.config.model, self.config.data.section(split).dataset
         samples = self.state.best.data if split == "eval" and self.state.best else {}
         if split == "train":
             samples = {key.removeprefix(DATA): x for key, x in self.state.identity.items()}
+        if source in dataset.source_names:
+            own = (dataset.input_dir or [])[dataset.source_names.index(source)]
+            dataset = dataset.replace(input_dir=[SourceConfig(path=own.path)])
+            samples = samples.get("sources", {}).get(source, {})
+        elif "sources" in samples:  # each has the limit for itself
+            samples = samples | {"scored": max(x["scored"] for x in samples["sources"].values())}
         stored = [entry for name, entry in self._files.items() if name.endswith(_TOKENIZER_FILES)]
         return _Basis(
             self._objective(),
@@ -149,7 +155,8 @@ def _results(runs: Sequence[_Run]) -> Iterator[list[str]]:
 
 def _why_unlike(runs: Sequence[_Run], split: Split, figure: str) -> str | None:
     """What keeps these runs' values of a figure from being compared, if anything."""
-    bases = [run.basis(split) for run in runs]
+    figure, _, source = figure.partition("/")
+    bases = [run.basis(split, source) for run in runs]
 
     def differs(field: str) -> bool:
         return any(getattr(x, field) != getattr(bases[0], field) for x in bases)

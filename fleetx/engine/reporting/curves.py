@@ -23,6 +23,7 @@ _MEASURES = {
     "loss_scale": "loss scale",
 }
 _COLORS = {"train": "C0", "eval": "C1", "test": "C2"}
+_BY_SOURCE = " of each source"
 _COLUMNS = 3
 _GAP_INCHES = 0.7  # between two rows of plots, for a title above a factor such as 1e-5
 _FEW_POINTS = 30  # each of which then gets a dot
@@ -43,6 +44,14 @@ class History:
     def score_names(self) -> list[str]:
         known = {name: x for record in self.records for name, x in record.items() if x is not None}
         return list(scores_of(known, self.state.best_metric))
+
+    def sources(self) -> dict[str, list[str]]:
+        """For each score that the sources of the validation data have, their names."""
+        names, found = self.score_names(), defaultdict(list)
+        for score, _, source in (name.partition("/") for name in names):
+            if source and score in names and self.series("eval", f"{score}/{source}"):
+                found[score].append(source)
+        return dict(found)
 
     def draw(self, plot: Any, split: str, name: str, color: str) -> Any:
         """Returns the line."""
@@ -96,7 +105,12 @@ def draw_curves(run: History) -> Any:
         names.remove("loss_scale")
     if not names:
         return None
+    sources = run.sources()
+    apart = {f"{score}/{source}" for score, own in sources.items() for source in own}
+    names = [name for name in names if name not in apart]
     wide = [name for name in dict.fromkeys([names[0], "loss", "reward"]) if name in names]
+    wide += [name + _BY_SOURCE for name in wide if name in sources]
+    names += [name + _BY_SOURCE for name in sources]
     small = [name for name in names if name not in wide]
     small += ["."] * (-len(small) % _COLUMNS)  # empty places
     grid: Any = [[name] * _COLUMNS for name in wide]
@@ -108,10 +122,16 @@ def draw_curves(run: History) -> Any:
     margins = {"left": 0.085, "right": 0.98, "top": 1 - 0.3 / height, "bottom": 0.55 / height}
     margins |= {"wspace": 0.32, "hspace": _GAP_INCHES * len(inches) / sum(inches)}
     plots = figure.subplot_mosaic(grid, height_ratios=inches, gridspec_kw=margins)
+    every_source = dict.fromkeys(chain(*sources.values()))
+    colors = {source: f"C{len(_COLORS) + n}" for n, source in enumerate(every_source)}
     for name, plot in plots.items():
         for split, color in _COLORS.items():
             if run.series(split, name):
                 run.draw(plot, split, name, color)
+        if (score := name.removesuffix(_BY_SOURCE)) != name:
+            for source in sources.get(score, ()):
+                line = run.draw(plot, "eval", f"{score}/{source}", colors[source])
+                line.set_label(source.replace("$", r"\$"))
         label_plot(plot, name, name)
         if name in wide and plot.lines:
             handles = {line.get_label(): line for line in plot.lines}  # each label once
