@@ -15,8 +15,10 @@ from fleetx.common.errors import InputError
 from fleetx.common.files import cache_folder, fault_of
 from fleetx.common.hashing import key_of
 from fleetx.config import Config
+from fleetx.config.data_section import SourceConfig
 from fleetx.config.fields import value_at
 from fleetx.config.loader import Source, read_config
+from fleetx.data.given import ROWS
 from fleetx.data.tokenizers.loading import TOKENIZER_FILES
 from fleetx.distributed.control.plane import ControlPlane
 
@@ -40,7 +42,7 @@ def config_of_model(name: str, overrides: Sequence[str], load: Loader, with_spli
         )
     keys: dict[str, Any] = {"Model": {}, "Engine": {}}
     if stored := next(_manifests_in(name), None):
-        keys |= _keys_of_run(name, stored[1], written, with_splits)
+        keys |= _keys_of_run(name, _as_it_ran(*stored), written, with_splits)
     keys["Model"]["pretrained"] = name
     keys["Engine"]["save_load"] = {"output_dir": _results_folder(name, written.model.revision)}
     config = load(keys, overrides)
@@ -59,15 +61,24 @@ def stored_config(name: str) -> Config | None:
     return read_config({x: stored[1].config.get(x) for x in ("Model", "Generation")}, [])
 
 
-def _keys_of_run(
-    name: str, manifest: Manifest, written: Config, with_splits: bool
-) -> dict[str, Any]:
+def _as_it_ran(checkpoint: Path, manifest: Manifest) -> Config:
+    """The rows that a run keeps in its folder are found wherever that is now."""
+    sections = ("Global", "Engine", "Model", "Data")
+    run = read_config({section: manifest.config.get(section) for section in sections}, [])
+    for name, section in run.as_dict()["Data"].items():
+        paths = [Path(source["path"]) for source in section["dataset"].get("input_dir", ())]
+        if len(paths) == 1 and paths[0].parent == run.output_folder / ROWS:
+            copy = SourceConfig(path=os.path.normpath(checkpoint / "../.." / ROWS / paths[0].name))
+            if Path(copy.path).is_file():
+                run = run.updated({f"Data.{name}.dataset.input_dir": [copy]})
+    return run
+
+
+def _keys_of_run(name: str, run: Config, written: Config, with_splits: bool) -> dict[str, Any]:
     """What it stored about its data. A class that it names counts only if `written` names it too.
 
     So this lists the keys to take, and none of them may lead to an import.
     """
-    sections = ("Global", "Engine", "Model", "Data")
-    run = read_config({section: manifest.config.get(section) for section in sections}, [])
     taken = {"chat_date"}
     if not run.model.is_built_in:
         if written.model.module == run.model.module:

@@ -5,6 +5,7 @@ So other rows never replace those that a checkpoint needs.
 
 import hashlib
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -37,7 +38,10 @@ def as_path(name: str, given: Any, run: Path) -> Iterator[str]:
     try:
         yield str(file)
     except InputError as error:
-        error.args = (rows.in_place_of(file, str(error)),)
+        message = rows.in_place_of(file, str(error))
+        if re.match("the ranks disagree on the (data|token files)", message):
+            message += f". Each rank needs all rows of {name}, in the same order"
+        error.args = (message,)
         raise
     finally:
         configs = map(head_of, run.glob("config*.yaml"))

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 import sys
 from datetime import date
 from pathlib import Path
@@ -189,8 +190,11 @@ def test_a_run_resumes_from_its_rows_and_notices_others(capsys):
     assert_same_bits(tensors("output/sft"), tensors("whole"))
     loss = pytest.approx(column("loss", "whole", "eval")[-1], rel=1e-5)
     assert fleetx.evaluate("output/sft")["loss"] == loss
-    assert fleetx.evaluate("output/sft", CHATS[12:])["loss"] == loss
-    assert fleetx.load_model("output/sft").chat([user("1 green")], max_dec_len=2).token_ids
+    Path("output").rename("moved")
+    assert fleetx.evaluate("moved/sft")["loss"] == loss
+    shutil.rmtree("moved/sft/rows")
+    assert fleetx.evaluate("moved/sft", CHATS[12:])["loss"] == loss
+    assert fleetx.load_model("moved/sft").chat([user("1 green")], max_dec_len=2).token_ids
 
 
 def test_an_edited_copy_does_not_pass_for_the_rows():
@@ -228,6 +232,6 @@ def test_ranks_need_the_same_rows_and_make_the_same_run(started, monkeypatch, ca
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     started += start_ranks(2, [sys.executable, "-c", PROGRAM])
     assert [rank.wait(200) for rank in started] == [0, 0]
-    assert capfd.readouterr().out.count("train data, content") == 2
+    assert capfd.readouterr().out.count("Each rank needs all rows of data") == 2
     fleetx.train(small_config(out="one"), data=TEXTS)
     assert column("loss") == pytest.approx(column("loss", "one"), rel=1e-5)
