@@ -37,6 +37,7 @@ setup(
         "pyarrow>=21",  # reads Parquet's JSON type
         "pydantic>=2.12,<3",
         "pyyaml>=6",
+        "requests>=2.31",
         "rich>=13",
         "safetensors>=0.8",  # lets other threads run while it writes
         "scikit-learn>=1.3",
@@ -44,6 +45,7 @@ setup(
         "sentencepiece>=0.2",
         "setuptools",  # Paddle imports it without declaring it
         "tokenizers>=0.21,<1",
+        "urllib3>=2.2",  # gives what has arrived, without waiting for more
         "visualdl>=2.5.3",
         "xopen>=2.1",  # has zstd built in
         "xxhash>=3",

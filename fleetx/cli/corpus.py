@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fleetx.cli.options import add_reading, count, reading_of
+from fleetx.common import hub
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
+from fleetx.common.urls import UrlPath
 from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, Reading
 
 if TYPE_CHECKING:
@@ -78,7 +80,10 @@ def tokenizer(options: argparse.Namespace) -> int:
 
 def _add_corpus(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "inputs", nargs="+", metavar="INPUT", help="files, folders or patterns; - is standard input"
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="files, folders, patterns, URLs or hub data sets; - is standard input",
     )
     parser.add_argument(
         "--text-field", default="text", metavar="NAME", help="of records (default: text)"
@@ -87,13 +92,14 @@ def _add_corpus(parser: argparse.ArgumentParser) -> None:
 
 
 def _find_corpus(options: argparse.Namespace) -> "tuple[list[Found], Reading]":
-    from fleetx.data.readers.finding import find_files
+    from fleetx.data.readers.finding import choose_files
 
     reading = reading_of(options, options.text_field)
-    sources = [find_files(name, DOCUMENT_SUFFIXES, reading, "train") for name in options.inputs]
+    hub.refresh()
+    sources = [choose_files(name, DOCUMENT_SUFFIXES, reading, "train") for name in options.inputs]
     for source in sources:
         source.warn()
-    counts = Counter(x for source in sources for x in {file.resolve() for file in source.files})
+    counts = Counter(x for source in sources for x in set(map(_real, source.files)))
     if repeated := next((file for file, count in counts.items() if count > 1), None):
         raise InputError(f"{repeated} is among the inputs more than once; name it only once")
     if tokens := next((file for file in counts if _may_be_tokens(file, reading)), None):
@@ -102,6 +108,10 @@ def _find_corpus(options: argparse.Namespace) -> "tuple[list[Found], Reading]":
             "pass --include '*.bin'"
         )
     return sources, reading
+
+
+def _real(file: Path) -> Path:
+    return file if isinstance(file, UrlPath) else file.resolve()
 
 
 def _may_be_tokens(file: Path, reading: Reading) -> bool:

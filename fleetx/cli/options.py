@@ -22,7 +22,7 @@ def add_configuration(parser: argparse.ArgumentParser) -> None:
     _add_file_and_overrides(parser, f"a YAML file, or one of {known}", is_required=True)
     add_key(parser, "--model", "MODEL", "Model.pretrained", "the hub name, run or folder to adapt")
     add_key(parser, "--teacher", "MODEL", TEACHER, "the model to distil from")
-    add_key(parser, "--data", "PATH", "Data.Train.dataset.input_dir", "a file, folder or pattern")
+    add_key(parser, "--data", "PATH", "Data.Train.dataset.input_dir", "a path, URL or hub data set")
     add_key(parser, "--output", "FOLDER", "Engine.save_load.output_dir", "where the run writes")
 
 

@@ -16,6 +16,10 @@ class BetweenStepsError(InputError):
     """All ranks raise it together, while no update is under way. So the run is saved first."""
 
 
+class UnreachableError(InputError):
+    """A server gave no clear answer, so a later try may succeed."""
+
+
 class RankLostError(Exception):
     """Another rank failed or ended, so this one cannot go on."""
 

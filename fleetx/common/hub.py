@@ -1,15 +1,17 @@
-"""Finds a model's files in a local folder or on the Hugging Face hub."""
+"""Finds a model's files in a local folder or on the Hugging Face hub, and fetches data sets'."""
 
 import glob
 import logging
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from fleetx.common.errors import InputError, first_line
+from fleetx.common.errors import InputError, UnreachableError, first_line
 from fleetx.common.heartbeat import heartbeat
+
+Kind = Literal["model", "dataset"]
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
@@ -20,9 +22,11 @@ _OPTIONAL = (
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
 _QUIET_SECONDS = 2  # of a download, before its progress is shown
+_ANSWER_SECONDS = 60
 
 _revisions: dict[str, str | None] = {}  # what the user named for a repository
 _snapshots: dict[str, Path] = {}  # the cache's folder of the one commit that all files come from
+answers: dict[str, Any] = {}  # of the hub and other servers about data, which last for one command
 
 
 class MissingFileError(InputError):
@@ -33,6 +37,7 @@ def refresh() -> None:
     """Begins a command: the hub is asked again where each repository's main branch stands."""
     _revisions.clear()
     _snapshots.clear()
+    answers.clear()
 
 
 def use_revision(location: str, revision: str | None) -> None:
@@ -115,12 +120,44 @@ def lacks_file(location: str, name: str) -> bool:
     return optional_file(location, name) is None
 
 
+def data_commit(repository: str, revision: str | None) -> str:
+    from huggingface_hub import HfApi
+
+    with _asking(repository, revision, "dataset"):
+        about = HfApi().dataset_info(repository, revision=revision, timeout=_ANSWER_SECONDS)
+    return str(about.sha)
+
+
+def data_sizes(repository: str, commit: str) -> dict[str, int]:
+    """Of all its files, by name."""
+    from huggingface_hub import HfApi
+
+    with _asking(repository, commit, "dataset"):
+        tree = HfApi().list_repo_tree(
+            repository, None, recursive=True, revision=commit, repo_type="dataset"
+        )
+        return {item.path: item.size for item in tree if hasattr(item, "size")}
+
+
+def cached_data_file(repository: str, commit: str, name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    path = try_to_load_from_cache(repository, name, revision=commit, repo_type="dataset")
+    return Path(path) if isinstance(path, str) else None
+
+
+def download_data(repository: str, commit: str, names: Sequence[str]) -> None:
+    _download(repository, commit, [*map(glob.escape, names)], "dataset")
+
+
 def _is_on_hub(location: str) -> bool:
     place = without_choice(location)
     return bool(_HUB_NAME.fullmatch(place)) and not Path(place).exists()
 
 
-def _download(location: str, revision: str | None, patterns: Sequence[str]) -> Path:
+def _download(
+    location: str, revision: str | None, patterns: Sequence[str], kind: Kind = "model"
+) -> Path:
     """Where the hub cannot be reached, its client answers from the cache."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
@@ -141,24 +178,37 @@ def _download(location: str, revision: str | None, patterns: Sequence[str]) -> P
             return is_due and super().display(*arguments, **options)
 
     logging.getLogger(snapshot_download.__module__).setLevel(logging.ERROR)  # "No files matched"
-    try:
+    with _asking(repository, revision, kind):
         return Path(
             snapshot_download(
-                repository, revision=revision, allow_patterns=[*patterns], tqdm_class=Progress
+                repository,
+                repo_type=kind,
+                revision=revision,
+                allow_patterns=[*patterns],
+                tqdm_class=Progress,
             )
         )
+
+
+@contextmanager
+def _asking(repository: str, revision: str | None, kind: Kind) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the type depends on the client's HTTP library
-        raise InputError(
+        refusal = refusal_of(error, revision, kind)
+        raise (InputError if refusal else UnreachableError)(
             f"{repository} is not a local path, and could not be fetched from the Hugging Face "
-            f"hub: {_cause(error, revision)}"
+            f"hub: {refusal or first_line(error)}"
         ) from None
 
 
-def _cause(error: Exception, revision: str | None) -> str:
+def refusal_of(error: Exception, revision: str | None, kind: Kind) -> str | None:
+    """None if the hub gave no clear answer."""
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):
-        return f"it is a gated model, so accept the terms on its page, then {_LOG_IN}"
+        noun = "model" if kind == "model" else "data set"
+        return f"it is a gated {noun}, so accept the terms on its page, then {_LOG_IN}"
     if isinstance(error, errors.RepositoryNotFoundError):
         return f"the name is wrong, or you must {_LOG_IN}"
     if isinstance(error, errors.RevisionNotFoundError):
@@ -167,4 +217,4 @@ def _cause(error: Exception, revision: str | None) -> str:
         status = getattr(getattr(failure, "response", None), "status_code", None)
         if status in (401, 403):
             return f"the hub refused access (HTTP {status}); if the name is right, {_LOG_IN}"
-    return first_line(error)
+    return None

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from itertools import filterfalse
 from pathlib import Path
@@ -32,10 +32,15 @@ _NAME_IT = "save it as UTF-8, or name a data file's encoding with dataset.encodi
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[tuple[io.BufferedReader, io.BufferedReader]]:
-    """The file's content, decompressed, and the file itself."""
+def opened(
+    path: Path, stream: io.BufferedReader | None = None
+) -> Iterator[tuple[io.BufferedReader, io.BufferedReader]]:
+    """The file's content, decompressed, and the file itself, which for a remote one is `stream`."""
     # Nameless, so that the content decides: a browser may unpack a download and leave its .gz.
-    with _reading(path), os.fdopen(os.open(path, os.O_RDONLY), "rb") as file:
+    with (
+        _reading(path),
+        nullcontext(stream) if stream else os.fdopen(os.open(path, os.O_RDONLY), "rb") as file,
+    ):
         if file.peek().startswith(b"version https://git-lfs."):
             raise InputError(f"{path} is a Git LFS pointer; run `git lfs pull`")
         content: Any = xopen(file, "rb", threads=0, format={".zst": "zst"}.get(path.suffix))

@@ -19,10 +19,12 @@ from pydantic import (
     model_validator,
 )
 
+from fleetx.common.urls import path_of
 from fleetx.config.fields import (
     BelowOne,
     Count,
     Listed,
+    Location,
     Natural,
     NonNegative,
     Positive,
@@ -57,7 +59,7 @@ class SplitName(NamedTuple):
 
 
 class SourceConfig(Section):
-    path: str = Field(description="A file, a folder or a pattern.")
+    path: Location = Field(description="A file, a folder, a pattern, a URL or a hub data set.")
     weight: Positive = key(1.0, "This source's share of the samples.")
     name: str | None = key(None, "Names its validation scores. If unset, the end of the path.")
 
@@ -132,7 +134,8 @@ class DatasetConfig(Section):
         "GPTDataset", "The kind of rows, or a GLUE task. If unset, the objective's."
     )
     input_dir: Sources | None = key(
-        None, "A file, folder, pattern or list of `{path, weight}`. If unset, the built-in corpus."
+        None,
+        "A path, URL, hub data set or list of `{path, weight}`. If unset, the built-in corpus.",
     )
     split: SplitChoice | None = key(
         None,
@@ -170,7 +173,7 @@ class DatasetConfig(Section):
 
     @property
     def paths(self) -> list[Path]:
-        return [Path(source.path).expanduser() for source in self.input_dir or []]
+        return [path_of(source.path) for source in self.input_dir or []]
 
     @property
     def split_weights(self) -> list[float] | None:

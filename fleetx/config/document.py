@@ -16,6 +16,7 @@ import yaml
 
 from fleetx.common.errors import InputError, suggestion
 from fleetx.common.text import read_text
+from fleetx.common.urls import without_secrets
 from fleetx.config.json_schema import schema_text
 
 MAX_CHARACTERS = 1 << 20
@@ -160,7 +161,7 @@ def _with_base(root: Node, folder: Path, chain: tuple[Path, ...]) -> Node:
 
 
 def _apply_override(root: Node, override: str) -> None:
-    where = f"-o {override}"
+    where = f"-o {without_secrets(override)}"
     dotted, equals, text = override.partition("=")
     *parents, last = parts = dotted.strip().split(".")
     if not equals or not all(parts):

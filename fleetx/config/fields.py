@@ -16,12 +16,14 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     TypeAdapter,
     ValidationError,
     model_validator,
 )
 
 from fleetx.common.errors import InputError, suggestion
+from fleetx.common.urls import hidden, without_secrets
 
 _UNITS = {"second": 1, "sec": 1, "minute": 60, "min": 60, "hour": 3600, "day": 86400}
 _SECONDS = {name: n for unit, n in _UNITS.items() for name in (unit[0], unit, f"{unit}s")}
@@ -100,6 +102,7 @@ def _check_duration(duration: str) -> str:
 
 Listed = Annotated[list[Item], BeforeValidator(as_list)]  # one item needs no brackets
 Duration = Annotated[str, AfterValidator(_check_duration)]
+Location = Annotated[str, AfterValidator(hidden), PlainSerializer(hidden)]  # of data
 Whole = Annotated[int, BeforeValidator(_read_whole_number), Field(lt=2**63)]
 Count = Annotated[Whole, Field(gt=0)]
 Natural = Annotated[Whole, Field(ge=0)]
@@ -118,7 +121,7 @@ def key(default: Any, description: str) -> Any:
 
 def complaint_of(value: Any, fault: Any) -> str:
     """One of pydantic's errors, as the rest of a sentence that starts with the key."""
-    shown = text if len(text := repr(value)) < 200 else f"{text[:200]}..."
+    shown = text if len(text := without_secrets(repr(value))) < 200 else f"{text[:200]}..."
     if fault["type"] == "model_type":
         return f"is {shown}, but should be a mapping of keys"
     wish = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("List ")

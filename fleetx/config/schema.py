@@ -14,6 +14,7 @@ from fleetx.config.fields import (
     Duration,
     Limit,
     Listed,
+    Location,
     Natural,
     NonNegative,
     Origins,
@@ -273,7 +274,7 @@ class GenerationConfig(Section):
 
 
 class OfflineEvalConfig(Section):
-    eval_path: str | None = key(None, "The file to [score](evaluation.md).")
+    eval_path: Location | None = key(None, "The file to [score](evaluation.md).")
     cloze_eval: bool = key(False, "Predicts each text's last word, as in LAMBADA.")
     max_seq_len: Count | None = key(None, f"Tokens per window. If unset, {DEFAULT_LENGTH}.")
     overlapping_eval: Count | None = key(

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
+from fleetx.checkpoint.data_commits import pin_as_trained
 from fleetx.checkpoint.lookup import find_weights, is_named_alone
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.common.console import log, progress_bar
@@ -142,6 +143,7 @@ class _SplitScorer:
         tokenizes = kind.rows != "text" or needs_tokenizer(config)
         setup = set_up_trained(config, self.layout.control, kind.rows == "labelled", tokenizes)
         setup = setup.as_trained()
+        pin_as_trained(config, _location(setup))
         if kind is Dpo:  # a file for DPO asks for rewards, and is told if there can be none
             wants_rewards = not (self.has_new_data or is_named_alone(config))
             has_reference = any(_location(setup).glob(REFERENCE_SCORES.format("*")))

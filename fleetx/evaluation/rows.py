@@ -8,6 +8,7 @@ from fleetx.checkpoint.lookup import PRETRAINED, find_weights, is_named_alone, s
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, either
+from fleetx.common.urls import hidden
 from fleetx.config import Config
 from fleetx.config.data_section import (
     DATASETS,
@@ -26,7 +27,7 @@ from fleetx.config.objective_sections import (
 )
 from fleetx.config.objectives import METRIC, REWARDS
 from fleetx.data.kinds import kinds_of_first_row, telling_file
-from fleetx.data.readers.finding import Found, find_files
+from fleetx.data.readers.finding import Found, find_files, listing_of
 from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, RECORD_SUFFIXES, Reading
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.models.base_model import open_named
@@ -39,6 +40,7 @@ def with_data(config: Config, data: str) -> Config:
     """`data` becomes the validation split, or if it is plain text `Offline_Eval.eval_path`."""
     if not data:
         raise InputError("--data is empty; name a file, a folder or a pattern")
+    data = hidden(data)
     model, train, section = config.model, config.data.train.dataset, config.data.section("eval")
     whole = section.dataset.replace(split=None, max_examples=None, pack=False)
     config = config.updated({"Offline_Eval.eval_path": None, "Data.Test": None})
@@ -109,7 +111,8 @@ def with_scoring_of_run(config: Config) -> Config:
 
 def files_to_score(data: str, suffixes: Collection[str], reading: Reading) -> Found:
     """Of a folder whose names divide it into splits, the held-out ones."""
-    return find_files(data, suffixes, reading, "eval" if Path(data).expanduser().is_dir() else None)
+    is_whole = listing_of(data).kind in ("folder", "data set")
+    return find_files(data, suffixes, reading, "eval" if is_whole else None)
 
 
 def _with_split(

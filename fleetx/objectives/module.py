@@ -10,6 +10,7 @@ import numpy as np
 from paddle import Tensor
 
 from fleetx.checkpoint.bases import untrained_rows
+from fleetx.checkpoint.data_commits import pin_for_training
 from fleetx.checkpoint.lookup import resumed_checkpoint
 from fleetx.checkpoint.manifest import read_manifest
 from fleetx.checkpoint.source import TensorSource
@@ -69,6 +70,7 @@ class TransformerModule(Module):
         self.rewards = Rewards(config.model)  # first, so that a wrong name costs no download
         if self.rewards.functions:
             self.best_metric = self.rewards.headline
+        pins = {} if trained else pin_for_training(config, layout.control)
         setup = trained or set_up(
             config, layout.control, self.rows != "text" or needs_tokenizer(config)
         )
@@ -76,7 +78,7 @@ class TransformerModule(Module):
         super().__init__(with_answer_length(self.data.config), layout)
         self.setup, self.trains = replace(setup, config=self.config), trained is None
         self.files = setup.tokenizer.files() if setup.tokenizer else {}  # for the checkpoints
-        self.files |= setup.base.files() if setup.base else {}
+        self.files |= pins | (setup.base.files() if setup.base else {})
         self._training_samples: Samples | None = None
         self._prompts: dict[Split, PromptSamples] = {}  # whose answers an evaluation scores
         if self.trains:

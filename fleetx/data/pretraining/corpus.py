@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, counted
+from fleetx.common.urls import with_ending
 from fleetx.config.data_section import DatasetConfig, Split, SplitName
 from fleetx.data.cache import cached, content_hash
 from fleetx.data.pretraining.documents import Document, builtin_documents
@@ -29,11 +31,14 @@ from fleetx.data.pretraining.token_files import (
     open_token_file,
     spread_sample,
 )
-from fleetx.data.readers.finding import Found, find_files, rereadable
+from fleetx.data.readers.downloads import local_copies
+from fleetx.data.readers.finding import Found, choose_files, listing_of, rereadable
 from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, READING_VERSION, Reading, content_suffix
+from fleetx.data.readers.stores import MissingError
 from fleetx.data.tokenizers.base import Tokenizer
 
 BUILTIN = "the built-in corpus"
+_INDEXES = {IDS_ENDING: INDEX_ENDING, ".bin": MEGATRON_INDEX}  # by the endings of their ids
 
 
 class Corpus:
@@ -130,13 +135,40 @@ class Corpus:
 
 
 def find_corpus(location: str, config: DatasetConfig, split: Split | SplitName) -> Found:
-    """Token files win over text, which is most likely their source."""
-    path = Path(location).expanduser()
-    for index, ids in (INDEX_ENDING, IDS_ENDING), (MEGATRON_INDEX, ".bin"):
-        is_prefix_or_index = not path.exists() or path.name.endswith(index)
-        if is_prefix_or_index and (file := Path(str(path).removesuffix(index) + ids)).is_file():
-            return Found(location, [file])
-    return find_files(location, DOCUMENT_SUFFIXES, Reading.of(config), split, is_token_file)
+    """The files of `choose_corpus`, on this machine."""
+    found = choose_corpus(location, config, split)
+    indexes = {
+        file: found.find(file.with_name(file.name.removesuffix(ids) + index))
+        for file in found.files
+        for ids, index in _INDEXES.items()
+        if file.name.endswith(ids)
+    }
+    return replace(found, files=local_copies(found.files, indexes), validation=[])
+
+
+def choose_corpus(location: str, config: DatasetConfig, split: Split | SplitName) -> Found:
+    """Token files win over text, which is most likely their source.
+
+    Their index, or the prefix of both, names them too.
+    """
+    for ids, index in _INDEXES.items():
+        if found := _token_file(location, index, ids):
+            return found
+    try:
+        return choose_files(location, DOCUMENT_SUFFIXES, Reading.of(config), split, is_token_file)
+    except MissingError:
+        if found := next(filter(None, (_token_file(location, "", x) for x in _INDEXES)), None):
+            return found
+        raise
+
+
+def _token_file(location: str, ending: str, ids: str) -> Found | None:
+    with suppress(MissingError):
+        if (name := with_ending(location, ending, ids)) and (
+            own := listing_of(name)
+        ).kind == "file":
+            return Found.of_file(location, own)
+    return None
 
 
 def is_text(found: Found | None) -> bool:

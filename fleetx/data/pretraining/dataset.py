@@ -1,8 +1,7 @@
 """Turns the `Data` section into pretraining samples."""
 
-from glob import has_magic
+from collections.abc import Callable
 from itertools import repeat
-from pathlib import Path
 
 import numpy as np
 
@@ -11,7 +10,14 @@ from fleetx.common.errors import InputError, counted
 from fleetx.config.data_section import PARTS, SPLITS, DatasetConfig, Split
 from fleetx.config.schema import Config
 from fleetx.config.transformer import sample_length
-from fleetx.data.pretraining.corpus import BUILTIN, Corpus, find_corpus, is_text, open_corpus
+from fleetx.data.pretraining.corpus import (
+    BUILTIN,
+    Corpus,
+    choose_corpus,
+    find_corpus,
+    is_text,
+    open_corpus,
+)
 from fleetx.data.pretraining.windows import Source, TokenWindows
 from fleetx.data.readers.finding import Found
 from fleetx.data.readers.formats import Reading
@@ -26,15 +32,18 @@ def needs_tokenizer(config: Config) -> bool:
     splits = [split for split in SPLITS if config.data.has_part(split)]
     if any(config.data.section(split).dataset.mask_documents for split in splits):
         return True
-    return any(is_text(found) for split in splits for found, _ in _find_sources(config, split))
+    sources = (x for split in splits for x in _find_sources(config, split, choose_corpus))
+    return any(is_text(found) for found, _ in sources)
 
 
-def _find_sources(config: Config, split: Split) -> list[tuple[Found | None, float]]:
+def _find_sources(
+    config: Config, split: Split, find: Callable[..., Found] = find_corpus
+) -> list[tuple[Found | None, float]]:
     """Each with its weight. None is the built-in corpus."""
     dataset, files_of = config.data.section(split).dataset, config.data.files_of(split)
     if not dataset.input_dir:
         return [(None, 1.0)]
-    return [(find_corpus(x.path, dataset, files_of), x.weight) for x in dataset.input_dir]
+    return [(find(x.path, dataset, files_of), x.weight) for x in dataset.input_dir]
 
 
 def _real_names(found: Found | None) -> list[str]:
@@ -100,7 +109,7 @@ class PretrainData(Dataset):
     def _refuse_trained_files(self, split: Split, found: Found | None, source: Source) -> None:
         """Only the very file that Data.Train names may be scored on purpose."""
         files = _real_names(found)
-        is_file = found and not (Path(found.name).expanduser().is_dir() or has_magic(found.name))
+        is_file = found and found.is_local_file
         for trained_files, trained in self._trained or self._same_input(split, source):
             if files == trained_files:
                 ours, theirs = source.tokens, trained.tokens

@@ -19,7 +19,6 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
-from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn, TransferSpeedColumn
 
 from fleetx import __version__
 from fleetx.common.console import log, progress_bars
@@ -38,7 +37,9 @@ from fleetx.data.pretraining.token_files import (
     numpy_ids,
     sample_checksum,
 )
+from fleetx.data.readers.downloads import byte_columns
 from fleetx.data.readers.formats import Reading
+from fleetx.data.readers.streams import RemoteFile
 from fleetx.data.tokenizers.base import Ids, Tokenizer, in_batches
 
 _LONGEST_ENTRY = 2**31 - 1  # `lens` is int32, so a longer document takes several entries
@@ -235,9 +236,8 @@ def documents_with_progress(
     files: Sequence[Path], done: int, reading: Reading, title: str
 ) -> Generator[Iterator[Document], None, None]:
     """Those of each file after the first `done`."""
-    sizes = [file.stat().st_size for file in files]
-    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
-    with progress_bars(title, *columns) as bars:
+    sizes = [x.entry.size or 0 if isinstance(x, RemoteFile) else x.stat().st_size for x in files]
+    with progress_bars(title, *byte_columns()) as bars:
         bar = bars.add_task("", total=sum(sizes) or None, completed=(before := sum(sizes[:done])))
 
         def show(position: int) -> None:
@@ -248,8 +248,10 @@ def documents_with_progress(
             before += size
 
 
-def _stamp(file: Path) -> tuple[str, int, int]:
-    """A pipe never counts as unchanged."""
+def _stamp(file: Path) -> Sequence[object]:
+    """A pipe never counts as unchanged, nor does a remote file that has no version."""
+    if isinstance(file, RemoteFile):
+        return file.stamp if file.entry.version else [time.time_ns()]
     status = file.stat()
     changed = status.st_mtime_ns if file.is_file() else time.time_ns()
     return str(file.absolute()), status.st_size, changed

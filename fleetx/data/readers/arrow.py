@@ -56,7 +56,7 @@ def _batches(
 
     start, file = content.peek()[:8], content.raw
     # A decompressor can seek only by starting again.
-    can_seek = isinstance(getattr(file, "raw", None), io.FileIO) and file.seekable()
+    can_seek = isinstance(getattr(file, "raw", None), io.RawIOBase) and file.seekable()
     if start.startswith((b"PAR1", _ARROW_FILE)) and not can_seek:  # the index is at the end
         file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(content, file)

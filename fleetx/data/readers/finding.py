@@ -7,20 +7,23 @@ import shlex
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from logging import INFO, WARNING
 from pathlib import Path
 
-import yaml
-
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, counted, either
-from fleetx.common.text import read_json_object, read_text
+from fleetx.common.text import read_json_object
+from fleetx.common.urls import UrlPath, hidden, is_url, path_of
 from fleetx.config.data_section import Split, SplitName
+from fleetx.data.readers.cards import files_of_split, subset_names
+from fleetx.data.readers.downloads import local_copies
 from fleetx.data.readers.formats import FORMATS, GUESSED, Reading, content_suffix
+from fleetx.data.readers.hub_data import HubName, hub_listing
+from fleetx.data.readers.listings import Listing, local_listing, url_listing
+from fleetx.data.readers.split_names import names_of_shards, split_in, splits_of
 
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}  # of `datasets`
 _CARD = re.compile(
@@ -30,20 +33,6 @@ _CARD = re.compile(
 _TOKEN_FILES = (".bin", ".idx", ".npy", ".npz")
 _OPTION = "dataset.include or --include"
 
-_WORDS: dict[Split, str] = {
-    "train": "train(ing)?",
-    "eval": "val|valid|validation|dev|eval|evaluation|(hold|held)[-_ ]?out",
-    "test": "(dev)?test|testing",
-}
-_WORD = "|".join(f"(?P<{split}>{words})" for split, words in _WORDS.items())
-_WITHIN_A_NAME = re.compile(f"(?<![a-z])(?:{_WORD})(set|data|split)?(?![a-z])")
-# As in testset, test2, test (1) and wiki.test.raw, but not in test_plan.
-_WHOLE_NAME = re.compile(rf"(?<![^.])[\d_]*(?:{_WORD})([-_ ()\d]|set|data|split|copy|of)*(?![^.])")
-_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")  # as the hub names a split's files
-# The same rows for several kinds of training. Other words, as in train_de, name parts of one set.
-_VIEW = re.compile(r"(train_(?:sft|gen|prefs?|dpo|rm|rl))(?![a-z])")
-_MAX_CARD = 1 << 24
-
 
 @dataclass
 class Found:
@@ -51,6 +40,14 @@ class Found:
     files: list[Path]
     notes: dict[str, int] = field(default_factory=dict)  # on what is not read, with log levels
     validation: list[Path] = field(default_factory=list)  # files that training leaves out as such
+    root: Path = Path()  # within which the notes name files
+    find: Callable[[Path], Path | None] = lambda _: None  # as `Listing.find`
+    is_local_file: bool = False  # which the name stands for, as no folder or pattern does
+
+    @classmethod
+    def of_file(cls, name: str, listing: Listing) -> "Found":
+        is_local = not isinstance(listing.root, UrlPath)
+        return cls(name, listing.files, find=listing.find, is_local_file=is_local)
 
     def warn(self) -> None:
         for note, level in self.notes.items():
@@ -59,7 +56,7 @@ class Found:
     def describe(self) -> str:
         if len(self.files) == 1:
             (file,) = self.files
-            return "1 file" if Path(self.name) == file else f"1 file ({file.name})"
+            return "1 file" if path_of(self.name).name == file.name else f"1 file ({file.name})"
         kinds = Counter(content_suffix(file) or "other" for file in self.files)
         shown = ", ".join(f"{count:,} {suffix}" for suffix, count in kinds.most_common())
         return f"{counted(len(self.files), 'file')} ({shown})"
@@ -67,8 +64,7 @@ class Found:
     def leave_out(self, files: Collection[Path], cause: str, level: int = WARNING) -> None:
         if gone := set(files):
             self.files = [file for file in self.files if file not in gone]
-            root = _root(self.name)
-            names = ", ".join(os.path.relpath(x, root) for x in sorted(gone)[:3])
+            names = ", ".join(str(x.relative_to(self.root)) for x in sorted(gone)[:3])
             more = f" and {len(gone) - 3:,} more" if len(gone) > 3 else ""
             self.notes[f"{counted(len(gone), 'file')} not read ({names}{more}): {cause}"] = level
 
@@ -80,28 +76,59 @@ def find_files(
     split: Split | SplitName | None = None,
     preferred: Callable[[Path], bool] | None = None,
 ) -> Found:
+    """The files of `choose_files`, on this machine."""
+    return downloaded(choose_files(location, suffixes, reading, split, preferred))
+
+
+def downloaded(found: Found) -> Found:
+    return replace(
+        found, files=local_copies(found.files), validation=local_copies(found.validation)
+    )
+
+
+def listing_of(location: str | os.PathLike[str]) -> Listing:
+    name = hidden(os.fspath(location))
+    if hub_name := HubName.of(name):
+        return hub_listing(hub_name)
+    return url_listing(name) if is_url(name) else local_listing(name)
+
+
+def choose_files(
+    location: str | os.PathLike[str],
+    suffixes: Collection[str],
+    reading: Reading = GUESSED,
+    split: Split | SplitName | None = None,
+    preferred: Callable[[Path], bool] | None = None,
+) -> Found:
     """A file itself, whatever its name, a pattern's matches, or a folder's files of known formats.
 
-    If the names divide them into splits, it gives those of `split`. If there are `preferred`
-    files, it gives only those. The order is by name, and no locale changes it.
+    If the names or a hub data set's card divide them into splits, it gives those of `split`. If
+    there are `preferred` files, it gives only those. The order is the card's, or else by name, and
+    no locale changes it. A file on a server comes as a `RemoteFile`.
     """
-    name = os.fspath(location)
-    path = Path("/dev/stdin" if name == "-" else name).expanduser()
-    if path.exists() and not path.is_dir():
+    listing = listing_of(location)
+    name, root, path = listing.name, listing.root, path_of(listing.name)
+    if listing.kind == "file":
         if isinstance(split, SplitName):
             raise InputError(f"dataset.split is {split.name}, but {name} is a file, not a folder")
-        return Found(name, [path])
-    matches = [path] if path.exists() else _matches(path)
-    walked = (file for match in matches for file in _walk(match))
-    found = Found(name, sorted(set(walked), key=lambda file: file.parts))
-    root = _root(name)
+        return Found.of_file(name, listing)
+    if listing.split and isinstance(split, SplitName) and split.name != listing.split:
+        raise InputError(
+            f"dataset.split is {split.name}, but {name} names the split {listing.split}; name it "
+            "in one place"
+        )
+    split = SplitName(listing.split) if listing.split else split
+    found = Found(name, listing.files, root=root, find=listing.find)
+    if listing.splits:
+        found.files, found.validation = files_of_split(listing, split)
+        split = None
     verdicts = {x: reading.includes(x.relative_to(root)) for x in found.files}
     included = {x for x, verdict in verdicts.items() if verdict}
-    found.leave_out([x for x in found.files if not x.is_file()], "a broken link, or no plain file")
+    found.leave_out(listing.unreadable, "a broken link, or no plain file")
     named: set[Path] = set()  # by a pattern that asks for more than their format
     for pattern in (x for x in reading.include if not x.startswith("!")):
         own = [x for x in found.files if Reading(include=(pattern,)).includes(x.relative_to(root))]
-        is_for_them = _split_in(pattern) or _is_card(Path(pattern))
+        is_for_them = split_in(pattern) or _is_card(Path(pattern))
         named.update(x for x in own if is_for_them or content_suffix(x) in FORMATS)
         if not own:
             found.notes[f"no file matches {shlex.quote(pattern)} of {_OPTION}"] = WARNING
@@ -110,15 +137,18 @@ def find_files(
     if not _is_card(path):
         cards = [x for x in found.files if _is_card(x) and x not in named]
         found.leave_out(cards, f"a README or licence, unless named in {_OPTION}", INFO)
-    _keep_formats(found, suffixes, included.union(matches), preferred)
+    found.leave_out(_bookkeeping(found.files), "a data set's metadata or cache", INFO)
+    _keep_formats(found, suffixes, included.union(listing.matches), preferred)
+    if listing.kind == "data set":
+        _keep_commonest_format(found, included)
     if isinstance(split, SplitName) and found.files:
-        found.files = _files_named(split.name, found.files, root)
+        found.files = _files_named(split.name, found.files, listing)
     elif split == "train":
         _leave_held_out(found, root, named, included)
     elif split in ("eval", "test"):
         _keep_held_out(found, split, root)
-    if split and path.exists():  # a pattern asks for all that it matches
-        _require_one_split([x for x in found.files if x not in named], root)
+    if split and listing.kind != "pattern":  # a pattern asks for all that it matches
+        _require_one_split([x for x in found.files if x not in named], listing)
     if not found.files:
         causes = "".join(f"; {note}" for note in found.notes)
         raise InputError(f"{name} holds no data files ({', '.join(suffixes)}){causes}")
@@ -131,7 +161,6 @@ def _keep_formats(
     asked: set[Path],
     preferred: Callable[[Path], bool] | None,
 ) -> None:
-    found.leave_out(_bookkeeping(found.files), "a data set's metadata or cache", INFO)
     if preferred and (tokens := [x for x in found.files if preferred(x)]):
         others = [x for x in found.files if not preferred(x)]
         texts = [x for x in others if content_suffix(x) in suffixes or x in asked]
@@ -150,19 +179,30 @@ def _keep_formats(
     found.leave_out(unknown, f"of no known format; {_OPTION} {_patterns(unknown)} takes them")
 
 
+def _keep_commonest_format(found: Found, included: set[Path]) -> None:
+    """As `datasets` does. A repository often has its rows in two formats, or notes beside them."""
+    kinds = {x: FORMATS.get(content_suffix(x)) for x in found.files if x not in included}
+    counts = Counter(kinds.values())
+    main = max(("arrow", "json", "delimited", "text"), key=counts.__getitem__)
+    others = [file for file, kind in kinds.items() if kind not in (main, None)]
+    cause = f"most have another format; {_OPTION} {_patterns(others)} takes them too"
+    found.leave_out(others, cause)
+    found.validation = [x for x in found.validation if FORMATS.get(content_suffix(x)) == main]
+
+
 def _may_hold_anything(file: Path) -> bool:
     """As labels.npy, whose numbers would pass for tokens."""
-    is_named_as_tokens = re.search("ids|token", file.name) or _split_in(file.name)
+    is_named_as_tokens = re.search("ids|token", file.name) or split_in(file.name)
     return file.suffix == ".npy" and not is_named_as_tokens
 
 
 def _leave_held_out(found: Found, root: Path, named: set[Path], included: set[Path]) -> None:
-    splits = _splits_of(found.files, root)
+    splits = splits_of(found.files, root)
     if "train" not in splits.values():
         named = named | included  # as for a source tree's test/
     held_out = [x for x, split in splits.items() if split in ("eval", "test") and x not in named]
     # A folder val/ or a pattern test-* names them, if it has nothing else.
-    if len(held_out) < len(splits) or _split_in(Path(found.name).name) in (None, "train"):
+    if len(held_out) < len(splits) or split_in(Path(found.name).name) in (None, "train"):
         advice = f"Data.Eval and Data.Test may score them, and {_OPTION} would train on them"
         found.leave_out(held_out, f"held out, by their names, from training; {advice}", INFO)
         found.validation = [x for x in held_out if splits[x] == "eval"]
@@ -170,7 +210,7 @@ def _leave_held_out(found: Found, root: Path, named: set[Path], included: set[Pa
 
 def _keep_held_out(found: Found, split: Split, root: Path) -> None:
     """If there are only validation files, the test takes those too, and the other way round."""
-    splits = _splits_of(found.files, root)
+    splits = splits_of(found.files, root)
     present = [x for x in (split, "eval", "test") if x in splits.values()]
     if present and "train" in splits.values():
         found.files = [x for x in found.files if splits[x] == present[0]]
@@ -184,78 +224,41 @@ def _keep_held_out(found: Found, split: Split, root: Path) -> None:
         )
 
 
-def _split_in(name: str, whole: bool = False) -> Split | None:
-    """The last one that a name has a word for. With `whole`, a longer name has none."""
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    matches = (_WHOLE_NAME if whole else _WITHIN_A_NAME).finditer(name)
-    splits = [split for match in matches for split in _WORDS if match[split]]
-    return splits[-1] if splits else None
-
-
-def _splits_of(files: Collection[Path], root: Path) -> dict[Path, Split | None]:
-    """As in train.bin and val.bin, c4-validation.json, or test/."""
-    splits = {x: _split_of(x.relative_to(root), True) for x in files}
-    if "train" in splits.values():
-        return splits
-    # Without a training file beside it, test_plan.txt is a text like any other, and so is a table
-    # named blood_test.csv if there is no other.
-    splits = {x: _split_of(x.relative_to(root), False) for x in files}
-    if not all(_split_in(x.name) for x in files):
-        splits |= {x: splits[x] or _split_in(x.name) for x in files if not _is_prose(x)}
-    return splits
-
-
-def _split_of(path: Path, within_names: bool) -> Split | None:
-    for name in reversed(path.parts):
-        is_title = " " in name and _is_prose(path)  # as in The Acid Test.txt
-        if split := _split_in(name, whole=is_title or not within_names):
-            return split
-    return None
-
-
-def _is_prose(file: Path) -> bool:
-    return FORMATS.get(content_suffix(file)) == "text"
-
-
-def _files_named(name: str, files: Sequence[Path], root: Path) -> list[Path]:
+def _files_named(name: str, files: Sequence[Path], listing: Listing) -> list[Path]:
     """Those of the split `train_sft`: train_sft.jsonl, train_sft-00000.parquet, train_sft/."""
+    root = listing.root
     pattern = re.compile(rf"{re.escape(name)}([-_]\d+\b.*|\..*)?")
     if chosen := [x for x in files if any(map(pattern.fullmatch, x.relative_to(root).parts))]:
         return chosen
-    names = _split_names(files) or sorted({x.name.partition(".")[0] for x in files})
+    if listing.kind == "data set" and name in ("train", "validation", "test"):  # as on the hub
+        splits = splits_of(files, root)
+        if chosen := [x for x in files if (splits[x] or "train") == split_in(name)]:
+            return chosen
+    names = _split_names(files, listing) or sorted({x.name.partition(".")[0] for x in files})
     raise InputError(f"{root} has no split {name}; dataset.split may be {either(names[:20])}")
 
 
-def _require_one_split(files: Sequence[Path], root: Path) -> None:
+def _require_one_split(files: Sequence[Path], listing: Listing) -> None:
     """Refuses what `datasets` takes for several splits or subsets, which often share their rows."""
-    names = _split_names(files)
-    if len(names) > 1 and any(map(_split_in, names)):
+    root, names = listing.root, _split_names(files, listing)
+    if len(names) > 1 and any(map(split_in, names)):
         raise InputError(
             f"{root} has several splits; set dataset.split to {either(names)}, or name the files "
             "by a pattern"
         )
     folders = {file.relative_to(root).parts[0] for file in files}
-    if len(folders) > 1 and len(subsets := sorted(folders & _subsets(root / "README.md"))) > 1:
+    if len(folders) > 1 and len(subsets := sorted(folders & subset_names(listing))) > 1:
         raise InputError(
             f"{root} has several subsets; name the folder of {either(subsets[:20])}, or all with "
             f"the pattern {root}/*/"
         )
 
 
-def _split_names(files: Sequence[Path]) -> list[str]:
+def _split_names(files: Sequence[Path], listing: Listing) -> list[str]:
     """Those that `datasets` gave, on the hub or in a saved DatasetDict."""
     folders = {file.parent for file in files}
-    saved = {x.name for x in folders if (x.parent / "dataset_dict.json").exists()}
-    matches = (_SHARD.match(x.name) or _VIEW.match(x.name) for x in files)
-    return sorted(saved or {match[1] for match in matches if match})
-
-
-def _subsets(card: Path) -> set[str]:
-    """The `configs` at the top of a data set's card."""
-    with suppress(InputError, yaml.YAMLError, RecursionError, LookupError, TypeError):
-        if (text := read_text(card, _MAX_CARD, "a card")).startswith("---"):
-            return {x["config_name"] for x in next(yaml.safe_load_all(text))["configs"]}
-    return set()
+    saved = {x.name for x in folders if listing.find(x.parent / "dataset_dict.json")}
+    return sorted(saved or names_of_shards(files))
 
 
 def rereadable(path: Path) -> Path:
@@ -274,37 +277,13 @@ def _copy_of_pipe(path: Path, *_: int) -> tempfile.TemporaryDirectory[str]:
     return folder
 
 
-def _matches(pattern: Path) -> list[Path]:
-    matches = [Path(x) for x in glob.glob(str(pattern), recursive=True)]  # noqa: PTH207
-    if not matches:
-        cause = "matches no file" if _root(str(pattern)) != pattern else "does not exist"
-        raise InputError(f"{pattern} {'is a broken link' if pattern.is_symlink() else cause}")
-    return matches
-
-
-def _root(name: str) -> Path:
-    """The folder itself, or the one in which a pattern searches."""
-    path = Path(name).expanduser()
-    plain = (x for x in (path, *path.parents) if x.exists() or not glob.has_magic(str(x)))
-    return next(plain)
-
-
-def _walk(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """All but the hidden files. It follows links, unless they lead in a circle."""
-    if not path.is_dir():
-        yield path
-    elif (real := path.resolve()) not in above:
-        for entry in path.iterdir():
-            if not entry.name.startswith("."):
-                yield from _walk(entry, above | {real})
-
-
 def _bookkeeping(files: Sequence[Path]) -> list[Path]:
     """The files of a saved `datasets` folder that hold none of its rows."""
     others = [file for file in files if file.name in _METADATA]
     folders = {file.parent for file in others} & {x.parent for x in files if x.name == "state.json"}
     for folder in folders:
-        listed = str(read_json_object(folder / "state.json").get("_data_files"))
+        (state,) = local_copies([x for x in files if x == folder / "state.json"])
+        listed = str(read_json_object(state).get("_data_files"))
         rest = (x for x in files if x.parent == folder and repr(x.name) not in listed)
         others += [x for x in rest if x.suffix == ".arrow" or x.name == "state.json"]
     return others

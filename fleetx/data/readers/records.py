@@ -4,7 +4,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from fleetx.data.readers import arrow
 from fleetx.data.readers.delimited import Columns, delimited_records, names_a_column
 from fleetx.data.readers.fields import OnFault, Record, refuse
 from fleetx.data.readers.formats import FORMATS, GUESSED, Format, Reading, content_suffix
+from fleetx.data.readers.streams import RemoteFile
 
 Item = TypeVar("Item")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
@@ -121,7 +122,10 @@ def open_data(
 
     With `may_be_text`, JSON that lacks them there counts as text.
     """
-    with opened(path) as (content, file):
+    with (
+        path.stream() if isinstance(path, RemoteFile) else nullcontext() as stream,
+        opened(path, stream) as (content, file),
+    ):
         yield DataFile(path, content, file, reading, columns, may_be_text)
 
 
