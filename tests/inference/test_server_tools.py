@@ -10,8 +10,8 @@ import pytest
 from pydantic import BaseModel, Field
 
 import fleetx
+from fleetx.inference.chat import turn
 from fleetx.inference.search import Sampling
-from fleetx.inference.server import planning
 from tests import tokenizer_kinds as kinds
 from tests.chats import user
 from tests.data.test_family_chats import TRL
@@ -38,6 +38,7 @@ def model(tmp_path_factory):
     """A random one with Qwen3's template, whose markers are special tokens here."""
     backend = kinds.byte_level()
     backend.add_special_tokens(["<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>"])
+    backend.add_special_tokens(["<think>", "</think>"])
     settings = {"chat_template": (TRL / "qwen3.jinja").read_text("utf-8")}
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder := tmp_path_factory.mktemp("tools"))
@@ -139,6 +140,24 @@ def test_a_random_model_answers_in_json(client):
     assert all(choice.message.content.lstrip().startswith("{") for choice in reply.choices)
 
 
+def test_python_responds_as_the_server_does(client, model):
+    request = {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False}
+    off = {"chat_template_kwargs": {"enable_thinking": False}}
+    (call,) = (
+        client.chat.completions.create(**ASK, **request, extra_body=off)
+        .choices[0]
+        .message.tool_calls
+    )
+    own = fleetx.load_model(model.engine.name)  # since the server is using that one
+    (ours,) = own.respond(ASK["messages"], **request, **off, seed=1).message["tool_calls"]
+    assert ours["function"] == call.function.model_dump()
+    opening = {own.engine.tokenizer.special_tokens()["<think>"]: 100}
+    closing = {own.engine.tokenizer.special_tokens()["</think>"]: 4}
+    response = own.respond(ASK["messages"], json_schema=Tide, logit_bias=opening | closing, seed=1)
+    assert response.message["reasoning_content"] and response.text.startswith("<think>")
+    Tide.model_validate_json(response.message["content"])
+
+
 def test_without_max_tokens_a_chat_fills_the_context(client, model):
     ends = dict.fromkeys(model.engine.template.end_tokens.values(), -100)
     messages = [user("~" * (POSITIONS - 1100))]
@@ -147,13 +166,13 @@ def test_without_max_tokens_a_chat_fills_the_context(client, model):
 
 
 def test_others_are_served_while_a_grammar_is_compiled(client, monkeypatch):
-    has_begun, may_end, compile_ = threading.Event(), threading.Event(), planning.answer_grammar
+    has_begun, may_end, compile_ = threading.Event(), threading.Event(), turn.answer_grammar
 
     def slowly(*given):
         has_begun.set(), may_end.wait(60)
         return compile_(*given)
 
-    monkeypatch.setattr(planning, "answer_grammar", slowly)
+    monkeypatch.setattr(turn, "answer_grammar", slowly)
     ask = client.with_options(timeout=30).chat.completions.create
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(ask, **ASK, max_tokens=1, response_format={"type": "json_object"})
@@ -190,7 +209,7 @@ def forcing(schema):
         ({"tools": [{"type": "function", "function": {"name": "a b"}}]}, "tools.0.function.name"),
         ({"tool_choice": "required"}, "there are no tools"),
         ({"tool_choice": "any"}, "auto, none, required or"),
-        ({"tools": LOOSE, "tool_choice": {"function": {"name": "ebb"}}}, "ebb, which is not in"),
+        ({"tools": LOOSE, "tool_choice": {"function": {"name": "ebb"}}}, "ebb.*, which is not in"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

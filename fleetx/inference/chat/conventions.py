@@ -18,24 +18,11 @@ ID_LENGTH = 9  # letters and digits, since Mistral's templates take no other ids
 _SWITCHES = "enable_thinking", "thinking"
 # Tags around the text that follows the reasoning: ERNIE's and Granite 3's, and harmony's preamble
 _WRAPPERS = {"<response>": "</response>", "<|channel|>commentary<|message|>": END_THINK}
-_NO_PARAMETERS = {"type": "object", "properties": {}}
+NO_PARAMETERS = {"type": "object", "properties": {}}
 
 _CALL = Call("tide", {"port": "Tobermory"})
 _PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "Where"}}}
 _TOOL = {"name": _CALL.name, "description": "High water", "parameters": _PARAMETERS}
-
-
-def stage_within(message: Message) -> Stage:
-    """Of a prompt that ends within this message of the assistant's."""
-    content = message["content"].lstrip()
-    if content.startswith(THINK) and END_THINK not in content:
-        return "reasoning"
-    return "text" if content else "start"
-
-
-def parameters_of(tools: Sequence[Mapping[str, Any]]) -> Tools:
-    functions = (tool.get("function", tool) for tool in tools)
-    return {x["name"]: x.get("parameters") or _NO_PARAMETERS for x in functions}
 
 
 class Conventions:
@@ -209,7 +196,7 @@ def _with_tools(chat: Chat, tools: Sequence[Mapping[str, Any]], field: str) -> C
 def _described(tool: Mapping[str, Any]) -> Mapping[str, Any]:
     function = dict(tool.get("function", tool))
     function["description"] = function.get("description") or ""
-    function["parameters"] = function.get("parameters") or _NO_PARAMETERS
+    function["parameters"] = function.get("parameters") or NO_PARAMETERS
     return {**tool, "function": function}
 
 

@@ -104,7 +104,7 @@ def derived(text: str, call: Call) -> CallFormat | None:
     """The format of this text of one call, if that has its name and then its arguments as JSON."""
     spelt = re.escape(as_json(call.arguments)).replace(r"\ ", r"\s*")
     pattern = rf'(.+?)(\s*(?:{{\s*"name":\s*")?){call.name}(.+?){spelt}(\s*}}?\s*)(.*)'
-    if not (found := re.fullmatch(pattern, text.strip(), re.DOTALL)):
+    if text.count(call.name) > 1 or not (found := re.fullmatch(pattern, text.strip(), re.DOTALL)):
         return None
     start, head, middle, tail, end = found.groups()
     return CallFormat(start, f"{head}NAME{middle}ARGUMENTS{tail}", end)

@@ -44,6 +44,11 @@ class Demands:
     loose: Collection[str] = ()  # the tools whose arguments need only be readable
     may_call_several: bool = True
 
+    @property
+    def allows_anything(self) -> bool:
+        are_calls_free = len(self.loose) == len(self.tools) and self.may_call_several
+        return self.schema is None and (not self.tools or are_calls_free)
+
 
 def answer_grammar(conventions: Conventions, stage: Stage, demands: Demands) -> Grammar:
     name = "the tools' schemas" if demands.tools else "the JSON schema"

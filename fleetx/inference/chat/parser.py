@@ -38,13 +38,9 @@ class AnswerParser:
         wrappers: Mapping[str, str] | None = None,
     ) -> None:
         """`wrappers` has the tags that may enclose the text after the reasoning."""
-        self._form, self._tools, self._wrappers = (
-            form if tools else None,
-            tools or {},
-            wrappers or {},
-        )
+        self._form, self._tools = form if tools else None, tools or {}
         self._markers = [x for x in (form.start, *form.other_starts) if x] if form and tools else []
-        self._wrapper_end = ""
+        self._wrappers, self._wrapper_end = wrappers or {}, ""
         steps = {"start": self._start, "reasoning": self._reasoning, "answer": self._answer}
         self._step = steps.get(stage, self._text)  # reads on, and returns whether to go on
         self._rest, self._is_last, self._new = "", False, Answer()

@@ -1,6 +1,5 @@
 """From a request's body to the searches that answer it, and to its reply."""
 
-import json
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,8 +7,7 @@ from functools import partial
 
 from fleetx.config.resolve import with_options
 from fleetx.config.schema import GenerationConfig
-from fleetx.inference.chat.conventions import Conventions, parameters_of, stage_within
-from fleetx.inference.chat.grammar import Demands, answer_grammar
+from fleetx.inference.chat.turn import ToolUse, Turn
 from fleetx.inference.completions import (
     Completer,
     EncodedPrompt,
@@ -26,7 +24,6 @@ from fleetx.inference.server.protocol import (
     ChatParameters,
     CompletionParameters,
     Json,
-    NamedTool,
     Parameters,
     parsed,
 )
@@ -44,7 +41,7 @@ class Plan:
 
 class Planner:
     def __init__(self, model: LanguageModel) -> None:
-        self._engine, self._conventions = model.engine, Conventions(model.engine.template)
+        self._engine, self._conventions = model.engine, model.conventions
         self._defaults = model.config.generation.replace(decode_strategy="sampling")
         if model.config.generation.decode_strategy == "greedy_search":  # it refuses an n above 1
             self._defaults = self._defaults.replace(temperature=0.0)
@@ -73,7 +70,13 @@ class Planner:
         engine, prompts, seed = self._engine, plan.prompts, plan.given.seed
         keys = sampling_keys(prompts, secrets.randbits(63) if seed is None else seed)
         completer = Completer(
-            prompts, keys, engine.template, engine.positions, plan.config, grammar, True
+            prompts,
+            keys,
+            engine.template,
+            engine.positions,
+            plan.config,
+            grammar,
+            fills_context=True,
         )
         return [completer.search(number) for number in range(len(prompts))]
 
@@ -97,23 +100,14 @@ class Planner:
         return Plan(given, config, prompts, reply, grammar if config.json_schema else None)
 
     def _chat(self, given: ChatParameters, config: GenerationConfig, positions: int) -> Plan:
-        own, variables = self._conventions, self._effort(given) | given.chat_template_kwargs
+        variables = self._effort(given) | given.chat_template_kwargs
         chat = as_chat({"messages": given.messages, "chat_template_kwargs": variables}, "the chat")
-        offered = [] if given.tool_choice == "none" else given.tools
-        tools = [tool.model_dump(exclude_none=True) for tool in offered]
-        last, continues = chat.messages[-1], given.continue_final_message
-        if continues is None:
-            continues = last["role"] == "assistant" and "tool_calls" not in last
-        elif continues and "tool_calls" in last:
-            raise ApiError(400, "a message with tool calls cannot be continued", "messages")
-        chat = own.adapted(chat, tools)
-        prompt = EncodedPrompt.of(chat, own.template, chat.where, positions, continues)
-        stage = stage_within(last) if continues else own.stage_after(prompt.text)
-        demands = _demands(given, tools, json.loads(config.json_schema or "null"))
-        grammar = partial(answer_grammar, own, stage, demands) if demands else None
-        parser = partial(own.parser, stage, parameters_of(tools))
-        reply = partial(ChatReply, self._engine, given, parser=parser)
-        return Plan(given, config, [prompt], reply, grammar)
+        use = ToolUse(given.tools, given.tool_choice, given.parallel_tool_calls)
+        continues = given.continue_final_message
+        turn = Turn(self._conventions, chat, use, config.json_schema, positions, continues)
+        reply = partial(ChatReply, self._engine, given, parser=turn.parser)
+        grammar = turn.grammar if turn.is_constrained else None
+        return Plan(given, config, [turn.prompt], reply, grammar)
 
     def _effort(self, given: ChatParameters) -> Json:
         effort = given.reasoning_effort
@@ -121,17 +115,3 @@ class Planner:
             message = f"the chat template has no setting for the reasoning_effort {effort}"
             raise ApiError(400, message, "reasoning_effort", "unsupported_parameter")
         return variables
-
-
-def _demands(given: ChatParameters, tools: list[Json], schema: Json | None) -> Demands | None:
-    """None if the model may write anything."""
-    parameters, several = parameters_of(tools), given.parallel_tool_calls
-    if isinstance(given.tool_choice, NamedTool):
-        name = given.tool_choice.function.name
-        return Demands(tools={name: parameters[name]}, must_call=True, may_call_several=False)
-    if given.tool_choice == "required":
-        return Demands(tools=parameters, must_call=True, may_call_several=several)
-    loose = parameters.keys() - {x.function.name for x in given.tools if x.function.strict}
-    if schema is None and len(loose) == len(tools) and (several or not tools):
-        return None
-    return Demands(schema, parameters, loose=loose, may_call_several=several)

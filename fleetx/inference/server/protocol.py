@@ -3,12 +3,12 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
-    field_validator,
     model_validator,
 )
 
@@ -84,7 +84,7 @@ class StreamOptions(_Strict):
 class _JsonSchema(_Strict):
     name: str = ""
     description: str = ""
-    given: Json = Field({"type": "object"}, alias="schema")
+    given: Json = Field(default={"type": "object"}, alias="schema")
     strict: bool = True  # a schema is enforced either way
 
 
@@ -103,14 +103,11 @@ class ResponseFormat(_Strict):
         return None if self.type == "text" else (self.json_schema or _JsonSchema()).given
 
 
-class _Named(_Strict):
+class _Function(_Strict):
     name: Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.-]{1,128}$")]
-
-
-class _Function(_Named):
     description: str | None = None
     parameters: Json | None = None
-    strict: bool = Field(False, exclude=True)
+    strict: bool | None = None
 
     @model_validator(mode="after")
     def _check(self) -> "_Function":
@@ -121,14 +118,15 @@ class _Function(_Named):
         return self
 
 
-class Tool(_Strict):
+class _Tool(_Strict):
     type: Literal["function"] = "function"
     function: _Function
 
 
-class NamedTool(_Strict):
-    type: Literal["function"] = "function"
-    function: _Named
+def _checked_tool(tool: Json) -> Json:
+    """It keeps the order of its keys, which a template shows."""
+    _Tool.model_validate(tool)
+    return tool | {"function": {name: x for name, x in tool["function"].items() if x is not None}}
 
 
 class _Common(_Strict):
@@ -192,32 +190,19 @@ class ChatParameters(_Common):
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Annotated[str, Field(pattern=r"^[a-z]{1,16}$")] | None = None
-    tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS, fail_fast=True)] = []
-    tool_choice: NamedTool | Literal["auto", "none", "required"] = "auto"
+    tools: Annotated[
+        list[Annotated[Json, AfterValidator(_checked_tool)]],
+        Field(max_length=MOST_TOOLS, fail_fast=True),
+    ] = []
+    tool_choice: Any = "auto"  # `ToolUse` checks it
     parallel_tool_calls: bool = True
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None  # the opposite, which vLLM's clients send as well
-
-    @field_validator("tool_choice", mode="wrap")
-    @classmethod
-    def _explained(cls, given: Any, validate: Any) -> Any:
-        try:
-            return validate(given)
-        except ValidationError:
-            named = '{"type": "function", "function": {"name": ...}}'
-            raise ValueError(f"it should be auto, none, required or {named}") from None
 
     @model_validator(mode="after")
     def _check(self) -> "ChatParameters":
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
-        names = [tool.function.name for tool in self.tools]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"two tools are called {twice[0]}")
-        if isinstance(choice := self.tool_choice, NamedTool) and choice.function.name not in names:
-            raise ValueError(f"tool_choice names {choice.function.name}, which is not in tools")
-        if choice == "required" and not names:
-            raise ValueError("tool_choice is required, but there are no tools")
         if self.add_generation_prompt is not None:
             if self.continue_final_message == self.add_generation_prompt:
                 raise ValueError(

@@ -2,7 +2,6 @@
 
 import codecs
 import secrets
-import string
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict, deque
@@ -11,10 +10,8 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import ClassVar
 
-from fleetx.inference.chat.conventions import ID_LENGTH
-from fleetx.inference.chat.formats import Call
-from fleetx.inference.chat.literals import as_json
 from fleetx.inference.chat.parser import AnswerParser
+from fleetx.inference.chat.turn import as_message
 from fleetx.inference.engine import InferenceEngine
 from fleetx.inference.search import FinishReason, Search
 from fleetx.inference.server.protocol import CompletionParameters, Json, Parameters
@@ -181,19 +178,15 @@ class ChatReply(Reply):
     def content(self, index: int, text: str) -> Json:
         reason = self._sequences[index].finish_reason
         new = self._parsers[index].add(text, is_last=reason is not None)
-        message: Json = {"reasoning_content": new.reasoning} if new.reasoning else {}
-        calls = [_tool_call(call) for call in new.calls]
-        if self.stream:
-            calls = [{"index": n} | x for n, x in enumerate(calls, self._calls[index])]
-        self._calls[index] += len(calls)
-        message |= {"tool_calls": calls} if calls else {}
+        message, earlier = as_message(new), self._calls[index]
+        self._calls[index] += len(new.calls)
         ending = {"finish_reason": "tool_calls"} if reason == "stop" and self._calls[index] else {}
-        if self.stream:
-            has_content = new.content or not message
-            return {"delta": message | ({"content": new.content} if has_content else {})} | ending
-        content = None if calls and not new.content else new.content
-        whole = {"role": "assistant", "content": content, "refusal": None}
-        return {"message": whole | message} | ending
+        if not self.stream:
+            return {"message": message | {"refusal": None}} | ending
+        for number, call in enumerate(message.get("tool_calls", ()), earlier):
+            call["index"] = number
+        delta = {name: value for name, value in message.items() if value and name != "role"}
+        return {"delta": delta or {"content": ""}} | ending
 
     def logprobs(self, tokens: list[Token]) -> Json:
         content = [
@@ -206,9 +199,3 @@ class ChatReply(Reply):
     def _entry(self, token: int, log_probability: float | None) -> Json:
         raw = self.tokenizer.bytes_of(token)
         return {"token": self._name(token), "logprob": log_probability, "bytes": list(raw)}
-
-
-def _tool_call(call: Call) -> Json:
-    name = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(ID_LENGTH))
-    function = {"name": call.name, "arguments": as_json(call.arguments)}
-    return {"id": name, "type": "function", "function": function}
