@@ -64,7 +64,8 @@ def _arguments(options: dict[str, object]) -> list[str]:
 
 def run_fleetx(pretrained: str, weight_type: str, batch: int, prompt: int, new_tokens: int) -> None:
     """Unlike the peer, it also chooses each token."""
-    from fleetx.inference.search import Batcher, Sampling
+    from fleetx.inference.batching import Batcher
+    from fleetx.inference.search import Sampling
     from fleetx.inference.transcript import Transcript
 
     config, engine = _engine(pretrained, weight_type)

@@ -38,9 +38,10 @@ import paddle  # noqa: E402
 
 from fleetx.distributed.startup import start  # noqa: E402
 from fleetx.evaluation.text import score_all  # noqa: E402
+from fleetx.inference.batching import Batcher  # noqa: E402
 from fleetx.inference.completions import as_chat  # noqa: E402
 from fleetx.inference.engine import InferenceEngine  # noqa: E402
-from fleetx.inference.search import Batcher, Sampling  # noqa: E402
+from fleetx.inference.search import Sampling  # noqa: E402
 from fleetx.inference.transcript import Transcript  # noqa: E402
 
 _STORED_KEYS = ("top_k", "top_p", "min_p", "repetition_penalty")

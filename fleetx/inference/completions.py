@@ -19,16 +19,9 @@ from fleetx.data.readers.fields import whole_characters
 from fleetx.data.readers.prompts import split_answer
 from fleetx.data.tokenizers.base import Ids
 from fleetx.data.tokenizers.chat_template import MARK, ChatTemplate, left_out
+from fleetx.inference.batching import Batcher, Decoder
 from fleetx.inference.grammar import Grammar
-from fleetx.inference.search import (
-    Batcher,
-    BeamSearch,
-    Decoder,
-    FinishReason,
-    Hypothesis,
-    Sampling,
-    Search,
-)
+from fleetx.inference.search import BeamSearch, FinishReason, Hypothesis, Sampling, Search
 from fleetx.inference.transcript import Transcript
 
 # A text, a chat's messages, or a row in any form that finetuning takes.

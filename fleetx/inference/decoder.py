@@ -24,7 +24,7 @@ from fleetx.spec.recurrent import RecurrentSpec
 
 
 class ModelDecoder:
-    """The `Decoder` of search.py. All ranks that divide the model must make the same calls."""
+    """The `Decoder` of batching.py. All ranks that divide the model must make the same calls."""
 
     def __init__(
         self, model: Transformer, tokens: int, precision: PrecisionPolicy, cached_tokens: int

@@ -7,10 +7,10 @@ from typing import TypeVar
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.config.schema import GenerationConfig
 from fleetx.data.tokenizers.chat_template import ChatTemplate
+from fleetx.inference.batching import Decoder
 from fleetx.inference.completions import Completer, EncodedPrompt
 from fleetx.inference.decoder import ModelDecoder
 from fleetx.inference.loading import decoding_view
-from fleetx.inference.search import Decoder
 from fleetx.models.setup import ModelSetup
 from fleetx.models.transformer import Transformer
 

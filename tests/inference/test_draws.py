@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import fleetx
 from fleetx import ops
 from fleetx.common.hashing import column_bits, mix
-from fleetx.inference import fast_draws, search
+from fleetx.inference import fast_draws
 from fleetx.inference.draws import Draw, candidates, gumbel
 from fleetx.inference.draws import reference_draws as plain_draws
 from fleetx.ops.runtime import native
@@ -185,7 +185,7 @@ def test_samples_share_a_row_while_they_agree_and_no_bit_changes(monkeypatch):
     monkeypatch.setattr(engine.decoder, "advance", lambda *a: rows.append(len(a[0])) or advance(*a))
     found = list(engine.generate(["To be", "or", "not"]))
     assert rows[0] <= 4 and rows[1] <= 8
-    monkeypatch.setattr(search, "_LEAST_TWINS", 99)
+    monkeypatch.setattr("fleetx.inference.batching._LEAST_TWINS", 99)
     assert list(engine.generate(["To be", "or", "not"])) == found
 
 

@@ -2,6 +2,8 @@
 
 import json
 from collections import Counter
+from functools import partial
+from itertools import islice
 
 import jsonschema
 import numpy as np
@@ -18,13 +20,14 @@ from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.library import LibraryTokenizer
 from fleetx.data.tokenizers.loading import load_tokenizer
 from fleetx.inference import search
+from fleetx.inference.batching import Batcher
 from fleetx.inference.completions import Completer, EncodedPrompt
 from fleetx.inference.draws import Draw, reference_draws, within_min_p
 from fleetx.inference.grammar import Grammar, literal
-from fleetx.inference.search import Batcher
 from tests import tokenizer_kinds
 from tests.chats import CHATML, assistant, user
 from tests.helpers import trained_config
+from tests.inference.test_server_failures import served
 from tests.peers import END, random_model, their_logits
 
 SCHEMA = {
@@ -292,3 +295,15 @@ def test_chats_fill_the_context_together_and_a_pause_changes_no_bit(kind, monkey
     # What memory cannot hold even alone ends there, however busy the batch is.
     cut, _ = with_room(20)
     assert cut == with_room(20, size=1)[0] and cut[0][0][0] == alone[0][0][0][:18]
+
+
+def test_chats_without_a_limit_are_served_together_in_a_context_that_exceeds_memory(monkeypatch):
+    random_model(max_position_embeddings=1 << 18)
+    model = load(logit_bias={END: -100})
+    monkeypatch.setattr(model.engine, "spare_bytes", lambda: 30e6)  # for 50,000 tokens
+    with served(model) as client:
+        ask = partial(client.chat.completions.create, model="m", messages=[user("a")], stream=True)
+        with ask() as first, ask() as second:
+            for chunks in zip(islice(first, 1100), islice(second, 1100), strict=True):
+                assert [x.choices[0].finish_reason for x in chunks] == [None, None]
+            assert client.plain.get("/health").json()["requests"] == 2

@@ -12,10 +12,11 @@ import numpy as np
 
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, first_line
+from fleetx.inference.batching import Batcher
 from fleetx.inference.draws import Drawn, Logits
 from fleetx.inference.engine import InferenceEngine
 from fleetx.inference.scoring import TokenScore
-from fleetx.inference.search import NOT_FINITE, Batcher, FinishReason, Hypothesis, Search
+from fleetx.inference.search import NOT_FINITE, FinishReason, Hypothesis, Search
 
 _IDLE_SECONDS = 0.2  # between looks at the signal to stop
 _CACHE_SHARE = 1 / 3  # of the spare memory, since a cache has slack and is copied when it grows
