@@ -25,7 +25,8 @@ console = Console(
     stderr=True, force_terminal=_IS_TERMINAL, highlight=False, markup=False, emoji=False
 )
 log = logging.getLogger("fleetx")
-ON_A_TERMINAL = "on_a_terminal"  # in a log call's `extra`, a shorter text for it
+# In the `extra` of a report of progress, its text for a terminal. A notebook leaves it out.
+ON_A_TERMINAL = "on_a_terminal"
 _CONTROL = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")  # all but the tab and the line feed
 _WIDTH = 1 << 20  # so that no path or command is wrapped or cut
 _BRIEF_SECONDS = 1  # in a notebook, shorter work gets no bar

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from fleetx.common.console import log, progress_bar
+from fleetx.common.console import ON_A_TERMINAL, log, progress_bar
 from fleetx.common.errors import InputError, counted
 from fleetx.common.heartbeat import heartbeat
 from fleetx.config import Config
@@ -119,7 +119,8 @@ def score_all(
             results += zip(batch, engine.score([passages[number] for number in batch]), strict=True)
             on_progress(done / len(batches))
             if log_every > 0 and (done % log_every == 0 or done == len(batches)):
-                log.info(f"[eval] batch {done}/{len(batches)}, {time.monotonic() - started:.0f} s")
+                line = f"[eval] batch {done}/{len(batches)}, {time.monotonic() - started:.0f} s"
+                log.info(line, extra={ON_A_TERMINAL: line})
     gathered = sorted(layout.gather_lists("the end of the scoring", results))
     return [(score, is_likeliest) for _, (score, is_likeliest) in gathered]
 

@@ -21,6 +21,7 @@ from fleetx.data.readers.arrow import batch_records
 from fleetx.data.readers.fields import distinct
 
 _KINDS = "a list of dicts, a datasets.Dataset, a pandas or Arrow table, or a path"
+_FIELD_OF: dict[type, str] = {str: "text", list: "messages"}  # a row that lacks its dict
 _ROWS_AT_ONCE = 256
 
 
@@ -91,7 +92,7 @@ class Rows:
 
     def _line(self, row: Any, number: int) -> str:
         if not isinstance(row, Mapping):
-            field = {str: "text", list: "messages"}.get(type(row))
+            field = _FIELD_OF.get(type(row))
             hint = f'; pass [{{"{field}": x}} for x in {self.name}]' if field else ""
             raise InputError(
                 f"{self.place(number)} is of the type {type(row).__name__}, but should be a "
