@@ -252,7 +252,7 @@ class GenerationConfig(Section):
         None, "Completions are JSON that follows this schema: a mapping, or a JSON file."
     )
     min_dec_len: Natural = key(0, "The fewest new tokens.")
-    max_dec_len: Count = key(20, "The most new tokens. If unset, 20, or 1024 for chats.")
+    max_dec_len: Count = key(20, "The most new tokens. If unset, 20, or 1024 for chats and JSON.")
     stop: Listed[Annotated[str, Field(min_length=1)]] = key(
         [], "A completion ends before any of these texts."
     )

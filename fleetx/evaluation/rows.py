@@ -33,7 +33,10 @@ from fleetx.distributed.control.plane import ControlPlane
 from fleetx.models.base_model import open_named
 
 _OBJECTIVE_OF = {rows: name for name, rows in reversed(OBJECTIVES.items())}
-_OF_ANSWERS = "max_dec_len", "min_dec_len", "stop", "repetition_penalty"
+_OF_ANSWERS = (
+    *("max_dec_len", "min_dec_len", "stop", "json_schema", "logit_bias"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 
 
 def with_data(config: Config, data: str) -> Config:

@@ -14,12 +14,13 @@ from fleetx.common.errors import InputError, counted
 from fleetx.common.hashing import key_of
 from fleetx.config.data_section import DatasetConfig
 from fleetx.config.schema import GenerationConfig
-from fleetx.data.readers.chats import Chat, Row, listed_chat
+from fleetx.data.readers.chats import END_THINK, Chat, Row, listed_chat
 from fleetx.data.readers.fields import whole_characters
 from fleetx.data.readers.prompts import split_answer
 from fleetx.data.tokenizers.base import Ids
 from fleetx.data.tokenizers.chat_template import MARK, ChatTemplate, left_out
 from fleetx.inference.batching import Batcher, Decoder
+from fleetx.inference.chat.conventions import Conventions
 from fleetx.inference.grammar import Grammar
 from fleetx.inference.search import BeamSearch, FinishReason, Hypothesis, Sampling, Search
 from fleetx.inference.transcript import Transcript
@@ -77,6 +78,7 @@ class EncodedPrompt(NamedTuple):
         where: str,
         positions: int = sys.maxsize,
         continues: bool = False,
+        skips_reasoning: bool = False,
     ) -> "EncodedPrompt":
         """Raises TooLongError unless the positions hold it and a new token."""
         tokenizer = template.tokenizer
@@ -86,6 +88,7 @@ class EncodedPrompt(NamedTuple):
         else:
             chat = prompt if isinstance(prompt, Chat) else as_chat(prompt, where)
             text = left_open(chat, template) if continues else template.render_whole(chat, True)
+            text += past_reasoning(text, chat, template) if skips_reasoning else ""
             lead = "" if continues else template.lead
             ids = encode_within(positions, text, template.encode, where)
         is_chat, listed = not isinstance(prompt, str), ids.tolist() or [tokenizer.start_of_text]
@@ -115,6 +118,18 @@ def left_open(chat: Chat, template: ChatTemplate) -> str:
     if not mark:
         raise left_out(chat, "the final message")
     return text
+
+
+def past_reasoning(prompt: str, chat: Chat, template: ChatTemplate) -> str:
+    """What must follow the generation prompt, so that the answer itself comes next."""
+    own = Conventions(template)
+    if own.may_reason and any(map(chat.variables.get, ("enable_thinking", "thinking"))):
+        raise InputError(
+            f"{chat.where} asks for reasoning, but with a json_schema the whole text is JSON; use "
+            "respond or the server, which let a model reason first"
+        )
+    closing = f"\n{own.end_think}\n\n" if own.end_think == END_THINK else own.end_think
+    return (closing if own.stage_after(prompt) == "reasoning" else "") + own.answer_opening
 
 
 def encode_within(
@@ -199,10 +214,11 @@ class Completer:
         A chat's final answer is cut off, unless the model `continues` it.
         """
         encoded, dataset = [], dataset or DatasetConfig()
+        is_json = bool(config.json_schema)
         for number, given in enumerate(prompts, 1):
             where = f"prompt {number}"
             prompt, reference = (given, None) if continues else split_answer(given, where, dataset)
-            found = EncodedPrompt.of(prompt, template, where, positions, continues)
+            found = EncodedPrompt.of(prompt, template, where, positions, continues, is_json)
             encoded.append(found._replace(reference=reference))
         return cls(encoded, sampling_keys(encoded, seed), template, positions, config)
 
@@ -245,7 +261,7 @@ class Completer:
                 reason = result.finish_reason
                 assert reason
                 cut += reason == "length" and search.limit < prompt.wanted_tokens(self._config)
-                incomplete += reason == "length" and bool(search.grammar)
+                incomplete += reason == "length" and bool(self._config.json_schema)
                 score = search.score(result)
                 completion = Completion(
                     prompt.text, result.text, result.tokens, score, reason, prompt.reference

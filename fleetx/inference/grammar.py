@@ -71,13 +71,13 @@ class Guide:
         """Sets what may not come next to minus infinity."""
         at_ends = values[ends]
         values += _BIASES.take(self._mask, 0).ravel()[: len(values)]
-        values[ends] = at_ends if self._may_end else -np.inf
+        values[ends] = at_ends if self.may_end else -np.inf
 
     def _find_mask(self) -> None:
         self._mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
             raise InputError(f"{self._name} cannot be enforced: {_cause(self._matcher)}")
-        self._may_end = self._matcher.is_accepting()
+        self.may_end = self._matcher.is_accepting()
 
 
 def literal(text: str, tokenizer: Tokenizer) -> str:

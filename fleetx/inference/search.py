@@ -106,8 +106,9 @@ class Search(ABC):
         tokens, total = [*hypothesis.tokens, token], hypothesis.log_probability + log_probability
         transcript = hypothesis.transcript.extended(token, is_last := len(tokens) >= self.limit)
         reason: FinishReason | None = "length" if is_last else None
-        if transcript.is_stopped:  # a stop text cuts off what a grammar would have completed
-            reason = "length" if self.grammar and token not in transcript.ends else "stop"
+        if transcript.is_stopped:  # a stop text may cut off what a grammar would have completed
+            is_open = self.config.json_schema or (hypothesis.guide and not hypothesis.guide.may_end)
+            reason = "length" if is_open and token not in transcript.ends else "stop"
         place, guide = (hypothesis.row, hypothesis.number), None if reason else hypothesis.guide
         return Hypothesis(tokens, transcript, total, *place, reason, guide=guide)
 

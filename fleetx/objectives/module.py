@@ -83,6 +83,9 @@ class TransformerModule(Module):
         self._prompts: dict[Split, PromptSamples] = {}  # whose answers an evaluation scores
         if self.trains:
             self._settle_selection_bias_rate()
+        generation = self.config.generation
+        if generation.json_schema or generation.logit_bias:  # or a validation would fail on it
+            Completer([], [], self.template, setup.spec.context_length, generation)
 
     @property
     def tokenizer(self) -> Tokenizer:

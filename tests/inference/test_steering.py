@@ -26,7 +26,7 @@ from fleetx.inference.draws import Draw, reference_draws, within_min_p
 from fleetx.inference.grammar import Grammar, literal
 from tests import tokenizer_kinds
 from tests.chats import CHATML, assistant, user
-from tests.helpers import trained_config
+from tests.helpers import train, trained_config
 from tests.inference.test_server_failures import served
 from tests.peers import END, random_model, their_logits
 
@@ -171,6 +171,30 @@ def test_a_grammar_names_special_tokens_and_any_end_token_follows_it():
     assert {x.text[:-1] for x in found} == {"the<call> cat"}
     assert all(special["<call>"] in x.token_ids for x in found)
     assert {x.token_ids[-1] for x in found} == {special["<|im_end|>"], special["<|endoftext|>"]}
+
+
+def test_a_stop_text_ends_an_answer_that_its_grammar_allows_to_end():
+    tokenizer = load_tokenizer("bytes")
+    for rest, reason in (("/[ab]*/", "stop"), ('/[ab]*/ "."', "length")):
+        grammar = Grammar(f"start: {rest}", tokenizer)
+        keys = {"stop": ["a"], "logit_bias": {END: -100, ord("."): -100}}
+        assert {x.finish_reason for x in noisy_answers(tokenizer, "", grammar, **keys)} == {reason}
+
+
+def test_json_is_not_written_into_the_reasoning_that_a_template_opens():
+    template = "{{ messages[0].content }}{% if add_generation_prompt %}<think>\n{% endif %}"
+    settings = {"chat_template": template}
+    tokenizer_kinds.model_with(tokenizer_kinds.byte_level(), settings=settings)
+    model = fleetx.load_model("hf", json_schema={"const": 1})
+    found = model.chat([user("a")])
+    assert (found.prompt, found.text) == ("a<think>\n\n</think>\n\n", "1")
+    with pytest.raises(InputError, match="asks for reasoning"):
+        model.chat([user("a")], chat_template_kwargs={"enable_thinking": True})
+
+
+def test_a_run_refuses_a_bad_schema_before_its_first_step():
+    with pytest.raises(InputError, match="uniqueItems"):
+        train("Generation.json_schema={type: array, uniqueItems: true}")
 
 
 def searches_of(model, *requests, **completer_keys):
