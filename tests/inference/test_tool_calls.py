@@ -221,6 +221,8 @@ BOUNDED = {
         "d": {"type": "array", "items": {"$ref": "#/$defs/day"}, "maxItems": 2},
         "e": {"anyOf": [{"$ref": "#/$defs/day"}, {"type": "string", "maxLength": 1}]},
         "f": {"type": ["string", "null"], "maxLength": 2},
+        "g": {"type": "string", "enum": ["a", "too long", None], "maxLength": 2},
+        "h": {"type": "boolean"},
     },
     "required": ["b", "e"],
     "$defs": {"day": {"type": "integer", "minimum": 5, "maximum": 31}},
@@ -303,6 +305,16 @@ def test_other_spellings_that_models_use(name, text, expected):
     for cuts in ((), range(len(text))):
         answer = parsed(conventions(name).parser("start", SCHEMAS), text, cuts)
         assert answer == (expected or Answer(calls=[OBAN]))
+
+
+def test_a_tool_that_is_not_strict_is_limited_to_one_call_whatever_its_schema():
+    own, tools = conventions("qwen3_6"), {"tide": TIDE | {"not": {"required": ["days"]}}}
+    with pytest.raises(InputError, match="the tool tide: not beside properties cannot be"):
+        answer_grammar(own, "reasoning", Demands(None, tools))
+    demands = Demands(None, tools, loose=["tide"], may_call_several=False)
+    grammar = answer_grammar(own, "reasoning", demands)
+    assert accepts(grammar, own, taught(own, message_with([OBAN]))[1])
+    assert not accepts(grammar, own, taught(own, message_with([OBAN, OBAN]))[1])
 
 
 def test_the_tags_around_ernies_answer_are_no_part_of_it():

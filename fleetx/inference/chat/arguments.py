@@ -11,7 +11,7 @@ from fleetx.inference.chat.literals import Cursor, as_json, value_of
 Schema = Mapping[str, Any]
 
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
-_OF_PLAIN_TEXT = ANNOTATIONS | {"type", "enum", "const", "minLength", "maxLength"}
+_OF_PLAIN_TEXT = {"enum"}, {"const"}, {"minLength", "maxLength"}  # one of these, beside the type
 TYPES = {str: "string", bool: "boolean", int: "number", float: "number", type(None): "null"}
 TYPES |= {list: "array", dict: "object"}
 _MOST_BRANCHES = 256  # of a schema, whose references may form a circle
@@ -63,8 +63,10 @@ def properties_of(schema: Schema) -> Schema:
 def plain_text(schema: Any, root: Schema) -> Schema | None:
     """The schema of a value that needs no quotes, since it can only be a text, or else null."""
     own = [branch for branch in branches(schema, root) if _types(branch) != {"null"}]
-    is_plain = len(own) == 1 and _types(own[0]) - {"null"} == {"string"}
-    return own[0] if is_plain and own[0].keys() <= _OF_PLAIN_TEXT else None
+    if len(own) != 1 or _types(own[0]) - {"null"} != {"string"}:
+        return None
+    keywords = own[0].keys() - ANNOTATIONS - {"type"}
+    return own[0] if any(keywords <= allowed for allowed in _OF_PLAIN_TEXT) else None
 
 
 def types_of(schema: Any, root: Schema) -> set[str]:
@@ -96,11 +98,11 @@ def _referred(reference: str, root: Any) -> Any:
 
 
 def _types(schema: Schema) -> set[str]:
-    if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
-        return {TYPES[type(value)] for value in values}
     given = schema.get("type", [*TYPES.values()])
     names = given if isinstance(given, list) else [given]
-    return {"number" if name == "integer" else str(name) for name in names}
+    types = {"number" if name == "integer" else str(name) for name in names}
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return types & {TYPES.get(type(x)) for x in values} if isinstance(values, list) else types
 
 
 def _typed(text: str, schema: Any, root: Schema) -> Any:

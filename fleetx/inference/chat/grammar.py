@@ -158,7 +158,8 @@ class _Writer:
             return f"({' | '.join(choices)}) {self._literal(after)}"
         if "const" in text or "enum" in text:
             listed = [text["const"]] if "const" in text else text["enum"]
-            choices = [self._literal(f"{quote}{x}{quote}{after}") for x in listed if x is not None]
+            texts = (f"{quote}{x}{quote}{after}" for x in listed if isinstance(x, str))
+            choices = [*map(self._literal, texts)]
         else:
             end = self._until(quote + after, [], text.get("minLength", 0), text.get("maxLength"))
             choices = [f"{self._literal(quote)} {end}"]
