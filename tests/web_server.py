@@ -37,7 +37,8 @@ class Handler(BaseHTTPRequestHandler):
         if (path := Path("site" + name)).is_file():
             content = path.read_bytes()
             tag = {"ETag": f'"{hashlib.sha1(content).hexdigest()}"'} if self.server.has_tags else {}
-            return self.send_file(name[1:], content, tag)
+            kind = {"Content-Type": "text/html"} if "page" in name else {}
+            return self.send_file(name[1:], content, tag | kind)
         if not path.is_dir():
             return self.answer(404)
         if not name.endswith("/"):

@@ -3,14 +3,15 @@
 import glob
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from fleetx.common.errors import InputError, UnreachableError, first_line
 from fleetx.common.heartbeat import heartbeat
 
+Answer = TypeVar("Answer")
 Kind = Literal["model", "dataset"]
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -38,6 +39,13 @@ def refresh() -> None:
     _revisions.clear()
     _snapshots.clear()
     answers.clear()
+
+
+def once(question: str, ask: Callable[[], Answer]) -> Answer:
+    """The first answer holds for the rest of the command."""
+    if question not in answers:
+        answers[question] = ask()
+    return answers[question]
 
 
 def use_revision(location: str, revision: str | None) -> None:
@@ -128,15 +136,20 @@ def data_commit(repository: str, revision: str | None) -> str:
     return str(about.sha)
 
 
-def data_sizes(repository: str, commit: str) -> dict[str, int]:
-    """Of all its files, by name."""
-    from huggingface_hub import HfApi
+def data_files(repository: str, commit: str) -> list[tuple[str, int, str]]:
+    """Each one's name, size and hash."""
+    from huggingface_hub.hf_api import HfApi, RepoFile
 
     with _asking(repository, commit, "dataset"):
         tree = HfApi().list_repo_tree(
             repository, None, recursive=True, revision=commit, repo_type="dataset"
         )
-        return {item.path: item.size for item in tree if hasattr(item, "size")}
+        files = []
+        for item in tree:  # it asks for a page at a time
+            heartbeat.beat()
+            if isinstance(item, RepoFile):
+                files.append((item.path, item.size, item.blob_id))
+    return files
 
 
 def cached_data_file(repository: str, commit: str, name: str) -> Path | None:

@@ -6,6 +6,7 @@ from pathlib import Path, PosixPath
 
 from fleetx.common.errors import InputError
 
+WEB = "http://", "https://"
 _URL = re.compile(r"([a-z][\w+]*::)*[a-z][\w+.-]+://", re.IGNORECASE)
 # Outside HTTP, a name without a password is no secret, as in abfs://container@account.
 _LOGIN = re.compile(
@@ -13,7 +14,12 @@ _LOGIN = re.compile(
     r"|(?<=://)(?:hidden[-\d]*|[^/:\s]*:(?:[^/\s]*|(?!\d*[/?])[^@\s]*)))(?P<place>@[^/?\s]*)",
     re.IGNORECASE,
 )
-_QUERY = re.compile(r"(?P<place>https?://[^?#\n]*[?#])(?P<secret>\S+)", re.IGNORECASE)
+# Outside HTTP, a question mark without a key behind it is a wildcard.
+_QUERY = re.compile(
+    r"(?P<place>https?://[^?#\n]*[?#]|(?<=\w)://[^?\n]*\?(?=[\w-]+=|hidden))(?P<secret>\S+)",
+    re.IGNORECASE,
+)
+_PUNCTUATION = "\"',:]}"  # of the text around a URL
 _STAND_IN = re.compile(r"hidden(?:-([1-9]\d*))?")
 
 _secrets: dict[str, list[str]] = {}  # by the place that each is for, so none goes to another
@@ -49,11 +55,11 @@ def hidden(location: str) -> str:
 
 def without_secrets(text: str) -> str:
     """For a message that may quote a URL."""
-    for pattern in _LOGIN, _QUERY:
-        text = _replaced(
-            pattern, text, lambda _, secret: "hidden" + secret[len(secret.rstrip("\"',:]}")) :]
-        )
-    return text
+
+    def hide(_: str, secret: str) -> str:
+        return "hidden" + secret[len(secret.rstrip(_PUNCTUATION)) :]
+
+    return _replaced(_QUERY, _replaced(_LOGIN, text, hide), hide)
 
 
 def revealed(url: str) -> str:
@@ -67,7 +73,7 @@ def revealed(url: str) -> str:
 
 def with_ending(location: str, old: str, new: str) -> str | None:
     """Of a path, or of a URL's before its query. None unless that ends with `old`."""
-    border = "[?#]" if _QUERY.match(location) else "::" if is_url(location) else "$"
+    border = "[?#]" if location.lower().startswith(WEB) else "::" if is_url(location) else "$"
     whole = revealed(location) if is_url(location) else location
     path = re.split(border, whole, maxsplit=1)[0]
     return hidden(path.removesuffix(old) + new + whole[len(path) :]) if path.endswith(old) else None

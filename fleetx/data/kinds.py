@@ -8,7 +8,7 @@ from fleetx.config.data_section import DatasetConfig, RowKind
 from fleetx.config.inputs import with_kind_of_rows
 from fleetx.config.objective_sections import DISTILLED
 from fleetx.config.objectives import FINETUNE, rows_follow_data
-from fleetx.data.pretraining.corpus import find_corpus, is_text
+from fleetx.data.pretraining.corpus import choose_corpus, is_text
 from fleetx.data.readers import chats
 from fleetx.data.readers.delimited import Columns
 from fleetx.data.readers.finding import rereadable
@@ -24,7 +24,8 @@ def with_rows_of_data(config: Config, may_be_absent: bool = False) -> Config:
     dataset, kinds = config.data.train.dataset, list[RowKind]()
     try:
         if dataset.input_dir:
-            found = find_corpus(dataset.input_dir[0].path, dataset, config.data.files_of("train"))
+            path, split = dataset.input_dir[0].path, config.data.files_of("train")
+            found = choose_corpus(path, dataset, split)
             file = telling_file(found.files)
             kinds = kinds_of_first_row(file, dataset, True) if is_text(found) else ["text"]
     except InputError:

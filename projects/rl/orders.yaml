@@ -21,7 +21,7 @@ Model:
 Data:
   Train:
     dataset:
-      input_dir: output/orders-data
+      input_dir: ./output/orders-data
 
 Generation:
   max_dec_len: 12

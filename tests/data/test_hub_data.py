@@ -20,8 +20,20 @@ from fleetx.data.pretraining.documents import read_documents
 from fleetx.data.readers import stores
 from fleetx.data.readers.finding import choose_files, find_files
 from fleetx.data.readers.formats import DOCUMENT_SUFFIXES
-from tests.helpers import assert_same_bits, column, contents, tensors, train
+from tests.helpers import (
+    SMALL,
+    TEXT,
+    assert_same_bits,
+    column,
+    command,
+    contents,
+    environment,
+    tensors,
+    train,
+)
 from tests.mock_hub import serving_hub
+from tests.parallel.processes import start_ranks
+from tests.web_server import serving_site
 
 NAME, INPUT = "org/open", "Data.Train.dataset.input_dir"
 
@@ -171,6 +183,16 @@ def test_preprocess_streams_through_breaks(server, monkeypatch, capsys):
     assert "gated data set" in capsys.readouterr().err
 
 
+def test_preprocess_goes_on_although_the_card_has_changed(server, logged):
+    publish(server, "a.jsonl b.jsonl", rows=20_000)
+    arguments = ["preprocess", NAME, "--tokenizer=bytes", "--output=p"]
+    Path("repo/b.jsonl").write_text('{"text": "b"}\n' * 100_000 + "{")
+    server.publish("repo")
+    assert main(arguments) == 2
+    publish(server, "a.jsonl b.jsonl", [{"data_files": "*.jsonl"}], rows=20_000)
+    assert main(arguments) == 0 and "continuing after 1 of 2 files" in logged.text
+
+
 def test_the_start_of_a_file_needs_no_more_of_it(server):
     publish(server, "a.jsonl", rows=200_000)
     (file,) = choose_files(NAME, DOCUMENT_SUFFIXES).files
@@ -202,6 +224,22 @@ def test_a_run_stays_with_its_commit_and_resumes_offline(server, monkeypatch):
         f"{INPUT}={NAME}", *keys, "Engine.max_steps=7", "Engine.save_load.new_data=true"
     )
     assert server.branches["main"] in (outcome.checkpoint / "data.json").read_text()
+
+
+@pytest.mark.layouts
+def test_two_ranks_share_one_commit_and_one_download(server, monkeypatch):
+    commit = publish(server, "a.parquet", rows=100)
+    with serving_site() as site:
+        Path("site/b.txt").write_text(TEXT)
+        train(f"{INPUT}=[repo, site/b.txt]", out="local")
+        for name, value in (environment() | server.variables).items():
+            monkeypatch.setenv(name, value)
+        keys = f"{INPUT}=[{NAME}, '{site.url}/b.txt']", "Distributed.dp_degree=2"
+        ranks = start_ranks(2, command("train", "-c", SMALL, "--output=out", "-o", *keys))
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    assert column("loss") == pytest.approx(column("loss", "local"), rel=1e-5)
+    assert site.sent == {"b.txt": len(TEXT)}
+    assert server.sent["a.parquet"] == len(server.commits[commit]["a.parquet"])
 
 
 def test_chats_validate_on_the_cards_split_and_eval_scores_it(server):

@@ -6,6 +6,7 @@ import json
 import logging
 import lzma
 import random
+import shutil
 import sys
 from pathlib import Path
 
@@ -194,6 +195,13 @@ def test_a_stream_seeks_as_a_file_does(in_memory, spans):
             assert stream.read(length) == LINES[start : start + length]
 
 
+def test_other_file_systems_and_readers_take_urls():
+    write("a.jsonl")
+    shutil.make_archive("all", "zip", "site")
+    for url in f"file://{Path.cwd()}/site", f"zip://*.jsonl::file://{Path.cwd()}/all.zip":
+        assert [cells[0] for _, cells in fleetx.read_rows(url, ["text"])] == TEXTS
+
+
 def test_what_cannot_be_read_says_why(site, monkeypatch):
     write("a.txt")
     write("page.jsonl", b"\n<!DOCTYPE html><html>")
@@ -206,6 +214,8 @@ def test_what_cannot_be_read_says_why(site, monkeypatch):
     ]:
         with pytest.raises(InputError, match=cause):
             find_files(url, DOCUMENT_SUFFIXES)
+    write("page.txt")  # only its type says that it is one
+    assert find_files(f"{site.url}/page.txt", DOCUMENT_SUFFIXES).files[0].read_bytes() == LINES
     site.has_lengths = site.has_ranges = False
     with pytest.raises(InputError, match="does not tell where the file ends"):
         find_files(f"{site.url}/a.txt", DOCUMENT_SUFFIXES)
@@ -271,7 +281,14 @@ _WORDS = st.text("abc019-_%=&.", min_size=1)
 
 
 @given(
-    st.sampled_from(["https://{}:{}@host/a", "http://{}@h:80/a@b?{}", "s3://{}:x/{}@b/k"]),
+    st.sampled_from(
+        [
+            "https://{}:{}@host/a",
+            "http://{}@h:80/a@b?{}",
+            "s3://{}:x/{}@b/k",
+            "az://b/k?sv={}&sig={}",
+        ]
+    ),
     _WORDS,
     _WORDS,
 )

@@ -7,7 +7,8 @@ from pathlib import Path
 from fleetx.common.errors import InputError, either
 from fleetx.config.data_section import DataConfig, DatasetConfig, Split
 from fleetx.config.objective_sections import MetricName
-from fleetx.data.readers.finding import Found
+from fleetx.data.readers.downloads import local_copies
+from fleetx.data.readers.finding import Found, listing_of
 from fleetx.data.readers.formats import plain_name
 
 _ENTAILMENT = ("entailment", "not_entailment")
@@ -65,16 +66,14 @@ def find_sources(data: DataConfig, split: Split) -> list[Found]:
     if is_named and isinstance(dataset.split, str):
         name = dataset.split
     files = (_find_file(root, name, is_named) for root in dataset.paths)
-    return [Found(str(file), [file]) for file in files if file]
+    return [Found(str(file), local_copies([file])) for file in files if file]
 
 
 def _find_file(root: Path, name: str, needed: bool) -> Path | None:
     """`root` may also be the file itself."""
-    if not root.exists():
-        raise InputError(f"{root} does not exist")
-    if not root.is_dir():
-        return root if needed else None
-    files = {plain_name(path): path for path in sorted(root.iterdir())}
+    if (listing := listing_of(root)).kind == "file":
+        return listing.files[0] if needed else None
+    files = {plain_name(path): path for path in listing.files if path.parent == listing.root}
     found = files.get(name.lower().removesuffix(".tsv") + ".tsv")
     if found is None and needed:
         others = [file.removesuffix(".tsv") for file in files if file.endswith(".tsv")]

@@ -45,8 +45,11 @@ class Subset(_Keys):
 
     def splits(self, files: list[Path], root: Path) -> dict[str, list[Path]]:
         """Each split's files, in the order of its patterns."""
+        by_path = {file: file for file in files}
 
         def matches(pattern: str) -> list[Path]:
+            if file := by_path.get(root / pattern):  # a card may list thousands by name
+                return [file]
             return matching(files, root, posixpath.normpath(pattern), with_folders=False)
 
         return {

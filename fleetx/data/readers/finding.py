@@ -20,7 +20,7 @@ from fleetx.common.urls import UrlPath, hidden, is_url, path_of
 from fleetx.config.data_section import Split, SplitName
 from fleetx.data.readers.cards import files_of_split, subset_names
 from fleetx.data.readers.downloads import local_copies
-from fleetx.data.readers.formats import FORMATS, GUESSED, Reading, content_suffix
+from fleetx.data.readers.formats import FORMATS, GUESSED, Format, Reading, content_suffix
 from fleetx.data.readers.hub_data import HubName, hub_listing
 from fleetx.data.readers.listings import Listing, local_listing, url_listing
 from fleetx.data.readers.split_names import names_of_shards, split_in, splits_of
@@ -31,6 +31,7 @@ _CARD = re.compile(
     r"|(?i:licen[cs]e|copying|notice|citation|dataset_?card)([.*].*)?"
 )
 _TOKEN_FILES = (".bin", ".idx", ".npy", ".npz")
+_BY_PREFERENCE: tuple[Format, ...] = "arrow", "json", "delimited", "text"
 _OPTION = "dataset.include or --include"
 
 
@@ -90,7 +91,8 @@ def listing_of(location: str | os.PathLike[str]) -> Listing:
     name = hidden(os.fspath(location))
     if hub_name := HubName.of(name):
         return hub_listing(hub_name)
-    return url_listing(name) if is_url(name) else local_listing(name)
+    is_remote = is_url(name) and not name.startswith("file://")
+    return url_listing(name) if is_remote else local_listing(name)
 
 
 def choose_files(
@@ -183,7 +185,7 @@ def _keep_commonest_format(found: Found, included: set[Path]) -> None:
     """As `datasets` does. A repository often has its rows in two formats, or notes beside them."""
     kinds = {x: FORMATS.get(content_suffix(x)) for x in found.files if x not in included}
     counts = Counter(kinds.values())
-    main = max(("arrow", "json", "delimited", "text"), key=counts.__getitem__)
+    main = max(_BY_PREFERENCE, key=lambda kind: counts[kind])
     others = [file for file, kind in kinds.items() if kind not in (main, None)]
     cause = f"most have another format; {_OPTION} {_patterns(others)} takes them too"
     found.leave_out(others, cause)
@@ -263,7 +265,7 @@ def _split_names(files: Sequence[Path], listing: Listing) -> list[str]:
 
 def rereadable(path: Path) -> Path:
     """The file itself, or a copy of a pipe, which a run has to read more than once."""
-    if path.is_file():
+    if path.is_file() or isinstance(path, UrlPath):
         return path
     status = path.stat()
     return Path(_copy_of_pipe(path, status.st_dev, status.st_ino).name, path.name)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -69,18 +70,20 @@ def use_commits(commits: Mapping[str, str]) -> None:
 
 
 def hub_listing(name: HubName) -> Listing:
-    store = HubStore(name.repository, commit := name.commit())
-    question = f"the files of {store.url}"
-    sizes = remembered(question, lambda: hub.data_sizes(name.repository, commit), is_final=True)
-    files = [RemoteFile.of(store, store.entry_of(*item)) for item in sizes.items()]
+    store = HubStore(name.repository, name.commit())
+    return hub.once(f"{name.text} at {store.commit}", lambda: _listing(name, store))
+
+
+def _listing(name: HubName, store: HubStore) -> Listing:
+    ask = partial(hub.data_files, store.repository, store.commit)
+    entries = remembered(f"the entries of {store.url}", ask, is_final=True)
+    files = [RemoteFile.of(store, store.entry_of(*entry)) for entry in entries]
     top = store.path_of(store.key)
     if name.path:
-        parts = name.path.split("/")
-        plain = (
-            parts if name.path in sizes else [*takewhile(lambda x: not glob.has_magic(x), parts)]
-        )
+        parts, is_file = name.path.split("/"), top / name.path in files
+        plain = parts if is_file else [*takewhile(lambda x: not glob.has_magic(x), parts)]
         root, pattern = top.joinpath(*plain), "/".join(parts[len(plain) :])
-        return remote_listing(name.text, root, pattern, files, name.path in sizes)
+        return remote_listing(name.text, root, pattern, files, is_file)
     whole = remote_listing(name.text, top, "", files, is_file=False)
     rows = [file for file in whole.files if file.name not in _NO_ROWS]
     return _subset(name, replace(whole, kind="data set", files=rows))

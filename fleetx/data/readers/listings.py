@@ -18,19 +18,21 @@ from fleetx.common import hub
 from fleetx.common.console import log
 from fleetx.common.errors import UnreachableError
 from fleetx.common.files import cache_folder, replacing
+from fleetx.common.heartbeat import heartbeat
 from fleetx.common.locks import locked
-from fleetx.common.urls import revealed, with_ending
+from fleetx.common.urls import WEB, revealed, with_ending
 from fleetx.data.readers.stores import TAGS, Entry, MissingError, RefusedError, Store
 from fleetx.data.readers.streams import RemoteFile
 from fleetx.data.readers.web import WebStore
 
+Kind = Literal["file", "folder", "pattern", "data set"]
 _TRIES = 2  # after the first. Nothing is lost yet, and the cache may have the answer.
 
 
 @dataclass
 class Listing:
     name: str
-    kind: Literal["file", "folder", "pattern", "data set"]
+    kind: Kind
     root: Path  # the folder itself, or the one in which a pattern searches
     files: list[Path]  # in order, and without the hidden ones
     find: Callable[[Path], Path | None]  # any file near these, if it exists
@@ -41,7 +43,7 @@ class Listing:
 
 
 def local_listing(name: str) -> Listing:
-    path = Path("/dev/stdin" if name == "-" else name).expanduser()
+    path = Path("/dev/stdin" if name == "-" else name.removeprefix("file://")).expanduser()
     if path.exists() and not path.is_dir():
         return Listing(name, "file", path, [path], _existing)
     root = next(x for x in (path, *path.parents) if x.exists() or not glob.has_magic(str(x)))
@@ -51,7 +53,7 @@ def local_listing(name: str) -> Listing:
         raise MissingError(f"{path} {'is a broken link' if path.is_symlink() else cause}")
     files = _in_order(file for match in matches for file in _walk(match))
     unreadable = [file for file in files if not file.is_file()]
-    kind: Any = "folder" if path.exists() else "pattern"
+    kind: Kind = "folder" if path.exists() else "pattern"
     return Listing(name, kind, root, files, _existing, matches, unreadable)
 
 
@@ -59,7 +61,7 @@ def url_listing(url: str) -> Listing:
     def ask() -> list[Any]:
         return store.retrying(url, lambda: _list(store), _TRIES)
 
-    store = WebStore(url) if url.lower().startswith(("http://", "https://")) else Store(url)
+    store = WebStore(url) if url.lower().startswith(WEB) else Store(url)
     is_file, entries = remembered(revealed(url), ask)
     files = [RemoteFile.of(store, Entry(*entry)) for entry in entries]
     folder, pattern = store.divided()
@@ -104,8 +106,10 @@ def remembered(question: str, ask: Callable[[], Any], is_final: bool = False) ->
 
     If the server cannot be reached, its last answer stands in.
     """
-    if question in hub.answers:
-        return hub.answers[question]
+    return hub.once(question, partial(_answer, question, ask, is_final))
+
+
+def _answer(question: str, ask: Callable[[], Any], is_final: bool) -> Any:
     digest = hashlib.sha256(question.encode(errors="surrogatepass")).hexdigest()[:24]
     path, answer = cache_folder("downloads/listings") / f"{digest}.json", None
     with suppress(FileNotFoundError, ValueError):
@@ -120,7 +124,7 @@ def remembered(question: str, ask: Callable[[], Any], is_final: bool = False) ->
         else:
             with locked(path.with_suffix(".lock"), "to list files"), replacing(path) as new:
                 new.write_text(json.dumps(answer))
-    return hub.answers.setdefault(question, answer)
+    return answer
 
 
 def _list(store: Store) -> list[Any]:
@@ -141,6 +145,7 @@ def _list(store: Store) -> list[Any]:
 def _entries(store: Store, folder: str, wanted: list[str]) -> Iterator[Entry]:
     """`fsspec`'s own walk passes over a folder that it fails to list."""
     for details in store.children(folder):
+        heartbeat.beat()
         name = store.path_of(details["name"]).name
         if name.startswith("."):
             continue

@@ -47,7 +47,7 @@ def read_prompts(
     dataset = (dataset or DatasetConfig()).replace(text_field=reading.text_field)
     prompts = [x for path in found.files for x in _prompts(path, reading, columns, dataset)]
     if not prompts:
-        raise InputError(f"{'standard input' if name == '-' else name} holds no prompt")
+        raise InputError(f"{'standard input' if name == '-' else found.name} holds no prompt")
     return prompts
 
 

@@ -171,8 +171,8 @@ class HubStore(Store):
     def path_of(self, key: str) -> UrlPath:
         return UrlPath(f"hf://datasets/{self.repository}{key.removeprefix(self.key)}")
 
-    def entry_of(self, name: str, size: int) -> Entry:
-        return Entry(f"{self.key}/{name}", size, self.commit)
+    def entry_of(self, name: str, size: int, blob: str) -> Entry:
+        return Entry(f"{self.key}/{name}", size, blob)
 
     def name_of(self, entry: Entry) -> str:
         return entry.key.removeprefix(f"{self.key}/")
@@ -191,7 +191,11 @@ class HubStore(Store):
         return Connection(content.read, content.close, content.seek(position), True)
 
     def failure(self, name: object, error: Exception) -> InputError:
+        from huggingface_hub.errors import OfflineModeIsEnabled
+
         refusal = hub.refusal_of(error, self.commit, "dataset")
+        if isinstance(error, OfflineModeIsEnabled):
+            refusal = "it is not in the cache, and HF_HUB_OFFLINE is set"
         return RefusedError(f"{name}: {refusal}") if refusal else super().failure(name, error)
 
 

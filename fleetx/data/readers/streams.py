@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -14,7 +13,6 @@ from fleetx.data.readers.stores import Connection, Entry, RefusedError, Store
 
 _OVERLAP = 256  # bytes that a new connection reads again, to compare them
 _FIRST_BLOCK, _SMALLEST_BLOCK = 1 << 20, 1 << 12  # bytes
-_WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
 
 
 class RemoteFile(UrlPath):
@@ -40,9 +38,9 @@ class RemoteFile(UrlPath):
     @contextmanager
     def stream(self) -> Iterator[io.BufferedReader]:
         """The block ends well only if all that it read was of this version."""
-        with io.BufferedReader(reader := _Reader(self), 1 << 16) as buffered:
-            if _WEB_PAGE.match(buffered.peek()) and self.suffix not in (".html", ".htm"):
-                raise InputError(f"{self} is a web page; name the raw file's URL")
+        reader: Any = _Reader(self)
+        with io.BufferedReader(reader, 1 << 16) as buffered:
+            buffered.peek()  # the first response tells whether it can seek
             try:
                 yield buffered
             except Exception:  # a parser may have taken the connection's fault for the file's

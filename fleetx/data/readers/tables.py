@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fleetx.common.errors import InputError
+from fleetx.common.urls import is_url
 from fleetx.data.readers.delimited import Columns
 from fleetx.data.readers.fields import OnFault, Record, find_name, refuse, whole_characters
 from fleetx.data.readers.finding import find_files
@@ -41,8 +42,9 @@ def read_rows(
     default that raises InputError.
     """
     reading = Reading(encoding=encoding, delimiter=delimiter)
-    for row in read_table(Path(path), Columns(columns, keeps_all=False), reading, on_bad_row):
-        yield row.where, [cell or "" for cell in row.cells]
+    for file in table_files(path) if is_url(os.fspath(path)) else [Path(path)]:
+        for row in read_table(file, Columns(columns, keeps_all=False), reading, on_bad_row):
+            yield row.where, [cell or "" for cell in row.cells]
 
 
 def read_table(

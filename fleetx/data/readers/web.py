@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from requests import Response, Session
 
 _SILENT_SECONDS = 60  # after which a connection counts as broken
+_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
 _LINK = re.compile(r"""<a\s[^>]*?href=["']([^"'?#]+)["']""", re.IGNORECASE)
 
 
@@ -38,8 +39,7 @@ class WebStore(Store):
     def details(self, key: str) -> Details:
         """By GET, since a URL may be signed for that method alone."""
         with self._get(key, "0-0") as response:
-            is_page = response.headers.get("Content-Type", "").startswith("text/html")
-            is_folder = is_page and urlsplit(response.url).path.endswith("/")
+            is_folder = _is_html(response) and urlsplit(response.url).path.endswith("/")
             return _details(key, response) | {"type": "directory" if is_folder else "file"}
 
     def children(self, key: str) -> list[Details]:
@@ -65,12 +65,17 @@ class WebStore(Store):
                 f"the server of {entry.key} does not tell where the file ends, so a broken "
                 "connection would cut it short unnoticed; download it yourself"
             )
+        if not position and _is_html(response) and self._is_page(entry.key):
+            response.close()
+            raise InputError(f"{entry.key} is a web page; name the raw file's URL")
         is_part = response.status_code == 206
         can_seek = is_part and entry.size is not None
         return Connection(response.raw.read1, response.close, position if is_part else 0, can_seek)
 
     def cause_of(self, error: BaseException) -> str:
-        """The innermost error. The others quote the query."""
+        """The innermost error. The others quote the query, or a part of the login."""
+        if isinstance(error, ValueError):
+            return "the URL is malformed; escape any / ? # or @ in a password"
         while isinstance(inner := error.__cause__ or error.__context__, Exception):
             error = inner
         return re.sub(r"\?\S+", "", super().cause_of(error))
@@ -80,6 +85,13 @@ class WebStore(Store):
         from requests import Session
 
         return Session()
+
+    def _is_page(self, key: str) -> bool:
+        """Such as a login form, or GitHub's view of a file. Some servers call everything HTML."""
+        if self.path_of(key).suffix in (".html", ".htm"):
+            return False
+        with self._get(key) as response:
+            return bool(_PAGE.match(next(response.iter_content(1024), b"")))
 
     def _get(self, key: str, span: str | None = None) -> "Response":
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={span}"} if span else {})
@@ -93,6 +105,10 @@ class WebStore(Store):
             response.close()
             response.raise_for_status()
         return response
+
+
+def _is_html(response: "Response") -> bool:
+    return response.headers.get("Content-Type", "").startswith("text/html")
 
 
 def _details(key: str, response: "Response") -> Details:
