@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,22 +21,24 @@ from fleetx.checkpoint.formats.pickles import read_pickled_arrays
 from fleetx.checkpoint.formats.quantized import read_encoding
 from fleetx.checkpoint.formats.unused import Unused
 from fleetx.checkpoint.manager import find_checkpoint
+from fleetx.checkpoint.reader import Checkpoint
 from fleetx.checkpoint.safetensors_file import WEIGHTS
-from fleetx.checkpoint.source import TABLES, Computed, Pretrained, TensorSource, Towers, read_blocks
+from fleetx.checkpoint.source import Computed, Pretrained, TensorSource, Towers
+from fleetx.checkpoint.tables import resized, with_piece_means
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.gguf_files import find_gguf
 from fleetx.common.hub import commit_of, find_file, lacks_file
-from fleetx.common.quantized import quantize
 from fleetx.common.text import read_json_object
-from fleetx.data.tokenizers.loading import tokenizer_beside
+from fleetx.config.model_section import ADDED_TOKENS
+from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.data.tokenizers.growing import old_pieces
+from fleetx.data.tokenizers.loading import load_tokenizer, tokenizer_beside
 from fleetx.distributed.control.agreement import agree_on_commit, agree_on_files
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.families import Json
-from fleetx.spec.transformer import SCORE, WORDS, TransformerSpec
-
-_ROWS_AT_ONCE = 4096
+from fleetx.spec.transformer import LAYER_WORDS, SCORE, WORDS, TransformerSpec
 
 
 def open_pretrained(
@@ -52,8 +54,7 @@ def open_pretrained(
     if checkpoint := find_checkpoint(path, control, with_optimizer=False):
         if (folder := checkpoint.folder.resolve()) in adapters:
             raise InputError(f"{location} is that LoRA checkpoint itself")
-        model = native.read(checkpoint, partial(_open_base, control, (*adapters, folder)))
-        return _checked(model)
+        return _checked(_read_checkpoint(checkpoint, (*adapters, folder)))
     if parts := find_gguf(location):
         from fleetx.checkpoint.formats import gguf_reader  # its library is slow to import
 
@@ -183,55 +184,20 @@ def with_vocabulary(model: Pretrained, size: int) -> Pretrained:
     """Drops the last rows of the embedding, or adds some."""
     if size == model.spec.vocab_size:
         return model
-    resized = _with_sources(model, partial(_resized, size=size))
+    changed = _with_sources(model, partial(resized, size=size))
     dtypes = model.dtypes if size < model.spec.vocab_size else ()  # a mean is of no shorter type
-    return replace(resized, spec=replace(model.spec, vocab_size=size), dtypes=dtypes)
+    return replace(changed, spec=replace(model.spec, vocab_size=size), dtypes=dtypes)
+
+
+def with_new_tokens(model: Pretrained, tokenizer: Tokenizer, new: Sequence[str]) -> Pretrained:
+    """Their rows, which it must have, become the means of their old pieces' rows."""
+    change = partial(with_piece_means, pieces=old_pieces(tokenizer, new))
+    return replace(_with_sources(model, change), dtypes=())
 
 
 def _with_sources(model: Pretrained, change: Callable[[TensorSource], TensorSource]) -> Pretrained:
     unmerged = model.unmerged and (model.unmerged[0], change(model.unmerged[1]))
     return replace(model, weights=change(model.weights), unmerged=unmerged)
-
-
-def _resized(source: TensorSource, size: int) -> TensorSource:
-    tables = {x: Shard.whole(x, source.shapes[x]) for x in TABLES if x in source.shapes}
-
-    @cache
-    def mean_row(name: str) -> np.ndarray:
-        """It gets the mean logit. A zero row's would top all of GPT-2's."""
-        table, rows = tables[name], tables[name].shape[0]
-        slices = (table.narrow(0, first, _ROWS_AT_ONCE) for first in range(0, rows, _ROWS_AT_ONCE))
-        total = np.sum([source.read(x).sum(0, np.float64) for x in slices], 0)
-        return np.asarray(total / rows, np.float32)
-
-    def read(shard: Shard) -> np.ndarray:
-        if shard.name not in tables:
-            return source.read(shard)
-        stored = tables[shard.name].overlap(shard)
-        return with_added_rows(shard, source.read(stored) if stored.size else None, np.asarray)
-
-    def blocks(shard: Shard, weight_type: str) -> np.ndarray:
-        stored = tables[shard.name].overlap(shard)
-        rows = read_blocks(source, stored, weight_type) if stored.size else None
-        return with_added_rows(shard, rows, partial(quantize, weight_type=weight_type))
-
-    def with_added_rows(
-        shard: Shard, rows: np.ndarray | None, encode: Callable[[np.ndarray], np.ndarray]
-    ) -> np.ndarray:
-        if rows is not None and len(rows) == shard.shape[0]:
-            return rows
-        mean = encode(mean_row(shard.name)[shard.slices[1]])
-        grown = np.tile(mean, (shard.shape[0], 1))
-        if rows is not None:
-            grown[: len(rows)] = rows
-        return grown
-
-    shapes = source.shapes | {name: (size, x.shape[1]) for name, x in tables.items()}
-    quantized = {
-        name: x._replace(blocks=blocks) if name in tables and x.blocks else x
-        for name, x in source.quantized.items()
-    }
-    return Computed(source.location, shapes, read, quantized)
 
 
 def _checking(source: TensorSource, spec: TransformerSpec, names: Container[str]) -> TensorSource:
@@ -278,8 +244,18 @@ def log_adaptations(
         log.info(f"adapted {stored.weights.location}: {', '.join(changes)}")
 
 
-def _open_base(
-    control: ControlPlane, adapters: tuple[Path, ...], spec: TransformerSpec, location: str
-) -> Pretrained:
-    base = open_pretrained(location, control, spec.num_attention_heads, adapters)
-    return with_vocabulary(base, spec.vocab_size)
+def _read_checkpoint(checkpoint: Checkpoint, adapters: tuple[Path, ...]) -> Pretrained:
+    """LoRA leaves per-layer embeddings frozen, so their rows of added tokens are made anew."""
+    manifest = checkpoint.manifest
+    new = manifest.setting("Model.hidden_size_per_layer_input") and manifest.setting(ADDED_TOKENS)
+
+    def open_base(spec: TransformerSpec, location: str) -> Pretrained:
+        base = open_pretrained(location, checkpoint.control, spec.num_attention_heads, adapters)
+        base = with_vocabulary(base, spec.vocab_size)
+        return with_new_tokens(base, load_tokenizer(checkpoint.location), new) if new else base
+
+    model = native.read(checkpoint, open_base)
+    if not (new and model.adapter):
+        return model
+    replaced = model.adapter.replaced | {LAYER_WORDS}
+    return replace(model, adapter=replace(model.adapter, replaced=replaced))

@@ -15,6 +15,7 @@ from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, Reading
 
 if TYPE_CHECKING:
     from fleetx.data.readers.finding import Found
+    from fleetx.data.tokenizers.base import Tokenizer
 
 
 def preprocess_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +26,9 @@ def preprocess_arguments(parser: argparse.ArgumentParser) -> None:
         help="a hub name, a folder, a tokenizer.json or .model, or bytes (default: GPT-2's)",
     )
     parser.add_argument(
+        "--added-tokens", nargs="+", default=[], metavar="TEXT", help="as in Model.added_tokens"
+    )
+    parser.add_argument(
         "--output", required=True, metavar="PREFIX", help="writes PREFIX_ids.npy and PREFIX_idx.npz"
     )
 
@@ -33,7 +37,6 @@ def preprocess(options: argparse.Namespace) -> int:
     """Turn a corpus into token files."""
     from fleetx.data.pretraining.preprocess import Counts, preprocess_files
     from fleetx.data.pretraining.token_files import IDS_ENDING, INDEX_ENDING, require_replaceable
-    from fleetx.data.tokenizers.loading import GPT2, load_tokenizer
 
     prefix = Path(options.output).expanduser()
     if options.output.endswith("/") or prefix.name in ("", ".."):
@@ -41,13 +44,23 @@ def preprocess(options: argparse.Namespace) -> int:
     require_replaceable(prefix)
     sources, reading = _find_corpus(options)
     files = [file for source in sources for file in source.files]
-    counts = preprocess_files(files, reading, load_tokenizer(options.tokenizer or GPT2), prefix)
+    counts = preprocess_files(files, reading, _tokenizer_of(options), prefix)
     rest = iter(counts)
     for source in sources:
         own = Counts.total(islice(rest, len(source.files)))
         log.info(f"{source.name}: {source.describe()}, {own}")
     print(f"{Counts.total(counts)}: {prefix}{IDS_ENDING}, {prefix}{INDEX_ENDING}")
     return 0
+
+
+def _tokenizer_of(options: argparse.Namespace) -> "Tokenizer":
+    from fleetx.config.fields import read_value
+    from fleetx.config.model_section import AddedTokens
+    from fleetx.data.tokenizers.growing import with_added_tokens
+    from fleetx.data.tokenizers.loading import GPT2, load_tokenizer
+
+    tokens = read_value("--added-tokens", options.added_tokens, AddedTokens)
+    return with_added_tokens(load_tokenizer(options.tokenizer or GPT2), tokens)[0]
 
 
 def tokenizer_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,12 +9,12 @@ from fleetx.spec.rope import ROPE_KEYS
 
 
 class RopeScalingConfig(Section):
-    rope_type: Literal["linear", "llama3", "yarn", "longrope"] = Field(
-        description="Stretches the context."
+    rope_type: Literal["linear", "llama3", "yarn", "longrope"] | None = key(
+        None, "Stretches the context. If unset, the pretrained model's, or else `yarn`."
     )
-    factor: Positive = Field(description="Multiplies the context length.")
+    factor: Positive = Field(description="Multiplies the unstretched length.")
     original_max_position_embeddings: Count | None = key(
-        None, "The unstretched length, for all types but `linear`."
+        None, "The unstretched length, except for `linear`. If unset, the pretrained model's."
     )
     low_freq_factor: Positive | None = key(
         None, "`llama3` fully slows channels that turn fewer times in that length. If unset, 1."
@@ -35,13 +35,18 @@ class RopeScalingConfig(Section):
         None, "Its divisors in sequences beyond the unstretched length."
     )
 
+    @property
+    def is_complete(self) -> bool:
+        """Else pretrained weights have to supply the rest."""
+        if not self.rope_type:
+            return False
+        return bool(self.original_max_position_embeddings or not ROPE_KEYS[self.rope_type])
+
     @model_validator(mode="after")
     def _check(self) -> "RopeScalingConfig":
-        own = ROPE_KEYS[self.rope_type]
+        own = ROPE_KEYS[self.rope_type] if self.rope_type else self.model_fields_set
         if foreign := sorted(self.model_fields_set - {"rope_type", "factor", *own}):
             raise ValueError(f"{self.rope_type} has no {foreign[0]}")
-        if own and not self.original_max_position_embeddings:
-            raise ValueError(f"{self.rope_type} needs original_max_position_embeddings")
         if self.rope_type == "longrope" and not (self.short_factor and self.long_factor):
             raise ValueError("longrope needs short_factor and long_factor")
         if (self.low_freq_factor or 1) >= (self.high_freq_factor or 4):

@@ -1,5 +1,6 @@
 """The keys of `Model`."""
 
+from collections import Counter
 from dataclasses import replace
 from datetime import date
 from functools import partial
@@ -34,11 +35,26 @@ from fleetx.spec.block import MoeSpec
 from fleetx.spec.families import FAMILIES, Family
 
 ActivationName = Literal["gelu_new", "gelu", "relu", "silu"]
+ADDED_TOKENS = "Model.added_tokens"
 DROPOUT_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 LinearName = Literal["qkv_proj", "out_proj", "linear1", "linear2"]
 MODULES = ["GPTModule", "GPTFinetuneModule", "GPTGenerationModule", "GPTEvalModule"]
 Taps = Annotated[Count, Field(ge=2)]
 Day = Annotated[str, AfterValidator(lambda text: date.fromisoformat(text).isoformat())]
+
+
+def _distinct_tokens(tokens: list[str]) -> list[str]:
+    if "" in tokens:
+        raise ValueError("should have no empty token")
+    for token, count in Counter(tokens).items():
+        if count > 1:
+            raise ValueError(f"should have {token!r} only once")
+        if token != token.encode(errors="replace").decode():
+            raise ValueError(f"should be text, which {token!a} is not")
+    return tokens
+
+
+AddedTokens = Annotated[Listed[str], AfterValidator(_distinct_tokens)]
 
 
 def _dropout(where: str) -> Any:
@@ -87,6 +103,9 @@ class ModelConfig(Section):
     )
     tokenizer: str | None = key(
         None, "A hub name, folder, `tokenizer.json` or `.model`, or `bytes`. If unset, GPT-2's."
+    )
+    added_tokens: AddedTokens | None = key(
+        None, "Texts that become [tokens of their own](continued-pretraining.md#add-tokens)."
     )
     chat_template: str | None = key(
         None,

@@ -10,6 +10,7 @@ from fleetx.config.model_section import DROPOUT_KEYS, ModelConfig
 from fleetx.config.objectives import FINETUNE, SKIPPED
 from fleetx.config.paddlefleetx import EXPERT_MODE
 from fleetx.config.schema import Config
+from fleetx.config.stretching import completed
 from fleetx.spec.block import MoeSpec
 from fleetx.spec.families import FAMILIES, GPT2, OPTION_KEYS
 from fleetx.spec.tensor import LoraSpec
@@ -60,11 +61,16 @@ def with_weights(
     model = own = with_architecture(given, spec)
     if own.moe and EXPERT_MODE in written:  # only a false one is ever among those
         raise ConfigError(EXPERT_MODE, f"is false, but {given.pretrained} has experts")
+    _refuse_stretching(given, spec, written)
     for key in (x for x in spec.model_keys() if f"Model.{x}" in written):
         value, stored = getattr(given, key), getattr(own, key)
         if key == "moe_configs" and stored:
             inner = (x for x in value.model_fields_set if f"Model.{key}.{x}" in written)
             value = stored.replace(**{x: getattr(value, x) for x in inner})
+        if key == "rope_scaling" and value and not value.is_complete:
+            value, positions = completed(value, spec)
+            if "Model.max_position_embeddings" not in written:
+                model = model.replace(max_position_embeddings=positions)
         model = model.replace(**{key: value})
         if value != stored and key != "vocab_size" and not _fits(own.replace(**{key: value}), spec):
             shown = "set" if key == "moe_configs" else value
@@ -74,6 +80,20 @@ def with_weights(
                 f"{spec.model_keys()[key] or 'it unset'}; remove the key",
             )
     return model
+
+
+def _refuse_stretching(given: ModelConfig, spec: TransformerSpec, written: Collection[str]) -> None:
+    """Of learned positions."""
+    positions = spec.max_position_embeddings
+    wishes = {"max_position_embeddings": given.max_position_embeddings > positions}
+    wishes |= {key: bool(getattr(given, key)) for key in ("rope_scaling", "rope_theta")}
+    for key, is_wished in () if spec.rope else wishes.items():
+        if is_wished and f"Model.{key}" in written:
+            raise ConfigError(
+                f"Model.{key}",
+                f"asks for a longer context, but {given.pretrained} has learnt a vector for each "
+                f"of its {positions:,} positions. Only a model with RoPE can be stretched",
+            )
 
 
 def _fits(model: ModelConfig, spec: TransformerSpec) -> bool:
@@ -91,6 +111,11 @@ def check_architecture(model: ModelConfig) -> None:
                 f"is not an option of {model.architecture}; unset it with -o Model.{key}={way_out}",
             )
     _check_moe(model)
+    if model.rope_scaling and not model.rope_scaling.is_complete:
+        lacking = (
+            "original_max_position_embeddings" if model.rope_scaling.rope_type else "rope_type"
+        )
+        raise ConfigError("Model.rope_scaling", f"needs {lacking}, without Model.pretrained")
     spec, heads = TransformerSpec.of(model), model.num_attention_heads
     if not (spec.head_dim or spec.kv_lora_rank) and model.hidden_size % heads:
         usual = [n for n in divisors(model.hidden_size) if n == 1 or model.hidden_size // n >= 8]
@@ -211,13 +236,16 @@ def check_transformer(config: Config, ranks: int) -> None:
     for block in config.quantization.skip_tensor_map if config.quantization else ():
         if int(block.removeprefix("block_")) > last:
             raise ConfigError(f"{SKIPPED}.{block}", f"names no block; they are 0 to {last}")
-    positions = transformer_spec(config).context_length
+    positions, way_out = transformer_spec(config).context_length, ""
+    if not model.pretrained:
+        way_out = " or raise Model.max_position_embeddings"
+    elif transformer_spec(config).rope:
+        way_out = ", or stretch the context with Model.rope_scaling.factor"
     for split in ("train", "eval", "test"):
         dataset = config.data.section(split).dataset
         if (length := dataset.max_seq_len or 0) > positions:
             raise ConfigError(
                 config.origins.spelling(f"Data.{split.title()}.dataset.max_seq_len"),
-                f"is {length}, beyond the model's {positions} positions; "
-                f"lower it{'' if model.pretrained else ' or raise Model.max_position_embeddings'}",
+                f"is {length}, beyond the model's {positions} positions; lower it{way_out}",
             )
     check_layout(config, ranks, transformer_spec(config))

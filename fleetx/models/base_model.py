@@ -125,9 +125,26 @@ def with_base(config: Config, control: ControlPlane) -> tuple[Config, Pretrained
             return with_sizes_of(own.applied_to(config), spec, tokenizer, PRETRAINED), None, base
     model = open_named(config.model, control)
     config = with_pretrained(model.regularization.applied_to(config), model, PRETRAINED)
+    _check_longer_context(config, model.spec)
     name, checkpoint = config.model.pretrained or "", config.output_folder / _CHECKPOINT
     base = Base(name, lambda: model, None, checkpoint)
     return config, model, base.found_in(model, config, control)
+
+
+def _check_longer_context(config: Config, stored: TransformerSpec) -> None:
+    spec, before = transformer_spec(config), stored.context_length
+    if spec.context_length <= before:
+        return
+    if (spec.rope_theta, spec.rope_scaling) == (stored.rope_theta, stored.rope_scaling):
+        log.warning(
+            f"RoPE is unchanged, so the model has to learn all positions beyond {before:,} anew. "
+            "It learns sooner with Model.rope_scaling.factor, or with a higher Model.rope_theta"
+        )
+    if (length := spec.sample_length(config.data.train.dataset.max_seq_len)) <= before:
+        log.warning(
+            f"the context grows from {before:,} to {spec.context_length:,} positions, but samples "
+            f"have at most {length:,} tokens; raise Data.Train.dataset.max_seq_len to train them"
+        )
 
 
 def with_pretrained(config: Config, stored: Pretrained, key: str) -> Config:
@@ -142,6 +159,7 @@ def with_pretrained(config: Config, stored: Pretrained, key: str) -> Config:
         for name, value in before.items()
         if name in given.model_fields_set and after.get(name) != value
         if name != "moe_configs" or given.moe != config.model.moe
+        if name != "rope_scaling" or not value.items() <= after.get(name, {}).items()
     ]
     if replaced:
         log.info(f"{key} replaces {', '.join(replaced)}")

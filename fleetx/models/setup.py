@@ -5,9 +5,15 @@ from datetime import date
 from pathlib import Path
 
 from fleetx.checkpoint.loading import packing_of
-from fleetx.checkpoint.lookup import PRETRAINED, find_weights, resumed_checkpoint, stored_tokenizer
-from fleetx.checkpoint.manifest import read_manifest, setting_of
-from fleetx.checkpoint.pretrained import finite, open_architecture, with_labels, with_vocabulary
+from fleetx.checkpoint.lookup import PRETRAINED, find_weights, resumed_checkpoint
+from fleetx.checkpoint.manifest import read_manifest
+from fleetx.checkpoint.pretrained import (
+    finite,
+    open_architecture,
+    with_labels,
+    with_new_tokens,
+    with_vocabulary,
+)
 from fleetx.checkpoint.source import Pretrained, TensorSource, Without
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -15,13 +21,10 @@ from fleetx.common.machine import in_units
 from fleetx.config import Config
 from fleetx.config.data_section import SPLITS, WITH_PROMPTS, SourceConfig
 from fleetx.config.fields import value_at
-from fleetx.config.model_section import ModelConfig
+from fleetx.config.model_section import ADDED_TOKENS, ModelConfig
 from fleetx.config.parallel import Degrees
 from fleetx.config.transformer import check_transformer, transformer_spec
 from fleetx.data.tokenizers.base import Tokenizer
-from fleetx.data.tokenizers.library import BYTES
-from fleetx.data.tokenizers.loading import CHINESE, GPT2, load_tokenizer, with_named_template
-from fleetx.distributed.control.agreement import agree, agree_on_commit
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.device import device_memory
 from fleetx.distributed.mesh import Layout
@@ -36,13 +39,13 @@ from fleetx.models.base_model import (
     with_sizes_of,
 )
 from fleetx.models.description import describe_model
+from fleetx.models.tokenizer import run_tokenizer
 from fleetx.models.transformer import Transformer
 from fleetx.nn.quantization import add_quantizers
 from fleetx.spec.tensor import WEIGHT_SCALE
 from fleetx.spec.transformer import SCORE, TransformerSpec
 
 REFERENCE_SCORES = "reference-{}.bin"  # in a checkpoint, by the digest of the examples
-_MOST_GPT2_ROWS = 51_200  # its 50,257 tokens, padded for 16 ranks
 
 
 @dataclass(frozen=True)
@@ -101,12 +104,17 @@ class ModelSetup:
                 f"{in_units(available)}; Distributed.{degrees} divides them among ranks"
             )
 
+    def with_its_tokens(self, stored: Pretrained) -> Pretrained:
+        """Pretrained weights with a row for each of the run's tokens."""
+        stored, new = with_vocabulary(stored, self.spec.vocab_size), self.config.model.added_tokens
+        return with_new_tokens(stored, self.tokenizer, new) if new and self.tokenizer else stored
+
     def initial_weights(self) -> TensorSource | None:
         """The pretrained ones, without a head or scales that were made for something else."""
         if (stored := self.base.open() if self.base else self.pretrained) is None:
             return None
         model, wanted, unfit = self.config.model, self.config.quantization, []
-        stored = with_labels(with_vocabulary(stored, self.spec.vocab_size), model.labels or ())
+        stored = with_labels(self.with_its_tokens(stored), model.labels or ())
         has_its_labels = stored.labels in ((), tuple(model.labels or ()))
         is_its_head = stored.classes == model.num_classes and has_its_labels
         if model.num_classes and stored.classes and not is_its_head:
@@ -142,17 +150,19 @@ def set_up(
         config, pretrained, base = with_base(config, control)
     config = config if key else _joined_as_the_run_began(config, control)
     model = config.model
-    needs_tokenizer |= bool(model.chat_template or config.engine.sample_prompts)
+    needs_tokenizer |= bool(
+        model.added_tokens or model.chat_template or config.engine.sample_prompts
+    )
     if needs_tokenizer or model.vocab_size is None or model.tokenizer:
-        tokenizer, adds_tokens = _load_tokenizer(config, control, may_resume=key is None)
+        tokenizer, new, adds_tokens = run_tokenizer(config, control, may_resume=key is None)
         size = max(model.vocab_size or 0, tokenizer.vocab_size)
-        model = model.replace(tokenizer=tokenizer.name, vocab_size=size)
+        model = model.replace(tokenizer=tokenizer.name, vocab_size=size, added_tokens=new or None)
         if key is None:
             model = _as_the_run_began(config.replace(model=model), control, tokenizer, adds_tokens)
-    pretrained = pretrained and with_vocabulary(pretrained, model.vocab_size or 0)
     config = config.replace(model=model.replace(ffn_hidden_size=model.inner_size))
     check_transformer(config, Degrees.of(config).ranks)
-    return ModelSetup(config, pretrained, tokenizer, base)
+    setup = ModelSetup(config, None, tokenizer, base)
+    return replace(setup, pretrained=pretrained and setup.with_its_tokens(pretrained))
 
 
 def without_weights(config: Config) -> Config:
@@ -208,8 +218,10 @@ def set_up_reference(config: Config, trained: ModelSetup, control: ControlPlane)
     assert trained.pretrained
     location = trained.pretrained.weights.location
     if any((folder := Path(location)).glob(REFERENCE_SCORES.format("*"))):
-        base = stored_base(folder, read_manifest(folder), config.model.pretrained, control)
-        return replace(trained, pretrained=None, base=base)
+        manifest = read_manifest(folder)
+        base = stored_base(folder, manifest, config.model.pretrained, control)
+        config = trained.config.updated({ADDED_TOKENS: manifest.setting(ADDED_TOKENS)})
+        return replace(trained, config=config, pretrained=None, base=base)
     if not config.model.pretrained or find_weights(config, control)[0] == PRETRAINED:
         raise InputError(
             f"{location} was not trained against a reference model, as DPO is. Name "
@@ -248,40 +260,3 @@ def _joined_as_the_run_began(config: Config, control: ControlPlane) -> Config:
             log.info(f"{key} stays joined; Engine.save_load.new_data would blend it by weight")
             config = config.updated({key: [SourceConfig(path=x.path) for x in sources]})
     return config
-
-
-def _load_tokenizer(
-    config: Config, control: ControlPlane, may_resume: bool
-) -> tuple[Tokenizer, bool]:
-    """The second result tells whether `Model.chat_template` added tokens to it."""
-    model = config.model
-    name = model.tokenizer or (GPT2 if model.name == "GPT" else CHINESE[0])
-    # A run keeps the tokenizer that it began with, even if its source or its reading has changed.
-    own = stored_tokenizer(config, name, control) if may_resume and name.lower() != BYTES else None
-    if not (model.tokenizer or own) and name == GPT2 and (model.vocab_size or 0) > _MOST_GPT2_ROWS:
-        raise InputError(
-            f"Model.vocab_size is {model.vocab_size:,}, so the tokenizer is not the default, "
-            "GPT-2's; name it in Model.tokenizer"
-        )
-    if not own and name.lower() not in (BYTES, *CHINESE):
-        agree_on_commit(control, name)
-    tokenizer = load_tokenizer(own or name)
-    if own:
-        tokenizer.name = name
-    size, template = tokenizer.vocab_size, model.chat_template
-    has_template = template and template == setting_of(own or name, "Model.chat_template")
-    if model.vocab_size and model.vocab_size < size and not has_template:
-        raise InputError(
-            f"Model.vocab_size is {model.vocab_size}, too few for the {size} tokens of the "
-            f"tokenizer {tokenizer.name}; {'raise it' if model.pretrained else 'leave it unset'}, "
-            "or set Model.tokenizer"
-        )
-    # The user may have edited a file. Other sources may have moved on, or be gone.
-    if template and (not has_template or Path(template).expanduser().is_file()):
-        agree_on_commit(control, template)
-        tokenizer = with_named_template(tokenizer, template)
-    if added := [tokenizer.spelling(number) for number in range(size, tokenizer.vocab_size)]:
-        log.info(f"Model.chat_template adds untrained tokens: {', '.join(added)}")
-    if control.size > 1:  # the checksum takes a while
-        agree(control, "the tokenizer", {"its checksum": tokenizer.checksum[:12]})
-    return tokenizer, bool(added)

@@ -257,7 +257,7 @@ class TransformerModule(Module):
     def identity(self) -> dict[str, Any]:
         model, spec = self.config.model, self.setup.spec
         keys = spec.size_keys() | spec.keys_beyond_gpt2()
-        keys |= {"num_classes": model.num_classes, "labels": model.labels}
+        keys |= model.model_dump(include={"num_classes", "labels", "added_tokens"})
         return {f"Model.{key}": value for key, value in keys.items()} | {
             "Model.pretrained": self.setup.base.name if self.setup.base else model.pretrained,
             "Model.objective": model.own_objective,  # the data tells ours apart

@@ -14,7 +14,6 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from fleetx.checkpoint.pretrained import with_vocabulary
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, counted, either
 from fleetx.config.data_section import WITH_PROMPTS, Split
@@ -214,7 +213,7 @@ class Objective(WithTeachers):
     def _initial_model(self) -> FrozenModel:
         if not (base := self.setup.base):
             raise InputError(f"{self._name} needs Model.pretrained for initial_log_probs")
-        weights = with_vocabulary(base.open(), self.setup.spec.vocab_size)
+        weights = self.setup.with_its_tokens(base.open())
         lora = self.config.model.lora  # a quantized base is rounded as in training
         run = self.setup if lora and lora.base_type else stand_in_for(self.setup)
         setup = replace(run, pretrained=weights)

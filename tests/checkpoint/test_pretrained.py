@@ -113,7 +113,7 @@ def test_keys_beside_the_weights_take_effect_and_those_of_earlier_files_do_not()
     [
         ("hidden_size: 16", "8"),
         ("num_attention_heads: 1", "2"),
-        ("max_position_embeddings: 32", "16"),
+        ("max_position_embeddings: 8", "16"),
         ("architecture: llama", "gpt2"),
         ("tie_word_embeddings: false", "True"),
     ],

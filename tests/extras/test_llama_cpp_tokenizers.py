@@ -12,6 +12,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN35
 
 from fleetx.checkpoint.formats.gguf_tokenizer import add_tokenizer, name_for, tokenizer_differences
+from fleetx.data.tokenizers.growing import with_added_tokens
 from fleetx.data.tokenizers.loading import load_tokenizer
 from fleetx.data.tokenizers.pipelines import PROBE, QWEN2_WORDS, split_then_bytes
 from tests import tokenizer_kinds as kinds
@@ -114,6 +115,15 @@ def test_published_tokenizers_give_the_same_ids(name):
     tokenizer = written(source=name)
     assert not [*tokenizer_differences(tokenizer)]
     assert_same_ids(tokenizer, PROBE + " a\n".join(tokenizer.special_tokens()))
+
+
+@pytest.mark.parametrize("kind", [kinds.byte_level, kinds.sentencepiece_like])
+def test_a_users_added_tokens_give_the_same_ids(kind):
+    kinds.save(kind())
+    grown, _ = with_added_tokens(load_tokenizer("hf"), [" the cat", "Zürich", "<|北|>"])
+    for name, content in grown.files().items():
+        Path("hf", name).write_bytes(content)
+    assert_same_ids(written(), "See the cat in Zürich<|北|>, the cats.")
 
 
 def save_gemma_model():

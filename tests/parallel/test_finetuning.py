@@ -40,6 +40,10 @@ JOBS = {
         *(*DPO, "Model.pretrained=chatty", "Data.Train.dataset.split=[4, 1, 0]"),
         "Data.Train.dataset.input_dir=[{path: pairs.jsonl, weight: 3}, few.jsonl]",
     ],
+    "chats, added tokens": [
+        *(*CHAT, "Model={pretrained: chatty, added_tokens: [een, tles], lora: {rank: 3}}"),
+        "Data.Train.dataset={input_dir: [{path: chats.jsonl, weight: 2}, lessons.jsonl], pack: no}",
+    ],
     "dpo lora": [*DPO, "Model={pretrained: chatty, lora: {rank: 3, dropout: 0.2}}", *RECOMPUTE],
     "qwen, lora dropout": [*INSTRUCT, "Model={pretrained: qwen, lora: {rank: 3, dropout: 0.2}}"],
     # With one key head, so that two tensor-parallel ranks share it.
@@ -91,6 +95,9 @@ def test_a_layout_makes_the_run_of_one_process(folder, job, mode):
         assert column("reward_margin", out) == pytest.approx(
             column("reward_margin", reference), abs=1e-4
         )
+    if job == "dpo, blend":
+        for name in ("loss/pairs", "loss/few"):
+            assert column(name, out, "eval") == pytest.approx(column(name, reference, "eval"), 1e-4)
     if job == "chats":
         logs = ((x / "train.log").read_text() for x in (out, reference))
         first, second = (re.findall(r"\[sample\].*", log) for log in logs)

@@ -1,12 +1,14 @@
-"""The commands of the tutorials on pretraining, classification and RL, at a tiny size."""
+"""The commands of the tutorials, at a tiny size."""
 
 import csv
+import json
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import transformers
 from gguf import GGUFReader
 
 import fleetx
@@ -14,6 +16,7 @@ from fleetx.cli import main
 from tests.chats import prepare_chats
 from tests.helpers import ROOT, code_in, column, commands_in
 from tests.peers import random_gpt2
+from tests.tokenizer_kinds import byte_level, model_with
 
 PRETRAIN = "projects/pretrain/README.md"
 
@@ -56,6 +59,25 @@ def test_llama_cpp_continues_as_fleetx_does(pretrained):
         [words[-3]], temperature=0, max_dec_len=4
     )
     assert done.stdout.decode(errors="replace").strip() == (ours.prompt + ours.text).strip()
+
+
+def test_from_a_base_to_more_tokens_and_a_longer_context():
+    model_with(byte_level(), max_position_embeddings=256)
+    Path("HuggingFaceTB").mkdir()
+    Path("hf").rename("HuggingFaceTB/SmolLM2-135M")
+    ((_, *words),) = commands_in(page := "projects/continue/README.md", "python")
+    subprocess.run([sys.executable, *words], check=True)
+    for _, *words in commands_in(page, "fleetx"):
+        length = 300 if "projects/continue/long.yaml" in words else 16
+        tiny = ["-o", f"Data.Train.dataset.max_seq_len={length}"] if "-c" in words else []
+        assert main([*words, *tiny]) == 0
+    code = column("loss/code", "output/code", "eval")
+    merged = json.loads(Path("output/code/eval.json").read_text())
+    assert len(code) == 5 and max(code[-1], merged["loss/code"]) < code[0]
+    config = transformers.AutoConfig.from_pretrained("output/smol-python")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("output/smol-python")
+    assert config.max_position_embeddings == 512
+    assert tokenizer.encode("__init__") == [config.vocab_size - 1]
 
 
 def test_from_a_csv_to_predictions():

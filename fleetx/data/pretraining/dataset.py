@@ -8,6 +8,7 @@ import numpy as np
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, counted
 from fleetx.config.data_section import PARTS, SPLITS, DatasetConfig, Split
+from fleetx.config.model_section import ADDED_TOKENS
 from fleetx.config.schema import Config
 from fleetx.config.transformer import sample_length
 from fleetx.data.pretraining.corpus import (
@@ -147,11 +148,32 @@ class PretrainData(Dataset):
                 found.warn()
             self._corpora[key] = corpus = open_corpus(found, dataset, self._tokenizer)
             agree_on_files(self._control, "the token files", [file.path for file in corpus.files])
-        tokenizer = self._tokenizer
-        for file in self._corpora[key].files:
-            if tokenizer and file.tokenizer_fingerprint not in (None, tokenizer.fingerprint):
-                raise InputError(
-                    f"{file.path} was made with the tokenizer {file.tokenizer}, but the model has "
-                    f"{tokenizer.name}; set Model.tokenizer, or preprocess the text again"
-                )
+            if not is_text(found):
+                self._require_own_tokens(corpus)
         return self._corpora[key]
+
+    def _require_own_tokens(self, corpus: Corpus) -> None:
+        if not (tokenizer := self._tokenizer):
+            return
+        new = self.config.model.added_tokens
+        for file in corpus.files:
+            if file.tokenizer_fingerprint in (None, tokenizer.fingerprint):
+                continue
+            if new:
+                raise InputError(
+                    f"{file.path} was not made with the tokenizer that {ADDED_TOKENS} grows, so "
+                    "the model would not learn those tokens. Train on the text, or preprocess it "
+                    f"with --tokenizer {tokenizer.name} and the same list in --added-tokens"
+                )
+            raise InputError(
+                f"{file.path} was made with the tokenizer {file.tokenizer}, but the model has "
+                f"{tokenizer.name}; set Model.tokenizer, or preprocess the text again"
+            )
+        unnamed = [file for file in corpus.files if not file.tokenizer_fingerprint]
+        if new and unnamed and self._control.rank == 0:
+            first = tokenizer.encode(new[:1])[0][0]
+            if all(file.survey.extremes.max() < first for file in unnamed):
+                log.warning(
+                    f"{corpus.name} holds none of {ADDED_TOKENS}; if its text has them, tokenize "
+                    "it again"
+                )

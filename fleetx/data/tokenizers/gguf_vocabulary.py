@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
 from fleetx.common.errors import InputError, either
 from fleetx.common.gguf_header import Header, Keys
+from fleetx.data.tokenizers.library import decode_as_written
 from fleetx.data.tokenizers.pipelines import (
     GPT2_SPLITTER,
     QWEN2_SPLITTER,
@@ -119,7 +120,9 @@ def read_vocabulary(header: Header) -> Vocabulary:
     else:
         backend = _sentencepiece(keys, tokens, kinds, named.get("unk_token"))
     strips = bool(STRIPPING_NAME.search(header.keys().get("general.name", str, "")))
-    backend.add_tokens(_added_tokens(tokens, kinds, {*named.values(), *SHOWN_SPECIALS}, strips))
+    added = _added_tokens(tokens, kinds, {*named.values(), *SHOWN_SPECIALS}, strips)
+    backend.add_tokens(added)
+    decode_as_written(backend, (token.content for token in added))
 
     has_bos = model == "llama" or keys.raw("pre") in _WITH_BOS
     settings = named | _templates(header)

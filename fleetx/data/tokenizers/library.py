@@ -1,14 +1,16 @@
 """Tokenizers that the `tokenizers` library runs, and the byte tokenizer, which it exports."""
 
 import json
+import re
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 import tokenizers
+from tokenizers import decoders
 
 from fleetx.data.tokenizers.base import Ids, Tokenizer
 from fleetx.data.tokenizers.pipelines import (
@@ -22,6 +24,7 @@ from fleetx.data.tokenizers.pipelines import (
 BYTES = "bytes"
 END_OF_TEXT = "<|endoftext|>"
 SETTINGS, GENERATION = "tokenizer_config.json", "generation_config.json"
+_MARK = "\ufdd0added\ufdd0"  # noncharacters, which no text holds
 # With this class, transformers takes tokenizer.json as it is written.
 _AS_WRITTEN = {
     "tokenizer_class": "PreTrainedTokenizerFast",
@@ -157,6 +160,9 @@ class LibraryTokenizer(Tokenizer):
         settings = self.settings | {"chat_template": template}
         return self._with(backend, settings, generation)
 
+    def with_backend(self, backend: tokenizers.Tokenizer) -> "LibraryTokenizer":
+        return self._with(backend, self.settings, self.generation)
+
     def vocabulary(self) -> dict[str, int]:
         return self.backend.get_vocab()
 
@@ -256,6 +262,18 @@ class LibraryTokenizer(Tokenizer):
             "vocab.json": json.dumps(self.vocabulary()).encode(),
             SETTINGS: _json(settings | {"added_tokens_decoder": added}),
         }
+
+
+def decode_as_written(backend: tokenizers.Tokenizer, added: Iterable[str]) -> None:
+    """A byte-level decoder would take the ü of an added token for the byte that it spells.
+
+    It leaves a token alone that has any other character, so these get one for that step.
+    """
+    spelt = (x for x in added if not x.isascii() and set(x) <= _BYTES_BY_LETTER.keys())
+    if garbled := [x for x in spelt if backend.decoder and backend.decoder.decode([x]) != x]:
+        start = tokenizers.Regex(rf"\A(?=(?:{'|'.join(map(re.escape, garbled))})\z)")
+        steps = [decoders.Replace(start, _MARK), backend.decoder, decoders.Replace(_MARK, "")]
+        backend.decoder = decoders.Sequence(steps)
 
 
 def _rows_for(backend: tokenizers.Tokenizer) -> int:
