@@ -121,6 +121,7 @@ def failing(source):
     return nbformat.v4.new_code_cell(source, metadata={"tags": ["raises-exception"]})
 
 
+@pytest.mark.reliability
 def test_a_kernel_trains_again_as_a_fresh_one_does():
     prepare_chats()
     cells = [
