@@ -225,7 +225,7 @@ def predict_table(
     module = Classify(config, layout, setup)
     length = sample_length(setup.config, config.data.train.dataset.max_seq_len)
     with cache.reading(found.files):
-        examples = module.data.examples_of(_checked(source, rows()), length)
+        examples = module.data.examples_of(_checked(found.name, rows()), length)
     samples = PackedSamples(source, examples, token_unit(config), None)
     agree(layout.control, "the data", data_identities({"test": samples}))
     outputs = _outputs(loaded(module), samples)

@@ -148,6 +148,7 @@ def test_a_url_names_a_revision_and_files(server):
         (f"{NAME}:b", "has no split train; choose test"),
         (f"{NAME}@v9", "has no revision v9"),
         (f"{NAME}@script", "is built by a script"),
+        (f"{NAME}@gone", "the card lists .*/3.jsonl, but there is no such file"),
         ("org/gated:b:test", "gated data set, so accept the terms"),
         ("org/corpsu", "org/corpsu is not a local path, .* the name is wrong"),
         ("org/open.jsonl", "org/open.jsonl does not exist$"),
@@ -156,6 +157,7 @@ def test_a_url_names_a_revision_and_files(server):
 )
 def test_what_cannot_be_chosen_says_why(server, name, message):
     publish(server, "open.py urls.txt", branch="script")
+    publish(server, "1.jsonl", [{"data_files": ["1.jsonl", "3.jsonl"]}], branch="gone")
     first = {"config_name": "a", "data_files": splits(train_sft="1.jsonl", train_gen="2.jsonl")}
     publish(
         server, "1.jsonl 2.jsonl", [first, {"config_name": "b", "data_files": splits(test="2*")}]

@@ -1,5 +1,6 @@
 """The subsets and splits that a data set's card lists under `configs`."""
 
+import glob
 import posixpath
 from contextlib import suppress
 from pathlib import Path
@@ -50,6 +51,8 @@ class Subset(_Keys):
         def matches(pattern: str) -> list[Path]:
             if file := by_path.get(root / pattern):  # a card may list thousands by name
                 return [file]
+            if not glob.has_magic(pattern):
+                raise InputError(f"the card lists {root / pattern}, but there is no such file")
             return matching(files, root, posixpath.normpath(pattern), with_folders=False)
 
         return {
