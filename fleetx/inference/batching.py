@@ -72,7 +72,7 @@ class Batcher:
 
     def _advance(self) -> int:
         """Returns the number of rows."""
-        going, crossing = [], []
+        going, crossing = list[Search](), list[Search]()
         for search in self.running:
             search.decoded += 1
             is_beyond = len(search.prompt) + search.decoded - 1 == self._decoder.border

@@ -29,7 +29,7 @@ _OPTIONS = {
 _FOR_CONTROLS = {"json_allowed_escapes": 'nrbtf\\"u', "json_allow_general_unicode_escapes": True}
 _CONTROL = re.compile(r"\\u00([01]|7f)|\\\\[axv]")  # in JSON text, as itself or in a pattern
 _BY_NAME = "properties", "patternProperties", "$defs", "definitions"
-_VALUES = "const", "enum", "default", "examples"
+_VALUES = "const", "enum", "default", "example", "examples", "discriminator"  # hold no schemas
 _CONSTRAINTS = (
     *("type", "const", "enum", "$ref", "anyOf", "allOf", "oneOf", "properties", "required"),
     *("additionalProperties", "patternProperties", "minProperties", "maxProperties", "items"),

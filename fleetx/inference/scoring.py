@@ -46,7 +46,7 @@ def prompt_scores(
 def _scored(logits: Logits, top: float, token: int, count: int) -> TokenScore:
     """`top` is the likeliest token's log-probability."""
     count = min(count, len(logits))
-    best = np.argpartition(logits, -count)[-count:] if count > 1 else logits.argmax(keepdims=True)
+    best = np.argpartition(logits, -count)[-count:] if count > 1 else np.array([logits.argmax()])
     best = best[np.lexsort((best, -logits[best]))]
     own, *others = (logits[[token, *best]].astype(np.float64) - logits[best[0]] + top).tolist()
     return TokenScore(own, [*zip(best.tolist(), others, strict=True)][:count])
