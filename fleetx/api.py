@@ -240,7 +240,7 @@ def merge(
     _begin_without_paddle()
     from fleetx.checkpoint import merging
 
-    names = [*map(os.fspath, [models] if isinstance(models, str | os.PathLike) else models)]
+    names = [os.fspath(x) for x in ([models] if isinstance(models, str | os.PathLike) else models)]
     path, towers_of = Path(output).expanduser(), None if towers is None else os.fspath(towers)
     merging.merge(names, path, weights, heads, tokenizer, dtype, allow_differences, towers_of)
 

@@ -18,6 +18,11 @@ from fleetx.checkpoint.formats import (
     towers,
 )
 from fleetx.checkpoint.pretrained import finite, log_adaptations, open_pretrained, with_vocabulary
+from fleetx.checkpoint.publishing import lineage
+from fleetx.checkpoint.publishing.card import card_of, write_card
+from fleetx.checkpoint.publishing.privacy import remove_private
+from fleetx.checkpoint.publishing.sampling import write_sampling
+from fleetx.checkpoint.publishing.tracing import lineage_of_base, traced
 from fleetx.checkpoint.source import Pretrained, Towers, Without
 from fleetx.common.console import log
 from fleetx.common.errors import InputError, either
@@ -42,14 +47,22 @@ class _Format(NamedTuple):
     chooses_qkv: bool = False
     is_adapter: bool = False
     knows_towers: bool = False  # it holds a multimodal model's other towers, or refers to them
+    has_lineage: bool = True
+    library: str | None = None  # that loads it, if it is a folder to publish
 
 
 _FORMATS = {
     "fleetx": _Format(native.write, knows_towers=True),
     "hf": _Format(
-        huggingface.write, huggingface.model_differences, huggingface.DTYPES, knows_towers=True
+        huggingface.write,
+        huggingface.model_differences,
+        huggingface.DTYPES,
+        knows_towers=True,
+        library="transformers",
     ),
-    "paddlenlp": _Format(paddlenlp.write, paddlenlp.differences, chooses_qkv=True),
+    "paddlenlp": _Format(
+        paddlenlp.write, paddlenlp.differences, chooses_qkv=True, library="paddlenlp"
+    ),
     "gguf": _Format(gguf_file.write, gguf_file.differences, gguf_file.DTYPES, is_folder=False),
     "gguf-lora": _Format(
         gguf_file.write_adapter,
@@ -60,10 +73,17 @@ _FORMATS = {
         is_adapter=True,
     ),
     "peft": _Format(
-        peft.write, peft.differences, huggingface.DTYPES, is_adapter=True, knows_towers=True
+        peft.write,
+        peft.differences,
+        huggingface.DTYPES,
+        is_adapter=True,
+        knows_towers=True,
+        library="peft",
     ),
-    "pdparams": _Format(pdparams.write, is_folder=False, has_tokenizer=False, chooses_qkv=True),
-    "gptc": _Format(gptc.write, is_folder=False, has_tokenizer=False),
+    "pdparams": _Format(
+        pdparams.write, is_folder=False, has_tokenizer=False, chooses_qkv=True, has_lineage=False
+    ),
+    "gptc": _Format(gptc.write, is_folder=False, has_tokenizer=False, has_lineage=False),
 }
 _GPT2_ROWS = range(50257, 51201)  # its tokens, with any usual padding
 
@@ -91,7 +111,8 @@ def convert(
     require_free(target, to)
 
     stored = finite(open_pretrained(source, ControlPlane(), heads))
-    stored = without_update(stored) if base else stored
+    if base:
+        stored = replace(without_update(stored), lineage=lineage_of_base(stored))
     save(stored, target, to, dtype, tokenizer_name, allow_differences, towers_of, qkv, vocab_size)
 
 
@@ -122,15 +143,29 @@ def save(
         tokenizer = _for_batches(tokenizer)
     model = replace(with_vocabulary(stored, size), fused=fused)
     _require_same_behaviour([*_differences(model, tokenizer, to)], allow_differences)
+    model = _storable(traced(model) if form.has_lineage else model, to)
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with scratch_folder(target.parent, ".converting-") as scratch:
-        written = scratch / "model"
-        form.write(written, _storable(model, to), tokenizer, dtype)
+        written = scratch / target.resolve().name  # a model is called after its file
+        form.write(written, model, tokenizer, dtype)
+        if form.library:
+            _make_public(written, model, tokenizer, form.library)
         for path in [*written.glob("*"), written]:
             sync(path)
         require_free(target, to)  # it may have been taken meanwhile
         written.rename(target)
+
+
+def _make_public(
+    folder: Path, model: Pretrained, tokenizer: Tokenizer | None, library: str
+) -> None:
+    assert model.lineage
+    remove_private(folder)
+    if library != "paddlenlp":  # it has other names for the keys
+        write_sampling(folder, model, tokenizer)
+    (folder / lineage.FILE_NAME).write_text(model.lineage.as_json(), "utf-8")
+    write_card(folder, card_of(folder.name, model, tokenizer, library))
 
 
 def _format(to: str, dtype: str) -> _Format:

@@ -10,6 +10,7 @@ from typing import Any
 from fleetx.checkpoint.bases import NOTE
 from fleetx.checkpoint.manager import CheckpointManager, run_of_best
 from fleetx.checkpoint.manifest import FILE_NAME, DamagedError, Manifest, read_manifest, setting_of
+from fleetx.checkpoint.publishing import lineage
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
 from fleetx.common.files import cache_folder, fault_of
@@ -138,7 +139,11 @@ def resumed_checkpoint(config: Config, control: ControlPlane) -> Path | None:
     """Of the run to resume, for what has to be known before it loads. Its tensors are unchecked."""
 
     def find() -> str | None:
-        found = (x for x, stored in _resumable(config) if _has_whole(x, stored, [NOTE]))
+        found = (
+            x
+            for x, stored in _resumable(config)
+            if _has_whole(x, stored, [NOTE, lineage.FILE_NAME])
+        )
         return next(map(str, found), None)
 
     folder = control.on_first("the search for the run to resume", find)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from pydantic import BaseModel
 
+from fleetx.checkpoint.publishing.lineage import Ancestor, Lineage
 from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.quantized import BLOCK, BLOCK_BYTES, dequantize, quantize, tensor_type
@@ -211,6 +212,7 @@ class Adapter:
     replaced: frozenset[str]
     frozen: TensorSource  # the base as training saw it
     base_type: str | None  # to which training rounded it
+    on_hub: Ancestor | None = None  # the base, for an export
 
 
 class Towers(BaseModel):
@@ -254,6 +256,7 @@ class Pretrained:
     weight_type: str | None = None  # that suits weights which are stored quantized
     regularization: Regularization = field(default_factory=Regularization)
     made: Making | None = None
+    lineage: Lineage | None = None  # for an export
 
     @property
     def classes(self) -> int:

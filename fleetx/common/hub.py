@@ -117,6 +117,11 @@ def find_files(location: str, names: Sequence[str]) -> list[Path]:
     return [folder / name for name in names]
 
 
+def file_at(repository: str, commit: str, name: str) -> Path:
+    """Whatever revision is in use. The path does not exist if that commit lacks the file."""
+    return _download(repository, commit, [name]) / name
+
+
 def optional_file(location: str, name: str) -> Path | None:
     try:
         return find_file(location, name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from fleetx.checkpoint.lookup import OWN_RUN, PRETRAINED, resumed_checkpoint
 from fleetx.checkpoint.manager import is_run, run_of_best
 from fleetx.checkpoint.manifest import Manifest, read_manifest, setting_of
 from fleetx.checkpoint.pretrained import log_adaptations, open_pretrained
+from fleetx.checkpoint.publishing import tracing
+from fleetx.checkpoint.publishing.lineage import FILE_NAME as LINEAGE
 from fleetx.checkpoint.source import Pretrained, Regularization, Towers
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -32,11 +34,12 @@ class Base:
     note: BaseNote | None  # earlier releases wrote one only for LoRA
     checkpoint: Path  # to which the note's paths are relative
     towers: Towers | None = None
+    lineage: dict[str, bytes] = field(default_factory=dict)  # its file, for a model card
 
     def files(self) -> dict[str, bytes]:
         """For each checkpoint."""
         files = {NOTE: self.note.model_dump_json().encode()} if self.note else {}
-        return files | towers.note_files(self.towers)
+        return files | towers.note_files(self.towers) | self.lineage
 
     def found_in(self, model: Pretrained, config: Config, control: ControlPlane) -> "Base":
         """The note must describe `model`, whose files then need no second reading."""
@@ -45,7 +48,8 @@ class Base:
         if (place := model.towers) and self.towers and self.towers.fingerprint:
             place = place.model_copy(update={"fingerprint": self.towers.fingerprint})
         noted = towers.note_of(place, config.output_folder / _CHECKPOINT, control)
-        return replace(self, open=lambda: model, note=note, towers=noted)
+        lineage = self.lineage or tracing.note_files(model, control)
+        return replace(self, open=lambda: model, note=note, towers=noted, lineage=lineage)
 
 
 @contextmanager
@@ -74,7 +78,8 @@ def stored_base(
     if NOTE in manifest.files:
         note = BaseNote.read(checkpoint)
         open_noted = partial(note.open, checkpoint, control, open_model, named)
-        return Base(name, open_noted, note, checkpoint, towers.read_note(checkpoint))
+        lineage = {LINEAGE: path.read_bytes()} if (path := checkpoint / LINEAGE).is_file() else {}
+        return Base(name, open_noted, note, checkpoint, towers.read_note(checkpoint), lineage)
 
     def open_by_name() -> Pretrained:
         location = named if named and _lies_within(named, name) else name

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from fleetx.checkpoint.publishing import tracing
 from fleetx.common.errors import InputError
 from fleetx.config.data_section import Split
 from fleetx.config.objective_sections import TeacherConfig
@@ -77,4 +78,8 @@ class WithTeachers(TransformerModule):
 
     @cached_property
     def _teacher_identity(self) -> dict[str, Any]:
-        return identity_of(self._teacher_setup, self.layout.control)
+        """It also notes the teacher for a model card, while all ranks take part."""
+        setup, control = self._teacher_setup, self.layout.control
+        assert setup.pretrained
+        self.files |= tracing.note_files(setup.pretrained, control, tracing.TEACHER)
+        return identity_of(setup, control)

@@ -35,8 +35,7 @@ from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_sa
 from fleetx.ops.runtime.operand import Operand, with_copy
 from fleetx.ops.segments import over_carry, over_tree
 from fleetx.ops.tree import Numbers, Tree, tree_over
-
-_L2_EPSILON = 1e-6
+from fleetx.spec.recurrent import DELTA_EPSILON
 
 
 class DeltaWeights(NamedTuple):
@@ -232,7 +231,7 @@ def reference_recurrence(
 
 
 def _unit(x: Tensor) -> Tensor:
-    return x * (x.square().sum(-1, keepdim=True) + _L2_EPSILON).rsqrt()
+    return x * (x.square().sum(-1, keepdim=True) + DELTA_EPSILON).rsqrt()
 
 
 class _GatedDeltaRule(KernelOp):

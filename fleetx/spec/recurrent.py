@@ -14,6 +14,7 @@ from fleetx.spec.tensor import Role, TensorSpec
 # A head's state starts out decaying by rate x step per token. Their logarithms have the mean and
 # the deviation of Mamba 2's, which draws rates from 1 to 16, and steps from 0.001 to 0.1.
 _LOG_RATE, _LOG_STEP = {"mean": 1.96, "std": 0.68}, {"mean": -4.6, "std": 1.33}
+DELTA_EPSILON = 1e-6  # under the root by which the delta rule divides its queries and keys
 STRETCH = 192  # a CPU keeps the delta rule's state for backward after every so many tokens
 HEAD_TOKENS = 1 << 16  # a GPU takes so many of its value heads x tokens at a time
 # The stock ops' peak in backward, for each token and channel of a head.

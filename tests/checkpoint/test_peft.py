@@ -36,6 +36,7 @@ def test_peft_loads_our_adapter(kind):
     base = random_model(kind)
     train(*RUN, "Model.lora.dropout=0.1")
     assert_peft_agrees("out", base)
+    edit_adapter(base_model_name_or_path="hf")  # an export names no local folder
     assert_close(
         their_logits(peft.AutoPeftModelForCausalLM.from_pretrained("adapter"), TOKENS),
         our_logits("out", TOKENS),

@@ -9,7 +9,7 @@ import pytest
 
 import fleetx
 from fleetx.data.tokenizers.loading import GPT2, load_tokenizer
-from tests.helpers import column, our_logits, small_config, train, trained_config
+from tests.helpers import code_in, column, our_logits, small_config, train, trained_config
 from tests.parallel.jobs import Case, run_cases
 
 pytestmark = pytest.mark.paddlenlp
@@ -110,6 +110,17 @@ def test_a_classifier_loads_in_paddlenlp(nlp):
     model = nlp.GPTForSequenceClassification.from_pretrained("./saved")
     theirs = paddle.nn.functional.softmax(paddle.to_tensor(their_logits(model, b"good"))).tolist()
     assert ours.probabilities == pytest.approx({"no": theirs[0], "yes": theirs[1]}, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_the_cards_snippet_loads_the_export(nlp, kind, monkeypatch):
+    train(f"Model.architecture={kind}", "Engine.max_steps=1")
+    fleetx.convert("out", "saved", "paddlenlp")
+    monkeypatch.chdir("saved")
+    (code,) = code_in(Path("README.md").absolute(), "python")
+    exec(code, loaded := {})
+    assert loaded["tokenizer"]("a é")["input_ids"] == list("a é".encode())
+    assert loaded["model"].config.hidden_size == 32
 
 
 def test_gpt2s_tokenizer_is_written_for_paddlenlp(nlp):

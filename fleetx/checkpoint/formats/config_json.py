@@ -54,10 +54,9 @@ def read_spec(where: object, config: Json) -> TransformerSpec:
         )
     renamed = {key: config[alias] for alias, key in family.aliases.items() if alias in config}
     config = family.assumed | config | renamed
-    fixed = {**_FIXED, **family.fixed}
-    if "global_head_dim" in family.options:  # a spelling reads it from there
-        del fixed["per_layer_config"]
-    require_fixed(where, config, fixed, family)
+    free = {key for spelling in family.spellings for key in spelling.frees}
+    fixed = {key: allowed for key, allowed in _FIXED.items() if key not in free}
+    require_fixed(where, config, {**fixed, **family.fixed}, family)
     read_encoding(where, config)  # so that `plan` refuses what `train` would
     sizes = read_sizes(where, config, family.sizes)
     try:

@@ -15,6 +15,7 @@ from gguf import LlamaFileType as FileType
 
 from fleetx.checkpoint.formats import foreign, gguf_limits
 from fleetx.checkpoint.formats.foreign import Unread
+from fleetx.checkpoint.formats.gguf_general import add_origin, add_sampling
 from fleetx.checkpoint.formats.gguf_metadata import metadata
 from fleetx.checkpoint.formats.gguf_tensors import (
     BLOCK_DTYPES,
@@ -25,7 +26,8 @@ from fleetx.checkpoint.formats.gguf_tensors import (
     packed_tensors,
     tensors,
 )
-from fleetx.checkpoint.formats.gguf_tokenizer import add_tokenizer, name_for, tokenizer_differences
+from fleetx.checkpoint.formats.gguf_tokenizer import add_tokenizer, tokenizer_differences
+from fleetx.checkpoint.publishing.sampling import recommended
 from fleetx.checkpoint.source import Pretrained, as_held, require_range
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -68,7 +70,9 @@ def write(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str
     if tokenizer is None:
         raise InputError("a GGUF file needs a tokenizer; name one with --tokenizer")
     writer = gguf.GGUFWriter(path, theirs.architecture)
-    writer.add_name(name_for(tokenizer, Path(model.weights.location).name))
+    writer.add_type(gguf.GGUFType.MODEL)
+    add_origin(writer, path, model, tokenizer)
+    add_sampling(writer, recommended(model, tokenizer), spec.context_length)
     writer.add_file_type(DTYPES[dtype][1])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for key, value in metadata(spec, theirs).items():
@@ -97,6 +101,7 @@ def write_adapter(path: Path, model: Pretrained, tokenizer: Tokenizer | None, dt
         )
     writer = gguf.GGUFWriter(path, theirs.architecture)
     writer.add_type(gguf.GGUFType.ADAPTER)
+    add_origin(writer, path, model, None)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, adapter.alpha)
     factors = factor_tensors(spec, adapter, theirs).items()

@@ -12,6 +12,7 @@ from fleetx.checkpoint.source import Pretrained
 from fleetx.common.errors import InputError
 from fleetx.spec.block import MoeSpec
 from fleetx.spec.families.llama_cpp import LlamaCpp
+from fleetx.spec.recurrent import DELTA_EPSILON
 from fleetx.spec.rope import RopeScaling, RopeSpec
 from fleetx.spec.transformer import TransformerSpec
 
@@ -31,7 +32,6 @@ COUNTS = {
     "hidden_size_per_layer_input": "embedding_length_per_layer_input",
 }
 _GENERAL |= {*COUNTS, "linear_attention_layers", "conv_layers"}
-_DELTA_EPSILON = 1e-6  # under the root by which the delta rule divides its queries and keys
 _PLAIN_ROUTER = MoeSpec(0, 0, norm_topk_prob=True)
 _MOST = 512  # blocks, and experts
 
@@ -54,10 +54,10 @@ def differences(spec: TransformerSpec, theirs: LlamaCpp) -> Iterator[str]:
             f"llama.cpp has no sliding window for {spec.family.title}, so the context would be "
             f"cut from {spec.context_length:,} tokens to the window's {length:,}"
         )
-    if spec.linear_attention_layers and spec.norm_epsilon != _DELTA_EPSILON:
+    if spec.linear_attention_layers and spec.norm_epsilon != DELTA_EPSILON:
         yield (
             f"llama.cpp would normalize linear attention's queries and keys with the norm_epsilon "
-            f"{spec.norm_epsilon:g} in place of {_DELTA_EPSILON:g}"
+            f"{spec.norm_epsilon:g} in place of {DELTA_EPSILON:g}"
         )
     if not (rope := spec.rope) or not (scaling := rope.scaling):
         return

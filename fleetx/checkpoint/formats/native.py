@@ -12,6 +12,7 @@ from fleetx.checkpoint.formats import towers
 from fleetx.checkpoint.formats.config_json import checked_spec, read_sizes
 from fleetx.checkpoint.formats.foreign import cut
 from fleetx.checkpoint.manifest import FILE_NAME, Manifest
+from fleetx.checkpoint.publishing import lineage
 from fleetx.checkpoint.reader import Checkpoint
 from fleetx.checkpoint.source import TABLES, Pretrained, Regularization, TensorSource
 from fleetx.checkpoint.writer import Contents, write_checkpoint
@@ -109,6 +110,7 @@ def write(
     control = ControlPlane()
     assets = tokenizer.files() if tokenizer else {}
     assets |= towers.note_files(towers.note_of(model.towers, None, control))
+    assets |= {lineage.FILE_NAME: model.lineage.as_json().encode()} if model.lineage else {}
     contents = Contents(
         weights=[(shard, partial(model.weights.read, shard)) for shard in shards],
         optimizer=[],

@@ -1,6 +1,7 @@
 """LoRA adapters in the folders of Hugging Face's peft library."""
 
 import json
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +27,7 @@ from fleetx.checkpoint.formats.unused import Unused
 from fleetx.checkpoint.source import Computed, Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
+from fleetx.common.files import cache_folder, describe_file
 from fleetx.common.hub import find_file, lacks_file, use_revision, without_choice
 from fleetx.common.text import read_json_object
 from fleetx.data.tokenizers.base import Tokenizer
@@ -43,8 +45,12 @@ Resize = Callable[[Pretrained, int], Pretrained]
 def read(location: str, open_base: Open, open_beside: Open, resize: Resize) -> Pretrained:
     """The base with the update added. `open_beside` reads a folder without its adapter."""
     config = read_adapter_config(path := find_file(location, CONFIG))
-    file, named = find_file(location, WEIGHTS), _base_location(path.parent, config) or location
-    has_config = not lacks_file(location, "config.json")
+    file, has_config = find_file(location, WEIGHTS), not lacks_file(location, "config.json")
+    if not (named := _base_location(path.parent, config) or (has_config and location)):
+        raise InputError(
+            f"{location} does not name its base; set base_model_name_or_path in {path} to the "
+            "model that the adapter was trained on"
+        )
     is_own_base = has_config and Path(named).resolve() == Path(location).expanduser().resolve()
     base = open_beside(location) if is_own_base else _open_base(path, named, config, open_base)
     changes = peft_tensors.read_changes(file, base.spec, config)
@@ -71,6 +77,14 @@ def read(location: str, open_base: Open, open_beside: Open, resize: Resize) -> P
         left_out=tuple(dict.fromkeys(base.left_out + changes.left_out)),
         towers=None if changes.left_out else base.towers,  # the base's are not the adapted ones
     )
+
+
+def base_of(folder: Path) -> str | None:
+    """None unless the folder holds an adapter of a model that lies elsewhere."""
+    if not (path := folder / CONFIG).is_file():
+        return None
+    named = _base_location(folder, read_adapter_config(path))
+    return named if named and Path(named).resolve() != folder.resolve() else None
 
 
 def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]:
@@ -100,7 +114,7 @@ def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]
 
 
 def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: str) -> None:
-    adapter = model.own_adapter()
+    named = (adapter := model.own_adapter()).on_hub
     spec, family = replace(model.spec, num_classes=model.classes or None), model.spec.family
     base, naming = _config_of(adapter.base), family.naming.in_transformers()
     if family.multimodal and model.towers:
@@ -131,8 +145,8 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if model.classes else "CAUSAL_LM",
-        "base_model_name_or_path": adapter.base,
-        "revision": adapter.revision,
+        "base_model_name_or_path": named and (adapter.base if adapter.revision else named.name),
+        "revision": named and named.revision,
         "r": adapter.rank,
         "lora_alpha": adapter.alpha,
         "lora_dropout": 0.0 if stacks else adapter.dropout,
@@ -147,6 +161,18 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
     prefixed = {peft_tensors.PREFIX + name: array for name, array in arrays.items()}
     safetensors_file.write_file(folder / WEIGHTS, encoded(prefixed, dtype))
     write_tokenizer(folder, tokenizer, "hf", family.model_type)
+    if not named:
+        _note_of_base(folder).write_bytes(os.fsencode(Path(adapter.base).expanduser().resolve()))
+        log.info(
+            f"{CONFIG} does not name the base, since its path is private; outside fleetx on this "
+            "machine, load the base first, or set base_model_name_or_path"
+        )
+
+
+def _note_of_base(folder: Path) -> Path:
+    """The cache remembers the local base of an exported adapter."""
+    weights = describe_file(folder / WEIGHTS)
+    return cache_folder("adapters") / f"{weights.size}-{weights.crc32:08x}"
 
 
 def _targets(updated: Mapping[str, list[Part]], is_tower: bool) -> tuple[list[str], list[str]]:
@@ -180,7 +206,9 @@ def _as_transformers_loads(location: str) -> TransformerSpec | None:
 
 def _base_location(folder: Path, config: AdapterConfig) -> str | None:
     if not (name := config.base_model_name_or_path):
-        return None
+        if (folder / "config.json").exists() or not (note := _note_of_base(folder)).is_file():
+            return None
+        return os.fsdecode(note.read_bytes())
     beside = (x / name for x in (folder, folder.parent) if (x / name).exists())
     return name if Path(name).exists() else str(next(beside, name))
 

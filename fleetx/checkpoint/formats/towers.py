@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from pydantic import Field, InstanceOf
 
 from fleetx.checkpoint.formats import config_json
 from fleetx.checkpoint.formats.arrays import (
@@ -81,8 +82,8 @@ class Original:
     @classmethod
     def of(cls, model: Pretrained) -> "Original":
         """Prediction heads go back too, since they only draft tokens. A classifier needs none."""
-        assert model.towers
-        original = cls.open(model.towers)
+        assert isinstance(model.towers, _Checked)
+        original = model.towers.original
         titles = original.titles.items()
         kept = {name: x for name, x in titles if not (model.classes and x == PREDICTION_WEIGHTS)}
         return replace(original, titles=kept, files={name: original.files[name] for name in kept})
@@ -151,6 +152,10 @@ class Original:
         return [path for name in _PROCESSOR_FILES if (path := optional_file(self.location, name))]
 
 
+class _Checked(Towers):
+    original: InstanceOf[Original] = Field(exclude=True)
+
+
 def _without(config: Json, *keys: str) -> Json:
     return {key: value for key, value in config.items() if key not in keys}
 
@@ -179,7 +184,8 @@ def checked(model: Pretrained) -> Pretrained:
         raise InputError(f"{towers.location} has changed")
     if original.spec.family is not model.spec.family or _sizes(original.spec) != _sizes(model.spec):
         raise InputError(f"{towers.location} has a text tower of another architecture")
-    return replace(model, towers=towers.model_copy(update={"fingerprint": None}))
+    place = towers.model_dump(exclude={"fingerprint"})
+    return replace(model, towers=_Checked(**place, original=original))
 
 
 def _sizes(spec: TransformerSpec) -> dict[str, tuple[int, ...]]:

@@ -10,6 +10,9 @@ from paddle import Tensor, nn
 from paddle.static import InputSpec
 
 from fleetx.checkpoint.pretrained import finite
+from fleetx.checkpoint.publishing.card import card_of, write_card
+from fleetx.checkpoint.publishing.privacy import remove_private
+from fleetx.checkpoint.publishing.tracing import traced
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
@@ -48,6 +51,8 @@ def export_model(folder: Path, setup: ModelSetup) -> None:
             f"{folder / taken[0]} exists, and export did not write it; choose another "
             "Inference.model_dir"
         )
+    public = traced(replace(stored, towers=None))
+    card = card_of(folder.resolve().name, public, tokenizer, "fleetx")
     choose_device("cpu")  # a graph that was traced on a GPU would have copies to that GPU in it
     folder.mkdir(parents=True, exist_ok=True)
     with scratch_folder(folder, ".exporting-") as scratch:
@@ -56,6 +61,7 @@ def export_model(folder: Path, setup: ModelSetup) -> None:
         _save_graph(model, scratch / STEM)
         for file, content in assets.items():
             (scratch / file).write_bytes(content)
+        remove_private(scratch)
         files = {file: describe_file(scratch / file) for file in (*GRAPH_FILES, *assets)}
         description = _describe(setup, stored, model, files)
         (scratch / FILE_NAME).write_text(with_checksum(description.model_dump()))
@@ -65,6 +71,7 @@ def export_model(folder: Path, setup: ModelSetup) -> None:
         for file in (FILE_NAME, *files):
             sync(scratch / file)
             (scratch / file).replace(folder / file)
+    write_card(folder, card)
 
 
 def _describe(

@@ -25,6 +25,7 @@ class Spelling(NamedTuple):
 
     read: Callable[[Json, int], Json]  # our keys, from config.json and the number of blocks
     write: Callable[[Json], Json]  # its keys from ours; one that is `...` is left out
+    frees: tuple[str, ...] = ()  # the keys that it reads, and other families must leave alone
 
 
 @dataclass(frozen=True, eq=False)

@@ -110,7 +110,7 @@ GEMMA4_UNIFIED = LLAMA.derive(
     # With "vision", only the tokens of an image see later ones.
     fixed={"use_bidirectional_attention": [None, "vision"]},
     assumed={"num_key_value_heads": 4, "head_dim": 256, "sliding_window": 1024},
-    spellings=(Spelling(_read_layers, _write_layers),),
+    spellings=(Spelling(_read_layers, _write_layers, frees=("per_layer_config",)),),
     rope_types={"linear": "linear"},
     counts_scaled_positions=True,
     post_norms=True,

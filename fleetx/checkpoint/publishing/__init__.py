@@ -1,0 +1,1 @@
+"""What makes an export fit to publish: its lineage, its card, and nothing private."""
