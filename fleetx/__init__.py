@@ -32,6 +32,7 @@ _HOMES = {
     "load_model": "fleetx.api",
     "load_module": "fleetx.api",
     "merge": "fleetx.api",
+    "prune": "fleetx.api",
     "read_rows": "fleetx.data.readers.tables",
     "sample_order": "fleetx.data.samples",
     "table_files": "fleetx.data.readers.tables",

@@ -245,6 +245,37 @@ def merge(
     merging.merge(names, path, weights, heads, tokenizer, dtype, allow_differences, towers_of)
 
 
+def prune(
+    config: Config | Source,
+    target: str | os.PathLike[str],
+    data: Any,
+    *,
+    ffn_hidden_size: int | None = None,
+    num_key_value_heads: int | None = None,
+    hidden_size: int | None = None,
+    num_layers: int | None = None,
+    samples: int = 1000,
+    dtype: str | None = None,
+    allow_differences: bool = False,
+) -> dict[str, dict[str, float]]:
+    """Writes a model of these sizes in Hugging Face's format, from the parts that matter on `data`.
+
+    `data` is a path or rows. Returns the sizes, the costs and the loss, as `before` and `after`.
+    """
+    config = as_config(config)
+    _begin_command()
+    from fleetx.data.given import as_temporary_path
+    from fleetx.pruning import driver, sizes
+
+    given = zip(
+        sizes.KEYS, [ffn_hidden_size, num_key_value_heads, hidden_size, num_layers], strict=True
+    )
+    wanted = {key: size for key, size in given if size is not None}
+    output = driver.Output(Path(target).expanduser(), dtype, allow_differences)
+    with _freeing_memory(), as_temporary_path("data", data) as path:
+        return driver.prune(config, path, wanted, samples, output)
+
+
 def as_config(
     source: Config | Source,
     overrides: Sequence[str] = (),

@@ -121,7 +121,7 @@ def save(
     target: Path,
     to: str = "hf",
     dtype: str = "float32",
-    tokenizer_name: str | None = None,
+    given_tokenizer: Tokenizer | str | None = None,
     allow_differences: bool = False,
     towers_of: str | None = None,
     qkv: str | None = None,
@@ -131,7 +131,7 @@ def save(
     form, stored = _format(to, dtype), _with_towers(stored, to, towers_of)
     rows = stored.spec.vocab_size
     size = vocab_size or rows
-    tokenizer = _tokenizer(stored, tokenizer_name) if form.has_tokenizer else None
+    tokenizer = _tokenizer(stored, given_tokenizer) if form.has_tokenizer else None
     if tokenizer and tokenizer.vocab_size > size:
         raise InputError(
             f"the tokenizer {tokenizer.name} has {tokenizer.vocab_size:,} tokens, but the model "
@@ -155,6 +155,11 @@ def save(
             sync(path)
         require_free(target, to)  # it may have been taken meanwhile
         written.rename(target)
+
+
+def require_savable(model: Pretrained, tokenizer: Tokenizer | None) -> None:
+    """Before long work, refuses the differences that `save` would refuse."""
+    _require_same_behaviour([*_differences(model, tokenizer, "hf")], False)
 
 
 def _make_public(
@@ -254,7 +259,9 @@ def _for_batches(tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer if ends_each_text else tokenizer.with_padding()
 
 
-def _tokenizer(model: Pretrained, given: str | None) -> Tokenizer | None:
+def _tokenizer(model: Pretrained, given: Tokenizer | str | None) -> Tokenizer | None:
+    if isinstance(given, Tokenizer):
+        return given
     if name := given or model.tokenizer:
         return load_tokenizer(name)
     if model.spec.family is families.GPT2 and model.spec.vocab_size in _GPT2_ROWS:

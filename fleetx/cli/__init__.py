@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fleetx import __version__
-from fleetx.cli import corpus, generate, plan, scoring, serve, training, weights
+from fleetx.cli import corpus, generate, plan, pruning, scoring, serve, training, weights
 from fleetx.cli.options import add_configuration
 from fleetx.common.console import discard, printable
 from fleetx.common.errors import BAD_INPUT, InputError, RankLostError, explain_os_error, first_line
@@ -30,6 +30,7 @@ COMMANDS = {
     "preprocess": Command(corpus.preprocess_arguments, corpus.preprocess),
     "convert": Command(weights.convert_arguments, weights.convert),
     "merge": Command(weights.merge_arguments, weights.merge),
+    "prune": Command(pruning.add_arguments, pruning.run),
     "export": Command(weights.export_arguments, weights.export),
     "inference": Command(generate.prompt_arguments, generate.inference),
     "plan": Command(plan.add_arguments, plan.run),

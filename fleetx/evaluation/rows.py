@@ -16,6 +16,7 @@ from fleetx.config.data_section import (
     DatasetConfig,
     RowKind,
     SourceConfig,
+    Split,
     SplitConfig,
 )
 from fleetx.config.objective_sections import (
@@ -39,8 +40,11 @@ _OF_ANSWERS = (
 )
 
 
-def with_data(config: Config, data: str) -> Config:
-    """`data` becomes the validation split, or if it is plain text `Offline_Eval.eval_path`."""
+def with_data(config: Config, data: str, split: Split = "eval") -> Config:
+    """`data` becomes the validation split, or if it is plain text `Offline_Eval.eval_path`.
+
+    Of a folder whose names divide it into splits, it takes the files of `split`.
+    """
     if not data:
         raise InputError("--data is empty; name a file, a folder or a pattern")
     data = hidden(data)
@@ -51,7 +55,7 @@ def with_data(config: Config, data: str) -> Config:
         return _with_split(config, section, whole, [data])
 
     reading = Reading.of(whole)
-    files = files_to_score(data, DOCUMENT_SUFFIXES, reading).files
+    files = files_to_score(data, DOCUMENT_SUFFIXES, reading, split).files
     stored = _open_weights(config)
     rows = _kind_of_rows(config, files, whole, is_classifier=bool(stored.classes))
     if rows == "text" and not (model.own_objective and train.rows == rows):
@@ -77,7 +81,8 @@ def with_data(config: Config, data: str) -> Config:
         config = config.updated({"Model.grpo": grpo})
     if rows in WITH_PROMPTS:  # the default for training would cut long ones
         whole = whole.replace(max_seq_len=whole.max_seq_len or stored.spec.context_length)
-    found = files_to_score(data, DOCUMENT_SUFFIXES if rows == "text" else RECORD_SUFFIXES, reading)
+    suffixes = DOCUMENT_SUFFIXES if rows == "text" else RECORD_SUFFIXES
+    found = files_to_score(data, suffixes, reading, split)
     found.warn()
     if found.files != [Path(data)]:
         log.info(f"scoring {data}: {found.describe()}")
@@ -112,10 +117,12 @@ def with_scoring_of_run(config: Config) -> Config:
     return config.updated({key: value for key, value in keys.items() if key not in written})
 
 
-def files_to_score(data: str, suffixes: Collection[str], reading: Reading) -> Found:
-    """Of a folder whose names divide it into splits, the held-out ones."""
+def files_to_score(
+    data: str, suffixes: Collection[str], reading: Reading, split: Split = "eval"
+) -> Found:
+    """Of a folder whose names divide it into splits, by default the held-out ones."""
     is_whole = listing_of(data).kind in ("folder", "data set")
-    return find_files(data, suffixes, reading, "eval" if is_whole else None)
+    return find_files(data, suffixes, reading, split if is_whole else None)
 
 
 def _with_split(

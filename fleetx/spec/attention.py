@@ -5,7 +5,6 @@ from typing import Any
 
 from fleetx.spec.block import Activations, Mixer, NormSpec, Tensors
 from fleetx.spec.rope import RopeSpec
-from fleetx.spec.tensor import TensorSpec
 
 _LATENT_NORM = NormSpec(is_rms=True, epsilon=1e-6)  # whatever the model's other norms have
 LARGEST_FUSED_HEAD = 256  # of a GPU's fused attention
@@ -52,11 +51,14 @@ class AttentionSpec(Mixer):
         if self.qk_norm:
             normed = {"q_norm": self.heads} | ({"k_norm": keys} if self.other_members else {})
             for key, heads in normed.items():
-                width = size * heads if self.norms_across_heads else size
-                norm, start = self.qk_norm.tensor(f"{module}.{key}", width), self.qk_norm_start
+                name, start = f"{module}.{key}", self.qk_norm_start
+                if self.norms_across_heads:
+                    norm = self.qk_norm.tensor(name, size * heads, "mixer")
+                else:
+                    norm = self.qk_norm.tensor(name, size, None)
                 tensors[key] = replace(norm, mean=start, std=start * self.std) if start else norm
         if self.has_sinks:
-            tensors["sinks"] = TensorSpec(f"{module}.sinks", (self.heads,), "vector", split_axis=0)
+            tensors["sinks"] = self._per_head(f"{module}.sinks")
         out = self._linear(module, "out_proj", "attention", (self.inner_size, self.width), 0)
         return tensors | {"out_proj": out}
 
@@ -118,14 +120,17 @@ class LatentAttentionSpec(Mixer):
     def tensors(self, block: str) -> Tensors:
         module, turned = f"{block}.self_attn", self.rope.head_size
 
-        def linear(key: str, inputs: int, outputs: int, axis: int | None = 1) -> Tensors:
-            shape = inputs, outputs
-            return {key: self._linear(module, key, "attention", shape, axis, target="qkv_proj")}
+        def linear(
+            key: str, inputs: int, outputs: int, axis: int | None = 1, **more: Any
+        ) -> Tensors:
+            shape, more = (inputs, outputs), more | {"target": "qkv_proj"}
+            return {key: self._linear(module, key, "attention", shape, axis, **more)}
 
         def low_rank(name: str, rank: int, beside: int, size: int) -> Tensors:
             down = linear(f"{name}_a_proj", self.width, rank + beside, None)  # too small to split
-            norm = {f"{name}_a_norm": self.norm.tensor(f"{module}.{name}_a_norm", rank)}
-            return down | norm | linear(f"{name}_b_proj", rank, self.heads * size)
+            norm = {f"{name}_a_norm": self.norm.tensor(f"{module}.{name}_a_norm", rank, None)}
+            up = linear(f"{name}_b_proj", rank, self.heads * size, axes=(None, "mixer"))
+            return down | norm | up
 
         if self.query_rank:
             queries = low_rank("q", self.query_rank, 0, self.head_size)

@@ -6,11 +6,11 @@ Each part gives its own tensors, costs and layout constraints, so their readers 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from fleetx.spec.tensor import Role, TensorSpec
+from fleetx.spec.tensor import Axes, Axis, Role, TensorSpec
 
 Shape = tuple[int, ...]
 Tensors = dict[str, TensorSpec]  # by their layers' short names, in the order of the forward pass
@@ -36,8 +36,8 @@ class NormSpec:
     is_rms: bool = False  # else LayerNorm
     epsilon: float = 1e-5
 
-    def tensor(self, name: str, width: int) -> TensorSpec:
-        return TensorSpec(f"{name}.weight", (width,), "norm", has_bias=not self.is_rms)
+    def tensor(self, name: str, size: int, axis: Axis | None = "width") -> TensorSpec:
+        return TensorSpec(f"{name}.weight", (size,), "norm", has_bias=not self.is_rms, axes=(axis,))
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ class Branch(ABC):
     std: float = 0.0  # of the initial weights
     output_std: float = 0.0  # of those that write to the stream
 
+    inner_axis: ClassVar[Axis | None] = None  # the one that tensor parallelism splits
+
     @property
     def takes_pre_norm(self) -> bool:
         """Otherwise it reads the stream as it is, even in a block with pre-norms."""
@@ -97,7 +99,9 @@ class Branch(ABC):
         self, module: str, key: str, role: Role, shape: Shape, axis: int | None, **fields: Any
     ) -> TensorSpec:
         name, std = f"{module}.{key}.weight", self.output_std if axis == 0 else self.std
-        fields = {"target": key} | fields
+        outputs = (self.inner_axis if n == axis else None for n in range(1, len(shape)))
+        axes: Axes = (self.inner_axis, "width") if axis == 0 else ("width", *outputs)
+        fields = {"target": key, "axes": axes} | fields
         return TensorSpec(name, shape, role, std, axis, key in self.biased, **fields)
 
 
@@ -108,6 +112,8 @@ class Mixer(Branch):
     heads: int
     key_value_heads: int
     head_size: int
+
+    inner_axis = "mixer"
 
     @property
     def inner_size(self) -> int:
@@ -155,6 +161,9 @@ class Mixer(Branch):
         if self.key_value_heads % mp and self.width % mp:
             sizes = f"the {self.key_value_heads} key-value heads nor the width {self.width}"
             yield "mp", f"is {mp}, which divides neither {sizes}"
+
+    def _per_head(self, name: str, **fields: Any) -> TensorSpec:
+        return TensorSpec(name, (self.heads,), "vector", split_axis=0, axes=("mixer",), **fields)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ class MlpSpec(Branch):
     is_gated: bool = False
     clamp: Clamp | None = None
 
+    inner_axis = "mlp"
+
     def tensors(self, block: str, **more: Any) -> Tensors:
         width, inner = self.width, self.inner_size
         up = (width, 2, inner) if self.is_gated else (width, inner)  # the gate comes first
@@ -116,7 +118,8 @@ class LayerInputSpec(Branch):
     def tensors(self, block: str) -> Tensors:
         gate = self._linear(block, "input_gate", "mlp", (self.width, self.size), None)
         out = self._linear(block, "input_proj", "mlp", (self.size, self.width), None)
-        return {"input_gate": gate, "input_proj": replace(out, std=self.output_std)}
+        out = replace(out, std=self.output_std, axes=(None, "width"))
+        return {"input_gate": gate, "input_proj": out}
 
     def activations(self, value_bytes: int, on_gpu: bool, has_lora: bool) -> Activations:
         """With the inputs of its gate and its norm, and its share of the embedding's."""

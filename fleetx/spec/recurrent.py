@@ -46,7 +46,9 @@ class RecurrentSpec(Mixer):
         """Its last tap meets the token itself. It has the deviation of PyTorch's default."""
         shape, std = (self.taps, *channels), 1 / math.sqrt(3 * self.taps)
         name, has_bias = f"{module}.conv.weight", "conv" in self.biased
-        return TensorSpec(name, shape, "vector", std, 1, has_bias, parts=parts)
+        return TensorSpec(
+            name, shape, "vector", std, 1, has_bias, parts=parts, axes=(None, "mixer")
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,10 +86,6 @@ class DeltaRuleSpec(RecurrentSpec):
             shape = self.width, keys, sum(parts)
             return {key: self._linear(module, key, role, shape, 1, target="qkv_proj", parts=parts)}
 
-        def by_head(key: str, start: dict[str, Any]) -> Tensors:
-            shape = (self.heads,)
-            return {key: TensorSpec(f"{module}.{key}", shape, "vector", split_axis=0, **start)}
-
         values, out = self.group * self.head_size, (self.inner_size, self.width)
         qkv = self.key_size, self.key_size, values
         return {
@@ -96,9 +94,9 @@ class DeltaRuleSpec(RecurrentSpec):
             # b sets how strongly a token writes to each state, and a how fast that decays.
             **by_key_head("ba_proj", "router", self.group, self.group),
             "conv": self._filter(module, (keys, sum(qkv)), qkv),
-            **by_head("A_log", _LOG_RATE),
-            **by_head("dt_bias", _LOG_STEP),
-            "gated_norm": self.norm.tensor(f"{module}.gated_norm", self.head_size),
+            "A_log": self._per_head(f"{module}.A_log", **_LOG_RATE),
+            "dt_bias": self._per_head(f"{module}.dt_bias", **_LOG_STEP),
+            "gated_norm": self.norm.tensor(f"{module}.gated_norm", self.head_size, None),
             "out_proj": self._linear(module, "out_proj", "attention", out, 0),
         }
 

@@ -13,6 +13,10 @@ from typing import Any, Literal
 Role = Literal[
     "vocabulary", "embedding", "attention", "mlp", "router", "head", "adapter", "norm", "vector"
 ]
+# What an axis counts, in equal runs: the channels of the residual stream, the `key_value_heads` of
+# the block's mixer, the channels of its MLP, or the model's blocks. Pruning cuts along these.
+Axis = Literal["width", "mixer", "mlp", "blocks"]
+Axes = tuple[Axis | None, ...]
 
 # These follow a linear layer's name, in the names of the tensors that it gains.
 LORA_A, LORA_B = ".lora_A", ".lora_B"
@@ -58,6 +62,7 @@ class TensorSpec:
     used_share: float = 1  # of the tokens, those that pass through it
     mean: float = 0.0  # of the initial values, if they have a `std`
     parts: tuple[int, ...] = ()  # the lengths of the matrices that are fused along its third axis
+    axes: Axes = ()  # of its first axes
 
     @property
     def layer_name(self) -> str:
@@ -90,6 +95,7 @@ class TensorSpec:
             origin=self.origin,
             expert=self.expert,
             used_share=self.used_share,
+            axes=self.axes[1:] if self.shape[1:] else self.axes,
         )
 
     def lora_factors(self, rank: int) -> tuple[TensorSpec, TensorSpec]:

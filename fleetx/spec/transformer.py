@@ -11,7 +11,7 @@ from fleetx.spec.block import Activations, BlockSpec, MoeSpec, NormSpec, Tensors
 from fleetx.spec.families import FAMILIES, GPT2, OPTION_KEYS, Family
 from fleetx.spec.model import BlockKind, ModelSizes, ModelSpec, listable
 from fleetx.spec.rope import RopeScaling, RopeSpec
-from fleetx.spec.tensor import LoraSpec, Origin, TensorSpec
+from fleetx.spec.tensor import Axes, LoraSpec, Origin, TensorSpec
 
 SIZE_KEYS = (
     "vocab_size",
@@ -28,6 +28,7 @@ WORDS, POSITIONS = (f"{EMBEDDINGS}.{kind}_embeddings.weight" for kind in ("word"
 LAYER_WORDS = f"{EMBEDDINGS}.layer_embeddings.weight"  # all blocks' own, side by side
 HEAD = "lm_head.weight"  # a language model's, unless it is tied to the embedding
 SCORE = "score.weight"  # a classifier's head
+_TABLE: Axes = None, "width"
 DEFAULT_LENGTH = 2048  # of samples, where positions are rotary and may number 131,072
 _SMALL_LENGTH, _SMALL_PADDING, _SMALL_LORA_RANK = 16, 8, 4
 _SMALL_OPTIONS = {"sliding_window": 5, "query_pre_attn_scalar": 12}
@@ -212,8 +213,8 @@ class TransformerSpec(ModelSpec):
         is_tied = self.tie_word_embeddings and self.num_classes is None
         tables = {"words": replace(self._vocabulary(WORDS), tied=is_tied)}
         if self.rope is None:
-            shape = self.max_position_embeddings, self.hidden_size
-            tables["positions"] = TensorSpec(POSITIONS, shape, "embedding", self.initializer_range)
+            shape, std = (self.max_position_embeddings, self.hidden_size), self.initializer_range
+            tables["positions"] = TensorSpec(POSITIONS, shape, "embedding", std, axes=_TABLE)
         trained = not self.freezes_embedding
         tables |= self._layer_embedding() if self.hidden_size_per_layer_input else {}
         return self._with_lora({key: replace(x, trained=trained) for key, x in tables.items()})
@@ -245,6 +246,15 @@ class TransformerSpec(ModelSpec):
     def padded_vocabulary(self, mp: int) -> int:
         return mp * self._vocabulary(WORDS).shard_length(mp)
 
+    def with_blocks(self, kept: Sequence[int]) -> "TransformerSpec":
+        """Only these, in order. Each stays of its kind."""
+        lists: dict[str, Any] = {
+            key: tuple(new for new, old in enumerate(kept) if old in getattr(self, key))
+            for key in LAYER_KEYS
+        }
+        reusing = self.num_kv_shared_layers and sum(x >= self.first_reusing_layer for x in kept)
+        return replace(self, num_layers=len(kept), num_kv_shared_layers=reusing, **lists)
+
     def shrunk(self, chunks: int) -> "TransformerSpec":
         """It keeps a block of each kind, and fills up with the first others."""
         small = ModelSizes.shrunk(self, chunks)
@@ -257,10 +267,8 @@ class TransformerSpec(ModelSpec):
         others = (index for index in range(small.num_layers) if index not in needed)
         kept = sorted([*needed, *islice(others, max(small.num_layers - len(needed), 0))])
         own: dict[str, Any] = {
-            key: tuple(new for new, old in enumerate(kept) if old in getattr(self, key))
-            for key in LAYER_KEYS
+            key: size for key, size in _SMALL_OPTIONS.items() if getattr(self, key)
         }
-        own |= {key: size for key, size in _SMALL_OPTIONS.items() if getattr(self, key)}
         if keys := self.linear_num_key_heads:
             heads, group = small.num_attention_heads, min(self.linear_num_value_heads // keys, 2)
             own |= {"linear_num_key_heads": heads, "linear_num_value_heads": group * heads}
@@ -268,8 +276,7 @@ class TransformerSpec(ModelSpec):
         has_own_size = self.num_attention_heads * self.head_size != self.hidden_size
         size = small.hidden_size // small.num_attention_heads * (2 if has_own_size else 1)
         small = replace(
-            small,
-            num_layers=len(kept),
+            replace(small, num_layers=self.num_layers).with_blocks(kept),
             **own,
             moe=self.moe and self.moe.shrunk(),
             dense_ffn_hidden_size=2 * small.ffn_hidden_size,
@@ -278,8 +285,6 @@ class TransformerSpec(ModelSpec):
             head_dim=None if self.kv_lora_rank else size,
             global_head_dim=self.global_head_dim and 2 * size,
             num_global_key_value_heads=self.num_global_key_value_heads and 1,
-            num_kv_shared_layers=self.num_kv_shared_layers
-            and sum(index >= self.first_reusing_layer for index in kept),
             partial_rotary_factor=1.0 if self.partial_rotary_factor == 1 else 0.5,
             # With more, a rank would hold little but padding.
             vocab_size_divisible_unit=min(self.vocab_size_divisible_unit, _SMALL_PADDING),
@@ -305,15 +310,17 @@ class TransformerSpec(ModelSpec):
     def _layer_embedding(self) -> Tensors:
         name, width = f"{EMBEDDINGS}.layer_projection.weight", self.stream_width - self.hidden_size
         size, std = self.hidden_size_per_layer_input, self.initializer_range
+        words, shape = self._vocabulary(LAYER_WORDS), (self.hidden_size, width)
         return {
-            "layer_words": replace(self._vocabulary(LAYER_WORDS), shape=(self.vocab_size, width)),
-            "layer_projection": TensorSpec(name, (self.hidden_size, width), "mlp", std),
-            "layer_norm": self.norm.tensor(f"{EMBEDDINGS}.layer_norm", size),
+            "layer_words": replace(words, shape=(self.vocab_size, width), axes=(None, "blocks")),
+            "layer_projection": TensorSpec(name, shape, "mlp", std, axes=("width", "blocks")),
+            "layer_norm": self.norm.tensor(f"{EMBEDDINGS}.layer_norm", size, None),
         }
 
     def _vocabulary(self, name: str) -> TensorSpec:
         shape, unit = (self.vocab_size, self.hidden_size), self.vocab_size_divisible_unit
-        return TensorSpec(name, shape, "vocabulary", self.initializer_range, 0, pad_to=unit)
+        std = self.initializer_range
+        return TensorSpec(name, shape, "vocabulary", std, 0, pad_to=unit, axes=_TABLE)
 
     def _with_lora(self, tensors: Tensors) -> Tensors:
         """Under LoRA these are frozen, and the targets among them get factors."""

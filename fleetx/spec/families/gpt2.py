@@ -1,8 +1,21 @@
 """GPT-2: LayerNorm, learned positions, a GELU MLP, and biases everywhere."""
 
-from fleetx.spec.families.family import Family, Setting
+from fleetx.common.errors import InputError
+from fleetx.spec.families.family import Family, Json, Setting, Spelling
 from fleetx.spec.families.llama_cpp import LlamaCpp
 from fleetx.spec.families.naming import Naming
+
+
+def _write_heads(keys: Json) -> Json:
+    """PaddleFleetX's pruning removes heads and keeps the width, which config.json cannot say."""
+    heads, size, width = keys["num_attention_heads"], keys["head_dim"], keys["hidden_size"]
+    if heads * size != width:
+        raise InputError(
+            f"transformers has no GPT-2 whose {heads} heads of {size} do not make up its width "
+            f"of {width}"
+        )
+    return {"head_dim": ...}
+
 
 GPT2 = Family(
     title="GPT-2",
@@ -18,10 +31,12 @@ GPT2 = Family(
         "max_position_embeddings": Setting("n_positions", 1024),
     },
     options={
+        "head_dim": Setting("head_dim"),
         "activation": Setting("activation_function", "gelu_new"),
         "norm_epsilon": Setting("layer_norm_epsilon", 1e-5),
         "tie_word_embeddings": Setting("tie_word_embeddings", True),
     },
+    spellings=(Spelling(lambda *_: {"head_dim": None}, _write_heads),),
     fixed={
         "scale_attn_weights": [True],
         "scale_attn_by_inverse_layer_idx": [False],
