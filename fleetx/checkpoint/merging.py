@@ -43,7 +43,7 @@ def merge(
         mean,
         target,
         dtype=dtype,
-        tokenizer_name=tokenizer_name,
+        given_tokenizer=tokenizer_name,
         allow_differences=allow_differences,
         towers_of=towers_of,
     )
