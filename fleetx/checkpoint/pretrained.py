@@ -38,6 +38,7 @@ from fleetx.distributed.control.agreement import agree_on_commit, agree_on_files
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.families import Json
+from fleetx.spec.model import FrozenSizes
 from fleetx.spec.transformer import LAYER_WORDS, SCORE, WORDS, TransformerSpec
 
 
@@ -155,12 +156,26 @@ def _read_config(location: str) -> tuple[Path, Json, TransformerSpec]:
 
 def open_architecture(location: str, heads: int | None) -> tuple[TransformerSpec, str | None]:
     """The spec and the tokenizer's name. Where a config.json tells them, no weights are needed."""
-    location = _with_ending(location)
-    has_config = lacks_file(location, peft.CONFIG) and not lacks_file(location, "config.json")
-    if has_config and not find_gguf(location):
+    if _has_config(location := _with_ending(location)):
         return _read_config(location)[2], tokenizer_beside(location)
     model = open_pretrained(location, ControlPlane(), heads)
     return model.spec, model.tokenizer
+
+
+def open_sizes(location: str) -> FrozenSizes:
+    """Likewise with the type in which a frozen model would hold the weights."""
+    if _has_config(location := _with_ending(location)):
+        _, config, spec = _read_config(location)
+        is_narrow = config.get("dtype", config.get("torch_dtype")) == "bfloat16"
+        return FrozenSizes(spec, "bfloat16" if is_narrow else "float32")
+    model = open_pretrained(location, ControlPlane())
+    base_type = model.unmerged[0].base_type if model.unmerged else None
+    return FrozenSizes(model.spec, base_type or model.weight_type or "float32")
+
+
+def _has_config(location: str) -> bool:
+    has_config = lacks_file(location, peft.CONFIG) and not lacks_file(location, "config.json")
+    return has_config and not find_gguf(location)
 
 
 def with_labels(model: Pretrained, labels: Sequence[str]) -> Pretrained:

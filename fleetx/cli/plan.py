@@ -117,6 +117,11 @@ def describe_workload(config: Config, device: "Device") -> "Workload":
         else:  # the data may have made LoRA train the embeddings too
             config = config.updated({"Model.lora": read.config.model.lora})
             work = Workload.of(config, read.model_spec(read.config) or spec, device, samples)
+    if config.model.teacher:
+        hush_paddle_import()
+        from fleetx.models.frozen_setup import teacher_without_weights
+
+        work = replace(work, teacher_sizes=teacher_without_weights(config))
     return replace(work, axes=axes)
 
 

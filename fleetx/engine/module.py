@@ -21,7 +21,7 @@ from fleetx.config.precision import PrecisionPolicy
 from fleetx.config.schema import Config
 from fleetx.data.samples import Samples
 from fleetx.distributed.mesh import Layout
-from fleetx.spec.model import ModelSizes, ModelSpec
+from fleetx.spec.model import FrozenSizes, ModelSizes, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -192,6 +192,10 @@ class Module(ABC):
     def describe(self) -> dict[str, str]:
         """Rows for the table of settings."""
         return {}
+
+    def teacher_sizes(self) -> FrozenSizes | None:
+        """Of `Model.teacher`, for the memory check."""
+        return None
 
     def flops_per_token(self) -> float | None:
         """The cost of forward and backward, for TFLOP/s in the log. None leaves it to the spec."""

@@ -49,7 +49,8 @@ def preflight(module: Module, samples: Samples) -> Preflight:
     device = _own_device(control)
     if why_float32(config.engine.mix_precision, control):  # perhaps for another rank's sake
         device = replace(device, narrow_types=frozenset())
-    work = replace(Workload.of(config, spec, device, samples), axes=module.model_axes())
+    work = Workload.of(config, spec, device, samples)
+    work = replace(work, axes=module.model_axes(), teacher_sizes=module.teacher_sizes())
     if config.global_.chooses_micro_batch:
         longest = work.at_its_longest(may_grow=module.prepares_batches)
         size = control.on_first(

@@ -6,7 +6,7 @@ from typing import Any
 from fleetx.checkpoint.bases import fingerprint_of
 from fleetx.checkpoint.lookup import resumed_checkpoint
 from fleetx.checkpoint.manifest import read_manifest
-from fleetx.checkpoint.pretrained import with_vocabulary
+from fleetx.checkpoint.pretrained import open_sizes, with_vocabulary
 from fleetx.common.errors import InputError
 from fleetx.common.hub import commit_of
 from fleetx.config.fields import Origins
@@ -17,6 +17,7 @@ from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.models.base_model import opening
 from fleetx.models.setup import ModelSetup, set_up
+from fleetx.spec.model import FrozenSizes
 
 _REVISION = "Model.teacher.revision"
 _OF_THE_RUN = {
@@ -90,6 +91,14 @@ def with_pinned_teacher(config: Config, control: ControlPlane) -> Config:
             return commit_of(name)
 
     return config.updated({_REVISION: control.on_first("the teacher's commit", commit)})
+
+
+def teacher_without_weights(config: Config) -> FrozenSizes | None:
+    """For `plan` and `verify`, which download none."""
+    if not ((keys := config.model.teacher) and keys.pretrained):
+        return None
+    with opening(frozen_config(config, keys.pretrained, keys.revision).model, TEACHER):
+        return open_sizes(keys.pretrained)
 
 
 def identity_of(teacher: ModelSetup, control: ControlPlane) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from fleetx.config import Config
 from fleetx.config.data_section import SourceConfig
 from fleetx.config.model_section import ModelConfig
 from fleetx.config.objective_sections import MetricConfig
+from fleetx.config.objectives import TEACHER
 from fleetx.config.parallel import Degrees
 from fleetx.config.transformer import transformer_spec, with_architecture
 from fleetx.data.finetuning import glue
@@ -23,12 +24,14 @@ from fleetx.data.finetuning.metrics import asks_for_regression
 from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.weights import normal_values
+from fleetx.models.frozen_setup import teacher_without_weights
 from fleetx.models.setup import without_weights
 from fleetx.spec.transformer import TransformerSpec
 
 _WORDS = ("a", "to", "the", "red", "fish", "swims", "é", "42")
 _ROWS = 400
 _ANSWER = 4  # tokens that the model writes
+_TEACHER_STD = 0.1  # two nearly even distributions would differ by little but rounding
 _OPENING = "the fish"  # of most prompts, and long enough to be shared
 
 
@@ -44,13 +47,7 @@ def small_transformer(config: Config, folder: Path) -> Config:
             ) from None
         log.info(f"{error}. The small copy has the architecture that the Model keys give")
         whole = transformer_spec(config)
-    spec = replace(whole.shrunk(degrees.chunks), vocab_size=tokenizer.vocab_size)
-    if spec.moe and config.engine.mix_precision.enable:
-        # Rounding would send a few tokens to other experts, so all go to all.
-        every = replace(spec.moe, top_k=spec.moe.num_experts, topk_group=spec.moe.n_group)
-        spec = replace(spec, moe=every)
-    if whole.key_value_heads % degrees.mp:  # ranks then share key heads, which is other code
-        spec = replace(spec, num_key_value_heads=1)
+    spec, teacher = _shrunk(whole, config), config.model.teacher and _small_teacher(config, whole)
     config = config.replace(model=with_architecture(config.model, spec))
     keys: dict[str, object] = dict.fromkeys(["Model.revision", "Model.chat_template"])
     keys["Engine.sample_prompts"] = ["a"] if config.engine.sample_prompts else []
@@ -63,8 +60,12 @@ def small_transformer(config: Config, folder: Path) -> Config:
     if grpo := config.model.grpo:
         rewards = [f"{__name__}.{synthetic_reward.__name__}"]
         keys["Model.grpo"] = grpo.replace(rewards=rewards, reward_weights=None)
-        keys["Generation"] = config.generation.replace(max_dec_len=_ANSWER, min_dec_len=0, stop=[])
         keys["Model.grpo.mask_truncated_completions"] = False  # a random model never stops
+    if grpo or (config.model.distill and config.model.distill.on_policy):
+        keys["Generation"] = config.generation.replace(max_dec_len=_ANSWER, min_dec_len=0, stop=[])
+    if teacher:
+        native.write(folder / "teacher", _random_model(teacher, seed=1), tokenizer)
+        keys |= {TEACHER: str(folder / "teacher"), "Model.teacher.revision": None}
     if spec.lora:
         keys["Model.lora.rank"] = spec.lora.rank
     if quantization := config.quantization:
@@ -81,16 +82,39 @@ def small_transformer(config: Config, folder: Path) -> Config:
     return with_synthetic_data(config.updated(keys), folder / "data")
 
 
+def _shrunk(whole: TransformerSpec, config: Config) -> TransformerSpec:
+    degrees = Degrees.of(config)
+    spec = replace(whole.shrunk(degrees.chunks), vocab_size=ByteTokenizer().vocab_size)
+    if spec.moe and config.engine.mix_precision.enable:
+        # Rounding would send a few tokens to other experts, so all go to all.
+        every = replace(spec.moe, top_k=spec.moe.num_experts, topk_group=spec.moe.n_group)
+        spec = replace(spec, moe=every)
+    if whole.key_value_heads % degrees.mp:  # ranks then share key heads, which is other code
+        spec = replace(spec, num_key_value_heads=1)
+    return spec
+
+
+def _small_teacher(config: Config, student: TransformerSpec) -> TransformerSpec:
+    try:
+        sizes = teacher_without_weights(config)
+    except InputError as error:  # it may be on the cluster alone
+        log.info(f"{error}. The small teacher has the student's architecture")
+        sizes = None
+    whole = sizes.spec if sizes else student
+    assert isinstance(whole, TransformerSpec)
+    return replace(_shrunk(whole, config), lora=None, initializer_range=_TEACHER_STD)
+
+
 def synthetic_reward(completion_ids: list[list[int]]) -> list[int]:
     return [sum(ids) % 3 for ids in completion_ids]
 
 
-def _random_model(spec: TransformerSpec) -> Pretrained:
+def _random_model(spec: TransformerSpec, seed: int = 0) -> Pretrained:
     tensors = spec.tensors()
 
     def read(shard: Shard) -> np.ndarray:
         if (tensor := tensors[shard.name]).std:
-            return normal_values(shard, 0, tensor.std, tensor.mean)
+            return normal_values(shard, seed, tensor.std, tensor.mean)
         return np.full(shard.shape, tensor.role == "norm", np.float32)
 
     return Pretrained(Computed("random weights", spec.shapes(), read), spec)

@@ -11,9 +11,11 @@ from fleetx.config.objective_sections import TeacherConfig
 from fleetx.config.objectives import TEACHER
 from fleetx.data.samples import Samples
 from fleetx.inference.frozen import FrozenModel
+from fleetx.inference.loading import type_as_stored
 from fleetx.models.frozen_setup import identity_of, set_up_frozen, stand_in_for, with_pinned_teacher
 from fleetx.models.setup import ModelSetup
 from fleetx.objectives.module import TransformerModule
+from fleetx.spec.model import FrozenSizes
 
 
 class WithTeachers(TransformerModule):
@@ -44,6 +46,12 @@ class WithTeachers(TransformerModule):
             longest += self.config.generation.max_dec_len if keys and keys.on_policy else 0
             self._longest = max(self._longest, min(longest, self.setup.spec.context_length))
         return samples
+
+    def teacher_sizes(self) -> FrozenSizes | None:
+        if not self.config.model.teacher:
+            return None
+        setup = self._teacher_setup
+        return FrozenSizes(setup.spec, type_as_stored(setup.as_trained()))
 
     def identity(self) -> dict[str, Any]:
         if not self.config.model.teacher:

@@ -22,7 +22,7 @@ _HOLES = 0.03  # the share of the tensors' memory that the allocator cannot hand
 class Memory:
     """Bytes at the peak, on the fullest rank."""
 
-    weights: Column  # with those of a reference model
+    weights: Column  # with those of a reference model or a teacher
     gradients: Column
     optimizer: Column  # with the masters of 16-bit weights
     activations: Column  # or the KV cache of rollouts, if that is larger
@@ -107,6 +107,11 @@ def _stage_memory(stage: Stages) -> Memory:
     if work.rollouts:  # they end before the passes, and before gradients without buckets exist
         activations = np.maximum(activations, _decoding(stage) - ~needs_buckets * gradients)
 
+    if teacher := stage.teacher:  # likewise, and it leaves its states
+        weights = weights + teacher.worst(teacher.own_weight_bytes)
+        passing = teacher.worst(_forward_pass(teacher)) - ~needs_buckets * gradients
+        activations = np.maximum(activations, passing) + _teachers_states(stage)
+
     other = _buffers(stage) + _HOLES * (weights + gradients + optimizer + activations)
     other += _GPU_RUNTIME if work.device.is_gpu else CPU_RUNTIME
     return Memory(weights, gradients, optimizer, activations, other)
@@ -138,6 +143,21 @@ def _reference_model(stage: Stages) -> Column:
     return has_copy * work.weight_bytes * values
 
 
+def _forward_pass(stage: Stages) -> Column:
+    """Without gradients, one block's activations exist at a time."""
+    work, layouts = stage.work, stage.layouts
+    passing = _passing(work, layouts) if work.device.is_gpu else 0
+    return stage.largest(block_activations(work, layouts, NONE) + passing)
+
+
+def _teachers_states(stage: Stages) -> Column:
+    """The input of its head, for all of a step's targets."""
+    work = stage.work
+    assert work.teacher
+    tokens = work.own_samples(stage.layouts) * work.length
+    return (stage.logits > 0) * tokens * work.teacher.spec.hidden_size * work.hidden_bytes
+
+
 def _decoding(stage: Stages) -> Column:
     """The cache, and a step's logits. Only a CPU's cache holds a group's prompt once."""
     work, rollouts = stage.work, stage.work.rollouts
@@ -160,8 +180,11 @@ def _unshared_states(stage: Stages) -> Column | float:
 def _head_activations(stage: Stages) -> Column:
     work = stage.work
     logits = work.tokens(stage.layouts) * stage.logits
+    if work.teacher and work.device.is_gpu:  # seven copies of half a chunk
+        return 28 * np.minimum(logits, GPU_LOGITS / 2) + 4 * stage.one_trained_table
     if work.device.is_gpu:
         return work.activation_bytes * logits + 12 * np.minimum(logits, GPU_LOGITS)
+    logits = 2 * logits if work.teacher else logits
     chunks = np.maximum(np.ceil(logits / CPU_LOGITS), 1)
     # The earlier chunks' gradient of the table waits in a buffer, which the first pass then keeps.
     waits = (chunks > 1) & (work.passes(stage.layouts) > 1)
@@ -172,9 +195,15 @@ def _buffers(stage: Stages) -> Column:
     """ZeRO-2 and offload hold a table's and two buckets' gradients, and ZeRO-3 their weights."""
     work, zero_stage, two = stage.work, stage.layouts.zero_stage, 2 * stage.bucket
     gradients = GRADIENT_BYTES * np.minimum(stage.largest_trained_table + two, stage.trained)
-    weights = stage.bytes_of_weights / np.maximum(stage.values, 1) * (stage.largest_table + two)
-    buffers = ((zero_stage >= 2) | work.offloads) * gradients + (zero_stage == 3) * weights
-    if work.device.is_gpu:  # it unpacks one matrix of a quantized base at a time
+    buffers = ((zero_stage >= 2) | work.offloads) * gradients + _whole_weights(stage)
+    return buffers + (stage.teacher.worst(_whole_weights(stage.teacher)) if stage.teacher else 0)
+
+
+def _whole_weights(stage: Stages) -> Column:
+    work, gathered = stage.work, stage.largest_table + 2 * stage.bucket
+    weights = stage.bytes_of_weights / np.maximum(stage.values, 1) * gathered
+    buffers = (stage.layouts.zero_stage == 3) * weights
+    if work.device.is_gpu:  # it unpacks one quantized matrix at a time
         pieces = np.minimum(_DEQUANTIZING, 10 * stage.largest_packed)
         buffers += work.activation_bytes * stage.largest_packed + pieces
     return buffers

@@ -152,6 +152,13 @@ def _adapter(work: Workload) -> Iterator[_Change]:
         yield _Change(name, keys | {"Model.lora.base_type": f"int{bits}"}, 2 + 8 / bits)
 
 
+def _teacher(work: Workload) -> Iterator[_Change]:
+    held = work.teacher.weight_type if work.teacher else "int4"
+    for bits in {"int8": (4,), "int4": ()}.get(held or "", (8, 4)):
+        keys = {"Model.teacher.weight_type": f"int{bits}"}
+        yield _Change(f"a teacher in {bits} bits", keys, 12 / bits)
+
+
 def _prompts_at_once(work: Workload) -> Iterator[_Change]:
     at_once = min(work.config.generation.batch_size, work.batch)
     for harm, size in enumerate(_halves(at_once, 1) if work.rollouts else (), 1):
@@ -180,4 +187,4 @@ def _halves(size: int, least: int) -> list[int]:
 
 
 # Each gives one kind of change, in ever larger steps.
-_LADDERS = _precision, _offload, _adapter, _prompts_at_once, _length
+_LADDERS = _precision, _offload, _teacher, _adapter, _prompts_at_once, _length

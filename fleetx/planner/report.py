@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from fleetx.common.console import table
+from fleetx.common.errors import counted
 from fleetx.common.launcher import LAUNCHER
 from fleetx.common.machine import in_units
 from fleetx.planner.candidates import Candidate
@@ -147,10 +148,14 @@ class Report:
         samples = f"{work.batch:,} x {work.length:,} tokens"
         if rollouts := work.rollouts:
             samples = f"{work.batch:,} prompts of {rollouts.prompt:,} tokens, each with "
-            samples += f"{rollouts.completions:,} completions of up to {rollouts.new_tokens:,}"
+            samples += counted(rollouts.completions, "completion")
+            samples += f" of up to {rollouts.new_tokens:,}"
         adapter = ""
         if lora := work.config.model.lora:
             adapter = f"LoRA on a base in {lora.base_type}, " if lora.base_type else "LoRA, "
+        if teacher := work.teacher:
+            size = f"{teacher.spec.parameter_count() / 1e6:,.1f}M"
+            adapter += f"a teacher of {size} in {teacher.weight_type}, "
         is_known = work.offloads and math.isfinite(device.host_memory)
         host = f" and {in_units(device.host_memory)} of its host's" if is_known else ""
         return [

@@ -133,11 +133,14 @@ def _interleavings(layers: int, stages: int) -> Iterator[int]:
 
 
 def _most_stages(work: Workload) -> int:
-    return work.spec.last_border + 1 if "pp" in work.axes else 1
+    borders = (x.spec.last_border for x in (work, work.teacher) if x)
+    return min(borders) + 1 if "pp" in work.axes else 1
 
 
 def _sequence_options(work: Workload, mp: int, sep: int) -> list[bool]:
-    """The settings of sequence parallelism, if any, with which these degrees divide the model."""
+    """The settings of sequence parallelism, if any, with which these degrees divide the models."""
     degrees = Degrees(mp=mp, sep=sep)
     options = [] if degrees.beyond(work.axes) else [False, True] if mp > 1 else [False]
-    return [x for x in options if not any(model_faults(work.config, work.spec, degrees, x))]
+    for spec in (x.spec for x in (work, work.teacher) if x):
+        options = [x for x in options if not any(model_faults(work.config, spec, degrees, x))]
+    return options

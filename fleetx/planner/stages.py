@@ -1,14 +1,14 @@
 """The part of a workload that each pipeline stage has."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fleetx.config.parallel import LEAST_BUCKET, LEAST_PART
-from fleetx.planner.candidates import Candidates, Column
+from fleetx.planner.candidates import NONE, Candidates, Column
 from fleetx.planner.workload import PerKind, Workload
 from fleetx.spec.model import with_companions
 from fleetx.spec.tensor import TensorSpec
@@ -56,6 +56,14 @@ class Stages:
     def worst(self, column: Column) -> Column:
         """For each layout, the highest value among its stages."""
         return np.maximum.reduceat(column, self.firsts)
+
+    @cached_property
+    def teacher(self) -> "Stages | None":
+        """Its `worst` has a value for each of these stages. A rank holds all its experts."""
+        if not self.work.teacher:
+            return None
+        ones = np.ones_like(self.layouts.ep)
+        return Stages.of(self.work.teacher, replace(self.layouts, ep=ones, recompute=NONE * ones))
 
     @cached_property
     def per_layout(self) -> NDArray[np.intp]:

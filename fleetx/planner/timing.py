@@ -60,10 +60,12 @@ def timing_of(work: Workload, layouts: Candidates) -> Timing:
     others = np.add.reduceat(one_pass.seconds, stage.firsts) - slowest
     filling = (stages - 1) * others / np.maximum(stage.per_layout - 1, 1) / virtual
     rollouts = layouts.pp * stage.worst(_rollouts(stage)) if work.rollouts else 0
+    teaching = _teaching(stage)  # its stages take turns
+    teacher = passes * stages * stage.worst(teaching.seconds)
     return Timing(
-        passes * slowest + filling + stage.worst(update.seconds) + rollouts,
+        passes * slowest + filling + stage.worst(update.seconds) + rollouts + teacher,
         (stages - 1) / (virtual * passes + stages - 1),
-        stage.worst(work.passes(stage.layouts) * one_pass.sent + update.sent),
+        stage.worst(work.passes(stage.layouts) * (one_pass + teaching).sent + update.sent),
     )
 
 
@@ -130,7 +132,7 @@ def _rollouts(stage: Stages) -> Column:
     """A stage's seconds of decoding for each step. One token follows another through the stages."""
     work, layouts = stage.work, stage.layouts
     device, rollouts = work.device, work.rollouts
-    assert rollouts and work.config.model.grpo
+    assert rollouts
     own, at_once = work.own_samples(layouts), work.prompts_at_once(layouts)
     rows, blocks, efficiency = at_once * rollouts.completions, stage.total(1), _efficiency(work)
     in_blocks = stage.total(stage.active(lambda _: True))
@@ -150,7 +152,22 @@ def _rollouts(stage: Stages) -> Column:
     gathers = layouts.zero_stage == 3
     token += _gather(stage, "sharding", gathers * stage.bytes_of_weights, gathers * blocks).seconds
     decoding = np.ceil(own / at_once) * rollouts.new_tokens * token
-    return (prefill + decoding) / work.config.model.grpo.num_iterations
+    return (prefill + decoding) * rollouts.share
+
+
+def _teaching(of_student: Stages) -> _Cost:
+    """The teacher's forward pass over a micro-batch, in its slowest stage."""
+    if not (stage := of_student.teacher):
+        return _Cost(0 * of_student.index)
+    work, layouts, blocks = stage.work, stage.layouts, stage.total(1)
+    channel = work.tokens(layouts) * work.hidden_bytes
+    exchanged = stage.total(work.per_kind(lambda block: block.mixer.exchanged_size)) / layouts.mp
+    gathers, computing = layouts.zero_stage == 3, _FORWARD * _compute(stage)
+    cost = _Cost(computing) + _gather(stage, "sep", exchanged * channel, 2 * blocks)
+    cost += _gather(stage, "mp", 4 * blocks * channel * work.spec.hidden_size, 2 * blocks)
+    gathered = _gather(stage, "sharding", gathers * stage.bytes_of_weights, gathers * blocks)
+    cost += gathered.behind(computing, _overlapping(stage)[1])
+    return _Cost(stage.worst(cost.seconds), stage.worst(cost.sent + 0 * computing))
 
 
 def _overlapping(stage: Stages) -> tuple[Column, Column]:

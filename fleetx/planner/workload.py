@@ -16,7 +16,7 @@ from fleetx.data.samples import Samples
 from fleetx.planner.candidates import Candidate, Candidates, Column
 from fleetx.planner.devices import Device
 from fleetx.spec.block import Activations, BlockSpec
-from fleetx.spec.model import ModelSpec, with_companions
+from fleetx.spec.model import FrozenSizes, ModelSpec, with_companions
 from fleetx.spec.pipeline import chunk_sizes
 from fleetx.spec.tensor import Origin, TensorSpec
 
@@ -26,11 +26,12 @@ GRADIENT_BYTES = 4
 
 @dataclass(frozen=True)
 class Rollouts:
-    """What GRPO generates for one prompt, if no completion ends early."""
+    """What a run generates for one sample, if no completion ends early."""
 
     prompt: int  # tokens
     completions: int
     new_tokens: int  # of each
+    share: float = 1  # of a step's samples, on average, those that get them anew
 
     def tokens(self, shares_prompt: bool) -> int:
         prompts = 1 if shares_prompt else self.completions
@@ -47,6 +48,8 @@ class Workload:
     axes: tuple[str, ...] = MODEL_AXES  # along which the model can be divided
     samples: Samples | None = None  # if they have been read
     rollouts: Rollouts | None = None  # a sample is then a prompt with its completions
+    teacher_sizes: FrozenSizes | None = None
+    weight_type: str | None = None  # only of a frozen model
 
     @classmethod
     def of(
@@ -60,13 +63,19 @@ class Workload:
         return cls(config, spec, device, length, span, samples=samples).with_rows(length, span)
 
     def with_rows(self, length: int, span: int) -> "Workload":
-        """For a data set whose samples have that length. GRPO adds completions to each."""
-        grpo, config = self.config.model.grpo, self.config
-        if not grpo:
+        """For a data set whose samples have that length. Rollouts add completions to each."""
+        config, grpo, distill = self.config, self.config.model.grpo, self.config.model.distill
+        if grpo:
+            count, share = grpo.num_generations, 1 / grpo.num_iterations
+        elif distill and distill.on_policy:  # one for each example that a sample packs
+            packs = self.samples and self.samples.attention_span
+            count = self.samples.tokens_per_sample // packs if self.samples and packs else 1
+            share = distill.on_policy
+        else:
             return replace(self, length=length, span=span)
         positions = self.spec.most_tokens()
         new_tokens = min(config.generation.max_dec_len, positions - 1)
-        rollouts = Rollouts(min(length, positions - new_tokens), grpo.num_generations, new_tokens)
+        rollouts = Rollouts(min(length, positions - new_tokens), count, new_tokens, share)
         length = rollouts.tokens(config.engine.share_prefixes)
         return replace(self, length=length, span=rollouts.prompt + new_tokens, rollouts=rollouts)
 
@@ -74,8 +83,19 @@ class Workload:
         """For the samples that decide whether a run fits. A module's `prepare` may extend them."""
         allowed = self.spec.sample_length(self.config.data.train.dataset.max_seq_len)
         longest = self.samples.longest if self.samples else None
-        length = max(longest or allowed, allowed if may_grow and not self.rollouts else 0)
+        may_grow &= not (self.rollouts or self.config.model.distill)  # those are counted
+        length = max(longest or allowed, allowed if may_grow else 0)
         return self.with_rows(length, self.span * length // self.length if longest else self.span)
+
+    @cached_property
+    def teacher(self) -> "Workload | None":
+        """The same samples in `Model.teacher`, which only runs forward."""
+        if not (self.teacher_sizes and (keys := self.config.model.teacher)):
+            return None
+        spec, stored = self.teacher_sizes
+        own = {"Model.lora": None, "Model.teacher": None, "Distributed.pp_layers": "auto"}
+        config = self.config.updated(own | {"Model.no_recompute_layers": []})
+        return replace(self, config=config, spec=spec, weight_type=keys.weight_type or stored)
 
     @property
     def steps(self) -> int | None:
@@ -133,16 +153,19 @@ class Workload:
 
     def is_packed(self, tensor: TensorSpec) -> bool:
         """Whether it is held in 8 or 4 bits."""
-        lora = self.config.model.lora
-        is_large = tensor.is_block_matrix or tensor.role == "vocabulary"
-        return bool(lora and lora.base_type and is_large and tensor.origin is Origin.FROZEN_BASE)
+        return self._frozen_type(tensor) in ("int8", "int4")
 
     def bytes_each(self, tensor: TensorSpec) -> float:
         """Of its values in the model."""
-        lora = self.config.model.lora
-        if lora and lora.base_type and self.is_packed(tensor):
-            return bytes_per_weight(tensor_type(lora.base_type, tensor.role == "vocabulary"))
+        if (frozen := self._frozen_type(tensor)) and frozen != "float32":
+            return bytes_per_weight(tensor_type(frozen, tensor.role == "vocabulary"))
         return self.weight_bytes if tensor.trained else bytes_of(self.precision.frozen_base)
+
+    def _frozen_type(self, tensor: TensorSpec) -> str | None:
+        if not (tensor.is_block_matrix or tensor.role == "vocabulary"):
+            return None
+        lora = self.config.model.lora
+        return lora.base_type if lora and tensor.origin is Origin.FROZEN_BASE else self.weight_type
 
     @cached_property
     def block_tensors(self) -> list[list[TensorSpec]]:

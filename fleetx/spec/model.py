@@ -55,6 +55,13 @@ class ModelSizes:
         )
 
 
+class FrozenSizes(NamedTuple):
+    """Of a model that a run only asks."""
+
+    spec: "ModelSpec"
+    stored_type: str  # in which its weights are held, unless the keys name another
+
+
 class BlockKind(NamedTuple):
     """Blocks that differ only in their tensors' names and initial values."""
 

@@ -15,6 +15,7 @@ from fleetx.common.errors import BAD_INPUT, InputError, counted
 from fleetx.common.machine import in_units, rank_memory
 from fleetx.config import Config
 from fleetx.config.fields import flattened
+from fleetx.config.objectives import TEACHER
 from fleetx.config.parallel import KEYS, Degrees, batch_sizes, layout_in_words, with_batch
 from fleetx.config.schema import (
     DistributedConfig,
@@ -169,6 +170,8 @@ def what_was_shrunk(config: Config, trial: Trial) -> str:
         changes["Model.pretrained"] = f"{config.model.pretrained} -> random weights"
         sizes = (f"Model.{key}" for key in trial.spec.size_keys()) if trial.spec else ()
         changes |= {key: f"the weights' -> {new[key]}" for key in sizes}
+    if config.model.teacher:
+        changes[TEACHER] = f"{config.model.teacher.pretrained} -> a small copy with random weights"
     return f"Shrunk:\n{table(list(changes.items()), indent=2)}"
 
 

@@ -16,6 +16,7 @@ from tests.chats import CHATS
 from tests.distillation import DISTILL, ON_CHATS, ON_POLICY, ON_TEXT, prepare_models, their_terms
 from tests.finetuning import write_lines
 from tests.helpers import TEXT, assert_same_bits, column, records, tensors, train
+from tests.mock_hub import serving_hub
 from tests.objectives.test_objective import ONE_STEP, assert_same_step
 
 TWO_CHATS = [*DISTILL, ON_CHATS, "Data.Train.dataset.max_examples=2"]
@@ -62,14 +63,14 @@ def test_a_step_on_text_is_its_formula():
 
 
 @pytest.mark.parametrize(
-    ("file", "name", "plain"),
+    ("file", "name"),
     [
-        ("text.txt", "GPTDataset", "pretrain"),
-        ("texts.jsonl", "GPTDataset", "pretrain"),
-        ("chats.jsonl", "InstructionDataset", "sft"),
+        ("text.txt", "GPTDataset"),
+        ("texts.jsonl", "GPTDataset"),
+        ("chats.jsonl", "InstructionDataset"),
     ],
 )
-def test_the_recipe_reads_what_the_file_holds_and_validates_like_plain_training(file, name, plain):
+def test_the_recipe_reads_what_the_file_holds_and_validates_like_plain_training(file, name):
     prepare_models()
     Path("text.txt").write_text(TEXT)
     write_lines("texts.jsonl", [{"text": line} for line in TEXT.splitlines()])
@@ -119,6 +120,22 @@ def test_a_resumed_run_has_the_same_bits_though_its_teacher_has_moved(keys):
     train(*DISTILL, *keys, "Engine.max_steps=2")
     Path("teacher").rename("moved")
     train(*DISTILL, *keys, "Engine.max_steps=4", "Model.teacher.pretrained=moved")
+    assert_same_bits(tensors(), tensors("whole"))
+
+
+def test_a_teacher_on_the_hub_stays_at_its_commit():
+    prepare_models(its={"initializer_range": 0.1}, folder="later")
+    prepare_models()
+    run = [*DISTILL, ON_CHATS, "Model.teacher.pretrained=org/open"]
+    with serving_hub() as hub:
+        commit = hub.publish("teacher")
+        train(*run, "Engine.max_steps=2", out="whole")
+        train(*run, "Engine.max_steps=1")
+        hub.publish("later")
+        with pytest.raises(InputError, match="the teacher's weights"):
+            train(*run, "Model.teacher.revision=main")
+        train(*run, "Engine.max_steps=2")
+    assert fleetx.load_config("out/config.yaml").model.teacher.revision == commit
     assert_same_bits(tensors(), tensors("whole"))
 
 

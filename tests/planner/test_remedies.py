@@ -18,7 +18,7 @@ from fleetx.objectives.pretrain import Pretrain
 from fleetx.planner import memory
 from fleetx.planner.candidates import Candidates
 from fleetx.planner.devices import GPUS, cpu
-from fleetx.planner.search import estimates
+from fleetx.planner.search import estimates, valid_layouts
 from tests import finetuning
 from tests.helpers import small_config, train
 from tests.peers import random_gpt2
@@ -67,6 +67,7 @@ def estimate(recipe, *overrides, device=GPUS["H100"]):
         ("sft_full", "--device RTX4090 --memory 12", ["LoRA on a 4-bit base"]),
         ("sft", "--device cpu --memory 8", ["A 4-bit base"]),
         ("grpo", "--device RTX4090 --memory 16", ["a 4-bit base"]),
+        ("distill", "--teacher 8B --device RTX4090", ["a teacher in 4 bits"]),
     ],
 )
 def test_each_remedy_fits_when_it_is_pasted(plan, recipe, machine, titles):
@@ -130,6 +131,34 @@ def test_a_quantized_base_takes_the_bytes_of_its_blocks(base_type, each):
     plain, packed = estimate("sft"), estimate("sft", f"Model.lora.base_type={base_type}")
     saved = (2 - each) * BLOCKS + (2 - 34 / 32) * TABLES
     assert plain.memory["weights"] - packed.memory["weights"] == pytest.approx(saved)
+
+
+def test_a_teacher_is_counted_in_its_type_and_divided_as_the_student_is():
+    teacher, plain = "Model.teacher.pretrained=8B", estimate("sft")
+    taught = estimate("distill", teacher)
+    added = taught.memory["weights"] - plain.memory["weights"]
+    assert added == pytest.approx(2 * (BLOCKS + TABLES), rel=1e-3)
+    assert 1.3 < taught.seconds / plain.seconds < 1.6  # a third pass beside LoRA's two
+    packed = estimate("distill", teacher, "Model.teacher.weight_type=int4")
+    added = packed.memory["weights"] - plain.memory["weights"]
+    assert added == pytest.approx(18 / 32 * BLOCKS + 34 / 32 * TABLES, rel=1e-3)
+    assert estimate("distill", teacher, "Model.distill.on_policy=0.5").seconds > taught.seconds
+
+    work = describe_workload(load_config("distill", ["Model.pretrained=8B", teacher]), GPUS["H100"])
+    layouts = valid_layouts(work, 4)
+    divisors = layouts.mp * layouts.pp * layouts.sharded_from(3)
+    weights = memory.memory_of(work, layouts).weights
+    assert weights * divisors == pytest.approx(taught.memory["weights"], rel=0.02)
+
+
+def test_no_planned_layout_divides_a_teacher_that_it_does_not_suit():
+    Path("odd").mkdir()
+    sizes = {"num_hidden_layers": 2, "hidden_size": 60, "num_attention_heads": 6}
+    keys = {"model_type": "llama", "intermediate_size": 64, "vocab_size": TOKENS, **sizes}
+    Path("odd/config.json").write_text(json.dumps(keys))
+    config = load_config("distill", ["Model={pretrained: 8B, teacher: {pretrained: odd}}"])
+    layouts = valid_layouts(describe_workload(config, GPUS["H100"]), 8)
+    assert set(layouts.mp * layouts.sep) == set(layouts.pp) == {1, 2}
 
 
 def test_rollouts_count_their_completions_their_cache_and_their_reference():
