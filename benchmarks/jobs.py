@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -27,14 +28,16 @@ _WORDS = (
 )
 
 
+def random_message(chance: random.Random, role: str, words: int) -> list[dict[str, str]]:
+    return [{"role": role, "content": " ".join(chance.choices(_WORDS.split(), k=words))}]
+
+
 def write_rows(
     objective: str, examples: int, shared: bool, seed: int, system_words: int = _SYSTEM_WORDS
 ) -> None:
     """Unless the system prompt is `shared`, each example has its own."""
     chance = random.Random(seed)
-
-    def message(role: str, words: int) -> list[dict[str, str]]:
-        return [{"role": role, "content": " ".join(chance.choices(_WORDS.split(), k=words))}]
+    message = partial(random_message, chance)
 
     def near(words: int) -> int:
         return words + chance.randint(-2, 2)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import (
+    distillation,
     inference,
     jobs,
     limits,
@@ -94,6 +95,14 @@ def _grpo(new_tokens: int, passes: list[int], rounds: int) -> Race:
     own = _own(rl.step_fleetx, new_tokens=new_tokens)
     peers = [_peer(f"TRL in {n}", rl.step_trl, new_tokens=new_tokens, passes=n) for n in passes]
     return Race(f"GRPO step, {new_tokens} new tokens", "s", own, peers, rounds)
+
+
+def _distillation(lora: bool = False, bfloat16: bool = False) -> Race:
+    _require_type(bfloat16)
+    work = {"lora": lora, "bfloat16": bfloat16}
+    title = "Distillation step, 360M to 135M" + ", LoRA" * lora + ", bfloat16" * bfloat16
+    own, peer = _own(distillation.step_fleetx, **work), _peer("TRL", distillation.step_trl, **work)
+    return Race(title, "s", own, [peer], 3)
 
 
 def _first_token() -> Race:
@@ -221,6 +230,10 @@ RACES: dict[str, Callable[[], Race]] = {
     "bf16-dpo-job": partial(_job, "dpo", 3, bfloat16=True),
     "grpo-step": partial(_grpo, 12, [1, 4], 5),
     "grpo-step-long": partial(_grpo, 256, [4], 2),
+    "distill-step": _distillation,
+    "distill-lora-step": partial(_distillation, lora=True),
+    "bf16-distill-step": partial(_distillation, bfloat16=True),
+    "bf16-distill-lora-step": partial(_distillation, lora=True, bfloat16=True),
     "first-token": _first_token,
     "time-to-loss": _time_to_loss,
     "adamw": _adamw,

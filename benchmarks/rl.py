@@ -48,13 +48,7 @@ def step_fleetx(new_tokens: int, model: str = MODEL) -> None:
 
 
 def step_trl(new_tokens: int, passes: int, model: str = MODEL) -> None:
-    import transformers
-
-    from benchmarks.trl_job import trainer_for
-
-    class Turns(transformers.TrainerCallback):
-        def on_step_end(self, *arguments: Any, **more: Any) -> None:
-            end_turn(1)
+    from benchmarks.trl_job import Turns, trainer_for
 
     write_rows("grpo", PROMPTS * _STEPS, True, 0, _SYSTEM_WORDS)
     lengths = {"max_completion_length": new_tokens}

@@ -8,8 +8,10 @@ from typing import Any
 
 import datasets
 import peft
+import transformers
 import trl
 
+from benchmarks.turns import end_turn
 from projects.rl.rewards import similarity
 
 
@@ -36,17 +38,28 @@ _OBJECTIVES = {
 }
 
 
+class Turns(transformers.TrainerCallback):
+    def on_step_end(self, *arguments: Any, **more: Any) -> None:
+        end_turn(1)
+
+
+def _distillation() -> tuple[Any, Any, dict[str, Any]]:
+    """The forward divergence on given samples. DistillationTrainer takes only the student's own."""
+    from trl.experimental import gkd  # here, since the other jobs are timed with their imports
+
+    return gkd.GKDTrainer, gkd.GKDConfig, {"beta": 0, "lmbda": 0, "learning_rate": 1e-4}
+
+
 def trainer_for(
     objective: str, model: str, rows: str, output: str, settings: dict[str, Any], **more: Any
 ) -> Any:
-    trainer_class, config_class, own = _OBJECTIVES[objective]
+    trainer_class, config_class, own = _OBJECTIVES.get(objective) or _distillation()
     examples = [json.loads(line) for line in Path(rows).read_text().splitlines()]
     return trainer_class(
         model,
         args=config_class(output, **_SETTINGS | own | settings),
         train_dataset=datasets.Dataset.from_list(examples),
-        peft_config=peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
-        **more,
+        **{"peft_config": peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")} | more,
     )
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import gpu_kernels, jobs, published
+from benchmarks import distillation, gpu_kernels, jobs, published
 from benchmarks.turns import Contestant, Result, end_turn, take_turns
 from tests.chats import prepare_chats
+from tests.distillation import prepare_models
 from tests.helpers import ROOT
 
 
@@ -71,3 +72,12 @@ def test_both_sides_of_a_whole_job_run(objective):
     for result in take_turns(both, 1).values():
         assert len(result.rates) == 1
         assert result.peak_bytes > 100 << 20
+
+
+@pytest.mark.slow
+def test_both_sides_of_a_distillation_step_run():
+    prepare_models(its={"max_position_embeddings": 1024}, max_position_embeddings=1024)
+    work = {"model": str(Path("hf").absolute()), "teacher": str(Path("teacher").absolute())}
+    sides = distillation.step_fleetx, distillation.step_trl
+    both = [Contestant(x.__name__, x, work | {"lora": False, "bfloat16": False}) for x in sides]
+    assert all(len(result.rates) == 1 for result in take_turns(both, 1).values())

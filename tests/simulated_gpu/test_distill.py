@@ -24,12 +24,12 @@ JOBS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def models(in_scratch_folder):
-    """Both cap their logits, and the student has more rows."""
+def prepare(precision="float32"):
+    """The student has more rows. A random Gemma 4 caps its logits, but is too sharp for 16 bits."""
     Path("text.txt").write_text(TEXT)
     capped = {"final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0, "head_dim": 8}
-    prepare_models("gemma4_text", "gemma4_text", its=capped, vocab_size=450, **capped)
+    kind, options = ("gemma4_text", capped) if precision == "float32" else ("llama", {})
+    prepare_models(kind, kind, its=options, vocab_size=450, **options)
 
 
 @pytest.mark.parametrize(
@@ -45,6 +45,7 @@ def models(in_scratch_folder):
 )
 def test_one_gpu_trains_as_the_cpu(job, precision, monkeypatch):
     monkeypatch.setattr(loss, "CHUNK_VALUES", 10 * 455)
+    prepare(precision)
     keys = [*RUN, *JOBS[job]]
     runs = record("gpu", *on_gpu(precision), *keys), record("cpu", CPU, *keys)
     assert_near(*runs, precision)
@@ -53,6 +54,7 @@ def test_one_gpu_trains_as_the_cpu(job, precision, monkeypatch):
 
 
 def test_two_gpus_divide_both_models():
+    prepare()
     jobs = {"mp-sequence": "reverse", "sharding-3": "quantized", "sep": "reverse", "pp": "text"}
     cases = (Case(x, [*SHORT, *RUN, *JOBS[jobs[x]], *MODES[x], *on_gpu("float32")]) for x in jobs)
     run_cases(2, [*cases], on_gpus=True)
