@@ -67,8 +67,9 @@ def with_pages(weights: list[Weight | Frozen]) -> Iterator[Weight | Frozen]:
     """
 
     def touched(weight: Weight | Frozen) -> Weight | Frozen:
-        is_whole = isinstance(weight, Frozen) and not isinstance(weight, ShardedWeight)
-        if is_whole and isinstance(weight.memory, np.ndarray):
+        if isinstance(weight, ShardedWeight):  # to read its memory would gather it
+            return weight
+        if isinstance(weight, Frozen) and isinstance(weight.memory, np.ndarray):
             for start in range(0, len(weight.memory), _PIECE):
                 weight.memory[start : start + _PIECE : _TOUCHED_EVERY] = 0
                 heartbeat.beat()

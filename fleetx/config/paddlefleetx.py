@@ -89,7 +89,7 @@ WITHOUT_EFFECT: dict[str, Any] = {
 # Keys that ask for what fleetx does not do, with their type and the value that asks for nothing.
 UNSUPPORTED: dict[str, tuple[str, Any, Any]] = {
     "Compress.Prune": ("pruning", Any, None),
-    "Compress.Distillation": ("distillation", Any, None),
+    "Compress.Distillation": ("distillation by PaddleSlim (see the recipe distill)", Any, None),
     "Inference.mp_degree": ("an exported model on several devices", int, 1),
 }
 FOREIGN_KEYS = [*ALIASES, *SWITCHES, *WITHOUT_EFFECT, f"{_MOE}.gate", EXPERT_MODE]

@@ -64,7 +64,7 @@ def preflight(module: Module, samples: Samples) -> Preflight:
     if estimate.peak > device.memory:
         log.warning(_shortage(work, estimate, control.size))
     summary = f"{duration(estimate.seconds)} per step, {peak_in_words(estimate)}"
-    return Preflight(work.config, spec.flops_per_token(work.span), summary)
+    return Preflight(work.config, work.flops_per_token, summary)
 
 
 def _shortage(work: Workload, estimate: Estimate, ranks: int) -> str:

@@ -105,7 +105,7 @@ def identity_of(teacher: ModelSetup, control: ControlPlane) -> dict[str, Any]:
     """Without its name, since it may move."""
     assert teacher.pretrained
     spec = teacher.pretrained.spec
-    keys = {"weights": f"#{fingerprint_of(teacher.pretrained, control)}"}
+    keys: dict[str, Any] = {"weights": f"#{fingerprint_of(teacher.pretrained, control)}"}
     keys |= spec.size_keys() | spec.keys_beyond_gpt2()
     return {f"the teacher's {key}": value for key, value in keys.items()}
 

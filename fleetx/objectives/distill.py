@@ -7,13 +7,15 @@ import numpy as np
 from paddle import Tensor
 
 from fleetx.config import Config
+from fleetx.config.data_section import RowKind
 from fleetx.config.objective_sections import DistillConfig
+from fleetx.data.finetuning.packing import PackedBatch
 from fleetx.engine.module import Losses
 from fleetx.objectives.objective import Objective
 
 
 class Distill(Objective):
-    rows = "chats"
+    rows: RowKind = "chats"
     reads_only_targets = True
 
     def __init__(self, config: Config, *others: Any) -> None:
@@ -33,6 +35,7 @@ class Distill(Objective):
     def prepare(self, batches: list[Any]) -> list[Any]:
         if self.on_policy:
             batches = self.generate(batches, share=self.on_policy)
+            self.report(completion_length=[x for batch in batches for x in _written(batch)])
         for batch in batches:
             batch.values["teacher"] = self.teacher.predictions(batch)
         return batches
@@ -68,3 +71,9 @@ class Distill(Objective):
         if keys.on_policy:
             task += f", the student writes {keys.on_policy:.0%} of the samples"
         return super().describe() | {"task": task}
+
+
+def _written(batch: PackedBatch) -> np.ndarray:
+    """The length of each answer that the student wrote."""
+    examples = batch.examples[0, batch.scored[batch.values["generated"]]]
+    return np.unique(examples, return_counts=True)[1]

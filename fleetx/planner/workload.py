@@ -190,12 +190,18 @@ class Workload:
         is_unfused = self.device.is_gpu and not self.config.model.use_flash_attn
         return is_unfused or not self.spec.fuses_attention
 
+    @property
+    def flops_per_token(self) -> float:
+        """With a teacher's forward pass."""
+        teaching = self.teacher.flops_per_token / 3 if self.teacher else 0
+        return self.spec.flops_per_token(self.span) + teaching
+
     def tokens_per_second(self, step_seconds: float) -> float:
         return self.batch * self.length / step_seconds
 
     def mfu(self, step_seconds: float, devices: int) -> float:
         """As the log counts it: without recompute, and without the scores of later tokens."""
-        flops = self.tokens_per_second(step_seconds) * self.spec.flops_per_token(self.span)
+        flops = self.tokens_per_second(step_seconds) * self.flops_per_token
         return flops / (devices * self.peak_flops)
 
     def passes(self, layouts: Candidates) -> Column:

@@ -9,11 +9,13 @@ import paddle.nn.functional as F
 import fleetx
 from tests.helpers import code_in
 
+ON_POLICY = "Model.objective=tests.objectives.own.OnPolicy"
+
 
 def write_objectives():
     """The manual's."""
     for name, code in zip(
-        ("orpo", "distill"), code_in("docs/objectives.md", "python"), strict=True
+        ("orpo", "brevity"), code_in("docs/objectives.md", "python"), strict=True
     ):
         Path(f"{name}.py").write_text(code)
 
@@ -63,6 +65,24 @@ class Taught(fleetx.Objective):
 
     def loss(self, batch, hidden):
         return self.mean_of(self.token_log_probs(batch, hidden) * batch.values["teacher"])
+
+
+class OnPolicy(fleetx.Objective):
+    """It samples the reverse divergence at its own tokens."""
+
+    rows = "chats"
+
+    def prepare(self, batches):
+        teacher = self.frozen(self.config.model.options["teacher"])
+        batches = self.generate(batches, max_dec_len=32)
+        for batch in batches:
+            batch.values["teacher"] = teacher.token_log_probs(batch)
+        return batches
+
+    def loss(self, batch, hidden):
+        student = self.token_log_probs(batch, hidden)
+        kl = student.detach() - batch.values["teacher"]
+        return self.mean_of(kl * student, kl=kl)
 
 
 class Reinforce(fleetx.Objective):

@@ -111,6 +111,7 @@ def test_only_the_given_answers_are_labels():
         terms_of(student, teacher, written, len(second), reverse=True)[0],
     ]
     assert_same_step(student, torch.cat(losses).mean())
+    assert column("completion_length") == [len(losses[1])]
 
 
 @pytest.mark.parametrize("keys", [[ON_TEXT], [ON_CHATS, *ON_POLICY, "Model.lora.rank=2"]])

@@ -13,7 +13,7 @@ import fleetx
 from tests.chats import CHATS, PAIRS, prepare_chats
 from tests.finetuning import BASE, ROWS, evaluate, write_csv
 from tests.helpers import TEXT, assert_same_bits, column, small_config, tensors, train
-from tests.objectives.own import write_objectives
+from tests.objectives.own import ON_POLICY, write_objectives
 from tests.peers import random_model
 
 ORPO = [*BASE, "Model.objective=orpo.Orpo", "Data.Train.dataset.input_dir=pairs.jsonl"]
@@ -28,7 +28,7 @@ def own_files(monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     write_objectives()
     yield
-    for name in ("orpo", "distill"):
+    for name in ("orpo", "brevity"):
         sys.modules.pop(name, None)
 
 
@@ -128,11 +128,11 @@ def test_orpo_with_lora_resumes_is_evaluated_and_runs_without_its_file():
     assert fleetx.generate(config, ["a"])[0].token_ids
 
 
-def test_the_manuals_student_learns_the_teachers_scores_of_its_own_answers():
+def test_a_student_learns_the_teachers_scores_of_its_own_answers():
     teacher = prepare_chats(hidden_size=16, num_hidden_layers=1)
     Path("hf").rename("teacher")
     student = prepare_chats()
-    run = ["Model={objective: distill.OnPolicy, options: {teacher: teacher}}"]
+    run = [ON_POLICY, "Model.options.teacher=teacher"]
     train(*ON_CHATS, *run, *ONE_STEP, "Generation.decode_strategy=greedy_search")
     tokenizer, scores = transformers.AutoTokenizer.from_pretrained("hf"), {student: [], teacher: []}
     ends = [*tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])]
@@ -145,6 +145,15 @@ def test_the_manuals_student_learns_the_teachers_scores_of_its_own_answers():
             own_scores.append(-F.cross_entropy(logits, ids[0, start:], reduction="none"))
     ours, theirs = map(torch.cat, scores.values())
     assert_same_step(student, ((ours - theirs).detach() * ours).mean())
+
+
+def test_the_manuals_model_learns_to_be_brief():
+    prepare_chats()
+    ends = transformers.AutoTokenizer.from_pretrained("hf").convert_tokens_to_ids("<|im_end|>")
+    keys = ["Model.objective=brevity.Brevity", f"Generation.logit_bias={{{ends}: 4}}"]
+    train(*ON_CHATS, *keys, "Optimizer.lr.learning_rate=0.03")
+    first, *_, last = column("length")
+    assert last < first / 2
 
 
 def test_rewards_of_sampled_groups_rise_and_a_resume_draws_the_same():
@@ -198,7 +207,7 @@ def test_the_later_of_the_objective_and_the_data_sets_name_decides(
         ([own("ForgetsBatches")], "prepare must return a list"),
         ([own("Focal"), "Data.Train.dataset.name=PreferenceDataset"], "whose rows are chats"),
         ([own("Focal"), "Model.module=tests.toy_module.Toy"], "is for the built-in transformer"),
-        (["Model={objective: distill.OnPolicy, options: {teacher: other}}"], "another tokenizer"),
+        ([ON_POLICY, "Model.options.teacher=other"], "another tokenizer"),
         (
             [
                 own("Reinforce"),
@@ -212,7 +221,7 @@ def test_the_later_of_the_objective_and_the_data_sets_name_decides(
 def test_a_faulty_objective_is_named(keys, message):
     size = prepare_chats().config.vocab_size
     random_model("mixtral", "moe", vocab_size=size, max_position_embeddings=128)
-    if "other" in keys[0]:
+    if "other" in keys[-1]:
         train("Engine.max_steps=1", out="other")
     with pytest.raises(fleetx.InputError, match=message):
         fleetx.train(small_config(*ON_CHATS, *keys))

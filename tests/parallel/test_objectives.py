@@ -9,7 +9,7 @@ from fleetx.verification.comparison import gradient_differences, report_differen
 from tests.chats import prepare_chats
 from tests.finetuning import BASE
 from tests.helpers import SMALL, column
-from tests.objectives.own import write_objectives
+from tests.objectives.own import ON_POLICY, write_objectives
 from tests.parallel.jobs import Case, assert_same_losses, assert_same_run, run_cases
 from tests.parallel.test_layouts import MODES
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.layouts
 STEPS = [*BASE, "Global.micro_batch_size=1", "Engine.max_steps=3"]
 CHATS = "Data.Train.dataset={input_dir: chats.jsonl, pack: false, split: [9, 1, 0]}"
 ORPO = ["Model.objective=orpo.Orpo", "Data.Train.dataset.input_dir=pairs.jsonl"]
-DISTILL = ["Model={objective: distill.OnPolicy, options: {teacher: teacher}}", CHATS]
+DISTILL = [ON_POLICY, "Model.options.teacher=teacher", CHATS]
 JOBS = {
     "orpo": ORPO,
     "orpo, lora": [*ORPO, "Model.lora.rank=3"],

@@ -8,7 +8,7 @@ from fleetx.verification.comparison import gradient_differences
 from tests.chats import PLAIN_PAIRS
 from tests.finetuning import BASE, LESSONS, write_lines
 from tests.helpers import column, records, train
-from tests.objectives.own import write_objectives
+from tests.objectives.own import ON_POLICY, write_objectives
 from tests.rl import GRPO, draws, prepare_prompts
 from tests.simulated_gpu.runs import CPU, FAMILIES, assert_near, on_gpu, record
 
@@ -18,7 +18,7 @@ CHATS = "Data.Train.dataset={input_dir: chats.jsonl, pack: false}"
 JOBS = {
     "orpo": ["Model.objective=orpo.Orpo", "Data.Train.dataset.input_dir=pairs.jsonl"],
     "teacher": ["Model.objective=tests.objectives.own.Taught", CHATS],
-    "generated": ["Model={objective: distill.OnPolicy, options: {teacher: hf}}", CHATS],
+    "generated": [ON_POLICY, "Model.options.teacher=hf", CHATS],
 }
 
 
