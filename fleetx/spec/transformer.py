@@ -123,7 +123,7 @@ class TransformerSpec(ModelSpec):
         """The `Model` keys from which `of` makes this architecture, as YAML has them."""
         values: dict[str, Any] = {key: getattr(self, key) for key in OPTION_KEYS} | {
             "num_key_value_heads": self.key_value_heads,
-            "head_dim": self.head_size,
+            "head_dim": None if self.family is GPT2 and self.heads_fill_width else self.head_size,
             "attention_multiplier": self.attention_multiplier or self.head_size**-0.5,
             "rope_scaling": self.rope_scaling and self.rope_scaling.as_dict(),
             "sliding_window": self.sliding_window or -1,
@@ -160,6 +160,10 @@ class TransformerSpec(ModelSpec):
     def head_size(self) -> int:
         latent = self.qk_nope_head_dim + self.qk_rope_head_dim
         return self.head_dim or latent or self.hidden_size // self.num_attention_heads
+
+    @property
+    def heads_fill_width(self) -> bool:
+        return self.num_attention_heads * self.head_size == self.hidden_size
 
     @property
     def dense_inner_size(self) -> int:
@@ -273,8 +277,7 @@ class TransformerSpec(ModelSpec):
             heads, group = small.num_attention_heads, min(self.linear_num_value_heads // keys, 2)
             own |= {"linear_num_key_heads": heads, "linear_num_value_heads": group * heads}
         is_grouped = self.key_value_heads < self.num_attention_heads
-        has_own_size = self.num_attention_heads * self.head_size != self.hidden_size
-        size = small.hidden_size // small.num_attention_heads * (2 if has_own_size else 1)
+        size = small.hidden_size // small.num_attention_heads * (1 if self.heads_fill_width else 2)
         small = replace(
             replace(small, num_layers=self.num_layers).with_blocks(kept),
             **own,

@@ -9,7 +9,7 @@ from fleetx.spec.families.naming import Naming
 def _write_heads(keys: Json) -> Json:
     """PaddleFleetX's pruning removes heads and keeps the width, which config.json cannot say."""
     heads, size, width = keys["num_attention_heads"], keys["head_dim"], keys["hidden_size"]
-    if heads * size != width:
+    if size:
         raise InputError(
             f"transformers has no GPT-2 whose {heads} heads of {size} do not make up its width "
             f"of {width}"
