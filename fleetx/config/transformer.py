@@ -61,6 +61,8 @@ def with_weights(
     model = own = with_architecture(given, spec)
     if own.moe and EXPERT_MODE in written:  # only a false one is ever among those
         raise ConfigError(EXPERT_MODE, f"is false, but {given.pretrained} has experts")
+    if given.rope_scaling and not given.rope_scaling.is_complete:  # it is meant for any weights
+        written = {*written, "Model.rope_scaling"}
     _refuse_stretching(given, spec, written)
     for key in (x for x in spec.model_keys() if f"Model.{x}" in written):
         value, stored = getattr(given, key), getattr(own, key)

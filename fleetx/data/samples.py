@@ -40,7 +40,7 @@ class Samples(ABC):
     tokens_per_sample: int = 1
     attention_span: int | None = None  # the mean length of the examples, if a sample packs several
     longest: int | None = None  # the most tokens of a sample, if they differ
-    parts: Sequence[Part] = ()  # which an evaluation scores in place of the whole
+    source_parts: Sequence[Part] = ()  # which an evaluation scores in place of the whole
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -53,9 +53,9 @@ class Samples(ABC):
         layout and after a resume.
         """
 
-    def passes(self) -> list["Samples"]:
+    def scored_sets(self) -> list["Samples"]:
         """What an evaluation goes through."""
-        return [part.samples for part in self.parts] or [self]
+        return [part.samples for part in self.source_parts] or [self]
 
     def token_count(self, positions: range) -> int:
         """For the speed in the log."""

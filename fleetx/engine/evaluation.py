@@ -38,16 +38,16 @@ def evaluated_count(config: Config, split: Split, samples: Samples) -> int:
     """An evaluation scores this many samples, each once. Every part has the limit for itself."""
     limit = config.engine.eval_iters if split == "eval" else config.engine.test_iters
     most = limit * batch_sizes(config, split).whole
-    return sum(len(x) if limit < 0 else min(len(x), most) for x in samples.passes())
+    return sum(len(x) if limit < 0 else min(len(x), most) for x in samples.scored_sets())
 
 
 def scored_data(config: Config, samples: Samples) -> dict[str, Any]:
     """What a validation is measured on."""
     data = samples.identity() | {"scored": evaluated_count(config, "eval", samples)}
-    if not samples.parts:
+    if not samples.source_parts:
         return data
-    sources = {part.name: scored_data(config, part.samples) for part in samples.parts}
-    if None in (weights := [part.weight for part in samples.parts]):
+    sources = {part.name: scored_data(config, part.samples) for part in samples.source_parts}
+    if None in (weights := [part.weight for part in samples.source_parts]):
         return data | {"sources": sources}
     total = sum(filter(None, weights))
     return data | {"sources": sources, "weights": [round((x or 0) / total, 12) for x in weights]}
@@ -69,8 +69,11 @@ def evaluate(
     by_source: dict[str, Any] = {}
     if module.reports_loss:
         passes = _passes(model, split, samples, on_progress, phase)
-        results, rows = _overall(passes, samples.parts), [row for x in passes for row in x.rows]
-        for part, own in zip(samples.parts, passes, strict=False):
+        results, rows = (
+            _overall(passes, samples.source_parts),
+            [row for x in passes for row in x.rows],
+        )
+        for part, own in zip(samples.source_parts, passes, strict=False):
             scores = module.summarize(dict(own.means))
             scores |= module_metrics(module, split, np.array(own.rows)) if own.rows else {}
             by_source |= of_source(part.name, scores, module.best_metric)
@@ -107,7 +110,7 @@ def _passes(
     def show(before: int, count: int, fraction: float) -> None:
         on_progress((before + fraction * count) / total)
 
-    for own in samples.passes():
+    for own in samples.scored_sets():
         count = evaluated_count(config, split, own)
         progress = partial(show, done, count)
         passes.append(_forward_only(model, split, own, range(count), progress, phase))

@@ -135,10 +135,10 @@ class TrainingSchedule:
     def _keep_the_validation(self, earlier: Validation | None) -> None:
         """A run that has scored these sources as one goes on so, or its best step would be lost."""
         samples = self.data.get("eval")
-        if earlier and "sources" not in earlier.data and samples and len(samples.parts) > 1:
+        if earlier and "sources" not in earlier.data and samples and len(samples.source_parts) > 1:
             now = samples.identity()
             if all(earlier.data.get(key) == now.get(key) for key in ("content", "weights")):
-                samples.parts = ()
+                samples.source_parts = ()
 
     def _plan_the_decay(self) -> None:
         """The checkpoint before a WSD run's decay is kept, since a longer run starts from it."""

@@ -187,7 +187,7 @@ class Objective(WithTeachers):
         """The checkpoints keep the reference's scores, so it is never loaded beside the model."""
         if self.config.model.lora or self.has_reference:
             self.keep_base()
-        sets = [(split, x) for split, whole in data.items() for x in whole.passes()]
+        sets = [(split, x) for split, whole in data.items() for x in whole.scored_sets()]
         for split, samples in sets if self.has_reference else ():
             if self.rows == "labelled" or not isinstance(samples, PackedSamples):
                 raise InputError(f"{self._name}: has_reference is for chats or preferences")

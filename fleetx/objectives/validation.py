@@ -52,7 +52,7 @@ def score_answers(
 
     layout.control.on_first("the writing of the answers", write)
     scores, rest = _means(answers, rewards), iter(answers)
-    for part in samples.parts:
+    for part in samples.source_parts:
         own_means = _means([*islice(rest, len(part.samples))], rewards)
         scores |= of_source(part.name, own_means, rewards.headline)
     return scores

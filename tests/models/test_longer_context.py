@@ -1,12 +1,14 @@
 """A pretrained model's context, stretched by a factor alone."""
 
+from pathlib import Path
+
 import pytest
 import transformers
 from gguf import GGUFReader
 
 import fleetx
 from fleetx import InputError
-from tests.helpers import assert_same_bits, our_logits, tensors, train
+from tests.helpers import SMALL, assert_same_bits, our_logits, tensors, train
 from tests.models.test_families import assert_close
 from tests.peers import LLAMA3, YARN, random_gpt2, random_model, their_logits
 
@@ -39,9 +41,10 @@ def test_a_factor_and_a_length_stretch_any_rope(kind, stored, scaling, positions
     assert_close(our_logits("out", TOKENS), their_logits(peer, TOKENS))
 
 
-def test_a_gguf_file_has_the_new_length():
+def test_a_files_factor_applies_to_any_model_and_reaches_a_gguf_file():
     random_model(hidden_size=32, intermediate_size=64)
-    train(*LONG, "Engine.max_steps=1")
+    Path("long.yaml").write_text(f"{{_base_: {SMALL}, Model: {{rope_scaling: {{factor: 8}}}}}}")
+    train(*BASE, "Engine.max_steps=1", config="long.yaml")
     fleetx.convert("out", "long.gguf", "gguf")
     fields = GGUFReader("long.gguf").fields
     names = "context_length", "rope.scaling.factor", "rope.scaling.original_context_length"

@@ -57,7 +57,7 @@ class FinetuningDataset(Dataset, Generic[Row]):
         samples = self.packed(rows, *whole)
         if rows.split != "train":
             with _unlogged():  # all has been said of the whole
-                samples.parts = [
+                samples.source_parts = [
                     Part(source.name, self.packed(own, *found), None)
                     for source, own in rows.by_source()
                     if own.count and (found := self._examples(own, may_be_empty=True))
@@ -79,7 +79,7 @@ class FinetuningDataset(Dataset, Generic[Row]):
             sources = [x.samples for x in parts if isinstance(x.samples, PackedSamples)]
             samples.blend(sources, [x.weight or 1 for x in parts])
         else:
-            samples.parts = parts
+            samples.source_parts = parts
         return samples
 
     def _examples(self, rows: SplitRows[Row], may_be_empty: bool = False) -> _Encoded | None:
@@ -94,7 +94,8 @@ class FinetuningDataset(Dataset, Generic[Row]):
         except NoExamplesError as error:
             if not (rows.is_held_out or may_be_empty):
                 raise
-            log.warning(f"there is no validation, since the held-out rows give nothing: {error}")
+            of = " of this source" if rows.dataset.is_blend else ""
+            log.warning(f"there is no validation{of}, since held-out rows give nothing: {error}")
             return None
         return _Encoded(Examples._make(map(values.pop, Examples._fields)), values)
 

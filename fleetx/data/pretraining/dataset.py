@@ -100,7 +100,7 @@ class PretrainData(Dataset):
         end = self._tokenizer.end_of_text if self._tokenizer and dataset.mask_documents else None
         windows = TokenWindows(sources, length, seed, end)
         if split != "train":
-            windows.parts = [
+            windows.source_parts = [
                 Part(x.name, TokenWindows([x], length, seed, end), x.weight)
                 for x in sources
                 if x.name
