@@ -41,6 +41,8 @@ def is_key(dotted):
     for name in dotted.split("."):
         if section is None:  # below a key, only a list or a free mapping has names
             return name.isdigit() or ".options." in dotted
+        if name.isdigit():  # an item of a list of sections
+            continue
         fields = {field.alias or key: field for key, field in section.model_fields.items()}
         if name not in fields:
             return False
