@@ -13,7 +13,7 @@ from fleetx.checkpoint.source import Computed, Pretrained, read_shard
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.model import with_companions
 from fleetx.spec.tensor import Axis, TensorSpec
-from fleetx.spec.transformer import SCORE, WORDS, TransformerSpec
+from fleetx.spec.transformer import WORDS, TransformerSpec
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def pruned(
 ) -> Pretrained:
     """With the sizes of `spec`, whose blocks are the original's `blocks`, or else all."""
     own = _Cut(model, spec, ranking, range(spec.num_layers) if blocks is None else blocks)
-    shapes = spec.shapes() | {x: model.weights.shapes[x] for x in [SCORE] if model.classes}
+    shapes = replace(spec, num_classes=model.classes or None).shapes()
     weights = Computed(model.weights.location, shapes, own.read)
     dtypes = () if model.adapter else model.dtypes  # its update would not survive in those
     unfit: dict[str, Any] = dict.fromkeys(["adapter", "unmerged", "weight_type", "towers"])

@@ -25,6 +25,7 @@ ALIASES = {
     "Data.Train.sampler.batch_size": "Global.local_batch_size",
     "Engine.use_recompute": "Model.use_recompute",
     "Model.rope_scaling.type": "Model.rope_scaling.rope_type",  # this one is Hugging Face's
+    **{f"Prune.{key}": f"Compress.Prune.{key}" for key in ("enable", "criterion", "ratio")},
     "Quantization.enable": f"{_QUANTIZATION}.enable",
     "Quantization.weight_bits": f"{_QUANTIZATION}.weight_bits",
     "Quantization.activation_bits": f"{_QUANTIZATION}.activation_bits",
@@ -88,7 +89,7 @@ WITHOUT_EFFECT: dict[str, Any] = {
 }
 # Keys that ask for what fleetx does not do, with their type and the value that asks for nothing.
 UNSUPPORTED: dict[str, tuple[str, Any, Any]] = {
-    "Compress.Prune": ("pruning", Any, None),
+    "Compress.Prune.cal_sens": ("an analysis of each layer's sensitivity", bool, False),
     "Compress.Distillation": ("distillation by PaddleSlim (see the recipe distill)", Any, None),
     "Inference.mp_degree": ("an exported model on several devices", int, 1),
 }
@@ -109,8 +110,9 @@ def translate(keys: dict[str, Any], distances: dict[str, int]) -> Origins:
             raise ConfigError(key, f"asks for {wish}, which is not supported")
     for theirs, ours in ALIASES.items():
         door.rename(theirs, ours)
-    if not keys.get("Quantization"):
-        door.take("Quantization")
+    for section in ("Quantization", "Prune"):
+        if not keys.get(section):
+            door.take(section)
     for theirs, (ours, default) in SWITCHES.items():
         door.rename_switch(theirs, ours, default)
     unset: list[Any] = [None, "", [], {}]

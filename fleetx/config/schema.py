@@ -312,7 +312,16 @@ class QuantizationConfig(Section):
     )
 
 
+class PruneConfig(Section):
+    enable: bool = key(False, "[Prunes](paddlefleetx.md#pruning) the weights as they are loaded.")
+    criterion: Literal["l1_norm", "l2_norm"] = key("l1_norm", "Ranks the weights by this norm.")
+    ratio: Annotated[float, Field(gt=0, lt=1)] = key(
+        0.125, "The share of each block's heads and MLP channels to remove."
+    )
+
+
 class CompressConfig(Section):
+    prune: PruneConfig = Field(default=PruneConfig(), alias="Prune")
     quantization: QuantizationConfig = Field(default=QuantizationConfig(), alias="Quantization")
 
 
@@ -380,6 +389,10 @@ class Config(Section):
     @property
     def output_folder(self) -> Path:
         return Path(self.engine.save_load.output_dir).expanduser()
+
+    @property
+    def pruning(self) -> PruneConfig | None:
+        return self.compress.prune if self.compress.prune.enable else None
 
     @property
     def quantization(self) -> QuantizationConfig | None:

@@ -13,6 +13,7 @@ from fleetx.config.schema import Config
 from fleetx.config.stretching import completed
 from fleetx.spec.block import MoeSpec
 from fleetx.spec.families import FAMILIES, GPT2, OPTION_KEYS
+from fleetx.spec.pruning import without_share
 from fleetx.spec.tensor import LoraSpec
 from fleetx.spec.transformer import LAYER_KEYS, ROUTER_KEYS, TransformerSpec
 
@@ -25,7 +26,7 @@ def describes_transformer(config: Config) -> bool:
 def transformer_spec(config: Config) -> TransformerSpec:
     """Until the tokenizer and the labels are read, it has one token and two classes."""
     model, lora = config.model, config.model.lora
-    return TransformerSpec.of(
+    spec = TransformerSpec.of(
         model,
         vocab_size=model.vocab_size or 1,
         num_classes=model.num_classes
@@ -36,6 +37,10 @@ def transformer_spec(config: Config) -> TransformerSpec:
         ),
         freezes_embedding=bool(config.quantization and config.quantization.freeze_embedding),
     )
+    try:
+        return without_share(spec, config.pruning.ratio) if config.pruning else spec
+    except InputError as error:
+        raise ConfigError("Compress.Prune", f"does not fit this model: {error}") from None
 
 
 def sample_length(config: Config, max_seq_len: int | None) -> int:
@@ -233,6 +238,9 @@ def check_transformer(config: Config, ranks: int) -> None:
     check_architecture(model := config.model)
     if config.quantization and transformer_spec(config).blocks_with_experts:
         raise ConfigError("Compress.Quantization", "is not for MoE models")
+    if config.pruning and model.lora:
+        complaint = "would change the adapter's base; write that first with `fleetx prune`"
+        raise ConfigError("Compress.Prune", complaint)
     _check_layers(model, "no_recompute_layers")
     last = model.num_layers - 1
     for block in config.quantization.skip_tensor_map if config.quantization else ():

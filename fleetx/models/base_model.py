@@ -22,6 +22,7 @@ from fleetx.config import Config
 from fleetx.config.model_section import ModelConfig
 from fleetx.config.transformer import transformer_spec, with_weights
 from fleetx.distributed.control.plane import ControlPlane
+from fleetx.models.pruning import before_pruning
 from fleetx.spec.transformer import TransformerSpec
 
 _CHECKPOINT = "checkpoints/step"  # within an output folder, it stands for any
@@ -157,7 +158,8 @@ def with_pretrained(config: Config, stored: Pretrained, key: str) -> Config:
     given, its_keys = config.model, setting_of(stored.weights.location, "Model") or {}
     if given.tokenizer and given.tokenizer == its_keys.get("tokenizer"):
         config = config.updated({"Model.tokenizer": None})  # the checkpoint has its own copy
-    config = with_sizes_of(config, stored.spec, stored.tokenizer, key)
+    whole = before_pruning(config, stored.spec, stored.weights.location)
+    config = with_sizes_of(config, whole, stored.tokenizer, key)
     before, after = (x.model_dump(exclude_none=True) for x in (given, config.model))
     replaced = [
         f"{name} {value} -> {after.get(name, 'unset')}"

@@ -5,7 +5,7 @@ from collections import Counter
 from fleetx.common.errors import counted
 from fleetx.config import Config
 from fleetx.config.model_section import LoraConfig
-from fleetx.config.schema import QuantizationConfig
+from fleetx.config.schema import PruneConfig, QuantizationConfig
 from fleetx.config.transformer import transformer_spec
 from fleetx.spec.attention import LatentAttentionSpec
 from fleetx.spec.block import Mixer
@@ -36,6 +36,7 @@ def describe_model(config: Config, weights: str | None) -> dict[str, str]:
             f"recompute {model.recompute_granularity}" if model.use_recompute else "no recompute",
         ),
         "LoRA": _lora(model.lora) if model.lora else None,
+        "pruning": config.pruning and _pruning(config.pruning),
         "quantization": _quantization(config.quantization) if config.quantization else None,
     }
     return {title: text for title, text in rows.items() if text}
@@ -174,6 +175,10 @@ def _lora(lora: LoraConfig) -> str:
     facts = _listed(facts, lora.dropout and f"dropout {lora.dropout:g}")
     facts = f"{facts}; the base is in {lora.base_type}" if lora.base_type else facts
     return f"{facts}; the embeddings are trained" if lora.train_embeddings else facts
+
+
+def _pruning(rule: PruneConfig) -> str:
+    return f"{rule.ratio:.1%} of the heads and MLP channels were removed, by {rule.criterion}"
 
 
 def _quantization(rule: QuantizationConfig) -> str:

@@ -72,7 +72,7 @@ def set_up_frozen(
 
 def stand_in_for(run: ModelSetup) -> ModelSetup:
     """For `verify`, whose small model fits no real teacher."""
-    config = run.config.replace(compress=CompressConfig()).updated({"Model.lora": None})
+    config = run.config.updated({"Model.lora": None, "Compress.Quantization.enable": None})
     return replace(run, config=config, pretrained=None)
 
 

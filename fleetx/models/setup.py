@@ -39,6 +39,7 @@ from fleetx.models.base_model import (
     with_sizes_of,
 )
 from fleetx.models.description import describe_model
+from fleetx.models.pruning import as_pruned_in, before_pruning, pruned_for
 from fleetx.models.tokenizer import run_tokenizer
 from fleetx.models.transformer import Transformer
 from fleetx.nn.quantization import add_quantizers
@@ -104,8 +105,9 @@ class ModelSetup:
                 f"{in_units(available)}; Distributed.{degrees} divides them among ranks"
             )
 
-    def with_its_tokens(self, stored: Pretrained) -> Pretrained:
-        """Pretrained weights with a row for each of the run's tokens."""
+    def fitted(self, stored: Pretrained) -> Pretrained:
+        """Pretrained weights, pruned if the run is, and with a row for each of its tokens."""
+        stored = pruned_for(self.config, stored)
         stored, new = with_vocabulary(stored, self.spec.vocab_size), self.config.model.added_tokens
         return with_new_tokens(stored, self.tokenizer, new) if new and self.tokenizer else stored
 
@@ -114,7 +116,7 @@ class ModelSetup:
         if (stored := self.base.open() if self.base else self.pretrained) is None:
             return None
         model, wanted, unfit = self.config.model, self.config.quantization, []
-        stored = with_labels(self.with_its_tokens(stored), model.labels or ())
+        stored = with_labels(self.fitted(stored), model.labels or ())
         has_its_labels = stored.labels in ((), tuple(model.labels or ()))
         is_its_head = stored.classes == model.num_classes and has_its_labels
         if model.num_classes and stored.classes and not is_its_head:
@@ -162,7 +164,7 @@ def set_up(
     config = config.replace(model=model.replace(ffn_hidden_size=model.inner_size))
     check_transformer(config, Degrees.of(config).ranks)
     setup = ModelSetup(config, None, tokenizer, base)
-    return replace(setup, pretrained=pretrained and setup.with_its_tokens(pretrained))
+    return replace(setup, pretrained=pretrained and setup.fitted(pretrained))
 
 
 def without_weights(config: Config) -> Config:
@@ -171,6 +173,7 @@ def without_weights(config: Config) -> Config:
         return config
     with opening(config.model, PRETRAINED) as heads:
         spec, tokenizer = open_architecture(location, heads)
+    spec = before_pruning(config, spec, location)
     return with_sizes_of(config, spec, tokenizer, PRETRAINED).updated({PRETRAINED: None})
 
 
@@ -221,6 +224,7 @@ def set_up_reference(config: Config, trained: ModelSetup, control: ControlPlane)
         manifest = read_manifest(folder)
         base = stored_base(folder, manifest, config.model.pretrained, control)
         config = trained.config.updated({ADDED_TOKENS: manifest.setting(ADDED_TOKENS)})
+        config = as_pruned_in(config, location)
         return replace(trained, config=config, pretrained=None, base=base)
     if not config.model.pretrained or find_weights(config, control)[0] == PRETRAINED:
         raise InputError(

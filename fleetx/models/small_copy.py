@@ -52,6 +52,7 @@ def small_transformer(config: Config, folder: Path) -> Config:
     keys: dict[str, object] = dict.fromkeys(["Model.revision", "Model.chat_template"])
     keys["Engine.sample_prompts"] = ["a"] if config.engine.sample_prompts else []
     keys["Model.tokenizer"] = tokenizer.name
+    keys["Compress.Prune.enable"] = False  # it is a copy of the pruned model
     keys["Model.vocab_size_divisible_unit"] = spec.vocab_size_divisible_unit
     if spec.key_sources and degrees.pp > 1:  # even chunks may suit the model, but not its copy
         keys["Distributed.pp_layers"] = "auto"

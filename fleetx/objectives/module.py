@@ -262,6 +262,7 @@ class TransformerModule(Module):
             "Model.pretrained": self.setup.base.name if self.setup.base else model.pretrained,
             "Model.objective": model.own_objective,  # the data tells ours apart
             "Model.lora": _without_defaults(model.lora),
+            "Compress.Prune": _without_defaults(self.config.pruning),
             "Compress.Quantization": _without_defaults(self.config.quantization),
         }
 

@@ -213,7 +213,7 @@ class Objective(WithTeachers):
     def _initial_model(self) -> FrozenModel:
         if not (base := self.setup.base):
             raise InputError(f"{self._name} needs Model.pretrained for initial_log_probs")
-        weights = self.setup.with_its_tokens(base.open())
+        weights = self.setup.fitted(base.open())
         lora = self.config.model.lora  # a quantized base is rounded as in training
         run = self.setup if lora and lora.base_type else stand_in_for(self.setup)
         setup = replace(run, pretrained=weights)

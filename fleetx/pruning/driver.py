@@ -75,7 +75,7 @@ def prune(
         settings = {f"Model.{key}": size for key, size in wanted.items()}
         results = {f"loss_{when}": loss for when, loss in losses.items()}
         made = Making("prune", (stored,), settings | {"samples": len(samples.ranked)}, results)
-        save = partial(_save, replace(smaller, made=made), output, setup.tokenizer)
+        save = partial(_save, replace(smaller, made=made, lineage=None), output, setup.tokenizer)
         control.on_first("the writing of the model", save)
     models = {"before": stored, "after": smaller}
     return {when: _costs(x.spec) | {"loss": losses[when]} for when, x in models.items()}

@@ -29,6 +29,7 @@ class Case:
     trap: str | None = None  # a name in traps.py
     command: str = "record"
     prompts: list[str] = field(default_factory=list)
+    options: dict[str, int] = field(default_factory=dict)  # of `prune`
 
     def run(self):
         config = fleetx.load_config(
@@ -39,6 +40,8 @@ class Case:
             return
         if self.command == "generate":
             results = [asdict(completion) for completion in fleetx.generate(config, self.prompts)]
+        elif self.command == "prune":
+            results = [*fleetx.prune(config, self.out, "text.txt", **self.options).values()]
         else:
             results = [fleetx.evaluate(config)]
         if is_first_rank():

@@ -327,3 +327,14 @@ def test_quantized_files_and_lora_runs_are_sources(source):
     whole, small = map(transformers.AutoModelForCausalLM.from_pretrained, ["whole", "small"])
     kept = small.model.layers[0].mlp.up_proj.weight
     assert any(torch.equal(kept, block.mlp.up_proj.weight) for block in whole.model.layers)
+
+
+def test_the_benchmark_scores_each_ranking(capsys):
+    from benchmarks import pruning
+
+    kinds.model_with(kinds.byte_level(), "llama")
+    Path("text.txt").write_text(TEXT)
+    sizes = "--ffn-hidden-size 32 --samples 4 --characters 200 --window 16"
+    pruning.main(["text.txt", "text.txt", "--model", "hf", *sizes.split()])
+    rows = capsys.readouterr().out.splitlines()[2:]
+    assert len({float(row.split("|")[2]) for row in rows}) == 5

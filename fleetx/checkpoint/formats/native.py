@@ -25,6 +25,7 @@ from fleetx.data.tokenizers.loading import tokenizer_beside
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.families import OPTION_KEYS
+from fleetx.spec.pruning import without_share
 from fleetx.spec.tensor import QUANTIZATION_SUFFIXES
 from fleetx.spec.transformer import SIZE_KEYS, TransformerSpec
 
@@ -55,7 +56,8 @@ def read(
     checkpoint: Checkpoint, open_base: Callable[[TransformerSpec, str], Pretrained]
 ) -> Pretrained:
     stored, spec = read_settings(folder := checkpoint.folder, checkpoint.manifest)
-    model = stored.config.model
+    model, rule = stored.config.model, stored.config.pruning
+    spec = without_share(spec, rule.ratio) if rule else spec
     weights: TensorSource = checkpoint
     adapter = unmerged = base_towers = None
     if model.lora:

@@ -139,4 +139,9 @@ def _infer_spec(path: Path, arrays: dict[str, Array], heads: int) -> Transformer
     config = dict(zip(SIZE_KEYS, sizes, strict=True))
     if config["hidden_size"] % heads:
         raise InputError(f"{path} has the width {sizes[1]}, which {heads} heads do not divide")
-    return config_json.checked_spec(path, config_json.read_sizes(path, config))
+    # Pruning leaves fewer heads of the same size.
+    size, inner = sizes[1] // heads, shape_of(f"{BLOCKS}.0.self_attn.out_proj.weight")[0]
+    keys = config_json.read_sizes(path, config)
+    if 0 < inner < sizes[1] and not inner % size:
+        keys |= {"num_attention_heads": inner // size, "head_dim": size}
+    return config_json.checked_spec(path, keys)
