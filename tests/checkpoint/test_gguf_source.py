@@ -335,7 +335,8 @@ def test_one_file_of_a_repository_is_chosen_and_only_that_is_downloaded(llama):
     ],
 )
 def test_small_pieces_make_the_same_files(name, to, dtype, monkeypatch):
-    def content(target):
+    def content(folder):
+        target = f"{folder}/model"  # the model is called after it
         fleetx.convert("hf", target, to, tokenizer="bytes", dtype=dtype, allow_differences=True)
         return [x.read_bytes() for x in sorted(Path(target).glob("*")) or [Path(target)]]
 

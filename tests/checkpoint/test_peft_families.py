@@ -106,9 +106,10 @@ def test_an_adapter_of_experts_alone_may_have_dropout_and_stand_on_another():
     train(*RUN, "Model={pretrained: first, lora: {rank: 2, targets: [linear1]}}")
     fleetx.convert("out", "adapter", "peft")
     expected = our_logits("out", TOKENS)
+    assert_close(our_logits("adapter", TOKENS), expected)
+    edit_adapter(base_model_name_or_path="hf")  # an export names no local folder
     for model in (in_peft(loaded("hf")), loaded("adapter")):
         assert_close(their_logits(model, TOKENS), expected)
-    assert_close(our_logits("adapter", TOKENS), expected)
 
 
 def test_a_scaled_embedding_that_was_trained_comes_with_the_adapter():

@@ -25,6 +25,7 @@ from fleetx.checkpoint.publishing.licences import read_licence
 from fleetx.data.tokenizers.library import ByteTokenizer
 from fleetx.data.tokenizers.loading import load_tokenizer
 from tests.checkpoint.test_merge import variant
+from tests.checkpoint.test_towers import qwen
 from tests.helpers import ROOT, TEXT, column, contents, our_logits, records, train
 from tests.mock_hub import serving_hub
 
@@ -228,6 +229,16 @@ def test_a_classifiers_card_and_an_edited_one(logged):
     assert "the new card is sorter/static/README.1.md" in logged.text
 
 
+def test_a_multimodal_export_loses_the_paths_in_its_originals_settings():
+    qwen()
+    vision = json.loads(Path("hf/config.json").read_text())["vision_config"]
+    edit("hf/config.json", _name_or_path="/SECRET", vision_config=vision | {"cache_dir": "/SECRET"})
+    edit("hf/preprocessor_config.json", name_or_path="/SECRET")
+    fleetx.convert("hf", "whole", "hf")
+    assert not any(b"SECRET" in content for content in contents("whole").values())
+    assert run_snippet("whole")["model"].config.vision_config.depth == vision["depth"]
+
+
 def test_a_sentencepiece_model_loses_its_trainers_paths():
     Path("SECRET.txt").write_text(TEXT)
     options = {"vocab_size": 40, "minloglevel": 2, "self_test_sample_size": 2}
@@ -291,7 +302,7 @@ def test_text_stays_text_in_markdown(text):
 @pytest.mark.parametrize(
     ("content", "ids"),
     [
-        ("\ufeff---\r\nlicense: MIT\r\n---\r\n".encode(), ["mit"]),
+        ("\ufeff--- \r\nlicense: MIT\r\n---\r\n".encode(), ["mit"]),
         ("---\nlicense: [mit, gemma]\n---\n".encode("utf-16"), ["mit", "gemma"]),
         (b'---\nlicense: "a\\n---\\nb"\nmodel-index: 3\n---\n', ["a --- b"]),
         (b"# Under the MIT license", None),

@@ -29,7 +29,7 @@ def read_licence(card: Path, files: str | None = None) -> Licence | None:
     from huggingface_hub.repocard import RepoCard  # slow to import
 
     try:
-        text = read_text(card, MAX_JSON, "a model card")
+        text = "\n".join(map(str.rstrip, read_text(card, MAX_JSON, "a model card").split("\n")))
         data = vars(RepoCard(text).data) if text.lstrip().startswith("---") else {}
     except (InputError, yaml.YAMLError, TypeError, ValueError, RecursionError) as error:
         log.warning(f"the licence in {card} cannot be read: {first_line(error)}")
