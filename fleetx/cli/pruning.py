@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--samples", type=count, default=1000, metavar="N", help="to rank on (default: 1000)"
     )
-    about = "the tokens in a sample of text; default: 512"
+    about = "the tokens in a sample; default: 512 of a text, and all of a chat"
     add_key(parser, "--max-seq-len", "N", "Offline_Eval.max_seq_len", about)
     parser.add_argument(
         "--dtype",

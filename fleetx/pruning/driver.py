@@ -1,5 +1,6 @@
 """Ranks a model's parts on some data, writes the smaller model, and compares the two."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from fleetx.checkpoint.source import Making, Pretrained
 from fleetx.common.console import log, progress_bar
 from fleetx.common.errors import InputError, counted, either
 from fleetx.common.heartbeat import heartbeat
+from fleetx.common.machine import free_unused_models
 from fleetx.common.urls import hidden
 from fleetx.config import Config
 from fleetx.config.layouts import check_layout
@@ -60,7 +62,7 @@ def prune(
     scoring = with_data(config, data, "train")
     with started(config := for_inference(config)) as layout:
         control = layout.control
-        control.on_first("the check of the target", partial(conversion.require_free, output.folder))
+        control.on_first("the check of the target", partial(_require_usable, output.folder))
         setup = set_up_trained(config, control, classifier=None)
         stored = _language_model(setup)
         target = Target(stored, wanted)
@@ -81,6 +83,13 @@ def prune(
     return {when: _costs(x.spec) | {"loss": losses[when]} for when, x in models.items()}
 
 
+def _require_usable(folder: Path) -> None:
+    conversion.require_free(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder.parent, os.W_OK):
+        raise InputError(f"cannot write {folder}, since {folder.parent} is read-only")
+
+
 def _language_model(setup: ModelSetup) -> Pretrained:
     assert setup.pretrained
     stored, name = finite(setup.pretrained), setup.pretrained.weights.location
@@ -99,17 +108,18 @@ def _ranked_and_cut(
     stored: Pretrained, target: Target, samples: Calibration, setup: ModelSetup, layout: Layout
 ) -> tuple[Pretrained, Figures]:
     """With the losses before and after."""
-    weight_type, scored = setup.config.generation.weight_type, samples.held_out or samples.ranked
-    model = LoadedModel(setup if weight_type else setup.as_trained(), layout, weight_type)
+    wished, scored = setup.config.generation.weight_type, samples.held_out or samples.ranked
+    model = LoadedModel(setup if wished else setup.as_trained(), layout, wished)
     ranking = model.ranking(stored, target.example, samples.ranked)
     before, weight_type = model.loss(scored), model.weight_type
-    del model  # so that the two are never in memory together
+    del model
+    free_unused_models()  # so that the two are never in memory together
 
     blocks = target.best_blocks(ranking.scores("blocks", 0))
     if gone := sorted({*range(stored.spec.num_layers)} - {*blocks}):
         log.info(f"removing {counted(len(gone), 'block')}: {', '.join(map(str, gone))}")
     smaller = pruned(stored, target.with_blocks(blocks), ranking, blocks)
-    after = LoadedModel(set_up_as(smaller, setup), layout, weight_type).loss(scored)
+    after = LoadedModel(_set_up_as(smaller, setup), layout, weight_type).loss(scored)
     return smaller, {"before": before, "after": after}
 
 
@@ -164,7 +174,7 @@ class LoadedModel:
                 yield PackedBatch.of({0: own[first : first + step]}, 1, 1)
 
 
-def set_up_as(smaller: Pretrained, original: ModelSetup) -> ModelSetup:
+def _set_up_as(smaller: Pretrained, original: ModelSetup) -> ModelSetup:
     keys = with_architecture(original.config.model, smaller.spec)
     config = original.config.replace(model=keys, compress=CompressConfig())
     return replace(original, config=config, pretrained=smaller)

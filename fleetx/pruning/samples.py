@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from fleetx.common.errors import InputError, counted
 from fleetx.common.hashing import key_of
 from fleetx.config import Config
@@ -51,11 +53,13 @@ def read_samples(
             config.replace(model=setup.config.model), setup.tokenizer, control
         ).samples("eval")
         assert samples
-        found = [*map(samples.examples.at, range(samples.example_count))]
+        length = config.offline_eval.max_seq_len or setup.spec.context_length
+        chats = (samples.examples.at(n).cut(length) for n in range(samples.example_count))
+        found = [chat for chat in chats if chat]
     else:
         raise InputError(f"{data} has rows of the kind {rows}, but prune takes texts or chats")
     if not found:
-        raise InputError(f"{data} has fewer than the two tokens that a sample needs")
+        raise InputError(f"{data} has no sample with a token to predict")
     held_out = spare if len(found) >= count + spare else min(len(found) // _FEWEST, spare)
     order = sample_order(range(min(len(found), count + held_out)), len(found), seed)
     drawn = [found[number] for number in order]
@@ -82,7 +86,9 @@ def _windows(config: Config, setup: ModelSetup, count: int) -> list[Example]:
         for ids in tokenizer.encode(texts)
         for start in range(0, len(ids), step)
     )
-    return [Example.answering(ids[:1], ids[1:]) for ids in windows if len(ids) > 1]
+    return [
+        Example(x[:-1], np.arange(len(x) - 1, dtype=np.int32), x[1:]) for x in windows if len(x) > 1
+    ]
 
 
 def _pieces(config: Config, size: int) -> Iterator[str]:

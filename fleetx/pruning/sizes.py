@@ -189,7 +189,7 @@ def _flags(sizes: Sizes, keys: Sequence[str] = ()) -> str:
 
 def _best_match(kinds: list[Hashable], order: list[Hashable], scores: np.ndarray) -> list[int]:
     """Of the choices of blocks whose kinds have this order, the one with the highest sum."""
-    best: list[tuple[float, list[int]]] = [(0.0, [])] + [(-math.inf, [])] * len(order)
+    best: list[tuple[float, list[int]]] = [(0.0, []), *((-math.inf, []) for _ in order)]
     for index, kind in enumerate(kinds):
         for length in reversed(range(len(order))):
             total, blocks = best[length]

@@ -1,6 +1,7 @@
 """`prune` against transformers: planted dead parts, PyTorch's hooks, and every family."""
 
 import json
+import weakref
 from itertools import combinations
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from fleetx.checkpoint.pruned import Ranking, pruned
 from fleetx.cli import main
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.parameters.shard import Shard
+from fleetx.pruning import driver
 from fleetx.pruning.sizes import _best_match
 from fleetx.spec.pruning import narrowed
 from tests import tokenizer_kinds as kinds
@@ -338,3 +340,18 @@ def test_the_benchmark_scores_each_ranking(capsys):
     pruning.main(["text.txt", "text.txt", "--model", "hf", *sizes.split()])
     rows = capsys.readouterr().out.splitlines()[2:]
     assert len({float(row.split("|")[2]) for row in rows}) == 5
+
+
+def test_the_original_is_freed_before_the_smaller_model_is_loaded(monkeypatch):
+    random_model("llama")
+    load, loaded = driver.load_transformer, []
+
+    def load_alone(*arguments):
+        assert not any(block() for block in loaded)
+        model = load(*arguments)
+        loaded.append(weakref.ref(model.blocks.chunks[0][0]))
+        return model
+
+    monkeypatch.setattr(driver, "load_transformer", load_alone)
+    prune(ffn_hidden_size=8, num_key_value_heads=1, hidden_size=12, num_layers=1)
+    assert len(loaded) == 2
