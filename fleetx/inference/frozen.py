@@ -41,7 +41,8 @@ class FrozenModel:
         if layout.zero_stage < 3:
             layout = replace(layout, sharding=Group(), zero_stage=0)
         if weight_type is None:
-            weight_type = type_as_stored(setup := setup.as_trained())
+            setup = setup if setup.config.model.lora else setup.as_trained()
+            weight_type = type_as_stored(setup)
         key = "the frozen model's weight_type"
         types = replace(inference_types(setup, layout, precision, weight_type, key), in_a_run=True)
         setup.require_room_for_weights(layout, types)

@@ -6,10 +6,10 @@ import pytest
 
 from fleetx.ops.gpu import loss
 from tests.distillation import DISTILL, ON_CHATS, ON_POLICY, ON_TEXT, prepare_models
-from tests.helpers import TEXT, column
+from tests.helpers import TEXT, column, train
 from tests.parallel.jobs import Case, run_cases
 from tests.parallel.test_layouts import MODES
-from tests.simulated_gpu.runs import CPU, SHORT, assert_near, on_gpu, record
+from tests.simulated_gpu.runs import CPU, FAMILIES, SHORT, assert_near, on_gpu, record
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -24,33 +24,37 @@ JOBS = {
 }
 
 
-def prepare(precision="float32"):
-    """The student has more rows. A random Gemma 4 caps its logits, but is too sharp for 16 bits."""
+def prepare():
+    """Both cap their logits, and the student has more rows."""
     Path("text.txt").write_text(TEXT)
     capped = {"final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0, "head_dim": 8}
-    kind, options = ("gemma4_text", capped) if precision == "float32" else ("llama", {})
-    prepare_models(kind, kind, its=options, vocab_size=450, **options)
+    prepare_models("gemma4_text", "gemma4_text", its=capped, vocab_size=450, **capped)
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_one_gpu_trains_as_the_cpu(job, monkeypatch):
+    monkeypatch.setattr(loss, "CHUNK_VALUES", 10 * 455)
+    prepare()
+    keys = [*RUN, *JOBS[job]]
+    assert_near(record("gpu", *on_gpu("float32"), *keys), record("cpu", CPU, *keys), "float32")
+    if job == "text":
+        for name in ("divergence", "cross_entropy"):
+            assert column(name, "gpu") == pytest.approx(column(name, "cpu"), rel=1e-5)
 
 
 @pytest.mark.parametrize(
-    ("job", "precision"),
+    ("precision", "more"),
     [
-        ("text", "float32"),
-        ("reverse", "float32"),
-        ("on-policy", "float32"),  # in 16 bits, rounding would change a sampled token
-        ("quantized", "float32"),
-        ("text", "bfloat16 O2"),
-        ("reverse", "float16 O1"),
+        ("bfloat16 O2", "Model.teacher.weight_type=int8"),
+        ("float16 O1", "Model.distill.divergence=reverse"),
     ],
 )
-def test_one_gpu_trains_as_the_cpu(job, precision, monkeypatch):
-    monkeypatch.setattr(loss, "CHUNK_VALUES", 10 * 455)
-    prepare(precision)
-    keys = [*RUN, *JOBS[job]]
-    runs = record("gpu", *on_gpu(precision), *keys), record("cpu", CPU, *keys)
-    assert_near(*runs, precision)
-    if job == "text":
-        assert column("divergence", "gpu") == pytest.approx(column("divergence", "cpu"), rel=0.03)
+def test_it_does_so_in_16_bits(precision, more):
+    """With trained models. Those above are so sharp that rounding spoils SFT's gradient too."""
+    train(CPU, *FAMILIES["llama"], out="hf")
+    train(CPU, "Global.seed=1", out="teacher")
+    keys = [*RUN, ON_TEXT, WARM, more]
+    assert_near(record("gpu", *on_gpu(precision), *keys), record("cpu", CPU, *keys), precision)
 
 
 def test_two_gpus_divide_both_models():
