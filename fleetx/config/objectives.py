@@ -59,12 +59,6 @@ def with_rows(config: Config) -> Config:
     return config
 
 
-def rows_follow_data(config: Config) -> bool:
-    """Distillation reads several kinds of rows. Unless the keys name one, the files tell."""
-    dataset = config.data.train.dataset
-    return config.objective == "distill" and "name" not in dataset.model_fields_set
-
-
 def require_rows(config: Config, rows: RowKind) -> None:
     dataset = config.data.train.dataset
     if dataset.rows not in (DISTILLED if config.objective == "distill" else [rows]):

@@ -17,7 +17,6 @@ from fleetx.config.objectives import (
     require_rollouts,
     require_teacher,
     resolve_objective,
-    rows_follow_data,
     with_rows,
 )
 from fleetx.config.paddlefleetx import translated
@@ -239,7 +238,7 @@ def _resolve_schedule(lr: ScheduleConfig, origins: Origins, endless: bool) -> Sc
 
 def resolve_data(config: Config) -> Config:
     """Eval and Test take their unset keys from Train."""
-    if rows_follow_data(config):
+    if config.rows_follow_data:
         return config  # until `with_kind_of_rows` has been told
     train = config.data.train.dataset
     _check_dataset("Data.Train.dataset", train)

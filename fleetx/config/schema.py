@@ -369,6 +369,12 @@ class Config(Section):
         return self.model.objective or next(name for name, x in OBJECTIVES.items() if x == rows)
 
     @property
+    def rows_follow_data(self) -> bool:
+        """Distillation reads several kinds of rows. Unless the keys name one, the files tell."""
+        is_named = "name" in self.data.train.dataset.model_fields_set
+        return self.model.objective == "distill" and not is_named
+
+    @property
     def balance_loss_weight(self) -> float:
         engine, moe = self.engine, self.model.moe
         if engine.router_aux_loss_coef is not None:
@@ -400,7 +406,10 @@ class Config(Section):
 
     def as_dict(self) -> dict[str, Any]:
         """The YAML form, without unset keys."""
-        return self.model_dump(by_alias=True, exclude_none=True)
+        keys = self.model_dump(by_alias=True, exclude_none=True)
+        if self.rows_follow_data:  # the defaults would decide
+            keys["Data"] = self.data.model_dump(by_alias=True, exclude_unset=True)
+        return keys
 
     def as_yaml(self) -> str:
         return yaml.safe_dump(self.as_dict(), sort_keys=False, allow_unicode=True)

@@ -7,7 +7,7 @@ from fleetx.config import Config
 from fleetx.config.data_section import DatasetConfig, RowKind
 from fleetx.config.inputs import with_kind_of_rows
 from fleetx.config.objective_sections import DISTILLED
-from fleetx.config.objectives import FINETUNE, rows_follow_data
+from fleetx.config.objectives import FINETUNE
 from fleetx.data.pretraining.corpus import choose_corpus, is_text
 from fleetx.data.readers import chats
 from fleetx.data.readers.delimited import Columns
@@ -19,7 +19,7 @@ from fleetx.data.readers.records import open_data
 
 def with_rows_of_data(config: Config, may_be_absent: bool = False) -> Config:
     """For an objective that reads several kinds. `verify` and `plan` need not have the files."""
-    if not rows_follow_data(config):
+    if not config.rows_follow_data:
         return config
     dataset, kinds = config.data.train.dataset, list[RowKind]()
     try:

@@ -11,6 +11,7 @@ import transformers
 import fleetx
 from fleetx.cli import main
 from fleetx.common.errors import InputError
+from fleetx.data.kinds import with_rows_of_data
 from tests import tokenizer_kinds as kinds
 from tests.chats import CHATS
 from tests.distillation import DISTILL, ON_CHATS, ON_POLICY, ON_TEXT, prepare_models, their_terms
@@ -83,6 +84,13 @@ def test_the_recipe_reads_what_the_file_holds_and_validates_like_plain_training(
     assert fleetx.evaluate("out")["loss"] == pytest.approx(last["cross_entropy"], rel=1e-5)
     assert main(["eval", "out", "-o", "Model.objective=distill"]) == 0
     assert f'"divergence": {last["loss"]:.8f}'[:-5] in Path("out/eval.json").read_text()
+
+
+def test_a_written_configuration_still_leaves_the_kind_of_rows_to_the_file():
+    write_lines("chats.jsonl", CHATS)
+    keys = ["Data.Train.dataset.input_dir=chats.jsonl", "Data.Eval.dataset.input_dir=chats.jsonl"]
+    config = with_rows_of_data(fleetx.load_config(fleetx.load_config("distill", keys).as_dict()))
+    assert config.data.train.dataset.rows == config.data.eval.dataset.rows == "chats"
 
 
 def test_a_student_that_is_its_teacher_has_nothing_to_learn_from_its_own_answers():

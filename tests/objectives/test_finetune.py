@@ -167,7 +167,7 @@ def test_the_metrics_follow_their_formulas():
         ("Data.Eval.dataset.name=RTE", "is RTE, but Data.Train has TableDataset"),
         (
             "Data.Train.dataset.name=GPTDataset Model.module=GPTFinetuneModule",
-            "needs sft, dpo, grpo or classify",
+            "needs sft, dpo, grpo, distill or classify",
         ),
         ("Data.Train.dataset.name=GPTDataset Model.num_classes=2", "is for classifiers"),
     ],
