@@ -14,7 +14,7 @@ def step_fleetx() -> None:
     import paddle
 
     from fleetx.common.machine import keep_freed_memory
-    from fleetx.config.schema import OptimizerConfig
+    from fleetx.config.optimizer_section import OptimizerConfig
     from fleetx.distributed.mesh import Layout
     from fleetx.distributed.parameters.store import ParameterStore
     from fleetx.models.transformer import Transformer

@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from fleetx.config.compress_section import QuantizationConfig
 from fleetx.config.fields import ConfigError, Origins, as_list, read_value, spelt, value_at
 from fleetx.config.objectives import with_rows
-from fleetx.config.schema import Config, QuantizationConfig
+from fleetx.config.schema import Config
 from fleetx.spec.families import FAMILIES
 
 _SPLITS = ("Data.Train", "Data.Eval", "Data.Test")

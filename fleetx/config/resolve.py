@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from fleetx.common.errors import InputError, suggestion
 from fleetx.config.data_section import DataConfig, DatasetConfig, GlueName
 from fleetx.config.fields import ConfigError, Origins
+from fleetx.config.generation_section import GenerationConfig
 from fleetx.config.layouts import check_layout
 from fleetx.config.objectives import (
     FINETUNE,
@@ -19,15 +20,10 @@ from fleetx.config.objectives import (
     resolve_objective,
     with_rows,
 )
+from fleetx.config.optimizer_section import ScheduleConfig, ScheduleName
 from fleetx.config.paddlefleetx import translated
 from fleetx.config.parallel import KEYS, Degrees, resolve_batches
-from fleetx.config.schema import (
-    Config,
-    EngineConfig,
-    GenerationConfig,
-    ScheduleConfig,
-    ScheduleName,
-)
+from fleetx.config.schema import Config, EngineConfig
 from fleetx.config.transformer import check_transformer, describes_transformer
 
 COSINE: ScheduleName = "CosineAnnealingWithWarmupDecay"

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, model_validator
+from pydantic import Field, ValidationError, WrapValidator, model_validator
 
+from fleetx.config.compress_section import CompressConfig, PruneConfig, QuantizationConfig
 from fleetx.config.data_section import DEFAULT_LENGTH, DataConfig
 from fleetx.config.fields import (
-    BelowOne,
     Count,
     Duration,
     Limit,
@@ -26,13 +26,10 @@ from fleetx.config.fields import (
     seconds_in,
     spelt,
 )
-from fleetx.config.json_schema import schema_text
-from fleetx.config.model_section import LinearName, ModelConfig
+from fleetx.config.generation_section import GenerationConfig
+from fleetx.config.model_section import ModelConfig
 from fleetx.config.objective_sections import OBJECTIVES
-
-ScheduleName = Literal[
-    "CosineAnnealingWithWarmupDecay", "LinearDecayWithWarmup", "Constant", "WarmupStableDecay"
-]
+from fleetx.config.optimizer_section import OptimizerConfig
 
 
 class GlobalConfig(Section):
@@ -153,42 +150,6 @@ class EngineConfig(Section):
         return seconds_in(self.max_time) if self.max_time else None
 
 
-class ScheduleConfig(Section):
-    name: ScheduleName | None = key(None, "If unset, the first that has the given keys.")
-    max_lr: NonNegative | None = key(None, "The cosine's peak. If unset, 3e-4.")
-    min_lr: NonNegative | None = key(
-        None, "The floor of the cosine or WSD. If unset, peak / 10, or 0 for WSD."
-    )
-    warmup_rate: Annotated[float, Field(ge=0, le=1)] | None = key(
-        None, "The cosine's warm-up, as a share of `decay_steps`. If unset, 0.01."
-    )
-    decay_steps: Count | None = key(
-        None, "The cosine reaches its floor at this step. If unset, the last."
-    )
-    learning_rate: NonNegative | None = key(None, "The other schedules' peak. If unset, 3e-4.")
-    warmup: NonNegative | None = key(
-        None, "Linear or WSD warm-up steps. Below 1, a share of the run. If unset, 0."
-    )
-    decay: NonNegative | None = key(None, "WSD's decay, counted like `warmup`. If unset, 0.2.")
-
-
-class ClipConfig(Section):
-    clip_norm: NonNegative = key(1.0, "Limits the gradient norm, if `grad_clip` is given.")
-
-
-class OptimizerConfig(Section):
-    name: Literal["AdamW", "Adam", "SGD", "Muon"] = key(
-        "AdamW", "[Training](training.md) compares them."
-    )
-    weight_decay: NonNegative = key(0.01, "Applies to matrices and embeddings only.")
-    beta1: BelowOne = key(0.9, "Adam's first-moment decay.")
-    beta2: BelowOne = key(0.95, "Adam's second-moment decay.")
-    epsilon: Positive = key(1e-8, "Added to Adam's denominator.")
-    momentum: BelowOne = key(0.0, "For SGD and Muon. Muon takes 0 as 0.95.")
-    lr: ScheduleConfig = ScheduleConfig()
-    grad_clip: ClipConfig | None = None
-
-
 class ShardingConfig(Section):
     sharding_degree: Count = key(1, "Data-parallel ranks that shard the training state (ZeRO).")
     sharding_stage: Annotated[int, Field(ge=1, le=3)] = key(
@@ -226,53 +187,6 @@ class DistributedConfig(Section):
     sharding: ShardingConfig = ShardingConfig()
 
 
-class GenerationConfig(Section):
-    decode_strategy: Literal["sampling", "greedy_search", "beam_search"] | None = key(
-        None, "If unset, `sampling`, unless `num_beams` is above 1."
-    )
-    temperature: NonNegative = key(1.0, "Divides the logits. 0 takes the likeliest token.")
-    top_k: Natural = key(0, "Samples among this many tokens; 0 for all.")
-    top_p: Annotated[float, Field(gt=0, le=1)] = key(
-        1.0, "Samples among the likeliest tokens with this total probability."
-    )
-    min_p: Annotated[float, Field(ge=0, le=1)] = key(
-        0.0, "Samples among the tokens with at least this share of the top probability."
-    )
-    repetition_penalty: Positive = key(1.0, "Above 1, discourages tokens that already occurred.")
-    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = key(
-        0.0, "Is subtracted from the logit of each token that the completion already has."
-    )
-    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = key(
-        0.0, "The same, once for each time that the token occurred."
-    )
-    logit_bias: dict[Natural, Annotated[float, Field(ge=-100, le=100)]] = key(
-        {}, "Adds to the logits of token ids, as in `{198: -100}`."
-    )
-    json_schema: Annotated[str, BeforeValidator(schema_text)] | None = key(
-        None, "Completions are JSON that follows this schema: a mapping, or a JSON file."
-    )
-    min_dec_len: Natural = key(0, "The fewest new tokens.")
-    max_dec_len: Count = key(20, "The most new tokens. If unset, 20, or 1024 for chats and JSON.")
-    stop: Listed[Annotated[str, Field(min_length=1)]] = key(
-        [], "A completion ends before any of these texts."
-    )
-    num_return_sequences: Count = key(1, "Completions per prompt.")
-    num_beams: Count | None = key(None, "The beam search's width. If unset, 4.")
-    length_penalty: Annotated[float, Field(ge=-10, le=10)] = key(
-        1.0, "Divides a log-probability by the length to this power."
-    )
-    batch_size: Count = key(8, "Prompts that one rank decodes at once.")
-    cached_tokens: Natural = key(
-        4096,
-        "Tokens of earlier prompts that a CPU keeps for reuse. Each snapshot of a hybrid's "
-        "recurrent state counts as 256.",
-    )
-    weight_type: Literal["float32", "bfloat16", "int8", "int4"] | None = key(
-        None,
-        "The weights' [type](generation.md#smaller-weights) during inference. If unset, as stored.",
-    )
-
-
 class OfflineEvalConfig(Section):
     eval_path: Location | None = key(None, "The file to [score](evaluation.md).")
     cloze_eval: bool = key(False, "Predicts each text's last word, as in LAMBADA.")
@@ -283,46 +197,6 @@ class OfflineEvalConfig(Section):
     detokenize: bool | None = key(None, "Undoes WikiText's spacing and marks. If unset, detected.")
     batch_size: Count = key(8, "Windows or examples per batch on one rank.")
     logging_freq: Limit = key(50, "Batches between log lines; -1 for none.")
-
-
-LayerType = Literal["Linear", "ColumnParallelLinear", "RowParallelLinear"]
-
-
-class QuantizationConfig(Section):
-    enable: bool | None = key(
-        None, "Uses [fake quantization](deployment.md). If unset, only to run quantized weights."
-    )
-    weight_bits: Annotated[int, Field(ge=2, le=8)] = key(8, "Bits per weight.")
-    activation_bits: Annotated[int, Field(ge=2, le=16)] = key(8, "Bits per input value.")
-    weight_quantize_type: Literal["abs_max", "channel_wise_abs_max"] = key(
-        "channel_wise_abs_max", "`abs_max` has one scale per matrix, not one per output."
-    )
-    activation_preprocess_type: Literal["PACT"] | None = key(
-        None, "`PACT` clips each input at a learned bound."
-    )
-    pact_alpha: Positive = key(20.0, "PACT's initial bound.")
-    quantizable_layer_type: Listed[LayerType] = key(
-        ["Linear"],
-        "`ColumnParallelLinear` takes only `qkv_proj` and `linear1`, and `RowParallelLinear` only "
-        "`out_proj` and `linear2`.",
-    )
-    freeze_embedding: bool = key(False, "Freezes the token and position embeddings.")
-    skip_tensor_map: dict[str, Listed[LinearName]] = key(
-        {}, "Leaves layers in float, as in `block_3: [qkv_proj, out_proj, linear1, linear2]`."
-    )
-
-
-class PruneConfig(Section):
-    enable: bool = key(False, "[Prunes](paddlefleetx.md#pruning) the weights as they are loaded.")
-    criterion: Literal["l1_norm", "l2_norm"] = key("l1_norm", "Ranks the weights by this norm.")
-    ratio: Annotated[float, Field(gt=0, lt=1)] = key(
-        0.125, "The share of each block's heads and MLP channels to remove."
-    )
-
-
-class CompressConfig(Section):
-    prune: PruneConfig = Field(default=PruneConfig(), alias="Prune")
-    quantization: QuantizationConfig = Field(default=QuantizationConfig(), alias="Quantization")
 
 
 class InferenceConfig(Section):

@@ -9,8 +9,8 @@ import numpy as np
 from fleetx.common.console import log
 from fleetx.common.heartbeat import heartbeat
 from fleetx.config import Config
+from fleetx.config.generation_section import GenerationConfig
 from fleetx.config.precision import PrecisionPolicy
-from fleetx.config.schema import GenerationConfig
 from fleetx.data.batching import padded
 from fleetx.data.evaluation_sets import Passage
 from fleetx.data.tokenizers.chat_template import ChatTemplate

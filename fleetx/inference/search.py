@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fleetx.common.errors import InputError, counted
 from fleetx.common.hashing import mix
-from fleetx.config.schema import GenerationConfig
+from fleetx.config.generation_section import GenerationConfig
 from fleetx.inference.draws import Draw, Drawn, Logits, log_softmax, within_min_p
 from fleetx.inference.grammar import Grammar, Guide
 from fleetx.inference.transcript import Transcript

@@ -4,8 +4,8 @@ from collections import Counter
 
 from fleetx.common.errors import counted
 from fleetx.config import Config
+from fleetx.config.compress_section import PruneConfig, QuantizationConfig
 from fleetx.config.model_section import LoraConfig
-from fleetx.config.schema import PruneConfig, QuantizationConfig
 from fleetx.config.transformer import transformer_spec
 from fleetx.spec.attention import LatentAttentionSpec
 from fleetx.spec.block import Mixer

@@ -9,10 +9,11 @@ from fleetx.checkpoint.manifest import read_manifest
 from fleetx.checkpoint.pretrained import open_sizes, with_vocabulary
 from fleetx.common.errors import InputError
 from fleetx.common.hub import commit_of
+from fleetx.config.compress_section import CompressConfig
 from fleetx.config.fields import Origins
 from fleetx.config.model_section import ModelConfig
 from fleetx.config.objectives import TEACHER
-from fleetx.config.schema import CompressConfig, Config
+from fleetx.config.schema import Config
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.models.base_model import opening

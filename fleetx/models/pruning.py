@@ -7,7 +7,7 @@ from fleetx.checkpoint.pruned import by_magnitude, pruned
 from fleetx.checkpoint.source import Pretrained
 from fleetx.common.errors import InputError
 from fleetx.config import Config
-from fleetx.config.schema import PruneConfig
+from fleetx.config.compress_section import PruneConfig
 from fleetx.spec.pruning import narrowed, without_share
 from fleetx.spec.transformer import TransformerSpec
 

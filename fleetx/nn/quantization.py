@@ -12,7 +12,7 @@ from paddle import Tensor, nn
 from paddle.base.framework import EagerParamBase
 
 from fleetx import ops
-from fleetx.config.schema import QuantizationConfig
+from fleetx.config.compress_section import QuantizationConfig
 from fleetx.distributed import zero
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.placement import (

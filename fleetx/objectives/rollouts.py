@@ -15,7 +15,7 @@ from fleetx.common.errors import BetweenStepsError, InputError
 from fleetx.common.files import refuse_newer
 from fleetx.common.hashing import key_of
 from fleetx.common.heartbeat import heartbeat
-from fleetx.config.schema import GenerationConfig
+from fleetx.config.generation_section import GenerationConfig
 from fleetx.data.finetuning.packing import Example, PackedBatch, Prompt
 from fleetx.engine.module import Progress
 from fleetx.inference.completions import Completer, EncodedPrompt, Rollout

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import TypeVar
 
+from fleetx.config.generation_section import GenerationConfig
 from fleetx.config.precision import PrecisionPolicy
-from fleetx.config.schema import GenerationConfig
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.inference.batching import Decoder
 from fleetx.inference.completions import Completer, EncodedPrompt

@@ -10,7 +10,7 @@ from statistics import fmean
 from fleetx.common.console import log
 from fleetx.common.errors import counted
 from fleetx.common.files import write_keeping
-from fleetx.config.schema import GenerationConfig
+from fleetx.config.generation_section import GenerationConfig
 from fleetx.data.finetuning.packing import Prompt
 from fleetx.data.finetuning.prompts import PromptSamples
 from fleetx.engine.evaluation import of_source

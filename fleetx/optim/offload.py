@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 
 from fleetx.common.heartbeat import heartbeat
-from fleetx.config.schema import OptimizerConfig
+from fleetx.config.optimizer_section import OptimizerConfig
 from fleetx.distributed.buckets import flat_view
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.store import ParameterStore

@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor
 
 from fleetx.common.console import log
-from fleetx.config.schema import OptimizerConfig
+from fleetx.config.optimizer_section import OptimizerConfig
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.distributed.parameters.store import ParameterStore

@@ -2,8 +2,8 @@
 
 import math
 
+from fleetx.config.optimizer_section import ScheduleConfig
 from fleetx.config.resolve import CONSTANT, LINEAR, STABLE
-from fleetx.config.schema import ScheduleConfig
 
 
 def learning_rate(

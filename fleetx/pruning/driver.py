@@ -18,10 +18,10 @@ from fleetx.common.heartbeat import heartbeat
 from fleetx.common.machine import free_unused_models
 from fleetx.common.urls import hidden
 from fleetx.config import Config
+from fleetx.config.compress_section import CompressConfig
 from fleetx.config.layouts import check_layout
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.config.resolve import for_inference
-from fleetx.config.schema import CompressConfig
 from fleetx.config.transformer import with_architecture
 from fleetx.data.finetuning.packing import Example, PackedBatch
 from fleetx.data.tokenizers.base import Tokenizer

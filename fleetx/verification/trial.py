@@ -16,12 +16,12 @@ from fleetx.common.machine import in_units, rank_memory
 from fleetx.config import Config
 from fleetx.config.fields import flattened
 from fleetx.config.objectives import TEACHER
+from fleetx.config.optimizer_section import ScheduleConfig
 from fleetx.config.parallel import KEYS, Degrees, batch_sizes, layout_in_words, with_batch
 from fleetx.config.schema import (
     DistributedConfig,
     EarlyStoppingConfig,
     EngineConfig,
-    ScheduleConfig,
     ShardingConfig,
 )
 from fleetx.objectives import module_class

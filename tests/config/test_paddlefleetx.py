@@ -4,10 +4,11 @@ import pytest
 import yaml
 
 from fleetx import InputError, load_config
+from fleetx.config.generation_section import GenerationConfig
 from fleetx.config.loader import _all_keys
 from fleetx.config.paddlefleetx import FOREIGN_KEYS, UNSUPPORTED, translated_identity
 from fleetx.config.resolve import require_training, with_options
-from fleetx.config.schema import Config, GenerationConfig
+from fleetx.config.schema import Config
 from fleetx.config.transformer import transformer_spec
 from fleetx.models.base_model import with_sizes_of
 from tests.config.test_loading import load, refusal

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import fleetx
 from fleetx import InputError, api
 from fleetx.cli.generate import Printer
-from fleetx.config.schema import GenerationConfig
+from fleetx.config.generation_section import GenerationConfig
 from fleetx.data.readers.prompts import read_prompts
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.library import ByteTokenizer

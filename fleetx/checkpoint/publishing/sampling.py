@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fleetx.checkpoint.publishing.lineage import Sampling
 from fleetx.checkpoint.source import Pretrained
-from fleetx.config.schema import GenerationConfig
+from fleetx.config.generation_section import GenerationConfig
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.library import GENERATION
 

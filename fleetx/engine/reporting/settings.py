@@ -5,9 +5,10 @@ import paddle
 from fleetx.common.console import log, table
 from fleetx.common.errors import counted
 from fleetx.common.machine import has_bfloat16, thread_count, uses_kernels
+from fleetx.config.optimizer_section import OptimizerConfig, ScheduleConfig
 from fleetx.config.parallel import layout_in_words
 from fleetx.config.resolve import SCHEDULE_KEYS
-from fleetx.config.schema import Config, OptimizerConfig, ScheduleConfig
+from fleetx.config.schema import Config
 from fleetx.data.samples import in_epochs
 from fleetx.distributed.device import on_gpu
 from fleetx.engine.schedule import TrainingSchedule
