@@ -301,6 +301,7 @@ def _with_data(config: Config | Source, data: Any, eval_data: Any) -> Iterator[C
     from fleetx.data.given import as_path
     from fleetx.data.kinds import with_rows_of_data
 
+    _begin_without_paddle()  # the kind of rows may have to be asked of a server
     paths = {}
     with ExitStack() as stack:
         for section, name, given in ("Train", "data", data), ("Eval", "eval_data", eval_data):

@@ -15,6 +15,8 @@ Answer = TypeVar("Answer")
 Kind = Literal["model", "dataset"]
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+# Recipes and the manual name paths in these, and anyone could open an account of such a name.
+_FOLDERS = {"checkpoints", "configs", "corpus", "data", "models", "out", "output", "projects"}
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 # A model may lack any of these. They come in one download, which fails unless all arrive.
 _OPTIONAL = (
@@ -168,9 +170,13 @@ def download_data(repository: str, commit: str, names: Sequence[str]) -> None:
     _download(repository, commit, [*map(glob.escape, names)], "dataset")
 
 
+def may_be_repository(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name)) and name.partition("/")[0] not in _FOLDERS
+
+
 def _is_on_hub(location: str) -> bool:
     place = without_choice(location)
-    return bool(_HUB_NAME.fullmatch(place)) and not Path(place).exists()
+    return may_be_repository(place) and not Path(place).exists()
 
 
 def _download(

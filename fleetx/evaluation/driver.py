@@ -140,10 +140,12 @@ class _SplitScorer:
 
     def _objective(self) -> Module:
         config, kind = self.config, objective_class(self.config)
-        tokenizes = kind.rows != "text" or needs_tokenizer(config)
-        setup = set_up_trained(config, self.layout.control, kind.rows == "labelled", tokenizes)
+        set_up = partial(set_up_trained, config, self.layout.control, kind.rows == "labelled")
+        setup = set_up(needs_tokenizer=kind.rows != "text")
+        pin_as_trained(config, _location(setup))  # before anything looks at the data
+        if not setup.tokenizer and needs_tokenizer(config):
+            setup = set_up(needs_tokenizer=True)
         setup = setup.as_trained()
-        pin_as_trained(config, _location(setup))
         if kind is Dpo:  # a file for DPO asks for rewards, and is told if there can be none
             wants_rewards = not (self.has_new_data or is_named_alone(config))
             has_reference = any(_location(setup).glob(REFERENCE_SCORES.format("*")))

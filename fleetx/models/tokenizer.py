@@ -42,7 +42,8 @@ def run_tokenizer(config: Config, control: ControlPlane, may_resume: bool) -> Ru
         tokenizer.name = name
     size, template = tokenizer.vocab_size, model.chat_template
     has_template = template and template == setting_of(own or name, "Model.chat_template")
-    if model.vocab_size and model.vocab_size < size and not has_template:
+    has_grown = has_template or (own and model.added_tokens)
+    if model.vocab_size and model.vocab_size < size and not has_grown:
         raise InputError(
             f"Model.vocab_size is {model.vocab_size}, too few for the {size} tokens of the "
             f"tokenizer {tokenizer.name}; {'raise it' if model.pretrained else 'leave it unset'}, "

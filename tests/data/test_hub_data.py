@@ -15,6 +15,7 @@ from fleetx import InputError
 from fleetx.cli import main
 from fleetx.common import hub
 from fleetx.common.console import hush_libraries
+from fleetx.common.files import cache_folder
 from fleetx.config.data_section import SplitName
 from fleetx.data.pretraining.documents import read_documents
 from fleetx.data.readers import stores
@@ -173,6 +174,27 @@ def test_a_local_path_wins(server):
     assert texts_of(NAME) == ["local"] != texts_of(f"hf://datasets/{NAME}")
 
 
+@pytest.mark.parametrize("name", ["data/corpus", "output/tokens", "out/best", "out"])
+def test_a_missing_path_of_the_manual_is_no_hub_name(server, name):
+    with pytest.raises(InputError, match=f"^{name} does not exist$"):
+        texts_of(name)
+    with pytest.raises(InputError, match=f"^{name} does not exist$"):
+        hub.find_file(name, "config.json")
+
+
+def test_a_runs_local_path_never_becomes_a_hub_name(server):
+    publish(server, "a.jsonl", rows=100)
+    shutil.copytree("repo", NAME)
+    keys = f"{INPUT}={NAME}", "Data.Train.dataset.split=[8,2,0]"
+    train(*keys, "Engine.max_steps=1")
+    shutil.rmtree("org")
+    with pytest.raises(InputError, match=f"{NAME} does not exist$"):
+        fleetx.evaluate("out")
+    with pytest.raises(InputError, match=f"{NAME} does not exist$"):
+        train(*keys, "Engine.save_load.new_data=true")
+    assert not server.sent
+
+
 def test_preprocess_streams_through_breaks(server, monkeypatch, capsys):
     monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
     publish(server, "train-0.parquet train-1.parquet test.parquet", rows=5000)
@@ -219,7 +241,9 @@ def test_a_run_stays_with_its_commit_and_resumes_offline(server, monkeypatch):
         train(f"{INPUT}={NAME}", *keys, "Engine.max_steps=2", out="offline")
     assert_same_bits(tensors(), tensors("local"))
     assert column("loss", "offline") == column("loss")[:2]
+    publish(server, "open.py")
     assert fleetx.evaluate("out") == scores
+    publish(server, "a.parquet", rows=90)
     assert server.sent["a.parquet"] == len(server.commits[commit]["a.parquet"])
 
     outcome = train(
@@ -257,3 +281,30 @@ def test_chats_validate_on_the_cards_split_and_eval_scores_it(server):
     assert column("loss", split="eval") == column("loss", "local", "eval")
     assert fleetx.evaluate("out", NAME) == fleetx.evaluate("local", "repo/2.jsonl")
     assert fleetx.evaluate("out", f"{NAME}:train")["examples"] == 12
+
+
+@pytest.mark.parametrize("is_url", [False, True])
+def test_eval_compares_with_the_training_rows_only_if_they_are_cached(server, logged, is_url):
+    rows = "\n".join(json.dumps({"prompt": f"{n}", "response": "no"}) for n in range(4))
+    with serving_site() as site:
+        Path("site/a.jsonl").write_text(rows)
+        server.publish("site")
+        source, sent = (f"{site.url}/a.jsonl", site.sent) if is_url else (NAME, server.sent)
+        keys = "Model.objective=sft", "Model.max_position_embeddings=64", "Engine.max_steps=0"
+        train(*keys, f"{INPUT}={source}")
+        fleetx.evaluate("out", "site/a.jsonl")
+        assert "4 of 4 eval rows are also training rows" in logged.text
+        for copy in *Path("hub").rglob("a.jsonl"), *cache_folder("downloads").rglob("a.jsonl"):
+            copy.resolve().unlink()
+        sent.clear()
+        assert fleetx.evaluate("out", "site/a.jsonl")["examples"] == 4 and not sent
+
+
+def test_distillation_asks_the_server_anew_in_each_call():
+    train("Engine.max_steps=0", out="teacher")
+    with serving_site() as site:
+        keys = "Model.objective=distill", "Model.teacher.pretrained=teacher", "Engine.max_steps=0"
+        with pytest.raises(InputError, match="does not exist"):
+            train(*keys, f"{INPUT}={site.url}/a.txt")
+        Path("site/a.txt").write_text(TEXT)
+        assert train(*keys, f"{INPUT}={site.url}/a.txt").checkpoint

@@ -121,6 +121,13 @@ def test_the_byte_tokenizer_grows_and_resumes():
     assert load_tokenizer("out/checkpoints/step_00000006").encode(["Zürich"])[0].tolist() == [258]
 
 
+def test_a_run_that_has_outgrown_its_vocab_size_resumes():
+    kinds.save(backend := kinds.byte_level())
+    run = ADD, "Model.tokenizer=hf", f"Model.vocab_size={backend.get_vocab_size()}"
+    train(*run, "Engine.max_steps=0")
+    assert train(*run, "Engine.max_steps=1").step == 1
+
+
 SAVERS = {
     "bytes": lambda: kinds.save(kinds.byte_level()),
     "llama 2": lambda: kinds.save(kinds.sentencepiece_like()),

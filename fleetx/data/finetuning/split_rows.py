@@ -20,6 +20,7 @@ from fleetx.config.data_section import Split
 from fleetx.config.transformer import sample_length
 from fleetx.data.cache import Values
 from fleetx.data.readers.finding import Found, rereadable
+from fleetx.data.readers.listings import cache_only
 from fleetx.data.samples import sample_indices
 
 if TYPE_CHECKING:
@@ -122,7 +123,8 @@ class SplitRows(Generic[Row]):
 
     def compare_with_training(self) -> None:
         try:
-            train = SplitRows(self._data, "train")
+            with cache_only():
+                train = SplitRows(self._data, "train")
         except InputError:  # `eval` does not need the training data
             return
         if not self._data.is_benchmark:

@@ -21,7 +21,7 @@ from fleetx.common.console import log, progress_bars
 from fleetx.common.errors import InputError, counted
 from fleetx.common.files import cache_folder, replacing
 from fleetx.common.locks import locked
-from fleetx.data.readers.listings import remembered
+from fleetx.data.readers.listings import remembered, require_network
 from fleetx.data.readers.stores import HubStore
 from fleetx.data.readers.streams import RemoteFile
 
@@ -58,6 +58,7 @@ def byte_columns() -> list[ProgressColumn]:
 def _from_hub(store: HubStore, files: Sequence[RemoteFile]) -> list[Path]:
     """Into the hub's own cache, which `datasets` shares."""
     if missing := [file for file in files if not store.cached(file.entry)]:
+        require_network()
         lock = cache_folder("downloads") / f"{store.commit}.lock"
         with locked(lock, f"to download {store.repository}"):
             names = [store.name_of(file.entry) for file in missing]
@@ -71,6 +72,7 @@ def _from_hub(store: HubStore, files: Sequence[RemoteFile]) -> list[Path]:
 def _download(targets: dict[RemoteFile, Path]) -> None:
     if not targets:
         return
+    require_network()
     log.info(f"downloading {counted(len(targets), 'file')} of {next(iter(targets)).store.url}")
     with progress_bars("downloading", *byte_columns()) as bars:
         bar = bars.add_task("", total=sum(file.entry.size or 0 for file in targets) or None)

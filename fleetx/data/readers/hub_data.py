@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -25,6 +25,7 @@ _NAME = re.compile(
     r"(?:@(?P<revision>refs/(?:convert|pr)/\w+|[^:/]+))?(?:(?P<choice>(?::[^:]+){1,2})|/(?P<path>.*))?",
     re.ASCII,
 )
+_LOCAL = "the paths that are local"
 _NO_ROWS = "config.json", "dummy_data.zip"  # which `datasets` passes over too
 
 
@@ -42,9 +43,7 @@ class HubName(NamedTuple):
         if not (match := _NAME.fullmatch(location)):
             return None
         repository, revision = match["repository"], match["revision"]
-        # Within a folder that exists, or with a file's ending, it is a local path or a slip in one.
-        is_local = os.path.lexists(Path(repository).parent) or _is_file_name(Path(repository))
-        if not match["url"] and (is_local or match["path"] is not None):
+        if not match["url"] and (match["path"] is not None or _is_local(repository)):
             return None
         choice = (match["choice"] or "").split(":")[1:]
         return cls(
@@ -67,6 +66,11 @@ class HubName(NamedTuple):
 def use_commits(commits: Mapping[str, str]) -> None:
     """For the rest of this command, each `HubName.branch` stands at that commit."""
     hub.answers |= {_question(branch): commit for branch, commit in commits.items()}
+
+
+def keep_local(paths: Iterable[str]) -> None:
+    """For the rest of this command, none of these is a hub name, even if it does not exist."""
+    hub.answers[_LOCAL] = set(paths)
 
 
 def hub_listing(name: HubName) -> Listing:
@@ -122,5 +126,11 @@ def _question(branch: str) -> str:
     return f"the commit of {branch} at {constants.ENDPOINT}"
 
 
-def _is_file_name(path: Path) -> bool:
-    return content_suffix(path) in (*FORMATS, ".bin", ".idx", ".npy", ".npz")
+def _is_local(name: str) -> bool:
+    """Within a folder that exists, or with a file's ending, it is a local path or a slip in one."""
+    return (
+        not hub.may_be_repository(name)
+        or name in hub.answers.get(_LOCAL, ())
+        or os.path.lexists(Path(name).parent)
+        or content_suffix(Path(name)) in (*FORMATS, ".bin", ".idx", ".npy", ".npz")
+    )

@@ -6,7 +6,8 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -16,7 +17,7 @@ from typing import Any, Literal
 
 from fleetx.common import hub
 from fleetx.common.console import log
-from fleetx.common.errors import UnreachableError
+from fleetx.common.errors import InputError, UnreachableError
 from fleetx.common.files import cache_folder, replacing
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.locks import locked
@@ -27,6 +28,7 @@ from fleetx.data.readers.web import WebStore
 
 Kind = Literal["file", "folder", "pattern", "data set"]
 _TRIES = 2  # after the first. Nothing is lost yet, and the cache may have the answer.
+_is_cache_only = ContextVar("is_cache_only", default=False)
 
 
 @dataclass
@@ -106,7 +108,24 @@ def remembered(question: str, ask: Callable[[], Any], is_final: bool = False) ->
 
     If the server cannot be reached, its last answer stands in.
     """
+    if _is_cache_only.get() and question not in hub.answers:
+        return _answer(question, require_network, is_final=True)
     return hub.once(question, partial(_answer, question, ask, is_final))
+
+
+@contextmanager
+def cache_only() -> Iterator[None]:
+    """For data that is not worth a request. What the cache lacks is an InputError."""
+    token = _is_cache_only.set(True)
+    try:
+        yield
+    finally:
+        _is_cache_only.reset(token)
+
+
+def require_network() -> None:
+    if _is_cache_only.get():
+        raise InputError("the cache does not have the data")
 
 
 def _answer(question: str, ask: Callable[[], Any], is_final: bool) -> Any:
