@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -163,7 +164,7 @@ def _with_base(root: Node, folder: Path, chain: tuple[Path, ...]) -> Node:
 def _apply_override(root: Node, override: str) -> None:
     where = f"-o {without_secrets(override)}"
     dotted, equals, text = override.partition("=")
-    *parents, last = parts = dotted.strip().split(".")
+    *parents, last = parts = re.sub(r"\[(\d+)\]", r".\1", dotted.strip()).split(".")
     if not equals or not all(parts):
         raise InputError(f"{where}: an override has the form Section.key=value")
     if len(parts) > MAX_DEPTH:

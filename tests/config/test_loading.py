@@ -60,7 +60,7 @@ def test_inherited_false_drops_the_base():
 def test_overrides_index_lists_and_take_yaml():
     config = load(
         "_base_: gpt_tiny",
-        "Data.Train.dataset.split.1=7",
+        "Data.Train.dataset.split[1]=7",
         "Data.Train.dataset.input_dir=[{path: a, weight: 3}, b]",
         "Data.Train.dataset.input_dir.0.weight=2",
         "Optimizer.grad_clip=",

@@ -12,6 +12,7 @@ from fleetx.config.data_section import DatasetConfig
 from fleetx.data.finetuning.packing import PackedSamples
 from fleetx.engine.reporting.comparison import compare
 from fleetx.engine.reporting.curves import History, draw_curves
+from fleetx.engine.reporting.reporter import _short_line
 from fleetx.engine.resume import RunState
 from tests.finetuning import NO_DROPOUT, write_lines
 from tests.helpers import (
@@ -101,6 +102,20 @@ def test_rows_are_drawn_by_weight_and_without_weights_once_each(seen, weights, e
         assert (uses.total(), len(uses)) == (count, min(count, SIZES[chr(name)]))
         assert max(uses.values()) - min(uses.values()) <= 1
     fleetx.train("out/config.yaml")  # which means the same run
+
+
+def test_a_terminal_shows_the_loss_of_every_source():
+    names = ["code", "prose", "mathematics", "encyclopedia", "books"]
+    scores = {f"{key}/{name}": 2.125 for name in names for key in ("loss", "bits_per_byte")}
+    record = {"split": "eval", "step": 10, "loss": 2.0, "bits_per_byte": 0.5} | scores
+    each = ", ".join(f"loss/{name} 2.125" for name in names)
+    assert _short_line("[eval]", record) == f"[eval], loss 2.0000, bits_per_byte 0.5, {each}"
+
+
+def test_a_list_of_weights_and_paths_is_told_the_form():
+    write_sources("corpus")
+    with pytest.raises(InputError, match=r"0.7 does not exist; .* \{path: PATH, weight: 0.7\}"):
+        train("Data.Train.dataset.input_dir=[0.7, a.jsonl, 0.3, b.jsonl]")
 
 
 def test_a_changed_mix_repeats_no_row_of_the_sources_that_stay(seen):

@@ -52,6 +52,8 @@ def local_listing(name: str) -> Listing:
     matches = [path] if path.exists() else [*map(Path, glob.glob(str(path), recursive=True))]  # noqa: PTH207
     if not matches:
         cause = "matches no file" if root != path else "does not exist"
+        if re.fullmatch(r"\d*\.?\d+", name):  # Megatron-LM lists each weight before its path
+            cause += f"; if it is a source's weight, write {{path: PATH, weight: {name}}}"
         raise MissingError(f"{path} {'is a broken link' if path.is_symlink() else cause}")
     files = _in_order(file for match in matches for file in _walk(match))
     unreadable = [file for file in files if not file.is_file()]

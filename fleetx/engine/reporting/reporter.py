@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from functools import partial
 
 from rich.progress import (
@@ -94,12 +95,23 @@ def _short_line(title: str, record: Record) -> str:
     first += ["no labels"] if loss is None and not metrics else []
     first += [f"{record['found_inf']} skipped"] if record.get("found_inf") else []
     last = [f"{record['tokens_per_s']:,.0f} tokens/s"] if "tokens_per_s" in record else []
-    fields = [f"{name} {value:.4g}" for name, value in metrics.items()]
+    overall, by_source = _short_scores(metrics, has_sources=record["split"] != "train")
+    fields = overall + by_source
     fields += [text.format(record[key]) for key, text in _SHORT_FIELDS.items() if key in record]
     for field in fields:
-        if len(", ".join([*first, field, *last])) <= _WIDTH:
+        if field in by_source[:1] or len(", ".join([*first, field, *last])) <= _WIDTH:
             first.append(field)
     return ", ".join(first + last)
+
+
+def _short_scores(metrics: dict[str, float], has_sources: bool) -> tuple[list[str], list[str]]:
+    """The overall ones, and for each score those of all sources, so that a line omits no source."""
+    overall: list[str] = []
+    by_score: dict[str, list[str]] = defaultdict(list)
+    for name, value in metrics.items():
+        score, _, source = name.partition("/")
+        (by_score[score] if source and has_sources else overall).append(f"{name} {value:.4g}")
+    return overall, [", ".join(fields) for fields in by_score.values()]
 
 
 class ProgressDisplay:
