@@ -15,6 +15,7 @@ from fleetx.common import hub
 from fleetx.common.console import hush_libraries, log
 from fleetx.common.errors import InputError, clear_library_frames
 from fleetx.common.machine import free_unused_models, hush_paddle_import, lasting_objects
+from fleetx.common.urls import output_path
 from fleetx.config import Config, load_config
 from fleetx.config.document import shipped_configs
 from fleetx.config.inputs import with_inputs
@@ -214,7 +215,7 @@ def convert(
     _begin_without_paddle()
     from fleetx.checkpoint import conversion
 
-    name, path = os.fspath(source), Path(target).expanduser()
+    name, path = os.fspath(source), output_path(target)
     towers_of = None if towers is None else os.fspath(towers)
     hub.use_revision(name, revision)
     conversion.convert(
@@ -241,7 +242,7 @@ def merge(
     from fleetx.checkpoint import merging
 
     names = [os.fspath(x) for x in ([models] if isinstance(models, str | os.PathLike) else models)]
-    path, towers_of = Path(output).expanduser(), None if towers is None else os.fspath(towers)
+    path, towers_of = output_path(output), None if towers is None else os.fspath(towers)
     merging.merge(names, path, weights, heads, tokenizer, dtype, allow_differences, towers_of)
 
 
@@ -271,7 +272,7 @@ def prune(
         sizes.KEYS, [ffn_hidden_size, num_key_value_heads, hidden_size, num_layers], strict=True
     )
     wanted = {key: size for key, size in given if size is not None}
-    output = driver.Output(Path(target).expanduser(), dtype, allow_differences)
+    output = driver.Output(output_path(target), dtype, allow_differences)
     with _freeing_memory(), as_temporary_path("data", data) as path:
         return driver.prune(config, path, wanted, samples, output)
 

@@ -10,7 +10,7 @@ from fleetx.cli.options import add_reading, count, reading_of
 from fleetx.common import hub
 from fleetx.common.console import log
 from fleetx.common.errors import InputError
-from fleetx.common.urls import UrlPath
+from fleetx.common.urls import UrlPath, output_path
 from fleetx.data.readers.formats import DOCUMENT_SUFFIXES, Reading
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def preprocess(options: argparse.Namespace) -> int:
     from fleetx.data.pretraining.preprocess import Counts, preprocess_files
     from fleetx.data.pretraining.token_files import IDS_ENDING, INDEX_ENDING, require_replaceable
 
-    prefix = Path(options.output).expanduser()
+    prefix = output_path(options.output)
     if options.output.endswith("/") or prefix.name in ("", ".."):
         raise InputError(f"--output is a prefix, not a folder; try {prefix / 'corpus'}")
     require_replaceable(prefix)
@@ -68,7 +68,7 @@ def tokenizer_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--vocab-size", required=True, type=count, metavar="N", help="with the end-of-text token"
     )
-    parser.add_argument("--output", required=True, type=Path, metavar="FOLDER")
+    parser.add_argument("--output", required=True, metavar="FOLDER")
     parser.add_argument(
         "--max-mb",
         type=count,
@@ -82,11 +82,11 @@ def tokenizer(options: argparse.Namespace) -> int:
     """Train a byte-level BPE tokenizer."""
     from fleetx.data.pretraining.tokenizer_training import train_tokenizer
 
+    folder = output_path(options.output)
     sources, reading = _find_corpus(options)
     for source in sources:
         log.info(f"{source.name}: {source.describe()}")
     files = [file for source in sources for file in source.files]
-    folder = options.output.expanduser()
     print(train_tokenizer(files, reading, options.vocab_size, options.max_mb * 10**6, folder))
     return 0
 

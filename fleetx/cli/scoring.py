@@ -1,11 +1,11 @@
 """`eval` and `predict`."""
 
 import argparse
-from pathlib import Path
 
 from fleetx import api
 from fleetx.cli.options import add_key, add_model, add_reading, model_config, reading_of
 from fleetx.common.machine import is_first_rank
+from fleetx.common.urls import output_path
 
 
 def evaluate_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def predict_arguments(parser: argparse.ArgumentParser) -> None:
         "input", metavar="INPUT", help="a table, a folder or a pattern; - is standard input"
     )
     parser.add_argument(
-        "--output", required=True, type=Path, metavar="FILE", help=".csv, .tsv, .jsonl or .parquet"
+        "--output", required=True, metavar="FILE", help=".csv, .tsv, .jsonl or .parquet"
     )
     add_reading(parser)
 
@@ -51,7 +51,7 @@ def predict(options: argparse.Namespace) -> int:
     """Add a classifier's predictions to a table."""
     config = model_config(options)
     reading = reading_of(options, config.data.train.dataset.text_field)
-    path = api.predict(config, options.input, reading, options.output.expanduser())
+    path = api.predict(config, options.input, reading, output_path(options.output))
     if is_first_rank():
         print(path)
     return 0

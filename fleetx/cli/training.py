@@ -9,6 +9,7 @@ from fleetx import api
 from fleetx.cli.options import add_configuration, count
 from fleetx.common.console import outliving_the_terminal, printable, table
 from fleetx.common.machine import hush_paddle_import, is_first_rank
+from fleetx.common.urls import output_path
 from fleetx.config.loader import load_config, load_config_for_any_launch
 from fleetx.config.resolve import require_training
 
@@ -94,7 +95,7 @@ def verify(options: argparse.Namespace) -> int:
 def compare_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="an output folder")
     parser.add_argument(
-        "--output", type=Path, default="compare.png", metavar="PNG", help="default: compare.png"
+        "--output", default="compare.png", metavar="PNG", help="default: compare.png"
     )
 
 
@@ -103,5 +104,5 @@ def compare(options: argparse.Namespace) -> int:
     from fleetx.engine.reporting import comparison
 
     runs = [path.expanduser() for path in options.runs]
-    print(comparison.compare(runs, options.output.expanduser()))
+    print(comparison.compare(runs, output_path(options.output)))
     return 0

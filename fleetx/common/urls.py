@@ -1,5 +1,6 @@
 """URLs of data. Their credentials stay in this module, so no log or file can show them."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path, PosixPath
@@ -44,6 +45,16 @@ def path_of(location: str) -> Path:
     path = UrlPath(location)
     path.text = location
     return path
+
+
+def output_path(location: str | os.PathLike[str]) -> Path:
+    """`Path` alone would take s3://bucket/run for a local folder named `s3:`."""
+    if is_url(name := os.fspath(location)):
+        raise InputError(
+            f"cannot write to {hidden(name)}, because only data may be at a URL; write to a local "
+            "or mounted path, and copy the result from there"
+        )
+    return Path(name).expanduser()
 
 
 def hidden(location: str) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import Field, ValidationError, WrapValidator, model_validator
 
+from fleetx.common.urls import output_path
 from fleetx.config.compress_section import CompressConfig, PruneConfig, QuantizationConfig
 from fleetx.config.data_section import DEFAULT_LENGTH, DataConfig
 from fleetx.config.fields import (
@@ -268,7 +269,7 @@ class Config(Section):
 
     @property
     def output_folder(self) -> Path:
-        return Path(self.engine.save_load.output_dir).expanduser()
+        return output_path(self.engine.save_load.output_dir)
 
     @property
     def pruning(self) -> PruneConfig | None:

@@ -240,6 +240,24 @@ def test_a_run_is_that_of_the_local_file_and_notices_a_change(site, has_tags, lo
         train(given, "Engine.max_steps=6")
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train -c llama_tiny -o Engine.max_steps=1 --output",
+        "preprocess site --tokenizer bytes --output",
+        "tokenizer site --vocab-size 300 --output",
+        "convert model --to hf",
+        "merge a b --output",
+        "compare a b --output",
+    ],
+)
+def test_a_url_is_no_place_to_write_and_becomes_no_folder(command, capsys):
+    write("a.jsonl")
+    assert main([*command.split(), "s3://key:secret@bucket/run"]) == 2
+    assert "cannot write to s3://hidden@bucket/run" in capsys.readouterr().err
+    assert not [*Path().glob("s3*")]
+
+
 def test_token_files_train_by_any_of_their_names(publish):
     Path("a.txt").write_text(TEXT)
     assert preprocess("a.txt", "--include=x", output="site/in/corpus") == 0

@@ -17,6 +17,7 @@ from fleetx.common.files import (
     validated,
 )
 from fleetx.common.text import read_json_object
+from fleetx.common.urls import output_path
 from fleetx.config import Config
 
 FILE_NAME = "fleetx.json"
@@ -52,7 +53,7 @@ class _EqualStates(BaseModel):
 
 
 def model_folder(config: Config) -> Path:
-    return Path(config.inference.model_dir or config.output_folder / "exported").expanduser()
+    return output_path(config.inference.model_dir or config.output_folder / "exported")
 
 
 def exported_files(folder: Path) -> set[str]:
