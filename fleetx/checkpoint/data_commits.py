@@ -56,7 +56,7 @@ def _read_note(checkpoint: Path) -> dict[str, str]:
 
     A damaged note tells nothing. The resume still refuses other data.
     """
-    manifest, path, commits = read_manifest(checkpoint), checkpoint / NOTE, {}
+    manifest, path, commits = read_manifest(checkpoint), checkpoint / NOTE, dict[str, str]()
     if entry := manifest.files.get(NOTE):
         if fault_of(path, entry):
             return {}
