@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
 from typing import Any, ClassVar
 
 from fleetx.spec.assembly import block_of, rope_of
 from fleetx.spec.block import Activations, BlockSpec, MoeSpec, NormSpec, Tensors
 from fleetx.spec.families import FAMILIES, GPT2, OPTION_KEYS, Family
-from fleetx.spec.model import BlockKind, ModelSizes, ModelSpec, listable
+from fleetx.spec.model import BlockKind, ModelSpec, listable
 from fleetx.spec.rope import RopeScaling, RopeSpec
+from fleetx.spec.shrinking import shrunk_transformer
 from fleetx.spec.tensor import Axes, LoraSpec, Origin, TensorSpec
 
 SIZE_KEYS = (
@@ -30,12 +30,6 @@ HEAD = "lm_head.weight"  # a language model's, unless it is tied to the embeddin
 SCORE = "score.weight"  # a classifier's head
 _TABLE: Axes = None, "width"
 DEFAULT_LENGTH = 2048  # of samples, where positions are rotary and may number 131,072
-_SMALL_LENGTH, _SMALL_PADDING, _SMALL_LORA_RANK = 16, 8, 4
-_SMALL_OPTIONS = {"sliding_window": 5, "query_pre_attn_scalar": 12}
-_SMALL_OPTIONS |= {"q_lora_rank": 24, "kv_lora_rank": 16}
-_SMALL_OPTIONS |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
-_SMALL_OPTIONS |= {"linear_key_head_dim": 8, "linear_value_head_dim": 16}
-_SMALL_OPTIONS |= {"hidden_size_per_layer_input": 8}
 ROUTER_KEYS = ("num_experts", "top_k", "norm_topk_prob")  # those that every MoE stores
 
 
@@ -260,42 +254,7 @@ class TransformerSpec(ModelSpec):
         return replace(self, num_layers=len(kept), num_kv_shared_layers=reusing, **lists)
 
     def shrunk(self, chunks: int) -> "TransformerSpec":
-        """It keeps a block of each kind, and fills up with the first others."""
-        small = ModelSizes.shrunk(self, chunks)
-        needed = {kind.first for kind in self.block_kinds}
-        if self.global_head_dim:  # config.json can describe those only if the last block is one
-            last = self.num_layers - 1
-            needed = {last if last in x.runs[-1] else x.first for x in self.block_kinds}
-        if self.key_sources:  # one chunk has all that share, so the others need earlier blocks
-            needed.update(range(min(chunks - 1, self.num_layers)))
-        others = (index for index in range(small.num_layers) if index not in needed)
-        kept = sorted([*needed, *islice(others, max(small.num_layers - len(needed), 0))])
-        own: dict[str, Any] = {
-            key: size for key, size in _SMALL_OPTIONS.items() if getattr(self, key)
-        }
-        if keys := self.linear_num_key_heads:
-            heads, group = small.num_attention_heads, min(self.linear_num_value_heads // keys, 2)
-            own |= {"linear_num_key_heads": heads, "linear_num_value_heads": group * heads}
-        is_grouped = self.key_value_heads < self.num_attention_heads
-        size = small.hidden_size // small.num_attention_heads * (1 if self.heads_fill_width else 2)
-        small = replace(
-            replace(small, num_layers=self.num_layers).with_blocks(kept),
-            **own,
-            moe=self.moe and self.moe.shrunk(),
-            dense_ffn_hidden_size=2 * small.ffn_hidden_size,
-            max_position_embeddings=_SMALL_LENGTH,
-            num_key_value_heads=small.num_attention_heads // (2 if is_grouped else 1),
-            head_dim=None if self.kv_lora_rank else size,
-            global_head_dim=self.global_head_dim and 2 * size,
-            num_global_key_value_heads=self.num_global_key_value_heads and 1,
-            partial_rotary_factor=1.0 if self.partial_rotary_factor == 1 else 0.5,
-            # With more, a rank would hold little but padding.
-            vocab_size_divisible_unit=min(self.vocab_size_divisible_unit, _SMALL_PADDING),
-            lora=self.lora and replace(self.lora, rank=min(self.lora.rank, _SMALL_LORA_RANK)),
-        )
-        if (rope := small.rope) and rope.scaling:
-            return replace(small, rope_scaling=rope.scaling.shrunk(_SMALL_LENGTH // 2, rope.size))
-        return small
+        return shrunk_transformer(self, chunks)
 
     def _borders(self) -> Sequence[int]:
         listed = {index for key in LAYER_KEYS for index in getattr(self, key)}
