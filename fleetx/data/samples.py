@@ -3,15 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetx.common.errors import InputError
 from fleetx.common.hashing import key_of, mix
 from fleetx.config import Config
 from fleetx.config.data_section import Split
 from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.distributed.control.plane import ControlPlane
 
 _FEISTEL_ROUNDS = 6
@@ -97,8 +100,13 @@ class Dataset(ABC):
 
     @property
     def tokenizer(self) -> Tokenizer:
-        assert self._tokenizer, "only token files need none"
+        if not self._tokenizer:  # only token files can be read without one
+            raise InputError(f"{self.config.objective} needs a tokenizer; set Model.tokenizer")
         return self._tokenizer
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.config.model.chat_day)
 
     @abstractmethod
     def samples(self, split: Split) -> Samples | None: ...

@@ -57,10 +57,10 @@ class RecurrentMixer(Protocol):
     def mix_segments(self, x: Any, tree: ops.Tree | None) -> Any:
         """The tree counts the tokens through the batch. Without one, each row is a sequence."""
 
-    def mix_stored(self, x: Any, stores: Sequence[Tensor], carry: ops.Carry) -> Tensor:
+    def mix_from_slots(self, x: Any, stores: Sequence[Tensor], carry: ops.Carry) -> Tensor:
         """Each store is [slots, *a part's shape]."""
 
-    def mix_carried(
+    def mix_from_state(
         self, x: Any, state: Sequence[Tensor] | None, real: Tensor | None
     ) -> tuple[Tensor, Sequence[Tensor]]:
         """In stock ops. Each row continues from `state`, whose parts are [rows, *shape].
@@ -191,7 +191,7 @@ class DenseContext(Context):
         return mixer.mix_dense(x, self)
 
     def recur(self, mixer: RecurrentMixer, x: Any) -> Tensor:
-        """It calls `mix_carried`, and keeps the state."""
+        """It calls `mix_from_state`, and keeps the state."""
         raise NotImplementedError
 
     def extended(self, layer_name: str, new: Sequence[Tensor]) -> Sequence[Tensor] | None:

@@ -50,11 +50,12 @@ class Classify(Objective):
     def loss(self, batch: PackedBatch, hidden: Tensor) -> Losses:
         logits, sep = self.class_logits(batch, hidden), self.layout.sep
         mode, targets = "train" if self.model.training else "eval", batch.targets
-        counts = ~np.isnan(targets) & (np.arange(len(targets)) % sep.size == sep.rank)
+        # All context-parallel ranks have all logits, so they take the examples in turn.
+        is_counted = ~np.isnan(targets) & (np.arange(len(targets)) % sep.size == sep.rank)
         losses = _LOSSES[self._losses[mode]](logits, to_device(np.nan_to_num(targets)))
-        total = (losses * to_device(counts).astype(losses.dtype)).sum()
+        total = (losses * to_device(is_counted).astype(losses.dtype)).sum()
         rows = paddle.concat([logits.detach(), to_device(targets[:, None])], 1)
-        return Losses(total, int(counts.sum()), rows if mode in self._metrics else None)
+        return Losses(total, int(is_counted.sum()), rows if mode in self._metrics else None)
 
     def metrics(self, split: Split, predictions: np.ndarray) -> dict[str, float]:
         known = predictions[~np.isnan(predictions[:, -1])]

@@ -29,13 +29,14 @@ class Distill(Objective):
 
     @property
     def on_policy(self) -> float:
-        """Validation keeps the given answers, so that its losses compare."""
+        """Validation keeps the given answers, so that its losses are comparable."""
         return self.keys.on_policy if self.model.training or self.rows == "prompts" else 0
 
     def prepare(self, batches: list[Any]) -> list[Any]:
         if self.on_policy:
             batches = self.generate(batches, share=self.on_policy)
-            self.report(completion_length=[x for batch in batches for x in _written(batch)])
+            lengths = [x for batch in batches for x in _generated_lengths(batch)]
+            self.report(completion_length=lengths)
         for batch in batches:
             batch.values["teacher"] = self.teacher.predictions(batch)
         return batches
@@ -73,7 +74,7 @@ class Distill(Objective):
         return super().describe() | {"task": task}
 
 
-def _written(batch: PackedBatch) -> np.ndarray:
-    """The length of each answer that the student wrote."""
+def _generated_lengths(batch: PackedBatch) -> np.ndarray:
+    """Of each answer that the student wrote."""
     examples = batch.examples[0, batch.scored[batch.values["generated"]]]
     return np.unique(examples, return_counts=True)[1]

@@ -1,7 +1,7 @@
 """Group relative policy optimization (Shao et al., 2024), with TRL's keys and results.
 
-A step samples a group of answers to each prompt, and scores them. It then makes the tokens of the
-answers likelier that beat their group, and those of the others less likely.
+A step samples a group of answers to each prompt, and scores them. It then makes the answers that
+beat their group's mean likelier, and the others less likely.
 """
 
 from collections.abc import Callable, Mapping
@@ -26,12 +26,12 @@ from fleetx.objectives.objective import Objective
 from fleetx.objectives.rollouts import KEPT_ROLLOUTS, Answer, Groups
 from fleetx.ops import to_device
 
-_LEAST_STD = 1e-4
+_EPSILON = 1e-4  # added to the rewards' standard deviation
 _STEPS_BETWEEN_SAMPLES = 10  # in the log
 _MOST_IDLE_STEPS = 3  # in a row, before a warning
 
 
-class _Learnt(NamedTuple):
+class _Weighted(NamedTuple):
     answer: Answer
     advantage: float
     weight: float  # of each of its tokens
@@ -42,8 +42,9 @@ def advantages_of(rewards: np.ndarray, scale: str) -> np.ndarray:
     known = np.ma.masked_invalid(rewards)
     advantages = known - known.mean(1, keepdims=True)
     if scale != "none":
-        advantages /= known.std(1 if scale == "group" else None, ddof=1, keepdims=True) + _LEAST_STD
-    return np.where(_are_equal(rewards)[:, None], 0, advantages.filled(0))  # without rounding
+        advantages /= known.std(1 if scale == "group" else None, ddof=1, keepdims=True) + _EPSILON
+    # The mean of equal rewards may differ from them in its last digit.
+    return np.where(_are_equal(rewards)[:, None], 0, advantages.filled(0))
 
 
 def _are_equal(rewards: np.ndarray) -> np.ndarray:
@@ -73,40 +74,41 @@ class Grpo(Objective):
         lengths = _table(groups, lambda answer: answer.length)
         weights = self._token_weights(lengths, _table(groups, lambda answer: answer.is_truncated))
         # Without the KL term, an answer that is as good as its group has no gradient.
-        is_learnt = (weights > 0) & ((advantages != 0) | (self.keys.beta > 0))
-        is_learnt |= self.has_dropout  # a mask depends on the answers before its own
-        weights *= lengths[is_learnt].sum()  # by which the engine divides
+        is_trained = (weights > 0) & ((advantages != 0) | (self.keys.beta > 0))
+        is_trained |= self.has_dropout  # a mask depends on the answers before its own
+        weights *= lengths[is_trained].sum()  # by which the engine divides
 
-        learnt = {
+        trained = {
             position: [
-                _Learnt(answer, advantages[row, column], weights[row, column])
+                _Weighted(answer, advantages[row, column], weights[row, column])
                 for column, answer in enumerate(group)
-                if is_learnt[row, column]
+                if is_trained[row, column]
             ]
             for row, (position, group) in enumerate(groups.items())
         }
-        return [self._micro_batch(batch.prompts, learnt) for batch in batches]
+        return [self._micro_batch(batch.prompts, trained) for batch in batches]
 
     def loss(self, batch: PackedBatch, hidden: Tensor) -> Losses:
-        keys, given = self.keys, batch.values
+        keys, values = self.keys, batch.values
         log_probs = self.token_log_probs(batch, hidden, self.temperature)
         is_first = self.progress.iteration == 0  # then the weights are still the sampler's
-        log_ratios = log_probs - (log_probs.detach() if is_first else given["sampled"])
+        log_ratios = log_probs - (log_probs.detach() if is_first else values["sampled"])
         ratios = log_ratios.exp()
         if keys.importance_sampling_level == "sequence":
-            ratios = _mean_of_each_answer(log_ratios, given["lengths"]).exp()
+            ratios = _mean_of_each_answer(log_ratios, values["lengths"]).exp()
 
         clipped = ratios.clip(1 - keys.epsilon, 1 + (keys.epsilon_high or keys.epsilon))
-        gains, limited = ratios * given["advantages"], clipped * given["advantages"]
-        losses = -paddle.where(limited < gains, limited, gains)
-        terms = {"clipped": limited < gains} if self.iterations > 1 else {}
+        gains, clipped_gains = ratios * values["advantages"], clipped * values["advantages"]
+        is_clipped = clipped_gains < gains
+        losses = -paddle.where(is_clipped, clipped_gains, gains)
+        terms = {"clipped": is_clipped} if self.iterations > 1 else {}
         if is_first:
-            terms["sampling_gap"] = (log_probs - given["sampled"]).abs()
-        if keys.beta:
-            to_reference = given["reference"] - log_probs
+            terms["sampling_gap"] = (log_probs - values["sampled"]).abs()
+        if keys.beta:  # Schulman's k3 estimator, weighted by the importance ratio
+            to_reference = values["reference"] - log_probs
             terms["kl"] = (to_reference.exp() - to_reference - 1) * log_ratios.exp()
             losses += keys.beta * terms["kl"]
-        return self.mean_of(losses * given["weights"], **terms)
+        return self.mean_of(losses * values["weights"], **terms)
 
     def _groups_for(self, batches: list[PackedBatch]) -> Groups:
         at = self.progress
@@ -124,34 +126,36 @@ class Grpo(Objective):
 
     def _token_weights(self, lengths: np.ndarray, is_truncated: np.ndarray) -> np.ndarray:
         """For each answer, the share of the step's loss that one of its tokens has."""
-        counts = 1 - is_truncated * self.keys.mask_truncated_completions
+        mask = 1 - is_truncated * self.keys.mask_truncated_completions
         match self.keys.loss_type:
             case "dapo":
-                return counts / max((counts * lengths).sum(), 1)
+                return mask / max((mask * lengths).sum(), 1)
             case "grpo":
-                return counts / (lengths * lengths.size)
+                return mask / (lengths * lengths.size)
             case "dr_grpo":
-                return counts / (self.config.generation.max_dec_len * lengths.size)
+                return mask / (self.config.generation.max_dec_len * lengths.size)
 
     def _micro_batch(
-        self, prompts: Mapping[int, Prompt], learnt: Mapping[int, list[_Learnt]]
+        self, prompts: Mapping[int, Prompt], trained: Mapping[int, list[_Weighted]]
     ) -> PackedBatch | Filler:
-        if own := {position: learnt[position] for position in prompts if learnt[position]}:
+        if own := {position: trained[position] for position in prompts if trained[position]}:
             return self._packed(own, {position: prompts[position].ids for position in own})
+        # Other ranks may need this pass, so it gets one token that weighs nothing.
         position, token = min(prompts), [self.tokenizer.start_of_text]
-        nothing = _Learnt(Answer(None, {}, 1, 0, False, token, [0]), advantage=0, weight=0)
+        answer = Answer(None, {}, 1, entropy=0, is_truncated=False, tokens=token, log_probs=[0])
+        nothing = _Weighted(answer, advantage=0, weight=0)
         return Filler(self._packed({position: [nothing]}, {position: token}))
 
     def _packed(
-        self, learnt: Mapping[int, list[_Learnt]], prompts: Mapping[int, list[int]]
+        self, trained: Mapping[int, list[_Weighted]], prompts: Mapping[int, list[int]]
     ) -> PackedBatch:
         """The answers share their prompt's tokens, as any examples with one prefix do."""
         examples = {
             position: [x for one in group for x in self._examples(prompts[position], one.answer)]
-            for position, group in learnt.items()
+            for position, group in trained.items()
         }
         batch = PackedBatch.of(examples, token_unit(self.config), group_size=1)
-        answers, advantages, weights = zip(*chain(*learnt.values()), strict=True)
+        answers, advantages, weights = zip(*chain(*trained.values()), strict=True)
         lengths = batch.values["lengths"] = [len(answer.tokens) for answer in answers]
         for name, of_tokens in (
             ("advantages", np.repeat(advantages, lengths)),
@@ -172,7 +176,7 @@ class Grpo(Objective):
     def _report(self, groups: Groups, rewards: np.ndarray) -> None:
         answers, known = [*chain(*groups.values())], rewards[~np.isnan(rewards)]
         self._warn(rewards)
-        self.report(**rollouts.measures(answers))
+        self.report(**rollouts.metrics_of(answers))
         self.report(
             reward_std=[known.std(ddof=1)] if len(known) > 1 else [],
             equal_rewards=_are_equal(rewards),
@@ -225,7 +229,7 @@ def _table(groups: Groups, value: Callable[[Answer], float | None]) -> np.ndarra
 
 
 def _mean_of_each_answer(of_tokens: Tensor, lengths: list[int]) -> Tensor:
-    """In the place of each of its tokens."""
+    """[tokens]: each token gets the mean of its answer."""
     is_its_token = to_device(np.eye(len(lengths), dtype=np.float32).repeat(lengths, 1))
     means = (of_tokens * is_its_token).sum(1) / is_its_token.sum(1)
     return (means.unsqueeze(1) * is_its_token).sum(0)

@@ -84,18 +84,17 @@ class TransformerModule(Module):
         if self.trains:
             self._settle_selection_bias_rate()
         generation = self.config.generation
-        if generation.json_schema or generation.logit_bias:  # or a validation would fail on it
+        if generation.json_schema or generation.logit_bias:
+            # It checks these keys now, so that they cannot fail the first validation.
             Completer([], [], self.template, setup.spec.context_length, generation)
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if not self.setup.tokenizer:
-            raise InputError(f"{self.config.objective} needs a tokenizer; set Model.tokenizer")
-        return self.setup.tokenizer
+        return self.data.tokenizer
 
-    @cached_property
+    @property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.config.model.chat_day)
+        return self.data.template
 
     @property
     def inference_precision(self) -> PrecisionPolicy:

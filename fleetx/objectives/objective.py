@@ -30,7 +30,7 @@ from fleetx.models.setup import REFERENCE_SCORES
 from fleetx.nn.context import Batch
 from fleetx.nn.linear import without_adapters
 from fleetx.nn.sharing import ModelInput
-from fleetx.objectives.rollouts import Groups, answered, roll_out
+from fleetx.objectives.rollouts import Groups, roll_out, with_generated_answers
 from fleetx.objectives.teachers import WithTeachers
 from fleetx.ops import Divergence, to_device
 
@@ -39,7 +39,7 @@ class Objective(WithTeachers):
     """Subclass this, set `rows`, write `loss`, and name the class in `Model.objective`."""
 
     has_reference: ClassVar[bool] = False  # True scores each example before training
-    mean_over: ClassVar[Unit | None] = None  # if None, a pair's prompt, and else the targets
+    mean_over: ClassVar[Unit | None] = None  # if None, "prompts" for pairs, and else "targets"
     reads_only_targets: ClassVar[bool] = False  # True lets `hidden` be zeros at other tokens
 
     @abstractmethod
@@ -69,8 +69,10 @@ class Objective(WithTeachers):
         assert teacher.states is not None
         if len(teacher.states) != count:
             raise InputError(f"{self._name}: the teacher's predictions are of another batch")
-        given = np.broadcast_to(label_weight, count), teacher.model, teacher.states
-        sums = self.model.divergence(hidden, batch.labels, *given, Divergence(temperature, reverse))
+        weights, kind = np.broadcast_to(label_weight, count), Divergence(temperature, reverse)
+        sums = self.model.divergence(
+            hidden, batch.labels, weights, teacher.model, teacher.states, kind
+        )
         terms = {"divergence": sums.divergence, "cross_entropy": sums.cross_entropy}
         return Losses(sums.loss, int((self.own_part(batch.labels) >= 0).sum()), terms=terms)
 
@@ -107,7 +109,7 @@ class Objective(WithTeachers):
         self._require_unit(self._batch, count)
         if odd := [name for name, values in terms.items() if values.size != count]:
             raise InputError(f"{self._name}: the term {odd[0]} needs a value for each loss")
-        share = int(self.layout.sep.rank == 0)  # all context-parallel ranks have them
+        share = int(self.layout.sep.rank == 0)  # all context-parallel ranks have them; one counts
         sums = {name: share * values.astype("float32").sum() for name, values in terms.items()}
         return Losses(share * losses.sum(), share * count, terms=sums)
 
@@ -144,8 +146,10 @@ class Objective(WithTeachers):
         config = with_options(self.config.generation, options)
         if share < 1 and config.num_return_sequences > 1:
             raise InputError(f"{self._name}: a share of the samples can get only one answer each")
-        how = share, self.data.has_chats, self.model.training, token_unit(self.config)
-        return answered(self.sampler, batches, config, *how)
+        has_chats, unit = self.data.has_chats, token_unit(self.config)
+        return with_generated_answers(
+            self.sampler, batches, config, share, has_chats, self.model.training, unit
+        )
 
     def answers(self, batch: PackedBatch) -> list[str]:
         """The text of each example's targets."""
@@ -163,14 +167,14 @@ class Objective(WithTeachers):
         if not self.layout.is_last_chunk(chunk):
             hidden = self.model(given.tokens, given.context, chunk, given.received(hidden))
             return given.sent(hidden)
-        needed, is_reference = None, False
+        needed, is_reference_pass = None, False
         if isinstance(batch, PackedBatch):
-            is_reference = self.has_reference and batch.reference is None
-            if is_reference or self._reads_only_targets:
+            is_reference_pass = self.has_reference and batch.reference is None
+            if is_reference_pass or self._reads_only_targets:
                 needed = given.marked(batch.scored)
         hidden = self.model(given.tokens, given.context, chunk, given.received(hidden), needed)
         hidden = given.of_each_token(hidden)
-        if is_reference:
+        if is_reference_pass:
             return Losses(paddle.zeros([]), 0, self._example_log_probs(batch, hidden)[:, None])
         if not isinstance(losses := self.loss(batch, hidden), Losses):
             raise InputError(f"{self._name}.loss must return self.mean_of(...) or fleetx.Losses")
@@ -187,8 +191,10 @@ class Objective(WithTeachers):
         """The checkpoints keep the reference's scores, so it is never loaded beside the model."""
         if self.config.model.lora or self.has_reference:
             self.keep_base()
+        if not self.has_reference:
+            return
         sets = [(split, x) for split, whole in data.items() for x in whole.scored_sets()]
-        for split, samples in sets if self.has_reference else ():
+        for split, samples in sets:
             if self.rows == "labelled" or not isinstance(samples, PackedSamples):
                 raise InputError(f"{self._name}: has_reference is for chats or preferences")
             name = REFERENCE_SCORES.format(samples.digest)

@@ -27,9 +27,9 @@ from fleetx.engine.preemption import StoppedError
 from fleetx.engine.reporting.records import OWN_FIELDS
 from fleetx.inference.completions import Rollout
 
-# Those of GRPO's and validation's reports, which no function's mean may replace.
-_TAKEN = {"reward", "reward_std", "entropy", "completion_length", "truncated", "equal_rewards"}
-_TAKEN |= {"kl", "clipped", "sampling_gap", "ppl", "examples", *OWN_FIELDS}
+# Names in GRPO's and validation's reports, which a function's mean must not replace
+_RESERVED = {"reward", "reward_std", "entropy", "completion_length", "truncated", "equal_rewards"}
+_RESERVED |= {"kl", "clipped", "sampling_gap", "ppl", "examples", *OWN_FIELDS}
 _SHOWN = 300  # characters of a text in a message
 
 
@@ -61,12 +61,12 @@ class Scores:
 
 class RewardFunction:
     def __init__(self, key: str, path: str, others: Sequence[str] = ()) -> None:
-        """`key` names it by its import `path`. It is reported by the last word, if that is free."""
+        """It is reported under the last word of its import `path`, if that name is free."""
         self._function: Callable[..., Any] = (
             exact_match if path == EXACT_MATCH else import_named(key, path, [], "function")
         )
         self.path, name = path, _last_word(path)
-        is_taken = name in _TAKEN or any(name == _last_word(x) for x in others if x != path)
+        is_taken = name in _RESERVED or any(name == _last_word(x) for x in others if x != path)
         self.name = path if is_taken else name
         self._parameters = inspect.signature(self._function).parameters
 
@@ -104,7 +104,8 @@ class RewardFunction:
         if prompt.is_chat:
             texts = [[{"role": "assistant", "content": text}] for text in texts]
         row = {"reference": prompt.reference} | prompt.columns | {"prompts": prompt.given}
-        row["reference"] = prompt.reference if self.path == EXACT_MATCH else row["reference"]
+        if self.path == EXACT_MATCH:  # ours never reads a column that merely has this name
+            row["reference"] = prompt.reference
         state = SimpleNamespace(global_step=at.step, max_steps=at.last_step, epoch=at.epoch)
         given: dict[str, Any] = {name: [deepcopy(x) for _ in texts] for name, x in row.items()}
         given |= {
@@ -130,7 +131,8 @@ class RewardFunction:
         return None
 
     def _numbers(self, group: Group, values: Any) -> list[float | None]:
-        values, count = values.tolist() if hasattr(values, "tolist") else values, len(group[1])
+        values = values.tolist() if hasattr(values, "tolist") else values
+        count = len(group.completions)
         if not isinstance(values, list | tuple) or len(values) != count:
             given = counted(len(values), "reward") if isinstance(values, list) else shown(values)
             wanted = f"a list of {counted(count, 'reward')}, one for each completion"

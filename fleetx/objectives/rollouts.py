@@ -28,7 +28,7 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class Answer:
-    """All ranks know the first fields of all answers, but the others only of their own."""
+    """Unless `roll_out` shares all, a rank has only its own answers' tokens and text."""
 
     reward: float | None  # None if no function applies
     scores: dict[str, float | None]  # each function's
@@ -64,7 +64,7 @@ def roll_out(
         # One rank for each copy of the model, since a reward need not be the same twice.
         if layout.mp.rank or layout.sep.rank or layout.pp.rank:
             return []
-        answer = partial(_answer, rewards=rewards, is_whole=shares_all)
+        answer = partial(_answer, rewards=rewards, has_tokens=shares_all)
         own = zip(prompts, found, rewards.score(groups, at, is_training), strict=True)
         return [[position, [*map(vars, map(answer, x, scores))]] for position, x, scores in own]
 
@@ -80,11 +80,11 @@ def roll_out(
     return everyones
 
 
-def _answer(rollout: Rollout, scores: Scores, rewards: Rewards, is_whole: bool) -> Answer:
-    reward, is_cut = rewards.total(scores.values), rollout.finish_reason == "length"
-    answer = Answer(reward, scores.values, len(rollout.token_ids), sum(rollout.entropies), is_cut)
-    answer = replace(answer, notes=scores.notes)
-    return _with_tokens(answer, rollout) if is_whole else answer
+def _answer(rollout: Rollout, scores: Scores, rewards: Rewards, has_tokens: bool) -> Answer:
+    reward, is_truncated = rewards.total(scores.values), rollout.finish_reason == "length"
+    length, entropy = len(rollout.token_ids), sum(rollout.entropies)
+    answer = Answer(reward, scores.values, length, entropy, is_truncated, notes=scores.notes)
+    return _with_tokens(answer, rollout) if has_tokens else answer
 
 
 def _with_tokens(answer: Answer, rollout: Rollout) -> Answer:
@@ -92,7 +92,7 @@ def _with_tokens(answer: Answer, rollout: Rollout) -> Answer:
     return replace(answer, tokens=tokens, log_probs=log_probs, text=rollout.plain_text)
 
 
-def answered(
+def with_generated_answers(
     sampler: Sampler,
     batches: list[PackedBatch],
     config: GenerationConfig,
@@ -131,7 +131,7 @@ def answered(
     return [*map(with_answers, batches)]
 
 
-def measures(answers: Sequence[Answer]) -> dict[str, Sequence[float]]:
+def metrics_of(answers: Sequence[Answer]) -> dict[str, Sequence[float]]:
     """For a report, which takes the mean of each."""
     listed = defaultdict[str, list[float]](list)
     for answer in answers:

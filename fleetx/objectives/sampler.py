@@ -15,7 +15,7 @@ from fleetx.models.setup import ModelSetup
 from fleetx.models.transformer import Transformer
 
 Result = TypeVar("Result")
-Method = Callable[[Completer, Decoder, range], Iterator[Result]]  # of the completer
+Method = Callable[[Completer, Decoder, range], Iterator[Result]]  # such as Completer.complete
 
 
 class Sampler:
@@ -40,7 +40,7 @@ class Sampler:
     def answer(
         self, prompts: Mapping[int, EncodedPrompt], config: GenerationConfig, method: Method[Result]
     ) -> list[list[Result]]:
-        """For each of the prompts, which are given by the keys of their draws."""
+        """A list for each prompt. Its key in `prompts` seeds its random draws."""
         completer = Completer([*prompts.values()], prompts, self._template, self._positions, config)
         found = iter(self.run(completer, len(prompts), method))
         return [[*islice(found, config.num_return_sequences)] for _ in prompts]

@@ -16,11 +16,11 @@ from fleetx.data.finetuning.prompts import PromptSamples
 from fleetx.engine.evaluation import of_source
 from fleetx.engine.module import Progress
 from fleetx.objectives.rewards import Rewards
-from fleetx.objectives.rollouts import Answer, measures, roll_out
+from fleetx.objectives.rollouts import Answer, metrics_of, roll_out
 from fleetx.objectives.sampler import Sampler
 
 _BATCHES_PER_ROUND = 4
-_FIRST_FIELD = b'{"row": '
+_FIRST_FIELD = b'{"row": '  # tells our files, which may be replaced, from the user's
 
 
 def score_answers(
@@ -53,13 +53,13 @@ def score_answers(
     layout.control.on_first("the writing of the answers", write)
     scores, rest = _means(answers, rewards), iter(answers)
     for part in samples.source_parts:
-        own_means = _means([*islice(rest, len(part.samples))], rewards)
-        scores |= of_source(part.name, own_means, rewards.headline)
+        source_means = _means([*islice(rest, len(part.samples))], rewards)
+        scores |= of_source(part.name, source_means, rewards.headline)
     return scores
 
 
 def _means(answers: list[Answer], rewards: Rewards) -> dict[str, float | None]:
-    means = {name: fmean(x) if x else None for name, x in measures(answers).items()}
+    means = {name: fmean(x) if x else None for name, x in metrics_of(answers).items()}
     if not rewards.has_total:
         del means["reward"]
     return {rewards.headline: None} | means

@@ -54,7 +54,7 @@ class Model:
             found[stop - 1] = values[row[:length]].tolist()
         return found
 
-    def mix_stored(self, tokens, stores, carry):
+    def mix_from_slots(self, tokens, stores, carry):
         carry.require_within(stores[0], len(tokens))
         states, found = np.from_dlpack(stores[0]), {}
         for (start, stop), source, target in zip(pairwise(carry.starts), *carry[1:], strict=True):

@@ -167,12 +167,12 @@ class PromptData(ChatData):
         columns = {name: x for name, x in row.record.items() if name not in left_out}
         if not isinstance(prompt, Chat):
             return _Asked(prompt, Prompt(row.where, prompt, [], reference, columns))
-        text = self._template.render_whole(prompt, add_generation_prompt=True)
+        text = self.template.render_whole(prompt, add_generation_prompt=True)
         return _Asked(text, Prompt(row.where, prompt.messages, [], reference, columns))
 
     def _tokenized(self, prompts: Iterable[_Asked]) -> Iterator[tuple[_Asked, Ids]]:
         for batch in in_batches(prompts, lambda asked: len(asked.text)):
-            chats = iter(self._template.encode([x.text for x in batch if x.prompt.is_chat]))
+            chats = iter(self.template.encode([x.text for x in batch if x.prompt.is_chat]))
             texts = iter(self.tokenizer.encode([x.text for x in batch if not x.prompt.is_chat]))
             for asked in batch:
                 is_chat = asked.prompt.is_chat

@@ -229,13 +229,13 @@ class ChatData(FinetuningDataset[Row]):
     def cache_key(self) -> list[Any]:
         """The tokenizer and template as a checkpoint has them, since a resume takes those."""
         try:
-            tokenizer = self._template.carried().checksum + str(self._template.source)
+            tokenizer = self.template.carried().checksum + str(self.template.source)
         except InputError:  # plain texts need no template that works
             tokenizer = self.tokenizer.checksum
         return [tokenizer, self.config.model.chat_date]
 
     def encode(self, rows: SplitRows[Row]) -> tuple[Examples, Values]:
-        encoder = self.encoder_class(rows.name, rows.dataset, self._template, rows.length)
+        encoder = self.encoder_class(rows.name, rows.dataset, self.template, rows.length)
         examples = Examples.of(encoder.samples(rows))
         if rows.dataset.pack and self.group_size == 1:
             examples = examples.packed(rows.length)
@@ -247,8 +247,8 @@ class ChatData(FinetuningDataset[Row]):
         self.show(facts["first"])
         self.has_chats = facts["has_chats"]
         if self.has_chats:
-            self.files |= self._template.carried().files()
-        elif not self._template.is_plain:
+            self.files |= self.template.carried().files()
+        elif not self.template.is_plain:
             log.info(f"texts are used as they are; {self.template_advice} to use the chat template")
 
     def joined_facts(self, each: list[Values]) -> Values:
@@ -256,10 +256,6 @@ class ChatData(FinetuningDataset[Row]):
 
     def show(self, first: str) -> None:
         log.info(f"the first example, with what is learnt in [[brackets]]:\n{first}")
-
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.config.model.chat_day)
 
 
 def says_something(message: Message) -> bool:

@@ -75,9 +75,9 @@ class DenseCache(DenseContext, Cache):
     def recur(self, mixer: RecurrentMixer, x: Any) -> Tensor:
         earlier = self._carried.get(mixer.layer_name)
         if self._positions is not None:
-            y, self._carried[mixer.layer_name] = mixer.mix_carried(x, earlier, None)
+            y, self._carried[mixer.layer_name] = mixer.mix_from_state(x, earlier, None)
             return y
-        y, parts = mixer.mix_carried(x, None, self._real)
+        y, parts = mixer.mix_from_state(x, None, self._real)
         if earlier is not None:
             with paddle.amp.auto_cast(enable=False):
                 parts = [paddle.concat(pair) for pair in zip(earlier, parts, strict=True)]
@@ -150,7 +150,7 @@ class GraphCache(DenseContext):
         return [self.states[layer_name][part] for part in range(len(new))] if self.states else new
 
     def recur(self, mixer: RecurrentMixer, x: Any) -> Tensor:
-        y, parts = mixer.mix_carried(x, self.carried.get(mixer.layer_name), self._real)
+        y, parts = mixer.mix_from_state(x, self.carried.get(mixer.layer_name), self._real)
         if self.carried:
             self.carried[mixer.layer_name] = parts
         return y

@@ -96,7 +96,7 @@ class PagedCache(Cache):
         if (name := mixer.layer_name) not in self._states:
             slots = self.state_slots.capacity
             self._states[name] = [native.empty(slots, *shape) for shape in mixer.state_shapes]
-        return mixer.mix_stored(x, self._states[name], self._carry)
+        return mixer.mix_from_slots(x, self._states[name], self._carry)
 
     def narrow_to(self, places: Numbers) -> bool:
         table, _, starts = self._pages

@@ -65,6 +65,7 @@ class SelfAttention(Layer):
         self.layout, self.source, self.is_source = layout, source, is_source
         tensor = self.qkv_proj.spec
         self._own_name = tensor.layer_name.rpartition(".")[0] or tensor.layer_name
+        # A cache keeps each state under its `layer_name`.
         self.layer_name, key_heads = source or (self._own_name, tensor.shape[1])
         self.state_shape = key_heads // math.gcd(key_heads, layout.mp.size), 2, tensor.shape[3]
 
@@ -78,19 +79,20 @@ class SelfAttention(Layer):
         **options: Any,
     ) -> "SelfAttention":
         norms = [tensors[key] for key in ("q_norm", "k_norm") if key in tensors]
-        epsilon, reuses = spec.qk_norm.epsilon if spec.qk_norm else 0.0, spec.source is not None
+        epsilon = spec.qk_norm.epsilon if spec.qk_norm else 0.0
+        has_source = spec.source is not None
         if norms and spec.norms_across_heads:
             options["qk_norm"], norms = NormAcrossHeads(norms, layout, epsilon), []
         if spec.rope or norms:  # its op also normalizes each head
             rope = spec.rope or RopeSpec(spec.head_size, share=0)
-            options["rotary"] = Rotary(rope, layout, norms, epsilon, spec.norms_values, reuses)
+            options["rotary"] = Rotary(rope, layout, norms, epsilon, spec.norms_values, has_source)
         if spec.has_sinks:
             options["sinks"] = Sinks(tensors["sinks"], layout)
-        if reuses:
+        if has_source:
             options["source"] = Source(f"{BLOCKS}.{spec.source}.self_attn", spec.key_value_heads)
         options |= {"window": spec.window, "dropout": spec.dropout, "is_source": spec.is_source}
-        first = tensors[spec.projection]
-        qkv = QkvProjection(first, layout, fuses_qkv, spec.is_gated, spec.other_members)
+        projection = tensors[spec.projection]
+        qkv = QkvProjection(projection, layout, fuses_qkv, spec.is_gated, spec.other_members)
         return cls(qkv, tensors["out_proj"], layout, **options)
 
     def forward(
@@ -124,11 +126,11 @@ class SelfAttention(Layer):
         return self.out_proj(y, add_bias=False), *shared
 
     def _core(self, context: Context, qkv: Tensor) -> Results:
-        turned = qkv if self.rotary is None else self.rotary(qkv, context)
+        rotated = qkv if self.rotary is None else self.rotary(qkv, context)
         if not self.is_source:
-            return (context.mix(self, turned),)
+            return (context.mix(self, rotated),)
         members = range(qkv.shape[3])
-        own, shared = ops.pick_members(ops.tensor_of(turned), members, members[-2:])
+        own, shared = ops.pick_members(ops.tensor_of(rotated), members, members[-2:])
         return context.mix(self, own), shared
 
     def mix_rows(self, qkv: Tensor | Operand) -> Tensor | Operand:

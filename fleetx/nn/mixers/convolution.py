@@ -35,12 +35,12 @@ class GatedConvolution(Recurrent):
     def mix_segments(self, x: Projections, tree: ops.Tree | None) -> Tensor | Operand:
         return ops.gated_convolution(x[0], *self._filter(), tree)
 
-    def mix_stored(
+    def mix_from_slots(
         self, x: Projections, stores: Sequence[Tensor], carry: ops.Carry
     ) -> Tensor | Operand:
         return ops.carried_convolution(x[0], *self._filter(), stores[0], carry)
 
-    def mix_carried(
+    def mix_from_state(
         self, x: Projections, state: Sequence[Tensor] | None, real: Tensor | None
     ) -> tuple[Tensor, Sequence[Tensor]]:
         return ops.dense_convolution(x[0], *self._filter(), state, real)

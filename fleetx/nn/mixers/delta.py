@@ -48,13 +48,13 @@ class GatedDeltaNet(Recurrent):
         qkvz, ba = x
         return ops.gated_delta_rule(qkvz, ba, self._weights(), self.epsilon, tree)
 
-    def mix_stored(
+    def mix_from_slots(
         self, x: Projections, stores: Sequence[Tensor], carry: ops.Carry
     ) -> Tensor | Operand:
         qkvz, ba = x
         return ops.carried_delta_rule(qkvz, ba, self._weights(), self.epsilon, stores, carry)
 
-    def mix_carried(
+    def mix_from_state(
         self, x: Projections, state: Sequence[Tensor] | None, real: Tensor | None
     ) -> tuple[Tensor, Sequence[Tensor]]:
         qkvz, ba = x

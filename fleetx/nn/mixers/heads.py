@@ -34,24 +34,29 @@ class Rotary(Layer):
     ) -> None:
         super().__init__()
         self.rotation = ops.Rotation(
-            *(spec.frequencies(), spec.amplitude, epsilon, spec.gain, spec.interleaved),
+            spec.frequencies(),
+            amplitude=spec.amplitude,
+            epsilon=epsilon,
+            gain=spec.gain,
+            interleaved=spec.interleaved,
             norms_values=norms_values,
             only_queries=only_queries,
         )
-        if border := spec.scaling and spec.scaling.border:
+        if border := spec.scaling and spec.scaling.border:  # LongRoPE
             long = spec.frequencies(is_long=True)
             self.rotation = self.rotation._replace(long_frequencies=long, border=border)
-        self.q_norm, self.k_norm = [*_norm_weights(qk_norms, layout), None, None][:2]
+        norms = iter(_norm_weights(qk_norms, layout))
+        self.q_norm, self.k_norm = next(norms, None), next(norms, None)
 
     def forward(self, qkv: Tensor, context: Context) -> Tensor | Operand:
         positions = context.rotary_positions()
-        lasts = context.last_positions() if self.rotation.border else None
-        return ops.rope(qkv, positions, self.rotation, self.q_norm, self.k_norm, lasts)
+        last_positions = context.last_positions() if self.rotation.border else None
+        return ops.rope(qkv, positions, self.rotation, self.q_norm, self.k_norm, last_positions)
 
-    def turn_last(self, x: Tensor, context: Context) -> Tensor:
-        """Turns the last channels of x[batch, length, ..., dim], with no norm."""
-        lasts = context.last_positions() if self.rotation.border else None
-        return ops.rope_last(x, context.rotary_positions(), self.rotation, lasts)
+    def rotate_last(self, x: Tensor, context: Context) -> Tensor:
+        """Rotates the last channels of x[batch, length, ..., dim], with no norm."""
+        last_positions = context.last_positions() if self.rotation.border else None
+        return ops.rope_last(x, context.rotary_positions(), self.rotation, last_positions)
 
     def is_replayable(self) -> bool:
         return True

@@ -27,7 +27,7 @@ class Projected(NamedTuple):
 
     queries: Tensor  # [batch, length, heads, head size]
     latent: Tensor  # [batch, length, rank], after its norm
-    key: Tensor  # [batch, length, the channels that RoPE turns]
+    key: Tensor  # [batch, length, the channels that RoPE rotates]
     context: Context
 
 
@@ -35,7 +35,7 @@ class LatentAttention(Layer):
     """Tensor-parallel ranks divide the heads, and each has the whole down-projections.
 
     Whole sequences attend to expanded keys and values. A decoding step multiplies the queries and
-    the results with the expanding matrix instead, so it reads only the cached states.
+    the results with the expanding matrix instead (it is "absorbed"), and reads only the latents.
     """
 
     def __init__(
@@ -83,8 +83,8 @@ class LatentAttention(Layer):
         return self._mix_expanded(x, tree)
 
     def mix_paged(self, x: Projected, store: Tensor, pages: ops.Pages) -> Tensor:
-        queries, states = self.rotary.turn_last(x.queries, x.context), self._states(x)
-        if pages.starts is None:
+        queries, states = self.rotary.rotate_last(x.queries, x.context), self._states(x)
+        if pages.starts is None:  # one new token for each sequence
             absorbed, rank, scale = self._absorbed(queries), self.spec.rank, self.spec.scale
             mixed = ops.cached_latent_attention(absorbed, states, store, pages, rank, scale)
             return self._values_of(mixed)
@@ -102,7 +102,7 @@ class LatentAttention(Layer):
     def mix_dense(self, x: Projected, context: DenseContext) -> Tensor:
         if (known := context.extended(self.layer_name, [self._states(x).unsqueeze(1)])) is None:
             return ops.tensor_of(self.mix_rows(x))
-        absorbed = self._absorbed(self.rotary.turn_last(x.queries, context))
+        absorbed = self._absorbed(self.rotary.rotate_last(x.queries, context))
         rank, scale = self.spec.rank, self.spec.scale
         mixed = ops.attend_to_states(absorbed, known[0], context.bias(None), rank, scale)
         return self._values_of(mixed)
@@ -116,7 +116,7 @@ class LatentAttention(Layer):
     ) -> Tensor | Operand:
         queries, expanded = x.queries, self._by_head(self.kv_b_proj(x.latent))
         key, sep = mappings.copy_to_tensor_parallel(x.key, self.layout), self.layout.sep
-        if sep.size > 1:
+        if sep.size > 1:  # the key is all heads', so each rank gets a copy
             parts = queries, expanded, paddle.stack([key] * sep.size, 2)
             queries, expanded, key = (
                 mappings.ulysses_scatter_heads(part.unsqueeze(3), sep).squeeze(3) for part in parts
@@ -135,7 +135,7 @@ class LatentAttention(Layer):
         context: Context,
         packed: PackedContext | ops.Tree | None,
     ) -> Tensor | Operand:
-        queries, key = (self.rotary.turn_last(x, context) for x in (queries, key))
+        queries, key = (self.rotary.rotate_last(x, context) for x in (queries, key))
         heads = ops.ExpandedHeads(queries, expanded, key, self.spec.scale)
         if isinstance(packed, ops.Tree):
             return ops.tree_latent_attention(heads, packed, self.flash)
@@ -160,7 +160,7 @@ class LatentAttention(Layer):
     def _states(self, x: Projected) -> Tensor:
         """A quantized expansion would round the latent, so the cache holds it rounded."""
         latent = self.kv_b_proj.rounded_input(x.latent)
-        return ops.join_channels(latent, self.rotary.turn_last(x.key, x.context))
+        return ops.join_channels(latent, self.rotary.rotate_last(x.key, x.context))
 
     def _absorbed(self, queries: Tensor) -> Tensor:
         """Queries whose products with the states are those with the expanded keys."""

@@ -17,7 +17,7 @@ from fleetx.spec.tensor import TensorSpec
 
 
 class QkvProjection(Layer):
-    """Tensor-parallel ranks divide the heads.
+    """A key head's members are its queries, its key and its value. Ranks divide the heads.
 
     Where they cannot divide the key heads, they divide the projection's inputs instead, and one
     reduce-scatter gives each rank its queries with their keys and values. So no weight has copies.
@@ -45,21 +45,22 @@ class QkvProjection(Layer):
         parts = [range(start, stop) for start, stop in pairwise(borders)]
         self.parts = nn.LayerList(Linear(spec, layout, (1, part)) for part in parts)
         self.part_shapes = [[0, 0, key_heads, len(part), size] for part in parts]
-        for linear in self.parts if self.splits_inputs and spec.has_bias else ():
-            place(linear.bias, "mp", Placement.PARTIAL)
+        if self.splits_inputs and spec.has_bias:
+            for linear in self.parts:
+                place(linear.bias, "mp", Placement.PARTIAL)
 
     def forward(self, x: Tensor | Operand) -> tuple[Tensor, Tensor | None]:
         """[batch, length, key heads, members, head size], and any gates as [batch, length, width].
 
         The members are the queries, and then a key and a value, unless the projection has neither.
         """
-        heads = self._summed(x) if self.splits_inputs else self._by_columns(x)
+        heads = self._by_rows(x) if self.splits_inputs else self._by_columns(x)
         if not self.is_gated:
             return heads, None
         members = heads.shape[3]
-        key = members - 2 if self.others else members
-        without = [*range(0, key, 2), *range(key, members)]
-        heads, gates = ops.pick_members(heads, without, range(1, key, 2))
+        pairs_end = members - 2 if self.others else members  # of the queries with their gates
+        without_gates = [*range(0, pairs_end, 2), *range(pairs_end, members)]
+        heads, gates = ops.pick_members(heads, without_gates, range(1, pairs_end, 2))
         return heads, gates.flatten(2)
 
     def is_replayable(self) -> bool:
@@ -70,7 +71,7 @@ class QkvProjection(Layer):
         x = mappings.column_parallel_input(x, self.layout, has_one_use)
         return self._joined([linear(x) for linear in self.parts])
 
-    def _summed(self, x: Tensor | Operand) -> Tensor:
+    def _by_rows(self, x: Tensor | Operand) -> Tensor:
         mp = self.layout.mp
         x = mappings.copy_to_tensor_parallel(x, self.layout).split(mp.size, axis=2)[mp.rank]
         share = float(mp.rank == 0)  # the sum must have the bias once

@@ -1,4 +1,4 @@
-"""What the mixers with one state for a whole sequence share."""
+"""The base of the recurrent mixers, whose state has one size however long the sequence is."""
 
 from collections.abc import Sequence
 from functools import partial
