@@ -59,11 +59,9 @@ def write_checkpoint(
             shutil.rmtree(save.scratch, ignore_errors=True)
 
 
-def save_arrays(
-    arrays: dict[str, np.ndarray], path: Path, notes: dict[str, str] | None = None
-) -> None:
+def save_arrays(arrays: dict[str, np.ndarray], path: Path) -> None:
     try:
-        save_file(arrays, path, notes)
+        save_file(arrays, path)
     except SafetensorError as error:
         raise InputError(f"{path}: {first_line(error)}") from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes it private

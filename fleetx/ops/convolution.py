@@ -18,7 +18,7 @@ from fleetx.ops.gpu.recurrence import ConvolveRows, convolve_segments, keeping_i
 from fleetx.ops.runtime import bfloat16, native
 from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.runtime.operand import Operand, with_copy
-from fleetx.ops.segments import over_carry, over_tree
+from fleetx.ops.segments import over_carry
 from fleetx.ops.tree import Numbers, Tree, tree_over
 
 
@@ -72,12 +72,6 @@ def stock_gated_convolution(
         return between_gates(x, bias, partial(convolve_segments, weight, tree))
 
     return keeping_inputs(run, x, weight, *([] if bias is None else [bias]))
-
-
-def reference_gated_convolution(
-    x: Tensor, weight: Tensor, bias: Tensor | None, tree: Tree | None
-) -> Tensor:
-    return between_gates(x, bias, partial(over_tree, partial(reference_convolve, weight), tree))
 
 
 def between_gates(x: Tensor, bias: Tensor | None, convolve: Callable[[Tensor], Tensor]) -> Tensor:

@@ -33,7 +33,7 @@ from fleetx.ops.gpu import recurrence
 from fleetx.ops.runtime import bfloat16, native
 from fleetx.ops.runtime.differentiable import KernelOp, hand_back, keep, take_saved
 from fleetx.ops.runtime.operand import Operand, with_copy
-from fleetx.ops.segments import over_carry, over_tree
+from fleetx.ops.segments import over_carry
 from fleetx.ops.tree import Numbers, Tree, tree_over
 from fleetx.spec.recurrent import DELTA_EPSILON
 
@@ -175,14 +175,6 @@ def _some_heads(
 
 def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
     return parts[0] if len(parts) == 1 else paddle.concat(parts, axis)
-
-
-def reference_gated_delta_rule(
-    qkvz: Tensor, ba: Tensor, weights: DeltaWeights, epsilon: float, tree: Tree | None
-) -> Tensor:
-    convolve = partial(over_tree, partial(reference_convolve, weights.convolution), tree)
-    recur = partial(over_tree, reference_recurrence, tree)
-    return around_recurrence(qkvz, ba, weights, epsilon, convolve, recur)
 
 
 def around_recurrence(

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from benchmarks import recurrence
 from fleetx import ops
-from fleetx.ops import convolution, delta_rule
 from fleetx.ops.runtime import bfloat16, native, replay
 from tests.helpers import relative_error
+from tests.ops.recurrent_references import reference_gated_convolution, reference_gated_delta_rule
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -50,7 +50,7 @@ class Delta:
         return checked(form(qkvz, ba, ops.DeltaWeights(*weights), 1e-2, tree))
 
     def reference(self, *arguments):
-        return self.op(*arguments, form=delta_rule.reference_gated_delta_rule)
+        return self.op(*arguments, form=reference_gated_delta_rule)
 
     @staticmethod
     def carried(stores, carry, qkvz, ba, *weights):
@@ -68,7 +68,7 @@ class Convolution:
 
     @staticmethod
     def reference(tree, x, weight, bias=None):
-        return convolution.reference_gated_convolution(x, weight, bias, tree)
+        return reference_gated_convolution(x, weight, bias, tree)
 
     @staticmethod
     def carried(stores, carry, x, weight, bias=None):

@@ -12,6 +12,7 @@ from fleetx import ops
 from fleetx.ops import convolution, delta_rule
 from fleetx.ops.gpu import chunks, recurrence
 from tests.helpers import relative_error
+from tests.ops.recurrent_references import reference_gated_convolution, reference_gated_delta_rule
 
 KEY_HEADS, GROUP, KEY, VALUE, TAPS = 2, 2, 6, 4, 4
 CHANNELS = KEY_HEADS * (2 * KEY + GROUP * VALUE)
@@ -57,7 +58,7 @@ def assert_as_in_float64(function, reference, arrays, tolerance=1e-5):
 def test_the_delta_rule_has_the_results_and_gradients_of_the_recurrence(name, monkeypatch):
     if name == "branches":  # each key head by itself
         monkeypatch.setattr(recurrence, "HEAD_TOKENS", 1)
-    forms = delta_rule.stock_gated_delta_rule, delta_rule.reference_gated_delta_rule
+    forms = delta_rule.stock_gated_delta_rule, reference_gated_delta_rule
     assert_as_in_float64(*(with_weights(op, TREES[name]) for op in forms), delta_arrays(2, 80))
 
 
@@ -67,7 +68,7 @@ def test_the_convolution_has_those_of_its_reference(name, taps):
     random = np.random.default_rng(0).normal
     assert_as_in_float64(
         lambda *x: convolution.stock_gated_convolution(*x, TREES[name]),
-        lambda *x: convolution.reference_gated_convolution(*x, TREES[name]),
+        lambda *x: reference_gated_convolution(*x, TREES[name]),
         [random(size=shape) for shape in ((2, 80, 3, 5), taps * 5, 5)],
     )
 
@@ -148,7 +149,7 @@ def test_rows_continue_from_their_states_wherever_they_are_padded(is_graph, monk
         own = paddle.to_tensor(real[:, start:stop]) if is_graph or start < 210 else None
         y, *state = run(inputs, state, own)
         results.append(y.numpy())
-    reference = with_weights(delta_rule.reference_gated_delta_rule, None)
+    reference = with_weights(reference_gated_delta_rule, None)
     for row, (found, is_real) in enumerate(zip(np.concatenate(results, 1), real > 0, strict=True)):
         alone = [x[row, is_real][None] if x.ndim > 1 else x for x in arrays]
         expected = reference(*(paddle.to_tensor(x, "float64") for x in alone)).numpy()[0]

@@ -75,10 +75,9 @@ def find_files(
     suffixes: Collection[str],
     reading: Reading = GUESSED,
     split: Split | SplitName | None = None,
-    preferred: Callable[[Path], bool] | None = None,
 ) -> Found:
     """The files of `choose_files`, on this machine."""
-    return downloaded(choose_files(location, suffixes, reading, split, preferred))
+    return downloaded(choose_files(location, suffixes, reading, split))
 
 
 def downloaded(found: Found) -> Found:
