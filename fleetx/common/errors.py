@@ -4,12 +4,20 @@ import difflib
 import traceback
 from collections.abc import Iterable
 from contextlib import suppress
+from types import FrameType
 
 BAD_INPUT = 2  # the exit status after one of these errors
+_PLUMBING = ("fleetx", "IPython", "contextlib", "functools")
 
 
 class InputError(Exception):
     """Bad input. The message names the thing, the cause and the way out."""
+
+    def _render_traceback_(self) -> list[str]:
+        """For IPython, where fleetx's own calls would push the message off the screen."""
+        calls = traceback.walk_tb(self.__traceback__)
+        own = traceback.StackSummary.extract(x for x in calls if _package_of(x[0]) not in _PLUMBING)
+        return [*map(str.rstrip, own.format()), f"{type(self).__name__}: {self}"]
 
 
 class BetweenStepsError(InputError):
@@ -53,7 +61,7 @@ def clear_library_frames(error: BaseException | None) -> None:
         # An error that was kept and raised later also holds the callers of its first place.
         callers = [frame for frame, _ in traceback.walk_stack(frames[-1])] if frames else []
         for frame in frames + callers:
-            if frame.f_globals.get("__name__", "").startswith(("fleetx.", "paddle.")):
+            if _package_of(frame) in ("fleetx", "paddle"):
                 with suppress(RuntimeError):  # it is still running
                     frame.clear()
         error = error.__context__
@@ -62,3 +70,7 @@ def clear_library_frames(error: BaseException | None) -> None:
 def explain_os_error(error: OSError) -> str:
     cause = error.strerror or first_line(error)
     return f"{error.filename}: {cause}" if error.filename else cause
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

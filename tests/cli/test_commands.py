@@ -57,6 +57,15 @@ def test_help_and_configuration_errors_come_before_paddle(arguments):
 
 def test_the_public_names_exist():
     assert all(getattr(fleetx, name) for name in fleetx.__all__)
+    assert {*fleetx.__all__} <= {*dir(fleetx)}
+
+
+def test_a_notebook_shows_bad_input_with_only_the_users_own_calls():
+    with pytest.raises(fleetx.InputError) as caught:
+        fleetx.load_config("sft", ["Engine.max_step=1"])
+    place, message = caught.value._render_traceback_()
+    assert place.endswith('fleetx.load_config("sft", ["Engine.max_step=1"])')
+    assert message == f"{caught.typename}: {caught.value}"
 
 
 def test_escape_sequences_in_a_file_reach_neither_the_terminal_nor_the_log(capfd):
