@@ -151,6 +151,19 @@ def test_arguments_and_results_reach_the_template_as_they_are_written():
     assert marked(row, with_template(source)) == [f'a;[{{"a":1}}{END}]6;[b{END}]']
 
 
+@pytest.mark.parametrize("content", ["m.content + ''", "m.content if m.content is string"])
+def test_a_result_is_json_text_for_a_template_that_refuses_or_drops_an_object(content):
+    row = {"messages": [*WITH_A_CALL[:2], {"role": "tool", "content": {"é": None}}, assistant("b")]}
+    template = with_template(CALLS.replace("m.content", content))
+    assert marked(row, template) == [f'a;[{{"port": "Oban"}}{END}]{{"é": null}};[b{END}]']
+
+
+@pytest.mark.parametrize("content", [{"high": 6}, [{"high": 6}]])
+def test_an_answer_that_is_data_is_told_to_become_json(content):
+    with pytest.raises(InputError, match=r"json\.dumps"):
+        marked({"messages": [user("a"), assistant(content)]}, with_template(CALLS))
+
+
 def test_the_token_that_opens_the_next_message_can_end_an_answer():
     source = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
     source += "{{ '<|assistant|>' if add_generation_prompt }}"

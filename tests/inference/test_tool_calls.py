@@ -272,6 +272,37 @@ def test_an_applications_calls_and_results_reach_each_template(name):
     assert prompt.index("Mallaig") < prompt.index("Highb")
 
 
+def calling(*ids):
+    return assistant("", tool_calls=[{"id": x, "function": {"name": f"f{x}"}} for x in ids])
+
+
+def results(*ids):
+    return [{"role": "tool", "tool_call_id": x, "content": "High"} for x in ids]
+
+
+@pytest.mark.parametrize(
+    ("messages", "words"),
+    [
+        (results("a"), "tool_call_id 'a' does not follow"),
+        ([calling("a"), *results("b")], "tool_call_id 'b' does not follow"),
+        ([calling("a"), *results("a"), user("So?"), *results("a")], "'a' does not follow"),
+        ([calling("a")], "'fa' in message 2 is not followed"),
+        ([calling("a"), user("So?")], "'fa' in message 2 is not followed"),
+        ([calling("a", "b"), *results("b", "b")], "'fa' in message 2 is not followed"),
+        ([calling("a", "b"), *results(None)], "'fb' in message 2 is not followed"),
+    ],
+)
+def test_a_tool_loop_that_loses_a_call_or_a_result_is_refused(messages, words):
+    with pytest.raises(InputError, match=words):
+        conventions("plain").adapted(chat_of(*messages, tools=[]))
+
+
+@pytest.mark.parametrize("ids", [("b", "a"), (None, None), ("b", None)])
+def test_results_need_neither_their_calls_order_nor_an_id(ids):
+    chat = conventions("plain").adapted(chat_of(calling("a", "b"), *results(*ids), tools=[]))
+    assert [x["role"] for x in chat.messages] == ["user", "assistant", "tool", "tool"]
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [("smollm2", "ignores tools"), ("minicpm5", "format that fleetx cannot read")],

@@ -12,7 +12,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from fleetx.common.errors import InputError
-from fleetx.data.readers.fields import Record, find_name, text_field, whole_characters
+from fleetx.data.readers.fields import AS_JSON, Record, find_name, text_field, whole_characters
 
 Message = dict[str, Any]
 PlainText = tuple[str, str | None]  # a prompt, and its completion if the row has one
@@ -32,10 +32,10 @@ _ASKED = ("messages", "conversations", "question", "instruction", "query", "inpu
 _LEAST_PROMPT = 2  # characters; two answers may share a letter by chance
 _HINT = (
     '; a row has "messages", "conversations", "prompt" and "response" or "completion", or '
-    '"instruction" and "output". dataset.prompt_field and response_field name other fields. '
-    "For pairs, use -c dpo"
+    '"instruction" and "output". Data.Train.dataset.prompt_field and response_field name other '
+    "fields. For pairs, use the recipe dpo"
 )
-_PREFERENCE_HINT = '; a preference has "chosen" and "rejected". For chats, use -c sft'
+_PREFERENCE_HINT = '; a preference has "chosen" and "rejected". For chats, use the recipe sft'
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,15 @@ class Dialect(NamedTuple):
     has_parts: bool = False  # `content` is a list of typed parts
     has_null_content: bool = False  # beside tool calls, in place of an empty text
     has_text_arguments: bool = False  # a tool call's are JSON text
+    has_text_results: bool = False  # a tool's `content` is JSON text, and never an object
     reasoning_fields: tuple[str, ...] = ()  # those that the template reads
     moves_reasoning: bool = False  # from between the tags in `content` to the first of those
 
     def translated(self, message: Message) -> Message:
         if self.moves_reasoning and message["role"] == "assistant":
             message = _with_reasoning_apart(message)
+        if self.has_text_results and isinstance(message["content"], dict):
+            message = message | {"content": _as_json(message["content"])}
         if len(message) == 2 and not self.has_parts:
             return message
         message = dict(message)
@@ -289,7 +292,7 @@ def _text_of_part(part: Any, where: str) -> str:
     if not isinstance(part, dict) or part.get("type", "text") not in _TEXT_PARTS:
         kind = part.get("type") if isinstance(part, dict) else type(part).__name__
         raise InputError(f"{where}: a message has a part of the type {kind!r}, which is not text")
-    return text_field(part, "text", where)
+    return text_field(part, "text", f"{where}, in a message's list of parts", AS_JSON)
 
 
 def _tool_call(call: Any, where: str) -> dict[str, Any]:
@@ -307,9 +310,12 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
     arguments = call["function"]["arguments"]
-    as_written = getattr(arguments, "as_written", None)
-    text = as_written or json.dumps(arguments, ensure_ascii=False, default=str)
+    text = getattr(arguments, "as_written", None) or _as_json(arguments)
     return call | {"function": call["function"] | {"arguments": text}}
+
+
+def _as_json(value: Mapping[str, Any]) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _parsed(value: Any, kind: type, where: str, name: str) -> Any:

@@ -7,6 +7,7 @@ from fleetx.common.errors import InputError
 
 Record = dict[str, Any]
 OnFault = Callable[[str], None]  # is told what is wrong with a row, which is then skipped
+AS_JSON = "; if it is meant as JSON, write it with json.dumps"
 
 
 def refuse(fault: str) -> None:
@@ -37,7 +38,8 @@ def text_field(record: Record, field: str, where: str, hint: str = "") -> str:
         raise InputError(f'{where}: no field "{field}" among {", ".join(record) or "none"}{hint}')
     text = "" if record[name] is None else record[name]
     if not isinstance(text, str):
-        raise InputError(f'{where}: the field "{name}" holds {type(text).__name__}, not text')
+        kind, way_out = type(text).__name__, AS_JSON if isinstance(text, dict) else ""
+        raise InputError(f'{where}: the field "{name}" holds {kind}, not text{way_out}')
     return whole_characters(text, where)
 
 

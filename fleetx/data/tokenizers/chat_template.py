@@ -42,7 +42,7 @@ _PLAIN = r"""
 # A template's habits are found by rendering trial chats of these messages.
 QUESTION = {"role": "user", "content": "Hello"}
 _ANSWER: Message = {"role": "assistant", "content": MARK}
-_NAME, _ID, _WORD = "tide", "123456789", "Tobermory"
+_NAME, _ID, _WORD, _HOUR = "tide", "123456789", "Tobermory", "daybreak"
 _FUNCTION = {"name": _NAME, "arguments": {"port": _WORD}}
 _CALL, _MARKED_CALL = (
     _ANSWER | {"content": "", "tool_calls": [{"type": "function", "id": _ID, "function": function}]}
@@ -209,6 +209,9 @@ class ChatTemplate:
         found = next((x for x in map(Dialect, (False, True)) if shows(x, _ANSWER, MARK)), Dialect())
         forms = (Dialect(found.has_parts, x, y) for x, y in product((False, True), repeat=2))
         found = next((x for x in forms if shows(x, _CALL, _WORD)), found)
+        chat = self.trial([QUESTION, _CALL, _RESULT | {"content": {"high": _HOUR}}], found)
+        takes_objects = chat and _HOUR in self.render(chat, False, found)
+        found = found._replace(has_text_results=not takes_objects)
         found = found._replace(reasoning_fields=tuple(filter(reads, REASONING)))
         return found._replace(moves_reasoning=THINK in self._markup(found).values())
 

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from os.path import commonprefix
 from typing import Any
 
@@ -88,6 +89,7 @@ class Conventions:
 
     def adapted(self, chat: Chat, tools: Sequence[Mapping[str, Any]] = ()) -> Chat:
         """With its calls and results, and with these tools, as this template takes them."""
+        _require_pairs(chat)
         if any("tool_calls" in message for message in chat.messages):
             messages = [*map(self._adapted_message, _with_named_results(chat.messages))]
             is_taken = self.takes_parallel_calls
@@ -200,6 +202,26 @@ def _described(tool: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**tool, "function": function}
 
 
+def _require_pairs(chat: Chat) -> None:
+    """Each call is followed by its result. A result without an id answers any of the calls."""
+    starts = [n for n, x in enumerate(chat.messages) if n == 0 or x["role"] != "tool"]
+    for start, end in pairwise([*starts, len(chat.messages)]):
+        calls, step = chat.messages[start].get("tool_calls", ()), chat.messages[start:end]
+        answered = [x.get("tool_call_id") for x in step if x["role"] == "tool"]
+        named = {str(name) for name in answered if name}
+        if unknown := named - {str(call.get("id")) for call in calls}:
+            raise InputError(
+                f"{chat.where}: the result with the tool_call_id {min(unknown)!r:.200} does not "
+                "follow an assistant's message with that call"
+            )
+        waiting = [call for call in calls if str(call.get("id")) not in named]
+        if len(waiting) > sum(not name for name in answered):
+            raise InputError(
+                f"{chat.where}: the call of {waiting[-1]['function']['name']!r:.200} in message "
+                f"{start + 1} is not followed by its result, a message with the role tool"
+            )
+
+
 def _with_named_results(messages: list[Message]) -> Iterator[Message]:
     """OpenAI's have only the id of their call, but some templates write the function's name."""
     names: dict[str, str] = {}
@@ -219,15 +241,11 @@ def _one_at_a_time(messages: list[Message]) -> Iterator[Message]:
             call = waiting.pop(name if name in waiting else next(iter(waiting)))
             yield {"role": "assistant", "content": "", **opening, "tool_calls": [call]}
             opening = {}
-        elif waiting:
-            break
         calls = message.get("tool_calls", ())
         if len(calls) > 1 and len(names := [str(x.get("id")) for x in calls]) == len({*names}):
             waiting, opening = dict(zip(names, calls, strict=True)), message
         else:
             yield message
-    if waiting:
-        raise InputError(f"the tool call {next(iter(waiting))} is not followed by its result")
 
 
 def _short_id(given: Any) -> str:
