@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fleetx.common import hub
-from fleetx.common.console import hush_libraries, log
+from fleetx.common.console import hush_libraries
 from fleetx.common.errors import InputError, clear_library_frames
 from fleetx.common.machine import free_unused_models, hush_paddle_import, lasting_objects
 from fleetx.common.urls import output_path
@@ -20,7 +20,7 @@ from fleetx.config import Config, load_config
 from fleetx.config.document import shipped_configs
 from fleetx.config.inputs import with_inputs
 from fleetx.config.loader import Source, load_config_for_one_process, read_config
-from fleetx.config.resolve import for_inference, require_training, with_options
+from fleetx.config.resolve import for_inference, require_training, warn_of_weight_type, with_options
 
 if TYPE_CHECKING:
     from fleetx.checkpoint.lookup import Loader
@@ -91,7 +91,7 @@ def predict(config: Config, source: str, reading: "Reading", output: Path) -> Pa
     require_table_name(output)
     if not config.model.is_built_in:
         raise InputError(f"predict is for the built-in classifiers, not {config.model.module}")
-    _warn_of_weight_type(config, "predictions")
+    warn_of_weight_type(config, "predictions")
     _begin_command()
     from fleetx.distributed.startup import started
     from fleetx.evaluation.driver import predict_table
@@ -155,7 +155,7 @@ def export(config: Config | Source, output: str | os.PathLike[str] | None = None
     if output:
         config = config.updated({"Inference.model_dir": os.fspath(output)})
     config = for_inference(config).updated({"Model.vocab_size_divisible_unit": 1})  # no padding
-    _warn_of_weight_type(config, "an exported model")
+    warn_of_weight_type(config, "an exported model")
     _begin_command(also_warnings=True)
     from fleetx.distributed.control.plane import ControlPlane
     from fleetx.inference.export.description import model_folder
@@ -181,7 +181,7 @@ def stream_inferences(
     named = Path(config.model.pretrained or "").expanduser()
     folder = named if is_named_alone(config) and exported_files(named) else model_folder(config)
     description = read_description(folder)
-    _warn_of_weight_type(config, "an exported model")
+    warn_of_weight_type(config, "an exported model")
     _begin_command()
     from fleetx.inference.completions import as_prompts
     from fleetx.inference.export.runtime import ExportedModel
@@ -322,11 +322,6 @@ def _freeing_memory() -> Iterator[None]:
         raise
     finally:
         free_unused_models()
-
-
-def _warn_of_weight_type(config: Config, work: str) -> None:
-    if (weight_type := config.generation.weight_type) not in (None, "float32"):
-        log.warning(f"Generation.weight_type is {weight_type}, which has no effect on {work}")
 
 
 def _begin_command(also_warnings: bool = False) -> None:

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
+from fleetx.common.console import log
 from fleetx.common.errors import InputError, suggestion
 from fleetx.config.data_section import DataConfig, DatasetConfig, GlueName
 from fleetx.config.fields import ConfigError, Origins
@@ -130,6 +131,11 @@ def for_inference(config: Config) -> Config:
             "Model.no_recompute_layers": [],
         }
     )
+
+
+def warn_of_weight_type(config: Config, work: str) -> None:
+    if (weight_type := config.generation.weight_type) not in (None, "float32"):
+        log.warning(f"Generation.weight_type is {weight_type}, which has no effect on {work}")
 
 
 def with_options(config: GenerationConfig, options: Mapping[str, Any]) -> GenerationConfig:

@@ -20,7 +20,7 @@ from fleetx.common.files import json_line, write_keeping
 from fleetx.config import Config
 from fleetx.config.data_section import Split
 from fleetx.config.parallel import batch_sizes
-from fleetx.config.resolve import for_inference
+from fleetx.config.resolve import for_inference, warn_of_weight_type
 from fleetx.config.transformer import sample_length
 from fleetx.data.cache import FileCache
 from fleetx.data.finetuning import glue
@@ -67,8 +67,8 @@ def score(config: Config, data: str | None) -> dict[str, float]:
     config = with_scoring_of_run(config)
     if config.offline_eval.eval_path:
         config = for_inference(config)
-    elif (weight_type := config.generation.weight_type) not in (None, "float32"):
-        log.warning(f"Generation.weight_type is {weight_type}, which has no effect on these rows")
+    else:
+        warn_of_weight_type(config, "these rows")
     with started(config) as layout:
         scorer = (
             TextScorer(config, layout, reading)
