@@ -12,7 +12,8 @@ from fleetx.config.model_section import ADDED_TOKENS
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.growing import listed, with_added_tokens
 from fleetx.data.tokenizers.library import BYTES
-from fleetx.data.tokenizers.loading import CHINESE, GPT2, load_tokenizer, with_named_template
+from fleetx.data.tokenizers.loading import CHINESE, GPT2, load_tokenizer
+from fleetx.data.tokenizers.template_source import with_named_template
 from fleetx.distributed.control.agreement import agree, agree_on_commit
 from fleetx.distributed.control.plane import ControlPlane
 

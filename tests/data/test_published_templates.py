@@ -16,7 +16,7 @@ import transformers
 from fleetx import InputError
 from fleetx.data.tokenizers.chat_template import ChatTemplate
 from fleetx.data.tokenizers.library import ByteTokenizer
-from fleetx.data.tokenizers.loading import with_named_template
+from fleetx.data.tokenizers.template_source import with_named_template
 from tests.chats import assistant, examples, user
 
 FOLDERS = [Path(find_spec("trl").origin).parent / "chat_templates"]
