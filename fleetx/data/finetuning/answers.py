@@ -21,14 +21,8 @@ from fleetx.data.readers.chats import (
     reasoning_field,
     split_at_reasoning,
 )
-from fleetx.data.tokenizers.chat_template import (
-    ADVICE,
-    MARK,
-    QUESTION,
-    THINKING_SWITCHES,
-    ChatTemplate,
-    left_out,
-)
+from fleetx.data.tokenizers.chat_renderer import MARK, QUESTION, THINKING_SWITCHES
+from fleetx.data.tokenizers.chat_template import ADVICE, ChatTemplate, left_out
 from fleetx.data.tokenizers.tagged_chat import TaggedChat
 
 SHORT_CHAT = 9  # messages, which are as quickly rendered whole

@@ -16,7 +16,8 @@ from fleetx.common.errors import InputError, counted
 from fleetx.data.finetuning.packing import Example, NoExamplesError
 from fleetx.data.readers.chats import Chat, Message
 from fleetx.data.tokenizers.base import Ids, Tokenizer
-from fleetx.data.tokenizers.chat_template import ChatTemplate, any_of
+from fleetx.data.tokenizers.chat_renderer import any_of
+from fleetx.data.tokenizers.chat_template import ChatTemplate
 
 Mask = NDArray[np.bool_]  # for each token, whether it is a target
 

@@ -28,7 +28,8 @@ from fleetx.data.readers.chats import Chat, Message, Row
 from fleetx.data.readers.formats import Reading
 from fleetx.data.readers.records import read_records
 from fleetx.data.tokenizers.base import in_batches
-from fleetx.data.tokenizers.chat_template import QUESTION, ChatTemplate
+from fleetx.data.tokenizers.chat_renderer import QUESTION
+from fleetx.data.tokenizers.chat_template import ChatTemplate
 
 _MASKS = "weight", "train", "loss_mask"  # a message's fields that turn its loss off
 _SLACK = 32  # tokens at the end of a prompt that a later one may lack

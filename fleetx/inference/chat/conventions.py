@@ -10,7 +10,8 @@ from typing import Any
 
 from fleetx.common.errors import InputError
 from fleetx.data.readers.chats import END_THINK, REASONING, THINK, Chat, Message, reasoning_field
-from fleetx.data.tokenizers.chat_template import ADVICE, MARK, QUESTION, ChatTemplate
+from fleetx.data.tokenizers.chat_renderer import MARK, QUESTION
+from fleetx.data.tokenizers.chat_template import ADVICE, ChatTemplate
 from fleetx.inference.chat.formats import FORMATS, Call, CallFormat, Tools, derived
 from fleetx.inference.chat.literals import as_json
 from fleetx.inference.chat.parser import AnswerParser, Stage

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fleetx.data.readers.chats import END_THINK, THINK
-from fleetx.data.tokenizers.chat_template import any_of
+from fleetx.data.tokenizers.chat_renderer import any_of
 from fleetx.inference.chat.formats import Call, CallFormat, Tools
 from fleetx.inference.transcript import start_of_any
 
