@@ -129,7 +129,8 @@ def test_the_tasks_metric_comes_first_with_the_best_step_and_the_new_data(compar
     titles = [line.split("  ")[0] for line in compare("out").splitlines()]
     assert titles[3:7] == ["initial accuracy", "initial loss", "best accuracy", "best loss"]
 
-    first, second, *_ = draw_curves(comparison._Run(Path("out"))).axes
+    first, second, *small = draw_curves(comparison._Run(Path("out"))).axes
+    assert {x.get_xlim() for x in small} == {first.get_xlim()}
     assert [x.get_title("left") for x in (first, second)] == ["accuracy", "loss"]
     steps = {line.get_label(): list(line.get_xdata()) for line in second.lines}
     losses = dict(zip(steps["eval"], column("loss", split="eval"), strict=True))

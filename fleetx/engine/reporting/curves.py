@@ -125,6 +125,7 @@ def draw_curves(run: History) -> Any:
     every_source = dict.fromkeys(chain(*sources.values()))
     colors = {source: f"C{len(_COLORS) + n}" for n, source in enumerate(every_source)}
     for name, plot in plots.items():
+        plot.sharex(plots[wide[0]])
         for split, color in _COLORS.items():
             if run.series(split, name):
                 run.draw(plot, split, name, color)
