@@ -43,6 +43,13 @@ _COMMANDS = {"GPTGenerationModule": "generate", "GPTEvalModule": "eval"}
 OF_THE_INPUT = {"input_dir", "split", "text_field", "dtype", "include", "encoding", "delimiter"}
 _COLUMNS = {"text_field", "prompt_field", "response_field"}
 _OF_THE_TASK = {*_COLUMNS, "text_pair_field", "label_field", "pack"}
+_OPTIONS_ELSEWHERE = {  # the names of OpenAI and transformers
+    **dict.fromkeys(["max_tokens", "max_completion_tokens"], "max_dec_len"),
+    **dict.fromkeys(["max_new_tokens", "max_length"], "max_dec_len"),
+    **dict.fromkeys(["response_format", "schema"], "json_schema"),
+    "do_sample": "decode_strategy",
+    "n": "num_return_sequences",
+}
 
 
 def resolve(config: Config, ranks: int) -> Config:
@@ -143,9 +150,8 @@ def with_options(config: GenerationConfig, options: Mapping[str, Any]) -> Genera
     known = GenerationConfig.model_fields
     options = translated({"Generation": dict(options)})["Generation"]
     if unknown := [name for name in options if name not in known]:
-        is_length = unknown[0] in ("max_tokens", "max_new_tokens", "max_length")
         hint = (
-            suggestion("max_dec_len" if is_length else unknown[0], known)
+            suggestion(_OPTIONS_ELSEWHERE.get(unknown[0], unknown[0]), known)
             or f"; the options are {', '.join(known)}"
         )
         raise InputError(f"there is no option {unknown[0]}{hint}")
@@ -156,7 +162,10 @@ def with_options(config: GenerationConfig, options: Mapping[str, Any]) -> Genera
         return _resolve_generation(GenerationConfig.model_validate(keys | dict(options)))
     except ValidationError as error:
         fault = error.errors()[0]
-        raise InputError(f"the option {fault['loc'][0]}: {fault['msg']}") from None
+    name, cause = fault["loc"][0], fault["msg"]
+    if name == "logit_bias" and fault["loc"][-1] == "[key]":
+        cause = f"its keys are the ids of tokens, and {fault['input']!r:.200} is none"
+    raise InputError(f"the option {name}: {cause}")
 
 
 def resolve_engine(config: Config) -> EngineConfig:

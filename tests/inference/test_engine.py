@@ -152,6 +152,8 @@ def test_a_prompt_with_nan_is_named_and_leaves_none_in_the_cache():
     [
         ({"temprature": 1}, "did you mean temperature"),
         ({"max_tokens": 1}, "did you mean max_dec_len"),
+        ({"response_format": {}}, "did you mean json_schema"),
+        ({"logit_bias": {"Hello": 1}}, "ids of tokens, and 'Hello' is none"),
         ({"top_p": 2}, "the option top_p"),
         ({"weight_type": "int8"}, "give it to load_model"),
     ],

@@ -73,6 +73,7 @@ class Service:
         app.get("/v1/models/{name:path}", dependencies=guarded)(self._one_model)
         app.post("/v1/completions", dependencies=guarded)(self._complete)
         app.post("/v1/chat/completions", dependencies=guarded)(self._chat)
+        app.add_exception_handler(404, _no_such_route)
         for kind in (ApiError, HTTPException, Exception):
             app.add_exception_handler(kind, _error_response)
         return app
@@ -191,3 +192,10 @@ async def _error_response(_: Request, error: Exception) -> Response:
     fault = _as_api_error(error)
     headers = {"WWW-Authenticate": "Bearer"} if fault.status == 401 else None
     return Response(json.dumps(fault.body), fault.status, headers, "application/json")
+
+
+async def _no_such_route(request: Request, _: Exception) -> Response:
+    """Such as the Responses API, or any route of a client whose base URL lacks its /v1."""
+    paths = ", ".join(route.path_format for route in request.app.routes)
+    message = f"Not Found: there is no route {request.scope['path']!r:.200}, only {paths}"
+    return await _error_response(request, ApiError(404, message, code="unknown_url"))
