@@ -66,9 +66,10 @@ def _as_it_ran(checkpoint: Path, manifest: Manifest) -> Config:
     """The rows that a run keeps in its folder are found wherever that is now."""
     sections = ("Global", "Engine", "Model", "Data")
     run = read_config({section: manifest.config.get(section) for section in sections}, [])
+    rows = Path(run.engine.save_load.output_dir, ROWS).expanduser()
     for name, section in run.as_dict()["Data"].items():
         paths = [Path(source["path"]) for source in section["dataset"].get("input_dir", ())]
-        if len(paths) == 1 and paths[0].parent == run.output_folder / ROWS:
+        if len(paths) == 1 and paths[0].parent == rows:
             copy = SourceConfig(path=os.path.normpath(checkpoint / "../.." / ROWS / paths[0].name))
             if Path(copy.path).is_file():
                 run = run.updated({f"Data.{name}.dataset.input_dir": [copy]})

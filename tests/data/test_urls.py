@@ -258,6 +258,16 @@ def test_a_url_is_no_place_to_write_and_becomes_no_folder(command, capsys):
     assert not [*Path().glob("s3*")]
 
 
+def test_the_log_names_chats_by_their_url_and_a_flat_folder_needs_no_card(site, logged):
+    for name in "ab":
+        write(f"in/{name}.jsonl", json.dumps({"prompt": name, "response": "c"}).encode())
+    write("in/README.md")
+    rows = f"Data.Train.dataset={{name: InstructionDataset, input_dir: {site.url}/in}}"
+    train(rows, "Engine.max_steps=1")
+    assert f"from {site.url}/in/a.jsonl, {site.url}/in/b.jsonl" in logged.text
+    assert "in/README.md" not in site.sent and "in/a.jsonl" in site.sent
+
+
 def test_token_files_train_by_any_of_their_names(publish):
     Path("a.txt").write_text(TEXT)
     assert preprocess("a.txt", "--include=x", output="site/in/corpus") == 0

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from array import array
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from copy import copy
@@ -69,7 +70,8 @@ class SplitRows(Generic[Row]):
     @property
     def name(self) -> str:
         more = f" and {len(self.files) - 3} more" if len(self.files) > 3 else ""
-        return ", ".join(map(str, self.files[:3])) + more
+        originals = ChainMap(*(source.originals for source in self._sources))
+        return ", ".join(str(originals.get(file, file)) for file in self.files[:3]) + more
 
     def is_too_small(self) -> bool:
         """Whether it has too few rows to hold any out, which the log is then told."""

@@ -44,6 +44,7 @@ class Found:
     root: Path = Path()  # within which the notes name files
     find: Callable[[Path], Path | None] = lambda _: None  # as `Listing.find`
     is_local_file: bool = False  # which the name stands for, as no folder or pattern does
+    originals: dict[Path, Path] = field(default_factory=dict)  # of downloaded files, for the log
 
     @classmethod
     def of_file(cls, name: str, listing: Listing) -> "Found":
@@ -81,9 +82,9 @@ def find_files(
 
 
 def downloaded(found: Found) -> Found:
-    return replace(
-        found, files=local_copies(found.files), validation=local_copies(found.validation)
-    )
+    files, validation = local_copies(found.files), local_copies(found.validation)
+    originals = dict(zip(files + validation, found.files + found.validation, strict=True))
+    return replace(found, files=files, validation=validation, originals=originals)
 
 
 def listing_of(location: str | os.PathLike[str]) -> Listing:
@@ -247,7 +248,7 @@ def _require_one_split(files: Sequence[Path], listing: Listing) -> None:
             f"{root} has several splits; set dataset.split to {either(names)}, or name the files "
             "by a pattern"
         )
-    folders = {file.relative_to(root).parts[0] for file in files}
+    folders = {file.relative_to(root).parts[0] for file in files if file.parent != root}
     if len(folders) > 1 and len(subsets := sorted(folders & subset_names(listing))) > 1:
         raise InputError(
             f"{root} has several subsets; name the folder of {either(subsets[:20])}, or all with "
