@@ -4,7 +4,7 @@ import argparse
 
 from fleetx import api
 from fleetx.cli.options import add_key, add_model, count, model_config
-from fleetx.common.console import table
+from fleetx.common.console import printable, table
 from fleetx.common.machine import is_first_rank
 
 _SIZES = {
@@ -17,6 +17,7 @@ _TITLES = {
     "flops_per_token": "FLOPs per decoded token",
     "cache_per_token": "cached values per token",
 }
+_NEXT = "to recover what it lost, train it with -c distill_full and the original as --teacher"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,5 +60,5 @@ def run(options: argparse.Namespace) -> int:
             change = f"{after[name] / old - 1:+.1%}" if after[name] != old else ""
             rows.append([_TITLES.get(name, name), f"{old:,}", f"{after[name]:,}", change])
     if is_first_rank():
-        print(table(rows), f"wrote {options.target}", sep="\n")
+        print(table(rows), printable(f"wrote {options.target}"), _NEXT, sep="\n")
     return 0

@@ -24,10 +24,11 @@ def train(options: argparse.Namespace) -> int:
         parts = [f"{_ENDS.get(outcome.stop_reason, 'stopped')} at step {outcome.step}"]
         parts += [f"{split} loss {loss:.4f}" for split, loss in outcome.losses.items()]
         print(", ".join(parts))
+        has_table = 0 in outcome.validations and len(outcome.validations) > 1
         for split, metrics in outcome.metrics.items():
-            if metrics:
+            if metrics and not (has_table and split == "eval"):
                 print(f"{split} " + ", ".join(f"{k} {v:.4f}" for k, v in metrics.items()))
-        if 0 in outcome.validations and len(outcome.validations) > 1:
+        if has_table:
             print(_before_and_after(outcome.validations))
         if outcome.checkpoint:
             print(printable(f"checkpoint: {outcome.checkpoint}"))

@@ -85,7 +85,7 @@ class Target:
         return (
             _refusal_by(config_json.architecture_config, spec)
             or _refusal_by(config_json.checked_spec, "in config.json", keys, spec.family)
-            or next(differences, None)
+            or _without_advice(next(differences, ""))
             or (
                 _refusal_by(gguf_limits.architecture_for, model) if self._is_for_llama_cpp else None
             )
@@ -165,9 +165,9 @@ class Target:
         if odd := [key for key in keys if self.sizes[key] % BLOCK]:
             nearest = self._nearest(BLOCK)
             log.warning(
-                f"with {_flags(self.sizes, odd)}, a GGUF file cannot quantize the matrices that "
-                f"have so many inputs, since it takes blocks of {BLOCK}"
-                + (f"; the nearest that it can is {nearest}" if nearest else "")
+                f"with {_flags(self.sizes, odd)}, a GGUF file leaves some matrices unquantized, "
+                f"since it needs multiples of {BLOCK}"
+                + (f"; to avoid that, use {nearest}" if nearest else "")
             )
 
 
@@ -175,8 +175,13 @@ def _refusal_by(check: Callable[..., object], *arguments: Any) -> str | None:
     try:
         check(*arguments)
     except InputError as error:
-        return str(error).partition("; ")[0]  # without its advice, which is for another command
+        return _without_advice(str(error))
     return None
+
+
+def _without_advice(message: str) -> str:
+    """Its advice is for another command."""
+    return message.partition("; ")[0]
 
 
 def _attends(spec: TransformerSpec) -> bool:

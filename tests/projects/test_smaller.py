@@ -27,11 +27,13 @@ def distilled():
     follow(PAGE, "Engine={max_steps: 3, eval_iters: 1}", "Global.global_batch_size=2")
 
 
-def test_from_a_model_to_a_smaller_gguf_file(distilled):
+def test_from_a_model_to_a_smaller_gguf_file(capsys, distilled):
     size = GGUFReader("output/smaller.gguf").fields["llama.feed_forward_length"]
     assert size.contents() == 1024
     before, after = column("divergence", "output/distilled", "eval")
     assert 0 < after < before
+    shown = [x.split() for x in capsys.readouterr().out.splitlines() if "divergence" in x]
+    assert shown == [["divergence", f"{before:.4f}", f"{after:.4f}"]]
 
 
 @pytest.mark.llama_cpp

@@ -249,7 +249,7 @@ def test_transformers_loads_each_family_with_the_loss_that_is_printed(name):
         ("llama", {}, "nothing to prune; ask for less than the model's --ffn-hidden-size 40, "),
         ("llama", {"num_layers": 3}, "--num-layers 3 is above the 2 of hf"),
         ("llama", {"num_layers": 0.5}, "num_layers is 0.5, but should be a whole number"),
-        ("llama", {"hidden_size": 19}, "not divide its width.*the nearest is --hidden-size 20$"),
+        ("llama", {"hidden_size": 19}, "its width of 19; the nearest is --hidden-size 20$"),
         ("exact gelu", {"hidden_size": 17}, "nearest is --num-key-value-heads 3 --hidden-size 18$"),
         ("phi3", {"num_key_value_heads": 1}, "llama.cpp's phi3.* 1 --hidden-size 12$"),
         ("mixtral", {"ffn_hidden_size": 8}, "the experts of Mixtral cannot be pruned"),
@@ -284,8 +284,10 @@ def test_the_command_prunes_on_chats_and_scores_the_answers_that_it_did_not_rank
     prepare_chats(hidden_size=32, intermediate_size=64).bfloat16().save_pretrained("hf")
     assert main(["prune", "hf", "small", "--data", "chats.jsonl", "--ffn-hidden-size", "40"]) == 0
     assert "ranking on 18 samples" in logged.text and "the loss is that of 2 more" in logged.text
-    assert "the nearest that it can is --ffn-hidden-size 32" in logged.text
-    rows = {x[:25].strip(): x[25:].split() for x in capsys.readouterr().out.splitlines()}
+    assert "to avoid that, use --ffn-hidden-size 32" in logged.text
+    *lines, advice = capsys.readouterr().out.splitlines()
+    assert "-c distill_full" in advice
+    rows = {x[:25].strip(): x[25:].split() for x in lines}
     assert rows["ffn_hidden_size"] == ["64", "40", "-37.5%"]
     assert rows["cached values per token"] == ["64", "64"]
     removed = 2 * 3 * 32 * 24

@@ -28,8 +28,7 @@ def differences(model: Pretrained, tokenizer: Tokenizer | None) -> Iterator[str]
     if spec.family.heads_divide_width and spec.hidden_size % spec.num_attention_heads:
         yield (
             f"transformers 5 does not load a {spec.family.title} whose {spec.num_attention_heads} "
-            f"heads do not divide its width of {spec.hidden_size}, though it does load such a "
-            "Mistral"
+            f"heads do not divide its width of {spec.hidden_size}; it does load such a Mistral"
         )
     if spec.sliding_rope_theta and spec.rope_scaling and spec.rope_scaling.truncate is False:
         yield f"transformers 5 ignores truncate in the rope_scaling of {spec.family.title}"
