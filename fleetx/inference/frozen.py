@@ -16,6 +16,7 @@ from fleetx.models.setup import ModelSetup
 from fleetx.models.transformer import Transformer
 from fleetx.nn.context import Batch
 from fleetx.nn.sharing import ModelInput, tree_of
+from fleetx.spec.model import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Predictions:
 
 
 class FrozenModel:
-    """The ranks divide it as they do the run's model, but each holds all experts of a block."""
+    """The ranks divide it as they do the run's model, so all of them must ask it together."""
 
     def __init__(
         self,
@@ -37,9 +38,7 @@ class FrozenModel:
         weight_type: str | None = None,
     ) -> None:
         """`weight_type` is as `Generation.weight_type`, but no matmul rounds its input to int8."""
-        layout = replace(layout, ep=Group(), expert_axes={})
-        if layout.zero_stage < 3:
-            layout = replace(layout, sharding=Group(), zero_stage=0)
+        layout = _layout_for(setup.spec, layout)
         if weight_type is None:
             setup = setup if setup.config.model.lora else setup.as_trained()
             weight_type = type_as_stored(setup)
@@ -80,6 +79,15 @@ def token_log_probs(
         if (hidden := _last_states(model, batch, precision, shares_prefixes)) is None:
             return pp.all_reduce(paddle.zeros([int((labels >= 0).sum())]))
         return pp.all_reduce(model.target_log_probs(hidden, labels, temperature))
+
+
+def _layout_for(spec: ModelSpec, run: Layout) -> Layout:
+    """Below stage 3, ZeRO divides nothing that a frozen model has."""
+    if run.zero_stage < 3:
+        axes = {**run.expert_axes, "sharding": Group()} if run.expert_axes else {}
+        run = replace(run, sharding=Group(), zero_stage=0, expert_axes=axes)
+    divides_experts = spec.expert_counts and not any(n % run.ep.size for n in spec.expert_counts)
+    return run if divides_experts else replace(run, ep=Group(), expert_axes={})
 
 
 def _last_states(

@@ -136,11 +136,10 @@ def _passing(work: Workload, layouts: Candidates) -> PerKind:
 
 
 def _reference_model(stage: Stages) -> Column:
-    """A wholly frozen base serves as it is. A copy has all experts, and ZeRO-3 divides it."""
+    """A wholly frozen base serves as it is. A copy is divided as the model is."""
     work, lora = stage.work, stage.work.config.model.lora
     has_copy = work.asks_reference and not (lora and not lora.train_embeddings)
-    values = stage.values + stage.experts * (stage.layouts.ep - 1)
-    return has_copy * work.weight_bytes * values / stage.layouts.sharded_from(3)
+    return has_copy * work.weight_bytes * stage.held(False, 3)
 
 
 def _forward_pass(stage: Stages) -> Column:

@@ -1,5 +1,6 @@
 """The part of a workload that each pipeline stage has."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -59,11 +60,12 @@ class Stages:
 
     @cached_property
     def teacher(self) -> "Stages | None":
-        """Its `worst` has a value for each of these stages. A rank holds all its experts."""
-        if not self.work.teacher:
+        """Its `worst` has a value for each of these stages."""
+        if not (work := self.work.teacher):
             return None
-        ones = np.ones_like(self.layouts.ep)
-        return Stages.of(self.work.teacher, replace(self.layouts, ep=ones, recompute=NONE * ones))
+        experts, ep = math.gcd(*work.spec.expert_counts) or 1, self.layouts.ep
+        ep = np.where(experts % ep, 1, ep)  # experts that it does not divide stay whole
+        return Stages.of(work, replace(self.layouts, ep=ep, recompute=NONE * np.ones_like(ep)))
 
     @cached_property
     def per_layout(self) -> NDArray[np.intp]:

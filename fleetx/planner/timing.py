@@ -165,6 +165,9 @@ def _teaching(of_student: Stages) -> _Cost:
     gathers, computing = layouts.zero_stage == 3, _FORWARD * _compute(stage)
     cost = _Cost(computing) + _gather(stage, "sep", exchanged * channel, 2 * blocks)
     cost += _gather(stage, "mp", 4 * blocks * channel * work.spec.hidden_size, 2 * blocks)
+    _, top_k = _experts(work)
+    routed = stage.total(2 * top_k) * channel * work.spec.hidden_size  # there and back
+    cost += _gather(stage, "ep", routed, stage.total(3 * (top_k > 0)))
     gathered = _gather(stage, "sharding", gathers * stage.bytes_of_weights, gathers * blocks)
     cost += gathered.behind(computing, _overlapping(stage)[1])
     return _Cost(stage.worst(cost.seconds), stage.worst(cost.sent + 0 * computing))

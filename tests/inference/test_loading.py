@@ -14,6 +14,7 @@ from fleetx.checkpoint import loading
 from fleetx.common import machine
 from fleetx.config.precision import PrecisionPolicy
 from fleetx.data.pretraining.windows import TokenBatch
+from fleetx.distributed.collectives import Group
 from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.mesh import Layout
 from fleetx.distributed.parameters.placement import held_as, packed_weights
@@ -138,6 +139,15 @@ def test_a_frozen_model_takes_any_weight_type(weight_type, least, most):
     log_probs = their_logits(peer, TOKENS).log_softmax(-1).numpy()
     expected = log_probs[np.arange(len(found)), tokens[0, 1:]]
     assert least <= relative_error(found, expected) < most
+
+
+@pytest.mark.parametrize(("ranks", "own"), [(2, 2), (3, 4)])
+def test_a_frozen_models_experts_are_divided_if_their_number_allows(ranks, own):
+    random_model("mixtral", num_local_experts=4)
+    setup = set_up_trained(trained_config("hf", BYTES), ControlPlane(), classifier=False)
+    layout = Layout(ep=Group(1, ranks), expert_axes={"sharding": Group()})
+    model = FrozenModel(setup, layout, PrecisionPolicy())._model
+    assert {len(block.mlp.experts) for block in model.blocks.chunks[0]} == {own}
 
 
 def test_blocks_that_share_pages_do_not_overlap_and_are_given_back(monkeypatch):

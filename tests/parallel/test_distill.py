@@ -15,10 +15,12 @@ from tests.parallel.test_layouts import MODES
 
 pytestmark = pytest.mark.layouts
 
+# With its usual epsilon, Adam would blow up the first step's rounding errors for the second.
 RUN = [*DISTILL, "Engine={max_steps: 2, eval_iters: 1}", "Optimizer.epsilon=1e-3"]
 RUN += ["Data.Train.dataset.split=[8, 2, 0]", "Model.vocab_size_divisible_unit=7"]
 RUN += ["Global.micro_batch_size=1"]
 WARM = "Model.distill={temperature: 2, label_weight: 0.3}"
+OFF = "Model.distill.temperature=2.002"
 # The student has rows beyond the teachers', which lie on the last tensor-parallel rank.
 JOBS = {
     "text": [ON_TEXT, WARM, "Model.teacher.weight_type=bfloat16"],
@@ -29,14 +31,20 @@ JOBS = {
         *(ON_CHATS, "Model.lora={rank: 3, base_type: int8}"),
         "Model.teacher={pretrained: moe, weight_type: int4}",
     ],
+    "experts": [
+        *(ON_CHATS, WARM, "Model.pretrained=moe"),
+        "Model.teacher={pretrained: moe, weight_type: int4}",
+    ],
     # All of the last rank's rows are padding.
     "padded": [ON_TEXT, WARM, "Model.vocab_size_divisible_unit=1024"],
 }
+MODES = MODES | {"ep": ["Distributed.ep_degree=2"]}
 CASES = [
     *(("text", mode) for mode in ("mp", "sep", "pp", "sharding-3")),
     *(("chats", mode) for mode in ("dp", "mp-sequence", "sep", "pp", "sharding-2")),
     *(("on-policy", mode) for mode in ("mp", "pp", "sharding-3")),
     *(("qlora", mode) for mode in ("mp", "sharding-3")),
+    *(("experts", modes) for modes in ("ep", "ep sharding-2", "ep sharding-3")),
     ("padded", "mp"),
 ]
 PAIRS = [("chats", "pp sep"), ("chats", "mp-sequence sharding-3")]
@@ -74,6 +82,11 @@ def assert_same_as_alone(folder, job, modes):
 @pytest.mark.parametrize(("job", "mode"), CASES)
 def test_a_layout_makes_the_run_of_one_process(folder, job, mode):
     assert_same_as_alone(folder, job, mode)
+
+
+def test_the_comparison_notices_a_temperature_that_is_off_by_a_thousandth(folder):
+    run_cases(1, [Case("text off", [*case("text").overrides, OFF])], folder)
+    assert max(x.size for x in gradient_differences(folder / "text off", folder / "text")) > 1e-4
 
 
 def test_pairs_of_modes_do_so_too(folder):

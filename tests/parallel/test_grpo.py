@@ -26,6 +26,7 @@ JOBS = {
     ],
     "reference": ["Engine.max_steps=3", "Model.grpo={beta: 0.1, scale_rewards: batch}"],
     "moe": ["Engine.max_steps=4", "Model.pretrained=moe", "Engine.balance_loss_weight=0.3"],
+    "moe reference": ["Engine.max_steps=3", "Model={pretrained: moe, grpo: {beta: 0.1}}"],
     # Of its two stages in a pipeline, only the first has a recurrent mixer.
     "hybrid": ["Engine.max_steps=3", "Model.pretrained=hybrid"],
 }
@@ -35,6 +36,7 @@ CASES = [
     *(("lora", mode) for mode in ("mp-sequence", "pp", "sep", "sharding-3")),
     *(("reference", mode) for mode in ("mp-sequence", "sharding-2")),
     *(("moe", mode) for mode in ("ep", "sharding-3")),
+    ("moe reference", "ep"),
     *(("hybrid", mode) for mode in ("pp", "sep", "sharding-3")),
 ]
 

@@ -19,6 +19,7 @@ from fleetx.planner import memory
 from fleetx.planner.candidates import Candidates
 from fleetx.planner.devices import GPUS, cpu
 from fleetx.planner.search import estimates, valid_layouts
+from fleetx.planner.stages import Stages
 from tests import finetuning
 from tests.helpers import small_config, train
 from tests.peers import random_gpt2
@@ -150,6 +151,20 @@ def test_a_teacher_is_counted_in_its_type_and_divided_as_the_student_is():
     divisors = layouts.mp * layouts.pp * layouts.sharded_from(3)
     weights = memory.memory_of(work, layouts).weights
     assert weights * divisors == pytest.approx(taught.memory["weights"], rel=0.02)
+
+
+@pytest.mark.parametrize(("experts", "divisor"), [(4, 2), (3, 1)])
+def test_expert_parallelism_divides_a_teacher_whose_experts_it_can_share_out(experts, divisor):
+    for name, count in {"student": 4, "teacher": experts}.items():
+        keys = json.loads(Path("8B/config.json").read_text())
+        keys |= {"model_type": "mixtral", "num_local_experts": count}
+        Path(name).mkdir()
+        Path(name, "config.json").write_text(json.dumps(keys))
+    config = load_config("distill", ["Model={pretrained: student, teacher: {pretrained: teacher}}"])
+    work = describe_workload(config, GPUS["H100"])
+    layouts = valid_layouts(work, 2)
+    teacher = Stages.of(work, layouts.take(layouts.ep == 2)).teacher
+    assert teacher and {*teacher.experts} == {LAYERS * 3 * WIDTH * INNER * experts / divisor}
 
 
 def test_no_planned_layout_divides_a_teacher_that_it_does_not_suit():
