@@ -96,7 +96,8 @@ def test_a_chat_is_the_same_streamed_whole_and_in_python(client, model):
         **request, stream_options={"include_usage": True}
     ) as stream:
         streamed = stream.until_done().current_completion_snapshot
-    assert streamed.usage.total_tokens == whole.usage.total_tokens
+    cached = {"prompt_tokens_details"}  # only the second request finds its prompt in the cache
+    assert streamed.usage.model_dump(exclude=cached) == whole.usage.model_dump(exclude=cached)
     assert whole.usage.completion_tokens == 60
     for ours, theirs in zip(whole.choices, streamed.choices, strict=True):
         assert (ours.message.role, ours.finish_reason) == ("assistant", "length")

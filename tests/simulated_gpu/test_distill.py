@@ -2,11 +2,15 @@
 
 from pathlib import Path
 
+import numpy as np
+import paddle
 import pytest
+import torch
 
+from fleetx import ops
 from fleetx.ops.gpu import loss
-from tests.distillation import DISTILL, ON_CHATS, ON_POLICY, ON_TEXT, prepare_models
-from tests.helpers import TEXT, column, train
+from tests.distillation import DISTILL, ON_CHATS, ON_POLICY, ON_TEXT, prepare_models, their_terms
+from tests.helpers import TEXT, column, relative_error, train
 from tests.parallel.jobs import Case, run_cases
 from tests.parallel.test_layouts import MODES
 from tests.simulated_gpu.runs import CPU, FAMILIES, SHORT, assert_near, on_gpu, record
@@ -29,6 +33,41 @@ def prepare():
     Path("text.txt").write_text(TEXT)
     capped = {"final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0, "head_dim": 8}
     prepare_models("gemma4_text", "gemma4_text", its=capped, vocab_size=450, **capped)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "rounding"), [("float32", 1e-5), ("float16", 2**-11), ("bfloat16", 2**-8)]
+)
+def test_with_sharp_logits_the_op_differs_from_pytorch_by_one_rounding(
+    dtype, rounding, reverse, monkeypatch
+):
+    """The logits are whole numbers, which each type holds. The last rows are padding.
+
+    They span at most 64, beyond which the simulated `log_softmax` clips, unlike a GPU's.
+    """
+    monkeypatch.setattr(loss, "CHUNK_VALUES", 10 * 455)
+    draw, labels = np.random.default_rng(0).integers, np.linspace(-1, 449, 23).astype(int)
+    arrays = [draw(-2, 3, (rows, 8)).astype(np.float32) for rows in (23, 455, 23, 455)]
+    ours = [paddle.to_tensor(x).astype(dtype) for x in arrays]
+    ours[0].stop_gradient = ours[1].stop_gradient = False
+    student = ops.Head(*ours[:2], ops.VocabularyPart(450))
+    teacher = ops.Head(*ours[2:], ops.VocabularyPart(440))
+    how = np.full(23, 0.3), ops.Divergence(2, reverse)
+    sums = ops.head_divergence(student, teacher, labels, *how)
+    sums.loss.backward()
+
+    theirs = [torch.tensor(x).double().requires_grad_() for x in arrays]
+    logits = theirs[0][1:] @ theirs[1][:450].T, theirs[2][1:] @ theirs[3][:440].T
+    kl, cross_entropy = (
+        x.sum() for x in their_terms(*logits, torch.tensor(labels[1:]), 2, reverse)
+    )
+    (total := 0.7 * kl + 0.3 * cross_entropy).backward()
+    assert [*map(float, sums)] == pytest.approx(
+        [x.item() for x in (total, kl, cross_entropy)], 1e-5
+    )
+    for own, other in zip(ours[:2], theirs, strict=False):
+        assert relative_error(own.grad.astype("float32").numpy(), other.grad.numpy()) < 2 * rounding
 
 
 @pytest.mark.parametrize("job", JOBS)
