@@ -234,6 +234,7 @@ def merged(
     own = Adapter(
         base.weights.location,
         note.revision,
+        note.fingerprint if note.version > 1 else fingerprint_of(base, trained.control),
         config.rank,
         config.alpha,
         config.dropout,

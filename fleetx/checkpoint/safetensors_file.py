@@ -94,10 +94,15 @@ def stored_tensor(path: Path, key: str) -> Stored:
     return tensor
 
 
-def write_file(path: Path, tensors: Mapping[str, Stored]) -> None:
+def read_notes(path: Path) -> dict[str, str]:
+    with _opened(path), safe_open(path, "numpy") as file:
+        return file.metadata() or {}
+
+
+def write_file(path: Path, tensors: Mapping[str, Stored], **notes: str) -> None:
     """The widest types come first, so that each tensor is aligned."""
     names = sorted(tensors, key=lambda name: -tensors[name].value_bytes)
-    described: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    described: dict[str, object] = {"__metadata__": {"format": "pt", **notes}}
     end = 0
     for name in names:
         tensor = tensors[name]

@@ -205,6 +205,7 @@ class Adapter:
 
     base: str
     revision: str | None
+    fingerprint: str  # of the base's files
     rank: int
     alpha: float
     dropout: float

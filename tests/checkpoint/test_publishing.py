@@ -123,15 +123,28 @@ def test_an_adapter_names_its_base_on_the_hub_and_its_snippet_loads_it(hub):
     assert card_in("copy").data.base_model == ["org/open"]
 
 
-def test_a_students_card_has_its_teacher(hub):
+def test_a_students_card_has_its_teacher_and_no_licence_that_those_terms_may_forbid(hub):
     keys = "Model={pretrained: base, objective: distill, teacher: {pretrained: org/open}}"
     base(seed=1)
     train(keys, "Data.Train.dataset={name: GPTDataset, max_seq_len: 16}", "Engine.max_steps=1")
     fleetx.convert("out", "student", "hf")
     found = card_in("student")
-    assert (found.data.license, found.data.base_model) == ("apache-2.0", None)
+    assert (found.data.license, found.data.base_model) == (None, None)
+    assert "| Base | A local model | apache-2.0 |" in found.text
     assert re.search(r"\| Teacher.* \| \[org/open\]\(.*\) \| \[open-1\]", found.text)
     assert "| `Model.distill.divergence` | forward |" in found.text
+
+
+def test_an_adapter_from_the_hub_does_not_lend_its_licence_to_its_base(hub):
+    base(about="license: gemma")
+    train("Model={pretrained: base, lora: {rank: 2}}", "Engine.max_steps=1")
+    fleetx.convert("out", "adapter", "peft")
+    edit("adapter/adapter_config.json", base_model_name_or_path="base")
+    Path("adapter/README.md").write_text("---\nlicense: mit\n---\n")
+    hub.publish("adapter")
+    fleetx.convert("org/open", "whole", "hf")
+    found = card_in("whole")
+    assert found.data.license is None and "| mit |" in found.text and "| gemma |" in found.text
 
 
 def test_a_card_that_cannot_be_fetched_stops_no_export(hub, logged):
@@ -164,9 +177,11 @@ def test_no_export_has_a_path_a_name_or_training_text():
     turns = [("system", "SECRET"), ("user", "SECRET {}"), ("assistant", "SECRET")]
     rows = [[{"role": x, "content": text.format(n)} for x, text in turns] for n in range(12)]
     Path("SECRET.jsonl").write_text("\n".join(json.dumps({"messages": x}) for x in rows))
+    shutil.copy("SECRET.jsonl", "SECRET_too.jsonl")
+    blend = "[{path: SECRET.jsonl, weight: 1, name: SECRET}, {path: SECRET_too.jsonl, weight: 2}]"
     train(
         f"Model={{pretrained: {Path(folder).absolute()}, objective: sft, lora: {{rank: 2}}}}",
-        "Data.Train.dataset={input_dir: SECRET.jsonl, hold_out: 0.2}",
+        f"Data.Train.dataset={{input_dir: {blend}, hold_out: 0.2}}",
         "Engine={max_steps: 2, sample_prompts: [SECRET], wandb: {project: SECRET}}",
         "Generation={stop: [SECRET], max_dec_len: 2, top_k: 5}",
         out="SECRET_run",
@@ -174,6 +189,7 @@ def test_no_export_has_a_path_a_name_or_training_text():
     for to in ("hf", "peft", "paddlenlp", "gguf", "gguf-lora"):
         fleetx.convert("SECRET_run", f"public/{to}", to)
     fleetx.merge(["SECRET_run", folder], "public/mean")
+    fleetx.prune("SECRET_run", "public/small", "SECRET.jsonl", ffn_hidden_size=32, samples=4)
     fleetx.export("SECRET_run", "public/static")
 
     places = (str(x) for x in (Path.cwd(), Path.home(), ROOT, Path(torch.__file__).parents[1]))
@@ -184,7 +200,7 @@ def test_no_export_has_a_path_a_name_or_training_text():
     assert not re.search(
         "|".join(names), "".join(map(Path.read_text, Path().glob("public/*/*.md")))
     )
-    for name in ("hf", "peft", "paddlenlp", "mean", "static"):
+    for name in ("hf", "peft", "paddlenlp", "mean", "small", "static"):
         assert card_in(f"public/{name}").data.license == "mit"
         assert "### Supervised finetuning, to step 2" in card_in(f"public/{name}").text
 
@@ -201,6 +217,9 @@ def test_only_this_machine_finds_the_local_base_of_an_exported_adapter(monkeypat
     fleetx.convert("adapter", "whole", "hf")
     assert card_in("whole").data.license == "apache-2.0"
     assert_is_the_run(transformers.AutoModelForCausalLM.from_pretrained("whole"), "out")
+    base(seed=1)
+    with pytest.raises(InputError, match="base, which has changed since; set base_model_name_or"):
+        fleetx.convert("adapter", "other", "hf")
     monkeypatch.setenv("FLEETX_CACHE", "elsewhere")
     with pytest.raises(InputError, match="does not name its base; set base_model_name_or_path"):
         fleetx.convert("adapter", "other", "hf")

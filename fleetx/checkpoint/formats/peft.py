@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fleetx.checkpoint import safetensors_file
+from fleetx.checkpoint.bases import fingerprint_of
 from fleetx.checkpoint.formats import (
     config_json,
     foreign,
@@ -32,11 +33,13 @@ from fleetx.common.hub import find_file, lacks_file, use_revision, without_choic
 from fleetx.common.text import read_json_object
 from fleetx.data.tokenizers.base import Tokenizer
 from fleetx.data.tokenizers.loading import tokenizer_beside
+from fleetx.distributed.control.plane import ControlPlane
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.families import Json
 from fleetx.spec.transformer import HEAD, SCORE, WORDS, TransformerSpec
 
 CONFIG, WEIGHTS = peft_config.CONFIG, "adapter_model.safetensors"
+_BASE = "fleetx_base"  # in the metadata of the weights: the fingerprint of a base without a name
 
 Open = Callable[[str], Pretrained]
 Resize = Callable[[Pretrained, int], Pretrained]
@@ -53,6 +56,8 @@ def read(location: str, open_base: Open, open_beside: Open, resize: Resize) -> P
         )
     is_own_base = has_config and Path(named).resolve() == Path(location).expanduser().resolve()
     base = open_beside(location) if is_own_base else _open_base(path, named, config, open_base)
+    if not (config.base_model_name_or_path or is_own_base):  # the cache has named it
+        _require_unchanged(base, file)
     changes = peft_tensors.read_changes(file, base.spec, config)
     if tables := [changes.whole[x] for x in (_words_of(base.spec), HEAD) if x in changes.whole]:
         base = resize(base, tables[0].shape[0])
@@ -159,7 +164,8 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
     folder.mkdir()
     (folder / CONFIG).write_text(json.dumps(config, indent=2))
     prefixed = {peft_tensors.PREFIX + name: array for name, array in arrays.items()}
-    safetensors_file.write_file(folder / WEIGHTS, encoded(prefixed, dtype))
+    notes = {} if named else {_BASE: adapter.fingerprint}
+    safetensors_file.write_file(folder / WEIGHTS, encoded(prefixed, dtype), **notes)
     write_tokenizer(folder, tokenizer, "hf", family.model_type)
     if not named:
         _note_of_base(folder).write_bytes(os.fsencode(Path(adapter.base).expanduser().resolve()))
@@ -223,6 +229,14 @@ def _open_base(path: Path, location: str, config: AdapterConfig, open_base: Open
             f"the base of the adapter cannot be read: {error}; correct base_model_name_or_path in "
             f"{path}{own if path.with_name('config.json').exists() else ''}"
         ) from None
+
+
+def _require_unchanged(base: Pretrained, file: Path) -> None:
+    if fingerprint_of(base, ControlPlane()) != safetensors_file.read_notes(file).get(_BASE):
+        raise InputError(
+            f"{file.parent} was trained on {base.weights.location}, which has changed since; set "
+            f"base_model_name_or_path in {file.with_name(CONFIG)} to a copy of the earlier model"
+        )
 
 
 def _require_same_base(beside: Pretrained, base: Pretrained, changed: Collection[str]) -> None:

@@ -75,9 +75,9 @@ class Lineage(BaseModel):
 
     @property
     def licence(self) -> Licence | None:
-        """The one that all bases have."""
-        found = distinct(base.licence for base in self.bases)
-        return found[0] if len(found) == 1 else None
+        """The one that all bases have, and all teachers, whose terms may bind their students."""
+        found = distinct(model.licence for model in (*self.bases, *self.teachers))
+        return found[0] if self.bases and len(found) == 1 else None
 
     @property
     def title(self) -> str:

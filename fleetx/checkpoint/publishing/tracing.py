@@ -72,9 +72,11 @@ def lineage_at(location: str) -> Lineage:
             return own
         named.licence = own.licence
         return Lineage(bases=[named], sampling=own.sampling)
-    if named := _on_hub(location):
-        return Lineage(bases=[named])
-    return _of_folder(folder_of(location))
+    if not (named := _on_hub(location)):
+        return _of_folder(folder_of(location))
+    base = peft.base_of(folder_of(location))  # an adapter's licence is not that of its base
+    below = lineage_at(base) if base and base != location else Lineage()
+    return Lineage(bases=[named, *below.bases], teachers=below.teachers)
 
 
 def _on_hub(location: str) -> Ancestor | None:
