@@ -167,7 +167,7 @@ def _teaching(of_student: Stages) -> _Cost:
     cost += _gather(stage, "mp", 4 * blocks * channel * work.spec.hidden_size, 2 * blocks)
     _, top_k = _experts(work)
     routed = stage.total(2 * top_k) * channel * work.spec.hidden_size  # there and back
-    cost += _gather(stage, "ep", routed, stage.total(3 * (top_k > 0)))
+    cost += _gather(stage, "ep", routed, stage.total(3 * np.sign(top_k)))
     gathered = _gather(stage, "sharding", gathers * stage.bytes_of_weights, gathers * blocks)
     cost += gathered.behind(computing, _overlapping(stage)[1])
     return _Cost(stage.worst(cost.seconds), stage.worst(cost.sent + 0 * computing))
