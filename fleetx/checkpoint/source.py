@@ -13,8 +13,9 @@ from fleetx.checkpoint.publishing.lineage import Ancestor, Lineage
 from fleetx.common.errors import InputError
 from fleetx.common.heartbeat import heartbeat
 from fleetx.common.quantized import BLOCK, BLOCK_BYTES, dequantize, quantize, tensor_type
+from fleetx.config.compress_section import QuantizationConfig
 from fleetx.config.model_section import LoraConfig
-from fleetx.config.schema import Config, QuantizationConfig
+from fleetx.config.schema import Config
 from fleetx.distributed.parameters.shard import Shard
 from fleetx.spec.tensor import TensorSpec
 from fleetx.spec.transformer import HEAD, LAYER_WORDS, SCORE, WORDS, TransformerSpec
