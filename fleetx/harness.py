@@ -20,8 +20,8 @@ from fleetx.common.hashing import key_of
 from fleetx.common.machine import hush_paddle_import
 from fleetx.config import load_config
 from fleetx.config.fields import as_list
+from fleetx.config.generation_section import GenerationConfig
 from fleetx.config.resolve import for_inference
-from fleetx.config.schema import GenerationConfig
 from fleetx.data.evaluation_sets import Passage
 
 try:
@@ -42,7 +42,7 @@ from fleetx.inference.batching import Batcher  # noqa: E402
 from fleetx.inference.completions import as_chat  # noqa: E402
 from fleetx.inference.engine import InferenceEngine  # noqa: E402
 from fleetx.inference.search import Sampling  # noqa: E402
-from fleetx.inference.transcript import Transcript  # noqa: E402
+from fleetx.inference.transcript import Transcript, skipped_tokens  # noqa: E402
 
 _STORED_KEYS = ("top_k", "top_p", "min_p", "repetition_penalty")
 _SAMPLING_KEYS = ("temperature", *_STORED_KEYS, "presence_penalty", "frequency_penalty")
@@ -208,9 +208,9 @@ class FleetxLM(TemplateLM):
         limit, key = min(wanted, positions - len(prompt)), key_of(self._config.global_.seed, number)
         template, tokenizer = self._engine.template, self._engine.tokenizer
         ends = template.end_tokens.values() if self._is_chatting else tokenizer.end_ids
-        stops, hidden = [] if self._think_end else _stops(given), tokenizer.special_tokens()
-        hidden.pop(self._think_end, None)
-        transcript = Transcript(tokenizer, [*ends], stops, hidden=set(hidden.values()))
+        stops = [] if self._think_end else _stops(given)
+        hidden = skipped_tokens(tokenizer, [*_stops(given), self._think_end])
+        transcript = Transcript(tokenizer, [*ends], stops, hidden=hidden)
         # As transformers does, take what the task leaves open from generation_config.json.
         stored = {x: tokenizer.generation.get(x) for x in _STORED_KEYS}
         defaults = {"top_k": 50} | {key: x for key, x in stored.items() if x is not None}

@@ -45,8 +45,8 @@ def prompt_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json",
         action="store_true",
-        help="print a line per result: prompt, text, token_ids, score, finish_reason and "
-        "reference, or a classifier's label",
+        help="print a line per result: prompt, text, token_ids, score, finish_reason, "
+        "reference and reasoning, or a classifier's label",
     )
 
 
@@ -93,6 +93,8 @@ class Printer:
         self.show(completion.prompt, completion.text)
         self._shown, self._count = 0, self._count + 1
         self._write("\n")
+        if completion.reasoning:
+            self._write(f"--- reasoning: {completion.reasoning}\n")
         if completion.reference is not None:
             self._write(f"--- reference: {completion.reference}\n")
         if self._labelled:

@@ -1,9 +1,11 @@
 """Text or a chat in, text out."""
 
+import json
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,14 +15,16 @@ from fleetx.common.console import log
 from fleetx.common.errors import InputError, counted
 from fleetx.common.hashing import key_of
 from fleetx.config.data_section import DatasetConfig
-from fleetx.config.schema import GenerationConfig
-from fleetx.data.readers.chats import END_THINK, Chat, Row, listed_chat
+from fleetx.config.generation_section import GenerationConfig
+from fleetx.data.readers.chats import Chat, Row, listed_chat
 from fleetx.data.readers.fields import whole_characters
 from fleetx.data.readers.prompts import split_answer
 from fleetx.data.tokenizers.base import Ids
 from fleetx.data.tokenizers.chat_template import MARK, ChatTemplate, left_out
 from fleetx.inference.batching import Batcher, Decoder
 from fleetx.inference.chat.conventions import Conventions
+from fleetx.inference.chat.grammar import Demands, answer_grammar
+from fleetx.inference.chat.parser import Answer, Stage
 from fleetx.inference.grammar import Grammar
 from fleetx.inference.search import BeamSearch, FinishReason, Hypothesis, Sampling, Search
 from fleetx.inference.transcript import Transcript
@@ -43,6 +47,7 @@ class Completion:
     score: float  # their summed log-probability / count ** length_penalty
     finish_reason: FinishReason  # `stop` at an end token or a stop text, else `length`
     reference: str | None = None  # the answer that the prompt's row had
+    reasoning: str = ""  # with a JSON schema it is no part of `text`, so that this is JSON
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +57,7 @@ class Rollout(Completion):
 
     log_probs: tuple[float, ...]  # of each new token
     entropies: tuple[float, ...]  # of the distribution at each new token, in nats
-    plain_text: str  # all new tokens but the special ones, as TRL decodes them
+    plain_text: str  # all new tokens but the special ones, as TRL decodes them; or the JSON
 
 
 class TooLongError(InputError):
@@ -78,7 +83,6 @@ class EncodedPrompt(NamedTuple):
         where: str,
         positions: int = sys.maxsize,
         continues: bool = False,
-        skips_reasoning: bool = False,
     ) -> "EncodedPrompt":
         """Raises TooLongError unless the positions hold it and a new token."""
         tokenizer = template.tokenizer
@@ -88,7 +92,6 @@ class EncodedPrompt(NamedTuple):
         else:
             chat = prompt if isinstance(prompt, Chat) else as_chat(prompt, where)
             text = left_open(chat, template) if continues else template.render_whole(chat, True)
-            text += past_reasoning(text, chat, template) if skips_reasoning else ""
             lead = "" if continues else template.lead
             ids = encode_within(positions, text, template.encode, where)
         is_chat, listed = not isinstance(prompt, str), ids.tolist() or [tokenizer.start_of_text]
@@ -118,18 +121,6 @@ def left_open(chat: Chat, template: ChatTemplate) -> str:
     if not mark:
         raise left_out(chat, "the final message")
     return text
-
-
-def past_reasoning(prompt: str, chat: Chat, template: ChatTemplate) -> str:
-    """What must follow the generation prompt, so that the answer itself comes next."""
-    own = Conventions(template)
-    if own.may_reason and any(map(chat.variables.get, ("enable_thinking", "thinking"))):
-        raise InputError(
-            f"{chat.where} asks for reasoning, but with a json_schema the whole text is JSON; use "
-            "respond or the server, which let a model reason first"
-        )
-    closing = f"\n{own.end_think}\n\n" if own.end_think == END_THINK else own.end_think
-    return (closing if own.stage_after(prompt) == "reasoning" else "") + own.answer_opening
 
 
 def encode_within(
@@ -186,7 +177,7 @@ class Completer:
         self._prompts, self._keys = prompts, list(keys)
         self._template, self._positions, self._config = template, positions, config
         self._fills_context = fills_context and "max_dec_len" not in config.model_fields_set
-        tokenizer, self._grammar = template.tokenizer, grammar
+        tokenizer = template.tokenizer
         if (token := max(config.logit_bias, default=0)) >= tokenizer.vocab_size:
             raise InputError(
                 f"logit_bias names the token {token}, but the vocabulary has only "
@@ -194,9 +185,13 @@ class Completer:
             )
         if (grammar or config.json_schema) and any(prompt.continues for prompt in prompts):
             raise InputError("a message that is continued cannot follow a schema or a grammar")
-        if config.json_schema and not grammar:
-            lead = template.lead if any(prompt.is_chat for prompt in prompts) else ""
-            self._grammar = Grammar.of_schema(config.json_schema, tokenizer, lead)
+        schema = None if grammar else config.json_schema
+        # Only a chat with a schema has one, since the schema holds after its reasoning.
+        self._stages = [self._stage_after(x) if schema and x.is_chat else None for x in prompts]
+        self._grammars = {
+            stage: self._json_grammar(schema, stage) if schema else grammar
+            for stage in {*self._stages} or {None}
+        }
 
     @classmethod
     def of(
@@ -214,11 +209,10 @@ class Completer:
         A chat's final answer is cut off, unless the model `continues` it.
         """
         encoded, dataset = [], dataset or DatasetConfig()
-        is_json = bool(config.json_schema)
         for number, given in enumerate(prompts, 1):
             where = f"prompt {number}"
             prompt, reference = (given, None) if continues else split_answer(given, where, dataset)
-            found = EncodedPrompt.of(prompt, template, where, positions, continues, is_json)
+            found = EncodedPrompt.of(prompt, template, where, positions, continues)
             encoded.append(found._replace(reference=reference))
         return cls(encoded, sampling_keys(encoded, seed), template, positions, config)
 
@@ -235,11 +229,12 @@ class Completer:
         tokenizer = self._template.tokenizer
         special = set(tokenizer.special_tokens().values())
         for completion, result in self._results(decoder, numbers):
+            plain = tokenizer.decode([x for x in result.tokens if x not in special])
             yield Rollout(
                 **vars(completion),
                 log_probs=tuple(drawn.tempered for drawn in result.drawn),
                 entropies=tuple(drawn.entropy for drawn in result.drawn),
-                plain_text=tokenizer.decode([x for x in result.tokens if x not in special]),
+                plain_text=completion.text if self._config.json_schema else plain,
             )
 
     def _results(
@@ -255,18 +250,16 @@ class Completer:
                 batcher.waiting += added
                 batcher.step()
                 if on_text and isinstance(first := begun[0], Sampling):
-                    on_text(prompt.text, first.results()[0].text)
+                    on_text(prompt.text, self._answer(number, first.results()[0]).content)
             search = begun.popleft()
             for result in search.results():
                 reason = result.finish_reason
                 assert reason
                 cut += reason == "length" and search.limit < prompt.wanted_tokens(self._config)
                 incomplete += reason == "length" and bool(self._config.json_schema)
-                score = search.score(result)
-                completion = Completion(
-                    prompt.text, result.text, result.tokens, score, reason, prompt.reference
-                )
-                yield completion, result
+                answer, score = self._answer(number, result), search.score(result)
+                said = answer.content, result.tokens, score, reason
+                yield Completion(prompt.text, *said, prompt.reference, answer.reasoning), result
         if incomplete:
             log.warning(
                 f"{counted(incomplete, 'answer')} broke off before the JSON was complete, at "
@@ -278,7 +271,9 @@ class Completer:
                 f"{self._positions:,} positions"
             )
 
-    def search(self, number: int) -> Search:
+    def search(self, number: int, hidden: Container[int] = ()) -> Search:
+        """The text leaves out the `hidden` tokens."""
+
         def name_the_prompt(error: Exception) -> None:
             raise InputError(f"prompt {number + 1}: {error}")
 
@@ -292,9 +287,29 @@ class Completer:
         lead, markup = (template.lead, template.markup) if prompt.is_chat else ("", {})
         lead = "" if prompt.continues else lead
         transcript = Transcript(
-            template.tokenizer, [*ends], config.stop, lead, previous=prompt.ids[-1:], markup=markup
+            template.tokenizer, [*ends], config.stop, lead, hidden, prompt.ids[-1:], markup
         )
         kind = BeamSearch if config.decode_strategy == "beam_search" else Sampling
         ids = np.array(prompt.ids, np.int32)
         rules = ids, limit, transcript, config, self._keys[number], name_the_prompt
-        return kind(*rules, grammar=self._grammar, is_open_ended=is_open_ended)
+        grammar = self._grammars[self._stages[number]]
+        return kind(*rules, grammar=grammar, is_open_ended=is_open_ended)
+
+    @cached_property
+    def _conventions(self) -> Conventions:
+        return Conventions(self._template)
+
+    def _stage_after(self, prompt: EncodedPrompt) -> Stage:
+        """By its tokens, since the prompts of a run have no text."""
+        return self._conventions.stage_after(self._template.tokenizer.decode(prompt.ids))
+
+    def _json_grammar(self, schema: str, stage: Stage | None) -> Grammar:
+        if stage:
+            return answer_grammar(self._conventions, stage, Demands(json.loads(schema)))
+        return Grammar.of_schema(schema, self._template.tokenizer)
+
+    def _answer(self, number: int, hypothesis: Hypothesis) -> Answer:
+        if not (stage := self._stages[number]):
+            return Answer(content=hypothesis.text)
+        is_last = bool(hypothesis.finish_reason)
+        return self._conventions.parser(stage, {}).add(hypothesis.text, is_last)

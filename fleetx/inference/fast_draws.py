@@ -1,6 +1,7 @@
 """The draws of draws.py, for all rows of a step at once, and where the logits are."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import paddle
@@ -8,7 +9,7 @@ from paddle import Tensor
 
 from fleetx import ops
 from fleetx.common.hashing import COLUMN_FACTORS, COLUMN_STEP
-from fleetx.inference.draws import LEAST_EXPONENT, Draw, Results, reference_draws
+from fleetx.inference.draws import LEAST_EXPONENT, Draw, Logits, Results, reference_draws
 from fleetx.ops import gpu
 from fleetx.ops.runtime import native
 
@@ -39,7 +40,7 @@ def _kernel_draws(logits: Tensor, draws: Sequence[Draw], tokens: int, model_toke
     rows, width = logits.shape
     if not (0 < tokens <= model_tokens <= width and all(0 <= x.row < rows for x in draws)):
         raise ValueError("a draw lies outside the logits")
-    values = logits.numpy() if any(draw.adjusted for draw in draws) else np.empty(0, np.float32)
+    values = cast(Logits, np.from_dlpack(logits.detach()))  # which makes no copy
     copies = [x.adjusted(values[x.row, :tokens]) if x.adjusted else None for x in draws]
     table, first = np.empty(len(draws), _DRAW), native.address(logits)
     for number, (draw, copy) in enumerate(zip(draws, copies, strict=True)):

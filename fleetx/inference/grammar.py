@@ -1,11 +1,10 @@
 """Constrained decoding: llguidance says which tokens may follow a sequence."""
 
-import json
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary, WeakMethod
 
@@ -14,7 +13,6 @@ import numpy as np
 
 from fleetx.common.errors import InputError
 from fleetx.data.tokenizers.base import Tokenizer
-from fleetx.data.tokenizers.chat_template import any_of
 from fleetx.inference.draws import Logits
 from fleetx.inference.schemas import json_rule
 
@@ -23,7 +21,8 @@ _PROBE = '{"An answer": [-1.5, true, "it\'s \\"two\\" , words ."]}'
 # For each byte of a mask, what it adds to the logits of its eight tokens.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little")
 _BIASES = np.where(_BITS, 0, -np.inf).astype(np.float32)
-_vocabularies: "WeakKeyDictionary[Tokenizer, llguidance.LLTokenizer]" = WeakKeyDictionary()
+_KEPT_GRAMMARS = 8  # of each tokenizer, since an application sends the same few again and again
+_compilers: "WeakKeyDictionary[Tokenizer, Callable[[str, str], Guide]]" = WeakKeyDictionary()
 
 
 class Grammar:
@@ -31,18 +30,13 @@ class Grammar:
 
     def __init__(self, lark: str, tokenizer: Tokenizer, name: str = "the grammar") -> None:
         """`lark` is in llguidance's syntax. Raises InputError if it cannot be enforced."""
-        if tokenizer not in _vocabularies:
-            wrapper = llguidance.TokenizerWrapper(_Vocabulary(tokenizer))
-            _vocabularies[tokenizer] = llguidance.LLTokenizer(wrapper)
-        matcher = llguidance.LLMatcher(_vocabularies[tokenizer], lark, log_level=0, limits=_LIMITS)
-        self._start = Guide(matcher, name)
+        if tokenizer not in _compilers:
+            _compilers[tokenizer] = _compiler(tokenizer)
+        self._start = _compilers[tokenizer](lark, name)
 
     @classmethod
-    def of_schema(cls, schema: Any, tokenizer: Tokenizer, lead: str = "") -> "Grammar":
-        """The answer may start with `lead`, as a chat template's do."""
-        opening = f"{json.dumps(lead)}? " if lead else ""
-        lark = f"start: {opening}answer\nanswer: {json_rule(schema)}"
-        return cls(lark, tokenizer, "the JSON schema")
+    def of_schema(cls, schema: Any, tokenizer: Tokenizer) -> "Grammar":
+        return cls(f"start: {json_rule(schema)}", tokenizer, "the JSON schema")
 
     def guide(self) -> "Guide":
         return self._start.branch()
@@ -80,11 +74,14 @@ class Guide:
         self.may_end = self._matcher.is_accepting()
 
 
-def literal(text: str, tokenizer: Tokenizer) -> str:
-    """In Lark, a text in which special tokens may be spelt out."""
-    special = tokenizer.special_tokens()
-    parts = filter(None, re.split(f"({any_of(special).pattern})", text))
-    return " ".join(f"<[{special[x]}]>" if x in special else json.dumps(x) for x in parts) or '""'
+def _compiler(tokenizer: Tokenizer) -> Callable[[str, str], Guide]:
+    vocabulary = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokenizer)))
+
+    @lru_cache(_KEPT_GRAMMARS)
+    def start_of(lark: str, name: str) -> Guide:
+        return Guide(llguidance.LLMatcher(vocabulary, lark, log_level=0, limits=_LIMITS), name)
+
+    return start_of
 
 
 def _cause(matcher: llguidance.LLMatcher) -> str:

@@ -5,7 +5,7 @@ import secrets
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, count
 from typing import Any
@@ -13,8 +13,8 @@ from typing import Any
 from fleetx.common.errors import InputError
 from fleetx.common.hashing import key_of
 from fleetx.config import Config
+from fleetx.config.generation_section import GenerationConfig
 from fleetx.config.resolve import with_options
-from fleetx.config.schema import GenerationConfig
 from fleetx.data.evaluation_sets import Passage
 from fleetx.data.readers.chats import Message
 from fleetx.data.readers.fields import whole_characters
@@ -98,7 +98,7 @@ class LanguageModel:
         continue_final_message: bool | None = None,
         **options: Any,
     ) -> Response:
-        """The message that the server would answer with. A schema holds after the reasoning."""
+        """The message that the server would answer with."""
         self._require_one(options, "respond")
         variables, engine = dict(chat_template_kwargs or {}), self.engine
         chat = as_chat({"messages": messages, "chat_template_kwargs": variables}, "the chat")
@@ -113,6 +113,8 @@ class LanguageModel:
             )
             (completion,) = completer.complete(self._decoder, range(1))
         answer = turn.parser().add(completion.text, is_last=True)
+        if schema and not answer.calls:
+            completion = replace(completion, text=answer.content, reasoning=answer.reasoning)
         return Response(**vars(completion), message=as_message(answer))
 
     @cached_property

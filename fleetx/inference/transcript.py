@@ -75,6 +75,12 @@ class Transcript:
         return text[:start], text[start:]
 
 
+def skipped_tokens(tokenizer: Tokenizer, needed: Collection[str]) -> set[int]:
+    """The special ones, except those without which these texts could never be found."""
+    special = tokenizer.special_tokens().items()
+    return {token for name, token in special if not any(name in text for text in needed)}
+
+
 def start_of_any(texts: Collection[str], tail: str) -> int:
     """The first place from which more could complete one of these texts, or else the end."""
     places = range(max(0, len(tail) - max(map(len, texts), default=0)), len(tail))

@@ -60,11 +60,8 @@ def test_the_server_gives_the_scores_of_the_plug_in(make, batch_size, more, monk
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     peer = tokenizer_kinds.model_with(backend := make(), max_position_embeddings=POSITIONS)
-    # Only the server would show a special token in a text, but it ends at the same end token.
-    spelt = (backend.decode([token]) for token in range(backend.get_vocab_size()))
-    odd = [
-        n for n, x in enumerate(spelt) if not (x and x.isascii()) and n != peer.config.eos_token_id
-    ]
+    spelt = (backend.decode([token], False) for token in range(backend.get_vocab_size()))
+    odd = [n for n, x in enumerate(spelt) if not (x and x.isascii())]
     peer.lm_head.weight.data[odd] = 0
     peer.save_pretrained("hf")
     model = fleetx.load_model("hf")

@@ -21,7 +21,10 @@ import fleetx
 from fleetx import InputError
 from fleetx.config.json_schema import schema_text
 from fleetx.data.tokenizers.library import ByteTokenizer
+from fleetx.inference.chat.formats import Call
+from fleetx.inference.chat.grammar import Demands, answer_grammar
 from fleetx.inference.grammar import Grammar
+from tests.inference import test_tool_calls
 
 BYTES, END = ByteTokenizer(), 256
 FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER
@@ -226,3 +229,24 @@ def test_a_pydantic_model_gets_no_keys_that_it_would_drop():
     grammar = Grammar.of_schema(schema_text(Dog), BYTES)
     assert accepts(grammar, '{"kind": "dog", "name": "Rex"}')
     assert not accepts(grammar, '{"kind": "dog", "name": "Rex", "age": 3}')
+
+
+def test_arguments_that_share_a_definition_cost_no_more_than_their_schema():
+    ports = {f"p{n}": {"$ref": "#/$defs/port", "title": str(n)} for n in range(300)}
+    schema = {"properties": ports, "$defs": {"port": {"enum": [*map(str, range(3000))]}}}
+    own, start = test_tool_calls.conventions("qwen3_6"), time.process_time()
+    grammar = answer_grammar(own, "answer", Demands(tools={"tide": schema}, must_call=True))
+    assert time.process_time() - start < 2
+    for port in ("2999", "3000"):
+        (call,) = own.template.encode([own.call_format.written([Call("tide", {"p7": port})])])
+        assert test_tool_calls.accepts(grammar, own, call.tolist()) == (port == "2999")
+
+
+@pytest.mark.parametrize("name", ["qwen3_6", "glm4moe", "gemma4_v5"])
+def test_a_listed_argument_without_quotes_may_be_empty_or_begin_another(name):
+    own, listed = test_tool_calls.conventions(name), ["", "a", "a\nb", "é🙂"]
+    demands = Demands(tools={"tide": {"properties": {"port": {"enum": listed}}}}, must_call=True)
+    grammar = answer_grammar(own, "answer", demands)
+    for port in (*listed, "b", "a\n"):
+        (call,) = own.template.encode([own.call_format.written([Call("tide", {"port": port})])])
+        assert test_tool_calls.accepts(grammar, own, call.tolist()) == (port in listed)

@@ -3,6 +3,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Literal
 
 import openai
@@ -13,7 +14,7 @@ import fleetx
 from fleetx.inference.chat import turn
 from fleetx.inference.search import Sampling
 from tests import tokenizer_kinds as kinds
-from tests.chats import user
+from tests.chats import assistant, user
 from tests.data.test_family_chats import TRL
 from tests.inference.test_server_failures import served
 from tests.serving import serving
@@ -140,6 +141,33 @@ def test_a_random_model_answers_in_json(client):
     assert all(choice.message.content.lstrip().startswith("{") for choice in reply.choices)
 
 
+def test_a_schema_after_the_assistants_last_word_gets_a_new_answer(client):
+    request = ASK | {"messages": [user("Tide?"), assistant("High.")], "reasoning_effort": "none"}
+    (choice,) = client.chat.completions.parse(**request, response_format=Tide).choices
+    assert isinstance(choice.message.parsed, Tide)
+    continuing = {"continue_final_message": True}
+    with pytest.raises(openai.BadRequestError, match="continued cannot follow a schema"):
+        client.chat.completions.parse(**request, response_format=Tide, extra_body=continuing)
+
+
+def test_a_completion_skips_special_tokens_but_stops_at_them(client, say):
+    say("a<think>b<tool_call>z<|endoftext|>")
+    for more, text in (
+        ({}, "abz"),
+        ({"stop": "<tool_call>"}, "ab"),
+        ({"skip_special_tokens": False, "stop": "z"}, "a<think>b<tool_call>"),
+    ):
+        (choice,) = client.completions.create(model="m", prompt="x", extra_body=more).choices
+        assert (choice.text, choice.finish_reason) == (text, "stop")
+
+
+def test_a_prompt_of_ids_is_sampled_as_its_text_is(client, model):
+    texts, ask = ["the cat", "sat"], partial(client.completions.create, model="m", seed=1)
+    ids = [x.tolist() for x in model.engine.tokenizer.encode(texts)]
+    alone = [ask(prompt=text).choices[0].text for text in texts]
+    assert [choice.text for choice in ask(prompt=ids).choices] == alone
+
+
 def test_python_responds_as_the_server_does(client, model):
     request = {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False}
     off = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -154,7 +182,7 @@ def test_python_responds_as_the_server_does(client, model):
     opening = {own.engine.tokenizer.special_tokens()["<think>"]: 100}
     closing = {own.engine.tokenizer.special_tokens()["</think>"]: 4}
     response = own.respond(ASK["messages"], json_schema=Tide, logit_bias=opening | closing, seed=1)
-    assert response.message["reasoning_content"] and response.text.startswith("<think>")
+    assert response.message["reasoning_content"] == response.reasoning != ""
     Tide.model_validate_json(response.message["content"])
 
 

@@ -1,11 +1,15 @@
 """Schemas, grammars, penalties and biases on real passes, and searches that must pause."""
 
+import gc
 import json
+import weakref
 from collections import Counter
 from functools import partial
 from itertools import islice
+from unittest.mock import Mock
 
 import jsonschema
+import llguidance
 import numpy as np
 import pytest
 import tokenizers
@@ -17,13 +21,13 @@ from hypothesis import strategies as st
 import fleetx
 from fleetx import InputError
 from fleetx.data.tokenizers.chat_template import ChatTemplate
-from fleetx.data.tokenizers.library import LibraryTokenizer
+from fleetx.data.tokenizers.library import ByteTokenizer, LibraryTokenizer
 from fleetx.data.tokenizers.loading import load_tokenizer
 from fleetx.inference import search
 from fleetx.inference.batching import Batcher
 from fleetx.inference.completions import Completer, EncodedPrompt
 from fleetx.inference.draws import Draw, reference_draws, within_min_p
-from fleetx.inference.grammar import Grammar, literal
+from fleetx.inference.grammar import Grammar
 from tests import tokenizer_kinds
 from tests.chats import CHATML, assistant, user
 from tests.helpers import train, trained_config
@@ -166,8 +170,9 @@ def test_a_grammar_names_special_tokens_and_any_end_token_follows_it():
     (backend := tokenizer_kinds.byte_level()).add_special_tokens(["<|im_end|>", "<call>"])
     tokenizer_kinds.save(backend, chat_template=CHATML)
     tokenizer = load_tokenizer("hf")
-    grammar = Grammar(f"start: {literal('the<call> cat', tokenizer)} /[0-9]/", tokenizer)
-    found, special = noisy_answers(tokenizer, [user("a")], grammar), tokenizer.special_tokens()
+    special = tokenizer.special_tokens()
+    grammar = Grammar(f'start: "the" <[{special["<call>"]}]> " cat" /[0-9]/', tokenizer)
+    found = noisy_answers(tokenizer, [user("a")], grammar)
     assert {x.text[:-1] for x in found} == {"the<call> cat"}
     assert all(special["<call>"] in x.token_ids for x in found)
     assert {x.token_ids[-1] for x in found} == {special["<|im_end|>"], special["<|endoftext|>"]}
@@ -181,15 +186,35 @@ def test_a_stop_text_ends_an_answer_that_its_grammar_allows_to_end():
         assert {x.finish_reason for x in noisy_answers(tokenizer, "", grammar, **keys)} == {reason}
 
 
-def test_json_is_not_written_into_the_reasoning_that_a_template_opens():
+def test_a_schema_holds_after_the_reasoning_that_a_template_opens():
+    (backend := tokenizer_kinds.byte_level()).add_special_tokens(["</think>"])
     template = "{{ messages[0].content }}{% if add_generation_prompt %}<think>\n{% endif %}"
-    settings = {"chat_template": template}
-    tokenizer_kinds.model_with(tokenizer_kinds.byte_level(), settings=settings)
-    model = fleetx.load_model("hf", json_schema={"const": 1})
-    found = model.chat([user("a")])
-    assert (found.prompt, found.text) == ("a<think>\n\n</think>\n\n", "1")
-    with pytest.raises(InputError, match="asks for reasoning"):
-        model.chat([user("a")], chat_template_kwargs={"enable_thinking": True})
+    tokenizer_kinds.model_with(backend, settings={"chat_template": template})
+    keys = {"json_schema": {"const": 1}, "logit_bias": {backend.token_to_id("</think>"): 4}}
+    model, shown = fleetx.load_model("hf", **keys, seed=1), []
+    found = model.chat([user("a")], on_text=lambda _, text: shown.append(text))
+    thought, rest = model.engine.tokenizer.decode(found.token_ids[:-1]).split("</think>")
+    assert (found.prompt, found.text, rest.strip()) == ("a<think>\n", "1", "1")
+    assert found.reasoning == thought.strip() != "" and {*shown} == {"", "1"}
+    assert vars(found).items() <= vars(model.respond([user("a")])).items()
+    assert [x.text for x in model.generate(["a<think>", [user("a")]])] == ["1", "1"]
+    # A validation's prompts are only tokens.
+    engine = model.engine
+    prompt = EncodedPrompt.of([user("a")], engine.template, "it")._replace(text="")
+    completer = Completer([prompt], [0], engine.template, 64, model.config.generation)
+    (rollout,) = completer.rollouts(engine.decoder, range(1))
+    assert rollout.plain_text == "1" and backend.token_to_id("</think>") in rollout.token_ids
+
+
+def test_a_grammar_is_compiled_once_and_keeps_no_tokenizer_alive(monkeypatch):
+    monkeypatch.setattr(llguidance, "LLMatcher", compile_ := Mock(wraps=llguidance.LLMatcher))
+    tokenizer = ByteTokenizer()
+    answers = [noisy_answers(tokenizer, "", json_schema=SCHEMA) for _ in range(2)]
+    assert answers[0] == answers[1] and compile_.call_count == 1
+    reference = weakref.ref(tokenizer)
+    del tokenizer
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_run_refuses_a_bad_schema_before_its_first_step():
@@ -308,7 +333,7 @@ def test_chats_fill_the_context_together_and_a_pause_changes_no_bit(kind, monkey
     random_model(kind, max_position_embeddings=64)
     model, chat = load(logit_bias={END: -100}), [user("a")]
     beams = {"decode_strategy": "beam_search", "num_beams": 2}
-    digits = {"json_schema": {"type": "string", "pattern": "^[0-9]{60}$"}}
+    digits = {"json_schema": json.dumps({"type": "string", "pattern": "^[0-9]{60}$"})}
     requests = [(chat, x) for x in ({}, {"num_return_sequences": 2}, beams, digits)]
     alone, steps = with_room(999, size=1)
     left = 64 - len("user: a\nassistant:")

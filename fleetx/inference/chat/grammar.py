@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from fleetx.common.errors import InputError
@@ -22,7 +23,7 @@ from fleetx.inference.chat.arguments import (
 from fleetx.inference.chat.conventions import Conventions
 from fleetx.inference.chat.formats import CallFormat, Tools
 from fleetx.inference.chat.parser import Stage
-from fleetx.inference.grammar import Grammar, literal
+from fleetx.inference.grammar import Grammar
 from fleetx.inference.schemas import json_rule
 
 MOST_CHARACTERS = 1_000_000  # of a grammar, with all its schemas
@@ -61,8 +62,8 @@ class _Writer:
     terminal with the marker that ends it."""
 
     def __init__(self, conventions: Conventions) -> None:
-        self._conventions, self._tokenizer = conventions, conventions.template.tokenizer
-        self._special = any_of(self._tokenizer.special_tokens())
+        self._conventions, self._ids = conventions, conventions.template.tokenizer.special_tokens()
+        self._special = re.compile(f"({any_of(self._ids).pattern})")
         self._names: dict[str, str] = {}  # of the rules and terminals, by their right sides
         self._size = 0
 
@@ -132,11 +133,13 @@ class _Writer:
             key = f"{self._literal(start)} /[a-zA-Z_][a-zA-Z0-9_]{{0,63}}/ {self._literal(middle)}"
             entry = self._rule(f"{key} {self._value(pairs, further, schema)}")
             return f"({entry} ({separator} {entry})*)?"
+        # Many arguments may refer to one large definition.
+        value_of = cache(lambda text: self._value(pairs, json.loads(text), schema))
         first = later = '""'  # the entries from here on, if none or some came before
         for key in reversed(sorted(keys) if pairs.is_sorted else keys):
             if key != key.strip() or not key or middle.split()[0] in key:
                 raise InputError(f"this model's format of tool calls cannot spell the key {key!r}")
-            value = self._value(pairs, properties.get(key, further), schema)
+            value = value_of(json.dumps(_without_annotations(properties.get(key, further))))
             entry = self._rule(f"{self._literal(start + key + middle)} {value}")
             is_required = key in required
             first = self._rule(f"{entry} {later}" + ("" if is_required else f" | {first}"))
@@ -158,11 +161,13 @@ class _Writer:
             return f"({' | '.join(choices)}) {self._literal(after)}"
         if "const" in text or "enum" in text:
             listed = [text["const"]] if "const" in text else text["enum"]
-            texts = (f"{quote}{x}{quote}{after}" for x in listed if isinstance(x, str))
-            choices = [*map(self._literal, texts)]
+            ends = [self._literal(quote + after)] if "" in listed else []
+            # One terminal, since llguidance follows at most 2,000 alternatives of a rule.
+            if words := " | ".join(json.dumps(x) for x in listed if x and isinstance(x, str)):
+                ends.append(self._after(self._rule(f"({words})", "T"), quote + after, True))
         else:
-            end = self._until(quote + after, [], text.get("minLength", 0), text.get("maxLength"))
-            choices = [f"{self._literal(quote)} {end}"]
+            ends = [self._until(quote + after, [], text.get("minLength", 0), text.get("maxLength"))]
+        choices = [f"{self._literal(quote)} {end}" for end in ends]
         if "null" in types_of(schema, root):
             choices.append(self._literal(f"null{after}"))
         return self._rule(" | ".join(choices))
@@ -191,7 +196,9 @@ class _Writer:
         return self._rule(f"{_ANY} & ~({_ANY} ({markers}) {_ANY}){condition}", "T")
 
     def _literal(self, text: str) -> str:
-        return literal(text, self._tokenizer)
+        """A text in which special tokens may be spelt out."""
+        parts, ids = filter(None, self._special.split(text)), self._ids
+        return " ".join(f"<[{ids[x]}]>" if x in ids else json.dumps(x) for x in parts) or '""'
 
     def _rule(self, body: str, kind: str = "r") -> str:
         """Its name, which is in capitals for a terminal."""
@@ -213,6 +220,11 @@ def _of_arguments(given: Schema) -> Schema:
     is_listed = "properties" in schema and properties_of(schema).keys() >= {*required}
     is_plain = not schema.keys() - _OF_ARGUMENTS
     return {"additionalProperties": False} | schema if is_listed and is_plain else schema
+
+
+def _without_annotations(schema: Any) -> Any:
+    is_mapping = isinstance(schema, dict)
+    return {k: x for k, x in schema.items() if k not in ANNOTATIONS} if is_mapping else schema
 
 
 def _loosened(schema: Schema, form: CallFormat) -> Schema:

@@ -69,12 +69,13 @@ class Turn:
         use: ToolUse,
         json_schema: str | None,
         positions: int,
-        continues: bool | None = None,  # the final message; if None, an assistant's text
+        continues: bool | None = None,  # the final message; if None, wherever that can be done
     ) -> None:
         last, self._conventions = chat.messages[-1], conventions
         self._demands = use.demands(json.loads(json_schema) if json_schema else None)
-        if continues is None:
-            continues = last["role"] == "assistant" and "tool_calls" not in last
+        if continues is None:  # agents ask for JSON or a call after the assistant's own last word
+            is_text = last["role"] == "assistant" and "tool_calls" not in last
+            continues = is_text and not self.is_constrained
         if continues and "tool_calls" in last:
             raise InputError(f"{chat.where}: a message with tool calls cannot be continued")
         chat, template = conventions.adapted(chat, use.offered), conventions.template

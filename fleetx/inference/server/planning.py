@@ -1,12 +1,12 @@
 """From a request's body to the searches that answer it, and to its reply."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import partial
 
+from fleetx.config.generation_section import GenerationConfig
 from fleetx.config.resolve import with_options
-from fleetx.config.schema import GenerationConfig
 from fleetx.inference.chat.turn import ToolUse, Turn
 from fleetx.inference.completions import (
     Completer,
@@ -28,6 +28,7 @@ from fleetx.inference.server.protocol import (
     parsed,
 )
 from fleetx.inference.server.replies import ChatReply, CompletionReply, Reply
+from fleetx.inference.transcript import skipped_tokens
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Plan:
     prompts: list[EncodedPrompt]
     reply: Callable[[list[Search]], Reply]
     compile: Callable[[], Grammar] | None  # which may take long
+    hidden: Container[int] = ()  # tokens that the text leaves out
 
 
 class Planner:
@@ -78,7 +80,7 @@ class Planner:
             grammar,
             fills_context=True,
         )
-        return [completer.search(number) for number in range(len(prompts))]
+        return [completer.search(number, plan.hidden) for number in range(len(prompts))]
 
     def _completion(
         self, given: CompletionParameters, config: GenerationConfig, positions: int
@@ -89,15 +91,18 @@ class Planner:
         size = engine.tokenizer.vocab_size
         if any(not 0 <= x < size for ids in given.prompt if isinstance(ids, list) for x in ids):
             raise ApiError(400, f"a token id lies outside the {size:,} of the vocabulary", "prompt")
-        prompts = [
-            EncodedPrompt.of(x, engine.template, "the prompt", positions)
-            if isinstance(x, str)
-            else EncodedPrompt("", x).within(positions, "the prompt")
-            for x in given.prompt
-        ]
+        prompts = [self._encoded(prompt, positions) for prompt in given.prompt]
+        hidden = skipped_tokens(engine.tokenizer, config.stop) if given.skip_special_tokens else ()
         grammar = partial(Grammar.of_schema, config.json_schema, engine.tokenizer)
         reply = partial(CompletionReply, engine, given)
-        return Plan(given, config, prompts, reply, grammar if config.json_schema else None)
+        return Plan(given, config, prompts, reply, grammar if config.json_schema else None, hidden)
+
+    def _encoded(self, prompt: str | list[int], positions: int) -> EncodedPrompt:
+        if isinstance(prompt, str):
+            return EncodedPrompt.of(prompt, self._engine.template, "the prompt", positions)
+        # Without their texts, all prompts would get the same noise from one seed.
+        checked = EncodedPrompt("", prompt).within(positions, "the prompt")
+        return checked._replace(text=self._engine.tokenizer.decode(prompt))
 
     def _chat(self, given: ChatParameters, config: GenerationConfig, positions: int) -> Plan:
         variables = self._effort(given) | given.chat_template_kwargs

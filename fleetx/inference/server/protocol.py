@@ -175,6 +175,7 @@ class CompletionParameters(_Common):
     ]
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     echo: bool = False
+    skip_special_tokens: bool = True  # as vLLM's; a chat's may mark its reasoning and its calls
 
     @property
     def alternatives(self) -> int | None:
