@@ -20,7 +20,8 @@ from fleetx.data.readers.chats import Chat, Row, listed_chat
 from fleetx.data.readers.fields import whole_characters
 from fleetx.data.readers.prompts import split_answer
 from fleetx.data.tokenizers.base import Ids
-from fleetx.data.tokenizers.chat_template import MARK, ChatTemplate, left_out
+from fleetx.data.tokenizers.chat_renderer import MARK
+from fleetx.data.tokenizers.chat_template import ChatTemplate, left_out
 from fleetx.inference.batching import Batcher, Decoder
 from fleetx.inference.chat.conventions import Conventions
 from fleetx.inference.chat.grammar import Demands, answer_grammar

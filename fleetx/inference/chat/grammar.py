@@ -10,7 +10,7 @@ from typing import Any
 from fleetx.common.errors import InputError
 from fleetx.config.json_schema import schema_text
 from fleetx.data.readers.chats import END_THINK, THINK
-from fleetx.data.tokenizers.chat_template import any_of
+from fleetx.data.tokenizers.chat_renderer import any_of
 from fleetx.inference.chat.arguments import (
     ANNOTATIONS,
     TYPES,
