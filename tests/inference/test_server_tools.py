@@ -230,6 +230,9 @@ def forcing(schema):
         (answering({"type": "array", "uniqueItems": True}), "cannot be enforced.*uniqueItems"),
         (answering("schema.json"), "response_format.json_schema.schema"),
         ({"response_format": {"type": "json_schema"}}, "need each other"),
+        ({"response_format": {"type": "object"}}, 'write response_format as .*"schema"'),
+        ({"response_format": {"type": "json_schema", "schema": {}}}, "write response_format as"),
+        ({"tools": [TOOL["function"]]}, 'write tools as .*"function"'),
         (forcing({"properties": {"a": nested(80)}}), "tide: .* too deep"),
         (forcing({"properties": {"a": {"not": {}}}}), "cannot be enforced"),
         (forcing({"type": "string"}), "the tool tide: .* type object"),
@@ -244,6 +247,11 @@ def forcing(schema):
 def test_what_cannot_be_done_gets_a_400(client, more, words):
     with pytest.raises(openai.BadRequestError, match=words):
         client.chat.completions.create(**ASK, extra_body=more)
+
+
+def test_the_responses_api_is_told_which_routes_there_are(client):
+    with pytest.raises(openai.NotFoundError, match=r"/v1/responses.*, only .*/v1/chat/completions"):
+        client.responses.create(model="m", input="Tide?")
 
 
 @pytest.mark.slow

@@ -49,6 +49,10 @@ _WITHOUT_EFFECT = {
     *("user", "safety_identifier", "metadata", "store", "service_tier", "include_obfuscation"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction"),
 }
+_SHAPES = {
+    "tools": '[{"type": "function", "function": {"name": ..., "parameters": SCHEMA}}]',
+    "response_format": '{"type": "json_schema", "json_schema": {"name": ..., "schema": SCHEMA}}',
+}
 
 
 class ApiError(Exception):
@@ -227,9 +231,12 @@ def parsed(kind: type[Parameters], body: bytes) -> Parameters:
     except ValidationError as error:
         fault = error.errors(include_url=False, include_input=False)[0]
     param = str(fault["loc"][0]) if fault["loc"] else None
+    path = ".".join(map(str, fault["loc"]))
+    is_misshapen = fault["type"] in ("missing", "extra_forbidden", "literal_error")
+    example = f"; write {param} as {_SHAPES[param]}" if param in _SHAPES and is_misshapen else ""
     if fault["type"] == "extra_forbidden":
-        name = ".".join(map(str, fault["loc"]))
-        raise ApiError(400, f"the parameter {name} is not supported", name, "unsupported_parameter")
-    place = ".".join(map(str, fault["loc"])) if param in ("tools", "response_format") else param
-    message = fault["msg"].removeprefix("Value error, ")
+        message = f"the parameter {path} is not supported{example}"
+        raise ApiError(400, message, path, "unsupported_parameter")
+    place = path if param in _SHAPES else param
+    message = fault["msg"].removeprefix("Value error, ") + example
     raise ApiError(400, f"{place or 'the body'}: {message}", param)
