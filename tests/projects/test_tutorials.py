@@ -72,7 +72,8 @@ def test_from_a_base_to_more_tokens_and_a_longer_context():
         tiny = ["-o", f"Data.Train.dataset.max_seq_len={length}"] if "-c" in words else []
         assert main([*words, *tiny]) == 0
     code = column("loss/code", "output/code", "eval")
-    merged = json.loads(Path("output/code/eval.json").read_text())
+    merged = json.loads(Path("output/merged-scores/eval.json").read_text())
+    assert merged["examples"] == 2 * 2 * 4  # as in training: two batches of each source
     assert len(code) == 5 and max(code[-1], merged["loss/code"]) < code[0]
     config = transformers.AutoConfig.from_pretrained("output/smol-python")
     tokenizer = transformers.AutoTokenizer.from_pretrained("output/smol-python")
