@@ -43,7 +43,7 @@ test-paddlenlp: $(VENV)/paddlenlp/.installed
 	$(VENV)/paddlenlp/bin/pytest -m paddlenlp tests/extras/test_paddlenlp.py
 
 test-llama-cpp: $(VENV)/.test
-	$(BIN)/pytest -m 'llama_cpp and not slow' tests/extras/test_llama_cpp.py tests/extras/test_llama_cpp_files.py tests/extras/test_llama_cpp_sampling.py tests/projects
+	$(BIN)/pytest -m 'llama_cpp and not slow' tests/extras/test_llama_cpp*.py tests/projects
 
 drill: $(VENV)/.test
 	$(BIN)/python -m tests.reliability.drill
