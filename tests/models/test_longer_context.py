@@ -8,6 +8,7 @@ from gguf import GGUFReader
 
 import fleetx
 from fleetx import InputError
+from tests import tokenizer_kinds as kinds
 from tests.helpers import SMALL, assert_same_bits, our_logits, tensors, train
 from tests.models.test_families import assert_close
 from tests.peers import LLAMA3, YARN, random_gpt2, random_model, their_logits
@@ -39,6 +40,15 @@ def test_a_factor_and_a_length_stretch_any_rope(kind, stored, scaling, positions
     assert found | (scaling or {}) | {"factor": 8} == found
     assert peer.config.max_position_embeddings == positions
     assert_close(our_logits("out", TOKENS), their_logits(peer, TOKENS))
+
+
+def test_a_stretched_models_tokenizer_truncates_at_the_new_length():
+    kinds.model_with(kinds.sentencepiece_like(), settings={"model_max_length": 32})
+    train("Model.pretrained=hf", *LONG[2:], "Engine.max_steps=1")
+    fleetx.convert("out", "long", "hf")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("long")
+    positions = transformers.AutoConfig.from_pretrained("long").max_position_embeddings
+    assert len(tokenizer("x " * 2000, truncation=True).input_ids) == positions > 32
 
 
 def test_a_files_factor_applies_to_any_model_and_reaches_a_gguf_file():

@@ -1,6 +1,7 @@
 """Writes config.json and safetensors as transformers does. pretrained.py reads such folders."""
 
 import json
+import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from fleetx.checkpoint.safetensors_file import WEIGHTS, Stored, write_file
 from fleetx.checkpoint.source import Pretrained, require_range
 from fleetx.common.errors import InputError
 from fleetx.data.tokenizers.base import Tokenizer
+from fleetx.data.tokenizers.library import SETTINGS
 from fleetx.spec.transformer import TransformerSpec
 
 DTYPES = ("float32", "float16", "bfloat16")
@@ -72,11 +74,19 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
             (folder / name).write_bytes(content)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     _write_shards(folder, tensors)
-    write_tokenizer(folder, tokenizer, "hf", family.model_type)
+    write_tokenizer(folder, tokenizer, "hf", model.spec)
 
 
-def write_tokenizer(folder: Path, tokenizer: Tokenizer | None, form: str, model_type: str) -> None:
-    for name, content in tokenizer.exported(form, model_type).items() if tokenizer else ():
+def write_tokenizer(
+    folder: Path, tokenizer: Tokenizer | None, form: str, spec: TransformerSpec
+) -> None:
+    files = tokenizer.exported(form, spec.family.model_type) if tokenizer else {}
+    settings = json.loads(files.get(SETTINGS, "{}"))
+    # With the base's length, a stretched model's tokenizer would truncate its texts.
+    if spec.rope_scaling and (settings.get("model_max_length") or math.inf) < spec.context_length:
+        settings["model_max_length"] = spec.context_length
+        files[SETTINGS] = json.dumps(settings, indent=2).encode()
+    for name, content in files.items():
         (folder / name).write_bytes(content)
 
 

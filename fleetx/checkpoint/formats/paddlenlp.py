@@ -113,7 +113,7 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
     if spec.tie_word_embeddings and not model.classes:
         arrays[HEAD] = next(iter(arrays.values()))  # the embedding
     write_pickled_arrays(folder / WEIGHTS, arrays)
-    write_tokenizer(folder, tokenizer, "paddlenlp", spec.family.model_type)
+    write_tokenizer(folder, tokenizer, "paddlenlp", spec)
 
 
 def _naming(family: Family, fuses_qkv: bool, fuses_gate: bool) -> Naming:

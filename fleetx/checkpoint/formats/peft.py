@@ -166,7 +166,7 @@ def write(folder: Path, model: Pretrained, tokenizer: Tokenizer | None, dtype: s
     prefixed = {peft_tensors.PREFIX + name: array for name, array in arrays.items()}
     notes = {} if named else {_BASE: adapter.fingerprint}
     safetensors_file.write_file(folder / WEIGHTS, encoded(prefixed, dtype), **notes)
-    write_tokenizer(folder, tokenizer, "hf", family.model_type)
+    write_tokenizer(folder, tokenizer, "hf", model.spec)
     if not named:
         _note_of_base(folder).write_bytes(os.fsencode(Path(adapter.base).expanduser().resolve()))
         log.info(
