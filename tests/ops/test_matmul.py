@@ -16,6 +16,7 @@ from fleetx.ops.runtime import native
     st.lists(st.booleans(), min_size=3, max_size=3),
 )
 @example(135, 4200, 500, [False, True, True])  # several blocks of columns
+@example(17, 1, 1027, [True, False, False])  # a single transposed row has both strides 1
 def test_a_row_is_right_and_has_the_same_bits_alone_and_with_more_threads(rows, cols, depth, flags):
     (turns_a, turns_b, adds), rng = flags, np.random.default_rng(0)
     shapes = (rows, depth), (depth, cols), (rows, cols), cols

@@ -28,7 +28,7 @@ struct MatmulOf {
   // The depth is summed in equal blocks, each added to c in turn. Shorter ones allow wider
   // blocks of b, which share the cost of copying a transposed a.
   Index k_block() const {
-    const Index longest = kBlocksInL3 ? kLongestInL3 : a.col_stride == 1 ? 384 : 192;
+    const Index longest = kBlocksInL3 ? kLongestInL3 : a.row_stride == 1 ? 192 : 384;
     return round_up(ceil_div(depth, ceil_div(depth, longest)), 16);
   }
 };
