@@ -186,10 +186,12 @@ def test_a_run_keeps_the_model_and_resumes_and_exports_without_its_source():
     train("Model.tokenizer=hf")
     assert_same_bits(tensors(), tensors("whole"))
     fleetx.export(small_config("Model.tokenizer=hf"))
-    stored = [load_tokenizer(str(x.parent)) for x in Path("out").rglob("tokenizer.json")]
-    assert len(stored) > 1
-    for tokenizer in stored:
-        assert tokenizer.checksum == ours.checksum
+    stored = {x.parent: load_tokenizer(str(x.parent)) for x in Path("out").rglob("tokenizer.json")}
+    assert {"checkpoints" in folder.parts for folder in stored} == {True, False}
+    for folder, tokenizer in stored.items():
+        assert tokenizer.fingerprint == ours.fingerprint
+        # Only an export leaves out the options with which the pieces were trained.
+        assert (tokenizer.checksum == ours.checksum) == ("checkpoints" in folder.parts)
         assert ids(tokenizer.with_template("x", ["<|new|>"]), text) == theirs.encode(text)
 
 

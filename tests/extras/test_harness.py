@@ -162,7 +162,8 @@ def test_generation_arguments_are_followed_or_refused(models):
     assert text(ours, max_tokens=4, max_gen_toks=None, num_beams=1) == text(theirs, max_gen_toks=4)
     hot = {"temperature": 2.0, "max_gen_toks": 6}
     assert text(ours, top_k=-1, **hot) == text(ours, top_k=0, **hot) != text(ours, top_k=1, **hot)
-    for given in ({"num_beams": 3}, {"min_p": 0.1}, {"top_p": 7}):
+    assert text(ours, min_p=1.0, **hot) == text(ours, top_k=1, **hot)
+    for given in ({"num_beams": 3}, {"typical_p": 0.1}, {"top_p": 7}):
         with pytest.raises(InputError, match=f"generation argument {min(given)}"):
             text(ours, **given)
 
