@@ -63,9 +63,8 @@ class Activations:
             yield block, partial(self._add_change, index)
         if smaller.ffn_hidden_size < spec.ffn_hidden_size:
             yield block.mlp.up, partial(self._add_channels, tensors["linear2"], block.mlp)
-        if (
-            smaller.key_value_heads < spec.key_value_heads or is_narrower
-        ):  # a convolution has it too
+        # A convolution's channels are the width.
+        if smaller.key_value_heads < spec.key_value_heads or is_narrower:
             yield block.mixer.out_proj, lambda x, _: self._add_squares(tensors["out_proj"], x[0])
             if across_heads := getattr(block.mixer, "qk_norm", None):
                 yield across_heads, partial(self._add_heads, tensors["q_norm"], tensors["k_norm"])
