@@ -45,7 +45,7 @@ def cases(prefix, *layout, trap=None):
 def assert_same_results(several, references):
     for case, reference in zip(several, cycle(references)):
         for found, expected in zip(case.results(), reference.results(), strict=True):
-            for name in ("prompt", "text", "token_ids", "finish_reason", "reference"):
+            for name in ("prompt", "text", "token_ids", "finish_reason", "reference", "reasoning"):
                 assert found.pop(name, None) == expected.pop(name, None), case.out
             assert found == pytest.approx(expected, rel=1e-4), case.out
 
