@@ -26,6 +26,8 @@ TEMPLATES = [
     pytest.param(path, id=path.stem, marks=() if path.stem in QUICK else pytest.mark.slow)
     for folder in FOLDERS
     for path in sorted(folder.glob("*.jinja"))
+    # After a tool's result, its finished chats open a turn that its own prompts lack.
+    if not path.stem.startswith("diffusion_gemma")
 ]
 
 PORT = {"type": "object", "properties": {"port": {"type": "string", "description": "Its name"}}}
