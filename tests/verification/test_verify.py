@@ -37,9 +37,12 @@ def verify(capsys):
     "path", [str(x) if str(x) == QUICK else pytest.param(str(x), marks=slow) for x in SHIPPED]
 )
 def test_a_shipped_configuration_passes(verify, path):
-    is_recipe = Path(path).stem.removesuffix("_full") in ("sft", "dpo", "classify")
-    model = ["Model.pretrained=HuggingFaceTB/SmolLM2-135M"] if is_recipe else []
-    code, text = verify(ROOT / path, *model)
+    recipe, keys = Path(path).stem.removesuffix("_full"), []
+    if recipe in ("sft", "dpo", "grpo", "distill", "classify"):
+        keys.append("Model.pretrained=HuggingFaceTB/SmolLM2-135M")
+    if recipe == "distill":
+        keys.append("Model.teacher.pretrained=HuggingFaceTB/SmolLM2-360M-Instruct")
+    code, text = verify(ROOT / path, *keys)
     assert code == 0, text
     assert all(words in text for words in ("Shrunk:", "resumed on 2 ranks", "NCCL", "PASSED"))
     assert not list(Path().iterdir())
