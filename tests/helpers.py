@@ -120,6 +120,15 @@ def commands_in(page, *programs):
     return [words for words in map(shlex.split, lines) if words[0] in programs]
 
 
+def assert_llama_cpp_continues_as(model, page, tokens):
+    """Runs the page's `llama-completion` greedily, for so many tokens."""
+    (words,) = commands_in(page, "llama-completion")
+    greedy = [*words[:-1], str(tokens), "--temp", "0"]
+    done = subprocess.run(greedy, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+    (ours,) = fleetx.load_model(model).generate([words[-3]], temperature=0, max_dec_len=tokens)
+    assert done.stdout.decode(errors="replace").strip() == (ours.prompt + ours.text).strip()
+
+
 def ids_of(token_file):
     return token_file.ids.read([(0, len(token_file.ids))])[0].tolist()
 

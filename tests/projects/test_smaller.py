@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 from gguf import GGUFReader
 
-import fleetx
 from tests import tokenizer_kinds as kinds
-from tests.helpers import column, commands_in
+from tests.helpers import assert_llama_cpp_continues_as, column, commands_in
 from tests.projects.test_tutorials import follow, in_a_checkout  # noqa: F401
 
 PAGE = "projects/smaller/README.md"
@@ -39,9 +38,4 @@ def test_from_a_model_to_a_smaller_gguf_file(capsys, distilled):
 @pytest.mark.llama_cpp
 @pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp's programs")
 def test_llama_cpp_continues_as_fleetx_does(distilled):
-    (words,) = commands_in(PAGE, "llama-completion")
-    greedy = [*words[:-1], "2", "--temp", "0"]
-    done = subprocess.run(greedy, stdin=subprocess.DEVNULL, capture_output=True, check=True)
-    model = fleetx.load_model("output/smaller.gguf")
-    (ours,) = model.generate([words[-3]], temperature=0, max_dec_len=2)
-    assert done.stdout.decode(errors="replace").strip() == (ours.prompt + ours.text).strip()
+    assert_llama_cpp_continues_as("output/smaller.gguf", PAGE, 2)

@@ -11,10 +11,9 @@ import pytest
 import transformers
 from gguf import GGUFReader
 
-import fleetx
 from fleetx.cli import main
 from tests.chats import prepare_chats
-from tests.helpers import ROOT, code_in, column, commands_in
+from tests.helpers import ROOT, assert_llama_cpp_continues_as, code_in, column, commands_in
 from tests.peers import random_gpt2
 from tests.tokenizer_kinds import byte_level, model_with
 
@@ -52,13 +51,7 @@ def test_from_a_mixed_folder_to_a_gguf_file(pretrained, capsys):
 @pytest.mark.llama_cpp
 @pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp's programs")
 def test_llama_cpp_continues_as_fleetx_does(pretrained):
-    (words,) = commands_in(PRETRAIN, "llama-completion")
-    greedy = [*words[:-1], "4", "--temp", "0"]
-    done = subprocess.run(greedy, stdin=subprocess.DEVNULL, capture_output=True, check=True)
-    (ours,) = fleetx.load_model("output/pretrain").generate(
-        [words[-3]], temperature=0, max_dec_len=4
-    )
-    assert done.stdout.decode(errors="replace").strip() == (ours.prompt + ours.text).strip()
+    assert_llama_cpp_continues_as("output/pretrain", PRETRAIN, 4)
 
 
 def test_from_a_base_to_more_tokens_and_a_longer_context():
